@@ -1,0 +1,72 @@
+/**
+ * Every error code and its kind: `input` is the caller's mistake, `transient` may pass if the same call is made
+ * again, and `failure` needs someone to act first.
+ */
+const KINDS = {
+  BAD_ARGUMENT: 'input',
+  BAD_TICKET: 'input',
+  BAD_SAFETENSORS: 'input',
+  BAD_INDEX: 'input',
+  BAD_PATH: 'input',
+  NOT_FOUND: 'input',
+  NO_MATCH: 'input',
+  AMBIGUOUS_NAME: 'input',
+  BAD_MANIFEST: 'failure',
+  LIMIT_EXCEEDED: 'failure',
+  UNSUPPORTED_FORMAT: 'failure',
+  DAMAGED: 'failure',
+  REFUSED: 'failure',
+  PROTOCOL_ERROR: 'failure',
+  DISK_FULL: 'failure',
+  PERMISSION_DENIED: 'failure',
+  IO_ERROR: 'failure',
+  ADDRESS_UNAVAILABLE: 'failure',
+  CLOSED: 'failure',
+  INTERNAL: 'failure',
+  ABORTED: 'transient',
+  UNREACHABLE: 'transient',
+  TIMEOUT: 'transient',
+  BAD_BLOCK: 'transient',
+  SOURCE_CHANGED: 'transient',
+  FOLDER_BUSY: 'transient',
+} as const
+
+export type ErrorCode = keyof typeof KINDS
+
+export const ERROR_CODES = Object.keys(KINDS) as ErrorCode[]
+
+export class TensorSwapError extends Error {
+  override readonly name = 'TensorSwapError'
+  /** Stable across releases, unlike the message. */
+  readonly code: ErrorCode
+  /** Whether the same call may succeed later with nothing changed on this side. */
+  readonly retryable: boolean
+
+  constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
+    super(message, options)
+    this.code = code
+    this.retryable = KINDS[code] === 'transient'
+  }
+}
+
+export function isBadInput(error: TensorSwapError): boolean {
+  return KINDS[error.code] === 'input'
+}
+
+export function messageOf(error: unknown): string {
+  return error instanceof Error ? error.message : String(error)
+}
+
+/** The `code` of a system error, such as `ENOENT`. */
+export function errnoOf(error: unknown): string | undefined {
+  return (error as NodeJS.ErrnoException | undefined)?.code
+}
+
+export function asTensorSwapError(error: unknown): TensorSwapError {
+  return error instanceof TensorSwapError ? error : new TensorSwapError('INTERNAL', messageOf(error), { cause: error })
+}
+
+/** A count as error messages spell it: `1,048,576`. */
+export function grouped(count: number | bigint): string {
+  return String(count).replace(/\B(?=(\d{3})+$)/g, ',')
+}

@@ -1,0 +1,18 @@
+import { execFileSync } from 'node:child_process'
+import { existsSync } from 'node:fs'
+import { fileURLToPath } from 'node:url'
+
+/** A program that `scripts/install-tools.sh` put under `.tools`, or else the one on the PATH. */
+function tool(installed, name) {
+  const path = fileURLToPath(new URL(`../../.tools/${installed}`, import.meta.url))
+  return existsSync(path) ? path : name
+}
+
+export const PYTHON = tool('venv/bin/python', 'python3')
+export const KUBO = tool('kubo/bin/ipfs', 'ipfs')
+
+/** Runs a Python file that reads JSON on standard input and prints JSON. */
+export function python(script, input) {
+  const options = { input: JSON.stringify(input), maxBuffer: 2 ** 30, encoding: 'utf8' }
+  return JSON.parse(execFileSync(PYTHON, [fileURLToPath(script)], options))
+}
