@@ -1,0 +1,78 @@
+import { grouped, messageOf, TensorSwapError } from '../errors.js'
+import { type Header, quoted } from './header.js'
+
+const MAX_LISTED_SHARDS = 20
+
+export function isSafetensors(path: string): boolean {
+  return path.endsWith('.safetensors')
+}
+
+/** Matches `model.safetensors.index.json`, with or without a variant such as `.fp16` before either suffix. */
+export function isIndex(path: string): boolean {
+  return /\.safetensors\.index(?:\.[^./]+)?\.json$/.test(path)
+}
+
+/** The folder of a path within a model: '' at the top, and otherwise with its final slash. */
+export function folderOf(path: string): string {
+  return path.slice(0, path.lastIndexOf('/') + 1)
+}
+
+/** Maps each tensor's name to the path of its shard within the model, given the index's own `path` there. */
+export function parseIndex(bytes: Uint8Array, path: string): Map<string, string> {
+  const names = readWeightMap(bytes, path)
+  const shardPaths = new Map<string, string>()
+  const weightMap = new Map<string, string>()
+  for (const name of Object.keys(names)) {
+    const shard = names[name]
+    if (typeof shard !== 'string') throw bad(`${path} gives no file name for tensor ${quoted(name)}`)
+    let shardPath = shardPaths.get(shard)
+    if (shardPath === undefined) {
+      shardPath = resolveShard(shard, name, path)
+      shardPaths.set(shard, shardPath)
+    }
+    weightMap.set(name, shardPath)
+  }
+  return weightMap
+}
+
+/**
+ * Checks that every shard of an index is among `headers`. It does not check that a shard holds the tensors listed for
+ * it: loaders take only the list of files from an index, so working models are published with stale names in theirs.
+ */
+export function checkIndex(path: string, weightMap: Map<string, string>, headers: Map<string, Header>): void {
+  const missing = [...new Set(weightMap.values())].filter((shard) => !headers.has(shard)).sort()
+  if (missing.length === 0) return
+  const count = missing.length === 1 ? 'a shard that is' : `${grouped(missing.length)} shards that are`
+  const unlisted = missing.length - MAX_LISTED_SHARDS
+  const list = missing.slice(0, MAX_LISTED_SHARDS).join(', ') + (unlisted > 0 ? ` and ${grouped(unlisted)} more` : '')
+  throw bad(`${path} names ${count} missing: ${list}; finish the download, or exclude the index`)
+}
+
+function readWeightMap(bytes: Uint8Array, path: string): Record<string, unknown> {
+  let index: unknown
+  try {
+    // The decoder drops a byte-order mark, which editors on Windows add.
+    index = JSON.parse(new TextDecoder('utf-8', { fatal: true }).decode(bytes))
+  } catch (cause) {
+    throw bad(`${path} is not valid JSON (${messageOf(cause)}); download it again`, { cause })
+  }
+  if (!isObject(index) || !isObject(index.weight_map)) throw bad(`${path} has no weight_map object`)
+  return index.weight_map
+}
+
+function resolveShard(shard: string, name: string, indexPath: string): string {
+  const parts = shard.split('/').filter((part) => part !== '.')
+  const outside = parts.length === 0 || parts.includes('') || parts.includes('..') || /^[a-z]:|[\\\p{Cc}]/iu.test(shard)
+  if (outside) {
+    throw bad(`${indexPath} puts tensor ${quoted(name)} in ${quoted(shard)}, which is not a file inside its folder`)
+  }
+  return folderOf(indexPath) + parts.join('/')
+}
+
+function isObject(value: unknown): value is Record<string, unknown> {
+  return typeof value === 'object' && value !== null && !Array.isArray(value)
+}
+
+function bad(message: string, options?: ErrorOptions): TensorSwapError {
+  return new TensorSwapError('BAD_INDEX', message, options)
+}

@@ -1,0 +1,1 @@
+export { type Header, parseHeader, type TensorEntry } from './header.js'
