@@ -1,0 +1,54 @@
+// The system calls that Node lacks. All but duplicateDescriptor are hints, and return whether the kernel took them.
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <cerrno>
+#include <climits>
+#include <cstring>
+
+#include "addon.h"
+
+namespace tensorswap {
+namespace {
+
+int DescriptorArgument(const Napi::CallbackInfo& info) { return static_cast<int>(CountArgument(info, 0, "fd", INT_MAX)); }
+
+// duplicateDescriptor(fd): a second descriptor of the same socket, for another thread to own.
+Napi::Value DuplicateDescriptor(const Napi::CallbackInfo& info) {
+  const int copy = fcntl(DescriptorArgument(info), F_DUPFD_CLOEXEC, 3);
+  if (copy < 0) throw Napi::Error::New(info.Env(), std::string("cannot duplicate a descriptor: ") + std::strerror(errno));
+  return Napi::Number::New(info.Env(), copy);
+}
+
+#if defined(__linux__)
+constexpr int64_t kMaxOffset = (int64_t{1} << 53) - 1;
+
+// startWriteback(fd, offset, length): begins writing dirty pages to the disk, without waiting for them.
+Napi::Value StartWriteback(const Napi::CallbackInfo& info) {
+  const int fd = DescriptorArgument(info);
+  const int64_t offset = CountArgument(info, 1, "offset", kMaxOffset);
+  const int64_t length = CountArgument(info, 2, "length", kMaxOffset);
+  return Napi::Boolean::New(info.Env(), sync_file_range(fd, offset, length, SYNC_FILE_RANGE_WRITE) == 0);
+}
+
+// limitUnsent(fd, bytes): bounds what a socket queues beyond what is in flight.
+Napi::Value LimitUnsent(const Napi::CallbackInfo& info) {
+  const int fd = DescriptorArgument(info);
+  const int bytes = static_cast<int>(CountArgument(info, 1, "bytes", INT_MAX));
+  return Napi::Boolean::New(info.Env(), setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof bytes) == 0);
+}
+#endif
+
+}  // namespace
+
+void RegisterSystem(Napi::Env env, Napi::Object exports) {
+  exports.Set("duplicateDescriptor", Napi::Function::New(env, DuplicateDescriptor));
+#if defined(__linux__)
+  exports.Set("startWriteback", Napi::Function::New(env, StartWriteback));
+  exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
+#endif
+}
+
+}  // namespace tensorswap

@@ -1,0 +1,160 @@
+import { BLOCK_BYTES } from '../dag/cut.js'
+import type { BlockList, Demand } from './demand.js'
+import type { Ledger } from './ledger.js'
+import type { Source } from './source.js'
+
+/** The tier of this peer's own disk. */
+export const LOCAL_TIER = -1
+
+/** How many blocks of a demand, or whole demands, may be passed over in search of one that can be asked for. */
+const LOOKAHEAD = 64
+/** Rarest first looks at this many of a source's blocks, picked at random. */
+const RARITY_SAMPLE = 24
+/** A bulk window is refilled once this share of it is free, which spares a message for every block. */
+const REFILL_SHARE = 0.25
+/** A block moves to a source that would deliver it in half the time, less this margin. */
+const MOVE_MARGIN_MS = 200
+
+/** One pass that decides whom to ask for what. */
+export class Assignment<Tag> {
+  readonly #ledger: Ledger<Tag>
+  readonly #now: number
+  readonly #random: () => number
+  /** Lowest tier first, then fastest first. */
+  readonly #sources: Source<Tag>[]
+  readonly #refilling: Set<Source<Tag>>
+  readonly #hasOneRemote: boolean
+
+  constructor(ledger: Ledger<Tag>, now: number, random: () => number) {
+    this.#ledger = ledger
+    this.#now = now
+    this.#random = random
+    this.#sources = [...ledger.sources].sort((a, b) => a.tier - b.tier || b.bytesPerMs - a.bytesPerMs)
+    this.#refilling = new Set(this.#sources.filter((s) => s.bulkBytes <= s.windowBytes(true) * (1 - REFILL_SHARE)))
+    this.#hasOneRemote = this.#sources.filter((source) => source.tier !== LOCAL_TIER).length === 1
+  }
+
+  /** Asks for blocks, a demand at a time in rank order, until the credit or the windows are used up. */
+  askForWaiting(): void {
+    const { queue } = this.#ledger
+    const passed: Demand<Tag>[] = []
+    for (let demand = queue.next; demand !== undefined && passed.length < LOOKAHEAD; demand = queue.next) {
+      if (!this.#ledger.canAfford(BLOCK_BYTES)) break
+      const bytes = demand.bulk ? this.#askRarest(demand) : this.#askInOrder(demand)
+      if (bytes > 0) {
+        queue.served(demand, bytes)
+        continue
+      }
+      queue.delete(demand)
+      if (demand.bulk || demand.unasked.size > 0) passed.push(demand)
+    }
+    for (const demand of passed) queue.add(demand)
+  }
+
+  /** Moves wants from slow or silent sources to ones with room that would deliver much sooner. */
+  moveLate(): void {
+    for (const from of this.#sources) {
+      if (from.tier === LOCAL_TIER || this.#hasOneRemote) continue
+      let aheadBytes = 0
+      for (const flight of [...from.flights.values()]) {
+        const bytes = this.#ledger.lengths[flight.block]
+        const expectedMs = Math.max((aheadBytes + bytes) / from.bytesPerMs, from.silentMs)
+        const to = this.#sources.find(
+          (other) =>
+            other !== from &&
+            other.has[flight.block] &&
+            2 * other.deliveryMs(bytes) + MOVE_MARGIN_MS < expectedMs &&
+            this.#hasRoom(other, flight.bulk),
+        )
+        if (to === undefined) {
+          aheadBytes += bytes
+          continue
+        }
+        this.#ledger.withdraw(flight)
+        this.#ledger.ask(to, flight.block, this.#now)
+      }
+    }
+  }
+
+  #hasRoom(source: Source<Tag>, bulk: boolean): boolean {
+    if (source.isFull) return false
+    if (bulk) return source.bulkBytes < source.windowBytes(true)
+    // With one source there is no choice to keep open, and the sender puts the wants in order.
+    return (this.#hasOneRemote && source.tier !== LOCAL_TIER) || source.consumerBytes < source.windowBytes(false)
+  }
+
+  /** Asks for up to a block's worth of bytes, and returns how many. */
+  #askInOrder(demand: Demand<Tag>): number {
+    const passed: number[] = []
+    let bytes = 0
+    while (demand.unasked.size > 0 && passed.length < LOOKAHEAD) {
+      const block = demand.unasked.at(0)
+      const length = this.#ledger.lengths[block]
+      if (bytes + length > BLOCK_BYTES) break
+      demand.unasked.remove(0)
+      if (!this.#ledger.isUnasked(block, demand)) continue
+      const source = this.#firstToDeliver(block)
+      if (source === undefined || !this.#hasRoom(source, false)) {
+        passed.push(block)
+        continue
+      }
+      this.#ledger.ask(source, block, this.#now)
+      bytes += length
+    }
+    for (const block of passed.reverse()) demand.unasked.prepend(block)
+    return bytes
+  }
+
+  #firstToDeliver(block: number): Source<Tag> | undefined {
+    const bytes = this.#ledger.lengths[block]
+    let best: Source<Tag> | undefined
+    for (const source of this.#sources) {
+      if (!source.has[block]) continue
+      if (best !== undefined && source.tier > best.tier) break
+      if (best === undefined || source.deliveryMs(bytes) < best.deliveryMs(bytes)) best = source
+    }
+    return best
+  }
+
+  /** Asks for up to a block's worth of bytes, and returns how many. */
+  #askRarest(demand: Demand<Tag>): number {
+    for (const source of this.#refilling) {
+      const offers = demand.offers.get(source)
+      if (offers === undefined || !this.#hasRoom(source, true)) continue
+      // Small blocks go with their neighbours, so that they travel and are written as one.
+      let bytes = 0
+      for (let block = this.#pick(demand, source, offers); this.#mayAsk(demand, source, block); block++) {
+        if (bytes + this.#ledger.lengths[block] > BLOCK_BYTES || source.isFull) break
+        this.#ledger.ask(source, block, this.#now)
+        bytes += this.#ledger.lengths[block]
+      }
+      if (bytes > 0) return bytes
+    }
+    return 0
+  }
+
+  #mayAsk(demand: Demand<Tag>, source: Source<Tag>, block: number): boolean {
+    if (!source.has[block] || !this.#ledger.isUnasked(block, demand)) return false
+    return this.#sources.find((other) => other.has[block])?.tier === source.tier
+  }
+
+  /** The rarest block on offer, or -1. With nobody to trade with it is the first, which is kindest to the disks. */
+  #pick(demand: Demand<Tag>, source: Source<Tag>, offers: BlockList): number {
+    const inOrder = source.tier === LOCAL_TIER || (this.#hasOneRemote && source.spread.size === 0)
+    let best = -1
+    let bestCopies = Number.POSITIVE_INFINITY
+    for (let sampled = 0; sampled < Math.min(offers.size, inOrder ? 1 : RARITY_SAMPLE) || (best < 0 && offers.size > 0); ) {
+      const index = inOrder ? 0 : Math.floor(this.#random() * offers.size)
+      const block = offers.at(index)
+      if (!this.#mayAsk(demand, source, block)) {
+        offers.remove(index)
+        continue
+      }
+      sampled++
+      const copies = this.#ledger.holders[block] + (source.spread.has(block) ? 0.5 : 0)
+      if (copies < bestCopies) [best, bestCopies] = [block, copies]
+      if (copies === 1) break
+    }
+    return best
+  }
+}

@@ -1,0 +1,227 @@
+import { BLOCK_BYTES } from '../dag/cut.js'
+import { Assignment, LOCAL_TIER } from './assign.js'
+import { Demand, type DemandSpec } from './demand.js'
+import { type Credit, Ledger, type Request } from './ledger.js'
+import { compareRanks, lifted } from './rank.js'
+import { Source } from './source.js'
+
+/** A longer gap between ticks means that this process stood still, which is no peer's fault. */
+const MAX_TICK_MS = 1000
+/** Bytes that never end in a wanted block count as progress only up to here. It covers a frame on every lane. */
+const MAX_USELESS_BYTES = 64 * BLOCK_BYTES
+
+export interface SchedulerOptions {
+  /** The length of each of the model's blocks. */
+  lengths: Uint32Array
+  credit: Credit
+  timeoutMs: number
+  random: () => number
+}
+
+export type Action<Tag> =
+  | Request<Tag>
+  | { type: 'done'; demand: Demand<Tag> }
+  /** The demand is given up. `block` is one that it lacks, and `source` is whom that was asked of, if anyone. */
+  | { type: 'stuck'; demand: Demand<Tag>; block: number; source: Source<Tag> | undefined }
+  /** The source has sent nothing for half the timeout, so a new connection to it is worth a try. */
+  | { type: 'silent'; source: Source<Tag> }
+
+/** The receiver's side of one model. Events and the time go in, and actions come out of `poll`. It does no I/O. */
+export class Scheduler<Tag> {
+  readonly #options: SchedulerOptions
+  readonly #ledger: Ledger<Tag>
+  readonly #demands = new Set<Demand<Tag>>()
+  readonly #withDeadline = new Set<Demand<Tag>>()
+  #outcomes: Action<Tag>[] = []
+  #arrivals = 0
+  #tickedAt: number | undefined
+  #hasTicked = false
+  /** How long no source has sent a byte. */
+  #silentMs = 0
+  /** How long no block has come on offer for the first time. */
+  #nothingNewMs = 0
+  readonly #everOffered: Uint8Array
+
+  constructor(options: SchedulerOptions) {
+    this.#options = options
+    this.#ledger = new Ledger(options.lengths, options.credit)
+    this.#everOffered = new Uint8Array(options.lengths.length)
+  }
+
+  get demands(): ReadonlySet<Demand<Tag>> {
+    return this.#demands
+  }
+
+  addSource(tier = 0): Source<Tag> {
+    const source = new Source<Tag>(this.#options.lengths.length, tier)
+    this.#ledger.sources.add(source)
+    return source
+  }
+
+  removeSource(source: Source<Tag>): void {
+    if (!this.#ledger.sources.delete(source)) return
+    for (const demand of this.#demands) demand.offers.delete(source)
+    this.lost(source, source.has.keys())
+  }
+
+  /** The source now has these blocks. */
+  gained(source: Source<Tag>, blocks: Iterable<number>): void {
+    for (const block of blocks) {
+      if (source.has[block]) continue
+      source.has[block] = 1
+      this.#ledger.holders[block]++
+      if (!this.#everOffered[block] && source.tier !== LOCAL_TIER) this.#nothingNewMs = 0
+      this.#everOffered[block] = 1
+      if (this.#ledger.flightOf(block) !== undefined) continue
+      for (const demand of this.#ledger.waitersOf(block)) if (demand.bulk) demand.offer(source, block)
+    }
+  }
+
+  /** The source no longer has these blocks, and has dropped any want for them. */
+  lost(source: Source<Tag>, blocks: Iterable<number>): void {
+    const shadowedOthers = [...this.#ledger.sources].some((other) => other.tier > source.tier)
+    const toRequeue: number[] = []
+    for (const block of blocks) {
+      if (!source.has[block]) continue
+      source.has[block] = 0
+      this.#ledger.holders[block]--
+      const flight = source.flights.get(block)
+      if (flight !== undefined) this.#ledger.land(flight)
+      if (flight !== undefined || shadowedOthers) toRequeue.push(block)
+    }
+    for (const block of toRequeue.reverse()) this.#ledger.requeue(block)
+  }
+
+  demand(spec: DemandSpec<Tag>, now: number): Demand<Tag> {
+    const demand = new Demand(spec, this.#arrivals++)
+    for (const block of demand.blocks) demand.missingBytes += this.#options.lengths[block]
+    demand.priority = this.#liftedPriority(demand, now)
+    for (const block of demand.blocks) {
+      this.#ledger.addWaiter(block, demand)
+      if (demand.bulk) for (const source of this.#ledger.sources) if (source.has[block]) demand.offer(source, block)
+    }
+    this.#demands.add(demand)
+    this.#ledger.queue.add(demand)
+    if (Number.isFinite(demand.deadline)) this.#withDeadline.add(demand)
+    if (demand.missingBytes === 0) this.#finish(demand)
+    return demand
+  }
+
+  /** Blocks that another demand waits for stay wanted, at that one's rank. */
+  cancel(demand: Demand<Tag>): void {
+    if (!this.#forget(demand)) return
+    for (const block of demand.blocks) {
+      const waiters = this.#ledger.waitersOf(block)
+      const others = waiters.filter((other) => other !== demand)
+      if (others.length < waiters.length) this.#ledger.keepWaiters(block, others)
+    }
+  }
+
+  /** Bytes came from the source, whether or not they end a block. */
+  heard(source: Source<Tag>, bytes: number, now: number): void {
+    source.uselessBytes += bytes
+    if (source.uselessBytes > MAX_USELESS_BYTES) return
+    source.measure(bytes, now)
+    source.silentMs = 0
+    this.#silentMs = 0
+  }
+
+  /** A verified block came. `took` says whether it reached a demand; for any that it did not, it is asked for again. */
+  received(source: Source<Tag>, block: number, took: (tag: Tag) => boolean): void {
+    const flight = this.#ledger.flightOf(block)
+    if (flight?.source === source) this.#ledger.land(flight)
+    const unserved: Demand<Tag>[] = []
+    for (const demand of this.#ledger.waitersOf(block)) {
+      if (!took(demand.tag)) {
+        unserved.push(demand)
+        continue
+      }
+      source.uselessBytes = 0
+      demand.waitedMs = 0
+      demand.missingBytes -= this.#options.lengths[block]
+      if (demand.missingBytes === 0) this.#finish(demand)
+    }
+    this.#ledger.keepWaiters(block, unserved)
+    this.#ledger.requeue(block)
+  }
+
+  /** Call it about ten times a second while there are demands. It drives deadlines, late blocks and timeouts. */
+  tick(now: number): void {
+    const elapsedMs = Math.min(now - (this.#tickedAt ?? now), MAX_TICK_MS)
+    this.#tickedAt = now
+    this.#hasTicked = true
+    this.#silentMs += elapsedMs
+    this.#nothingNewMs += elapsedMs
+    for (const source of this.#ledger.sources) {
+      source.measure(0, now)
+      const before = source.silentMs
+      source.silentMs = source.flights.size > 0 ? before + elapsedMs : 0
+      const limitMs = this.#options.timeoutMs / 2
+      if (before < limitMs && source.silentMs >= limitMs) this.#outcomes.push({ type: 'silent', source })
+    }
+    for (const demand of this.#withDeadline) this.#lift(demand, now)
+    for (const demand of this.#demands) {
+      demand.waitedMs += elapsedMs
+      if (demand.waitedMs >= this.#options.timeoutMs) this.#giveUpIfStuck(demand)
+    }
+  }
+
+  poll(now: number): Action<Tag>[] {
+    if (this.#demands.size > 0) {
+      const assignment = new Assignment(this.#ledger, now, this.#options.random)
+      assignment.askForWaiting()
+      if (this.#hasTicked) assignment.moveLate()
+    }
+    this.#hasTicked = false
+    const actions = [...this.#ledger.takeRequests(now), ...this.#outcomes]
+    this.#outcomes = []
+    return actions
+  }
+
+  #finish(demand: Demand<Tag>): void {
+    this.#forget(demand)
+    this.#outcomes.push({ type: 'done', demand })
+  }
+
+  #forget(demand: Demand<Tag>): boolean {
+    this.#withDeadline.delete(demand)
+    this.#ledger.queue.delete(demand)
+    return this.#demands.delete(demand)
+  }
+
+  #liftedPriority(demand: Demand<Tag>, now: number): number {
+    if (!Number.isFinite(demand.deadline)) return demand.priority
+    let bytesPerMs = 0
+    for (const source of this.#ledger.sources) if (source.tier !== LOCAL_TIER) bytesPerMs += source.bytesPerMs
+    return lifted(demand.priority, demand.deadline - now, bytesPerMs > 0 ? demand.missingBytes / bytesPerMs : 0)
+  }
+
+  #lift(demand: Demand<Tag>, now: number): void {
+    const priority = this.#liftedPriority(demand, now)
+    if (priority === demand.priority) return
+    this.#ledger.queue.setPriority(demand, priority)
+    for (const block of demand.blocks) {
+      const flight = this.#ledger.flightOf(block)
+      if (flight === undefined || !this.#ledger.waitersOf(block).includes(demand)) continue
+      if (compareRanks(demand, flight.demand) <= 0) this.#ledger.rerank(flight, demand)
+    }
+  }
+
+  /** Waiting behind other demands is not being stuck: either everything is silent, or nobody has what it lacks. */
+  #giveUpIfStuck(demand: Demand<Tag>): void {
+    const { timeoutMs } = this.#options
+    const isSilent = this.#silentMs >= timeoutMs
+    if (this.#nothingNewMs < timeoutMs) return
+    const missing = demand.blocks.filter((block) => this.#ledger.waitersOf(block).includes(demand))
+    const lost = missing.filter((block) => this.#ledger.holders[block] === 0)
+    if (!isSilent && lost.length < missing.length) {
+      // Looking again at every tick would cost a pass over its blocks each time.
+      demand.waitedMs = timeoutMs - MAX_TICK_MS
+      return
+    }
+    const block = lost[0] ?? missing.find((candidate) => this.#ledger.flightOf(candidate)) ?? missing[0]
+    const source = [...this.#ledger.sources].find((holder) => holder.has[block])
+    this.#outcomes.push({ type: 'stuck', demand, block, source: this.#ledger.flightOf(block)?.source ?? source })
+    this.cancel(demand)
+  }
+}

@@ -1,0 +1,83 @@
+import { BLOCK_BYTES } from '../dag/cut.js'
+import type { Demand } from './demand.js'
+import { MAX_WANTED_BLOCKS } from './send-queue.js'
+
+/** One block in transit while the next is asked for. */
+const MIN_WINDOW_BYTES = 2 * BLOCK_BYTES
+/** What a bulk window covers beyond two round trips: thread hand-overs and pauses at both ends. */
+const BULK_HORIZON_MS = 100
+/** A consumer's wants are sent this far ahead, so that they are served while it computes on the main thread. */
+const CONSUMER_HORIZON_MS = 2000
+/** The rate forgets with this time constant, counted in time spent waiting for the source. */
+const RATE_MEMORY_MS = 1000
+/** Until measured, a source is taken to run at 200 Mbit/s. The guess weighs as much as 10 ms of measurement. */
+const GUESS = { bytes: 250_000, ms: 10 }
+
+/** A block that has been asked of a source and has not arrived. */
+export interface Flight<Tag> {
+  readonly block: number
+  readonly source: Source<Tag>
+  /** Whether it counts against the source's bulk window. */
+  readonly bulk: boolean
+  /** The demand whose rank the source was told. */
+  demand: Demand<Tag>
+}
+
+/** Somewhere that blocks can come from, with what it holds and how fast it has been. */
+export class Source<Tag> {
+  readonly has: Uint8Array
+  /** Blocks that the source says others have already asked it for, and which will soon be less rare. */
+  readonly spread = new Set<number>()
+  /** In the order asked. */
+  readonly flights = new Map<number, Flight<Tag>>()
+  /** A source is asked only for what no source of a lower tier has. */
+  tier: number
+  roundTripMs = 0
+  bulkBytes = 0
+  consumerBytes = 0
+  /** How long it has had wants without sending a byte. */
+  silentMs = 0
+  /** Bytes heard since its last useful block. Past a bound they stop counting as progress. */
+  uselessBytes = 0
+  #bytes = GUESS.bytes
+  #ms = GUESS.ms
+  #measuredAt = 0
+
+  constructor(blockCount: number, tier: number) {
+    this.has = new Uint8Array(blockCount)
+    this.tier = tier
+  }
+
+  get bytesPerMs(): number {
+    return Math.max(this.#bytes / this.#ms, 1e-6)
+  }
+
+  get queuedBytes(): number {
+    return this.bulkBytes + this.consumerBytes
+  }
+
+  get isFull(): boolean {
+    return this.flights.size >= MAX_WANTED_BLOCKS
+  }
+
+  windowBytes(bulk: boolean): number {
+    const horizonMs = 2 * this.roundTripMs + (bulk ? BULK_HORIZON_MS : CONSUMER_HORIZON_MS)
+    return Math.max(MIN_WINDOW_BYTES, this.bytesPerMs * horizonMs)
+  }
+
+  /** How long until a further `bytes`, asked for now, would have arrived. */
+  deliveryMs(bytes: number): number {
+    return this.roundTripMs + (this.queuedBytes + bytes) / this.bytesPerMs
+  }
+
+  /** Brings the rate up to `now`. Call it before the flights change: time with none is not counted. */
+  measure(bytes: number, now: number): void {
+    if (this.flights.size > 0) {
+      const elapsedMs = now - this.#measuredAt
+      const kept = Math.exp(-elapsedMs / RATE_MEMORY_MS)
+      this.#bytes = this.#bytes * kept + bytes
+      this.#ms = this.#ms * kept + elapsedMs
+    }
+    this.#measuredAt = now
+  }
+}

@@ -1,0 +1,23 @@
+import { createRequire } from 'node:module'
+import { errnoOf, messageOf } from '../errors.js'
+
+/** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
+export interface Addon {
+  instructionSets: string[]
+  hashBlocks?(data: Uint8Array, lengths: Uint32Array, digests: Uint8Array): void
+  duplicateDescriptor(fd: number): number
+  startWriteback?(fd: number, offset: number, length: number): boolean
+  limitUnsent?(fd: number, bytes: number): boolean
+}
+
+function load(): { addon?: Addon; whyNoAddon?: string } {
+  if (process.env.TENSORSWAP_NATIVE === '0') return { whyNoAddon: 'TENSORSWAP_NATIVE=0 turns it off' }
+  try {
+    return { addon: createRequire(import.meta.url)('../../build/Release/tensorswap.node') }
+  } catch (error) {
+    if (errnoOf(error) !== 'MODULE_NOT_FOUND') return { whyNoAddon: `it does not load: ${messageOf(error)}` }
+    return { whyNoAddon: 'it is not built; install a C++17 compiler, make and python3, then run `npm rebuild`' }
+  }
+}
+
+export const { addon, whyNoAddon } = load()
