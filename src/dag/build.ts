@@ -1,0 +1,121 @@
+import { grouped, TensorSwapError } from '../errors.js'
+import { quoted } from '../safetensors/header.js'
+import { addressOf, cidOf, keyOf, RAW, sameDigest } from './address.js'
+import { balance, type NodeSink, seal } from './balance.js'
+import { blockAddress } from './block-table.js'
+import { ManifestCollector } from './collect.js'
+import { BLOCK_BYTES, blockLengths, blocksIn, DIGEST_BYTES } from './cut.js'
+import { type Child, encodeDirectory } from './encode-node.js'
+import { buildHamt } from './hamt.js'
+import { checkLimit, MAX_LEAVES, MAX_PATHS } from './limits.js'
+import type { Manifest } from './manifest.js'
+import { checkPath } from './names.js'
+
+/** A folder whose node would be larger than this becomes a HAMT. */
+const SHARD_ABOVE_BYTES = 256 * 1024
+
+export interface HashedFile {
+  path: string
+  parts: number[]
+  /** The SHA-256 of each of `blockLengths(parts)`, end to end. */
+  digests: Uint8Array
+  /** The file's leading whole blocks that go in the manifest: a safetensors header, or a whole index file. */
+  keep: Uint8Array | undefined
+}
+
+type Folder = Map<string, Folder | HashedFile>
+
+/** The manifest of these files, whatever their order. */
+export function buildManifest(files: HashedFile[]): Manifest {
+  checkLimit(files.length, MAX_PATHS, 'files and folders')
+  const leaves = files.reduce((sum, file) => sum + countBlocks(file), 0)
+  checkLimit(leaves, MAX_LEAVES, 'leaves')
+  const nodes = new Map<string, Uint8Array>()
+  const root = buildFolder(arrange(files), (node, bytes) => nodes.set(keyOf(node.address), bytes))
+  // Reading the tree back as a peer would means that no model is built which a peer would refuse. A node is first made
+  // before any of its parents, so the reverse order puts it after them.
+  const collector = new ManifestCollector(cidOf(root.address))
+  for (const bytes of [...nodes.values()].reverse()) collector.add(bytes)
+  for (const bytes of new Map(files.flatMap(keptBlocks)).values()) collector.add(bytes)
+  return collector.finish()
+}
+
+function countBlocks({ path, parts, digests }: HashedFile): number {
+  if (!parts.every((part) => Number.isSafeInteger(part) && part > 0)) {
+    throw new TensorSwapError('BAD_ARGUMENT', `every part of ${quoted(path)} must be a whole number of bytes above 0`)
+  }
+  const count = parts.reduce((sum, part) => sum + blocksIn(part), 0)
+  if (digests.length !== count * DIGEST_BYTES) {
+    const problem = `has ${grouped(count)} blocks but ${grouped(digests.length)} bytes of digests`
+    throw new TensorSwapError('BAD_ARGUMENT', `${quoted(path)} ${problem}`)
+  }
+  return count
+}
+
+function arrange(files: HashedFile[]): Folder {
+  const root: Folder = new Map()
+  for (const file of files) {
+    checkPath(file.path)
+    const names = file.path.split('/')
+    const last = names.pop() as string
+    let folder = root
+    for (const name of names) {
+      const inner: Folder | HashedFile = folder.get(name) ?? new Map()
+      if (!(inner instanceof Map)) throw listedTwice(inner.path)
+      folder.set(name, inner)
+      folder = inner
+    }
+    if (folder.has(last)) throw listedTwice(file.path)
+    folder.set(last, file)
+  }
+  return root
+}
+
+function listedTwice(path: string): TensorSwapError {
+  return new TensorSwapError('BAD_PATH', `${quoted(path)} names two things in the model`)
+}
+
+function buildFolder(folder: Folder, sink: NodeSink): Child {
+  const links = [...folder]
+    .map(([name, entry]) => ({ name: Buffer.from(name), entry }))
+    .sort((a, b) => Buffer.compare(a.name, b.name))
+    .map(({ name, entry }) => ({
+      name,
+      child: entry instanceof Map ? buildFolder(entry, sink) : buildFile(entry, sink),
+    }))
+  const bytes = encodeDirectory(links)
+  if (bytes.length > SHARD_ABOVE_BYTES) return buildHamt(links, sink)
+  const children = links.map((link) => link.child)
+  return seal(bytes, children, 0, sink)
+}
+
+function buildFile({ parts, digests }: HashedFile, sink: NodeSink): Child {
+  let nextBlock = 0
+  const buildPart = (part: number): Child => {
+    const leafAt = (index: number): Child => {
+      const size = Math.min(BLOCK_BYTES, part - index * BLOCK_BYTES)
+      return { address: blockAddress(digests, nextBlock++), size, tsize: size }
+    }
+    return balance(blocksIn(part), leafAt, sink)
+  }
+  return balance(parts.length, (index) => buildPart(parts[index]), sink)
+}
+
+/** The blocks of `keep`, each under its digest. */
+function keptBlocks({ path, parts, digests, keep }: HashedFile): [string, Uint8Array][] {
+  if (keep === undefined) return []
+  const lengths = blockLengths(parts)
+  const blocks: [string, Uint8Array][] = []
+  for (let block = 0, start = 0; start < keep.length; start += lengths[block++]) {
+    if (block === lengths.length || start + lengths[block] > keep.length) {
+      throw new TensorSwapError('BAD_ARGUMENT', `the kept bytes of ${quoted(path)} do not end where a block does`)
+    }
+    const bytes = keep.subarray(start, start + lengths[block])
+    const address = addressOf(RAW, bytes)
+    if (!sameDigest(address, blockAddress(digests, block))) {
+      throw new TensorSwapError('SOURCE_CHANGED', `${quoted(path)} changed while it was being hashed; try again`)
+    }
+    blocks.push([keyOf(address), bytes])
+  }
+  return blocks
+}

@@ -1,0 +1,53 @@
+import { LENGTH_BYTES, MAX_JSON_BYTES, quoted } from '../safetensors/header.js'
+import { isIndex, isSafetensors } from '../safetensors/index-file.js'
+import { badManifest, checkLimit, MAX_HEADERS_BYTES } from './limits.js'
+import type { ManifestFile } from './manifest.js'
+
+/** Enough of a file for the parser to say what it is, when it is not safetensors. */
+const TELLING_BYTES = 256
+
+/** The raw blocks that belong to a manifest: those that cover safetensors headers and index files. */
+export class KeptBlocks {
+  /** By block number, in the order of the files. */
+  readonly blocks = new Map<number, Uint8Array>()
+  readonly #headBytes = new Map<ManifestFile, number>()
+
+  /** Takes what `files` need from `received`, and refuses a manifest that lacks any of it. */
+  constructor(files: ManifestFile[], received: Map<number, Uint8Array>) {
+    let total = 0
+    for (const file of files) {
+      if (!isIndex(file.path) && !isSafetensors(file.path)) continue
+      const length = isIndex(file.path) ? file.size : this.#headerBytes(file, received)
+      total += length
+      checkLimit(total, MAX_HEADERS_BYTES, 'bytes of headers and indexes')
+      const covered = this.#keep(file, length, received)
+      this.#headBytes.set(file, Math.max(length, Math.min(covered, TELLING_BYTES)))
+    }
+  }
+
+  /** The start of a file: by default, at least its header, or all of an index. */
+  head(file: ManifestFile, length = this.#headBytes.get(file) ?? 0): Buffer {
+    const pieces: Uint8Array[] = []
+    for (let i = 0; file.offsets[i] < length; i++) pieces.push(this.blocks.get(file.blocks[i]) as Uint8Array)
+    return Buffer.concat(pieces, length)
+  }
+
+  /** Where the header ends. An impossible length keeps only its own bytes, which are enough to report it. */
+  #headerBytes(file: ManifestFile, received: Map<number, Uint8Array>): number {
+    if (file.size < LENGTH_BYTES) return file.size
+    this.#keep(file, LENGTH_BYTES, received)
+    const json = Number(this.head(file, LENGTH_BYTES).readBigUInt64LE())
+    return json <= MAX_JSON_BYTES && LENGTH_BYTES + json <= file.size ? LENGTH_BYTES + json : LENGTH_BYTES
+  }
+
+  /** Keeps the leaves that cover a file's first `length` bytes, and returns where they end. */
+  #keep(file: ManifestFile, length: number, received: Map<number, Uint8Array>): number {
+    let leaf = 0
+    for (; file.offsets[leaf] < length; leaf++) {
+      const bytes = received.get(file.blocks[leaf])
+      if (bytes === undefined) throw badManifest(`it lacks a block from the start of ${quoted(file.path)}`)
+      this.blocks.set(file.blocks[leaf], bytes)
+    }
+    return file.offsets[leaf]
+  }
+}

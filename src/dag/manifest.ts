@@ -1,0 +1,117 @@
+import type { CID } from 'multiformats/cid'
+import { type Header, parseHeader } from '../safetensors/header.js'
+import { isIndex, isSafetensors, parseIndex } from '../safetensors/index-file.js'
+import { type Address, cidOf, EMPTY_BLOCK, textOf } from './address.js'
+import { balance } from './balance.js'
+import { type BlockTable, blockAddress } from './block-table.js'
+import { DIGEST_BYTES } from './cut.js'
+import type { KeptBlocks } from './kept-blocks.js'
+
+export interface ManifestFile {
+  path: string
+  size: number
+  cid: CID
+  /** The block number of each non-empty leaf, in file order. */
+  blocks: Uint32Array
+  /** Where each of `blocks` starts in the file, and then the file's size. */
+  offsets: Float64Array
+}
+
+export interface ManifestEntry {
+  cid: CID
+  bytes: Uint8Array
+}
+
+export interface HeldNode {
+  address: Address
+  bytes: Uint8Array
+}
+
+/** A model's checked tree. `buildManifest`, `ManifestCollector` and `decodeCar` make one. */
+export class Manifest {
+  readonly root: CID
+  /** Sorted by the UTF-8 bytes of the whole path. */
+  readonly files: ManifestFile[]
+  /** The sum of the files' sizes, so a repeated block counts each time. */
+  readonly totalBytes: number
+  readonly blockCount: number
+  /** The SHA-256 of each block, end to end, in shared memory for workers to read. */
+  readonly digests: Uint8Array
+  /** The length of each block, in shared memory too. */
+  readonly lengths: Uint32Array
+  readonly #byPath: Map<string, ManifestFile>
+  readonly #nodes: HeldNode[]
+  readonly #kept: KeptBlocks
+  #headers: Map<string, Header> | undefined
+  #indexes: Map<string, Map<string, string>> | undefined
+
+  /** `nodes` starts with the root. */
+  constructor(nodes: HeldNode[], files: ManifestFile[], table: BlockTable, kept: KeptBlocks) {
+    this.root = cidOf(nodes[0].address)
+    this.files = files
+    this.totalBytes = files.reduce((sum, file) => sum + file.size, 0)
+    this.blockCount = table.count
+    this.digests = new Uint8Array(new SharedArrayBuffer(table.count * DIGEST_BYTES))
+    this.digests.set(table.digests.subarray(0, this.digests.length))
+    this.lengths = new Uint32Array(new SharedArrayBuffer(table.count * Uint32Array.BYTES_PER_ELEMENT))
+    this.lengths.set(table.lengths.subarray(0, table.count))
+    this.#byPath = new Map(files.map((file) => [file.path, file]))
+    this.#nodes = nodes
+    this.#kept = kept
+  }
+
+  file(path: string): ManifestFile | undefined {
+    return this.#byPath.get(path)
+  }
+
+  /** The inner nodes and then the kept raw blocks: each once, the root first, each after a node that links it. */
+  *entries(): Iterable<ManifestEntry> {
+    for (const { address, bytes } of this.#nodes) yield { cid: cidOf(address), bytes }
+    for (const [block, bytes] of this.#kept.blocks) yield { cid: cidOf(blockAddress(this.digests, block)), bytes }
+  }
+
+  /** The header of every safetensors file, by path. Throws if one is malformed. */
+  headers(): Map<string, Header> {
+    this.#headers ??= this.#parseEach(isSafetensors, (bytes, { path, size }) =>
+      parseHeader(bytes, { fileName: path, fileSize: size }),
+    )
+    return this.#headers
+  }
+
+  /** The weight map of every index file, by path. Throws if one is malformed. */
+  indexes(): Map<string, Map<string, string>> {
+    this.#indexes ??= this.#parseEach(isIndex, (bytes, { path }) => parseIndex(bytes, path))
+    return this.#indexes
+  }
+
+  #parseEach<T>(matches: (path: string) => boolean, parse: (head: Uint8Array, file: ManifestFile) => T) {
+    const files = this.files.filter((file) => matches(file.path))
+    return new Map(files.map((file) => [file.path, parse(this.#kept.head(file), file)]))
+  }
+
+  /** The CID of a part made of the blocks that cover this range. Undefined unless it starts and ends on block edges. */
+  rangeCid(file: ManifestFile, offset: number, length: number): string | undefined {
+    if (!(offset >= 0 && length >= 0 && offset + length <= file.size)) return undefined
+    if (length === 0) return textOf(EMPTY_BLOCK)
+    const first = blockAt(file, offset)
+    const end = blockAt(file, offset + length - 1) + 1
+    if (file.offsets[first] !== offset || file.offsets[end] !== offset + length) return undefined
+    const part = balance(end - first, (index) => {
+      const block = file.blocks[first + index]
+      return { address: blockAddress(this.digests, block), size: this.lengths[block], tsize: this.lengths[block] }
+    })
+    return textOf(part.address)
+  }
+}
+
+/** The index in `file.blocks` of the leaf that holds the byte at `offset`, which must lie in the file. */
+export function blockAt(file: ManifestFile, offset: number): number {
+  let low = 0
+  let high = file.blocks.length - 1
+  while (low < high) {
+    const middle = (low + high + 1) >>> 1
+    if (file.offsets[middle] <= offset) low = middle
+    else high = middle - 1
+  }
+  return low
+}

@@ -1,0 +1,90 @@
+import { grouped } from '../errors.js'
+import { type Address, keyOf, RAW } from './address.js'
+import { BlockTable } from './block-table.js'
+import type { Link, NodeSource } from './decode-node.js'
+import { badManifest, checkLimit, MAX_FILE_DEPTH, MAX_LEAVES } from './limits.js'
+
+/** What a file, or a sub-tree of one, expands to. */
+export interface Extent {
+  size: number
+  /** Empty ones included. */
+  leaves: number
+  /** Leaves that are not empty. */
+  blocks: number
+  /** Levels of inner nodes. */
+  height: number
+}
+
+/**
+ * Reads files in two passes: `measure` finds what a file would expand to, and `expand` lists its blocks once the whole
+ * model is known to be within the limits. Each pass decodes a node once, however often it is linked.
+ */
+export class FileWalk {
+  readonly table = new BlockTable()
+  readonly #nodeAt: NodeSource
+  readonly #extents = new Map<string, Extent>()
+  readonly #expanded = new Map<string, Uint32Array>()
+
+  constructor(nodeAt: NodeSource) {
+    this.#nodeAt = nodeAt
+  }
+
+  measure(link: Link, depth = 0): Extent {
+    if (isLeaf(link)) return { size: link.size, leaves: 1, blocks: link.size > 0 ? 1 : 0, height: 0 }
+    const key = keyOf(link.address)
+    const known = this.#extents.get(key)
+    checkLimit(depth + (known?.height ?? 1), MAX_FILE_DEPTH, 'levels in one file')
+    if (known) return known
+    const extent = this.#measureNode(link.address, depth)
+    this.#extents.set(key, extent)
+    return extent
+  }
+
+  #measureNode(address: Address, depth: number): Extent {
+    const node = this.#nodeAt(address)
+    if (node.kind !== 'file') throw badManifest('a file has a folder inside it')
+    const extent = { size: node.size, leaves: node.links.length === 0 ? 1 : 0, blocks: 0, height: 1 }
+    for (const link of node.links) {
+      const child = this.measure(link, depth + 1)
+      if (child.size !== link.size) {
+        throw badManifest(`a piece of a file has ${grouped(child.size)} bytes but is listed as ${grouped(link.size)}`)
+      }
+      extent.leaves += child.leaves
+      extent.blocks += child.blocks
+      extent.height = Math.max(extent.height, child.height + 1)
+      checkLimit(extent.leaves, MAX_LEAVES, 'leaves')
+    }
+    return extent
+  }
+
+  /** The block number of each non-empty leaf. Blocks not seen before take the next numbers. */
+  expand(link: Link): Uint32Array {
+    const blocks = new Uint32Array(this.measure(link).blocks)
+    this.#fill(link, blocks, 0)
+    return blocks
+  }
+
+  /** Writes the blocks under `link` from `start` on, and returns where they end. */
+  #fill(link: Link, blocks: Uint32Array, start: number): number {
+    if (isLeaf(link)) {
+      if (link.size === 0) return start
+      blocks[start] = this.table.add(link.address, link.size)
+      return start + 1
+    }
+    const key = keyOf(link.address)
+    const known = this.#expanded.get(key)
+    if (known) {
+      blocks.set(known, start)
+      return start + known.length
+    }
+    let end = start
+    for (const child of this.#nodeAt(link.address).links) end = this.#fill(child, blocks, end)
+    this.#expanded.set(key, blocks.subarray(start, end))
+    return end
+  }
+}
+
+/** Whether a link leads to file content, which is fetched as a block, rather than to a node of the manifest. */
+export function isLeaf(link: Link): boolean {
+  return link.address.codec === RAW
+}
