@@ -31,7 +31,7 @@ const OUTER: [Role, RegExp | undefined][] = [
   ['trunk', /decoder$|^(?:up|up_blocks|output_blocks|single_blocks|single_transformer_blocks|first_stage_model)$/],
   ['unknown', undefined],
   ['edge', /norm(?:_f|_out|_final)?$|^(?:ln_f|ln_post|ln_final|ln_out|bn2)$/],
-  ['edge', /^(?:pooler|attn_pool|merger|neck|pre_classifier|pre_logits|transform)$/],
+  ['edge', /^(?:pooler|attn_pool|merger|neck|conv_head|pre_classifier|pre_logits|transform)$/],
   [
     'edge',
     /(?:head|classifier|predictor|projection)s?$|^(?:cls|fc|score|output|out|qa_outputs|final_layer)$|_out$|logit/,
@@ -42,7 +42,7 @@ const UNKNOWN_OUTER = OUTER.findIndex(([role]) => role === 'unknown')
 /** Rejects most made-up names in one test. */
 const ANY_OUTER = new RegExp(OUTER.flatMap(([, pattern]) => pattern?.source ?? []).join('|'))
 
-/** Names inside a layer in the order that they run, across the families that use them. A `*` stands for the unlisted. */
+/** Names inside a layer in the order that they run, across model families. A `*` stands for the unlisted. */
 const INNER = `
   weight gamma bias beta running_mean running_var num_batches_tracked
   input_layernorm ln_1 ln1 norm1 layer_norm1 layernorm_before self_attn_layer_norm attention_norm attn_norm
@@ -51,7 +51,7 @@ const INNER = `
   qkv qkv_proj c_attn query_key_value in_proj q_a_proj q_a_layernorm q_b_proj q_proj q query wq to_q q_lin q_norm
   kv_a_proj_with_mqa kv_a_layernorm kv_b_proj k_proj k key wk to_k k_lin k_norm v_proj v value wv to_v v_lin
   relative_attention_bias o_proj out_proj o to_out out_lin proj sa_layer_norm
-  conv1 bn1 time_emb_proj ls1 layer_scale1
+  convolution normalization conv1 bn1 time_emb_proj ls1 layer_scale1
   post_attention_layernorm ln_2 ln2 norm2 layer_norm2 layernorm_after encoder_attn_layer_norm
   encoder_attn cross_attn crossattention EncDecAttention attn2 conv2 bn2
   norm3 conv3 bn3 pre_feedforward_layernorm ffn_norm final_layer_norm *norm

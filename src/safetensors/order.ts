@@ -8,10 +8,10 @@ export interface Placed {
   group: string
 }
 
+const LAYER_LIST = '[^.]*(?:layer|block|stage)s?|h|blk|resnets|attentions|features|net|model|encoder|decoder'
 /** The first numbered layer in a name: `h.0`, `conv_layers.3`, `layer_2`, or a bare `0` at the start. */
 const LAYER = new RegExp(
-  String.raw`(?:^\d+|(?:^|\.)(?:[^.]*(?:layers?|blocks?|stages?)|h|blk|resnets|attentions|features|net|model|encoder|decoder)\.\d+` +
-    String.raw`|(?:^|\.)(?:layer|block|stage)s?[_-]?\d+)(?=\.|$)`,
+  String.raw`(?:^\d+|(?:^|\.)(?:(?:${LAYER_LIST})\.\d+|(?:layer|block|stage)s?[_-]?\d+))(?=\.|$)`,
   'i',
 )
 /** What follows a stage, as in `stages.0.layers.1`. T5's `block.0.layer.1` is part of a layer, and does not match. */
