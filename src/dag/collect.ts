@@ -46,7 +46,7 @@ export class ManifestCollector {
     if (held.address === this.#root && node.kind === 'file') throw notAFolder()
     for (const link of node.links) {
       if (isLeaf(link)) {
-        if (link.size > 0) this.#linkedLeaves.add(link.address, link.size)
+        this.#linkedLeaves.add(link.address, link.size)
         continue
       }
       const linked = keyOf(link.address)
@@ -75,7 +75,10 @@ export class ManifestCollector {
     const walk = new FileWalk(nodeAt)
     const files = listFiles(this.#root, nodeAt, walk).map((file) => expandFile(file, walk))
     const received = new Map<number, Uint8Array>()
-    for (const { address, bytes } of this.#leaves.values()) received.set(walk.table.find(address) as number, bytes)
+    for (const { address, bytes } of this.#leaves.values()) {
+      const block = walk.table.find(address)
+      if (block !== undefined) received.set(block, bytes)
+    }
     return new Manifest([...this.#nodes.values()], files, walk.table, new KeptBlocks(files, received))
   }
 }
