@@ -1,7 +1,9 @@
 import { hash } from 'node:crypto'
 import { CID } from 'multiformats/cid'
+import { Digest } from 'multiformats/hashes/digest'
 import { DIGEST_BYTES } from './cut.js'
 import { badManifest, unsupported } from './limits.js'
+import { allocate } from './protobuf.js'
 
 export const RAW = 0x55
 export const DAG_PB = 0x70
@@ -19,7 +21,8 @@ export interface Address {
 }
 
 export function addressOf(codec: Address['codec'], bytes: Uint8Array): Address {
-  return { version: 1, codec, source: hash('sha256', bytes, 'buffer'), at: 0 }
+  // Asking for a buffer would make an ArrayBuffer for each digest, which takes longer than hashing a small node.
+  return { version: 1, codec, source: Buffer.from(hash('sha256', bytes, 'hex'), 'hex'), at: 0 }
 }
 
 export const EMPTY_BLOCK = addressOf(RAW, new Uint8Array(0))
@@ -66,9 +69,10 @@ export function writeAddress(address: Address, target: Uint8Array, start: number
 }
 
 export function cidOf(address: Address): CID {
-  const bytes = new Uint8Array(CID_V1_BYTES)
+  const bytes = allocate(CID_V1_BYTES)
   writeAddress(address, bytes, 0)
-  return CID.decode(address.version === 0 ? bytes.subarray(CID_V1_BYTES - CID_V0_BYTES) : bytes)
+  const multihash = new Digest(SHA2_256, DIGEST_BYTES, bytes.subarray(-DIGEST_BYTES), bytes.subarray(-CID_V0_BYTES))
+  return new CID(address.version, address.codec, multihash, address.version === 0 ? multihash.bytes : bytes)
 }
 
 /** The digest as a key for a `Map`. */

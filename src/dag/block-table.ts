@@ -4,8 +4,6 @@ import { type Address, RAW, textOf } from './address.js'
 import { DIGEST_BYTES } from './cut.js'
 import { badManifest, checkLimit, MAX_LEAVES } from './limits.js'
 
-const FIRST_CAPACITY = 64
-
 /** A peer may list any digests that it likes, so slots come from a keyed hash of all their bytes. */
 const KEYS = randomFillSync(new Int32Array(DIGEST_BYTES / 2))
 
@@ -22,10 +20,17 @@ function scatter(source: Uint8Array, at: number): number {
 export class BlockTable {
   count = 0
   /** Both arrays have spare room past `count`. */
-  digests = new Uint8Array(FIRST_CAPACITY * DIGEST_BYTES)
-  lengths = new Uint32Array(FIRST_CAPACITY)
+  digests: Uint8Array
+  lengths: Uint32Array
   /** Open addressing, at most half full: a block's number plus one, or 0. */
-  #slots = new Int32Array(FIRST_CAPACITY * 2)
+  #slots: Int32Array
+
+  constructor(expectedBlocks = 0) {
+    const capacity = 2 ** Math.ceil(Math.log2(expectedBlocks + 1))
+    this.digests = new Uint8Array(capacity * DIGEST_BYTES)
+    this.lengths = new Uint32Array(capacity)
+    this.#slots = new Int32Array(capacity * 2)
+  }
 
   find({ source, at }: Address): number | undefined {
     const held = this.#slots[this.#slotOf(source, at)]
@@ -69,8 +74,11 @@ export class BlockTable {
     this.lengths = new Uint32Array(lengths.length * 2)
     this.lengths.set(lengths)
     this.#slots = new Int32Array(this.#slots.length * 2)
+    const mask = this.#slots.length - 1
     for (let block = 0; block < this.count; block++) {
-      this.#slots[this.#slotOf(digests, block * DIGEST_BYTES)] = block + 1
+      let slot = scatter(digests, block * DIGEST_BYTES) & mask
+      while (this.#slots[slot] !== 0) slot = (slot + 1) & mask
+      this.#slots[slot] = block + 1
     }
   }
 }

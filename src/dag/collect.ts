@@ -6,6 +6,7 @@ import { decodeNode, type NodeSource } from './decode-node.js'
 import { KeptBlocks } from './kept-blocks.js'
 import { badManifest, checkLimit, MAX_ENTRIES, MAX_MANIFEST_BYTES, MAX_NODE_BYTES, unsupported } from './limits.js'
 import { type HeldNode, Manifest, type ManifestFile } from './manifest.js'
+import { allocate } from './protobuf.js'
 import { FileWalk, isLeaf } from './walk-files.js'
 import { type ListedFile, listFiles } from './walk-folders.js'
 
@@ -31,7 +32,8 @@ export class ManifestCollector {
   add(bytes: Uint8Array): void {
     checkLimit(bytes.length, MAX_NODE_BYTES, 'bytes in one manifest entry')
     checkLimit(this.#bytes + bytes.length, MAX_MANIFEST_BYTES, 'bytes of manifest')
-    const copy = new Uint8Array(bytes)
+    const copy = allocate(bytes.length)
+    copy.set(bytes)
     const asLeaf = addressOf(RAW, copy)
     const key = keyOf(asLeaf)
     const asNode = this.#awaited.get(key)
@@ -72,7 +74,7 @@ export class ManifestCollector {
     const [missing] = this.#awaited.values()
     if (missing) throw badManifest(`it lacks the node ${cidOf(missing)}`)
     const nodeAt: NodeSource = (address) => decodeNode((this.#nodes.get(keyOf(address)) as HeldNode).bytes)
-    const walk = new FileWalk(nodeAt)
+    const walk = new FileWalk(nodeAt, new BlockTable(this.#linkedLeaves.count))
     const files = listFiles(this.#root, nodeAt, walk).map((file) => expandFile(file, walk))
     const received = new Map<number, Uint8Array>()
     for (const { address, bytes } of this.#leaves.values()) {

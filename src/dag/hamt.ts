@@ -6,10 +6,11 @@ import { type NodeSink, seal } from './balance.js'
 import type { DagNode, Link, NodeSource } from './decode-node.js'
 import { type Child, encodeShard, type NamedChild } from './encode-node.js'
 import { badManifest } from './limits.js'
+import { allocate } from './protobuf.js'
 
 const FANOUT = 256
 const HASH_BITS = 64
-/** The fan-outs that the UnixFS specification allows. */
+/** Powers of two that fill whole bytes of a bitfield, up to the most that Kubo takes. */
 const FANOUTS = [8, 16, 32, 64, 128, 256, 512, 1024]
 
 type Shard = Extract<DagNode, { kind: 'shard' }>
@@ -32,13 +33,13 @@ function withoutLeadingZeros(bytes: Uint8Array): Uint8Array {
 
 /** A big-endian number with the bit of each slot set. */
 function bitfieldOf(slots: number[], fanout: number): Uint8Array {
-  const bytes = new Uint8Array(fanout / 8)
+  const bytes = allocate(fanout / 8).fill(0)
   for (const slot of slots) bytes[bytes.length - 1 - (slot >> 3)] |= 1 << (slot & 7)
   return withoutLeadingZeros(bytes)
 }
 
 export function buildHamt(entries: NamedChild[], sink: NodeSink): Child {
-  const hashed = entries.map((entry) => ({ ...entry, hash: hashOf(entry.name) }))
+  const hashed = entries.map(({ name, child }) => ({ name, child, hash: hashOf(name) }))
   return buildShard(hashed, 0, sink)
 }
 
@@ -80,7 +81,7 @@ export function* readHamt(shard: Shard, nodeAt: NodeSource, route: number[] = []
     if (link.name.length > width) {
       const name = link.name.subarray(width)
       checkRoute(name, here, bits)
-      yield { ...link, name }
+      yield { address: link.address, name, size: link.size }
       continue
     }
     const child = link.address.codec === DAG_PB ? nodeAt(link.address) : undefined

@@ -20,13 +20,19 @@ export function fieldBytes(length: number): number {
   return 1 + varintBytes(length) + length
 }
 
-/** Fills a buffer whose size the caller has worked out. */
+/** Bytes that the caller must fill. Small ones share Node's pool, since an ArrayBuffer each costs microseconds. */
+export function allocate(size: number): Uint8Array<ArrayBuffer> {
+  const { buffer, byteOffset } = Buffer.allocUnsafe(size)
+  return new Uint8Array(buffer, byteOffset, size)
+}
+
+/** Fills a buffer whose exact size the caller has worked out. */
 export class Writer {
   readonly bytes: Uint8Array
   at = 0
 
   constructor(size: number) {
-    this.bytes = new Uint8Array(size)
+    this.bytes = allocate(size)
   }
 
   varint(value: number): void {

@@ -1,5 +1,5 @@
-// dag-pb and UnixFS, written out here because @ipld/dag-pb with ipfs-unixfs takes 5 µs to encode a link and 3.5 µs to
-// decode one. The tests hold both directions to those libraries.
+// dag-pb and UnixFS, written out here because @ipld/dag-pb with ipfs-unixfs takes 0.55 s to encode 100,000 links and
+// 0.35 s to decode them. The tests hold both directions to those libraries.
 import { bytesTag, numberTag } from './protobuf.js'
 
 /** The tags of dag-pb's `PBNode`. */

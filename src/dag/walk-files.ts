@@ -1,6 +1,6 @@
 import { grouped } from '../errors.js'
 import { type Address, keyOf, RAW } from './address.js'
-import { BlockTable } from './block-table.js'
+import type { BlockTable } from './block-table.js'
 import type { Link, NodeSource } from './decode-node.js'
 import { badManifest, checkLimit, MAX_FILE_DEPTH, MAX_LEAVES } from './limits.js'
 
@@ -20,12 +20,13 @@ export interface Extent {
  * model is known to be within the limits. Each pass decodes a node once, however often it is linked.
  */
 export class FileWalk {
-  readonly table = new BlockTable()
+  readonly table: BlockTable
   readonly #nodeAt: NodeSource
   readonly #extents = new Map<string, Extent>()
-  readonly #expanded = new Map<string, Uint32Array>()
+  readonly #expanded = new Map<string, { blocks: Uint32Array; start: number; end: number }>()
 
-  constructor(nodeAt: NodeSource) {
+  constructor(nodeAt: NodeSource, table: BlockTable) {
+    this.table = table
     this.#nodeAt = nodeAt
   }
 
@@ -74,12 +75,12 @@ export class FileWalk {
     const key = keyOf(link.address)
     const known = this.#expanded.get(key)
     if (known) {
-      blocks.set(known, start)
-      return start + known.length
+      blocks.set(known.blocks.subarray(known.start, known.end), start)
+      return start + known.end - known.start
     }
     let end = start
     for (const child of this.#nodeAt(link.address).links) end = this.#fill(child, blocks, end)
-    this.#expanded.set(key, blocks.subarray(start, end))
+    this.#expanded.set(key, { blocks, start, end })
     return end
   }
 }
