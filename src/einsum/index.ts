@@ -1,0 +1,2 @@
+export { EinsumExpression } from './expression.js'
+export { EinsumGraph, type EinsumStep } from './graph.js'
