@@ -8,8 +8,12 @@ const KINDS = {
   BAD_SAFETENSORS: 'input',
   BAD_INDEX: 'input',
   BAD_PATH: 'input',
+  BAD_EXPRESSION: 'input',
+  BAD_GRAPH: 'input',
+  SHAPE_MISMATCH: 'input',
   NOT_FOUND: 'input',
   NO_MATCH: 'input',
+  TOO_LARGE: 'input',
   AMBIGUOUS_NAME: 'input',
   BAD_MANIFEST: 'failure',
   LIMIT_EXCEEDED: 'failure',
@@ -29,6 +33,7 @@ const KINDS = {
   BAD_BLOCK: 'transient',
   SOURCE_CHANGED: 'transient',
   FOLDER_BUSY: 'transient',
+  QUEUE_FULL: 'transient',
 } as const
 
 export type ErrorCode = keyof typeof KINDS
@@ -69,4 +74,14 @@ export function asTensorSwapError(error: unknown): TensorSwapError {
 /** A count as error messages spell it: `1,048,576`. */
 export function grouped(count: number | bigint): string {
   return String(count).replace(/\B(?=(\d{3})+$)/g, ',')
+}
+
+/** The error for an aborted signal: its reason, if that is one of ours. */
+export function abortError(signal: AbortSignal): TensorSwapError {
+  if (signal.reason instanceof TensorSwapError) return signal.reason
+  return new TensorSwapError('ABORTED', `aborted: ${messageOf(signal.reason)}`, { cause: signal.reason })
+}
+
+export function throwIfAborted(signal: AbortSignal | undefined): void {
+  if (signal?.aborted) throw abortError(signal)
 }

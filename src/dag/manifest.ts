@@ -105,7 +105,7 @@ export class Manifest {
 }
 
 /** The index in `file.blocks` of the leaf that holds the byte at `offset`, which must lie in the file. */
-export function blockAt(file: ManifestFile, offset: number): number {
+export function blockAt(file: Pick<ManifestFile, 'blocks' | 'offsets'>, offset: number): number {
   let low = 0
   let high = file.blocks.length - 1
   while (low < high) {

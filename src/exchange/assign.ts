@@ -143,7 +143,10 @@ export class Assignment<Tag> {
     const inOrder = source.tier === LOCAL_TIER || (this.#hasOneRemote && source.spread.size === 0)
     let best = -1
     let bestCopies = Number.POSITIVE_INFINITY
-    for (let sampled = 0; sampled < Math.min(offers.size, inOrder ? 1 : RARITY_SAMPLE) || (best < 0 && offers.size > 0); ) {
+    for (
+      let sampled = 0;
+      sampled < Math.min(offers.size, inOrder ? 1 : RARITY_SAMPLE) || (best < 0 && offers.size > 0);
+    ) {
       const index = inOrder ? 0 : Math.floor(this.#random() * offers.size)
       const block = offers.at(index)
       if (!this.#mayAsk(demand, source, block)) {

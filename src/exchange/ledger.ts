@@ -10,8 +10,7 @@ export interface Credit {
 }
 
 export type Request<Tag> =
-  | { type: 'want'; source: Source<Tag>; want: Want }
-  | { type: 'cancel'; source: Source<Tag>; blocks: number[] }
+  { type: 'want'; source: Source<Tag>; want: Want } | { type: 'cancel'; source: Source<Tag>; blocks: number[] }
 
 function pushTo<Key, Value>(lists: Map<Key, Value[]>, key: Key, value: Value): void {
   const list = lists.get(key)

@@ -3,7 +3,7 @@ import { grouped, TensorSwapError } from '../errors.js'
 const MAX_VARINT_BYTES = 5
 
 /** Block numbers as pairs of varints, first block and count. Their order is kept. */
-export function encodeRuns(blocks: readonly number[]): Uint8Array {
+export function encodeRuns(blocks: readonly number[]): Uint8Array<ArrayBuffer> {
   const bytes: number[] = []
   const write = (value: number): void => {
     let rest = value
@@ -18,8 +18,8 @@ export function encodeRuns(blocks: readonly number[]): Uint8Array {
   return Uint8Array.from(bytes)
 }
 
-/** Refuses a block that the model lacks, and more blocks than it has. */
-export function decodeRuns(bytes: Uint8Array, blockCount: number): number[] {
+/** Refuses a block that the model lacks, and more than `most` blocks. */
+export function decodeRuns(bytes: Uint8Array, blockCount: number, most = blockCount): number[] {
   let at = 0
   const read = (): number => {
     let value = 0
@@ -34,7 +34,7 @@ export function decodeRuns(bytes: Uint8Array, blockCount: number): number[] {
   while (at < bytes.length) {
     const first = read()
     const count = read()
-    if (first + count > blockCount || blocks.length + count > blockCount) {
+    if (first + count > blockCount || blocks.length + count > most) {
       throw new TensorSwapError('PROTOCOL_ERROR', `a run of blocks goes past the model's ${grouped(blockCount)}`)
     }
     for (let block = first; block < first + count; block++) blocks.push(block)

@@ -6,7 +6,9 @@ import { compareRanks, lifted } from './rank.js'
 import { Source } from './source.js'
 
 /** A longer gap between ticks means that this process stood still, which is no peer's fault. */
-const MAX_TICK_MS = 1000
+export const MAX_TICK_MS = 250
+/** Looking for what a demand lacks costs a pass over its blocks, so it is not done at every tick. */
+const RECHECK_MS = 1000
 /** Bytes that never end in a wanted block count as progress only up to here. It covers a frame on every lane. */
 const MAX_USELESS_BYTES = 64 * BLOCK_BYTES
 
@@ -69,6 +71,7 @@ export class Scheduler<Tag> {
     for (const block of blocks) {
       if (source.has[block]) continue
       source.has[block] = 1
+      source.count++
       this.#ledger.holders[block]++
       if (!this.#everOffered[block] && source.tier !== LOCAL_TIER) this.#nothingNewMs = 0
       this.#everOffered[block] = 1
@@ -84,6 +87,7 @@ export class Scheduler<Tag> {
     for (const block of blocks) {
       if (!source.has[block]) continue
       source.has[block] = 0
+      source.count--
       this.#ledger.holders[block]--
       const flight = source.flights.get(block)
       if (flight !== undefined) this.#ledger.land(flight)
@@ -166,6 +170,20 @@ export class Scheduler<Tag> {
     }
   }
 
+  /** For when no further source can come: gives up every demand that lacks a block which nobody has. */
+  giveUpOnLost(): void {
+    for (const demand of this.#demands) {
+      const block = this.missingOf(demand).find((candidate) => this.#ledger.holders[candidate] === 0)
+      if (block === undefined) continue
+      this.#outcomes.push({ type: 'stuck', demand, block, source: undefined })
+      this.cancel(demand)
+    }
+  }
+
+  missingOf(demand: Demand<Tag>): number[] {
+    return demand.blocks.filter((block) => this.#ledger.waitersOf(block).includes(demand))
+  }
+
   poll(now: number): Action<Tag>[] {
     if (this.#demands.size > 0) {
       const assignment = new Assignment(this.#ledger, now, this.#options.random)
@@ -212,11 +230,10 @@ export class Scheduler<Tag> {
     const { timeoutMs } = this.#options
     const isSilent = this.#silentMs >= timeoutMs
     if (this.#nothingNewMs < timeoutMs) return
-    const missing = demand.blocks.filter((block) => this.#ledger.waitersOf(block).includes(demand))
+    const missing = this.missingOf(demand)
     const lost = missing.filter((block) => this.#ledger.holders[block] === 0)
     if (!isSilent && lost.length < missing.length) {
-      // Looking again at every tick would cost a pass over its blocks each time.
-      demand.waitedMs = timeoutMs - MAX_TICK_MS
+      demand.waitedMs = timeoutMs - RECHECK_MS
       return
     }
     const block = lost[0] ?? missing.find((candidate) => this.#ledger.flightOf(candidate)) ?? missing[0]

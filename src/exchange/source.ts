@@ -32,6 +32,8 @@ export class Source<Tag> {
   readonly flights = new Map<number, Flight<Tag>>()
   /** A source is asked only for what no source of a lower tier has. */
   tier: number
+  /** How many blocks it has. */
+  count = 0
   roundTripMs = 0
   bulkBytes = 0
   consumerBytes = 0
@@ -54,6 +56,10 @@ export class Source<Tag> {
 
   get queuedBytes(): number {
     return this.bulkBytes + this.consumerBytes
+  }
+
+  get hasAll(): boolean {
+    return this.count === this.has.length
   }
 
   get isFull(): boolean {

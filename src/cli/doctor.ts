@@ -1,0 +1,93 @@
+import { setTimeout as sleep } from 'node:timers/promises'
+import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import { addon, whyNoAddon } from '../kernels/addon.js'
+import { nameOf } from '../net/address.js'
+import { DEFAULT_LANE_PORT } from '../net/names.js'
+import { parseTicket } from '../net/ticket.js'
+import type { Neighbour } from '../peer/neighbour.js'
+import type { LocalPeer } from '../peer/peer.js'
+import { checkDestination } from '../store/destination.js'
+import type { Run } from './output.js'
+import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { counted, spelledSize } from './units.js'
+import { modelText, withPeer } from './with-peer.js'
+
+const DEFAULT_WAIT_MS = 5000
+/** Long enough for a lane to be tried in both directions. */
+const LANE_WAIT_MS = 6000
+const POLL_MS = 25
+
+type Report = (name: string, status: 'ok' | 'warning' | 'failed', detail: string) => void
+
+async function checkMachine(peer: LocalPeer, report: Report): Promise<void> {
+  const { home, lanes, lanePort } = peer.settings
+  report(
+    'node',
+    'ok',
+    `${process.version} on ${process.platform} ${process.arch}, up to ${counted(peer.pool.maxThreads, 'worker thread')}`,
+  )
+  report('addon', addon ? 'ok' : 'warning', addon ? 'loaded' : `not in use: ${whyNoAddon}`)
+  report('instruction sets', 'ok', addon?.instructionSets.join(', ') || "none of the addon's; OpenSSL does the hashing")
+  await checkDestination(home.path).then(
+    () => report('home', 'ok', home.path),
+    (error) => report('home', 'warning', `${messageOf(error)}; tickets and hashes will not outlive a share`),
+  )
+  await peer.start()
+  for (const address of peer.addrs) report('listening', 'ok', address)
+  const isMoved = lanePort === undefined && peer.lanePort !== DEFAULT_LANE_PORT
+  report(
+    'lane port',
+    'ok',
+    lanes ? `${peer.lanePort}${isMoved ? `, because ${DEFAULT_LANE_PORT} is taken` : ''}` : 'lanes are off',
+  )
+}
+
+async function checkModel(peer: LocalPeer, text: string, report: Report, signal: AbortSignal): Promise<void> {
+  const { root, secret, peers } = parseTicket(text)
+  const where = peers.flatMap(({ addresses }) => addresses.map(nameOf)).join(', ')
+  report('ticket', secret ? 'ok' : 'warning', secret ? `${root} at ${where}` : 'a root alone opens no private model')
+  const model = await peer.open(text, { signal })
+  const bytes = [...model.files.values()].reduce((sum, { size }) => sum + size, 0)
+  report(
+    'manifest',
+    'ok',
+    `${counted(model.files.size, 'file')}, ${counted(model.tensors.size, 'tensor')}, ${spelledSize(bytes)}`,
+  )
+
+  const [swarm] = peer.swarms
+  const isSettled = ({ lanes }: Neighbour): boolean => lanes.isSettled
+  for (let waited = 0; waited < LANE_WAIT_MS && ![...swarm.neighbours].every(isSettled); waited += POLL_MS) {
+    throwIfAborted(signal)
+    await sleep(POLL_MS)
+  }
+  for (const { name, lanes, source } of swarm.neighbours) {
+    report(
+      'peer',
+      'ok',
+      `${name}, ${source?.roundTripMs.toFixed(1)} ms away, has ${source?.count} of ${source?.has.length} blocks`,
+    )
+    if (lanes.count > 0) report('lane', 'ok', 'open')
+    else if (peer.settings.lanes)
+      report('lane', 'warning', `none (${lanes.failure ?? 'no answer'}); the slower libp2p stream will be used`)
+  }
+  const isOffered = (block: number): boolean => [...swarm.neighbours].some(({ source }) => source?.has[block])
+  const lacking = swarm.content?.manifest.files.find(({ blocks }) => !blocks.every(isOffered))
+  if (lacking !== undefined)
+    throw new TensorSwapError('UNREACHABLE', `no peer that can be reached has all of ${lacking.path}`)
+}
+
+export async function doctor(model: string | undefined, flags: PeerFlags, run: Run): Promise<void> {
+  const report: Report = (name, status, detail) =>
+    run.output.result({ event: 'check', name, status, detail }, `${status.padEnd(7)}  ${name.padEnd(16)}  ${detail}`)
+  const options = peerOptionsOf(flags)
+  await withPeer({ ...options, waitMs: options.waitMs ?? options.timeoutMs ?? DEFAULT_WAIT_MS }, run, async (peer) => {
+    await checkMachine(peer, report)
+    if (model === undefined) return
+    try {
+      await checkModel(peer, await modelText(model, run.signal), report, run.signal)
+    } catch (error) {
+      report('model', 'failed', asTensorSwapError(error).code)
+      throw error
+    }
+  })
+}

@@ -1,0 +1,102 @@
+import { stat } from 'node:fs/promises'
+import type { Manifest } from '../dag/manifest.js'
+import { TensorSwapError } from '../errors.js'
+import { parseTicket } from '../net/ticket.js'
+import type { Model } from '../peer/api.js'
+import { Listing } from '../peer/listing.js'
+import { parseHeader } from '../safetensors/header.js'
+import { isSafetensors } from '../safetensors/index-file.js'
+import { type FolderState, readState } from '../store/folder-state.js'
+import { pickedFrom } from '../store/pick.js'
+import type { Output, Run } from './output.js'
+import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { spelledSize } from './units.js'
+import { modelText, withPeer } from './with-peer.js'
+
+export interface LsFlags extends PeerFlags {
+  tensors?: boolean
+  followLinks?: boolean
+}
+
+interface Contents extends Pick<Model, 'root' | 'tensors'> {
+  files: ReadonlyMap<string, { path: string; size: number; cid?: string }>
+}
+
+function contentsOf(manifest: Manifest): Contents {
+  const listing = new Listing(manifest, {})
+  return {
+    root: manifest.root.toString(),
+    files: listing.fileMetadata,
+    get tensors() {
+      return listing.tensorMetadata
+    },
+  }
+}
+
+/** What was fetched may be only part of the model. Its tensors keep the names and layers that they have in the whole. */
+function contentsOfFetched({ manifest, files }: FolderState): Contents {
+  const whole = new Listing(manifest, {})
+  const held = new Map(files.map((file) => [file.prefix === undefined ? file.path : pickedFrom(file.path), file]))
+  return {
+    root: manifest.root.toString(),
+    files: new Map(files.map(({ path, size }) => [path, { path, size, cid: manifest.file(path)?.cid.toString() }])),
+    get tensors() {
+      const picks = new Map(
+        files.map(({ path, prefix }) => [path, prefix && isSafetensors(path) ? parseHeader(prefix) : undefined]),
+      )
+      const tensors: Contents['tensors'] = new Map(
+        whole.entries.flatMap(({ name, nameInFile, file }) => {
+          const path = held.get(file)?.path
+          const metadata = whole.tensorMetadata.get(name)
+          if (path === undefined || metadata === undefined || picks.get(path)?.tensors.has(nameInFile) === false)
+            return []
+          return [[name, { ...metadata, file: path }]]
+        }),
+      )
+      return tensors
+    },
+  }
+}
+
+function print(contents: Contents, showTensors: boolean, output: Output): void {
+  const { root, files } = contents
+  const bytes = [...files.values()].reduce((sum, { size }) => sum + size, 0)
+  const tensors = showTensors ? [...contents.tensors] : undefined
+  output.result({ event: 'model', root, bytes, files: files.size }, root)
+  if (tensors === undefined) {
+    for (const file of files.values())
+      output.result({ event: 'file', ...file }, `${spelledSize(file.size).padStart(10)}  ${file.path}`)
+    return
+  }
+  const shapeWidth = tensors.reduce((widest, [, { shape }]) => Math.max(widest, shape.join(',').length + 2), 5)
+  const row = (layer: string, dtype: string, shape: string, size: string, name: string): string =>
+    `${layer.padStart(5)}  ${dtype.padEnd(7)}  ${shape.padEnd(shapeWidth)}  ${size.padStart(10)}  ${name}`
+  output.note(row('layer', 'dtype', 'shape', 'size', 'name'))
+  for (const [name, tensor] of tensors) {
+    const { layer, dtype, shape, byteLength } = tensor
+    const text = row(String(layer ?? '-'), dtype, `[${shape.join(',')}]`, spelledSize(byteLength), name)
+    output.result({ event: 'tensor', name, ...tensor }, text)
+  }
+}
+
+export async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
+  const { output, signal } = run
+  const isPath = (await stat(argument).catch(() => undefined)) !== undefined
+  if (!isPath && !/^\s*["']?(@|-$|tswap|Qm|baf)/i.test(argument)) {
+    throw new TensorSwapError('NOT_FOUND', 'that is no file or folder here, and neither a ticket nor a root')
+  }
+  await withPeer({ ...peerOptionsOf(flags), lanes: false }, run, async (peer) => {
+    const show = (contents: Contents): void => print(contents, flags.tensors ?? false, output)
+    if (!isPath) {
+      const text = await modelText(argument, signal)
+      parseTicket(text)
+      await peer.start()
+      return show(await peer.open(text, { signal }))
+    }
+    const state = await readState(argument)
+    if (state !== undefined) return show(contentsOfFetched(state))
+    const meter = output.meter('hashing')
+    const options = { signal, followLinks: flags.followLinks, onProgress: meter.update }
+    show(contentsOf((await peer.read(argument, options).finally(meter.stop)).manifest))
+  })
+}

@@ -1,0 +1,55 @@
+import '../promise-shim.js'
+import { constants } from 'node:os'
+import { CommanderError } from 'commander'
+import { asTensorSwapError, errnoOf, isBadInput, TensorSwapError } from '../errors.js'
+import { Output } from './output.js'
+import { program } from './program.js'
+import { badUsage } from './units.js'
+
+const FAILED = 1
+const BAD_INPUT = 2
+const SIGNALLED = 128
+
+const output = new Output(process.argv.includes('--json'))
+const interruption = new AbortController()
+let signalledStatus: number | undefined
+
+function interrupt(signal: 'SIGINT' | 'SIGTERM' | 'SIGHUP'): void {
+  // A second signal means that the user will not wait. Nothing on disk depends on a tidy end.
+  if (signalledStatus !== undefined) process.exit(signalledStatus)
+  signalledStatus = SIGNALLED + constants.signals[signal]
+  interruption.abort(new TensorSwapError('ABORTED', `interrupted by ${signal}; the same command carries on from here`))
+}
+
+function usageError({ code, message }: CommanderError): TensorSwapError {
+  // Commander quotes an unknown command, and that may be a ticket.
+  const problem = message
+    .replace(/^error: /, '')
+    .replace(/\s*\n/g, ' ')
+    .replace(/tswap\w{20,}/g, '<ticket>')
+  return badUsage(code === 'commander.help' ? 'a command is needed' : `${problem}; see tensorswap --help`)
+}
+
+function statusAfter(thrown: unknown): number {
+  if (thrown instanceof CommanderError && thrown.exitCode === 0) return 0
+  const error = thrown instanceof CommanderError ? usageError(thrown) : asTensorSwapError(thrown)
+  output.fail(error)
+  if (error.code === 'INTERNAL' && thrown instanceof Error) process.stderr.write(`${thrown.stack}\n`)
+  return signalledStatus ?? (isBadInput(error) ? BAD_INPUT : FAILED)
+}
+
+// SIGHUP keeps its default, which `nohup` can turn off.
+for (const signal of ['SIGINT', 'SIGTERM'] as const) process.on(signal, () => interrupt(signal))
+if (process.connected) process.on('disconnect', () => interrupt('SIGHUP'))
+for (const stream of [process.stdout, process.stderr]) {
+  // A reader such as `head` may stop early. That is no reason to stop serving or fetching.
+  stream.on('error', (error) => {
+    if (errnoOf(error) !== 'EPIPE') throw error
+  })
+}
+
+const status = await program({ output, signal: interruption.signal })
+  .parseAsync()
+  .then(() => 0, statusAfter)
+await Promise.all([process.stdout, process.stderr].map((stream) => new Promise((done) => stream.write('', done))))
+process.exit(status)

@@ -1,0 +1,125 @@
+import type { TensorSwapError } from '../errors.js'
+import type { Progress } from '../peer/api.js'
+import { counted, spelledSize, spelledTime } from './units.js'
+
+const DRAW_EVERY_MS = 250
+/** Where standard error is no terminal, progress is a line this often. */
+const LINE_EVERY_MS = 10_000
+const RATE_WINDOW_MS = 3000
+const BAR_WIDTH = 24
+
+/** Names come from models and peers. Control characters and direction marks in them must not reach a terminal. */
+export function printable(text: string): string {
+  return text.replace(
+    /[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu,
+    (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, '0')}`,
+  )
+}
+
+export interface Meter {
+  update(progress: Progress): void
+  stop(): void
+}
+
+/** Results go to standard output, as text or as JSON events. Everything else goes to standard error. */
+export class Output {
+  readonly isJson: boolean
+  #hasBar = false
+
+  constructor(isJson: boolean) {
+    this.isJson = isJson
+  }
+
+  /** Prints the event under `--json`, and else the text, if there is any. */
+  result(event: { event: string } & Record<string, unknown>, text?: string): void {
+    this.#clearBar()
+    if (this.isJson) process.stdout.write(`${JSON.stringify(event)}\n`)
+    else if (text !== undefined) process.stdout.write(`${printable(text)}\n`)
+  }
+
+  note(text: string): void {
+    this.#clearBar()
+    if (!this.isJson) process.stderr.write(`${printable(text)}\n`)
+  }
+
+  warn(message: string): void {
+    this.result({ event: 'warning', message })
+    process.stderr.write(`warning: ${printable(message)}\n`)
+  }
+
+  fail({ code, message, retryable }: TensorSwapError): void {
+    this.result({ event: 'error', code, message, retryable })
+    process.stderr.write(`error: ${printable(message)} [${code}]\n`)
+  }
+
+  /** Shows progress at a steady pace, so that a stall shows as one. */
+  meter(phase: 'hashing' | 'fetching' | 'verifying', sources?: () => number): Meter {
+    let progress: Progress | undefined
+    let samples: { at: number; bytes: number }[] = []
+    let linedAt = performance.now()
+    const draw = (): void => {
+      if (progress === undefined) return
+      const now = performance.now()
+      samples = [...samples.filter(({ at }) => now - at < RATE_WINDOW_MS), { at: now, bytes: progress.doneBytes }]
+      const bytesPerSecond = ((progress.doneBytes - samples[0].bytes) * 1000) / Math.max(now - samples[0].at, 1)
+      if (this.isJson) {
+        this.result({
+          event: 'progress',
+          phase,
+          ...progress,
+          bytesPerSecond: Math.round(bytesPerSecond),
+          sources: sources?.(),
+        })
+      } else if (process.stderr.isTTY) {
+        const filled = Math.floor(BAR_WIDTH * shareOf(progress))
+        const bar = process.stderr.columns < 100 ? '' : `[${'='.repeat(filled).padEnd(BAR_WIDTH)}] `
+        const line = `${phase} ${bar}${describe(progress, bytesPerSecond, sources?.())}`
+        process.stderr.write(`\r${line.slice(0, (process.stderr.columns || 120) - 1)}\x1b[K`)
+        this.#hasBar = true
+      } else if (now - linedAt >= LINE_EVERY_MS) {
+        linedAt = now
+        this.note(`${phase} ${describe(progress, bytesPerSecond, sources?.())}`)
+      }
+    }
+    const timer = setInterval(draw, DRAW_EVERY_MS)
+    return {
+      update: (latest) => {
+        if (progress === undefined) samples = [{ at: performance.now(), bytes: latest.doneBytes }]
+        progress = latest
+      },
+      stop: () => {
+        clearInterval(timer)
+        if (this.isJson && phase === 'fetching') draw()
+        this.#clearBar()
+      },
+    }
+  }
+
+  #clearBar(): void {
+    if (this.#hasBar) process.stderr.write('\r\x1b[K')
+    this.#hasBar = false
+  }
+}
+
+function shareOf({ doneBytes, totalBytes }: Progress): number {
+  return totalBytes === 0 ? 1 : Math.min(1, doneBytes / totalBytes)
+}
+
+function describe(progress: Progress, bytesPerSecond: number, sources: number | undefined): string {
+  const leftBytes = progress.totalBytes - progress.doneBytes
+  const pace =
+    bytesPerSecond > 0 ? `${spelledSize(bytesPerSecond)}/s, ${spelledTime(leftBytes / bytesPerSecond)} left` : 'stalled'
+  const parts = [
+    `${Math.floor(100 * shareOf(progress))}% of ${spelledSize(progress.totalBytes)}`,
+    leftBytes > 0 ? pace : 'finishing',
+  ]
+  if (sources !== undefined) parts.push(counted(sources, 'source'))
+  return parts.join(', ')
+}
+
+/** What every command is given. */
+export interface Run {
+  output: Output
+  /** Aborts on SIGINT and SIGTERM. */
+  signal: AbortSignal
+}

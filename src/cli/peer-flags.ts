@@ -1,0 +1,84 @@
+import type { Command } from 'commander'
+import type { PeerOptions } from '../peer/api.js'
+import { badUsage, parseSize, parseTime } from './units.js'
+
+/** The options of every command that runs a peer, as commander gives them. */
+export interface PeerFlags {
+  home?: string
+  listen?: string[]
+  announce?: string[]
+  peer?: string[]
+  lanePort?: string
+  timeout?: string
+  wait?: string
+  maxMemory?: string
+  lanes?: boolean
+}
+
+export function repeated(value: string, earlier: string[] = []): string[] {
+  return [...earlier, value]
+}
+
+export function withPeerFlags(command: Command): Command {
+  return command
+    .optionsGroup('Peer options, each also read from TENSORSWAP_<NAME>:')
+    .option('--home <dir>', 'where secrets and cached hashes live (default: $XDG_STATE_HOME/tensorswap)')
+    .option('--listen <address>', 'host:port or multiaddr to listen on (default: all interfaces, port 7447)', repeated)
+    .option('--announce <address>', 'address to put in the ticket in place of those listened on', repeated)
+    .option('--lane-port <n>', 'port for bulk bytes (default: 7448)')
+    .option('--peer <address>', 'a peer to dial, beyond those in the ticket', repeated)
+    .option('--timeout <time>', 'how long peers may be silent in mid-transfer (default: 30s)')
+    .option('--wait <time>', 'how long to wait for a first source (default: as --timeout)')
+    .option('--max-memory <size>', 'the most that is asked for ahead (default: 256MiB)')
+    .option('--no-lanes', 'send everything over the libp2p stream')
+}
+
+function variableOf(flag: string): string {
+  return `TENSORSWAP_${flag.toUpperCase().replaceAll('-', '_')}`
+}
+
+/** A flag wins over its variable, and an empty variable is as good as none. */
+function setting<Value>(
+  flag: string,
+  given: string | undefined,
+  parse: (text: string, name: string) => Value,
+): Value | undefined {
+  const variable = variableOf(flag)
+  if (given !== undefined) return parse(given, `--${flag}`)
+  return process.env[variable] ? parse(process.env[variable], variable) : undefined
+}
+
+function list(flag: string, given: string[] | undefined): string[] | undefined {
+  return given ?? setting(flag, undefined, (text) => text.split(/[\s,]+/).filter(Boolean))
+}
+
+function parseSwitch(text: string, name: string): boolean {
+  if (/^(1|true|yes|on)$/i.test(text)) return true
+  if (/^(0|false|no|off)$/i.test(text)) return false
+  throw badUsage(`${name} '${text}' is neither 1 nor 0`)
+}
+
+function parsePort(text: string, name: string): number {
+  if (/^\d+$/.test(text) && Number(text) < 65_536) return Number(text)
+  throw badUsage(`${name} '${text}' is not a port from 0 to 65535`)
+}
+
+function parseMemory(text: string, name: string): number {
+  const bytes = parseSize(text, name)
+  if (bytes < 2 ** 20) throw badUsage(`${name} '${text}' is less than one block, which is 1MiB`)
+  return bytes
+}
+
+export function peerOptionsOf(flags: PeerFlags): PeerOptions {
+  return {
+    home: setting('home', flags.home, String),
+    listen: list('listen', flags.listen),
+    announce: list('announce', flags.announce),
+    peers: list('peer', flags.peer),
+    lanePort: setting('lane-port', flags.lanePort, parsePort),
+    timeoutMs: setting('timeout', flags.timeout, parseTime),
+    waitMs: setting('wait', flags.wait, parseTime),
+    maxMemoryBytes: setting('max-memory', flags.maxMemory, parseMemory),
+    lanes: flags.lanes !== false && !setting('no-lanes', undefined, parseSwitch),
+  }
+}

@@ -1,0 +1,75 @@
+import { readFileSync } from 'node:fs'
+import { Command } from 'commander'
+import type { Run } from './output.js'
+import { repeated, withPeerFlags } from './peer-flags.js'
+
+const MODEL = 'a ticket or a root, or @file or - to read one from'
+
+function withFilter(command: Command): Command {
+  return command
+    .option('--include <glob>', 'take only the paths that match; repeatable', repeated)
+    .option('--exclude <glob>', 'leave out the paths that match; repeatable', repeated)
+}
+
+/** The command line. Each command's code loads only when it runs, so that `--help` is quick. */
+export function program(run: Run): Command {
+  const { version, description } = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8'))
+  const root = new Command('tensorswap')
+    .description(description)
+    .version(version)
+    .option('--json', 'print one JSON object a line')
+    .configureHelp({ showGlobalOptions: true })
+    .configureOutput({ outputError: () => {} })
+    .exitOverride()
+
+  root
+    .command('demo')
+    .description('share and fetch a model between two local processes')
+    .argument('[path]', 'a folder or a file (default: a small model made for the purpose)')
+    .action(async (path) => (await import('./demo.js')).demo(path, run))
+
+  const share = root
+    .command('share')
+    .description('print a ticket for a folder or a file, and serve it until interrupted')
+    .argument('<path>', 'a folder or a file')
+    .option('--ticket-file <path>', 'also write the ticket here, for its owner alone')
+    .option('--new-secret', 'make earlier tickets for this source useless')
+    .option('--follow-links', 'follow links that lead out of the source and its Hub cache')
+    .action(async (path, flags) => (await import('./share.js')).share(path, flags, run))
+  withPeerFlags(withFilter(share))
+
+  const get = root
+    .command('get')
+    .description("put a model's files in a folder; run again, it resumes, repairs or upgrades")
+    .argument('<model>', MODEL)
+    .requiredOption('-o, --output <dir>', 'the folder')
+    .option('--layers <range>', 'take only these numbered layers, such as 16-31')
+    .option('--tensors <glob>', 'take only the tensors that match; repeatable', repeated)
+    .action(async (model, flags) => (await import('./get.js')).get(model, flags, run))
+  withPeerFlags(withFilter(get))
+
+  const ls = root
+    .command('ls')
+    .description("print a model's root, and its files or tensors")
+    .argument('<model>', `${MODEL}, or a path`)
+    .option('--tensors', 'list the tensors, in computation order')
+    .option('--follow-links', 'for a path: as for share')
+    .action(async (model, flags) => (await import('./ls.js')).ls(model, flags, run))
+  withPeerFlags(ls)
+
+  root
+    .command('verify')
+    .description('check a fetched folder offline, and name each damaged file and tensor')
+    .argument('<dir>', 'a folder that get has filled')
+    .option('--root <cid>', 'the root that it should hold')
+    .action(async (dir, flags) => (await import('./verify.js')).verify(dir, flags, run))
+
+  const doctor = root
+    .command('doctor')
+    .description('say what is in use and, for a model, what stands in the way')
+    .argument('[model]', MODEL)
+    .action(async (model, flags) => (await import('./doctor.js')).doctor(model, flags, run))
+  withPeerFlags(doctor)
+
+  return root
+}

@@ -1,0 +1,41 @@
+import { randomBytes } from 'node:crypto'
+import { once } from 'node:events'
+import { hostname } from 'node:os'
+import { throwIfAborted } from '../errors.js'
+import { deriveKey, SECRET_BYTES } from '../net/secrets.js'
+import type { FileFilter } from '../peer/api.js'
+import { onDisk } from '../store/disk-error.js'
+import { writeAtomically } from '../store/durable.js'
+import type { Run } from './output.js'
+import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { counted, spelledSize } from './units.js'
+import { withPeer } from './with-peer.js'
+
+export interface ShareFlags extends PeerFlags, FileFilter {
+  followLinks?: boolean
+  newSecret?: boolean
+  ticketFile?: string
+}
+
+export function share(path: string, flags: ShareFlags, run: Run): Promise<void> {
+  const { output, signal } = run
+  const { include, exclude, followLinks, ticketFile } = flags
+  return withPeer(peerOptionsOf(flags), run, async (peer) => {
+    const meter = output.meter('hashing')
+    const source = await peer
+      .read(path, { include, exclude, followLinks, signal, onProgress: meter.update })
+      .finally(meter.stop)
+    // If the home cannot be written, `offer` says so.
+    const seed = await peer.settings.home.identitySeed().catch(() => randomBytes(SECRET_BYTES))
+    await peer.start(deriveKey(seed, 'identity', Buffer.from(`${source.manifest.root} ${hostname()}`)))
+    throwIfAborted(signal)
+    const { ticket, root, bytes } = await peer.offer(source, flags.newSecret ?? false)
+    if (ticketFile !== undefined) {
+      await onDisk(`write ${ticketFile}`, () => writeAtomically(ticketFile, `${ticket}\n`, { mode: 0o600 }))
+    }
+    output.note(`sharing ${counted(source.manifest.files.length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
+    output.note('on another machine, run: tensorswap get <ticket> -o <dir>')
+    output.result({ event: 'sharing', ticket, root, addrs: peer.addrs, bytes, lanePort: peer.lanePort }, ticket)
+    if (!signal.aborted) await once(signal, 'abort')
+  })
+}

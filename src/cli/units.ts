@@ -1,0 +1,62 @@
+import { TensorSwapError } from '../errors.js'
+
+const QUANTITY = /^(\d+(?:\.\d*)?|\.\d+)\s*([a-z/]*)$/i
+const MS_PER_UNIT = new Map([
+  ['ms', 1],
+  ['', 1000],
+  ['s', 1000],
+  ['sec', 1000],
+  ['m', 60_000],
+  ['min', 60_000],
+  ['h', 3_600_000],
+  ['d', 86_400_000],
+])
+
+export function badUsage(message: string): TensorSwapError {
+  return new TensorSwapError('BAD_ARGUMENT', message)
+}
+
+/** `M` and `MiB` are powers of 1,024, as rsync and Docker read them. `MB` is a power of 1,000. */
+export function parseSize(text: string, option: string): number {
+  const [, amount, unit] = QUANTITY.exec(text.trim()) ?? []
+  const [, prefix, suffix] = /^([kmgt]?)(ib|i|b|)$/.exec(unit?.toLowerCase() ?? '?') ?? []
+  if (prefix === undefined) throw badUsage(`${option} '${text}' is not a size; write it like 512M, 512MiB or 1.5g`)
+  return Math.round(Number(amount) * (suffix === 'b' ? 1000 : 1024) ** (prefix === '' ? 0 : 'kmgt'.indexOf(prefix) + 1))
+}
+
+/** In milliseconds. A bare number is seconds, and parts add up, as in `1m30s`. */
+export function parseTime(text: string, option: string): number {
+  let ms = 0
+  for (const part of text.trim().split(/(?<=[a-z])\s*(?=\d)/i)) {
+    const [, amount, unit] = QUANTITY.exec(part) ?? []
+    ms += Number(amount) * (MS_PER_UNIT.get(unit?.toLowerCase()) ?? Number.NaN)
+  }
+  if (Number.isNaN(ms)) throw badUsage(`${option} '${text}' is not a time; write it like 90s, 500ms or 2m`)
+  if (ms < 1 || ms >= 2 ** 31) throw badUsage(`${option} '${text}' must be from 1ms to 24d`)
+  return ms
+}
+
+export function parseLayers(text: string): { first: number; last: number } {
+  const [, first, last = first] = /^(\d+)(?:\s*[-–]\s*(\d+))?$/.exec(text.trim()) ?? []
+  if (first === undefined || Number(last) < Number(first)) {
+    throw badUsage(`--layers '${text}' is not a range; write it like 16-31, or 7 for one layer`)
+  }
+  return { first: Number(first), last: Number(last) }
+}
+
+export function spelledSize(bytes: number): string {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10))
+  return power === 0 ? `${Math.round(bytes)} B` : `${(bytes / 1024 ** power).toFixed(1)} ${'KMGT'[power - 1]}iB`
+}
+
+export function spelledTime(seconds: number): string {
+  const whole = Math.round(seconds)
+  if (whole < 60) return `${seconds < 10 ? seconds.toFixed(1) : whole} s`
+  return whole < 3600
+    ? `${Math.floor(whole / 60)} min ${whole % 60} s`
+    : `${Math.floor(whole / 3600)} h ${Math.floor(whole / 60) % 60} min`
+}
+
+export function counted(count: number, noun: string): string {
+  return `${count} ${noun}${count === 1 ? '' : 's'}`
+}

@@ -1,0 +1,53 @@
+import { createReadStream } from 'node:fs'
+import { addAbortSignal } from 'node:stream'
+import { TensorSwapError, throwIfAborted } from '../errors.js'
+import { parseTicket } from '../net/ticket.js'
+import type { PeerOptions } from '../peer/api.js'
+import { LocalPeer } from '../peer/peer.js'
+import { diskError } from '../store/disk-error.js'
+import type { Run } from './output.js'
+
+const MAX_TICKET_FILE_BYTES = 64 * 1024
+
+/** Gives `use` a peer that has not been started, and stops it whatever happens. */
+export async function withPeer<Result>(
+  options: PeerOptions,
+  { output }: Run,
+  use: (peer: LocalPeer) => Promise<Result>,
+): Promise<Result> {
+  const peer = new LocalPeer({ ...options, onWarning: (message) => output.warn(message) })
+  try {
+    return await use(peer)
+  } finally {
+    await peer.stop()
+  }
+}
+
+/** A model argument is the ticket or root itself, or `@file` or `-` to read it from. */
+export async function modelText(argument: string, signal: AbortSignal): Promise<string> {
+  if (argument !== '-' && !argument.startsWith('@')) return argument
+  const name = argument === '-' ? 'standard input' : argument.slice(1)
+  let bytes = Buffer.alloc(0)
+  try {
+    for await (const chunk of addAbortSignal(signal, argument === '-' ? process.stdin : createReadStream(name))) {
+      bytes = Buffer.concat([bytes, chunk])
+      if (bytes.length > MAX_TICKET_FILE_BYTES)
+        throw new TensorSwapError('BAD_TICKET', `${name} is too long to be a ticket`)
+      // `share` prints one line and then keeps its end of a pipe open.
+      if (argument === '-' && bytes.at(-1) === 0x0a && isWhole(bytes.toString())) break
+    }
+  } catch (error) {
+    throwIfAborted(signal)
+    throw diskError(error, `read ${name}`)
+  }
+  // Windows PowerShell redirects as UTF-16.
+  return bytes.toString(bytes[0] === 0xff && bytes[1] === 0xfe ? 'utf16le' : 'utf8')
+}
+
+function isWhole(text: string): boolean {
+  try {
+    return parseTicket(text) !== undefined
+  } catch {
+    return false
+  }
+}

@@ -1,0 +1,68 @@
+import { lookup } from 'node:dns/promises'
+import { isIPv4, isIPv6 } from 'node:net'
+import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
+import { messageOf, TensorSwapError } from '../errors.js'
+
+const HOST_KINDS = ['ip4', 'ip6', 'dns', 'dns4', 'dns6']
+
+/** A peer to dial. */
+export interface Contact {
+  /** Known from a ticket or an address. It is not enforced, since the secret is what admits. */
+  id?: string
+  /** Without the id. */
+  addresses: Multiaddr[]
+}
+
+export function hostOf(address: Multiaddr): string | undefined {
+  return address.getComponents().find(({ name }) => HOST_KINDS.includes(name))?.value
+}
+
+export function portOf(address: Multiaddr): number {
+  return Number(address.getComponents().find(({ name }) => name === 'tcp')?.value)
+}
+
+export function isLoopback(address: Multiaddr): boolean {
+  return /^(127\.|::1$)/.test(hostOf(address) ?? '')
+}
+
+/** `host:port`, as messages show an address. */
+export function nameOf(address: Multiaddr): string {
+  const host = hostOf(address)
+  return host === undefined ? address.toString() : `${isIPv6(host) ? `[${host}]` : host}:${portOf(address)}`
+}
+
+export function withoutId(address: Multiaddr): Multiaddr {
+  const components = address.getComponents()
+  return components.at(-1)?.name === 'p2p' ? multiaddr(components.slice(0, -1)) : address
+}
+
+/** Reads a multiaddr or `host:port`. `option` names the setting in the error. */
+export function parseAddress(text: string, option: string): Multiaddr {
+  try {
+    let spelled = text.trim()
+    if (!spelled.startsWith('/')) {
+      const [, bracketed, plain, port] = /^(?:\[(.+)\]|([\w.-]*)):(\d+)$/.exec(spelled) ?? []
+      if (port === undefined) throw new Error('expected host:port or a multiaddr such as /ip4/10.0.0.1/tcp/7447')
+      const host = bracketed ?? (plain || '0.0.0.0')
+      spelled = `/${isIPv4(host) ? 'ip4' : isIPv6(host) ? 'ip6' : 'dns'}/${host}/tcp/${port}`
+    }
+    const address = multiaddr(spelled)
+    if (hostOf(address) === undefined || !(portOf(address) >= 0)) throw new Error('it needs a host and a TCP port')
+    return address
+  } catch (error) {
+    throw new TensorSwapError('BAD_ARGUMENT', `${option} '${text}' is not an address: ${messageOf(error)}`)
+  }
+}
+
+export function contactAt(address: Multiaddr): Contact {
+  const last = address.getComponents().at(-1)
+  return { id: last?.name === 'p2p' ? last.value : undefined, addresses: [withoutId(address)] }
+}
+
+/** The system's resolver, unlike libp2p's, knows /etc/hosts and the search domains. */
+export async function resolveName(address: Multiaddr): Promise<Multiaddr[]> {
+  const [first, ...rest] = address.getComponents()
+  if (!first.name.startsWith('dns')) return [address]
+  const found = await lookup(first.value ?? '', { all: true, family: Number(first.name.slice(3)) })
+  return found.map((entry) => multiaddr(`/ip${entry.family}/${entry.address}`).encapsulate(multiaddr(rest)))
+}

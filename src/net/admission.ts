@@ -1,0 +1,83 @@
+import { timingSafeEqual } from 'node:crypto'
+import { TensorSwapError } from '../errors.js'
+import type { MessageStream } from './message-stream.js'
+import { proofOf } from './secrets.js'
+
+const HELLO_MS = 10_000
+const MAX_PROOFS = 4
+
+/** A stream to a peer whose id Noise has proved. */
+export interface Link {
+  stream: MessageStream
+  localId: string
+  remoteId: string
+  /** Where lanes are dialled. Undefined if the connection is not direct. */
+  remoteIp: string | undefined
+  /** The address, as messages show it. */
+  name: string
+  isDialer: boolean
+}
+
+/** A link on which both sides have proved a secret. */
+export interface Session extends Link {
+  /** The optional features that both sides have. */
+  features: ReadonlySet<string>
+}
+
+/** Something that peers can be admitted to. */
+export interface Door {
+  /** A proof key for each secret that admits. */
+  readonly keys: Uint8Array[]
+  featuresFor(peerId: string): string[]
+}
+
+/** The same whether the model is not here or the secret is wrong. */
+export class Refusal extends TensorSwapError {
+  readonly peerId: string
+
+  constructor(peerId: string) {
+    super('REFUSED', 'it does not share this model, or has a different secret for it')
+    this.peerId = peerId
+  }
+}
+
+function includesProof(proofs: Uint8Array[], proof: Uint8Array): boolean {
+  return proofs.slice(0, MAX_PROOFS).some((given) => given.length === proof.length && timingSafeEqual(given, proof))
+}
+
+function sessionOf(link: Link, ours: string[], theirs: string[]): Session {
+  return { ...link, features: new Set(ours.filter((feature) => theirs.includes(feature))) }
+}
+
+/** The dialer's side. It names no root: only a peer that has the secret can tell what is asked for. */
+export async function knock(link: Link, door: Door): Promise<Session> {
+  const { stream, localId, remoteId } = link
+  const proofs = door.keys.map((key) => proofOf(key, 'dialer', localId, remoteId))
+  const features = door.featuresFor(remoteId)
+  stream.send({ hello: { proofs, features } })
+  const { hello } = await stream.first(HELLO_MS)
+  if (hello && door.keys.some((key) => includesProof(hello.proofs, proofOf(key, 'listener', localId, remoteId)))) {
+    return sessionOf(link, features, hello.features)
+  }
+  stream.close('refused')
+  throw new Refusal(remoteId)
+}
+
+/** The listener's side. Undefined if the dialer was turned away. */
+export async function answer<Found extends Door>(
+  link: Link,
+  doors: () => Found[],
+): Promise<[Found, Session] | undefined> {
+  const { stream, localId, remoteId } = link
+  const { hello } = await stream.first(HELLO_MS)
+  for (const door of doors()) {
+    const key = hello && door.keys.find((key) => includesProof(hello.proofs, proofOf(key, 'dialer', remoteId, localId)))
+    if (hello === undefined || key === undefined) continue
+    const features = door.featuresFor(remoteId)
+    stream.send({ hello: { proofs: [proofOf(key, 'listener', remoteId, localId)], features } })
+    return [door, sessionOf(link, features, hello.features)]
+  }
+  stream.send({ goodbye: { reason: 'refused' } })
+  stream.close('refused')
+  return undefined
+}

@@ -1,0 +1,108 @@
+import { messageOf } from '../errors.js'
+import { type BlockIo, batches } from '../store/block-io.js'
+import type { ModelTable } from '../store/holding.js'
+import type { Deliverer } from './deliverer.js'
+import { FrameBuffer, FrameReader } from './frames.js'
+import type { LaneEvent } from './worker-messages.js'
+
+/** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
+const HEARD_EVERY_MS = 50
+
+export interface Wire {
+  /** The bytes may be overwritten once `done` has been called. */
+  write(bytes: Uint8Array, done: () => void): void
+  close(): void
+}
+
+export interface CarrierContext {
+  io: BlockIo
+  deliverer: Deliverer
+  emit(event: LaneEvent): void
+}
+
+/** A worker's end of one lane: it reads and frames what it is told to send, and verifies and delivers what comes. */
+export class Carrier {
+  modelId = -1
+  readonly #wire: Wire
+  readonly #context: CarrierContext
+  readonly #reader: FrameReader
+  #frame: FrameBuffer | undefined
+  #sending: Promise<void> = Promise.resolve()
+  #heardBytes = 0
+  #heardAt = 0
+  #isClosed = false
+
+  constructor(wire: Wire, context: CarrierContext) {
+    this.#wire = wire
+    this.#context = context
+    this.#reader = new FrameReader({
+      lengths: () => this.#model?.lengths,
+      buffer: () => context.deliverer.buffer(),
+      frame: (blocks, payload) => this.#receive(blocks, payload),
+    })
+  }
+
+  get #model(): ModelTable | undefined {
+    return this.#context.io.models.get(this.modelId)
+  }
+
+  push(bytes: Uint8Array): void {
+    if (this.#isClosed) return
+    this.#heardBytes += bytes.length
+    try {
+      this.#reader.push(bytes)
+    } catch (error) {
+      this.close(messageOf(error))
+    }
+    if (this.#heardBytes > 0 && Date.now() - this.#heardAt > HEARD_EVERY_MS) this.#emitHeard({})
+  }
+
+  send(holdingId: number, blocks: number[]): void {
+    this.#sending = this.#sending.then(() => this.#send(holdingId, blocks))
+  }
+
+  close(reason: string, badBlock?: number): void {
+    if (this.#isClosed) return
+    this.#isClosed = true
+    this.#wire.close()
+    this.#context.emit({ type: 'closed', reason, badBlock })
+  }
+
+  #receive(blocks: number[], payload: Uint8Array): boolean {
+    const model = this.#model
+    if (model === undefined || this.#isClosed) return false
+    const [wrong] = this.#context.io.mismatches(model, blocks, payload)
+    if (wrong !== undefined) {
+      this.close('a block failed its hash', blocks[wrong])
+      return false
+    }
+    const delivery = this.#context.deliverer.deliver(model, blocks, payload)
+    const isKept = delivery.data === payload
+    this.#emitHeard({ delivery })
+    return isKept
+  }
+
+  #emitHeard(rest: Pick<LaneEvent & { type: 'heard' }, 'delivery'>): void {
+    this.#context.emit({ type: 'heard', bytes: this.#heardBytes, ...rest })
+    this.#heardBytes = 0
+    this.#heardAt = Date.now()
+  }
+
+  async #send(holdingId: number, blocks: number[]): Promise<void> {
+    const { io, emit } = this.#context
+    const model = this.#model
+    if (model === undefined) return
+    this.#frame ??= new FrameBuffer()
+    for (const [first, end, bytes] of batches(blocks.map((block) => model.lengths[block]))) {
+      if (this.#isClosed) return
+      const batch = blocks.slice(first, end)
+      const holding = io.holdings.get(holdingId)
+      const fault = holding && io.readToSend(model, holding, batch, this.#frame.payload)
+      if (holding === undefined || fault !== undefined)
+        return emit({ type: 'sent', unsent: blocks.slice(first), fault })
+      const frame = this.#frame.seal(batch, bytes)
+      await new Promise<void>((done) => this.#wire.write(frame, done))
+    }
+    emit({ type: 'sent', unsent: [] })
+  }
+}

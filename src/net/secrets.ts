@@ -1,0 +1,22 @@
+import { createHmac, hkdfSync } from 'node:crypto'
+
+export const SECRET_BYTES = 32
+
+/** Each use of a secret has a key of its own, so that none reveals or stands in for another. */
+export function deriveKey(
+  secret: Uint8Array,
+  use: 'identity' | 'ticket' | 'proof',
+  about: Uint8Array,
+): Uint8Array<ArrayBuffer> {
+  return new Uint8Array(hkdfSync('sha256', secret, about, `tensorswap/1 ${use}`, SECRET_BYTES))
+}
+
+/** Shows that one end of one pair of peers has the key. Noise has already proved both ids, so it cannot be replayed. */
+export function proofOf(
+  key: Uint8Array,
+  prover: 'dialer' | 'listener',
+  dialerId: string,
+  listenerId: string,
+): Uint8Array<ArrayBuffer> {
+  return createHmac('sha256', key).update(`${prover} ${dialerId} ${listenerId}`).digest()
+}

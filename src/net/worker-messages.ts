@@ -1,0 +1,60 @@
+import type { ErrorCode } from '../errors.js'
+import type { Fault, WriteFailure } from '../store/block-io.js'
+import type { Holding, ModelTable } from '../store/holding.js'
+import type { LaneAddress } from './lane-tls.js'
+
+/** Blocks that have been verified, and written wherever they were lacking. */
+export interface Delivery {
+  blocks: number[]
+  /** Their bytes, back to back, if any of them is wanted in memory. */
+  data?: Uint8Array
+  failures: WriteFailure[]
+}
+
+export interface Copied {
+  deliveries: Delivery[]
+  /** Why some of the blocks are in no delivery. */
+  faults: Fault[]
+}
+
+/** What a worker does on request and answers. */
+export interface WorkerCalls {
+  addModel(model: ModelTable): void
+  dropModel(id: number): void
+  addHolding(holding: Holding): void
+  dropHolding(id: number): void
+  closeFiles(holdingId: number): void
+  hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
+  /** Delivers blocks from a holding as if a peer had sent them. */
+  copy(holdingId: number, blocks: number[]): Copied
+}
+
+export type LaneCommand =
+  | { type: 'dial'; modelId: number; address: LaneAddress }
+  | { type: 'accept'; fd: number }
+  /** Lets an accepted lane carry a model's blocks. */
+  | { type: 'attach'; modelId: number }
+  /** Makes a lane whose bytes pass through the main thread, by `feed` and `write`. */
+  | { type: 'relay'; modelId: number }
+  | { type: 'feed'; bytes: Uint8Array }
+  | { type: 'written' }
+  | { type: 'send'; holdingId: number; blocks: number[] }
+  | { type: 'close' }
+
+export type LaneEvent =
+  | { type: 'open'; identity?: string }
+  | { type: 'heard'; bytes: number; delivery?: Delivery }
+  | { type: 'write'; bytes: Uint8Array }
+  /** Answers a `send`. */
+  | { type: 'sent'; unsent: number[]; fault?: Fault }
+  | { type: 'closed'; reason: string; badBlock?: number }
+
+export type ToWorker =
+  | { type: 'call'; id: number; method: keyof WorkerCalls; args: unknown[] }
+  /** Hands back the buffer of a delivery. */
+  | { type: 'recycle'; buffer: ArrayBuffer }
+  | (LaneCommand & { lane: number })
+
+export type FromWorker =
+  | { type: 'result'; id: number; value?: unknown; error?: { code: ErrorCode; message: string } }
+  | (LaneEvent & { lane: number })

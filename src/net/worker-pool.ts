@@ -1,0 +1,172 @@
+import { randomBytes } from 'node:crypto'
+import { availableParallelism } from 'node:os'
+import { Worker } from 'node:worker_threads'
+import { messageOf, TensorSwapError } from '../errors.js'
+import { BATCH_BYTES } from '../store/block-io.js'
+import type { Hasher } from '../store/hasher.js'
+import type { Holding, ModelTable } from '../store/holding.js'
+import type { Copied, Delivery, FromWorker, LaneCommand, LaneEvent, ToWorker, WorkerCalls } from './worker-messages.js'
+
+const MAX_THREADS = 8
+/** By way of `dist`, so that it is also found when this module runs from source. */
+const WORKER_URL = new URL('../../dist/net/worker.js', import.meta.url)
+
+/** The main thread's handle on a lane. */
+export interface LanePort {
+  onEvent: (event: LaneEvent) => void
+  post(command: LaneCommand): void
+}
+
+class Thread {
+  readonly lanes = new Map<number, LanePort>()
+  readonly calls = new Map<number, { resolve(value: never): void; reject(error: Error): void }>()
+  readonly #worker: Worker
+  #lastCall = 0
+
+  constructor(laneSeed: Uint8Array, onDeath: () => void) {
+    // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
+    const resourceLimits = { maxYoungGenerationSizeMb: 6 }
+    this.#worker = new Worker(WORKER_URL, { workerData: { laneSeed }, execArgv: [], resourceLimits })
+    this.#worker.on('message', (message: FromWorker) => this.#receive(message))
+    this.#worker.on('error', (error) => {
+      onDeath()
+      this.#fail(new TensorSwapError('INTERNAL', `a worker thread failed: ${messageOf(error)}`, { cause: error }))
+    })
+  }
+
+  post(message: ToWorker): void {
+    const moved = message.type === 'feed' ? message.bytes.buffer : message.type === 'recycle' && message.buffer
+    this.#worker.postMessage(message, moved ? [moved as ArrayBuffer] : [])
+  }
+
+  call<Method extends keyof WorkerCalls>(
+    method: Method,
+    ...args: Parameters<WorkerCalls[Method]>
+  ): Promise<ReturnType<WorkerCalls[Method]>> {
+    return new Promise((resolve, reject) => {
+      this.calls.set(++this.#lastCall, { resolve, reject })
+      this.post({ type: 'call', id: this.#lastCall, method, args })
+    })
+  }
+
+  recycle(delivery: Delivery | undefined): void {
+    const buffer = delivery?.data?.buffer as ArrayBuffer | undefined
+    if (buffer?.byteLength === BATCH_BYTES) this.post({ type: 'recycle', buffer })
+  }
+
+  async stop(): Promise<void> {
+    this.#fail(stopped())
+    await this.#worker.terminate()
+  }
+
+  #receive(message: FromWorker): void {
+    if (message.type === 'result') {
+      const call = this.calls.get(message.id)
+      this.calls.delete(message.id)
+      if (message.error === undefined) call?.resolve(message.value as never)
+      else call?.reject(new TensorSwapError(message.error.code, message.error.message))
+      return
+    }
+    const lane = this.lanes.get(message.lane)
+    if (message.type === 'closed') this.lanes.delete(message.lane)
+    lane?.onEvent(message)
+    if (message.type === 'heard') this.recycle(message.delivery)
+  }
+
+  #fail(error: TensorSwapError): void {
+    for (const call of this.calls.values()) call.reject(error)
+    for (const lane of this.lanes.values()) lane.onEvent({ type: 'closed', reason: error.message })
+    this.calls.clear()
+    this.lanes.clear()
+  }
+}
+
+function stopped(): TensorSwapError {
+  return new TensorSwapError('CLOSED', 'the peer has been stopped')
+}
+
+/** The threads that hash, read, write and run lanes. They start as they are needed, at most one a core. */
+export class WorkerPool implements Hasher {
+  readonly maxThreads = Math.min(availableParallelism(), MAX_THREADS)
+  readonly laneSeed: Uint8Array = randomBytes(32)
+  readonly #threads = new Set<Thread>()
+  readonly #models = new Map<number, ModelTable>()
+  readonly #holdings = new Map<number, Holding>()
+  #lastLane = 0
+  #isStopped = false
+
+  /** Starts the first thread ahead of need. */
+  warmUp(): void {
+    if (this.#threads.size === 0) this.#start()
+  }
+
+  hashFile(path: string, offset: number, lengths: Uint32Array): Promise<Uint8Array> {
+    return this.#leastBusy((thread) => thread.calls.size).call('hashFile', path, offset, lengths)
+  }
+
+  /** The deliveries' bytes are valid only while `use` runs. */
+  async copy(holding: Holding, blocks: number[], use: (copied: Copied) => void): Promise<void> {
+    const thread = this.#leastBusy(({ calls }) => calls.size)
+    const copied = await thread.call('copy', holding.id, blocks)
+    use(copied)
+    for (const delivery of copied.deliveries) thread.recycle(delivery)
+  }
+
+  /** These four resolve once every thread knows. */
+  async addModel(model: ModelTable): Promise<void> {
+    this.#models.set(model.id, model)
+    await Promise.all([...this.#threads].map((thread) => thread.call('addModel', model)))
+  }
+
+  async dropModel(id: number): Promise<void> {
+    this.#models.delete(id)
+    await Promise.all([...this.#threads].map((thread) => thread.call('dropModel', id)))
+  }
+
+  async addHolding(holding: Holding): Promise<void> {
+    this.#holdings.set(holding.id, holding)
+    await Promise.all([...this.#threads].map((thread) => thread.call('addHolding', holding)))
+  }
+
+  async dropHolding(id: number): Promise<void> {
+    this.#holdings.delete(id)
+    await Promise.all([...this.#threads].map((thread) => thread.call('dropHolding', id)))
+  }
+
+  /** Has every thread close the holding's files, which is when a network file system reports failed writes. */
+  async flush(holding: Holding): Promise<void> {
+    await Promise.all([...this.#threads].map((thread) => thread.call('closeFiles', holding.id)))
+  }
+
+  /** The bytes of a `heard` event's delivery are valid only while `onEvent` runs. */
+  openLane(first: LaneCommand, onEvent: LanePort['onEvent']): LanePort {
+    const thread = this.#leastBusy(({ lanes }) => lanes.size)
+    const lane = ++this.#lastLane
+    const port: LanePort = { onEvent, post: (command) => thread.post({ ...command, lane }) }
+    thread.lanes.set(lane, port)
+    port.post(first)
+    return port
+  }
+
+  async stop(): Promise<void> {
+    this.#isStopped = true
+    const threads = [...this.#threads]
+    this.#threads.clear()
+    await Promise.all(threads.map((thread) => thread.stop()))
+  }
+
+  #leastBusy(load: (thread: Thread) => number): Thread {
+    const [least] = [...this.#threads].sort((a, b) => load(a) - load(b))
+    return least === undefined || (load(least) > 0 && this.#threads.size < this.maxThreads) ? this.#start() : least
+  }
+
+  #start(): Thread {
+    if (this.#isStopped) throw stopped()
+    const thread = new Thread(this.laneSeed, () => this.#threads.delete(thread))
+    this.#threads.add(thread)
+    // These need no answer: whatever the thread is asked next comes after them.
+    for (const model of this.#models.values()) thread.post({ type: 'call', id: 0, method: 'addModel', args: [model] })
+    for (const held of this.#holdings.values()) thread.post({ type: 'call', id: 0, method: 'addHolding', args: [held] })
+    return thread
+  }
+}

@@ -1,0 +1,131 @@
+// The entry of a worker thread. It imports little, because a fetch waits for it to start.
+import { Socket } from 'node:net'
+import type { TLSSocket } from 'node:tls'
+import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
+import { asTensorSwapError, errnoOf } from '../errors.js'
+import { BlockIo } from '../store/block-io.js'
+import { Carrier, type Wire } from './carrier.js'
+import { Deliverer } from './deliverer.js'
+import { acceptLane, dialLane } from './lane-tls.js'
+import type { Copied, Delivery, FromWorker, LaneCommand, LaneEvent, ToWorker, WorkerCalls } from './worker-messages.js'
+
+interface Lane {
+  carrier: Carrier
+  socket?: TLSSocket
+  /** For a relayed lane: ends the write that is with the main thread. */
+  written?: () => void
+}
+
+const port = parentPort as MessagePort
+const laneSeed: Uint8Array = workerData.laneSeed
+const io = new BlockIo()
+const deliverer = new Deliverer(io)
+const lanes = new Map<number, Lane>()
+
+const calls: WorkerCalls = {
+  addModel: (model) => void io.models.set(model.id, model),
+  dropModel: (id) => void io.models.delete(id),
+  addHolding: (holding) => void io.holdings.set(holding.id, holding),
+  dropHolding: (id) => io.release(id),
+  closeFiles: (id) => io.closeFiles(id),
+  hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
+  copy: (holdingId, blocks) => deliverer.copy(holdingId, blocks),
+}
+
+function post(message: FromWorker, moved: (Uint8Array | undefined)[] = []): void {
+  port.postMessage(
+    message,
+    moved.flatMap((bytes) => (bytes === undefined ? [] : [bytes.buffer as ArrayBuffer])),
+  )
+}
+
+function emit(lane: number, event: LaneEvent): void {
+  if (event.type === 'closed') lanes.delete(lane)
+  post({ ...event, lane }, [
+    event.type === 'heard' ? event.delivery?.data : event.type === 'write' ? event.bytes : undefined,
+  ])
+}
+
+function addLane(id: number, wire: Wire): Lane {
+  const lane = { carrier: new Carrier(wire, { io, deliverer, emit: (event) => emit(id, event) }) }
+  lanes.set(id, lane)
+  return lane
+}
+
+function addSocketLane(id: number, socket: TLSSocket): Lane {
+  const lane = addLane(id, { write: (bytes, done) => socket.write(bytes, done), close: () => socket.destroy() })
+  lane.socket = socket
+  socket.on('error', (error) => lane.carrier.close(errnoOf(error) ?? error.message))
+  socket.on('end', () => lane.carrier.close('the other end closed it'))
+  socket.on('close', () => lane.carrier.close('the other end closed it'))
+  return lane
+}
+
+function command(id: number, message: LaneCommand): void {
+  const lane = lanes.get(id)
+  switch (message.type) {
+    case 'dial': {
+      const socket = dialLane(
+        message.address,
+        () => emit(id, { type: 'open' }),
+        (bytes) => carrier.push(bytes),
+      )
+      const { carrier } = addSocketLane(id, socket)
+      carrier.modelId = message.modelId
+      break
+    }
+    case 'accept': {
+      const tcp = new Socket({ fd: message.fd, readable: false, writable: true })
+      addSocketLane(
+        id,
+        acceptLane(tcp, laneSeed, (identity) => emit(id, { type: 'open', identity })),
+      )
+      break
+    }
+    case 'attach':
+      if (lane === undefined) break
+      lane.carrier.modelId = message.modelId
+      lane.socket?.on('data', (bytes: Buffer) => lane.carrier.push(bytes))
+      break
+    case 'relay': {
+      const write = (bytes: Uint8Array, done: () => void): void => {
+        relayed.written = done
+        emit(id, { type: 'write', bytes: new Uint8Array(bytes) })
+      }
+      const relayed = addLane(id, { write, close: () => {} })
+      relayed.carrier.modelId = message.modelId
+      break
+    }
+    case 'feed':
+      lane?.carrier.push(message.bytes)
+      break
+    case 'written':
+      lane?.written?.()
+      break
+    case 'send':
+      lane?.carrier.send(message.holdingId, message.blocks)
+      break
+    case 'close':
+      lane?.carrier.close('closed')
+  }
+}
+
+function call(id: number, method: keyof WorkerCalls, args: unknown[]): void {
+  try {
+    const value = (calls[method] as (...args: unknown[]) => unknown)(...args)
+    const deliveries: Delivery[] = method === 'copy' ? (value as Copied).deliveries : []
+    post(
+      { type: 'result', id, value },
+      deliveries.map((delivery) => delivery.data),
+    )
+  } catch (error) {
+    const { code, message } = asTensorSwapError(error)
+    post({ type: 'result', id, error: { code, message } })
+  }
+}
+
+port.on('message', (message: ToWorker) => {
+  if (message.type === 'call') call(message.id, message.method, message.args)
+  else if (message.type === 'recycle') deliverer.recycle(message.buffer)
+  else command(message.lane, message)
+})

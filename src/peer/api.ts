@@ -1,0 +1,220 @@
+// The library's public types. Everything here is a promise to users.
+import type { EinsumExpression, EinsumGraph } from '../einsum/index.js'
+
+export interface PeerOptions {
+  /** Where secrets and cached hashes live. Default: `$XDG_STATE_HOME/tensorswap`. */
+  home?: string
+  /** Multiaddrs or `host:port`. Default: all interfaces, on port 7447 if it is free. Empty: dial out only. */
+  listen?: string[]
+  /** The addresses to put in tickets, in place of those listened on. */
+  announce?: string[]
+  /** Peers to dial for every model, beyond those in its ticket. */
+  peers?: string[]
+  /** Whether bulk bytes may take lanes. Default: true. */
+  lanes?: boolean
+  /** Default: 7448 if it is free. */
+  lanePort?: number
+  /** How long peers may be silent in mid-transfer. Default: 30,000. */
+  timeoutMs?: number
+  /** How long to wait for a first source. Default: `timeoutMs`. */
+  waitMs?: number
+  /** The most that is fetched ahead of all consumers together. Default: 256 MiB. */
+  maxMemoryBytes?: number
+  /** How many loops over `stream`, `layers`, `chunks` and `steps` run at once. Further ones queue. Default: 16. */
+  maxStreams?: number
+  backpressure?: Backpressure
+  /** Default: `process.emitWarning`. */
+  onWarning?: (message: string) => void
+}
+
+/** How far each loop reads ahead of its consumer. */
+export interface Backpressure {
+  /** Pause when this many blocks have arrived unread. Default: 48. */
+  highBlocks?: number
+  /** Resume when they are down to this many. Default: a third of `highBlocks`. */
+  lowBlocks?: number
+  /** The most that is asked for or unread at once. Default: 64 MiB. */
+  highBytes?: number
+}
+
+/** `low` is 0, `normal` 50, `high` 100, `urgent` 200 and `critical` 300. */
+export type Priority = 'low' | 'normal' | 'high' | 'urgent' | 'critical' | number
+
+export interface Progress {
+  doneBytes: number
+  totalBytes: number
+}
+
+export interface CallOptions {
+  signal?: AbortSignal
+  /** Called at most ten times a second, and at the end. */
+  onProgress?: (progress: Progress) => void
+}
+
+export interface FetchOptions extends CallOptions {
+  /** Default: `normal`. */
+  priority?: Priority
+}
+
+export interface FileFilter {
+  /** Globs of paths, as `hf download` matches them. With none, every file is taken. */
+  include?: string[]
+  /** Wins over `include`. */
+  exclude?: string[]
+}
+
+export interface ShareOptions extends CallOptions, FileFilter {
+  /** Follow links that lead out of the source and its Hub cache. */
+  followLinks?: boolean
+  /** Replace the source's stored secret, so that earlier tickets do not admit to this share or later ones. */
+  newSecret?: boolean
+}
+
+export interface OpenOptions extends FileFilter {
+  signal?: AbortSignal
+  /** Take one folder, such as `unet`, and name its tensors without the folder. */
+  subfolder?: string
+  /** Take the weights of one variant, such as `fp16`, wherever it exists. */
+  variant?: string
+}
+
+/** With both, a tensor that either names is picked. With neither, all are. */
+export interface TensorPick {
+  /** Globs of tensor names. */
+  tensors?: string[]
+  /** Numbered layers, both ends included. */
+  layers?: { first: number; last: number }
+}
+
+export interface SaveOptions extends FetchOptions, TensorPick {}
+
+export interface TensorOptions extends FetchOptions {
+  /** Counted from the call. It lifts the priority as it nears; a late tensor still comes. */
+  deadlineMs?: number
+  /** Half-open, along any one dimension. */
+  slice?: { dim: number; start: number; end: number }
+  /** Tensors that must be here first. They inherit the priority and the deadline. */
+  dependsOn?: string[]
+}
+
+export interface LoopOptions extends FetchOptions {
+  /** Overrides the peer's, for this loop. */
+  backpressure?: Backpressure
+}
+
+export interface StreamOptions extends LoopOptions, TensorPick {
+  /** Tensors to take first, in this order. The rest follow in computation order. */
+  order?: string[]
+}
+
+export interface TensorMetadata {
+  dtype: string
+  shape: number[]
+  byteLength: number
+  /** The same in any model, shard or offset. Undefined if the model was not cut at tensor edges. */
+  cid: string | undefined
+  file: string
+  /** Its place among the numbered layers. Undefined for embeddings, heads and unknown names. */
+  layer: number | undefined
+}
+
+export interface FileMetadata {
+  path: string
+  size: number
+  cid: string
+}
+
+export interface Tensor {
+  name: string
+  dtype: string
+  shape: number[]
+  /** Spans the whole of its own buffer, and is the caller's to keep. */
+  data: Uint8Array
+  /** By how much the deadline was missed, if it was. */
+  lateMs?: number
+}
+
+export interface Layer {
+  name: string
+  tensors: Map<string, Tensor>
+}
+
+export interface Chunk {
+  /** From the tensor's first byte. */
+  offset: number
+  data: Uint8Array
+}
+
+export interface Step {
+  output: string
+  expression: EinsumExpression
+  /** The names of the operands, in order. */
+  inputs: string[]
+  /** Those of the operands that are the model's. */
+  tensors: Map<string, Tensor>
+}
+
+export interface SaveResult {
+  root: string
+  /** The size of the files saved. */
+  bytes: number
+  /** Block bytes that came from peers meanwhile. */
+  wireBytes: number
+  /** Bytes that were found on this machine. */
+  reusedBytes: number
+  seconds: number
+  /** Whichever carried most. */
+  transport: 'lane' | 'stream'
+}
+
+export interface Model {
+  readonly root: string
+  /** By path. */
+  readonly files: ReadonlyMap<string, FileMetadata>
+  /** By name, in computation order. */
+  readonly tensors: ReadonlyMap<string, TensorMetadata>
+  file(path: string, options?: FetchOptions): Promise<Uint8Array>
+  tensor(nameOrCid: string, options?: TensorOptions): Promise<Tensor>
+  stream(options?: StreamOptions): AsyncGenerator<Tensor, void>
+  layers(options?: StreamOptions): AsyncGenerator<Layer, void>
+  /** One tensor in order, a block at a time. */
+  chunks(nameOrCid: string, options?: LoopOptions): AsyncGenerator<Chunk, void>
+  /** Each step in topological order, once its weights are here. */
+  steps(graph: EinsumGraph, options?: LoopOptions): AsyncGenerator<Step, void>
+  /** Resolves once the files are verified, synced and in place. It resumes, repairs or upgrades what is there. */
+  save(dir: string, options?: SaveOptions): Promise<SaveResult>
+  close(): Promise<void>
+}
+
+export interface Share {
+  ticket: string
+  root: string
+  bytes: number
+  close(): Promise<void>
+}
+
+export interface PeerStats {
+  /** Sessions with other peers, and their lanes. */
+  sessions: number
+  lanes: number
+  /** Blocks that have been asked for and have not arrived. */
+  wants: number
+  streams: { active: number; queued: number }
+  /** Block bytes, since the peer started. */
+  bytes: { received: number; sent: number }
+  memory: { usedBytes: number; limitBytes: number }
+  /** Whether any loop has stopped asking because its consumer is behind. */
+  backpressure: boolean
+}
+
+export interface Peer {
+  readonly id: string
+  /** Multiaddrs that others can dial, each ending in the id. */
+  readonly addrs: string[]
+  share(path: string, options?: ShareOptions): Promise<Share>
+  /** Fetches the manifest alone. */
+  open(ticket: string, options?: OpenOptions): Promise<Model>
+  stats(): PeerStats
+  /** Closes every share and model, after which the process can exit. */
+  stop(): Promise<void>
+}

@@ -1,0 +1,171 @@
+import { resolve } from 'node:path'
+import type { EinsumGraph } from '../einsum/index.js'
+import { isIndex, isSafetensors } from '../safetensors/index-file.js'
+import type { Holding } from '../store/holding.js'
+import { planPick } from '../store/pick.js'
+import { type PlannedFile, planWhole } from '../store/planned-file.js'
+import type * as api from './api.js'
+import { Assembly, contiguous, sliced } from './assembly.js'
+import { feed } from './feed.js'
+import { Lifetime } from './lifetime.js'
+import { isPicking, type Listed, type Listing } from './listing.js'
+import { assemblyOf, type Plan, planChunks, planLayers, planSteps, planStream } from './loops.js'
+import type { Content } from './neighbour.js'
+import { save } from './save.js'
+import { badArgument, checkDuration, checkKeys, checkStrings, priorityOf, watermarksOf } from './settings.js'
+import type { Swarm } from './swarm.js'
+import { type Target, TensorCalls } from './tensor-calls.js'
+
+const FETCH_OPTIONS = ['signal', 'onProgress', 'priority']
+const LOOP_OPTIONS = [...FETCH_OPTIONS, 'backpressure']
+const STREAM_OPTIONS = [...LOOP_OPTIONS, 'order', 'tensors', 'layers']
+
+/** A model that a caller has opened. */
+export class OpenModel implements api.Model {
+  readonly root: string
+  readonly #swarm: Swarm
+  readonly #content: Content
+  readonly #listing: Listing
+  readonly #release: () => Promise<void>
+  readonly #lifetime = new Lifetime()
+  readonly #calls: TensorCalls
+  /** The folders saved to, which are served until the model closes. */
+  readonly #saved = new Map<string, Holding>()
+  #files: Map<string, api.FileMetadata> | undefined
+  #closing: Promise<void> | undefined
+
+  constructor(swarm: Swarm, content: Content, listing: Listing, release: () => Promise<void>) {
+    this.root = swarm.root.toString()
+    this.#swarm = swarm
+    this.#content = content
+    this.#listing = listing
+    this.#release = release
+    this.#calls = new TensorCalls(content.fetcher, swarm.context.memory)
+  }
+
+  get files(): ReadonlyMap<string, api.FileMetadata> {
+    this.#files ??= this.#listing.fileMetadata
+    return this.#files
+  }
+
+  get tensors(): ReadonlyMap<string, api.TensorMetadata> {
+    return this.#listing.tensorMetadata
+  }
+
+  async file(path: string, options: api.FetchOptions = {}): Promise<Uint8Array> {
+    checkKeys('file', options, FETCH_OPTIONS)
+    const file = this.#listing.file(path)
+    const target = {
+      name: file.path,
+      order: 0,
+      assembly: () => new Assembly(file.path, file, contiguous(0, file.size)),
+    }
+    const call = { ...options, target, isWhole: false, priority: priorityOf(options.priority), dependsOn: [] }
+    return this.#lifetime.run(options.signal, (signal) =>
+      this.#calls.fetch({ ...call, deadline: Number.POSITIVE_INFINITY, signal }),
+    )
+  }
+
+  async tensor(nameOrCid: string, options: api.TensorOptions = {}): Promise<api.Tensor> {
+    checkKeys('tensor', options, [...FETCH_OPTIONS, 'deadlineMs', 'slice', 'dependsOn'])
+    const { deadlineMs, slice, dependsOn = [], onProgress } = options
+    const deadline =
+      deadlineMs === undefined
+        ? Number.POSITIVE_INFINITY
+        : performance.now() + checkDuration('deadlineMs', deadlineMs, -(2 ** 31))
+    const entry = this.#listing.tensor(nameOrCid)
+    const part = slice === undefined ? undefined : sliced(entry, slice)
+    const target = this.#targetOf(entry)
+    if (part !== undefined) target.assembly = () => new Assembly(entry.name, this.#listing.fileOf(entry), part.region)
+    const needs = new Set(checkStrings('dependsOn', dependsOn).map((name) => this.#listing.tensor(name)))
+    const call = { target, isWhole: part === undefined, priority: priorityOf(options.priority), deadline, onProgress }
+    const data = await this.#lifetime.run(options.signal, (signal) =>
+      this.#calls.fetch({ ...call, dependsOn: [...needs].map((need) => this.#targetOf(need)), signal }),
+    )
+    const lateMs = performance.now() - deadline
+    const tensor = { name: entry.name, dtype: entry.dtype, shape: part?.shape ?? [...entry.shape], data }
+    return lateMs > 0 ? { ...tensor, lateMs } : tensor
+  }
+
+  stream(options: api.StreamOptions = {}): AsyncGenerator<api.Tensor, void> {
+    return this.#loop('stream', options, STREAM_OPTIONS, () => planStream(this.#listing, options))
+  }
+
+  layers(options: api.StreamOptions = {}): AsyncGenerator<api.Layer, void> {
+    return this.#loop('layers', options, STREAM_OPTIONS, () => planLayers(this.#listing, options))
+  }
+
+  chunks(nameOrCid: string, options: api.LoopOptions = {}): AsyncGenerator<api.Chunk, void> {
+    return this.#loop('chunks', options, LOOP_OPTIONS, () => planChunks(this.#listing, nameOrCid))
+  }
+
+  steps(graph: EinsumGraph, options: api.LoopOptions = {}): AsyncGenerator<api.Step, void> {
+    return this.#loop('steps', options, LOOP_OPTIONS, () => planSteps(this.#listing, graph))
+  }
+
+  async save(dir: string, options: api.SaveOptions = {}): Promise<api.SaveResult> {
+    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers'])
+    if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
+    const request = {
+      dir,
+      files: this.#planFiles(options),
+      priority: priorityOf(options.priority),
+      onProgress: options.onProgress,
+    }
+    return this.#lifetime.run(options.signal, async (signal) => {
+      await this.#forgetSaved(dir)
+      const [result, holding] = await save(this.#swarm, this.#content, { ...request, signal })
+      const forgetting = this.#forgetSaved(dir)
+      this.#saved.set(resolve(dir), holding)
+      await forgetting
+      return result
+    })
+  }
+
+  close(): Promise<void> {
+    this.#closing ??= (async () => {
+      await this.#lifetime.end('the model has been closed')
+      this.#calls.close()
+      await Promise.all([...this.#saved.keys()].map((dir) => this.#forgetSaved(dir)))
+      await this.#release()
+    })()
+    return this.#closing
+  }
+
+  async #forgetSaved(dir: string): Promise<void> {
+    const holding = this.#saved.get(resolve(dir))
+    this.#saved.delete(resolve(dir))
+    if (holding !== undefined) await this.#content.stock.remove(holding)
+  }
+
+  #planFiles(pick: api.TensorPick): PlannedFile[] {
+    const listing = this.#listing
+    if (!isPicking(pick)) return listing.files.map(planWhole)
+    const beside = listing.files.filter(({ path }) => listing.hasInclude && !isSafetensors(path) && !isIndex(path))
+    return [...planPick(listing.manifest, listing.pickToSave(pick)), ...beside.map(planWhole)]
+  }
+
+  #targetOf(entry: Listed): Target {
+    return { name: entry.name, order: entry.order, assembly: () => assemblyOf(this.#listing, entry) }
+  }
+
+  async *#loop<Value>(
+    name: string,
+    options: api.LoopOptions,
+    known: string[],
+    plan: () => Plan<Value>,
+  ): AsyncGenerator<Value, void> {
+    checkKeys(name, options, known)
+    const { context } = this.#swarm
+    const priority = priorityOf(options.priority)
+    const watermarks = watermarksOf(options.backpressure, context.settings.watermarks)
+    const { signal, release } = this.#lifetime.link(options.signal)
+    try {
+      const { items, totalBytes } = plan()
+      const { fetcher } = this.#content
+      yield* feed(items, { context, fetcher, priority, watermarks, totalBytes, signal, onProgress: options.onProgress })
+    } finally {
+      release()
+    }
+  }
+}

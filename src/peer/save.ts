@@ -1,0 +1,112 @@
+import { abortError, throwIfAborted } from '../errors.js'
+import { UNORDERED } from '../exchange/rank.js'
+import { changedMeanwhile, Download } from '../store/download.js'
+import { type Holding, lacks, placeCount } from '../store/holding.js'
+import type { PlannedFile } from '../store/planned-file.js'
+import type { CallOptions, SaveResult } from './api.js'
+import type { Content } from './neighbour.js'
+import { progressCounter } from './progress.js'
+import type { Swarm } from './swarm.js'
+
+export interface SaveRequest extends CallOptions {
+  dir: string
+  files: PlannedFile[]
+  priority: number
+  signal: AbortSignal
+}
+
+function lacking(holding: Holding): number[] {
+  return [...holding.has.keys()].filter((block) => lacks(holding, block))
+}
+
+/** Gets the blocks that the holding lacks, and returns how many of the files' bytes came from other peers. */
+async function fill(
+  swarm: Swarm,
+  content: Content,
+  holding: Holding,
+  request: SaveRequest,
+  totalBytes: number,
+): Promise<number> {
+  const { fetcher, model, stock } = content
+  const { priority, signal } = request
+  if (lacking(holding).some((block) => stock.copiedFrom(block) === undefined)) await swarm.firstSource(signal)
+  throwIfAborted(signal)
+  const blocks = lacking(holding)
+  const bytesOf = (block: number): number => model.lengths[block] * placeCount(holding, block)
+  const count = progressCounter(totalBytes, request.onProgress)
+  count(blocks.reduce((left, block) => left - bytesOf(block), totalBytes))
+
+  let fetchedBytes = 0
+  const { promise, resolve, reject } = Promise.withResolvers<void>()
+  const take = (block: number, _: unknown, isLocal: boolean): boolean => {
+    if (Atomics.load(holding.has, block) === 0) return false
+    if (!isLocal) fetchedBytes += bytesOf(block)
+    count(bytesOf(block))
+    return true
+  }
+  const tag = { holding, take, done: resolve, fail: reject }
+  const demand = fetcher.demand({
+    blocks,
+    priority,
+    deadline: Number.POSITIVE_INFINITY,
+    order: UNORDERED,
+    bulk: true,
+    tag,
+  })
+  signal.addEventListener('abort', () => reject(abortError(signal)))
+  await promise.finally(() => fetcher.cancel(demand))
+  return fetchedBytes
+}
+
+/** Puts files of the model in a folder, serving their blocks meanwhile. The returned holding goes on serving them. */
+export async function save(swarm: Swarm, content: Content, request: SaveRequest): Promise<[SaveResult, Holding]> {
+  const { pool, settings } = swarm.context
+  const { manifest, model, stock, fetcher } = content
+  const { dir, files, signal } = request
+  const startedAt = performance.now()
+  const before = { ...fetcher.wireBytes }
+  const bytes = files.reduce((sum, file) => sum + file.size, 0)
+
+  const download = await Download.begin(
+    dir,
+    { manifest, files },
+    {
+      model,
+      hasher: pool,
+      signal,
+      timeoutMs: settings.timeoutMs,
+      onWarning: settings.onWarning,
+      onWait: (holder) => settings.onWarning(`waiting for ${holder}, which is fetching into ${dir}`),
+    },
+  )
+  let holdings: Holding[] = []
+  try {
+    const { whole, unfinished, old } = await download.survey()
+    holdings = [whole, unfinished, old]
+    await Promise.all(holdings.map((holding) => stock.add(holding)))
+    const fetchedBytes = await fill(swarm, content, unfinished, request, bytes)
+    await stock.remove(old)
+    await pool.flush(unfinished)
+    const [spoiled] = lacking(unfinished)
+    if (spoiled !== undefined)
+      throw changedMeanwhile(unfinished.files[unfinished.placeFile[unfinished.firstPlace[spoiled]]].name)
+    throwIfAborted(signal)
+    const saved = await download.commit()
+    await stock.add(saved)
+
+    const [lane, stream] = [fetcher.wireBytes.lane - before.lane, fetcher.wireBytes.stream - before.stream]
+    const result: SaveResult = {
+      root: manifest.root.toString(),
+      bytes,
+      wireBytes: lane + stream,
+      reusedBytes: files.reduce((sum, file) => sum - (file.prefix?.length ?? 0), bytes - fetchedBytes),
+      seconds: (performance.now() - startedAt) / 1000,
+      transport: stream > lane || !settings.lanes ? 'stream' : 'lane',
+    }
+    return [result, saved]
+  } finally {
+    // No thread may still be writing when the next holder of the lock starts.
+    await Promise.allSettled(holdings.map((holding) => stock.remove(holding)))
+    await download.close()
+  }
+}

@@ -1,0 +1,106 @@
+import { resolve } from 'node:path'
+import type { Multiaddr } from '@multiformats/multiaddr'
+import { BLOCK_BYTES } from '../dag/cut.js'
+import { TensorSwapError } from '../errors.js'
+import { LEVELS } from '../exchange/rank.js'
+import { DEFAULT_WATERMARKS, type Watermarks } from '../exchange/read-ahead.js'
+import { type Contact, contactAt, parseAddress } from '../net/address.js'
+import { defaultHome, Home } from '../store/home.js'
+import type { Backpressure, PeerOptions, Priority } from './api.js'
+
+const MAX_INT32 = 2 ** 31 - 1
+
+/** `PeerOptions`, checked and with the defaults filled in. */
+export interface Settings {
+  home: Home
+  listen: Multiaddr[] | undefined
+  announce: Multiaddr[]
+  peers: Contact[]
+  lanes: boolean
+  lanePort: number | undefined
+  timeoutMs: number
+  waitMs: number
+  maxMemoryBytes: number
+  maxStreams: number
+  watermarks: Watermarks
+  onWarning(message: string): void
+}
+
+export function badArgument(name: string, expected: string, got: unknown): TensorSwapError {
+  const shown = typeof got === 'number' || got === undefined ? String(got) : JSON.stringify(got)
+  return new TensorSwapError('BAD_ARGUMENT', `${name} must be ${expected}, not ${shown}`)
+}
+
+export function checkInteger(name: string, value: unknown, least: number, most = Number.MAX_SAFE_INTEGER): number {
+  if (Number.isInteger(value) && (value as number) >= least && (value as number) <= most) return value as number
+  const range = most === Number.MAX_SAFE_INTEGER ? `of at least ${least}` : `from ${least} to ${most}`
+  throw badArgument(name, `an integer ${range}`, value)
+}
+
+export function checkDuration(name: string, value: unknown, least: number): number {
+  if (typeof value === 'number' && value >= least && value <= MAX_INT32) return value
+  throw badArgument(name, `from ${least} to ${MAX_INT32} milliseconds`, value)
+}
+
+export function checkStrings(name: string, value: unknown): string[] {
+  if (Array.isArray(value) && value.every((item) => typeof item === 'string')) return value
+  throw badArgument(name, 'an array of strings', value)
+}
+
+/** A misspelt option would otherwise be a silent default. */
+export function checkKeys(what: string, options: object, known: readonly string[]): void {
+  if (typeof options !== 'object' || options === null) throw badArgument(`the options of ${what}`, 'an object', options)
+  const unknown = Object.keys(options).find((key) => !known.includes(key))
+  if (unknown === undefined) return
+  throw new TensorSwapError('BAD_ARGUMENT', `${what} has no option '${unknown}'; it takes ${known.join(', ')}`)
+}
+
+export function priorityOf(priority: Priority = 'normal'): number {
+  if (typeof priority === 'number') return checkInteger('priority', priority, -MAX_INT32, MAX_INT32)
+  if (Object.hasOwn(LEVELS, priority)) return LEVELS[priority]
+  throw badArgument('priority', `an integer or one of ${Object.keys(LEVELS).join(', ')}`, priority)
+}
+
+export function watermarksOf(given: Backpressure = {}, defaults: Watermarks): Watermarks {
+  checkKeys('backpressure', given, Object.keys(defaults))
+  const highBlocks = checkInteger('backpressure.highBlocks', given.highBlocks ?? defaults.highBlocks, 1)
+  const highBytes = checkInteger('backpressure.highBytes', given.highBytes ?? defaults.highBytes, 0)
+  const low = given.lowBlocks ?? (given.highBlocks === undefined ? defaults.lowBlocks : Math.floor(highBlocks / 3))
+  return { highBlocks, highBytes, lowBlocks: checkInteger('backpressure.lowBlocks', low, 0, highBlocks - 1) }
+}
+
+const PEER_OPTIONS = [
+  'home',
+  'listen',
+  'announce',
+  'peers',
+  'lanes',
+  'lanePort',
+  'timeoutMs',
+  'waitMs',
+  'maxMemoryBytes',
+  'maxStreams',
+  'backpressure',
+  'onWarning',
+] satisfies (keyof PeerOptions)[]
+
+export function settingsOf(options: PeerOptions): Settings {
+  checkKeys('createPeer', options, PEER_OPTIONS)
+  const addresses = (name: string, texts: string[] = []): Multiaddr[] =>
+    checkStrings(name, texts).map((text) => parseAddress(text, name))
+  const timeoutMs = checkDuration('timeoutMs', options.timeoutMs ?? 30_000, 1)
+  return {
+    home: new Home(resolve(options.home ?? defaultHome())),
+    listen: options.listen && addresses('listen', options.listen),
+    announce: addresses('announce', options.announce),
+    peers: addresses('peer', options.peers).map(contactAt),
+    lanes: options.lanes ?? true,
+    lanePort: options.lanePort === undefined ? undefined : checkInteger('lanePort', options.lanePort, 0, 65_535),
+    timeoutMs,
+    waitMs: checkDuration('waitMs', options.waitMs ?? timeoutMs, 1),
+    maxMemoryBytes: checkInteger('maxMemoryBytes', options.maxMemoryBytes ?? 256 * BLOCK_BYTES, BLOCK_BYTES),
+    maxStreams: checkInteger('maxStreams', options.maxStreams ?? 16, 1),
+    watermarks: watermarksOf(options.backpressure, DEFAULT_WATERMARKS),
+    onWarning: options.onWarning ?? ((message) => process.emitWarning(message, 'TensorSwapWarning')),
+  }
+}

@@ -1,0 +1,202 @@
+import { closeSync, constants, fstatSync, openSync } from 'node:fs'
+import { BLOCK_BYTES, DIGEST_BYTES } from '../dag/cut.js'
+import { type ErrorCode, messageOf } from '../errors.js'
+import { addon } from '../kernels/addon.js'
+import { hashBlocks } from '../kernels/sha256.js'
+import { diskError } from './disk-error.js'
+import { type Holding, lacks, type ModelTable } from './holding.js'
+import { OpenFiles, readAt, writeAt } from './open-files.js'
+import { stampOf } from './stamp.js'
+
+/** Two whole blocks, which the addon hashes side by side. */
+export const BATCH_BYTES = 2 * BLOCK_BYTES
+export const BATCH_BLOCKS = 4096
+/** Smaller writes are left for the final sync, because each write-back call costs a disk request. */
+const MIN_WRITEBACK_BYTES = 256 * 1024
+
+/** A held file that no longer gives the bytes it should. */
+export interface Fault {
+  holdingId: number
+  file: number
+  reason: string
+}
+
+export interface WriteFailure {
+  holdingId: number
+  code: ErrorCode
+  message: string
+}
+
+interface Extent {
+  file: number
+  offset: number
+  /** Where it lies in the batch. */
+  start: number
+  end: number
+}
+
+/** Cuts a list of lengths into batches, and gives each one's first index, end index and bytes. */
+export function* batches(
+  lengths: ArrayLike<number>,
+  maxBytes = BATCH_BYTES,
+  maxBlocks = BATCH_BLOCKS,
+): Generator<[number, number, number]> {
+  for (let first = 0, end = 0; first < lengths.length; first = end) {
+    let bytes = 0
+    do bytes += lengths[end++]
+    while (end < lengths.length && end - first < maxBlocks && bytes + lengths[end] <= maxBytes)
+    yield [first, end, bytes]
+  }
+}
+
+function extend(extents: Extent[], holding: Holding, place: number, start: number, length: number): void {
+  const [file, offset] = [holding.placeFile[place], holding.placeOffset[place]]
+  const last = extents.at(-1)
+  if (last?.file === file && last.end === start && last.offset + last.end - last.start === offset) last.end += length
+  else extents.push({ file, offset, start, end: start + length })
+}
+
+/**
+ * One worker thread's reading, verifying and writing of blocks. A batch is some blocks back to back in one buffer.
+ * The calls block, which is what the thread is for.
+ */
+export class BlockIo {
+  readonly models = new Map<number, ModelTable>()
+  readonly holdings = new Map<number, Holding>()
+  readonly #files = new OpenFiles()
+  readonly #digests = new Uint8Array(BATCH_BLOCKS * DIGEST_BYTES)
+  #scratch: Uint8Array | undefined
+
+  release(holdingId: number): void {
+    try {
+      this.closeFiles(holdingId)
+    } finally {
+      this.holdings.delete(holdingId)
+    }
+  }
+
+  closeFiles(holdingId: number): void {
+    try {
+      this.#files.close(this.holdings.get(holdingId)?.files ?? [])
+    } catch (error) {
+      // On NFS a failed write may show only now.
+      throw diskError(error, 'finish writing')
+    }
+  }
+
+  /** The digests of blocks that lie back to back from `offset`. Those past the file's end are left as zeros. */
+  hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array {
+    const digests = new Uint8Array(lengths.length * DIGEST_BYTES)
+    this.#scratch ??= new Uint8Array(BATCH_BYTES)
+    let fd: number | undefined
+    try {
+      fd = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK)
+      let at = offset
+      for (const [first, end, bytes] of batches(lengths)) {
+        const count = readAt(fd, this.#scratch.subarray(0, bytes), at)
+        let whole = end
+        for (let needed = bytes; needed > count; ) needed -= lengths[--whole]
+        hashBlocks(this.#scratch, lengths.subarray(first, whole), digests.subarray(first * DIGEST_BYTES))
+        if (count < bytes) break
+        at += bytes
+      }
+      return digests
+    } catch (error) {
+      throw diskError(error, `read ${path}`)
+    } finally {
+      if (fd !== undefined) closeSync(fd)
+    }
+  }
+
+  /** The indexes, in `blocks`, of those whose bytes do not match their hashes. */
+  mismatches(model: ModelTable, blocks: number[], data: Uint8Array): number[] {
+    hashBlocks(
+      data,
+      Uint32Array.from(blocks, (block) => model.lengths[block]),
+      this.#digests,
+    )
+    const wrong: number[] = []
+    for (const [index, block] of blocks.entries()) {
+      let difference = 0
+      for (let byte = 0; byte < DIGEST_BYTES; byte++) {
+        difference |= this.#digests[index * DIGEST_BYTES + byte] ^ model.digests[block * DIGEST_BYTES + byte]
+      }
+      if (difference !== 0) wrong.push(index)
+    }
+    return wrong
+  }
+
+  /** Reads a batch without hashing it, and says whether every file it touched still has its stamp. */
+  read(model: ModelTable, holding: Holding, blocks: number[], into: Uint8Array): Fault | { unchanged: boolean } {
+    const extents: Extent[] = []
+    let start = 0
+    for (const block of blocks) {
+      extend(extents, holding, holding.firstPlace[block], start, model.lengths[block])
+      start += model.lengths[block]
+    }
+    let unchanged = true
+    for (const [index, { file, offset, start, end }] of extents.entries()) {
+      const fault = (reason: string): Fault => ({ holdingId: holding.id, file, reason })
+      try {
+        const fd = this.#files.descriptor(holding, file)
+        if (readAt(fd, into.subarray(start, end), offset) < end - start) return fault('has shrunk')
+        // The stamp is taken after the read, because a writer moves the file's time before its bytes.
+        if (holding.kind === 'unfinished' || extents[index + 1]?.file === file) continue
+        unchanged &&= stampOf(fstatSync(fd, { bigint: true })) === holding.files[file].stamp
+      } catch (error) {
+        return fault(`cannot be read (${messageOf(error)})`)
+      }
+    }
+    return { unchanged }
+  }
+
+  /** Reads a batch for another peer. A file that was touched but not changed goes on being served, under its hashes. */
+  readToSend(model: ModelTable, holding: Holding, blocks: number[], into: Uint8Array): Fault | undefined {
+    const result = this.read(model, holding, blocks, into)
+    if ('reason' in result) return result
+    const [wrong] = result.unchanged ? [] : this.mismatches(model, blocks, into)
+    return wrong === undefined ? undefined : changedFile(holding, blocks[wrong])
+  }
+
+  /** Writes a verified batch to every place that lacks it. */
+  write(model: ModelTable, blocks: number[], data: Uint8Array): WriteFailure[] {
+    const failures: WriteFailure[] = []
+    for (const holding of this.holdings.values()) {
+      if (holding.modelId !== model.id || holding.kind !== 'unfinished') continue
+      const failure = this.#writeTo(holding, model, blocks, data)
+      if (failure !== undefined) failures.push(failure)
+    }
+    return failures
+  }
+
+  #writeTo(holding: Holding, model: ModelTable, blocks: number[], data: Uint8Array): WriteFailure | undefined {
+    const extents: Extent[] = []
+    const lacking: number[] = []
+    let start = 0
+    for (const block of blocks) {
+      if (lacks(holding, block)) {
+        lacking.push(block)
+        for (let place = holding.firstPlace[block]; place < holding.firstPlace[block + 1]; place++) {
+          extend(extents, holding, place, start, model.lengths[block])
+        }
+      }
+      start += model.lengths[block]
+    }
+    for (const { file, offset, start, end } of extents) {
+      try {
+        const fd = this.#files.descriptor(holding, file)
+        writeAt(fd, data.subarray(start, end), offset)
+        if (end - start >= MIN_WRITEBACK_BYTES) addon?.startWriteback?.(fd, offset, end - start)
+      } catch (error) {
+        const { code, message } = diskError(error, `write ${holding.files[file].finalPath}`)
+        return { holdingId: holding.id, code, message }
+      }
+    }
+    for (const block of lacking) Atomics.store(holding.has, block, 1)
+    return undefined
+  }
+}
+
+export function changedFile(holding: Holding, block: number): Fault {
+  return { holdingId: holding.id, file: holding.placeFile[holding.firstPlace[block]], reason: 'has changed' }
+}

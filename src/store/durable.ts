@@ -1,0 +1,46 @@
+import { randomBytes } from 'node:crypto'
+import { open, rename, rm } from 'node:fs/promises'
+import { dirname } from 'node:path'
+import { errnoOf } from '../errors.js'
+
+export const TEMPORARY_SUFFIX = '.tmp'
+
+export async function syncFolder(path: string): Promise<void> {
+  const folder = await open(path, 'r')
+  try {
+    await folder.sync()
+  } catch (error) {
+    // Some network and user-space file systems have no way to sync a folder.
+    if (errnoOf(error) !== 'EINVAL' && errnoOf(error) !== 'ENOTSUP') throw error
+  } finally {
+    await folder.close()
+  }
+}
+
+export interface WriteOptions {
+  mode?: number
+  /** Gives the finished temporary file its name. The default replaces whatever is there. */
+  place?: (temporary: string, path: string) => Promise<void>
+}
+
+/** After a crash the path holds all of the old bytes or all of the new. */
+export async function writeAtomically(
+  path: string,
+  bytes: Uint8Array | string,
+  options: WriteOptions = {},
+): Promise<void> {
+  const temporary = `${path}.${randomBytes(6).toString('hex')}${TEMPORARY_SUFFIX}`
+  const file = await open(temporary, 'wx', options.mode)
+  try {
+    try {
+      await file.writeFile(bytes)
+      await file.sync()
+    } finally {
+      await file.close()
+    }
+    await (options.place ?? rename)(temporary, path)
+  } finally {
+    await rm(temporary, { force: true })
+  }
+  await syncFolder(dirname(path))
+}

@@ -1,0 +1,94 @@
+import { createHash } from 'node:crypto'
+import { readFile } from 'node:fs/promises'
+import { join } from 'node:path'
+import { decodeCar } from '../dag/car.js'
+import type { Manifest } from '../dag/manifest.js'
+import { checkPath } from '../dag/names.js'
+import { messageOf, TensorSwapError } from '../errors.js'
+import { decodeRuns, encodeRuns } from '../exchange/runs.js'
+import { ifPresent, onDisk } from './disk-error.js'
+import { type PlannedFile, planPicked, planWhole } from './planned-file.js'
+import { FORMAT, parseRecord } from './record.js'
+
+export const STATE_FOLDER = '.tensorswap'
+
+export const statePath = (dir: string): string => join(dir, STATE_FOLDER, 'state.json')
+export const journalPath = (dir: string): string => join(dir, STATE_FOLDER, 'journal.json')
+export const partsFolder = (dir: string): string => join(dir, STATE_FOLDER, 'parts')
+export const manifestPath = (dir: string, root: string): string => join(dir, STATE_FOLDER, `${root}.car`)
+
+export function partPath(dir: string, path: string): string {
+  return join(partsFolder(dir), createHash('sha256').update(path).digest('hex').slice(0, 32))
+}
+
+interface FileRecord {
+  path: string
+  /** For a file of a pick: its own first bytes, then the runs of the model's blocks that follow. Both in base64. */
+  prefix?: string
+  blocks?: string
+}
+
+export interface StateRecord {
+  format: number
+  root: string
+  files: FileRecord[]
+}
+
+/** What a folder held when a `get` last finished there. */
+export interface FolderState {
+  manifest: Manifest
+  files: PlannedFile[]
+}
+
+export function recordOf({ manifest, files }: FolderState): StateRecord {
+  const base64 = (bytes: Uint8Array): string => Buffer.from(bytes).toString('base64')
+  return {
+    format: FORMAT,
+    root: manifest.root.toString(),
+    files: files.map(({ path, prefix, blocks }) =>
+      prefix === undefined ? { path } : { path, prefix: base64(prefix), blocks: base64(encodeRuns([...blocks])) },
+    ),
+  }
+}
+
+/** The manifest of this root, if a `get` into the folder has stored it. */
+export async function readManifest(dir: string, root: string): Promise<Manifest | undefined> {
+  if (!/^[a-z0-9]+$/i.test(root)) throw new TensorSwapError('DAMAGED', `${statePath(dir)} is damaged: it has no root`)
+  const path = manifestPath(dir, root)
+  const bytes = await onDisk(`read ${path}`, () => ifPresent(readFile(path)))
+  if (bytes === undefined) return undefined
+  try {
+    const manifest = decodeCar(bytes)
+    if (manifest.root.toString() !== root) throw new Error(`it holds ${manifest.root}`)
+    return manifest
+  } catch (error) {
+    throw new TensorSwapError('DAMAGED', `${path} is damaged: ${messageOf(error)}`, { cause: error })
+  }
+}
+
+function plannedFrom(manifest: Manifest, { path, prefix, blocks }: FileRecord): PlannedFile {
+  checkPath(path)
+  if (prefix !== undefined) {
+    const runs = Buffer.from(blocks ?? '', 'base64')
+    const leaves = manifest.files.reduce((sum, file) => sum + file.blocks.length, 0)
+    return planPicked(manifest, path, Buffer.from(prefix, 'base64'), decodeRuns(runs, manifest.blockCount, leaves))
+  }
+  const file = manifest.file(path)
+  if (file === undefined) throw new Error(`${path} is not in the manifest`)
+  return planWhole(file)
+}
+
+/** Undefined if no `get` has finished in the folder. `known` spares reading a manifest that is already in memory. */
+export async function readState(dir: string, known?: Manifest): Promise<FolderState | undefined> {
+  const path = statePath(dir)
+  const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
+  if (text === undefined) return undefined
+  const { root, files } = parseRecord(text, path) as unknown as StateRecord
+  const manifest = known?.root.toString() === root ? known : await readManifest(dir, String(root))
+  if (manifest === undefined) throw new TensorSwapError('DAMAGED', `${manifestPath(dir, root)} is missing`)
+  try {
+    return { manifest, files: files.map((file) => plannedFrom(manifest, file)) }
+  } catch (error) {
+    throw new TensorSwapError('DAMAGED', `${path} is damaged: ${messageOf(error)}`, { cause: error })
+  }
+}

@@ -1,0 +1,78 @@
+import { TensorSwapError } from '../errors.js'
+
+export interface Filter {
+  /** Globs of the paths to take. With none, all are taken. */
+  include?: string[]
+  /** Globs of the paths to leave out, even if included. */
+  exclude?: string[]
+}
+
+type Token = '*' | ((character: string) => boolean)
+
+function characterClass(members: string[]): Token {
+  const negated = members[0] === '!'
+  const ranges: [string, string][] = []
+  for (let at = negated ? 1 : 0; at < members.length; at++) {
+    const isRange = members[at + 1] === '-' && at + 2 < members.length
+    ranges.push([members[at], members[isRange ? at + 2 : at]])
+    if (isRange) at += 2
+  }
+  return (character) => ranges.some(([low, high]) => low <= character && character <= high) !== negated
+}
+
+function tokenize(glob: string): Token[] {
+  const characters = [...glob]
+  const tokens: Token[] = []
+  for (let at = 0; at < characters.length; at++) {
+    const literal = characters[at]
+    const close = literal === '[' ? characters.indexOf(']', at + (characters[at + 1] === '!' ? 3 : 2)) : -1
+    if (close > 0) {
+      tokens.push(characterClass(characters.slice(at + 1, close)))
+      at = close
+    } else if (literal === '*') tokens.push('*')
+    else tokens.push((character) => literal === '?' || character === literal)
+  }
+  return tokens
+}
+
+/** Python's `fnmatch`, which `hf download` uses: `*` also crosses `/`. No pattern can make it slow. */
+export function globMatcher(glob: string): (text: string) => boolean {
+  const tokens = tokenize(glob)
+  return (text) => {
+    const characters = [...text]
+    let next = 0
+    let star = -1
+    let starAt = 0
+    for (let at = 0; at < characters.length; ) {
+      const token = tokens[next]
+      if (token === '*') [star, starAt] = [next++, at]
+      else if (token?.(characters[at])) [next, at] = [next + 1, at + 1]
+      else if (star < 0) return false
+      else [next, at] = [star + 1, ++starAt]
+    }
+    return tokens.slice(next).every((token) => token === '*')
+  }
+}
+
+function pathMatchers(name: string, globs: string[] = []): ((path: string) => boolean)[] {
+  if (!Array.isArray(globs) || globs.some((glob) => typeof glob !== 'string')) {
+    throw new TensorSwapError('BAD_ARGUMENT', `${name} must be an array of globs`)
+  }
+  return globs.map((glob) => globMatcher(glob.endsWith('/') ? `${glob}*` : glob))
+}
+
+export function pathFilter(filter: Filter): (path: string) => boolean {
+  const include = pathMatchers('include', filter.include)
+  const exclude = pathMatchers('exclude', filter.exclude)
+  return (path) =>
+    (include.length === 0 || include.some((matches) => matches(path))) && !exclude.some((matches) => matches(path))
+}
+
+export function noFileMatches(filter: Filter, paths: string[]): TensorSwapError {
+  const patterns = [
+    ...(filter.include ?? []).map((glob) => `include '${glob}'`),
+    ...(filter.exclude ?? []).map((glob) => `exclude '${glob}'`),
+  ]
+  const shown = paths.slice(0, 5).join(', ') + (paths.length > 5 ? ` and ${paths.length - 5} more` : '')
+  return new TensorSwapError('NO_MATCH', `no file is left by ${patterns.join(', ')}; the files are ${shown}`)
+}

@@ -1,0 +1,144 @@
+import { randomBytes } from 'node:crypto'
+import { readFileSync, readlinkSync } from 'node:fs'
+import { open, readdir, rm, utimes, writeFile } from 'node:fs/promises'
+import { hostname } from 'node:os'
+import { join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { errnoOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import { ifPresent } from './disk-error.js'
+import { FORMAT } from './record.js'
+
+const PREFIX = 'lock-'
+const HEARTBEAT_MS = 1000
+/** A holder whose process cannot be seen from here is dead once its heartbeat has stood still this long. */
+const DEAD_AFTER_MS = 10_000
+const RETRY_MS = 100
+
+interface Holder {
+  host?: string
+  pid?: number
+  /** Names the set of processes that the pid belongs to. */
+  space?: string
+  /** Tells this process from a later one with the same pid. */
+  started?: string
+}
+
+export interface LockOptions {
+  signal?: AbortSignal
+  /** How long to wait for a holder that is alive but has stopped. */
+  timeoutMs: number
+  onWait: (holder: string) => void
+}
+
+function processSpace(): string {
+  try {
+    return `${readFileSync('/proc/sys/kernel/random/boot_id', 'utf8').trim()} ${readlinkSync('/proc/self/ns/pid')}`
+  } catch {
+    return hostname()
+  }
+}
+
+/** Undefined if the process is gone or a zombie, and empty if it runs but the system does not say since when. */
+function startOf(pid: number): string | undefined {
+  try {
+    const fields = readFileSync(`/proc/${pid}/stat`, 'utf8')
+      .replace(/^.*\) /s, '')
+      .split(' ')
+    return fields[0] === 'Z' ? undefined : fields[19]
+  } catch {
+    try {
+      process.kill(pid, 0)
+      return ''
+    } catch (error) {
+      return errnoOf(error) === 'EPERM' ? '' : undefined
+    }
+  }
+}
+
+/** Opening the file, unlike a plain `stat`, makes an NFS client fetch its times afresh. */
+async function readLock(path: string): Promise<{ holder: Holder; beat: number } | undefined> {
+  const file = await ifPresent(open(path, 'r'))
+  if (file === undefined) return undefined
+  try {
+    const beat = (await file.stat()).mtimeMs
+    const text = await file.readFile('utf8')
+    // A lock that is being written, or was cut short, is judged by its heartbeat alone.
+    return { holder: /^\{.*\}\n$/.test(text) ? JSON.parse(text) : {}, beat }
+  } finally {
+    await file.close()
+  }
+}
+
+/**
+ * Keeps other processes, on any host, out of a folder. Each contender makes a file of its own and then looks for
+ * others, so two can never both find themselves alone, and a dead one's file can be removed without a race.
+ */
+export class FolderLock {
+  readonly #folder: string
+  readonly #name = PREFIX + randomBytes(8).toString('hex')
+  readonly #self: Holder = { host: hostname(), pid: process.pid, space: processSpace(), started: startOf(process.pid) }
+  readonly #beats = new Map<string, { beat: number; since: number }>()
+  #heartbeat: NodeJS.Timeout | undefined
+
+  constructor(folder: string) {
+    this.#folder = folder
+  }
+
+  get #path(): string {
+    return join(this.#folder, this.#name)
+  }
+
+  async acquire({ signal, timeoutMs, onWait }: LockOptions): Promise<void> {
+    for (let isFirst = true; ; isFirst = false) {
+      throwIfAborted(signal)
+      let other: string | undefined
+      try {
+        await writeFile(this.#path, `${JSON.stringify({ format: FORMAT, ...this.#self })}\n`, { flag: 'wx' })
+        other = await this.#liveOther(timeoutMs)
+        if (other === undefined) break
+      } catch (error) {
+        await this.release()
+        throw error
+      }
+      await this.release()
+      if (isFirst) onWait(other)
+      await sleep(RETRY_MS * (0.5 + Math.random()))
+    }
+    // A beat that fails shows in `check`, before anything takes its final name.
+    const beat = (): Promise<void> => utimes(this.#path, new Date(), new Date()).catch(() => {})
+    this.#heartbeat = setInterval(beat, HEARTBEAT_MS).unref()
+  }
+
+  /** Throws if another process took this one for dead. */
+  async check(): Promise<void> {
+    if (await readLock(this.#path)) return
+    throw new TensorSwapError('FOLDER_BUSY', `the lock in ${this.#folder} was removed or taken over; try again`)
+  }
+
+  async release(): Promise<void> {
+    clearInterval(this.#heartbeat)
+    await rm(this.#path, { force: true })
+  }
+
+  async #liveOther(timeoutMs: number): Promise<string | undefined> {
+    let live: string | undefined
+    for (const name of await readdir(this.#folder)) {
+      const lock = name.startsWith(PREFIX) && name !== this.#name && (await readLock(join(this.#folder, name)))
+      if (!lock) continue
+      const { holder, beat } = lock
+      if (this.#beats.get(name)?.beat !== beat) this.#beats.set(name, { beat, since: performance.now() })
+      const stillMs = performance.now() - (this.#beats.get(name)?.since ?? 0)
+      const isVisible = holder.space === this.#self.space && Number.isInteger(holder.pid)
+      const started = isVisible ? startOf(holder.pid as number) : undefined
+      if (isVisible ? started !== '' && started !== holder.started : stillMs > DEAD_AFTER_MS) {
+        await rm(join(this.#folder, name), { force: true })
+        continue
+      }
+      live = holder.pid === undefined ? 'another process' : `process ${holder.pid} on ${holder.host}`
+      if (isVisible && stillMs > Math.max(timeoutMs, 3 * HEARTBEAT_MS)) {
+        throw new TensorSwapError('FOLDER_BUSY', `${live} holds ${this.#folder} and has stopped; resume it or end it`)
+      }
+    }
+    return live
+  }
+}

@@ -1,0 +1,20 @@
+import { messageOf, TensorSwapError } from '../errors.js'
+
+/** The version of everything that is stored. */
+export const FORMAT = 1
+
+/** Parses a stored JSON object, and refuses one from a later release. */
+export function parseRecord(text: string, path: string): Record<string, unknown> {
+  let record: Record<string, unknown> | null
+  try {
+    record = JSON.parse(text.replace(/^\uFEFF/, ''))
+  } catch (error) {
+    throw new TensorSwapError('DAMAGED', `${path} is damaged: ${messageOf(error)}`)
+  }
+  if (typeof record?.format !== 'number') throw new TensorSwapError('DAMAGED', `${path} is damaged: it has no format`)
+  if (record.format !== FORMAT) {
+    const message = `${path} is in format ${record.format}, and this release reads ${FORMAT}; upgrade tensorswap`
+    throw new TensorSwapError('UNSUPPORTED_FORMAT', message)
+  }
+  return record
+}
