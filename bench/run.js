@@ -1,0 +1,30 @@
+// Usage: npm run bench [-- name…]. Exits 1 if a target is missed. docs/benchmarks.md has the method.
+import { mkdtempSync, rmSync } from 'node:fs'
+import { cpus, tmpdir } from 'node:os'
+import { join } from 'node:path'
+import { Bench } from './support/bench.js'
+import { disk, link, memory, share, tmpfs } from './transfer.js'
+
+const BENCHMARKS = { disk, tmpfs, link, share, memory }
+
+const names = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(BENCHMARKS)
+const unknown = names.find((name) => !Object.hasOwn(BENCHMARKS, name))
+if (unknown !== undefined) {
+  console.error(`there is no benchmark '${unknown}'; there are ${Object.keys(BENCHMARKS).join(', ')}`)
+  process.exit(2)
+}
+
+console.log(`${cpus().length} cores of ${cpus()[0].model}, Node ${process.version}`)
+const bench = new Bench(mkdtempSync(join(tmpdir(), 'tensorswap-bench-')))
+const cleanUp = () => bench.close().finally(() => rmSync(bench.cache, { recursive: true, force: true }))
+for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => cleanUp().finally(() => process.exit(130)))
+try {
+  for (const name of names) {
+    console.log(`\n${name}`)
+    await BENCHMARKS[name](bench)
+    await bench.close()
+  }
+} finally {
+  await cleanUp()
+}
+process.exitCode = bench.misses > 0 ? 1 : 0
