@@ -2,10 +2,11 @@
 import { mkdtempSync, rmSync } from 'node:fs'
 import { cpus, tmpdir } from 'node:os'
 import { join } from 'node:path'
+import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
 import { disk, link, memory, share, tmpfs } from './transfer.js'
 
-const BENCHMARKS = { disk, tmpfs, link, share, memory }
+const BENCHMARKS = { disk, tmpfs, link, share, memory, urgent, overlap, small, stall }
 
 const names = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(BENCHMARKS)
 const unknown = names.find((name) => !Object.hasOwn(BENCHMARKS, name))

@@ -7,7 +7,7 @@ import { layeredTensors, writeWeights } from '../../test/support/weights.js'
 
 export const MIB = 2 ** 20
 export const GIB = 2 ** 30
-export const ROUNDS = Number(process.env.BENCH_ROUNDS ?? 5)
+export const ROUNDS = Number(process.env.BENCH_ROUNDS ?? 3)
 
 export function median(values) {
   const sorted = values.toSorted((a, b) => a - b)

@@ -64,6 +64,8 @@ export class Assignment<Tag> {
             other !== from &&
             other.has[flight.block] &&
             2 * other.deliveryMs(bytes) + MOVE_MARGIN_MS < expectedMs &&
+            // A source that was refilled and still has room has run out of other blocks to give.
+            (!flight.bulk || this.#refilling.has(other)) &&
             this.#hasRoom(other, flight.bulk),
         )
         if (to === undefined) {

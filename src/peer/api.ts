@@ -47,7 +47,7 @@ export interface Progress {
 
 export interface CallOptions {
   signal?: AbortSignal
-  /** Called at most ten times a second, and at the end. */
+  /** Called as bytes come, about once a MiB, and at the end. */
   onProgress?: (progress: Progress) => void
 }
 

@@ -1,16 +1,18 @@
+import { BLOCK_BYTES } from '../dag/cut.js'
 import type { CallOptions } from './api.js'
 
 const EVERY_MS = 100
 
-/** Returns a function that adds bytes, and tells the caller now and then, and when all are done. */
+/** Returns a function that adds bytes. Small additions are told together, so that tiny tensors cost few calls. */
 export function progressCounter(totalBytes: number, onProgress: CallOptions['onProgress']): (bytes: number) => void {
   let doneBytes = 0
-  let toldAt = Number.NEGATIVE_INFINITY
+  let told = { bytes: 0, at: Number.NEGATIVE_INFINITY }
   if (onProgress === undefined) return () => {}
   return (bytes) => {
     doneBytes += bytes
-    if (doneBytes < totalBytes && performance.now() - toldAt < EVERY_MS) return
-    toldAt = performance.now()
+    const at = performance.now()
+    if (doneBytes < totalBytes && doneBytes - told.bytes < BLOCK_BYTES && at - told.at < EVERY_MS) return
+    told = { bytes: doneBytes, at }
     onProgress({ doneBytes, totalBytes })
   }
 }

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Installs the outside programs that `npm run test:interop` and `npm run bench` use: system ones with apt, and the
+# rest under .tools. It needs root on Debian or Ubuntu, and micromamba for Kubo.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+apt-get update -qq
+DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+  curl g++ iperf3 iproute2 make nftables nginx-light openssl python3-venv time util-linux >/dev/null
+
+mkdir -p .tools
+[ -x .tools/kubo/bin/ipfs ] || micromamba create -y -q -p "$PWD/.tools/kubo" -c conda-forge kubo
+[ -x .tools/venv/bin/python ] || python3 -m venv .tools/venv
+.tools/venv/bin/pip install -q -r test/interop/requirements.txt

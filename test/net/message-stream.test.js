@@ -1,0 +1,68 @@
+import { expect, it } from 'vitest'
+import { seededBytes } from '../support/random.js'
+import { startHost } from '../support/scripted-peer.js'
+
+async function pair() {
+  const { promise, resolve } = Promise.withResolvers()
+  const [listener, dialer] = await Promise.all([startHost(resolve), startHost()])
+  const { stream } = await dialer.dial(listener.contact.addresses[0], AbortSignal.timeout(20_000))
+  return [stream, (await promise).stream, listener]
+}
+
+const closeReason = (stream, message = () => {}) => new Promise((closed) => stream.listen({ message, closed }))
+
+it('waits for room every time, not just the first, so a fast sender queues little', async () => {
+  const [sender, receiver] = await pair()
+  const frames = seededBytes(2 ** 20, 1)
+  let [sent, received, lead] = [0, 0, 0]
+  const closed = closeReason(receiver, () => ++received === 64 && receiver.close('all came'))
+  while (sent < 64) {
+    sender.send({ frames })
+    lead = Math.max(lead, ++sent - received)
+    await sender.drained()
+  }
+  expect(await closed).toBe('all came')
+  expect(lead).toBeLessThan(20)
+})
+
+it('stops waiting for room when the connection goes', async () => {
+  const [sender, , listener] = await pair()
+  for (let count = 0; count < 8; count++) sender.send({ frames: seededBytes(2 ** 20, 1) })
+  const waiting = sender.drained()
+  await listener.stop()
+  await waiting
+  await sender.gone
+  expect(sender.isOpen).toBe(false)
+})
+
+it('gives up on a side that lets too much pile up', async () => {
+  const [sender] = await pair()
+  const closed = closeReason(sender)
+  const frames = seededBytes(2 ** 20, 1)
+  for (let count = 0; count < 40; count++) sender.send({ frames })
+  expect(await closed).toBe('it stopped reading')
+})
+
+it('enforces its own timeout', async () => {
+  const [stream] = await pair()
+  await expect(stream.first(50)).rejects.toThrow('it did not answer')
+})
+
+it('takes only a small message before admission, and a bounded one after', async () => {
+  const [early, gate] = await pair()
+  early.send({ frames: seededBytes(5000, 1) })
+  await expect(gate.first(20_000)).rejects.toThrow(/over the limit of 4,096 bytes/)
+  const [late, admitted] = await pair()
+  late.send({ frames: seededBytes(4 * 2 ** 20, 1) })
+  expect(await closeReason(admitted)).toMatch(/over the limit of 4,194,304 bytes/)
+})
+
+it('delivers what was sent before a close', async () => {
+  const [sender, receiver] = await pair()
+  const pings = []
+  const closed = closeReason(receiver, ({ ping }) => pings.push(ping))
+  for (const ping of [0, 1, 2]) sender.send({ ping })
+  sender.close('done')
+  await closed
+  expect(pings).toEqual([0, 1, 2])
+})

@@ -1,0 +1,115 @@
+import '../../src/promise-shim.js'
+import { randomBytes } from 'node:crypto'
+import { EventEmitter, once } from 'node:events'
+import { readFileSync } from 'node:fs'
+import { multiaddr } from '@multiformats/multiaddr'
+import { onTestFinished } from 'vitest'
+import { decodeRuns, encodeRuns } from '../../src/exchange/runs.js'
+import { answer } from '../../src/net/admission.js'
+import { Host } from '../../src/net/host.js'
+import { deriveKey } from '../../src/net/secrets.js'
+import { encodeTicket } from '../../src/net/ticket.js'
+import { LocalPeer } from '../../src/peer/peer.js'
+import { folderOf } from './folders.js'
+import { scratch } from './scratch.js'
+
+/** A libp2p node on loopback, with no lanes, that stops with the test. */
+export async function startHost(onLink = () => {}) {
+  const host = await Host.start({ listen: [multiaddr('/ip4/127.0.0.1/tcp/0')], announce: [], lanes: false, onLink })
+  onTestFinished(() => host.stop())
+  return host
+}
+
+/** One frame, laid out from docs/protocol.md. */
+export function frameOf(blocks, payload) {
+  const heading = Buffer.alloc(8 + 4 * blocks.length)
+  heading.writeUInt16LE(1, 0)
+  heading.writeUInt16LE(blocks.length, 2)
+  heading.writeUInt32LE(payload.length, 4)
+  for (const [index, block] of blocks.entries()) heading.writeUInt32LE(block, 8 + 4 * index)
+  return Buffer.concat([heading, payload])
+}
+
+/**
+ * A source that speaks the protocol over a real connection, and does what a test tells it: it sends only `allowance`
+ * more blocks, holds the other wants until `allow`, and passes each block through `tamper`.
+ */
+export class ScriptedPeer {
+  allowance = Number.POSITIVE_INFINITY
+  tamper = (bytes) => bytes
+  /** Every want and cancel that has come, with its blocks decoded. */
+  wants = []
+  cancelled = []
+  /** Blocks that are wanted and have been neither sent nor cancelled. */
+  held = new Set()
+  sent = []
+  sessions = []
+  #news = new EventEmitter()
+
+  static async start(files, { secret = randomBytes(32), ...script } = {}) {
+    const reader = new LocalPeer({ home: scratch() })
+    const { manifest, layouts } = await reader.read(folderOf(files), {}).finally(() => reader.stop())
+    const peer = Object.assign(new ScriptedPeer(), { manifest, secret, blocks: [] }, script)
+    peer.entries ??= [...manifest.entries()].map(({ bytes }) => bytes)
+    peer.root ??= manifest.root
+    for (const { file, blocks, offsets } of layouts) {
+      const bytes = readFileSync(file.path)
+      for (const [leaf, block] of blocks.entries())
+        peer.blocks[block] = bytes.subarray(offsets[leaf], offsets[leaf + 1])
+    }
+    const door = { keys: [deriveKey(secret, 'proof', peer.root.bytes)], featuresFor: () => [] }
+    peer.host = await startHost(async (link) => {
+      const admitted = await answer(link, () => [door]).catch(() => undefined)
+      if (admitted !== undefined) peer.#serve(admitted[1].stream)
+    })
+    peer.address = peer.host.addresses[0].toString()
+    peer.ticket = encodeTicket({ root: peer.root, secret, peers: [peer.host.contact] })
+    return peer
+  }
+
+  async until(look) {
+    while (!look(this)) await once(this.#news, 'news')
+  }
+
+  allow(count = Number.POSITIVE_INFINITY) {
+    this.allowance = count
+    this.#pump()
+  }
+
+  send(block) {
+    this.held.delete(block)
+    this.sent.push(block)
+    this.sessions.at(-1).send({ frames: frameOf([block], this.tamper(this.blocks[block], block)) })
+  }
+
+  #serve(stream) {
+    this.sessions.push(stream)
+    this.held.clear()
+    stream.send({ have: { runs: encodeRuns([...this.blocks.keys()]) } })
+    const message = ({ manifestRequest, want, cancel, ping }) => {
+      const blocks = decodeRuns((want ?? cancel)?.runs ?? new Uint8Array(), this.blocks.length)
+      if (ping !== undefined) stream.send({ pong: ping })
+      if (manifestRequest && this.entries.length > 0)
+        stream.send({ manifestPart: { entries: this.entries, last: true } })
+      if (want) this.wants.push({ ...want, blocks })
+      if (cancel) this.cancelled.push(...blocks)
+      for (const block of blocks) {
+        if (cancel) this.held.delete(block)
+        else if (!want.rerank) this.held.add(block)
+      }
+      this.#pump()
+      this.#news.emit('news')
+    }
+    stream.listen({ message, closed: () => this.#news.emit('news') })
+  }
+
+  async #pump() {
+    for (const block of this.held) {
+      if (this.allowance <= 0) break
+      this.allowance--
+      this.send(block)
+      await this.sessions.at(-1).drained()
+    }
+    this.#news.emit('news')
+  }
+}
