@@ -14,6 +14,7 @@ import { fetchInto, summaryOf } from './get.js'
 import type { Run } from './output.js'
 import { spelledSize } from './units.js'
 import { verifyFolder } from './verify.js'
+import { withPeer } from './with-peer.js'
 
 const LOOPBACK = '127.0.0.1:0'
 const LAYERS = 8
@@ -76,7 +77,9 @@ export async function demo(path: string | undefined, run: Run): Promise<void> {
     output.note(`process ${sharer.pid} shares ${spelledSize(bytes)} as ${root}`)
     output.note(`process ${process.pid} fetches it over loopback`)
     const copy = join(scratch, 'copy')
-    const result = await fetchInto(copy, ticket, {}, { listen: [LOOPBACK], lanePort: 0 }, run)
+    const result = await withPeer({ listen: [LOOPBACK], lanePort: 0 }, run, (peer) =>
+      fetchInto(copy, ticket, {}, peer, run),
+    )
     await verifyFolder(copy, root, run)
     output.result({ event: 'done', ...result }, summaryOf(result))
   } finally {

@@ -1,39 +1,55 @@
+import { setTimeout as sleep } from 'node:timers/promises'
 import { parseTicket } from '../net/ticket.js'
-import type { FileFilter, PeerOptions, SaveResult, TensorPick } from '../peer/api.js'
+import type { FileFilter, SaveResult, TensorPick } from '../peer/api.js'
+import type { LocalPeer } from '../peer/peer.js'
 import { checkDestination } from '../store/destination.js'
 import { readManifest } from '../store/folder-state.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
-import { badUsage, parseLayers, spelledSize, spelledTime } from './units.js'
+import { badUsage, parseLayers, parseTime, spelledSize, spelledTime } from './units.js'
 import { modelText, withPeer } from './with-peer.js'
+
+const TELL_OF_LINGER_MS = 1000
 
 export interface GetFlags extends PeerFlags, FileFilter {
   output: string
   tensors?: string[]
   layers?: string
+  seedFor?: string
 }
 
-/** `seconds` counts from this call, so it includes starting the peer and fetching the manifest. */
+/** Starts the peer and fetches. `seconds` includes the start and the manifest. */
 export async function fetchInto(
   dir: string,
   text: string,
   wanted: FileFilter & TensorPick,
-  options: PeerOptions,
-  run: Run,
+  peer: LocalPeer,
+  { output, signal }: Run,
 ): Promise<SaveResult> {
-  const { output, signal } = run
   const { include, exclude, tensors, layers } = wanted
   const startedAt = performance.now()
   const { root } = parseTicket(text)
   await checkDestination(dir)
-  return withPeer(options, run, async (peer) => {
-    // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
-    const [known] = await Promise.all([readManifest(dir, root.toString()).catch(() => undefined), peer.start()])
-    const model = await peer.open(text, { include, exclude, signal }, known)
-    const meter = output.meter('fetching', () => peer.stats().sessions)
-    const result = await model.save(dir, { tensors, layers, signal, onProgress: meter.update }).finally(meter.stop)
-    return { ...result, seconds: (performance.now() - startedAt) / 1000 }
-  })
+  // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
+  const [known] = await Promise.all([readManifest(dir, root.toString()).catch(() => undefined), peer.start()])
+  const model = await peer.open(text, { include, exclude, signal }, known)
+  const meter = output.meter('fetching', () => peer.stats().sessions)
+  const result = await model.save(dir, { tensors, layers, signal, onProgress: meter.update }).finally(meter.stop)
+  return { ...result, seconds: (performance.now() - startedAt) / 1000 }
+}
+
+/** Waits, unless interrupted first. The fetch is done by now, so an interruption is no failure. */
+function pause(ms: number, signal: AbortSignal): Promise<void> {
+  return sleep(ms, undefined, { signal }).catch(() => {})
+}
+
+async function linger(peer: LocalPeer, { output, signal }: Run): Promise<void> {
+  const { timeoutMs } = peer.settings
+  const released = Promise.all(peer.swarms.map(({ departures }) => departures.askToLeave()))
+  const notice = `staying for up to ${spelledTime(timeoutMs / 1000)}, because another peer has no other source`
+  const timer = setTimeout(() => output.note(notice), TELL_OF_LINGER_MS)
+  await Promise.race([released, pause(timeoutMs, signal)])
+  clearTimeout(timer)
 }
 
 export function summaryOf({ bytes, wireBytes, reusedBytes, seconds, transport }: SaveResult): string {
@@ -48,7 +64,15 @@ export function summaryOf({ bytes, wireBytes, reusedBytes, seconds, transport }:
 export async function get(model: string, flags: GetFlags, run: Run): Promise<void> {
   if (flags.output === '') throw badUsage('-o needs a folder, and got an empty word')
   const wanted = { ...flags, layers: flags.layers === undefined ? undefined : parseLayers(flags.layers) }
-  const result = await fetchInto(flags.output, await modelText(model, run.signal), wanted, peerOptionsOf(flags), run)
-  run.output.note(summaryOf(result))
-  run.output.result({ event: 'done', ...result }, flags.output)
+  const seedMs = flags.seedFor === undefined ? 0 : parseTime(flags.seedFor, '--seed-for')
+  await withPeer(peerOptionsOf(flags), run, async (peer) => {
+    const result = await fetchInto(flags.output, await modelText(model, run.signal), wanted, peer, run)
+    run.output.note(summaryOf(result))
+    run.output.result({ event: 'done', ...result }, flags.output)
+    if (seedMs > 0) {
+      run.output.note(`serving for ${spelledTime(seedMs / 1000)}`)
+      await pause(seedMs, run.signal)
+    }
+    await linger(peer, run)
+  })
 }

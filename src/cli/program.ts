@@ -45,6 +45,7 @@ export function program(run: Run): Command {
     .requiredOption('-o, --output <dir>', 'the folder')
     .option('--layers <range>', 'take only these numbered layers, such as 16-31')
     .option('--tensors <glob>', 'take only the tensors that match; repeatable', repeated)
+    .option('--seed-for <time>', 'go on serving the model for this long afterwards')
     .action(async (model, flags) => (await import('./get.js')).get(model, flags, run))
   withPeerFlags(withFilter(get))
 

@@ -38,8 +38,8 @@ export class Scheduler<Tag> {
   #arrivals = 0
   #tickedAt: number | undefined
   #hasTicked = false
-  /** How long no source has sent a byte. */
-  #silentMs = 0
+  /** How long no wanted block has come. */
+  #blockAgoMs = 0
   /** How long no block has come on offer for the first time. */
   #nothingNewMs = 0
   readonly #everOffered: Uint8Array
@@ -127,7 +127,7 @@ export class Scheduler<Tag> {
     if (source.uselessBytes > MAX_USELESS_BYTES) return
     source.measure(bytes, now)
     source.silentMs = 0
-    this.#silentMs = 0
+    source.heardAgoMs = 0
   }
 
   /** A verified block came. `took` says whether it reached a demand; for any that it did not, it is asked for again. */
@@ -141,6 +141,7 @@ export class Scheduler<Tag> {
         continue
       }
       source.uselessBytes = 0
+      this.#blockAgoMs = 0
       demand.waitedMs = 0
       demand.missingBytes -= this.#options.lengths[block]
       if (demand.missingBytes === 0) this.#finish(demand)
@@ -154,10 +155,11 @@ export class Scheduler<Tag> {
     const elapsedMs = Math.min(now - (this.#tickedAt ?? now), MAX_TICK_MS)
     this.#tickedAt = now
     this.#hasTicked = true
-    this.#silentMs += elapsedMs
+    this.#blockAgoMs += elapsedMs
     this.#nothingNewMs += elapsedMs
     for (const source of this.#ledger.sources) {
       source.measure(0, now)
+      source.heardAgoMs += elapsedMs
       const before = source.silentMs
       source.silentMs = source.flights.size > 0 ? before + elapsedMs : 0
       const limitMs = this.#options.timeoutMs / 2
@@ -228,7 +230,9 @@ export class Scheduler<Tag> {
   /** Waiting behind other demands is not being stuck: either everything is silent, or nobody has what it lacks. */
   #giveUpIfStuck(demand: Demand<Tag>): void {
     const { timeoutMs } = this.#options
-    const isSilent = this.#silentMs >= timeoutMs
+    // Part of a block counts only while its source lasts, or a link that always breaks in mid-block would never fail.
+    const isSilent =
+      this.#blockAgoMs >= timeoutMs && [...this.#ledger.sources].every(({ heardAgoMs }) => heardAgoMs >= timeoutMs)
     if (this.#nothingNewMs < timeoutMs) return
     const missing = this.missingOf(demand)
     const lost = missing.filter((block) => this.#ledger.holders[block] === 0)

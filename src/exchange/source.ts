@@ -39,6 +39,8 @@ export class Source<Tag> {
   consumerBytes = 0
   /** How long it has had wants without sending a byte. */
   silentMs = 0
+  /** How long ago it last sent a byte. */
+  heardAgoMs = Number.POSITIVE_INFINITY
   /** Bytes heard since its last useful block. Past a bound they stop counting as progress. */
   uselessBytes = 0
   #bytes = GUESS.bytes

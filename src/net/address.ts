@@ -21,8 +21,12 @@ export function portOf(address: Multiaddr): number {
   return Number(address.getComponents().find(({ name }) => name === 'tcp')?.value)
 }
 
+export function isLoopbackHost(host: string | undefined): boolean {
+  return /^(127\.|::1$|localhost$)/.test(host ?? '')
+}
+
 export function isLoopback(address: Multiaddr): boolean {
-  return /^(127\.|::1$)/.test(hostOf(address) ?? '')
+  return isLoopbackHost(hostOf(address))
 }
 
 /** `host:port`, as messages show an address. */

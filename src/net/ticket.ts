@@ -6,7 +6,7 @@ import { CID } from 'multiformats/cid'
 import { TensorSwapError } from '../errors.js'
 import type { Contact } from './address.js'
 import { SECRET_BYTES } from './secrets.js'
-import { TicketBody } from './wire.js'
+import { TicketBody, type TicketPeer } from './wire.js'
 
 const PREFIX = 'tswap1'
 const CHECKSUM_BYTES = 4
@@ -22,14 +22,22 @@ function checksum(body: Uint8Array): Buffer {
   return createHash('sha256').update(body).digest().subarray(0, CHECKSUM_BYTES)
 }
 
+export function contactToWire({ id, addresses }: Contact): TicketPeer {
+  return { id: base58btc.baseDecode(id ?? ''), addresses: addresses.map((address) => address.bytes) }
+}
+
+export function contactFromWire({ id, addresses }: TicketPeer): Contact {
+  return {
+    id: id.length > 0 ? base58btc.baseEncode(id) : undefined,
+    addresses: addresses.map((bytes) => multiaddr(bytes)),
+  }
+}
+
 export function encodeTicket({ root, secret, peers }: Ticket): string {
   const body = TicketBody.encode({
     root: root.bytes,
     secret,
-    peers: peers.map(({ id, addresses }) => ({
-      id: base58btc.baseDecode(id ?? ''),
-      addresses: addresses.map((address) => address.bytes),
-    })),
+    peers: peers.map(contactToWire),
   })
   return PREFIX + base32.baseEncode(Buffer.concat([body, checksum(body)]))
 }
@@ -75,10 +83,7 @@ export function parseTicket(text: string): Ticket {
     return {
       root: CID.decode(root),
       secret,
-      peers: peers.map(({ id, addresses }) => ({
-        id: id.length > 0 ? base58btc.baseEncode(id) : undefined,
-        addresses: addresses.map((address) => multiaddr(address)),
-      })),
+      peers: peers.map(contactFromWire),
     }
   } catch {
     throw badTicket('the ticket is not for a model, or is from a later release of tensorswap')

@@ -11,6 +11,9 @@ const DIAL_MS = 10_000
 const STAGGER_MS = 100
 const FIRST_RETRY_MS = 100
 const LAST_RETRY_MS = 2000
+/** Peers that were only heard of are dialled until there are this many sessions. */
+const WANTED_NEIGHBOURS = 12
+const MAX_LEARNED = 256
 
 const CAUSES: Record<string, string> = {
   ECONNREFUSED: 'connection refused, so nothing listens there',
@@ -31,6 +34,7 @@ export interface ContactsOptions {
   door: Door
   troubles: Troubles
   isBanned(id: string): boolean
+  isConnected(id: string): boolean
   /** Resolves when the session has ended. */
   join(session: Session): Promise<void>
 }
@@ -41,6 +45,9 @@ export class Contacts {
   /** Whether each is still worth waiting for. */
   readonly #hope = new Map<string, boolean>()
   readonly #attempts = new Set<AbortController>()
+  /** Peers that neighbours have told of, by id. Each is dialled once for each time that it is told of. */
+  readonly #learned = new Map<string, Contact>()
+  readonly #dialing = new Set<string>()
   #isClosed = false
 
   constructor(options: ContactsOptions) {
@@ -53,7 +60,7 @@ export class Contacts {
 
   /** Whether every known peer has refused us or been banned. */
   get areHopeless(): boolean {
-    return this.#hope.size > 0 && ![...this.#hope.values()].includes(true)
+    return this.#hope.size > 0 && ![...this.#hope.values()].includes(true) && this.#dialing.size === 0
   }
 
   add(contact: Contact): void {
@@ -61,6 +68,30 @@ export class Contacts {
     if (key === '' || this.#hope.has(key) || contact.id === this.#options.context.host.id) return
     this.#hope.set(key, true)
     void this.#keep(key, contact)
+  }
+
+  learn(contact: Contact): void {
+    const { id, addresses } = contact
+    if (id === undefined || id === this.#options.context.host.id || addresses.length === 0) return
+    if (this.#learned.size < MAX_LEARNED && !this.#hope.has(addresses.join())) this.#learned.set(id, contact)
+  }
+
+  /** Call it while blocks are wanted. */
+  widen(neighbourCount: number): void {
+    const { isBanned, isConnected, join } = this.#options
+    for (const [id, contact] of this.#learned) {
+      if (neighbourCount + this.#dialing.size >= WANTED_NEIGHBOURS) return
+      this.#learned.delete(id)
+      if (isBanned(id) || isConnected(id) || this.#dialing.has(id)) continue
+      this.#dialing.add(id)
+      void this.#reach(contact).then((reached) => {
+        this.#dialing.delete(id)
+        if (Array.isArray(reached)) return
+        // If the two dialled each other at once, the session of the lower id stays.
+        if (isConnected(reached.remoteId) && reached.remoteId < reached.localId) reached.stream.close('not needed')
+        else return join(reached)
+      })
+    }
   }
 
   close(): void {

@@ -69,6 +69,11 @@ export class Fetcher {
     return [...this.#suppliers.keys()].reduce((sum, source) => sum + source.flights.size, 0)
   }
 
+  /** Whether every block is on this machine. */
+  get holdsAll(): boolean {
+    return this.#local.hasAll
+  }
+
   addSupplier(supplier: Supplier): Source<Sink> {
     const source = this.scheduler.addSource()
     this.#suppliers.set(source, supplier)

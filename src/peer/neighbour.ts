@@ -6,11 +6,14 @@ import type { Source } from '../exchange/source.js'
 import type { Session } from '../net/admission.js'
 import { Lanes, type Transport } from '../net/lanes.js'
 import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
+import { contactToWire } from '../net/ticket.js'
 import type { ManifestPart, Message } from '../net/wire.js'
 import type { Delivery } from '../net/worker-messages.js'
 import type { ModelTable } from '../store/holding.js'
 import type { Context } from './context.js'
+import type { Departures } from './departures.js'
 import type { Fetcher, Sink, Supplier } from './fetcher.js'
+import type { Gossip } from './gossip.js'
 import { sendManifest } from './manifest-transfer.js'
 import type { Stock } from './stock.js'
 import { peerName, spelledDuration, type Troubles } from './troubles.js'
@@ -40,6 +43,8 @@ export interface Neighbourhood {
   readonly context: Context
   readonly modelId: number
   readonly troubles: Troubles
+  readonly gossip: Gossip
+  readonly departures: Departures
   /** The neighbour has shown that it has the manifest. */
   met(neighbour: Neighbour): void
   manifestPart(neighbour: Neighbour, part: ManifestPart): void
@@ -91,6 +96,7 @@ export class Neighbour implements Supplier {
       broke: (reason, badBlock) => this.#laneBroke(reason, badBlock),
     })
     this.#sendPing(performance.now())
+    session.stream.send({ here: contactToWire(context.host.contact) })
   }
 
   /** What it has and how it has performed. Undefined until the manifest is known. */
@@ -117,7 +123,7 @@ export class Neighbour implements Supplier {
     const uploader = new Uploader({ ...content, context: this.#swarm.context, stream, lanes: this.lanes })
     this.#live = { ...content, uploader, source: content.fetcher.addSupplier(this) }
     this.#live.source.roundTripMs = this.#roundTripMs ?? 0
-    this.#sendRuns(flagged(content.offered), (runs) => ({ have: { runs } }))
+    this.sendRuns(flagged(content.offered), (runs) => ({ have: { runs } }))
     try {
       for (const message of this.#early.splice(0)) this.#receive(message)
     } catch (error) {
@@ -132,7 +138,7 @@ export class Neighbour implements Supplier {
     if (this.#unannounced.length === 0 || this.#live.source.hasAll) return
     const { offered } = this.#live
     const blocks = this.#unannounced.splice(0).filter((block) => offered[block])
-    this.#sendRuns(
+    this.sendRuns(
       blocks.sort((a, b) => a - b),
       (runs) => ({ have: { runs } }),
     )
@@ -141,7 +147,7 @@ export class Neighbour implements Supplier {
   retract(lost: number[], reason: string): void {
     if (this.#live === undefined || lost.length === 0) return
     this.#live.uploader.cancel(lost)
-    this.#sendRuns(lost, (runs) => ({ lost: { runs, reason } }))
+    this.sendRuns(lost, (runs) => ({ lost: { runs, reason } }))
   }
 
   request(request: Request<Sink>): void {
@@ -183,7 +189,7 @@ export class Neighbour implements Supplier {
     this.session.stream.close(reason)
   }
 
-  #sendRuns(blocks: number[], message: (runs: Uint8Array<ArrayBuffer>) => Partial<Message>): void {
+  sendRuns(blocks: number[], message: (runs: Uint8Array<ArrayBuffer>) => Partial<Message>): void {
     for (let at = 0; at === 0 || at < blocks.length; at += BLOCKS_PER_MESSAGE) {
       this.session.stream.send(message(encodeRuns(blocks.slice(at, at + BLOCKS_PER_MESSAGE))))
     }
@@ -211,13 +217,19 @@ export class Neighbour implements Supplier {
     else if (message.noLane !== undefined) this.lanes.receiveNoLane(message.noLane.slice(0, 200))
     else if (message.frames !== undefined) this.lanes.receiveFrames(message.frames)
     else if (message.manifestPart !== undefined) this.#swarm.manifestPart(this, message.manifestPart)
-    else if (message.goodbye !== undefined) {
+    else if (message.here !== undefined) this.#swarm.gossip.introduced(this, message.here)
+    else if (message.peers !== undefined) this.#swarm.gossip.told(this, message.peers.peers)
+    else if (message.release) this.#swarm.departures.releasedBy(this)
+    else if (message.leaving) {
+      this.#swarm.departures.askedBy(this)
+      if (this.#live !== undefined) this.#swarm.departures.review(this.#live)
+    } else if (message.goodbye !== undefined) {
       const { reason, badBlock } = message.goodbye
       if (badBlock !== undefined && this.#live?.offered[badBlock]) this.#live.fetcher.recheck(badBlock)
       stream.close(`it left: ${reason}`)
     } else if (this.#live !== undefined) this.#receiveAboutBlocks(message, this.#live)
-    else if (message.have ?? message.lost) {
-      this.#earlyBytes += FRAMING_BYTES + ((message.have ?? message.lost)?.runs.length ?? 0)
+    else if (message.have ?? message.lost ?? message.spread) {
+      this.#earlyBytes += FRAMING_BYTES + ((message.have ?? message.lost ?? message.spread)?.runs.length ?? 0)
       if (this.#earlyBytes > 4 * MAX_MESSAGE_BYTES) throw new TensorSwapError('LIMIT_EXCEEDED', 'too many haves')
       this.#early.push(message)
     }
@@ -230,9 +242,11 @@ export class Neighbour implements Supplier {
     const { manifest, fetcher, source, uploader } = live
     const blocksOf = ({ runs }: { runs: Uint8Array }): number[] => decodeRuns(runs, manifest.blockCount)
     if (message.want !== undefined) {
+      const blocks = blocksOf(message.want)
+      if (fetcher.holdsAll) this.#swarm.gossip.asked(this, blocks, manifest.blockCount)
       uploader.want({
         ...message.want,
-        blocks: blocksOf(message.want),
+        blocks,
         msLeft: message.want.msLeft ?? Number.POSITIVE_INFINITY,
       })
     } else if (message.cancel !== undefined) {
@@ -240,6 +254,8 @@ export class Neighbour implements Supplier {
     } else if (message.have !== undefined) {
       fetcher.scheduler.gained(source, blocksOf(message.have))
       fetcher.pollSoon()
+    } else if (message.spread !== undefined) {
+      for (const block of blocksOf(message.spread)) source.spread.add(block)
     } else if (message.lost !== undefined) {
       if (message.lost.reason !== '') this.#swarm.troubles.note(this.name, 'SOURCE_CHANGED', message.lost.reason)
       fetcher.scheduler.lost(source, blocksOf(message.lost))

@@ -10,7 +10,9 @@ import { type HeldFile, sharedFlags } from '../store/holding.js'
 import { cacheName } from '../store/source.js'
 import { Contacts } from './contacts.js'
 import type { Context } from './context.js'
+import { Departures } from './departures.js'
 import { Fetcher, type Supplier } from './fetcher.js'
+import { Gossip } from './gossip.js'
 import { ManifestRequest } from './manifest-transfer.js'
 import { type Content, Neighbour, type Neighbourhood } from './neighbour.js'
 import { Stock } from './stock.js'
@@ -39,6 +41,8 @@ export class Swarm implements Door, Neighbourhood {
   readonly troubles = new Troubles()
   readonly contacts: Contacts
   readonly neighbours = new Set<Neighbour>()
+  readonly gossip: Gossip
+  readonly departures = new Departures(this.neighbours)
   content: Content | undefined
   readonly #banned = new Set<string>()
   readonly #laneFailures = new Map<string, number>()
@@ -61,8 +65,10 @@ export class Swarm implements Door, Neighbourhood {
       door: this,
       troubles: this.troubles,
       isBanned: (id) => this.#banned.has(id),
+      isConnected: (id) => [...this.neighbours].some(({ session }) => session.remoteId === id),
       join: (session) => this.join(session),
     })
+    this.gossip = new Gossip(this.neighbours, this.contacts)
     this.#timer = setInterval(() => this.#tick(), TICK_MS)
   }
 
@@ -158,6 +164,8 @@ export class Swarm implements Door, Neighbourhood {
 
   left(neighbour: Neighbour): void {
     this.neighbours.delete(neighbour)
+    this.gossip.left(neighbour)
+    this.departures.left(neighbour)
     if (this.#request?.stream === neighbour.session.stream) this.#request = undefined
     this.#advance()
   }
@@ -229,10 +237,13 @@ export class Swarm implements Door, Neighbourhood {
     const elapsedMs = Math.min(now - this.#tickedAt, MAX_TICK_MS)
     this.#tickedAt = now
     for (const neighbour of this.neighbours) neighbour.tick(now, elapsedMs)
+    if (this.#waiters.size > 0 || this.content?.fetcher.scheduler.demands.size)
+      this.contacts.widen(this.neighbours.size)
     const isHopeless = this.neighbours.size === 0 && this.contacts.areHopeless
     this.#tickWaiters(elapsedMs, isHopeless)
     if (this.content === undefined) return
     const { fetcher } = this.content
+    this.departures.review(this.content)
     fetcher.scheduler.tick(now)
     if (isHopeless) fetcher.scheduler.giveUpOnLost()
     fetcher.pollSoon()

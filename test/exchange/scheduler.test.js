@@ -160,6 +160,20 @@ describe('waiting', () => {
     expect(rig.scheduler.poll(60_000)).toEqual([])
   })
 
+  it('is not prolonged for ever by a link that always breaks in mid-block', () => {
+    const rig = rigOf(1, { timeoutMs: 1000 })
+    const caller = rig.want([0])
+    const flap = () => {
+      const peer = rig.addPeer({ bytesPerMs: 0 })
+      rig.scheduler.heard(peer.source, 1000, rig.now)
+      rig.after(150, () => rig.removePeer(peer))
+      rig.after(370, flap)
+    }
+    flap()
+    rig.runUntil(() => caller.stuck, 10_000)
+    expect(caller.stuck.block).toBe(0)
+  })
+
   it('is not prolonged for ever by bytes that are of no use', () => {
     const rig = rigOf(1, { timeoutMs: 1000 })
     const peer = rig.addPeer({ bytesPerMs: 0 })

@@ -3,11 +3,13 @@
 import hashlib
 import json
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
-from safetensors import deserialize
 from safetensors.numpy import load_file, save_file
+
+from safetensors import deserialize
 
 request = json.load(sys.stdin)
 if request["job"] == "read":
@@ -23,7 +25,7 @@ elif request["job"] == "slice":
 else:
     random = np.random.default_rng(0)
     widths = [300, 1100, 640, 7, 900, 500, 64, 256, 256, 128, 96, 10]
-    weights = [random.normal(0, (2 / i) ** 0.5, (o, i)).astype(np.float32) for i, o in zip(widths, widths[1:])]
+    weights = [random.normal(0, (2 / i) ** 0.5, (o, i)).astype(np.float32) for i, o in pairwise(widths)]
     save_file({f"layers.{layer}.weight": weight for layer, weight in enumerate(weights)}, request["path"])
     values = np.sin(np.arange(4 * widths[0])).astype(np.float32).reshape(4, -1)
     for layer, weight in enumerate(weights):

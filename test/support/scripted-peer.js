@@ -64,6 +64,7 @@ export class ScriptedPeer {
     })
     peer.address = peer.host.addresses[0].toString()
     peer.ticket = encodeTicket({ root: peer.root, secret, peers: [peer.host.contact] })
+    peer.ticketWithoutPeers = encodeTicket({ root: peer.root, secret, peers: [] })
     return peer
   }
 
@@ -86,8 +87,9 @@ export class ScriptedPeer {
     this.sessions.push(stream)
     this.held.clear()
     stream.send({ have: { runs: encodeRuns([...this.blocks.keys()]) } })
-    const message = ({ manifestRequest, want, cancel, ping }) => {
+    const message = ({ manifestRequest, want, cancel, ping, leaving }) => {
       const blocks = decodeRuns((want ?? cancel)?.runs ?? new Uint8Array(), this.blocks.length)
+      if (leaving) stream.send({ release: true })
       if (ping !== undefined) stream.send({ pong: ping })
       if (manifestRequest && this.entries.length > 0)
         stream.send({ manifestPart: { entries: this.entries, last: true } })

@@ -1,0 +1,77 @@
+import type { Multiaddr } from '@multiformats/multiaddr'
+import { encodeRuns, flagged } from '../exchange/runs.js'
+import { type Contact, hostOf, isLoopback, isLoopbackHost, portOf } from '../net/address.js'
+import { contactFromWire, contactToWire } from '../net/ticket.js'
+import type { TicketPeer } from '../net/wire.js'
+import type { Contacts } from './contacts.js'
+import type { Neighbour } from './neighbour.js'
+
+const MAX_PEERS_TOLD = 16
+const MAX_ADDRESSES = 8
+
+/** A loopback address means something only on the host that it came from. */
+function usable(peer: TicketPeer, from: Neighbour): Contact {
+  const { id, addresses } = contactFromWire({ ...peer, addresses: peer.addresses.slice(0, MAX_ADDRESSES) })
+  const isSameHost = isLoopbackHost(from.session.remoteIp)
+  const isDialable = (address: Multiaddr): boolean =>
+    hostOf(address) !== undefined && portOf(address) > 0 && (isSameHost || !isLoopback(address))
+  return { id, addresses: addresses.filter(isDialable) }
+}
+
+/** What one model's neighbours are told of each other: where they are, and which blocks they have asked us for. */
+export class Gossip {
+  readonly #neighbours: ReadonlySet<Neighbour>
+  readonly #contacts: Contacts
+  readonly #addresses = new Map<Neighbour, Contact>()
+  /** Set for each block that has been asked for since we were last alone. */
+  #asked: Uint8Array | undefined
+
+  constructor(neighbours: ReadonlySet<Neighbour>, contacts: Contacts) {
+    this.#neighbours = neighbours
+    this.#contacts = contacts
+  }
+
+  /** The newcomer dials the others. Those that cannot be dialled are told to dial it. */
+  introduced(newcomer: Neighbour, here: TicketPeer): void {
+    if (this.#addresses.has(newcomer)) return
+    const contact = { ...usable(here, newcomer), id: newcomer.session.remoteId }
+    const others = [...this.#addresses].filter(([, { id }]) => id !== contact.id)
+    const some = others
+      .map((entry) => ({ entry, turn: Math.random() }))
+      .sort((a, b) => a.turn - b.turn)
+      .slice(0, MAX_PEERS_TOLD)
+      .map(({ entry }) => entry)
+    this.#addresses.set(newcomer, contact)
+    const tell = ({ session }: Neighbour, contacts: Contact[]): void => {
+      const peers = contacts.filter(({ addresses }) => addresses.length > 0).map(contactToWire)
+      if (peers.length > 0) session.stream.send({ peers: { peers } })
+    }
+    tell(
+      newcomer,
+      some.map(([, known]) => known),
+    )
+    for (const [other, { addresses }] of some) if (addresses.length === 0) tell(other, [contact])
+    if (this.#asked !== undefined) newcomer.sendRuns(flagged(this.#asked), (runs) => ({ spread: { runs } }))
+  }
+
+  told(teller: Neighbour, peers: TicketPeer[]): void {
+    for (const peer of peers.slice(0, MAX_PEERS_TOLD)) this.#contacts.learn(usable(peer, teller))
+  }
+
+  /** For a peer that has every block. The others then prefer blocks that it has not yet been asked for. */
+  asked(asker: Neighbour, blocks: number[], blockCount: number): void {
+    this.#asked ??= new Uint8Array(blockCount)
+    const asked = this.#asked
+    const fresh = blocks.filter((block) => !asked[block])
+    for (const block of fresh) asked[block] = 1
+    if (fresh.length === 0 || this.#neighbours.size < 2) return
+    const message = { spread: { runs: encodeRuns(fresh) } }
+    for (const other of this.#neighbours)
+      if (other !== asker && !other.source?.hasAll) other.session.stream.send(message)
+  }
+
+  left(neighbour: Neighbour): void {
+    this.#addresses.delete(neighbour)
+    if (this.#neighbours.size === 0) this.#asked = undefined
+  }
+}
