@@ -85,3 +85,14 @@ export function abortError(signal: AbortSignal): TensorSwapError {
 export function throwIfAborted(signal: AbortSignal | undefined): void {
   if (signal?.aborted) throw abortError(signal)
 }
+
+/** Wraps a user's callback, so that what it throws is never taken for a failure of the disk or of a peer. */
+export function guarded<Value>(callback: (value: Value) => void): (value: Value) => void {
+  return (value) => {
+    try {
+      callback(value)
+    } catch (error) {
+      throw asTensorSwapError(error)
+    }
+  }
+}

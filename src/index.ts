@@ -1,3 +1,3 @@
 export { type ErrorCode, TensorSwapError } from './errors.js'
 export type * from './peer/api.js'
-export { createPeer } from './peer/peer.js'
+export { createPeer } from './peer/create-peer.js'

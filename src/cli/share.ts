@@ -1,7 +1,9 @@
 import { randomBytes } from 'node:crypto'
 import { once } from 'node:events'
 import { hostname } from 'node:os'
+import { multiaddr } from '@multiformats/multiaddr'
 import { throwIfAborted } from '../errors.js'
+import { nameOf } from '../net/address.js'
 import { deriveKey, SECRET_BYTES } from '../net/secrets.js'
 import type { FileFilter } from '../peer/api.js'
 import { onDisk } from '../store/disk-error.js'
@@ -34,6 +36,7 @@ export function share(path: string, flags: ShareFlags, run: Run): Promise<void> 
       await onDisk(`write ${ticketFile}`, () => writeAtomically(ticketFile, `${ticket}\n`, { mode: 0o600 }))
     }
     output.note(`sharing ${counted(source.manifest.files.length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
+    output.note(`listening on ${peer.addrs.map((address) => nameOf(multiaddr(address))).join(', ')}`)
     output.note('on another machine, run: tensorswap get <ticket> -o <dir>')
     output.result({ event: 'sharing', ticket, root, addrs: peer.addrs, bytes, lanePort: peer.lanePort }, ticket)
     if (!signal.aborted) await once(signal, 'abort')

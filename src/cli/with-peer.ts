@@ -1,4 +1,4 @@
-import { createReadStream } from 'node:fs'
+import { createReadStream, existsSync } from 'node:fs'
 import { addAbortSignal } from 'node:stream'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
 import { parseTicket } from '../net/ticket.js'
@@ -25,7 +25,10 @@ export async function withPeer<Result>(
 
 /** A model argument is the ticket or root itself, or `@file` or `-` to read it from. */
 export async function modelText(argument: string, signal: AbortSignal): Promise<string> {
-  if (argument !== '-' && !argument.startsWith('@')) return argument
+  if (argument !== '-' && !argument.startsWith('@')) {
+    if (isWhole(argument) || !existsSync(argument)) return argument
+    throw new TensorSwapError('BAD_TICKET', `${argument} is a path; to read a ticket from a file, write @${argument}`)
+  }
   const name = argument === '-' ? 'standard input' : argument.slice(1)
   let bytes = Buffer.alloc(0)
   try {

@@ -28,9 +28,15 @@ class Thread {
     const resourceLimits = { maxYoungGenerationSizeMb: 6 }
     this.#worker = new Worker(WORKER_URL, { workerData: { laneSeed }, execArgv: [], resourceLimits })
     this.#worker.on('message', (message: FromWorker) => this.#receive(message))
+    let cause: unknown
     this.#worker.on('error', (error) => {
+      cause = error
+    })
+    // A thread can also end with no error, and whoever waits on it must not wait for ever.
+    this.#worker.on('exit', (status) => {
       onDeath()
-      this.#fail(new TensorSwapError('INTERNAL', `a worker thread failed: ${messageOf(error)}`, { cause: error }))
+      const why = cause === undefined ? `it ended with status ${status}` : messageOf(cause)
+      this.#fail(new TensorSwapError('INTERNAL', `a worker thread failed: ${why}`, { cause }))
     })
   }
 

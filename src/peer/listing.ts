@@ -129,6 +129,7 @@ export class Listing {
     if (ambiguous !== undefined) this.find(ambiguous)
     const { entries } = this
     if (!isPicking(pick)) return entries
+    if (entries.length === 0) throw new TensorSwapError('NO_MATCH', 'no safetensors file is left to pick tensors from')
 
     const tests = matchers.map((matches, index) => ({
       takes: (entry: Listed) => entry.name === globs[index] || matches(entry.name),

@@ -100,7 +100,12 @@ export class OpenModel implements api.Model {
   }
 
   steps(graph: EinsumGraph, options: api.LoopOptions = {}): AsyncGenerator<api.Step, void> {
-    return this.#loop('steps', options, LOOP_OPTIONS, () => planSteps(this.#listing, graph))
+    return this.#loop('steps', options, LOOP_OPTIONS, () => {
+      const plan = planSteps(this.#listing, graph)
+      if (plan.totalBytes === 0)
+        this.#swarm.context.settings.onWarning("no input of the graph is one of the model's tensors")
+      return plan
+    })
   }
 
   async save(dir: string, options: api.SaveOptions = {}): Promise<api.SaveResult> {

@@ -167,7 +167,7 @@ export class Neighbour implements Supplier {
     if (this.lanes.count > 0) this.#swarm.laneBroke(this)
     this.drop(
       'TIMEOUT',
-      `it took wants and sent nothing for ${spelledDuration(this.#swarm.context.settings.timeoutMs / 2)}`,
+      `it took wants and sent nothing for ${spelledDuration(this.#swarm.context.settings.timeoutMs / 2)}, which is half the timeout`,
     )
   }
 

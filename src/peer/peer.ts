@@ -211,24 +211,3 @@ export class LocalPeer implements api.Peer {
     this.settings.onWarning(message)
   }
 }
-
-/** Starts a peer, which listens until `stop`. */
-export async function createPeer(options: api.PeerOptions = {}): Promise<api.Peer> {
-  const peer = new LocalPeer(options)
-  try {
-    await peer.start()
-  } catch (error) {
-    await peer.stop()
-    throw error
-  }
-  return {
-    id: peer.id,
-    get addrs() {
-      return peer.addrs
-    },
-    share: (path, shareOptions) => peer.share(path, shareOptions),
-    open: (ticket, openOptions) => peer.open(ticket, openOptions),
-    stats: () => peer.stats(),
-    stop: () => peer.stop(),
-  }
-}

@@ -1,4 +1,5 @@
 import { BLOCK_BYTES } from '../dag/cut.js'
+import { guarded } from '../errors.js'
 import type { CallOptions } from './api.js'
 
 const EVERY_MS = 100
@@ -8,11 +9,12 @@ export function progressCounter(totalBytes: number, onProgress: CallOptions['onP
   let doneBytes = 0
   let told = { bytes: 0, at: Number.NEGATIVE_INFINITY }
   if (onProgress === undefined) return () => {}
+  const tell = guarded(onProgress)
   return (bytes) => {
     doneBytes += bytes
     const at = performance.now()
     if (doneBytes < totalBytes && doneBytes - told.bytes < BLOCK_BYTES && at - told.at < EVERY_MS) return
     told = { bytes: doneBytes, at }
-    onProgress({ doneBytes, totalBytes })
+    tell({ doneBytes, totalBytes })
   }
 }

@@ -1,7 +1,7 @@
 import { resolve } from 'node:path'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { BLOCK_BYTES } from '../dag/cut.js'
-import { TensorSwapError } from '../errors.js'
+import { guarded, TensorSwapError } from '../errors.js'
 import { LEVELS } from '../exchange/rank.js'
 import { DEFAULT_WATERMARKS, type Watermarks } from '../exchange/read-ahead.js'
 import { type Contact, contactAt, parseAddress } from '../net/address.js'
@@ -101,6 +101,6 @@ export function settingsOf(options: PeerOptions): Settings {
     maxMemoryBytes: checkInteger('maxMemoryBytes', options.maxMemoryBytes ?? 256 * BLOCK_BYTES, BLOCK_BYTES),
     maxStreams: checkInteger('maxStreams', options.maxStreams ?? 16, 1),
     watermarks: watermarksOf(options.backpressure, DEFAULT_WATERMARKS),
-    onWarning: options.onWarning ?? ((message) => process.emitWarning(message, 'TensorSwapWarning')),
+    onWarning: guarded(options.onWarning ?? ((message) => process.emitWarning(message, 'TensorSwapWarning'))),
   }
 }

@@ -39,7 +39,7 @@ export class StreamGate {
       this.active++
       return
     }
-    const full = `${this.#limit} streams are running`
+    const full = `the limit of ${this.#limit} on running streams is reached`
     if (this.queued >= this.#limit * QUEUED_PER_RUNNING) {
       throw new TensorSwapError('QUEUE_FULL', `${full} and ${this.queued} are queued; end some, or raise maxStreams`)
     }

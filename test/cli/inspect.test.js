@@ -127,6 +127,7 @@ describe('bad input', () => {
 
   it.each([
     [['get', 'tswap1abcdefgh', '-o', 'out'], 'BAD_TICKET', /mistyped or cut short/],
+    [['get', 'file', '-o', 'out'], 'BAD_TICKET', /write @file/],
     [['get', '@absent', '-o', 'out'], 'NOT_FOUND', /cannot read absent/],
     [['get', ROOT], 'BAD_ARGUMENT', /--output/],
     [['get', ROOT, '-o', 'out', '--timeout', 'soon'], 'BAD_ARGUMENT', /--timeout 'soon' is not a time/],

@@ -89,6 +89,14 @@ describe('saving', () => {
     expect(await model.save(scratch())).toMatchObject({ wireBytes: MIB, reusedBytes: 0 })
   })
 
+  it('fails with the error of a callback as its cause', async () => {
+    const [{ model }, cause] = [await openShared({ a: '1' }), new Error('mine')]
+    const onProgress = () => {
+      throw cause
+    }
+    await expect(model.save(scratch(), { onProgress })).rejects.toMatchObject({ code: 'INTERNAL', cause })
+  })
+
   it('can be aborted, and then holds no lock', async () => {
     const { model } = await openShared(awkwardModel())
     const [out, controller] = [scratch(), new AbortController()]

@@ -1,0 +1,24 @@
+// Apart from LocalPeer, so that users' type checkers never load the internal types.
+import type * as api from './api.js'
+import { LocalPeer } from './peer.js'
+
+/** Starts a peer, which listens until `stop`. */
+export async function createPeer(options: api.PeerOptions = {}): Promise<api.Peer> {
+  const peer = new LocalPeer(options)
+  try {
+    await peer.start()
+  } catch (error) {
+    await peer.stop()
+    throw error
+  }
+  return {
+    id: peer.id,
+    get addrs() {
+      return peer.addrs
+    },
+    share: (path, shareOptions) => peer.share(path, shareOptions),
+    open: (ticket, openOptions) => peer.open(ticket, openOptions),
+    stats: () => peer.stats(),
+    stop: () => peer.stop(),
+  }
+}
