@@ -45,7 +45,8 @@ async function checkMachine(peer: LocalPeer, report: Report): Promise<void> {
 async function checkModel(peer: LocalPeer, text: string, report: Report, signal: AbortSignal): Promise<void> {
   const { root, secret, peers } = parseTicket(text)
   const where = peers.flatMap(({ addresses }) => addresses.map(nameOf)).join(', ')
-  report('ticket', secret ? 'ok' : 'warning', secret ? `${root} at ${where}` : 'a root alone opens no private model')
+  if (secret !== undefined) report('ticket', 'ok', `${root} at ${where}`)
+  else if (peer.settings.secretFile === undefined) report('ticket', 'warning', 'a root alone needs --secret-file')
   const model = await peer.open(text, { signal })
   const bytes = [...model.files.values()].reduce((sum, { size }) => sum + size, 0)
   report(

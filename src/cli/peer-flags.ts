@@ -8,6 +8,7 @@ export interface PeerFlags {
   listen?: string[]
   announce?: string[]
   peer?: string[]
+  secretFile?: string
   lanePort?: string
   timeout?: string
   wait?: string
@@ -27,6 +28,7 @@ export function withPeerFlags(command: Command): Command {
     .option('--announce <address>', 'address to put in the ticket in place of those listened on', repeated)
     .option('--lane-port <n>', 'port for bulk bytes (default: 7448)')
     .option('--peer <address>', 'a peer to dial, beyond those in the ticket', repeated)
+    .option('--secret-file <path>', "the team's key, with which a root is enough")
     .option('--timeout <time>', 'how long peers may be silent in mid-transfer (default: 30s)')
     .option('--wait <time>', 'how long to wait for a first source (default: as --timeout)')
     .option('--max-memory <size>', 'the most that is asked for ahead (default: 256MiB)')
@@ -75,6 +77,7 @@ export function peerOptionsOf(flags: PeerFlags): PeerOptions {
     listen: list('listen', flags.listen),
     announce: list('announce', flags.announce),
     peers: list('peer', flags.peer),
+    secretFile: setting('secret-file', flags.secretFile, String),
     lanePort: setting('lane-port', flags.lanePort, parsePort),
     timeoutMs: setting('timeout', flags.timeout, parseTime),
     waitMs: setting('wait', flags.wait, parseTime),

@@ -72,5 +72,11 @@ export function program(run: Run): Command {
     .action(async (model, flags) => (await import('./doctor.js')).doctor(model, flags, run))
   withPeerFlags(doctor)
 
+  root
+    .command('keygen')
+    .description('write a random key for --secret-file')
+    .requiredOption('-o, --output <file>', 'the file, which must not exist')
+    .action(async (flags) => (await import('./keygen.js')).keygen(flags, run))
+
   return root
 }

@@ -5,6 +5,7 @@ import { parseTicket } from '../net/ticket.js'
 import type { PeerOptions } from '../peer/api.js'
 import { LocalPeer } from '../peer/peer.js'
 import { diskError } from '../store/disk-error.js'
+import { decodeText } from '../store/saved-text.js'
 import type { Run } from './output.js'
 
 const MAX_TICKET_FILE_BYTES = 64 * 1024
@@ -43,8 +44,7 @@ export async function modelText(argument: string, signal: AbortSignal): Promise<
     throwIfAborted(signal)
     throw diskError(error, `read ${name}`)
   }
-  // Windows PowerShell redirects as UTF-16.
-  return bytes.toString(bytes[0] === 0xff && bytes[1] === 0xfe ? 'utf16le' : 'utf8')
+  return decodeText(bytes)
 }
 
 function isWhole(text: string): boolean {

@@ -5,7 +5,7 @@ export const SECRET_BYTES = 32
 /** Each use of a secret has a key of its own, so that none reveals or stands in for another. */
 export function deriveKey(
   secret: Uint8Array,
-  use: 'identity' | 'ticket' | 'proof',
+  use: 'identity' | 'ticket' | 'team' | 'proof',
   about: Uint8Array,
 ): Uint8Array<ArrayBuffer> {
   return new Uint8Array(hkdfSync('sha256', secret, about, `tensorswap/1 ${use}`, SECRET_BYTES))

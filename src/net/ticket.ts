@@ -4,6 +4,7 @@ import { base32 } from 'multiformats/bases/base32'
 import { base58btc } from 'multiformats/bases/base58'
 import { CID } from 'multiformats/cid'
 import { TensorSwapError } from '../errors.js'
+import { cleanWord } from '../store/saved-text.js'
 import type { Contact } from './address.js'
 import { SECRET_BYTES } from './secrets.js'
 import { TicketBody, type TicketPeer } from './wire.js'
@@ -63,10 +64,10 @@ function checkedBody(word: string): Uint8Array {
   throw badTicket('the ticket is mistyped or cut short: its checksum does not match; copy it again')
 }
 
-/** Reads a ticket or a bare root. Quotes around it and white space anywhere, as mail and editors add, are ignored. */
+/** Reads a ticket or a bare root. */
 export function parseTicket(text: string): Ticket {
   if (typeof text !== 'string') throw badTicket(`a ticket is a string, not ${typeof text}`)
-  const word = text.replace(/[\s\u200b]+/g, '').replace(/^["'`“‘]+|["'`”’]+$/g, '')
+  const word = cleanWord(text)
   if (word === '') throw badTicket('the ticket is empty')
   if (!word.toLowerCase().startsWith(PREFIX)) {
     if (/^tswap\d/i.test(word)) throw badTicket('the ticket is mistyped, or is from a later release of tensorswap')

@@ -10,6 +10,8 @@ export interface PeerOptions {
   announce?: string[]
   /** Peers to dial for every model, beyond those in its ticket. */
   peers?: string[]
+  /** A key from `tensorswap keygen`. Peers with the same one admit each other, so a root is enough. */
+  secretFile?: string
   /** Whether bulk bytes may take lanes. Default: true. */
   lanes?: boolean
   /** Default: 7448 if it is free. */

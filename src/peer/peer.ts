@@ -10,6 +10,7 @@ import { deriveKey, SECRET_BYTES } from '../net/secrets.js'
 import { encodeTicket, parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
 import { createHolding } from '../store/holding.js'
+import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
 import type { Context } from './context.js'
@@ -37,6 +38,7 @@ export class LocalPeer implements api.Peer {
   readonly #opened = new Set<Closable>()
   readonly #warned = new Set<string>()
   #started: Context | undefined
+  #teamKey: Uint8Array | undefined
   #stopping: Promise<void> | undefined
 
   constructor(options: api.PeerOptions) {
@@ -67,6 +69,7 @@ export class LocalPeer implements api.Peer {
   start(identitySeed?: Uint8Array): Promise<void> {
     return this.#lifetime.run(undefined, async () => {
       const { settings, pool } = this
+      if (settings.secretFile !== undefined) this.#teamKey = await readKeyFile(settings.secretFile)
       pool.warmUp()
       // libp2p is slow to load, and neither hashing nor bad input should wait for it.
       const { Host } = await import('../net/host.js')
@@ -104,8 +107,14 @@ export class LocalPeer implements api.Peer {
   offer({ path, manifest, layouts }: Source, isSecretNew: boolean): Promise<api.Share> {
     return this.#lifetime.run(undefined, async () => {
       const { root } = manifest
+      if (isSecretNew && this.#teamKey !== undefined) {
+        throw new TensorSwapError(
+          'BAD_ARGUMENT',
+          "a team's tickets follow from its key, so a new secret needs a new key file",
+        )
+      }
       // Bound to the root, so that a ticket for part of a folder, or for what it once held, opens nothing more.
-      const secret = deriveKey(await this.#sourceKey(path, isSecretNew), 'ticket', root.bytes)
+      const secret = this.#teamSecret(root) ?? deriveKey(await this.#sourceKey(path, isSecretNew), 'ticket', root.bytes)
       const [swarm, release] = this.#retain(root, secret)
       const { model, stock } = await swarm.adopt(manifest)
       const holding = createHolding(model, 'whole', layouts)
@@ -131,7 +140,7 @@ export class LocalPeer implements api.Peer {
     checkKeys('open', options, ['signal', 'subfolder', 'variant', 'include', 'exclude'])
     const { root, secret, peers } = parseTicket(text)
     return this.#lifetime.run(options.signal, async (signal) => {
-      const [swarm, release] = this.#retain(root, secret ?? NO_SECRET)
+      const [swarm, release] = this.#retain(root, secret ?? this.#teamSecret(root) ?? NO_SECRET)
       try {
         for (const contact of peers) swarm.contacts.add(contact)
         if (swarm.content === undefined && known === undefined) await swarm.firstSource(signal)
@@ -171,6 +180,14 @@ export class LocalPeer implements api.Peer {
       for (const result of closed) if (result.status === 'rejected') throw result.reason
     })()
     return this.#stopping
+  }
+
+  /**
+   * It is never used beside a ticket's own secret. A stranger's ticket could name a team model's root, and have us
+   * fetch it from the team and serve it to the stranger.
+   */
+  #teamSecret(root: CID): Uint8Array<ArrayBuffer> | undefined {
+    return this.#teamKey && deriveKey(this.#teamKey, 'team', root.bytes)
   }
 
   async #sourceKey(path: string, renew: boolean): Promise<Uint8Array> {

@@ -16,6 +16,7 @@ export interface Settings {
   listen: Multiaddr[] | undefined
   announce: Multiaddr[]
   peers: Contact[]
+  secretFile: string | undefined
   lanes: boolean
   lanePort: number | undefined
   timeoutMs: number
@@ -74,6 +75,7 @@ const PEER_OPTIONS = [
   'listen',
   'announce',
   'peers',
+  'secretFile',
   'lanes',
   'lanePort',
   'timeoutMs',
@@ -94,6 +96,7 @@ export function settingsOf(options: PeerOptions): Settings {
     listen: options.listen && addresses('listen', options.listen),
     announce: addresses('announce', options.announce),
     peers: addresses('peer', options.peers).map(contactAt),
+    secretFile: options.secretFile,
     lanes: options.lanes ?? true,
     lanePort: options.lanePort === undefined ? undefined : checkInteger('lanePort', options.lanePort, 0, 65_535),
     timeoutMs,
