@@ -9,8 +9,9 @@ import type { LocalPeer } from '../peer/peer.js'
 import { checkDestination } from '../store/destination.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { modelText } from './tickets.js'
 import { counted, spelledSize } from './units.js'
-import { modelText, withPeer } from './with-peer.js'
+import { withPeer } from './with-peer.js'
 
 const DEFAULT_WAIT_MS = 5000
 /** Long enough for a lane to be tried in both directions. */

@@ -6,8 +6,9 @@ import { checkDestination } from '../store/destination.js'
 import { readManifest } from '../store/folder-state.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { modelText } from './tickets.js'
 import { badUsage, parseLayers, parseTime, spelledSize, spelledTime } from './units.js'
-import { modelText, withPeer } from './with-peer.js'
+import { withPeer } from './with-peer.js'
 
 const TELL_OF_LINGER_MS = 1000
 

@@ -1,6 +1,5 @@
 import { stat } from 'node:fs/promises'
 import type { Manifest } from '../dag/manifest.js'
-import { TensorSwapError } from '../errors.js'
 import { parseTicket } from '../net/ticket.js'
 import type { Model } from '../peer/api.js'
 import { Listing } from '../peer/listing.js'
@@ -10,8 +9,9 @@ import { type FolderState, readState } from '../store/folder-state.js'
 import { pickedFrom } from '../store/pick.js'
 import type { Output, Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { checkIsModel, modelText } from './tickets.js'
 import { spelledSize } from './units.js'
-import { modelText, withPeer } from './with-peer.js'
+import { withPeer } from './with-peer.js'
 
 export interface LsFlags extends PeerFlags {
   tensors?: boolean
@@ -82,9 +82,7 @@ function print(contents: Contents, showTensors: boolean, output: Output): void {
 export async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
   const { output, signal } = run
   const isPath = (await stat(argument).catch(() => undefined)) !== undefined
-  if (!isPath && !/^\s*["']?(@|-$|tswap|Qm|baf)/i.test(argument)) {
-    throw new TensorSwapError('NOT_FOUND', 'that is no file or folder here, and neither a ticket nor a root')
-  }
+  if (!isPath) checkIsModel(argument)
   await withPeer({ ...peerOptionsOf(flags), lanes: false }, run, async (peer) => {
     const show = (contents: Contents): void => print(contents, flags.tensors ?? false, output)
     if (!isPath) {

@@ -40,7 +40,7 @@ function variableOf(flag: string): string {
 }
 
 /** A flag wins over its variable, and an empty variable is as good as none. */
-function setting<Value>(
+export function setting<Value>(
   flag: string,
   given: string | undefined,
   parse: (text: string, name: string) => Value,

@@ -6,10 +6,9 @@ import { throwIfAborted } from '../errors.js'
 import { nameOf } from '../net/address.js'
 import { deriveKey, SECRET_BYTES } from '../net/secrets.js'
 import type { FileFilter } from '../peer/api.js'
-import { onDisk } from '../store/disk-error.js'
-import { writeAtomically } from '../store/durable.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { writeTicketFile } from './tickets.js'
 import { counted, spelledSize } from './units.js'
 import { withPeer } from './with-peer.js'
 
@@ -32,9 +31,7 @@ export function share(path: string, flags: ShareFlags, run: Run): Promise<void> 
     await peer.start(deriveKey(seed, 'identity', Buffer.from(`${source.manifest.root} ${hostname()}`)))
     throwIfAborted(signal)
     const { ticket, root, bytes } = await peer.offer(source, flags.newSecret ?? false)
-    if (ticketFile !== undefined) {
-      await onDisk(`write ${ticketFile}`, () => writeAtomically(ticketFile, `${ticket}\n`, { mode: 0o600 }))
-    }
+    await writeTicketFile(ticketFile, ticket)
     output.note(`sharing ${counted(source.manifest.files.length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
     output.note(`listening on ${peer.addrs.map((address) => nameOf(multiaddr(address))).join(', ')}`)
     output.note('on another machine, run: tensorswap get <ticket> -o <dir>')

@@ -1,14 +1,6 @@
-import { createReadStream, existsSync } from 'node:fs'
-import { addAbortSignal } from 'node:stream'
-import { TensorSwapError, throwIfAborted } from '../errors.js'
-import { parseTicket } from '../net/ticket.js'
 import type { PeerOptions } from '../peer/api.js'
 import { LocalPeer } from '../peer/peer.js'
-import { diskError } from '../store/disk-error.js'
-import { decodeText } from '../store/saved-text.js'
 import type { Run } from './output.js'
-
-const MAX_TICKET_FILE_BYTES = 64 * 1024
 
 /** Gives `use` a peer that has not been started, and stops it whatever happens. */
 export async function withPeer<Result>(
@@ -21,36 +13,5 @@ export async function withPeer<Result>(
     return await use(peer)
   } finally {
     await peer.stop()
-  }
-}
-
-/** A model argument is the ticket or root itself, or `@file` or `-` to read it from. */
-export async function modelText(argument: string, signal: AbortSignal): Promise<string> {
-  if (argument !== '-' && !argument.startsWith('@')) {
-    if (isWhole(argument) || !existsSync(argument)) return argument
-    throw new TensorSwapError('BAD_TICKET', `${argument} is a path; to read a ticket from a file, write @${argument}`)
-  }
-  const name = argument === '-' ? 'standard input' : argument.slice(1)
-  let bytes = Buffer.alloc(0)
-  try {
-    for await (const chunk of addAbortSignal(signal, argument === '-' ? process.stdin : createReadStream(name))) {
-      bytes = Buffer.concat([bytes, chunk])
-      if (bytes.length > MAX_TICKET_FILE_BYTES)
-        throw new TensorSwapError('BAD_TICKET', `${name} is too long to be a ticket`)
-      // `share` prints one line and then keeps its end of a pipe open.
-      if (argument === '-' && bytes.at(-1) === 0x0a && isWhole(bytes.toString())) break
-    }
-  } catch (error) {
-    throwIfAborted(signal)
-    throw diskError(error, `read ${name}`)
-  }
-  return decodeText(bytes)
-}
-
-function isWhole(text: string): boolean {
-  try {
-    return parseTicket(text) !== undefined
-  } catch {
-    return false
   }
 }

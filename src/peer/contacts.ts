@@ -100,15 +100,18 @@ export class Contacts {
   }
 
   async #keep(key: string, contact: Contact): Promise<void> {
+    let hasAdmitted = false
     for (let retryMs = FIRST_RETRY_MS; !this.#isClosed; retryMs = Math.min(2 * retryMs, LAST_RETRY_MS)) {
       const reached = await this.#reach(contact)
       if (Array.isArray(reached)) {
         // An address in a ticket may be private, and lead to a stranger here. Only the peer's own word is final.
         const isFinal = (error: unknown): boolean =>
           error instanceof Refusal && error.peerId === (contact.id ?? error.peerId)
-        this.#hope.set(key, !reached.some(isFinal))
+        // A daemon that has restarted refuses until it has checked its files again.
+        this.#hope.set(key, hasAdmitted || !reached.some(isFinal))
       } else {
         this.#hope.set(key, true)
+        hasAdmitted = true
         const joinedAt = performance.now()
         await this.#options.join(reached)
         if (this.#options.isBanned(reached.remoteId)) return void this.#hope.set(key, false)

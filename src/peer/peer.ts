@@ -7,7 +7,7 @@ import { MemoryBudget } from '../exchange/read-ahead.js'
 import { whyNoAddon } from '../kernels/addon.js'
 import { answer, type Link } from '../net/admission.js'
 import { deriveKey, SECRET_BYTES } from '../net/secrets.js'
-import { encodeTicket, parseTicket } from '../net/ticket.js'
+import { encodeTicket, parseTicket, type Ticket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
 import { createHolding } from '../store/holding.js'
 import { readKeyFile } from '../store/key-file.js'
@@ -24,6 +24,8 @@ import { Swarm } from './swarm.js'
 
 /** What stands for the secret where only a root is given. No private model has it. */
 const NO_SECRET = new Uint8Array(SECRET_BYTES)
+
+const MAX_TICKET_PEERS = 3
 
 interface Closable {
   close(): Promise<void>
@@ -138,9 +140,9 @@ export class LocalPeer implements api.Peer {
   /** `known` is the model's manifest, where the caller has it. The model then opens without any peer. */
   async open(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<api.Model> {
     checkKeys('open', options, ['signal', 'subfolder', 'variant', 'include', 'exclude'])
-    const { root, secret, peers } = parseTicket(text)
+    const { root, secret, peers } = this.#resolve(text)
     return this.#lifetime.run(options.signal, async (signal) => {
-      const [swarm, release] = this.#retain(root, secret ?? this.#teamSecret(root) ?? NO_SECRET)
+      const [swarm, release] = this.#retain(root, secret)
       try {
         for (const contact of peers) swarm.contacts.add(contact)
         if (swarm.content === undefined && known === undefined) await swarm.firstSource(signal)
@@ -155,6 +157,13 @@ export class LocalPeer implements api.Peer {
         throw error
       }
     })
+  }
+
+  /** The same ticket, with this peer as its first source. */
+  ticketFor(text: string): string {
+    const { peers, ...rest } = this.#resolve(text)
+    const others = peers.filter(({ id }) => id !== this.id).slice(0, MAX_TICKET_PEERS - 1)
+    return encodeTicket({ ...rest, peers: [this.#context.host.contact, ...others] })
   }
 
   stats(): api.PeerStats {
@@ -188,6 +197,11 @@ export class LocalPeer implements api.Peer {
    */
   #teamSecret(root: CID): Uint8Array<ArrayBuffer> | undefined {
     return this.#teamKey && deriveKey(this.#teamKey, 'team', root.bytes)
+  }
+
+  #resolve(text: string): Ticket & { secret: Uint8Array } {
+    const ticket = parseTicket(text)
+    return { ...ticket, secret: ticket.secret ?? this.#teamSecret(ticket.root) ?? NO_SECRET }
   }
 
   async #sourceKey(path: string, renew: boolean): Promise<Uint8Array> {

@@ -27,7 +27,8 @@ export interface LockOptions {
   signal?: AbortSignal
   /** How long to wait for a holder that is alive but has stopped. */
   timeoutMs: number
-  onWait: (holder: string) => void
+  /** Called once. A holder on another host or in another container may yet turn out to be dead. */
+  onWait: (holder: string, isSurelyAlive: boolean) => void
 }
 
 function processSpace(): string {
@@ -91,7 +92,7 @@ export class FolderLock {
   async acquire({ signal, timeoutMs, onWait }: LockOptions): Promise<void> {
     for (let isFirst = true; ; isFirst = false) {
       throwIfAborted(signal)
-      let other: string | undefined
+      let other: [string, boolean] | undefined
       try {
         await writeFile(this.#path, `${JSON.stringify({ format: FORMAT, ...this.#self })}\n`, { flag: 'wx' })
         other = await this.#liveOther(timeoutMs)
@@ -101,7 +102,7 @@ export class FolderLock {
         throw error
       }
       await this.release()
-      if (isFirst) onWait(other)
+      if (isFirst) onWait(...other)
       await sleep(RETRY_MS * (0.5 + Math.random()))
     }
     // A beat that fails shows in `check`, before anything takes its final name.
@@ -120,8 +121,8 @@ export class FolderLock {
     await rm(this.#path, { force: true })
   }
 
-  async #liveOther(timeoutMs: number): Promise<string | undefined> {
-    let live: string | undefined
+  async #liveOther(timeoutMs: number): Promise<[string, boolean] | undefined> {
+    let live: [string, boolean] | undefined
     for (const name of await readdir(this.#folder)) {
       const lock = name.startsWith(PREFIX) && name !== this.#name && (await readLock(join(this.#folder, name)))
       if (!lock) continue
@@ -134,9 +135,10 @@ export class FolderLock {
         await rm(join(this.#folder, name), { force: true })
         continue
       }
-      live = holder.pid === undefined ? 'another process' : `process ${holder.pid} on ${holder.host}`
+      const who = holder.pid === undefined ? 'another process' : `process ${holder.pid} on ${holder.host}`
+      live = [who, isVisible]
       if (isVisible && stillMs > Math.max(timeoutMs, 3 * HEARTBEAT_MS)) {
-        throw new TensorSwapError('FOLDER_BUSY', `${live} holds ${this.#folder} and has stopped; resume it or end it`)
+        throw new TensorSwapError('FOLDER_BUSY', `${who} holds ${this.#folder} and has stopped; resume it or end it`)
       }
     }
     return live

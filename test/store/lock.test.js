@@ -42,7 +42,7 @@ it('waits for a holder on another host while its heart beats, and no longer', as
   const lock = new FolderLock(dir)
   await lock.acquire({ ...OPTIONS, onWait })
   expect(performance.now()).toBeGreaterThan(40_000)
-  expect(onWait.mock.calls).toEqual([['process 12 on gpu-7']])
+  expect(onWait.mock.calls).toEqual([['process 12 on gpu-7', false]])
   await lock.release()
   expect(readdirSync(dir)).toEqual([])
 })

@@ -1,0 +1,90 @@
+// The commands that talk to the daemon.
+import { existsSync } from 'node:fs'
+import { resolve } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { askDaemon, socketPath } from '../daemon/control-socket.js'
+import type { ModelStatus, Order } from '../daemon/messages.js'
+import { parseTicket } from '../net/ticket.js'
+import type { FileFilter } from '../peer/api.js'
+import { defaultHome } from '../store/home.js'
+import type { Run } from './output.js'
+import { setting } from './peer-flags.js'
+import { checkIsModel, modelText, writeTicketFile } from './tickets.js'
+import { badUsage, counted, parseLayers, spelledSize } from './units.js'
+
+const WATCH_EVERY_MS = 1000
+
+export interface ControlFlags {
+  home?: string
+  socket?: string
+}
+
+export interface AddFlags extends ControlFlags, FileFilter {
+  output?: string
+  layers?: string
+  tensors?: string[]
+  followLinks?: boolean
+  newSecret?: boolean
+  ticketFile?: string
+}
+
+export function socketOf(flags: ControlFlags): string {
+  return socketPath(
+    setting('socket', flags.socket, String),
+    resolve(setting('home', flags.home, String) ?? defaultHome()),
+  )
+}
+
+function refuse(given: Record<string, unknown>, what: string): void {
+  const flag = Object.keys(given).find((name) => given[name] !== undefined)
+  if (flag !== undefined) throw badUsage(`${flag} does not apply to ${what}`)
+}
+
+async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): Promise<Order> {
+  const { include, exclude, output, layers, tensors, followLinks, newSecret } = flags
+  if (existsSync(argument)) {
+    refuse({ '-o': output, '--layers': layers, '--tensors': tensors }, 'a path, which is served where it lies')
+    return { kind: 'share', path: resolve(argument), include, exclude, followLinks }
+  }
+  checkIsModel(argument)
+  refuse({ '--follow-links': followLinks, '--new-secret': newSecret }, 'a model that is fetched')
+  if (output === '') throw badUsage('-o needs a folder, and got an empty word')
+  const model = await modelText(argument, signal)
+  parseTicket(model)
+  const pick = { tensors, layers: layers === undefined ? undefined : parseLayers(layers) }
+  return { kind: 'fetch', model, dir: output && resolve(output), include, exclude, ...pick }
+}
+
+export async function add(argument: string, flags: AddFlags, { output, signal }: Run): Promise<void> {
+  const order = await orderOf(argument, flags, signal)
+  const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
+  const request = { command: 'add', order, newSecret: flags.newSecret ?? false } as const
+  const held = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
+  await writeTicketFile(flags.ticketFile, held.ticket)
+  output.note(`the daemon holds ${held.root}, ${spelledSize(held.bytes)}, at ${held.path}`)
+  output.result({ event: 'added', ...held }, held.ticket)
+}
+
+export async function remove(text: string, flags: ControlFlags, { output, signal }: Run): Promise<void> {
+  const root = parseTicket(await modelText(text, signal)).root.toString()
+  const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal)
+  output.result({ event: 'removed', root, paths }, root)
+}
+
+function lineOf({ root = '-', path, state, doneBytes = 0, totalBytes, sessions, problem }: ModelStatus): string {
+  const share = totalBytes && state !== 'held' ? ` ${Math.floor((100 * doneBytes) / totalBytes)}%` : ''
+  const size = totalBytes === undefined ? '-' : spelledSize(totalBytes)
+  const line = `${(state + share).padEnd(13)}  ${size.padStart(10)}  ${counted(sessions, 'peer').padStart(8)}  ${root}  ${path}`
+  return problem === undefined ? line : `${line}  (${problem})`
+}
+
+export async function status(flags: ControlFlags & { watch?: boolean }, { output, signal }: Run): Promise<void> {
+  do {
+    const found = await askDaemon(socketOf(flags), { command: 'status' }, signal)
+    const { peerId, models, bytes } = found
+    const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent`
+    output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
+    if (!output.isJson) for (const model of models) output.result({ event: 'status' }, lineOf(model))
+    if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
+  } while (flags.watch && !signal.aborted)
+}

@@ -1,0 +1,61 @@
+import { once } from 'node:events'
+import { mkdir } from 'node:fs/promises'
+import { hostname } from 'node:os'
+import { join } from 'node:path'
+import { serveControl } from '../daemon/control-socket.js'
+import { Daemon, type Log } from '../daemon/daemon.js'
+import { TensorSwapError } from '../errors.js'
+import { deriveKey } from '../net/secrets.js'
+import { LocalPeer } from '../peer/peer.js'
+import { onDisk } from '../store/disk-error.js'
+import { FolderLock } from '../store/lock.js'
+import { type ControlFlags, socketOf } from './control.js'
+import type { Run } from './output.js'
+import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+
+const log: Log = (level, message, fields) =>
+  void process.stderr.write(`${JSON.stringify({ time: new Date().toISOString(), level, message, ...fields })}\n`)
+
+/** A dead daemon's lock from another container takes this long to be known as dead, with a margin. */
+const LOCK_WAIT_MS = 12_000
+
+async function lockFolder(folder: string, signal: AbortSignal): Promise<FolderLock> {
+  const lock = new FolderLock(folder)
+  const givenUp = new AbortController()
+  let timer: NodeJS.Timeout | undefined
+  const onWait = (holder: string, isSurelyAlive: boolean): void => {
+    const busy = new TensorSwapError('FOLDER_BUSY', `a daemon of this home is already running here, as ${holder}`)
+    timer = setTimeout(() => givenUp.abort(busy), isSurelyAlive ? 0 : LOCK_WAIT_MS)
+  }
+  await onDisk(`write to ${folder}`, async () => {
+    await mkdir(folder, { recursive: true, mode: 0o700 })
+    await lock.acquire({ signal: AbortSignal.any([signal, givenUp.signal]), timeoutMs: LOCK_WAIT_MS, onWait })
+  }).finally(() => clearTimeout(timer))
+  return lock
+}
+
+export async function daemon(flags: PeerFlags & ControlFlags, { output, signal }: Run): Promise<void> {
+  const peer = new LocalPeer({ ...peerOptionsOf(flags), onWarning: (message) => log('warning', message) })
+  const { home } = peer.settings
+  const socket = socketOf(flags)
+  // Hosts may share a home, and each has a daemon of its own.
+  const folder = join(home.path, 'daemons', encodeURIComponent(hostname()))
+  const lock = await lockFolder(folder, signal)
+  const running = new Daemon(peer, folder, log)
+  let closeControl: (() => void) | undefined
+  try {
+    await peer.start(deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`)))
+    await running.restore()
+    closeControl = await serveControl(socket, running)
+    const ready = { peerId: peer.id, addrs: peer.addrs, socket }
+    log('info', 'ready', ready)
+    output.result({ event: 'ready', ...ready })
+    if (!signal.aborted) await once(signal, 'abort')
+    log('info', 'stopping')
+  } finally {
+    closeControl?.()
+    await running.stop()
+    await peer.stop()
+    await lock.release()
+  }
+}

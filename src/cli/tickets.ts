@@ -1,0 +1,50 @@
+import { createReadStream, existsSync } from 'node:fs'
+import { addAbortSignal } from 'node:stream'
+import { TensorSwapError, throwIfAborted } from '../errors.js'
+import { parseTicket } from '../net/ticket.js'
+import { diskError, onDisk } from '../store/disk-error.js'
+import { writeAtomically } from '../store/durable.js'
+import { decodeText } from '../store/saved-text.js'
+
+const MAX_TICKET_FILE_BYTES = 64 * 1024
+
+/** For an argument that may be a path or a model, and is no path. */
+export function checkIsModel(argument: string): void {
+  if (/^\s*["']?(@|-$|tswap|Qm|baf)/i.test(argument)) return
+  throw new TensorSwapError('NOT_FOUND', 'that is no file or folder here, and neither a ticket nor a root')
+}
+
+export async function writeTicketFile(path: string | undefined, ticket: string): Promise<void> {
+  if (path !== undefined) await onDisk(`write ${path}`, () => writeAtomically(path, `${ticket}\n`, { mode: 0o600 }))
+}
+
+/** A model argument is the ticket or root itself, or `@file` or `-` to read it from. */
+export async function modelText(argument: string, signal: AbortSignal): Promise<string> {
+  if (argument !== '-' && !argument.startsWith('@')) {
+    if (isWhole(argument) || !existsSync(argument)) return argument
+    throw new TensorSwapError('BAD_TICKET', `${argument} is a path; to read a ticket from a file, write @${argument}`)
+  }
+  const name = argument === '-' ? 'standard input' : argument.slice(1)
+  let bytes = Buffer.alloc(0)
+  try {
+    for await (const chunk of addAbortSignal(signal, argument === '-' ? process.stdin : createReadStream(name))) {
+      bytes = Buffer.concat([bytes, chunk])
+      if (bytes.length > MAX_TICKET_FILE_BYTES)
+        throw new TensorSwapError('BAD_TICKET', `${name} is too long to be a ticket`)
+      // `share` prints one line and then keeps its end of a pipe open.
+      if (argument === '-' && bytes.at(-1) === 0x0a && isWhole(bytes.toString())) break
+    }
+  } catch (error) {
+    throwIfAborted(signal)
+    throw diskError(error, `read ${name}`)
+  }
+  return decodeText(bytes)
+}
+
+function isWhole(text: string): boolean {
+  try {
+    return parseTicket(text) !== undefined
+  } catch {
+    return false
+  }
+}

@@ -1,0 +1,144 @@
+import { createHash } from 'node:crypto'
+import { once } from 'node:events'
+import { lstat, mkdir, rm } from 'node:fs/promises'
+import { connect, createServer, type Socket } from 'node:net'
+import { dirname, resolve } from 'node:path'
+import { createInterface } from 'node:readline'
+import { asTensorSwapError, errnoOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import type { Progress } from '../peer/api.js'
+import { diskError, ifPresent, onDisk } from '../store/disk-error.js'
+import type { Daemon } from './daemon.js'
+import type { Job } from './job.js'
+import type { Reply, Request, Results } from './messages.js'
+
+/** The longest path that a socket can have on both Linux and macOS. A longer one would be cut short silently. */
+const MAX_PATH_BYTES = 103
+const PROGRESS_EVERY_MS = 250
+/** Progress also shows that the daemon lives. */
+const SILENCE_MS = 30_000
+
+/** Under /tmp, because a home may be on NFS, and the daemon and its clients may not share an environment. */
+function defaultFolder(): string {
+  return `/tmp/tensorswap-${process.getuid?.()}`
+}
+
+export function socketPath(given: string | undefined, home: string): string {
+  const name = createHash('sha256').update(home).digest('hex').slice(0, 16)
+  const path = resolve(given ?? `${defaultFolder()}/${name}.sock`)
+  if (Buffer.byteLength(path) <= MAX_PATH_BYTES) return path
+  throw new TensorSwapError('BAD_ARGUMENT', `the socket's path ${path} is longer than ${MAX_PATH_BYTES} bytes`)
+}
+
+async function open(path: string): Promise<Socket | undefined> {
+  const socket = connect(path)
+  try {
+    await once(socket, 'connect')
+    return socket
+  } catch (error) {
+    if (errnoOf(error) === 'ENOENT' || errnoOf(error) === 'ECONNREFUSED') return undefined
+    throw diskError(error, `reach the daemon at ${path}`)
+  }
+}
+
+/** Tickets pass over the socket, so it must not be one that another user has put there. */
+async function checkOwner(path: string): Promise<void> {
+  const owner = (await onDisk(`read ${path}`, () => ifPresent(lstat(path))))?.uid
+  if (owner === undefined || owner === process.getuid?.()) return
+  throw new TensorSwapError(
+    'PERMISSION_DENIED',
+    `${path} belongs to another user; run as that user, or name a --socket`,
+  )
+}
+
+async function answer(socket: Socket, daemon: Daemon): Promise<void> {
+  const reply = (message: Reply): void => void socket.write(`${JSON.stringify(message)}\n`)
+  let job: Job | undefined
+  const timer = setInterval(() => reply({ type: 'progress', progress: job?.progress }), PROGRESS_EVERY_MS)
+  const carryOut = async (request: Request): Promise<Results[keyof Results]> => {
+    if (request.command === 'status') return daemon.status()
+    if (request.command === 'rm') return daemon.remove(request.root)
+    if (request.command !== 'add') throw new TensorSwapError('BAD_ARGUMENT', 'the daemon is too old for this command')
+    return daemon.add(request.order, request.newSecret, (made) => {
+      job = made
+    })
+  }
+  try {
+    for await (const line of createInterface({ input: socket })) {
+      reply({ type: 'result', result: await carryOut(JSON.parse(line)) })
+      break
+    }
+  } catch (error) {
+    const { code, message } = asTensorSwapError(error)
+    reply({ type: 'error', code, message })
+  } finally {
+    clearInterval(timer)
+    socket.end()
+  }
+}
+
+/** Resolves, once it listens, to a function that stops it. Only the owner can open the socket. */
+export async function serveControl(path: string, daemon: Daemon): Promise<() => void> {
+  const other = await open(path)
+  other?.destroy()
+  if (other !== undefined) throw new TensorSwapError('ADDRESS_UNAVAILABLE', `another daemon is listening at ${path}`)
+  // A client that goes away, as at Ctrl-C, leaves its work running.
+  const server = createServer(
+    (socket) =>
+      void answer(
+        socket.on('error', () => {}),
+        daemon,
+      ),
+  )
+  await onDisk(`listen at ${path}`, async () => {
+    await mkdir(dirname(path), { recursive: true, mode: 0o700 })
+    if (dirname(path) === defaultFolder()) await checkOwner(dirname(path))
+    const stale = await ifPresent(lstat(path))
+    if (stale?.isSocket() === false) throw new TensorSwapError('BAD_PATH', `${path} is in the way of the socket`)
+    await rm(path, { force: true })
+    const umask = process.umask(0o177)
+    try {
+      server.listen(path)
+    } finally {
+      process.umask(umask)
+    }
+    await once(server, 'listening')
+  })
+  return () => void server.close()
+}
+
+export async function askDaemon<Asked extends Request>(
+  path: string,
+  request: Asked,
+  signal: AbortSignal,
+  onProgress?: (progress: Progress) => void,
+): Promise<Results[Asked['command']]> {
+  await checkOwner(path)
+  const socket = await open(path)
+  if (socket === undefined) {
+    throw new TensorSwapError(
+      'UNREACHABLE',
+      `no daemon is listening at ${path}; start tensorswap daemon with the same --home`,
+    )
+  }
+  const lines = createInterface({ input: socket, signal })
+  let problem = new TensorSwapError('UNREACHABLE', `the daemon at ${path} ended before it answered`)
+  socket.setTimeout(SILENCE_MS, () => {
+    problem = new TensorSwapError('TIMEOUT', `the daemon at ${path} has said nothing for ${SILENCE_MS / 1000} s`)
+    lines.close()
+  })
+  socket.write(`${JSON.stringify(request)}\n`)
+  try {
+    for await (const line of lines) {
+      const reply: Reply = JSON.parse(line)
+      if (reply.type === 'result') return reply.result as Results[Asked['command']]
+      if (reply.type === 'error') problem = new TensorSwapError(reply.code, reply.message)
+      else if (reply.progress !== undefined) onProgress?.(reply.progress)
+    }
+  } catch (error) {
+    if (errnoOf(error) !== 'ECONNRESET' && errnoOf(error) !== 'EPIPE') throw error
+  } finally {
+    socket.destroy()
+  }
+  throwIfAborted(signal)
+  throw problem
+}

@@ -1,0 +1,98 @@
+import { existsSync, readdirSync, statSync } from 'node:fs'
+import { join } from 'node:path'
+import { expect, it } from 'vitest'
+import { awkwardModel, digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
+import { cli, cliGet, cliShare } from '../support/peers.js'
+import { seededBytes } from '../support/random.js'
+import { scratch } from '../support/scratch.js'
+import { ScriptedPeer } from '../support/scripted-peer.js'
+
+const FILES = { 'weights.bin': seededBytes(6 * MIB, 1) }
+const DIGESTS = { 'weights.bin': sha256(FILES['weights.bin']) }
+
+async function startDaemon(home = scratch(), flags = []) {
+  const where = ['--home', home, '--socket', join(home, 'sock'), '--json']
+  const child = cli(['daemon', ...where, ...flags])
+  const command = (...args) => cli([...args, ...where])
+  const result = async (...args) => (await command(...args).succeeded()).events.at(-1)
+  const logged = (message) => child.until(({ stderr }) => stderr.includes(`"message":"${message}"`))
+  return { home, child, command, result, logged, ...(await child.event('ready')) }
+}
+
+it('serves a folder, keeps its identity and the ticket across a restart, and never deletes the folder', async () => {
+  const [first, source, out] = [await startDaemon(), folderOf(awkwardModel()), scratch()]
+  expect(statSync(first.socket).mode & 0o777).toBe(0o600)
+  const { ticket, root } = await first.result('add', source)
+  const { status, stderr } = await first.child.kill('SIGTERM')
+  expect([status, existsSync(first.socket), stderr.includes(ticket)]).toEqual([0, false, false])
+  expect(
+    stderr
+      .trim()
+      .split('\n')
+      .map((line) => JSON.parse(line).message),
+  ).toEqual(expect.arrayContaining(['ready', 'held', 'stopping']))
+
+  const second = await startDaemon(first.home)
+  await second.logged('held')
+  await cliGet(ticket, out, ['--peer', second.addrs[0]])
+  expect([second.peerId, digestsOf(out)]).toEqual([first.peerId, digestsOf(source)])
+  expect((await second.result('status')).models).toMatchObject([{ root, path: source, state: 'held' }])
+
+  expect((await second.result('rm', root)).paths).toEqual([source])
+  expect([(await second.result('status')).models, digestsOf(source)]).toEqual([[], digestsOf(out)])
+  expect((await cli(['ls', ticket, '--peer', second.addrs[0], '--wait', '3s']).ended).stderr).toMatch(/REFUSED/)
+})
+
+it('fetches under the home, serves once the origin is gone, and frees the copy on rm', async () => {
+  const [daemon, origin, out] = [await startDaemon(), await cliShare(folderOf(FILES)), scratch()]
+  const { ticket, path, root } = await daemon.result('add', origin.ticket)
+  await origin.child.kill()
+  await cliGet(ticket, out)
+  expect([path.startsWith(daemon.home), digestsOf(path), digestsOf(out)]).toEqual([true, DIGESTS, DIGESTS])
+  await daemon.result('rm', root)
+  expect(existsSync(path)).toBe(false)
+})
+
+it('resumes an unfinished fetch after kill -9, with no client', async () => {
+  const [first, source, out] = [await startDaemon(), await ScriptedPeer.start(FILES, { allowance: 2 }), scratch()]
+  const adding = first.command('add', source.ticket, '-o', out)
+  await adding.event('progress', ({ doneBytes }) => doneBytes === 2 * MIB)
+  await first.child.kill()
+  expect([(await adding.ended).status, adding.events.at(-1).code]).toEqual([1, 'UNREACHABLE'])
+  source.held.clear()
+  source.allow()
+  const second = await startDaemon(first.home)
+  await second.logged('held')
+  expect([digestsOf(out), (await second.result('status')).bytes.received]).toEqual([DIGESTS, 4 * MIB])
+})
+
+it('adopts a fetched folder with no peer, and replaces it with a later version', async () => {
+  const [daemon, origin, out] = [await startDaemon(), await cliShare(folderOf(FILES)), scratch()]
+  await cliGet(origin.ticket, out)
+  await origin.child.kill()
+  await daemon.result('add', origin.ticket, '-o', out)
+  const next = await cliShare(folderOf({ other: 'x' }))
+  await daemon.result('add', next.ticket, '-o', out)
+  expect((await daemon.result('status')).models).toMatchObject([{ root: next.root, state: 'held' }])
+  await daemon.result('rm', next.root)
+  expect(readdirSync(out).sort()).toEqual(['.tensorswap', 'other'])
+})
+
+it('keeps what it holds when an add fails, and says why with the same code', async () => {
+  const [daemon, source] = [await startDaemon(), folderOf({ a: '1' })]
+  const { root } = await daemon.result('add', source)
+  const failed = await daemon.command('add', source, '--include', 'typo').ended
+  expect([failed.status, failed.events.at(-1).code]).toEqual([2, 'NO_MATCH'])
+  expect((await daemon.result('status')).models).toMatchObject([{ root, state: 'held' }])
+})
+
+it('is one to a home and host, and its absence is named', async () => {
+  const daemon = await startDaemon()
+  const second = await daemon.command('daemon').ended
+  expect([second.status, second.stderr]).toEqual([
+    1,
+    expect.stringContaining(`already running here, as process ${daemon.child.process.pid}`),
+  ])
+  await daemon.child.kill()
+  expect((await daemon.command('status').ended).stderr).toMatch(/no daemon is listening/)
+})
