@@ -58,6 +58,7 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
 export async function add(argument: string, flags: AddFlags, { output, signal }: Run): Promise<void> {
   const order = await orderOf(argument, flags, signal)
   const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
+  signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
   const request = { command: 'add', order, newSecret: flags.newSecret ?? false } as const
   const held = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
   await writeTicketFile(flags.ticketFile, held.ticket)
@@ -66,6 +67,7 @@ export async function add(argument: string, flags: AddFlags, { output, signal }:
 }
 
 export async function remove(text: string, flags: ControlFlags, { output, signal }: Run): Promise<void> {
+  if (existsSync(text)) throw badUsage(`${text} is a path, and rm takes a root; tensorswap status shows each model's`)
   const root = parseTicket(await modelText(text, signal)).root.toString()
   const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal)
   output.result({ event: 'removed', root, paths }, root)

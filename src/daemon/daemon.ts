@@ -12,6 +12,10 @@ import type { Held, Order, Status } from './messages.js'
 
 export type Log = (level: 'info' | 'warning', message: string, fields?: object) => void
 
+function overlaps(a: string, b: string): boolean {
+  return `${a}/`.startsWith(`${b}/`) || `${b}/`.startsWith(`${a}/`)
+}
+
 /** The models that a daemon holds. The list is stored before it is acted on, so a restart carries on from it. */
 export class Daemon {
   readonly #peer: LocalPeer
@@ -98,6 +102,13 @@ export class Daemon {
     if (order.kind === 'share') return { order, path: order.path }
     const root = parseTicket(order.model).root.toString()
     const path = order.dir ?? join(this.#modelsFolder, root)
+    const source = [...this.#jobs].find(({ record }) => record.order.kind === 'share' && overlaps(record.path, path))
+    if (source !== undefined) {
+      throw new TensorSwapError(
+        'BAD_PATH',
+        `${source.record.path} is being shared, so nothing is fetched into it; rm it first`,
+      )
+    }
     await checkDestination(path)
     return { order, path, root }
   }

@@ -1,8 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import { asTensorSwapError, type TensorSwapError } from '../errors.js'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import type { Progress } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { readManifest } from '../store/folder-state.js'
+import { findDamage, readFetched } from '../store/verify.js'
 import type { Held, ModelStatus, Order } from './messages.js'
 
 const FIRST_RETRY_MS = 500
@@ -14,6 +15,8 @@ export interface JobRecord {
   /** What is served: the shared path, or the folder fetched into. */
   path: string
   root?: string
+  /** Set once the order has been carried out. */
+  wasHeld?: boolean
 }
 
 /** One model that the daemon holds, or is trying to. */
@@ -45,12 +48,13 @@ export class Job {
     const attempt = this.#hold(newSecret).then(
       (held) => {
         this.#state = 'held'
+        this.record.wasHeld = true
         this.#problem = undefined
         return held
       },
       (error) => {
-        this.#state = 'retrying'
         this.#problem = asTensorSwapError(error)
+        this.#state = this.#problem.code === 'DAMAGED' ? 'failed' : 'retrying'
         throw this.#problem
       },
     )
@@ -58,7 +62,7 @@ export class Job {
     return attempt
   }
 
-  /** Undefined if the job is stopped first. Any failure may pass: a disk is mounted, or a source returns. */
+  /** Undefined if the job is stopped first, or fails. Most failures may pass: a disk is mounted, or a source returns. */
   async keepTrying(onFailure: (error: TensorSwapError) => void): Promise<Held | undefined> {
     const { signal } = this.#stopped
     for (let retryMs = FIRST_RETRY_MS; !signal.aborted; retryMs = Math.min(2 * retryMs, LAST_RETRY_MS)) {
@@ -66,6 +70,7 @@ export class Job {
         return await this.attempt()
       } catch (error) {
         if (!signal.aborted) onFailure(asTensorSwapError(error))
+        if (this.#state === 'failed') break
       }
       await sleep(retryMs, undefined, { signal }).catch(() => {})
     }
@@ -76,6 +81,19 @@ export class Job {
     this.#stopped.abort(reason)
     await Promise.allSettled([this.#attempt])
     await this.#serving?.close()
+  }
+
+  /** A folder of the user's may have been edited or upgraded on purpose since, and a restart must not undo that. */
+  async #checkUnchanged(): Promise<void> {
+    const { path, root } = this.record
+    this.#state = 'hashing'
+    const state = await readFetched(path)
+    const options = { hasher: this.#peer.pool, signal: this.#stopped.signal }
+    const isSameModel = state.manifest.root.toString() === root
+    const [damage] = isSameModel ? await findDamage(path, state, options) : []
+    if (isSameModel && damage === undefined) return
+    const change = damage === undefined ? `it now holds ${state.manifest.root}` : `${damage.file} ${damage.problem}`
+    throw new TensorSwapError('DAMAGED', `${path} is left as it is and not served: ${change}; add it again, or rm it`)
   }
 
   async #hold(newSecret: boolean): Promise<Held> {
@@ -90,9 +108,15 @@ export class Job {
       const options = { include, exclude, followLinks: order.followLinks, newSecret, signal, onProgress }
       const share = await this.#peer.share(path, options)
       this.#serving = share
+      if (this.record.root !== undefined && this.record.root !== share.root) {
+        this.#peer.settings.onWarning(
+          `${path} has changed, so its earlier ticket is no good; add it again for the new one`,
+        )
+      }
       this.record.root = share.root
       return { ticket: share.ticket, root: share.root, bytes: share.bytes, path }
     }
+    if (this.record.wasHeld && order.dir !== undefined) await this.#checkUnchanged()
     this.#state = 'fetching'
     const known = await readManifest(path, this.record.root ?? '').catch(() => undefined)
     const model = await this.#peer.open(order.model, { include, exclude, signal }, known)

@@ -21,8 +21,8 @@ export interface ModelStatus extends Partial<Progress> {
   /** Undefined while a shared folder is first hashed. */
   root: string | undefined
   path: string
-  state: 'hashing' | 'fetching' | 'held' | 'retrying'
-  /** Why it is retrying. */
+  state: 'hashing' | 'fetching' | 'held' | 'retrying' | 'failed'
+  /** Why it is retrying or has failed. */
   problem?: string
   sessions: number
 }

@@ -217,7 +217,9 @@ export class Swarm implements Door, Neighbourhood {
 
   #spoiled(file: HeldFile, reason: string): void {
     const { home, onWarning } = this.context.settings
-    onWarning(`${file.name} ${reason} since it was hashed, and is no longer offered; share it again for a new ticket`)
+    onWarning(
+      `${file.name} ${reason} since it was hashed, and is no longer offered from ${file.path}; share it again for a new ticket`,
+    )
     // Its bytes may have changed under the same stamp, so that the cache would vouch for them again.
     home.forgetDigests(cacheName(file)).catch((error) => onWarning(asTensorSwapError(error).message))
   }

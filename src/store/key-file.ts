@@ -7,7 +7,13 @@ import { cleanWord, decodeText } from './saved-text.js'
 
 const PREFIX = 'tskey1'
 const KEY_BYTES = 32
-const MAX_FILE_BYTES = 4096
+export const MAX_KEY_FILE_BYTES = 256
+
+export function keyIn(contents: Uint8Array): Uint8Array | undefined {
+  const word = cleanWord(decodeText(Buffer.from(contents))).toLowerCase()
+  const hex = word.startsWith(PREFIX) ? word.slice(PREFIX.length) : ''
+  return hex.length === 2 * KEY_BYTES && /^[0-9a-f]+$/.test(hex) ? Buffer.from(hex, 'hex') : undefined
+}
 
 /** Never replaces a file: a lost team secret cannot be made again. */
 export function writeKeyFile(path: string): Promise<void> {
@@ -25,10 +31,9 @@ export function writeKeyFile(path: string): Promise<void> {
 export function readKeyFile(path: string): Promise<Uint8Array> {
   return onDisk(`read ${path}`, async () => {
     const file = await open(path, 'r')
-    const { buffer, bytesRead } = await file.read(Buffer.alloc(MAX_FILE_BYTES)).finally(() => file.close())
-    const word = cleanWord(decodeText(buffer.subarray(0, bytesRead))).toLowerCase()
-    const hex = word.startsWith(PREFIX) ? word.slice(PREFIX.length) : ''
-    if (hex.length === 2 * KEY_BYTES && /^[0-9a-f]+$/.test(hex)) return Buffer.from(hex, 'hex')
+    const { buffer, bytesRead } = await file.read(Buffer.alloc(MAX_KEY_FILE_BYTES)).finally(() => file.close())
+    const key = keyIn(buffer.subarray(0, bytesRead))
+    if (key !== undefined) return key
     const message = `${path} holds no whole key, and a typed password is refused; make one with tensorswap keygen -o <file>`
     throw new TensorSwapError('BAD_ARGUMENT', message)
   })

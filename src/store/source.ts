@@ -12,6 +12,7 @@ import { onDisk } from './disk-error.js'
 import { type HashOptions, hashRange } from './hasher.js'
 import type { FileLayout } from './holding.js'
 import type { Home } from './home.js'
+import { keyIn, MAX_KEY_FILE_BYTES } from './key-file.js'
 import { type Scan, type ScanOptions, type SourceFile, scanSource } from './scan.js'
 import { msUntilSettled, stampOf } from './stamp.js'
 
@@ -75,6 +76,8 @@ async function survey(file: SourceFile): Promise<Surveyed> {
         throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
       }
       surveyed.keep = await readStart(handle, size, name)
+    } else if (size <= MAX_KEY_FILE_BYTES && keyIn(await readStart(handle, size, name)) !== undefined) {
+      throw new TensorSwapError('BAD_PATH', `${name} is a team's key, which is never shared; move it or exclude it`)
     }
     return surveyed
   } finally {

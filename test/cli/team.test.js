@@ -44,6 +44,12 @@ it("a stranger's ticket for a team model's root does not make a member fetch it 
   })
 })
 
+it('a key that lies in a shared folder is never shared', async () => {
+  const [peer, dir] = [await startPeer(), folderOf({ a: '1', notes: readFileSync(await newKey()) })]
+  await expect(peer.share(dir)).rejects.toThrow(/notes is a team's key/)
+  expect((await peer.share(dir, { exclude: ['notes'] })).bytes).toBe(1)
+})
+
 it('a key survives quotes, wraps and UTF-16, and a password or a cut key is refused', async () => {
   const path = await newKey()
   const [key, word] = [await readKeyFile(path), readFileSync(path, 'utf8').trim()]

@@ -86,6 +86,30 @@ it('keeps what it holds when an add fails, and says why with the same code', asy
   expect((await daemon.result('status')).models).toMatchObject([{ root, state: 'held' }])
 })
 
+it("does not undo, at a restart, an upgrade or an edit of a user's folder", async () => {
+  const [first, origin, upgraded, edited] = [
+    await startDaemon(),
+    await cliShare(folderOf({ a: '1' })),
+    scratch(),
+    scratch(),
+  ]
+  for (const dir of [upgraded, edited]) await first.result('add', origin.ticket, '-o', dir)
+  await first.child.kill('SIGTERM')
+  await cliGet((await cliShare(folderOf({ a: '2' }))).ticket, upgraded)
+  folderOf({ a: '3' }, edited)
+  const second = await startDaemon(first.home)
+  await second.child.until(({ stderr }) => stderr.match(/is left as it is/g)?.length === 2)
+  expect((await second.result('status')).models).toMatchObject([{ state: 'failed' }, { state: 'failed' }])
+  expect([digestsOf(upgraded), digestsOf(edited)]).toEqual([{ a: sha256('2') }, { a: sha256('3') }])
+})
+
+it('fetches nothing into a folder that it shares', async () => {
+  const [daemon, source, other] = [await startDaemon(), folderOf({ a: '1' }), await cliShare(folderOf({ a: '2' }))]
+  await daemon.result('add', source)
+  const { status, stderr } = await daemon.command('add', other.ticket, '-o', source).ended
+  expect([status, stderr, digestsOf(source)]).toEqual([2, expect.stringMatching(/is being shared/), { a: sha256('1') }])
+})
+
 it('is one to a home and host, and its absence is named', async () => {
   const daemon = await startDaemon()
   const second = await daemon.command('daemon').ended
