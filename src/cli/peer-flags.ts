@@ -1,6 +1,6 @@
 import type { Command } from 'commander'
 import type { PeerOptions } from '../peer/api.js'
-import { badUsage, parseSize, parseTime } from './units.js'
+import { badUsage, parseRate, parseSize, parseTime } from './units.js'
 
 /** The options of every command that runs a peer, as commander gives them. */
 export interface PeerFlags {
@@ -13,6 +13,12 @@ export interface PeerFlags {
   timeout?: string
   wait?: string
   maxMemory?: string
+  maxUpload?: string
+  maxDownload?: string
+  zone?: string
+  egressCost?: string
+  via?: string[]
+  mdns?: boolean
   lanes?: boolean
 }
 
@@ -28,10 +34,16 @@ export function withPeerFlags(command: Command): Command {
     .option('--announce <address>', 'address to put in the ticket in place of those listened on', repeated)
     .option('--lane-port <n>', 'port for bulk bytes (default: 7448)')
     .option('--peer <address>', 'a peer to dial, beyond those in the ticket', repeated)
+    .option('--via <address>', 'a relay to be reachable through; it goes into the ticket', repeated)
+    .option('--mdns', 'find peers on the local network, and be found')
     .option('--secret-file <path>', "the team's key, with which a root is enough")
     .option('--timeout <time>', 'how long peers may be silent in mid-transfer (default: 30s)')
     .option('--wait <time>', 'how long to wait for a first source (default: as --timeout)')
     .option('--max-memory <size>', 'the most that is asked for ahead (default: 256MiB)')
+    .option('--max-upload <rate>', 'limit what is sent, as in 25M or 200Mbit (default: none)')
+    .option('--max-download <rate>', 'limit what is fetched (default: none)')
+    .option('--zone <name>', 'prefer sources in this zone')
+    .option('--egress-cost <per GB>', 'what this peer pays for a GB sent out of its zone; others prefer cheap sources')
     .option('--no-lanes', 'send everything over the libp2p stream')
 }
 
@@ -71,17 +83,28 @@ function parseMemory(text: string, name: string): number {
   return bytes
 }
 
+function parseCost(text: string, name: string): number {
+  if (/^\$?(\d+\.?\d*|\.\d+)$/.test(text.trim())) return Number(text.trim().replace('$', ''))
+  throw badUsage(`${name} '${text}' is not a price for one GB; write it like 0.02`)
+}
+
 export function peerOptionsOf(flags: PeerFlags): PeerOptions {
   return {
     home: setting('home', flags.home, String),
     listen: list('listen', flags.listen),
     announce: list('announce', flags.announce),
     peers: list('peer', flags.peer),
+    via: list('via', flags.via),
+    mdns: flags.mdns ?? setting('mdns', undefined, parseSwitch),
     secretFile: setting('secret-file', flags.secretFile, String),
     lanePort: setting('lane-port', flags.lanePort, parsePort),
     timeoutMs: setting('timeout', flags.timeout, parseTime),
     waitMs: setting('wait', flags.wait, parseTime),
     maxMemoryBytes: setting('max-memory', flags.maxMemory, parseMemory),
+    maxUploadBytesPerSecond: setting('max-upload', flags.maxUpload, parseRate),
+    maxDownloadBytesPerSecond: setting('max-download', flags.maxDownload, parseRate),
+    zone: setting('zone', flags.zone, String),
+    egressCostPerGb: setting('egress-cost', flags.egressCost, parseCost),
     lanes: flags.lanes !== false && !setting('no-lanes', undefined, parseSwitch),
   }
 }

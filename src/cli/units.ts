@@ -24,6 +24,20 @@ export function parseSize(text: string, option: string): number {
   return Math.round(Number(amount) * (suffix === 'b' ? 1000 : 1024) ** (prefix === '' ? 0 : 'kmgt'.indexOf(prefix) + 1))
 }
 
+/** In bytes a second. It is a size, unless it says `bit`, as in `200Mbit`; bits count in powers of 1,000. */
+export function parseRate(text: string, option: string): number {
+  const [, amount, unit] = QUANTITY.exec(text.trim()) ?? []
+  const [, prefix, binary, noun] = /^([kmgt]?)(i?)(bits?|b|)(?:\/s|ps)?$/i.exec(unit ?? '?') ?? []
+  if (prefix === undefined) throw badUsage(`${option} '${text}' is not a rate; write it like 25M, 25MB/s or 200Mbit`)
+  // Most people mean bits by this, and some tools bytes.
+  if (/^[kmgt]?bps$/i.test(unit) && !unit.includes('B'))
+    throw badUsage(`${option} '${text}' could be bits or bytes; write ${amount}${prefix}bit or ${amount}${prefix}B`)
+  const power = prefix === '' ? 0 : 'kmgt'.indexOf(prefix.toLowerCase()) + 1
+  const bytes = (Number(amount) * (binary || !noun ? 1024 : 1000) ** power) / (/^bit/i.test(noun) ? 8 : 1)
+  if (bytes < 1000) throw badUsage(`${option} '${text}' is under 1kB a second; leave it out for no limit`)
+  return Math.round(bytes)
+}
+
 /** In milliseconds. A bare number is seconds, and parts add up, as in `1m30s`. */
 export function parseTime(text: string, option: string): number {
   let ms = 0

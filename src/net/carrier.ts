@@ -3,6 +3,7 @@ import { type BlockIo, batches } from '../store/block-io.js'
 import type { ModelTable } from '../store/holding.js'
 import type { Deliverer } from './deliverer.js'
 import { FrameBuffer, FrameReader } from './frames.js'
+import type { Pacer } from './pacer.js'
 import type { LaneEvent } from './worker-messages.js'
 
 /** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
@@ -17,6 +18,7 @@ export interface Wire {
 export interface CarrierContext {
   io: BlockIo
   deliverer: Deliverer
+  pacer: Pacer | undefined
   emit(event: LaneEvent): void
 }
 
@@ -100,9 +102,18 @@ export class Carrier {
       const fault = holding && io.readToSend(model, holding, batch, this.#frame.payload)
       if (holding === undefined || fault !== undefined)
         return emit({ type: 'sent', unsent: blocks.slice(first), fault })
-      const frame = this.#frame.seal(batch, bytes)
-      await new Promise<void>((done) => this.#wire.write(frame, done))
+      await this.#write(this.#frame.seal(batch, bytes))
     }
     emit({ type: 'sent', unsent: [] })
+  }
+
+  async #write(frame: Uint8Array): Promise<void> {
+    const { pacer } = this.#context
+    const pieceBytes = pacer?.pieceBytes ?? frame.length
+    for (let at = 0; at < frame.length && !this.#isClosed; at += pieceBytes) {
+      const piece = frame.subarray(at, at + pieceBytes)
+      if (pacer !== undefined) await pacer.wait(piece.length)
+      await new Promise<void>((done) => this.#wire.write(piece, done))
+    }
   }
 }

@@ -2,6 +2,13 @@ import type { ErrorCode } from '../errors.js'
 import type { Fault, WriteFailure } from '../store/block-io.js'
 import type { Holding, ModelTable } from '../store/holding.js'
 import type { LaneAddress } from './lane-tls.js'
+import type { Pace } from './pacer.js'
+
+/** What every worker starts with. */
+export interface WorkerData {
+  laneSeed: Uint8Array
+  uploadPace: Pace | undefined
+}
 
 /** Blocks that have been verified, and written wherever they were lacking. */
 export interface Delivery {

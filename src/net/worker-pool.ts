@@ -5,7 +5,17 @@ import { messageOf, TensorSwapError } from '../errors.js'
 import { BATCH_BYTES } from '../store/block-io.js'
 import type { Hasher } from '../store/hasher.js'
 import type { Holding, ModelTable } from '../store/holding.js'
-import type { Copied, Delivery, FromWorker, LaneCommand, LaneEvent, ToWorker, WorkerCalls } from './worker-messages.js'
+import { createPace, Pacer } from './pacer.js'
+import type {
+  Copied,
+  Delivery,
+  FromWorker,
+  LaneCommand,
+  LaneEvent,
+  ToWorker,
+  WorkerCalls,
+  WorkerData,
+} from './worker-messages.js'
 
 const MAX_THREADS = 8
 /** By way of `dist`, so that it is also found when this module runs from source. */
@@ -23,10 +33,10 @@ class Thread {
   readonly #worker: Worker
   #lastCall = 0
 
-  constructor(laneSeed: Uint8Array, onDeath: () => void) {
+  constructor(workerData: WorkerData, onDeath: () => void) {
     // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
     const resourceLimits = { maxYoungGenerationSizeMb: 6 }
-    this.#worker = new Worker(WORKER_URL, { workerData: { laneSeed }, execArgv: [], resourceLimits })
+    this.#worker = new Worker(WORKER_URL, { workerData, execArgv: [], resourceLimits })
     this.#worker.on('message', (message: FromWorker) => this.#receive(message))
     let cause: unknown
     this.#worker.on('error', (error) => {
@@ -95,11 +105,20 @@ function stopped(): TensorSwapError {
 export class WorkerPool implements Hasher {
   readonly maxThreads = Math.min(availableParallelism(), MAX_THREADS)
   readonly laneSeed: Uint8Array = randomBytes(32)
+  /** For what the main thread sends itself. Undefined without a limit. */
+  readonly uploadPacer: Pacer | undefined
+  readonly #workerData: WorkerData
   readonly #threads = new Set<Thread>()
   readonly #models = new Map<number, ModelTable>()
   readonly #holdings = new Map<number, Holding>()
   #lastLane = 0
   #isStopped = false
+
+  constructor(maxUploadBytesPerSecond?: number) {
+    const uploadPace = maxUploadBytesPerSecond === undefined ? undefined : createPace(maxUploadBytesPerSecond)
+    this.uploadPacer = uploadPace && new Pacer(uploadPace)
+    this.#workerData = { laneSeed: this.laneSeed, uploadPace }
+  }
 
   /** Starts the first thread ahead of need. */
   warmUp(): void {
@@ -168,7 +187,7 @@ export class WorkerPool implements Hasher {
 
   #start(): Thread {
     if (this.#isStopped) throw stopped()
-    const thread = new Thread(this.laneSeed, () => this.#threads.delete(thread))
+    const thread = new Thread(this.#workerData, () => this.#threads.delete(thread))
     this.#threads.add(thread)
     // These need no answer: whatever the thread is asked next comes after them.
     for (const model of this.#models.values()) thread.post({ type: 'call', id: 0, method: 'addModel', args: [model] })

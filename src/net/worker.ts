@@ -7,7 +7,17 @@ import { BlockIo } from '../store/block-io.js'
 import { Carrier, type Wire } from './carrier.js'
 import { Deliverer } from './deliverer.js'
 import { acceptLane, dialLane } from './lane-tls.js'
-import type { Copied, Delivery, FromWorker, LaneCommand, LaneEvent, ToWorker, WorkerCalls } from './worker-messages.js'
+import { Pacer } from './pacer.js'
+import type {
+  Copied,
+  Delivery,
+  FromWorker,
+  LaneCommand,
+  LaneEvent,
+  ToWorker,
+  WorkerCalls,
+  WorkerData,
+} from './worker-messages.js'
 
 interface Lane {
   carrier: Carrier
@@ -17,7 +27,8 @@ interface Lane {
 }
 
 const port = parentPort as MessagePort
-const laneSeed: Uint8Array = workerData.laneSeed
+const { laneSeed, uploadPace }: WorkerData = workerData
+const pacer = uploadPace && new Pacer(uploadPace)
 const io = new BlockIo()
 const deliverer = new Deliverer(io)
 const lanes = new Map<number, Lane>()
@@ -47,7 +58,7 @@ function emit(lane: number, event: LaneEvent): void {
 }
 
 function addLane(id: number, wire: Wire): Lane {
-  const lane = { carrier: new Carrier(wire, { io, deliverer, emit: (event) => emit(id, event) }) }
+  const lane = { carrier: new Carrier(wire, { io, deliverer, pacer, emit: (event) => emit(id, event) }) }
   lanes.set(id, lane)
   return lane
 }

@@ -10,6 +10,10 @@ export interface PeerOptions {
   announce?: string[]
   /** Peers to dial for every model, beyond those in its ticket. */
   peers?: string[]
+  /** Relays to be reachable through. They go into tickets. */
+  via?: string[]
+  /** Whether to find peers on the local network, and be found. Default: false. */
+  mdns?: boolean
   /** A key from `tensorswap keygen`. Peers with the same one admit each other, so a root is enough. */
   secretFile?: string
   /** Whether bulk bytes may take lanes. Default: true. */
@@ -22,6 +26,13 @@ export interface PeerOptions {
   waitMs?: number
   /** The most that is fetched ahead of all consumers together. Default: 256 MiB. */
   maxMemoryBytes?: number
+  /** Limits on block bytes, over all models and peers. Default: none. */
+  maxUploadBytesPerSecond?: number
+  maxDownloadBytesPerSecond?: number
+  /** Sources in the same zone are preferred, unless a deadline is at risk. */
+  zone?: string
+  /** What a GB costs that this peer sends out of its zone. Among other zones, cheaper sources are preferred. */
+  egressCostPerGb?: number
   /** How many loops over `stream`, `layers`, `chunks` and `steps` run at once. Further ones queue. Default: 16. */
   maxStreams?: number
   backpressure?: Backpressure
@@ -70,6 +81,8 @@ export interface ShareOptions extends CallOptions, FileFilter {
   followLinks?: boolean
   /** Replace the source's stored secret, so that earlier tickets do not admit to this share or later ones. */
   newSecret?: boolean
+  /** Serve it to anyone who knows the root, over Bitswap too. */
+  public?: boolean
 }
 
 export interface OpenOptions extends FileFilter {
@@ -166,7 +179,10 @@ export interface SaveResult {
   reusedBytes: number
   seconds: number
   /** Whichever carried most. */
-  transport: 'lane' | 'stream'
+  transport: 'lane' | 'stream' | 'bitswap'
+  /** Those of `wireBytes` that came from other zones, and what their senders say that they cost. */
+  crossZoneBytes: number
+  egressCost: number
 }
 
 export interface Model {

@@ -34,7 +34,7 @@ interface Closable {
 /** A peer. It can hash before `start`, so that the command line can derive its identity from a root. */
 export class LocalPeer implements api.Peer {
   readonly settings: Settings
-  readonly pool = new WorkerPool()
+  readonly pool: WorkerPool
   readonly #lifetime = new Lifetime()
   readonly #swarms = new Map<string, { swarm: Swarm; users: number }>()
   readonly #opened = new Set<Closable>()
@@ -45,6 +45,7 @@ export class LocalPeer implements api.Peer {
 
   constructor(options: api.PeerOptions) {
     this.settings = settingsOf(options)
+    this.pool = new WorkerPool(this.settings.maxUploadBytesPerSecond)
   }
 
   get #context(): Context {

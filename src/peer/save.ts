@@ -101,6 +101,8 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
       wireBytes: lane + stream,
       reusedBytes: files.reduce((sum, file) => sum - (file.prefix?.length ?? 0), bytes - fetchedBytes),
       seconds: (performance.now() - startedAt) / 1000,
+      crossZoneBytes: 0,
+      egressCost: 0,
       transport: stream > lane || !settings.lanes ? 'stream' : 'lane',
     }
     return [result, saved]

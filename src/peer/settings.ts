@@ -4,11 +4,13 @@ import { BLOCK_BYTES } from '../dag/cut.js'
 import { guarded, TensorSwapError } from '../errors.js'
 import { LEVELS } from '../exchange/rank.js'
 import { DEFAULT_WATERMARKS, type Watermarks } from '../exchange/read-ahead.js'
+import { isCost, isZoneName, type Place } from '../exchange/zones.js'
 import { type Contact, contactAt, parseAddress } from '../net/address.js'
 import { defaultHome, Home } from '../store/home.js'
 import type { Backpressure, PeerOptions, Priority } from './api.js'
 
 const MAX_INT32 = 2 ** 31 - 1
+const MIN_BYTES_PER_SECOND = 1000
 
 /** `PeerOptions`, checked and with the defaults filled in. */
 export interface Settings {
@@ -16,12 +18,17 @@ export interface Settings {
   listen: Multiaddr[] | undefined
   announce: Multiaddr[]
   peers: Contact[]
+  via: Multiaddr[]
+  mdns: boolean
   secretFile: string | undefined
   lanes: boolean
   lanePort: number | undefined
   timeoutMs: number
   waitMs: number
   maxMemoryBytes: number
+  maxUploadBytesPerSecond: number | undefined
+  maxDownloadBytesPerSecond: number | undefined
+  place: Place
   maxStreams: number
   watermarks: Watermarks
   onWarning(message: string): void
@@ -70,17 +77,30 @@ export function watermarksOf(given: Backpressure = {}, defaults: Watermarks): Wa
   return { highBlocks, highBytes, lowBlocks: checkInteger('backpressure.lowBlocks', low, 0, highBlocks - 1) }
 }
 
+function placeOf({ zone, egressCostPerGb = 0 }: PeerOptions): Place {
+  if (zone !== undefined && !isZoneName(zone))
+    throw badArgument('zone', 'up to 63 letters, digits and marks out of . _ - / :', zone)
+  if (!isCost(egressCostPerGb)) throw badArgument('egressCostPerGb', 'a number from 0 to 1,000,000', egressCostPerGb)
+  return { zone, egressCostPerGb }
+}
+
 const PEER_OPTIONS = [
   'home',
   'listen',
   'announce',
   'peers',
+  'via',
+  'mdns',
   'secretFile',
   'lanes',
   'lanePort',
   'timeoutMs',
   'waitMs',
   'maxMemoryBytes',
+  'maxUploadBytesPerSecond',
+  'maxDownloadBytesPerSecond',
+  'zone',
+  'egressCostPerGb',
   'maxStreams',
   'backpressure',
   'onWarning',
@@ -90,18 +110,25 @@ export function settingsOf(options: PeerOptions): Settings {
   checkKeys('createPeer', options, PEER_OPTIONS)
   const addresses = (name: string, texts: string[] = []): Multiaddr[] =>
     checkStrings(name, texts).map((text) => parseAddress(text, name))
+  const rate = (name: `max${'Up' | 'Down'}loadBytesPerSecond`): number | undefined =>
+    options[name] === undefined ? undefined : checkInteger(name, options[name], MIN_BYTES_PER_SECOND)
   const timeoutMs = checkDuration('timeoutMs', options.timeoutMs ?? 30_000, 1)
   return {
     home: new Home(resolve(options.home ?? defaultHome())),
     listen: options.listen && addresses('listen', options.listen),
     announce: addresses('announce', options.announce),
     peers: addresses('peer', options.peers).map(contactAt),
+    via: addresses('via', options.via),
+    mdns: options.mdns ?? false,
     secretFile: options.secretFile,
     lanes: options.lanes ?? true,
     lanePort: options.lanePort === undefined ? undefined : checkInteger('lanePort', options.lanePort, 0, 65_535),
     timeoutMs,
     waitMs: checkDuration('waitMs', options.waitMs ?? timeoutMs, 1),
     maxMemoryBytes: checkInteger('maxMemoryBytes', options.maxMemoryBytes ?? 256 * BLOCK_BYTES, BLOCK_BYTES),
+    maxUploadBytesPerSecond: rate('maxUploadBytesPerSecond'),
+    maxDownloadBytesPerSecond: rate('maxDownloadBytesPerSecond'),
+    place: placeOf(options),
     maxStreams: checkInteger('maxStreams', options.maxStreams ?? 16, 1),
     watermarks: watermarksOf(options.backpressure, DEFAULT_WATERMARKS),
     onWarning: guarded(options.onWarning ?? ((message) => process.emitWarning(message, 'TensorSwapWarning'))),

@@ -6,7 +6,7 @@ import type { Door, Session } from '../net/admission.js'
 import { LANES_FEATURE } from '../net/names.js'
 import { deriveKey } from '../net/secrets.js'
 import type { ManifestPart } from '../net/wire.js'
-import { type HeldFile, sharedFlags } from '../store/holding.js'
+import { type HeldFile, tableOf } from '../store/holding.js'
 import { cacheName } from '../store/source.js'
 import { Contacts } from './contacts.js'
 import type { Context } from './context.js'
@@ -179,8 +179,7 @@ export class Swarm implements Door, Neighbourhood {
 
   async #makeContent(manifest: Manifest): Promise<Content> {
     const { context } = this
-    const { digests, lengths, blockCount } = manifest
-    const model = { id: this.modelId, digests, lengths, toMemory: sharedFlags(blockCount) }
+    const model = tableOf(manifest, this.modelId)
     await context.pool.addModel(model)
     const stock = new Stock(context.pool, {
       changed: (blocks, whyLost) => this.#restock(content, [...blocks], whyLost),
@@ -193,7 +192,7 @@ export class Swarm implements Door, Neighbourhood {
       written: (blocks) => this.#restock(content, blocks, ''),
       explainStuck: (block, supplier) => this.#explainStuck(block, supplier),
     })
-    const content: Content = { manifest, model, stock, fetcher, offered: new Uint8Array(blockCount) }
+    const content: Content = { manifest, model, stock, fetcher, offered: new Uint8Array(manifest.blockCount) }
     this.content = content
     this.#request = undefined
     for (const neighbour of this.neighbours) neighbour.start(content)

@@ -1,3 +1,5 @@
+import type { Manifest } from '../dag/manifest.js'
+
 /** What worker threads need to verify a model's blocks. The arrays are shared with the main thread. */
 export interface ModelTable {
   id: number
@@ -46,6 +48,10 @@ let lastId = 0
 
 export function sharedFlags(count: number): Uint8Array {
   return new Uint8Array(new SharedArrayBuffer(count))
+}
+
+export function tableOf({ digests, lengths, blockCount }: Manifest, id: number): ModelTable {
+  return { id, digests, lengths, toMemory: sharedFlags(blockCount) }
 }
 
 export function placeCount(holding: Holding, block: number): number {
