@@ -1,10 +1,9 @@
 import { BLOCK_BYTES } from '../dag/cut.js'
 import type { BlockList, Demand } from './demand.js'
 import type { Ledger } from './ledger.js'
-import type { Source } from './source.js'
+import { type Flight, type Source, UNHEALTHY_TIER } from './source.js'
 
-/** The tier of this peer's own disk. */
-export const LOCAL_TIER = -1
+export { LOCAL_TIER, UNHEALTHY_TIER } from './source.js'
 
 /** How many blocks of a demand, or whole demands, may be passed over in search of one that can be asked for. */
 const LOOKAHEAD = 64
@@ -17,6 +16,8 @@ const MOVE_MARGIN_MS = 200
 
 /** One pass that decides whom to ask for what. */
 export class Assignment<Tag> {
+  /** Whether a block would have been asked for but for the allowance. */
+  isPaced = false
   readonly #ledger: Ledger<Tag>
   readonly #now: number
   readonly #random: () => number
@@ -31,7 +32,7 @@ export class Assignment<Tag> {
     this.#random = random
     this.#sources = [...ledger.sources].sort((a, b) => a.tier - b.tier || b.bytesPerMs - a.bytesPerMs)
     this.#refilling = new Set(this.#sources.filter((s) => s.bulkBytes <= s.windowBytes(true) * (1 - REFILL_SHARE)))
-    this.#hasOneRemote = this.#sources.filter((source) => source.tier !== LOCAL_TIER).length === 1
+    this.#hasOneRemote = this.#sources.filter((source) => source.isRemote).length === 1
   }
 
   /** Asks for blocks, a demand at a time in rank order, until the credit or the windows are used up. */
@@ -51,10 +52,22 @@ export class Assignment<Tag> {
     for (const demand of passed) queue.add(demand)
   }
 
+  /** Takes back the wants of unhealthy sources that a healthy one could serve. */
+  leaveUnhealthy(): void {
+    for (const source of this.#sources) {
+      if (source.tier !== UNHEALTHY_TIER) continue
+      for (const flight of [...source.flights.values()].reverse()) {
+        if (!this.#isShadowed(source, flight.block, flight.demand)) continue
+        this.#ledger.withdraw(flight)
+        this.#ledger.requeue(flight.block)
+      }
+    }
+  }
+
   /** Moves wants from slow or silent sources to ones with room that would deliver much sooner. */
   moveLate(): void {
     for (const from of this.#sources) {
-      if (from.tier === LOCAL_TIER || this.#hasOneRemote) continue
+      if (!from.isRemote || this.#hasOneRemote) continue
       let aheadBytes = 0
       for (const flight of [...from.flights.values()]) {
         const bytes = this.#ledger.lengths[flight.block]
@@ -66,7 +79,8 @@ export class Assignment<Tag> {
             2 * other.deliveryMs(bytes) + MOVE_MARGIN_MS < expectedMs &&
             // A source that was refilled and still has room has run out of other blocks to give.
             (!flight.bulk || this.#refilling.has(other)) &&
-            this.#hasRoom(other, flight.bulk),
+            this.#hasRoom(other, flight.bulk) &&
+            !this.#isShadowed(other, flight.block, flight.demand, { flight, expectedMs }),
         )
         if (to === undefined) {
           aheadBytes += bytes
@@ -78,11 +92,40 @@ export class Assignment<Tag> {
     }
   }
 
+  /** Whether a lower tier has the block, is not stalled, and will meet the deadline or do no worse than `source`. */
+  #isShadowed(
+    source: Source<Tag>,
+    block: number,
+    demand: Demand<Tag>,
+    asked?: { flight: Flight<Tag>; expectedMs: number },
+  ): boolean {
+    const bytes = this.#ledger.lengths[block]
+    let bytesPerMs = 0
+    let soonestMs = Number.POSITIVE_INFINITY
+    for (const other of this.#sources) {
+      if (other.tier >= source.tier) break
+      if (!other.has[block] || other.isStalled) continue
+      if (!other.isRemote || source.tier === UNHEALTHY_TIER || !Number.isFinite(demand.deadline)) return true
+      bytesPerMs += other.bytesPerMs
+      soonestMs = Math.min(soonestMs, other === asked?.flight.source ? asked.expectedMs : other.deliveryMs(bytes))
+    }
+    if (bytesPerMs === 0) return false
+    const preferredMs = Math.max(soonestMs, demand.missingBytes / bytesPerMs)
+    return preferredMs <= Math.max(demand.deadline - this.#now, source.deliveryMs(bytes))
+  }
+
+  /** After one refusal no remote source is asked in this pass, so that no want overtakes a better one. */
+  #isAllowed(source: Source<Tag>): boolean {
+    if (!source.isRemote) return true
+    this.isPaced ||= !this.#ledger.isAllowed(this.#now)
+    return !this.isPaced
+  }
+
   #hasRoom(source: Source<Tag>, bulk: boolean): boolean {
     if (source.isFull) return false
     if (bulk) return source.bulkBytes < source.windowBytes(true)
     // With one source there is no choice to keep open, and the sender puts the wants in order.
-    return (this.#hasOneRemote && source.tier !== LOCAL_TIER) || source.consumerBytes < source.windowBytes(false)
+    return (this.#hasOneRemote && source.isRemote) || source.consumerBytes < source.windowBytes(false)
   }
 
   /** Asks for up to a block's worth of bytes, and returns how many. */
@@ -95,8 +138,8 @@ export class Assignment<Tag> {
       if (bytes + length > BLOCK_BYTES) break
       demand.unasked.remove(0)
       if (!this.#ledger.isUnasked(block, demand)) continue
-      const source = this.#firstToDeliver(block)
-      if (source === undefined || !this.#hasRoom(source, false)) {
+      const source = this.#firstToDeliver(block, demand)
+      if (source === undefined || !this.#hasRoom(source, false) || !this.#isAllowed(source)) {
         passed.push(block)
         continue
       }
@@ -107,13 +150,12 @@ export class Assignment<Tag> {
     return bytes
   }
 
-  #firstToDeliver(block: number): Source<Tag> | undefined {
+  #firstToDeliver(block: number, demand: Demand<Tag>): Source<Tag> | undefined {
     const bytes = this.#ledger.lengths[block]
     let best: Source<Tag> | undefined
     for (const source of this.#sources) {
-      if (!source.has[block]) continue
-      if (best !== undefined && source.tier > best.tier) break
-      if (best === undefined || source.deliveryMs(bytes) < best.deliveryMs(bytes)) best = source
+      if (!source.has[block] || (best !== undefined && source.deliveryMs(bytes) >= best.deliveryMs(bytes))) continue
+      if (!this.#isShadowed(source, block, demand)) best = source
     }
     return best
   }
@@ -126,7 +168,7 @@ export class Assignment<Tag> {
       // Small blocks go with their neighbours, so that they travel and are written as one.
       let bytes = 0
       for (let block = this.#pick(demand, source, offers); this.#mayAsk(demand, source, block); block++) {
-        if (bytes + this.#ledger.lengths[block] > BLOCK_BYTES || source.isFull) break
+        if (bytes + this.#ledger.lengths[block] > BLOCK_BYTES || source.isFull || !this.#isAllowed(source)) break
         this.#ledger.ask(source, block, this.#now)
         bytes += this.#ledger.lengths[block]
       }
@@ -137,12 +179,14 @@ export class Assignment<Tag> {
 
   #mayAsk(demand: Demand<Tag>, source: Source<Tag>, block: number): boolean {
     if (!source.has[block] || !this.#ledger.isUnasked(block, demand)) return false
-    return this.#sources.find((other) => other.has[block])?.tier === source.tier
+    const isShadowed = this.#isShadowed(source, block, demand)
+    source.wasShadowed ||= isShadowed
+    return !isShadowed
   }
 
   /** The rarest block on offer, or -1. With nobody to trade with it is the first, which is kindest to the disks. */
   #pick(demand: Demand<Tag>, source: Source<Tag>, offers: BlockList): number {
-    const inOrder = source.tier === LOCAL_TIER || (this.#hasOneRemote && source.spread.size === 0)
+    const inOrder = !source.isRemote || (this.#hasOneRemote && source.spread.size === 0)
     let best = -1
     let bestCopies = Number.POSITIVE_INFINITY
     for (

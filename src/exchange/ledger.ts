@@ -1,5 +1,6 @@
+import type { Allowance } from './allowance.js'
 import type { Demand } from './demand.js'
-import { compareRanks, RankedQueue } from './rank.js'
+import { compareRanks, LEVELS, type Level, levelOf, RankedQueue } from './rank.js'
 import type { Want } from './send-queue.js'
 import type { Flight, Source } from './source.js'
 
@@ -11,6 +12,9 @@ export interface Credit {
 
 export type Request<Tag> =
   { type: 'want'; source: Source<Tag>; want: Want } | { type: 'cancel'; source: Source<Tag>; blocks: number[] }
+
+/** Wanted blocks: not yet asked for though some source has them, asked of a source, and had by none. */
+export type Census = Record<Level, { waiting: number; bound: number; lost: number }>
 
 function pushTo<Key, Value>(lists: Map<Key, Value[]>, key: Key, value: Value): void {
   const list = lists.get(key)
@@ -29,7 +33,10 @@ export class Ledger<Tag> {
   readonly holders: Uint16Array
   /** The demands that may have something left to ask for. */
   readonly queue = new RankedQueue<Demand<Tag>>()
+  /** How many blocks somebody waits for. */
+  wantedCount = 0
   readonly #credit: Credit
+  readonly #allowance: Allowance | undefined
   readonly #waiters: (Demand<Tag>[] | undefined)[]
   readonly #flights: (Flight<Tag> | undefined)[]
   readonly #unsent = new Set<Flight<Tag>>()
@@ -37,10 +44,11 @@ export class Ledger<Tag> {
   readonly #cancelled = new Map<Source<Tag>, number[]>()
   #askedBytes = 0
 
-  constructor(lengths: Uint32Array, credit: Credit) {
+  constructor(lengths: Uint32Array, credit: Credit, allowance: Allowance | undefined) {
     this.lengths = lengths
     this.holders = new Uint16Array(lengths.length)
     this.#credit = credit
+    this.#allowance = allowance
     this.#waiters = new Array(lengths.length).fill(undefined)
     this.#flights = new Array(lengths.length).fill(undefined)
   }
@@ -62,9 +70,40 @@ export class Ledger<Tag> {
     return this.#askedBytes === 0 || this.#credit.usedBytes + bytes <= this.#credit.limitBytes
   }
 
+  isAllowed(now: number): boolean {
+    return this.#allowance?.admits(this, now) ?? true
+  }
+
+  /** A flight is charged while it lasts, and a block for good when it arrives, whether or not it is still wanted. */
+  charge(source: Source<Tag>, bytes: number): void {
+    if (source.isRemote) this.#allowance?.charge(this, bytes)
+  }
+
+  /** Returns whether that is news. */
+  setHas(source: Source<Tag>, block: number, has: 0 | 1): boolean {
+    const change = has - source.has[block]
+    source.has[block] = has
+    source.count += change
+    this.holders[block] += change
+    if (this.#waiters[block] !== undefined) source.wantedCount += change
+    return change !== 0
+  }
+
+  census(): Census {
+    const census = Object.fromEntries(
+      Object.keys(LEVELS).map((level) => [level, { waiting: 0, bound: 0, lost: 0 }]),
+    ) as Census
+    for (let block = 0; block < this.lengths.length; block++) {
+      if (this.#waiters[block] === undefined) continue
+      const state = this.#flights[block] ? 'bound' : this.holders[block] > 0 ? 'waiting' : 'lost'
+      census[levelOf(this.#best(block).priority)][state]++
+    }
+    return census
+  }
+
   addWaiter(block: number, demand: Demand<Tag>): void {
     const waiters = this.#waiters[block]
-    if (waiters === undefined) this.#waiters[block] = [demand]
+    if (waiters === undefined) this.#setWaiters(block, [demand])
     else waiters.push(demand)
     const flight = this.#flights[block]
     if (flight !== undefined && compareRanks(demand, flight.demand) < 0) this.rerank(flight, demand)
@@ -72,7 +111,7 @@ export class Ledger<Tag> {
 
   /** Leaves the block to these waiters alone, and withdraws or lowers its want to suit. */
   keepWaiters(block: number, waiters: Demand<Tag>[]): void {
-    this.#waiters[block] = waiters.length > 0 ? waiters : undefined
+    this.#setWaiters(block, waiters)
     const flight = this.#flights[block]
     if (flight === undefined) return
     if (waiters.length === 0) this.withdraw(flight)
@@ -81,7 +120,7 @@ export class Ledger<Tag> {
 
   ask(source: Source<Tag>, block: number, now: number): void {
     const demand = this.#best(block)
-    const flight = { block, source, bulk: demand.bulk, demand }
+    const flight = { block, source, bulk: demand.bulk, askedAt: now, demand }
     if (source.flights.size === 0) source.measure(0, now)
     source.flights.set(block, flight)
     this.#flights[block] = flight
@@ -119,6 +158,20 @@ export class Ledger<Tag> {
     }
   }
 
+  /** Brings back the offers that a lower tier shadowed, to be judged again. */
+  reoffer(demands: Iterable<Demand<Tag>>): void {
+    const shadowed = [...this.sources].filter(({ wasShadowed }) => wasShadowed)
+    for (const source of shadowed) source.wasShadowed = false
+    for (const demand of demands) {
+      for (const source of demand.bulk ? shadowed : []) {
+        demand.offers.delete(source)
+        for (const block of demand.blocks) {
+          if (source.has[block] && this.isUnasked(block, demand)) demand.offer(source, block)
+        }
+      }
+    }
+  }
+
   /** Cancels come first, so that a source never holds more wants than the limit. */
   takeRequests(now: number): Request<Tag>[] {
     const requests: Request<Tag>[] = []
@@ -142,6 +195,13 @@ export class Ledger<Tag> {
     return requests
   }
 
+  #setWaiters(block: number, waiters: Demand<Tag>[]): void {
+    const change = Number(waiters.length > 0) - Number(this.#waiters[block] !== undefined)
+    this.#waiters[block] = waiters.length > 0 ? waiters : undefined
+    this.wantedCount += change
+    for (const source of this.sources) if (source.has[block]) source.wantedCount += change
+  }
+
   #best(block: number): Demand<Tag> {
     return this.waitersOf(block).reduce((best, demand) => (compareRanks(demand, best) < 0 ? demand : best))
   }
@@ -151,5 +211,6 @@ export class Ledger<Tag> {
     else flight.source.consumerBytes += bytes
     this.#askedBytes += bytes
     this.#credit.usedBytes += bytes
+    this.charge(flight.source, bytes)
   }
 }

@@ -2,6 +2,14 @@ import { BLOCK_BYTES } from '../dag/cut.js'
 import { Heap } from './heap.js'
 
 export const LEVELS = { low: 0, normal: 50, high: 100, urgent: 200, critical: 300 } as const
+export type Level = keyof typeof LEVELS
+
+/** The highest level that is not above the priority, and `low` below that. */
+export function levelOf(priority: number): Level {
+  if (priority >= LEVELS.urgent) return priority >= LEVELS.critical ? 'critical' : 'urgent'
+  if (priority >= LEVELS.normal) return priority >= LEVELS.high ? 'high' : 'normal'
+  return 'low'
+}
 
 /** The `order` of blocks that no computation waits for. */
 export const UNORDERED = 0xffff_ffff

@@ -1,14 +1,19 @@
 import { BLOCK_BYTES } from '../dag/cut.js'
-import { Assignment, LOCAL_TIER } from './assign.js'
+import type { Allowance } from './allowance.js'
+import { Assignment } from './assign.js'
 import { Demand, type DemandSpec } from './demand.js'
-import { type Credit, Ledger, type Request } from './ledger.js'
+import { type Census, type Credit, Ledger, type Request } from './ledger.js'
 import { compareRanks, lifted } from './rank.js'
-import { Source } from './source.js'
+import { Source, UNHEALTHY_TIER } from './source.js'
+
+export type { Level } from './rank.js'
+export { UNHEALTHY_TIER } from './source.js'
 
 /** A longer gap between ticks means that this process stood still, which is no peer's fault. */
 export const MAX_TICK_MS = 250
 /** Looking for what a demand lacks costs a pass over its blocks, so it is not done at every tick. */
 const RECHECK_MS = 1000
+const STARVED_AFTER_MS = 1000
 /** Bytes that never end in a wanted block count as progress only up to here. It covers a frame on every lane. */
 const MAX_USELESS_BYTES = 64 * BLOCK_BYTES
 
@@ -16,6 +21,8 @@ export interface SchedulerOptions {
   /** The length of each of the model's blocks. */
   lengths: Uint32Array
   credit: Credit
+  /** Paces what is asked of other peers. */
+  allowance?: Allowance
   timeoutMs: number
   random: () => number
 }
@@ -42,11 +49,16 @@ export class Scheduler<Tag> {
   #blockAgoMs = 0
   /** How long no block has come on offer for the first time. */
   #nothingNewMs = 0
+  /** How long blocks have been wanted that no healthy peer had. */
+  #unfedMs = 0
+  #reofferedAgoMs = 0
+  #mustReoffer = false
+  #isPaced = false
   readonly #everOffered: Uint8Array
 
   constructor(options: SchedulerOptions) {
     this.#options = options
-    this.#ledger = new Ledger(options.lengths, options.credit)
+    this.#ledger = new Ledger(options.lengths, options.credit, options.allowance)
     this.#everOffered = new Uint8Array(options.lengths.length)
   }
 
@@ -54,10 +66,26 @@ export class Scheduler<Tag> {
     return this.#demands
   }
 
-  addSource(tier = 0): Source<Tag> {
-    const source = new Source<Tag>(this.#options.lengths.length, tier)
+  /** Whether other neighbours are worth looking for. */
+  get isStarved(): boolean {
+    return this.#unfedMs >= STARVED_AFTER_MS && this.#ledger.wantedCount > 0
+  }
+
+  census(): Census {
+    return this.#ledger.census()
+  }
+
+  /** A rate that is known from earlier replaces the first guess. */
+  addSource(tier = 0, bytesPerMs?: number): Source<Tag> {
+    const source = new Source<Tag>(this.#options.lengths.length, tier, bytesPerMs)
     this.#ledger.sources.add(source)
     return source
+  }
+
+  /** A source is asked only for what no lower tier has, unless that tier has stalled or would miss a deadline. */
+  setTier(source: Source<Tag>, tier: number): void {
+    this.#mustReoffer ||= tier !== source.tier
+    source.tier = tier
   }
 
   removeSource(source: Source<Tag>): void {
@@ -69,11 +97,8 @@ export class Scheduler<Tag> {
   /** The source now has these blocks. */
   gained(source: Source<Tag>, blocks: Iterable<number>): void {
     for (const block of blocks) {
-      if (source.has[block]) continue
-      source.has[block] = 1
-      source.count++
-      this.#ledger.holders[block]++
-      if (!this.#everOffered[block] && source.tier !== LOCAL_TIER) this.#nothingNewMs = 0
+      if (!this.#ledger.setHas(source, block, 1)) continue
+      if (!this.#everOffered[block] && source.isRemote) this.#nothingNewMs = 0
       this.#everOffered[block] = 1
       if (this.#ledger.flightOf(block) !== undefined) continue
       for (const demand of this.#ledger.waitersOf(block)) if (demand.bulk) demand.offer(source, block)
@@ -85,10 +110,7 @@ export class Scheduler<Tag> {
     const shadowedOthers = [...this.#ledger.sources].some((other) => other.tier > source.tier)
     const toRequeue: number[] = []
     for (const block of blocks) {
-      if (!source.has[block]) continue
-      source.has[block] = 0
-      source.count--
-      this.#ledger.holders[block]--
+      if (!this.#ledger.setHas(source, block, 0)) continue
       const flight = source.flights.get(block)
       if (flight !== undefined) this.#ledger.land(flight)
       if (flight !== undefined || shadowedOthers) toRequeue.push(block)
@@ -124,16 +146,14 @@ export class Scheduler<Tag> {
   /** Bytes came from the source, whether or not they end a block. */
   heard(source: Source<Tag>, bytes: number, now: number): void {
     source.uselessBytes += bytes
-    if (source.uselessBytes > MAX_USELESS_BYTES) return
-    source.measure(bytes, now)
-    source.silentMs = 0
-    source.heardAgoMs = 0
+    if (source.uselessBytes <= MAX_USELESS_BYTES) source.heard(bytes, now)
   }
 
   /** A verified block came. `took` says whether it reached a demand; for any that it did not, it is asked for again. */
   received(source: Source<Tag>, block: number, took: (tag: Tag) => boolean): void {
     const flight = this.#ledger.flightOf(block)
     if (flight?.source === source) this.#ledger.land(flight)
+    this.#ledger.charge(source, this.#options.lengths[block])
     const unserved: Demand<Tag>[] = []
     for (const demand of this.#ledger.waitersOf(block)) {
       if (!took(demand.tag)) {
@@ -155,17 +175,14 @@ export class Scheduler<Tag> {
     const elapsedMs = Math.min(now - (this.#tickedAt ?? now), MAX_TICK_MS)
     this.#tickedAt = now
     this.#hasTicked = true
-    this.#blockAgoMs += elapsedMs
     this.#nothingNewMs += elapsedMs
-    for (const source of this.#ledger.sources) {
-      source.measure(0, now)
-      source.heardAgoMs += elapsedMs
-      const before = source.silentMs
-      source.silentMs = source.flights.size > 0 ? before + elapsedMs : 0
-      const limitMs = this.#options.timeoutMs / 2
-      if (before < limitMs && source.silentMs >= limitMs) this.#outcomes.push({ type: 'silent', source })
+    this.#reofferedAgoMs += elapsedMs
+    this.#tickSources(now, elapsedMs)
+    for (const demand of this.#withDeadline) {
+      this.#lift(demand, now)
+      // Its deadline may have come to be at risk.
+      this.#mustReoffer ||= demand.bulk && this.#reofferedAgoMs >= RECHECK_MS
     }
-    for (const demand of this.#withDeadline) this.#lift(demand, now)
     for (const demand of this.#demands) {
       demand.waitedMs += elapsedMs
       if (demand.waitedMs >= this.#options.timeoutMs) this.#giveUpIfStuck(demand)
@@ -187,15 +204,41 @@ export class Scheduler<Tag> {
   }
 
   poll(now: number): Action<Tag>[] {
+    if (this.#mustReoffer) {
+      this.#ledger.reoffer(this.#demands)
+      this.#reofferedAgoMs = 0
+    }
+    this.#mustReoffer = false
+    this.#isPaced = false
     if (this.#demands.size > 0) {
       const assignment = new Assignment(this.#ledger, now, this.#options.random)
+      assignment.leaveUnhealthy()
       assignment.askForWaiting()
       if (this.#hasTicked) assignment.moveLate()
+      this.#isPaced = assignment.isPaced
     }
     this.#hasTicked = false
     const actions = [...this.#ledger.takeRequests(now), ...this.#outcomes]
     this.#outcomes = []
     return actions
+  }
+
+  #tickSources(now: number, elapsedMs: number): void {
+    const { sources, wantedCount } = this.#ledger
+    const limitMs = this.#options.timeoutMs / 2
+    let isFed = wantedCount === 0
+    let isAsking = false
+    for (const source of sources) {
+      const { silentMs, isStalled } = source
+      source.tick(now, elapsedMs)
+      if (silentMs < limitMs && source.silentMs >= limitMs) this.#outcomes.push({ type: 'silent', source })
+      this.#mustReoffer ||= source.isStalled && !isStalled
+      isAsking ||= source.flights.size > 0
+      if (!source.isRemote) isFed ||= source.wantedCount === wantedCount
+      else isFed ||= source.wantedCount > 0 && source.tier !== UNHEALTHY_TIER && !source.isStalled
+    }
+    this.#unfedMs = isFed ? 0 : this.#unfedMs + elapsedMs
+    if (isAsking || !this.#isPaced) this.#blockAgoMs += elapsedMs
   }
 
   #finish(demand: Demand<Tag>): void {
@@ -212,7 +255,8 @@ export class Scheduler<Tag> {
   #liftedPriority(demand: Demand<Tag>, now: number): number {
     if (!Number.isFinite(demand.deadline)) return demand.priority
     let bytesPerMs = 0
-    for (const source of this.#ledger.sources) if (source.tier !== LOCAL_TIER) bytesPerMs += source.bytesPerMs
+    for (const source of this.#ledger.sources) if (source.isRemote) bytesPerMs += source.bytesPerMs
+    bytesPerMs = Math.min(bytesPerMs, this.#options.allowance?.bytesPerMs ?? bytesPerMs)
     return lifted(demand.priority, demand.deadline - now, bytesPerMs > 0 ? demand.missingBytes / bytesPerMs : 0)
   }
 
@@ -240,7 +284,12 @@ export class Scheduler<Tag> {
       demand.waitedMs = timeoutMs - RECHECK_MS
       return
     }
-    const block = lost[0] ?? missing.find((candidate) => this.#ledger.flightOf(candidate)) ?? missing[0]
+    const asked = missing.find((candidate) => this.#ledger.flightOf(candidate))
+    if (this.#isPaced && asked === undefined && lost.length < missing.length) {
+      demand.waitedMs = 0
+      return
+    }
+    const block = lost[0] ?? asked ?? missing[0]
     const source = [...this.#ledger.sources].find((holder) => holder.has[block])
     this.#outcomes.push({ type: 'stuck', demand, block, source: this.#ledger.flightOf(block)?.source ?? source })
     this.cancel(demand)

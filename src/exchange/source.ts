@@ -2,6 +2,15 @@ import { BLOCK_BYTES } from '../dag/cut.js'
 import type { Demand } from './demand.js'
 import { MAX_WANTED_BLOCKS } from './send-queue.js'
 
+/** The tier of this peer's own disk. */
+export const LOCAL_TIER = -1
+/** The tier of a last resort. */
+export const UNHEALTHY_TIER = Number.MAX_VALUE
+
+/** A source that has had wants and sent nothing for this long no longer keeps higher tiers from being asked... */
+const STALL_MS = 2000
+/** ...until it sends something, or has been left alone for this long. */
+const STALL_MEMORY_MS = 10_000
 /** One block in transit while the next is asked for. */
 const MIN_WINDOW_BYTES = 2 * BLOCK_BYTES
 /** What a bulk window covers beyond two round trips: thread hand-overs and pauses at both ends. */
@@ -12,6 +21,8 @@ const CONSUMER_HORIZON_MS = 2000
 const RATE_MEMORY_MS = 1000
 /** Until measured, a source is taken to run at 200 Mbit/s. The guess weighs as much as 10 ms of measurement. */
 const GUESS = { bytes: 250_000, ms: 10 }
+/** A rate that is known from earlier weighs as much as this. */
+const KNOWN_RATE_MS = 100
 
 /** A block that has been asked of a source and has not arrived. */
 export interface Flight<Tag> {
@@ -19,6 +30,8 @@ export interface Flight<Tag> {
   readonly source: Source<Tag>
   /** Whether it counts against the source's bulk window. */
   readonly bulk: boolean
+  /** On the scheduler's clock. */
+  readonly askedAt: number
   /** The demand whose rank the source was told. */
   demand: Demand<Tag>
 }
@@ -30,10 +43,14 @@ export class Source<Tag> {
   readonly spread = new Set<number>()
   /** In the order asked. */
   readonly flights = new Map<number, Flight<Tag>>()
-  /** A source is asked only for what no source of a lower tier has. */
+  /** Lower tiers are preferred. Change it with `Scheduler.setTier`. */
   tier: number
   /** How many blocks it has. */
   count = 0
+  /** How many of those are wanted. */
+  wantedCount = 0
+  /** Whether an offer of its was dropped because a lower tier had the block. */
+  wasShadowed = false
   roundTripMs = 0
   bulkBytes = 0
   consumerBytes = 0
@@ -43,13 +60,25 @@ export class Source<Tag> {
   heardAgoMs = Number.POSITIVE_INFINITY
   /** Bytes heard since its last useful block. Past a bound they stop counting as progress. */
   uselessBytes = 0
-  #bytes = GUESS.bytes
-  #ms = GUESS.ms
+  #stalledForMs = 0
+  #bytes: number
+  #ms: number
   #measuredAt = 0
 
-  constructor(blockCount: number, tier: number) {
+  constructor(blockCount: number, tier: number, bytesPerMs?: number) {
     this.has = new Uint8Array(blockCount)
     this.tier = tier
+    const isKnown = bytesPerMs !== undefined && bytesPerMs > 0 && Number.isFinite(bytesPerMs)
+    this.#ms = isKnown ? KNOWN_RATE_MS : GUESS.ms
+    this.#bytes = isKnown ? bytesPerMs * KNOWN_RATE_MS : GUESS.bytes
+  }
+
+  get isRemote(): boolean {
+    return this.tier !== LOCAL_TIER
+  }
+
+  get isStalled(): boolean {
+    return this.#stalledForMs > 0
   }
 
   get bytesPerMs(): number {
@@ -76,6 +105,20 @@ export class Source<Tag> {
   /** How long until a further `bytes`, asked for now, would have arrived. */
   deliveryMs(bytes: number): number {
     return this.roundTripMs + (this.queuedBytes + bytes) / this.bytesPerMs
+  }
+
+  heard(bytes: number, now: number): void {
+    this.measure(bytes, now)
+    this.silentMs = 0
+    this.heardAgoMs = 0
+    this.#stalledForMs = 0
+  }
+
+  tick(now: number, elapsedMs: number): void {
+    this.measure(0, now)
+    this.heardAgoMs += elapsedMs
+    this.silentMs = this.flights.size > 0 ? this.silentMs + elapsedMs : 0
+    this.#stalledForMs = this.isRemote && this.silentMs >= STALL_MS ? STALL_MEMORY_MS : this.#stalledForMs - elapsedMs
   }
 
   /** Brings the rate up to `now`. Call it before the flights change: time with none is not counted. */

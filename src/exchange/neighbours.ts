@@ -1,0 +1,61 @@
+// The policy that keeps a model's neighbours few, however large the swarm, and leaves nobody outside for long.
+
+/** A peer that wants blocks dials until it has this many... */
+export const WANTED_NEIGHBOURS = 12
+/** ...or this many while it is starved, which still leaves room for those who dial it. */
+const STARVED_NEIGHBOURS = 20
+export const MAX_NEIGHBOURS = 32
+export const MAX_PEERS_TOLD = 16
+/** How often a peer that is starved, or short of neighbours, asks a neighbour for more peers. */
+export const SEEK_EVERY_MS = 2000
+
+/** A neighbour with which no block has moved for this long gives way to any newcomer. */
+const IDLE_MS = 10_000
+/** A busy neighbour keeps its place for this long before it gives way to a starved newcomer. */
+const TURN_MS = 2000
+const NEEDY_RETRY = { firstMs: 4000, lastMs: 1000 }
+const FED_RETRY = { firstMs: 15_000, lastMs: 120_000 }
+
+export interface Standing {
+  ageMs: number
+  /** Since a block moved either way, or since the session began if none has. */
+  idleMs: number
+  /** Both ends have everything. */
+  isSpent: boolean
+}
+
+/** How many more peers to dial, for a peer that wants blocks. `neighbours` includes the dials under way. */
+export function dialsWanted(neighbours: number, isStarved: boolean): number {
+  return Math.max(0, (isStarved ? STARVED_NEIGHBOURS : WANTED_NEIGHBOURS) - neighbours)
+}
+
+/** Whether a newcomer is let in, and who must go for it. */
+export function makeRoom<N>(
+  neighbours: N[],
+  standingOf: (neighbour: N) => Standing,
+  isNewcomerStarved: boolean,
+): { admit: boolean; evict?: N } {
+  if (neighbours.length < MAX_NEIGHBOURS) return { admit: true }
+  const byIdleness = neighbours
+    .map((neighbour) => ({ neighbour, ...standingOf(neighbour) }))
+    .sort((a, b) => b.idleMs - a.idleMs)
+  // A turn ends only once it has brought a block, and best just after one, when little of the next is thrown away.
+  const hasHadTurn = ({ ageMs, idleMs }: Standing): boolean => ageMs >= TURN_MS && idleMs < ageMs / 2
+  const leaver =
+    byIdleness.find(({ isSpent }) => isSpent) ??
+    byIdleness.find(({ idleMs }) => idleMs >= IDLE_MS) ??
+    (isNewcomerStarved ? byIdleness.filter(hasHadTurn).at(-1) : undefined)
+  return leaver === undefined ? { admit: false } : { admit: true, evict: leaver.neighbour }
+}
+
+/**
+ * When to dial a ticket's peer again. `failures` counts the times in a row that it was full or evicted us, from 1.
+ * A needy peer, which is starved or alone, tries more often the longer it has waited, so that turns go roughly in order.
+ */
+export function retryMs(failures: number, isNeedy: boolean, random: () => number): number {
+  const factor = 2 ** Math.max(0, failures - 1)
+  const meanMs = isNeedy
+    ? Math.max(NEEDY_RETRY.firstMs / factor, NEEDY_RETRY.lastMs)
+    : Math.min(FED_RETRY.firstMs * factor, FED_RETRY.lastMs)
+  return meanMs * (0.5 + random())
+}
