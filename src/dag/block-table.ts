@@ -1,89 +1,64 @@
-import { randomFillSync } from 'node:crypto'
 import { grouped } from '../errors.js'
-import { type Address, RAW, textOf } from './address.js'
+import { type Address, DAG_PB, RAW, textOf } from './address.js'
 import { DIGEST_BYTES } from './cut.js'
+import { DigestIndex } from './digest-index.js'
 import { badManifest, checkLimit, MAX_LEAVES } from './limits.js'
 
-/** A peer may list any digests that it likes, so slots come from a keyed hash of all their bytes. */
-const KEYS = randomFillSync(new Int32Array(DIGEST_BYTES / 2))
-
-function scatter(source: Uint8Array, at: number): number {
-  let sum = 0
-  for (let i = 0; i < KEYS.length; i++) {
-    sum = (sum + Math.imul(KEYS[i], source[at + 2 * i] | (source[at + 2 * i + 1] << 8))) | 0
-  }
-  sum = Math.imul(sum ^ (sum >>> 16), 0x85ebca6b)
-  return sum ^ (sum >>> 15)
-}
-
-/** Numbers digests in the order in which they first come, with no object or string for each. */
+/** Numbers digests in the order in which they first come. */
 export class BlockTable {
   count = 0
-  /** Both arrays have spare room past `count`. */
+  /** The arrays have spare room past `count`. */
   digests: Uint8Array
   lengths: Uint32Array
-  /** Open addressing, at most half full: a block's number plus one, or 0. */
-  #slots: Int32Array
+  /** Set for each block whose digest is that of a dag-pb leaf around it. */
+  wrapped: Uint8Array
+  #index: DigestIndex
 
   constructor(expectedBlocks = 0) {
     const capacity = 2 ** Math.ceil(Math.log2(expectedBlocks + 1))
     this.digests = new Uint8Array(capacity * DIGEST_BYTES)
     this.lengths = new Uint32Array(capacity)
-    this.#slots = new Int32Array(capacity * 2)
+    this.wrapped = new Uint8Array(capacity)
+    this.#index = new DigestIndex(this.digests, 0)
   }
 
   find({ source, at }: Address): number | undefined {
-    const held = this.#slots[this.#slotOf(source, at)]
-    return held === 0 ? undefined : held - 1
+    return this.#index.find(source, at)
   }
 
   add(address: Address, length: number): number {
-    if (this.count === this.lengths.length) this.#grow()
-    const { source, at } = address
-    const slot = this.#slotOf(source, at)
-    if (this.#slots[slot] !== 0) {
-      const block = this.#slots[slot] - 1
-      if (this.lengths[block] === length) return block
-      const both = `${grouped(this.lengths[block])} and ${grouped(length)}`
+    const isWrapped = Number(address.codec === DAG_PB)
+    const known = this.find(address)
+    if (known !== undefined) {
+      if (this.wrapped[known] !== isWrapped) throw badManifest(`block ${textOf(address)} is listed with two codecs`)
+      if (this.lengths[known] === length) return known
+      const both = `${grouped(this.lengths[known])} and ${grouped(length)}`
       throw badManifest(`block ${textOf(address)} is listed with two lengths, ${both} bytes`)
     }
     checkLimit(this.count + 1, MAX_LEAVES, 'leaves')
+    if (this.count === this.lengths.length) this.#grow()
+    const { source, at } = address
     const block = this.count++
     for (let i = 0; i < DIGEST_BYTES; i++) this.digests[block * DIGEST_BYTES + i] = source[at + i]
     this.lengths[block] = length
-    this.#slots[slot] = block + 1
+    this.wrapped[block] = isWrapped
+    this.#index.insert(block)
     return block
   }
 
-  /** The slot that holds this digest, or else the free one where it belongs. */
-  #slotOf(source: Uint8Array, at: number): number {
-    const mask = this.#slots.length - 1
-    for (let slot = scatter(source, at) & mask; ; slot = (slot + 1) & mask) {
-      if (this.#slots[slot] === 0) return slot
-      const start = (this.#slots[slot] - 1) * DIGEST_BYTES
-      let same = 0
-      while (same < DIGEST_BYTES && this.digests[start + same] === source[at + same]) same++
-      if (same === DIGEST_BYTES) return slot
-    }
-  }
-
   #grow(): void {
-    const { digests, lengths } = this
+    const { digests, lengths, wrapped } = this
     this.digests = new Uint8Array(digests.length * 2)
     this.digests.set(digests)
     this.lengths = new Uint32Array(lengths.length * 2)
     this.lengths.set(lengths)
-    this.#slots = new Int32Array(this.#slots.length * 2)
-    const mask = this.#slots.length - 1
-    for (let block = 0; block < this.count; block++) {
-      let slot = scatter(digests, block * DIGEST_BYTES) & mask
-      while (this.#slots[slot] !== 0) slot = (slot + 1) & mask
-      this.#slots[slot] = block + 1
-    }
+    this.wrapped = new Uint8Array(wrapped.length * 2)
+    this.wrapped.set(wrapped)
+    this.#index = new DigestIndex(this.digests, this.count)
   }
 }
 
 /** The address of one of the digests that lie end to end in `digests`. */
-export function blockAddress(digests: Uint8Array, block: number): Address {
-  return { version: 1, codec: RAW, source: digests, at: block * DIGEST_BYTES }
+export function blockAddress(digests: Uint8Array, block: number, wrapped?: Uint8Array): Address {
+  return { version: 1, codec: wrapped?.[block] ? DAG_PB : RAW, source: digests, at: block * DIGEST_BYTES }
 }

@@ -4,16 +4,20 @@ import { BLOCK_BYTES } from './cut.js'
 import { badManifest, checkLimit, unsupported } from './limits.js'
 import { Reader } from './protobuf.js'
 import { DATA, LINK, MURMUR3, NODE, TYPE } from './unixfs.js'
+import { wrappedBytes } from './wrapped-leaf.js'
 
 export interface Link {
   address: Address
   name: Uint8Array
   /** Bytes of file content, as the parent claims. Known in a file and for raw blocks; 0 for other links. */
   size: number
+  /** Whether it leads to file content, which is fetched as a block, rather than to a node of the manifest. */
+  isLeaf: boolean
 }
 
 export type DagNode =
-  | { kind: 'file'; links: Link[]; size: number }
+  /** `data` is content that the node itself holds, before that of its links. */
+  | { kind: 'file'; links: Link[]; size: number; data: Uint8Array }
   | { kind: 'directory'; links: Link[] }
   | { kind: 'shard'; links: Link[]; fanout: number; bitfield: Uint8Array }
 
@@ -41,10 +45,16 @@ export function decodeNode(bytes: Uint8Array): DagNode {
   if (!node.done || data === undefined) throw badManifest('a node is not UnixFS')
   const decoded = interpret(readData(data), links)
   for (const link of links) {
-    if (link.address.codec === RAW) checkLeaf(link)
+    if (link.isLeaf) checkLeaf(link)
     else if (decoded.kind !== 'file') link.size = 0
   }
   return decoded
+}
+
+/** A raw block, as the node of a file that is nothing more. */
+export function rawFile(data: Uint8Array): DagNode {
+  checkLeafBytes(data.length)
+  return { kind: 'file', links: [], size: data.length, data }
 }
 
 /** Leaves the link's `Tsize` in `size`, which for a raw block is the same thing. */
@@ -55,7 +65,12 @@ function readLink(link: Reader): Link {
   const name = link.take(LINK.name) ? link.delimited() : undefined
   const size = link.take(LINK.tsize) ? link.varint() : 0
   if (!link.done) throw badManifest('a link is not dag-pb')
-  return { address, name: name === undefined || name.done ? NO_BYTES : name.rest(), size }
+  return {
+    address,
+    name: name === undefined || name.done ? NO_BYTES : name.rest(),
+    size,
+    isLeaf: address.codec === RAW,
+  }
 }
 
 function readData(reader: Reader): Data {
@@ -94,17 +109,18 @@ function interpret(data: Data, links: Link[]): DagNode {
 }
 
 function fileNode({ data, filesize, blocksizes }: Data, links: Link[]): DagNode {
-  if (data.length > 0) throw unsupported('the model has dag-pb leaves', 'add it again with --raw-leaves')
+  checkLeafBytes(data.length)
   if (blocksizes.length !== links.length) {
     throw badManifest(`a file node has ${grouped(links.length)} links but ${grouped(blocksizes.length)} block sizes`)
   }
-  let size = 0
+  let size = data.length
   for (let i = 0; i < links.length; i++) {
     const link = links[i]
     // Tsize is optional, but some readers go by it, and they must not see other bytes than we do.
     if (link.address.codec === RAW && link.size !== 0 && link.size !== blocksizes[i]) {
       throw badManifest(`a leaf is linked as ${grouped(link.size)} bytes but listed as ${grouped(blocksizes[i])}`)
     }
+    link.isLeaf ||= blocksizes[i] > 0 && link.size === wrappedBytes(blocksizes[i])
     link.size = blocksizes[i]
     size += link.size
   }
@@ -112,13 +128,17 @@ function fileNode({ data, filesize, blocksizes }: Data, links: Link[]): DagNode 
   if (filesize !== undefined && filesize !== size) {
     throw badManifest(`a file node claims ${grouped(filesize)} bytes but its block sizes add up to ${grouped(size)}`)
   }
-  return { kind: 'file', links, size }
+  return { kind: 'file', links, size, data }
 }
 
-function checkLeaf({ address, size }: Link): void {
+function checkLeafBytes(size: number): void {
   if (size > BLOCK_BYTES) {
     throw unsupported(`the model has a leaf of ${grouped(size)} bytes`, 'add it again in chunks of at most 1 MiB')
   }
+}
+
+function checkLeaf({ address, size }: Link): void {
+  checkLeafBytes(size)
   // An empty leaf is never fetched, so nothing later would hold it to its hash.
   if ((size === 0) !== sameDigest(address, EMPTY_BLOCK)) {
     throw badManifest(`a leaf's hash cannot be that of ${grouped(size)} bytes`)

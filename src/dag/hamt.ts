@@ -81,7 +81,7 @@ export function* readHamt(shard: Shard, nodeAt: NodeSource, route: number[] = []
     if (link.name.length > width) {
       const name = link.name.subarray(width)
       checkRoute(name, here, bits)
-      yield { address: link.address, name, size: link.size }
+      yield { ...link, name }
       continue
     }
     const child = link.address.codec === DAG_PB ? nodeAt(link.address) : undefined

@@ -1,18 +1,20 @@
-import { LENGTH_BYTES, MAX_JSON_BYTES, quoted } from '../safetensors/header.js'
+import { LENGTH_BYTES, MAX_JSON_BYTES } from '../safetensors/header.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
-import { badManifest, checkLimit, MAX_HEADERS_BYTES } from './limits.js'
+import { checkLimit, MAX_HEADERS_BYTES } from './limits.js'
 import type { ManifestFile } from './manifest.js'
 
 /** Enough of a file for the parser to say what it is, when it is not safetensors. */
 const TELLING_BYTES = 256
 
-/** The raw blocks that belong to a manifest: those that cover safetensors headers and index files. */
+/** The blocks that belong to a manifest: those that cover safetensors headers and index files. */
 export class KeptBlocks {
   /** By block number, in the order of the files. */
   readonly blocks = new Map<number, Uint8Array>()
+  /** Blocks that have yet to come, each with a file that needs it. Once a header's length is known there may be more. */
+  readonly missing = new Map<number, ManifestFile>()
   readonly #headBytes = new Map<ManifestFile, number>()
 
-  /** Takes what `files` need from `received`, and refuses a manifest that lacks any of it. */
+  /** Takes what `files` need from `received`. */
   constructor(files: ManifestFile[], received: Map<number, Uint8Array>) {
     let total = 0
     for (const file of files) {
@@ -20,7 +22,7 @@ export class KeptBlocks {
       const length = isIndex(file.path) ? file.size : this.#headerBytes(file, received)
       total += length
       checkLimit(total, MAX_HEADERS_BYTES, 'bytes of headers and indexes')
-      const covered = this.#keep(file, length, received)
+      const covered = this.#keep(file, length, received) ?? 0
       this.#headBytes.set(file, Math.max(length, Math.min(covered, TELLING_BYTES)))
     }
   }
@@ -35,19 +37,21 @@ export class KeptBlocks {
   /** Where the header ends. An impossible length keeps only its own bytes, which are enough to report it. */
   #headerBytes(file: ManifestFile, received: Map<number, Uint8Array>): number {
     if (file.size < LENGTH_BYTES) return file.size
-    this.#keep(file, LENGTH_BYTES, received)
+    if (this.#keep(file, LENGTH_BYTES, received) === undefined) return LENGTH_BYTES
     const json = Number(this.head(file, LENGTH_BYTES).readBigUInt64LE())
     return json <= MAX_JSON_BYTES && LENGTH_BYTES + json <= file.size ? LENGTH_BYTES + json : LENGTH_BYTES
   }
 
-  /** Keeps the leaves that cover a file's first `length` bytes, and returns where they end. */
-  #keep(file: ManifestFile, length: number, received: Map<number, Uint8Array>): number {
+  /** Keeps the leaves that cover a file's first `length` bytes, and returns where they end, if all are here. */
+  #keep(file: ManifestFile, length: number, received: Map<number, Uint8Array>): number | undefined {
     let leaf = 0
+    let isWhole = true
     for (; file.offsets[leaf] < length; leaf++) {
       const bytes = received.get(file.blocks[leaf])
-      if (bytes === undefined) throw badManifest(`it lacks a block from the start of ${quoted(file.path)}`)
-      this.blocks.set(file.blocks[leaf], bytes)
+      if (bytes === undefined) this.missing.set(file.blocks[leaf], file)
+      else this.blocks.set(file.blocks[leaf], bytes)
+      isWhole &&= bytes !== undefined
     }
-    return file.offsets[leaf]
+    return isWhole ? file.offsets[leaf] : undefined
   }
 }

@@ -1,8 +1,10 @@
 import { grouped, TensorSwapError } from '../errors.js'
 import { BLOCK_BYTES } from './cut.js'
 
-/** One inner node. The same as a block, so that every manifest entry travels like one. */
-export const MAX_NODE_BYTES = BLOCK_BYTES
+/** One entry: a block, with room for a dag-pb node around it. */
+export const MAX_NODE_BYTES = BLOCK_BYTES + 256
+/** File content inside nodes, which is all in memory with the manifest. */
+export const MAX_INLINE_BYTES = 1 << 29
 /** Distinct inner nodes and kept raw blocks. Only a tensor of more than one block needs a node. */
 export const MAX_ENTRIES = 1 << 21
 /** All entries together. A leaf costs about 50 bytes. */

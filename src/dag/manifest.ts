@@ -27,6 +27,16 @@ export interface HeldNode {
   bytes: Uint8Array
 }
 
+/** The bytes that a manifest holds. */
+export interface Held {
+  /** The root is first. */
+  nodes: HeldNode[]
+  /** The leaves that cover headers and indexes, by block number. */
+  leaves: Map<number, HeldNode>
+  /** The blocks that lie inside `nodes`. */
+  inline: Map<number, Uint8Array>
+}
+
 /** A model's checked tree. `buildManifest`, `ManifestCollector` and `decodeCar` make one. */
 export class Manifest {
   readonly root: CID
@@ -39,15 +49,16 @@ export class Manifest {
   readonly digests: Uint8Array
   /** The length of each block, in shared memory too. */
   readonly lengths: Uint32Array
+  /** Set for each block whose digest is that of a dag-pb leaf around it. Undefined if there is none. Shared too. */
+  readonly wrapped: Uint8Array | undefined
   readonly #byPath: Map<string, ManifestFile>
-  readonly #nodes: HeldNode[]
+  readonly #held: Held
   readonly #kept: KeptBlocks
   #headers: Map<string, Header> | undefined
   #indexes: Map<string, Map<string, string>> | undefined
 
-  /** `nodes` starts with the root. */
-  constructor(nodes: HeldNode[], files: ManifestFile[], table: BlockTable, kept: KeptBlocks) {
-    this.root = cidOf(nodes[0].address)
+  constructor(held: Held, files: ManifestFile[], table: BlockTable, kept: KeptBlocks) {
+    this.root = cidOf(held.nodes[0].address)
     this.files = files
     this.totalBytes = files.reduce((sum, file) => sum + file.size, 0)
     this.blockCount = table.count
@@ -55,8 +66,10 @@ export class Manifest {
     this.digests.set(table.digests.subarray(0, this.digests.length))
     this.lengths = new Uint32Array(new SharedArrayBuffer(table.count * Uint32Array.BYTES_PER_ELEMENT))
     this.lengths.set(table.lengths.subarray(0, table.count))
+    this.wrapped = table.wrapped.includes(1) ? new Uint8Array(new SharedArrayBuffer(table.count)) : undefined
+    this.wrapped?.set(table.wrapped.subarray(0, table.count))
     this.#byPath = new Map(files.map((file) => [file.path, file]))
-    this.#nodes = nodes
+    this.#held = held
     this.#kept = kept
   }
 
@@ -64,10 +77,15 @@ export class Manifest {
     return this.#byPath.get(path)
   }
 
-  /** The inner nodes and then the kept raw blocks: each once, the root first, each after a node that links it. */
+  /** The inner nodes and then the kept leaves: each once, the root first, each after a node that links it. */
   *entries(): Iterable<ManifestEntry> {
-    for (const { address, bytes } of this.#nodes) yield { cid: cidOf(address), bytes }
-    for (const [block, bytes] of this.#kept.blocks) yield { cid: cidOf(blockAddress(this.digests, block)), bytes }
+    for (const { address, bytes } of this.#held.nodes) yield { cid: cidOf(address), bytes }
+    for (const { address, bytes } of this.#held.leaves.values()) yield { cid: cidOf(address), bytes }
+  }
+
+  /** The bytes that have a block's digest, if they came with the manifest. */
+  heldLeaf(block: number): Uint8Array | undefined {
+    return this.#held.inline.get(block) ?? this.#held.leaves.get(block)?.bytes
   }
 
   /** The header of every safetensors file, by path. Throws if one is malformed. */
@@ -89,13 +107,14 @@ export class Manifest {
     return new Map(files.map((file) => [file.path, parse(this.#kept.head(file), file)]))
   }
 
-  /** The CID of a part made of the blocks that cover this range. Undefined unless it starts and ends on block edges. */
+  /** The CID of a part made of the blocks that cover this range. Undefined unless it is whole raw blocks. */
   rangeCid(file: ManifestFile, offset: number, length: number): string | undefined {
     if (!(offset >= 0 && length >= 0 && offset + length <= file.size)) return undefined
     if (length === 0) return textOf(EMPTY_BLOCK)
     const first = blockAt(file, offset)
     const end = blockAt(file, offset + length - 1) + 1
     if (file.offsets[first] !== offset || file.offsets[end] !== offset + length) return undefined
+    if (this.wrapped && file.blocks.subarray(first, end).some((block) => this.wrapped?.[block])) return undefined
     const part = balance(end - first, (index) => {
       const block = file.blocks[first + index]
       return { address: blockAddress(this.digests, block), size: this.lengths[block], tsize: this.lengths[block] }

@@ -1,5 +1,5 @@
 import { grouped } from '../errors.js'
-import { type Address, keyOf, RAW } from './address.js'
+import { type Address, addressOf, keyOf, RAW } from './address.js'
 import type { BlockTable } from './block-table.js'
 import type { Link, NodeSource } from './decode-node.js'
 import { badManifest, checkLimit, MAX_FILE_DEPTH, MAX_LEAVES } from './limits.js'
@@ -21,6 +21,8 @@ export interface Extent {
  */
 export class FileWalk {
   readonly table: BlockTable
+  /** Content that was found inside nodes, by block number. Each is a block under its raw digest. */
+  readonly inline = new Map<number, Uint8Array>()
   readonly #nodeAt: NodeSource
   readonly #extents = new Map<string, Extent>()
   readonly #expanded = new Map<string, { blocks: Uint32Array; start: number; end: number }>()
@@ -31,7 +33,7 @@ export class FileWalk {
   }
 
   measure(link: Link, depth = 0): Extent {
-    if (isLeaf(link)) return { size: link.size, leaves: 1, blocks: link.size > 0 ? 1 : 0, height: 0 }
+    if (link.isLeaf) return { size: link.size, leaves: 1, blocks: link.size > 0 ? 1 : 0, height: 0 }
     const key = keyOf(link.address)
     const known = this.#extents.get(key)
     checkLimit(depth + (known?.height ?? 1), MAX_FILE_DEPTH, 'levels in one file')
@@ -44,7 +46,8 @@ export class FileWalk {
   #measureNode(address: Address, depth: number): Extent {
     const node = this.#nodeAt(address)
     if (node.kind !== 'file') throw badManifest('a file has a folder inside it')
-    const extent = { size: node.size, leaves: node.links.length === 0 ? 1 : 0, blocks: 0, height: 1 }
+    const blocks = node.data.length > 0 ? 1 : 0
+    const extent = { size: node.size, leaves: node.links.length === 0 ? 1 : blocks, blocks, height: 1 }
     for (const link of node.links) {
       const child = this.measure(link, depth + 1)
       if (child.size !== link.size) {
@@ -67,7 +70,7 @@ export class FileWalk {
 
   /** Writes the blocks under `link` from `start` on, and returns where they end. */
   #fill(link: Link, blocks: Uint32Array, start: number): number {
-    if (isLeaf(link)) {
+    if (link.isLeaf) {
       if (link.size === 0) return start
       blocks[start] = this.table.add(link.address, link.size)
       return start + 1
@@ -79,13 +82,13 @@ export class FileWalk {
       return start + known.end - known.start
     }
     let end = start
-    for (const child of this.#nodeAt(link.address).links) end = this.#fill(child, blocks, end)
+    const node = this.#nodeAt(link.address)
+    if (node.kind === 'file' && node.data.length > 0) {
+      blocks[end] = this.table.add(addressOf(RAW, node.data), node.data.length)
+      this.inline.set(blocks[end++], node.data)
+    }
+    for (const child of node.links) end = this.#fill(child, blocks, end)
     this.#expanded.set(key, { blocks, start, end })
     return end
   }
-}
-
-/** Whether a link leads to file content, which is fetched as a block, rather than to a node of the manifest. */
-export function isLeaf(link: Link): boolean {
-  return link.address.codec === RAW
 }

@@ -6,7 +6,7 @@ import type { Link, NodeSource } from './decode-node.js'
 import { readHamt } from './hamt.js'
 import { badManifest, checkLimit, MAX_ALL_PATHS_BYTES, MAX_LEAVES, MAX_PATH_DEPTH, MAX_PATHS } from './limits.js'
 import { checkPath } from './names.js'
-import { type FileWalk, isLeaf } from './walk-files.js'
+import type { FileWalk } from './walk-files.js'
 
 interface Entry {
   name: string
@@ -109,7 +109,7 @@ class FolderWalk {
     const name = bytes.toString()
     if (!isUtf8(bytes)) throw badManifest(`the name ${quoted(name)} is not UTF-8`)
     if (name.includes('/')) throw badManifest(`the name ${quoted(name)} has a slash`)
-    const folder = isLeaf(link) ? undefined : this.folderAt(link.address, depth + 1)
+    const folder = link.isLeaf ? undefined : this.folderAt(link.address, depth + 1)
     return { name, order: bytes.toString('latin1') + (folder ? '/' : ''), link, folder }
   }
 }

@@ -1,6 +1,6 @@
 import type { ErrorCode } from '../errors.js'
 import type { Fault, WriteFailure } from '../store/block-io.js'
-import type { Holding, ModelTable } from '../store/holding.js'
+import type { BlockChecks, Holding, ModelTable } from '../store/holding.js'
 import type { LaneAddress } from './lane-tls.js'
 import type { Pace } from './pacer.js'
 
@@ -24,6 +24,16 @@ export interface Copied {
   faults: Fault[]
 }
 
+/** Blocks as Bitswap carries them, after a worker has hashed them. */
+export interface Absorbed {
+  /** The same bytes, handed back. */
+  leaves: Uint8Array[]
+  /** The SHA-256 of each, end to end. */
+  digests: Uint8Array
+  /** Those that are blocks of the models. There is no delivery for a leaf in an unusual encoding. */
+  found: { modelId: number; block: number; delivery: Delivery | undefined }[]
+}
+
 /** What a worker does on request and answers. */
 export interface WorkerCalls {
   addModel(model: ModelTable): void
@@ -32,6 +42,11 @@ export interface WorkerCalls {
   dropHolding(id: number): void
   closeFiles(holdingId: number): void
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
+  checkFile(path: string, offset: number, checks: BlockChecks): Uint8Array
+  /** Hashes leaves, which all lie in one buffer, and delivers those that are blocks of these models. */
+  absorb(modelIds: number[], leaves: Uint8Array[]): Absorbed
+  /** The verified leaf of each block, or why it cannot be had. Undefined once the holding has gone. */
+  readLeaves(holdingId: number, blocks: number[]): (Uint8Array | Fault | undefined)[]
   /** Delivers blocks from a holding as if a peer had sent them. */
   copy(holdingId: number, blocks: number[]): Copied
 }

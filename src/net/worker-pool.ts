@@ -4,9 +4,10 @@ import { Worker } from 'node:worker_threads'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { BATCH_BYTES } from '../store/block-io.js'
 import type { Hasher } from '../store/hasher.js'
-import type { Holding, ModelTable } from '../store/holding.js'
+import type { BlockChecks, Holding, ModelTable } from '../store/holding.js'
 import { createPace, Pacer } from './pacer.js'
 import type {
+  Absorbed,
   Copied,
   Delivery,
   FromWorker,
@@ -25,6 +26,14 @@ const WORKER_URL = new URL('../../dist/net/worker.js', import.meta.url)
 export interface LanePort {
   onEvent: (event: LaneEvent) => void
   post(command: LaneCommand): void
+}
+
+/** The buffer of a message that is moved to the worker, and not copied. */
+function bulkOf(message: ToWorker): ArrayBufferLike | undefined {
+  if (message.type === 'feed') return message.bytes.buffer
+  if (message.type === 'recycle') return message.buffer
+  if (message.type === 'call' && message.method === 'absorb') return (message.args[1] as Uint8Array[])[0]?.buffer
+  return undefined
 }
 
 class Thread {
@@ -51,7 +60,7 @@ class Thread {
   }
 
   post(message: ToWorker): void {
-    const moved = message.type === 'feed' ? message.bytes.buffer : message.type === 'recycle' && message.buffer
+    const moved = bulkOf(message)
     this.#worker.postMessage(message, moved ? [moved as ArrayBuffer] : [])
   }
 
@@ -127,6 +136,19 @@ export class WorkerPool implements Hasher {
 
   hashFile(path: string, offset: number, lengths: Uint32Array): Promise<Uint8Array> {
     return this.#leastBusy((thread) => thread.calls.size).call('hashFile', path, offset, lengths)
+  }
+
+  checkFile(path: string, offset: number, checks: BlockChecks): Promise<Uint8Array> {
+    return this.#leastBusy((thread) => thread.calls.size).call('checkFile', path, offset, checks)
+  }
+
+  /** The one buffer that the leaves lie in goes to a worker, and comes back in the result. */
+  async absorb(modelIds: number[], leaves: Uint8Array[]): Promise<Absorbed> {
+    return this.#leastBusy((thread) => thread.calls.size).call('absorb', modelIds, leaves)
+  }
+
+  async readLeaves(holding: Holding, blocks: number[]): Promise<ReturnType<WorkerCalls['readLeaves']>> {
+    return this.#leastBusy((thread) => thread.calls.size).call('readLeaves', holding.id, blocks)
   }
 
   /** The deliveries' bytes are valid only while `use` runs. */

@@ -4,13 +4,14 @@ import type { TLSSocket } from 'node:tls'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { asTensorSwapError, errnoOf } from '../errors.js'
 import { BlockIo } from '../store/block-io.js'
+import { absorb, readLeaf } from './bitswap-leaves.js'
 import { Carrier, type Wire } from './carrier.js'
 import { Deliverer } from './deliverer.js'
 import { acceptLane, dialLane } from './lane-tls.js'
 import { Pacer } from './pacer.js'
 import type {
+  Absorbed,
   Copied,
-  Delivery,
   FromWorker,
   LaneCommand,
   LaneEvent,
@@ -40,6 +41,9 @@ const calls: WorkerCalls = {
   dropHolding: (id) => io.release(id),
   closeFiles: (id) => io.closeFiles(id),
   hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
+  checkFile: (path, offset, checks) => io.checkFile(path, offset, checks),
+  absorb: (modelIds, leaves) => absorb(io, modelIds, leaves),
+  readLeaves: (holdingId, blocks) => blocks.map((block) => readLeaf(io, holdingId, block)),
   copy: (holdingId, blocks) => deliverer.copy(holdingId, blocks),
 }
 
@@ -121,14 +125,17 @@ function command(id: number, message: LaneCommand): void {
   }
 }
 
+/** The bytes of a result that are moved to the main thread, and not copied. */
+function bulkOf(method: keyof WorkerCalls, value: unknown): (Uint8Array | undefined)[] {
+  if (method === 'copy') return (value as Copied).deliveries.map((delivery) => delivery.data)
+  if (method === 'absorb') return (value as Absorbed).leaves.slice(0, 1)
+  return method === 'readLeaves' ? (value as unknown[]).filter((leaf) => leaf instanceof Uint8Array) : []
+}
+
 function call(id: number, method: keyof WorkerCalls, args: unknown[]): void {
   try {
     const value = (calls[method] as (...args: unknown[]) => unknown)(...args)
-    const deliveries: Delivery[] = method === 'copy' ? (value as Copied).deliveries : []
-    post(
-      { type: 'result', id, value },
-      deliveries.map((delivery) => delivery.data),
-    )
+    post({ type: 'result', id, value }, bulkOf(method, value))
   } catch (error) {
     const { code, message } = asTensorSwapError(error)
     post({ type: 'result', id, error: { code, message } })

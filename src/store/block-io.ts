@@ -1,10 +1,12 @@
 import { closeSync, constants, fstatSync, openSync } from 'node:fs'
 import { BLOCK_BYTES, DIGEST_BYTES } from '../dag/cut.js'
+import { isDigestOf } from '../dag/digest-index.js'
+import { findWrapping } from '../dag/wrapped-leaf.js'
 import { type ErrorCode, messageOf } from '../errors.js'
 import { addon } from '../kernels/addon.js'
 import { hashBlocks } from '../kernels/sha256.js'
 import { diskError } from './disk-error.js'
-import { type Holding, lacks, type ModelTable } from './holding.js'
+import { type BlockChecks, type Holding, lacks, type ModelTable } from './holding.js'
 import { OpenFiles, readAt, writeAt } from './open-files.js'
 import { stampOf } from './stamp.js'
 
@@ -87,41 +89,35 @@ export class BlockIo {
   /** The digests of blocks that lie back to back from `offset`. Those past the file's end are left as zeros. */
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array {
     const digests = new Uint8Array(lengths.length * DIGEST_BYTES)
-    this.#scratch ??= new Uint8Array(BATCH_BYTES)
-    let fd: number | undefined
-    try {
-      fd = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK)
-      let at = offset
-      for (const [first, end, bytes] of batches(lengths)) {
-        const count = readAt(fd, this.#scratch.subarray(0, bytes), at)
-        let whole = end
-        for (let needed = bytes; needed > count; ) needed -= lengths[--whole]
-        hashBlocks(this.#scratch, lengths.subarray(first, whole), digests.subarray(first * DIGEST_BYTES))
-        if (count < bytes) break
-        at += bytes
-      }
-      return digests
-    } catch (error) {
-      throw diskError(error, `read ${path}`)
-    } finally {
-      if (fd !== undefined) closeSync(fd)
-    }
+    this.#scan(path, offset, lengths, (data, first, end) =>
+      hashBlocks(data, lengths.subarray(first, end), digests.subarray(first * DIGEST_BYTES)),
+    )
+    return digests
+  }
+
+  /** A flag for each of these blocks, set if the file has it. They should lie back to back from `offset`. */
+  checkFile(path: string, offset: number, checks: BlockChecks): Uint8Array {
+    const good = new Uint8Array(checks.lengths.length)
+    this.#scan(path, offset, checks.lengths, (data, first, end) => {
+      const blocks = Array.from({ length: end - first }, (_, index) => first + index)
+      good.fill(1, first, end)
+      for (const index of this.mismatches(checks, blocks, data)) good[first + index] = 0
+    })
+    return good
   }
 
   /** The indexes, in `blocks`, of those whose bytes do not match their hashes. */
-  mismatches(model: ModelTable, blocks: number[], data: Uint8Array): number[] {
-    hashBlocks(
-      data,
-      Uint32Array.from(blocks, (block) => model.lengths[block]),
-      this.#digests,
-    )
+  mismatches({ digests, lengths, wrapped }: BlockChecks, blocks: number[], data: Uint8Array): number[] {
+    const sizes = Uint32Array.from(blocks, (block) => lengths[block])
+    if (!blocks.every((block) => wrapped?.[block])) hashBlocks(data, sizes, this.#digests)
     const wrong: number[] = []
+    let start = 0
     for (const [index, block] of blocks.entries()) {
-      let difference = 0
-      for (let byte = 0; byte < DIGEST_BYTES; byte++) {
-        difference |= this.#digests[index * DIGEST_BYTES + byte] ^ model.digests[block * DIGEST_BYTES + byte]
-      }
-      if (difference !== 0) wrong.push(index)
+      const isRight = wrapped?.[block]
+        ? findWrapping(data.subarray(start, start + sizes[index]), digests, block) !== undefined
+        : isDigestOf(digests, block, this.#digests, index * DIGEST_BYTES)
+      if (!isRight) wrong.push(index)
+      start += sizes[index]
     }
     return wrong
   }
@@ -167,6 +163,33 @@ export class BlockIo {
       if (failure !== undefined) failures.push(failure)
     }
     return failures
+  }
+
+  /** Reads blocks from `offset` on, a batch at a time, for as long as the file has them whole. */
+  #scan(
+    path: string,
+    offset: number,
+    lengths: Uint32Array,
+    use: (data: Uint8Array, first: number, end: number) => void,
+  ): void {
+    this.#scratch ??= new Uint8Array(BATCH_BYTES)
+    let fd: number | undefined
+    try {
+      fd = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK)
+      let at = offset
+      for (const [first, end, bytes] of batches(lengths)) {
+        const count = readAt(fd, this.#scratch.subarray(0, bytes), at)
+        let whole = end
+        for (let needed = bytes; needed > count; ) needed -= lengths[--whole]
+        use(this.#scratch, first, whole)
+        if (count < bytes) break
+        at += bytes
+      }
+    } catch (error) {
+      throw diskError(error, `read ${path}`)
+    } finally {
+      if (fd !== undefined) closeSync(fd)
+    }
   }
 
   #writeTo(holding: Holding, model: ModelTable, blocks: number[], data: Uint8Array): WriteFailure | undefined {

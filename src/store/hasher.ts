@@ -2,6 +2,7 @@ import { BLOCK_BYTES, DIGEST_BYTES } from '../dag/cut.js'
 import { throwIfAborted } from '../errors.js'
 import { batches } from './block-io.js'
 import { concurrently } from './concurrently.js'
+import type { BlockChecks } from './holding.js'
 
 /** Small enough that a thread's lanes do not wait long behind it. */
 const JOB_BYTES = 16 * BLOCK_BYTES
@@ -11,6 +12,8 @@ export interface Hasher {
   readonly maxThreads: number
   /** See `BlockIo.hashFile`. */
   hashFile(path: string, offset: number, lengths: Uint32Array): Promise<Uint8Array>
+  /** See `BlockIo.checkFile`. */
+  checkFile(path: string, offset: number, checks: BlockChecks): Promise<Uint8Array>
 }
 
 export interface HashOptions {
@@ -26,8 +29,46 @@ export async function hashRange(
   lengths: Uint32Array,
   options: HashOptions,
 ): Promise<Uint8Array> {
-  const { hasher, signal, onHashed } = options
   const digests = new Uint8Array(lengths.length * DIGEST_BYTES)
+  await inJobs(start, lengths, options, async (first, end, offset) => {
+    digests.set(await options.hasher.hashFile(path, offset, lengths.slice(first, end)), first * DIGEST_BYTES)
+  })
+  return digests
+}
+
+/** A flag for each of a model's `blocks`, set if the file has it. They should lie back to back from `start`. */
+export async function checkRange(
+  path: string,
+  start: number,
+  model: BlockChecks,
+  blocks: Uint32Array,
+  options: HashOptions,
+): Promise<Uint8Array> {
+  const good = new Uint8Array(blocks.length)
+  const lengths = blocks.map((block) => model.lengths[block])
+  await inJobs(start, lengths, options, async (first, end, offset) => {
+    const some = blocks.subarray(first, end)
+    const digests = new Uint8Array(some.length * DIGEST_BYTES)
+    for (const [index, block] of some.entries()) digests.set(digestOf(model.digests, block), index * DIGEST_BYTES)
+    const wrapped = model.wrapped && Uint8Array.from(some, (block) => model.wrapped?.[block] ?? 0)
+    good.set(
+      await options.hasher.checkFile(path, offset, { digests, lengths: lengths.slice(first, end), wrapped }),
+      first,
+    )
+  })
+  return good
+}
+
+export function digestOf(digests: Uint8Array, index: number): Buffer {
+  return Buffer.from(digests.buffer, digests.byteOffset + index * DIGEST_BYTES, DIGEST_BYTES)
+}
+
+async function inJobs(
+  start: number,
+  lengths: Uint32Array,
+  { hasher, signal, onHashed }: HashOptions,
+  run: (first: number, end: number, offset: number) => Promise<void>,
+): Promise<void> {
   let next = start
   const jobs = [...batches(lengths, JOB_BYTES)].map(([first, end, bytes]) => {
     next += bytes
@@ -35,8 +76,7 @@ export async function hashRange(
   })
   await concurrently(jobs, 2 * hasher.maxThreads, async ({ first, end, bytes, offset }) => {
     throwIfAborted(signal)
-    digests.set(await hasher.hashFile(path, offset, lengths.slice(first, end)), first * DIGEST_BYTES)
+    await run(first, end, offset)
     onHashed?.(bytes)
   })
-  return digests
 }

@@ -1,10 +1,11 @@
 import type { Manifest } from '../dag/manifest.js'
 
+/** What it takes to verify some blocks. */
+export type BlockChecks = Pick<Manifest, 'digests' | 'lengths' | 'wrapped'>
+
 /** What worker threads need to verify a model's blocks. The arrays are shared with the main thread. */
-export interface ModelTable {
+export interface ModelTable extends BlockChecks {
   id: number
-  digests: Uint8Array
-  lengths: Uint32Array
   /** Set for each block that a consumer wants in memory. */
   toMemory: Uint8Array
 }
@@ -50,8 +51,8 @@ export function sharedFlags(count: number): Uint8Array {
   return new Uint8Array(new SharedArrayBuffer(count))
 }
 
-export function tableOf({ digests, lengths, blockCount }: Manifest, id: number): ModelTable {
-  return { id, digests, lengths, toMemory: sharedFlags(blockCount) }
+export function tableOf({ digests, lengths, wrapped, blockCount }: Manifest, id: number): ModelTable {
+  return { id, digests, lengths, wrapped, toMemory: sharedFlags(blockCount) }
 }
 
 export function placeCount(holding: Holding, block: number): number {

@@ -1,8 +1,7 @@
 import { lstat, open } from 'node:fs/promises'
-import { DIGEST_BYTES } from '../dag/cut.js'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import { ifPresent, onDisk } from './disk-error.js'
-import { type HashOptions, hashRange } from './hasher.js'
+import { checkRange, type HashOptions } from './hasher.js'
 import { stampOf } from './stamp.js'
 
 /** A file of a fetched folder: some bytes of our own, if it is part of a pick, and then blocks of the model. */
@@ -35,10 +34,6 @@ export function planPicked(manifest: Manifest, path: string, prefix: Uint8Array,
   return { path, size: offsets[blocks.length], prefix, blocks: Uint32Array.from(blocks), offsets }
 }
 
-export function digestOf(digests: Uint8Array, index: number): Buffer {
-  return Buffer.from(digests.buffer, digests.byteOffset + index * DIGEST_BYTES, DIGEST_BYTES)
-}
-
 async function startsWith(path: string, prefix: Uint8Array): Promise<boolean> {
   const handle = await open(path, 'r')
   try {
@@ -61,12 +56,8 @@ export function inspect(
     if (!stats?.isFile()) return undefined
     const size = Number(stats.size)
     const present = file.blocks.filter((_, leaf) => file.offsets[leaf + 1] <= size)
-    const lengths = present.map((block) => manifest.lengths[block])
-    const digests = await hashRange(path, file.offsets[0], lengths, options)
     const good = new Uint8Array(file.blocks.length)
-    for (const [leaf, block] of present.entries()) {
-      if (digestOf(digests, leaf).equals(digestOf(manifest.digests, block))) good[leaf] = 1
-    }
+    good.set(await checkRange(path, file.offsets[0], manifest, present, options))
     const isPrefixGood = file.prefix === undefined || (await startsWith(path, file.prefix))
     const isWhole = size === file.size && isPrefixGood && !good.includes(0)
     return { size, stamp: stampOf(stats), good, isPrefixGood, isWhole }

@@ -3,10 +3,10 @@ import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { type FolderState, readState } from './folder-state.js'
-import type { HashOptions } from './hasher.js'
+import { digestOf, type HashOptions } from './hasher.js'
 import type { FileLayout } from './holding.js'
 import { isReachedDirectly, type Removal } from './journal.js'
-import { digestOf, inspect, type PlannedFile, planWhole } from './planned-file.js'
+import { inspect, type PlannedFile, planWhole } from './planned-file.js'
 
 /** What becomes of the files that an earlier `get` left in a folder. */
 export interface Inheritance {

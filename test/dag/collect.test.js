@@ -37,7 +37,7 @@ describe('entries from a peer', () => {
     expect(sending([entries[0], x.bytes])).toThrow(refusal('BAD_MANIFEST', 'neither the root nor linked'))
     expect(sending(entries.slice(1))).toThrow(refusal('BAD_MANIFEST', 'neither the root nor linked'))
     for (const again of entries) expect(sending([...entries, again])).toThrow(refusal('BAD_MANIFEST', 'twice'))
-    expect(sending([Buffer.alloc(MIB + 1)])).toThrow(refusal('LIMIT_EXCEEDED'))
+    expect(sending([Buffer.alloc(MIB + 257)])).toThrow(refusal('LIMIT_EXCEEDED'))
   })
 
   test('are refused when they stop short', () => {
@@ -155,10 +155,7 @@ describe('hostile trees', () => {
   })
 
   test.each([
-    ['single file', () => file([x, yy])],
-    ['single file', () => x],
     ['symlink', () => holding(node({ type: 'symlink', data: Buffer.from('/etc') }))],
-    ['dag-pb leaves', () => holding(node({ type: 'file', data: x.bytes }))],
     ['hash 0x1e', () => holding({ cid: CID.createV1(0x55, Digest.create(0x1e, Buffer.alloc(32))), size: 1 })],
     ['codec 0x71', () => holding({ cid: CID.createV1(0x71, x.cid.multihash), size: 1 })],
     ['leaf of 1,048,577 bytes', () => holding({ ...x, size: MIB + 1 })],

@@ -5,7 +5,8 @@ import { CID } from 'multiformats/cid'
 import * as Digest from 'multiformats/hashes/digest'
 import { expect, test } from 'vitest'
 import { decodeCar, encodeCar } from '../../src/dag/car.js'
-import { build, expectDescribes, MIB, MODELS, refusal, tensor } from '../dag/models.js'
+import { BlockIo } from '../../src/store/block-io.js'
+import { build, expectDescribes, MIB, MODELS, tensor } from '../dag/models.js'
 import { initKubo } from '../support/kubo.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
@@ -116,7 +117,25 @@ test.each([
   expect([...manifest.headers().get('m.safetensors').tensors.keys()]).toEqual(['a', 'b'])
 })
 
-test("Kubo's dag-pb leaves are refused by name", () => {
-  const { car } = addAndExport(MODELS.plain(), [])
-  expect(() => decodeCar(car)).toThrow(refusal('UNSUPPORTED_FORMAT', '--raw-leaves'))
+test.each([
+  ['--cid-version=0'],
+  ['--trickle --chunker=rabin-512-1024-2048'],
+  ['--cid-version=1 --raw-leaves=false --chunker=size-1048576'],
+  ['--preserve-mode --preserve-mtime --max-directory-links=2'],
+])("we read and verify Kubo's dag-pb leaves with %s", (flags) => {
+  const contents = { ...MODELS.plain(), ...MODELS['empty file'](), ...MODELS.safetensors() }
+  const manifest = decodeCar(addAndExport(contents, flags.split(' ')).car)
+  expect(manifest.wrapped).toBeDefined()
+  expect(manifest.files.map(({ path, size }) => [path, size])).toEqual(
+    Object.keys(contents)
+      .sort()
+      .map((path) => [path, contents[path].length]),
+  )
+  const io = new BlockIo()
+  for (const { path, blocks, offsets } of manifest.files) {
+    const wrong = blocks.filter(
+      (block, i) => io.mismatches(manifest, [block], contents[path].subarray(offsets[i]))[0] === 0,
+    )
+    expect(wrong).toHaveLength(0)
+  }
 })
