@@ -44,7 +44,8 @@ export async function daemon(flags: PeerFlags & ControlFlags, { output, signal }
   const running = new Daemon(peer, folder, log)
   let closeControl: (() => void) | undefined
   try {
-    await peer.start(deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`)))
+    const identitySeed = deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`))
+    await peer.start({ identitySeed, isDaemon: true })
     await running.restore()
     closeControl = await serveControl(socket, running)
     const ready = { peerId: peer.id, addrs: peer.addrs, socket }

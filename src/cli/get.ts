@@ -11,6 +11,7 @@ import { badUsage, parseLayers, parseTime, spelledSize, spelledTime } from './un
 import { withPeer } from './with-peer.js'
 
 const TELL_OF_LINGER_MS = 1000
+const TRANSPORTS = { lane: 'lanes', stream: 'the libp2p stream', bitswap: 'Bitswap' }
 
 export interface GetFlags extends PeerFlags, FileFilter {
   output: string
@@ -53,11 +54,21 @@ async function linger(peer: LocalPeer, { output, signal }: Run): Promise<void> {
   clearTimeout(timer)
 }
 
-export function summaryOf({ bytes, wireBytes, reusedBytes, seconds, transport }: SaveResult): string {
-  const fetched = `${spelledSize(wireBytes)} fetched over ${transport === 'lane' ? 'lanes' : 'the libp2p stream'}`
+export function summaryOf({
+  bytes,
+  wireBytes,
+  reusedBytes,
+  seconds,
+  transport,
+  crossZoneBytes,
+  egressCost,
+}: SaveResult): string {
+  const fetched = `${spelledSize(wireBytes)} fetched over ${TRANSPORTS[transport]}`
+  const cost = egressCost > 0 ? `, at a cost of ${Number(egressCost.toPrecision(3))}` : ''
   const parts = [
     ...(wireBytes > 0 ? [`${fetched} at ${spelledSize(wireBytes / seconds)}/s`] : []),
     ...(reusedBytes > 0 ? [`${spelledSize(reusedBytes)} already here`] : []),
+    ...(crossZoneBytes > 0 ? [`${spelledSize(crossZoneBytes)} from other zones${cost}`] : []),
   ]
   return [`${spelledSize(bytes)} verified and synced in ${spelledTime(seconds)}`, ...parts].join('; ')
 }

@@ -15,6 +15,7 @@ import { withPeer } from './with-peer.js'
 export interface ShareFlags extends PeerFlags, FileFilter {
   followLinks?: boolean
   newSecret?: boolean
+  public?: boolean
   ticketFile?: string
 }
 
@@ -28,9 +29,11 @@ export function share(path: string, flags: ShareFlags, run: Run): Promise<void> 
       .finally(meter.stop)
     // If the home cannot be written, `offer` says so.
     const seed = await peer.settings.home.identitySeed().catch(() => randomBytes(SECRET_BYTES))
-    await peer.start(deriveKey(seed, 'identity', Buffer.from(`${source.manifest.root} ${hostname()}`)))
+    await peer.start({
+      identitySeed: deriveKey(seed, 'identity', Buffer.from(`${source.manifest.root} ${hostname()}`)),
+    })
     throwIfAborted(signal)
-    const { ticket, root, bytes } = await peer.offer(source, flags.newSecret ?? false)
+    const { ticket, root, bytes } = await peer.offer(source, flags)
     await writeTicketFile(ticketFile, ticket)
     output.note(`sharing ${counted(source.manifest.files.length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
     output.note(`listening on ${peer.addrs.map((address) => nameOf(multiaddr(address))).join(', ')}`)

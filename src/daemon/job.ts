@@ -128,8 +128,9 @@ export class Job {
         signal,
         onProgress,
       })
-      this.#serving = model
-      return { ticket: this.#peer.ticketFor(order.model), root, bytes, path }
+      const { ticket, close } = await this.#peer.republish(model, false)
+      this.#serving = { close: () => close().finally(() => model.close()) }
+      return { ticket, root, bytes, path }
     } catch (error) {
       await model.close()
       throw error

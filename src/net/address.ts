@@ -1,9 +1,25 @@
 import { lookup } from 'node:dns/promises'
 import { isIPv4, isIPv6 } from 'node:net'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
-import { messageOf, TensorSwapError } from '../errors.js'
+import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
 
 const HOST_KINDS = ['ip4', 'ip6', 'dns', 'dns4', 'dns6']
+
+const CAUSES: Record<string, string> = {
+  ECONNREFUSED: 'connection refused, so nothing listens there',
+  ECONNRESET: 'connection reset',
+  EHOSTUNREACH: 'no route to the host',
+  ENETUNREACH: 'no route to the network',
+  ENOTFOUND: 'the name does not resolve',
+  EAI_AGAIN: 'the name does not resolve',
+}
+
+/** Why a dial failed, in a user's words. */
+export function causeOf(error: unknown): string {
+  if (error instanceof Error && /^(Timeout|Abort)Error$/.test(error.name)) return 'no answer'
+  if (messageOf(error).includes('NO_RESERVATION')) return 'the peer is not connected to the relay'
+  return CAUSES[errnoOf(error) ?? ''] ?? messageOf(error)
+}
 
 /** A peer to dial. */
 export interface Contact {
@@ -29,10 +45,15 @@ export function isLoopback(address: Multiaddr): boolean {
   return isLoopbackHost(hostOf(address))
 }
 
+export function isRelayed(address: Multiaddr): boolean {
+  return address.getComponents().some(({ name }) => name === 'p2p-circuit')
+}
+
 /** `host:port`, as messages show an address. */
 export function nameOf(address: Multiaddr): string {
   const host = hostOf(address)
-  return host === undefined ? address.toString() : `${isIPv6(host) ? `[${host}]` : host}:${portOf(address)}`
+  if (host === undefined) return address.toString()
+  return `${isRelayed(address) ? 'via ' : ''}${isIPv6(host) ? `[${host}]` : host}:${portOf(address)}`
 }
 
 export function withoutId(address: Multiaddr): Multiaddr {

@@ -2,6 +2,7 @@ import { timingSafeEqual } from 'node:crypto'
 import { TensorSwapError } from '../errors.js'
 import type { MessageStream } from './message-stream.js'
 import { proofOf } from './secrets.js'
+import type { Hello } from './wire.js'
 
 const HELLO_MS = 10_000
 const MAX_PROOFS = 4
@@ -16,28 +17,38 @@ export interface Link {
   /** The address, as messages show it. */
   name: string
   isDialer: boolean
+  /** Whether this side answers DHT queries. */
+  isRouter: boolean
+  /** What a relay in between still allows, if it sets a limit. */
+  cap: { bytes: number | undefined; seconds: number | undefined } | undefined
 }
 
 /** A link on which both sides have proved a secret. */
 export interface Session extends Link {
   /** The optional features that both sides have. */
   features: ReadonlySet<string>
+  /** What the other side's hello said of it. */
+  remote: { isNeedy: boolean; isRouter: boolean }
 }
 
 /** Something that peers can be admitted to. */
 export interface Door {
   /** A proof key for each secret that admits. */
   readonly keys: Uint8Array[]
+  /** Whether this side wants blocks and has nowhere to get them. */
+  readonly isNeedy?: boolean
   featuresFor(peerId: string): string[]
 }
 
 /** The same whether the model is not here or the secret is wrong. */
 export class Refusal extends TensorSwapError {
   readonly peerId: string
+  readonly isRouter: boolean
 
-  constructor(peerId: string) {
+  constructor(peerId: string, isRouter: boolean) {
     super('REFUSED', 'it does not share this model, or has a different secret for it')
     this.peerId = peerId
+    this.isRouter = isRouter
   }
 }
 
@@ -45,8 +56,9 @@ function includesProof(proofs: Uint8Array[], proof: Uint8Array): boolean {
   return proofs.slice(0, MAX_PROOFS).some((given) => given.length === proof.length && timingSafeEqual(given, proof))
 }
 
-function sessionOf(link: Link, ours: string[], theirs: string[]): Session {
-  return { ...link, features: new Set(ours.filter((feature) => theirs.includes(feature))) }
+function sessionOf(link: Link, ours: string[], { features, needy, router }: Hello): Session {
+  const shared = new Set(ours.filter((feature) => features.includes(feature)))
+  return { ...link, features: shared, remote: { isNeedy: needy, isRouter: router } }
 }
 
 /** The dialer's side. It names no root: only a peer that has the secret can tell what is asked for. */
@@ -54,13 +66,13 @@ export async function knock(link: Link, door: Door): Promise<Session> {
   const { stream, localId, remoteId } = link
   const proofs = door.keys.map((key) => proofOf(key, 'dialer', localId, remoteId))
   const features = door.featuresFor(remoteId)
-  stream.send({ hello: { proofs, features } })
-  const { hello } = await stream.first(HELLO_MS)
+  stream.send({ hello: { proofs, features, needy: door.isNeedy ?? false, router: link.isRouter } })
+  const { hello, goodbye } = await stream.first(HELLO_MS)
   if (hello && door.keys.some((key) => includesProof(hello.proofs, proofOf(key, 'listener', localId, remoteId)))) {
-    return sessionOf(link, features, hello.features)
+    return sessionOf(link, features, hello)
   }
   stream.close('refused')
-  throw new Refusal(remoteId)
+  throw new Refusal(remoteId, goodbye?.router ?? false)
 }
 
 /** The listener's side. Undefined if the dialer was turned away. */
@@ -74,10 +86,11 @@ export async function answer<Found extends Door>(
     const key = hello && door.keys.find((key) => includesProof(hello.proofs, proofOf(key, 'dialer', remoteId, localId)))
     if (hello === undefined || key === undefined) continue
     const features = door.featuresFor(remoteId)
-    stream.send({ hello: { proofs: [proofOf(key, 'listener', remoteId, localId)], features } })
-    return [door, sessionOf(link, features, hello.features)]
+    const proofs = [proofOf(key, 'listener', remoteId, localId)]
+    stream.send({ hello: { proofs, features, needy: door.isNeedy ?? false, router: link.isRouter } })
+    return [door, sessionOf(link, features, hello)]
   }
-  stream.send({ goodbye: { reason: 'refused' } })
+  stream.send({ goodbye: { reason: 'refused', router: link.isRouter } })
   stream.close('refused')
   return undefined
 }

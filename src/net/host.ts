@@ -1,170 +1,167 @@
 import '../promise-shim.js'
+import { setMaxListeners } from 'node:events'
 import { isIP } from 'node:net'
-import { noise } from '@chainsafe/libp2p-noise'
 import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
-import type { Connection, Libp2p, PrivateKey, Stream } from '@libp2p/interface'
-import { tcp } from '@libp2p/tcp'
-import { yamux } from '@libp2p/yamux'
+import { type Connection, type Libp2p, type Stream, start, stop, type Upgrader } from '@libp2p/interface'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
-import { createLibp2p } from 'libp2p'
-import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
-import { type Contact, hostOf, isLoopback, nameOf, resolveName, withoutId } from './address.js'
+import { TensorSwapError } from '../errors.js'
+import { type Contact, hostOf, isLoopback, isRelayed, nameOf, withoutId } from './address.js'
 import type { Link } from './admission.js'
+import type { CircuitTransport, Reservation } from './circuit.js'
 import { LaneListener } from './lane-listener.js'
+import { type ListenOptions, listenOn } from './listen.js'
 import { MessageStream } from './message-stream.js'
-import { DEFAULT_LANE_PORT, DEFAULT_PORT, PROTOCOL } from './names.js'
+import { PROTOCOL } from './names.js'
+import type { Components, ServiceHost } from './services.js'
 import type { WorkerPool } from './worker-pool.js'
 
-const MAX_CONNECTIONS = 2048
-/** libp2p's own limits, 5 a second from one IP and 10 at once, turn away the workers of a single host. */
-const MAX_HANDSHAKES = 512
+const RELEASE_EVERY_MS = 2000
 
-export interface HostOptions {
-  /** Undefined for all interfaces, on the default port if it is free. */
-  listen: Multiaddr[] | undefined
-  announce: Multiaddr[]
-  lanes: boolean
-  lanePort: number | undefined
+export interface HostOptions extends ListenOptions {
   /** Without one, the identity is fresh. */
   identitySeed?: Uint8Array
+  /** Whether it answers DHT queries, which it tells whoever knocks. */
+  isRouter: boolean
   pool: WorkerPool
   onLink(link: Link): void
 }
 
-function cannotListen(where: string, error: unknown): TensorSwapError {
-  const causes: Record<string, string> = {
-    EADDRINUSE: 'the port is taken',
-    EADDRNOTAVAIL: 'this machine has no such address',
-    EACCES: 'permission denied',
-  }
-  const code = errnoOf(error) ?? /\bE[A-Z]{4,}\b/.exec(messageOf(error))?.[0]
-  const message = `cannot listen on ${where}: ${causes[code ?? ''] ?? code ?? messageOf(error)}`
-  return new TensorSwapError('ADDRESS_UNAVAILABLE', message, { cause: error })
-}
-
 /** This process on the network: its libp2p node and its lane port. */
-export class Host {
+export class Host implements ServiceHost {
   readonly lanes: LaneListener
+  node!: Libp2p
   readonly #options: HostOptions
-  readonly #linkCounts = new Map<Connection, number>()
-  #node!: Libp2p
+  readonly #stopping = new AbortController()
+  readonly #reservations: Reservation[] = []
+  #identifying: Promise<void> | undefined
+  #circuits: Promise<CircuitTransport> | undefined
 
   private constructor(options: HostOptions) {
     this.#options = options
     this.lanes = new LaneListener(options.pool)
+    setMaxListeners(0, this.stopped)
   }
 
   static async start(options: HostOptions): Promise<Host> {
     const host = new Host(options)
-    const { identitySeed, listen } = options
+    const { identitySeed } = options
     const key = await (identitySeed ? generateKeyPairFromSeed('Ed25519', identitySeed) : generateKeyPair('Ed25519'))
-    const everywhere = (port: number): Multiaddr[] => [
-      multiaddr(`/ip4/0.0.0.0/tcp/${port}`),
-      multiaddr(`/ip6/::/tcp/${port}`),
-    ]
-    let addresses = everywhere(0)
-    try {
-      if (listen !== undefined) addresses = (await Promise.all(listen.map(resolveName))).map(([first]) => first)
-      if (listen === undefined)
-        await host.#listen(key, everywhere(DEFAULT_PORT)).catch(() => host.#listen(key, addresses))
-      else await host.#listen(key, addresses)
-    } catch (error) {
-      throw cannotListen((listen ?? addresses).map(nameOf).join(' and '), error)
-    }
-    try {
-      if (options.lanes) await host.#listenForLanes([...new Set(addresses.map((address) => hostOf(address) ?? ''))])
-    } catch (error) {
-      await host.stop()
-      throw cannotListen(`the lane port ${options.lanePort ?? ''}`.trim(), error)
-    }
+    await listenOn(key, host.lanes, options, (node) => {
+      host.node = node
+      const onStream = (stream: Stream, connection: Connection): void => options.onLink(host.#link(stream, connection))
+      return node.handle(PROTOCOL, onStream, { runOnLimitedConnection: true })
+    })
     return host
   }
 
   get id(): string {
-    return this.#node.peerId.toString()
+    return this.node.peerId.toString()
+  }
+
+  get components(): Components {
+    return (this.node as Libp2p & { components: Components }).components
+  }
+
+  get stopped(): AbortSignal {
+    return this.#stopping.signal
   }
 
   /** What others should dial, each with this peer's id. Loopback is left out unless there is nothing else. */
   get addresses(): Multiaddr[] {
-    const all = this.#node.getMultiaddrs()
+    const all = this.node.getMultiaddrs().filter((address) => !isRelayed(address))
     const isChosen = this.#options.listen?.some(isLoopback) || this.#options.announce.length > 0
-    return isChosen || all.every(isLoopback) ? all : all.filter((address) => !isLoopback(address))
+    return [
+      ...(isChosen || all.every(isLoopback) ? all : all.filter((address) => !isLoopback(address))),
+      ...this.#reservations.map(({ address }) => multiaddr(`${address}/p2p/${this.id}`)),
+    ]
   }
 
   get contact(): Contact {
     return { id: this.id, addresses: this.addresses.map(withoutId) }
   }
 
-  /** Every link has a connection of its own, so that giving up on a link gives up on its connection too. */
-  async dial(address: Multiaddr, signal: AbortSignal): Promise<Link> {
-    const connection = await this.#node.dial(address, { signal, force: true })
-    try {
-      return this.#link(await connection.newStream(PROTOCOL, { signal }), connection)
-    } catch (error) {
-      if (!this.#linkCounts.has(connection)) connection.abort(error as Error)
-      throw error
-    }
+  /** Always a new connection, so that dialling again is a cure for a dead one. A relay must be told the `id`. */
+  async connect(address: Multiaddr, signal: AbortSignal, id?: string): Promise<Connection> {
+    if (!isRelayed(address)) return this.node.dial(address, { signal, force: true })
+    if (id === undefined) throw new Error("an address through a relay must end in the peer's id")
+    const upgrader = this.components.upgrader as Upgrader
+    // libp2p's own dial would take any connection to that id that is open or being made.
+    return (await this.#useCircuits()).dial(multiaddr(`${address}/p2p/${id}`), { signal, upgrader })
+  }
+
+  /** The connection goes with the link. If this fails, it is still the caller's. */
+  async open(connection: Connection, signal: AbortSignal): Promise<Link> {
+    return this.#link(await connection.newStream(PROTOCOL, { signal, runOnLimitedConnection: true }), connection)
+  }
+
+  /** Resolves once others can dial this peer through the relay. */
+  async reserve(
+    relay: Multiaddr,
+    waitMs: number,
+    signal: AbortSignal,
+    onLost: (message: string) => void,
+  ): Promise<void> {
+    const [{ Reservation }, circuits] = await Promise.all([
+      import('./circuit.js'),
+      this.#useCircuits(),
+      this.identify(),
+    ])
+    const reservation = new Reservation(this, circuits, relay)
+    await reservation.make(waitMs, signal, onLost)
+    this.#reservations.push(reservation)
+  }
+
+  async extend<Needs, Service>(name: string, make: (components: Needs) => Service): Promise<Service> {
+    const service = make(this.components as Needs)
+    this.components[name] = service
+    await start(service)
+    if (!this.stopped.aborted) return service
+    await stop(service)
+    throw new TensorSwapError('CLOSED', 'the peer has been stopped')
+  }
+
+  /** Starts libp2p's identify and ping, which its other services and other IPFS nodes expect. */
+  identify(): Promise<void> {
+    this.#identifying ??= (async () => {
+      const [{ identify }, { ping }] = await Promise.all([import('@libp2p/identify'), import('@libp2p/ping')])
+      await Promise.all([this.extend('identify', identify()), this.extend('ping', ping())])
+    })()
+    return this.#identifying
   }
 
   async stop(): Promise<void> {
+    this.#stopping.abort()
     this.lanes.close()
-    await this.#node.stop()
+    await this.node.stop()
   }
 
-  async #listen(privateKey: PrivateKey, listen: Multiaddr[]): Promise<void> {
-    const node = await createLibp2p({
-      start: false,
-      privateKey,
-      addresses: { listen: listen.map(String), announce: this.#options.announce.map(String) },
-      transports: [tcp()],
-      connectionEncrypters: [noise()],
-      streamMuxers: [yamux()],
-      connectionManager: {
-        maxConnections: MAX_CONNECTIONS,
-        inboundConnectionThreshold: MAX_HANDSHAKES,
-        maxIncomingPendingConnections: MAX_HANDSHAKES,
-      },
-      // Sessions have their own pings. One late ping of the monitor's would abort a busy connection.
-      connectionMonitor: { enabled: false },
-    })
-    this.#node = node
-    await node.handle(PROTOCOL, (stream, connection) => this.#options.onLink(this.#link(stream, connection)))
-    await node.start()
+  #useCircuits(): Promise<CircuitTransport> {
+    this.#circuits ??= import('./circuit.js').then(({ addCircuitTransport }) => addCircuitTransport(this))
+    return this.#circuits
   }
 
-  async #listenForLanes([first, ...others]: string[]): Promise<void> {
-    const { lanePort, listen } = this.#options
-    if (first === undefined) return
-    if (lanePort !== undefined) await this.lanes.listen(first, lanePort)
-    else await this.lanes.listen(first, DEFAULT_LANE_PORT).catch(() => this.lanes.listen(first, 0))
-    for (const host of others) {
-      await this.lanes.listen(host, this.lanes.port).catch((error) => {
-        // Unless the user named both, a lane that cannot be dialled here is opened from this side instead.
-        if (listen !== undefined && lanePort !== undefined) throw error
-      })
-    }
+  /** The DHT and relays use whichever connection to a peer is open, and are let finish. */
+  #release(connection: Connection): void {
+    if (connection.status !== 'open') return
+    const isInUse = connection.streams.some(({ status }) => status === 'open')
+    if (isInUse) setTimeout(() => this.#release(connection), RELEASE_EVERY_MS).unref()
+    else connection.close().catch((error) => connection.abort(error))
   }
 
   #link(raw: Stream, connection: Connection): Link {
     const stream = new MessageStream(raw)
-    const count = (change: number): number => {
-      const links = (this.#linkCounts.get(connection) ?? 0) + change
-      if (links > 0) this.#linkCounts.set(connection, links)
-      else this.#linkCounts.delete(connection)
-      return links
-    }
-    count(1)
-    void stream.gone.then(() => {
-      if (count(-1) === 0) connection.close().catch((error) => connection.abort(error))
-    })
+    void stream.gone.then(() => this.#release(connection))
     const host = hostOf(connection.remoteAddr) ?? ''
+    const { limits } = connection
     return {
       stream,
       localId: this.id,
       remoteId: connection.remotePeer.toString(),
-      remoteIp: connection.direct && isIP(host) ? host : undefined,
+      remoteIp: !isRelayed(connection.remoteAddr) && isIP(host) ? host : undefined,
       name: nameOf(connection.remoteAddr),
       isDialer: raw.direction === 'outbound',
+      isRouter: this.#options.isRouter,
+      cap: limits && { bytes: limits.bytes === undefined ? undefined : Number(limits.bytes), seconds: limits.seconds },
     }
   }
 }

@@ -22,7 +22,7 @@ const MAX_SEND_BYTES = 4 * BATCH_BYTES
 /** Control messages, and news of a slow link's progress, get through between pieces of this size. */
 const STREAM_PIECE_BYTES = 256 * 1024
 
-export type Transport = 'lane' | 'stream'
+export type Transport = 'lane' | 'stream' | 'bitswap'
 
 export interface LanesOptions {
   session: Session

@@ -2,10 +2,17 @@ import { createHmac, hkdfSync } from 'node:crypto'
 
 export const SECRET_BYTES = 32
 
+/** The secret of every public model, which anyone who knows a root therefore has. */
+export const PUBLIC_SECRET = new Uint8Array(SECRET_BYTES)
+
+export function isPublic(secret: Uint8Array): boolean {
+  return secret.every((byte) => byte === 0)
+}
+
 /** Each use of a secret has a key of its own, so that none reveals or stands in for another. */
 export function deriveKey(
   secret: Uint8Array,
-  use: 'identity' | 'ticket' | 'team' | 'proof',
+  use: 'identity' | 'ticket' | 'team' | 'proof' | 'dht',
   about: Uint8Array,
 ): Uint8Array<ArrayBuffer> {
   return new Uint8Array(hkdfSync('sha256', secret, about, `tensorswap/1 ${use}`, SECRET_BYTES))

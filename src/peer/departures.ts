@@ -1,4 +1,5 @@
-import type { Content, Neighbour } from './neighbour.js'
+import type { Content } from './content.js'
+import type { Neighbour } from './neighbour.js'
 
 /** A peer that has finished asks before it goes, and stays while it is a neighbour's only source. */
 export class Departures {

@@ -4,7 +4,6 @@ import type { Demand, DemandSpec } from '../exchange/demand.js'
 import type { Request } from '../exchange/ledger.js'
 import { type Action, Scheduler } from '../exchange/scheduler.js'
 import type { Source } from '../exchange/source.js'
-import type { Transport } from '../net/lanes.js'
 import type { Copied, Delivery } from '../net/worker-messages.js'
 import { BATCH_BYTES, batches } from '../store/block-io.js'
 import type { Holding, ModelTable } from '../store/holding.js'
@@ -43,8 +42,6 @@ export interface FetcherOptions {
 /** Runs one model's scheduler: it carries out the actions, and hands what arrives to the sinks. */
 export class Fetcher {
   readonly scheduler: Scheduler<Sink>
-  /** Block bytes received, by how they came. */
-  readonly wireBytes: Record<Transport, number> = { lane: 0, stream: 0 }
   readonly #options: FetcherOptions
   readonly #suppliers = new Map<Source<Sink>, Supplier>()
   /** This machine's own disks, which the scheduler sees as the best of the sources. */
@@ -54,10 +51,11 @@ export class Fetcher {
   constructor(options: FetcherOptions) {
     const { context, model } = options
     this.#options = options
-    const { credit, settings } = context
+    const { credit, allowance, settings } = context
     this.scheduler = new Scheduler({
       lengths: model.lengths,
       credit,
+      allowance,
       timeoutMs: settings.timeoutMs,
       random: Math.random,
     })
@@ -74,8 +72,13 @@ export class Fetcher {
     return this.#local.hasAll
   }
 
-  addSupplier(supplier: Supplier): Source<Sink> {
-    const source = this.scheduler.addSource()
+  get holdsAny(): boolean {
+    return this.#local.count > 0
+  }
+
+  /** `bytesPerMs` is its rate in earlier sessions, if it has had any. */
+  addSupplier(supplier: Supplier, bytesPerMs?: number): Source<Sink> {
+    const source = this.scheduler.addSource(0, bytesPerMs)
     this.#suppliers.set(source, supplier)
     return source
   }
@@ -118,8 +121,11 @@ export class Fetcher {
   }
 
   deliver(source: Source<Sink>, { blocks, data, failures }: Delivery): void {
-    const { model, written } = this.#options
+    const { context, model, written } = this.#options
     const errors = new Map<Sink, TensorSwapError>()
+    const { events } = context
+    const flight = source === this.#local ? undefined : source.flights.get(blocks[0])
+    if (flight !== undefined) events.emit('block', performance.now() - flight.askedAt)
     let offset = 0
     for (const block of blocks) {
       const bytes = data?.subarray(offset, offset + model.lengths[block])

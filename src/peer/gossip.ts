@@ -1,21 +1,28 @@
 import type { Multiaddr } from '@multiformats/multiaddr'
+import { MAX_PEERS_TOLD, SEEK_EVERY_MS } from '../exchange/neighbours.js'
 import { encodeRuns, flagged } from '../exchange/runs.js'
 import { type Contact, hostOf, isLoopback, isLoopbackHost, portOf } from '../net/address.js'
+import type { Session } from '../net/admission.js'
 import { contactFromWire, contactToWire } from '../net/ticket.js'
 import type { TicketPeer } from '../net/wire.js'
 import type { Contacts } from './contacts.js'
 import type { Neighbour } from './neighbour.js'
+import { sample } from './sample.js'
 
-const MAX_PEERS_TOLD = 16
 const MAX_ADDRESSES = 8
 
 /** A loopback address means something only on the host that it came from. */
-function usable(peer: TicketPeer, from: Neighbour): Contact {
+export function usable(peer: TicketPeer, from: Session): Contact {
   const { id, addresses } = contactFromWire({ ...peer, addresses: peer.addresses.slice(0, MAX_ADDRESSES) })
-  const isSameHost = isLoopbackHost(from.session.remoteIp)
+  const isSameHost = isLoopbackHost(from.remoteIp)
   const isDialable = (address: Multiaddr): boolean =>
     hostOf(address) !== undefined && portOf(address) > 0 && (isSameHost || !isLoopback(address))
   return { id, addresses: addresses.filter(isDialable) }
+}
+
+export function tell({ stream }: Session, contacts: Contact[]): void {
+  const peers = contacts.filter(({ addresses }) => addresses.length > 0).map(contactToWire)
+  if (peers.length > 0) stream.send({ peers: { peers } })
 }
 
 /** What one model's neighbours are told of each other: where they are, and which blocks they have asked us for. */
@@ -25,6 +32,7 @@ export class Gossip {
   readonly #addresses = new Map<Neighbour, Contact>()
   /** Set for each block that has been asked for since we were last alone. */
   #asked: Uint8Array | undefined
+  #soughtAt = performance.now()
 
   constructor(neighbours: ReadonlySet<Neighbour>, contacts: Contacts) {
     this.#neighbours = neighbours
@@ -34,28 +42,40 @@ export class Gossip {
   /** The newcomer dials the others. Those that cannot be dialled are told to dial it. */
   introduced(newcomer: Neighbour, here: TicketPeer): void {
     if (this.#addresses.has(newcomer)) return
-    const contact = { ...usable(here, newcomer), id: newcomer.session.remoteId }
-    const others = [...this.#addresses].filter(([, { id }]) => id !== contact.id)
-    const some = others
-      .map((entry) => ({ entry, turn: Math.random() }))
-      .sort((a, b) => a.turn - b.turn)
-      .slice(0, MAX_PEERS_TOLD)
-      .map(({ entry }) => entry)
+    const contact = { ...usable(here, newcomer.session), id: newcomer.session.remoteId }
+    const some = this.#some(contact.id)
     this.#addresses.set(newcomer, contact)
-    const tell = ({ session }: Neighbour, contacts: Contact[]): void => {
-      const peers = contacts.filter(({ addresses }) => addresses.length > 0).map(contactToWire)
-      if (peers.length > 0) session.stream.send({ peers: { peers } })
-    }
     tell(
-      newcomer,
+      newcomer.session,
       some.map(([, known]) => known),
     )
-    for (const [other, { addresses }] of some) if (addresses.length === 0) tell(other, [contact])
+    for (const [other, { addresses }] of some) if (addresses.length === 0) tell(other.session, [contact])
     if (this.#asked !== undefined) newcomer.sendRuns(flagged(this.#asked), (runs) => ({ spread: { runs } }))
   }
 
+  /** Asks a neighbour for more peers, now and then. */
+  seek(now: number): void {
+    if (now - this.#soughtAt < SEEK_EVERY_MS) return
+    this.#soughtAt = now
+    for (const { session } of sample(this.#neighbours, 1)) session.stream.send({ morePeers: true })
+  }
+
+  tellOfOthers(session: Session): void {
+    tell(
+      session,
+      this.#some(session.remoteId).map(([, known]) => known),
+    )
+  }
+
+  /** Ends a session for which there is no room, and says where else to go. */
+  sendAway(session: Session): void {
+    this.tellOfOthers(session)
+    session.stream.send({ goodbye: { reason: 'it has all the neighbours that it takes', full: true } })
+    session.stream.close('there was no room for it')
+  }
+
   told(teller: Neighbour, peers: TicketPeer[]): void {
-    for (const peer of peers.slice(0, MAX_PEERS_TOLD)) this.#contacts.learn(usable(peer, teller))
+    for (const peer of peers.slice(0, MAX_PEERS_TOLD)) this.#contacts.learn(usable(peer, teller.session))
   }
 
   /** For a peer that has every block. The others then prefer blocks that it has not yet been asked for. */
@@ -73,5 +93,12 @@ export class Gossip {
   left(neighbour: Neighbour): void {
     this.#addresses.delete(neighbour)
     if (this.#neighbours.size === 0) this.#asked = undefined
+  }
+
+  #some(exceptId: string): [Neighbour, Contact][] {
+    return sample(
+      [...this.#addresses].filter(([, { id }]) => id !== exceptId),
+      MAX_PEERS_TOLD,
+    )
   }
 }

@@ -1,16 +1,19 @@
 import { resolve } from 'node:path'
+import type { Manifest } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
+import type { Contact } from '../net/address.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
-import type { Holding } from '../store/holding.js'
+import { borrowedLayouts } from '../store/borrow.js'
+import type { FileLayout, Holding } from '../store/holding.js'
 import { planPick } from '../store/pick.js'
 import { type PlannedFile, planWhole } from '../store/planned-file.js'
 import type * as api from './api.js'
 import { Assembly, contiguous, sliced } from './assembly.js'
+import type { Content } from './content.js'
 import { feed } from './feed.js'
 import { Lifetime } from './lifetime.js'
 import { isPicking, type Listed, type Listing } from './listing.js'
 import { assemblyOf, type Plan, planChunks, planLayers, planSteps, planStream } from './loops.js'
-import type { Content } from './neighbour.js'
 import { save } from './save.js'
 import { badArgument, checkDuration, checkKeys, checkStrings, priorityOf, watermarksOf } from './settings.js'
 import type { Swarm } from './swarm.js'
@@ -20,13 +23,22 @@ const FETCH_OPTIONS = ['signal', 'onProgress', 'priority']
 const LOOP_OPTIONS = [...FETCH_OPTIONS, 'backpressure']
 const STREAM_OPTIONS = [...LOOP_OPTIONS, 'order', 'tensors', 'layers']
 
+/** What a model is given by the peer that has opened it. */
+export interface Origin {
+  /** Those of its ticket. */
+  peers: Contact[]
+  /** Where other models on this machine have its blocks, as far as they may lend them. */
+  borrow(): FileLayout[]
+  release(): Promise<void>
+}
+
 /** A model that a caller has opened. */
 export class OpenModel implements api.Model {
   readonly root: string
-  readonly #swarm: Swarm
+  readonly swarm: Swarm
   readonly #content: Content
   readonly #listing: Listing
-  readonly #release: () => Promise<void>
+  readonly #origin: Origin
   readonly #lifetime = new Lifetime()
   readonly #calls: TensorCalls
   /** The folders saved to, which are served until the model closes. */
@@ -34,13 +46,25 @@ export class OpenModel implements api.Model {
   #files: Map<string, api.FileMetadata> | undefined
   #closing: Promise<void> | undefined
 
-  constructor(swarm: Swarm, content: Content, listing: Listing, release: () => Promise<void>) {
+  constructor(swarm: Swarm, content: Content, listing: Listing, origin: Origin) {
     this.root = swarm.root.toString()
-    this.#swarm = swarm
+    this.swarm = swarm
     this.#content = content
     this.#listing = listing
-    this.#release = release
+    this.#origin = origin
     this.#calls = new TensorCalls(content.fetcher, swarm.context.memory)
+  }
+
+  get manifest(): Manifest {
+    return this.#content.manifest
+  }
+
+  get peers(): Contact[] {
+    return this.#origin.peers
+  }
+
+  get savedLayouts(): FileLayout[] {
+    return [...this.#saved.values()].flatMap((holding) => borrowedLayouts(holding, (block) => block))
   }
 
   get files(): ReadonlyMap<string, api.FileMetadata> {
@@ -103,7 +127,7 @@ export class OpenModel implements api.Model {
     return this.#loop('steps', options, LOOP_OPTIONS, () => {
       const plan = planSteps(this.#listing, graph)
       if (plan.totalBytes === 0)
-        this.#swarm.context.settings.onWarning("no input of the graph is one of the model's tensors")
+        this.swarm.context.settings.onWarning("no input of the graph is one of the model's tensors")
       return plan
     })
   }
@@ -116,10 +140,11 @@ export class OpenModel implements api.Model {
       files: this.#planFiles(options),
       priority: priorityOf(options.priority),
       onProgress: options.onProgress,
+      borrow: this.#origin.borrow,
     }
     return this.#lifetime.run(options.signal, async (signal) => {
       await this.#forgetSaved(dir)
-      const [result, holding] = await save(this.#swarm, this.#content, { ...request, signal })
+      const [result, holding] = await save(this.swarm, this.#content, { ...request, signal })
       const forgetting = this.#forgetSaved(dir)
       this.#saved.set(resolve(dir), holding)
       await forgetting
@@ -132,7 +157,7 @@ export class OpenModel implements api.Model {
       await this.#lifetime.end('the model has been closed')
       this.#calls.close()
       await Promise.all([...this.#saved.keys()].map((dir) => this.#forgetSaved(dir)))
-      await this.#release()
+      await this.#origin.release()
     })()
     return this.#closing
   }
@@ -161,7 +186,7 @@ export class OpenModel implements api.Model {
     plan: () => Plan<Value>,
   ): AsyncGenerator<Value, void> {
     checkKeys(name, options, known)
-    const { context } = this.#swarm
+    const { context } = this.swarm
     const priority = priorityOf(options.priority)
     const watermarks = watermarksOf(options.backpressure, context.settings.watermarks)
     const { signal, release } = this.#lifetime.link(options.signal)

@@ -1,21 +1,24 @@
-import type { Manifest } from '../dag/manifest.js'
 import { type ErrorCode, TensorSwapError } from '../errors.js'
+import { UNHEALTHY_TIER } from '../exchange/assign.js'
 import type { Request } from '../exchange/ledger.js'
+import type { Standing } from '../exchange/neighbours.js'
 import { decodeRuns, encodeRuns, flagged } from '../exchange/runs.js'
 import type { Source } from '../exchange/source.js'
+import { costOf, crossesZones, tierOf } from '../exchange/zones.js'
 import type { Session } from '../net/admission.js'
 import { Lanes, type Transport } from '../net/lanes.js'
 import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
-import { contactToWire } from '../net/ticket.js'
 import type { ManifestPart, Message } from '../net/wire.js'
 import type { Delivery } from '../net/worker-messages.js'
-import type { ModelTable } from '../store/holding.js'
+import type { Ending } from './contacts.js'
+import type { Content } from './content.js'
 import type { Context } from './context.js'
 import type { Departures } from './departures.js'
-import type { Fetcher, Sink, Supplier } from './fetcher.js'
+import type { Sink, Supplier } from './fetcher.js'
 import type { Gossip } from './gossip.js'
 import { sendManifest } from './manifest-transfer.js'
-import type { Stock } from './stock.js'
+import { Pulse } from './pulse.js'
+import { spelledCap } from './reach.js'
 import { peerName, spelledDuration, type Troubles } from './troubles.js'
 import { Uploader } from './uploader.js'
 
@@ -28,16 +31,6 @@ const FRAMING_BYTES = 12
 const BLOCKS_PER_MESSAGE = 262_144
 const MAX_MS_LEFT = 2 ** 31 - 1
 
-/** What a swarm has once its manifest is known. */
-export interface Content {
-  manifest: Manifest
-  model: ModelTable
-  stock: Stock
-  fetcher: Fetcher
-  /** Set for each block that is served. */
-  offered: Uint8Array
-}
-
 /** The swarm, as a neighbour sees it. */
 export interface Neighbourhood {
   readonly context: Context
@@ -47,6 +40,7 @@ export interface Neighbourhood {
   readonly departures: Departures
   /** The neighbour has shown that it has the manifest. */
   met(neighbour: Neighbour): void
+  received(id: string, transport: Transport, bytes: number): void
   manifestPart(neighbour: Neighbour, part: ManifestPart): void
   sentBadBlock(neighbour: Neighbour, block: number): void
   laneBroke(neighbour: Neighbour): void
@@ -59,6 +53,8 @@ export class Neighbour implements Supplier {
   readonly name: string
   readonly lanes: Lanes
   hasManifest = false
+  ending: Ending
+  readonly #pulse: Pulse
   readonly #swarm: Neighbourhood
   #live: (Content & { source: Source<Sink>; uploader: Uploader }) | undefined
   /** News of its blocks that came before our manifest. */
@@ -68,9 +64,10 @@ export class Neighbour implements Supplier {
   #hasSentManifest = false
   /** How much it may still send. */
   #creditBytes = 0
-  #roundTripMs: number | undefined
-  #ping = { id: 0, sentAt: 0 }
-  #idleMs = 0
+  readonly #joinedAt = performance.now()
+  /** When a block last moved, either way. */
+  #movedAt = this.#joinedAt
+  #hasDelivered = false
 
   constructor(session: Session, swarm: Neighbourhood) {
     const { context, modelId } = swarm
@@ -82,7 +79,7 @@ export class Neighbour implements Supplier {
       modelId,
       pool: context.pool,
       listener: context.host.lanes,
-      roundTripMs: () => this.#roundTripMs ?? 0,
+      roundTripMs: () => this.#pulse.roundTripMs,
       heard: (bytes, transport, delivery) => this.#heard(bytes, transport, delivery),
       ready: (unsent, fault) => {
         if (fault !== undefined) this.#live?.stock.report(fault)
@@ -95,13 +92,18 @@ export class Neighbour implements Supplier {
       },
       broke: (reason, badBlock) => this.#laneBroke(reason, badBlock),
     })
-    this.#sendPing(performance.now())
-    session.stream.send({ here: contactToWire(context.host.contact) })
+    this.#pulse = new Pulse(session, context, PING_EVERY_MS)
   }
 
   /** What it has and how it has performed. Undefined until the manifest is known. */
   get source(): Source<Sink> | undefined {
     return this.#live?.source
+  }
+
+  get standing(): Standing {
+    const now = performance.now()
+    const isSpent = this.#live?.source.hasAll === true && this.#live.fetcher.holdsAll
+    return { ageMs: now - this.#joinedAt, idleMs: now - this.#movedAt, isSpent }
   }
 
   listen(): void {
@@ -110,7 +112,9 @@ export class Neighbour implements Supplier {
       closed: (reason) => {
         this.lanes.close()
         this.#live?.fetcher.removeSupplier(this.#live.source)
-        this.#swarm.troubles.note(this.name, 'UNREACHABLE', reason)
+        const { cap } = this.session
+        this.#swarm.troubles.note(this.name, 'UNREACHABLE', reason, false)
+        if (cap !== undefined) this.#swarm.troubles.note(this.name, 'LIMIT_EXCEEDED', spelledCap(cap))
         this.#swarm.left(this)
       },
     })
@@ -120,9 +124,10 @@ export class Neighbour implements Supplier {
   start(content: Content): void {
     const { stream } = this.session
     if (!stream.isOpen) return
-    const uploader = new Uploader({ ...content, context: this.#swarm.context, stream, lanes: this.lanes })
-    this.#live = { ...content, uploader, source: content.fetcher.addSupplier(this) }
-    this.#live.source.roundTripMs = this.#roundTripMs ?? 0
+    const uploader = new Uploader({ ...content, stream, lanes: this.lanes, sent: (bytes) => this.#sent(bytes) })
+    const source = content.fetcher.addSupplier(this, this.#pulse.record.health.bytesPerMs)
+    this.#live = { ...content, uploader, source }
+    this.#rate()
     this.sendRuns(flagged(content.offered), (runs) => ({ have: { runs } }))
     try {
       for (const message of this.#early.splice(0)) this.#receive(message)
@@ -173,15 +178,18 @@ export class Neighbour implements Supplier {
 
   tick(now: number, elapsedMs: number): void {
     this.lanes.tick(now)
-    this.#idleMs += elapsedMs
-    if (now - this.#ping.sentAt > PING_EVERY_MS) this.#sendPing(now)
-    if (this.#idleMs > IDLE_LIMIT_MS) this.drop('TIMEOUT', 'it answers no ping')
+    this.#pulse.tick(now, elapsedMs)
+    if (this.#hasDelivered && this.#live) this.#pulse.record.health.delivered(this.#live.source.bytesPerMs)
+    this.#hasDelivered = false
+    this.#rate()
+    if (this.#pulse.quietMs > IDLE_LIMIT_MS) this.drop('TIMEOUT', 'it answers no ping')
   }
 
   /** Ends the session because of something that the other side did. */
-  drop(code: ErrorCode, problem: string, badBlock?: number): void {
+  drop(code: ErrorCode, problem: string): void {
     this.#swarm.troubles.note(this.name, code, problem)
-    this.leave('the session was dropped', badBlock)
+    this.#pulse.record.health.failed(performance.now(), code !== 'UNREACHABLE')
+    this.leave('the session was dropped')
   }
 
   leave(reason: string, badBlock?: number): void {
@@ -195,24 +203,30 @@ export class Neighbour implements Supplier {
     }
   }
 
-  #sendPing(now: number): void {
-    this.#ping = { id: this.#ping.id + 1, sentAt: now }
-    this.session.stream.send({ ping: this.#ping.id })
+  /** Tells the scheduler what is known of the peer as a source. */
+  #rate(): void {
+    if (this.#live === undefined || !this.session.stream.isOpen) return
+    const { fetcher, source } = this.#live
+    const { health, place } = this.#pulse.record
+    const isHealthy = health.isHealthy(performance.now())
+    const tier = isHealthy ? tierOf(place, this.#swarm.context.settings.place) : UNHEALTHY_TIER
+    source.roundTripMs = this.#pulse.roundTripMs
+    if (tier !== source.tier) fetcher.scheduler.setTier(source, tier)
   }
 
-  /** Queues only ever add to a round trip, so a low sample is believed at once and a high one slowly. */
-  #receivePong(id: number): void {
-    if (id !== this.#ping.id) return
-    const sampleMs = performance.now() - this.#ping.sentAt
-    this.#roundTripMs = Math.min(sampleMs, (this.#roundTripMs ?? sampleMs) * 1.25 + 0.1)
-    if (this.#live !== undefined) this.#live.source.roundTripMs = this.#roundTripMs
+  #sent(bytes: number): void {
+    const { bytes: tally, settings } = this.#swarm.context
+    this.#movedAt = performance.now()
+    tally.sent += bytes
+    if (!crossesZones(settings.place, this.#pulse.record.place)) return
+    tally.crossZone.sentBytes += bytes
+    tally.crossZone.sentCost += costOf(bytes, settings.place)
   }
 
   #receive(message: Message): void {
     const { stream } = this.session
-    this.#idleMs = 0
-    if (message.ping !== undefined) stream.send({ pong: message.ping })
-    else if (message.pong !== undefined) this.#receivePong(message.pong)
+    if (this.#pulse.receive(message)) this.#rate()
+    else if (message.morePeers) this.#swarm.gossip.tellOfOthers(this.session)
     else if (message.laneOffer !== undefined) this.lanes.receiveOffer(message.laneOffer)
     else if (message.noLane !== undefined) this.lanes.receiveNoLane(message.noLane.slice(0, 200))
     else if (message.frames !== undefined) this.lanes.receiveFrames(message.frames)
@@ -224,7 +238,8 @@ export class Neighbour implements Supplier {
       this.#swarm.departures.askedBy(this)
       if (this.#live !== undefined) this.#swarm.departures.review(this.#live)
     } else if (message.goodbye !== undefined) {
-      const { reason, badBlock } = message.goodbye
+      const { reason, badBlock, full } = message.goodbye
+      if (full) this.ending = 'full'
       if (badBlock !== undefined && this.#live?.offered[badBlock]) this.#live.fetcher.recheck(badBlock)
       stream.close(`it left: ${reason}`)
     } else if (this.#live !== undefined) this.#receiveAboutBlocks(message, this.#live)
@@ -268,6 +283,7 @@ export class Neighbour implements Supplier {
   }
 
   #heard(bytes: number, transport: Transport, delivery: Delivery | undefined): void {
+    this.#pulse.heard()
     this.#creditBytes -= bytes
     if (this.#creditBytes < 0) this.drop('PROTOCOL_ERROR', 'it sent more than was asked for')
     if (this.#live === undefined) return
@@ -275,8 +291,9 @@ export class Neighbour implements Supplier {
     if (bytes > 0) fetcher.scheduler.heard(source, bytes, performance.now())
     if (delivery === undefined) return
     const payloadBytes = delivery.blocks.reduce((sum, block) => sum + model.lengths[block], 0)
-    fetcher.wireBytes[transport] += payloadBytes
-    this.#swarm.context.bytes.received += payloadBytes
+    this.#swarm.received(this.session.remoteId, transport, payloadBytes)
+    this.#movedAt = performance.now()
+    this.#hasDelivered = true
     if (this.session.stream.isOpen) this.#swarm.troubles.forgetPassing()
     fetcher.deliver(source, delivery)
   }
@@ -287,14 +304,11 @@ export class Neighbour implements Supplier {
       return
     }
     // A peer that leaves closes its lanes too, and its goodbye, which says why, may be a moment behind.
-    const timer = setTimeout(
-      () => {
-        if (!this.session.stream.isOpen) return
-        this.#swarm.laneBroke(this)
-        this.drop('UNREACHABLE', `a lane broke (${reason})`)
-      },
-      100 + (this.#roundTripMs ?? 0),
-    )
+    const timer = setTimeout(() => {
+      if (!this.session.stream.isOpen) return
+      this.#swarm.laneBroke(this)
+      this.drop('UNREACHABLE', `a lane broke (${reason})`)
+    }, 100 + this.#pulse.roundTripMs)
     timer.unref()
   }
 }

@@ -1,31 +1,46 @@
 import '../promise-shim.js'
 import { randomBytes } from 'node:crypto'
+import { EventEmitter } from 'node:events'
 import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
+import { Allowance } from '../exchange/allowance.js'
 import { MemoryBudget } from '../exchange/read-ahead.js'
 import { whyNoAddon } from '../kernels/addon.js'
+import { type Contact, contactAt } from '../net/address.js'
 import { answer, type Link } from '../net/admission.js'
-import { deriveKey, SECRET_BYTES } from '../net/secrets.js'
-import { encodeTicket, parseTicket, type Ticket } from '../net/ticket.js'
+import { deriveKey, PUBLIC_SECRET, SECRET_BYTES } from '../net/secrets.js'
+import { encodeTicket, parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
-import { createHolding } from '../store/holding.js'
 import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
+import type { Content } from './content.js'
 import type { Context } from './context.js'
+import { Finder } from './finder.js'
 import { Lifetime } from './lifetime.js'
 import { Listing } from './listing.js'
 import { OpenModel } from './model.js'
+import { type Offer, offerFiles } from './offer.js'
+import type { PublicExchange } from './partner.js'
 import { progressCounter } from './progress.js'
+import { type Acquaintance, emptyTally, type PeerEvents, type Report, totalReceived } from './report.js'
+import { Roster } from './roster.js'
 import { checkKeys, type Settings, settingsOf } from './settings.js'
 import { StreamGate } from './stream-gate.js'
-import { Swarm } from './swarm.js'
-
-/** What stands for the secret where only a root is given. No private model has it. */
-const NO_SECRET = new Uint8Array(SECRET_BYTES)
+import type { Swarm } from './swarm.js'
+import { Swarms } from './swarms.js'
+import { Team } from './team.js'
 
 const MAX_TICKET_PEERS = 3
+
+export interface StartOptions {
+  /** Without one, the identity is fresh. */
+  identitySeed?: Uint8Array
+  /** A daemon answers DHT queries, and keeps in touch with its team. */
+  isDaemon?: boolean
+  relay?: boolean
+}
 
 interface Closable {
   close(): Promise<void>
@@ -35,12 +50,12 @@ interface Closable {
 export class LocalPeer implements api.Peer {
   readonly settings: Settings
   readonly pool: WorkerPool
+  readonly events = new EventEmitter<PeerEvents>()
   readonly #lifetime = new Lifetime()
-  readonly #swarms = new Map<string, { swarm: Swarm; users: number }>()
   readonly #opened = new Set<Closable>()
   readonly #warned = new Set<string>()
-  #started: Context | undefined
-  #teamKey: Uint8Array | undefined
+  #running: { context: Context; swarms: Swarms; team?: Team } | undefined
+  #bitswap: Promise<PublicExchange> | undefined
   #stopping: Promise<void> | undefined
 
   constructor(options: api.PeerOptions) {
@@ -48,9 +63,13 @@ export class LocalPeer implements api.Peer {
     this.pool = new WorkerPool(this.settings.maxUploadBytesPerSecond)
   }
 
+  get #started(): { context: Context; swarms: Swarms } {
+    if (this.#running === undefined) throw new TensorSwapError('INTERNAL', 'the peer has not been started')
+    return this.#running
+  }
+
   get #context(): Context {
-    if (this.#started === undefined) throw new TensorSwapError('INTERNAL', 'the peer has not been started')
-    return this.#started
+    return this.#started.context
   }
 
   get id(): string {
@@ -66,34 +85,50 @@ export class LocalPeer implements api.Peer {
   }
 
   get swarms(): Swarm[] {
-    return [...this.#swarms.values()].map(({ swarm }) => swarm)
+    return this.#running?.swarms.all ?? []
   }
 
-  start(identitySeed?: Uint8Array): Promise<void> {
-    return this.#lifetime.run(undefined, async () => {
-      const { settings, pool } = this
-      if (settings.secretFile !== undefined) this.#teamKey = await readKeyFile(settings.secretFile)
+  start({ identitySeed, isDaemon = false, relay = false }: StartOptions = {}): Promise<void> {
+    return this.#lifetime.run(undefined, async (signal) => {
+      const { settings, pool, events } = this
+      const teamKey = settings.secretFile === undefined ? undefined : await readKeyFile(settings.secretFile)
       pool.warmUp()
       // libp2p is slow to load, and neither hashing nor bad input should wait for it.
       const { Host } = await import('../net/host.js')
-      const host = await Host.start({ ...settings, identitySeed, pool, onLink: (link) => void this.#admit(link) })
-      this.#started = {
+      const onLink = (link: Link): void => void this.#admit(link)
+      const host = await Host.start({ ...settings, identitySeed, isRouter: isDaemon, pool, onLink })
+      const { maxDownloadBytesPerSecond: downloadRate } = settings
+      const context: Context = {
         settings,
         pool,
         host,
+        events,
+        named: [...settings.peers, ...settings.via.map(contactAt)],
+        finder: new Finder(host, settings, isDaemon),
+        roster: new Roster(),
         credit: { limitBytes: settings.maxMemoryBytes, usedBytes: 0 },
+        allowance: downloadRate === undefined ? undefined : new Allowance(downloadRate),
         memory: new MemoryBudget(settings.maxMemoryBytes),
         streams: new StreamGate(settings.maxStreams, settings.timeoutMs),
-        bytes: { received: 0, sent: 0 },
+        bytes: emptyTally(),
+        bitswap: () => {
+          // @ts-ignore
+          this.#bitswap ??= import('./bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context), (error) => Promise.reject(error))
+          return this.#bitswap
+        },
         warnOnce: (topic, message) => this.#warnOnce(topic, message),
       }
+      this.#running = { context, swarms: new Swarms(context, teamKey) }
+      if (relay) await (await import('../net/circuit.js')).serveRelay(host)
+      await context.finder.start(signal)
+      if (isDaemon && teamKey !== undefined) this.#running.team = new Team(context, teamKey)
       if (whyNoAddon !== undefined) this.#warnOnce('addon', `running more slowly, without the addon: ${whyNoAddon}`)
     })
   }
 
   async share(path: string, options: api.ShareOptions = {}): Promise<api.Share> {
-    checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret'])
-    return this.offer(await this.read(path, options), options.newSecret ?? false)
+    checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
+    return this.offer(await this.read(path, options), options)
   }
 
   /** The first half of `share`. */
@@ -107,50 +142,36 @@ export class LocalPeer implements api.Peer {
   }
 
   /** The second half of `share`. */
-  offer({ path, manifest, layouts }: Source, isSecretNew: boolean): Promise<api.Share> {
+  offer({ path, manifest, layouts }: Source, options: api.ShareOptions): Promise<api.Share> {
     return this.#lifetime.run(undefined, async () => {
+      const { swarms } = this.#started
       const { root } = manifest
-      if (isSecretNew && this.#teamKey !== undefined) {
-        throw new TensorSwapError(
-          'BAD_ARGUMENT',
-          "a team's tickets follow from its key, so a new secret needs a new key file",
-        )
+      const team = swarms.teamSecret(root)
+      if (options.newSecret && (options.public || team !== undefined)) {
+        const forTeam = "a team's tickets follow from its key, so a new secret needs a new key file"
+        throw new TensorSwapError('BAD_ARGUMENT', options.public ? 'a public model has no secret to renew' : forTeam)
       }
-      // Bound to the root, so that a ticket for part of a folder, or for what it once held, opens nothing more.
-      const secret = this.#teamSecret(root) ?? deriveKey(await this.#sourceKey(path, isSecretNew), 'ticket', root.bytes)
-      const [swarm, release] = this.#retain(root, secret)
-      const { model, stock } = await swarm.adopt(manifest)
-      const holding = createHolding(model, 'whole', layouts)
-      await stock.add(holding)
-      let closing: Promise<void> | undefined
-      const share: api.Share = {
-        ticket: encodeTicket({ root, secret, peers: [this.#context.host.contact] }),
-        root: root.toString(),
-        bytes: manifest.totalBytes,
-        close: () => {
-          this.#opened.delete(share)
-          closing ??= stock.remove(holding).finally(release)
-          return closing
-        },
-      }
-      this.#opened.add(share)
-      return share
+      const secret = options.public ? PUBLIC_SECRET : (team ?? (await this.#ownSecret(path, root, options.newSecret)))
+      const secrets = options.public && team !== undefined ? [secret, team] : [secret]
+      const { close } = this.#kept(await offerFiles(swarms, manifest, layouts, secrets))
+      return { ticket: this.#ticket(root, secret, []), root: root.toString(), bytes: manifest.totalBytes, close }
     })
   }
 
   /** `known` is the model's manifest, where the caller has it. The model then opens without any peer. */
-  async open(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<api.Model> {
+  async open(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
     checkKeys('open', options, ['signal', 'subfolder', 'variant', 'include', 'exclude'])
-    const { root, secret, peers } = this.#resolve(text)
+    const ticket = parseTicket(text)
     return this.#lifetime.run(options.signal, async (signal) => {
-      const [swarm, release] = this.#retain(root, secret)
+      const { swarms } = this.#started
+      const { swarm, release } = await swarms.join(ticket, known, signal)
       try {
-        for (const contact of peers) swarm.contacts.add(contact)
-        if (swarm.content === undefined && known === undefined) await swarm.firstSource(signal)
-        const content = swarm.content ?? (await swarm.adopt(known as Manifest))
-        const model: api.Model = new OpenModel(swarm, content, new Listing(content.manifest, options), () =>
-          release().finally(() => this.#opened.delete(model)),
-        )
+        const content = swarm.content as Content
+        const model: OpenModel = new OpenModel(swarm, content, new Listing(content.manifest, options), {
+          peers: ticket.peers,
+          borrow: () => swarms.borrowable(swarm),
+          release: () => release().finally(() => this.#opened.delete(model)),
+        })
         this.#opened.add(model)
         return model
       } catch (error) {
@@ -160,25 +181,55 @@ export class LocalPeer implements api.Peer {
     })
   }
 
-  /** The same ticket, with this peer as its first source. */
-  ticketFor(text: string): string {
-    const { peers, ...rest } = this.#resolve(text)
-    const others = peers.filter(({ id }) => id !== this.id).slice(0, MAX_TICKET_PEERS - 1)
-    return encodeTicket({ ...rest, peers: [this.#context.host.contact, ...others] })
+  /** Offers what a model has saved to the team too, or to anyone. The ticket has this peer as its first source. */
+  republish(opened: api.Model, isPublic: boolean): Promise<Offer & { ticket: string }> {
+    return this.#lifetime.run(undefined, async () => {
+      const { swarms } = this.#started
+      const { swarm, manifest, savedLayouts, peers } = opened as OpenModel
+      const team = swarms.teamSecret(swarm.root)
+      let secret = isPublic ? PUBLIC_SECRET : swarm.secret
+      // It was adopted from a folder by its root alone, so it has no ticket yet.
+      if (swarm.isWithheld && !isPublic) secret = await this.#ownSecret(savedLayouts[0]?.file.path ?? '', swarm.root)
+      const isSame = (other: Uint8Array): boolean => Buffer.from(other).equals(swarm.secret)
+      const secrets = [...(isPublic || !isSame(secret) ? [secret] : []), ...(team && !isSame(team) ? [team] : [])]
+      const offer = this.#kept(await offerFiles(swarms, manifest, savedLayouts, secrets))
+      return { ...offer, ticket: this.#ticket(swarm.root, secret, isSame(secret) ? peers : []) }
+    })
   }
 
   stats(): api.PeerStats {
     const { memory, streams, bytes } = this.#context
     const neighbours = this.swarms.flatMap((swarm) => [...swarm.neighbours])
     return {
-      sessions: neighbours.length,
+      sessions: this.swarms.reduce((sum, { partners }) => sum + partners.size, neighbours.length),
       lanes: neighbours.reduce((sum, { lanes }) => sum + lanes.count, 0),
       wants: this.swarms.reduce((sum, { content }) => sum + (content?.fetcher.wants ?? 0), 0),
       streams: { active: streams.active, queued: streams.queued },
-      bytes: { ...bytes },
+      bytes: { received: totalReceived(bytes), sent: bytes.sent },
       memory: { usedBytes: memory.usedBytes, limitBytes: memory.limitBytes },
       backpressure: [...memory.consumers].some((consumer) => consumer.isHolding),
     }
+  }
+
+  acquaintances(): Acquaintance[] {
+    return this.#context.roster.list()
+  }
+
+  report(): Report {
+    const { bytes, credit, memory } = this.#context
+    const models = this.swarms.flatMap(({ root, content, neighbours, partners }) => {
+      if (content === undefined) return []
+      const { model, offered, fetcher } = content
+      return {
+        root: root.toString(),
+        sessions: neighbours.size + partners.size,
+        heldBytes: model.lengths.reduce((sum, length, block) => sum + length * offered[block], 0),
+        totalBytes: model.lengths.reduce((sum, length) => sum + length, 0),
+        wants: fetcher.scheduler.census(),
+      }
+    })
+    const { usedBytes, limitBytes } = memory
+    return { ...structuredClone(bytes), credit: { ...credit }, memory: { usedBytes, limitBytes }, models }
   }
 
   stop(): Promise<void> {
@@ -186,23 +237,31 @@ export class LocalPeer implements api.Peer {
       await this.#lifetime.end('the peer has been stopped')
       const closed = await Promise.allSettled([...this.#opened].map((opened) => opened.close()))
       await Promise.allSettled(this.swarms.map((swarm) => swarm.close()))
-      await Promise.all([this.#started?.host.stop(), this.pool.stop()])
+      this.#running?.team?.close()
+      await this.#bitswap?.then(
+        (bitswap) => bitswap.stop(),
+        () => {},
+      )
+      await Promise.all([this.#running?.context.host.stop(), this.pool.stop()])
       for (const result of closed) if (result.status === 'rejected') throw result.reason
     })()
     return this.#stopping
   }
 
-  /**
-   * It is never used beside a ticket's own secret. A stranger's ticket could name a team model's root, and have us
-   * fetch it from the team and serve it to the stranger.
-   */
-  #teamSecret(root: CID): Uint8Array<ArrayBuffer> | undefined {
-    return this.#teamKey && deriveKey(this.#teamKey, 'team', root.bytes)
+  #ticket(root: CID, secret: Uint8Array<ArrayBuffer>, peers: Contact[]): string {
+    const others = peers.filter(({ id }) => id !== this.id).slice(0, MAX_TICKET_PEERS - 1)
+    return encodeTicket({ root, secret, peers: [this.#context.host.contact, ...others] })
   }
 
-  #resolve(text: string): Ticket & { secret: Uint8Array } {
-    const ticket = parseTicket(text)
-    return { ...ticket, secret: ticket.secret ?? this.#teamSecret(ticket.root) ?? NO_SECRET }
+  /** The same offer, which also closes with the peer. */
+  #kept(offer: Offer): Offer {
+    this.#opened.add(offer)
+    return { close: () => offer.close().finally(() => this.#opened.delete(offer)) }
+  }
+
+  /** Bound to the root, so that a ticket for part of a folder, or for what it once held, opens nothing more. */
+  async #ownSecret(path: string, root: CID, renew = false): Promise<Uint8Array<ArrayBuffer>> {
+    return deriveKey(await this.#sourceKey(path, renew), 'ticket', root.bytes)
   }
 
   async #sourceKey(path: string, renew: boolean): Promise<Uint8Array> {
@@ -216,24 +275,10 @@ export class LocalPeer implements api.Peer {
     }
   }
 
-  /** Shares and models of one root and secret use one swarm, which closes with the last of them. */
-  #retain(root: CID, secret: Uint8Array): [Swarm, () => Promise<void>] {
-    const key = `${root} ${Buffer.from(secret).toString('hex')}`
-    const entry = this.#swarms.get(key) ?? { swarm: new Swarm(this.#context, root, secret), users: 0 }
-    this.#swarms.set(key, entry)
-    entry.users++
-    for (const contact of this.settings.peers) entry.swarm.contacts.add(contact)
-    const release = async (): Promise<void> => {
-      if (--entry.users > 0) return
-      this.#swarms.delete(key)
-      await entry.swarm.close()
-    }
-    return [entry.swarm, release]
-  }
-
   async #admit(link: Link): Promise<void> {
     // A dialer that never says hello has had its stream reset, and there is nobody to tell.
-    const admitted = await answer(link, () => this.swarms).catch(() => undefined)
+    const doors = (): (Swarm | Team)[] => [...this.swarms, ...(this.#running?.team ? [this.#running.team] : [])]
+    const admitted = await answer(link, doors).catch(() => undefined)
     await admitted?.[0].join(admitted[1])
   }
 

@@ -1,11 +1,13 @@
 import { abortError, throwIfAborted } from '../errors.js'
 import { UNORDERED } from '../exchange/rank.js'
+import type { Transport } from '../net/lanes.js'
 import { changedMeanwhile, Download } from '../store/download.js'
-import { type Holding, lacks, placeCount } from '../store/holding.js'
+import { createHolding, type FileLayout, type Holding, lacks, placeCount } from '../store/holding.js'
 import type { PlannedFile } from '../store/planned-file.js'
 import type { CallOptions, SaveResult } from './api.js'
-import type { Content } from './neighbour.js'
+import type { Content } from './content.js'
 import { progressCounter } from './progress.js'
+import { totalReceived } from './report.js'
 import type { Swarm } from './swarm.js'
 
 export interface SaveRequest extends CallOptions {
@@ -13,6 +15,7 @@ export interface SaveRequest extends CallOptions {
   files: PlannedFile[]
   priority: number
   signal: AbortSignal
+  borrow(): FileLayout[]
 }
 
 function lacking(holding: Holding): number[] {
@@ -61,10 +64,10 @@ async function fill(
 /** Puts files of the model in a folder, serving their blocks meanwhile. The returned holding goes on serving them. */
 export async function save(swarm: Swarm, content: Content, request: SaveRequest): Promise<[SaveResult, Holding]> {
   const { pool, settings } = swarm.context
-  const { manifest, model, stock, fetcher } = content
+  const { manifest, model, stock } = content
   const { dir, files, signal } = request
   const startedAt = performance.now()
-  const before = { ...fetcher.wireBytes }
+  const before = structuredClone(swarm.tally)
   const bytes = files.reduce((sum, file) => sum + file.size, 0)
 
   const download = await Download.begin(
@@ -82,7 +85,8 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
   let holdings: Holding[] = []
   try {
     const { whole, unfinished, old } = await download.survey()
-    holdings = [whole, unfinished, old]
+    const borrowed = createHolding(model, 'old', lacking(unfinished).length > 0 ? request.borrow() : [])
+    holdings = [whole, unfinished, old, borrowed]
     await Promise.all(holdings.map((holding) => stock.add(holding)))
     const fetchedBytes = await fill(swarm, content, unfinished, request, bytes)
     await stock.remove(old)
@@ -94,17 +98,20 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
     const saved = await download.commit()
     await stock.add(saved)
 
-    const [lane, stream] = [fetcher.wireBytes.lane - before.lane, fetcher.wireBytes.stream - before.stream]
+    const { received, crossZone } = swarm.tally
+    const carried = (transport: Transport): number => received[transport] - before.received[transport]
+    const transports: Transport[] = settings.lanes ? ['lane', 'stream', 'bitswap'] : ['stream', 'bitswap']
     const result: SaveResult = {
       root: manifest.root.toString(),
       bytes,
-      wireBytes: lane + stream,
+      wireBytes: totalReceived(swarm.tally) - totalReceived(before),
       reusedBytes: files.reduce((sum, file) => sum - (file.prefix?.length ?? 0), bytes - fetchedBytes),
       seconds: (performance.now() - startedAt) / 1000,
-      crossZoneBytes: 0,
-      egressCost: 0,
-      transport: stream > lane || !settings.lanes ? 'stream' : 'lane',
+      transport: transports.reduce((most, other) => (carried(other) > carried(most) ? other : most)),
+      crossZoneBytes: crossZone.receivedBytes - before.crossZone.receivedBytes,
+      egressCost: crossZone.receivedCost - before.crossZone.receivedCost,
     }
+    swarm.context.bytes.reused += result.reusedBytes
     return [result, saved]
   } finally {
     // No thread may still be writing when the next holder of the lock starts.

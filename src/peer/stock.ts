@@ -20,6 +20,10 @@ export class Stock {
     this.#events = events
   }
 
+  get wholes(): Holding[] {
+    return [...this.#holdings.values()].filter(({ kind }) => kind === 'whole')
+  }
+
   async add(holding: Holding): Promise<void> {
     await this.#pool.addHolding(holding)
     this.#holdings.set(holding.id, holding)

@@ -1,75 +1,99 @@
 import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
-import { abortError, asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
+import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
+import { dialsWanted, makeRoom } from '../exchange/neighbours.js'
 import { MAX_TICK_MS } from '../exchange/scheduler.js'
+import { costOf, crossesZones, NOWHERE } from '../exchange/zones.js'
 import type { Door, Session } from '../net/admission.js'
+import type { Transport } from '../net/lanes.js'
 import { LANES_FEATURE } from '../net/names.js'
-import { deriveKey } from '../net/secrets.js'
+import { deriveKey, isPublic } from '../net/secrets.js'
 import type { ManifestPart } from '../net/wire.js'
-import { type HeldFile, tableOf } from '../store/holding.js'
-import { cacheName } from '../store/source.js'
-import { Contacts } from './contacts.js'
+import { Contacts, type Ending } from './contacts.js'
+import { type Content, fileOf, makeContent } from './content.js'
 import type { Context } from './context.js'
 import { Departures } from './departures.js'
-import { Fetcher, type Supplier } from './fetcher.js'
 import { Gossip } from './gossip.js'
 import { ManifestRequest } from './manifest-transfer.js'
-import { type Content, Neighbour, type Neighbourhood } from './neighbour.js'
-import { Stock } from './stock.js'
-import { spelledDuration, Troubles } from './troubles.js'
+import { Neighbour, type Neighbourhood } from './neighbour.js'
+import type { Patron } from './partner.js'
+import { Partners } from './partners.js'
+import { emptyTally } from './report.js'
+import { Search } from './search.js'
+import { SourceWait } from './source-wait.js'
+import { Troubles } from './troubles.js'
 
 const TICK_MS = 100
 /** A peer's new session may come before its old one is known to be dead. Past this many, the oldest goes. */
 const MAX_SESSIONS_PER_PEER = 4
 /** After so many lanes to one peer have broken or gone silent, its blocks take the stream. */
 const MAX_LANE_FAILURES = 2
-const TELL_OF_WAIT_MS = 3000
+/** A fetch that is over sooner would only leave a stale record in the DHT. */
+const ANNOUNCE_AFTER_MS = 5000
 
 let lastModelId = 0
 
-interface Waiter {
-  waitedMs: number
-  settle(error?: TensorSwapError): void
-}
-
 /** Everyone that this peer exchanges one model with, under one secret. */
-export class Swarm implements Door, Neighbourhood {
+export class Swarm implements Door, Neighbourhood, Patron {
   readonly context: Context
   readonly root: CID
+  readonly secret: Uint8Array<ArrayBuffer>
   readonly keys: Uint8Array[]
   readonly modelId = ++lastModelId
-  readonly troubles = new Troubles()
+  readonly troubles: Troubles
   readonly contacts: Contacts
   readonly neighbours = new Set<Neighbour>()
+  readonly partners = new Partners(this)
   readonly gossip: Gossip
   readonly departures = new Departures(this.neighbours)
+  /** What has been received for this model. */
+  readonly tally = emptyTally()
   content: Content | undefined
+  /**
+   * Nothing is shown to any peer while this is set, and only a peer's copy of the manifest clears it. A root alone
+   * does not say that a model is public, so what is already on this disk may be private.
+   */
+  isWithheld = false
+  readonly #search: Search
+  readonly #wait: SourceWait
   readonly #banned = new Set<string>()
   readonly #laneFailures = new Map<string, number>()
-  readonly #waiters = new Set<Waiter>()
   readonly #timer: NodeJS.Timeout
-  #tickedAt = performance.now()
+  readonly #madeAt = performance.now()
+  #tickedAt = this.#madeAt
   #adopting: Promise<Content> | undefined
   #request: ManifestRequest | undefined
-  /** The most of the manifest that any peer has sent. Only going past it is progress. */
-  #manifestBytes = 0
   #hasMetAnyone = false
   #isClosed = false
 
-  constructor(context: Context, root: CID, secret: Uint8Array) {
+  constructor(context: Context, root: CID, secret: Uint8Array<ArrayBuffer>) {
     this.context = context
     this.root = root
+    this.secret = secret
     this.keys = [deriveKey(secret, 'proof', root.bytes)]
+    this.troubles = new Troubles((code) => context.events.emit('trouble', code))
     this.contacts = new Contacts({
       context,
       door: this,
       troubles: this.troubles,
       isBanned: (id) => this.#banned.has(id),
-      isConnected: (id) => [...this.neighbours].some(({ session }) => session.remoteId === id),
+      isConnected: (id) => this.#sessionsWith(id).length > 0,
       join: (session) => this.join(session),
+      joinStranger: isPublic(secret) ? (stranger) => this.partners.join(stranger) : undefined,
     })
     this.gossip = new Gossip(this.neighbours, this.contacts)
+    this.#search = new Search(context, this.contacts, secret, root.bytes)
+    this.#wait = new SourceWait(context, root, this.troubles)
     this.#timer = setInterval(() => this.#tick(), TICK_MS)
+  }
+
+  get isNeedy(): boolean {
+    const isAlone = this.neighbours.size + this.partners.size === 0
+    return (this.#isWanting && isAlone) || this.#wait.isAwaited || !!this.content?.fetcher.scheduler.isStarved
+  }
+
+  get #isWanting(): boolean {
+    return this.#wait.isAwaited || !!this.content?.fetcher.scheduler.demands.size
   }
 
   featuresFor(peerId: string): string[] {
@@ -78,18 +102,20 @@ export class Swarm implements Door, Neighbourhood {
   }
 
   /** Resolves when the session has ended. */
-  join(session: Session): Promise<void> {
-    if (this.#isClosed || this.#banned.has(session.remoteId)) {
-      session.stream.close('not wanted')
-      return Promise.resolve()
-    }
-    const same = [...this.neighbours].filter((other) => other.session.remoteId === session.remoteId)
+  async join(session: Session): Promise<Ending> {
+    if (this.#isClosed || this.#banned.has(session.remoteId)) return void session.stream.close('not wanted')
+    const same = this.#sessionsWith(session.remoteId)
     if (same.length >= MAX_SESSIONS_PER_PEER) same[0].leave('a newer session has taken its place')
+    const open = [...this.neighbours].filter((other) => other.session.stream.isOpen)
+    const { admit, evict } = makeRoom(open, (other) => other.standing, session.remote.isNeedy || this.isNeedy)
+    if (!admit || evict !== undefined) this.gossip.sendAway(evict?.session ?? session)
+    if (!admit) return 'full'
     const neighbour = new Neighbour(session, this)
     this.neighbours.add(neighbour)
-    if (this.content !== undefined) neighbour.start(this.content)
+    if (this.content !== undefined && !this.isWithheld) neighbour.start(this.content)
     neighbour.listen()
-    return session.stream.gone
+    await session.stream.gone
+    return neighbour.ending
   }
 
   /** Takes the manifest from this machine or from a peer, whichever has it first. */
@@ -99,31 +125,25 @@ export class Swarm implements Door, Neighbourhood {
   }
 
   /** Resolves once the manifest is here and some peer has been met. */
-  firstSource(signal: AbortSignal | undefined): Promise<void> {
+  async firstSource(signal: AbortSignal | undefined, isQuiet = false): Promise<void> {
     throwIfAborted(signal)
-    if (this.content !== undefined && this.#hasMetAnyone) return Promise.resolve()
-    return new Promise((resolve, reject) => {
-      const onAbort = (): void => waiter.settle(abortError(signal as AbortSignal))
-      const waiter: Waiter = {
-        waitedMs: 0,
-        settle: (error) => {
-          this.#waiters.delete(waiter)
-          signal?.removeEventListener('abort', onAbort)
-          if (error === undefined) resolve()
-          else reject(error)
-        },
-      }
-      this.#waiters.add(waiter)
-      signal?.addEventListener('abort', onAbort)
-    })
+    if (!this.#hasSource) await this.#wait.wait(signal, isQuiet)
+  }
+
+  /** Ends `isWithheld`. */
+  show(): void {
+    if (!this.isWithheld) return
+    this.isWithheld = false
+    if (this.content !== undefined) for (const neighbour of this.neighbours) neighbour.start(this.content)
+    this.#advance()
   }
 
   async close(): Promise<void> {
     this.#isClosed = true
     clearInterval(this.#timer)
-    this.contacts.close()
+    for (const part of [this.contacts, this.#search, this.partners]) part.close()
     const closed = new TensorSwapError('CLOSED', 'the model has been closed')
-    for (const waiter of this.#waiters) waiter.settle(closed)
+    this.#wait.settle(closed)
     this.content?.fetcher.failAll(closed)
     const leaving = [...this.neighbours].map((neighbour) => {
       neighbour.leave('it no longer has the model open')
@@ -132,9 +152,21 @@ export class Swarm implements Door, Neighbourhood {
     await Promise.all([...leaving, this.content?.stock.clear(), this.context.pool.dropModel(this.modelId)])
   }
 
-  met(): void {
+  /** With no neighbour, it is a partner that has shown the root. */
+  met(neighbour?: Neighbour): void {
     this.#hasMetAnyone = true
+    if (neighbour === undefined) this.show()
     this.#advance()
+  }
+
+  received(id: string, transport: Transport, bytes: number): void {
+    const from = this.context.roster.get(id)?.place ?? NOWHERE
+    for (const { received, crossZone } of [this.tally, this.context.bytes]) {
+      received[transport] += bytes
+      if (!crossesZones(from, this.context.settings.place)) continue
+      crossZone.receivedBytes += bytes
+      crossZone.receivedCost += costOf(bytes, from)
+    }
   }
 
   manifestPart(neighbour: Neighbour, part: ManifestPart): void {
@@ -143,19 +175,29 @@ export class Swarm implements Door, Neighbourhood {
       const manifest = this.#request.take(part)
       if (manifest === undefined) return
       this.#request = undefined
-      this.adopt(manifest).catch((error) => {
-        for (const waiter of this.#waiters) waiter.settle(asTensorSwapError(error))
-      })
+      this.adopt(manifest).catch((error) => this.#wait.settle(asTensorSwapError(error)))
+      this.show()
     } catch (error) {
       const { code, message } = asTensorSwapError(error)
-      this.#ban(neighbour, code, message)
+      this.ban(neighbour.session.remoteId, neighbour.name, code, message)
     }
   }
 
-  sentBadBlock(neighbour: Neighbour, block: number): void {
-    const problem = `it sent a block of ${this.#fileOf(block)} that failed its hash, and was dropped`
-    this.context.settings.onWarning(`${neighbour.name}: ${problem}`)
-    this.#ban(neighbour, 'BAD_BLOCK', problem, block)
+  sentBadBlock({ session, name }: Neighbour, block: number): void {
+    const file = this.content && fileOf(this.content.manifest, block)
+    const problem = `it sent a block of ${file} that failed its hash, and was dropped`
+    this.context.settings.onWarning(`${name}: ${problem}`)
+    this.ban(session.remoteId, name, 'BAD_BLOCK', problem, block)
+  }
+
+  ban(id: string, name: string, code: ErrorCode, problem: string, badBlock?: number): void {
+    this.#banned.add(id)
+    this.troubles.note(name, code, problem)
+    const record = this.context.roster.get(id)
+    record?.health.failed(performance.now(), true)
+    if (record !== undefined) record.isBanned = true
+    for (const neighbour of this.#sessionsWith(id)) neighbour.leave('the session was dropped', badBlock)
+    this.partners.dismiss(id)
   }
 
   laneBroke({ session: { remoteId } }: Neighbour): void {
@@ -170,64 +212,36 @@ export class Swarm implements Door, Neighbourhood {
     this.#advance()
   }
 
-  #ban(neighbour: Neighbour, code: ErrorCode, problem: string, badBlock?: number): void {
-    const { remoteId } = neighbour.session
-    this.#banned.add(remoteId)
-    neighbour.drop(code, problem, badBlock)
-    for (const other of this.neighbours) if (other.session.remoteId === remoteId) other.leave('the session was dropped')
+  get #hasSource(): boolean {
+    return this.content !== undefined && this.#hasMetAnyone && !this.isWithheld
+  }
+
+  #sessionsWith(id: string): Neighbour[] {
+    return [...this.neighbours].filter(({ session }) => session.remoteId === id)
   }
 
   async #makeContent(manifest: Manifest): Promise<Content> {
-    const { context } = this
-    const model = tableOf(manifest, this.modelId)
-    await context.pool.addModel(model)
-    const stock = new Stock(context.pool, {
-      changed: (blocks, whyLost) => this.#restock(content, [...blocks], whyLost),
-      spoiled: (file, reason) => this.#spoiled(file, reason),
-    })
-    const fetcher = new Fetcher({
-      context,
-      model,
-      stock,
-      written: (blocks) => this.#restock(content, blocks, ''),
-      explainStuck: (block, supplier) => this.#explainStuck(block, supplier),
-    })
-    const content: Content = { manifest, model, stock, fetcher, offered: new Uint8Array(manifest.blockCount) }
+    const changed = (gained: number[], lost: number[], whyLost: string): void => {
+      for (const neighbour of this.neighbours) {
+        neighbour.retract(lost, whyLost)
+        neighbour.announce(gained)
+      }
+    }
+    const { context, modelId, troubles } = this
+    const content = await makeContent(manifest, { context, modelId, troubles, changed })
     this.content = content
+    this.partners.start(content)
+    if (this.isWithheld) return content
     this.#request = undefined
     for (const neighbour of this.neighbours) neighbour.start(content)
     this.#advance()
     return content
   }
 
-  #restock({ stock, fetcher, offered }: Content, blocks: number[], whyLost: string): void {
-    const [gained, lost]: number[][] = [[], []]
-    for (const block of blocks) {
-      const isServed = Number(stock.servedFrom(block) !== undefined)
-      if (isServed !== offered[block]) (isServed ? gained : lost).push(block)
-      offered[block] = isServed
-    }
-    fetcher.restock(blocks)
-    for (const neighbour of this.neighbours) {
-      neighbour.retract(lost, whyLost)
-      neighbour.announce(gained)
-    }
-  }
-
-  #spoiled(file: HeldFile, reason: string): void {
-    const { home, onWarning } = this.context.settings
-    onWarning(
-      `${file.name} ${reason} since it was hashed, and is no longer offered from ${file.path}; share it again for a new ticket`,
-    )
-    // Its bytes may have changed under the same stamp, so that the cache would vouch for them again.
-    home.forgetDigests(cacheName(file)).catch((error) => onWarning(asTensorSwapError(error).message))
-  }
-
   /** Asks for the manifest if nobody is sending it, and wakes those who waited for it. */
   #advance(): void {
-    if (this.content !== undefined) {
-      if (this.#hasMetAnyone) for (const waiter of this.#waiters) waiter.settle()
-    } else if (this.#request === undefined && this.#adopting === undefined) {
+    if (this.#hasSource) this.#wait.settle()
+    else if (this.#request === undefined && (this.#adopting === undefined || this.isWithheld)) {
       const from = [...this.neighbours].find(({ hasManifest, session }) => hasManifest && session.stream.isOpen)
       if (from !== undefined) this.#request = new ManifestRequest(from.session.stream, this.root)
     }
@@ -238,55 +252,42 @@ export class Swarm implements Door, Neighbourhood {
     const elapsedMs = Math.min(now - this.#tickedAt, MAX_TICK_MS)
     this.#tickedAt = now
     for (const neighbour of this.neighbours) neighbour.tick(now, elapsedMs)
-    if (this.#waiters.size > 0 || this.content?.fetcher.scheduler.demands.size)
-      this.contacts.widen(this.neighbours.size)
-    const isHopeless = this.neighbours.size === 0 && this.contacts.areHopeless
-    this.#tickWaiters(elapsedMs, isHopeless)
+    this.partners.tick(now, elapsedMs)
+    if (this.#isWanting) this.#seek(now)
+    const isAlone = this.neighbours.size + this.partners.size === 0
+    const isHopeless = isAlone && this.contacts.areHopeless && this.#search.isExhausted
+    this.#tickWait(elapsedMs, isHopeless)
     if (this.content === undefined) return
     const { fetcher } = this.content
+    const isWorthFinding = fetcher.holdsAll || (fetcher.holdsAny && now - this.#madeAt > ANNOUNCE_AFTER_MS)
+    if (isWorthFinding && !this.isWithheld) this.#search.announce(now)
     this.departures.review(this.content)
     fetcher.scheduler.tick(now)
     if (isHopeless) fetcher.scheduler.giveUpOnLost()
     fetcher.pollSoon()
   }
 
-  #tickWaiters(elapsedMs: number, isHopeless: boolean): void {
-    const { timeoutMs, waitMs } = this.context.settings
+  #seek(now: number): void {
+    const { isNeedy } = this
+    const count = dialsWanted(this.neighbours.size + this.contacts.dialingCount, isNeedy)
+    if (count === 0) return
+    this.#search.seek(now, isNeedy)
+    this.gossip.seek(now)
+    this.contacts.widen(count)
+  }
+
+  #tickWait(elapsedMs: number, isHopeless: boolean): void {
+    const { settings, finder } = this.context
     const request = this.#request
-    if (request !== undefined && request.tick(elapsedMs) > timeoutMs / 2) {
+    if (request !== undefined && request.tick(elapsedMs) > settings.timeoutMs / 2) {
       const sender = [...this.neighbours].find(({ session }) => session.stream === request.stream)
       sender?.drop('TIMEOUT', 'it did not send the manifest')
     }
-    const hasProgressed = (request?.receivedBytes ?? 0) > this.#manifestBytes
-    if (hasProgressed) this.#manifestBytes = request?.receivedBytes ?? 0
-    const limitMs = this.#hasMetAnyone ? Math.max(waitMs, timeoutMs) : waitMs
-    for (const waiter of this.#waiters) {
-      waiter.waitedMs = hasProgressed ? 0 : waiter.waitedMs + elapsedMs
-      if (isHopeless) waiter.settle(this.troubles.explain(`no source for ${this.root}`, 'UNREACHABLE'))
-      else if (waiter.waitedMs >= limitMs) {
-        const hint = this.contacts.size === 0 ? '; no peer is known, so name one with --peer' : ''
-        waiter.settle(
-          this.troubles.explain(`no source for ${this.root} within ${spelledDuration(limitMs)}${hint}`, 'UNREACHABLE'),
-        )
-      } else if (waiter.waitedMs >= TELL_OF_WAIT_MS && !this.#hasMetAnyone) {
-        const { message } = this.troubles.explain(
-          `waiting up to ${spelledDuration(limitMs)} for a source`,
-          'UNREACHABLE',
-        )
-        this.context.warnOnce(`waiting for ${this.root}`, message)
-      }
-    }
-  }
-
-  #fileOf(block: number): string | undefined {
-    return this.content?.manifest.files.find((file) => file.blocks.includes(block))?.path
-  }
-
-  #explainStuck(block: number, supplier: Supplier | undefined): TensorSwapError {
-    const file = this.#fileOf(block)
-    if (supplier === undefined)
-      return this.troubles.explain(`no peer that can be reached has the rest of ${file}`, 'UNREACHABLE')
-    const waited = spelledDuration(this.context.settings.timeoutMs)
-    return this.troubles.explain(`waited ${waited} for a block of ${file} from ${supplier.name}`, 'TIMEOUT')
+    this.#wait.tick(elapsedMs, {
+      manifestBytes: Math.max(request?.receivedBytes ?? 0, this.partners.manifestBytes),
+      hasMetAnyone: this.#hasMetAnyone,
+      knowsAnyone: this.contacts.size + finder.nearby.size > 0 || finder.hasRouters,
+      isHopeless,
+    })
   }
 }

@@ -3,15 +3,14 @@ import { SendQueue, type Want } from '../exchange/send-queue.js'
 import type { Lanes } from '../net/lanes.js'
 import type { MessageStream } from '../net/message-stream.js'
 import type { ModelTable } from '../store/holding.js'
-import type { Context } from './context.js'
 import { byHolding, type Stock } from './stock.js'
 
 export interface UploaderOptions {
-  context: Context
   model: ModelTable
   stock: Stock
   stream: MessageStream
   lanes: Lanes
+  sent(bytes: number): void
 }
 
 /**
@@ -42,7 +41,7 @@ export class Uploader {
   }
 
   pump(): void {
-    const { context, model, stock, stream, lanes } = this.#options
+    const { model, stock, stream, lanes, sent } = this.#options
     while (this.#queue.size > 0) {
       const outlet = lanes.freeOutlet()
       if (outlet === undefined) return
@@ -53,7 +52,7 @@ export class Uploader {
           continue
         }
         const bytes = blocks.reduce((sum, block) => sum + model.lengths[block], 0)
-        context.bytes.sent += bytes
+        sent(bytes)
         outlet.send(holding.id, blocks, bytes)
       }
     }

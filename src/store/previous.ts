@@ -33,7 +33,7 @@ async function readPrevious(
 }
 
 /** Maps the blocks of one manifest to those of another, or to -1. */
-function blockMap(from: Manifest, to: Manifest): (block: number) => number {
+export function blockMap(from: Manifest, to: Manifest): (block: number) => number {
   if (from === to) return (block) => block
   const numbers = new Map<string, number>()
   for (let block = 0; block < to.blockCount; block++) numbers.set(digestOf(to.digests, block).toString('latin1'), block)

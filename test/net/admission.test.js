@@ -10,7 +10,7 @@ import { encodeTicket, parseTicket } from '../../src/net/ticket.js'
 import { folderOf } from '../support/folders.js'
 import { cliShare, startPeer } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
-import { startHost } from '../support/scripted-peer.js'
+import { dial, startHost } from '../support/scripted-peer.js'
 
 const WANT = { want: { runs: encodeRuns([0]), priority: 300, order: 0 } }
 
@@ -18,8 +18,14 @@ async function shared(env) {
   const sharing = await cliShare(folderOf({ 'secret.bin': seededBytes(5000, 1) }), [], { env })
   const { root, secret, peers } = parseTicket(sharing.ticket)
   const host = await startHost()
-  const dial = () => host.dial(peers[0].addresses[0], AbortSignal.timeout(20_000))
-  return { ...sharing, cid: root, secret, peers, dial, key: deriveKey(secret, 'proof', root.bytes) }
+  return {
+    ...sharing,
+    cid: root,
+    secret,
+    peers,
+    dial: () => dial(host, peers[0].addresses[0]),
+    key: deriveKey(secret, 'proof', root.bytes),
+  }
 }
 
 function everythingFrom(stream) {
@@ -107,7 +113,7 @@ describe('a peer with the root but not the secret', () => {
 describe('a session', () => {
   it('is refused by a dialer when the listener cannot prove the secret', async () => {
     const impostor = await startHost(async ({ stream }) => stream.send(await stream.first(10_000)))
-    const link = await (await startHost()).dial(impostor.contact.addresses[0], AbortSignal.timeout(20_000))
+    const link = await dial(await startHost(), impostor.contact.addresses[0])
     await expect(knock(link, { keys: [randomBytes(32)], featuresFor: () => [] })).rejects.toMatchObject({
       code: 'REFUSED',
     })
@@ -129,8 +135,7 @@ describe('a session', () => {
   it('is had by twenty dialers from one address at once', async () => {
     const { peers, key } = await shared()
     const hosts = await Promise.all(Array.from({ length: 20 }, () => startHost()))
-    const join = async (host) =>
-      knock(await host.dial(peers[0].addresses[0], AbortSignal.timeout(20_000)), { keys: [key], featuresFor: () => [] })
+    const join = async (host) => knock(await dial(host, peers[0].addresses[0]), { keys: [key], featuresFor: () => [] })
     const sessions = await Promise.all(hosts.map(join))
     expect(new Set(sessions.map(({ localId }) => localId)).size).toBe(20)
   })

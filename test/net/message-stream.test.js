@@ -1,11 +1,11 @@
 import { expect, it } from 'vitest'
 import { seededBytes } from '../support/random.js'
-import { startHost } from '../support/scripted-peer.js'
+import { dial, startHost } from '../support/scripted-peer.js'
 
 async function pair() {
   const { promise, resolve } = Promise.withResolvers()
   const [listener, dialer] = await Promise.all([startHost(resolve), startHost()])
-  const { stream } = await dialer.dial(listener.contact.addresses[0], AbortSignal.timeout(20_000))
+  const { stream } = await dial(dialer, listener.contact.addresses[0])
   return [stream, (await promise).stream, listener]
 }
 

@@ -16,7 +16,7 @@ export class TestNetwork {
 
   constructor() {
     this.bridge = this.#namespace('bridge')
-    ip(`-n ${this.bridge} link add br0 up type bridge`)
+    ip(`-n ${this.bridge} link add br0 up type bridge mcast_snooping 0`)
   }
 
   /** `mbit` limits the host's link in each direction. `prefix` goes before a command to run it on the host. */
@@ -28,6 +28,7 @@ export class TestNetwork {
     ip(`-n ${namespace} addr add ${address}/24 dev eth0`)
     ip(`-n ${namespace} link set eth0 up`)
     ip(`-n ${namespace} link set lo up`)
+    ip(`-n ${namespace} route add 224.0.0.0/4 dev eth0`)
     const ends = [
       [namespace, 'eth0'],
       [this.bridge, `v${number}`],
@@ -42,6 +43,12 @@ export class TestNetwork {
       /** Silently drops what comes to these TCP ports, as a firewall does. */
       block(...ports) {
         const rules = `table inet wall { chain in { type filter hook input priority 0; tcp dport { ${ports} } drop; }; }`
+        execFileSync('ip', ['netns', 'exec', namespace, 'nft', '-f', '-'], { input: `${rules}\n` })
+      },
+      /** Lets the host dial out and be dialled by nobody, as a NAT does. */
+      hide() {
+        const rule = 'tcp flags & (syn | ack) == syn iifname eth0 drop'
+        const rules = `table inet nat { chain in { type filter hook input priority 0; ${rule}; }; }`
         execFileSync('ip', ['netns', 'exec', namespace, 'nft', '-f', '-'], { input: `${rules}\n` })
       },
       /** The bytes that have left the host, headers included. */

@@ -1,5 +1,8 @@
+import { randomBytes } from 'node:crypto'
+import { join } from 'node:path'
 import { onTestFinished } from 'vitest'
 import { createPeer } from '../../src/index.js'
+import { LocalPeer } from '../../src/peer/peer.js'
 import { Child, TENSORSWAP } from './child.js'
 import { folderOf } from './folders.js'
 import { scratch } from './scratch.js'
@@ -11,6 +14,18 @@ export async function startPeer(options = {}) {
   const peer = await createPeer({ home: scratch(), listen: ['127.0.0.1:0'], lanePort: 0, onWarning, ...options })
   onTestFinished(() => peer.stop())
   return Object.assign(peer, { warnings })
+}
+
+/** The same, with the internals in reach. `role` is what `LocalPeer.start` takes. */
+export async function startLocalPeer(options = {}, role = {}) {
+  const peer = new LocalPeer({ home: scratch(), listen: ['127.0.0.1:0'], lanePort: 0, onWarning: () => {}, ...options })
+  onTestFinished(() => peer.stop())
+  await peer.start(role)
+  return peer
+}
+
+export function teamKey() {
+  return join(folderOf({ key: `${randomBytes(32).toString('hex')}\n` }), 'key')
 }
 
 /** One peer that shares the files, and another that has opened them. */

@@ -20,6 +20,11 @@ export async function startHost(onLink = () => {}) {
   return host
 }
 
+export async function dial(host, address) {
+  const signal = AbortSignal.timeout(20_000)
+  return host.open(await host.connect(address, signal), signal)
+}
+
 /** One frame, laid out from docs/protocol.md. */
 export function frameOf(blocks, payload) {
   const heading = Buffer.alloc(8 + 4 * blocks.length)

@@ -1,0 +1,114 @@
+// Circuit relay v2: reaching, and being reached by, a peer that can only dial out.
+import { setTimeout as sleep } from 'node:timers/promises'
+import { circuitRelayServer, circuitRelayTransport } from '@libp2p/circuit-relay-v2'
+import type { Connection, PeerId, Transport } from '@libp2p/interface'
+import type { Ping } from '@libp2p/ping'
+import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
+import { TensorSwapError } from '../errors.js'
+import { causeOf, nameOf, resolveName, withoutId } from './address.js'
+import type { ServiceHost } from './services.js'
+
+const MAX_RESERVATIONS = 1024
+const MAX_CIRCUITS = 1024
+const ANSWER_MS = 10_000
+const CHECK_EVERY_MS = 500
+/** Often enough for a NAT to keep the connection's entry. */
+const PING_EVERY_MS = 15_000
+
+/** Listening through the transport would leave a listener behind at every reconnection. */
+export interface CircuitTransport extends Transport {
+  reservationStore: {
+    addRelay(relay: PeerId, type: 'configured'): Promise<unknown>
+    hasReservation(relay: PeerId): boolean
+  }
+}
+
+/** With the library's default limit, every circuit would end at 128 KiB or 2 minutes. */
+export async function serveRelay(host: ServiceHost): Promise<void> {
+  const server = circuitRelayServer({
+    reservations: { applyDefaultLimit: false, maxReservations: MAX_RESERVATIONS },
+    maxInboundHopStreams: MAX_CIRCUITS,
+    maxOutboundStopStreams: MAX_CIRCUITS,
+  })
+  await host.extend('relay', server)
+}
+
+export async function addCircuitTransport(host: ServiceHost): Promise<CircuitTransport> {
+  const transport = await host.extend('circuits', circuitRelayTransport({ maxInboundStopStreams: MAX_CIRCUITS }))
+  host.components.transportManager.add(transport)
+  return transport as CircuitTransport
+}
+
+/** This peer's place at one relay. */
+export class Reservation {
+  /** What others dial, without this peer's id. */
+  address: Multiaddr | undefined
+  readonly #host: ServiceHost
+  readonly #transport: CircuitTransport
+  readonly #relay: Multiaddr
+
+  constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr) {
+    this.#host = host
+    this.#transport = transport
+    this.#relay = withoutId(relay)
+  }
+
+  /** Tries for up to `waitMs`. Once made, the reservation is made again whenever it is lost. */
+  async make(waitMs: number, signal: AbortSignal, onLost: (message: string) => void): Promise<void> {
+    void this.#keep(await this.#reserveWithin(waitMs, signal), onLost)
+  }
+
+  async #reserveWithin(waitMs: number, stopped: AbortSignal): Promise<Connection> {
+    for (const until = performance.now() + waitMs; ; await this.#pause()) {
+      try {
+        return await this.#reserve(Math.min(waitMs, ANSWER_MS))
+      } catch (error) {
+        const isNoRelay = (error as Error).name === 'UnsupportedProtocolError'
+        const problem = isNoRelay ? 'it does not relay; run its daemon with --relay' : causeOf(error)
+        const isFinal = isNoRelay && Number.isFinite(waitMs)
+        if (!isFinal && !stopped.aborted && performance.now() < until) continue
+        const message = `cannot be reached through ${nameOf(this.#relay)}: ${problem}`
+        throw new TensorSwapError(isNoRelay ? 'REFUSED' : 'UNREACHABLE', message, { cause: error })
+      }
+    }
+  }
+
+  async #reserve(answerMs: number): Promise<Connection> {
+    const signal = AbortSignal.timeout(Math.ceil(answerMs))
+    const found = await resolveName(this.#relay)
+    const connection = await this.#host.connect(found[Math.floor(Math.random() * found.length)], signal)
+    try {
+      // The library never again tries a peer that has once turned out not to relay, so that is found out first.
+      ;(await connection.newStream('/libp2p/circuit/relay/0.2.0/hop', { signal })).abort(new Error('only a probe'))
+      await this.#transport.reservationStore.addRelay(connection.remotePeer, 'configured')
+    } catch (error) {
+      connection.abort(error as Error)
+      throw error
+    }
+    this.address = multiaddr(`${this.#relay}/p2p/${connection.remotePeer}/p2p-circuit`)
+    return connection
+  }
+
+  async #keep(first: Connection, onLost: (message: string) => void): Promise<void> {
+    const { stopped, node, components } = this.#host
+    let relay = first.remotePeer
+    for (let quietMs = 0; !stopped.aborted; quietMs += CHECK_EVERY_MS) {
+      if (!this.#transport.reservationStore.hasReservation(relay)) {
+        onLost(`lost the relay at ${nameOf(this.#relay)}; dialling it again`)
+        const again = await this.#reserveWithin(Number.POSITIVE_INFINITY, stopped).catch(() => undefined)
+        relay = again?.remotePeer ?? relay
+      } else if (quietMs >= PING_EVERY_MS) {
+        quietMs = 0
+        const signal = AbortSignal.timeout(ANSWER_MS)
+        await (components.ping as Ping).ping(relay, { signal }).catch((error) => {
+          if (signal.aborted) for (const connection of node.getConnections(relay)) connection.abort(error)
+        })
+      }
+      await this.#pause()
+    }
+  }
+
+  #pause(): Promise<void> {
+    return sleep(CHECK_EVERY_MS, undefined, { signal: this.#host.stopped }).catch(() => {})
+  }
+}

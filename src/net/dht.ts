@@ -1,0 +1,86 @@
+import type { PeerId } from '@libp2p/interface'
+import { type KadDHT, type KadDHTComponents, kadDHT, passthroughMapper } from '@libp2p/kad-dht'
+import { peerIdFromString } from '@libp2p/peer-id'
+import { CID } from 'multiformats/cid'
+import { create as createDigest } from 'multiformats/hashes/digest'
+import { type Contact, withoutId } from './address.js'
+import { DHT_PROTOCOL } from './names.js'
+import { type ServiceHost, withTicketAddresses } from './services.js'
+
+const RAW = 0x55
+const SHA2_256 = 0x12
+const QUERY_MS = 10_000
+/** Providers announce again well within it, so this is how long a peer that has gone is still named. */
+const RECORD_MS = 30 * 60_000
+const MAX_STREAMS = 256
+
+/** Left to itself, the library adds a peer some time after it has met it, and a query made meanwhile finds nothing. */
+interface RoutingTable {
+  size: number
+  add(peer: PeerId, options: { signal: AbortSignal }): Promise<void>
+}
+
+function cidOf(key: Uint8Array): CID {
+  return CID.createV1(RAW, createDigest(SHA2_256, key))
+}
+
+/** Kademlia under our own protocol name, so it never joins a public network. Its keys say nothing of what they find. */
+export class Dht {
+  readonly #host: ServiceHost
+  readonly #kad: KadDHT & { routingTable: RoutingTable }
+
+  private constructor(host: ServiceHost, kad: KadDHT) {
+    this.#host = host
+    this.#kad = kad as KadDHT & { routingTable: RoutingTable }
+  }
+
+  /** A router stores records and answers queries. Any other peer only asks. */
+  static async start(host: ServiceHost, isRouter: boolean): Promise<Dht> {
+    await host.identify()
+    const make = kadDHT({
+      protocol: DHT_PROTOCOL,
+      clientMode: !isRouter,
+      peerInfoMapper: passthroughMapper,
+      allowQueryWithZeroPeers: true,
+      maxInboundStreams: MAX_STREAMS,
+      maxOutboundStreams: MAX_STREAMS,
+      reprovide: { validity: RECORD_MS, interval: RECORD_MS / 3, threshold: 0 },
+    })
+    return new Dht(host, await host.extend('dht', (parts: KadDHTComponents) => make(withTicketAddresses(parts, host))))
+  }
+
+  get routerCount(): number {
+    return this.#kad.routingTable.size
+  }
+
+  /** Rejects if the router has not answered and the table is still empty. */
+  async meet({ id, addresses }: Required<Contact>): Promise<void> {
+    const peer = peerIdFromString(id)
+    await this.#host.node.peerStore.merge(peer, { multiaddrs: addresses })
+    await this.#kad.routingTable.add(peer, { signal: this.#signal() })
+    if (this.routerCount === 0) throw new Error('no answer')
+  }
+
+  async announce(key: Uint8Array): Promise<void> {
+    for await (const _ of this.#kad.provide(cidOf(key), { signal: this.#signal() }));
+  }
+
+  /** Records that routers hold stay until they expire. */
+  withdraw(key: Uint8Array): Promise<void> {
+    return this.#kad.cancelReprovide(cidOf(key))
+  }
+
+  async *find(key: Uint8Array): AsyncGenerator<Contact> {
+    for await (const event of this.#kad.findProviders(cidOf(key), { signal: this.#signal() })) {
+      if (event.name !== 'PROVIDER') continue
+      for (const { id, multiaddrs } of event.providers)
+        yield { id: id.toString(), addresses: multiaddrs.map(withoutId) }
+    }
+  }
+
+  #signal(): AbortSignal {
+    const query = new AbortController()
+    setTimeout(() => query.abort(), QUERY_MS).unref()
+    return query.signal
+  }
+}

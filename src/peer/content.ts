@@ -1,0 +1,70 @@
+import type { Manifest } from '../dag/manifest.js'
+import { asTensorSwapError, type TensorSwapError } from '../errors.js'
+import { type HeldFile, type ModelTable, tableOf } from '../store/holding.js'
+import { cacheName } from '../store/source.js'
+import type { Context } from './context.js'
+import { Fetcher, type Supplier } from './fetcher.js'
+import { Stock } from './stock.js'
+import { spelledDuration, type Troubles } from './troubles.js'
+
+/** What a swarm has once its manifest is known. */
+export interface Content {
+  manifest: Manifest
+  model: ModelTable
+  stock: Stock
+  fetcher: Fetcher
+  /** Set for each block that is served. */
+  offered: Uint8Array
+}
+
+export interface ContentOptions {
+  context: Context
+  modelId: number
+  troubles: Troubles
+  /** What is served has changed. */
+  changed(gained: number[], lost: number[], whyLost: string): void
+}
+
+export function fileOf({ files }: Manifest, block: number): string | undefined {
+  return files.find((file) => file.blocks.includes(block))?.path
+}
+
+export async function makeContent(manifest: Manifest, options: ContentOptions): Promise<Content> {
+  const { context, modelId, troubles, changed } = options
+  const { home, onWarning, timeoutMs } = context.settings
+  const model = tableOf(manifest, modelId)
+  await context.pool.addModel(model)
+  const offered = new Uint8Array(manifest.blockCount)
+
+  const restock = (blocks: number[], whyLost: string): void => {
+    const [gained, lost]: number[][] = [[], []]
+    for (const block of blocks) {
+      const isServed = Number(stock.servedFrom(block) !== undefined)
+      if (isServed !== offered[block]) (isServed ? gained : lost).push(block)
+      offered[block] = isServed
+    }
+    fetcher.restock(blocks)
+    changed(gained, lost, whyLost)
+  }
+  const spoiled = (file: HeldFile, reason: string): void => {
+    onWarning(
+      `${file.name} ${reason} since it was hashed, and is no longer offered from ${file.path}; share it again for a new ticket`,
+    )
+    context.events.emit('spoiled', manifest.root.toString(), file.path)
+    // Its bytes may have changed under the same stamp, so that the cache would vouch for them again.
+    home.forgetDigests(cacheName(file)).catch((error) => onWarning(asTensorSwapError(error).message))
+  }
+  const explainStuck = (block: number, supplier: Supplier | undefined): TensorSwapError => {
+    const file = fileOf(manifest, block)
+    if (supplier === undefined)
+      return troubles.explain(`no peer that can be reached has the rest of ${file}`, 'UNREACHABLE')
+    return troubles.explain(
+      `waited ${spelledDuration(timeoutMs)} for a block of ${file} from ${supplier.name}`,
+      'TIMEOUT',
+    )
+  }
+
+  const stock = new Stock(context.pool, { changed: (blocks, whyLost) => restock([...blocks], whyLost), spoiled })
+  const fetcher = new Fetcher({ context, model, stock, written: (blocks) => restock(blocks, ''), explainStuck })
+  return { manifest, model, stock, fetcher, offered }
+}

@@ -1,0 +1,84 @@
+import { setTimeout as sleep } from 'node:timers/promises'
+import { type Contact, resolveName, withoutId } from '../net/address.js'
+import type { Dht } from '../net/dht.js'
+import type { Host } from '../net/host.js'
+import { sample } from './sample.js'
+import type { Settings } from './settings.js'
+
+const MAX_ROUTERS = 16
+const MAX_NEARBY = 512
+const DIAL_MS = 10_000
+const FIRST_JOIN_MS = 250
+const LAST_JOIN_MS = 30_000
+
+/** The ways of finding peers that all of a peer's models share: the DHT and mDNS. */
+export class Finder {
+  /** Peers that mDNS has found, by id. */
+  readonly nearby = new Map<string, Contact>()
+  /** Counts up when the DHT may have lost what it was told, or has gained somewhere to be told. */
+  generation = 0
+  readonly isRouter: boolean
+  readonly #host: Host
+  readonly #settings: Settings
+  readonly #routers = new Map<string, Required<Contact>>()
+  #starting: Promise<Dht> | undefined
+  #dht: Dht | undefined
+
+  constructor(host: Host, settings: Settings, isRouter: boolean) {
+    this.#host = host
+    this.#settings = settings
+    this.isRouter = isRouter
+  }
+
+  /** Whether there is a DHT to ask. */
+  get hasRouters(): boolean {
+    return this.#routers.size > 0 || (this.#dht?.routerCount ?? 0) > 0
+  }
+
+  async start(signal: AbortSignal): Promise<void> {
+    const host = this.#host
+    const { via, waitMs, onWarning, mdns } = this.#settings
+    if (this.isRouter) void this.#keepJoined(await this.dht())
+    await Promise.all(via.map((relay) => host.reserve(relay, waitMs, signal, onWarning)))
+    if (!mdns) return
+    await (await import('../net/mdns.js')).startMdns(host, (contact) => {
+      this.nearby.delete(contact.id)
+      this.nearby.set(contact.id, contact)
+      if (this.nearby.size > MAX_NEARBY) this.nearby.delete(this.nearby.keys().next().value as string)
+    })
+  }
+
+  /** A peer that was dialled has said that it is a router. */
+  met(router: Required<Contact>): void {
+    if (!this.#routers.delete(router.id)) this.generation++
+    this.#routers.set(router.id, router)
+    if (this.#routers.size > MAX_ROUTERS) this.#routers.delete(this.#routers.keys().next().value as string)
+  }
+
+  /** It is loaded at its first use, since most transfers end without needing it. */
+  async dht(): Promise<Dht> {
+    this.#starting ??= import('../net/dht.js').then(({ Dht }) => Dht.start(this.#host, this.isRouter))
+    const dht = await this.#starting
+    this.#dht = dht
+    // One router is enough to start with. With none, queries find nothing, and are made again later.
+    await Promise.any([...this.#routers.values()].map((router) => dht.meet(router))).catch(() => {})
+    return dht
+  }
+
+  /** A router dials the peers that it was given, with or without a model. Identify then tells each what the other is. */
+  async #keepJoined(dht: Dht): Promise<void> {
+    const { node, stopped } = this.#host
+    const { peers, via } = this.#settings
+    for (let waitMs = FIRST_JOIN_MS, count = 0; !stopped.aborted; waitMs = Math.min(2 * waitMs, LAST_JOIN_MS)) {
+      const named = [...peers, ...this.nearby.values()].flatMap(({ addresses }) => addresses).concat(via.map(withoutId))
+      const found = await Promise.all(named.map((address) => resolveName(address).catch(() => [])))
+      const connected = new Set(node.getConnections().map(({ remoteAddr }) => `${withoutId(remoteAddr)}`))
+      const others = sample(found.flat(), MAX_ROUTERS).filter((address) => !connected.has(`${address}`))
+      // Whoever cannot be reached now is tried in the next round, and a model's own dials report it.
+      for (const address of others) node.dial(address, { signal: AbortSignal.timeout(DIAL_MS) }).catch(() => {})
+      await sleep(dht.routerCount > 0 ? waitMs : Math.min(waitMs, 2000), undefined, { signal: stopped }).catch(() => {})
+      if (dht.routerCount > count) this.generation++
+      count = dht.routerCount
+    }
+  }
+}

@@ -1,0 +1,60 @@
+// What a peer can tell its operator.
+import type { ErrorCode } from '../errors.js'
+import type { Level } from '../exchange/rank.js'
+import type { Transport } from '../net/lanes.js'
+import type { Capabilities } from '../store/capabilities.js'
+
+export interface Acquaintance {
+  id: string
+  address: string
+  state: 'healthy' | 'unhealthy' | 'banned' | 'gone'
+  /** How fast it has sent to us. */
+  bytesPerSecond?: number
+  delayMs?: number
+  errorRate: number
+  sessions: number
+  zone?: string
+  egressCost?: number
+  /** These two are known of the team's daemons alone. */
+  capabilities?: Capabilities
+  loadBytesPerSecond?: number
+}
+
+/** Block bytes since the peer started. */
+export interface Tally {
+  received: Record<Transport, number>
+  sent: number
+  reused: number
+  crossZone: { receivedBytes: number; sentBytes: number; receivedCost: number; sentCost: number }
+}
+
+export function emptyTally(): Tally {
+  const crossZone = { receivedBytes: 0, sentBytes: 0, receivedCost: 0, sentCost: 0 }
+  return { received: { lane: 0, stream: 0, bitswap: 0 }, sent: 0, reused: 0, crossZone }
+}
+
+export function totalReceived({ received }: Tally): number {
+  return received.lane + received.stream + received.bitswap
+}
+
+export interface ModelReport {
+  root: string
+  sessions: number
+  heldBytes: number
+  totalBytes: number
+  wants: Record<Level, { waiting: number; bound: number; lost: number }>
+}
+
+export interface Report extends Tally {
+  credit: { usedBytes: number; limitBytes: number }
+  memory: { usedBytes: number; limitBytes: number }
+  /** A root appears once for each secret that it is held under. */
+  models: ModelReport[]
+}
+
+export interface PeerEvents {
+  block: [latencyMs: number]
+  ping: [roundTripMs: number]
+  trouble: [code: ErrorCode]
+  spoiled: [root: string, path: string]
+}

@@ -1,0 +1,144 @@
+import { MAX_PEERS_TOLD } from '../exchange/neighbours.js'
+import { MAX_TICK_MS } from '../exchange/scheduler.js'
+import type { Contact } from '../net/address.js'
+import type { Door, Session } from '../net/admission.js'
+import { deriveKey } from '../net/secrets.js'
+import type { Capabilities, Message } from '../net/wire.js'
+import { measureCapabilities } from '../store/capabilities.js'
+import { Contacts } from './contacts.js'
+import type { Context } from './context.js'
+import { tell, usable } from './gossip.js'
+import { Pulse } from './pulse.js'
+import { totalReceived } from './report.js'
+import type { PeerRecord } from './roster.js'
+import { sample } from './sample.js'
+import { Search } from './search.js'
+import { Troubles } from './troubles.js'
+
+const TICK_MS = 200
+const PING_EVERY_MS = 2000
+const REPORT_EVERY_MS = 5000
+const QUIET_LIMIT_MS = 60_000
+const MAX_MEMBERS = 1024
+const DIALS_AT_ONCE = 8
+const MAX_LISTED = 64
+const MAX_NAME_LENGTH = 128
+/** It stands where a root would, and no root has these bytes. */
+const ABOUT = Buffer.from('members')
+
+interface Member {
+  session: Session
+  pulse: Pulse
+  contact?: Contact
+}
+
+function checked({ loadBytesPerSecond, ...said }: Capabilities): PeerRecord['team'] {
+  const amount = (value: number): number => (value >= 0 && value <= Number.MAX_SAFE_INTEGER ? value : 0)
+  const name = (text: string): string => text.slice(0, MAX_NAME_LENGTH)
+  const capabilities = {
+    cores: amount(said.cores),
+    memoryBytes: amount(said.memoryBytes),
+    freeMemoryBytes: amount(said.freeMemoryBytes),
+    freeDiskBytes: amount(said.freeDiskBytes),
+    fastPaths: said.fastPaths.slice(0, MAX_LISTED).map(name),
+    gpus: said.gpus
+      .slice(0, MAX_LISTED)
+      .map((gpu) => ({ vendor: name(gpu.vendor), model: name(gpu.model), memoryBytes: amount(gpu.memoryBytes) })),
+  }
+  return { capabilities, loadBytesPerSecond: amount(loadBytesPerSecond) }
+}
+
+/** A daemon's sessions with the other daemons of its team. They carry no model: only pings and capabilities. */
+export class Team implements Door {
+  readonly keys: Uint8Array[]
+  readonly #context: Context
+  readonly #members = new Set<Member>()
+  readonly #contacts: Contacts
+  readonly #search: Search
+  readonly #timer: NodeJS.Timeout
+  #tickedAt = performance.now()
+  #reported = { at: Number.NEGATIVE_INFINITY, bytes: 0 }
+  #own: Capabilities | undefined
+
+  constructor(context: Context, teamKey: Uint8Array) {
+    const secret = deriveKey(teamKey, 'team', ABOUT)
+    this.keys = [deriveKey(secret, 'proof', ABOUT)]
+    this.#context = context
+    this.#contacts = new Contacts({
+      context,
+      door: this,
+      troubles: new Troubles(() => {}),
+      isBanned: () => false,
+      isConnected: (id) => [...this.#members].some(({ session }) => session.remoteId === id),
+      join: (session) => this.join(session),
+    })
+    this.#search = new Search(context, this.#contacts, secret, ABOUT)
+    for (const contact of context.named) this.#contacts.add(contact)
+    this.#timer = setInterval(() => this.#tick(), TICK_MS)
+    this.#report(this.#tickedAt)
+  }
+
+  featuresFor(): string[] {
+    return []
+  }
+
+  async join(session: Session): Promise<undefined> {
+    const { stream } = session
+    if (this.#members.size >= MAX_MEMBERS) return void stream.close('full')
+    const member: Member = { session, pulse: new Pulse(session, this.#context, PING_EVERY_MS) }
+    this.#introduce(member)
+    this.#members.add(member)
+    if (this.#own !== undefined) stream.send({ capabilities: this.#own })
+    stream.listen({ message: (message) => this.#receive(member, message), closed: () => this.#members.delete(member) })
+    await stream.gone
+  }
+
+  close(): void {
+    clearInterval(this.#timer)
+    this.#contacts.close()
+    this.#search.close()
+    for (const { session } of this.#members) session.stream.close('it is stopping')
+  }
+
+  #introduce(member: Member): void {
+    const others = [...this.#members].flatMap(({ contact }) => (contact ? [contact] : []))
+    tell(member.session, sample(others, MAX_PEERS_TOLD))
+  }
+
+  #receive(member: Member, message: Message): void {
+    const { session, pulse } = member
+    if (pulse.receive(message)) return
+    if (message.capabilities !== undefined) pulse.record.team = checked(message.capabilities)
+    else if (message.here !== undefined) member.contact = { ...usable(message.here, session), id: session.remoteId }
+    for (const peer of message.peers?.peers.slice(0, MAX_PEERS_TOLD) ?? []) this.#contacts.learn(usable(peer, session))
+  }
+
+  #tick(): void {
+    const now = performance.now()
+    const elapsedMs = Math.min(now - this.#tickedAt, MAX_TICK_MS)
+    this.#tickedAt = now
+    for (const { session, pulse } of this.#members) {
+      pulse.tick(now, elapsedMs)
+      if (pulse.quietMs > QUIET_LIMIT_MS) session.stream.abort('it answers no ping')
+    }
+    this.#search.seek(now, this.#members.size === 0)
+    this.#search.announce(now)
+    this.#contacts.widen(DIALS_AT_ONCE - this.#contacts.dialingCount)
+    if (now - this.#reported.at >= REPORT_EVERY_MS) this.#report(now)
+  }
+
+  #report(now: number): void {
+    const { bytes, settings, warnOnce } = this.#context
+    const moved = totalReceived(bytes) + bytes.sent
+    const loadBytesPerSecond = Math.round((1000 * (moved - this.#reported.bytes)) / (now - this.#reported.at))
+    this.#reported = { at: now, bytes: moved }
+    for (const member of sample(this.#members, MAX_PEERS_TOLD)) this.#introduce(member)
+    measureCapabilities(settings.home.path).then(
+      (capabilities) => {
+        this.#own = { ...capabilities, loadBytesPerSecond }
+        for (const { session } of this.#members) session.stream.send({ capabilities: this.#own })
+      },
+      (error: Error) => warnOnce('capabilities', `cannot measure this machine: ${error.message}`),
+    )
+  }
+}
