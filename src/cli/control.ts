@@ -3,7 +3,7 @@ import { existsSync } from 'node:fs'
 import { resolve } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { askDaemon, socketPath } from '../daemon/control-socket.js'
-import type { ModelStatus, Order } from '../daemon/messages.js'
+import type { ModelStatus, Order, Status } from '../daemon/messages.js'
 import { parseTicket } from '../net/ticket.js'
 import type { FileFilter } from '../peer/api.js'
 import { defaultHome } from '../store/home.js'
@@ -24,6 +24,7 @@ export interface AddFlags extends ControlFlags, FileFilter {
   layers?: string
   tensors?: string[]
   followLinks?: boolean
+  public?: boolean
   newSecret?: boolean
   ticketFile?: string
 }
@@ -44,7 +45,7 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
   const { include, exclude, output, layers, tensors, followLinks, newSecret } = flags
   if (existsSync(argument)) {
     refuse({ '-o': output, '--layers': layers, '--tensors': tensors }, 'a path, which is served where it lies')
-    return { kind: 'share', path: resolve(argument), include, exclude, followLinks }
+    return { kind: 'share', path: resolve(argument), include, exclude, followLinks, public: flags.public }
   }
   checkIsModel(argument)
   refuse({ '--follow-links': followLinks, '--new-secret': newSecret }, 'a model that is fetched')
@@ -52,7 +53,7 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
   const model = await modelText(argument, signal)
   parseTicket(model)
   const pick = { tensors, layers: layers === undefined ? undefined : parseLayers(layers) }
-  return { kind: 'fetch', model, dir: output && resolve(output), include, exclude, ...pick }
+  return { kind: 'fetch', model, dir: output && resolve(output), include, exclude, ...pick, public: flags.public }
 }
 
 export async function add(argument: string, flags: AddFlags, { output, signal }: Run): Promise<void> {
@@ -73,11 +74,20 @@ export async function remove(text: string, flags: ControlFlags, { output, signal
   output.result({ event: 'removed', root, paths }, root)
 }
 
-function lineOf({ root = '-', path, state, doneBytes = 0, totalBytes, sessions, problem }: ModelStatus): string {
-  const share = totalBytes && state !== 'held' ? ` ${Math.floor((100 * doneBytes) / totalBytes)}%` : ''
+function lineOf(model: ModelStatus): string {
+  const { root = '-', path, state, doneBytes = 0, totalBytes, sessions, problem } = model
+  const share =
+    totalBytes && state !== 'held' && state !== 'stale' ? ` ${Math.floor((100 * doneBytes) / totalBytes)}%` : ''
   const size = totalBytes === undefined ? '-' : spelledSize(totalBytes)
   const line = `${(state + share).padEnd(13)}  ${size.padStart(10)}  ${counted(sessions, 'peer').padStart(8)}  ${root}  ${path}`
-  return problem === undefined ? line : `${line}  (${problem})`
+  return `${line}${model.public ? '  public' : ''}${problem === undefined ? '' : `  (${problem})`}`
+}
+
+function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {
+  if (receivedBytes + sentBytes === 0) return []
+  const costing = (cost: number): string => `at a cost of ${cost < 1 ? Number(cost.toPrecision(2)) : cost.toFixed(2)}`
+  const received = `${spelledSize(receivedBytes)} received ${costing(receivedCost)}`
+  return [`across zones: ${received}, ${spelledSize(sentBytes)} sent ${costing(sentCost)}`]
 }
 
 export async function status(flags: ControlFlags & { watch?: boolean }, { output, signal }: Run): Promise<void> {
@@ -86,7 +96,8 @@ export async function status(flags: ControlFlags & { watch?: boolean }, { output
     const { peerId, models, bytes } = found
     const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent`
     output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
-    if (!output.isJson) for (const model of models) output.result({ event: 'status' }, lineOf(model))
+    const lines = output.isJson ? [] : [...crossZoneLines(found.crossZone), ...models.map(lineOf)]
+    for (const line of lines) output.result({ event: 'status' }, line)
     if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
   } while (flags.watch && !signal.aborted)
 }

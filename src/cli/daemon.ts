@@ -4,14 +4,21 @@ import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { serveControl } from '../daemon/control-socket.js'
 import { Daemon, type Log } from '../daemon/daemon.js'
+import type { HttpServer } from '../daemon/http.js'
 import { TensorSwapError } from '../errors.js'
+import { parseAddress } from '../net/address.js'
 import { deriveKey } from '../net/secrets.js'
 import { LocalPeer } from '../peer/peer.js'
 import { onDisk } from '../store/disk-error.js'
 import { FolderLock } from '../store/lock.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
-import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { type PeerFlags, peerOptionsOf, setting } from './peer-flags.js'
+
+interface DaemonFlags extends PeerFlags, ControlFlags {
+  http?: string
+  relay?: boolean
+}
 
 const log: Log = (level, message, fields) =>
   void process.stderr.write(`${JSON.stringify({ time: new Date().toISOString(), level, message, ...fields })}\n`)
@@ -34,21 +41,25 @@ async function lockFolder(folder: string, signal: AbortSignal): Promise<FolderLo
   return lock
 }
 
-export async function daemon(flags: PeerFlags & ControlFlags, { output, signal }: Run): Promise<void> {
+export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promise<void> {
   const peer = new LocalPeer({ ...peerOptionsOf(flags), onWarning: (message) => log('warning', message) })
   const { home } = peer.settings
   const socket = socketOf(flags)
+  const httpAddress = setting('http', flags.http, parseAddress)
   // Hosts may share a home, and each has a daemon of its own.
   const folder = join(home.path, 'daemons', encodeURIComponent(hostname()))
   const lock = await lockFolder(folder, signal)
   const running = new Daemon(peer, folder, log)
   let closeControl: (() => void) | undefined
+  let http: HttpServer | undefined
   try {
     const identitySeed = deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`))
-    await peer.start({ identitySeed, isDaemon: true })
+    await peer.start({ identitySeed, isDaemon: true, relay: flags.relay ?? false })
+    if (httpAddress !== undefined)
+      http = await (await import('../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()
     closeControl = await serveControl(socket, running)
-    const ready = { peerId: peer.id, addrs: peer.addrs, socket }
+    const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address }
     log('info', 'ready', ready)
     output.result({ event: 'ready', ...ready })
     if (!signal.aborted) await once(signal, 'abort')
@@ -57,6 +68,7 @@ export async function daemon(flags: PeerFlags & ControlFlags, { output, signal }
     closeControl?.()
     await running.stop()
     await peer.stop()
+    http?.close()
     await lock.release()
   }
 }

@@ -1,55 +1,9 @@
 import { readFileSync } from 'node:fs'
 import { Command } from 'commander'
+import { addDaemonCommands } from './daemon-commands.js'
+import { MODEL, withFilter, withPick, withShareFlags } from './model-flags.js'
 import type { Run } from './output.js'
-import { repeated, withPeerFlags } from './peer-flags.js'
-
-const MODEL = 'a ticket or a root, or @file or - to read one from'
-
-function withFilter(command: Command): Command {
-  return command
-    .option('--include <glob>', 'take only the paths that match; repeatable', repeated)
-    .option('--exclude <glob>', 'leave out the paths that match; repeatable', repeated)
-}
-
-function withShareFlags(command: Command): Command {
-  return command
-    .option('--ticket-file <path>', 'also write the ticket here, for its owner alone')
-    .option('--new-secret', 'make earlier tickets for this source useless')
-    .option('--follow-links', 'follow links that lead out of the source and its Hub cache')
-}
-
-function withPick(command: Command): Command {
-  return command
-    .option('--layers <range>', 'take only these numbered layers, such as 16-31')
-    .option('--tensors <glob>', 'take only the tensors that match; repeatable', repeated)
-}
-
-function addDaemonCommands(root: Command, run: Run): void {
-  const withSocket = (command: Command): Command =>
-    command.option('--socket <path>', "the daemon's control socket (default: one for each home)")
-  const client = (name: string, description: string): Command =>
-    withSocket(root.command(name).description(description).option('--home <dir>', "the daemon's home"))
-
-  const daemon = root
-    .command('daemon')
-    .description('run a long-lived peer that holds models')
-    .action(async (flags) => (await import('./daemon.js')).daemon(flags, run))
-  withSocket(withPeerFlags(daemon))
-
-  const add = client('add', 'have the daemon share a path or fetch a model, and print a ticket')
-    .argument('<model>', `a path, or ${MODEL}`)
-    .option('-o, --output <dir>', 'the folder to fetch into (default: under the home)')
-    .action(async (model, flags) => (await import('./control.js')).add(model, flags, run))
-  withFilter(withPick(withShareFlags(add)))
-
-  client('rm', 'have the daemon stop serving a model, and free what lives under the home')
-    .argument('<root>', "the model's root")
-    .action(async (model, flags) => (await import('./control.js')).remove(model, flags, run))
-
-  client('status', "print the daemon's models and transfers")
-    .option('--watch', 'print again every second')
-    .action(async (flags) => (await import('./control.js')).status(flags, run))
-}
+import { withPeerFlags } from './peer-flags.js'
 
 /** The command line. Each command's code loads only when it runs, so that `--help` is quick. */
 export function program(run: Run): Command {

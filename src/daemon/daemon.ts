@@ -1,14 +1,18 @@
 import { readFile, rm } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
-import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { multiaddr } from '@multiformats/multiaddr'
+import { asTensorSwapError, type ErrorCode, TensorSwapError } from '../errors.js'
+import { nameOf } from '../net/address.js'
 import { parseTicket } from '../net/ticket.js'
 import type { LocalPeer } from '../peer/peer.js'
+import { measureCapabilities } from '../store/capabilities.js'
 import { checkDestination } from '../store/destination.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
 import { FORMAT, parseRecord } from '../store/record.js'
 import { Job, type JobRecord } from './job.js'
-import type { Held, Order, Status } from './messages.js'
+import { Load } from './load.js'
+import type { Cluster, Held, Member, Order, Status } from './messages.js'
 
 export type Log = (level: 'info' | 'warning', message: string, fields?: object) => void
 
@@ -18,11 +22,16 @@ function overlaps(a: string, b: string): boolean {
 
 /** The models that a daemon holds. The list is stored before it is acted on, so a restart carries on from it. */
 export class Daemon {
+  /** How many attempts to hold a model have failed with each code. */
+  readonly failures = new Map<ErrorCode, number>()
   readonly #peer: LocalPeer
   readonly #log: Log
   readonly #listPath: string
   readonly #modelsFolder: string
   readonly #jobs = new Set<Job>()
+  readonly #load = new Load()
+  /** What was held when the daemon last ran. Undefined until the list has been read. */
+  #restored: Job[] | undefined
   #stored: Promise<void> = Promise.resolve()
   #isStopping = false
 
@@ -32,9 +41,18 @@ export class Daemon {
     this.#log = log
     this.#listPath = join(folder, 'holdings.json')
     this.#modelsFolder = join(folder, 'models')
+    peer.events.on('spoiled', (root, path) => this.#spoiled(root, path))
   }
 
+  /** Fetches do not count: they may last for hours, or wait for a peer that waits for this one to be ready. */
+  get phase(): 'checking' | 'ready' | 'stopping' {
+    if (this.#isStopping) return 'stopping'
+    return this.#restored?.every((job) => job.isChecked) ? 'ready' : 'checking'
+  }
+
+  /** Call it once the peer has started. */
   async restore(): Promise<void> {
+    this.#load.watch(() => this.#peer.stats().bytes)
     const path = this.#listPath
     const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
     const records = text === undefined ? [] : (parseRecord(text, path).holdings as JobRecord[])
@@ -47,6 +65,7 @@ export class Daemon {
       this.#jobs.add(job)
       this.#keepTrying(job)
     }
+    this.#restored = [...this.#jobs].filter(({ record }) => record.wasHeld)
   }
 
   /** What the path held before is served until this has succeeded. `onJob` is given the job as soon as it exists. */
@@ -62,6 +81,7 @@ export class Daemon {
     } catch (thrown) {
       const error = asTensorSwapError(thrown)
       if (!this.#jobs.has(job) || this.#isStopping) throw error
+      this.#count(error)
       if (!error.retryable || !job.hasOpened) {
         await this.#drop([job], error)
         throw error
@@ -87,15 +107,65 @@ export class Daemon {
 
   status(): Status {
     const { bytes, sessions } = this.#peer.stats()
-    const models = [...this.#jobs].map((job) => job.status)
-    return { peerId: this.#peer.id, addrs: this.#peer.addrs, bytes, sessions, models }
+    const { crossZone, models: swarms } = this.#peer.report()
+    const models = [...this.#jobs].map(({ status }) => ({
+      ...status,
+      sessions: swarms.reduce((sum, swarm) => sum + (swarm.root === status.root ? swarm.sessions : 0), 0),
+    }))
+    return { peerId: this.#peer.id, addrs: this.#peer.addrs, bytes, sessions, crossZone, models }
+  }
+
+  /** `text` is the ticket or root of a model whose size is wanted too. */
+  async cluster(text: string | undefined): Promise<Cluster> {
+    const model = text === undefined ? undefined : await this.#sizeUp(text)
+    const { id, addrs, settings } = this.#peer
+    const self: Member = {
+      id,
+      self: true,
+      address: addrs.length === 0 ? '' : nameOf(multiaddr(addrs[0])),
+      state: 'healthy',
+      errorRate: 0,
+      sessions: this.#peer.stats().sessions,
+      zone: settings.place.zone,
+      egressCost: settings.place.egressCostPerGb,
+      capabilities: await measureCapabilities(this.#modelsFolder),
+      loadBytesPerSecond: this.#load.bytesPerSecond,
+    }
+    const others = this.#peer.acquaintances().map((each) => ({ ...each, self: false }))
+    return { hasTeam: settings.secretFile !== undefined, peers: [self, ...others], model }
   }
 
   async stop(): Promise<void> {
     this.#isStopping = true
+    this.#load.stop()
     const reason = new TensorSwapError('ABORTED', 'the daemon is stopping, and carries on when it starts again')
     await Promise.allSettled([...this.#jobs].map((job) => job.stop(reason)))
     await Promise.allSettled([this.#stored])
+  }
+
+  async #sizeUp(text: string): Promise<Cluster['model']> {
+    const root = parseTicket(text).root.toString()
+    const jobs = [...this.#jobs].filter(({ record }) => record.root === root)
+    for (const job of jobs) {
+      const bytes = await job.modelBytes()
+      if (bytes === undefined) continue
+      return { root, bytes, isHeld: jobs.some(({ status }) => status.state === 'held' && status.totalBytes === bytes) }
+    }
+    const model = await this.#peer.open(text)
+    const bytes = [...model.files.values()].reduce((sum, { size }) => sum + size, 0)
+    await model.close()
+    return { root, bytes, isHeld: false }
+  }
+
+  /** A file that was reached through a link lies in no job's path, and is then put down to every copy of the model. */
+  #spoiled(root: string, path: string): void {
+    const copies = [...this.#jobs].filter(({ record }) => record.root === root)
+    const owners = copies.filter(({ record }) => overlaps(record.path, path))
+    for (const job of owners.length > 0 ? owners : copies) job.spoil(path)
+  }
+
+  #count({ code }: TensorSwapError): void {
+    this.failures.set(code, (this.failures.get(code) ?? 0) + 1)
   }
 
   async #recordOf(order: Order): Promise<JobRecord> {
@@ -115,7 +185,10 @@ export class Daemon {
 
   #keepTrying(job: Job): void {
     const { root, path } = job.record
-    const warn = ({ message, code }: TensorSwapError): void => this.#log('warning', message, { code, root, path })
+    const warn = (error: TensorSwapError): void => {
+      this.#count(error)
+      this.#log('warning', error.message, { code: error.code, root, path })
+    }
     job
       .keepTrying(warn)
       .then((held) => held && this.#held(job))

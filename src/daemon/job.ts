@@ -1,8 +1,13 @@
+import { lstat } from 'node:fs/promises'
+import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
+import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import type { Progress } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { readManifest } from '../store/folder-state.js'
+import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
+import { type FolderState, readManifest } from '../store/folder-state.js'
+import { stampOf } from '../store/stamp.js'
 import { findDamage, readFetched } from '../store/verify.js'
 import type { Held, ModelStatus, Order } from './messages.js'
 
@@ -17,6 +22,18 @@ export interface JobRecord {
   root?: string
   /** Set once the order has been carried out. */
   wasHeld?: boolean
+  /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
+  stamps?: string[]
+}
+
+/** Empty for a file that cannot be looked at. */
+function stampsOf(dir: string, { files }: FolderState): Promise<string[]> {
+  return concurrently(files, FILES_AT_ONCE, ({ path }) =>
+    lstat(join(dir, path), { bigint: true }).then(
+      (stats) => `${stampOf(stats)} ${path}`,
+      () => '',
+    ),
+  )
 }
 
 /** One model that the daemon holds, or is trying to. */
@@ -25,11 +42,14 @@ export class Job {
   progress: Progress | undefined
   /** Whether the model's manifest has been had, so that the ticket is known to be good. */
   hasOpened = false
+  /** Whether what is on disk has been hashed, or an attempt has ended without that. */
+  isChecked = false
   readonly #peer: LocalPeer
   readonly #stopped = new AbortController()
   #state: ModelStatus['state'] = 'retrying'
   #problem: TensorSwapError | undefined
   #serving: { close(): Promise<void> } | undefined
+  #sharedBytes: number | undefined
   #attempt: Promise<unknown> = Promise.resolve()
 
   constructor(peer: LocalPeer, record: JobRecord) {
@@ -37,11 +57,21 @@ export class Job {
     this.record = record
   }
 
-  get status(): ModelStatus {
-    const { root, path } = this.record
-    const swarms = this.#peer.swarms.filter((swarm) => swarm.root.toString() === root)
-    const sessions = swarms.reduce((sum, { neighbours }) => sum + neighbours.size, 0)
-    return { root, path, state: this.#state, ...this.progress, problem: this.#problem?.message, sessions }
+  get status(): Omit<ModelStatus, 'sessions'> {
+    const { root, path, order } = this.record
+    const problem = this.#problem?.message
+    return { root, path, state: this.#state, public: order.public ?? false, ...this.progress, problem }
+  }
+
+  /** The size of the whole model, whatever part of it was picked. Undefined until its manifest is here. */
+  async modelBytes(): Promise<number | undefined> {
+    return this.record.order.kind === 'share' ? this.#sharedBytes : (await this.#storedManifest())?.totalBytes
+  }
+
+  spoil(file: string): void {
+    if (this.#state !== 'held') return
+    this.#state = 'stale'
+    this.#problem = new TensorSwapError('SOURCE_CHANGED', `${file} has changed and is not served; add the model again`)
   }
 
   attempt(newSecret = false): Promise<Held> {
@@ -58,8 +88,11 @@ export class Job {
         throw this.#problem
       },
     )
-    this.#attempt = attempt
-    return attempt
+    const ended = attempt.finally(() => {
+      this.isChecked = true
+    })
+    this.#attempt = ended
+    return ended
   }
 
   /** Undefined if the job is stopped first, or fails. Most failures may pass: a disk is mounted, or a source returns. */
@@ -83,54 +116,75 @@ export class Job {
     await this.#serving?.close()
   }
 
-  /** A folder of the user's may have been edited or upgraded on purpose since, and a restart must not undo that. */
+  /** One that is missing or damaged is fetched again. */
+  #storedManifest(): Promise<Manifest | undefined> {
+    return readManifest(this.record.path, this.record.root ?? '').catch(() => undefined)
+  }
+
+  /**
+   * A folder of the user's may have been edited or upgraded on purpose since, and a restart must not undo that. Only
+   * files that have been touched are hashed here, because saving hashes them all.
+   */
   async #checkUnchanged(): Promise<void> {
     const { path, root } = this.record
-    this.#state = 'hashing'
     const state = await readFetched(path)
+    const [before, now] = [new Set(this.record.stamps), await stampsOf(path, state)]
+    const files = state.files.filter((_, index) => now[index] === '' || !before.has(now[index]))
     const options = { hasher: this.#peer.pool, signal: this.#stopped.signal }
     const isSameModel = state.manifest.root.toString() === root
-    const [damage] = isSameModel ? await findDamage(path, state, options) : []
+    const [damage] = isSameModel ? await findDamage(path, { ...state, files }, options) : []
     if (isSameModel && damage === undefined) return
     const change = damage === undefined ? `it now holds ${state.manifest.root}` : `${damage.file} ${damage.problem}`
     throw new TensorSwapError('DAMAGED', `${path} is left as it is and not served: ${change}; add it again, or rm it`)
   }
 
-  async #hold(newSecret: boolean): Promise<Held> {
-    const { order, path } = this.record
-    const { include, exclude } = order
-    const { signal } = this.#stopped
+  #hold(newSecret: boolean): Promise<Held> {
+    const { order } = this.record
+    return order.kind === 'share' ? this.#share(order, newSecret) : this.#fetch(order)
+  }
+
+  async #share(order: Order & { kind: 'share' }, newSecret: boolean): Promise<Held> {
+    const { path, include, exclude, followLinks } = order
     const onProgress = (progress: Progress): void => {
       this.progress = progress
     }
-    if (order.kind === 'share') {
-      this.#state = 'hashing'
-      const options = { include, exclude, followLinks: order.followLinks, newSecret, signal, onProgress }
-      const share = await this.#peer.share(path, options)
-      this.#serving = share
-      if (this.record.root !== undefined && this.record.root !== share.root) {
-        this.#peer.settings.onWarning(
-          `${path} has changed, so its earlier ticket is no good; add it again for the new one`,
-        )
-      }
-      this.record.root = share.root
-      return { ticket: share.ticket, root: share.root, bytes: share.bytes, path }
+    this.#state = 'hashing'
+    const options = { include, exclude, followLinks, newSecret, public: order.public, onProgress }
+    const share = await this.#peer.share(path, { ...options, signal: this.#stopped.signal })
+    const { ticket, root, bytes } = share
+    this.#serving = share
+    this.#sharedBytes = bytes
+    this.progress = { doneBytes: bytes, totalBytes: bytes }
+    if (this.record.root !== undefined && this.record.root !== root) {
+      this.#peer.settings.onWarning(
+        `${path} has changed, so its earlier ticket is no good; add it again for the new one`,
+      )
     }
-    if (this.record.wasHeld && order.dir !== undefined) await this.#checkUnchanged()
-    this.#state = 'fetching'
-    const known = await readManifest(path, this.record.root ?? '').catch(() => undefined)
-    const model = await this.#peer.open(order.model, { include, exclude, signal }, known)
+    this.record.root = root
+    return { ticket, root, bytes, path }
+  }
+
+  async #fetch(order: Order & { kind: 'fetch' }): Promise<Held> {
+    const { path, wasHeld } = this.record
+    const { include, exclude, tensors, layers } = order
+    const { signal } = this.#stopped
+    // Saving reports no progress until it has hashed what is there.
+    const onProgress = (progress: Progress): void => {
+      this.progress = progress
+      if (progress.doneBytes === progress.totalBytes) return
+      this.#state = 'fetching'
+      this.isChecked = true
+    }
+    this.#state = wasHeld ? 'hashing' : 'fetching'
+    if (wasHeld && order.dir !== undefined) await this.#checkUnchanged()
+    const model = await this.#peer.open(order.model, { include, exclude, signal }, await this.#storedManifest())
     this.hasOpened = true
     try {
-      const { root, bytes } = await model.save(path, {
-        tensors: order.tensors,
-        layers: order.layers,
-        signal,
-        onProgress,
-      })
-      const { ticket, close } = await this.#peer.republish(model, false)
-      this.#serving = { close: () => close().finally(() => model.close()) }
-      return { ticket, root, bytes, path }
+      const { root, bytes } = await model.save(path, { tensors, layers, signal, onProgress })
+      if (order.dir !== undefined) this.record.stamps = await stampsOf(path, await readFetched(path))
+      const offer = await this.#peer.republish(model, order.public ?? false)
+      this.#serving = { close: () => offer.close().finally(() => model.close()) }
+      return { ticket: offer.ticket, root, bytes, path }
     } catch (error) {
       await model.close()
       throw error

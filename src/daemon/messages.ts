@@ -1,14 +1,20 @@
 // What passes over the control socket: one request, then replies, each a line of JSON.
 import type { ErrorCode } from '../errors.js'
 import type { FileFilter, PeerStats, Progress, TensorPick } from '../peer/api.js'
+import type { Acquaintance, Report } from '../peer/report.js'
 
-export type Order =
+export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
   /** With no `dir`, the model lives under the home. */
   | ({ kind: 'fetch'; model: string; dir?: string } & FileFilter & TensorPick)
+)
 
 export type Request =
-  { command: 'add'; order: Order; newSecret: boolean } | { command: 'rm'; root: string } | { command: 'status' }
+  | { command: 'add'; order: Order; newSecret: boolean }
+  | { command: 'rm'; root: string }
+  | { command: 'status' }
+  /** `model` is a ticket or a root, whose size is wanted. */
+  | { command: 'peers'; model?: string }
 
 export interface Held {
   ticket: string
@@ -17,12 +23,15 @@ export interface Held {
   path: string
 }
 
+export const MODEL_STATES = ['hashing', 'fetching', 'held', 'stale', 'retrying', 'failed'] as const
+
 export interface ModelStatus extends Partial<Progress> {
   /** Undefined while a shared folder is first hashed. */
   root: string | undefined
   path: string
-  state: 'hashing' | 'fetching' | 'held' | 'retrying' | 'failed'
-  /** Why it is retrying or has failed. */
+  state: (typeof MODEL_STATES)[number]
+  public: boolean
+  /** Why it is stale, is retrying or has failed. */
   problem?: string
   sessions: number
 }
@@ -30,7 +39,20 @@ export interface ModelStatus extends Partial<Progress> {
 export interface Status extends Pick<PeerStats, 'bytes' | 'sessions'> {
   peerId: string
   addrs: string[]
+  crossZone: Report['crossZone']
   models: ModelStatus[]
+}
+
+export interface Member extends Acquaintance {
+  /** Whether this is the daemon that was asked. */
+  self: boolean
+}
+
+export interface Cluster {
+  hasTeam: boolean
+  peers: Member[]
+  /** `isHeld` says that the daemon that was asked has all of it. */
+  model?: { root: string; bytes: number; isHeld: boolean }
 }
 
 export interface Results {
@@ -38,6 +60,7 @@ export interface Results {
   /** The paths that are no longer served. */
   rm: string[]
   status: Status
+  peers: Cluster
 }
 
 export type Reply =

@@ -1,23 +1,15 @@
-import { existsSync, readdirSync, statSync } from 'node:fs'
+import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
-import { awkwardModel, digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
+import { awkwardModel, digestsOf, flipByte, folderOf, MIB, sha256 } from '../support/folders.js'
 import { cli, cliGet, cliShare } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
+import { eventually, startDaemon } from './start-daemon.js'
 
 const FILES = { 'weights.bin': seededBytes(6 * MIB, 1) }
 const DIGESTS = { 'weights.bin': sha256(FILES['weights.bin']) }
-
-async function startDaemon(home = scratch(), flags = []) {
-  const where = ['--home', home, '--socket', join(home, 'sock'), '--json']
-  const child = cli(['daemon', ...where, ...flags])
-  const command = (...args) => cli([...args, ...where])
-  const result = async (...args) => (await command(...args).succeeded()).events.at(-1)
-  const logged = (message) => child.until(({ stderr }) => stderr.includes(`"message":"${message}"`))
-  return { home, child, command, result, logged, ...(await child.event('ready')) }
-}
 
 it('serves a folder, keeps its identity and the ticket across a restart, and never deletes the folder', async () => {
   const [first, source, out] = [await startDaemon(), folderOf(awkwardModel()), scratch()]
@@ -101,6 +93,39 @@ it("does not undo, at a restart, an upgrade or an edit of a user's folder", asyn
   await second.child.until(({ stderr }) => stderr.match(/is left as it is/g)?.length === 2)
   expect((await second.result('status')).models).toMatchObject([{ state: 'failed' }, { state: 'failed' }])
   expect([digestsOf(upgraded), digestsOf(edited)]).toEqual([{ a: sha256('2') }, { a: sha256('3') }])
+})
+
+it.runIf(existsSync('/proc/self/io'))("reads a user's fetched folder once at a restart", async () => {
+  const bytes = 64 * MIB
+  const [first, origin] = await Promise.all([startDaemon(), cliShare(folderOf({ a: Buffer.alloc(bytes) }))])
+  await first.result('add', origin.ticket, '-o', scratch())
+  await first.child.kill('SIGTERM')
+  const second = await startDaemon(first.home)
+  await second.logged('held')
+  const [, read] = /rchar: (\d+)/.exec(readFileSync(`/proc/${second.child.process.pid}/io`, 'utf8'))
+  expect(Math.floor(read / bytes)).toBe(1)
+})
+
+it('calls a model stale once a changed file is asked for, until it is added again', async () => {
+  const [daemon, source] = [await startDaemon(), folderOf(FILES)]
+  const { ticket } = await daemon.result('add', source)
+  flipByte(join(source, 'weights.bin'), 0)
+  cli(['get', ticket, '-o', scratch()])
+  const stale = { state: 'stale', problem: expect.stringContaining('weights.bin has changed') }
+  await eventually(async () => expect((await daemon.result('status')).models).toMatchObject([stale]))
+  await daemon.result('add', source)
+  expect((await daemon.result('status')).models).toMatchObject([{ state: 'held' }])
+})
+
+it('serves what was added with --public to anyone with the root, after a restart too', async () => {
+  const [first, origin, out] = [await startDaemon(), await cliShare(folderOf({ a: 'fetched' })), scratch()]
+  const added = [await first.result('add', folderOf({ b: 'shared' }), '--public')]
+  added.push(await first.result('add', origin.ticket, '--public'))
+  await Promise.all([first.child.kill('SIGTERM'), origin.child.kill()])
+  const second = await startDaemon(first.home)
+  await second.child.until(({ stderr }) => stderr.match(/"held"/g)?.length === 2)
+  await Promise.all(added.map(({ root }, index) => cliGet(root, join(out, `${index}`), ['--peer', second.addrs[0]])))
+  expect(digestsOf(out)).toEqual({ '0/b': sha256('shared'), '1/a': sha256('fetched') })
 })
 
 it('fetches nothing into a folder that it shares', async () => {

@@ -1,0 +1,24 @@
+import type { Command } from 'commander'
+import { repeated } from './peer-flags.js'
+
+export const MODEL = 'a ticket or a root, or @file or - to read one from'
+
+export function withFilter(command: Command): Command {
+  return command
+    .option('--include <glob>', 'take only the paths that match; repeatable', repeated)
+    .option('--exclude <glob>', 'leave out the paths that match; repeatable', repeated)
+}
+
+export function withShareFlags(command: Command): Command {
+  return command
+    .option('--ticket-file <path>', 'also write the ticket here, for its owner alone')
+    .option('--public', 'serve the model to anyone who knows its root, Bitswap included')
+    .option('--new-secret', 'make earlier tickets for this source useless')
+    .option('--follow-links', 'follow links that lead out of the source and its Hub cache')
+}
+
+export function withPick(command: Command): Command {
+  return command
+    .option('--layers <range>', 'take only these numbered layers, such as 16-31')
+    .option('--tensors <glob>', 'take only the tensors that match; repeatable', repeated)
+}

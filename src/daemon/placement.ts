@@ -1,0 +1,86 @@
+// Which peers could hold a model, and in what order. It does no I/O.
+import type { Capabilities } from '../store/capabilities.js'
+import type { Member } from './messages.js'
+
+export const STRATEGIES = ['best-fit', 'load-balanced', 'fastest', 'most-memory'] as const
+export type Strategy = (typeof STRATEGIES)[number]
+
+/** Best first. */
+const ROOMS = ['gpu', 'memory', 'disk'] as const
+
+type Measured = Member & { capabilities: Capabilities }
+
+export interface Candidate extends Measured {
+  /** The best place that takes the whole model, and what would be left of it. */
+  fits: (typeof ROOMS)[number]
+  spareBytes: number
+}
+
+export interface Summary {
+  peers: number
+  healthy: number
+  /** How many of the healthy peers have told their capabilities. The totals are theirs. */
+  measured: number
+  cores: number
+  memoryBytes: number
+  freeMemoryBytes: number
+  freeDiskBytes: number
+  gpus: number
+  gpuMemoryBytes: number
+}
+
+const LAST = Number.MAX_VALUE
+
+/** Compared in turn, least first. */
+const KEYS: Record<Strategy, (candidate: Candidate) => number[]> = {
+  'best-fit': ({ fits, spareBytes }) => [ROOMS.indexOf(fits), spareBytes],
+  'load-balanced': ({ loadBytesPerSecond = LAST, capabilities }) => [loadBytesPerSecond, -capabilities.cores],
+  fastest: ({ bytesPerSecond = 0, errorRate, delayMs = LAST }) => [-bytesPerSecond * (1 - errorRate), delayMs],
+  'most-memory': ({ capabilities }) => [-gpuMemoryOf(capabilities), -capabilities.freeMemoryBytes],
+}
+
+function gpuMemoryOf({ gpus }: Capabilities): number {
+  return gpus.reduce((sum, { memoryBytes }) => sum + memoryBytes, 0)
+}
+
+function isMeasured(peer: Member): peer is Measured {
+  return peer.state === 'healthy' && peer.capabilities !== undefined
+}
+
+function candidateOf(peer: Measured, bytes: number): Candidate {
+  const { freeMemoryBytes, freeDiskBytes } = peer.capabilities
+  const room = { gpu: gpuMemoryOf(peer.capabilities), memory: freeMemoryBytes, disk: freeDiskBytes }
+  const fits = ROOMS.find((name) => room[name] > 0 && room[name] >= bytes) ?? 'disk'
+  return { ...peer, fits, spareBytes: Math.max(0, room[fits] - bytes) }
+}
+
+/** The healthy peers with the disk to store the model. `isHeld` says that this daemon has it, and so needs none. */
+export function place(peers: Member[], model: { bytes: number; isHeld: boolean }, strategy: Strategy): Candidate[] {
+  const compare = (a: Candidate, b: Candidate): number => {
+    const others = KEYS[strategy](b)
+    const differences = KEYS[strategy](a).map((key, index) => key - others[index])
+    return differences.find((difference) => difference !== 0) ?? (a.id < b.id ? -1 : 1)
+  }
+  return peers
+    .filter(isMeasured)
+    .filter(({ self, capabilities }) => capabilities.freeDiskBytes >= model.bytes || (self && model.isHeld))
+    .map((peer) => candidateOf(peer, model.bytes))
+    .sort(compare)
+}
+
+export function summarise(peers: Member[]): Summary {
+  const measured = peers.filter(isMeasured)
+  const total = (amount: (capabilities: Capabilities) => number): number =>
+    measured.reduce((sum, { capabilities }) => sum + amount(capabilities), 0)
+  return {
+    peers: peers.length,
+    healthy: peers.filter(({ state }) => state === 'healthy').length,
+    measured: measured.length,
+    cores: total(({ cores }) => cores),
+    memoryBytes: total(({ memoryBytes }) => memoryBytes),
+    freeMemoryBytes: total(({ freeMemoryBytes }) => freeMemoryBytes),
+    freeDiskBytes: total(({ freeDiskBytes }) => freeDiskBytes),
+    gpus: total(({ gpus }) => gpus.length),
+    gpuMemoryBytes: total(gpuMemoryOf),
+  }
+}
