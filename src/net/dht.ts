@@ -1,4 +1,4 @@
-import type { PeerId } from '@libp2p/interface'
+import type { PeerDiscovery, PeerId } from '@libp2p/interface'
 import { type KadDHT, type KadDHTComponents, kadDHT, passthroughMapper } from '@libp2p/kad-dht'
 import { peerIdFromString } from '@libp2p/peer-id'
 import { CID } from 'multiformats/cid'
@@ -20,6 +20,8 @@ interface RoutingTable {
   add(peer: PeerId, options: { signal: AbortSignal }): Promise<void>
 }
 
+type Kad = KadDHT & PeerDiscovery & { routingTable: RoutingTable }
+
 function cidOf(key: Uint8Array): CID {
   return CID.createV1(RAW, createDigest(SHA2_256, key))
 }
@@ -27,11 +29,15 @@ function cidOf(key: Uint8Array): CID {
 /** Kademlia under our own protocol name, so it never joins a public network. Its keys say nothing of what they find. */
 export class Dht {
   readonly #host: ServiceHost
-  readonly #kad: KadDHT & { routingTable: RoutingTable }
+  readonly #kad: Kad
 
   private constructor(host: ServiceHost, kad: KadDHT) {
     this.#host = host
-    this.#kad = kad as KadDHT & { routingTable: RoutingTable }
+    this.#kad = kad as Kad
+    // libp2p keeps the addresses that a service learns only if the service was there from the start.
+    this.#kad.addEventListener('peer', ({ detail }) => {
+      this.meet({ id: detail.id.toString(), addresses: detail.multiaddrs }).catch(() => {})
+    })
   }
 
   /** A router stores records and answers queries. Any other peer only asks. */

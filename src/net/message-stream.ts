@@ -133,8 +133,10 @@ export class MessageStream {
 
   #use(handler: MessageHandler): void {
     this.#handler = handler
-    if (this.#closedBecause !== undefined) handler.closed(this.#closedBecause)
-    else this.#dispatch()
+    const closedBecause = this.#closedBecause
+    // The other side may have said its last words, and gone, before anyone was listening.
+    this.#dispatch(closedBecause)
+    if (closedBecause !== undefined) this.#handler?.closed(closedBecause)
   }
 
   #end(reason: string): boolean {
@@ -152,9 +154,9 @@ export class MessageStream {
     for (const wake of this.#drainWaiters.splice(0)) wake()
   }
 
-  #dispatch(): void {
+  #dispatch(closedBecause?: string): void {
     try {
-      while (this.#handler !== undefined && this.isOpen) {
+      while (this.#handler !== undefined && this.#closedBecause === closedBecause) {
         const bytes = this.#takeMessage()
         if (bytes === undefined) return
         this.#handler.message(Message.decode(bytes))

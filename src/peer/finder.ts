@@ -15,14 +15,13 @@ const LAST_JOIN_MS = 30_000
 export class Finder {
   /** Peers that mDNS has found, by id. */
   readonly nearby = new Map<string, Contact>()
-  /** Counts up when the DHT may have lost what it was told, or has gained somewhere to be told. */
-  generation = 0
   readonly isRouter: boolean
   readonly #host: Host
   readonly #settings: Settings
   readonly #routers = new Map<string, Required<Contact>>()
   #starting: Promise<Dht> | undefined
   #dht: Dht | undefined
+  #metCount = 0
 
   constructor(host: Host, settings: Settings, isRouter: boolean) {
     this.#host = host
@@ -33,6 +32,11 @@ export class Finder {
   /** Whether there is a DHT to ask. */
   get hasRouters(): boolean {
     return this.#routers.size > 0 || (this.#dht?.routerCount ?? 0) > 0
+  }
+
+  /** Changes when the DHT has grown or shrunk so much that records may be in the wrong places. */
+  get generation(): number {
+    return this.#metCount + Math.floor(2 * Math.log2(1 + (this.#dht?.routerCount ?? 0)))
   }
 
   async start(signal: AbortSignal): Promise<void> {
@@ -50,7 +54,7 @@ export class Finder {
 
   /** A peer that was dialled has said that it is a router. */
   met(router: Required<Contact>): void {
-    if (!this.#routers.delete(router.id)) this.generation++
+    if (!this.#routers.delete(router.id)) this.#metCount++
     this.#routers.set(router.id, router)
     if (this.#routers.size > MAX_ROUTERS) this.#routers.delete(this.#routers.keys().next().value as string)
   }
@@ -69,7 +73,7 @@ export class Finder {
   async #keepJoined(dht: Dht): Promise<void> {
     const { node, stopped } = this.#host
     const { peers, via } = this.#settings
-    for (let waitMs = FIRST_JOIN_MS, count = 0; !stopped.aborted; waitMs = Math.min(2 * waitMs, LAST_JOIN_MS)) {
+    for (let waitMs = FIRST_JOIN_MS; !stopped.aborted; waitMs = Math.min(2 * waitMs, LAST_JOIN_MS)) {
       const named = [...peers, ...this.nearby.values()].flatMap(({ addresses }) => addresses).concat(via.map(withoutId))
       const found = await Promise.all(named.map((address) => resolveName(address).catch(() => [])))
       const connected = new Set(node.getConnections().map(({ remoteAddr }) => `${withoutId(remoteAddr)}`))
@@ -77,8 +81,6 @@ export class Finder {
       // Whoever cannot be reached now is tried in the next round, and a model's own dials report it.
       for (const address of others) node.dial(address, { signal: AbortSignal.timeout(DIAL_MS) }).catch(() => {})
       await sleep(dht.routerCount > 0 ? waitMs : Math.min(waitMs, 2000), undefined, { signal: stopped }).catch(() => {})
-      if (dht.routerCount > count) this.generation++
-      count = dht.routerCount
     }
   }
 }

@@ -112,8 +112,11 @@ export class LocalPeer implements api.Peer {
         streams: new StreamGate(settings.maxStreams, settings.timeoutMs),
         bytes: emptyTally(),
         bitswap: () => {
-          // @ts-ignore
-          this.#bitswap ??= import('./bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context), (error) => Promise.reject(error))
+          // @ts-expect-error
+          this.#bitswap ??= import('./bitswap/bitswap.js').then(
+            ({ Bitswap }) => Bitswap.start(context),
+            (error) => Promise.reject(error),
+          )
           return this.#bitswap
         },
         warnOnce: (topic, message) => this.#warnOnce(topic, message),

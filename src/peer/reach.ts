@@ -49,8 +49,8 @@ export class DeadEnd extends TensorSwapError {
 }
 
 export function spelledCap({ bytes, seconds }: NonNullable<Link['cap']>): string {
-  const limits = [bytes && `${grouped(Math.ceil(bytes / 1024))} KiB`, seconds && `${Math.ceil(seconds)} s`]
-  return `the relay caps a circuit at about ${limits.filter(Boolean).join(' or ')}; use a tensorswap daemon --relay`
+  const limit = bytes === undefined ? `${seconds} s` : `${grouped(Math.ceil(bytes / 1024))} KiB`
+  return `the relay caps a circuit at about ${limit}; use a tensorswap daemon --relay`
 }
 
 async function dial(address: Multiaddr, attempt: Attempt, signal: AbortSignal): Promise<Session | Stranger> {

@@ -72,7 +72,7 @@ describe('a peer with the root but not the secret', () => {
     for (const opening of openings) {
       const link = await dial()
       for (const message of [opening(link), { manifestRequest: true }, WANT]) link.stream.send(message)
-      expect(await everythingFrom(link.stream)).toEqual([{ goodbye: { reason: 'refused' } }])
+      expect(await everythingFrom(link.stream)).toEqual([{ goodbye: { reason: 'refused', router: false } }])
     }
   })
 

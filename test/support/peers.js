@@ -25,7 +25,7 @@ export async function startLocalPeer(options = {}, role = {}) {
 }
 
 export function teamKey() {
-  return join(folderOf({ key: `${randomBytes(32).toString('hex')}\n` }), 'key')
+  return join(folderOf({ key: `tskey1${randomBytes(32).toString('hex')}\n` }), 'key')
 }
 
 /** One peer that shares the files, and another that has opened them. */

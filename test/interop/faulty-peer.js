@@ -1,0 +1,54 @@
+// Usage: faulty-peer.js flip|mute <folder> [ticket], or faulty-peer.js capped-relay. It listens on port 7447.
+// As a source it takes the ticket's secret, or else makes one and prints a ticket.
+import '../../dist/promise-shim.js'
+import { randomBytes } from 'node:crypto'
+import { readFileSync } from 'node:fs'
+import { circuitRelayServer } from '@libp2p/circuit-relay-v2'
+import { multiaddr } from '@multiformats/multiaddr'
+import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
+import { answer } from '../../dist/net/admission.js'
+import { FrameBuffer } from '../../dist/net/frames.js'
+import { Host } from '../../dist/net/host.js'
+import { deriveKey } from '../../dist/net/secrets.js'
+import { encodeTicket, parseTicket } from '../../dist/net/ticket.js'
+import { LocalPeer } from '../../dist/peer/peer.js'
+
+const [mode, folder, given] = process.argv.slice(2)
+const say = (event) => console.log(JSON.stringify(event))
+const listen = (onLink) =>
+  Host.start({ listen: [multiaddr('/ip4/0.0.0.0/tcp/7447')], announce: [], lanes: false, onLink })
+
+async function serve() {
+  const reader = new LocalPeer({ home: process.env.TENSORSWAP_HOME })
+  const { manifest, layouts } = await reader.read(folder, {}).finally(() => reader.stop())
+  const [{ file, blocks, offsets }] = layouts
+  const bytes = readFileSync(file.path)
+  const secret = given ? parseTicket(given).secret : randomBytes(32)
+  const door = { keys: [deriveKey(secret, 'proof', manifest.root.bytes)], featuresFor: () => [] }
+  const flipped = (block) => {
+    const [leaf, frame] = [blocks.indexOf(block), new FrameBuffer()]
+    frame.payload.set(bytes.subarray(offsets[leaf], offsets[leaf + 1]))
+    frame.payload[5] ^= 1
+    return frame.seal([block], manifest.lengths[block])
+  }
+  const host = await listen(async (link) => {
+    const { stream } = (await answer(link, () => [door]))[1]
+    stream.send({ have: { runs: encodeRuns([...manifest.lengths.keys()]) } })
+    const message = ({ manifestRequest, want, ping, leaving }) => {
+      if (ping !== undefined) stream.send({ pong: ping })
+      if (leaving) stream.send({ release: true })
+      if (manifestRequest)
+        stream.send({ manifestPart: { entries: [...manifest.entries()].map((entry) => entry.bytes), last: true } })
+      if (want === undefined) return
+      say({ event: 'wanted' })
+      if (mode === 'flip') stream.send({ frames: flipped(decodeRuns(want.runs, manifest.blockCount)[0]) })
+    }
+    stream.listen({ message, closed: () => {} })
+  })
+  say({ event: 'ready', ticket: encodeTicket({ root: manifest.root, secret, peers: [host.contact] }) })
+}
+
+if (mode === 'capped-relay') {
+  await (await listen(() => {})).extend('relay', circuitRelayServer())
+  say({ event: 'ready' })
+} else await serve()

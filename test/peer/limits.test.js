@@ -1,0 +1,83 @@
+import { expect, it, vi } from 'vitest'
+import { MAX_NEIGHBOURS } from '../../src/exchange/neighbours.js'
+import { knock } from '../../src/net/admission.js'
+import { deriveKey } from '../../src/net/secrets.js'
+import { parseTicket } from '../../src/net/ticket.js'
+import { digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
+import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
+import { seededBytes } from '../support/random.js'
+import { scratch } from '../support/scratch.js'
+import { dial, ScriptedPeer, startHost } from '../support/scripted-peer.js'
+
+const FILES = { weights: seededBytes(8 * MIB, 'weights') }
+const DIGESTS = { weights: sha256(FILES.weights) }
+
+// A limit gives a least time, which no load on the machine can break.
+it.each([
+  ['upload', { maxUploadBytesPerSecond: 8 * MIB }, {}],
+  ['upload over the stream', { maxUploadBytesPerSecond: 8 * MIB, lanes: false }, {}],
+  ['download', {}, { maxDownloadBytesPerSecond: 5 * MIB }],
+])('keeps to a limit on %s', async (_, sharing, fetching) => {
+  const [sharer, peer, out] = [await startPeer(sharing), await startPeer(fetching), scratch()]
+  const { seconds } = await (await peer.open((await sharer.share(folderOf(FILES))).ticket)).save(out)
+  expect([seconds > 0.9, digestsOf(out)]).toEqual([true, DIGESTS])
+})
+
+it('prefers its own zone, then the cheaper source, and reports what crossed', async () => {
+  const [secretFile, source] = [teamKey(), folderOf(FILES)]
+  const places = [{ zone: 'b', egressCostPerGb: 0.09 }, { zone: 'c', egressCostPerGb: 0.02 }, { zone: 'a' }]
+  const sharers = await Promise.all(places.map((place) => startLocalPeer({ secretFile, ...place })))
+  const [{ root }] = await Promise.all(sharers.map((sharer) => sharer.share(source)))
+  const fetchFrom = async (count) => {
+    const peer = await startLocalPeer({
+      secretFile,
+      zone: 'a',
+      peers: sharers.slice(0, count).flatMap(({ addrs }) => addrs),
+    })
+    const model = await peer.open(root)
+    const ready = () => [...peer.swarms[0].neighbours].filter(({ source, lanes }) => source?.hasAll && lanes.count > 0)
+    await vi.waitFor(() => expect(ready()).toHaveLength(count), 20_000)
+    return model.save(scratch()).finally(() => peer.stop())
+  }
+  expect(await fetchFrom(3)).toMatchObject({ crossZoneBytes: 0, egressCost: 0 })
+  expect(await fetchFrom(2)).toMatchObject({
+    crossZoneBytes: 8 * MIB,
+    egressCost: expect.closeTo((8 * MIB * 0.02) / 1e9, 9),
+  })
+  expect(sharers.map((sharer) => sharer.report().crossZone.sentBytes)).toEqual([0, 8 * MIB, 0])
+})
+
+it('turns a newcomer away once it has its fill of neighbours, and says where else to go', async () => {
+  const sharer = await startPeer()
+  const { ticket } = await sharer.share(folderOf(FILES))
+  const other = await startPeer()
+  await other.open(ticket)
+  const { root, secret, peers } = parseTicket(ticket)
+  const door = { keys: [deriveKey(secret, 'proof', root.bytes)], featuresFor: () => [] }
+  const hosts = await Promise.all(Array.from({ length: MAX_NEIGHBOURS / 4 + 1 }, () => startHost()))
+  const heard = await Promise.all(
+    [...hosts, ...hosts, ...hosts, ...hosts].map(async (host) => {
+      const { stream } = await knock(await dial(host, peers[0].addresses[0]), door)
+      const messages = []
+      stream.listen({ message: (message) => messages.push(message), closed: () => {} })
+      return messages
+    }),
+  )
+  const sentAway = () => heard.filter((messages) => messages.at(-1)?.goodbye?.full)
+  await vi.waitFor(
+    () => expect([sentAway().length >= 4, sharer.stats().sessions]).toEqual([true, MAX_NEIGHBOURS]),
+    20_000,
+  )
+  expect(sentAway().some((messages) => messages.some(({ peers }) => peers?.peers.length > 0))).toBe(true)
+})
+
+it('marks a peer that takes wants and never answers as unhealthy, and one that lies as banned', async () => {
+  const mute = await ScriptedPeer.start(FILES, { allowance: 0 })
+  const liar = await ScriptedPeer.start(FILES, { tamper: (bytes) => Buffer.from(bytes).reverse() })
+  const peer = await startLocalPeer({ timeoutMs: 1500 })
+  const models = await Promise.all([mute, liar].map(({ ticket }) => peer.open(ticket)))
+  const codes = await Promise.all(models.map((model) => model.save(scratch()).catch(({ code }) => code)))
+  const stateOf = ({ host }) => peer.acquaintances().find(({ id }) => id === host.id).state
+  await vi.waitFor(() => expect([mute, liar].map(stateOf)).toEqual(['unhealthy', 'banned']), 5000)
+  expect(codes).toEqual(['TIMEOUT', 'BAD_BLOCK'])
+})
