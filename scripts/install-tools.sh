@@ -6,9 +6,16 @@ cd "$(dirname "$0")/.."
 
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-  curl g++ iperf3 iproute2 make nftables nginx-light openssl python3-venv time util-linux >/dev/null
+  curl g++ iperf3 iproute2 make nftables nginx-light openssl python3-libtorrent python3-venv time util-linux >/dev/null
 
 mkdir -p .tools
 [ -x .tools/kubo/bin/ipfs ] || micromamba create -y -q -p "$PWD/.tools/kubo" -c conda-forge kubo
+# Debian's packages are unpacked and not installed, because installing one would start its server.
+if [ ! -x .tools/debian/usr/bin/promtool ]; then
+  debs=$(mktemp -d)
+  (cd "$debs" && apt-get download -qq prometheus etcd-server)
+  for deb in "$debs"/*.deb; do dpkg -x "$deb" .tools/debian; done
+  rm -r "$debs"
+fi
 [ -x .tools/venv/bin/python ] || python3 -m venv .tools/venv
 .tools/venv/bin/pip install -q -r test/interop/requirements.txt

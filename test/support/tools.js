@@ -10,6 +10,8 @@ function tool(installed, name) {
 
 export const PYTHON = tool('venv/bin/python', 'python3')
 export const KUBO = tool('kubo/bin/ipfs', 'ipfs')
+export const PROMTOOL = tool('debian/usr/bin/promtool', 'promtool')
+export const ETCD = tool('debian/usr/bin/etcd', 'etcd')
 
 /** Runs a Python file that reads JSON on standard input and prints JSON. */
 export function python(script, input) {
