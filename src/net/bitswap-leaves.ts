@@ -27,7 +27,7 @@ export function absorb(io: BlockIo, modelIds: number[], leaves: Uint8Array[]): A
       const data = model.wrapped?.[block] ? unwrap(leaf, model.lengths[block]) : leaf
       const isUsable = data?.length === model.lengths[block]
       const delivery = isUsable ? { blocks: [block], data, failures: io.write(model, [block], data) } : undefined
-      absorbed.found.push({ modelId: model.id, block, delivery })
+      absorbed.found.push({ index, modelId: model.id, block, delivery })
     }
   }
   return absorbed

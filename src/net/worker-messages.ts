@@ -31,7 +31,7 @@ export interface Absorbed {
   /** The SHA-256 of each, end to end. */
   digests: Uint8Array
   /** Those that are blocks of the models. There is no delivery for a leaf in an unusual encoding. */
-  found: { modelId: number; block: number; delivery: Delivery | undefined }[]
+  found: { index: number; modelId: number; block: number; delivery: Delivery | undefined }[]
 }
 
 /** What a worker does on request and answers. */
