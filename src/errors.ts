@@ -26,6 +26,9 @@ const KINDS = {
   IO_ERROR: 'failure',
   ADDRESS_UNAVAILABLE: 'failure',
   CLOSED: 'failure',
+  ROUND_OUTCOME_UNKNOWN: 'failure',
+  DROPPED: 'failure',
+  COORDINATOR_LOST: 'failure',
   INTERNAL: 'failure',
   ABORTED: 'transient',
   UNREACHABLE: 'transient',
@@ -34,6 +37,8 @@ const KINDS = {
   SOURCE_CHANGED: 'transient',
   FOLDER_BUSY: 'transient',
   QUEUE_FULL: 'transient',
+  WORKER_LOST: 'transient',
+  NO_QUORUM: 'transient',
 } as const
 
 export type ErrorCode = keyof typeof KINDS
