@@ -2,12 +2,13 @@
 import { mkdtempSync, rmSync } from 'node:fs'
 import { cpus, tmpdir } from 'node:os'
 import { join } from 'node:path'
+import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
 import { sources, swarm } from './swarm.js'
 import { disk, link, memory, share, tmpfs } from './transfer.js'
 
-const BENCHMARKS = { disk, tmpfs, link, share, memory, urgent, overlap, small, stall, swarm, sources }
+const BENCHMARKS = { disk, tmpfs, link, share, memory, urgent, overlap, small, stall, swarm, sources, simulated }
 
 const names = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(BENCHMARKS)
 const unknown = names.find((name) => !Object.hasOwn(BENCHMARKS, name))

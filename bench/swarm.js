@@ -1,28 +1,41 @@
 import { join } from 'node:path'
 import { TENSORSWAP } from '../test/support/child.js'
 import { MIB, median, run, seconds } from './support/bench.js'
-import { nginx } from './support/peers.js'
+import { libtorrent, nginx } from './support/peers.js'
 
-export async function swarm(bench) {
+export async function swarm(bench, modelBytes = 512 * MIB) {
   const network = bench.network()
   const [origin, ...receivers] = Array.from({ length: 9 }, () => network.addHost({ mbit: 200 }))
-  const model = bench.model(512 * MIB)
+  const model = bench.model(modelBytes)
   const { ticket, bytes } = await bench.share(model, { host: origin })
   const curl = await nginx(bench, model, origin)
-  const copies = []
-  const [ours, alone] = await bench.takeTurns({
-    '8 gets at once, until the last exits': async (out) => {
-      const before = origin.sentBytes()
-      const get = (host, index) => run(bench.peerCommand(['get', ticket, '-o', join(out, `${index}`)], host))
-      const taken = await seconds(() => Promise.all(receivers.map(get)))
-      copies.push((origin.sentBytes() - before) / bytes)
-      return taken
-    },
-    'one curl alone': (out) =>
-      seconds(() => run([...receivers[0].prefix, ...curl('model.safetensors', join(out, 'file'))])),
+  const torrent = await libtorrent(bench, join(model, 'model.safetensors'), origin, receivers)
+  const copies = { ours: [], torrent: [], curls: [] }
+  const counting = (figures, contestant) => async (out) => {
+    const before = origin.sentBytes()
+    const taken = await contestant(out)
+    figures.push((origin.sentBytes() - before) / bytes)
+    return taken
+  }
+  const onEach = (hosts, command) => (out) =>
+    seconds(() => Promise.all(hosts.map((host, index) => run(command(host, join(out, `${index}`))))))
+  const get = (host, to) => bench.peerCommand(['get', ticket, '-o', to], host)
+  const download = (host, to) => [...host.prefix, ...curl('model.safetensors', to)]
+  const [ours, theirs, alone] = await bench.takeTurns({
+    '8 gets at once, until the last exits': counting(copies.ours, onEach(receivers, get)),
+    '8 libtorrents, until the last has synced': counting(copies.torrent, torrent),
+    'one curl alone': onEach([receivers[0]], download),
   })
+  const [curls] = await bench.takeTurns(
+    { '8 curls at once': counting(copies.curls, onEach(receivers, download)) },
+    { rounds: 1 },
+  )
+  bench.note('libtorrent, time over one curl', theirs / alone, 'times')
+  bench.note('libtorrent, sent by the origin', median(copies.torrent), 'copies')
+  bench.note('8 curls, time over one curl', curls / alone, 'times')
+  bench.note('8 curls, sent by the origin', median(copies.curls), 'copies')
   bench.target('8 receivers at 200 Mbit/s, time over one curl', ours / alone, { atMost: 1.35 })
-  bench.target('copies that the origin sends, packet headers included', median(copies), { atMost: 1.25 })
+  bench.target('copies that the origin sends, packet headers included', median(copies.ours), { atMost: 1.25 })
 }
 
 export async function sources(bench) {

@@ -4,10 +4,14 @@ import { once } from 'node:events'
 import { rmSync, writeFileSync } from 'node:fs'
 import { createServer } from 'node:net'
 import { userInfo } from 'node:os'
-import { join } from 'node:path'
+import { basename, dirname, join } from 'node:path'
+import { fileURLToPath } from 'node:url'
 import { initKubo } from '../../test/support/kubo.js'
 import { KUBO } from '../../test/support/tools.js'
 import { run, seconds } from './bench.js'
+
+/** Debian's python3-libtorrent is seen only by Debian's own Python. */
+const TORRENT = ['/usr/bin/python3', fileURLToPath(new URL('torrent.py', import.meta.url))]
 
 async function freePort() {
   const server = createServer().listen(0, '127.0.0.1')
@@ -81,6 +85,27 @@ export async function kuboToKubo(bench, file) {
     })
     await receiver.daemon.kill('SIGTERM')
     rmSync(repo, { recursive: true })
+    return taken
+  }
+}
+
+/** Seeds a file with libtorrent. Returns a contestant in which every receiver gets it, each knowing all the others. */
+export async function libtorrent(bench, file, origin, receivers) {
+  const torrent = join(bench.folder(), 'model.torrent')
+  await run([...TORRENT, 'make', file, torrent])
+  const start = (role, host, dir, peers) =>
+    bench.start([...host.prefix, ...TORRENT, role, torrent, dir, host.address, ...peers.map(({ address }) => address)])
+  return async (out) => {
+    // A new seed each time, since the last would remember these addresses as peers that have everything.
+    const seed = start('seed', origin, dirname(file), [])
+    await seed.event('done')
+    const dirs = receivers.map((_, index) => join(out, `${index}`))
+    const gets = receivers.map((host, index) =>
+      start('get', host, dirs[index], [origin, ...receivers.filter((other) => other !== host)]),
+    )
+    const taken = await seconds(() => Promise.all(gets.map((get) => get.event('done'))))
+    await Promise.all([seed, ...gets].map((peer) => peer.kill('SIGTERM')))
+    for (const dir of dirs) await run(['cmp', file, join(dir, basename(file))])
     return taken
   }
 }

@@ -1,18 +1,26 @@
 import { BLOCK_BYTES } from '../dag/cut.js'
 import type { BlockList, Demand } from './demand.js'
 import type { Ledger } from './ledger.js'
-import { type Flight, type Source, UNHEALTHY_TIER } from './source.js'
+import { type Flight, type Source, STALL_MS, UNHEALTHY_TIER } from './source.js'
 
 export { LOCAL_TIER, UNHEALTHY_TIER } from './source.js'
 
 /** How many blocks of a demand, or whole demands, may be passed over in search of one that can be asked for. */
 const LOOKAHEAD = 64
-/** Rarest first looks at this many of a source's blocks, picked at random. */
+/** Rarest first looks at this many of a source's blocks, picked at random... */
 const RARITY_SAMPLE = 24
+/** ...or at this many where hints say which are worth finding. */
+const HINTED_SAMPLE = 128
+const HINT_MARGIN_MS = 1000
 /** A bulk window is refilled once this share of it is free, which spares a message for every block. */
 const REFILL_SHARE = 0.25
 /** A block moves to a source that would deliver it in half the time, less this margin. */
 const MOVE_MARGIN_MS = 200
+
+/** Lowest tier first, then fastest first. */
+function byPreference<Tag>(a: Source<Tag>, b: Source<Tag>): number {
+  return a.tier - b.tier || b.bytesPerMs - a.bytesPerMs
+}
 
 /** One pass that decides whom to ask for what. */
 export class Assignment<Tag> {
@@ -21,18 +29,25 @@ export class Assignment<Tag> {
   readonly #ledger: Ledger<Tag>
   readonly #now: number
   readonly #random: () => number
-  /** Lowest tier first, then fastest first. */
-  readonly #sources: Source<Tag>[]
-  readonly #refilling: Set<Source<Tag>>
+  /** Those that have a wanted block. */
+  readonly #sources: Source<Tag>[] = []
+  /** Those of them whose bulk window is due to be refilled, best first. */
+  readonly #refilling: Source<Tag>[] = []
   readonly #hasOneRemote: boolean
 
   constructor(ledger: Ledger<Tag>, now: number, random: () => number) {
     this.#ledger = ledger
     this.#now = now
     this.#random = random
-    this.#sources = [...ledger.sources].sort((a, b) => a.tier - b.tier || b.bytesPerMs - a.bytesPerMs)
-    this.#refilling = new Set(this.#sources.filter((s) => s.bulkBytes <= s.windowBytes(true) * (1 - REFILL_SHARE)))
-    this.#hasOneRemote = this.#sources.filter((source) => source.isRemote).length === 1
+    let remotes = 0
+    for (const source of ledger.sources) {
+      if (source.isRemote) remotes++
+      if (source.wantedCount === 0) continue
+      this.#sources.push(source)
+      if (source.bulkBytes <= source.windowBytes(true) * (1 - REFILL_SHARE)) this.#refilling.push(source)
+    }
+    this.#refilling.sort(byPreference)
+    this.#hasOneRemote = remotes === 1
   }
 
   /** Asks for blocks, a demand at a time in rank order, until the credit or the windows are used up. */
@@ -66,22 +81,18 @@ export class Assignment<Tag> {
 
   /** Moves wants from slow or silent sources to ones with room that would deliver much sooner. */
   moveLate(): void {
+    if (this.#hasOneRemote) return
+    this.#sources.sort(byPreference)
+    let totalBytesPerMs = 0
+    for (const source of this.#sources)
+      if (source.isRemote && source.flights.size > 0) totalBytesPerMs += source.bytesPerMs
     for (const from of this.#sources) {
-      if (!from.isRemote || this.#hasOneRemote) continue
+      if (!from.isRemote) continue
       let aheadBytes = 0
       for (const flight of [...from.flights.values()]) {
         const bytes = this.#ledger.lengths[flight.block]
         const expectedMs = Math.max((aheadBytes + bytes) / from.bytesPerMs, from.silentMs)
-        const to = this.#sources.find(
-          (other) =>
-            other !== from &&
-            other.has[flight.block] &&
-            2 * other.deliveryMs(bytes) + MOVE_MARGIN_MS < expectedMs &&
-            // A source that was refilled and still has room has run out of other blocks to give.
-            (!flight.bulk || this.#refilling.has(other)) &&
-            this.#hasRoom(other, flight.bulk) &&
-            !this.#isShadowed(other, flight.block, flight.demand, { flight, expectedMs }),
-        )
+        const to = this.#muchSooner(flight, expectedMs, totalBytesPerMs)
         if (to === undefined) {
           aheadBytes += bytes
           continue
@@ -92,6 +103,25 @@ export class Assignment<Tag> {
     }
   }
 
+  #muchSooner(flight: Flight<Tag>, expectedMs: number, totalBytesPerMs: number): Source<Tag> | undefined {
+    // A cancel seldom comes in time, so a move costs a block. A bulk block is worth that only if it would come last.
+    const isLate = (other: Source<Tag>): boolean =>
+      !flight.bulk ||
+      flight.source.isStalled ||
+      expectedMs * (totalBytesPerMs + (other.flights.size === 0 ? other.bytesPerMs : 0)) > flight.demand.missingBytes
+    return this.#sources.find(
+      (other) =>
+        other !== flight.source &&
+        other.has[flight.block] &&
+        2 * other.deliveryMs(this.#ledger.lengths[flight.block]) + MOVE_MARGIN_MS < expectedMs &&
+        isLate(other) &&
+        // A source that was refilled and still has room has run out of other blocks to give.
+        (!flight.bulk || this.#refilling.includes(other)) &&
+        this.#hasRoom(other, flight.bulk) &&
+        !this.#isShadowed(other, flight.block, flight.demand, { flight, expectedMs }),
+    )
+  }
+
   /** Whether a lower tier has the block, is not stalled, and will meet the deadline or do no worse than `source`. */
   #isShadowed(
     source: Source<Tag>,
@@ -100,18 +130,20 @@ export class Assignment<Tag> {
     asked?: { flight: Flight<Tag>; expectedMs: number },
   ): boolean {
     const bytes = this.#ledger.lengths[block]
+    const msLeft = demand.deadline - this.#now
     let bytesPerMs = 0
     let soonestMs = Number.POSITIVE_INFINITY
     for (const other of this.#sources) {
-      if (other.tier >= source.tier) break
-      if (!other.has[block] || other.isStalled) continue
-      if (!other.isRemote || source.tier === UNHEALTHY_TIER || !Number.isFinite(demand.deadline)) return true
+      if (other.tier >= source.tier || !other.has[block] || other.isStalled) continue
+      if (!other.isRemote || source.tier === UNHEALTHY_TIER || !Number.isFinite(msLeft)) return true
+      // Before its first byte a source's rate means little, and there is time to see whether it stalls.
+      if (!Number.isFinite(other.heardAgoMs) && msLeft > 2 * STALL_MS) return true
       bytesPerMs += other.bytesPerMs
       soonestMs = Math.min(soonestMs, other === asked?.flight.source ? asked.expectedMs : other.deliveryMs(bytes))
     }
     if (bytesPerMs === 0) return false
     const preferredMs = Math.max(soonestMs, demand.missingBytes / bytesPerMs)
-    return preferredMs <= Math.max(demand.deadline - this.#now, source.deliveryMs(bytes))
+    return preferredMs <= Math.max(msLeft, source.deliveryMs(bytes))
   }
 
   /** After one refusal no remote source is asked in this pass, so that no want overtakes a better one. */
@@ -187,12 +219,12 @@ export class Assignment<Tag> {
   /** The rarest block on offer, or -1. With nobody to trade with it is the first, which is kindest to the disks. */
   #pick(demand: Demand<Tag>, source: Source<Tag>, offers: BlockList): number {
     const inOrder = !source.isRemote || (this.#hasOneRemote && source.spread.size === 0)
+    const sample = inOrder ? 1 : source.spread.size > 0 ? HINTED_SAMPLE : RARITY_SAMPLE
+    // By then a block that another peer asked for would have come on offer, so that peer has gone or kept it.
+    const hintMs = HINT_MARGIN_MS + 2 * source.deliveryMs(BLOCK_BYTES)
     let best = -1
     let bestCopies = Number.POSITIVE_INFINITY
-    for (
-      let sampled = 0;
-      sampled < Math.min(offers.size, inOrder ? 1 : RARITY_SAMPLE) || (best < 0 && offers.size > 0);
-    ) {
+    for (let sampled = 0; sampled < Math.min(offers.size, sample) || (best < 0 && offers.size > 0); ) {
       const index = inOrder ? 0 : Math.floor(this.#random() * offers.size)
       const block = offers.at(index)
       if (!this.#mayAsk(demand, source, block)) {
@@ -200,7 +232,7 @@ export class Assignment<Tag> {
         continue
       }
       sampled++
-      const copies = this.#ledger.holders[block] + (source.spread.has(block) ? 0.5 : 0)
+      const copies = this.#ledger.holders[block] + (source.spread.ageMs(block) < hintMs ? 0.5 : 0)
       if (copies < bestCopies) [best, bestCopies] = [block, copies]
       if (copies === 1) break
     }

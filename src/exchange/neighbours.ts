@@ -1,10 +1,11 @@
 // The policy that keeps a model's neighbours few, however large the swarm, and leaves nobody outside for long.
 
 /** A peer that wants blocks dials until it has this many... */
-export const WANTED_NEIGHBOURS = 12
+export const WANTED_NEIGHBOURS = 16
 /** ...or this many while it is starved, which still leaves room for those who dial it. */
-const STARVED_NEIGHBOURS = 20
-export const MAX_NEIGHBOURS = 32
+const STARVED_NEIGHBOURS = 18
+/** An uplink is shared between neighbours, so a peer with far fewer than those around it falls behind. Keep these close. */
+export const MAX_NEIGHBOURS = 24
 export const MAX_PEERS_TOLD = 16
 /** How often a peer that is starved, or short of neighbours, asks a neighbour for more peers. */
 export const SEEK_EVERY_MS = 2000
@@ -13,7 +14,9 @@ export const SEEK_EVERY_MS = 2000
 const IDLE_MS = 10_000
 /** A busy neighbour keeps its place for this long before it gives way to a starved newcomer. */
 const TURN_MS = 2000
-const NEEDY_RETRY = { firstMs: 4000, lastMs: 1000 }
+/** A block has just moved if it did so within this share of the session's age. */
+const JUST_MOVED_SHARE = 1 / 8
+const NEEDY_RETRY = { firstMs: 6000, lastMs: 1000 }
 const FED_RETRY = { firstMs: 15_000, lastMs: 120_000 }
 
 export interface Standing {
@@ -39,8 +42,8 @@ export function makeRoom<N>(
   const byIdleness = neighbours
     .map((neighbour) => ({ neighbour, ...standingOf(neighbour) }))
     .sort((a, b) => b.idleMs - a.idleMs)
-  // A turn ends only once it has brought a block, and best just after one, when little of the next is thrown away.
-  const hasHadTurn = ({ ageMs, idleMs }: Standing): boolean => ageMs >= TURN_MS && idleMs < ageMs / 2
+  // A turn ends only once it has brought a block, and just after one, when little of the next is thrown away.
+  const hasHadTurn = ({ ageMs, idleMs }: Standing): boolean => ageMs >= TURN_MS && idleMs < ageMs * JUST_MOVED_SHARE
   const leaver =
     byIdleness.find(({ isSpent }) => isSpent) ??
     byIdleness.find(({ idleMs }) => idleMs >= IDLE_MS) ??

@@ -8,7 +8,7 @@ export const LOCAL_TIER = -1
 export const UNHEALTHY_TIER = Number.MAX_VALUE
 
 /** A source that has had wants and sent nothing for this long no longer keeps higher tiers from being asked... */
-const STALL_MS = 2000
+export const STALL_MS = 2000
 /** ...until it sends something, or has been left alone for this long. */
 const STALL_MEMORY_MS = 10_000
 /** One block in transit while the next is asked for. */
@@ -36,11 +36,30 @@ export interface Flight<Tag> {
   demand: Demand<Tag>
 }
 
+/** When a source last said that another peer had asked it for each block. */
+class Spread {
+  /** As of the last tick. */
+  clockMs = 0
+  readonly #toldAt = new Map<number, number>()
+
+  get size(): number {
+    return this.#toldAt.size
+  }
+
+  add(block: number): void {
+    this.#toldAt.set(block, this.clockMs)
+  }
+
+  ageMs(block: number): number {
+    return this.clockMs - (this.#toldAt.get(block) ?? Number.NEGATIVE_INFINITY)
+  }
+}
+
 /** Somewhere that blocks can come from, with what it holds and how fast it has been. */
 export class Source<Tag> {
   readonly has: Uint8Array
   /** Blocks that the source says others have already asked it for, and which will soon be less rare. */
-  readonly spread = new Set<number>()
+  readonly spread = new Spread()
   /** In the order asked. */
   readonly flights = new Map<number, Flight<Tag>>()
   /** Lower tiers are preferred. Change it with `Scheduler.setTier`. */
@@ -116,6 +135,7 @@ export class Source<Tag> {
 
   tick(now: number, elapsedMs: number): void {
     this.measure(0, now)
+    this.spread.clockMs += elapsedMs
     this.heardAgoMs += elapsedMs
     this.silentMs = this.flights.size > 0 ? this.silentMs + elapsedMs : 0
     this.#stalledForMs = this.isRemote && this.silentMs >= STALL_MS ? STALL_MEMORY_MS : this.#stalledForMs - elapsedMs

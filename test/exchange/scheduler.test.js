@@ -104,6 +104,39 @@ describe('several sources', () => {
     expect(first.filter(({ block }) => block < 100)).toEqual([])
   })
 
+  it('send no bulk block twice while there is plenty else to wait for', () => {
+    const rig = rigOf(600)
+    const slow = rig.addPeer({ bytesPerMs: RATE / 100 })
+    const fast = rig.addPeer({ bytesPerMs: RATE, blocks: [] })
+    rig.want(range(0, 600), { bulk: true })
+    rig.scheduler.gained(fast.source, slow.source.flights.keys())
+    rig.runFor(1500)
+    expect(rig.requests.filter(({ type }) => type === 'cancel')).toEqual([])
+  })
+
+  it.each([
+    [0, 1],
+    [5000, 0],
+  ])('are asked last for a block that another peer asked for, until the hint is old (%i ms)', (ageMs, first) => {
+    const rig = rigOf(2)
+    const origin = rig.addPeer({ bytesPerMs: RATE })
+    origin.source.spread.add(0)
+    rig.runFor(ageMs)
+    if (ageMs > 0) origin.source.spread.add(1)
+    rig.want([0, 1], { bulk: true })
+    rig.finish()
+    expect(rig.arrivals[0].block).toBe(first)
+  })
+
+  it('take over the last bulk blocks from a slow one, even if they come only then', () => {
+    const rig = rigOf(2)
+    rig.addPeer({ bytesPerMs: RATE / 150 })
+    const caller = rig.want([0, 1], { bulk: true })
+    rig.addPeer({ bytesPerMs: RATE })
+    rig.finish()
+    expect(caller.doneAt).toBeLessThan(500)
+  })
+
   it('take over the wants of one that never answers', () => {
     const rig = rigOf(50)
     rig.addPeer({ bytesPerMs: 0 })

@@ -12,12 +12,13 @@ export class Rig {
   peakCreditBytes = 0
   #events = []
 
-  constructor({ lengths, creditBytes = 2 ** 28, timeoutMs = 30_000, seed = 1 }) {
+  constructor({ lengths, creditBytes = 2 ** 28, timeoutMs = 30_000, seed = 1, allowance }) {
     this.lengths = Uint32Array.from(lengths)
     this.credit = { limitBytes: creditBytes, usedBytes: 0 }
     this.scheduler = new Scheduler({
       lengths: this.lengths,
       credit: this.credit,
+      allowance,
       timeoutMs,
       random: seededRandom(seed),
     })

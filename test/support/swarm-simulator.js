@@ -1,0 +1,122 @@
+import { BLOCK_BYTES } from '../../dist/dag/cut.js'
+import { seededRandom } from './random.js'
+import { Network } from './swarm-simulator-network.js'
+import { SimulatedPeer } from './swarm-simulator-peer.js'
+
+/** docs/simulator.md says what each means. */
+const DEFAULTS = {
+  seed: 1,
+  receivers: 8,
+  blocks: 512,
+  mbit: 200,
+  seedMbits: undefined,
+  delayMs: 10,
+  startWithinMs: 100,
+  timeoutMs: 30_000,
+  seedForMs: 0,
+  leaving: 0,
+  vanishing: 0,
+  slow: 0,
+  liars: 0,
+  mutes: 0,
+  zones: 1,
+  prefersZones: true,
+  reachesOnlySeeds: false,
+  killsOrigin: false,
+}
+const SLOW_FACTOR = 10
+const LIMIT_MS = 3_600_000
+
+class SimulatedSwarm {
+  crossZoneBytes = 0
+  dials = 0
+  #due = new Set()
+
+  constructor(options) {
+    const { seed, blocks, mbit, seedMbits = [mbit], delayMs, timeoutMs, seedForMs, prefersZones } = options
+    Object.assign(this, { timeoutMs, seedForMs, prefersZones, random: seededRandom(seed) })
+    this.network = new Network(delayMs)
+    this.lengths = new Uint32Array(blocks).fill(BLOCK_BYTES)
+    this.oneCopyMs = (blocks * BLOCK_BYTES) / (125 * Math.min(mbit, seedMbits[0]))
+    this.seeds = seedMbits.map(
+      (rate) => new SimulatedPeer(this, { role: 'seed', upMbit: rate, downMbit: rate, zone: 0, isDialable: true }),
+    )
+    this.origin = this.seeds[0]
+    for (const peer of this.seeds) peer.start()
+    this.receivers = []
+    /** The honest receivers that stay until they have finished. */
+    this.stayers = []
+    const kinds = ['leaving', 'vanishing', 'slow', 'liars', 'mutes'].flatMap((kind) => Array(options[kind]).fill(kind))
+    if (kinds.length >= options.receivers) throw new Error('no ordinary receiver is left')
+    for (let index = 0; index < options.receivers; index++) this.#addReceiver(kinds[index], index, options)
+  }
+
+  pollSoon(peer) {
+    this.#due.add(peer)
+  }
+
+  step() {
+    this.network.step()
+    for (const peer of this.#due) {
+      this.#due.delete(peer)
+      peer.poll()
+    }
+  }
+
+  #addReceiver(kind, index, { mbit, zones, reachesOnlySeeds, startWithinMs }) {
+    const peer = new SimulatedPeer(this, {
+      role: { liars: 'liar', mutes: 'mute' }[kind] ?? 'receiver',
+      upMbit: kind === 'slow' ? mbit / SLOW_FACTOR : mbit,
+      downMbit: mbit,
+      zone: index % zones,
+      isDialable: !reachesOnlySeeds,
+    })
+    this.receivers.push(peer)
+    peer.contacts.learn(this.seeds.slice(1))
+    this.network.after(this.random() * startWithinMs, () => peer.start())
+    if (kind === undefined || kind === 'slow') this.stayers.push(peer)
+    else if (kind === 'leaving' || kind === 'vanishing') {
+      this.network.after(this.random() * this.oneCopyMs, () => peer.exit({ isSilent: kind === 'vanishing' }))
+    }
+  }
+}
+
+/** Runs a swarm until every honest receiver that stays has finished or failed. The same options give the same result. */
+export function simulate(options = {}) {
+  const unknown = Object.keys(options).find((name) => !Object.hasOwn(DEFAULTS, name))
+  if (unknown !== undefined) throw new Error(`the simulator has no option '${unknown}'`)
+  const swarm = new SimulatedSwarm({ ...DEFAULTS, ...options })
+  const { network, origin, seeds, receivers, stayers, lengths, oneCopyMs } = swarm
+  let heldBlocks = 0
+  let heldAtMs
+  while (stayers.some(({ isDone, hasFailed }) => !isDone && !hasFailed)) {
+    if (network.now > LIMIT_MS) throw new Error(`the swarm is still running after ${LIMIT_MS} ms`)
+    swarm.step()
+    if (heldAtMs !== undefined) continue
+    while (stayers.some(({ has }) => has[heldBlocks])) heldBlocks++
+    if (heldBlocks < lengths.length) continue
+    heldAtMs = network.now
+    if (options.killsOrigin) origin.exit()
+  }
+  const peers = [...seeds, ...receivers]
+  const sum = (of) => peers.reduce((total, peer) => total + of(peer), 0)
+  const modelBytes = lengths.length * BLOCK_BYTES
+  const payloadBytes = receivers.reduce((total, { has }) => total + BLOCK_BYTES * has.reduce((a, b) => a + b), 0)
+  const times = stayers.flatMap(({ doneAt }) => doneAt ?? []).sort((a, b) => a - b)
+  return {
+    finished: times.length,
+    failed: stayers.length - times.length,
+    oneCopyMs,
+    heldAtMs,
+    medianMs: times[times.length >> 1],
+    lastMs: times.at(-1),
+    isOriginGone: origin.isGone,
+    originCopies: origin.sentBytes / modelBytes,
+    crossZoneCopies: swarm.crossZoneBytes / modelBytes,
+    controlShare: network.controlBytes / payloadBytes,
+    wastedShare: sum(({ sentBytes }) => sentBytes) / payloadBytes - 1,
+    mostNeighbours: Math.max(...peers.map(({ mostNeighbours }) => mostNeighbours)),
+    bans: sum(({ banned }) => banned.size),
+    dials: swarm.dials,
+  }
+}
