@@ -64,7 +64,16 @@ spec:
       containers:
         - name: daemon
           image: tensorswap:0.1.0
-          args: ["daemon", "--secret-file", "/etc/tensorswap/team.key", "--peer", "tensorswap-peers:7447", "--http", "0.0.0.0:7449"]
+          args:
+            [
+              "daemon",
+              "--secret-file",
+              "/etc/tensorswap/team.key",
+              "--peer",
+              "tensorswap-peers:7447",
+              "--http",
+              "0.0.0.0:7449",
+            ]
           ports:
             - { name: peer, containerPort: 7447 }
             - { name: lane, containerPort: 7448 }

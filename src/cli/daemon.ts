@@ -13,7 +13,7 @@ import { onDisk } from '../store/disk-error.js'
 import { FolderLock } from '../store/lock.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
-import { type PeerFlags, peerOptionsOf, setting } from './peer-flags.js'
+import { type PeerFlags, parseSwitch, peerOptionsOf, setting } from './peer-flags.js'
 
 interface DaemonFlags extends PeerFlags, ControlFlags {
   http?: string
@@ -54,7 +54,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
   let http: HttpServer | undefined
   try {
     const identitySeed = deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`))
-    await peer.start({ identitySeed, isDaemon: true, relay: flags.relay ?? false })
+    await peer.start({ identitySeed, isDaemon: true, relay: flags.relay ?? setting('relay', undefined, parseSwitch) })
     if (httpAddress !== undefined)
       http = await (await import('../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()

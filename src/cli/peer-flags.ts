@@ -66,7 +66,7 @@ function list(flag: string, given: string[] | undefined): string[] | undefined {
   return given ?? setting(flag, undefined, (text) => text.split(/[\s,]+/).filter(Boolean))
 }
 
-function parseSwitch(text: string, name: string): boolean {
+export function parseSwitch(text: string, name: string): boolean {
   if (/^(1|true|yes|on)$/i.test(text)) return true
   if (/^(0|false|no|off)$/i.test(text)) return false
   throw badUsage(`${name} '${text}' is neither 1 nor 0`)

@@ -112,11 +112,7 @@ export class LocalPeer implements api.Peer {
         streams: new StreamGate(settings.maxStreams, settings.timeoutMs),
         bytes: emptyTally(),
         bitswap: () => {
-          // @ts-expect-error
-          this.#bitswap ??= import('./bitswap/bitswap.js').then(
-            ({ Bitswap }) => Bitswap.start(context),
-            (error) => Promise.reject(error),
-          )
+          this.#bitswap ??= import('./bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context))
           return this.#bitswap
         },
         warnOnce: (topic, message) => this.#warnOnce(topic, message),

@@ -1,8 +1,10 @@
 import { isCost, isZoneName } from '../exchange/zones.js'
+import { nameOf } from '../net/address.js'
 import type { Session } from '../net/admission.js'
 import { contactToWire } from '../net/ticket.js'
 import type { Message } from '../net/wire.js'
 import type { Context } from './context.js'
+import { usable } from './gossip.js'
 import type { PeerRecord } from './roster.js'
 
 /** What every session begins with and keeps up: each side says where it is, and pings. It feeds the peer's record. */
@@ -36,8 +38,11 @@ export class Pulse {
   }
 
   /** Give it every message. Returns whether that was one of its own. */
-  receive({ ping, pong, place }: Message): boolean {
+  receive({ ping, pong, place, here }: Message): boolean {
     this.heard()
+    // A peer that dialled us is better known by where it listens than by the port that it came from.
+    const [listening] = here === undefined || this.#session.isDialer ? [] : usable(here, this.#session).addresses
+    if (listening !== undefined) this.record.address = nameOf(listening)
     if (ping !== undefined) this.#session.stream.send({ pong: ping })
     else if (pong !== undefined) this.#receivePong(pong)
     else if (place === undefined) return false

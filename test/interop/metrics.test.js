@@ -5,8 +5,9 @@ import { MIB } from '../support/folders.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
+import { PROMTOOL } from '../support/tools.js'
 
-const check = (input) => new Child(['promtool', 'check', 'metrics'], { input }).ended
+const check = (input) => new Child([PROMTOOL, 'check', 'metrics'], { input }).ended
 
 it('passes promtool in mid-fetch and after rm, and names no model, path or peer', async () => {
   const daemon = await startDaemon(scratch(), HTTP)
