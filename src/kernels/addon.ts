@@ -1,10 +1,19 @@
 import { createRequire } from 'node:module'
 import { errnoOf, messageOf } from '../errors.js'
+import type { FloatKernels } from './formats.js'
 
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
-export interface Addon {
+export interface Addon extends Partial<FloatKernels> {
   instructionSets: string[]
   hashBlocks?(data: Uint8Array, lengths: Uint32Array, digests: Uint8Array): void
+  crc32?(data: Uint8Array, start: number, end: number): number
+  /** Lets any thread `borrow` the memory of `view`, which the lender keeps alive until no borrower reads it. */
+  lend(view: Uint8Array): number
+  /** A view of the lent memory itself. It must not be used after `takeBack`. Throws on an unknown token. */
+  borrow(token: number): Uint8Array
+  takeBack(token: number): void
+  /** Makes the first touch of a large, fresh array cheaper. */
+  adviseHugePages?(view: Uint8Array): void
   duplicateDescriptor(fd: number): number
   startWriteback?(fd: number, offset: number, length: number): boolean
   limitUnsent?(fd: number, bytes: number): boolean

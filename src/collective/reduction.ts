@@ -1,0 +1,218 @@
+import { TensorSwapError } from '../errors.js'
+import { adopt, contribute, reduce, type Tensors } from './arithmetic.js'
+import type { Frame, FramePool } from './frame.js'
+import { CHUNK_ELEMENTS, type Operand, planOf, type Slice, type WireMode } from './plan.js'
+import type { Residuals } from './residuals.js'
+import { frameBytesOf, seal, unseal, type Values, valuesIn } from './slice-frame.js'
+
+export type { Operand, WireMode }
+export type Phase = 'scatter' | 'gather'
+
+export interface ReductionOptions {
+  /** Sorted by name, and never changed. */
+  inputs: Operand[]
+  /** The same sizes as the inputs, with any contents. */
+  outputs: Uint8Array[]
+  op: 'sum' | 'mean'
+  wire: WireMode
+  rank: number
+  weight: number
+  /** For each rank, how many of its chunks another may have sent ahead of their results. At least 1. */
+  windows: number[]
+  residuals: Residuals
+  frames: FramePool
+  /** Takes over one reference. The chunk starts at `ENVELOPE_BYTES`. */
+  send(ranks: number[], phase: Phase, slice: number, frame: Frame): void
+  chunkElements?: number
+}
+
+/** The contributions that have come for a slice of ours. */
+interface Inbox {
+  shares: (Values | undefined)[]
+  frames: Frame[]
+}
+
+function protocolError(message: string): TensorSwapError {
+  return new TensorSwapError('PROTOCOL_ERROR', message)
+}
+
+/**
+ * One attempt at one all-reduce among fixed ranks, with no I/O. Every rank sends each slice to its owner (scatter),
+ * which sends the result to all (gather). A result is also the acknowledgement that opens the window.
+ */
+export class Reduction {
+  readonly #options: ReductionOptions
+  readonly #ranks: number
+  readonly #plan: Slice[]
+  readonly #tensors: Tensors
+  readonly #others: number[] = []
+  /** NaN until it is set. */
+  readonly #weights: Float32Array
+  /** By owner: its first slice whose result is not here, and the first that we have not sent it. */
+  readonly #oldest: number[] = []
+  readonly #unsent: number[] = []
+  readonly #hasResult: Uint8Array
+  readonly #inboxes = new Map<number, Inbox>()
+  #missingResults: number
+  #missingWeights: number
+  #state: 'new' | 'running' | 'ended' = 'new'
+
+  constructor(options: ReductionOptions) {
+    const { inputs, outputs, wire, rank, windows, residuals, chunkElements = CHUNK_ELEMENTS } = options
+    if (!windows.every((window) => window >= 1)) throw protocolError(`a window is at least 1; these are ${windows}`)
+    this.#options = options
+    this.#ranks = windows.length
+    this.#plan = planOf(inputs, wire, this.#ranks, chunkElements)
+    const drafts = wire === 'int8' ? inputs.map((input) => residuals.draft(input)) : undefined
+    this.#tensors = { inputs, outputs, drafts }
+    for (let owner = 0; owner < this.#ranks; owner++) {
+      this.#oldest.push(owner)
+      this.#unsent.push(owner)
+      // Each rank starts with the next, so that they do not all send to the same one first.
+      if (owner > 0) this.#others.push((rank + owner) % this.#ranks)
+    }
+    this.#hasResult = new Uint8Array(this.#plan.length)
+    this.#missingResults = this.#plan.length
+    this.#weights = new Float32Array(this.#ranks).fill(Number.NaN)
+    this.#missingWeights = this.#ranks
+    this.setWeight(rank, options.weight)
+  }
+
+  /** The outputs are whole, every weight is set, and all that others need has been handed to `send`. */
+  get isDone(): boolean {
+    return this.#state !== 'new' && this.#missingResults === 0 && this.#missingWeights === 0
+  }
+
+  /** Sends the first contributions. It needs no other rank's weight. */
+  start(): void {
+    if (this.#state !== 'new') return
+    this.#state = 'running'
+    // One chunk to each owner in turn, so that all can begin at once.
+    for (let hasSent = true; hasSent; ) {
+      hasSent = false
+      for (const owner of this.#others) if (this.#scatterNext(owner)) hasSent = true
+    }
+    const { rank } = this.#options
+    if (this.#ranks === 1) for (const slice of this.#plan.keys()) this.#gather(slice, [])
+    else for (let slice = rank; slice < this.#windowEnd(rank); slice += this.#ranks) this.#gatherIfWhole(slice)
+  }
+
+  /** Comes before that rank's chunks. Weights are rounded to f32. */
+  setWeight(rank: number, weight: number): void {
+    const rounded = Math.fround(weight)
+    const known = this.#weights[rank]
+    if (known === rounded) return
+    if (known === undefined) throw protocolError(`there is no rank ${rank} among ${this.#ranks}`)
+    if (!Number.isNaN(known)) throw protocolError(`rank ${rank} gave a weight of ${known}, and then ${weight}`)
+    if (!(rounded >= 0 && Number.isFinite(rounded))) {
+      throw protocolError(`rank ${rank} has a weight of ${weight}, which is negative or not a finite f32`)
+    }
+    this.#weights[rank] = rounded
+    this.#missingWeights--
+  }
+
+  /** Takes over the reference, even if it throws. Ignores a duplicate, and counts nothing of a chunk that it refuses. */
+  receive(rank: number, phase: Phase, slice: number, frame: Frame): void {
+    try {
+      if (this.#state === 'ended') return
+      this.#checkRoute(rank, phase, slice)
+      if (this.#hasResult[slice]) return
+      if (phase === 'scatter') this.#takeShare(rank, slice, frame)
+      else this.#settle(slice, unseal(frame.bytes, this.#plan, slice, rank))
+    } finally {
+      frame.release()
+    }
+    if (phase === 'scatter') this.#gatherIfWhole(slice)
+    else while (this.#scatterNext(rank));
+  }
+
+  /** Adopts the new residuals. */
+  commit(): void {
+    if (this.#state === 'ended' || !this.isDone) {
+      throw new TensorSwapError('INTERNAL', 'a reduction was committed before it was done, or after it had ended')
+    }
+    this.#state = 'ended'
+    for (const draft of this.#tensors.drafts ?? []) this.#options.residuals.adopt(draft)
+  }
+
+  /** Releases its frames, and touches no input or output again. The residuals stay as they were. */
+  abandon(): void {
+    this.#state = 'ended'
+    for (const { frames } of this.#inboxes.values()) for (const frame of frames) frame.release()
+    this.#inboxes.clear()
+  }
+
+  #checkRoute(rank: number, phase: Phase, slice: number): void {
+    const own = this.#options.rank
+    if (rank === own || this.#weights[rank] === undefined) throw protocolError(`a chunk cannot come from rank ${rank}`)
+    if (this.#plan[slice] === undefined) {
+      throw protocolError(`rank ${rank} sent chunk ${slice} in a round of ${this.#plan.length}`)
+    }
+    const owner = slice % this.#ranks
+    if (owner !== (phase === 'scatter' ? own : rank)) {
+      throw protocolError(`rank ${rank} sent rank ${own} the ${phase} of chunk ${slice}, whose owner is rank ${owner}`)
+    }
+    if (slice >= (phase === 'scatter' ? this.#windowEnd(own) : this.#unsent[rank])) {
+      throw protocolError(`rank ${rank} sent the ${phase} of chunk ${slice}, which is outside the window`)
+    }
+    if (Number.isNaN(this.#weights[rank])) throw protocolError(`rank ${rank} sent chunk ${slice} before its weight`)
+  }
+
+  #windowEnd(owner: number): number {
+    return Math.min(this.#plan.length, this.#oldest[owner] + this.#options.windows[owner] * this.#ranks)
+  }
+
+  #takeShare(rank: number, slice: number, frame: Frame): void {
+    const inbox = this.#inboxes.get(slice) ?? { shares: [], frames: [] }
+    if (inbox.shares[rank]) return
+    inbox.shares[rank] = unseal(frame.bytes, this.#plan, slice, rank)
+    inbox.frames.push(frame.retain())
+    this.#inboxes.set(slice, inbox)
+  }
+
+  #settle(slice: number, result: Values): void {
+    adopt(this.#tensors, this.#plan[slice], result)
+    this.#hasResult[slice] = 1
+    this.#missingResults--
+    const owner = slice % this.#ranks
+    while (this.#hasResult[this.#oldest[owner]]) this.#oldest[owner] += this.#ranks
+  }
+
+  #scatterNext(owner: number): boolean {
+    const slice = this.#unsent[owner]
+    if (this.#state !== 'running' || slice >= this.#windowEnd(owner)) return false
+    const { frames, rank } = this.#options
+    const layout = this.#plan[slice]
+    const frame = frames.take(frameBytesOf(layout))
+    contribute(this.#tensors, layout, this.#weights[rank], valuesIn(frame.bytes, layout))
+    seal(frame.bytes, this.#plan, slice)
+    this.#unsent[owner] += this.#ranks
+    this.#options.send([owner], 'scatter', slice, frame)
+    return true
+  }
+
+  #gatherIfWhole(slice: number): void {
+    const inbox = this.#inboxes.get(slice)
+    if (inbox?.frames.length === this.#others.length) this.#gather(slice, inbox.shares)
+  }
+
+  #gather(slice: number, shares: Inbox['shares']): void {
+    if (this.#state !== 'running') return
+    const { frames, op } = this.#options
+    // With no weight at all there is nothing to average, and the result is zeros.
+    const divisor = op === 'mean' ? this.#weights.reduce((sum, weight) => sum + weight) || 1 : 1
+    const layout = this.#plan[slice]
+    const frame = frames.take(frameBytesOf(layout))
+    const result = valuesIn(frame.bytes, layout)
+    reduce(this.#tensors, layout, shares, this.#weights, divisor, result)
+    for (const share of this.#inboxes.get(slice)?.frames ?? []) share.release()
+    this.#inboxes.delete(slice)
+    this.#settle(slice, result)
+    if (this.#ranks === 1) {
+      frame.release()
+      return
+    }
+    seal(frame.bytes, this.#plan, slice)
+    this.#options.send([...this.#others], 'gather', slice, frame)
+  }
+}

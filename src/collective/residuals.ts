@@ -1,0 +1,44 @@
+import { allocate } from '../kernels/memory.js'
+import { countOf, type Operand } from './plan.js'
+
+/** One attempt's hold on a tensor's residual, an f32 for each element. It reads `current` and writes all of `next`. */
+export interface Draft {
+  readonly name: string
+  readonly shape: string
+  /** Absent where it would be all zeros. */
+  readonly current: Uint8Array | undefined
+  readonly next: Uint8Array
+  /** Whether the tensor's result holds a NaN or an infinity. */
+  isSpoiled: boolean
+}
+
+interface Residual {
+  shape: string
+  current: Uint8Array | undefined
+  spare: Uint8Array | undefined
+}
+
+/**
+ * What int8 rounding has kept out of the sums so far, by tensor name. A name has one draft at a time: a second takes
+ * the memory of the first.
+ */
+export class Residuals {
+  readonly #byName = new Map<string, Residual>()
+
+  draft(operand: Operand): Draft {
+    const { name } = operand
+    const shape = operand.shape.join()
+    const length = 4 * countOf(operand)
+    const kept = this.#byName.get(name)
+    const fits = kept?.shape === shape
+    const next = kept?.spare?.length === length ? kept.spare : allocate(length)
+    if (fits) kept.spare = next
+    return { name, shape, current: fits ? kept.current : undefined, next, isSpoiled: false }
+  }
+
+  /** A step that overflowed is skipped, and its other values are huge, so none of its rounding is worth keeping. */
+  adopt({ name, shape, current, next, isSpoiled }: Draft): void {
+    const buffers = isSpoiled ? { current: undefined, spare: next } : { current: next, spare: current }
+    this.#byName.set(name, { shape, ...buffers })
+  }
+}

@@ -1,0 +1,60 @@
+/** How values lie in bytes. The numbers are those of `native/floats.h`. */
+export const FORMATS = { F32: 0, F16: 1, BF16: 2, INT8: 3 } as const
+
+export type FormatName = keyof typeof FORMATS
+export type Format = (typeof FORMATS)[FormatName]
+export type FloatDtype = Exclude<FormatName, 'INT8'>
+
+/** An INT8 block is an f32 scale and then this many codes. A short one is filled with zeros. */
+export const BLOCK_ELEMENTS = 256
+export const BLOCK_BYTES = 4 + BLOCK_ELEMENTS
+
+export function bytesOf(format: Format, count: number): number {
+  if (format === FORMATS.INT8) return Math.ceil(count / BLOCK_ELEMENTS) * BLOCK_BYTES
+  return count * (format === FORMATS.F32 ? 4 : 2)
+}
+
+/**
+ * Arithmetic is in f32, rounded to nearest even after every step. Each `…At` is in bytes and needs no alignment; it
+ * spares the caller a view for every call. Arrays that are read do not overlap those that are written.
+ */
+export interface FloatKernels {
+  /** `target = source / divisor`, with every NaN the same. Returns whether all that it wrote is finite. */
+  convert(
+    source: Uint8Array,
+    sourceAt: number,
+    sourceFormat: Format,
+    count: number,
+    divisor: number,
+    target: Uint8Array,
+    targetAt: number,
+    targetFormat: Format,
+  ): boolean
+  /** `sum += weight * source`, or `=` if `isFirst`. `sum` holds f32, and its NaNs have any bits. */
+  accumulate(
+    source: Uint8Array,
+    sourceAt: number,
+    sourceFormat: Format,
+    count: number,
+    weight: number,
+    sum: Uint8Array,
+    isFirst: boolean,
+  ): void
+  /**
+   * Writes `(weight * source + residual) / divisor` as INT8, and to `nextResidual` what the rounding lost, before the
+   * division. Both residuals hold f32 from `residualAt` on.
+   */
+  quantise(
+    source: Uint8Array,
+    sourceAt: number,
+    sourceFormat: Format,
+    count: number,
+    weight: number,
+    divisor: number,
+    target: Uint8Array,
+    targetAt: number,
+    residual: Uint8Array | undefined,
+    nextResidual: Uint8Array,
+    residualAt: number,
+  ): void
+}
