@@ -1,0 +1,197 @@
+import { messageOf } from '../errors.js'
+import type { Contacts } from './contacts.js'
+import { DIGEST_BYTES, difference } from './description.js'
+import { BEGIN_BYTES, bodyOf, compose, Kind, type Letter, PHASES, stamp, weightOf } from './envelope.js'
+import { ENVELOPE_BYTES, type Frame, MAX_FRAME_BYTES } from './frame.js'
+import { MAX_ACTIVE_STEPS, MAX_WINDOW_CHUNKS } from './inbox.js'
+import type { MemberOptions, ReduceCall } from './member-types.js'
+import type { Failure, GroupRecord, Seat } from './record.js'
+import { Reduction } from './reduction.js'
+import type { Residuals } from './residuals.js'
+
+const MAX_DESCRIPTION_FRAMES = 64
+/** A chunk of 65,536 f32 values, with its framing. */
+const CHUNK_BYTES = 260 * 1024
+
+export interface Call {
+  id: number
+  /** A `syncState` has none. */
+  reduce?: ReduceCall
+  description: string
+  digest: Buffer
+  madeAt: number
+}
+
+export interface AttemptContext {
+  options: MemberOptions
+  contacts: Contacts
+  residuals: Residuals
+  corrupt(seat: string, reason: string): void
+}
+
+/** How many chunks of one step each sender may have on their way to an owner, or waiting there. */
+function windowOf({ budgetBytes }: Seat, workers: number): number {
+  return Math.max(1, Math.min(MAX_WINDOW_CHUNKS, Math.floor(budgetBytes / (MAX_ACTIVE_STEPS * workers * CHUNK_BYTES))))
+}
+
+/** This member's part in one step, in one epoch. */
+export class Attempt {
+  /** Why the step must fail for all. */
+  failure: Failure | undefined
+  hasVoted = false
+  /** When a frame last came. */
+  movedAt: number
+  readonly #context: AttemptContext
+  readonly #call: Call
+  readonly #members: Seat[]
+  readonly #rank: number
+  readonly #epoch: number
+  readonly #step: number
+  readonly #reduction: Reduction | undefined
+  /** The weight of each rank that has begun the same call. */
+  readonly #weights = new Map<number, number>()
+  readonly #votes = new Set<number>()
+  /** What each rank that has begun another call has described of it so far. */
+  readonly #dissent = new Map<number, Buffer[]>()
+  #isSpoiled = false
+
+  constructor(context: AttemptContext, call: Call, { members, epoch }: GroupRecord, step: number, now: number) {
+    const { seat, frames, chunkElements } = context.options
+    this.#context = context
+    this.#call = call
+    this.#members = members
+    this.#rank = members.findIndex((member) => member.seat === seat)
+    this.#epoch = epoch
+    this.#step = step
+    this.movedAt = now
+    this.#weights.set(this.#rank, call.reduce?.weight ?? 0)
+    this.#reduction =
+      call.reduce &&
+      new Reduction({
+        ...call.reduce,
+        rank: this.#rank,
+        windows: members.map((member) => windowOf(member, members.length)),
+        residuals: context.residuals,
+        frames,
+        chunkElements,
+        send: (ranks, phase, slice, frame) => {
+          stamp(frame, { kind: Kind.chunk, phase: PHASES.indexOf(phase), epoch, step, slice })
+          this.#send(ranks, frame)
+        },
+      })
+  }
+
+  /** Whether every member has begun this same call. For a sync, that is all the agreement that they need. */
+  get haveAllBegun(): boolean {
+    return this.#weights.size === this.#members.length
+  }
+
+  /** Whether every member holds the whole result. Only the leader learns it. */
+  get isHeldByAll(): boolean {
+    return this.#votes.size === this.#members.length
+  }
+
+  start(): void {
+    const begin = this.#compose(Kind.begin, BEGIN_BYTES)
+    begin.bytes.set(this.#call.digest, ENVELOPE_BYTES)
+    begin.bytes.writeDoubleLE(this.#call.reduce?.weight ?? 0, ENVELOPE_BYTES + DIGEST_BYTES)
+    const others = [...this.#members.keys()].filter((rank) => rank !== this.#rank)
+    this.#send(others, begin)
+    this.#reduction?.start()
+    this.#vote()
+  }
+
+  /** Takes the frame's reference. */
+  receive(seat: string, letter: Letter, now: number): void {
+    const rank = this.#members.findIndex((member) => member.seat === seat)
+    this.movedAt = now
+    if (rank >= 0 && letter.kind === Kind.chunk && !this.#isSpoiled && this.#weights.has(rank) && this.#reduction) {
+      this.#receiveChunk(this.#reduction, rank, letter)
+    } else {
+      if (rank >= 0) this.#receiveMessage(rank, letter)
+      letter.frame.release()
+    }
+    this.#vote()
+  }
+
+  commit(): void {
+    this.#reduction?.commit()
+  }
+
+  abandon(): void {
+    this.#reduction?.abandon()
+  }
+
+  #receiveChunk(reduction: Reduction, rank: number, { phase, slice, frame }: Letter): void {
+    try {
+      reduction.receive(rank, PHASES[phase], slice, frame)
+    } catch (error) {
+      // A bad copy of a chunk that has been counted takes nothing away from a result that is whole.
+      if (this.hasVoted) return
+      this.#isSpoiled = true
+      this.#context.corrupt(this.#members[rank].seat, messageOf(error))
+    }
+  }
+
+  #receiveMessage(rank: number, { kind, slice, frame }: Letter): void {
+    if (kind === Kind.vote) this.#votes.add(rank)
+    else if (kind === Kind.description) this.#hear(rank, bodyOf(frame), slice === 0)
+    else if (kind !== Kind.begin || this.#weights.has(rank) || this.#dissent.has(rank)) return
+    else if (this.#call.digest.compare(frame.bytes, ENVELOPE_BYTES, ENVELOPE_BYTES + DIGEST_BYTES) !== 0)
+      this.#tell(rank)
+    else {
+      this.#weights.set(rank, weightOf(frame))
+      if (!this.#isSpoiled) this.#reduction?.setWeight(rank, weightOf(frame))
+    }
+  }
+
+  #tell(rank: number): void {
+    this.#dissent.set(rank, [])
+    const room = MAX_FRAME_BYTES - ENVELOPE_BYTES
+    const text = Buffer.from(this.#call.description).subarray(0, room * MAX_DESCRIPTION_FRAMES)
+    for (let start = 0; start < text.length; start += room) {
+      const part = text.subarray(start, start + room)
+      const frame = this.#compose(Kind.description, part.length, text.length - start - part.length)
+      frame.bytes.set(part, ENVELOPE_BYTES)
+      this.#send([rank], frame)
+    }
+  }
+
+  #hear(rank: number, part: Buffer, isLast: boolean): void {
+    const parts = this.#dissent.get(rank)
+    if (!parts || this.failure) return
+    if (parts.push(Buffer.from(part)) < MAX_DESCRIPTION_FRAMES && !isLast) return
+    const ours = { peerId: this.#context.options.peerId, description: this.#call.description }
+    const theirs = { peerId: this.#members[rank].peerId, description: Buffer.concat(parts).toString() }
+    this.failure = { code: 'SHAPE_MISMATCH', message: difference(ours, theirs) }
+  }
+
+  #vote(): void {
+    if (this.hasVoted || this.failure || this.#isSpoiled || !this.haveAllBegun) return
+    if (this.#call.reduce?.op === 'mean' && !this.#hasWeight()) {
+      this.failure = { code: 'BAD_ARGUMENT', message: 'every worker gave a weight of 0, so there is no mean' }
+    } else if (this.#reduction?.isDone) {
+      this.hasVoted = true
+      if (this.#rank === 0) this.#votes.add(0)
+      else this.#send([0], this.#compose(Kind.vote))
+    }
+  }
+
+  #hasWeight(): boolean {
+    for (const weight of this.#weights.values()) if (Math.fround(weight) > 0) return true
+    return false
+  }
+
+  #compose(kind: number, bodyBytes = 0, slice = 0): Frame {
+    return compose(this.#context.options.frames, { kind, epoch: this.#epoch, step: this.#step, slice }, bodyBytes)
+  }
+
+  /** Takes the frame's reference. */
+  #send(ranks: readonly number[], frame: Frame): void {
+    for (const rank of ranks) {
+      frame.retain()
+      this.#context.contacts.send(this.#members[rank].seat, frame)
+    }
+    frame.release()
+  }
+}

@@ -1,0 +1,66 @@
+import type { TensorSwapError } from '../errors.js'
+import type { Frame, FramePool } from './frame.js'
+import type { Operand, WireMode } from './reduction.js'
+
+export interface MemberOptions {
+  /** New at each join. */
+  seat: string
+  peerId: string
+  /** How to reach this worker. It is only passed on. */
+  contact: string
+  minWorkers: number
+  onFailure: 'continue' | 'throw'
+  /** For silence. */
+  timeoutMs: number
+  /** For a quorum, and for a newcomer's links. */
+  waitMs: number
+  /** For a worker that is live but slow. */
+  roundTimeoutMs: number
+  /** For the chunks that others have sent this worker and that it has not used yet. */
+  budgetBytes: number
+  frames: FramePool
+  actions: MemberActions
+  /** The same on every member. */
+  chunkElements?: number
+}
+
+export interface ReduceCall {
+  /** Sorted by name. */
+  inputs: Operand[]
+  outputs: Uint8Array[]
+  op: 'sum' | 'mean'
+  wire: WireMode
+  weight: number
+}
+
+export interface State {
+  /** A received tensor's data spans its own buffer. */
+  tensors: { name: string; dtype: string; shape: number[]; data: Uint8Array }[]
+  /** Opaque, and may be megabytes. */
+  metadata: string
+}
+
+export interface Outcome {
+  /** How many all-reduce rounds the group has committed, this one included. */
+  round: number
+  /** Peer ids, in rank order. */
+  contributors: string[]
+  state?: State
+}
+
+/** What a `Member` asks of the world. Any of these but `send` may call the member back. */
+export interface MemberActions {
+  propose(version: number, record: string): void
+  /** Keep trying until `linked` or `disconnect`. */
+  connect(seat: string, contact: string, isFirstToDial: boolean): void
+  disconnect(seat: string): void
+  /** Takes a reference. Frames to one seat arrive in order. */
+  send(seat: string, frame: Frame): void
+  joined(): void
+  /** Answer with `supplyState`, unless the call has settled by then. The state is read until it settles. */
+  needState(id: number): void
+  /** After it, the call's buffers are not touched. */
+  settled(id: number, outcome: Outcome | TensorSwapError): void
+  /** Once, after every call has settled. Close the coordinator's handle then. */
+  ended(error?: TensorSwapError): void
+}

@@ -1,0 +1,293 @@
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { Contacts } from './contacts.js'
+import type { CoordinatorEvents } from './coordinator.js'
+import { Disputes } from './disputes.js'
+import { Kind, type Letter, openWorkers } from './envelope.js'
+import type { Frame } from './frame.js'
+import { Joining } from './joining.js'
+import type { MemberOptions, ReduceCall, State } from './member-types.js'
+import {
+  accuse,
+  donorOf,
+  drop,
+  find,
+  type GroupRecord,
+  NO_GROUP,
+  parseRecord,
+  receiversOf,
+  remove,
+  retry,
+  seatsOf,
+} from './record.js'
+import { Residuals } from './residuals.js'
+import { commitOf, pruned, setbackOf, workersAfterSync } from './rulings.js'
+import { Donation } from './state-transfer.js'
+import { Steps } from './steps.js'
+
+/** So many corrupt chunks from one seat, with no commit between them, accuse it. */
+const MAX_CORRUPT_CHUNKS = 3
+/** How long the leader holds commits back for a joiner, whose proposals would else always be out of date. */
+const GIVE_WAY_MS = 500
+
+/** One worker's seat in a group. It does no I/O and has no clock. See docs/rounds.md. */
+export class Member implements CoordinatorEvents {
+  readonly #options: MemberOptions
+  readonly #contacts: Contacts
+  readonly #disputes: Disputes
+  readonly #joining: Joining
+  readonly #steps: Steps
+  readonly #corruptChunks = new Map<string, number>()
+  /** Events that came from within an action, and wait for the one in hand. */
+  readonly #backlog: (() => void)[] = []
+  #record = NO_GROUP
+  #version = -1
+  #present: Set<string> | undefined
+  #donation: Donation | undefined
+  #now = 0
+  #waitingSince = 0
+  #shortSince = 0
+  #givesWayUntil = 0
+  /** When this seat proposed a change to the record in hand. */
+  #proposedAt: number | undefined
+  #needsRetry = false
+  #isLeaving = false
+  /** Set at the end, to what later calls get. */
+  #farewell: TensorSwapError | undefined
+
+  constructor(options: MemberOptions) {
+    this.#options = options
+    this.#contacts = new Contacts(options)
+    this.#disputes = new Disputes(options.timeoutMs)
+    this.#joining = new Joining(options, this.#contacts)
+    const corrupt = (seat: string, reason: string) => this.#corrupt(seat, reason)
+    this.#steps = new Steps({ options, contacts: this.#contacts, residuals: new Residuals(), corrupt })
+  }
+
+  record(version: number, text: string): void {
+    this.#handle(() => version > this.#version && this.#follow(version, parseRecord(text)))
+  }
+
+  present(seats: string[]): void {
+    this.#handle(() => {
+      if (seats.some((seat) => this.#present?.has(seat) === false)) this.#givesWayUntil = this.#now + GIVE_WAY_MS
+      this.#present = new Set(seats)
+      if (this.#present.has(this.#options.seat)) return
+      throw dropped(`the coordinator heard nothing from it for ${this.#options.timeoutMs} ms`)
+    })
+  }
+
+  lost(reason: string): void {
+    this.#handle(() => {
+      const error = new TensorSwapError('COORDINATOR_LOST', `the group's coordinator was lost: ${reason}`)
+      this.#end(this.#isLeaving && !this.#steps.call ? undefined : error)
+    })
+  }
+
+  linked(seat: string): void {
+    this.#handle(() => this.#contacts.linked(seat, this.#now))
+  }
+
+  unlinked(seat: string, reason: string): void {
+    this.#handle(() => this.#contacts.unlinked(seat, reason))
+  }
+
+  /** Takes the reference. Throws only on a protocol error, and the link must then be closed. */
+  frame(seat: string, frame: Frame): void {
+    let isKept = false
+    try {
+      if (this.#farewell || !this.#contacts.isLinked(seat)) return
+      const letter = openWorkers(frame)
+      if (letter.kind < Kind.state) {
+        this.#steps.inbox.note(seat, letter)
+        isKept = true
+        this.#handle(() => this.#steps.receive(this.#record, seat, letter, this.#now), frame.release.bind(frame))
+        return
+      }
+      if (letter.kind === Kind.state) this.#joining.receive(this.#record, seat, letter, this.#now)
+      this.#handle(() => this.#hear(seat, letter))
+    } finally {
+      if (!isKept) frame.release()
+    }
+  }
+
+  tick(elapsedMs: number): void {
+    this.#handle(() => {
+      this.#now += elapsedMs
+      this.#steps.inbox.forget(this.#contacts.expire(this.#record, this.#now))
+      this.#joining.expire(this.#record, this.#now)
+      const patience = 2 * this.#options.timeoutMs
+      const askedAt = this.#version < 0 ? 0 : this.#proposedAt
+      if (askedAt !== undefined && this.#now - askedAt >= patience) this.lost(`it gave no answer in ${patience} ms`)
+    })
+  }
+
+  allReduce(id: number, call: ReduceCall): void {
+    this.#call(id, call)
+  }
+
+  syncState(id: number): void {
+    this.#call(id, undefined)
+  }
+
+  supplyState(state: State | TensorSwapError): void {
+    this.#handle(() => this.#donation?.supply(state))
+  }
+
+  /** Lets the calls already made finish. It is no failure for the others. */
+  leave(): void {
+    this.#handle(() => {
+      this.#isLeaving = true
+    })
+  }
+
+  get #isMember(): boolean {
+    return find(this.#record.members, this.#options.seat) !== undefined
+  }
+
+  #call(id: number, reduce: ReduceCall | undefined): void {
+    const refuse = (error = this.#farewell ?? left()) => this.#options.actions.settled(id, error)
+    this.#handle(() => {
+      if (this.#isLeaving) refuse()
+      else if (this.#isMember || this.#steps.call) this.#steps.add(id, reduce, this.#now)
+      else if (reduce) refuse(new TensorSwapError('BAD_ARGUMENT', NOT_SYNCED))
+      else {
+        this.#steps.add(id, reduce, this.#now)
+        this.#joining.ready(this.#now)
+      }
+    }, refuse)
+  }
+
+  /** Runs events one at a time. What one throws ends this seat. */
+  #handle(event: () => void, ifEnded?: () => void): void {
+    if (this.#backlog.push(() => (this.#farewell ? ifEnded?.() : event())) > 1) return
+    while (this.#backlog.length > 0) {
+      try {
+        this.#backlog[0]()
+        if (!this.#farewell) this.#advance()
+      } catch (error) {
+        this.#end(asTensorSwapError(error))
+      } finally {
+        this.#backlog.shift()
+      }
+    }
+  }
+
+  #hear(seat: string, letter: Letter): void {
+    if (letter.kind === Kind.stateAck) this.#donation?.acknowledge(seat, letter, this.#now)
+    if (letter.kind === Kind.giveWay) this.#givesWayUntil = this.#now + GIVE_WAY_MS
+  }
+
+  #corrupt(seat: string, reason: string): void {
+    const count = (this.#corruptChunks.get(seat) ?? 0) + 1
+    this.#corruptChunks.set(seat, count)
+    if (count < MAX_CORRUPT_CHUNKS) this.#needsRetry = true
+    else this.#contacts.blame(seat, `${count} chunks were corrupt: ${reason}`)
+  }
+
+  #follow(version: number, record: GroupRecord): void {
+    const { seat, minWorkers } = this.#options
+    const before = this.#record
+    const wasMember = this.#isMember
+    const self = find(seatsOf(before), seat)
+    this.#version = version
+    this.#record = record
+    this.#proposedAt = undefined
+    if (!find(seatsOf(record), seat)) {
+      const reason = record.dropped.find((one) => one.seat === seat)?.reason ?? "the group's record no longer lists it"
+      if (self) this.#end(this.#isLeaving && !this.#steps.call ? undefined : dropped(reason), true)
+      return
+    }
+    const isDecided = record.step > before.step
+    if (isDecided && self && this.#isMember) {
+      this.#donation = undefined
+      if (!record.failure) this.#corruptChunks.clear()
+      const state = this.#joining.take(before.step)
+      this.#steps.decide(record, self.wantsState ? state : undefined)
+    }
+    if (record.epoch !== before.epoch) {
+      this.#steps.abandon()
+      this.#needsRetry = false
+    }
+    if (isDecided || !wasMember || record.members.length > before.members.length) this.#waitingSince = this.#now
+    if (before.members.length >= minWorkers) this.#shortSince = this.#now
+    if (!isDecided) this.#givesWayUntil = 0
+    this.#steps.inbox.discardBefore(record.epoch, record.step)
+    this.#steps.inbox.forget(this.#contacts.update(record))
+    this.#disputes.update(record, this.#now)
+  }
+
+  /** Does whatever the state now allows. Nothing here depends on which event led to it. */
+  #advance(): void {
+    const record = this.#record
+    if (this.#isLeaving && !this.#steps.call && !find(seatsOf(record), this.#options.seat)) {
+      this.#end(undefined)
+      return
+    }
+    if (this.#version < 0) return
+    this.#joining.advance(record)
+    if (this.#isMember) {
+      this.#steps.start(record, this.#now)
+      this.#donate(record)
+    }
+    const next = this.#proposedAt === undefined && this.#change(record)
+    if (!next) return
+    this.#proposedAt = this.#now
+    const dropped = next.dropped === record.dropped ? [] : next.dropped
+    this.#options.actions.propose(this.#version, JSON.stringify({ ...next, dropped }))
+  }
+
+  #donate(record: GroupRecord): void {
+    const { call, attempt } = this.#steps
+    const { seat, minWorkers, actions } = this.#options
+    if (!this.#donation && call && !call.reduce && attempt?.haveAllBegun && donorOf(record)?.seat === seat) {
+      if (receiversOf(record).length === 0 || workersAfterSync(record) < minWorkers) return
+      this.#donation = new Donation(this.#options, this.#contacts, record.step, this.#now)
+      actions.needState(call.id)
+    }
+    this.#donation?.pump(record, this.#now)
+  }
+
+  /** The most pressing change to the record. */
+  #change(record: GroupRecord): GroupRecord | undefined {
+    const [options, steps, now] = [this.#options, this.#steps, this.#now]
+    const view = {
+      options,
+      record,
+      steps,
+      now,
+      donation: this.#donation,
+      waitingSince: this.#waitingSince,
+      shortSince: this.#shortSince,
+    }
+    const commit = commitOf(view)
+    // A whole result is kept, even if one of those who hold it has gone since.
+    if (commit && now >= this.#givesWayUntil) return commit
+    if (this.#isLeaving && !steps.call) return remove(record, [{ seat: options.seat, reason: 'it left' }])
+    const tidied = this.#present && pruned(record, this.#present, options)
+    if (tidied) return tidied
+    const accusations = this.#contacts.accusations(record)
+    if (accusations.length > 0) return accuse(record, accusations)
+    const verdict = this.#disputes.verdict(record, now)
+    if (verdict) return drop(record, [verdict], options)
+    if (this.#needsRetry) return retry(record)
+    return this.#joining.change(record) ?? (this.#isMember && !commit ? setbackOf(view) : undefined)
+  }
+
+  #end(error: TensorSwapError | undefined, isRecordFinal = false): void {
+    if (this.#farewell) return
+    this.#farewell = error ?? left()
+    this.#donation = undefined
+    this.#steps.close(this.#farewell, isRecordFinal)
+    this.#contacts.close()
+    // Calls made from within `settled` are refused first.
+    this.#backlog.push(() => this.#options.actions.ended(error))
+  }
+}
+
+const NOT_SYNCED = 'the group had begun when this worker joined, so it must call syncState before allReduce'
+
+const left = () => new TensorSwapError('CLOSED', 'this worker has left the group')
+
+function dropped(reason: string): TensorSwapError {
+  return new TensorSwapError('DROPPED', `this worker was dropped from the group; join and sync again: ${reason}`)
+}

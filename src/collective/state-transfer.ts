@@ -1,0 +1,193 @@
+import { constants } from 'node:buffer'
+import { grouped, TensorSwapError } from '../errors.js'
+import type { Contacts } from './contacts.js'
+import { bodyOf, compose, Kind, type Letter, protocolError } from './envelope.js'
+import { ENVELOPE_BYTES } from './frame.js'
+import type { MemberOptions, State } from './member-types.js'
+import { type GroupRecord, receiversOf, type Seat } from './record.js'
+
+const MAX_MANIFEST_BYTES = 256 * 1024 * 1024
+const MAX_WINDOW_PIECES = 32
+
+interface Manifest {
+  tensors: { name: string; dtype: string; shape: number[]; length: number }[]
+  metadata: string
+}
+
+/** The manifest's length, the manifest and each tensor. No frame spans two parts. */
+function partsOf({ tensors, metadata }: State): Uint8Array[] | TensorSwapError {
+  const listed = tensors.map(({ name, dtype, shape, data }) => ({ name, dtype, shape, length: data.length }))
+  const manifest = Buffer.from(JSON.stringify({ tensors: listed, metadata } satisfies Manifest))
+  if (manifest.length > MAX_MANIFEST_BYTES) {
+    return new TensorSwapError(
+      'TOO_LARGE',
+      `the state's names and metadata are over ${grouped(MAX_MANIFEST_BYTES)} bytes`,
+    )
+  }
+  const length = Buffer.alloc(4)
+  length.writeUInt32LE(manifest.length)
+  return [length, manifest, ...tensors.map(({ data }) => data).filter((data) => data.length > 0)]
+}
+
+interface Stream {
+  epoch: number
+  part: number
+  offset: number
+  sent: number
+  acknowledged: number
+  movedAt: number
+}
+
+/** Sends this member's state to those who want it, in one sync. It outlasts changes of epoch. */
+export class Donation {
+  readonly askedAt: number
+  error: TensorSwapError | undefined
+  readonly #options: MemberOptions
+  readonly #contacts: Contacts
+  readonly #step: number
+  readonly #streams = new Map<string, Stream>()
+  #parts: Uint8Array[] | undefined
+
+  constructor(options: MemberOptions, contacts: Contacts, step: number, now: number) {
+    this.#options = options
+    this.#contacts = contacts
+    this.#step = step
+    this.askedAt = now
+  }
+
+  get isSupplied(): boolean {
+    return this.#parts !== undefined || this.error !== undefined
+  }
+
+  supply(state: State | TensorSwapError): void {
+    if (this.isSupplied) return
+    const parts = state instanceof TensorSwapError ? state : partsOf(state)
+    if (parts instanceof TensorSwapError) this.error = parts
+    else this.#parts = parts
+  }
+
+  acknowledge(seat: string, { step, slice }: Letter, now: number): void {
+    const stream = this.#streams.get(seat)
+    if (!stream || step !== this.#step || slice !== stream.acknowledged || slice >= stream.sent) return
+    stream.acknowledged++
+    stream.movedAt = now
+  }
+
+  /** The receivers that have taken nothing since `time`. */
+  stalled(record: GroupRecord, time: number): Seat[] {
+    return this.#needy(record).filter(({ seat }) => (this.#streams.get(seat)?.movedAt ?? Infinity) <= time)
+  }
+
+  pump(record: GroupRecord, now: number): void {
+    const parts = this.#parts
+    if (!parts) return
+    const { frames, budgetBytes, chunkElements = 65_536 } = this.#options
+    const pieceBytes = 4 * Math.min(chunkElements, 65_536)
+    const needy = this.#needy(record)
+    const window = Math.max(1, Math.min(MAX_WINDOW_PIECES, Math.floor(budgetBytes / (2 * pieceBytes * needy.length))))
+    for (const { seat } of needy) {
+      const fresh = { epoch: record.epoch, part: 0, offset: 0, sent: 0, acknowledged: 0, movedAt: now }
+      const stream = this.#streams.get(seat) ?? fresh
+      this.#streams.set(seat, stream)
+      while (
+        this.#contacts.isLinked(seat) &&
+        stream.part < parts.length &&
+        stream.sent - stream.acknowledged < window
+      ) {
+        const piece = parts[stream.part].subarray(stream.offset, stream.offset + pieceBytes)
+        const envelope = { kind: Kind.state, epoch: stream.epoch, step: this.#step, slice: stream.sent++ }
+        const frame = compose(frames, envelope, piece.length)
+        frame.bytes.set(piece, ENVELOPE_BYTES)
+        this.#contacts.send(seat, frame)
+        stream.offset += piece.length
+        if (stream.offset === parts[stream.part].length) Object.assign(stream, { part: stream.part + 1, offset: 0 })
+      }
+    }
+  }
+
+  #needy(record: GroupRecord): Seat[] {
+    return receiversOf(record).filter(({ holds }) => holds !== this.#step)
+  }
+}
+
+/** Puts together the state that one donor sends in one step. */
+export class Reception {
+  readonly step: number
+  /** Set once it is whole. */
+  state: State | undefined
+  readonly #donor: string
+  readonly #epoch: number
+  readonly #tensors: State['tensors'] = []
+  #manifest: Manifest | undefined
+  #hasLength = false
+  #part = new Uint8Array(4)
+  #offset = 0
+  #pieces = 0
+
+  constructor(donor: string, { step, epoch }: Letter) {
+    this.#donor = donor
+    this.step = step
+    this.#epoch = epoch
+  }
+
+  /** A donor that was dropped may still be sending, but its successor began in a later epoch. */
+  givesWayTo({ step, epoch }: Letter): boolean {
+    return step > this.step || (step === this.step && epoch > this.#epoch && !this.state)
+  }
+
+  /** Returns whether the piece belongs here. Throws on a protocol error. */
+  receive(seat: string, { step, slice, frame }: Letter): boolean {
+    if (seat !== this.#donor || step !== this.step) return false
+    const piece = bodyOf(frame)
+    if (
+      this.state ||
+      slice !== this.#pieces++ ||
+      piece.length === 0 ||
+      this.#offset + piece.length > this.#part.length
+    ) {
+      throw protocolError('a piece of state that does not fit')
+    }
+    this.#part.set(piece, this.#offset)
+    this.#offset += piece.length
+    while (!this.state && this.#offset === this.#part.length) this.#nextPart()
+    return true
+  }
+
+  #nextPart(): void {
+    const whole = Buffer.from(this.#part.buffer)
+    this.#offset = 0
+    if (!this.#hasLength) {
+      if (whole.readUInt32LE() > MAX_MANIFEST_BYTES) throw protocolError('a state whose manifest is too long')
+      this.#hasLength = true
+      this.#part = new Uint8Array(whole.readUInt32LE())
+      return
+    }
+    this.#manifest ??= parseManifest(whole.toString())
+    const next = this.#manifest.tensors.at(this.#tensors.length)
+    if (!next) {
+      this.state = { tensors: this.#tensors, metadata: this.#manifest.metadata }
+      return
+    }
+    this.#part = new Uint8Array(next.length)
+    this.#tensors.push({ name: next.name, dtype: next.dtype, shape: next.shape, data: this.#part })
+  }
+}
+
+function parseManifest(text: string): Manifest {
+  const isCount = (value: number) => Number.isSafeInteger(value) && value >= 0
+  const isSound = ({ name, dtype, shape, length }: Manifest['tensors'][number]) =>
+    typeof name === 'string' &&
+    typeof dtype === 'string' &&
+    shape.every(isCount) &&
+    isCount(length) &&
+    length <= constants.MAX_LENGTH
+  let manifest: Manifest | undefined
+  try {
+    const parsed = JSON.parse(text) as Manifest
+    if (typeof parsed.metadata === 'string' && parsed.tensors.every(isSound)) manifest = parsed
+  } catch {
+    throw protocolError('a state whose manifest cannot be read')
+  }
+  if (!manifest) throw protocolError('a state whose manifest is malformed')
+  return manifest
+}

@@ -1,0 +1,136 @@
+import { TensorSwapError } from '../errors.js'
+import { Attempt, type AttemptContext, type Call } from './attempt.js'
+import { describe, digestOf } from './description.js'
+import type { Letter } from './envelope.js'
+import { Inbox, MAX_ACTIVE_STEPS } from './inbox.js'
+import type { Outcome, ReduceCall, State } from './member-types.js'
+import { type GroupRecord, receiversOf } from './record.js'
+
+interface Decision {
+  /** The record that decided the step. */
+  record: GroupRecord
+  state?: State
+}
+
+/** This seat's calls: gives each its step, keeps the first few active, and settles them in order. */
+export class Steps {
+  readonly inbox = new Inbox()
+  readonly #context: AttemptContext
+  readonly #calls: Call[] = []
+  /** One for each of the first calls. */
+  #attempts: Attempt[] = []
+  /** Steps that failed before this seat called them. */
+  readonly #decisions: Decision[] = []
+  /** What a `syncState` gives if it is the next call. Every member works this out from the same record. */
+  #freeSync: Outcome | undefined
+  #described: Pick<Call, 'description' | 'digest'> | undefined
+
+  constructor(context: AttemptContext) {
+    this.#context = context
+  }
+
+  /** The call for the record's next step. */
+  get call(): Call | undefined {
+    return this.#calls[0]
+  }
+
+  get attempt(): Attempt | undefined {
+    return this.#attempts[0]
+  }
+
+  add(id: number, reduce: ReduceCall | undefined, now: number): void {
+    const description = describe(reduce)
+    if (this.#described?.description !== description) this.#described = { description, digest: digestOf(description) }
+    this.#calls.push({ id, reduce, madeAt: now, ...this.#described })
+    this.#settle()
+  }
+
+  /** Follows the record that decides the next step. A joiner that it lets in has no attempt, and a `state`. */
+  decide(record: GroupRecord, state: State | undefined): void {
+    const attempt = this.attempt
+    const isHeld = this.call?.reduce ? attempt?.hasVoted : attempt !== undefined || state !== undefined
+    if (!record.failure && !isHeld) {
+      throw new TensorSwapError('PROTOCOL_ERROR', 'the group committed a step whose result this worker does not hold')
+    }
+    this.#attempts.shift()
+    if (record.failure) attempt?.abandon()
+    else attempt?.commit()
+    this.#decisions.push({ record, state: this.call?.reduce ? undefined : state })
+    this.#settle()
+  }
+
+  abandon(): void {
+    for (const attempt of this.#attempts) attempt.abandon()
+    this.#attempts = []
+  }
+
+  /** Begins what can be begun. The record must have this seat as a member. */
+  start(record: GroupRecord, now: number): void {
+    while (this.#attempts.length < Math.min(this.#calls.length, MAX_ACTIVE_STEPS)) {
+      const index = this.#attempts.length
+      if (!this.#canStart(record, index)) return
+      const attempt = new Attempt(this.#context, this.#calls[index], record, record.step + index, now)
+      this.#attempts.push(attempt)
+      attempt.start()
+      for (const { seat } of record.members) {
+        for (const letter of this.inbox.take(seat, record.epoch, record.step + index))
+          attempt.receive(seat, letter, now)
+      }
+    }
+  }
+
+  /** Takes the frame's reference. */
+  receive(record: GroupRecord, seat: string, letter: Letter, now: number): void {
+    const index = letter.step - record.step
+    if (letter.epoch > record.epoch) this.inbox.keep(seat, letter)
+    else if (letter.epoch < record.epoch || index < 0) letter.frame.release()
+    else if (index < this.#attempts.length) this.#attempts[index].receive(seat, letter, now)
+    else this.inbox.keep(seat, letter)
+  }
+
+  /** Fails every call. A round that this seat has voted on may have committed, unless the record says otherwise. */
+  close(error: TensorSwapError, isRecordFinal: boolean): void {
+    const voted = this.#attempts.map(({ hasVoted }) => hasVoted && !isRecordFinal)
+    this.abandon()
+    this.inbox.forget()
+    for (const [index, { id }] of this.#calls.splice(0).entries()) {
+      const message = `the round may have committed on the others; join and sync again: ${error.message}`
+      const outcome = voted[index] ? new TensorSwapError('ROUND_OUTCOME_UNKNOWN', message, { cause: error }) : error
+      this.#context.options.actions.settled(id, outcome)
+    }
+  }
+
+  #canStart(record: GroupRecord, index: number): boolean {
+    const { reduce } = this.#calls[index]
+    if (this.#context.contacts.missing(record.members).length > 0) return false
+    // A sync may turn out to be free, and so take no number, or may change the members.
+    if (!reduce) return index === 0
+    if (record.members.length < this.#context.options.minWorkers) return false
+    return this.#calls.slice(0, index).every((earlier) => earlier.reduce && !shareResiduals(earlier.reduce, reduce))
+  }
+
+  #settle(): void {
+    const { actions, minWorkers } = this.#context.options
+    for (let call = this.call; call; call = this.call) {
+      const free = call.reduce ? undefined : this.#freeSync
+      const decision = free ? undefined : this.#decisions.shift()
+      if (!free && !decision) return
+      this.#calls.shift()
+      this.#freeSync = undefined
+      if (free) actions.settled(call.id, free)
+      if (!decision) continue
+      const { record, state } = decision
+      const outcome = { round: record.round, contributors: record.members.map(({ peerId }) => peerId) }
+      if (call.reduce && record.members.length >= minWorkers && receiversOf(record).length === 0)
+        this.#freeSync = outcome
+      if (record.failure) actions.settled(call.id, new TensorSwapError(record.failure.code, record.failure.message))
+      else actions.settled(call.id, state ? { ...outcome, state } : outcome)
+    }
+  }
+}
+
+function shareResiduals(earlier: ReduceCall, later: ReduceCall): boolean {
+  if (earlier.wire !== 'int8' || later.wire !== 'int8') return false
+  const names = new Set(earlier.inputs.map(({ name }) => name))
+  return later.inputs.some(({ name }) => names.has(name))
+}
