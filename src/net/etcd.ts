@@ -7,7 +7,7 @@ const RETRY_MS = 100
 
 export interface EtcdOptions {
   urls: string[]
-  /** The group's keys are `<prefix>/record` and `<prefix>/seats/<seat>`. */
+  /** The group's keys are `<prefix>record` and `<prefix>seats/<seat>`. */
   prefix: string
   seat: string
   timeoutMs: number
@@ -92,9 +92,9 @@ class EtcdSeat implements Coordinator {
     this.#options = options
     this.#events = events
     this.#client = clientOf(urls, timeoutMs)
-    this.#recordKey = encode(`${prefix}/record`)
-    this.#seatKey = encode(`${prefix}/seats/${seat}`)
-    this.#range = { key: encode(`${prefix}/`), range_end: encode(`${prefix}0`) }
+    this.#recordKey = encode(`${prefix}record`)
+    this.#seatKey = encode(`${prefix}seats/${seat}`)
+    this.#range = { key: encode(`${prefix}record`), range_end: encode(`${prefix}seats0`) }
     // Ticks are counted, not timed, so a process that stood still does not blame etcd for it.
     this.#clock = setInterval(() => {
       if (this.#unansweredMs === undefined) return
@@ -224,7 +224,7 @@ class EtcdSeat implements Coordinator {
   }
 
   #seatOf({ key }: Pair): string | undefined {
-    const [name, folder] = [decode(key), `${this.#options.prefix}/seats/`]
+    const [name, folder] = [decode(key), `${this.#options.prefix}seats/`]
     return name.startsWith(folder) ? name.slice(folder.length) : undefined
   }
 
