@@ -2,12 +2,25 @@
   "targets": [
     {
       "target_name": "tensorswap",
-      "sources": ["native/addon.cc", "native/cpu.cc", "native/sha256.cc", "native/system.cc"],
+      "sources": [
+        "native/addon.cc",
+        "native/cpu.cc",
+        "native/crc32.cc",
+        "native/floats.cc",
+        "native/loans.cc",
+        "native/quantise.cc",
+        "native/sha256.cc",
+        "native/system.cc"
+      ],
       "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
       "defines": ["NAPI_VERSION=8", "NAPI_CPP_EXCEPTIONS"],
-      "cflags_cc": ["-std=c++17", "-O3", "-Wall", "-Wextra"],
+      "cflags_cc": ["-std=c++17", "-O3", "-ffp-contract=off", "-Wall", "-Wextra"],
       "cflags_cc!": ["-fno-exceptions"],
-      "xcode_settings": { "GCC_ENABLE_CPP_EXCEPTIONS": "YES", "CLANG_CXX_LANGUAGE_STANDARD": "c++17" }
+      "xcode_settings": {
+        "GCC_ENABLE_CPP_EXCEPTIONS": "YES",
+        "CLANG_CXX_LANGUAGE_STANDARD": "c++17",
+        "OTHER_CPLUSPLUSFLAGS": ["-ffp-contract=off"]
+      }
     }
   ]
 }

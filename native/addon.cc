@@ -1,8 +1,12 @@
 #include "addon.h"
 
-// Nothing here keeps state, so the addon loads in any number of worker threads.
+// Only the loans keep state, under a mutex, so the addon loads in any number of worker threads.
 static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterCpu(env, exports);
+  tensorswap::RegisterCrc32(env, exports);
+  tensorswap::RegisterFloats(env, exports);
+  tensorswap::RegisterLoans(env, exports);
+  tensorswap::RegisterQuantise(env, exports);
   tensorswap::RegisterSha256(env, exports);
   tensorswap::RegisterSystem(env, exports);
   return exports;

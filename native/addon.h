@@ -9,10 +9,19 @@
 namespace tensorswap {
 
 void RegisterCpu(Napi::Env env, Napi::Object exports);
+void RegisterCrc32(Napi::Env env, Napi::Object exports);
+void RegisterFloats(Napi::Env env, Napi::Object exports);
+void RegisterLoans(Napi::Env env, Napi::Object exports);
+void RegisterQuantise(Napi::Env env, Napi::Object exports);
 void RegisterSha256(Napi::Env env, Napi::Object exports);
 void RegisterSystem(Napi::Env env, Napi::Object exports);
 
+bool HasAvx2AndF16c();
+bool HasPclmul();
 bool HasShaExtensions();
+
+// The largest integer that JavaScript counts exactly.
+constexpr int64_t kMaxLength = (int64_t{1} << 53) - 1;
 
 template <typename T>
 struct Span {

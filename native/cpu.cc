@@ -6,6 +6,24 @@
 
 namespace tensorswap {
 
+bool HasAvx2AndF16c() {
+#if defined(__x86_64__)
+  unsigned a, b, c, d;
+  // The built-in also asks whether the system saves the wide registers.
+  return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
+#else
+  return false;
+#endif
+}
+
+bool HasPclmul() {
+#if defined(__x86_64__)
+  return __builtin_cpu_supports("pclmul");
+#else
+  return false;
+#endif
+}
+
 bool HasShaExtensions() {
 #if defined(__x86_64__)
   unsigned a, b, c, d;
@@ -19,6 +37,11 @@ bool HasShaExtensions() {
 void RegisterCpu(Napi::Env env, Napi::Object exports) {
   Napi::Array inUse = Napi::Array::New(env);
   if (HasShaExtensions()) inUse.Set(inUse.Length(), "sha-ni");
+  if (HasAvx2AndF16c()) {
+    inUse.Set(inUse.Length(), "avx2");
+    inUse.Set(inUse.Length(), "f16c");
+  }
+  if (HasPclmul()) inUse.Set(inUse.Length(), "pclmul");
   exports.Set("instructionSets", inUse);
 }
 

@@ -1,7 +1,8 @@
-// The system calls that Node lacks. All but duplicateDescriptor are hints, and return whether the kernel took them.
+// The system calls that Node lacks. All but duplicateDescriptor are hints, which the kernel may refuse.
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/mman.h>
 #include <sys/socket.h>
 
 #include <cerrno>
@@ -23,13 +24,11 @@ Napi::Value DuplicateDescriptor(const Napi::CallbackInfo& info) {
 }
 
 #if defined(__linux__)
-constexpr int64_t kMaxOffset = (int64_t{1} << 53) - 1;
-
 // startWriteback(fd, offset, length): begins writing dirty pages to the disk, without waiting for them.
 Napi::Value StartWriteback(const Napi::CallbackInfo& info) {
   const int fd = DescriptorArgument(info);
-  const int64_t offset = CountArgument(info, 1, "offset", kMaxOffset);
-  const int64_t length = CountArgument(info, 2, "length", kMaxOffset);
+  const int64_t offset = CountArgument(info, 1, "offset", kMaxLength);
+  const int64_t length = CountArgument(info, 2, "length", kMaxLength);
   return Napi::Boolean::New(info.Env(), sync_file_range(fd, offset, length, SYNC_FILE_RANGE_WRITE) == 0);
 }
 
@@ -38,6 +37,16 @@ Napi::Value LimitUnsent(const Napi::CallbackInfo& info) {
   const int fd = DescriptorArgument(info);
   const int bytes = static_cast<int>(CountArgument(info, 1, "bytes", INT_MAX));
   return Napi::Boolean::New(info.Env(), setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof bytes) == 0);
+}
+
+// adviseHugePages(view): one fault then maps 2 MiB, not 4 KiB. It covers only huge pages that lie wholly in the view.
+void AdviseHugePages(const Napi::CallbackInfo& info) {
+  constexpr uintptr_t kHugePageBytes = 2 << 20;
+  const auto view = BytesArgument(info, 0, "view");
+  const uintptr_t address = reinterpret_cast<uintptr_t>(view.data);
+  const uintptr_t start = (address + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
+  const uintptr_t end = (address + view.length) / kHugePageBytes * kHugePageBytes;
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
 }
 #endif
 
@@ -48,6 +57,7 @@ void RegisterSystem(Napi::Env env, Napi::Object exports) {
 #if defined(__linux__)
   exports.Set("startWriteback", Napi::Function::New(env, StartWriteback));
   exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
+  exports.Set("adviseHugePages", Napi::Function::New(env, AdviseHugePages));
 #endif
 }
 
