@@ -73,12 +73,12 @@ export class Joining {
 
   /** Takes in a piece of state. Throws on a protocol error. */
   receive(record: GroupRecord, donor: string, letter: Letter, now: number): void {
-    const isMember = find(record.members, this.#options.seat)
-    if (letter.step < record.step || (isMember ? !isMember.wantsState : this.#hopefulSince === undefined)) return
+    // The donor may have seen the record that asks for the state before this seat has.
+    if (letter.step < record.step || find(record.members, this.#options.seat)?.wantsState === false) return
     if (letter.slice === 0 && (this.#reception?.givesWayTo(letter) ?? true))
       this.#reception = new Reception(donor, letter)
     if (!this.#reception?.receive(donor, letter)) return
-    this.#hopefulSince = now
+    if (this.#hopefulSince !== undefined) this.#hopefulSince = now
     const { step, slice } = letter
     this.#contacts.send(donor, compose(this.#options.frames, { kind: Kind.stateAck, step, slice }))
   }

@@ -53,7 +53,8 @@ export function setbackOf(view: View): GroupRecord | undefined {
     const message = `the group needs ${minWorkers} workers, and after ${waitMs} ms it has ${workers}`
     return fail(record, { code: 'NO_QUORUM', message })
   }
-  if (view.donation) return setbackOfDonation(view, view.donation)
+  const ofDonation = view.donation && setbackOfDonation(view, view.donation)
+  if (ofDonation) return ofDonation
   if (now - Math.max(call.madeAt, view.waitingSince) < roundTimeoutMs) return undefined
   const slow = record.members.filter(({ seat }) => seat !== options.seat && !steps.inbox.hasBegun(seat, record.step))
   const reason = `it kept the others waiting for its ${call.reduce ? 'allReduce' : 'syncState'} for ${roundTimeoutMs} ms`
