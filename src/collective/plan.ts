@@ -10,7 +10,6 @@ export interface Operand {
 
 export type WireMode = 'exact' | 'bf16' | 'int8'
 
-export const CHUNK_ELEMENTS = 65_536
 /** A smaller chunk costs more as a message than it saves by sharing the work. */
 const LEAST_CHUNK_ELEMENTS = 8192
 const MAX_CACHED_PLANS = 64

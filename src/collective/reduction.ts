@@ -1,7 +1,8 @@
 import { TensorSwapError } from '../errors.js'
+import { CHUNK_ELEMENTS } from '../gradient/header.js'
 import { adopt, contribute, reduce, type Tensors } from './arithmetic.js'
 import type { Frame, FramePool } from './frame.js'
-import { CHUNK_ELEMENTS, type Operand, planOf, type Slice, type WireMode } from './plan.js'
+import { type Operand, planOf, type Slice, type WireMode } from './plan.js'
 import type { Residuals } from './residuals.js'
 import { frameBytesOf, seal, unseal, type Values, valuesIn } from './slice-frame.js'
 

@@ -49,7 +49,7 @@ export function unseal(bytes: Buffer, plan: Slice[], slice: number, rank: number
 
   const { framing } = plan[slice]
   if (hasFraming(framing, bytes, FILE_AT)) return valuesIn(bytes, plan[slice])
-  // Another release of apache-arrow may lay out the same metadata differently.
+  // Another release may lay out the same metadata differently.
   const batches = readValues(bytes.subarray(FILE_AT), framing.dtype, name())
   if (batches.length !== 1) throw bad(`has ${batches.length} record batches, not one`)
   const [{ length, byteOffset }] = batches

@@ -1,21 +1,25 @@
-// Only apache-arrow's metadata modules are imported: the whole package takes several times as long to load.
-import { MetadataVersion } from 'apache-arrow/enum'
-import { FileBlock, Footer } from 'apache-arrow/ipc/metadata/file'
-import { BufferRegion, FieldNode, Message, RecordBatch } from 'apache-arrow/ipc/metadata/message'
-import { Field, Schema } from 'apache-arrow/schema'
-import { Float16, Float32, Uint8, Uint16 } from 'apache-arrow/type'
+// The Arrow framing of our own chunks. It is written here because even apache-arrow's metadata modules take 80 ms to
+// import, which every worker would pay. The tables are those of Arrow's Schema.fbs, Message.fbs and File.fbs.
 import type { FormatName } from '../kernels/formats.js'
+import { flatbuffer, type Table } from './flatbuffer.js'
 
 export const MAGIC = Buffer.from('ARROW1')
 export const VALUE_COLUMN = 'value'
 /** The key in the schema's metadata. */
 export const DTYPE_KEY = 'dtype'
 
+const VERSION_5 = 4
+const SCHEMA_MESSAGE = 1
+const BATCH_MESSAGE = 3
+const INT = 2
+const FLOAT = 3
+
+/** `type` is a float's precision, or an integer's bits and signedness. `typeName` is as apache-arrow prints it. */
 export const COLUMNS = {
-  F32: { type: new Float32(), width: 4 },
-  F16: { type: new Float16(), width: 2 },
-  BF16: { type: new Uint16(), width: 2 },
-  INT8: { type: new Uint8(), width: 1 },
+  F32: { typeName: 'Float32', width: 4, typeId: FLOAT, type: [1] },
+  F16: { typeName: 'Float16', width: 2, typeId: FLOAT, type: [0] },
+  BF16: { typeName: 'Uint16', width: 2, typeId: INT, type: [16, 0] },
+  INT8: { typeName: 'Uint8', width: 1, typeId: INT, type: [8, 0] },
 } satisfies Record<FormatName, unknown>
 
 const MAX_CACHED_FRAMINGS = 256
@@ -29,35 +33,46 @@ export interface Framing {
   fileBytes: number
 }
 
-export function padded(length: number): number {
+function padded(length: number): number {
   return Math.ceil(length / 8) * 8
 }
 
-/** A continuation marker, a length, and the metadata padded to 8 bytes. With none, it ends the stream. */
-function encapsulate(metadata: Uint8Array): Buffer {
-  const bytes = Buffer.alloc(8 + padded(metadata.length))
-  bytes.writeInt32LE(-1, 0)
-  bytes.writeInt32LE(bytes.length - 8, 4)
-  bytes.set(metadata, 8)
+function int32(value: number): Buffer {
+  const bytes = Buffer.alloc(4)
+  bytes.writeInt32LE(value)
   return bytes
 }
 
+function message(kind: number, header: Table, bodyBytes: number): Buffer {
+  const metadata = flatbuffer([VERSION_5, kind, { table: header }, bodyBytes])
+  return Buffer.concat([int32(-1), int32(metadata.length), metadata])
+}
+
 function build(dtype: FormatName, valueBytes: number): Framing {
-  const { type, width } = COLUMNS[dtype]
+  const { typeId, type, width } = COLUMNS[dtype]
+  const [isNullable, dictionary, children] = [0, undefined, { tables: [] }]
+  const field = [VALUE_COLUMN, isNullable, typeId, { table: type }, dictionary, children]
+  const littleEndian = 0
+  const schema = [littleEndian, { tables: [field] }, { tables: [[DTYPE_KEY, dtype]] }]
+
   const rows = valueBytes / width
   const bodyBytes = padded(valueBytes)
-  const schema = new Schema([new Field(VALUE_COLUMN, type, false)], new Map([[DTYPE_KEY, dtype]]))
-  const buffers = [new BufferRegion(0, 0), new BufferRegion(0, valueBytes)]
-  const batch = new RecordBatch(rows, [new FieldNode(rows, 0)], buffers, null)
-  const batchMessage = encapsulate(Message.encode(Message.from(batch, bodyBytes)))
-  const head = Buffer.concat([MAGIC, Buffer.alloc(2), encapsulate(Message.encode(Message.from(schema))), batchMessage])
+  const node = [rows, 0]
+  const validity = [0, 0]
+  const values = [0, valueBytes]
+  const batch = message(BATCH_MESSAGE, [rows, { structs: [node] }, { structs: [validity, values] }], bodyBytes)
+  const head = Buffer.concat([MAGIC, Buffer.alloc(2), message(SCHEMA_MESSAGE, schema, 0), batch])
 
-  const block = new FileBlock(batchMessage.length, bodyBytes, head.length - batchMessage.length)
-  const footer = Footer.encode(new Footer(schema, MetadataVersion.V5, [block], []))
-  const footerLength = Buffer.alloc(4)
-  footerLength.writeInt32LE(footer.length)
-  const endOfStream = encapsulate(new Uint8Array())
-  const tail = Buffer.concat([Buffer.alloc(bodyBytes - valueBytes), endOfStream, footer, footerLength, MAGIC])
+  const block = [head.length - batch.length, batch.length, bodyBytes]
+  const footer = flatbuffer([VERSION_5, { table: schema }, { structs: [] }, { structs: [block] }])
+  const endOfStream = [int32(-1), int32(0)]
+  const tail = Buffer.concat([
+    Buffer.alloc(bodyBytes - valueBytes),
+    ...endOfStream,
+    footer,
+    int32(footer.length),
+    MAGIC,
+  ])
   return { dtype, head, valueBytes, tail, fileBytes: head.length + valueBytes + tail.length }
 }
 
@@ -91,12 +106,11 @@ export function hasFraming({ head, tail, fileBytes }: Framing, bytes: Uint8Array
 
 /** The framing of a file that we wrote, found without parsing it. */
 export function recognise(dtype: FormatName, file: Uint8Array): Framing | undefined {
-  // Framings of all but empty files differ only in a few numbers, so a sample shows where the values' length is.
-  const sample = framingOf(dtype, 0x7654_3210)
-  const lengthAt = sample.head.lastIndexOf('10325476', undefined, 'hex')
-  if (file.length < sample.head.length) return undefined
-  const valueBytes = new DataView(file.buffer, file.byteOffset).getUint32(lengthAt, true)
-  const fits = file.length - padded(valueBytes) === sample.fileBytes - sample.valueBytes
+  // All framings of a dtype are as long as the empty one, and their heads end with the length of the values.
+  const empty = framingOf(dtype, 0)
+  if (file.length < empty.fileBytes) return undefined
+  const valueBytes = new DataView(file.buffer, file.byteOffset).getUint32(empty.head.length - 8, true)
+  const fits = file.length === empty.fileBytes + padded(valueBytes)
   if (!fits || valueBytes % COLUMNS[dtype].width !== 0) return undefined
   const framing = framingOf(dtype, valueBytes)
   return hasFraming(framing, file, 0) ? framing : undefined

@@ -1,6 +1,8 @@
 import { TensorSwapError } from '../errors.js'
 
 export const HEADER_BYTES = 16
+/** What a chunk holds at most, unless the caller chooses. */
+export const CHUNK_ELEMENTS = 65_536
 
 /** The four little-endian u32 before a chunk's Arrow file. */
 export interface ChunkHeader {
