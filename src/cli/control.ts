@@ -10,7 +10,7 @@ import { defaultHome } from '../store/home.js'
 import type { Run } from './output.js'
 import { setting } from './peer-flags.js'
 import { checkIsModel, modelText, writeTicketFile } from './tickets.js'
-import { badUsage, counted, parseLayers, spelledSize } from './units.js'
+import { badUsage, counted, parseLayers, spelledCost, spelledSize } from './units.js'
 
 const WATCH_EVERY_MS = 1000
 
@@ -85,7 +85,7 @@ function lineOf(model: ModelStatus): string {
 
 function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {
   if (receivedBytes + sentBytes === 0) return []
-  const costing = (cost: number): string => `at a cost of ${cost < 1 ? Number(cost.toPrecision(2)) : cost.toFixed(2)}`
+  const costing = (cost: number): string => `at a cost of ${spelledCost(cost)}`
   const received = `${spelledSize(receivedBytes)} received ${costing(receivedCost)}`
   return [`across zones: ${received}, ${spelledSize(sentBytes)} sent ${costing(sentCost)}`]
 }

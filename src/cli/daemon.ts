@@ -5,7 +5,7 @@ import { join } from 'node:path'
 import { serveControl } from '../daemon/control-socket.js'
 import { Daemon, type Log } from '../daemon/daemon.js'
 import type { HttpServer } from '../daemon/http.js'
-import { TensorSwapError } from '../errors.js'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { parseAddress } from '../net/address.js'
 import { deriveKey } from '../net/secrets.js'
 import { LocalPeer } from '../peer/peer.js'
@@ -54,7 +54,12 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
   let http: HttpServer | undefined
   try {
     const identitySeed = deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`))
-    await peer.start({ identitySeed, isDaemon: true, relay: flags.relay ?? setting('relay', undefined, parseSwitch) })
+    await peer.start({
+      identitySeed,
+      signal,
+      isDaemon: true,
+      relay: flags.relay ?? setting('relay', undefined, parseSwitch),
+    })
     if (httpAddress !== undefined)
       http = await (await import('../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()
@@ -64,6 +69,11 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
     output.result({ event: 'ready', ...ready })
     if (!signal.aborted) await once(signal, 'abort')
     log('info', 'stopping')
+  } catch (error) {
+    if (signal.aborted) return log('info', 'stopping')
+    const { code, message } = asTensorSwapError(error)
+    log('warning', `cannot start: ${message}`, { code })
+    throw error
   } finally {
     closeControl?.()
     await running.stop()

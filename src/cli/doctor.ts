@@ -20,7 +20,7 @@ const POLL_MS = 25
 
 type Report = (name: string, status: 'ok' | 'warning' | 'failed', detail: string) => void
 
-async function checkMachine(peer: LocalPeer, report: Report): Promise<void> {
+async function checkMachine(peer: LocalPeer, report: Report, signal: AbortSignal): Promise<void> {
   const { home, lanes, lanePort } = peer.settings
   report(
     'node',
@@ -33,7 +33,7 @@ async function checkMachine(peer: LocalPeer, report: Report): Promise<void> {
     () => report('home', 'ok', home.path),
     (error) => report('home', 'warning', `${messageOf(error)}; tickets and hashes will not outlive a share`),
   )
-  await peer.start()
+  await peer.start({ signal })
   for (const address of peer.addrs) report('listening', 'ok', address)
   const isMoved = lanePort === undefined && peer.lanePort !== DEFAULT_LANE_PORT
   report(
@@ -47,7 +47,6 @@ async function checkModel(peer: LocalPeer, text: string, report: Report, signal:
   const { root, secret, peers } = parseTicket(text)
   const where = peers.flatMap(({ addresses }) => addresses.map(nameOf)).join(', ')
   if (secret !== undefined) report('ticket', 'ok', `${root} at ${where}`)
-  else if (peer.settings.secretFile === undefined) report('ticket', 'warning', 'a root alone needs --secret-file')
   const model = await peer.open(text, { signal })
   const bytes = [...model.files.values()].reduce((sum, { size }) => sum + size, 0)
   report(
@@ -56,7 +55,7 @@ async function checkModel(peer: LocalPeer, text: string, report: Report, signal:
     `${counted(model.files.size, 'file')}, ${counted(model.tensors.size, 'tensor')}, ${spelledSize(bytes)}`,
   )
 
-  const [swarm] = peer.swarms
+  const { swarm } = model
   const isSettled = ({ lanes }: Neighbour): boolean => lanes.isSettled
   for (let waited = 0; waited < LANE_WAIT_MS && ![...swarm.neighbours].every(isSettled); waited += POLL_MS) {
     throwIfAborted(signal)
@@ -72,6 +71,8 @@ async function checkModel(peer: LocalPeer, text: string, report: Report, signal:
     else if (peer.settings.lanes)
       report('lane', 'warning', `none (${lanes.failure ?? 'no answer'}); the slower libp2p stream will be used`)
   }
+  // Such a node can be asked for one block at a time, so what it lacks shows only in a fetch.
+  if (swarm.partners.size > 0) return report('peer', 'ok', `${counted(swarm.partners.size, 'IPFS node')}, over Bitswap`)
   const isOffered = (block: number): boolean => [...swarm.neighbours].some(({ source }) => source?.has[block])
   const lacking = swarm.content?.manifest.files.find(({ blocks }) => !blocks.every(isOffered))
   if (lacking !== undefined)
@@ -83,7 +84,7 @@ export async function doctor(model: string | undefined, flags: PeerFlags, run: R
     run.output.result({ event: 'check', name, status, detail }, `${status.padEnd(7)}  ${name.padEnd(16)}  ${detail}`)
   const options = peerOptionsOf(flags)
   await withPeer({ ...options, waitMs: options.waitMs ?? options.timeoutMs ?? DEFAULT_WAIT_MS }, run, async (peer) => {
-    await checkMachine(peer, report)
+    await checkMachine(peer, report, run.signal)
     if (model === undefined) return
     try {
       await checkModel(peer, await modelText(model, run.signal), report, run.signal)

@@ -7,7 +7,7 @@ import { readManifest } from '../store/folder-state.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
 import { modelText } from './tickets.js'
-import { badUsage, parseLayers, parseTime, spelledSize, spelledTime } from './units.js'
+import { badUsage, parseLayers, parseTime, spelledCost, spelledSize, spelledTime } from './units.js'
 import { withPeer } from './with-peer.js'
 
 const TELL_OF_LINGER_MS = 1000
@@ -33,7 +33,7 @@ export async function fetchInto(
   const { root } = parseTicket(text)
   await checkDestination(dir)
   // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
-  const [known] = await Promise.all([readManifest(dir, root.toString()).catch(() => undefined), peer.start()])
+  const [known] = await Promise.all([readManifest(dir, root.toString()).catch(() => undefined), peer.start({ signal })])
   const model = await peer.open(text, { include, exclude, signal }, known)
   const meter = output.meter('fetching', () => peer.stats().sessions)
   const result = await model.save(dir, { tensors, layers, signal, onProgress: meter.update }).finally(meter.stop)
@@ -64,7 +64,7 @@ export function summaryOf({
   egressCost,
 }: SaveResult): string {
   const fetched = `${spelledSize(wireBytes)} fetched over ${TRANSPORTS[transport]}`
-  const cost = egressCost > 0 ? `, at a cost of ${Number(egressCost.toPrecision(3))}` : ''
+  const cost = egressCost > 0 ? `, at a cost of ${spelledCost(egressCost)}` : ''
   const parts = [
     ...(wireBytes > 0 ? [`${fetched} at ${spelledSize(wireBytes / seconds)}/s`] : []),
     ...(reusedBytes > 0 ? [`${spelledSize(reusedBytes)} already here`] : []),

@@ -88,7 +88,7 @@ export async function ls(argument: string, flags: LsFlags, run: Run): Promise<vo
     if (!isPath) {
       const text = await modelText(argument, signal)
       parseTicket(text)
-      await peer.start()
+      await peer.start({ signal: run.signal })
       return show(await peer.open(text, { signal }))
     }
     const state = await readState(argument)

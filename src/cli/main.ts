@@ -26,6 +26,7 @@ function usageError({ code, message }: CommanderError): TensorSwapError {
   const problem = message
     .replace(/^error: /, '')
     .replace(/\s*\n/g, ' ')
+    .replace(/\.$/, '')
     .replace(/tswap\w{20,}/g, '<ticket>')
   return badUsage(code === 'commander.help' ? 'a command is needed' : `${problem}; see tensorswap --help`)
 }

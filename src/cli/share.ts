@@ -30,6 +30,7 @@ export function share(path: string, flags: ShareFlags, run: Run): Promise<void> 
     // If the home cannot be written, `offer` says so.
     const seed = await peer.settings.home.identitySeed().catch(() => randomBytes(SECRET_BYTES))
     await peer.start({
+      signal,
       identitySeed: deriveKey(seed, 'identity', Buffer.from(`${source.manifest.root} ${hostname()}`)),
     })
     throwIfAborted(signal)

@@ -10,8 +10,10 @@ const MAX_TICKET_FILE_BYTES = 64 * 1024
 
 /** For an argument that may be a path or a model, and is no path. */
 export function checkIsModel(argument: string): void {
-  if (/^\s*["']?(@|-$|tswap|Qm|baf)/i.test(argument)) return
-  throw new TensorSwapError('NOT_FOUND', 'that is no file or folder here, and neither a ticket nor a root')
+  if (/^\s*["']?(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:)/i.test(argument)) return
+  // A long word may be a mangled ticket, which is a secret.
+  const named = /\w{40}/.test(argument) ? 'that' : `'${argument}'`
+  throw new TensorSwapError('NOT_FOUND', `${named} is no file or folder here, and neither a ticket nor a root`)
 }
 
 export async function writeTicketFile(path: string | undefined, ticket: string): Promise<void> {

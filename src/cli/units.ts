@@ -71,6 +71,10 @@ export function spelledTime(seconds: number): string {
     : `${Math.floor(whole / 3600)} h ${Math.floor(whole / 60) % 60} min`
 }
 
+export function spelledCost(cost: number): string {
+  return cost > 0 && cost < 0.0001 ? 'under 0.0001' : cost.toFixed(cost < 1 ? 4 : 2)
+}
+
 export function counted(count: number, noun: string): string {
   return `${count} ${noun}${count === 1 ? '' : 's'}`
 }

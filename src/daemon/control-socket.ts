@@ -64,7 +64,8 @@ async function answer(socket: Socket, daemon: Daemon): Promise<void> {
     })
   }
   try {
-    for await (const line of createInterface({ input: socket })) {
+    // It passes on the socket's errors, also after the loop has ended.
+    for await (const line of createInterface({ input: socket }).on('error', () => {})) {
       reply({ type: 'result', result: await carryOut(JSON.parse(line)) })
       break
     }
@@ -121,7 +122,7 @@ export async function askDaemon<Asked extends Request>(
       `no daemon is listening at ${path}; start tensorswap daemon with the same --home`,
     )
   }
-  const lines = createInterface({ input: socket, signal })
+  const lines = createInterface({ input: socket, signal }).on('error', () => {})
   let problem = new TensorSwapError('UNREACHABLE', `the daemon at ${path} ended before it answered`)
   socket.setTimeout(SILENCE_MS, () => {
     problem = new TensorSwapError('TIMEOUT', `the daemon at ${path} has said nothing for ${SILENCE_MS / 1000} s`)

@@ -17,6 +17,8 @@ const CAUSES: Record<string, string> = {
 /** Why a dial failed, in a user's words. */
 export function causeOf(error: unknown): string {
   if (error instanceof Error && /^(Timeout|Abort)Error$/.test(error.name)) return 'no answer'
+  if (error instanceof Error && /^(EncryptionFailed|UnexpectedEOF)Error$/.test(error.name))
+    return 'what listens there is no libp2p peer, or it hung up in the handshake'
   if (messageOf(error).includes('NO_RESERVATION')) return 'the peer is not connected to the relay'
   return CAUSES[errnoOf(error) ?? ''] ?? messageOf(error)
 }
@@ -53,7 +55,7 @@ export function isRelayed(address: Multiaddr): boolean {
 export function nameOf(address: Multiaddr): string {
   const host = hostOf(address)
   if (host === undefined) return address.toString()
-  return `${isRelayed(address) ? 'via ' : ''}${isIPv6(host) ? `[${host}]` : host}:${portOf(address)}`
+  return `${isRelayed(address) ? 'the peer behind ' : ''}${isIPv6(host) ? `[${host}]` : host}:${portOf(address)}`
 }
 
 export function withoutId(address: Multiaddr): Multiaddr {

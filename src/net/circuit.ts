@@ -4,7 +4,7 @@ import { circuitRelayServer, circuitRelayTransport } from '@libp2p/circuit-relay
 import type { Connection, PeerId, Transport } from '@libp2p/interface'
 import type { Ping } from '@libp2p/ping'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
-import { TensorSwapError } from '../errors.js'
+import { TensorSwapError, throwIfAborted } from '../errors.js'
 import { causeOf, nameOf, resolveName, withoutId } from './address.js'
 import type { ServiceHost } from './services.js'
 
@@ -46,19 +46,22 @@ export class Reservation {
   readonly #host: ServiceHost
   readonly #transport: CircuitTransport
   readonly #relay: Multiaddr
+  readonly #warn: (message: string) => void
 
-  constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr) {
+  constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr, warn: (message: string) => void) {
+    this.#warn = warn
     this.#host = host
     this.#transport = transport
     this.#relay = withoutId(relay)
   }
 
   /** Tries for up to `waitMs`. Once made, the reservation is made again whenever it is lost. */
-  async make(waitMs: number, signal: AbortSignal, onLost: (message: string) => void): Promise<void> {
-    void this.#keep(await this.#reserveWithin(waitMs, signal), onLost)
+  async make(waitMs: number, signal: AbortSignal): Promise<void> {
+    void this.#keep(await this.#reserveWithin(waitMs, signal))
   }
 
   async #reserveWithin(waitMs: number, stopped: AbortSignal): Promise<Connection> {
+    let hasWarned = !Number.isFinite(waitMs)
     for (const until = performance.now() + waitMs; ; await this.#pause()) {
       try {
         return await this.#reserve(Math.min(waitMs, ANSWER_MS))
@@ -66,7 +69,12 @@ export class Reservation {
         const isNoRelay = (error as Error).name === 'UnsupportedProtocolError'
         const problem = isNoRelay ? 'it does not relay; run its daemon with --relay' : causeOf(error)
         const isFinal = isNoRelay && Number.isFinite(waitMs)
-        if (!isFinal && !stopped.aborted && performance.now() < until) continue
+        throwIfAborted(stopped)
+        if (!isFinal && performance.now() < until) {
+          if (!hasWarned) this.#warn(`waiting for the relay at ${nameOf(this.#relay)}: ${problem}`)
+          hasWarned = true
+          continue
+        }
         const message = `cannot be reached through ${nameOf(this.#relay)}: ${problem}`
         throw new TensorSwapError(isNoRelay ? 'REFUSED' : 'UNREACHABLE', message, { cause: error })
       }
@@ -89,13 +97,14 @@ export class Reservation {
     return connection
   }
 
-  async #keep(first: Connection, onLost: (message: string) => void): Promise<void> {
+  async #keep(first: Connection): Promise<void> {
     const { stopped, node, components } = this.#host
     let relay = first.remotePeer
     for (let quietMs = 0; !stopped.aborted; quietMs += CHECK_EVERY_MS) {
       if (!this.#transport.reservationStore.hasReservation(relay)) {
-        onLost(`lost the relay at ${nameOf(this.#relay)}; dialling it again`)
+        this.#warn(`lost the relay at ${nameOf(this.#relay)}; dialling it again`)
         const again = await this.#reserveWithin(Number.POSITIVE_INFINITY, stopped).catch(() => undefined)
+        if (again !== undefined) this.#warn(`the relay at ${nameOf(this.#relay)} is back`)
         relay = again?.remotePeer ?? relay
       } else if (quietMs >= PING_EVERY_MS) {
         quietMs = 0

@@ -95,19 +95,14 @@ export class Host implements ServiceHost {
   }
 
   /** Resolves once others can dial this peer through the relay. */
-  async reserve(
-    relay: Multiaddr,
-    waitMs: number,
-    signal: AbortSignal,
-    onLost: (message: string) => void,
-  ): Promise<void> {
+  async reserve(relay: Multiaddr, waitMs: number, signal: AbortSignal, warn: (message: string) => void): Promise<void> {
     const [{ Reservation }, circuits] = await Promise.all([
       import('./circuit.js'),
       this.#useCircuits(),
       this.identify(),
     ])
-    const reservation = new Reservation(this, circuits, relay)
-    await reservation.make(waitMs, signal, onLost)
+    const reservation = new Reservation(this, circuits, relay, warn)
+    await reservation.make(waitMs, signal)
     this.#reservations.push(reservation)
   }
 

@@ -72,7 +72,7 @@ export function parseTicket(text: string): Ticket {
   if (!word.toLowerCase().startsWith(PREFIX)) {
     if (/^tswap\d/i.test(word)) throw badTicket('the ticket is mistyped, or is from a later release of tensorswap')
     try {
-      return { root: CID.parse(word), secret: undefined, peers: [] }
+      return { root: CID.parse(word.replace(/^(\/ipfs\/|ipfs:\/\/)|\/$/g, '')), secret: undefined, peers: [] }
     } catch {
       throw badTicket(`this is neither a ticket, which starts with ${PREFIX}, nor a root`)
     }

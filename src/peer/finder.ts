@@ -1,5 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import { type Contact, resolveName, withoutId } from '../net/address.js'
+import type { Multiaddr } from '@multiformats/multiaddr'
+import { messageOf } from '../errors.js'
+import { type Contact, causeOf, nameOf, resolveName, withoutId } from '../net/address.js'
 import type { Dht } from '../net/dht.js'
 import type { Host } from '../net/host.js'
 import { sample } from './sample.js'
@@ -9,6 +11,8 @@ const MAX_ROUTERS = 16
 const MAX_NEARBY = 512
 const DIAL_MS = 10_000
 const FIRST_JOIN_MS = 250
+/** Daemons that start together miss each other at first. */
+const TELL_FROM_MS = 2000
 const LAST_JOIN_MS = 30_000
 
 /** The ways of finding peers that all of a peer's models share: the DHT and mDNS. */
@@ -73,13 +77,27 @@ export class Finder {
   async #keepJoined(dht: Dht): Promise<void> {
     const { node, stopped } = this.#host
     const { peers, via } = this.#settings
+    const warned = new Set<string>()
+    const warn = (address: Multiaddr, error: unknown): undefined => {
+      // A name for a whole fleet leads here too.
+      if (warned.has(`${address}`) || stopped.aborted || /dial self/i.test(messageOf(error))) return
+      warned.add(`${address}`)
+      this.#settings.onWarning(
+        `cannot reach ${nameOf(address)}: ${causeOf(error)}; it is dialled again until it answers`,
+      )
+    }
     for (let waitMs = FIRST_JOIN_MS; !stopped.aborted; waitMs = Math.min(2 * waitMs, LAST_JOIN_MS)) {
       const named = [...peers, ...this.nearby.values()].flatMap(({ addresses }) => addresses).concat(via.map(withoutId))
-      const found = await Promise.all(named.map((address) => resolveName(address).catch(() => [])))
+      const found = await Promise.all(
+        named.map((address) => resolveName(address).catch((error) => warn(address, error) ?? [])),
+      )
       const connected = new Set(node.getConnections().map(({ remoteAddr }) => `${withoutId(remoteAddr)}`))
       const others = sample(found.flat(), MAX_ROUTERS).filter((address) => !connected.has(`${address}`))
-      // Whoever cannot be reached now is tried in the next round, and a model's own dials report it.
-      for (const address of others) node.dial(address, { signal: AbortSignal.timeout(DIAL_MS) }).catch(() => {})
+      for (const address of others) {
+        node.dial(address, { signal: AbortSignal.timeout(DIAL_MS) }).catch((error) => {
+          if (waitMs >= TELL_FROM_MS && dht.routerCount === 0) warn(address, error)
+        })
+      }
       await sleep(dht.routerCount > 0 ? waitMs : Math.min(waitMs, 2000), undefined, { signal: stopped }).catch(() => {})
     }
   }

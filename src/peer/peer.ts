@@ -35,6 +35,7 @@ import { Team } from './team.js'
 const MAX_TICKET_PEERS = 3
 
 export interface StartOptions {
+  signal?: AbortSignal
   /** Without one, the identity is fresh. */
   identitySeed?: Uint8Array
   /** A daemon answers DHT queries, and keeps in touch with its team. */
@@ -88,8 +89,8 @@ export class LocalPeer implements api.Peer {
     return this.#running?.swarms.all ?? []
   }
 
-  start({ identitySeed, isDaemon = false, relay = false }: StartOptions = {}): Promise<void> {
-    return this.#lifetime.run(undefined, async (signal) => {
+  start({ identitySeed, isDaemon = false, relay = false, signal }: StartOptions = {}): Promise<void> {
+    return this.#lifetime.run(signal, async (signal) => {
       const { settings, pool, events } = this
       const teamKey = settings.secretFile === undefined ? undefined : await readKeyFile(settings.secretFile)
       pool.warmUp()
@@ -119,6 +120,8 @@ export class LocalPeer implements api.Peer {
       }
       this.#running = { context, swarms: new Swarms(context, teamKey) }
       if (relay) await (await import('../net/circuit.js')).serveRelay(host)
+      // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
+      if (isDaemon) await context.bitswap()
       await context.finder.start(signal)
       if (isDaemon && teamKey !== undefined) this.#running.team = new Team(context, teamKey)
       if (whyNoAddon !== undefined) this.#warnOnce('addon', `running more slowly, without the addon: ${whyNoAddon}`)

@@ -71,7 +71,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
     this.root = root
     this.secret = secret
     this.keys = [deriveKey(secret, 'proof', root.bytes)]
-    this.troubles = new Troubles((code) => context.events.emit('trouble', code))
+    this.troubles = new Troubles((code, _, isError) => isError && context.events.emit('trouble', code))
     this.contacts = new Contacts({
       context,
       door: this,

@@ -19,6 +19,7 @@ const TICK_MS = 200
 const PING_EVERY_MS = 2000
 const REPORT_EVERY_MS = 5000
 const QUIET_LIMIT_MS = 60_000
+const SETTLED_MS = 2000
 const MAX_MEMBERS = 1024
 const DIALS_AT_ONCE = 8
 const MAX_LISTED = 64
@@ -64,10 +65,15 @@ export class Team implements Door {
     const secret = deriveKey(teamKey, 'team', ABOUT)
     this.keys = [deriveKey(secret, 'proof', ABOUT)]
     this.#context = context
+    const startedAt = performance.now()
     this.#contacts = new Contacts({
       context,
       door: this,
-      troubles: new Troubles(() => {}),
+      troubles: new Troubles((code, peer) => {
+        // A daemon that has only just started refuses for a moment.
+        if (code !== 'REFUSED' || performance.now() - startedAt < SETTLED_MS) return
+        context.warnOnce(`team ${peer}`, `${peer} is not a daemon of this team: it has another key, or none`)
+      }),
       isBanned: () => false,
       isConnected: (id) => [...this.#members].some(({ session }) => session.remoteId === id),
       join: (session) => this.join(session),

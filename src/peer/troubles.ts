@@ -17,15 +17,15 @@ const MAX_TEXT_LENGTH = 400
 /** What has gone wrong with which peer, kept so that an error can name the cause and not just the wait. */
 export class Troubles {
   readonly #notes = new Map<string, { code: ErrorCode; text: string }>()
-  readonly #onNote: (code: ErrorCode) => void
+  readonly #onNote: (code: ErrorCode, peer: string, isError: boolean) => void
 
-  constructor(onNote: (code: ErrorCode) => void) {
+  constructor(onNote: (code: ErrorCode, peer: string, isError: boolean) => void = () => {}) {
     this.#onNote = onNote
   }
 
   /** `isError` is false for what only matters if something else fails, such as a peer that has left. */
   note(peer: string, code: ErrorCode, problem: string, isError = code !== 'REFUSED'): void {
-    if (isError) this.#onNote(code)
+    this.#onNote(code, peer, isError)
     const key = `${code} ${peer}`
     this.#notes.delete(key)
     this.#notes.set(key, { code, text: `${peer}: ${problem}`.slice(0, MAX_TEXT_LENGTH) })

@@ -1,8 +1,9 @@
 import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs'
+import { connect } from 'node:net'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
 import { awkwardModel, digestsOf, flipByte, folderOf, MIB, sha256 } from '../support/folders.js'
-import { cli, cliGet, cliShare } from '../support/peers.js'
+import { cli, cliGet, cliShare, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
@@ -144,4 +145,22 @@ it('is one to a home and host, and its absence is named', async () => {
   ])
   await daemon.child.kill()
   expect((await daemon.command('status').ended).stderr).toMatch(/no daemon is listening/)
+})
+
+it('outlives a client that has gone before its reply, and warns of peers that it cannot join', async () => {
+  const other = await startDaemon(scratch(), ['--secret-file', teamKey()])
+  const daemon = await startDaemon(scratch(), ['--secret-file', teamKey(), '--peer', other.addrs[0]])
+  daemon.child.process.kill('SIGSTOP')
+  const client = connect(daemon.socket)
+  await new Promise((written) => client.write('{"command":"status"}\n', written))
+  client.destroy()
+  daemon.child.process.kill('SIGCONT')
+  await daemon.child.until(({ stderr }) => stderr.includes('is not a daemon of this team'))
+  expect((await daemon.result('status')).models).toEqual([])
+})
+
+it('stops on SIGTERM while it waits for a relay', async () => {
+  const child = cli(['daemon', '--via', '127.0.0.1:1', '--wait', '1h', '--socket', join(scratch(), 'sock')])
+  await child.until(({ stderr }) => stderr.includes('waiting for the relay at 127.0.0.1:1'))
+  expect((await child.kill('SIGTERM')).status).toBe(0)
 })

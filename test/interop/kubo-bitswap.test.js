@@ -106,3 +106,10 @@ test('a Kubo that lacks the root, goes silent or dies is named', async () => {
   await kubo.daemon.kill()
   await expect(model.save(scratch())).rejects.toThrow(kubo.id)
 })
+
+test('doctor passes a Kubo that has the model, named by its IPFS path', async () => {
+  const kubo = await startKubo()
+  const root = await add(kubo, folderOf({ 'config.json': '{}' }))
+  const [address] = JSON.parse(await kubo.run(['id'])).Addresses
+  expect((await cli(['doctor', `/ipfs/${root}`, '--peer', address]).succeeded()).stdout).toContain('over Bitswap')
+})
