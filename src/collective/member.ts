@@ -219,7 +219,7 @@ export class Member implements CoordinatorEvents {
   /** Does whatever the state now allows. Nothing here depends on which event led to it. */
   #advance(): void {
     const record = this.#record
-    if (this.#isLeaving && !this.#steps.call && !find(seatsOf(record), this.#options.seat)) {
+    if (this.#isLeaving && !this.#steps.call && !this.#isMember && this.#proposedAt === undefined) {
       this.#end(undefined)
       return
     }

@@ -40,17 +40,15 @@ const decode = (base64 = '') => Buffer.from(base64, 'base64').toString()
 /** Each endpoint gets its turn within the timeout. */
 const clientOf = (urls: string[], timeoutMs: number) => new EtcdClient(urls, timeoutMs / (urls.length + 1))
 
-/** Resolves once an endpoint has answered as etcd, and has let the user in. */
+/** Resolves once an endpoint has answered as etcd, and has let the user read under `tensorswap/`. */
 export async function checkEtcd(urls: string[], timeoutMs: number): Promise<void> {
   const client = new EtcdClient(urls, timeoutMs / Math.max(1, urls.length))
   const errors: unknown[] = []
   try {
     while (errors.length < urls.length) {
       try {
-        // Any user may take a lease, and it needs a leader.
-        const { ID } = await client.call<{ ID?: string }>('lease/grant', { TTL: 1 })
-        await client.call('lease/revoke', { ID })
-        if (ID) return
+        const { header } = await client.call<Partial<Snapshot>>('kv/range', { key: encode('tensorswap/') })
+        if (header?.revision) return
         errors.push(`etcd URL number ${errors.length + 1} names a server that is not etcd`)
       } catch (error) {
         errors.push(error)

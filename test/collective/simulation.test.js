@@ -1,0 +1,36 @@
+import { afterEach, expect, test, vi } from 'vitest'
+import { Attempt } from '../../src/collective/attempt.js'
+import { Disputes } from '../../src/collective/disputes.js'
+import { Inbox } from '../../src/collective/inbox.js'
+import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
+
+const PAIRS = Object.keys(FAULTS).flatMap((fault) => PHASES.map((phase) => `${fault} at ${phase}`))
+
+function sweep() {
+  return new Set(Array.from({ length: 3 * PAIRS.length }, (_, seed) => [...simulate(seed)]).flat())
+}
+
+afterEach(() => vi.restoreAllMocks())
+
+test('a group keeps its promises through every fault at every phase', () => {
+  const errors = ['DROPPED', 'WORKER_LOST', 'NO_QUORUM', 'COORDINATOR_LOST', 'ROUND_OUTCOME_UNKNOWN', 'SHAPE_MISMATCH']
+  const seen = sweep()
+  expect([...PAIRS, ...errors, 'commit', 'state'].filter((name) => !seen.has(name))).toEqual([])
+})
+
+test('it is caught if the leader commits without the votes', () => {
+  vi.spyOn(Attempt.prototype, 'isHeldByAll', 'get').mockImplementation(function () {
+    return this.hasVoted
+  })
+  expect(sweep).toThrow(/for a round that committed/)
+})
+
+test('it is caught if a broken link is never settled', () => {
+  vi.spyOn(Disputes.prototype, 'verdict').mockReturnValue(undefined)
+  expect(sweep).toThrow(/waited \d+ ms|still waiting/)
+})
+
+test('it is caught if frames leak', () => {
+  vi.spyOn(Inbox.prototype, 'forget').mockReturnValue(undefined)
+  expect(sweep).toThrow(/frames leaked/)
+})

@@ -1,0 +1,21 @@
+import { expect, onTestFinished, test, vi } from 'vitest'
+import { Steps } from '../../src/collective/steps.js'
+import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
+
+const PAIRS = Object.keys(FAULTS).length * PHASES.length
+
+// The unit tests have the seeds below these.
+test.each([3, 9, 15])('a group keeps its promises through every fault at every phase, from sweep %i', (sweep) => {
+  for (let seed = sweep * PAIRS; seed < (sweep + 6) * PAIRS; seed++) simulate(seed)
+})
+
+test('it is caught if chunks of an earlier attempt are counted', () => {
+  onTestFinished(() => vi.restoreAllMocks())
+  const { receive } = Steps.prototype
+  vi.spyOn(Steps.prototype, 'receive').mockImplementation(function (record, seat, letter, now) {
+    receive.call(this, record, seat, { ...letter, epoch: Math.max(letter.epoch, record.epoch) }, now)
+  })
+  expect(() => {
+    for (let seed = 0; seed < 20 * PAIRS; seed++) simulate(seed)
+  }).toThrow(/a result is|\): round /)
+})
