@@ -52,6 +52,17 @@ inline Span<uint32_t> WordsArgument(const Napi::CallbackInfo& info, size_t index
   return ArrayArgument<uint32_t>(info, index, name, napi_uint32_array, "Uint32Array");
 }
 
+// Where `length` bytes start at `at` in an array, which must hold them.
+inline uint8_t* RangeArgument(const Napi::CallbackInfo& info, size_t index, const char* name, size_t at,
+                              size_t length) {
+  const auto bytes = BytesArgument(info, index, name);
+  if (at > bytes.length || length > bytes.length - at) {
+    throw Napi::RangeError::New(info.Env(), std::string(name) + " needs " + std::to_string(length) + " bytes from " +
+                                                std::to_string(at) + ", but has " + std::to_string(bytes.length));
+  }
+  return bytes.data + at;
+}
+
 inline int64_t CountArgument(const Napi::CallbackInfo& info, size_t index, const char* name, int64_t most) {
   const double value = info[index].IsNumber() ? info[index].As<Napi::Number>().DoubleValue() : -1;
   if (!(value >= 0 && value <= static_cast<double>(most)) || std::floor(value) != value) {

@@ -37,17 +37,6 @@ inline float FloatArgument(const Napi::CallbackInfo& info, size_t index, const c
   return static_cast<float>(value);
 }
 
-// Where `length` bytes start at `at` in an array, which must hold them.
-inline uint8_t* RangeArgument(const Napi::CallbackInfo& info, size_t index, const char* name, size_t at,
-                              size_t length) {
-  const auto bytes = BytesArgument(info, index, name);
-  if (at > bytes.length || length > bytes.length - at) {
-    throw Napi::RangeError::New(info.Env(), std::string(name) + " needs " + std::to_string(length) + " bytes from " +
-                                                std::to_string(at) + ", but has " + std::to_string(bytes.length));
-  }
-  return bytes.data + at;
-}
-
 // The first four arguments of every float kernel: source, sourceAt, sourceFormat, count.
 struct Source {
   explicit Source(const Napi::CallbackInfo& info)

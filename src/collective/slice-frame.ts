@@ -27,7 +27,7 @@ export function valuesIn(bytes: Buffer, { framing }: Slice): Values {
 export function seal(bytes: Buffer, plan: Slice[], slice: number): void {
   const { framing } = plan[slice]
   writeFraming(framing, bytes, FILE_AT)
-  const checksum = crc32(bytes, FILE_AT, bytes.length)
+  const checksum = crc32(bytes, FILE_AT, bytes.length, 0)
   const header = { chunkIndex: slice, totalChunks: plan.length, fileBytes: framing.fileBytes, checksum }
   writeHeader(header, bytes, ENVELOPE_BYTES)
 }
@@ -44,7 +44,7 @@ export function unseal(bytes: Buffer, plan: Slice[], slice: number, rank: number
   if (chunkIndex !== slice || totalChunks !== plan.length) {
     throw bad(`says that it is chunk ${chunkIndex} of ${totalChunks}, in a round of ${plan.length}`)
   }
-  const found = crc32(bytes, FILE_AT, bytes.length)
+  const found = crc32(bytes, FILE_AT, bytes.length, 0)
   if (found !== checksum) throw checksumError(name(), checksum, found)
 
   const { framing } = plan[slice]

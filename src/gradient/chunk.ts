@@ -4,6 +4,7 @@ import { crc32 } from '../kernels/crc32.js'
 import type { FloatDtype } from '../kernels/formats.js'
 import { allocate } from '../kernels/memory.js'
 import { readValues } from './arrow-file.js'
+import { copyValues, type Framing, recognise } from './framing.js'
 import { checksumError } from './header.js'
 
 export interface GradientChunk {
@@ -15,20 +16,29 @@ export interface GradientChunk {
   checksum: number
 }
 
-export function checksumOf(file: Uint8Array): number {
-  return crc32(file, 0, file.length)
+function fileOf(chunk: Pick<GradientChunk, 'arrowIpcBytes'>): Uint8Array {
+  if (chunk?.arrowIpcBytes instanceof Uint8Array) return chunk.arrowIpcBytes
+  throw new TensorSwapError('BAD_ARGUMENT', "a chunk's arrowIpcBytes must be a Uint8Array")
+}
+
+function checksumOf(file: Uint8Array): number {
+  return crc32(file, 0, file.length, 0)
 }
 
 export function verifyChecksum(chunk: Pick<GradientChunk, 'arrowIpcBytes' | 'checksum'>): boolean {
-  if (!(chunk?.arrowIpcBytes instanceof Uint8Array)) {
-    throw new TensorSwapError('BAD_ARGUMENT', "a chunk's arrowIpcBytes must be a Uint8Array")
-  }
-  return checksumOf(chunk.arrowIpcBytes) === chunk.checksum
+  return checksumOf(fileOf(chunk)) === chunk.checksum
+}
+
+interface Part {
+  chunk: GradientChunk
+  batches: Uint8Array[]
+  /** Its framing, if its checksum is yet to be verified. */
+  unverified?: Framing
 }
 
 /** The chunks of one gradient, checked as they come, in any order. Nothing is sized by a count that a chunk states. */
 export class Assembly {
-  readonly #values = new Map<number, Uint8Array[]>()
+  readonly #parts = new Map<number, Part>()
   #totalChunks: number | undefined
   #bytes = 0
 
@@ -38,15 +48,15 @@ export class Assembly {
   ) {}
 
   get isWhole(): boolean {
-    return this.#values.size === this.#totalChunks
+    return this.#parts.size === this.#totalChunks
   }
 
   /** The first chunk that has not come, for messages. */
   get awaited(): string {
     if (this.#totalChunks === undefined) return `the first chunk of '${this.sessionId}'`
     let index = 0
-    while (this.#values.has(index)) index++
-    return `${this.nameOf(index)} (${grouped(this.#values.size)} of ${grouped(this.#totalChunks)} came)`
+    while (this.#parts.has(index)) index++
+    return `${this.nameOf(index)} (${grouped(this.#parts.size)} of ${grouped(this.#totalChunks)} came)`
   }
 
   nameOf(chunkIndex: number): string {
@@ -68,40 +78,60 @@ export class Assembly {
         `${name} says there are ${totalChunks}, but another said ${this.#totalChunks}`,
       )
     }
-    if (this.#values.has(chunkIndex)) throw new TensorSwapError('DUPLICATE_CHUNK', `${name} came twice`)
+    if (this.#parts.has(chunkIndex)) throw new TensorSwapError('DUPLICATE_CHUNK', `${name} came twice`)
   }
 
   add(chunk: GradientChunk): void {
-    const isSound = verifyChecksum(chunk)
-    const { sessionId, chunkIndex, totalChunks, arrowIpcBytes, checksum } = chunk
-    const name = this.nameOf(chunkIndex)
-    if (sessionId !== this.sessionId) {
-      throw new TensorSwapError('BAD_CHUNK', `chunk ${chunkIndex} belongs to '${sessionId}', not '${this.sessionId}'`)
+    const file = fileOf(chunk)
+    this.#admit(chunk)
+    this.#verify(chunk, checksumOf(file))
+    this.#keep({ chunk, batches: readValues(file, this.dtype, this.nameOf(chunk.chunkIndex)) })
+  }
+
+  /** Leaves the checksum of a chunk in our own framing to `join`, which then reads its values only once. */
+  addUnverified(chunk: GradientChunk): void {
+    const file = fileOf(chunk)
+    const framing = recognise(this.dtype, file)
+    if (framing === undefined) {
+      this.add(chunk)
+      return
     }
-    this.expect(chunkIndex, totalChunks)
-    if (!isSound) throw checksumError(name, checksum, checksumOf(arrowIpcBytes))
-    const batches = readValues(arrowIpcBytes, this.dtype, name)
-    for (const { length } of batches) this.#bytes += length
-    if (this.#bytes > constants.MAX_LENGTH) {
-      throw new TensorSwapError(
-        'TOO_LARGE',
-        `'${sessionId}' has more than the ${grouped(constants.MAX_LENGTH)} bytes of one array`,
-      )
-    }
-    this.#values.set(chunkIndex, batches)
+    this.#admit(chunk)
+    this.#keep({ chunk, batches: [file.subarray(framing.head.length, -framing.tail.length)], unverified: framing })
   }
 
   /** All values, in a buffer of their own. */
   join(): ArrayBufferLike {
-    if (!this.isWhole) throw new TensorSwapError('MISSING_CHUNK', `${this.awaited} is missing`)
     const joined = allocate(this.#bytes)
     let at = 0
-    for (let index = 0; index < this.#values.size; index++) {
-      for (const batch of this.#values.get(index) ?? []) {
-        joined.set(batch, at)
+    for (const [, { chunk, batches, unverified }] of [...this.#parts].sort(([a], [b]) => a - b)) {
+      for (const batch of batches) {
+        if (unverified) this.#verify(chunk, copyValues(unverified, batch, joined, at))
+        else joined.set(batch, at)
         at += batch.length
       }
     }
+    if (!this.isWhole) throw new TensorSwapError('MISSING_CHUNK', `${this.awaited} is missing`)
     return joined.buffer
+  }
+
+  #admit({ sessionId, chunkIndex, totalChunks }: GradientChunk): void {
+    if (sessionId !== this.sessionId) {
+      throw new TensorSwapError('BAD_CHUNK', `chunk ${chunkIndex} belongs to '${sessionId}', not '${this.sessionId}'`)
+    }
+    this.expect(chunkIndex, totalChunks)
+  }
+
+  #verify({ chunkIndex, checksum }: GradientChunk, found: number): void {
+    if (found !== checksum) throw checksumError(this.nameOf(chunkIndex), checksum, found)
+  }
+
+  #keep(part: Part): void {
+    for (const { length } of part.batches) this.#bytes += length
+    if (this.#bytes > constants.MAX_LENGTH) {
+      const limit = `the ${grouped(constants.MAX_LENGTH)} bytes of one array`
+      throw new TensorSwapError('TOO_LARGE', `'${this.sessionId}' has more than ${limit}`)
+    }
+    this.#parts.set(part.chunk.chunkIndex, part)
   }
 }

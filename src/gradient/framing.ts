@@ -1,5 +1,6 @@
 // The Arrow framing of our own chunks. It is written here because even apache-arrow's metadata modules take 80 ms to
 // import, which every worker would pay. The tables are those of Arrow's Schema.fbs, Message.fbs and File.fbs.
+import { copyWithCrc32, crc32 } from '../kernels/crc32.js'
 import type { FormatName } from '../kernels/formats.js'
 import { flatbuffer, type Table } from './flatbuffer.js'
 
@@ -93,6 +94,11 @@ export function framingOf(dtype: FormatName, valueBytes: number): Framing {
 export function writeFraming({ head, valueBytes, tail }: Framing, target: Uint8Array, at: number): void {
   target.set(head, at)
   target.set(tail, at + head.length + valueBytes)
+}
+
+/** Copies a file's values to `at`, and returns the CRC-32 of the whole file. */
+export function copyValues({ head, tail }: Framing, values: Uint8Array, target: Uint8Array, at: number): number {
+  return crc32(tail, 0, tail.length, copyWithCrc32(values, target, at, crc32(head, 0, head.length, 0)))
 }
 
 /** Whether `bytes`, from `at` to its end, is a file with exactly this framing. */

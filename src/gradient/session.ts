@@ -2,16 +2,16 @@ import type { Readable, Writable } from 'node:stream'
 import { grouped, TensorSwapError } from '../errors.js'
 import type { FloatDtype } from '../kernels/formats.js'
 import { allocate } from '../kernels/memory.js'
-import { Assembly, checksumOf, type GradientChunk } from './chunk.js'
-import { COLUMNS, type Framing, framingOf, writeFraming } from './framing.js'
+import { Assembly, type GradientChunk } from './chunk.js'
+import { COLUMNS, copyValues, type Framing, framingOf, writeFraming } from './framing.js'
 import { CHUNK_ELEMENTS, HEADER_BYTES, readHeader, writeHeader } from './header.js'
 import { ByteReader, type StreamOptions, writeAll } from './stream.js'
 
 const MAX_CHUNK_ELEMENTS = 1 << 24
 /** Room for the most elements, with another writer's columns beside them. */
 const MAX_FILE_BYTES = 256 << 20
-/** Chunks are cut from buffers of about this size, which are cheaper to touch than small ones. */
-const SLAB_BYTES = 64 << 20
+/** Chunks are cut from buffers of about this size: enough for huge pages, and small enough that malloc reuses them. */
+const SLAB_BYTES = 16 << 20
 
 const ARRAYS = { F32: Float32Array, F16: Uint16Array, BF16: Uint16Array }
 
@@ -32,8 +32,7 @@ function badArgument(message: string): TensorSwapError {
 /** Writes the file of `values` into `file`, and returns its checksum. */
 function fill(file: Uint8Array, framing: Framing, values: Uint8Array): number {
   writeFraming(framing, file, 0)
-  file.set(values, framing.head.length)
-  return checksumOf(file)
+  return copyValues(framing, values, file, framing.head.length)
 }
 
 /** Cuts gradients into chunks, each an Arrow IPC file under a CRC-32, and joins them again. */
@@ -83,7 +82,7 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
   decode(chunks: Iterable<GradientChunk>): Values<Dtype> {
     if (typeof chunks?.[Symbol.iterator] !== 'function') throw badArgument('chunks must be an array of chunks')
     const assembly = new Assembly(this.sessionId, this.dtype)
-    for (const chunk of chunks) assembly.add(chunk)
+    for (const chunk of chunks) assembly.addUnverified(chunk)
     return this.#join(assembly)
   }
 

@@ -6,7 +6,8 @@ import type { FloatKernels } from './formats.js'
 export interface Addon extends Partial<FloatKernels> {
   instructionSets: string[]
   hashBlocks?(data: Uint8Array, lengths: Uint32Array, digests: Uint8Array): void
-  crc32?(data: Uint8Array, start: number, end: number): number
+  crc32?(data: Uint8Array, start: number, end: number, before: number): number
+  copyWithCrc32?(data: Uint8Array, target: Uint8Array, targetAt: number, before: number): number
   /** Lets any thread `borrow` the memory of `view`, which the lender keeps alive until no borrower reads it. */
   lend(view: Uint8Array): number
   /** A view of the lent memory itself. It must not be used after `takeBack`. Throws on an unknown token. */
