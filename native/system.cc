@@ -4,6 +4,7 @@
 #include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <climits>
@@ -39,14 +40,12 @@ Napi::Value LimitUnsent(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof bytes) == 0);
 }
 
-// adviseHugePages(view): one fault then maps 2 MiB, not 4 KiB. It covers only huge pages that lie wholly in the view.
+// adviseHugePages(view): one fault then maps 2 MiB, not 4 KiB. The advice covers every page that the view touches, so
+// that neighbours in malloc's heap can share the huge page between them.
 void AdviseHugePages(const Napi::CallbackInfo& info) {
-  constexpr uintptr_t kHugePageBytes = 2 << 20;
   const auto view = BytesArgument(info, 0, "view");
-  const uintptr_t address = reinterpret_cast<uintptr_t>(view.data);
-  const uintptr_t start = (address + kHugePageBytes - 1) / kHugePageBytes * kHugePageBytes;
-  const uintptr_t end = (address + view.length) / kHugePageBytes * kHugePageBytes;
-  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+  const size_t lead = reinterpret_cast<uintptr_t>(view.data) % sysconf(_SC_PAGESIZE);
+  if (view.length > 0) madvise(view.data - lead, lead + view.length, MADV_HUGEPAGE);
 }
 #endif
 
