@@ -7,13 +7,13 @@ import { userInfo } from 'node:os'
 import { basename, dirname, join } from 'node:path'
 import { fileURLToPath } from 'node:url'
 import { initKubo } from '../../test/support/kubo.js'
-import { KUBO } from '../../test/support/tools.js'
+import { ETCD, KUBO } from '../../test/support/tools.js'
 import { run, seconds } from './bench.js'
 
 /** Debian's python3-libtorrent is seen only by Debian's own Python. */
 const TORRENT = ['/usr/bin/python3', fileURLToPath(new URL('torrent.py', import.meta.url))]
 
-async function freePort() {
+export async function freePort() {
   const server = createServer().listen(0, '127.0.0.1')
   await once(server, 'listening')
   const { port } = server.address()
@@ -61,6 +61,14 @@ export async function nginx(bench, root, host) {
     to,
     `https://${address}:${port}/${name}`,
   ]
+}
+
+/** Resolves to its URL. */
+export async function etcd(bench) {
+  const [client, peer] = [`http://127.0.0.1:${await freePort()}`, `http://127.0.0.1:${await freePort()}`]
+  const urls = ['--listen-client-urls', client, '--advertise-client-urls', client, '--listen-peer-urls', peer]
+  bench.start([ETCD, '--data-dir', join(bench.folder(), 'etcd'), ...urls])
+  return client
 }
 
 async function startKubo(bench, dir) {

@@ -3,7 +3,7 @@ import { Command } from 'commander'
 import { addDaemonCommands } from './daemon-commands.js'
 import { MODEL, withFilter, withPick, withShareFlags } from './model-flags.js'
 import type { Run } from './output.js'
-import { withPeerFlags } from './peer-flags.js'
+import { repeated, withPeerFlags } from './peer-flags.js'
 
 /** The command line. Each command's code loads only when it runs, so that `--help` is quick. */
 export function program(run: Run): Command {
@@ -63,9 +63,20 @@ export function program(run: Run): Command {
 
   addDaemonCommands(root, run)
 
+  const group = root
+    .command('group')
+    .description('make a training group, print its ticket, and coordinate it unless etcd does')
+    .option('--min-workers <n>', 'no round runs with fewer (default: 2)')
+    .option('--on-failure <continue|throw>', 'whether survivors redo a round that loses a worker (default: continue)')
+    .option('--etcd <url>', 'let this etcd coordinate, and exit; repeatable', repeated)
+    .option('--key-file <path>', 'a key from keygen, which gives the same group from any machine')
+    .option('--ticket-file <path>', 'also write the ticket here, for its owner alone')
+    .action(async (flags) => (await import('./group.js')).group(flags, run))
+  withPeerFlags(group)
+
   root
     .command('keygen')
-    .description('write a random key for --secret-file')
+    .description('write a random key for --secret-file or --key-file')
     .requiredOption('-o, --output <file>', 'the file, which must not exist')
     .action(async (flags) => (await import('./keygen.js')).keygen(flags, run))
 

@@ -1,21 +1,36 @@
 import { randomBytes } from 'node:crypto'
 import { once } from 'node:events'
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net'
-import { errnoOf, messageOf } from '../errors.js'
+import type { TLSSocket } from 'node:tls'
 import { addon } from '../kernels/addon.js'
 import { acceptLane, descriptorOf, laneKey } from './lane-tls.js'
-import { openRelay } from './relay.js'
 import type { LaneKey } from './wire.js'
-import type { LanePort, WorkerPool } from './worker-pool.js'
+import type { WorkerPool } from './worker-pool.js'
 
 const MAX_HANDSHAKES = 256
 
-interface Invitation {
-  modelId: number
-  onLane(lane: LanePort): void
+const HELLO_MS = 10_000
+const RECORD_HEADING_BYTES = 5
+const MAX_HELLO_BYTES = 16 * 1024
+/** An identity stands in the clear in the dialler's first TLS record, and says which thread the connection is for. */
+const IDENTITY = /lane-[0-9a-f]{32}/
+
+/** A connection whose dialler has named an identity, and has yet to prove that it has the key. */
+export interface Accepted {
+  fd: number
+  /** What has been read from it. */
+  hello: Uint8Array
+  identity: string
 }
 
-/** The lane port. It gives each connection to a worker, and each proved key's lane to the session that issued it. */
+export interface Invitation {
+  /** Given a descriptor for another thread. */
+  take(accepted: Accepted): void
+  /** Given an open lane, where a descriptor cannot be handed over. */
+  takeHere(socket: TLSSocket): void
+}
+
+/** The lane port. It gives each connection to whoever issued the key that it names. */
 export class LaneListener {
   /** Zero until it listens. */
   port = 0
@@ -31,7 +46,7 @@ export class LaneListener {
 
   /** Every call after the first must name the same port. */
   async listen(host: string, port: number): Promise<void> {
-    const server = createServer({ pauseOnConnect: true }, (socket) => this.#accept(socket))
+    const server = createServer((socket) => this.#accept(socket))
     await once(server.listen({ host, port, ipv6Only: true }), 'listening')
     // An error from here on is a connection that could not be accepted, and its dialler falls back by itself.
     server.on('error', () => {})
@@ -41,7 +56,7 @@ export class LaneListener {
 
   /** A key that opens one lane, once. */
   invite(invitation: Invitation): LaneKey {
-    const identity = randomBytes(16).toString('hex')
+    const identity = `lane-${randomBytes(16).toString('hex')}`
     this.#invitations.set(identity, invitation)
     return { identity, key: laneKey(this.#pool.laneSeed, identity) }
   }
@@ -57,60 +72,45 @@ export class LaneListener {
     this.port = 0
   }
 
-  #redeem(identity: string | undefined): Invitation | undefined {
-    const invitation = this.#invitations.get(identity ?? '')
-    this.#invitations.delete(identity ?? '')
-    return invitation
-  }
-
-  #accept(socket: Socket): void {
+  #accept(tcp: Socket): void {
     if (this.#invitations.size === 0 || this.#handshakes >= MAX_HANDSHAKES) {
-      socket.destroy()
+      tcp.destroy()
       return
     }
     this.#handshakes++
-    let isShaking = true
-    const endHandshake = (): void => {
-      if (isShaking) this.#handshakes--
-      isShaking = false
+    this.#sockets.add(tcp)
+    const timer = setTimeout(() => tcp.destroy(), HELLO_MS)
+    const stopReading = (): void => {
+      this.#handshakes--
+      clearTimeout(timer)
+      tcp.off('data', read).off('close', stopReading)
     }
-    const fd = duplicate(socket)
-    if (fd === undefined) {
-      this.#acceptHere(socket, endHandshake)
-      return
+    let hello = Buffer.alloc(0)
+    const read = (bytes: Buffer): void => {
+      hello = Buffer.concat([hello, bytes])
+      const length = RECORD_HEADING_BYTES + (hello.length < RECORD_HEADING_BYTES ? 0 : hello.readUInt16BE(3))
+      if (length > MAX_HELLO_BYTES) tcp.destroy()
+      if (hello.length < length) return
+      stopReading()
+      this.#route(tcp.pause(), hello)
     }
-    socket.destroy()
-    const lane = this.#pool.openLane({ type: 'accept', fd }, (event) => {
-      endHandshake()
-      if (event.type !== 'open') return
-      const invitation = this.#redeem(event.identity)
-      lane.post(invitation === undefined ? { type: 'close' } : { type: 'attach', modelId: invitation.modelId })
-      invitation?.onLane(lane)
-    })
+    // A connection that breaks is its dialler's to report.
+    tcp.on('error', () => {}).on('close', () => this.#sockets.delete(tcp))
+    tcp.on('close', stopReading).on('data', read)
   }
 
-  #acceptHere(tcp: Socket, endHandshake: () => void): void {
-    let lane: LanePort | undefined
-    const socket = acceptLane(tcp, this.#pool.laneSeed, (identity) => {
-      endHandshake()
-      const invitation = this.#redeem(identity)
-      if (invitation === undefined) return void socket.destroy()
-      const wire = {
-        write: (bytes: Uint8Array, done: () => void) => socket.write(bytes, done),
-        close: () => socket.destroy(),
-      }
-      const relay = openRelay(this.#pool, invitation.modelId, wire)
-      lane = relay
-      invitation.onLane(relay)
-      socket.on('data', relay.feed)
-    })
-    this.#sockets.add(socket)
-    socket.on('error', (error) => lane?.onEvent({ type: 'closed', reason: errnoOf(error) ?? messageOf(error) }))
-    socket.on('close', () => {
-      endHandshake()
-      this.#sockets.delete(socket)
-      lane?.post({ type: 'close' })
-    })
+  #route(tcp: Socket, hello: Buffer): void {
+    const identity = IDENTITY.exec(hello.toString('latin1'))?.[0] ?? ''
+    const invitation = this.#invitations.get(identity)
+    this.#invitations.delete(identity)
+    const fd = invitation && duplicate(tcp)
+    if (invitation === undefined || fd !== undefined) tcp.destroy()
+    if (invitation === undefined) return
+    if (fd !== undefined) invitation.take({ fd, hello: new Uint8Array(hello), identity })
+    else {
+      const socket = acceptLane(tcp, this.#pool.laneSeed, { hello, identity }, () => invitation.takeHere(socket))
+      socket.on('error', () => socket.destroy())
+    }
   }
 }
 

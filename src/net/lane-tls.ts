@@ -90,25 +90,27 @@ export function dialLane(address: LaneAddress, onOpen: () => void, onBytes: (byt
   })
 }
 
-/** Calls `onOpen` with the identity whose key the other end has proved. Nothing is read until the caller asks. */
-export function acceptLane(tcp: Socket, seed: Uint8Array, onOpen: (identity: string) => void): TLSSocket {
-  let claimed: string | undefined
+/** `hello` has been read from the socket already. Calls `onOpen` once the other end has proved the identity's key. */
+export function acceptLane(
+  tcp: Socket,
+  seed: Uint8Array,
+  { hello, identity }: { hello: Uint8Array; identity: string },
+  onOpen: () => void,
+): TLSSocket {
   const options: TLSSocketOptions & { pskCallback: object } = {
     isServer: true,
     secureContext: secureContext(),
-    pskCallback: (_: TLSSocket, identity: string): Uint8Array => {
-      claimed = identity
-      return laneKey(seed, identity)
-    },
+    pskCallback: (_: TLSSocket, claimed: string) => (claimed === identity ? laneKey(seed, identity) : undefined),
   }
+  tcp.unshift(hello)
   const socket = new TLSSocket(tcp, options)
   failUnless(socket, 'secure', HANDSHAKE_MS, 'the handshake did not end')
   return socket.once('secure', () => {
-    if (claimed === undefined || !socket.isSessionReused()) {
+    if (!socket.isSessionReused()) {
       socket.destroy(new Error('the other end did not use a key'))
       return
     }
     tune(socket)
-    onOpen(claimed)
+    onOpen()
   })
 }

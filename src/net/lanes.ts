@@ -1,9 +1,9 @@
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { BATCH_BYTES, type Fault } from '../store/block-io.js'
 import type { Session } from './admission.js'
-import type { LaneListener } from './lane-listener.js'
+import type { Invitation, LaneListener } from './lane-listener.js'
 import { LANES_FEATURE } from './names.js'
-import { openRelay, type Relay } from './relay.js'
+import { openRelay, type Relay, relaySocket } from './relay.js'
 import type { LaneKey, LaneOffer } from './wire.js'
 import type { Delivery, LaneEvent } from './worker-messages.js'
 import type { LanePort, WorkerPool } from './worker-pool.js'
@@ -76,6 +76,7 @@ export class Outlet {
 export class Lanes {
   readonly #options: LanesOptions
   readonly #lanes: Outlet[] = []
+  /** Lanes whose handshake is under way, from either end. */
   readonly #dialing = new Set<LanePort>()
   #stream: { relay: Relay; outlet: Outlet } | undefined
   #ownKeys: LaneKey[] | undefined
@@ -157,7 +158,16 @@ export class Lanes {
   #makeOffer(): void {
     const { listener, modelId, pool, session } = this.#options
     const count = listener.port === 0 ? 0 : pool.maxThreads
-    const invitation = { modelId, onLane: (port: LanePort) => this.#add(port) }
+    const invitation: Invitation = {
+      take: (accepted) => {
+        const lane = pool.openLane({ type: 'accept', modelId, ...accepted }, ({ type }) => {
+          this.#dialing.delete(lane)
+          if (type === 'open' && !this.#isClosed) this.#add(lane)
+        })
+        this.#dialing.add(lane)
+      },
+      takeHere: (socket) => (this.#isClosed ? socket.destroy() : this.#add(relaySocket(pool, modelId, socket))),
+    }
     this.#ownKeys = Array.from({ length: count }, () => listener.invite(invitation))
     session.stream.send({ laneOffer: { port: listener.port, keys: this.#ownKeys } })
   }

@@ -1,3 +1,5 @@
+import type { TLSSocket } from 'node:tls'
+import { errnoOf } from '../errors.js'
 import type { Wire } from './carrier.js'
 import type { LaneEvent } from './worker-messages.js'
 import type { LanePort, WorkerPool } from './worker-pool.js'
@@ -37,5 +39,16 @@ export function openRelay(pool: WorkerPool, modelId: number, wire: Wire): Relay 
       relay.onEvent({ type: 'heard', bytes: bytes.length })
     },
   }
+  return relay
+}
+
+export function relaySocket(pool: WorkerPool, modelId: number, socket: TLSSocket): Relay {
+  const relay = openRelay(pool, modelId, {
+    write: (bytes, done) => socket.write(bytes, done),
+    close: () => socket.destroy(),
+  })
+  socket.on('data', relay.feed)
+  socket.on('error', (error) => relay.onEvent({ type: 'closed', reason: errnoOf(error) ?? error.message }))
+  socket.on('close', () => relay.post({ type: 'close' }))
   return relay
 }

@@ -19,6 +19,15 @@ export interface Ticket {
   peers: Contact[]
 }
 
+export interface GroupTicket {
+  secret: Uint8Array<ArrayBuffer>
+  /** The coordinator, unless that is etcd. */
+  peers: Contact[]
+  minWorkers: number
+  onFailure: 'continue' | 'throw'
+  etcd: string[]
+}
+
 function checksum(body: Uint8Array): Buffer {
   return createHash('sha256').update(body).digest().subarray(0, CHECKSUM_BYTES)
 }
@@ -34,13 +43,18 @@ export function contactFromWire({ id, addresses }: TicketPeer): Contact {
   }
 }
 
+function spell(body: Partial<TicketBody>): string {
+  const bytes = TicketBody.encode(body)
+  return PREFIX + base32.baseEncode(Buffer.concat([bytes, checksum(bytes)]))
+}
+
 export function encodeTicket({ root, secret, peers }: Ticket): string {
-  const body = TicketBody.encode({
-    root: root.bytes,
-    secret,
-    peers: peers.map(contactToWire),
-  })
-  return PREFIX + base32.baseEncode(Buffer.concat([body, checksum(body)]))
+  return spell({ root: root.bytes, secret, peers: peers.map(contactToWire) })
+}
+
+export function encodeGroupTicket({ secret, peers, minWorkers, onFailure, etcd }: GroupTicket): string {
+  const group = { minWorkers, throwOnFailure: onFailure === 'throw', etcd }
+  return spell({ secret, peers: peers.map(contactToWire), group })
 }
 
 /** The message never shows the text, which may hold most of a secret. */
@@ -64,29 +78,59 @@ function checkedBody(word: string): Uint8Array {
   throw badTicket('the ticket is mistyped or cut short: its checksum does not match; copy it again')
 }
 
-/** Reads a ticket or a bare root. */
-export function parseTicket(text: string): Ticket {
+function wordOf(text: string): string {
   if (typeof text !== 'string') throw badTicket(`a ticket is a string, not ${typeof text}`)
   const word = cleanWord(text)
   if (word === '') throw badTicket('the ticket is empty')
-  if (!word.toLowerCase().startsWith(PREFIX)) {
-    if (/^tswap\d/i.test(word)) throw badTicket('the ticket is mistyped, or is from a later release of tensorswap')
-    try {
-      return { root: CID.parse(word.replace(/^(\/ipfs\/|ipfs:\/\/)|\/$/g, '')), secret: undefined, peers: [] }
-    } catch {
-      throw badTicket(`this is neither a ticket, which starts with ${PREFIX}, nor a root`)
-    }
-  }
-  const body = checkedBody(word.toLowerCase())
+  if (/^tswap\d/i.test(word) && !word.toLowerCase().startsWith(PREFIX))
+    throw badTicket('the ticket is mistyped, or is from a later release of tensorswap')
+  return word
+}
+
+/** `read` returns undefined for a ticket of another kind. */
+function readTicket<Read>(word: string, kind: string, read: (body: TicketBody) => Read | undefined): Read {
+  if (!word.toLowerCase().startsWith(PREFIX)) throw badTicket(`this is no ticket, since one starts with ${PREFIX}`)
+  const bytes = checkedBody(word.toLowerCase())
+  let other: string | undefined
   try {
-    const { root, secret, peers } = TicketBody.decode(body)
-    if (root === undefined || secret.length !== SECRET_BYTES) throw new Error('not a model ticket')
+    const body = TicketBody.decode(bytes)
+    const found = body.secret.length === SECRET_BYTES ? read(body) : undefined
+    if (found !== undefined) return found
+    other = body.group ? 'a training group' : body.root && 'a model'
+  } catch {
+    // It is told below, as a ticket of no kind that is known.
+  }
+  if (other !== undefined && other !== kind) throw badTicket(`the ticket is for ${other}, and not for ${kind}`)
+  throw badTicket(`the ticket is not for ${kind}, or is from a later release of tensorswap`)
+}
+
+/** Reads a model's ticket or a bare root. */
+export function parseTicket(text: string): Ticket {
+  const word = wordOf(text)
+  if (word.toLowerCase().startsWith(PREFIX)) {
+    return readTicket(
+      word,
+      'a model',
+      ({ root, secret, peers }) => root && { root: CID.decode(root), secret, peers: peers.map(contactFromWire) },
+    )
+  }
+  try {
+    return { root: CID.parse(word.replace(/^(\/ipfs\/|ipfs:\/\/)|\/$/g, '')), secret: undefined, peers: [] }
+  } catch {
+    throw badTicket(`this is neither a ticket, which starts with ${PREFIX}, nor a root`)
+  }
+}
+
+export function parseGroupTicket(text: string): GroupTicket {
+  return readTicket(wordOf(text), 'a training group', ({ group, secret, peers }): GroupTicket | undefined => {
+    if (group === undefined) return undefined
+    const { minWorkers, throwOnFailure, etcd } = group
     return {
-      root: CID.decode(root),
       secret,
       peers: peers.map(contactFromWire),
+      minWorkers,
+      onFailure: throwOnFailure ? 'throw' : 'continue',
+      etcd,
     }
-  } catch {
-    throw badTicket('the ticket is not for a model, or is from a later release of tensorswap')
-  }
+  })
 }

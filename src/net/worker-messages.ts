@@ -1,6 +1,7 @@
 import type { ErrorCode } from '../errors.js'
 import type { Fault, WriteFailure } from '../store/block-io.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/holding.js'
+import type { Accepted } from './lane-listener.js'
 import type { LaneAddress } from './lane-tls.js'
 import type { Pace } from './pacer.js'
 
@@ -53,9 +54,7 @@ export interface WorkerCalls {
 
 export type LaneCommand =
   | { type: 'dial'; modelId: number; address: LaneAddress }
-  | { type: 'accept'; fd: number }
-  /** Lets an accepted lane carry a model's blocks. */
-  | { type: 'attach'; modelId: number }
+  | ({ type: 'accept'; modelId: number } & Accepted)
   /** Makes a lane whose bytes pass through the main thread, by `feed` and `write`. */
   | { type: 'relay'; modelId: number }
   | { type: 'feed'; bytes: Uint8Array }
@@ -64,7 +63,7 @@ export type LaneCommand =
   | { type: 'close' }
 
 export type LaneEvent =
-  | { type: 'open'; identity?: string }
+  | { type: 'open' }
   | { type: 'heard'; bytes: number; delivery?: Delivery }
   | { type: 'write'; bytes: Uint8Array }
   /** Answers a `send`. */

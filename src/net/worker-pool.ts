@@ -19,8 +19,11 @@ import type {
 } from './worker-messages.js'
 
 const MAX_THREADS = 8
-/** By way of `dist`, so that it is also found when this module runs from source. */
-const WORKER_URL = new URL('../../dist/net/worker.js', import.meta.url)
+
+/** A thread's entry. This module lies two folders deep in the source, in the build and in the command's bundle. */
+export function builtFile(path: string): URL {
+  return new URL(`../../dist/${path}`, import.meta.url)
+}
 
 /** The main thread's handle on a lane. */
 export interface LanePort {
@@ -45,7 +48,7 @@ class Thread {
   constructor(workerData: WorkerData, onDeath: () => void) {
     // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
     const resourceLimits = { maxYoungGenerationSizeMb: 6 }
-    this.#worker = new Worker(WORKER_URL, { workerData, execArgv: [], resourceLimits })
+    this.#worker = new Worker(builtFile('net/worker.js'), { workerData, execArgv: [], resourceLimits })
     this.#worker.on('message', (message: FromWorker) => this.#receive(message))
     let cause: unknown
     this.#worker.on('error', (error) => {

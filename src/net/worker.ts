@@ -22,7 +22,6 @@ import type {
 
 interface Lane {
   carrier: Carrier
-  socket?: TLSSocket
   /** For a relayed lane: ends the write that is with the main thread. */
   written?: () => void
 }
@@ -69,7 +68,6 @@ function addLane(id: number, wire: Wire): Lane {
 
 function addSocketLane(id: number, socket: TLSSocket): Lane {
   const lane = addLane(id, { write: (bytes, done) => socket.write(bytes, done), close: () => socket.destroy() })
-  lane.socket = socket
   socket.on('error', (error) => lane.carrier.close(errnoOf(error) ?? error.message))
   socket.on('end', () => lane.carrier.close('the other end closed it'))
   socket.on('close', () => lane.carrier.close('the other end closed it'))
@@ -90,18 +88,14 @@ function command(id: number, message: LaneCommand): void {
       break
     }
     case 'accept': {
-      const tcp = new Socket({ fd: message.fd, readable: false, writable: true })
-      addSocketLane(
-        id,
-        acceptLane(tcp, laneSeed, (identity) => emit(id, { type: 'open', identity })),
-      )
+      const socket = acceptLane(new Socket({ fd: message.fd }), laneSeed, message, () => {
+        emit(id, { type: 'open' })
+        socket.on('data', (bytes: Buffer) => carrier.push(bytes))
+      })
+      const { carrier } = addSocketLane(id, socket)
+      carrier.modelId = message.modelId
       break
     }
-    case 'attach':
-      if (lane === undefined) break
-      lane.carrier.modelId = message.modelId
-      lane.socket?.on('data', (bytes: Buffer) => lane.carrier.push(bytes))
-      break
     case 'relay': {
       const write = (bytes: Uint8Array, done: () => void): void => {
         relayed.written = done

@@ -1,5 +1,6 @@
 // The library's public types. Everything here is a promise to users.
 import type { EinsumExpression, EinsumGraph } from '../einsum/index.js'
+import type { CreatedGroup, CreateGroupOptions, Group, JoinGroupOptions } from './group/api.js'
 
 export interface PeerOptions {
   /** Where secrets and cached hashes live. Default: `$XDG_STATE_HOME/tensorswap`. */
@@ -232,7 +233,10 @@ export interface Peer {
   share(path: string, options?: ShareOptions): Promise<Share>
   /** Fetches the manifest alone. */
   open(ticket: string, options?: OpenOptions): Promise<Model>
+  createGroup(options?: CreateGroupOptions): Promise<CreatedGroup>
+  /** Resolves once the group has `minWorkers`. */
+  joinGroup(ticket: string, options?: JoinGroupOptions): Promise<Group>
   stats(): PeerStats
-  /** Closes every share and model, after which the process can exit. */
+  /** Closes every share, model and group, after which the process can exit. */
   stop(): Promise<void>
 }

@@ -18,6 +18,10 @@ import type * as api from './api.js'
 import type { Content } from './content.js'
 import type { Context } from './context.js'
 import { Finder } from './finder.js'
+import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from './group/api.js'
+import type { Doorway } from './group/doorway.js'
+import type { JoinedGroup } from './group/group.js'
+import type { Groups } from './group/groups.js'
 import { Lifetime } from './lifetime.js'
 import { Listing } from './listing.js'
 import { OpenModel } from './model.js'
@@ -57,6 +61,8 @@ export class LocalPeer implements api.Peer {
   readonly #warned = new Set<string>()
   #running: { context: Context; swarms: Swarms; team?: Team } | undefined
   #bitswap: Promise<PublicExchange> | undefined
+  #groups: Promise<Groups> | undefined
+  #doorsOfGroups: () => Doorway[] = () => []
   #stopping: Promise<void> | undefined
 
   constructor(options: api.PeerOptions) {
@@ -199,6 +205,16 @@ export class LocalPeer implements api.Peer {
     })
   }
 
+  createGroup(options: CreateGroupOptions = {}): Promise<CreatedGroup> {
+    return this.#lifetime.run(options?.signal, async () => (await this.#useGroups()).create(options))
+  }
+
+  joinGroup(ticket: string, options: JoinGroupOptions = {}): Promise<JoinedGroup> {
+    return this.#lifetime.run(options?.signal, async (signal) =>
+      (await this.#useGroups()).join(ticket, options, signal),
+    )
+  }
+
   stats(): api.PeerStats {
     const { memory, streams, bytes } = this.#context
     const neighbours = this.swarms.flatMap((swarm) => [...swarm.neighbours])
@@ -240,6 +256,7 @@ export class LocalPeer implements api.Peer {
       const closed = await Promise.allSettled([...this.#opened].map((opened) => opened.close()))
       await Promise.allSettled(this.swarms.map((swarm) => swarm.close()))
       this.#running?.team?.close()
+      await (await this.#groups)?.stop()
       await this.#bitswap?.then(
         (bitswap) => bitswap.stop(),
         () => {},
@@ -248,6 +265,15 @@ export class LocalPeer implements api.Peer {
       for (const result of closed) if (result.status === 'rejected') throw result.reason
     })()
     return this.#stopping
+  }
+
+  #useGroups(): Promise<Groups> {
+    this.#groups ??= import('./group/groups.js').then(({ Groups }) => {
+      const groups = new Groups(this.#context)
+      this.#doorsOfGroups = () => groups.doors
+      return groups
+    })
+    return this.#groups
   }
 
   #ticket(root: CID, secret: Uint8Array<ArrayBuffer>, peers: Contact[]): string {
@@ -279,7 +305,11 @@ export class LocalPeer implements api.Peer {
 
   async #admit(link: Link): Promise<void> {
     // A dialer that never says hello has had its stream reset, and there is nobody to tell.
-    const doors = (): (Swarm | Team)[] => [...this.swarms, ...(this.#running?.team ? [this.#running.team] : [])]
+    const doors = (): (Swarm | Team | Doorway)[] => [
+      ...this.swarms,
+      ...(this.#running?.team ? [this.#running.team] : []),
+      ...this.#doorsOfGroups(),
+    ]
     const admitted = await answer(link, doors).catch(() => undefined)
     await admitted?.[0].join(admitted[1])
   }

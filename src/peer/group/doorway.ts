@@ -1,0 +1,90 @@
+import { setTimeout as sleep } from 'node:timers/promises'
+import type { Contact } from '../../net/address.js'
+import type { Door, Session } from '../../net/admission.js'
+import { LANES_FEATURE } from '../../net/names.js'
+import { deriveKey } from '../../net/secrets.js'
+import type { Context } from '../context.js'
+import { DeadEnd, reach } from '../reach.js'
+import { peerName, type Troubles } from '../troubles.js'
+import type { GroupThread } from './group-thread.js'
+import { Piping } from './piping.js'
+
+const HELLO_MS = 10_000
+const FIRST_RETRY_MS = 100
+const LAST_RETRY_MS = 1000
+
+/** Whom a door leads to: a seat, or with none the coordinator. Its key opens no other. */
+function doorTo(context: Context, secret: Uint8Array, seat: string | undefined): Door {
+  return {
+    keys: [deriveKey(secret, 'proof', Buffer.from(seat === undefined ? 'coordinator' : `seat ${seat}`))],
+    featuresFor: () => (context.settings.lanes ? [LANES_FEATURE] : []),
+  }
+}
+
+export interface DoorwayOptions {
+  context: Context
+  thread: GroupThread
+  secret: Uint8Array
+  /** This side's, unless it is the coordinator. */
+  seat: string | undefined
+  /** Its number in the thread. */
+  owner: number
+}
+
+/** How a seat or a coordinator gets its links, dialling or dialled. Holding the ticket is what admits. */
+export class Doorway implements Door {
+  readonly keys: Uint8Array[]
+  readonly featuresFor: Door['featuresFor']
+  /** The seats that a link has been opened to. One that breaks is never made again. */
+  readonly #linked = new Set<string | undefined>()
+  readonly #options: DoorwayOptions
+
+  constructor(options: DoorwayOptions) {
+    const { keys, featuresFor } = doorTo(options.context, options.secret, options.seat)
+    this.keys = keys
+    this.featuresFor = featuresFor
+    this.#options = options
+  }
+
+  async join(session: Session): Promise<void> {
+    const said = await session.stream.first(HELLO_MS).catch(() => undefined)
+    if (said?.seat === undefined || !/^[\w-]{1,64}$/.test(said.seat)) session.stream.close('it named no seat')
+    else await this.#pipe(session, said.seat)
+  }
+
+  forget(seat: string): void {
+    this.#linked.delete(seat)
+  }
+
+  /** Dials until there is a link, or the signal aborts, or a coordinator refuses. Returns whether there is one. */
+  async dial(seat: string | undefined, contacts: Contact[], troubles: Troubles, signal: AbortSignal): Promise<boolean> {
+    const { context, secret } = this.#options
+    const attempt = { context, door: doorTo(context, secret, seat), troubles, takesStrangers: false, signal }
+    for (let waitMs = FIRST_RETRY_MS; !signal.aborted; waitMs = Math.min(2 * waitMs, LAST_RETRY_MS)) {
+      let refusals = 0
+      for (const contact of contacts) {
+        if (this.#linked.has(seat) || signal.aborted) break
+        const reached = await reach({ ...attempt, contact, onAddresses: () => {} })
+        if (Array.isArray(reached)) {
+          if (reached.some((error) => error instanceof DeadEnd && error.peerId === (contact.id ?? error.peerId)))
+            refusals++
+        } else if ('stream' in reached) {
+          reached.stream.send({ seat: this.#options.seat })
+          const problem = await this.#pipe(reached, seat)
+          if (problem !== undefined) troubles.note(peerName(reached.name, reached.remoteId), 'UNREACHABLE', problem)
+        }
+      }
+      if (this.#linked.has(seat)) return true
+      if (seat === undefined && refusals === contacts.length) return false
+      await sleep(waitMs, undefined, { signal }).catch(() => {})
+    }
+    return false
+  }
+
+  async #pipe(session: Session, seat: string | undefined): Promise<string | undefined> {
+    const { context, thread, owner } = this.#options
+    const problem = await new Piping(session, context, thread, { owner, seat }).settled
+    if (problem === undefined && this.#options.seat !== undefined) this.#linked.add(seat)
+    return problem
+  }
+}

@@ -1,0 +1,119 @@
+import { messageOf, TensorSwapError } from '../../errors.js'
+import { badArgument, checkKeys } from '../settings.js'
+import type * as api from './api.js'
+import type { Membership } from './membership.js'
+import { type Form, Loans, namedOf, type Plain, plainsOf } from './tensors.js'
+import type { Outcome, OwnerCommand, ReduceCall } from './thread-messages.js'
+
+const REDUCIBLE = ['F32', 'F16', 'BF16']
+
+/** What travels beside a state's tensors. */
+interface StateNote {
+  metadata: unknown
+  forms: Form[]
+  isMap: boolean
+}
+
+function oneOf<Value extends string>(name: string, value: unknown, allowed: Value[]): Value {
+  if (allowed.includes(value as Value)) return value as Value
+  throw badArgument(name, `one of ${allowed.join(', ')}`, value)
+}
+
+function checkSignal({ signal }: { signal?: AbortSignal }): AbortSignal | undefined {
+  if (signal === undefined || signal instanceof AbortSignal) return signal
+  throw badArgument('signal', 'an AbortSignal', signal)
+}
+
+function termsOf(options: api.AllReduceOptions): Pick<ReduceCall, 'op' | 'wire' | 'weight'> {
+  checkKeys('allReduce', options, ['signal', 'op', 'weight', 'wire'])
+  const { op = 'sum', wire = 'exact', weight = 1 } = options
+  if (typeof weight !== 'number' || !(weight >= 0) || !Number.isFinite(Math.fround(weight)))
+    throw badArgument('weight', 'a finite number of at least 0', weight)
+  return { op: oneOf('op', op, ['sum', 'mean']), wire: oneOf('wire', wire, ['exact', 'bf16', 'int8']), weight }
+}
+
+/** A worker's calls in one group. */
+export class JoinedGroup implements api.Group {
+  readonly #membership: Membership
+
+  constructor(membership: Membership) {
+    this.#membership = membership
+  }
+
+  async allReduce<Tensors extends api.NamedTensors>(
+    tensors: Tensors,
+    options: api.AllReduceOptions = {},
+  ): Promise<api.AllReduceResult<Tensors>> {
+    const plains = plainsOf(tensors)
+    const terms = termsOf(options)
+    const other = plains.find(({ dtype }) => !REDUCIBLE.includes(dtype))
+    if (other !== undefined)
+      throw new TensorSwapError(
+        'BAD_ARGUMENT',
+        `the tensor '${other.name}' is ${other.dtype}, and only F32, F16 and BF16 are reduced`,
+      )
+    const sorted = plains.toSorted((a, b) => (a.name < b.name ? -1 : 1))
+    const loans = new Loans()
+    const command = (id: number): [OwnerCommand, Uint8Array[]] => {
+      const inputs = sorted.map((plain) => loans.lend(plain))
+      return [{ type: 'allReduce', id, call: { ...terms, inputs } }, loans.moved]
+    }
+    try {
+      const { outputs = [], contributors, round } = await this.#membership.call(command, checkSignal(options))
+      for (const [index, plain] of sorted.entries()) plain.data = outputs[index]
+      return { tensors: namedOf(plains, tensors instanceof Map) as Tensors, contributors, round }
+    } finally {
+      loans.takeBack()
+    }
+  }
+
+  async syncState<Tensors extends api.NamedTensors>(
+    supply: () => api.WorkerState<Tensors> | Promise<api.WorkerState<Tensors>>,
+    options: { signal?: AbortSignal } = {},
+  ): Promise<api.SyncResult<Tensors>> {
+    checkKeys('syncState', options, ['signal'])
+    if (typeof supply !== 'function')
+      throw new TensorSwapError('BAD_ARGUMENT', 'syncState needs a function that returns { tensors, metadata }')
+    const { port } = this.#membership
+    const loans = new Loans()
+    let isSettled = false
+    const give = async (): Promise<void> => {
+      const { tensors = {}, metadata } = await supply()
+      if (isSettled) return
+      const plains = plainsOf(tensors)
+      const note: StateNote = { metadata, forms: plains.map(({ form }) => form), isMap: tensors instanceof Map }
+      const state = { metadata: JSON.stringify(note), tensors: plains.map((plain) => loans.lend(plain)) }
+      port.post({ type: 'supplyState', state }, loans.moved.splice(0))
+    }
+    const needState = (): void =>
+      void give().catch((error) => {
+        const message = `the state could not be supplied: ${messageOf(error)}`
+        if (!isSettled) port.post({ type: 'supplyState', state: { code: 'BAD_ARGUMENT', message } })
+      })
+    try {
+      const { state } = await this.#membership.call(
+        (id) => [{ type: 'syncState', id }],
+        checkSignal(options),
+        needState,
+      )
+      return { state: state && (stateOf(state) as api.WorkerState<Tensors>) }
+    } finally {
+      isSettled = true
+      loans.takeBack()
+    }
+  }
+
+  leave(): Promise<void> {
+    return this.#membership.leave()
+  }
+}
+
+function stateOf({ tensors, metadata: text }: NonNullable<Outcome['state']>): api.WorkerState {
+  try {
+    const { metadata, forms, isMap }: StateNote = JSON.parse(text)
+    const plains = tensors.map((tensor, index): Plain => ({ ...tensor, form: forms[index] }))
+    return { tensors: namedOf(plains, isMap), metadata }
+  } catch (cause) {
+    throw new TensorSwapError('PROTOCOL_ERROR', `the state that came is malformed: ${messageOf(cause)}`, { cause })
+  }
+}

@@ -1,0 +1,156 @@
+import type { Session } from '../../net/admission.js'
+import type { Invitation } from '../../net/lane-listener.js'
+import { LANES_FEATURE } from '../../net/names.js'
+import type { LaneKey, LaneOffer, Message } from '../../net/wire.js'
+import type { Context } from '../context.js'
+import type { GroupThread, Port } from './group-thread.js'
+import type { PipeCommand, PipeEnds, PipeEvent } from './thread-messages.js'
+
+const CONNECT_MS = 1500
+const SETTLE_MS = 20_000
+const STREAM_PIECE_BYTES = 256 * 1024
+
+/** A way for bytes that cannot leave the main thread. */
+interface MainWire {
+  write(bytes: Uint8Array): Promise<void>
+  close(): void
+}
+
+/**
+ * Turns a session into a link of the group thread: a lane in whichever direction works, or else the session's own
+ * stream. With a lane the session ends, and the link needs nothing more of the main thread.
+ */
+export class Piping {
+  /** Resolves to undefined once the link is open, or to why it could not be. */
+  readonly settled: Promise<string | undefined>
+  readonly #settle: (problem: string | undefined) => void
+  readonly #session: Session
+  readonly #context: Context
+  readonly #thread: GroupThread
+  readonly #ends: PipeEnds
+  #ownKey: LaneKey | undefined
+  #hasDialled = false
+  /** Whether a lane is being opened, whose other end may finish first and end the session. */
+  #hasLane = false
+  #relay: Port<PipeCommand> | undefined
+
+  constructor(session: Session, context: Context, thread: GroupThread, ends: PipeEnds) {
+    const { promise, resolve } = Promise.withResolvers<string | undefined>()
+    const timer = setTimeout(() => session.stream.abort('it did not answer'), SETTLE_MS).unref()
+    this.settled = promise.finally(() => {
+      clearTimeout(timer)
+      if (this.#ownKey !== undefined) context.host.lanes.revoke([this.#ownKey])
+    })
+    this.#settle = resolve
+    this.#session = session
+    this.#context = context
+    this.#thread = thread
+    this.#ends = ends
+    if (!session.features.has(LANES_FEATURE)) this.#useStream('they are off')
+    else if (!session.isDialer) this.#offer()
+    session.stream.listen({
+      message: (message) => this.#receive(message),
+      closed: (reason) => {
+        this.#relay?.post({ type: 'close', reason })
+        if (!this.#hasLane) resolve(reason)
+      },
+    })
+  }
+
+  #receive({ laneOffer, noLane, frames }: Message): void {
+    if (laneOffer !== undefined && !this.#hasDialled) this.#dial(laneOffer)
+    else if (noLane !== undefined) this.#useStream(noLane.slice(0, 200))
+    else if (frames !== undefined) feed(this.#relay, frames)
+  }
+
+  #offer(): void {
+    const { lanes } = this.#context.host
+    const invitation: Invitation = {
+      take: (accepted) => {
+        this.#hasLane = true
+        this.#thread.openPipe({ type: 'accept', ...accepted, ...this.#ends }, (event) => this.#laneEvent(event, false))
+      },
+      takeHere: (socket) => {
+        this.#hasLane = true
+        const write = (bytes: Uint8Array): Promise<void> => new Promise((done) => socket.write(bytes, () => done()))
+        const pipe = this.#openRelay({ write, close: () => socket.end() }, (event) => this.#laneEvent(event, false))
+        socket.on('data', (bytes: Buffer) => feed(pipe, bytes))
+        socket.on('close', () => pipe.post({ type: 'close', reason: 'the connection closed' }))
+      },
+    }
+    this.#ownKey = lanes.port === 0 ? undefined : lanes.invite(invitation)
+    this.#session.stream.send({ laneOffer: { port: lanes.port, keys: this.#ownKey ? [this.#ownKey] : [] } })
+  }
+
+  #dial({ port, keys: [key] }: LaneOffer): void {
+    const host = this.#session.remoteIp
+    this.#hasDialled = true
+    if (host === undefined || key === undefined || port < 1 || port > 65_535) {
+      this.#dialFailed(host === undefined ? 'the connection is not direct' : 'there is no lane port')
+      return
+    }
+    this.#hasLane = true
+    const address = { ...key, key: Uint8Array.from(key.key), host, port, connectMs: CONNECT_MS }
+    this.#thread.openPipe({ type: 'dial', address, ...this.#ends }, (event) => this.#laneEvent(event, true))
+  }
+
+  #laneEvent(event: PipeEvent, isDialled: boolean): void {
+    const { stream } = this.#session
+    if (event.type === 'open') {
+      this.#settle(undefined)
+      stream.close('a lane has taken over')
+    } else if (event.type === 'closed') {
+      this.#hasLane = false
+      if (!stream.isOpen) this.#settle(event.reason)
+      else if (isDialled) this.#dialFailed(event.reason)
+    }
+  }
+
+  /** The side that was dialled offers its port first, and is the last to try the other's. */
+  #dialFailed(reason: string): void {
+    if (this.#session.isDialer) this.#offer()
+    else {
+      this.#session.stream.send({ noLane: reason })
+      this.#useStream(reason)
+    }
+  }
+
+  #useStream(reason: string): void {
+    if (this.#relay !== undefined) return
+    const { stream, name } = this.#session
+    if (this.#context.settings.lanes) {
+      const risk = 'a worker whose main thread is busy for longer than the timeout will be dropped'
+      this.#context.warnOnce(
+        'lanes',
+        `no lane to ${name} (${reason}); using the slower libp2p stream, on which ${risk}`,
+      )
+    }
+    const write = async (bytes: Uint8Array): Promise<void> => {
+      for (let at = 0; at < bytes.length; at += STREAM_PIECE_BYTES) {
+        await stream.drained()
+        stream.send({ frames: bytes.subarray(at, at + STREAM_PIECE_BYTES) as Uint8Array<ArrayBuffer> })
+      }
+    }
+    this.#relay = this.#openRelay({ write, close: () => stream.close('the link has ended') }, (event) =>
+      this.#settle(event.type === 'closed' ? event.reason : undefined),
+    )
+  }
+
+  #openRelay(wire: MainWire, onChange: (event: PipeEvent) => void): Port<PipeCommand> {
+    let writing = Promise.resolve()
+    const pipe = this.#thread.openPipe({ type: 'relay', ...this.#ends }, (event) => {
+      if (event.type === 'write') {
+        writing = writing.then(() => wire.write(event.bytes)).then(() => pipe.post({ type: 'written' }))
+        return
+      }
+      if (event.type === 'closed') void writing.then(wire.close)
+      onChange(event)
+    })
+    return pipe
+  }
+}
+
+function feed(pipe: Port<PipeCommand> | undefined, received: Uint8Array): void {
+  const bytes = new Uint8Array(received)
+  pipe?.post({ type: 'feed', bytes }, [bytes])
+}

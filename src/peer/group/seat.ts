@@ -1,0 +1,163 @@
+import type { Coordinator } from '../../collective/coordinator.js'
+import { remoteCoordinator } from '../../collective/coordinator-link.js'
+import type { FramePool } from '../../collective/frame.js'
+import { Member } from '../../collective/member.js'
+import type { MemberActions } from '../../collective/member-types.js'
+import type { Operand } from '../../collective/reduction.js'
+import { TensorSwapError } from '../../errors.js'
+import { addon } from '../../kernels/addon.js'
+import { etcdCoordinator } from '../../net/etcd.js'
+import type { FrameLink, LinkHandler } from '../../net/frame-link.js'
+import { type Emit, Hosting, type Owner } from './hosting.js'
+import type { Failure, LentTensor, Loan, OwnerCommand, ReduceCall, SeatOptions } from './thread-messages.js'
+
+/** From this size on, a result's first touch is cheaper in huge pages. */
+const HUGE_BYTES = 4 * 1024 * 1024
+
+function bytesOf(loan: Loan): Uint8Array {
+  return typeof loan === 'number' ? (addon?.borrow(loan) as Uint8Array) : loan
+}
+
+function borrowed(tensor: LentTensor): LentTensor & { data: Uint8Array } {
+  return { ...tensor, data: bytesOf(tensor.data) }
+}
+
+function freshLike({ data }: { data: Uint8Array }): Uint8Array {
+  const bytes = data.length < HUGE_BYTES ? new Uint8Array(data.length) : Buffer.allocUnsafeSlow(data.length)
+  if (bytes.length >= HUGE_BYTES) addon?.adviseHugePages?.(bytes)
+  return bytes
+}
+
+function failureOf({ code, message }: TensorSwapError): Failure {
+  return { code, message }
+}
+
+/** One worker's place in one group: it gives the member its links, its coordinator and its calls. */
+export class Seat implements Owner {
+  readonly timeoutMs: number
+  readonly #options: SeatOptions
+  readonly #frames: FramePool
+  readonly #emit: Emit
+  readonly #member: Member
+  /** Two peers that dial each other at once have two. Each sends on its first, and listens to both. */
+  readonly #links = new Map<string, FrameLink[]>()
+  /** The results of calls that are under way, unless the caller has given them a place. */
+  readonly #outputs = new Map<number, Uint8Array[]>()
+  #coordinator: Coordinator | undefined
+  #hosting: Hosting | undefined
+
+  constructor(options: SeatOptions, frames: FramePool, emit: Emit, ownerAt: (id: number) => Owner | undefined) {
+    const { coordinator, seat, timeoutMs } = options
+    this.timeoutMs = timeoutMs
+    this.#options = options
+    this.#frames = frames
+    this.#emit = emit
+    this.#member = new Member({ ...options, frames, actions: this.#actions() })
+    if ('urls' in coordinator) this.#coordinator = etcdCoordinator({ ...coordinator, seat, timeoutMs }, this.#member)
+    if (!('hosted' in coordinator)) return
+    const hosting = ownerAt(coordinator.hosted)
+    if (hosting instanceof Hosting) {
+      this.#hosting = hosting
+      hosting.locals.add(this.#member)
+      this.#coordinator = hosting.coordinator.attach(seat, this.#member)
+    } else this.#member.lost('the group has been closed')
+  }
+
+  handlerFor(seat: string | undefined, link: () => FrameLink): LinkHandler {
+    if (seat === undefined) return this.#coordinatorHandler(link)
+    let isOpen = false
+    return {
+      open: () => {
+        isOpen = true
+        const links = [...(this.#links.get(seat) ?? []), link()]
+        this.#links.set(seat, links)
+        if (links.length === 1) this.#member.linked(seat)
+      },
+      frame: (frame) => this.#member.frame(seat, frame),
+      closed: (reason) => {
+        if (isOpen && this.#unlink(seat)) this.#member.unlinked(seat, reason)
+      },
+    }
+  }
+
+  command(command: OwnerCommand): void {
+    const member = this.#member
+    if (command.type === 'allReduce') this.#allReduce(command.id, command.call)
+    else if (command.type === 'syncState') member.syncState(command.id)
+    else if (command.type === 'leave') member.leave()
+    else if (command.type === 'abort') member.lost('this worker has stopped')
+    else if (command.type === 'supplyState') {
+      const { state } = command
+      if ('code' in state) member.supplyState(new TensorSwapError(state.code, state.message))
+      else member.supplyState({ ...state, tensors: state.tensors.map(borrowed) })
+    }
+  }
+
+  tick(elapsedMs: number): void {
+    this.#member.tick(elapsedMs)
+  }
+
+  #allReduce(id: number, call: ReduceCall): void {
+    const inputs = call.inputs.map(borrowed) as Operand[]
+    const outputs = call.outputs?.map(bytesOf) ?? inputs.map(freshLike)
+    if (call.outputs === undefined) this.#outputs.set(id, outputs)
+    this.#member.allReduce(id, { ...call, inputs, outputs })
+  }
+
+  /** Returns whether the seat had any link. */
+  #unlink(seat: string): boolean {
+    const links = this.#links.get(seat) ?? []
+    this.#links.delete(seat)
+    for (const link of links) link.close('it is no longer in the group')
+    return links.length > 0
+  }
+
+  #coordinatorHandler(link: () => FrameLink): LinkHandler {
+    const { coordinator } = this.#options
+    let remote: ReturnType<typeof remoteCoordinator> | undefined
+    return {
+      open: () => {
+        const close = (): void => link().close('it has left the group')
+        remote = remoteCoordinator(this.#member, this.#frames, (frame) => link().send(frame), close)
+        this.#coordinator = remote
+      },
+      frame: (frame) => remote?.frame(frame),
+      closed: (reason) => remote?.closed('name' in coordinator ? `${coordinator.name}: ${reason}` : reason),
+    }
+  }
+
+  #actions(): MemberActions {
+    const emit = this.#emit
+    return {
+      propose: (version, record) => {
+        // The embedded coordinator may answer before `attach` has returned.
+        if (this.#coordinator === undefined) queueMicrotask(() => this.#coordinator?.propose(version, record))
+        else this.#coordinator.propose(version, record)
+      },
+      connect: (seat, contact, isFirstToDial) => emit({ type: 'connect', seat, contact, isFirstToDial }),
+      disconnect: (seat) => {
+        this.#unlink(seat)
+        emit({ type: 'disconnect', seat })
+      },
+      send: (seat, frame) => {
+        const link = this.#links.get(seat)?.[0]
+        if (link === undefined) frame.release()
+        else link.send(frame)
+      },
+      joined: () => emit({ type: 'joined' }),
+      needState: (id) => emit({ type: 'needState', id }),
+      settled: (id, outcome) => {
+        const outputs = this.#outputs.get(id)
+        this.#outputs.delete(id)
+        if (outcome instanceof TensorSwapError) return emit({ type: 'settled', id, outcome: failureOf(outcome) })
+        const moved = outputs ?? outcome.state?.tensors.map(({ data }) => data)
+        emit({ type: 'settled', id, outcome: { ...outcome, outputs } }, moved)
+      },
+      ended: (error) => {
+        this.#hosting?.locals.delete(this.#member)
+        this.#coordinator?.close()
+        emit({ type: 'ended', error: error && failureOf(error) })
+      },
+    }
+  }
+}
