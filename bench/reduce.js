@@ -1,6 +1,6 @@
 import { fileURLToPath } from 'node:url'
 import { TENSORSWAP } from '../test/support/child.js'
-import { TORCH_PYTHON } from '../test/support/tools.js'
+import { PYTHON } from '../test/support/tools.js'
 import { GIB, MIB, median } from './support/bench.js'
 import { etcd, freePort } from './support/peers.js'
 
@@ -34,7 +34,7 @@ function gloo(bench, hosts, { elements, rounds }) {
   return async () => {
     const store = `${hosts[0].address}:${await freePort()}`
     const start = ({ prefix, device = 'eth0' }, rank) =>
-      bench.start([...prefix, TORCH_PYTHON, pathOf('support/gloo.py'), rank, hosts.length, store, elements, rounds], {
+      bench.start([...prefix, PYTHON, pathOf('support/gloo.py'), rank, hosts.length, store, elements, rounds], {
         env: { GLOO_SOCKET_IFNAME: device },
       })
     return timeOf(hosts.map(start))

@@ -1,12 +1,12 @@
 #!/usr/bin/env bash
 # Installs the outside programs that `npm run test:interop` and `npm run bench` use: system ones with apt, and the
-# rest under .tools. It needs root on Debian or Ubuntu, and micromamba for Kubo.
+# rest under .tools. It needs root on Debian or Ubuntu, and micromamba for Kubo and PyTorch.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-  curl g++ iperf3 iproute2 make nftables nginx-light openssl python3-libtorrent python3-venv systemd time util-linux >/dev/null
+  curl g++ iperf3 iproute2 make nftables nginx-light openssl python3-libtorrent systemd time util-linux >/dev/null
 
 mkdir -p .tools
 [ -x .tools/kubo/bin/ipfs ] || micromamba create -y -q -p "$PWD/.tools/kubo" -c conda-forge kubo
@@ -17,5 +17,7 @@ if [ ! -x .tools/debian/usr/bin/promtool ]; then
   for deb in "$debs"/*.deb; do dpkg -x "$deb" .tools/debian; done
   rm -r "$debs"
 fi
-[ -x .tools/venv/bin/python ] || python3 -m venv .tools/venv
-.tools/venv/bin/pip install -q -r test/interop/requirements.txt
+# PyPI's torch for Linux brings several GB of CUDA.
+[ -x .tools/python/bin/python ] ||
+  micromamba create -y -q -p "$PWD/.tools/python" -c conda-forge python=3.12 pip pytorch-cpu=2.13 'libblas=*=*openblas'
+.tools/python/bin/python -m pip install -q -r test/interop/requirements.txt

@@ -8,8 +8,7 @@ function tool(installed, name) {
   return existsSync(path) ? path : name
 }
 
-export const PYTHON = tool('venv/bin/python', 'python3')
-export const TORCH_PYTHON = tool('torch/bin/python', 'python3')
+export const PYTHON = tool('python/bin/python', 'python3')
 export const KUBO = tool('kubo/bin/ipfs', 'ipfs')
 export const PROMTOOL = tool('debian/usr/bin/promtool', 'promtool')
 export const ETCD = tool('debian/usr/bin/etcd', 'etcd')
