@@ -25,7 +25,7 @@ export async function group(flags: GroupFlags, run: Run): Promise<void> {
   const etcd = flags.etcd?.flatMap((urls) => urls.split(',')) ?? []
   const key = keyFile === undefined ? undefined : await readKeyFile(keyFile)
   await withPeer(peerOptionsOf(flags), run, async (peer) => {
-    await peer.start({ identitySeed: key && deriveKey(key, 'identity', Buffer.from(`group ${hostname()}`)) })
+    await peer.start({ signal, identitySeed: key && deriveKey(key, 'identity', Buffer.from(`group ${hostname()}`)) })
     const { ticket } = await peer.createGroup({ minWorkers: Number(minWorkers), onFailure, etcd, keyFile, signal })
     await writeTicketFile(flags.ticketFile, ticket)
     output.note(etcd.length > 0 ? 'etcd coordinates the group' : 'coordinating the group until interrupted')

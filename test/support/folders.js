@@ -22,7 +22,7 @@ export function sha256(bytes) {
 
 /** `{ path: SHA-256 }` of every file outside `.tensorswap`, links followed. */
 export function digestsOf(dir) {
-  const paths = readdirSync(dir, { recursive: true }).filter((path) => !path.startsWith('.tensorswap'))
+  const paths = readdirSync(dir, { recursive: true }).filter((path) => !path.split('/').includes('.tensorswap'))
   const files = paths.filter((path) => statSync(join(dir, path)).isFile())
   return Object.fromEntries(files.map((path) => [path, sha256(readFileSync(join(dir, path)))]))
 }

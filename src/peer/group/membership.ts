@@ -33,7 +33,7 @@ export class Membership {
   /** Resolves once the seat is given up and the thread has let go of every call's memory. */
   readonly ended: Promise<void>
   readonly #context: Context
-  readonly #troubles = new Troubles(() => {})
+  readonly #troubles = new Troubles()
   readonly #calls = new Map<number, Call>()
   readonly #dials = new Map<string | undefined, AbortController>()
   readonly #joined = Promise.withResolvers<void>()
