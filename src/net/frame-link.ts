@@ -21,6 +21,8 @@ export interface LinkHandler {
   open(): void
   /** Takes the reference. An error that it throws ends the link. */
   frame(frame: Frame): void
+  /** The link is about to end for silence. What is sent now is there for the other end, if it wakes. */
+  silent?(): void
   closed(reason: string): void
 }
 
@@ -89,8 +91,10 @@ export class FrameLink {
     this.#quietMs += elapsedMs
     this.#pingedAgoMs += elapsedMs
     const everyMs = Math.max(MIN_PING_MS, Math.min(timeoutMs, this.#otherTimeoutMs) / PINGS_PER_TIMEOUT)
-    if (this.#quietMs > timeoutMs) this.close(`it has been silent for ${Number((timeoutMs / 1000).toPrecision(3))} s`)
-    else if (this.#state === 'open' && this.#pingedAgoMs >= everyMs && !this.#isWriting) this.ping()
+    if (this.#quietMs > timeoutMs && this.#state !== 'closed') {
+      this.#handler.silent?.()
+      this.close(`it has been silent for ${Number((timeoutMs / 1000).toPrecision(3))} s`)
+    } else if (this.#state === 'open' && this.#pingedAgoMs >= everyMs && !this.#isWriting) this.ping()
   }
 
   /** What is queued is still sent, since it may be a result that the other end is waiting for. */

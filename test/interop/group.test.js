@@ -55,7 +55,7 @@ describe.each(['embedded', 'etcd'])('with the %s coordinator', (kind) => {
   })
 
   it.each([
-    ['continue', 'round', { round: 0, sum: 3 }],
+    ['continue', 'round', { round: 1, sum: 3 }],
     ['throw', 'error', { code: 'WORKER_LOST' }],
   ])('a worker that exits before the first round is met with %s', async (onFailure, event, expected) => {
     const { workers, start } = await threeWorkers({}, '--on-failure', onFailure)

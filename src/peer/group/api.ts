@@ -49,6 +49,7 @@ export interface AllReduceResult<Tensors> {
   tensors: Tensors
   /** The peer ids of the workers that were counted. */
   contributors: string[]
+  /** Counts the group's committed rounds, from 1. */
   round: number
 }
 

@@ -87,7 +87,7 @@ export class JoinedGroup implements api.Group {
     }
     const needState = (): void =>
       void give().catch((error) => {
-        const message = `the state could not be supplied: ${messageOf(error)}`
+        const message = messageOf(error)
         if (!isSettled) port.post({ type: 'supplyState', state: { code: 'BAD_ARGUMENT', message } })
       })
     try {

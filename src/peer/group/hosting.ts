@@ -1,5 +1,5 @@
 import type { CoordinatorEvents } from '../../collective/coordinator.js'
-import { serveCoordinator } from '../../collective/coordinator-link.js'
+import { type ServedSeat, serveCoordinator } from '../../collective/coordinator-link.js'
 import { EmbeddedCoordinator } from '../../collective/embedded.js'
 import type { FramePool } from '../../collective/frame.js'
 import type { FrameLink, LinkHandler } from '../../net/frame-link.js'
@@ -33,12 +33,13 @@ export class Hosting implements Owner {
   }
 
   handlerFor(seat: string | undefined, link: () => FrameLink): LinkHandler {
-    let served: ReturnType<typeof serveCoordinator> | undefined
+    let served: ServedSeat | undefined
     return {
       open: () => {
         served = serveCoordinator(this.coordinator, seat ?? '', this.#frames, (frame) => link().send(frame))
       },
       frame: (frame) => served?.frame(frame),
+      silent: () => served?.dismiss(),
       closed: () => served?.closed(),
     }
   }

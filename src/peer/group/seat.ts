@@ -1,5 +1,5 @@
 import type { Coordinator } from '../../collective/coordinator.js'
-import { remoteCoordinator } from '../../collective/coordinator-link.js'
+import { type RemoteCoordinator, remoteCoordinator } from '../../collective/coordinator-link.js'
 import type { FramePool } from '../../collective/frame.js'
 import { Member } from '../../collective/member.js'
 import type { MemberActions } from '../../collective/member-types.js'
@@ -114,7 +114,7 @@ export class Seat implements Owner {
 
   #coordinatorHandler(link: () => FrameLink): LinkHandler {
     const { coordinator } = this.#options
-    let remote: ReturnType<typeof remoteCoordinator> | undefined
+    let remote: RemoteCoordinator | undefined
     return {
       open: () => {
         const close = (): void => link().close('it has left the group')

@@ -46,6 +46,7 @@ function addPipe(id: number, { owner, seat }: PipeEnds, pipe: Pipe, flushed: Pro
       handler?.open()
     },
     frame: (frame) => handler?.frame(frame),
+    silent: () => handler?.silent?.(),
     closed: (reason) => {
       post({ type: 'closed', reason, pipe: id })
       void flushed.then(() => pipes.delete(id))

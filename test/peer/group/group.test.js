@@ -29,7 +29,7 @@ it.each([1, 2, 3, 5, 8])('gives %i workers the same bits, within rounding of flo
     )
     expect(new Set(results.map(({ tensors, contributors }) => `${digestOf(tensors)} ${contributors}`)).size).toBe(1)
     expect([results[0].round, results[0].contributors.toSorted()]).toEqual([
-      round,
+      round + 1,
       peers.map(({ id }) => id).toSorted(),
     ])
     for (const [name, values] of Object.entries(results[0].tensors)) {
@@ -58,7 +58,7 @@ it.each([
   const [results] = await Promise.all(
     groups.map((group) => Promise.all(rounds.map((round) => group.allReduce(tensorsOf(round))))),
   )
-  for (const { round, tensors } of results) {
+  for (const [round, { tensors }] of results.entries()) {
     expect([tensors.get('view').length, tensors.get('view').every((value) => value === 3 * round)]).toEqual([
       200_000,
       true,
@@ -126,7 +126,7 @@ describe('the end of a membership', () => {
   })
 
   it('by an abort leaves the others short of a quorum, which they are told', async () => {
-    const { groups } = await startGroup(2, { join: { waitMs: 5000 } })
+    const { groups } = await startGroup(2, { join: { waitMs: 3000 } })
     const controller = new AbortController()
     const call = groups[1].allReduce({ w: Float32Array.of(1) }, { signal: controller.signal })
     controller.abort()
@@ -155,7 +155,7 @@ it('refuses bad input by name, and loses no round over it', async () => {
     [[{ w }, { wyre: 'int8' }], /no option 'wyre'/],
   ]
   for (const [args, message] of cases) await expect(groups[0].allReduce(...args)).rejects.toThrow(message)
-  expect((await groups[0].allReduce({ w })).round).toBe(0)
+  expect((await groups[0].allReduce({ w })).round).toBe(1)
   await expect(peers[0].open(ticket)).rejects.toThrow('is for a training group, and not for a model')
   await expect(peers[0].joinGroup((await peers[0].share(folderOf({ a: 'a' }))).ticket)).rejects.toThrow(
     'is for a model',
