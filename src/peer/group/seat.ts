@@ -6,13 +6,11 @@ import type { MemberActions } from '../../collective/member-types.js'
 import type { Operand } from '../../collective/reduction.js'
 import { TensorSwapError } from '../../errors.js'
 import { addon } from '../../kernels/addon.js'
+import { allocate } from '../../kernels/memory.js'
 import { etcdCoordinator } from '../../net/etcd.js'
 import type { FrameLink, LinkHandler } from '../../net/frame-link.js'
 import { type Emit, Hosting, type Owner } from './hosting.js'
 import type { Failure, LentTensor, Loan, OwnerCommand, ReduceCall, SeatOptions } from './thread-messages.js'
-
-/** From this size on, a result's first touch is cheaper in huge pages. */
-const HUGE_BYTES = 4 * 1024 * 1024
 
 function bytesOf(loan: Loan): Uint8Array {
   return typeof loan === 'number' ? (addon?.borrow(loan) as Uint8Array) : loan
@@ -20,12 +18,6 @@ function bytesOf(loan: Loan): Uint8Array {
 
 function borrowed(tensor: LentTensor): LentTensor & { data: Uint8Array } {
   return { ...tensor, data: bytesOf(tensor.data) }
-}
-
-function freshLike({ data }: { data: Uint8Array }): Uint8Array {
-  const bytes = data.length < HUGE_BYTES ? new Uint8Array(data.length) : Buffer.allocUnsafeSlow(data.length)
-  if (bytes.length >= HUGE_BYTES) addon?.adviseHugePages?.(bytes)
-  return bytes
 }
 
 function failureOf({ code, message }: TensorSwapError): Failure {
@@ -99,7 +91,7 @@ export class Seat implements Owner {
 
   #allReduce(id: number, call: ReduceCall): void {
     const inputs = call.inputs.map(borrowed) as Operand[]
-    const outputs = call.outputs?.map(bytesOf) ?? inputs.map(freshLike)
+    const outputs = call.outputs?.map(bytesOf) ?? inputs.map(({ data }) => allocate(data.length))
     if (call.outputs === undefined) this.#outputs.set(id, outputs)
     this.#member.allReduce(id, { ...call, inputs, outputs })
   }
