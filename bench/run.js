@@ -2,13 +2,32 @@
 import { mkdtempSync, rmSync } from 'node:fs'
 import { cpus, tmpdir } from 'node:os'
 import { join } from 'node:path'
+import { chunks } from './chunks.js'
+import { loss, nearby, reduce } from './reduce.js'
 import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
 import { sources, swarm } from './swarm.js'
 import { disk, link, memory, share, tmpfs } from './transfer.js'
 
-const BENCHMARKS = { disk, tmpfs, link, share, memory, urgent, overlap, small, stall, swarm, sources, simulated }
+const BENCHMARKS = {
+  disk,
+  tmpfs,
+  link,
+  share,
+  memory,
+  urgent,
+  overlap,
+  small,
+  stall,
+  swarm,
+  sources,
+  simulated,
+  chunks,
+  reduce,
+  nearby,
+  loss,
+}
 
 const names = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(BENCHMARKS)
 const unknown = names.find((name) => !Object.hasOwn(BENCHMARKS, name))
