@@ -63,7 +63,11 @@ export async function nearby(bench) {
   const hosts = [LOOPBACK, LOOPBACK]
   const jobs = { '32 MiB': { elements: ELEMENTS, rounds: 30 }, '4 KiB': { elements: 1024, rounds: 3000 } }
   for (const [size, job] of Object.entries(jobs)) {
-    const contestants = { [`${size}, Gloo`]: gloo(bench, hosts, job), [`${size}, exact`]: ours(bench, hosts, job) }
+    const contestants = {
+      [`${size}, Gloo`]: gloo(bench, hosts, job),
+      [`${size}, exact`]: ours(bench, hosts, job),
+      [`${size}, exact, with into`]: ours(bench, hosts, { ...job, reuses: true }),
+    }
     const [theirs, exact] = await bench.takeTurns(contestants, { unit: 'ms' })
     bench.target(`2 workers on loopback, ${size}, time over Gloo`, exact / theirs, { atMost: 3 })
   }

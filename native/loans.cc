@@ -40,7 +40,18 @@ Napi::Value Borrow(const Napi::CallbackInfo& info) {
   const Span<uint8_t> view = Find(info.Env(), token)->second;
   lock.unlock();
   if (view.length == 0) return Napi::Uint8Array::New(info.Env(), 0);
-  return Napi::Uint8Array::New(info.Env(), view.length, Napi::ArrayBuffer::New(info.Env(), view.data, view.length), 0);
+  const auto buffer = Napi::ArrayBuffer::New(info.Env(), view.data, view.length);
+  // V8 counts it as memory that a collection might free, and would run a full one for every large loan.
+  Napi::MemoryManagement::AdjustExternalMemory(info.Env(), -static_cast<int64_t>(view.length));
+  return Napi::Uint8Array::New(info.Env(), view.length, buffer, 0);
+}
+
+// giveBack(view): empties a view that borrow has made.
+void GiveBack(const Napi::CallbackInfo& info) {
+  const auto view = BytesArgument(info, 0, "view");
+  if (view.length == 0) return;
+  Napi::MemoryManagement::AdjustExternalMemory(info.Env(), static_cast<int64_t>(view.length));
+  info[0].As<Napi::Uint8Array>().ArrayBuffer().Detach();
 }
 
 // takeBack(token)
@@ -55,6 +66,7 @@ void TakeBack(const Napi::CallbackInfo& info) {
 void RegisterLoans(Napi::Env env, Napi::Object exports) {
   exports.Set("lend", Napi::Function::New(env, Lend));
   exports.Set("borrow", Napi::Function::New(env, Borrow));
+  exports.Set("giveBack", Napi::Function::New(env, GiveBack));
   exports.Set("takeBack", Napi::Function::New(env, TakeBack));
 }
 

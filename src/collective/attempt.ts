@@ -34,6 +34,14 @@ function windowOf({ budgetBytes }: Seat, workers: number): number {
   return Math.max(1, Math.min(MAX_WINDOW_CHUNKS, Math.floor(budgetBytes / (MAX_ACTIVE_STEPS * workers * CHUNK_BYTES))))
 }
 
+/**
+ * Enough to fill about 2 Gbit/s. More only builds queues, in which flows to different owners drift apart, and the
+ * last of them ends on a link that is half idle.
+ */
+function neededWindow(roundTripMs: number, { reduce }: Call): number {
+  return Math.ceil((4 + roundTripMs) * { exact: 1, bf16: 1.5, int8: 3 }[reduce?.wire ?? 'exact'])
+}
+
 /** This member's part in one step, in one epoch. */
 export class Attempt {
   /** Why the step must fail for all. */
@@ -70,7 +78,11 @@ export class Attempt {
       new Reduction({
         ...call.reduce,
         rank: this.#rank,
-        windows: members.map((member) => windowOf(member, members.length)),
+        windows: members.map((member) => {
+          const allowed = windowOf(member, members.length)
+          const roundTripMs = member.seat === seat ? undefined : context.options.roundTripMs?.(member.seat)
+          return roundTripMs === undefined ? allowed : Math.min(allowed, neededWindow(roundTripMs, call))
+        }),
         residuals: context.residuals,
         frames,
         chunkElements,

@@ -18,6 +18,8 @@ export interface MemberOptions {
   roundTimeoutMs: number
   /** For the chunks that others have sent this worker and that it has not used yet. */
   budgetBytes: number
+  /** The least round trip that a link has shown, if it is known. */
+  roundTripMs?(seat: string): number
   frames: FramePool
   actions: MemberActions
   /** The same on every member. */

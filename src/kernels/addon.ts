@@ -12,6 +12,8 @@ export interface Addon extends Partial<FloatKernels> {
   lend(view: Uint8Array): number
   /** A view of the lent memory itself. It must not be used after `takeBack`. Throws on an unknown token. */
   borrow(token: number): Uint8Array
+  /** The borrower must call it when it has done. The view is then empty. */
+  giveBack(view: Uint8Array): void
   takeBack(token: number): void
   /** Makes the first touch of a large, fresh array cheaper. */
   adviseHugePages?(view: Uint8Array): void

@@ -3,6 +3,10 @@ import { grouped, messageOf } from '../errors.js'
 
 const LENGTH_BYTES = 4
 const PING = 0
+/** The fields of a ping. */
+const AT = { isAnswer: 5, timeoutMs: 8, sentAt: 16 }
+const FIRST_PINGS = 4
+const MAX_QUEUED_TO_ANSWER = 8
 const PINGS_PER_TIMEOUT = 8
 const MIN_PING_MS = 50
 /** Smaller frames that are sent together go in one write. Larger ones go alone, since joining them would copy them. */
@@ -28,6 +32,8 @@ export interface LinkHandler {
 
 /** A group's frames over one pipe, with pings, so that silence means a peer that is frozen or cut off. */
 export class FrameLink {
+  /** The least so far. Infinite until a ping has been answered. */
+  roundTripMs = Number.POSITIVE_INFINITY
   readonly #pipe: Pipe
   readonly #frames: FramePool
   readonly #handler: LinkHandler
@@ -41,6 +47,7 @@ export class FrameLink {
   #isWriting = false
   #quietMs = 0
   #pingedAgoMs = 0
+  #answers = 0
   #state: 'new' | 'open' | 'closed' = 'new'
 
   constructor(pipe: Pipe, frames: FramePool, timeoutMs: number | undefined, handler: LinkHandler) {
@@ -52,10 +59,8 @@ export class FrameLink {
 
   /** Call it once the pipe can be written to. */
   ping(): void {
-    const frame = this.#frames.take(ENVELOPE_BYTES)
-    frame.bytes.fill(PING, LENGTH_BYTES).writeUInt32LE(Math.ceil(this.#ownTimeoutMs ?? 0), 8)
     this.#pingedAgoMs = 0
-    this.send(frame)
+    this.#sendPing(false, performance.now())
   }
 
   /** Takes the reference. */
@@ -123,9 +128,23 @@ export class FrameLink {
     else this.#handler.frame(frame)
   }
 
+  #sendPing(isAnswer: boolean, sentAt: number): void {
+    const frame = this.#frames.take(ENVELOPE_BYTES)
+    frame.bytes.fill(PING, LENGTH_BYTES).writeUInt32LE(Math.ceil(this.#ownTimeoutMs ?? 0), AT.timeoutMs)
+    frame.bytes[AT.isAnswer] = Number(isAnswer)
+    frame.bytes.writeDoubleLE(sentAt, AT.sentAt)
+    this.send(frame)
+  }
+
   #pinged(frame: Frame): void {
-    this.#otherTimeoutMs = frame.bytes.readUInt32LE(8) || this.#otherTimeoutMs
+    const [isAnswer, sentAt] = [frame.bytes[AT.isAnswer], frame.bytes.readDoubleLE(AT.sentAt)]
+    this.#otherTimeoutMs = frame.bytes.readUInt32LE(AT.timeoutMs) || this.#otherTimeoutMs
     frame.release()
+    const sampleMs = performance.now() - sentAt
+    if (isAnswer && sampleMs >= 0) this.roundTripMs = Math.min(this.roundTripMs, sampleMs)
+    if (!isAnswer && this.#queue.length < MAX_QUEUED_TO_ANSWER) this.#sendPing(true, sentAt)
+    // The first sample includes the other end's start, so more are taken at once.
+    if (isAnswer && ++this.#answers < FIRST_PINGS) this.ping()
     if (this.#state !== 'new') return
     this.#state = 'open'
     this.#handler.open()

@@ -33,7 +33,7 @@ export type GroupTensor = ArrayBufferView | { dtype: string; shape: number[]; da
 
 export type NamedTensors = Record<string, GroupTensor> | Map<string, GroupTensor>
 
-export interface AllReduceOptions {
+export interface AllReduceOptions<Tensors> {
   /** Aborting leaves the group, since the others cannot go on without this worker's answer. */
   signal?: AbortSignal
   /** Default: `sum`. */
@@ -42,10 +42,12 @@ export interface AllReduceOptions {
   weight?: number
   /** `bf16` halves the bytes of f32, and `int8` quarters them, with error feedback. Default: `exact`. */
   wire?: 'exact' | 'bf16' | 'int8'
+  /** Arrays for the results, in place of new ones, apart from the inputs. If the call fails they hold anything. */
+  into?: Tensors
 }
 
 export interface AllReduceResult<Tensors> {
-  /** New arrays, under the same names and in the same forms. Every worker has the same bits. */
+  /** New arrays unless `into` was given, under the same names and in the same forms. Every worker has the same bits. */
   tensors: Tensors
   /** The peer ids of the workers that were counted. */
   contributors: string[]
@@ -68,7 +70,7 @@ export interface Group {
   /** The inputs are read where they lie, so leave them be until it settles. Several calls may be under way at once. */
   allReduce<Tensors extends NamedTensors>(
     tensors: Tensors,
-    options?: AllReduceOptions,
+    options?: AllReduceOptions<Tensors>,
   ): Promise<AllReduceResult<Tensors>>
   /** Every worker calls it between steps. `supply` runs only when a joiner needs this worker's state. */
   syncState<Tensors extends NamedTensors>(

@@ -1,8 +1,9 @@
 import { messageOf, TensorSwapError } from '../../errors.js'
+import { allocate } from '../../kernels/memory.js'
 import { badArgument, checkKeys } from '../settings.js'
 import type * as api from './api.js'
 import type { Membership } from './membership.js'
-import { type Form, Loans, namedOf, type Plain, plainsOf } from './tensors.js'
+import { type Form, isLendable, Loans, namedOf, type Plain, plainsOf, targetsOf } from './tensors.js'
 import type { Outcome, OwnerCommand, ReduceCall } from './thread-messages.js'
 
 const REDUCIBLE = ['F32', 'F16', 'BF16']
@@ -24,8 +25,8 @@ function checkSignal({ signal }: { signal?: AbortSignal }): AbortSignal | undefi
   throw badArgument('signal', 'an AbortSignal', signal)
 }
 
-function termsOf(options: api.AllReduceOptions): Pick<ReduceCall, 'op' | 'wire' | 'weight'> {
-  checkKeys('allReduce', options, ['signal', 'op', 'weight', 'wire'])
+function termsOf(options: api.AllReduceOptions<api.NamedTensors>): Pick<ReduceCall, 'op' | 'wire' | 'weight'> {
+  checkKeys('allReduce', options, ['signal', 'op', 'weight', 'wire', 'into'])
   const { op = 'sum', wire = 'exact', weight = 1 } = options
   if (typeof weight !== 'number' || !(weight >= 0) || !Number.isFinite(Math.fround(weight)))
     throw badArgument('weight', 'a finite number of at least 0', weight)
@@ -42,7 +43,7 @@ export class JoinedGroup implements api.Group {
 
   async allReduce<Tensors extends api.NamedTensors>(
     tensors: Tensors,
-    options: api.AllReduceOptions = {},
+    options: api.AllReduceOptions<Tensors> = {},
   ): Promise<api.AllReduceResult<Tensors>> {
     const plains = plainsOf(tensors)
     const terms = termsOf(options)
@@ -52,16 +53,29 @@ export class JoinedGroup implements api.Group {
         'BAD_ARGUMENT',
         `the tensor '${other.name}' is ${other.dtype}, and only F32, F16 and BF16 are reduced`,
       )
+    const { into } = options
+    const targets = into === undefined ? undefined : targetsOf(plains, plainsOf(into))
     const sorted = plains.toSorted((a, b) => (a.name < b.name ? -1 : 1))
     const loans = new Loans()
+    const unlent: Plain[] = []
     const command = (id: number): [OwnerCommand, Uint8Array[]] => {
       const inputs = sorted.map((plain) => loans.lend(plain))
-      return [{ type: 'allReduce', id, call: { ...terms, inputs } }, loans.moved]
+      const outputs = sorted.map((plain) => {
+        // Made here, since V8 frees an array that has come from another thread only in a full collection.
+        const target = targets?.get(plain.name) ?? (isLendable(plain.data) ? allocate(plain.data.length) : undefined)
+        if (target === undefined || !isLendable(target)) return void unlent.push(plain)
+        plain.data = target
+        return loans.token(target)
+      })
+      return [{ type: 'allReduce', id, call: { ...terms, inputs, outputs } }, loans.moved]
     }
     try {
-      const { outputs = [], contributors, round } = await this.#membership.call(command, checkSignal(options))
-      for (const [index, plain] of sorted.entries()) plain.data = outputs[index]
-      return { tensors: namedOf(plains, tensors instanceof Map) as Tensors, contributors, round }
+      const { outputs, contributors, round } = await this.#membership.call(command, checkSignal(options))
+      for (const [index, plain] of unlent.entries()) {
+        plain.data = outputs[index]
+        targets?.get(plain.name)?.set(plain.data)
+      }
+      return { tensors: into ?? (namedOf(plains, tensors instanceof Map) as Tensors), contributors, round }
     } finally {
       loans.takeBack()
     }
@@ -77,18 +91,18 @@ export class JoinedGroup implements api.Group {
     const { port } = this.#membership
     const loans = new Loans()
     let isSettled = false
-    const give = async (): Promise<void> => {
+    const give = async (id: number): Promise<void> => {
       const { tensors = {}, metadata } = await supply()
       if (isSettled) return
       const plains = plainsOf(tensors)
       const note: StateNote = { metadata, forms: plains.map(({ form }) => form), isMap: tensors instanceof Map }
       const state = { metadata: JSON.stringify(note), tensors: plains.map((plain) => loans.lend(plain)) }
-      port.post({ type: 'supplyState', state }, loans.moved.splice(0))
+      port.post({ type: 'supplyState', id, state }, loans.moved.splice(0))
     }
-    const needState = (): void =>
-      void give().catch((error) => {
+    const needState = (id: number): void =>
+      void give(id).catch((error) => {
         const message = messageOf(error)
-        if (!isSettled) port.post({ type: 'supplyState', state: { code: 'BAD_ARGUMENT', message } })
+        if (!isSettled) port.post({ type: 'supplyState', id, state: { code: 'BAD_ARGUMENT', message } })
       })
     try {
       const { state } = await this.#membership.call(

@@ -19,7 +19,7 @@ export type Timeouts = Pick<SeatOptions, 'timeoutMs' | 'waitMs' | 'roundTimeoutM
 interface Call {
   resolve(outcome: Outcome): void
   reject(error: TensorSwapError): void
-  needState?: () => void
+  needState?: (id: number) => void
 }
 
 function errorOf({ code, message }: Failure): TensorSwapError {
@@ -74,7 +74,7 @@ export class Membership {
   async call(
     command: (id: number) => [OwnerCommand, Uint8Array[]?],
     signal: AbortSignal | undefined,
-    needState?: () => void,
+    needState?: (id: number) => void,
   ): Promise<Outcome> {
     if (this.#over !== undefined) throw this.#over
     throwIfAborted(signal)
@@ -150,7 +150,7 @@ export class Membership {
       this.#dials.delete(event.seat)
       this.doorway.forget(event.seat)
     } else if (event.type === 'joined') this.#joined.resolve()
-    else if (event.type === 'needState') this.#calls.get(event.id)?.needState?.()
+    else if (event.type === 'needState') this.#calls.get(event.id)?.needState?.(event.id)
     else this.#end(event.error && this.#explain(event.error))
   }
 

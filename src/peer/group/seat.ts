@@ -12,12 +12,26 @@ import type { FrameLink, LinkHandler } from '../../net/frame-link.js'
 import { type Emit, Hosting, type Owner } from './hosting.js'
 import type { Failure, LentTensor, Loan, OwnerCommand, ReduceCall, SeatOptions } from './thread-messages.js'
 
-function bytesOf(loan: Loan): Uint8Array {
-  return typeof loan === 'number' ? (addon?.borrow(loan) as Uint8Array) : loan
-}
+/** What a call under way uses. */
+class Holdings {
+  /** The results that the caller has given no place, which go to it with the outcome. */
+  readonly fresh: Uint8Array[] = []
+  readonly #borrowed: Uint8Array[] = []
 
-function borrowed(tensor: LentTensor): LentTensor & { data: Uint8Array } {
-  return { ...tensor, data: bytesOf(tensor.data) }
+  bytesOf(loan: Loan): Uint8Array {
+    if (typeof loan !== 'number') return loan
+    const view = addon?.borrow(loan) as Uint8Array
+    this.#borrowed.push(view)
+    return view
+  }
+
+  tensorOf(tensor: LentTensor): LentTensor & { data: Uint8Array } {
+    return { ...tensor, data: this.bytesOf(tensor.data) }
+  }
+
+  giveBack(): void {
+    for (const view of this.#borrowed) addon?.giveBack(view)
+  }
 }
 
 function failureOf({ code, message }: TensorSwapError): Failure {
@@ -33,8 +47,7 @@ export class Seat implements Owner {
   readonly #member: Member
   /** Two peers that dial each other at once have two. Each sends on its first, and listens to both. */
   readonly #links = new Map<string, FrameLink[]>()
-  /** The results of calls that are under way, unless the caller has given them a place. */
-  readonly #outputs = new Map<number, Uint8Array[]>()
+  readonly #calls = new Map<number, Holdings>()
   #coordinator: Coordinator | undefined
   #hosting: Hosting | undefined
 
@@ -44,7 +57,8 @@ export class Seat implements Owner {
     this.#options = options
     this.#frames = frames
     this.#emit = emit
-    this.#member = new Member({ ...options, frames, actions: this.#actions() })
+    const roundTripMs = (other: string): number => this.#links.get(other)?.[0].roundTripMs ?? 0
+    this.#member = new Member({ ...options, frames, roundTripMs, actions: this.#actions() })
     if ('urls' in coordinator) this.#coordinator = etcdCoordinator({ ...coordinator, seat, timeoutMs }, this.#member)
     if (!('hosted' in coordinator)) return
     const hosting = ownerAt(coordinator.hosted)
@@ -75,13 +89,12 @@ export class Seat implements Owner {
   command(command: OwnerCommand): void {
     const member = this.#member
     if (command.type === 'allReduce') this.#allReduce(command.id, command.call)
-    else if (command.type === 'syncState') member.syncState(command.id)
+    else if (command.type === 'supplyState') this.#supplyState(command.id, command.state)
     else if (command.type === 'leave') member.leave()
     else if (command.type === 'abort') member.lost('this worker has stopped')
-    else if (command.type === 'supplyState') {
-      const { state } = command
-      if ('code' in state) member.supplyState(new TensorSwapError(state.code, state.message))
-      else member.supplyState({ ...state, tensors: state.tensors.map(borrowed) })
+    else if (command.type === 'syncState') {
+      this.#calls.set(command.id, new Holdings())
+      member.syncState(command.id)
     }
   }
 
@@ -90,10 +103,23 @@ export class Seat implements Owner {
   }
 
   #allReduce(id: number, call: ReduceCall): void {
-    const inputs = call.inputs.map(borrowed) as Operand[]
-    const outputs = call.outputs?.map(bytesOf) ?? inputs.map(({ data }) => allocate(data.length))
-    if (call.outputs === undefined) this.#outputs.set(id, outputs)
+    const held = new Holdings()
+    this.#calls.set(id, held)
+    const inputs = call.inputs.map((input) => held.tensorOf(input)) as Operand[]
+    const outputs = call.outputs.map((token, index) => {
+      if (token !== undefined) return held.bytesOf(token)
+      held.fresh.push(allocate(inputs[index].data.length))
+      return held.fresh[held.fresh.length - 1]
+    })
     this.#member.allReduce(id, { ...call, inputs, outputs })
+  }
+
+  /** The call may have ended meanwhile, and the caller taken its memory back. */
+  #supplyState(id: number, state: { tensors: LentTensor[]; metadata: string } | Failure): void {
+    const held = this.#calls.get(id)
+    if (held === undefined) return
+    if ('code' in state) this.#member.supplyState(new TensorSwapError(state.code, state.message))
+    else this.#member.supplyState({ ...state, tensors: state.tensors.map((tensor) => held.tensorOf(tensor)) })
   }
 
   /** Returns whether the seat had any link. */
@@ -139,10 +165,11 @@ export class Seat implements Owner {
       joined: () => emit({ type: 'joined' }),
       needState: (id) => emit({ type: 'needState', id }),
       settled: (id, outcome) => {
-        const outputs = this.#outputs.get(id)
-        this.#outputs.delete(id)
+        const outputs = this.#calls.get(id)?.fresh ?? []
+        this.#calls.get(id)?.giveBack()
+        this.#calls.delete(id)
         if (outcome instanceof TensorSwapError) return emit({ type: 'settled', id, outcome: failureOf(outcome) })
-        const moved = outputs ?? outcome.state?.tensors.map(({ data }) => data)
+        const moved = outcome.state?.tensors.map(({ data }) => data) ?? outputs
         emit({ type: 'settled', id, outcome: { ...outcome, outputs } }, moved)
       },
       ended: (error) => {

@@ -86,6 +86,44 @@ export function namedOf(plains: Plain[], isMap: boolean): NamedTensors {
   return isMap ? new Map(entries) : Object.fromEntries(entries)
 }
 
+/** Where each input's result goes, by name. A retry needs the inputs as they were, so no result may lie over one. */
+export function targetsOf(inputs: Plain[], into: Plain[]): Map<string, Uint8Array> {
+  const targets = new Map(into.map((plain) => [plain.name, plain]))
+  const spans = new Map<ArrayBufferLike, { name: string; start: number; end: number; isTarget: boolean }[]>()
+  for (const { name, dtype, data } of inputs) {
+    const target = targets.get(name)
+    if (target?.dtype !== dtype || target.data.length !== data.length)
+      throw new TensorSwapError(
+        'SHAPE_MISMATCH',
+        `into needs a tensor '${name}' of the same dtype and size as the input`,
+      )
+    for (const view of data.length > 0 ? [data, target.data] : []) {
+      if (!spans.has(view.buffer)) spans.set(view.buffer, [])
+      spans
+        .get(view.buffer)
+        ?.push({ name, start: view.byteOffset, end: view.byteOffset + view.length, isTarget: view !== data })
+    }
+  }
+  for (const ofBuffer of spans.values()) {
+    let [anyEnd, targetEnd] = [0, 0]
+    for (const { name, start, end, isTarget } of ofBuffer.sort((a, b) => a.start - b.start)) {
+      if (start < (isTarget ? anyEnd : targetEnd))
+        throw new TensorSwapError(
+          'BAD_ARGUMENT',
+          `into must share no memory with the inputs or itself, and does at '${name}'`,
+        )
+      anyEnd = Math.max(anyEnd, end)
+      if (isTarget) targetEnd = Math.max(targetEnd, end)
+    }
+  }
+  return new Map(into.map(({ name, data }) => [name, data]))
+}
+
+/** Memory that its owner can shrink is not lent. */
+export function isLendable({ length, buffer }: Uint8Array): boolean {
+  return addon !== undefined && length >= MIN_LOAN_BYTES && !(buffer as { resizable?: boolean }).resizable
+}
+
 /** Bytes that the group thread may use until `takeBack`. It keeps them alive meanwhile. */
 export class Loans {
   /** Copies, whose buffers go to the thread. */
@@ -93,10 +131,7 @@ export class Loans {
   readonly #lent = new Map<number, Uint8Array>()
 
   lend({ name, dtype, shape, data }: Omit<Plain, 'form'>): LentTensor {
-    // Memory that its owner can shrink is not lent.
-    const mayLend =
-      addon !== undefined && data.length >= MIN_LOAN_BYTES && !(data.buffer as { resizable?: boolean }).resizable
-    if (mayLend) return { name, dtype, shape, data: this.token(data) }
+    if (isLendable(data)) return { name, dtype, shape, data: this.token(data) }
     const copy = new Uint8Array(data)
     this.moved.push(copy)
     return { name, dtype, shape, data: copy }

@@ -35,8 +35,8 @@ export interface SeatOptions {
 
 export interface ReduceCall {
   inputs: LentTensor[]
-  /** Where the results go. Without it they are new arrays. */
-  outputs?: number[]
+  /** The loan that each result goes into. Those with none are new arrays, which come with the outcome. */
+  outputs: (number | undefined)[]
   op: 'sum' | 'mean'
   wire: WireMode
   weight: number
@@ -65,7 +65,7 @@ export type OwnerCommand =
   | { type: 'join'; options: SeatOptions }
   | { type: 'allReduce'; id: number; call: ReduceCall }
   | { type: 'syncState'; id: number }
-  | { type: 'supplyState'; state: { tensors: LentTensor[]; metadata: string } | Failure }
+  | { type: 'supplyState'; id: number; state: { tensors: LentTensor[]; metadata: string } | Failure }
   | { type: 'leave' }
   /** Ends it at once, whatever is under way. */
   | { type: 'abort' }
@@ -73,7 +73,7 @@ export type OwnerCommand =
 export interface Outcome {
   round: number
   contributors: string[]
-  outputs?: Uint8Array[]
+  outputs: Uint8Array[]
   state?: { tensors: (LentTensor & { data: Uint8Array })[]; metadata: string }
 }
 

@@ -67,6 +67,20 @@ it.each([
   }
 })
 
+it('puts results into arrays that it is given', async () => {
+  const { groups } = await startGroup(2)
+  const both = new Float32Array(2 * 50_002).fill(1)
+  const at = (start) => ({
+    large: both.subarray(start, start + 50_000),
+    small: both.subarray(start + 50_000, start + 50_002),
+  })
+  const [into, inputs] = [at(0), at(50_002)]
+  await expect(groups[0].allReduce(inputs, { into: at(1) })).rejects.toThrow('must share no memory')
+  await expect(groups[0].allReduce(inputs, { into: { large: into.large } })).rejects.toThrow("needs a tensor 'small'")
+  const [{ tensors }] = await Promise.all([groups[0].allReduce(inputs, { into }), groups[1].allReduce(inputs)])
+  expect([tensors === into, both.every((value, index) => value === (index < 50_002 ? 2 : 1))]).toEqual([true, true])
+})
+
 it('tells all of a shape that differs, and goes on', async () => {
   const { peers, groups } = await startGroup(3)
   const errors = await failures(
