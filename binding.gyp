@@ -8,6 +8,7 @@
         "native/crc32.cc",
         "native/floats.cc",
         "native/loans.cc",
+        "native/mapping.cc",
         "native/quantise.cc",
         "native/sha256.cc",
         "native/system.cc"

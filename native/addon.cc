@@ -6,6 +6,7 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterCrc32(env, exports);
   tensorswap::RegisterFloats(env, exports);
   tensorswap::RegisterLoans(env, exports);
+  tensorswap::RegisterMapping(env, exports);
   tensorswap::RegisterQuantise(env, exports);
   tensorswap::RegisterSha256(env, exports);
   tensorswap::RegisterSystem(env, exports);

@@ -15,6 +15,10 @@ export interface Addon extends Partial<FloatKernels> {
   /** The borrower must call it when it has done. The view is then empty. */
   giveBack(view: Uint8Array): void
   takeBack(token: number): void
+  /** The first `length` bytes of a file, shared and writable. The file must not shrink, and only `unmap` frees them. */
+  mapDescriptor(fd: number, length: number): Uint8Array
+  /** Every view of the mapping is then empty. None of it may still be lent. */
+  unmap(view: Uint8Array): void
   /** Makes the first touch of a large, fresh array cheaper. */
   adviseHugePages?(view: Uint8Array): void
   duplicateDescriptor(fd: number): number
