@@ -4,13 +4,14 @@ import { multiaddr } from '@multiformats/multiaddr'
 import { asTensorSwapError, type ErrorCode, TensorSwapError } from '../errors.js'
 import { nameOf } from '../net/address.js'
 import { parseTicket } from '../net/ticket.js'
+import type { CatalogEntry, LookUp } from '../peer/catalog.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { measureCapabilities } from '../store/capabilities.js'
 import { checkDestination } from '../store/destination.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
 import { FORMAT, parseRecord } from '../store/record.js'
-import { Job, type JobRecord } from './job.js'
+import { Job, type JobRecord, type Reading, storedEntry } from './job.js'
 import { Load } from './load.js'
 import type { Cluster, Held, Member, Order, Status } from './messages.js'
 
@@ -66,6 +67,8 @@ export class Daemon {
       this.#keepTrying(job)
     }
     this.#restored = [...this.#jobs].filter(({ record }) => record.wasHeld)
+    await Promise.all(this.#restored.map((job) => job.list()))
+    this.#peer.catalog.isLoading = false
   }
 
   /** What the path held before is served until this has succeeded. `onJob` is given the job as soon as it exists. */
@@ -89,6 +92,33 @@ export class Daemon {
       this.#keepTrying(job)
       throw new TensorSwapError(error.code, `${error.message}; the daemon keeps trying until the model is removed`)
     }
+  }
+
+  /** Asks its own entries and the team's, and never the Hub. */
+  lookUp(repo: string, revision: string, signal?: AbortSignal): Promise<LookUp> {
+    return this.#peer.catalog.lookUp(repo, revision, signal)
+  }
+
+  /** Fetches an entry's model from peers, unless it is here or on its way, and keeps it. The model stays the daemon's. */
+  async hold(entry: CatalogEntry): Promise<Reading> {
+    const { root, repo, commit } = entry
+    if (this.#isStopping) throw new TensorSwapError('ABORTED', 'the daemon is stopping')
+    const find = (): Job | undefined =>
+      [...this.#jobs].findLast(
+        ({ record, status }) =>
+          record.root === root && record.entry !== undefined && !/stale|failed/.test(status.state),
+      )
+    const { catalog } = this.#peer
+    if (find() === undefined && catalog.signedOf(entry) === undefined) await this.lookUp(repo, commit)
+    const known = find()
+    if (known !== undefined) return known.read()
+    const signed = catalog.signedOf(entry)
+    if (signed === undefined) throw new TensorSwapError('UNREACHABLE', `no member that can be asked holds ${repo} now`)
+    const order: Order = { kind: 'fetch', model: root, isTeams: true }
+    const job = new Job(this.#peer, { order, root, path: join(this.#modelsFolder, root), entry: storedEntry(signed) })
+    this.#jobs.add(job)
+    this.#keepTrying(job)
+    return (await Promise.all([job.read(), this.#store()]))[0]
   }
 
   /** Only what lives under the home is deleted. */

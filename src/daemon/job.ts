@@ -3,7 +3,8 @@ import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
-import type { Progress } from '../peer/api.js'
+import { SignedEntry } from '../net/wire.js'
+import type { Model, Progress } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
 import { type FolderState, readManifest } from '../store/folder-state.js'
@@ -24,6 +25,19 @@ export interface JobRecord {
   wasHeld?: boolean
   /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
   stamps?: string[]
+  /** For a Hub repo: its catalog entry as it was signed, in base64. It is listed while all of the root is held. */
+  entry?: string
+}
+
+export function storedEntry(signed: SignedEntry): string {
+  return Buffer.from(SignedEntry.encode(signed)).toString('base64')
+}
+
+/** A model that can be read while it is being saved. */
+export interface Reading {
+  model: Model
+  dir: string
+  saved: Promise<void>
 }
 
 /** Empty for a file that cannot be looked at. */
@@ -51,6 +65,10 @@ export class Job {
   #serving: { close(): Promise<void> } | undefined
   #sharedBytes: number | undefined
   #attempt: Promise<unknown> = Promise.resolve()
+  #ticket: string | undefined
+  #opened = Promise.withResolvers<Model | undefined>()
+  #reader: Promise<Model> | undefined
+  #unlist: (() => void) | undefined
 
   constructor(peer: LocalPeer, record: JobRecord) {
     this.#peer = peer
@@ -68,9 +86,28 @@ export class Job {
     return this.record.order.kind === 'share' ? this.#sharedBytes : (await this.#storedManifest())?.totalBytes
   }
 
+  /** Rejects if the attempt that is running, or the last one, fails before it has a manifest. */
+  async read(): Promise<Reading> {
+    const saved = this.#attempt.then(() => {})
+    const opened = await Promise.race([saved, this.#opened.promise])
+    if (opened !== undefined) return { model: opened, dir: this.record.path, saved }
+    this.#reader ??= this.#peer.open(this.#ticket ?? '')
+    return { model: await this.#reader, dir: this.record.path, saved }
+  }
+
+  /** Puts the entry in the catalog. */
+  async list(): Promise<void> {
+    const { entry, path } = this.record
+    if (entry === undefined || this.#unlist !== undefined) return
+    this.#unlist = await this.#peer.catalog.list(SignedEntry.decode(Buffer.from(entry, 'base64')))
+    if (this.#unlist === undefined)
+      this.#peer.settings.onWarning(`${path} was added under another team's key, so it is in no catalog; add it again`)
+  }
+
   spoil(file: string): void {
     if (this.#state !== 'held') return
     this.#state = 'stale'
+    this.#unlist?.()
     this.#problem = new TensorSwapError('SOURCE_CHANGED', `${file} has changed and is not served; add the model again`)
   }
 
@@ -78,12 +115,14 @@ export class Job {
     const attempt = this.#hold(newSecret).then(
       (held) => {
         this.#state = 'held'
+        this.#ticket = held.ticket
         this.record.wasHeld = true
         this.#problem = undefined
         return held
       },
       (error) => {
         this.#problem = asTensorSwapError(error)
+        this.#opened = Promise.withResolvers()
         this.#state = this.#problem.code === 'DAMAGED' ? 'failed' : 'retrying'
         throw this.#problem
       },
@@ -113,6 +152,11 @@ export class Job {
   async stop(reason: TensorSwapError): Promise<void> {
     this.#stopped.abort(reason)
     await Promise.allSettled([this.#attempt])
+    this.#unlist?.()
+    await this.#reader?.then(
+      (model) => model.close(),
+      () => {},
+    )
     await this.#serving?.close()
   }
 
@@ -138,9 +182,11 @@ export class Job {
     throw new TensorSwapError('DAMAGED', `${path} is left as it is and not served: ${change}; add it again, or rm it`)
   }
 
-  #hold(newSecret: boolean): Promise<Held> {
+  async #hold(newSecret: boolean): Promise<Held> {
     const { order } = this.record
-    return order.kind === 'share' ? this.#share(order, newSecret) : this.#fetch(order)
+    const held = await (order.kind === 'share' ? this.#share(order, newSecret) : this.#fetch(order))
+    await this.list()
+    return held
   }
 
   async #share(order: Order & { kind: 'share' }, newSecret: boolean): Promise<Held> {
@@ -156,6 +202,8 @@ export class Job {
     this.#sharedBytes = bytes
     this.progress = { doneBytes: bytes, totalBytes: bytes }
     if (this.record.root !== undefined && this.record.root !== root) {
+      this.#unlist?.()
+      this.record.entry = undefined
       this.#peer.settings.onWarning(
         `${path} has changed, so its earlier ticket is no good; add it again for the new one`,
       )
@@ -177,8 +225,10 @@ export class Job {
     }
     this.#state = wasHeld ? 'hashing' : 'fetching'
     if (wasHeld && order.dir !== undefined) await this.#checkUnchanged()
-    const model = await this.#peer.open(order.model, { include, exclude, signal }, await this.#storedManifest())
+    const text = order.isTeams ? this.#peer.catalog.ticketFor(order.model) : order.model
+    const model = await this.#peer.open(text, { include, exclude, signal }, await this.#storedManifest())
     this.hasOpened = true
+    this.#opened.resolve(model)
     try {
       const { root, bytes } = await model.save(path, { tensors, layers, signal, onProgress })
       if (order.dir !== undefined) this.record.stamps = await stampsOf(path, await readFetched(path))

@@ -5,8 +5,8 @@ import type { Acquaintance, Report } from '../peer/report.js'
 
 export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
-  /** With no `dir`, the model lives under the home. */
-  | ({ kind: 'fetch'; model: string; dir?: string } & FileFilter & TensorPick)
+  /** With no `dir`, the model lives under the home. With `isTeams`, it is a root from the catalog. */
+  | ({ kind: 'fetch'; model: string; dir?: string; isTeams?: boolean } & FileFilter & TensorPick)
 )
 
 export type Request =

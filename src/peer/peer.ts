@@ -15,6 +15,7 @@ import { WorkerPool } from '../net/worker-pool.js'
 import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
+import { CatalogDesk } from './catalog-desk.js'
 import type { Content } from './content.js'
 import type { Context } from './context.js'
 import { Finder } from './finder.js'
@@ -59,7 +60,7 @@ export class LocalPeer implements api.Peer {
   readonly #lifetime = new Lifetime()
   readonly #opened = new Set<Closable>()
   readonly #warned = new Set<string>()
-  #running: { context: Context; swarms: Swarms; team?: Team } | undefined
+  #running: { context: Context; swarms: Swarms; catalog: CatalogDesk; team?: Team } | undefined
   #bitswap: Promise<PublicExchange> | undefined
   #groups: Promise<Groups> | undefined
   #doorsOfGroups: () => Doorway[] = () => []
@@ -70,7 +71,7 @@ export class LocalPeer implements api.Peer {
     this.pool = new WorkerPool(this.settings.maxUploadBytesPerSecond)
   }
 
-  get #started(): { context: Context; swarms: Swarms } {
+  get #started(): { context: Context; swarms: Swarms; catalog: CatalogDesk } {
     if (this.#running === undefined) throw new TensorSwapError('INTERNAL', 'the peer has not been started')
     return this.#running
   }
@@ -89,6 +90,10 @@ export class LocalPeer implements api.Peer {
 
   get lanePort(): number {
     return this.#context.host.lanes.port
+  }
+
+  get catalog(): CatalogDesk {
+    return this.#started.catalog
   }
 
   get swarms(): Swarm[] {
@@ -124,12 +129,16 @@ export class LocalPeer implements api.Peer {
         },
         warnOnce: (topic, message) => this.#warnOnce(topic, message),
       }
-      this.#running = { context, swarms: new Swarms(context, teamKey) }
+      const catalog = new CatalogDesk(context, teamKey)
+      catalog.isLoading = isDaemon
+      this.#running = { context, catalog, swarms: new Swarms(context, teamKey) }
       if (relay) await (await import('../net/circuit.js')).serveRelay(host)
       // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
       if (isDaemon) await context.bitswap()
       await context.finder.start(signal)
-      if (isDaemon && teamKey !== undefined) this.#running.team = new Team(context, teamKey)
+      if (isDaemon && teamKey !== undefined)
+        this.#running.team = new Team(context, teamKey, (question) => catalog.answer(question))
+      catalog.team = this.#running.team
       if (whyNoAddon !== undefined) this.#warnOnce('addon', `running more slowly, without the addon: ${whyNoAddon}`)
     })
   }
@@ -305,9 +314,10 @@ export class LocalPeer implements api.Peer {
 
   async #admit(link: Link): Promise<void> {
     // A dialer that never says hello has had its stream reset, and there is nobody to tell.
-    const doors = (): (Swarm | Team | Doorway)[] => [
+    const doors = (): (Swarm | Team | CatalogDesk | Doorway)[] => [
       ...this.swarms,
       ...(this.#running?.team ? [this.#running.team] : []),
+      ...(this.#running ? [this.#running.catalog] : []),
       ...this.#doorsOfGroups(),
     ]
     const admitted = await answer(link, doors).catch(() => undefined)

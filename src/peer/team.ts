@@ -5,6 +5,7 @@ import type { Door, Session } from '../net/admission.js'
 import { deriveKey } from '../net/secrets.js'
 import type { Capabilities, Message } from '../net/wire.js'
 import { measureCapabilities } from '../store/capabilities.js'
+import { type Answer, CatalogLine, type Question } from './catalog-line.js'
 import { Contacts } from './contacts.js'
 import type { Context } from './context.js'
 import { tell, usable } from './gossip.js'
@@ -20,6 +21,8 @@ const PING_EVERY_MS = 2000
 const REPORT_EVERY_MS = 5000
 const QUIET_LIMIT_MS = 60_000
 const SETTLED_MS = 2000
+/** How long a member that has gone counts as away, and not as having left the team. */
+const ABSENT_MS = 600_000
 const MAX_MEMBERS = 1024
 const DIALS_AT_ONCE = 8
 const MAX_LISTED = 64
@@ -30,6 +33,7 @@ const ABOUT = Buffer.from('members')
 interface Member {
   session: Session
   pulse: Pulse
+  line: CatalogLine
   contact?: Contact
 }
 
@@ -49,11 +53,14 @@ function checked({ loadBytesPerSecond, ...said }: Capabilities): PeerRecord['tea
   return { capabilities, loadBytesPerSecond: amount(loadBytesPerSecond) }
 }
 
-/** A daemon's sessions with the other daemons of its team. They carry no model: only pings and capabilities. */
+/** A daemon's sessions with the other daemons of its team. They carry no model: only pings, capabilities and the catalog. */
 export class Team implements Door {
   readonly keys: Uint8Array[]
   readonly #context: Context
   readonly #members = new Set<Member>()
+  /** When each member that has gone was last here. */
+  readonly #absent = new Map<string, number>()
+  readonly #answer: (question: Question) => Promise<Answer>
   readonly #contacts: Contacts
   readonly #search: Search
   readonly #timer: NodeJS.Timeout
@@ -61,7 +68,8 @@ export class Team implements Door {
   #reported = { at: Number.NEGATIVE_INFINITY, bytes: 0 }
   #own: Capabilities | undefined
 
-  constructor(context: Context, teamKey: Uint8Array) {
+  constructor(context: Context, teamKey: Uint8Array, answer: (question: Question) => Promise<Answer>) {
+    this.#answer = answer
     const secret = deriveKey(teamKey, 'team', ABOUT)
     this.keys = [deriveKey(secret, 'proof', ABOUT)]
     this.#context = context
@@ -84,6 +92,14 @@ export class Team implements Door {
     this.#report(this.#tickedAt)
   }
 
+  get members(): Member[] {
+    return [...new Map([...this.#members].map((member) => [member.session.remoteId, member])).values()]
+  }
+
+  get hasAbsentees(): boolean {
+    return this.#absent.size > 0
+  }
+
   featuresFor(): string[] {
     return []
   }
@@ -91,11 +107,13 @@ export class Team implements Door {
   async join(session: Session): Promise<undefined> {
     const { stream } = session
     if (this.#members.size >= MAX_MEMBERS) return void stream.close('full')
-    const member: Member = { session, pulse: new Pulse(session, this.#context, PING_EVERY_MS) }
+    const line = new CatalogLine(stream, this.#answer)
+    const member: Member = { session, line, pulse: new Pulse(session, this.#context, PING_EVERY_MS) }
+    this.#absent.delete(session.remoteId)
     this.#introduce(member)
     this.#members.add(member)
     if (this.#own !== undefined) stream.send({ capabilities: this.#own })
-    stream.listen({ message: (message) => this.#receive(member, message), closed: () => this.#members.delete(member) })
+    stream.listen({ message: (message) => this.#receive(member, message), closed: () => this.#part(member) })
     await stream.gone
   }
 
@@ -106,6 +124,13 @@ export class Team implements Door {
     for (const { session } of this.#members) session.stream.close('it is stopping')
   }
 
+  #part(member: Member): void {
+    const { remoteId } = member.session
+    this.#members.delete(member)
+    if (!this.members.some(({ session }) => session.remoteId === remoteId))
+      this.#absent.set(remoteId, performance.now())
+  }
+
   #introduce(member: Member): void {
     const others = [...this.#members].flatMap(({ contact }) => (contact ? [contact] : []))
     tell(member.session, sample(others, MAX_PEERS_TOLD))
@@ -114,6 +139,7 @@ export class Team implements Door {
   #receive(member: Member, message: Message): void {
     const { session, pulse } = member
     if (pulse.receive(message)) return
+    member.line.receive(message)
     if (message.capabilities !== undefined) pulse.record.team = checked(message.capabilities)
     else if (message.here !== undefined) member.contact = { ...usable(message.here, session), id: session.remoteId }
     for (const peer of message.peers?.peers.slice(0, MAX_PEERS_TOLD) ?? []) this.#contacts.learn(usable(peer, session))
@@ -127,6 +153,7 @@ export class Team implements Door {
       pulse.tick(now, elapsedMs)
       if (pulse.quietMs > QUIET_LIMIT_MS) session.stream.abort('it answers no ping')
     }
+    for (const [id, since] of this.#absent) if (now - since > ABSENT_MS) this.#absent.delete(id)
     this.#search.seek(now, this.#members.size === 0)
     this.#search.announce(now)
     this.#contacts.widen(DIALS_AT_ONCE - this.#contacts.dialingCount)

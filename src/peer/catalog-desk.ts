@@ -1,0 +1,190 @@
+import type { PrivateKey } from '@libp2p/interface'
+import { CID } from 'multiformats/cid'
+import { messageOf, throwIfAborted } from '../errors.js'
+import { type Contact, nameOf } from '../net/address.js'
+import type { Door, Session } from '../net/admission.js'
+import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
+import { deriveKey } from '../net/secrets.js'
+import { contactToWire, encodeTicket } from '../net/ticket.js'
+import type { SignedEntry } from '../net/wire.js'
+import { answersTo, type CatalogEntry, type LookUp, ofRevision, openEntry, signEntry } from './catalog.js'
+import { ANSWER_MS, type Answer, CatalogLine, type Question } from './catalog-line.js'
+import type { Context } from './context.js'
+import { usable } from './gossip.js'
+import { DeadEnd, reach } from './reach.js'
+import { sample } from './sample.js'
+import type { Team } from './team.js'
+import { Troubles } from './troubles.js'
+
+const ABOUT = Buffer.from('catalog')
+const MAX_LISTINGS = 64
+const MAX_ANSWER_BYTES = 0.75 * MAX_MESSAGE_BYTES
+const MAX_HOLDERS = 8
+const MAX_REMEMBERED = 256
+const MAX_NEARBY_ASKED = 8
+const VISIT_MS = 2 * ANSWER_MS.onBehalf
+
+export interface Listed {
+  entry: CatalogEntry
+  signed: SignedEntry
+  holders: Contact[]
+}
+
+interface Gathered {
+  found: Listed[]
+  isAway: boolean
+}
+
+const AWAY: Gathered = { found: [], isAway: true }
+
+function keyOf({ repo, commit, root, resolvedAt, refs }: CatalogEntry): string {
+  return [repo, commit, root, resolvedAt, ...refs].join(' ')
+}
+
+/** This peer's entries, and its way to the team's. Daemons ask over their sessions; any other member calls at this door. */
+export class CatalogDesk implements Door {
+  readonly keys: Uint8Array[]
+  team: Team | undefined
+  /** Set while a daemon has yet to read what it holds. */
+  isLoading = false
+  readonly #context: Context
+  readonly #teamKey: Uint8Array | undefined
+  readonly #teamTag: Uint8Array
+  readonly #own = new Set<Listed>()
+  /** What was lately heard from others, oldest first. */
+  readonly #heard = new Map<string, Listed>()
+
+  constructor(context: Context, teamKey: Uint8Array | undefined) {
+    this.#context = context
+    this.#teamKey = teamKey
+    this.#teamTag = teamKey ? deriveKey(teamKey, 'team', ABOUT) : new Uint8Array()
+    this.keys = teamKey ? [deriveKey(this.#teamTag, 'proof', ABOUT)] : []
+  }
+
+  featuresFor(): string[] {
+    return []
+  }
+
+  async join({ stream }: Session): Promise<undefined> {
+    const line = new CatalogLine(stream, (question) => this.answer(question))
+    const timer = setTimeout(() => stream.close('its question has had its time'), VISIT_MS).unref()
+    stream.listen({ message: (message) => line.receive(message), closed: () => clearTimeout(timer) })
+    await stream.gone
+  }
+
+  sign(entry: CatalogEntry): Promise<SignedEntry> {
+    return signEntry(entry, this.#context.host.components.privateKey as PrivateKey, this.#teamTag)
+  }
+
+  /** Names this peer as a holder, until the result is called. Undefined if the entry is not this team's. */
+  async list(signed: SignedEntry): Promise<(() => void) | undefined> {
+    const entry = await openEntry(signed, this.#teamTag)
+    if (entry === undefined) return undefined
+    const listed = { entry, signed, holders: [this.#context.host.contact] }
+    this.#own.add(listed)
+    return () => void this.#own.delete(listed)
+  }
+
+  /** The entry as its maker signed it, if it is held here or was lately looked up. */
+  signedOf(entry: CatalogEntry): SignedEntry | undefined {
+    const key = keyOf(entry)
+    return (this.#heard.get(key) ?? [...this.#own].find((own) => keyOf(own.entry) === key))?.signed
+  }
+
+  /** What opens a root of the catalog: the team's ticket, with the holders that are known. */
+  ticketFor(text: string): string {
+    if (this.#teamKey === undefined) return text
+    const root = CID.parse(text)
+    const holders = [...this.#heard.values()].flatMap(({ entry, holders }) => (entry.root === text ? holders : []))
+    const peers = holders.filter(({ id }) => id !== this.#context.host.id).slice(-MAX_HOLDERS)
+    return encodeTicket({ root, secret: deriveKey(this.#teamKey, 'team', root.bytes), peers })
+  }
+
+  async lookUp(repo: string, revision: string, signal?: AbortSignal): Promise<LookUp> {
+    const { found, isAway } = await this.#gather({ repo, revision, onBehalf: true }, signal)
+    throwIfAborted(signal)
+    const all = found.map(({ entry }) => entry)
+    const entries = ofRevision(all, revision)
+    for (const listed of found.filter(({ entry }) => entries.includes(entry))) {
+      this.#heard.delete(keyOf(listed.entry))
+      this.#heard.set(keyOf(listed.entry), listed)
+      if (this.#heard.size > MAX_REMEMBERED) this.#heard.delete(this.#heard.keys().next().value as string)
+    }
+    return { entries, isRepoKnown: found.length > 0, isTeamAway: isAway }
+  }
+
+  /** The repo's entries, as many as fit, with the revision's first. A question is passed on once at most. */
+  async answer(question: Question): Promise<Answer> {
+    const { found, isAway } = question.onBehalf
+      ? await this.#gather({ ...question, onBehalf: false })
+      : this.#ownOf(question.repo)
+    const rank = ({ entry }: Listed): number => Number(answersTo(entry, question.revision))
+    found.sort((a, b) => rank(b) - rank(a) || b.entry.resolvedAt - a.entry.resolvedAt)
+    let bytes = 0
+    const fitting = found.slice(0, MAX_LISTINGS).filter(({ signed }) => {
+      bytes += signed.body.length
+      return bytes <= MAX_ANSWER_BYTES
+    })
+    const listings = fitting.map(({ signed, holders }) => ({ entry: signed, holders: holders.map(contactToWire) }))
+    return { listings, incomplete: isAway }
+  }
+
+  #ownOf(repo: string): Gathered {
+    const found = [...this.#own].filter(({ entry }) => entry.repo.toLowerCase() === repo.toLowerCase())
+    return { found, isAway: this.isLoading }
+  }
+
+  async #gather(question: Question, signal?: AbortSignal): Promise<Gathered> {
+    const { named, finder } = this.#context
+    const members = this.team?.members ?? []
+    const isMember = ({ id, addresses }: Contact): boolean =>
+      members.some(({ session }) => session.remoteId === id || addresses.some((at) => nameOf(at) === session.name))
+    const nearby = this.team ? [] : sample(finder.nearby.values(), MAX_NEARBY_ASKED)
+    const others = this.keys.length === 0 ? [] : [...named, ...nearby].filter((contact) => !isMember(contact))
+    const parts = await Promise.all([
+      this.#ownOf(question.repo),
+      ...members.map(({ line, session }) => this.#ask(line, session, { ...question, onBehalf: false })),
+      ...others.map((contact) => this.#visit(contact, question, signal)),
+    ])
+    const merged = new Map<string, Listed>()
+    for (const listed of parts.flatMap(({ found }) => found)) {
+      const holders = [...(merged.get(keyOf(listed.entry))?.holders ?? []), ...listed.holders]
+      merged.set(keyOf(listed.entry), { ...listed, holders: sample(holders, MAX_HOLDERS) })
+    }
+    const isAway = parts.some((part) => part.isAway) || this.team?.hasAbsentees === true
+    return { found: [...merged.values()], isAway }
+  }
+
+  async #ask(line: CatalogLine, session: Session, question: Question): Promise<Gathered> {
+    const answer = await line.ask(question)
+    if (answer === undefined) return AWAY
+    const found: Listed[] = []
+    for (const { entry: signed, holders } of answer.listings.slice(0, MAX_LISTINGS)) {
+      try {
+        const entry = signed && (await openEntry(signed, this.#teamTag))
+        if (!signed || entry?.repo.toLowerCase() !== question.repo.toLowerCase()) throw new Error('it does not verify')
+        found.push({ entry, signed, holders: holders.slice(0, MAX_HOLDERS).map((peer) => usable(peer, session)) })
+      } catch (error) {
+        const warning = `a catalog entry from ${session.name} is ignored: ${messageOf(error)}`
+        this.#context.warnOnce(`catalog ${session.remoteId}`, warning)
+      }
+    }
+    return { found, isAway: answer.incomplete }
+  }
+
+  async #visit(contact: Contact, question: Question, given: AbortSignal | undefined): Promise<Gathered> {
+    const context = this.#context
+    if (contact.id === context.host.id) return { found: [], isAway: false }
+    const signal = AbortSignal.any([AbortSignal.timeout(ANSWER_MS.own), ...(given ? [given] : [])])
+    const attempt = { context, contact, signal, door: this, takesStrangers: false, onAddresses: () => {} }
+    const reached = await reach({ ...attempt, troubles: new Troubles(() => {}) })
+    if (!('stream' in reached)) {
+      // One that refuses is of another team, and a name for a whole fleet leads here too.
+      const isNoMember = (error: unknown): boolean => error instanceof DeadEnd || /dial self/i.test(messageOf(error))
+      return { found: [], isAway: !(Array.isArray(reached) && reached.some(isNoMember)) }
+    }
+    const line = new CatalogLine(reached.stream, (asked) => this.answer({ ...asked, onBehalf: false }))
+    reached.stream.listen({ message: (message) => line.receive(message), closed: () => {} })
+    return this.#ask(line, reached, question).finally(() => reached.stream.close('it has been answered'))
+  }
+}

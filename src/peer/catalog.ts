@@ -1,0 +1,84 @@
+// A catalog entry: what a Hub repo held at one commit, and the root under which the team has it.
+import type { PrivateKey } from '@libp2p/interface'
+import { CID } from 'multiformats/cid'
+import { checkPath } from '../dag/names.js'
+import type { SignedEntry } from '../net/wire.js'
+
+export interface CatalogFile {
+  path: string
+  size: number
+  gitOid: string
+  lfsSha256?: string
+  /** False if it is in the repo, and left out of the root. */
+  held: boolean
+}
+
+export interface CatalogEntry {
+  repo: string
+  commit: string
+  /** Names that led to this commit, such as `main`. */
+  refs: string[]
+  /** When the Hub was asked, in milliseconds since 1970. */
+  resolvedAt: number
+  root: string
+  files: CatalogFile[]
+}
+
+export interface LookUp {
+  /** Those of the revision's one commit, newest resolution first. There are several if different picks were added. */
+  entries: CatalogEntry[]
+  isRepoKnown: boolean
+  /** Whether some member or named peer could not be asked. */
+  isTeamAway: boolean
+}
+
+export function isHex(text: unknown, digits: number): text is string {
+  return typeof text === 'string' && text.length === digits && /^[0-9a-f]*$/.test(text)
+}
+
+/** The hashes become file names in the cache, so they are checked like paths. */
+export function isWellFormed({ size, gitOid, lfsSha256 }: Omit<CatalogFile, 'held'>): boolean {
+  const isSize = Number.isSafeInteger(size) && size >= 0
+  return isSize && isHex(gitOid, 40) && (lfsSha256 === undefined || isHex(lfsSha256, 64))
+}
+
+export function answersTo({ commit, refs }: CatalogEntry, revision: string): boolean {
+  return isHex(revision, 40) ? commit === revision : refs.includes(revision)
+}
+
+/** Of the entries of one repo, those of the commit that the revision last led to, one for each root. */
+export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEntry[] {
+  const newest = entries.toSorted((a, b) => b.resolvedAt - a.resolvedAt)
+  const ofCommit = newest.filter(({ commit }) => commit === newest.find((each) => answersTo(each, revision))?.commit)
+  return ofCommit.filter((entry) => {
+    const twins = ofCommit.filter(({ root }) => root === entry.root)
+    return entry === (twins.find((twin) => answersTo(twin, revision)) ?? twins[0])
+  })
+}
+
+/** `teamTag` follows from the team's key, so an entry means nothing to another team. */
+function signedBytes(body: Uint8Array, teamTag: Uint8Array): Uint8Array {
+  return Buffer.concat([Buffer.from('tensorswap/1 catalog entry'), teamTag, body])
+}
+
+export async function signEntry(entry: CatalogEntry, key: PrivateKey, teamTag: Uint8Array): Promise<SignedEntry> {
+  const body = Buffer.from(JSON.stringify(entry))
+  const signature = Buffer.from(await key.sign(signedBytes(body, teamTag)))
+  return { body, signer: Buffer.from(key.publicKey.raw), signature }
+}
+
+/** Undefined unless it is well formed, and was signed within this team. */
+export async function openEntry(signed: SignedEntry, teamTag: Uint8Array): Promise<CatalogEntry | undefined> {
+  const { publicKeyFromRaw } = await import('@libp2p/crypto/keys')
+  const { body, signer, signature } = signed
+  try {
+    if (signer.length !== 32 || !(await publicKeyFromRaw(signer).verify(signedBytes(body, teamTag), signature))) return
+    const { repo, commit, refs, resolvedAt, root, files }: CatalogEntry = JSON.parse(Buffer.from(body).toString())
+    for (const { path } of files) checkPath(path)
+    const areNames = [repo, ...refs].every((name) => typeof name === 'string') && Array.isArray(refs)
+    if (!areNames || !isHex(commit, 40) || !Number.isFinite(resolvedAt) || !files.every(isWellFormed)) return
+    return { repo, commit, refs, resolvedAt, root: CID.parse(root).toString(), files }
+  } catch {
+    return undefined
+  }
+}
