@@ -1,4 +1,4 @@
-import { once } from 'node:events'
+import { EventEmitter, once } from 'node:events'
 import { mkdir } from 'node:fs/promises'
 import { hostname } from 'node:os'
 import { join } from 'node:path'
@@ -42,7 +42,8 @@ async function lockFolder(folder: string, signal: AbortSignal): Promise<FolderLo
 }
 
 export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promise<void> {
-  const peer = new LocalPeer({ ...peerOptionsOf(flags), onWarning: (message) => log('warning', message) })
+  const warnings = new EventEmitter<{ warning: [string] }>().on('warning', (message) => log('warning', message))
+  const peer = new LocalPeer({ ...peerOptionsOf(flags), onWarning: (message) => warnings.emit('warning', message) })
   const { home } = peer.settings
   const socket = socketOf(flags)
   const httpAddress = setting('http', flags.http, parseAddress)
@@ -63,7 +64,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
     if (httpAddress !== undefined)
       http = await (await import('../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()
-    closeControl = await serveControl(socket, running)
+    closeControl = await serveControl(socket, running, { peer, warnings })
     const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address }
     log('info', 'ready', ready)
     output.result({ event: 'ready', ...ready })

@@ -80,5 +80,10 @@ export function program(run: Run): Command {
     .requiredOption('-o, --output <file>', 'the file, which must not exist')
     .action(async (flags) => (await import('./keygen.js')).keygen(flags, run))
 
+  root
+    .command('bridge', { hidden: true })
+    .argument('<fd>')
+    .action(async (fd) => (await import('./bridge.js')).bridge(fd, run))
+
   return root
 }

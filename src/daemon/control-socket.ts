@@ -1,11 +1,13 @@
 import { createHash } from 'node:crypto'
-import { once } from 'node:events'
+import { type EventEmitter, once } from 'node:events'
 import { lstat, mkdir, rm } from 'node:fs/promises'
 import { connect, createServer, type Socket } from 'node:net'
 import { dirname, resolve } from 'node:path'
 import { createInterface } from 'node:readline'
+import type { Hello } from '../bridge/messages.js'
 import { asTensorSwapError, errnoOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Progress } from '../peer/api.js'
+import type { LocalPeer } from '../peer/peer.js'
 import { diskError, ifPresent, onDisk } from '../store/disk-error.js'
 import type { Daemon } from './daemon.js'
 import type { Job } from './job.js'
@@ -50,7 +52,22 @@ async function checkOwner(path: string): Promise<void> {
   )
 }
 
-async function answer(socket: Socket, daemon: Daemon): Promise<void> {
+/** What the daemon lends to clients of the bridge. */
+export interface Lent {
+  peer: LocalPeer
+  warnings: EventEmitter<{ warning: [string] }>
+}
+
+async function bridge(socket: Socket, hello: Hello, { peer, warnings }: Lent, path: string): Promise<void> {
+  const { checkHello, send, serveBridge } = await import('../bridge/serve.js')
+  checkHello(hello)
+  const warn = (message: string): void => send(socket, { type: 'warning', message })
+  warnings.setMaxListeners(0).on('warning', warn)
+  await serveBridge(socket, { peer, sharedFolder: dirname(path), isDaemon: true })
+  warnings.off('warning', warn)
+}
+
+async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string): Promise<void> {
   const reply = (message: Reply): void => void socket.write(`${JSON.stringify(message)}\n`)
   let job: Job | undefined
   const timer = setInterval(() => reply({ type: 'progress', progress: job?.progress }), PROGRESS_EVERY_MS)
@@ -64,11 +81,18 @@ async function answer(socket: Socket, daemon: Daemon): Promise<void> {
     })
   }
   try {
+    let request: Request | Hello | undefined
     // It passes on the socket's errors, also after the loop has ended.
-    for await (const line of createInterface({ input: socket }).on('error', () => {})) {
-      reply({ type: 'result', result: await carryOut(JSON.parse(line)) })
+    const lines = createInterface({ input: socket }).on('error', () => {})
+    for await (const line of lines) {
+      request = JSON.parse(line)
       break
     }
+    if (request?.command === 'bridge') {
+      clearInterval(timer)
+      lines.close()
+      await bridge(socket, request, lent, path)
+    } else if (request !== undefined) reply({ type: 'result', result: await carryOut(request) })
   } catch (error) {
     const { code, message } = asTensorSwapError(error)
     reply({ type: 'error', code, message })
@@ -79,7 +103,7 @@ async function answer(socket: Socket, daemon: Daemon): Promise<void> {
 }
 
 /** Resolves, once it listens, to a function that stops it. Only the owner can open the socket. */
-export async function serveControl(path: string, daemon: Daemon): Promise<() => void> {
+export async function serveControl(path: string, daemon: Daemon, lent: Lent): Promise<() => void> {
   const other = await open(path)
   other?.destroy()
   if (other !== undefined) throw new TensorSwapError('ADDRESS_UNAVAILABLE', `another daemon is listening at ${path}`)
@@ -89,6 +113,8 @@ export async function serveControl(path: string, daemon: Daemon): Promise<() => 
       void answer(
         socket.on('error', () => {}),
         daemon,
+        lent,
+        path,
       ),
   )
   await onDisk(`listen at ${path}`, async () => {

@@ -1,0 +1,115 @@
+"""Finds the daemon, or starts a `tensorswap` child."""
+
+import hashlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import warnings
+from contextlib import suppress
+from typing import Any
+
+from ._bridge import Bridge
+from ._errors import TensorSwapError, TensorSwapWarning
+
+STOP_SECONDS = 5
+MEND = "with `npm install -g tensorswap`, or set TENSORSWAP_BIN to the command's path"
+
+
+def connect(**options: Any) -> Bridge:
+    """A new connection, for the caller to close. `options` are the peer options, which only the command knows."""
+    options = {name: value for name, value in options.items() if value is not None}
+    path = socket_path(options.pop("socket", None), options.get("home"))
+    return (_reach_daemon(path) if options.keys() <= {"home"} else None) or _start_child(options)
+
+
+def socket_path(given: str | None, home: str | None) -> str:
+    if given := given or os.environ.get("TENSORSWAP_SOCKET"):
+        return os.path.abspath(given)
+    state = os.environ.get("XDG_STATE_HOME", "")
+    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    home = os.path.abspath(home or os.environ.get("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
+    return f"/tmp/tensorswap-{os.getuid()}/{hashlib.sha256(os.fsencode(home)).hexdigest()[:16]}.sock"
+
+
+def _reach_daemon(path: str) -> Bridge | None:
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        # Tickets pass over the socket, so it must not be one that another user has put there.
+        if os.lstat(path).st_uid != os.getuid():
+            raise PermissionError("it belongs to another user; run as that user, or name a socket")
+        connection.connect(path)
+    except OSError as error:
+        connection.close()
+        if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+            return None
+        code = "PERMISSION_DENIED" if isinstance(error, PermissionError) else "BAD_PATH"
+        raise TensorSwapError(code, f"cannot reach the daemon at {path}: {error}") from None
+    ended = TensorSwapError("UNREACHABLE", f"the daemon at {path} has ended", True)
+    bridge = Bridge(connection, os.path.dirname(path), lambda: ended)
+    try:
+        bridge.greet({})
+    except TensorSwapError as error:
+        if error.code not in ("BAD_ARGUMENT", "UNSUPPORTED_FORMAT"):
+            raise
+        message = f"the daemon at {path} is too old for this package and is not used; upgrade and restart it"
+        warnings.warn(message, TensorSwapWarning, stacklevel=4)
+        return None
+    return bridge
+
+
+def _start_child(options: dict[str, Any]) -> Bridge:
+    name = os.environ.get("TENSORSWAP_BIN") or "tensorswap"
+    command = shutil.which(name)
+    if command is None:
+        raise TensorSwapError("NOT_FOUND", f"there is no command {name}; install it {MEND}")
+    ours, theirs = socket.socketpair()
+    log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
+    folder = tempfile.gettempdir()
+    try:
+        with theirs:
+            # In a session of its own, the terminal's Ctrl-C does not reach it. It ends when the socket does.
+            child = subprocess.Popen(
+                [command, "bridge", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=log,
+                env={**os.environ, "TMPDIR": folder},
+                start_new_session=True,
+            )
+    except OSError as error:
+        ours.close()
+        log.close()
+        raise TensorSwapError("NOT_FOUND", f"cannot run {command}: {error}; install it {MEND}") from None
+    has_started = False
+
+    def wait() -> int:
+        try:
+            return child.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            with suppress(ProcessLookupError):
+                os.killpg(child.pid, signal.SIGKILL)
+            return child.wait()
+
+    def explain_end() -> TensorSwapError:
+        status, said = wait(), ""
+        with suppress(ValueError):
+            log.seek(0)
+            said = log.read()[-2000:].decode(errors="replace").strip()
+        how = f"status {status}" + (f": {said}" if said else "")
+        if has_started:
+            return TensorSwapError("UNREACHABLE", f"{command} has ended ({how})", True)
+        problem = "is too old for this package" if status == 2 else "did not start"
+        return TensorSwapError("UNSUPPORTED_FORMAT", f"{command} {problem} ({how}); upgrade it {MEND}")
+
+    def reap() -> None:
+        wait()
+        log.close()
+
+    bridge = Bridge(ours, folder, explain_end, reap)
+    bridge.greet(options)
+    has_started = True
+    return bridge

@@ -1,0 +1,82 @@
+import { constants } from 'node:fs'
+import { type FileHandle, open, readlink, rm } from 'node:fs/promises'
+import { join } from 'node:path'
+import { messageOf, TensorSwapError } from '../errors.js'
+import { badArgument, checkInteger } from '../peer/settings.js'
+import { onDisk } from '../store/disk-error.js'
+import type { Call } from './families.js'
+
+/** Memory that a client has made and shares with this process. */
+export class SharedMemory {
+  readonly byteLength: number
+  readonly #file: FileHandle
+
+  constructor(file: FileHandle, byteLength: number) {
+    this.#file = file
+    this.byteLength = byteLength
+  }
+
+  /** Open for reading and writing until `close`. */
+  get fd(): number {
+    return this.#file.fd
+  }
+
+  async write(bytes: Uint8Array, offset: number): Promise<void> {
+    this.#check(offset, bytes.length)
+    await onDisk('write to shared memory', async () => {
+      for (let done = 0; done < bytes.length; ) {
+        done += (await this.#file.write(bytes, done, Math.min(bytes.length - done, 2 ** 30), offset + done))
+          .bytesWritten
+      }
+    })
+  }
+
+  async read(into: Uint8Array, offset: number): Promise<void> {
+    this.#check(offset, into.length)
+    for (let done = 0; done < into.length; ) {
+      const { bytesRead } = await this.#file.read(into, done, Math.min(into.length - done, 2 ** 30), offset + done)
+      if (bytesRead === 0) throw new TensorSwapError('IO_ERROR', 'the client has shrunk its shared memory')
+      done += bytesRead
+    }
+  }
+
+  close(): Promise<void> {
+    return this.#file.close()
+  }
+
+  #check(offset: number, length: number): void {
+    checkInteger(`the offset of ${length} bytes in shared memory`, offset, 0, this.byteLength - length)
+  }
+}
+
+/** The pid may be of another namespace and the descriptor may have been reused, so the name is what counts. */
+async function openMemfd(path: string, name: string): Promise<FileHandle> {
+  const isNamed = async (link: string): Promise<boolean> => (await readlink(link)).includes(`memfd:${name}`)
+  if (await isNamed(path)) {
+    const file = await open(path, 'r+')
+    if (await isNamed(`/proc/self/fd/${file.fd}`).catch(() => false)) return file
+    await file.close()
+  }
+  throw new Error(`${path} is something else`)
+}
+
+async function openFile(path: string): Promise<FileHandle> {
+  const file = await open(path, constants.O_RDWR | constants.O_NOFOLLOW)
+  await rm(path, { force: true })
+  return file
+}
+
+export const calls: Record<string, Call> = {
+  async attach({ name, pid, fd }, client) {
+    if (typeof name !== 'string' || !/^tensorswap-[0-9a-f]{32}$/.test(name))
+      throw badArgument('the name of shared memory', 'tensorswap- and 32 hex digits', name)
+    const opening =
+      pid === undefined
+        ? openFile(join(client.host.sharedFolder, name))
+        : openMemfd(`/proc/${checkInteger('pid', pid, 1)}/fd/${checkInteger('fd', fd, 0)}`, name)
+    const file = await opening.catch((error) => {
+      throw new TensorSwapError('NOT_FOUND', `cannot open the client's shared memory: ${messageOf(error)}`)
+    })
+    return { handle: client.keep(new SharedMemory(file, (await file.stat()).size)) }
+  },
+}

@@ -1,0 +1,25 @@
+// What passes between the bridge and a client in another language, each a line of JSON. See docs/python.md.
+import type { ErrorCode } from '../errors.js'
+
+/** A release serves every protocol up to its own, so that an installed client outlives upgrades. */
+export const PROTOCOL = 1
+
+export type Arguments = Record<string, unknown>
+
+/** The client's first line. It sends no other until this one is answered. */
+export interface Hello {
+  command: 'bridge'
+  protocol: number
+  /** Peer options by their Python names, for a bridge that starts its own peer. */
+  options?: Arguments
+}
+
+export type ClientMessage = { id: number; call: string; args?: Arguments } | { cancel: number }
+
+export type BridgeMessage =
+  | { type: 'ready'; protocol: number }
+  | { type: 'result'; id: number; result: unknown }
+  /** With no `id`, it answers the hello. */
+  | { type: 'error'; id?: number; code: ErrorCode; message: string; retryable: boolean }
+  | { type: 'warning'; message: string }
+  | { type: 'alive' }
