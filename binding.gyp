@@ -4,9 +4,13 @@
       "target_name": "tensorswap",
       "sources": [
         "native/addon.cc",
+        "native/codec-binding.cc",
         "native/cpu.cc",
         "native/crc32.cc",
+        "native/delta.cc",
+        "native/float-codec.cc",
         "native/floats.cc",
+        "native/huffman.cc",
         "native/loans.cc",
         "native/mapping.cc",
         "native/quantise.cc",

@@ -2,6 +2,7 @@
 
 // Only the loans keep state, under a mutex, so the addon loads in any number of worker threads.
 static Napi::Object Init(Napi::Env env, Napi::Object exports) {
+  tensorswap::RegisterCodec(env, exports);
   tensorswap::RegisterCpu(env, exports);
   tensorswap::RegisterCrc32(env, exports);
   tensorswap::RegisterFloats(env, exports);

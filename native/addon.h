@@ -8,6 +8,7 @@
 
 namespace tensorswap {
 
+void RegisterCodec(Napi::Env env, Napi::Object exports);
 void RegisterCpu(Napi::Env env, Napi::Object exports);
 void RegisterCrc32(Napi::Env env, Napi::Object exports);
 void RegisterFloats(Napi::Env env, Napi::Object exports);

@@ -82,8 +82,10 @@ export class Bench {
 
   /** `host` is one of a test network's. Without one, the peer is on loopback. */
   peerCommand(args, host) {
+    // Coding would hide what the transfer itself does.
+    const compress = args.includes('--compress') ? [] : ['--compress', 'off']
     const listen = ['--listen', `${host?.address ?? '127.0.0.1'}:0`, '--lane-port', '0']
-    return [...(host?.prefix ?? []), ...TENSORSWAP, ...args, '--json', ...listen]
+    return [...(host?.prefix ?? []), ...TENSORSWAP, ...args, '--json', ...listen, ...compress]
   }
 
   async share(dir, { host, home = this.folder(), flags = [] } = {}) {

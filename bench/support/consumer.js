@@ -5,7 +5,7 @@ import { createPeer } from 'tensorswap'
 import { MIB, median, seconds } from './bench.js'
 
 const [scenario, ticket, argument] = process.argv.slice(2)
-const peer = await createPeer({ listen: [] })
+const peer = await createPeer({ listen: [], compress: 'off' })
 
 /** Keeps the main thread busy, as a real computation does. */
 function compute(ms) {

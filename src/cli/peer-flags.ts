@@ -19,6 +19,7 @@ export interface PeerFlags {
   egressCost?: string
   via?: string[]
   mdns?: boolean
+  compress?: string
   lanes?: boolean
 }
 
@@ -44,6 +45,7 @@ export function withPeerFlags(command: Command): Command {
     .option('--max-download <rate>', 'limit what is fetched (default: none)')
     .option('--zone <name>', 'prefer sources in this zone')
     .option('--egress-cost <per GB>', 'what this peer pays for a GB sent out of its zone; others prefer cheap sources')
+    .option('--compress <auto|on|off>', 'code weights on the wire, and send deltas (default: auto, while it is faster)')
     .option('--no-lanes', 'send everything over the libp2p stream')
 }
 
@@ -83,6 +85,11 @@ function parseMemory(text: string, name: string): number {
   return bytes
 }
 
+function parseCompress(text: string, name: string): PeerOptions['compress'] {
+  if (text === 'auto' || text === 'on' || text === 'off') return text
+  throw badUsage(`${name} '${text}' is none of auto, on and off`)
+}
+
 function parseCost(text: string, name: string): number {
   if (/^\$?(\d+\.?\d*|\.\d+)$/.test(text.trim())) return Number(text.trim().replace('$', ''))
   throw badUsage(`${name} '${text}' is not a price for one GB; write it like 0.02`)
@@ -105,6 +112,7 @@ export function peerOptionsOf(flags: PeerFlags): PeerOptions {
     maxDownloadBytesPerSecond: setting('max-download', flags.maxDownload, parseRate),
     zone: setting('zone', flags.zone, String),
     egressCostPerGb: setting('egress-cost', flags.egressCost, parseCost),
+    compress: setting('compress', flags.compress, parseCompress),
     lanes: flags.lanes !== false && !setting('no-lanes', undefined, parseSwitch),
   }
 }

@@ -8,6 +8,11 @@ export interface Addon extends Partial<FloatKernels> {
   hashBlocks?(data: Uint8Array, lengths: Uint32Array, digests: Uint8Array): void
   crc32?(data: Uint8Array, start: number, end: number, before: number): number
   copyWithCrc32?(data: Uint8Array, target: Uint8Array, targetAt: number, before: number): number
+  /** The encoders return the coded length, or 0 if it does not fit. The decoders say whether that was well formed. */
+  encodeFloats(plain: Uint8Array, format: number, coded: Uint8Array): number
+  decodeFloats(coded: Uint8Array, plain: Uint8Array): boolean
+  encodeDelta(plain: Uint8Array, base: Uint8Array, elementBytes: number, coded: Uint8Array): number
+  applyDelta(coded: Uint8Array, base: Uint8Array): boolean
   /** Lets any thread `borrow` the memory of `view`, which the lender keeps alive until no borrower reads it. */
   lend(view: Uint8Array): number
   /** A view of the lent memory itself. It must not be used after `takeBack`. Throws on an unknown token. */

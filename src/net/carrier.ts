@@ -1,10 +1,11 @@
 import { messageOf } from '../errors.js'
 import { type BlockIo, batches } from '../store/block-io.js'
 import type { ModelTable } from '../store/holding.js'
+import type { BlockCoder } from './block-coder.js'
 import type { Deliverer } from './deliverer.js'
-import { FrameBuffer, FrameReader } from './frames.js'
+import { type CodedBlock, FrameBuffer, FrameReader, METHOD } from './frames.js'
 import type { Pacer } from './pacer.js'
-import type { LaneEvent } from './worker-messages.js'
+import type { CodingPlan, LaneEvent } from './worker-messages.js'
 
 /** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
 const HEARD_EVERY_MS = 50
@@ -18,6 +19,7 @@ export interface Wire {
 export interface CarrierContext {
   io: BlockIo
   deliverer: Deliverer
+  coder: BlockCoder
   pacer: Pacer | undefined
   emit(event: LaneEvent): void
 }
@@ -29,6 +31,7 @@ export class Carrier {
   readonly #context: CarrierContext
   readonly #reader: FrameReader
   #frame: FrameBuffer | undefined
+  #codedFrame: FrameBuffer | undefined
   #sending: Promise<void> = Promise.resolve()
   #heardBytes = 0
   #heardAt = 0
@@ -40,7 +43,7 @@ export class Carrier {
     this.#reader = new FrameReader({
       lengths: () => this.#model?.lengths,
       buffer: () => context.deliverer.buffer(),
-      frame: (blocks, payload) => this.#receive(blocks, payload),
+      frame: (blocks, payload, coded) => (coded ? this.#receiveCoded(coded, payload) : this.#receive(blocks, payload)),
     })
   }
 
@@ -59,8 +62,8 @@ export class Carrier {
     if (this.#heardBytes > 0 && Date.now() - this.#heardAt > HEARD_EVERY_MS) this.#emitHeard({})
   }
 
-  send(holdingId: number, blocks: number[]): void {
-    this.#sending = this.#sending.then(() => this.#send(holdingId, blocks))
+  send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): void {
+    this.#sending = this.#sending.then(() => this.#send(holdingId, blocks, coding))
   }
 
   close(reason: string, badBlock?: number): void {
@@ -84,14 +87,44 @@ export class Carrier {
     return isKept
   }
 
+  /** A delta that fails may only show that a base is damaged, so it is nobody's fault. */
+  #receiveCoded(entries: CodedBlock[], payload: Uint8Array): boolean {
+    const model = this.#model
+    if (model === undefined || this.#isClosed) return false
+    const { io, coder, deliverer } = this.#context
+    const plain = deliverer.buffer()
+    coder.decode(model, entries, payload, plain)
+    const all = entries.map(({ block }) => block)
+    const wrong = new Set(io.mismatches(model, all, plain))
+    const lie = entries.find(({ method }, index) => wrong.has(index) && method < METHOD.delta)
+    if (lie !== undefined) {
+      this.close('a block failed its hash', lie.block)
+      return false
+    }
+    let [read, kept] = [0, 0]
+    for (const [index, block] of all.entries()) {
+      const length = model.lengths[block]
+      if (!wrong.has(index) && kept < read) plain.copyWithin(kept, read, read + length)
+      if (!wrong.has(index)) kept += length
+      read += length
+    }
+    const [blocks, failedDeltas] = [false, true].map((isWrong) =>
+      all.filter((_, index) => wrong.has(index) === isWrong),
+    )
+    const delivery = deliverer.deliver(model, blocks, plain.subarray(0, kept))
+    if (delivery.data?.buffer !== plain.buffer) deliverer.recycle(plain.buffer)
+    this.#emitHeard({ delivery: { ...delivery, coded: { bytes: payload.length, failedDeltas } } })
+    return false
+  }
+
   #emitHeard(rest: Pick<LaneEvent & { type: 'heard' }, 'delivery'>): void {
     this.#context.emit({ type: 'heard', bytes: this.#heardBytes, ...rest })
     this.#heardBytes = 0
     this.#heardAt = Date.now()
   }
 
-  async #send(holdingId: number, blocks: number[]): Promise<void> {
-    const { io, emit } = this.#context
+  async #send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): Promise<void> {
+    const { io, coder, emit } = this.#context
     const model = this.#model
     if (model === undefined) return
     this.#frame ??= new FrameBuffer()
@@ -102,7 +135,10 @@ export class Carrier {
       const fault = holding && io.readToSend(model, holding, batch, this.#frame.payload)
       if (holding === undefined || fault !== undefined)
         return emit({ type: 'sent', unsent: blocks.slice(first), fault })
-      await this.#write(this.#frame.seal(batch, bytes))
+      if (coding !== undefined) this.#codedFrame ??= new FrameBuffer()
+      const coded = coding && coder.encode(model, batch, this.#frame.payload, coding, this.#codedFrame as FrameBuffer)
+      emit({ type: 'sending', bytes: coded?.[1] ?? bytes })
+      await this.#write(coded?.[0] ?? this.#frame.seal(batch, bytes))
     }
     emit({ type: 'sent', unsent: [] })
   }

@@ -2,9 +2,21 @@ import { grouped, TensorSwapError } from '../errors.js'
 import { BATCH_BLOCKS, BATCH_BYTES } from '../store/block-io.js'
 
 const PLAIN_BLOCKS = 1
+const CODED_BLOCKS = 2
 const FIXED_BYTES = 8
+const CODED_ENTRY_BYTES = 12
 /** Room for the longest heading, rounded up so that the payload after it starts on a page. */
-const HEADING_BYTES = Math.ceil((FIXED_BYTES + 4 * BATCH_BLOCKS) / 4096) * 4096
+const HEADING_BYTES = Math.ceil((FIXED_BYTES + CODED_ENTRY_BYTES * BATCH_BLOCKS) / 4096) * 4096
+
+/** A delta's method is this plus the number of the base's block. */
+export const METHOD = { plain: 0, floats: 1, delta: 2 }
+
+export interface CodedBlock {
+  block: number
+  /** As coded. */
+  length: number
+  method: number
+}
 
 function malformed(problem: string): TensorSwapError {
   return new TensorSwapError('PROTOCOL_ERROR', `a frame ${problem}`)
@@ -16,11 +28,20 @@ export class FrameBuffer {
   readonly payload: Uint8Array = this.#bytes.subarray(HEADING_BYTES)
 
   seal(blocks: number[], payloadBytes: number): Uint8Array {
-    const start = HEADING_BYTES - FIXED_BYTES - 4 * blocks.length
-    this.#bytes.writeUInt16LE(PLAIN_BLOCKS, start)
-    this.#bytes.writeUInt16LE(blocks.length, start + 2)
+    return this.#seal(PLAIN_BLOCKS, blocks.length, blocks, payloadBytes)
+  }
+
+  sealCoded(entries: CodedBlock[], payloadBytes: number): Uint8Array {
+    const words = entries.flatMap(({ block, length, method }) => [block, length, method])
+    return this.#seal(CODED_BLOCKS, entries.length, words, payloadBytes)
+  }
+
+  #seal(kind: number, count: number, words: number[], payloadBytes: number): Uint8Array {
+    const start = HEADING_BYTES - FIXED_BYTES - 4 * words.length
+    this.#bytes.writeUInt16LE(kind, start)
+    this.#bytes.writeUInt16LE(count, start + 2)
     this.#bytes.writeUInt32LE(payloadBytes, start + 4)
-    for (const [index, block] of blocks.entries()) this.#bytes.writeUInt32LE(block, start + FIXED_BYTES + 4 * index)
+    for (const [index, word] of words.entries()) this.#bytes.writeUInt32LE(word, start + FIXED_BYTES + 4 * index)
     return this.#bytes.subarray(start, HEADING_BYTES + payloadBytes)
   }
 }
@@ -29,7 +50,7 @@ export interface FrameSink {
   /** The model's block lengths, or undefined while no frame is expected. */
   lengths(): Uint32Array | undefined
   /** Returns whether it kept the payload's buffer. If not, the next frame goes into it. */
-  frame(blocks: number[], payload: Uint8Array): boolean
+  frame(blocks: number[], payload: Uint8Array, coded: CodedBlock[] | undefined): boolean
   /** A buffer of `BATCH_BYTES`. */
   buffer(): Uint8Array
 }
@@ -40,6 +61,7 @@ export class FrameReader {
   readonly #heading = Buffer.alloc(HEADING_BYTES)
   #payload: Uint8Array | undefined
   #blocks: number[] = []
+  #coded: CodedBlock[] | undefined
   #stage: 'fixed' | 'blocks' | 'payload' = 'fixed'
   #target: Uint8Array = this.#heading.subarray(0, FIXED_BYTES)
   #filled = 0
@@ -63,25 +85,36 @@ export class FrameReader {
   #advance(): Uint8Array {
     const heading = this.#heading
     if (this.#stage === 'payload') {
-      if (this.#sink.frame(this.#blocks, this.#target)) this.#payload = undefined
+      if (this.#sink.frame(this.#blocks, this.#target, this.#coded)) this.#payload = undefined
       this.#stage = 'fixed'
       return heading.subarray(0, FIXED_BYTES)
     }
     const [kind, count, payloadBytes] = [heading.readUInt16LE(0), heading.readUInt16LE(2), heading.readUInt32LE(4)]
+    const entryBytes = kind === CODED_BLOCKS ? CODED_ENTRY_BYTES : 4
     if (this.#stage === 'fixed') {
-      if (kind !== PLAIN_BLOCKS) throw malformed(`is of the unknown kind ${kind}`)
+      if (kind !== PLAIN_BLOCKS && kind !== CODED_BLOCKS) throw malformed(`is of the unknown kind ${kind}`)
       if (count === 0 || count > BATCH_BLOCKS) throw malformed(`has ${grouped(count)} blocks`)
       if (payloadBytes > BATCH_BYTES) throw malformed(`has ${grouped(payloadBytes)} bytes`)
       this.#stage = 'blocks'
-      return heading.subarray(FIXED_BYTES, FIXED_BYTES + 4 * count)
+      return heading.subarray(FIXED_BYTES, FIXED_BYTES + entryBytes * count)
     }
     const lengths = this.#sink.lengths()
     if (lengths === undefined) throw malformed('came before anything was wanted')
-    this.#blocks = Array.from({ length: count }, (_, index) => heading.readUInt32LE(FIXED_BYTES + 4 * index))
+    const word = (index: number, field: number): number =>
+      heading.readUInt32LE(FIXED_BYTES + entryBytes * index + 4 * field)
+    this.#blocks = Array.from({ length: count }, (_, index) => word(index, 0))
     if (this.#blocks.some((block) => block >= lengths.length)) throw malformed('names a block that the model lacks')
-    if (this.#blocks.reduce((sum, block) => sum + lengths[block], 0) !== payloadBytes) {
+    const plainBytes = this.#blocks.reduce((sum, block) => sum + lengths[block], 0)
+    this.#coded =
+      kind === CODED_BLOCKS
+        ? this.#blocks.map((block, index) => ({ block, length: word(index, 1), method: word(index, 2) }))
+        : undefined
+    const fits = ({ block, length, method }: CodedBlock): boolean =>
+      method === METHOD.plain ? length === lengths[block] : length < lengths[block]
+    const sentBytes = this.#coded?.reduce((sum, { length }) => sum + length, 0) ?? plainBytes
+    if (sentBytes !== payloadBytes || this.#coded?.every(fits) === false)
       throw malformed('is not as long as its blocks')
-    }
+    if (plainBytes > BATCH_BYTES) throw malformed(`stands for ${grouped(plainBytes)} bytes`)
     this.#stage = 'payload'
     this.#payload ??= this.#sink.buffer()
     return this.#payload.subarray(0, payloadBytes)

@@ -5,7 +5,7 @@ import type { Invitation, LaneListener } from './lane-listener.js'
 import { LANES_FEATURE } from './names.js'
 import { openRelay, type Relay, relaySocket } from './relay.js'
 import type { LaneKey, LaneOffer } from './wire.js'
-import type { Delivery, LaneEvent } from './worker-messages.js'
+import type { CodingPlan, Delivery, LaneEvent } from './worker-messages.js'
 import type { LanePort, WorkerPool } from './worker-pool.js'
 
 /** How long blocks wait for a lane before they start on the stream. */
@@ -31,6 +31,7 @@ export interface LanesOptions {
   listener: LaneListener
   roundTripMs(): number
   heard(bytes: number, transport: Transport, delivery: Delivery | undefined): void
+  sending(bytes: number): void
   /** There is room to send more. `unsent` are blocks of the last send that could not be read. */
   ready(unsent: number[], fault?: Fault): void
   /** Blocks are going over the stream although this side would use lanes. */
@@ -55,9 +56,9 @@ export class Outlet {
     return this.#sends.length
   }
 
-  send(holdingId: number, blocks: number[], bytes: number): void {
+  send(holdingId: number, blocks: number[], bytes: number, coding: CodingPlan | undefined): void {
     if (this.#sends.push(bytes) === 1) this.#startedAt = performance.now()
-    this.port.post({ type: 'send', holdingId, blocks })
+    this.port.post({ type: 'send', holdingId, blocks, coding })
   }
 
   /** Returns the bytes of the send that has ended. */
@@ -221,7 +222,8 @@ export class Lanes {
         this.#movedBytes += event.bytes
         // Even after the session has ended, these blocks are verified and on the disk.
         this.#options.heard(event.bytes, transport, event.delivery)
-      } else if (event.type === 'sent') {
+      } else if (event.type === 'sending') this.#options.sending(event.bytes)
+      else if (event.type === 'sent') {
         this.#movedBytes += outlet.sent()
         this.#options.ready(event.unsent, event.fault)
       } else if (event.type === 'closed' && (!this.#isClosed || event.badBlock !== undefined)) {

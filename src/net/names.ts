@@ -5,3 +5,4 @@ export const DEFAULT_LANE_PORT = 7448
 
 /** The optional features of a session. */
 export const LANES_FEATURE = 'lanes'
+export const CODING_FEATURE = 'coding'

@@ -17,6 +17,16 @@ export interface Delivery {
   /** Their bytes, back to back, if any of them is wanted in memory. */
   data?: Uint8Array
   failures: WriteFailure[]
+  /** For a coded frame: its payload's length, and those of its blocks that are not in `blocks`. */
+  coded?: { bytes: number; failedDeltas: number[] }
+}
+
+/** How a sender may code blocks. The arrays have an entry for each of the model's blocks, and are shared. */
+export interface CodingPlan {
+  formats: Uint8Array
+  floats: boolean
+  /** The holding that the receiver has a copy of, and which of its blocks to make a delta against, or -1. */
+  base: { holdingId: number; blocks: Int32Array } | undefined
 }
 
 export interface Copied {
@@ -59,13 +69,15 @@ export type LaneCommand =
   | { type: 'relay'; modelId: number }
   | { type: 'feed'; bytes: Uint8Array }
   | { type: 'written' }
-  | { type: 'send'; holdingId: number; blocks: number[] }
+  | { type: 'send'; holdingId: number; blocks: number[]; coding: CodingPlan | undefined }
   | { type: 'close' }
 
 export type LaneEvent =
   | { type: 'open' }
   | { type: 'heard'; bytes: number; delivery?: Delivery }
   | { type: 'write'; bytes: Uint8Array }
+  /** This much payload, as coded, is about to go. */
+  | { type: 'sending'; bytes: number }
   /** Answers a `send`. */
   | { type: 'sent'; unsent: number[]; fault?: Fault }
   | { type: 'closed'; reason: string; badBlock?: number }

@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto'
 import { availableParallelism } from 'node:os'
+import type { EventLoopUtilization } from 'node:perf_hooks'
 import { Worker } from 'node:worker_threads'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { BATCH_BYTES } from '../store/block-io.js'
@@ -19,6 +20,8 @@ import type {
 } from './worker-messages.js'
 
 const MAX_THREADS = 8
+const SAMPLE_LOAD_MS = 250
+const LOAD = { busyOver: 0.9, freeUnder: 0.7 }
 
 /** A thread's entry. This module lies two folders deep in the source, in the build and in the command's bundle. */
 export function builtFile(path: string): URL {
@@ -44,6 +47,7 @@ class Thread {
   readonly calls = new Map<number, { resolve(value: never): void; reject(error: Error): void }>()
   readonly #worker: Worker
   #lastCall = 0
+  #sampled: EventLoopUtilization | undefined
 
   constructor(workerData: WorkerData, onDeath: () => void) {
     // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
@@ -60,6 +64,14 @@ class Thread {
       const why = cause === undefined ? `it ended with status ${status}` : messageOf(cause)
       this.#fail(new TensorSwapError('INTERNAL', `a worker thread failed: ${why}`, { cause }))
     })
+  }
+
+  /** The share of the time since the last call in which it was not waiting for an event. */
+  sampleLoad(): number {
+    const { performance } = this.#worker
+    const [before, now] = [this.#sampled, performance.eventLoopUtilization()]
+    this.#sampled = now
+    return before === undefined ? 0 : performance.eventLoopUtilization(now, before).utilization || 0
   }
 
   post(message: ToWorker): void {
@@ -124,12 +136,23 @@ export class WorkerPool implements Hasher {
   readonly #models = new Map<number, ModelTable>()
   readonly #holdings = new Map<number, Holding>()
   #lastLane = 0
+  #load = { isBusy: false, sampledAt: 0 }
   #isStopped = false
 
   constructor(maxUploadBytesPerSecond?: number) {
     const uploadPace = maxUploadBytesPerSecond === undefined ? undefined : createPace(maxUploadBytesPerSecond)
     this.uploadPacer = uploadPace && new Pacer(uploadPace)
     this.#workerData = { laneSeed: this.laneSeed, uploadPace }
+  }
+
+  /** Whether some thread has lately had no time to spare, for the processor or the disk. */
+  get isBusy(): boolean {
+    const now = performance.now()
+    if (now - this.#load.sampledAt >= SAMPLE_LOAD_MS) {
+      const load = Math.max(0, ...[...this.#threads].map((thread) => thread.sampleLoad()))
+      this.#load = { isBusy: load > (this.#load.isBusy ? LOAD.freeUnder : LOAD.busyOver), sampledAt: now }
+    }
+    return this.#load.isBusy
   }
 
   /** Starts the first thread ahead of need. */

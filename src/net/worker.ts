@@ -5,6 +5,7 @@ import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { asTensorSwapError, errnoOf } from '../errors.js'
 import { BlockIo } from '../store/block-io.js'
 import { absorb, readLeaf } from './bitswap-leaves.js'
+import { BlockCoder } from './block-coder.js'
 import { Carrier, type Wire } from './carrier.js'
 import { Deliverer } from './deliverer.js'
 import { acceptLane, dialLane } from './lane-tls.js'
@@ -31,6 +32,7 @@ const { laneSeed, uploadPace }: WorkerData = workerData
 const pacer = uploadPace && new Pacer(uploadPace)
 const io = new BlockIo()
 const deliverer = new Deliverer(io)
+const coder = new BlockCoder(io)
 const lanes = new Map<number, Lane>()
 
 const calls: WorkerCalls = {
@@ -61,7 +63,7 @@ function emit(lane: number, event: LaneEvent): void {
 }
 
 function addLane(id: number, wire: Wire): Lane {
-  const lane = { carrier: new Carrier(wire, { io, deliverer, pacer, emit: (event) => emit(id, event) }) }
+  const lane = { carrier: new Carrier(wire, { io, deliverer, coder, pacer, emit: (event) => emit(id, event) }) }
   lanes.set(id, lane)
   return lane
 }
@@ -112,7 +114,7 @@ function command(id: number, message: LaneCommand): void {
       lane?.written?.()
       break
     case 'send':
-      lane?.carrier.send(message.holdingId, message.blocks)
+      lane?.carrier.send(message.holdingId, message.blocks, message.coding)
       break
     case 'close':
       lane?.carrier.close('closed')

@@ -17,6 +17,8 @@ export interface PeerOptions {
   mdns?: boolean
   /** A key from `tensorswap keygen`. Peers with the same one admit each other, so a root is enough. */
   secretFile?: string
+  /** Whether weights are coded on the wire. `auto`, the default, does so while that is faster. */
+  compress?: 'auto' | 'on' | 'off'
   /** Whether bulk bytes may take lanes. Default: true. */
   lanes?: boolean
   /** Default: 7448 if it is free. */
@@ -102,7 +104,10 @@ export interface TensorPick {
   layers?: { first: number; last: number }
 }
 
-export interface SaveOptions extends FetchOptions, TensorPick {}
+export interface SaveOptions extends FetchOptions, TensorPick {
+  /** The path of an older version, whose blocks are reused and which deltas are made against. It is left as it is. */
+  base?: string
+}
 
 export interface TensorOptions extends FetchOptions {
   /** Counted from the call. It lifts the priority as it nears; a late tensor still comes. */
@@ -174,7 +179,7 @@ export interface SaveResult {
   root: string
   /** The size of the files saved. */
   bytes: number
-  /** Block bytes that came from peers meanwhile. */
+  /** Block bytes that came from peers meanwhile, as coded. */
   wireBytes: number
   /** Bytes that were found on this machine. */
   reusedBytes: number

@@ -1,10 +1,12 @@
 import type { EventEmitter } from 'node:events'
+import type { CID } from 'multiformats/cid'
 import type { Allowance } from '../exchange/allowance.js'
 import type { Credit } from '../exchange/ledger.js'
 import type { MemoryBudget } from '../exchange/read-ahead.js'
 import type { Contact } from '../net/address.js'
 import type { Host } from '../net/host.js'
 import type { WorkerPool } from '../net/worker-pool.js'
+import type { Base } from './bases.js'
 import type { Finder } from './finder.js'
 import type { PublicExchange } from './partner.js'
 import type { PeerEvents, Tally } from './report.js'
@@ -27,6 +29,9 @@ export interface Context {
   readonly streams: StreamGate
   readonly bytes: Tally
   readonly events: EventEmitter<PeerEvents>
+  /** The versions here that deltas can be made against. */
+  readonly bases: Set<Base>
+  teamSecret(root: CID): Uint8Array | undefined
   /** Starts Bitswap at the first call. */
   bitswap(): Promise<PublicExchange>
   /** Warns, unless the topic has been warned of already. */

@@ -120,6 +120,12 @@ export class Fetcher {
     this.#copy([block])
   }
 
+  /** Blocks came in this many fewer bytes than they have. */
+  saved(source: Source<Sink>, bytes: number): void {
+    this.scheduler.heard(source, bytes, performance.now())
+    this.#options.context.allowance?.charge(this, -bytes)
+  }
+
   deliver(source: Source<Sink>, { blocks, data, failures }: Delivery): void {
     const { context, model, written } = this.#options
     const errors = new Map<Sink, TensorSwapError>()

@@ -4,7 +4,7 @@ import type { EinsumGraph } from '../einsum/index.js'
 import type { Contact } from '../net/address.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
 import { borrowedLayouts } from '../store/borrow.js'
-import type { FileLayout, Holding } from '../store/holding.js'
+import type { FileLayout } from '../store/holding.js'
 import { planPick } from '../store/pick.js'
 import { type PlannedFile, planWhole } from '../store/planned-file.js'
 import type * as api from './api.js'
@@ -14,7 +14,7 @@ import { feed } from './feed.js'
 import { Lifetime } from './lifetime.js'
 import { isPicking, type Listed, type Listing } from './listing.js'
 import { assemblyOf, type Plan, planChunks, planLayers, planSteps, planStream } from './loops.js'
-import { save } from './save.js'
+import { type Saved, save } from './save.js'
 import { badArgument, checkDuration, checkKeys, checkStrings, priorityOf, watermarksOf } from './settings.js'
 import type { Swarm } from './swarm.js'
 import { type Target, TensorCalls } from './tensor-calls.js'
@@ -42,7 +42,7 @@ export class OpenModel implements api.Model {
   readonly #lifetime = new Lifetime()
   readonly #calls: TensorCalls
   /** The folders saved to, which are served until the model closes. */
-  readonly #saved = new Map<string, Holding>()
+  readonly #saved = new Map<string, Saved>()
   #files: Map<string, api.FileMetadata> | undefined
   #closing: Promise<void> | undefined
 
@@ -64,7 +64,7 @@ export class OpenModel implements api.Model {
   }
 
   get savedLayouts(): FileLayout[] {
-    return [...this.#saved.values()].flatMap((holding) => borrowedLayouts(holding, (block) => block))
+    return [...this.#saved.values()].flatMap(({ holding }) => borrowedLayouts(holding, (block) => block))
   }
 
   get files(): ReadonlyMap<string, api.FileMetadata> {
@@ -133,10 +133,13 @@ export class OpenModel implements api.Model {
   }
 
   async save(dir: string, options: api.SaveOptions = {}): Promise<api.SaveResult> {
-    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers'])
+    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base'])
+    const { base } = options
+    if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
     if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
     const request = {
       dir,
+      base: base !== undefined && resolve(base) === resolve(dir) ? undefined : base,
       files: this.#planFiles(options),
       priority: priorityOf(options.priority),
       onProgress: options.onProgress,
@@ -144,9 +147,9 @@ export class OpenModel implements api.Model {
     }
     return this.#lifetime.run(options.signal, async (signal) => {
       await this.#forgetSaved(dir)
-      const [result, holding] = await save(this.swarm, this.#content, { ...request, signal })
+      const [result, saved] = await save(this.swarm, this.#content, { ...request, signal })
       const forgetting = this.#forgetSaved(dir)
-      this.#saved.set(resolve(dir), holding)
+      this.#saved.set(resolve(dir), saved)
       await forgetting
       return result
     })
@@ -163,9 +166,9 @@ export class OpenModel implements api.Model {
   }
 
   async #forgetSaved(dir: string): Promise<void> {
-    const holding = this.#saved.get(resolve(dir))
+    const saved = this.#saved.get(resolve(dir))
     this.#saved.delete(resolve(dir))
-    if (holding !== undefined) await this.#content.stock.remove(holding)
+    await saved?.close()
   }
 
   #planFiles(pick: api.TensorPick): PlannedFile[] {

@@ -10,6 +10,7 @@ import { Lanes, type Transport } from '../net/lanes.js'
 import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
 import type { ManifestPart, Message } from '../net/wire.js'
 import type { Delivery } from '../net/worker-messages.js'
+import { Coding } from './coding.js'
 import type { Ending } from './contacts.js'
 import type { Content } from './content.js'
 import type { Context } from './context.js'
@@ -52,6 +53,7 @@ export class Neighbour implements Supplier {
   readonly session: Session
   readonly name: string
   readonly lanes: Lanes
+  readonly coding: Coding
   hasManifest = false
   ending: Ending
   readonly #pulse: Pulse
@@ -81,6 +83,7 @@ export class Neighbour implements Supplier {
       listener: context.host.lanes,
       roundTripMs: () => this.#pulse.roundTripMs,
       heard: (bytes, transport, delivery) => this.#heard(bytes, transport, delivery),
+      sending: (bytes) => this.#sent(bytes),
       ready: (unsent, fault) => {
         if (fault !== undefined) this.#live?.stock.report(fault)
         if (unsent.length > 0) this.#live?.uploader.retry(unsent)
@@ -93,6 +96,7 @@ export class Neighbour implements Supplier {
       broke: (reason, badBlock) => this.#laneBroke(reason, badBlock),
     })
     this.#pulse = new Pulse(session, context, PING_EVERY_MS)
+    this.coding = new Coding(session, context)
   }
 
   /** What it has and how it has performed. Undefined until the manifest is known. */
@@ -124,7 +128,13 @@ export class Neighbour implements Supplier {
   start(content: Content): void {
     const { stream } = this.session
     if (!stream.isOpen) return
-    const uploader = new Uploader({ ...content, stream, lanes: this.lanes, sent: (bytes) => this.#sent(bytes) })
+    const uploader = new Uploader({
+      ...content,
+      stream,
+      lanes: this.lanes,
+      plan: () => this.coding.planFor(content.manifest),
+    })
+    if (content.base !== undefined) this.coding.offer(content.base)
     const source = content.fetcher.addSupplier(this, this.#pulse.record.health.bytesPerMs)
     this.#live = { ...content, uploader, source }
     this.#rate()
@@ -179,6 +189,7 @@ export class Neighbour implements Supplier {
   tick(now: number, elapsedMs: number): void {
     this.lanes.tick(now)
     this.#pulse.tick(now, elapsedMs)
+    this.coding.tick(!!this.source?.flights.size)
     if (this.#hasDelivered && this.#live) this.#pulse.record.health.delivered(this.#live.source.bytesPerMs)
     this.#hasDelivered = false
     this.#rate()
@@ -225,7 +236,7 @@ export class Neighbour implements Supplier {
 
   #receive(message: Message): void {
     const { stream } = this.session
-    if (this.#pulse.receive(message)) this.#rate()
+    if (this.#pulse.receive(message) || this.coding.receive(message)) this.#rate()
     else if (message.morePeers) this.#swarm.gossip.tellOfOthers(this.session)
     else if (message.laneOffer !== undefined) this.lanes.receiveOffer(message.laneOffer)
     else if (message.noLane !== undefined) this.lanes.receiveNoLane(message.noLane.slice(0, 200))
@@ -291,7 +302,13 @@ export class Neighbour implements Supplier {
     if (bytes > 0) fetcher.scheduler.heard(source, bytes, performance.now())
     if (delivery === undefined) return
     const payloadBytes = delivery.blocks.reduce((sum, block) => sum + model.lengths[block], 0)
-    this.#swarm.received(this.session.remoteId, transport, payloadBytes)
+    const { bytes: wireBytes = payloadBytes, failedDeltas = [] } = delivery.coded ?? {}
+    // The scheduler's windows are in plain bytes, so its rate must be too.
+    if (payloadBytes > wireBytes) fetcher.saved(source, payloadBytes - wireBytes)
+    this.#swarm.received(this.session.remoteId, transport, wireBytes)
+    if (failedDeltas.length > 0 && !this.coding.deltasFailed(failedDeltas))
+      this.drop('PROTOCOL_ERROR', 'it sent a delta again that had failed')
+    for (const block of failedDeltas) fetcher.scheduler.received(source, block, () => false)
     this.#movedAt = performance.now()
     this.#hasDelivered = true
     if (this.session.stream.isOpen) this.#swarm.troubles.forgetPassing()

@@ -123,6 +123,8 @@ export class LocalPeer implements api.Peer {
         memory: new MemoryBudget(settings.maxMemoryBytes),
         streams: new StreamGate(settings.maxStreams, settings.timeoutMs),
         bytes: emptyTally(),
+        bases: new Set(),
+        teamSecret: (root) => this.#started.swarms.teamSecret(root),
         bitswap: () => {
           this.#bitswap ??= import('./bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context))
           return this.#bitswap

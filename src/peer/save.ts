@@ -3,19 +3,30 @@ import { UNORDERED } from '../exchange/rank.js'
 import type { Transport } from '../net/lanes.js'
 import { changedMeanwhile, Download } from '../store/download.js'
 import { createHolding, type FileLayout, type Holding, lacks, placeCount } from '../store/holding.js'
+import { readOlder } from '../store/older.js'
 import type { PlannedFile } from '../store/planned-file.js'
 import type { CallOptions, SaveResult } from './api.js'
+import { baseKeyOf } from './bases.js'
 import type { Content } from './content.js'
 import { progressCounter } from './progress.js'
 import { totalReceived } from './report.js'
 import type { Swarm } from './swarm.js'
+import { reusableIn, useBase } from './use-base.js'
 
 export interface SaveRequest extends CallOptions {
   dir: string
   files: PlannedFile[]
   priority: number
   signal: AbortSignal
+  /** The path of an older version. */
+  base: string | undefined
   borrow(): FileLayout[]
+}
+
+/** A saved folder, and the base that it can still send deltas against. */
+export interface Saved {
+  holding: Holding
+  close(): Promise<void>
 }
 
 function lacking(holding: Holding): number[] {
@@ -61,8 +72,8 @@ async function fill(
   return fetchedBytes
 }
 
-/** Puts files of the model in a folder, serving their blocks meanwhile. The returned holding goes on serving them. */
-export async function save(swarm: Swarm, content: Content, request: SaveRequest): Promise<[SaveResult, Holding]> {
+/** Puts files of the model in a folder, serving their blocks meanwhile. They go on being served until closed. */
+export async function save(swarm: Swarm, content: Content, request: SaveRequest): Promise<[SaveResult, Saved]> {
   const { pool, settings } = swarm.context
   const { manifest, model, stock } = content
   const { dir, files, signal } = request
@@ -70,9 +81,13 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
   const before = structuredClone(swarm.tally)
   const bytes = files.reduce((sum, file) => sum + file.size, 0)
 
+  const { home, onWarning } = settings
+  const named =
+    request.base === undefined ? undefined : await readOlder(request.base, { home, onWarning, signal, hasher: pool })
+  const baseKey = swarm.isWithheld ? undefined : baseKeyOf(swarm.secret, manifest.root)
   const download = await Download.begin(
     dir,
-    { manifest, files },
+    { manifest, files, baseKey },
     {
       model,
       hasher: pool,
@@ -82,14 +97,25 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
       onWait: (holder) => settings.onWarning(`waiting for ${holder}, which is fetching into ${dir}`),
     },
   )
+  let isBaseKept = false
   let holdings: Holding[] = []
+  let dropBase = async (): Promise<void> => {}
   try {
-    const { whole, unfinished, old } = await download.survey()
-    const borrowed = createHolding(model, 'old', lacking(unfinished).length > 0 ? request.borrow() : [])
+    const { whole, unfinished, old, older } = await download.survey()
+    const isNeedy = lacking(unfinished).length > 0
+    const borrowed = createHolding(
+      model,
+      'old',
+      isNeedy ? [...(named ? reusableIn(named, content) : []), ...request.borrow()] : [],
+    )
+    const base = named ?? older
+    if (isNeedy && base !== undefined) dropBase = await useBase(swarm, content, base)
     holdings = [whole, unfinished, old, borrowed]
     await Promise.all(holdings.map((holding) => stock.add(holding)))
     const fetchedBytes = await fill(swarm, content, unfinished, request, bytes)
     await stock.remove(old)
+    // A folder's own earlier version is about to be replaced.
+    if (named === undefined) await dropBase()
     await pool.flush(unfinished)
     const [spoiled] = lacking(unfinished)
     if (spoiled !== undefined)
@@ -112,10 +138,12 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
       egressCost: crossZone.receivedCost - before.crossZone.receivedCost,
     }
     swarm.context.bytes.reused += result.reusedBytes
-    return [result, saved]
+    isBaseKept = true
+    const close = (): Promise<void> => dropBase().finally(() => stock.remove(saved))
+    return [result, { holding: saved, close }]
   } finally {
     // No thread may still be writing when the next holder of the lock starts.
-    await Promise.allSettled(holdings.map((holding) => stock.remove(holding)))
+    await Promise.allSettled([...holdings.map((holding) => stock.remove(holding)), isBaseKept || dropBase()])
     await download.close()
   }
 }

@@ -21,6 +21,7 @@ export interface Settings {
   via: Multiaddr[]
   mdns: boolean
   secretFile: string | undefined
+  compress: 'auto' | 'on' | 'off'
   lanes: boolean
   lanePort: number | undefined
   timeoutMs: number
@@ -53,6 +54,11 @@ export function checkDuration(name: string, value: unknown, least: number): numb
 export function checkStrings(name: string, value: unknown): string[] {
   if (Array.isArray(value) && value.every((item) => typeof item === 'string')) return value
   throw badArgument(name, 'an array of strings', value)
+}
+
+export function oneOf<Value extends string>(name: string, value: unknown, allowed: Value[]): Value {
+  if (allowed.includes(value as Value)) return value as Value
+  throw badArgument(name, `one of ${allowed.join(', ')}`, value)
 }
 
 /** A misspelt option would otherwise be a silent default. */
@@ -92,6 +98,7 @@ const PEER_OPTIONS = [
   'via',
   'mdns',
   'secretFile',
+  'compress',
   'lanes',
   'lanePort',
   'timeoutMs',
@@ -121,6 +128,7 @@ export function settingsOf(options: PeerOptions): Settings {
     via: addresses('via', options.via),
     mdns: options.mdns ?? false,
     secretFile: options.secretFile,
+    compress: oneOf('compress', options.compress ?? 'auto', ['auto', 'on', 'off']),
     lanes: options.lanes ?? true,
     lanePort: options.lanePort === undefined ? undefined : checkInteger('lanePort', options.lanePort, 0, 65_535),
     timeoutMs,

@@ -9,6 +9,9 @@ import type { Transport } from '../net/lanes.js'
 import { LANES_FEATURE } from '../net/names.js'
 import { deriveKey, isPublic } from '../net/secrets.js'
 import type { ManifestPart } from '../net/wire.js'
+import { type Holding, newModelId } from '../store/holding.js'
+import { type Base, baseKeyOf } from './bases.js'
+import { codingFeatures } from './coding.js'
 import { Contacts, type Ending } from './contacts.js'
 import { type Content, fileOf, makeContent } from './content.js'
 import type { Context } from './context.js'
@@ -31,15 +34,13 @@ const MAX_LANE_FAILURES = 2
 /** A fetch that is over sooner would only leave a stale record in the DHT. */
 const ANNOUNCE_AFTER_MS = 5000
 
-let lastModelId = 0
-
 /** Everyone that this peer exchanges one model with, under one secret. */
 export class Swarm implements Door, Neighbourhood, Patron {
   readonly context: Context
   readonly root: CID
   readonly secret: Uint8Array<ArrayBuffer>
   readonly keys: Uint8Array[]
-  readonly modelId = ++lastModelId
+  readonly modelId = newModelId()
   readonly troubles: Troubles
   readonly contacts: Contacts
   readonly neighbours = new Set<Neighbour>()
@@ -63,6 +64,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
   #tickedAt = this.#madeAt
   #adopting: Promise<Content> | undefined
   #request: ManifestRequest | undefined
+  #asBase: Base | undefined
   #hasMetAnyone = false
   #isClosed = false
 
@@ -98,7 +100,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
 
   featuresFor(peerId: string): string[] {
     const mayUseLanes = this.context.settings.lanes && (this.#laneFailures.get(peerId) ?? 0) < MAX_LANE_FAILURES
-    return mayUseLanes ? [LANES_FEATURE] : []
+    return [...(mayUseLanes ? [LANES_FEATURE] : []), ...codingFeatures(this.context.settings)]
   }
 
   /** Resolves when the session has ended. */
@@ -141,6 +143,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
   async close(): Promise<void> {
     this.#isClosed = true
     clearInterval(this.#timer)
+    this.context.bases.delete(this.#asBase as Base)
     for (const part of [this.contacts, this.#search, this.partners]) part.close()
     const closed = new TensorSwapError('CLOSED', 'the model has been closed')
     this.#wait.settle(closed)
@@ -230,6 +233,9 @@ export class Swarm implements Door, Neighbourhood, Patron {
     const { context, modelId, troubles } = this
     const content = await makeContent(manifest, { context, modelId, troubles, changed })
     this.content = content
+    const holding = (): Holding | undefined => (this.isWithheld ? undefined : content.stock.wholes[0])
+    this.#asBase = { manifest, keys: [baseKeyOf(this.secret, this.root)], holding }
+    if (!this.#isClosed) context.bases.add(this.#asBase)
     this.partners.start(content)
     if (this.isWithheld) return content
     this.#request = undefined

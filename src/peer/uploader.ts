@@ -2,6 +2,7 @@ import { encodeRuns } from '../exchange/runs.js'
 import { SendQueue, type Want } from '../exchange/send-queue.js'
 import type { Lanes } from '../net/lanes.js'
 import type { MessageStream } from '../net/message-stream.js'
+import type { CodingPlan } from '../net/worker-messages.js'
 import type { ModelTable } from '../store/holding.js'
 import { byHolding, type Stock } from './stock.js'
 
@@ -10,7 +11,7 @@ export interface UploaderOptions {
   stock: Stock
   stream: MessageStream
   lanes: Lanes
-  sent(bytes: number): void
+  plan(): CodingPlan | undefined
 }
 
 /**
@@ -41,7 +42,7 @@ export class Uploader {
   }
 
   pump(): void {
-    const { model, stock, stream, lanes, sent } = this.#options
+    const { model, stock, stream, lanes, plan } = this.#options
     while (this.#queue.size > 0) {
       const outlet = lanes.freeOutlet()
       if (outlet === undefined) return
@@ -52,8 +53,7 @@ export class Uploader {
           continue
         }
         const bytes = blocks.reduce((sum, block) => sum + model.lengths[block], 0)
-        sent(bytes)
-        outlet.send(holding.id, blocks, bytes)
+        outlet.send(holding.id, blocks, bytes, plan())
       }
     }
   }

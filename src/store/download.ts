@@ -12,6 +12,7 @@ import type { HashOptions } from './hasher.js'
 import { createHolding, type FileLayout, type Holding, type ModelTable } from './holding.js'
 import { commit, finishInterruptedCommit, isReachedDirectly } from './journal.js'
 import { FolderLock, type LockOptions } from './lock.js'
+import { type OlderVersion, versionIn } from './older.js'
 import { type Inspection, inspect, type PlannedFile } from './planned-file.js'
 import { type Inheritance, inherit } from './previous.js'
 import { stampOf } from './stamp.js'
@@ -52,7 +53,7 @@ export class Download {
   }
 
   /** Hashes what is already there. The blocks that `unfinished` lacks are all that is left to get. */
-  survey(): Promise<{ whole: Holding; unfinished: Holding; old: Holding }> {
+  survey(): Promise<{ whole: Holding; unfinished: Holding; old: Holding; older: OlderVersion | undefined }> {
     return onDisk(`write to ${this.#dir}`, async () => {
       const [dir, { manifest, files }, { model }] = [this.#dir, this.#state, this.#options]
       await finishInterruptedCommit(dir)
@@ -77,7 +78,9 @@ export class Download {
       }
       this.#inheritance = await inherit(dir, this.#state, new Set(whole.map(({ file }) => file.name)), this.#options)
       await checkWayIsClear(dir, this.#unfinished, this.#inheritance.remove)
+      const { previous } = this.#inheritance
       return {
+        older: previous && !previous.manifest.root.equals(manifest.root) ? versionIn(dir, previous) : undefined,
         whole: createHolding(model, 'whole', whole),
         unfinished: await this.#openParts(),
         old: createHolding(model, 'old', [...damaged, ...this.#inheritance.reusable]),
@@ -93,8 +96,10 @@ export class Download {
       await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file))
       await syncFolder(partsFolder(dir))
       await this.#lock.check()
-      const { remove, carried } = this.#inheritance
-      const state = recordOf({ manifest, files: [...files, ...carried] })
+      const { remove, carried, previous } = this.#inheritance
+      const baseKey =
+        this.#state.baseKey ?? (previous?.manifest.root.equals(manifest.root) ? previous.baseKey : undefined)
+      const state = recordOf({ manifest, files: [...files, ...carried], baseKey })
       await commit(dir, { remove, rename: this.#unfinished.map((file) => file.path), state })
       const layouts = await concurrently(files, FILES_AT_ONCE, async (file) =>
         this.#finalLayout(file, stampOf(await lstat(join(dir, file.path), { bigint: true }))),

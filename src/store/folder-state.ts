@@ -32,19 +32,24 @@ export interface StateRecord {
   format: number
   root: string
   files: FileRecord[]
+  /** In base64. */
+  baseKey?: string
 }
 
 /** What a folder held when a `get` last finished there. */
 export interface FolderState {
   manifest: Manifest
   files: PlannedFile[]
+  /** It shows other peers that this folder's version may be used as the base of a delta. */
+  baseKey?: Uint8Array
 }
 
-export function recordOf({ manifest, files }: FolderState): StateRecord {
+export function recordOf({ manifest, files, baseKey }: FolderState): StateRecord {
   const base64 = (bytes: Uint8Array): string => Buffer.from(bytes).toString('base64')
   return {
     format: FORMAT,
     root: manifest.root.toString(),
+    baseKey: baseKey && base64(baseKey),
     files: files.map(({ path, prefix, blocks }) =>
       prefix === undefined ? { path } : { path, prefix: base64(prefix), blocks: base64(encodeRuns([...blocks])) },
     ),
@@ -83,11 +88,12 @@ export async function readState(dir: string, known?: Manifest): Promise<FolderSt
   const path = statePath(dir)
   const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
   if (text === undefined) return undefined
-  const { root, files } = parseRecord(text, path) as unknown as StateRecord
+  const { root, files, baseKey } = parseRecord(text, path) as unknown as StateRecord
   const manifest = known?.root.toString() === root ? known : await readManifest(dir, String(root))
   if (manifest === undefined) throw new TensorSwapError('DAMAGED', `${manifestPath(dir, root)} is missing`)
   try {
-    return { manifest, files: files.map((file) => plannedFrom(manifest, file)) }
+    const key = baseKey === undefined ? undefined : Buffer.from(baseKey, 'base64')
+    return { manifest, files: files.map((file) => plannedFrom(manifest, file)), baseKey: key }
   } catch (error) {
     throw new TensorSwapError('DAMAGED', `${path} is damaged: ${messageOf(error)}`, { cause: error })
   }

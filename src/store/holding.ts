@@ -8,6 +8,8 @@ export interface ModelTable extends BlockChecks {
   id: number
   /** Set for each block that a consumer wants in memory. */
   toMemory: Uint8Array
+  /** One number: the holding that deltas are applied to, or 0. */
+  base: Int32Array
 }
 
 export interface HeldFile {
@@ -46,13 +48,25 @@ export interface FileLayout {
 }
 
 let lastId = 0
+let lastModelId = 0
+
+export function newModelId(): number {
+  return ++lastModelId
+}
 
 export function sharedFlags(count: number): Uint8Array {
   return new Uint8Array(new SharedArrayBuffer(count))
 }
 
 export function tableOf({ digests, lengths, wrapped, blockCount }: Manifest, id: number): ModelTable {
-  return { id, digests, lengths, wrapped, toMemory: sharedFlags(blockCount) }
+  return {
+    id,
+    digests,
+    lengths,
+    wrapped,
+    toMemory: sharedFlags(blockCount),
+    base: new Int32Array(new SharedArrayBuffer(4)),
+  }
 }
 
 export function placeCount(holding: Holding, block: number): number {

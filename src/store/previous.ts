@@ -16,6 +16,7 @@ export interface Inheritance {
   remove: Removal[]
   /** Where blocks of the new model can be copied from. */
   reusable: FileLayout[]
+  previous?: FolderState
 }
 
 async function readPrevious(
@@ -50,6 +51,7 @@ export async function inherit(
   const inheritance: Inheritance = { carried: [], remove: [], reusable: [] }
   const previous = await readPrevious(dir, next.manifest, options.onWarning)
   if (previous === undefined) return inheritance
+  inheritance.previous = previous
   const planned = new Set(next.files.map((file) => file.path))
   const toNew = blockMap(previous.manifest, next.manifest)
 

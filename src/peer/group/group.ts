@@ -1,6 +1,6 @@
 import { messageOf, TensorSwapError } from '../../errors.js'
 import { allocate } from '../../kernels/memory.js'
-import { badArgument, checkKeys } from '../settings.js'
+import { badArgument, checkKeys, oneOf } from '../settings.js'
 import type * as api from './api.js'
 import type { Membership } from './membership.js'
 import { type Form, isLendable, Loans, namedOf, type Plain, plainsOf, targetsOf } from './tensors.js'
@@ -13,11 +13,6 @@ interface StateNote {
   metadata: unknown
   forms: Form[]
   isMap: boolean
-}
-
-function oneOf<Value extends string>(name: string, value: unknown, allowed: Value[]): Value {
-  if (allowed.includes(value as Value)) return value as Value
-  throw badArgument(name, `one of ${allowed.join(', ')}`, value)
 }
 
 function checkSignal({ signal }: { signal?: AbortSignal }): AbortSignal | undefined {

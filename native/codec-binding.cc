@@ -1,0 +1,50 @@
+#include "addon.h"
+#include "codec.h"
+
+namespace tensorswap {
+namespace {
+
+// encodeFloats(plain, format, coded): the coded length, or 0.
+Napi::Value EncodeFloats(const Napi::CallbackInfo& info) {
+  const auto plain = BytesArgument(info, 0, "plain");
+  const int64_t format = CountArgument(info, 1, "format", 3);
+  const auto coded = BytesArgument(info, 2, "coded");
+  if (format == 0) throw Napi::RangeError::New(info.Env(), "format must be 1, 2 or 3, not 0");
+  const auto floats = static_cast<codec::Floats>(format);
+  return Napi::Number::New(info.Env(), codec::EncodeFloats(plain.data, plain.length, floats, coded.data, coded.length));
+}
+
+// decodeFloats(coded, plain): whether it was well formed.
+Napi::Value DecodeFloats(const Napi::CallbackInfo& info) {
+  const auto coded = BytesArgument(info, 0, "coded");
+  const auto plain = BytesArgument(info, 1, "plain");
+  return Napi::Boolean::New(info.Env(), codec::DecodeFloats(coded.data, coded.length, plain.data, plain.length));
+}
+
+// encodeDelta(plain, base, width, coded): the coded length, or 0.
+Napi::Value EncodeDelta(const Napi::CallbackInfo& info) {
+  const auto plain = BytesArgument(info, 0, "plain");
+  const auto base = BytesArgument(info, 1, "base");
+  const int64_t width = CountArgument(info, 2, "width", 4);
+  const auto coded = BytesArgument(info, 3, "coded");
+  if (base.length != plain.length) throw Napi::RangeError::New(info.Env(), "base must be as long as plain");
+  return Napi::Number::New(info.Env(), codec::EncodeDelta(plain.data, base.data, plain.length, width, coded.data, coded.length));
+}
+
+// applyDelta(coded, base): whether it was well formed.
+Napi::Value ApplyDelta(const Napi::CallbackInfo& info) {
+  const auto coded = BytesArgument(info, 0, "coded");
+  const auto base = BytesArgument(info, 1, "base");
+  return Napi::Boolean::New(info.Env(), codec::ApplyDelta(coded.data, coded.length, base.data, base.length));
+}
+
+}  // namespace
+
+void RegisterCodec(Napi::Env env, Napi::Object exports) {
+  exports.Set("encodeFloats", Napi::Function::New(env, EncodeFloats));
+  exports.Set("decodeFloats", Napi::Function::New(env, DecodeFloats));
+  exports.Set("encodeDelta", Napi::Function::New(env, EncodeDelta));
+  exports.Set("applyDelta", Napi::Function::New(env, ApplyDelta));
+}
+
+}  // namespace tensorswap

@@ -1,0 +1,72 @@
+// What a model's headers say of its blocks: which hold floats, and which stand in another version's place.
+import { posix } from 'node:path'
+import { blockAt, type Manifest, type ManifestFile } from '../dag/manifest.js'
+import type { Header, TensorEntry } from '../safetensors/header.js'
+
+/** The addon's numbers for them. 0 is a block of anything else. */
+const FORMATS: Record<string, number | undefined> = { BF16: 1, F16: 2, F32: 3 }
+
+export function elementBytesOf(format: number): number {
+  return [1, 2, 2, 4][format]
+}
+
+interface Placed {
+  name: string
+  entry: TensorEntry
+  file: ManifestFile
+  /** The leaves that lie wholly in the tensor, and where the first begins in it. */
+  first: number
+  end: number
+  skipped: number
+}
+
+/** A model whose headers cannot be read travels as plain files. */
+function headersOf(manifest: Manifest): Map<string, Header> {
+  try {
+    return manifest.headers()
+  } catch {
+    return new Map()
+  }
+}
+
+function* tensorsOf(manifest: Manifest): Generator<Placed> {
+  for (const [path, { dataStart, tensors }] of headersOf(manifest)) {
+    const file = manifest.file(path) as ManifestFile
+    for (const [name, entry] of tensors) {
+      if (entry.byteLength === 0) continue
+      const [start, stop] = [dataStart + entry.offset, dataStart + entry.offset + entry.byteLength]
+      let [first, end] = [blockAt(file, start), blockAt(file, stop - 1) + 1]
+      if (file.offsets[first] < start) first++
+      if (file.offsets[end] > stop) end--
+      yield { name, entry, file, first, end, skipped: file.offsets[first] - start }
+    }
+  }
+}
+
+/** Each block's format, in shared memory. */
+export function formatsOf(manifest: Manifest): Uint8Array {
+  const formats = new Uint8Array(new SharedArrayBuffer(manifest.blockCount))
+  for (const { entry, file, first, end, skipped } of tensorsOf(manifest)) {
+    const format = FORMATS[entry.dtype] ?? 0
+    if (skipped % elementBytesOf(format) === 0)
+      for (let leaf = first; leaf < end; leaf++) formats[file.blocks[leaf]] = format
+  }
+  return formats
+}
+
+/** For each block, the base's block at the same range of the same-named tensor, in whichever shard, or -1. */
+export function baseBlocksOf(manifest: Manifest, base: Manifest): Int32Array {
+  const keyOf = ({ name, entry, file }: Placed): string => `${entry.dtype} ${posix.dirname(file.path)}/${name}`
+  const inBase = new Map<string, Placed>()
+  for (const tensor of tensorsOf(base)) inBase.set(keyOf(tensor), tensor)
+  const found = new Int32Array(manifest.blockCount).fill(-1)
+  for (const tensor of tensorsOf(manifest)) {
+    const old = inBase.get(keyOf(tensor))
+    if (old?.skipped !== tensor.skipped) continue
+    for (let at = 0; tensor.first + at < tensor.end && old.first + at < old.end; at++) {
+      const [block, oldBlock] = [tensor.file.blocks[tensor.first + at], old.file.blocks[old.first + at]]
+      if (manifest.lengths[block] === base.lengths[oldBlock]) found[block] = oldBlock
+    }
+  }
+  return found
+}

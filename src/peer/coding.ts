@@ -1,0 +1,128 @@
+import { baseBlocksOf, formatsOf } from '../codec/block-map.js'
+import type { Manifest } from '../dag/manifest.js'
+import { decodeRuns, encodeRuns } from '../exchange/runs.js'
+import { addon } from '../kernels/addon.js'
+import { hostOf, isLoopbackHost } from '../net/address.js'
+import type { Session } from '../net/admission.js'
+import { CODING_FEATURE } from '../net/names.js'
+import type { Message } from '../net/wire.js'
+import type { CodingPlan } from '../net/worker-messages.js'
+import { type Base, MAX_BASE_PROOFS, proofsOf, provenBase } from './bases.js'
+import type { Context } from './context.js'
+import type { Settings } from './settings.js'
+
+/** What a receiver says of float coding. */
+const STANCE = { busy: 0, willing: 1, insisting: 2 }
+/** Past this many failures the base is not what its manifest says, and trying it on costs more than it saves. */
+const MAX_FAILED_DELTAS = 64
+const LOOK_FOR_BASE_EVERY_MS = 250
+
+/** Both take a pass over every tensor, so they are made at the first need and kept for all sessions. */
+const formatsByModel = new WeakMap<Manifest, Uint8Array>()
+const baseBlocksByModel = new WeakMap<Manifest, WeakMap<Manifest, Int32Array>>()
+
+function kept<Key extends object, Value>(cache: WeakMap<Key, Value>, key: Key, make: () => Value): Value {
+  if (!cache.has(key)) cache.set(key, make())
+  return cache.get(key) as Value
+}
+
+export function codingFeatures({ compress }: Settings): string[] {
+  return addon === undefined || compress === 'off' ? [] : [CODING_FEATURE]
+}
+
+/** How one session's blocks are coded, in both directions. */
+export class Coding {
+  readonly #session: Session
+  readonly #context: Context
+  readonly #isAgreed: boolean
+  /** Whether there is no link between the two, so that coding can only cost. */
+  readonly #isLinkless: boolean
+  #ownStance = STANCE.willing
+  #otherStance = STANCE.willing
+  /** The blocks whose deltas have failed here. */
+  readonly #failed = new Set<number>()
+  #proofs: Uint8Array[] = []
+  #lookedAt = Number.NEGATIVE_INFINITY
+  /** The base that the other side has, and our block of it for each of the model's. */
+  #shared: { base: Base; blocks: Int32Array } | undefined
+
+  constructor(session: Session, context: Context) {
+    const { remoteIp, features } = session
+    this.#session = session
+    this.#context = context
+    this.#isAgreed = features.has(CODING_FEATURE)
+    const isSameHost =
+      isLoopbackHost(remoteIp) || context.host.addresses.some((address) => hostOf(address) === remoteIp)
+    this.#isLinkless = isSameHost && context.pool.uploadPacer === undefined
+    this.tick(false)
+  }
+
+  /** Coding pays while both ends' workers wait for the link, so each end says when its own do not. */
+  tick(isFetching: boolean): void {
+    if (!this.#isAgreed) return
+    const { settings, pool } = this.#context
+    const stance =
+      settings.compress === 'on' ? STANCE.insisting : isFetching && pool.isBusy ? STANCE.busy : STANCE.willing
+    if (stance !== this.#ownStance) this.#session.stream.send({ coding: stance })
+    this.#ownStance = stance
+  }
+
+  /** Says which base this side can apply deltas to, if any. */
+  offer(base: Base | undefined): void {
+    const { stream, localId, remoteId } = this.#session
+    this.#failed.clear()
+    if (this.#isAgreed) stream.send({ base: { proofs: base ? proofsOf(base, localId, remoteId) : [] } })
+  }
+
+  /** Has these blocks come without a delta next time. Returns false if the other side has been told so before. */
+  deltasFailed(blocks: number[]): boolean {
+    const { stream } = this.#session
+    if (blocks.some((block) => this.#failed.has(block))) return false
+    for (const block of blocks) this.#failed.add(block)
+    stream.send(
+      this.#failed.size > MAX_FAILED_DELTAS ? { base: { proofs: [] } } : { noDelta: { runs: encodeRuns(blocks) } },
+    )
+    return true
+  }
+
+  /** Give it every message. Returns whether that was one of its own. */
+  receive({ coding, base, noDelta }: Message): boolean {
+    if (coding !== undefined) this.#otherStance = coding
+    else if (base !== undefined) {
+      this.#proofs = base.proofs.slice(0, MAX_BASE_PROOFS)
+      this.#shared = undefined
+      this.#lookedAt = Number.NEGATIVE_INFINITY
+    } else if (noDelta === undefined) return false
+    else if (this.#shared !== undefined) {
+      const { blocks } = this.#shared
+      for (const block of decodeRuns(noDelta.runs, blocks.length)) blocks[block] = -1
+    }
+    return true
+  }
+
+  /** How the next blocks should be sent. Undefined for plain. */
+  planFor(manifest: Manifest): CodingPlan | undefined {
+    if (!this.#isAgreed) return undefined
+    const { settings, pool } = this.#context
+    const isForced = settings.compress === 'on' || this.#otherStance === STANCE.insisting
+    const floats = isForced || (!this.#isLinkless && this.#otherStance === STANCE.willing && !pool.isBusy)
+    this.#shared ??= this.#findBase(manifest)
+    const holding = this.#shared?.base.holding()
+    const base = this.#shared && holding && { holdingId: holding.id, blocks: this.#shared.blocks }
+    if (!floats && base === undefined) return undefined
+    return { floats, base, formats: kept(formatsByModel, manifest, () => formatsOf(manifest)) }
+  }
+
+  /** It may come later, as when this peer is about to fetch against it too. */
+  #findBase(manifest: Manifest): { base: Base; blocks: Int32Array } | undefined {
+    const now = performance.now()
+    if (this.#proofs.length === 0 || now - this.#lookedAt < LOOK_FOR_BASE_EVERY_MS) return undefined
+    this.#lookedAt = now
+    const base = provenBase(this.#context.bases, this.#proofs, this.#session.remoteId, this.#session.localId)
+    if (base === undefined) return undefined
+    const byBase = kept(baseBlocksByModel, manifest, () => new WeakMap<Manifest, Int32Array>())
+    const blocks = new Int32Array(new SharedArrayBuffer(4 * manifest.blockCount))
+    blocks.set(kept(byBase, base.manifest, () => baseBlocksOf(manifest, base.manifest)))
+    return { base, blocks }
+  }
+}

@@ -1,0 +1,40 @@
+import { realpath } from 'node:fs/promises'
+import { join } from 'node:path'
+import type { Manifest } from '../dag/manifest.js'
+import { asTensorSwapError } from '../errors.js'
+import { onDisk } from './disk-error.js'
+import { type FolderState, readState } from './folder-state.js'
+import type { FileLayout } from './holding.js'
+import { readSource, type SourceOptions } from './source.js'
+
+/** Another version of a model on this machine. Nothing vouches for its files, so what is made from them is hashed. */
+export interface OlderVersion {
+  manifest: Manifest
+  /** Under its own block numbers. */
+  layouts: FileLayout[]
+  baseKey: Uint8Array | undefined
+}
+
+export function versionIn(dir: string, { manifest, files, baseKey }: FolderState): OlderVersion {
+  const layouts = files.map(({ path, blocks, offsets }) => ({
+    file: { name: path, path: join(dir, path) },
+    blocks,
+    offsets,
+  }))
+  return { manifest, layouts, baseKey }
+}
+
+/** A fetched folder is taken at its word, and any other path is hashed. Undefined, with a warning, if neither works. */
+export async function readOlder(given: string, options: SourceOptions): Promise<OlderVersion | undefined> {
+  // A link such as a channel's `current` may move on meanwhile.
+  const path = await onDisk(`read the base ${given}`, () => realpath(given))
+  const state = await readState(path).catch(() => undefined)
+  if (state !== undefined) return versionIn(path, state)
+  try {
+    return { ...(await readSource(path, options)), baseKey: undefined }
+  } catch (thrown) {
+    if (options.signal?.aborted) throw thrown
+    options.onWarning(`the base ${given} is not used: ${asTensorSwapError(thrown).message}`)
+    return undefined
+  }
+}
