@@ -14,6 +14,8 @@ export function addDaemonCommands(root: Command, run: Run): void {
     .command('daemon')
     .description('run a long-lived peer that holds models')
     .option('--http <host:port>', 'serve /metrics, /healthz and /readyz here (also TENSORSWAP_HTTP)')
+    .option('--hub <host:port>', "serve the team's models here, for HF_ENDPOINT to point at (also TENSORSWAP_HUB)")
+    .option('--hub-open', 'let --hub, which has no login, bind beyond loopback (also TENSORSWAP_HUB_OPEN)')
     .option('--relay', 'relay for peers that name this daemon with --via')
     .action(async (flags) => (await import('./daemon.js')).daemon(flags, run))
   withSocket(withPeerFlags(daemon))

@@ -4,8 +4,9 @@ import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { serveControl } from '../daemon/control-socket.js'
 import { Daemon, type Log } from '../daemon/daemon.js'
-import type { HttpServer } from '../daemon/http.js'
+import { type HttpServer, MAX_CONNECTIONS } from '../daemon/listen.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { checkMirrorAddress, serveMirror } from '../hub/mirror.js'
 import { parseAddress } from '../net/address.js'
 import { deriveKey } from '../net/secrets.js'
 import { LocalPeer } from '../peer/peer.js'
@@ -17,6 +18,8 @@ import { type PeerFlags, parseSwitch, peerOptionsOf, setting } from './peer-flag
 
 interface DaemonFlags extends PeerFlags, ControlFlags {
   http?: string
+  hub?: string
+  hubOpen?: boolean
   relay?: boolean
 }
 
@@ -42,8 +45,17 @@ async function lockFolder(folder: string, signal: AbortSignal): Promise<FolderLo
 }
 
 export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promise<void> {
+  const hubAddress = setting('hub', flags.hub, parseAddress)
+  if (hubAddress !== undefined)
+    checkMirrorAddress(hubAddress, flags.hubOpen ?? setting('hub-open', undefined, parseSwitch) ?? false)
   const warnings = new EventEmitter<{ warning: [string] }>().on('warning', (message) => log('warning', message))
-  const peer = new LocalPeer({ ...peerOptionsOf(flags), onWarning: (message) => warnings.emit('warning', message) })
+  // Each download from the mirror is a stream, and its client would not wait in a queue. Memory has its own limit.
+  const maxStreams = hubAddress === undefined ? undefined : MAX_CONNECTIONS
+  const peer = new LocalPeer({
+    ...peerOptionsOf(flags),
+    maxStreams,
+    onWarning: (message) => warnings.emit('warning', message),
+  })
   const { home } = peer.settings
   const socket = socketOf(flags)
   const httpAddress = setting('http', flags.http, parseAddress)
@@ -53,6 +65,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
   const running = new Daemon(peer, folder, log)
   let closeControl: (() => void) | undefined
   let http: HttpServer | undefined
+  let hub: HttpServer | undefined
   try {
     const identitySeed = deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`))
     await peer.start({
@@ -64,8 +77,10 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
     if (httpAddress !== undefined)
       http = await (await import('../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()
+    if (hubAddress !== undefined)
+      hub = await serveMirror(hubAddress, running, { onWarning: (message) => log('warning', message) })
     closeControl = await serveControl(socket, running, { peer, warnings })
-    const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address }
+    const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address, hub: hub?.address }
     log('info', 'ready', ready)
     output.result({ event: 'ready', ...ready })
     if (!signal.aborted) await once(signal, 'abort')
@@ -77,6 +92,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
     throw error
   } finally {
     closeControl?.()
+    hub?.close()
     await running.stop()
     await peer.stop()
     http?.close()

@@ -1,21 +1,12 @@
-import { once } from 'node:events'
 import { createServer, type IncomingMessage, type OutgoingHttpHeaders } from 'node:http'
-import { type AddressInfo, isIPv6 } from 'node:net'
 import type { Multiaddr } from '@multiformats/multiaddr'
-import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
-import { hostOf, nameOf, portOf } from '../net/address.js'
+import { messageOf } from '../errors.js'
 import type { LocalPeer } from '../peer/peer.js'
 import type { Daemon } from './daemon.js'
+import { type HttpServer, listen } from './listen.js'
 import { Metrics } from './metrics.js'
 
 const SILENCE_MS = 10_000
-const MAX_CONNECTIONS = 256
-
-export interface HttpServer {
-  /** `host:port`, as it is bound. */
-  address: string
-  close(): void
-}
 
 type Answer = [status: number, body: string, headers?: OutgoingHttpHeaders]
 
@@ -45,16 +36,5 @@ export async function serveHttp(address: Multiaddr, peer: LocalPeer, daemon: Dae
     response.writeHead(status, { 'content-type': 'text/plain; charset=utf-8', 'cache-control': 'no-store', ...headers })
     response.end(body)
   }).setTimeout(SILENCE_MS)
-  server.maxConnections = MAX_CONNECTIONS
-  try {
-    await once(server.listen(portOf(address), hostOf(address)), 'listening')
-  } catch (error) {
-    const why = errnoOf(error) === 'EADDRINUSE' ? 'the port is taken' : messageOf(error)
-    throw new TensorSwapError('ADDRESS_UNAVAILABLE', `cannot serve HTTP at ${nameOf(address)}: ${why}`)
-  }
-  const { address: host, port } = server.on('error', warn).address() as AddressInfo
-  return {
-    address: `${isIPv6(host) ? `[${host}]` : host}:${port}`,
-    close: () => server.close().closeAllConnections(),
-  }
+  return listen(server, address, 'HTTP', warn)
 }

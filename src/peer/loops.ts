@@ -1,11 +1,11 @@
 // What each of a model's loops yields, in order. Nothing is fetched here.
-import { blockAt } from '../dag/manifest.js'
+import { blockAt, type ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
 import type { Chunk, Layer, Step, StreamOptions, Tensor } from './api.js'
 import { Assembly, checkFitsInArray, contiguous } from './assembly.js'
 import type { Item } from './feed.js'
 import type { Listed, Listing } from './listing.js'
-import { badArgument, checkStrings } from './settings.js'
+import { badArgument, checkInteger, checkStrings } from './settings.js'
 
 export interface Plan<Value> {
   totalBytes: number
@@ -62,20 +62,29 @@ export function planLayers(listing: Listing, options: StreamOptions): Plan<Layer
   return planOf(entries, items())
 }
 
-export function planChunks(listing: Listing, nameOrCid: string): Plan<Chunk> {
-  const entry = listing.tensor(nameOrCid)
-  const file = listing.fileOf(entry)
-  const end = entry.offset + entry.byteLength
+function planBlocks(name: string, file: ManifestFile, start: number, end: number, order: number): Plan<Chunk> {
   function* items(): Generator<Item<Chunk>> {
-    for (let at = entry.offset; at < end; ) {
+    for (let at = start; at < end; ) {
       const next = Math.min(file.offsets[blockAt(file, at) + 1], end)
-      const assembly = new Assembly(entry.name, file, contiguous(at, next - at))
-      const offset = at - entry.offset
-      yield { assemblies: [assembly], order: entry.order, finish: () => ({ offset, data: assembly.data }) }
+      const assembly = new Assembly(name, file, contiguous(at, next - at))
+      const offset = at - start
+      yield { assemblies: [assembly], order, finish: () => ({ offset, data: assembly.data }) }
       at = next
     }
   }
-  return { totalBytes: entry.byteLength, items: items() }
+  return { totalBytes: end - start, items: items() }
+}
+
+export function planChunks(listing: Listing, nameOrCid: string): Plan<Chunk> {
+  const entry = listing.tensor(nameOrCid)
+  return planBlocks(entry.name, listing.fileOf(entry), entry.offset, entry.offset + entry.byteLength, entry.order)
+}
+
+export function planRange(listing: Listing, path: string, start: number, end: number): Plan<Chunk> {
+  const file = listing.file(path)
+  checkInteger(`the start of a range of ${path}`, start, 0, file.size)
+  checkInteger(`the end of a range of ${path}`, end, start, file.size)
+  return planBlocks(file.path, file, start, end, 0)
 }
 
 /** A weight that several steps use is fetched for the first, and held until the last. */

@@ -13,7 +13,7 @@ import type { Content } from './content.js'
 import { feed } from './feed.js'
 import { Lifetime } from './lifetime.js'
 import { isPicking, type Listed, type Listing } from './listing.js'
-import { assemblyOf, type Plan, planChunks, planLayers, planSteps, planStream } from './loops.js'
+import { assemblyOf, type Plan, planChunks, planLayers, planRange, planSteps, planStream } from './loops.js'
 import { type Saved, save } from './save.js'
 import { badArgument, checkDuration, checkKeys, checkStrings, priorityOf, watermarksOf } from './settings.js'
 import type { Swarm } from './swarm.js'
@@ -121,6 +121,11 @@ export class OpenModel implements api.Model {
 
   chunks(nameOrCid: string, options: api.LoopOptions = {}): AsyncGenerator<api.Chunk, void> {
     return this.#loop('chunks', options, LOOP_OPTIONS, () => planChunks(this.#listing, nameOrCid))
+  }
+
+  /** A half-open range of a file in order, a block at a time. It is not part of the public API. */
+  range(path: string, start: number, end: number, options: api.LoopOptions = {}): AsyncGenerator<api.Chunk, void> {
+    return this.#loop('range', options, LOOP_OPTIONS, () => planRange(this.#listing, path, start, end))
   }
 
   steps(graph: EinsumGraph, options: api.LoopOptions = {}): AsyncGenerator<api.Step, void> {

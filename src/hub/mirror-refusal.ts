@@ -1,0 +1,75 @@
+// The mirror's errors, in the forms that the Hub's clients know.
+import { createHash } from 'node:crypto'
+import type { OutgoingHttpHeaders } from 'node:http'
+
+const MAX_HEADER_CHARACTERS = 1500
+
+/** Names come from requests and from peers, so all but printable ASCII is percent-encoded. */
+function asHeader(text: string): string {
+  const encode = (run: string): string => Buffer.from(run).toString('hex').toUpperCase().replace(/../g, '%$&')
+  return text.replace(/[^ -~]+/g, encode).slice(0, MAX_HEADER_CHARACTERS)
+}
+
+export class Refusal extends Error {
+  readonly status: number
+  readonly headers: OutgoingHttpHeaders
+
+  constructor(status: number, message: string, headers: OutgoingHttpHeaders = {}) {
+    super(message)
+    this.status = status
+    this.headers = { ...headers, 'x-error-message': asHeader(message) }
+  }
+}
+
+/** Python's clients replace most errors with words of their own, but print a warning, once for each topic. */
+function advice(status: number, message: string, headers: OutgoingHttpHeaders): Refusal {
+  const topic = `tensorswap-${createHash('sha256').update(message).digest('hex').slice(0, 12)}`
+  return new Refusal(status, message, { ...headers, 'x-hf-warning': `${topic}; ${asHeader(message)}` })
+}
+
+/** The command is there to be pasted into a shell. */
+function shellWord(text: string): string {
+  return /^[\w@:./-]+$/.test(text) ? text : `'${text.replaceAll("'", "'\\''")}'`
+}
+
+function addCommand(repo: string, revision: string): string {
+  return `tensorswap add ${shellWord(`hf://${repo}${revision === 'main' ? '' : `@${revision}`}`)}`
+}
+
+const REMEDY = 'on a daemon that reaches the Hub, run'
+
+export function unknownRepo(repo: string, revision: string): Refusal {
+  const message = `no daemon of the team holds ${repo}; ${REMEDY}: ${addCommand(repo, revision)}`
+  return advice(404, message, { 'x-error-code': 'RepoNotFound' })
+}
+
+export function unknownRevision(repo: string, revision: string): Refusal {
+  const message = `the team holds ${repo}, but not at ${revision}; ${REMEDY}: ${addCommand(repo, revision)}`
+  return advice(404, message, { 'x-error-code': 'RevisionNotFound' })
+}
+
+/** Clients remember this for good, under the commit. */
+export function unknownPath(repo: string, commit: string, path: string): Refusal {
+  const headers = { 'x-error-code': 'EntryNotFound', 'x-repo-commit': commit }
+  return new Refusal(404, `${path} does not exist in ${repo} at ${commit}`, headers)
+}
+
+/**
+ * Under a code that clients do not know, they remember nothing, and transformers goes on to the next file that would
+ * do. A 503 would have them retry for half a minute first.
+ */
+export function leftOut(repo: string, commit: string, path: string, isFolder: boolean): Refusal {
+  const glob = path.replace(/[[*?]/g, '[$&]') + (isFolder ? '/*' : '')
+  const command = `${addCommand(repo, commit)} --include ${shellWord(glob)}`
+  const message = `${repo} has ${path}, but the team left it out; ${REMEDY}: ${command}`
+  return advice(404, message, { 'x-error-code': 'EntryNotHeld' })
+}
+
+export function teamAway(repo: string, revision: string): Refusal {
+  const why = `no daemon within reach holds ${repo} at ${revision}, and some of the team are away`
+  return advice(503, `${why}; try again, or ${REMEDY}: ${addCommand(repo, revision)}`, {})
+}
+
+export function sourcesAway(repo: string, path: string, why: string): Refusal {
+  return advice(503, `cannot get ${path} of ${repo} from the team just now: ${why}`, {})
+}
