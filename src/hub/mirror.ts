@@ -21,6 +21,8 @@ const REQUEST_MS = 10_000
 const SILENCE_MS = 60_000
 /** A snapshot is fetched 8 files at a time, and two such clients fit in the default memory budget. */
 const READ_AHEAD_BYTES = 16 * 2 ** 20
+/** A silent member costs every look-up seconds, and a client makes two for each file. */
+const REUSE_MS = 15_000
 
 type Team = Pick<Daemon, 'lookUp' | 'hold'>
 
@@ -32,6 +34,8 @@ export interface MirrorOptions {
 
 interface Call {
   team: Team
+  /** What was lately found while some of the team were away, by repo and revision. */
+  recent: Map<string, Snapshot>
   request: IncomingMessage
   response: ServerResponse
   /** Aborts when the response has ended or the client has gone. */
@@ -65,12 +69,20 @@ function sendJson(response: ServerResponse, status: number, value: object, heade
     .end(body)
 }
 
-async function snapshotOf({ team, signal, deadline }: Call, { repo, revision }: Route): Promise<Snapshot> {
+async function snapshotOf({ team, recent, signal, deadline }: Call, { repo, revision }: Route): Promise<Snapshot> {
+  const key = `${repo.toLowerCase()}@${revision}`
+  const known = recent.get(key)
+  if (known !== undefined) return known
   const away = (): Refusal => teamAway(repo, revision)
   const found = await within(deadline - performance.now(), team.lookUp(repo, revision, signal), away)
-  if (found.entries.length > 0) return new Snapshot(found.entries)
-  if (found.isTeamAway) throw away()
-  throw (found.isRepoKnown ? unknownRevision : unknownRepo)(repo, revision)
+  if (found.entries.length === 0)
+    throw found.isTeamAway ? away() : (found.isRepoKnown ? unknownRevision : unknownRepo)(repo, revision)
+  const snapshot = new Snapshot(found.entries)
+  if (found.isTeamAway) {
+    recent.set(key, snapshot)
+    setTimeout(() => recent.delete(key), REUSE_MS).unref()
+  }
+  return snapshot
 }
 
 /** Resolves once a first block is here, while a failure can still be told in a status. Each holder gets a turn. */
@@ -149,6 +161,7 @@ async function answer(call: Call): Promise<void> {
 
 export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptions): Promise<HttpServer> {
   const { onWarning, patienceMs = PATIENCE_MS } = options
+  const recent = new Map<string, Snapshot>()
   const isLocal = isThisMachine(hostOf(address))
   const server = createServer(
     { requestTimeout: REQUEST_MS, keepAliveTimeout: SILENCE_MS },
@@ -159,7 +172,14 @@ export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptio
         // A web page can point a name of its own at loopback, and would then be allowed to read the answers.
         if (isLocal && !isThisMachine(request.headers.host?.replace(/:\d+$/, '')))
           throw new Refusal(403, 'this mirror is on loopback, and answers only to localhost, 127.0.0.1 and [::1]')
-        await answer({ team, request, response, signal: ended.signal, deadline: performance.now() + patienceMs })
+        await answer({
+          team,
+          recent,
+          request,
+          response,
+          signal: ended.signal,
+          deadline: performance.now() + patienceMs,
+        })
       } catch (error) {
         if (ended.signal.aborted) return
         const refusal =

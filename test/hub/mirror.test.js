@@ -4,7 +4,7 @@ import { readdirSync } from 'node:fs'
 import { get as httpGet } from 'node:http'
 import { basename, join } from 'node:path'
 import { downloadFile, fileExists, listFiles, modelInfo, snapshotDownload } from '@huggingface/hub'
-import { expect, it } from 'vitest'
+import { expect, it, vi } from 'vitest'
 import { checkMirrorAddress } from '../../src/hub/mirror.js'
 import { routeOf } from '../../src/hub/mirror-request.js'
 import { parseAddress } from '../../src/net/address.js'
@@ -134,6 +134,16 @@ it('names the add that is missing, and refuses bad requests', async () => {
   team.isTeamAway = true
   const away = await get('/gpt2/resolve/main/a')
   expect([away.status, away.headers.get('x-error-code'), (await resolve('a')).status]).toEqual([503, null, 200])
+})
+
+it('asks the catalog afresh for each request, except while that means waiting for a member', async () => {
+  const { resolve, team } = await startMirror({ a: '1' })
+  const lookUp = vi.spyOn(team, 'lookUp')
+  for (const isTeamAway of [false, false, true, true, true]) {
+    team.isTeamAway = isTeamAway
+    expect(await (await resolve('a')).text()).toBe('1')
+  }
+  expect(lookUp).toHaveBeenCalledTimes(3)
 })
 
 it.each([
