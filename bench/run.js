@@ -3,6 +3,7 @@ import { mkdtempSync, rmSync } from 'node:fs'
 import { cpus, tmpdir } from 'node:os'
 import { join } from 'node:path'
 import { chunks } from './chunks.js'
+import { codec, coded, delta } from './coding.js'
 import { loss, nearby, reduce } from './reduce.js'
 import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
@@ -27,6 +28,9 @@ const BENCHMARKS = {
   reduce,
   nearby,
   loss,
+  codec,
+  delta,
+  coded,
 }
 
 const names = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(BENCHMARKS)

@@ -9,6 +9,7 @@ import type { WorkerPool } from './worker-pool.js'
 
 const MAX_HANDSHAKES = 256
 
+const MAX_ATTEMPTS = 4
 const HELLO_MS = 10_000
 const RECORD_HEADING_BYTES = 5
 const MAX_HELLO_BYTES = 16 * 1024
@@ -24,8 +25,8 @@ export interface Accepted {
 }
 
 export interface Invitation {
-  /** Given a descriptor for another thread. */
-  take(accepted: Accepted): void
+  /** Given a descriptor for another thread. Once the lane is open, `redeem` says whether the key was still good. */
+  take(accepted: Accepted, redeem: () => boolean): void
   /** Given an open lane, where a descriptor cannot be handed over. */
   takeHere(socket: TLSSocket): void
 }
@@ -37,7 +38,7 @@ export class LaneListener {
   readonly #pool: WorkerPool
   readonly #servers: Server[] = []
   readonly #sockets = new Set<Socket>()
-  readonly #invitations = new Map<string, Invitation>()
+  readonly #invitations = new Map<string, { invitation: Invitation; attempts: number }>()
   #handshakes = 0
 
   constructor(pool: WorkerPool) {
@@ -57,7 +58,7 @@ export class LaneListener {
   /** A key that opens one lane, once. */
   invite(invitation: Invitation): LaneKey {
     const identity = `lane-${randomBytes(16).toString('hex')}`
-    this.#invitations.set(identity, invitation)
+    this.#invitations.set(identity, { invitation, attempts: 0 })
     return { identity, key: laneKey(this.#pool.laneSeed, identity) }
   }
 
@@ -101,16 +102,23 @@ export class LaneListener {
 
   #route(tcp: Socket, hello: Buffer): void {
     const identity = IDENTITY.exec(hello.toString('latin1'))?.[0] ?? ''
-    const invitation = this.#invitations.get(identity)
-    this.#invitations.delete(identity)
-    const fd = invitation && duplicate(tcp)
-    if (invitation === undefined || fd !== undefined) tcp.destroy()
-    if (invitation === undefined) return
-    if (fd !== undefined) invitation.take({ fd, hello: new Uint8Array(hello), identity })
-    else {
-      const socket = acceptLane(tcp, this.#pool.laneSeed, { hello, identity }, () => invitation.takeHere(socket))
-      socket.on('error', () => socket.destroy())
+    const issued = this.#invitations.get(identity)
+    if (issued === undefined || ++issued.attempts > MAX_ATTEMPTS) {
+      tcp.destroy()
+      return
     }
+    // Anyone on the path can see the identity, so only a finished handshake uses the key up.
+    const redeem = (): boolean => this.#invitations.delete(identity)
+    const fd = duplicate(tcp)
+    if (fd !== undefined) {
+      tcp.destroy()
+      issued.invitation.take({ fd, hello: new Uint8Array(hello), identity }, redeem)
+      return
+    }
+    const socket = acceptLane(tcp, this.#pool.laneSeed, { hello, identity }, () =>
+      redeem() ? issued.invitation.takeHere(socket) : socket.destroy(),
+    )
+    socket.on('error', () => socket.destroy())
   }
 }
 

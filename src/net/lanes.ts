@@ -160,10 +160,12 @@ export class Lanes {
     const { listener, modelId, pool, session } = this.#options
     const count = listener.port === 0 ? 0 : pool.maxThreads
     const invitation: Invitation = {
-      take: (accepted) => {
+      take: (accepted, redeem) => {
         const lane = pool.openLane({ type: 'accept', modelId, ...accepted }, ({ type }) => {
           this.#dialing.delete(lane)
-          if (type === 'open' && !this.#isClosed) this.#add(lane)
+          if (type !== 'open') return
+          if (redeem() && !this.#isClosed) this.#add(lane)
+          else lane.post({ type: 'close' })
         })
         this.#dialing.add(lane)
       },

@@ -17,6 +17,7 @@ export class Departures {
   /** Resolves when every neighbour has let us go. The caller bounds the wait. */
   askToLeave(): Promise<void> {
     for (const neighbour of this.#neighbours) {
+      neighbour.announcer?.flush(true)
       neighbour.session.stream.send({ leaving: true })
       if (!neighbour.source?.hasAll) this.#holding.add(neighbour)
     }

@@ -1,6 +1,6 @@
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { MAX_PEERS_TOLD, SEEK_EVERY_MS } from '../exchange/neighbours.js'
-import { encodeRuns, flagged } from '../exchange/runs.js'
+import { flagged } from '../exchange/runs.js'
 import { type Contact, hostOf, isLoopback, isLoopbackHost, portOf } from '../net/address.js'
 import type { Session } from '../net/admission.js'
 import { contactFromWire, contactToWire } from '../net/ticket.js'
@@ -50,7 +50,7 @@ export class Gossip {
       some.map(([, known]) => known),
     )
     for (const [other, { addresses }] of some) if (addresses.length === 0) tell(other.session, [contact])
-    if (this.#asked !== undefined) newcomer.sendRuns(flagged(this.#asked), (runs) => ({ spread: { runs } }))
+    if (this.#asked !== undefined) newcomer.announcer?.spread(flagged(this.#asked))
   }
 
   /** Asks a neighbour for more peers, now and then. */
@@ -84,10 +84,7 @@ export class Gossip {
     const asked = this.#asked
     const fresh = blocks.filter((block) => !asked[block])
     for (const block of fresh) asked[block] = 1
-    if (fresh.length === 0 || this.#neighbours.size < 2) return
-    const message = { spread: { runs: encodeRuns(fresh) } }
-    for (const other of this.#neighbours)
-      if (other !== asker && !other.source?.hasAll) other.session.stream.send(message)
+    if (fresh.length > 0) for (const other of this.#neighbours) if (other !== asker) other.announcer?.spread(fresh)
   }
 
   left(neighbour: Neighbour): void {

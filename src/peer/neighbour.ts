@@ -2,7 +2,7 @@ import { type ErrorCode, TensorSwapError } from '../errors.js'
 import { UNHEALTHY_TIER } from '../exchange/assign.js'
 import type { Request } from '../exchange/ledger.js'
 import type { Standing } from '../exchange/neighbours.js'
-import { decodeRuns, encodeRuns, flagged } from '../exchange/runs.js'
+import { decodeRuns, encodeRuns } from '../exchange/runs.js'
 import type { Source } from '../exchange/source.js'
 import { costOf, crossesZones, tierOf } from '../exchange/zones.js'
 import type { Session } from '../net/admission.js'
@@ -10,6 +10,7 @@ import { Lanes, type Transport } from '../net/lanes.js'
 import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
 import type { ManifestPart, Message } from '../net/wire.js'
 import type { Delivery } from '../net/worker-messages.js'
+import { Announcer } from './announcer.js'
 import { Coding } from './coding.js'
 import type { Ending } from './contacts.js'
 import type { Content } from './content.js'
@@ -28,8 +29,6 @@ const PING_EVERY_MS = 5000
 const IDLE_LIMIT_MS = 300_000
 /** The most that a frame adds to each of its blocks. */
 const FRAMING_BYTES = 12
-/** So many blocks fit in one message however they are scattered. */
-const BLOCKS_PER_MESSAGE = 262_144
 const MAX_MS_LEFT = 2 ** 31 - 1
 
 /** The swarm, as a neighbour sees it. */
@@ -56,13 +55,14 @@ export class Neighbour implements Supplier {
   readonly coding: Coding
   hasManifest = false
   ending: Ending
+  /** Undefined until the manifest is known. */
+  announcer: Announcer | undefined
   readonly #pulse: Pulse
   readonly #swarm: Neighbourhood
   #live: (Content & { source: Source<Sink>; uploader: Uploader }) | undefined
   /** News of its blocks that came before our manifest. */
   #early: Message[] = []
   #earlyBytes = 0
-  #unannounced: number[] = []
   #hasSentManifest = false
   /** How much it may still send. */
   #creditBytes = 0
@@ -124,7 +124,7 @@ export class Neighbour implements Supplier {
     })
   }
 
-  /** Starts the exchange of blocks. The first `have`, even an empty one, says that we have the manifest. */
+  /** Starts the exchange of blocks. */
   start(content: Content): void {
     const { stream } = this.session
     if (!stream.isOpen) return
@@ -138,7 +138,7 @@ export class Neighbour implements Supplier {
     const source = content.fetcher.addSupplier(this, this.#pulse.record.health.bytesPerMs)
     this.#live = { ...content, uploader, source }
     this.#rate()
-    this.sendRuns(flagged(content.offered), (runs) => ({ have: { runs } }))
+    this.announcer = new Announcer(stream, content, source.has)
     try {
       for (const message of this.#early.splice(0)) this.#receive(message)
     } catch (error) {
@@ -146,23 +146,10 @@ export class Neighbour implements Supplier {
     }
   }
 
-  /** A peer that has everything is not told: it will ask for nothing. */
-  announce(gained: number[]): void {
-    if (this.#live === undefined) return
-    for (const block of gained) this.#unannounced.push(block)
-    if (this.#unannounced.length === 0 || this.#live.source.hasAll) return
-    const { offered } = this.#live
-    const blocks = this.#unannounced.splice(0).filter((block) => offered[block])
-    this.sendRuns(
-      blocks.sort((a, b) => a - b),
-      (runs) => ({ have: { runs } }),
-    )
-  }
-
   retract(lost: number[], reason: string): void {
     if (this.#live === undefined || lost.length === 0) return
     this.#live.uploader.cancel(lost)
-    this.sendRuns(lost, (runs) => ({ lost: { runs, reason } }))
+    this.announcer?.lost(lost, reason)
   }
 
   request(request: Request<Sink>): void {
@@ -188,6 +175,7 @@ export class Neighbour implements Supplier {
 
   tick(now: number, elapsedMs: number): void {
     this.lanes.tick(now)
+    this.announcer?.flush()
     this.#pulse.tick(now, elapsedMs)
     this.coding.tick(!!this.source?.flights.size)
     if (this.#hasDelivered && this.#live) this.#pulse.record.health.delivered(this.#live.source.bytesPerMs)
@@ -206,12 +194,6 @@ export class Neighbour implements Supplier {
   leave(reason: string, badBlock?: number): void {
     this.session.stream.send({ goodbye: { reason, badBlock } })
     this.session.stream.close(reason)
-  }
-
-  sendRuns(blocks: number[], message: (runs: Uint8Array<ArrayBuffer>) => Partial<Message>): void {
-    for (let at = 0; at === 0 || at < blocks.length; at += BLOCKS_PER_MESSAGE) {
-      this.session.stream.send(message(encodeRuns(blocks.slice(at, at + BLOCKS_PER_MESSAGE))))
-    }
   }
 
   /** Tells the scheduler what is known of the peer as a source. */
@@ -286,7 +268,7 @@ export class Neighbour implements Supplier {
       if (message.lost.reason !== '') this.#swarm.troubles.note(this.name, 'SOURCE_CHANGED', message.lost.reason)
       fetcher.scheduler.lost(source, blocksOf(message.lost))
       fetcher.pollSoon()
-      this.announce([])
+      this.announcer?.flush(true)
     } else if (message.manifestRequest && !this.#hasSentManifest) {
       this.#hasSentManifest = true
       void sendManifest(this.session.stream, manifest)

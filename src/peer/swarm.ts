@@ -227,7 +227,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
     const changed = (gained: number[], lost: number[], whyLost: string): void => {
       for (const neighbour of this.neighbours) {
         neighbour.retract(lost, whyLost)
-        neighbour.announce(gained)
+        neighbour.announcer?.gained(gained)
       }
     }
     const { context, modelId, troubles } = this

@@ -1,4 +1,5 @@
 import { BLOCK_BYTES } from '../../dist/dag/cut.js'
+import { News } from '../../dist/exchange/news.js'
 import { encodeRuns, flagged } from '../../dist/exchange/runs.js'
 import { SendQueue } from '../../dist/exchange/send-queue.js'
 import { wireBytes } from './swarm-simulator-network.js'
@@ -29,6 +30,7 @@ export class SimulatedNeighbour {
   hasLane = false
   unsentBytes = 0
   grantedBytes = 0
+  #news = new News()
   #queue
   #committed = []
   #headBytes = 0
@@ -58,6 +60,18 @@ export class SimulatedNeighbour {
     if (!this.isOpen) return
     this.network.spend(this.peer, this.remote, message.bytes)
     this.network.after(this.network.delayMs, () => this.twin.receive(message))
+  }
+
+  announce(gained = []) {
+    if (this.source === undefined) return
+    this.#news.add(gained)
+    const blocks = this.peer.isDone ? this.#news.takeAll() : this.#news.takeDue(this.network.now, this.source.has)
+    if (blocks.length > 0) this.send(about('have', blocks))
+  }
+
+  spread(asked) {
+    const blocks = asked.filter((block) => !this.source.has[block])
+    if (blocks.length > 0) this.send(about('spread', blocks))
   }
 
   start() {

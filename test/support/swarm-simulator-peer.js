@@ -108,7 +108,7 @@ export class SimulatedPeer {
     this.#asked ??= new Uint8Array(this.has.length)
     const fresh = blocks.filter((block) => !this.#asked[block])
     for (const block of fresh) this.#asked[block] = 1
-    if (fresh.length > 0) this.#broadcast(about('spread', fresh), asker)
+    for (const neighbour of this.neighbours) if (neighbour !== asker) neighbour.spread(fresh)
   }
 
   heard(from, bytes, blocks) {
@@ -120,7 +120,7 @@ export class SimulatedPeer {
     for (const block of blocks) {
       from.movedAt = this.network.now
       this.#scheduler.received(from.source, block, () => true)
-      if (!this.has[block]) this.#broadcast(about('have', [block]))
+      if (!this.has[block]) for (const neighbour of this.neighbours) neighbour.announce([block])
       this.has[block] = 1
       this.swarm.pollSoon(this)
     }
@@ -145,11 +145,6 @@ export class SimulatedPeer {
     }
   }
 
-  #broadcast(message, except) {
-    for (const neighbour of this.neighbours)
-      if (neighbour !== except && !neighbour.source.hasAll) neighbour.send(message)
-  }
-
   #fail() {
     this.hasFailed = true
     this.exit()
@@ -158,6 +153,7 @@ export class SimulatedPeer {
   #finish() {
     this.isDone = true
     this.doneAt = this.network.now
+    for (const neighbour of this.neighbours) neighbour.announce()
     this.network.after(this.swarm.seedForMs, () => {
       for (const neighbour of this.neighbours) neighbour.send(plain('leaving'))
       this.#holding = new Set([...this.neighbours].filter(({ source }) => !source.hasAll))
@@ -181,7 +177,10 @@ export class SimulatedPeer {
     const { now } = this.network
     const { timeoutMs } = this.swarm
     this.network.after(TICK_MS, () => this.#tick())
-    for (const neighbour of this.neighbours) neighbour.tick(now)
+    for (const neighbour of this.neighbours) {
+      neighbour.tick(now)
+      neighbour.announce()
+    }
     if (!this.isDone) this.contacts.tick(now)
     if (now - this.manifestAskedAt > timeoutMs / 2) this.#manifestFrom?.leave()
     if (!this.hasManifest && now - this.startedAt >= timeoutMs) this.#fail()

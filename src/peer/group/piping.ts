@@ -66,9 +66,12 @@ export class Piping {
   #offer(): void {
     const { lanes } = this.#context.host
     const invitation: Invitation = {
-      take: (accepted) => {
+      take: (accepted, redeem) => {
         this.#hasLane = true
-        this.#thread.openPipe({ type: 'accept', ...accepted, ...this.#ends }, (event) => this.#laneEvent(event, false))
+        const pipe = this.#thread.openPipe({ type: 'accept', ...accepted, ...this.#ends }, (event) => {
+          if (event.type === 'open' && !redeem()) pipe.post({ type: 'close', reason: 'its key has been used' })
+          else this.#laneEvent(event, false)
+        })
       },
       takeHere: (socket) => {
         this.#hasLane = true
