@@ -13,6 +13,8 @@ export interface BridgeHost {
   sharedFolder: string
   /** Whether the peer outlives the client and has others. */
   isDaemon: boolean
+  /** Where a daemon keeps blocks that other clients may ask for. */
+  keptFolder?: string
 }
 
 /** One connection's peer, and what it has open, each under a number. */

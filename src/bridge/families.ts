@@ -8,4 +8,5 @@ export type Call = (args: Arguments, client: Client, signal: AbortSignal) => unk
 export const FAMILIES: Record<string, () => Promise<{ calls: Record<string, Call> }>> = {
   handle: () => import('./client.js'),
   memory: () => import('./memory.js'),
+  weights: () => import('./weights.js'),
 }

@@ -79,7 +79,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
     await running.restore()
     if (hubAddress !== undefined)
       hub = await serveMirror(hubAddress, running, { onWarning: (message) => log('warning', message) })
-    closeControl = await serveControl(socket, running, { peer, warnings })
+    closeControl = await serveControl(socket, running, { peer, warnings, keptFolder: join(folder, 'kept') })
     const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address, hub: hub?.address }
     log('info', 'ready', ready)
     output.result({ event: 'ready', ...ready })

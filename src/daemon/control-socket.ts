@@ -1,5 +1,6 @@
 import { createHash } from 'node:crypto'
 import { type EventEmitter, once } from 'node:events'
+import { rmSync } from 'node:fs'
 import { lstat, mkdir, rm } from 'node:fs/promises'
 import { connect, createServer, type Socket } from 'node:net'
 import { dirname, resolve } from 'node:path'
@@ -55,15 +56,17 @@ async function checkOwner(path: string): Promise<void> {
 /** What the daemon lends to clients of the bridge. */
 export interface Lent {
   peer: LocalPeer
+  /** Emptied when the socket opens and closes. */
+  keptFolder: string
   warnings: EventEmitter<{ warning: [string] }>
 }
 
-async function bridge(socket: Socket, hello: Hello, { peer, warnings }: Lent, path: string): Promise<void> {
+async function bridge(socket: Socket, hello: Hello, { peer, keptFolder, warnings }: Lent, path: string): Promise<void> {
   const { checkHello, send, serveBridge } = await import('../bridge/serve.js')
   checkHello(hello)
   const warn = (message: string): void => send(socket, { type: 'warning', message })
   warnings.setMaxListeners(0).on('warning', warn)
-  await serveBridge(socket, { peer, sharedFolder: dirname(path), isDaemon: true })
+  await serveBridge(socket, { peer, sharedFolder: dirname(path), isDaemon: true, keptFolder })
   warnings.off('warning', warn)
 }
 
@@ -107,6 +110,8 @@ export async function serveControl(path: string, daemon: Daemon, lent: Lent): Pr
   const other = await open(path)
   other?.destroy()
   if (other !== undefined) throw new TensorSwapError('ADDRESS_UNAVAILABLE', `another daemon is listening at ${path}`)
+  const forgetKept = (): void => rmSync(lent.keptFolder, { recursive: true, force: true })
+  forgetKept()
   // A client that goes away, as at Ctrl-C, leaves its work running.
   const server = createServer(
     (socket) =>
@@ -131,7 +136,10 @@ export async function serveControl(path: string, daemon: Daemon, lent: Lent): Pr
     }
     await once(server, 'listening')
   })
-  return () => void server.close()
+  return () => {
+    server.close()
+    forgetKept()
+  }
 }
 
 export async function askDaemon<Asked extends Request>(

@@ -5,6 +5,7 @@ import itertools
 import json
 import os
 import socket
+import sys
 import threading
 import warnings
 from collections import deque
@@ -37,7 +38,7 @@ class Bridge:
         reap: Callable[[], None] = lambda: None,
     ) -> None:
         self.shared_folder = shared_folder
-        self.shares_memfd = hasattr(os, "memfd_create")
+        self.shares_memfd = sys.platform == "linux"
         self._socket = connection
         self._explain_end = explain_end
         self._reap = reap

@@ -1,5 +1,6 @@
 """Memory that this process shares with the bridge."""
 
+import ctypes
 import mmap
 import os
 import weakref
@@ -7,6 +8,8 @@ from contextlib import suppress
 
 from ._bridge import Bridge
 from ._errors import TensorSwapError
+
+MFD_CLOEXEC = 1
 
 
 class SharedMemory:
@@ -42,10 +45,19 @@ def _attach(bridge: Bridge, descriptor: int, size: int, **where: object) -> tupl
         raise
 
 
+def _memfd_create(name: str) -> int:
+    """Through libc, because Pythons that were built against an old one, such as conda's, lack `os.memfd_create`."""
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    fd: int = create(name.encode(), MFD_CLOEXEC) if create else -1
+    if fd < 0:
+        raise OSError("no memfd can be made")
+    return fd
+
+
 def _as_memfd(bridge: Bridge, name: str, size: int) -> tuple[int, int] | None:
     if bridge.shares_memfd:
         try:
-            fd = os.memfd_create(name)
+            fd = _memfd_create(name)
             return _attach(bridge, fd, size, name=name, pid=os.getpid(), fd=fd)
         except (OSError, TensorSwapError) as error:
             if isinstance(error, TensorSwapError) and error.code != "NOT_FOUND":

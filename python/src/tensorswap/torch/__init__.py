@@ -8,7 +8,20 @@ from typing import TYPE_CHECKING
 
 from .._errors import TensorSwapError as TensorSwapError
 
-_MODULES: dict[str, str] = {}
+if TYPE_CHECKING:
+    from .._model import TensorInfo as TensorInfo
+    from ._pretrained import from_pretrained as from_pretrained
+    from ._weights import Weights as Weights
+    from ._weights import iter_weights as iter_weights
+    from ._weights import open as open
+
+_MODULES: dict[str, str] = {
+    "TensorInfo": ".._model",
+    "Weights": "._weights",
+    "from_pretrained": "._pretrained",
+    "iter_weights": "._weights",
+    "open": "._weights",
+}
 
 if not TYPE_CHECKING:
 

@@ -1,0 +1,103 @@
+import re
+import weakref
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from .._connect import connect
+from .._errors import TensorSwapError
+from .._model import Model, TensorInfo, take_open_options
+from ._dtypes import tensor_over
+
+Device = torch.device | str | int
+Layers = range | tuple[int, int] | int | str
+
+
+def _layer_range(layers: Layers | None) -> dict[str, int] | None:
+    match layers:
+        case None:
+            return None
+        case int():
+            return {"first": layers, "last": layers}
+        case range() if layers.step == 1 and layers:
+            return {"first": layers[0], "last": layers[-1]}
+        case str() if found := re.fullmatch(r"(\d+)(?:-(\d+))?", layers):
+            return {"first": int(found[1]), "last": int(found[2] or found[1])}
+        case tuple() | list() if len(layers) == 2:
+            return {"first": layers[0], "last": layers[1]}
+    raise TensorSwapError("BAD_ARGUMENT", f"layers must be like range(16, 32), (16, 31), '16-31' or 7, not {layers!r}")
+
+
+def iter_weights(
+    model: str,
+    *,
+    device: Device = "cpu",
+    layers: Layers | None = None,
+    tensors: str | Sequence[str] | None = None,
+    **options: Any,
+) -> Generator[tuple[str, torch.Tensor], None, None]:
+    """Yields each name and tensor in computation order, while later ones arrive. Tensors are the caller's to keep.
+
+    `layers` picks numbered layers, and `tensors` picks by glob. `options` are those of `open`.
+    """
+    device = torch.device(device)
+    pick = {"layers": _layer_range(layers), "tensors": [tensors] if isinstance(tensors, str) else tensors}
+    choice = take_open_options(options)
+    with connect(**options) as bridge:
+        opened = Model(bridge, model, **choice)
+        with closing(opened.read("weights.stream", **pick)) as parcels:  # type: ignore[arg-type]
+            for about, data in parcels:
+                yield about["name"], tensor_over(data, about["name"], about["dtype"], about["shape"]).to(device)
+
+
+class Weights:
+    """An open model. Any number of threads may read from it."""
+
+    def __init__(self, model: Model, device: torch.device) -> None:
+        self.root = model.root
+        files, tensors = model.list()
+        self.files: Mapping[str, int] = files
+        self.tensors: Mapping[str, TensorInfo] = tensors
+        self._model = model
+        self._device = device
+        self._close = weakref.finalize(self, model.close)
+
+    def tensor(
+        self, name: str, *, slice: tuple[int, int, int] | None = None, device: Device | None = None
+    ) -> torch.Tensor:
+        """`slice` is (dim, start, end), half-open. Only the blocks that it touches are fetched."""
+        cut = None
+        if slice is not None:
+            if not isinstance(slice, tuple | list) or len(slice) != 3:
+                raise TensorSwapError("BAD_ARGUMENT", f"slice must be (dim, start, end), not {slice!r}")
+            dim, start, end = slice
+            if isinstance(dim, int) and name in self.tensors and -len(self.tensors[name].shape) <= dim < 0:
+                dim += len(self.tensors[name].shape)
+            cut = {"dim": dim, "start": start, "end": end}
+        about, data = self._model.read_one("weights.tensor", name=name, slice=cut)
+        return tensor_over(data, name, about["dtype"], about["shape"]).to(self._device if device is None else device)
+
+    def file(self, path: str) -> bytes:
+        return bytes(self._model.read_one("weights.file", path=path)[1])
+
+    def close(self) -> None:
+        self._close()
+
+    def __enter__(self) -> "Weights":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open(model: str, *, device: Device = "cpu", **options: Any) -> Weights:
+    """Fetches the manifest alone. `options` are `subfolder`, `variant`, `include`, `exclude` and the peer options."""
+    choice = take_open_options(options)
+    bridge = connect(**options)
+    try:
+        return Weights(Model(bridge, model, keep=True, **choice), torch.device(device))
+    except BaseException:
+        bridge.close()
+        raise

@@ -1,0 +1,44 @@
+"""Real tensorswap processes on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMAND = str(ROOT / "bin" / "tensorswap.js")
+
+
+@contextmanager
+def serving(*args: object) -> Iterator[dict]:
+    """Runs `share` or `daemon`, and gives its first event, with the `process`."""
+    process = subprocess.Popen([COMMAND, "--json", *map(str, args)], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+    with process:
+        try:
+            events = (json.loads(line) for line in process.stdout)
+            event = next(each for each in events if each["event"] in ("sharing", "ready", "error"))
+            assert event["event"] != "error", event
+            yield event | {"process": process}
+        finally:
+            process.terminate()
+
+
+@contextmanager
+def script(code: str, *args: object, prefix: tuple[str, ...] = ()) -> Iterator[subprocess.Popen]:
+    """Another Python, in a process group of its own."""
+    command = [*prefix, sys.executable, "-uc", code, *map(str, args)]
+    env = os.environ | {"PYTHONPATH": str(ROOT / "python" / "src")}
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=env, start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def children(pid: int) -> list[int]:
+    return [
+        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
+    ]

@@ -1,0 +1,113 @@
+import copy
+import json
+import signal
+from contextlib import contextmanager
+
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from peers import serving
+from safetensors.torch import load_file, save_file
+
+import tensorswap.torch as ts
+
+FILES = ["config.json", "generation_config.json", "model.safetensors"]
+IDS = torch.arange(5, 29).view(2, 12)
+
+
+def output_of(model):
+    extra = {"decoder_input_ids": IDS} if model.config.is_encoder_decoder else {}
+    with torch.no_grad():
+        return model(input_ids=IDS, **extra)[0]
+
+
+@contextmanager
+def shared(folder, *flags):
+    with serving("share", folder, *flags) as share:
+        yield share["ticket"]
+
+
+def save_llama(folder, dtype=torch.bfloat16, shard="200KB", vocab_size=512):
+    torch.manual_seed(1)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=vocab_size, **sizes)).to(dtype)
+    model.generation_config.max_new_tokens = 7
+    model.save_pretrained(folder, max_shard_size=shard)
+    return transformers.LlamaForCausalLM.from_pretrained(folder)
+
+
+@pytest.mark.parametrize(
+    ("repo", "name"),
+    [
+        ("openai-community/gpt2", "GPT2LMHeadModel"),
+        ("sentence-transformers/all-MiniLM-L6-v2", "BertModel"),
+        ("google-t5/t5-small", "T5ForConditionalGeneration"),
+    ],
+)
+def test_gives_exactly_the_outputs_of_an_ordinary_load(repo, name):
+    folder = snapshot_download(repo, allow_patterns=FILES)
+    ordinary = getattr(transformers, name).from_pretrained(folder)
+    expected = output_of(ordinary)
+    with shared(folder, *(f"--include={file}" for file in FILES if file != "generation_config.json")) as ticket:
+        for lazy in (False, True):
+            model = ts.from_pretrained(ticket, lazy=lazy)
+            assert type(model) is type(ordinary)
+            assert torch.equal(output_of(model), expected)
+            assert len(list(model.parameters())) == len(list(ordinary.parameters()))
+
+
+def test_loads_sharded_bf16_as_any_class_and_dtype(tmp_path):
+    ordinary = save_llama(tmp_path)
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    with shared(tmp_path) as ticket:
+        for lazy in (False, True):
+            model = ts.from_pretrained(ticket, lazy=lazy)
+            assert model.dtype == torch.bfloat16 and model.generation_config.max_new_tokens == 7
+            assert torch.equal(output_of(copy.deepcopy(model)), output_of(ordinary))
+            assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+        base = ts.from_pretrained(ticket, transformers.AutoModel, lazy=True, dtype=torch.float32)
+        expected = transformers.AutoModel.from_pretrained(tmp_path, dtype=torch.float32)
+        assert torch.equal(output_of(base), output_of(expected))
+        moved = ts.from_pretrained(ticket, lazy=True, device="meta")
+        assert {tensor.device.type for tensor in [*moved.parameters(), *moved.buffers()]} == {"meta"}
+
+
+def test_lazy_returns_before_the_weights_and_fails_where_one_never_comes(tmp_path):
+    save_llama(tmp_path, torch.float32, "1GB", vocab_size=200_000)
+    with serving("share", tmp_path, "--max-upload", "1M") as share:
+        model = ts.from_pretrained(share["ticket"], lazy=True, timeout=2)
+        share["process"].send_signal(signal.SIGKILL)
+        with pytest.raises(ts.TensorSwapError) as caught:
+            output_of(model)
+    assert caught.value.retryable
+
+
+def test_reads_legacy_names(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ordinary = transformers.BertModel(transformers.BertConfig(vocab_size=64, **sizes)).eval()
+    torch.nn.init.normal_(ordinary.embeddings.LayerNorm.weight)
+    ordinary.save_pretrained(tmp_path)
+    old = {
+        f"bert.{name}".replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): tensor
+        for name, tensor in ordinary.state_dict().items()
+    }
+    save_file(old, tmp_path / "model.safetensors")
+    with shared(tmp_path) as ticket:
+        assert torch.equal(output_of(ts.from_pretrained(ticket, lazy=True)), output_of(ordinary))
+
+
+def test_refuses_missing_and_misshapen_weights(tmp_path):
+    for name in ("missing", "misshapen"):
+        save_llama(tmp_path / name, shard="1GB")
+    state = load_file(tmp_path / "misshapen/model.safetensors")
+    del state["model.norm.weight"]
+    save_file(state, tmp_path / "missing/model.safetensors")
+    config = tmp_path / "misshapen/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"vocab_size": 500}))
+    with shared(tmp_path) as ticket:
+        for lazy in (False, True):
+            with pytest.raises(ts.TensorSwapError, match=r"needs model\.norm\.weight.*NOT_FOUND"):
+                ts.from_pretrained(ticket, subfolder="missing", lazy=lazy)
+        with pytest.raises(ts.TensorSwapError, match=r"lm_head\.weight is \[512, 64\].*SHAPE_MISMATCH"):
+            ts.from_pretrained(ticket, subfolder="misshapen")

@@ -1,0 +1,64 @@
+import type { OpenOptions, StreamOptions, TensorOptions } from '../peer/api.js'
+import type { OpenModel } from '../peer/model.js'
+import { badArgument, checkInteger } from '../peer/settings.js'
+import type { Client } from './client.js'
+import type { Call } from './families.js'
+import { keepModel } from './kept-model.js'
+import { SharedMemory } from './memory.js'
+import { Outflow, type Parcel } from './outflow.js'
+
+class Weights {
+  readonly model: OpenModel
+  readonly close: () => Promise<void>
+
+  constructor(model: OpenModel, close: () => Promise<void>) {
+    this.model = model
+    this.close = close
+  }
+}
+
+type Reading = (model: OpenModel, signal: AbortSignal) => AsyncIterator<Parcel>
+
+function flow(client: Client, handle: unknown, read: Reading): { handle: number } {
+  const { model } = client.get(handle, Weights)
+  return { handle: client.keep(new Outflow((signal) => read(model, signal))) }
+}
+
+// The library checks each option, so they are passed on as they come.
+export const calls: Record<string, Call> = {
+  async open({ model: text, keep, ...options }, client, signal) {
+    if (typeof text !== 'string') throw badArgument('the model', 'a ticket, a root or an hf:// name', text)
+    const model = await client.peer.open(text, { ...(options as OpenOptions), signal })
+    const { keptFolder } = client.host
+    const close = keep && keptFolder !== undefined ? await keepModel(model, keptFolder) : () => model.close()
+    return { handle: client.keep(new Weights(model, close)), root: model.root }
+  },
+
+  list({ handle }, client) {
+    const { files, tensors } = client.get(handle, Weights).model
+    return { files: [...files.values()], tensors: [...tensors].map(([name, about]) => ({ name, ...about })) }
+  },
+
+  stream: ({ handle, ...options }, client) =>
+    flow(client, handle, (model, signal) => model.stream({ ...(options as StreamOptions), signal })),
+
+  tensor: ({ handle, name, ...options }, client) =>
+    flow(client, handle, async function* (model, signal) {
+      yield await model.tensor(name as string, { ...(options as TensorOptions), signal })
+    }),
+
+  file: ({ handle, path }, client) =>
+    flow(client, handle, async function* (model, signal) {
+      yield { data: await model.file(String(path), { signal, priority: 'high' }) }
+    }),
+
+  fill({ handle, memory: memoryHandle, offset, bytes }, client, signal) {
+    const [outflow, memory] = [client.get(handle, Outflow), client.get(memoryHandle, SharedMemory)]
+    const start = checkInteger('offset', offset, 0, memory.byteLength)
+    const room = checkInteger('bytes', bytes, 1, memory.byteLength - start)
+    // The bytes that a cancelled fill took are lost, so the rest are of no use.
+    const { promise, reject } = Promise.withResolvers<never>()
+    signal.addEventListener('abort', () => client.release(handle).catch(reject))
+    return Promise.race([outflow.fill(memory, start, room), promise])
+  },
+}
