@@ -41,6 +41,15 @@ function gloo(bench, hosts, { elements, rounds }) {
   }
 }
 
+function bareTls(bench, { elements, rounds }) {
+  return async () => {
+    const start = (...port) =>
+      bench.start([process.execPath, pathOf('support/bare-tls.js'), 4 * elements, rounds, ...port])
+    const first = start()
+    return timeOf([first, start((await first.event('listening')).port)])
+  }
+}
+
 export async function reduce(bench) {
   const network = bench.network()
   const all = Array.from({ length: 4 }, () => network.addHost({ mbit: 1000 }))
@@ -66,7 +75,10 @@ export async function nearby(bench) {
     const contestants = {
       [`${size}, Gloo`]: gloo(bench, hosts, job),
       [`${size}, exact`]: ours(bench, hosts, job),
-      [`${size}, exact, with into`]: ours(bench, hosts, { ...job, reuses: true }),
+    }
+    if (job.elements === ELEMENTS) {
+      contestants[`${size}, exact, with into`] = ours(bench, hosts, { ...job, reuses: true })
+      contestants[`${size} each way over bare node:tls`] = bareTls(bench, job)
     }
     const [theirs, exact] = await bench.takeTurns(contestants, { unit: 'ms' })
     bench.target(`2 workers on loopback, ${size}, time over Gloo`, exact / theirs, { atMost: 3 })

@@ -3,7 +3,7 @@ import { once } from 'node:events'
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net'
 import type { TLSSocket } from 'node:tls'
 import { addon } from '../kernels/addon.js'
-import { acceptLane, descriptorOf, laneKey } from './lane-tls.js'
+import { acceptLane, descriptorOf, type Greeting, laneKey } from './lane-tls.js'
 import type { LaneKey } from './wire.js'
 import type { WorkerPool } from './worker-pool.js'
 
@@ -17,11 +17,8 @@ const MAX_HELLO_BYTES = 16 * 1024
 const IDENTITY = /lane-[0-9a-f]{32}/
 
 /** A connection whose dialler has named an identity, and has yet to prove that it has the key. */
-export interface Accepted {
+export interface Accepted extends Greeting {
   fd: number
-  /** What has been read from it. */
-  hello: Uint8Array
-  identity: string
 }
 
 export interface Invitation {

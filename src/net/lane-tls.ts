@@ -1,5 +1,5 @@
 import { constants, createHmac } from 'node:crypto'
-import type { Socket } from 'node:net'
+import { Socket } from 'node:net'
 import {
   type ConnectionOptions,
   connect,
@@ -52,6 +52,22 @@ function failUnless(socket: TLSSocket, event: string, ms: number, problem: strin
   socket.once(event, () => clearTimeout(timer)).once('close', () => clearTimeout(timer))
 }
 
+/** The `onread` option. Without it every record is a new buffer, and an event of the stream. */
+function readingInto(onBytes: (bytes: Uint8Array) => void): object {
+  const buffer = new Uint8Array(RECORD_BYTES)
+  const callback = (count: number): boolean => {
+    onBytes(count === buffer.length ? buffer : buffer.subarray(0, count))
+    return true
+  }
+  return { buffer, callback }
+}
+
+/** What an accepted connection's dialler has sent so far, and the identity that it names there. */
+export interface Greeting {
+  hello: Uint8Array
+  identity: string
+}
+
 export interface LaneAddress extends LaneKey {
   host: string
   port: number
@@ -61,20 +77,13 @@ export interface LaneAddress extends LaneKey {
 /** The bytes given to `onBytes` are valid only during the call. */
 export function dialLane(address: LaneAddress, onOpen: () => void, onBytes: (bytes: Uint8Array) => void): TLSSocket {
   const { host, port, identity, key, connectMs } = address
-  const buffer = new Uint8Array(RECORD_BYTES)
   const options: ConnectionOptions & { onread: object } = {
     host,
     port,
     secureContext: secureContext(),
     pskCallback: () => ({ identity, psk: key }),
     checkServerIdentity: () => undefined,
-    onread: {
-      buffer,
-      callback: (count: number): boolean => {
-        onBytes(count === buffer.length ? buffer : buffer.subarray(0, count))
-        return true
-      },
-    },
+    onread: readingInto(onBytes),
   }
   const socket = connect(options)
   failUnless(socket, 'connect', connectMs, 'no answer')
@@ -90,20 +99,54 @@ export function dialLane(address: LaneAddress, onOpen: () => void, onBytes: (byt
   })
 }
 
-/** `hello` has been read from the socket already. Calls `onOpen` once the other end has proved the identity's key. */
-export function acceptLane(
-  tcp: Socket,
-  seed: Uint8Array,
-  { hello, identity }: { hello: Uint8Array; identity: string },
-  onOpen: () => void,
-): TLSSocket {
-  const options: TLSSocketOptions & { pskCallback: object } = {
+function serverOptions(seed: Uint8Array, identity: string): TLSSocketOptions & { pskCallback: object } {
+  return {
     isServer: true,
     secureContext: secureContext(),
     pskCallback: (_: TLSSocket, claimed: string) => (claimed === identity ? laneKey(seed, identity) : undefined),
   }
+}
+
+/** Calls `onOpen` once the other end has proved the identity's key. Nothing is read until the caller asks. */
+export function acceptLane(
+  tcp: Socket,
+  seed: Uint8Array,
+  { hello, identity }: Greeting,
+  onOpen: () => void,
+): TLSSocket {
   tcp.unshift(hello)
-  const socket = new TLSSocket(tcp, options)
+  return awaitKey(new TLSSocket(tcp, serverOptions(seed, identity)), onOpen)
+}
+
+/**
+ * The same for a descriptor, with `onBytes` as for `dialLane`. Node ignores `onread` on a TLS socket that wraps another,
+ * so this one is made bare and given the descriptor through its handle. Where that has changed, it wraps after all.
+ */
+export function adoptLane(
+  { fd, ...greeting }: Greeting & { fd: number },
+  seed: Uint8Array,
+  onOpen: () => void,
+  onBytes: (bytes: Uint8Array) => void,
+): TLSSocket {
+  const options = { ...serverOptions(seed, greeting.identity), onread: readingInto(onBytes) }
+  const bare = new TLSSocket(undefined as unknown as Socket, options)
+  const { _handle: handle } = bare as unknown as {
+    _handle?: { open?(fd: number): number; receive?(bytes: Uint8Array): void }
+  }
+  if (handle?.receive === undefined || handle.open?.(fd) !== 0) {
+    bare.destroy()
+    const wrapping = acceptLane(new Socket({ fd }), seed, greeting, () => {
+      onOpen()
+      wrapping.on('data', onBytes)
+    })
+    return wrapping
+  }
+  Object.assign(bare, { connecting: false })
+  process.nextTick(() => bare.destroyed || handle.receive?.(greeting.hello))
+  return awaitKey(bare, onOpen)
+}
+
+function awaitKey(socket: TLSSocket, onOpen: () => void): TLSSocket {
   failUnless(socket, 'secure', HANDSHAKE_MS, 'the handshake did not end')
   return socket.once('secure', () => {
     if (!socket.isSessionReused()) {

@@ -1,5 +1,4 @@
 // The entry of a worker thread. It imports little, because a fetch waits for it to start.
-import { Socket } from 'node:net'
 import type { TLSSocket } from 'node:tls'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { asTensorSwapError, errnoOf } from '../errors.js'
@@ -8,7 +7,7 @@ import { absorb, readLeaf } from './bitswap-leaves.js'
 import { BlockCoder } from './block-coder.js'
 import { Carrier, type Wire } from './carrier.js'
 import { Deliverer } from './deliverer.js'
-import { acceptLane, dialLane } from './lane-tls.js'
+import { adoptLane, dialLane } from './lane-tls.js'
 import { Pacer } from './pacer.js'
 import type {
   Absorbed,
@@ -90,10 +89,12 @@ function command(id: number, message: LaneCommand): void {
       break
     }
     case 'accept': {
-      const socket = acceptLane(new Socket({ fd: message.fd }), laneSeed, message, () => {
-        emit(id, { type: 'open' })
-        socket.on('data', (bytes: Buffer) => carrier.push(bytes))
-      })
+      const socket = adoptLane(
+        message,
+        laneSeed,
+        () => emit(id, { type: 'open' }),
+        (bytes) => carrier.push(bytes),
+      )
       const { carrier } = addSocketLane(id, socket)
       carrier.modelId = message.modelId
       break

@@ -1,12 +1,11 @@
 // The entry of the thread that runs a peer's groups. Rounds, pings and leases go on here while the main thread computes.
 import '../../promise-shim.js'
-import { Socket } from 'node:net'
 import type { TLSSocket } from 'node:tls'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { FramePool } from '../../collective/frame.js'
 import { errnoOf } from '../../errors.js'
 import { FrameLink, type Pipe } from '../../net/frame-link.js'
-import { acceptLane, dialLane } from '../../net/lane-tls.js'
+import { adoptLane, dialLane } from '../../net/lane-tls.js'
 import { Hosting, type Owner } from './hosting.js'
 import { Seat } from './seat.js'
 import type { FromThread, OwnerCommand, OwnerEvent, PipeCommand, PipeEnds, ToThread } from './thread-messages.js'
@@ -83,11 +82,12 @@ function commandPipe(id: number, command: PipeCommand): void {
     )
     const link = addLane(id, command, socket)
   } else if (command.type === 'accept') {
-    const tcp = new Socket({ fd: command.fd })
-    const socket = acceptLane(tcp, workerData.laneSeed, command, () => {
-      socket.on('data', (bytes: Buffer) => link.push(bytes))
-      link.ping()
-    })
+    const socket = adoptLane(
+      command,
+      workerData.laneSeed,
+      () => link.ping(),
+      (bytes) => link.push(bytes),
+    )
     const link = addLane(id, command, socket)
   } else if (command.type === 'relay') {
     const write: Pipe['write'] = (pieces, done) => {
