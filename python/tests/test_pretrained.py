@@ -83,6 +83,29 @@ def test_lazy_returns_before_the_weights_and_fails_where_one_never_comes(tmp_pat
     assert caught.value.retryable
 
 
+def test_a_lazy_model_trains_and_saves(tmp_path):
+    ordinary = save_llama(tmp_path / "in")
+    with shared(tmp_path / "in") as ticket:
+        ts.from_pretrained(ticket, lazy=True).save_pretrained(tmp_path / "out")
+        saved = transformers.LlamaForCausalLM.from_pretrained(tmp_path / "out")
+        assert torch.equal(output_of(saved), output_of(ordinary))
+        lazy = ts.from_pretrained(ticket, "AutoModelForCausalLM", lazy=True)
+        for model in (lazy, ordinary):
+            optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+            model(IDS, labels=IDS).loss.backward()
+            optimizer.step()
+        assert torch.equal(output_of(lazy), output_of(ordinary))
+        assert not torch.equal(output_of(lazy), output_of(saved))
+
+
+def test_lazy_waits_for_experts_that_are_fused_as_they_load(tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 8}
+    transformers.MixtralForCausalLM(transformers.MixtralConfig(vocab_size=64, **sizes)).save_pretrained(tmp_path)
+    expected = output_of(transformers.MixtralForCausalLM.from_pretrained(tmp_path))
+    with shared(tmp_path, "--max-upload", "3M") as ticket:
+        assert torch.equal(output_of(ts.from_pretrained(ticket, lazy=True)), expected)
+
+
 def test_reads_legacy_names(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     ordinary = transformers.BertModel(transformers.BertConfig(vocab_size=64, **sizes)).eval()

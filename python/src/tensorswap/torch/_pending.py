@@ -87,8 +87,8 @@ def move(model: torch.nn.Module, device: torch.device) -> None:
     """As `model.to(device)`, which would wait for every weight."""
     moved: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for module in model.modules():
-        table: dict[str, Any]
-        for table in (module._parameters, module._buffers):
+        tables: list[dict[str, Any]] = [module._parameters, module._buffers]
+        for table in tables:
             for name, old in table.items():
                 if old is not None and id(old) not in moved:
                     new = old.detach().to(device=device)
