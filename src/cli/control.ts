@@ -4,12 +4,14 @@ import { resolve } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { askDaemon, socketPath } from '../daemon/control-socket.js'
 import type { ModelStatus, Order, Status } from '../daemon/messages.js'
+import { isHubName } from '../hub/name.js'
 import { parseTicket } from '../net/ticket.js'
 import type { FileFilter } from '../peer/api.js'
 import { defaultHome } from '../store/home.js'
+import { cleanWord } from '../store/saved-text.js'
 import type { Run } from './output.js'
 import { setting } from './peer-flags.js'
-import { checkIsModel, modelText, writeTicketFile } from './tickets.js'
+import { checkIsModel, modelText, parseModel, writeTicketFile } from './tickets.js'
 import { badUsage, counted, parseLayers, spelledCost, spelledSize } from './units.js'
 
 const WATCH_EVERY_MS = 1000
@@ -51,9 +53,10 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
   refuse({ '--follow-links': followLinks, '--new-secret': newSecret }, 'a model that is fetched')
   if (output === '') throw badUsage('-o needs a folder, and got an empty word')
   const model = await modelText(argument, signal)
-  parseTicket(model)
+  parseModel(model)
   const pick = { tensors, layers: layers === undefined ? undefined : parseLayers(layers) }
-  return { kind: 'fetch', model, dir: output && resolve(output), include, exclude, ...pick, public: flags.public }
+  const wanted = { dir: output && resolve(output), include, exclude, ...pick, public: flags.public }
+  return isHubName(model) ? { kind: 'hub', name: cleanWord(model), ...wanted } : { kind: 'fetch', model, ...wanted }
 }
 
 export async function add(argument: string, flags: AddFlags, { output, signal }: Run): Promise<void> {
@@ -69,7 +72,9 @@ export async function add(argument: string, flags: AddFlags, { output, signal }:
 
 export async function remove(text: string, flags: ControlFlags, { output, signal }: Run): Promise<void> {
   if (existsSync(text)) throw badUsage(`${text} is a path, and rm takes a root; tensorswap status shows each model's`)
-  const root = parseTicket(await modelText(text, signal)).root.toString()
+  const model = await modelText(text, signal)
+  if (isHubName(model)) throw badUsage("rm takes a root, and no hf:// name; tensorswap status shows each model's")
+  const root = parseTicket(model).root.toString()
   const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal)
   output.result({ event: 'removed', root, paths }, root)
 }

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import { isHubName, parseHubName } from '../hub/name.js'
 import { addon, whyNoAddon } from '../kernels/addon.js'
 import { nameOf } from '../net/address.js'
 import { DEFAULT_LANE_PORT } from '../net/names.js'
@@ -79,6 +80,23 @@ async function checkModel(peer: LocalPeer, text: string, report: Report, signal:
     throw new TensorSwapError('UNREACHABLE', `no peer that can be reached has all of ${lacking.path}`)
 }
 
+/** Downloads nothing. */
+async function checkRepo(peer: LocalPeer, text: string, report: Report, signal: AbortSignal): Promise<void> {
+  const [{ hubEnvironment }, { commitOf }] = await Promise.all([
+    import('../hub/environment.js'),
+    import('../hub/repo.js'),
+  ])
+  const name = parseHubName(text)
+  const { entries, isTeamAway } = await peer.catalog.lookUp(name.repo, name.revision, signal)
+  const listed = entries.length > 0 ? `the team has commit ${entries[0].commit}` : 'no entry'
+  report('catalog', isTeamAway ? 'warning' : 'ok', `${listed}${isTeamAway ? '; some peer could not be asked' : ''}`)
+  if (entries.length > 0) return checkModel(peer, peer.catalog.ticketFor(entries[0].root), report, signal)
+  const { waitMs: timeoutMs, onWarning } = peer.settings
+  const environment = hubEnvironment()
+  const commit = await commitOf({ ...name, environment, signal, timeoutMs, onWarning, tries: 1 })
+  report('hub', 'ok', `${environment.endpoint} has commit ${commit}`)
+}
+
 export async function doctor(model: string | undefined, flags: PeerFlags, run: Run): Promise<void> {
   const report: Report = (name, status, detail) =>
     run.output.result({ event: 'check', name, status, detail }, `${status.padEnd(7)}  ${name.padEnd(16)}  ${detail}`)
@@ -87,7 +105,8 @@ export async function doctor(model: string | undefined, flags: PeerFlags, run: R
     await checkMachine(peer, report, run.signal)
     if (model === undefined) return
     try {
-      await checkModel(peer, await modelText(model, run.signal), report, run.signal)
+      const text = await modelText(model, run.signal)
+      await (isHubName(text) ? checkRepo : checkModel)(peer, text, report, run.signal)
     } catch (error) {
       report('model', 'failed', asTensorSwapError(error).code)
       throw error

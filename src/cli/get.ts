@@ -1,12 +1,11 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import { parseTicket } from '../net/ticket.js'
 import type { FileFilter, SaveResult, TensorPick } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { checkDestination } from '../store/destination.js'
 import { readManifest } from '../store/folder-state.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
-import { modelText } from './tickets.js'
+import { modelText, parseModel } from './tickets.js'
 import { badUsage, parseLayers, parseTime, spelledCost, spelledSize, spelledTime } from './units.js'
 import { withPeer } from './with-peer.js'
 
@@ -30,12 +29,16 @@ export async function fetchInto(
 ): Promise<SaveResult> {
   const { include, exclude, tensors, layers } = wanted
   const startedAt = performance.now()
-  const { root } = parseTicket(text)
+  const named = parseModel(text)
   await checkDestination(dir)
   // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
-  const [known] = await Promise.all([readManifest(dir, root.toString()).catch(() => undefined), peer.start({ signal })])
-  const model = await peer.open(text, { include, exclude, signal }, known)
+  const stored = 'root' in named ? readManifest(dir, named.root.toString()).catch(() => undefined) : undefined
+  const [known] = await Promise.all([stored, peer.start({ signal })])
   const meter = output.meter('fetching', () => peer.stats().sessions)
+  const open = { include, exclude, signal }
+  const opening = 'root' in named ? peer.open(text, open, known) : peer.openRepo(text, open, meter.update)
+  opening.catch(meter.stop)
+  const model = await opening
   const result = await model.save(dir, { tensors, layers, signal, onProgress: meter.update }).finally(meter.stop)
   return { ...result, seconds: (performance.now() - startedAt) / 1000 }
 }

@@ -1,6 +1,6 @@
 import { stat } from 'node:fs/promises'
 import type { Manifest } from '../dag/manifest.js'
-import { parseTicket } from '../net/ticket.js'
+import { isHubName } from '../hub/name.js'
 import type { Model } from '../peer/api.js'
 import { Listing } from '../peer/listing.js'
 import { parseHeader } from '../safetensors/header.js'
@@ -9,7 +9,7 @@ import { type FolderState, readState } from '../store/folder-state.js'
 import { pickedFrom } from '../store/pick.js'
 import type { Output, Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
-import { checkIsModel, modelText } from './tickets.js'
+import { checkIsModel, modelText, parseModel } from './tickets.js'
 import { spelledSize } from './units.js'
 import { withPeer } from './with-peer.js'
 
@@ -87,9 +87,11 @@ export async function ls(argument: string, flags: LsFlags, run: Run): Promise<vo
     const show = (contents: Contents): void => print(contents, flags.tensors ?? false, output)
     if (!isPath) {
       const text = await modelText(argument, signal)
-      parseTicket(text)
+      parseModel(text)
       await peer.start({ signal: run.signal })
-      return show(await peer.open(text, { signal }))
+      if (!isHubName(text)) return show(await peer.open(text, { signal }))
+      const meter = output.meter('fetching')
+      return show(await peer.openRepo(text, { signal }, meter.update).finally(meter.stop))
     }
     const state = await readState(argument)
     if (state !== undefined) return show(contentsOfFetched(state))

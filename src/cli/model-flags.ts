@@ -1,7 +1,7 @@
 import type { Command } from 'commander'
 import { repeated } from './peer-flags.js'
 
-export const MODEL = 'a ticket or a root, or @file or - to read one from'
+export const MODEL = 'a ticket, a root or hf://org/name[@revision], or @file or - to read one from'
 
 export function withFilter(command: Command): Command {
   return command

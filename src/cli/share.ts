@@ -1,15 +1,18 @@
 import { randomBytes } from 'node:crypto'
 import { once } from 'node:events'
+import { existsSync } from 'node:fs'
 import { hostname } from 'node:os'
 import { multiaddr } from '@multiformats/multiaddr'
 import { throwIfAborted } from '../errors.js'
+import { isHubName, parseHubName } from '../hub/name.js'
 import { nameOf } from '../net/address.js'
 import { deriveKey, SECRET_BYTES } from '../net/secrets.js'
-import type { FileFilter } from '../peer/api.js'
+import type { FileFilter, Share } from '../peer/api.js'
+import type { LocalPeer } from '../peer/peer.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
-import { writeTicketFile } from './tickets.js'
-import { counted, spelledSize } from './units.js'
+import { modelText, writeTicketFile } from './tickets.js'
+import { badUsage, counted, spelledSize } from './units.js'
 import { withPeer } from './with-peer.js'
 
 export interface ShareFlags extends PeerFlags, FileFilter {
@@ -19,24 +22,45 @@ export interface ShareFlags extends PeerFlags, FileFilter {
   ticketFile?: string
 }
 
-export function share(path: string, flags: ShareFlags, run: Run): Promise<void> {
+/** The same source, home and host give the same identity, so that old tickets stay good. */
+async function startFor(source: string, peer: LocalPeer, signal: AbortSignal): Promise<void> {
+  // If the home cannot be written, `offer` says so.
+  const seed = await peer.settings.home.identitySeed().catch(() => randomBytes(SECRET_BYTES))
+  await peer.start({ signal, identitySeed: deriveKey(seed, 'identity', Buffer.from(`${source} ${hostname()}`)) })
+  throwIfAborted(signal)
+}
+
+async function sharePath(path: string, flags: ShareFlags, peer: LocalPeer, { output, signal }: Run): Promise<Share> {
+  const { include, exclude, followLinks } = flags
+  const meter = output.meter('hashing')
+  const source = await peer
+    .read(path, { include, exclude, followLinks, signal, onProgress: meter.update })
+    .finally(meter.stop)
+  await startFor(source.manifest.root.toString(), peer, signal)
+  return peer.offer(source, flags)
+}
+
+/** The peer starts first, to ask the team. */
+async function shareRepo(name: string, flags: ShareFlags, peer: LocalPeer, { output, signal }: Run): Promise<Share> {
+  const { include, exclude, newSecret } = flags
+  await startFor(JSON.stringify([parseHubName(name), include, exclude]), peer, signal)
+  const meter = output.meter('fetching')
+  const options = { include, exclude, newSecret, public: flags.public, signal, onProgress: meter.update }
+  return peer.share(name, options).finally(meter.stop)
+}
+
+export function share(argument: string, flags: ShareFlags, run: Run): Promise<void> {
   const { output, signal } = run
-  const { include, exclude, followLinks, ticketFile } = flags
+  const { ticketFile } = flags
   return withPeer(peerOptionsOf(flags), run, async (peer) => {
-    const meter = output.meter('hashing')
-    const source = await peer
-      .read(path, { include, exclude, followLinks, signal, onProgress: meter.update })
-      .finally(meter.stop)
-    // If the home cannot be written, `offer` says so.
-    const seed = await peer.settings.home.identitySeed().catch(() => randomBytes(SECRET_BYTES))
-    await peer.start({
-      signal,
-      identitySeed: deriveKey(seed, 'identity', Buffer.from(`${source.manifest.root} ${hostname()}`)),
-    })
-    throwIfAborted(signal)
-    const { ticket, root, bytes } = await peer.offer(source, flags)
+    const isRead = /^(@|-$)/.test(argument) && !existsSync(argument)
+    const text = isRead ? await modelText(argument, signal) : argument
+    if (isRead && !isHubName(text))
+      throw badUsage(`share takes a path or hf://org/name, and ${argument} holds no such name`)
+    const { ticket, root, bytes } = await (isHubName(text) ? shareRepo : sharePath)(text, flags, peer, run)
+    const files = peer.swarms.find((swarm) => swarm.root.toString() === root)?.content?.manifest.files ?? []
     await writeTicketFile(ticketFile, ticket)
-    output.note(`sharing ${counted(source.manifest.files.length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
+    output.note(`sharing ${counted(files.length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
     output.note(`listening on ${peer.addrs.map((address) => nameOf(multiaddr(address))).join(', ')}`)
     output.note('on another machine, run: tensorswap get <ticket> -o <dir>')
     output.result({ event: 'sharing', ticket, root, addrs: peer.addrs, bytes, lanePort: peer.lanePort }, ticket)

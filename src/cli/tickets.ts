@@ -1,7 +1,8 @@
 import { createReadStream, existsSync } from 'node:fs'
 import { addAbortSignal } from 'node:stream'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
-import { parseTicket } from '../net/ticket.js'
+import { type HubName, isHubName, parseHubName } from '../hub/name.js'
+import { parseTicket, type Ticket } from '../net/ticket.js'
 import { diskError, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
 import { decodeText } from '../store/saved-text.js'
@@ -10,7 +11,7 @@ const MAX_TICKET_FILE_BYTES = 64 * 1024
 
 /** For an argument that may be a path or a model, and is no path. */
 export function checkIsModel(argument: string): void {
-  if (/^\s*["']?(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:)/i.test(argument)) return
+  if (/^\s*["']?(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:|hf:)/i.test(argument)) return
   // A long word may be a mangled ticket, which is a secret.
   const named = /\w{40}/.test(argument) ? 'that' : `'${argument}'`
   throw new TensorSwapError('NOT_FOUND', `${named} is no file or folder here, and neither a ticket nor a root`)
@@ -43,9 +44,14 @@ export async function modelText(argument: string, signal: AbortSignal): Promise<
   return decodeText(bytes)
 }
 
+/** Throws unless the text is a ticket, a root or an `hf://` name. */
+export function parseModel(text: string): Ticket | HubName {
+  return isHubName(text) ? parseHubName(text) : parseTicket(text)
+}
+
 function isWhole(text: string): boolean {
   try {
-    return parseTicket(text) !== undefined
+    return parseModel(text) !== undefined
   } catch {
     return false
   }

@@ -21,6 +21,10 @@ function overlaps(a: string, b: string): boolean {
   return `${a}/`.startsWith(`${b}/`) || `${b}/`.startsWith(`${a}/`)
 }
 
+function placeOf({ place, path }: JobRecord): string {
+  return place ?? path
+}
+
 /** The models that a daemon holds. The list is stored before it is acted on, so a restart carries on from it. */
 export class Daemon {
   /** How many attempts to hold a model have failed with each code. */
@@ -61,8 +65,8 @@ export class Daemon {
       throw new TensorSwapError('DAMAGED', `${path} is damaged; move it away, and add the models again`)
     }
     // Of two orders for one path, the earlier was waiting to be replaced.
-    for (const record of new Map(records.map((each) => [each.path, each])).values()) {
-      const job = new Job(this.#peer, record)
+    for (const record of new Map(records.map((each) => [placeOf(each), each])).values()) {
+      const job = new Job(this.#peer, record, this.#modelsFolder)
       this.#jobs.add(job)
       this.#keepTrying(job)
     }
@@ -73,7 +77,7 @@ export class Daemon {
 
   /** What the path held before is served until this has succeeded. `onJob` is given the job as soon as it exists. */
   async add(order: Order, newSecret: boolean, onJob: (job: Job) => void): Promise<Held> {
-    const job = new Job(this.#peer, await this.#recordOf(order))
+    const job = new Job(this.#peer, await this.#recordOf(order), this.#modelsFolder)
     this.#jobs.add(job)
     onJob(job)
     try {
@@ -115,7 +119,11 @@ export class Daemon {
     const signed = catalog.signedOf(entry)
     if (signed === undefined) throw new TensorSwapError('UNREACHABLE', `no member that can be asked holds ${repo} now`)
     const order: Order = { kind: 'fetch', model: root, isTeams: true }
-    const job = new Job(this.#peer, { order, root, path: join(this.#modelsFolder, root), entry: storedEntry(signed) })
+    const job = new Job(
+      this.#peer,
+      { order, root, path: join(this.#modelsFolder, root), entry: storedEntry(signed) },
+      this.#modelsFolder,
+    )
     this.#jobs.add(job)
     this.#keepTrying(job)
     return (await Promise.all([job.read(), this.#store()]))[0]
@@ -200,8 +208,10 @@ export class Daemon {
 
   async #recordOf(order: Order): Promise<JobRecord> {
     if (order.kind === 'share') return { order, path: order.path }
-    const root = parseTicket(order.model).root.toString()
-    const path = order.dir ?? join(this.#modelsFolder, root)
+    if (order.kind === 'hub' && order.dir === undefined)
+      return { order, path: order.name, place: JSON.stringify(order) }
+    const root = order.kind === 'hub' ? undefined : parseTicket(order.model).root.toString()
+    const path = order.dir ?? join(this.#modelsFolder, root ?? '')
     const source = [...this.#jobs].find(({ record }) => record.order.kind === 'share' && overlaps(record.path, path))
     if (source !== undefined) {
       throw new TensorSwapError(
@@ -228,7 +238,9 @@ export class Daemon {
   async #held(job: Job): Promise<void> {
     const { root, path } = job.record
     const jobs = [...this.#jobs]
-    const earlier = jobs.slice(0, Math.max(0, jobs.indexOf(job))).filter(({ record }) => record.path === path)
+    const earlier = jobs
+      .slice(0, Math.max(0, jobs.indexOf(job)))
+      .filter(({ record }) => placeOf(record) === placeOf(job.record))
     await this.#drop(earlier, new TensorSwapError('CLOSED', `a later add has taken over ${path}`))
     this.#log('info', 'held', { root, path })
   }

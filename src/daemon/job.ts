@@ -10,6 +10,7 @@ import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
 import { type FolderState, readManifest } from '../store/folder-state.js'
 import { stampOf } from '../store/stamp.js'
 import { findDamage, readFetched } from '../store/verify.js'
+import type { Settled } from './hub-order.js'
 import type { Held, ModelStatus, Order } from './messages.js'
 
 const FIRST_RETRY_MS = 500
@@ -27,6 +28,8 @@ export interface JobRecord {
   stamps?: string[]
   /** For a Hub repo: its catalog entry as it was signed, in base64. It is listed while all of the root is held. */
   entry?: string
+  /** What a later order must have too, to replace this one. Default: the path. */
+  place?: string
 }
 
 export function storedEntry(signed: SignedEntry): string {
@@ -59,6 +62,7 @@ export class Job {
   /** Whether what is on disk has been hashed, or an attempt has ended without that. */
   isChecked = false
   readonly #peer: LocalPeer
+  readonly #modelsFolder: string
   readonly #stopped = new AbortController()
   #state: ModelStatus['state'] = 'retrying'
   #problem: TensorSwapError | undefined
@@ -68,9 +72,12 @@ export class Job {
   #ticket: string | undefined
   #opened = Promise.withResolvers<Model | undefined>()
   #reader: Promise<Model> | undefined
+  /** Set between attempts. It ends the wait, and resolves once the next has begun. */
+  #hurry: (() => Promise<void>) | undefined
   #unlist: (() => void) | undefined
 
-  constructor(peer: LocalPeer, record: JobRecord) {
+  constructor(peer: LocalPeer, record: JobRecord, modelsFolder: string) {
+    this.#modelsFolder = modelsFolder
     this.#peer = peer
     this.record = record
   }
@@ -86,8 +93,9 @@ export class Job {
     return this.record.order.kind === 'share' ? this.#sharedBytes : (await this.#storedManifest())?.totalBytes
   }
 
-  /** Rejects if the attempt that is running, or the last one, fails before it has a manifest. */
+  /** Rejects if the attempt that is running, or one made now, fails before it has a manifest. */
   async read(): Promise<Reading> {
+    await this.#hurry?.()
     const saved = this.#attempt.then(() => {})
     const opened = await Promise.race([saved, this.#opened.promise])
     if (opened !== undefined) return { model: opened, dir: this.record.path, saved }
@@ -144,7 +152,14 @@ export class Job {
         if (!signal.aborted) onFailure(asTensorSwapError(error))
         if (this.#state === 'failed') break
       }
-      await sleep(retryMs, undefined, { signal }).catch(() => {})
+      const hurried = new AbortController()
+      const waited = sleep(retryMs, undefined, { signal: AbortSignal.any([signal, hurried.signal]) }).catch(() => {})
+      this.#hurry = () => {
+        hurried.abort()
+        return waited
+      }
+      await waited
+      this.#hurry = undefined
     }
     return undefined
   }
@@ -184,8 +199,27 @@ export class Job {
 
   async #hold(newSecret: boolean): Promise<Held> {
     const { order } = this.record
-    const held = await (order.kind === 'share' ? this.#share(order, newSecret) : this.#fetch(order))
+    const held = await (order.kind === 'hub' ? this.#holdRepo(order, newSecret) : this.#carryOut(order, newSecret))
     await this.list()
+    return held
+  }
+
+  #carryOut(order: Settled['order'], newSecret: boolean): Promise<Held> {
+    return order.kind === 'share' ? this.#share(order, newSecret) : this.#fetch(order)
+  }
+
+  /** Until it succeeds, each attempt decides afresh between the team and the Hub. */
+  async #holdRepo(asked: Order & { kind: 'hub' }, newSecret: boolean): Promise<Held> {
+    const onProgress = (progress: Progress): void => {
+      this.progress = progress
+    }
+    this.#state = 'fetching'
+    const { settle } = await import('./hub-order.js')
+    const options = { onProgress, signal: this.#stopped.signal }
+    const { order, signed, source, path, root, place } = await settle(this.#peer, asked, this.#modelsFolder, options)
+    Object.assign(this.record, { path, root, place, entry: signed && storedEntry(signed) })
+    const held = await this.#carryOut(order, newSecret).finally(() => source.close())
+    this.record.order = order
     return held
   }
 

@@ -6,6 +6,7 @@ import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
 import { Allowance } from '../exchange/allowance.js'
 import { MemoryBudget } from '../exchange/read-ahead.js'
+import { isHubName } from '../hub/name.js'
 import { whyNoAddon } from '../kernels/addon.js'
 import { type Contact, contactAt } from '../net/address.js'
 import { answer, type Link } from '../net/admission.js'
@@ -147,6 +148,10 @@ export class LocalPeer implements api.Peer {
 
   async share(path: string, options: api.ShareOptions = {}): Promise<api.Share> {
     checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
+    if (isHubName(path)) {
+      const { shareFromHub } = await import('../hub/source.js')
+      return this.#lifetime.run(options.signal, (signal) => shareFromHub(this, path, { ...options, signal }))
+    }
     return this.offer(await this.read(path, options), options)
   }
 
@@ -180,6 +185,7 @@ export class LocalPeer implements api.Peer {
   /** `known` is the model's manifest, where the caller has it. The model then opens without any peer. */
   async open(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
     checkKeys('open', options, ['signal', 'subfolder', 'variant', 'include', 'exclude'])
+    if (isHubName(text)) return this.openRepo(text, options)
     const ticket = parseTicket(text)
     return this.#lifetime.run(options.signal, async (signal) => {
       const { swarms } = this.#started
@@ -198,6 +204,16 @@ export class LocalPeer implements api.Peer {
         throw error
       }
     })
+  }
+
+  /** `open` for an `hf://` name. `onProgress` is told of a download from the Hub. */
+  async openRepo(
+    name: string,
+    options: api.OpenOptions,
+    onProgress?: api.CallOptions['onProgress'],
+  ): Promise<OpenModel> {
+    const { openFromHub } = await import('../hub/source.js')
+    return this.#lifetime.run(options.signal, (signal) => openFromHub(this, name, { ...options, signal }, onProgress))
   }
 
   /** Offers what a model has saved to the team too, or to anyone. The ticket has this peer as its first source. */

@@ -1,0 +1,154 @@
+// HTTP to the Hub: its token, redirects, silence, retries and refusals.
+import { setTimeout as sleep } from 'node:timers/promises'
+import { errnoOf, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import type { HubEnvironment } from './environment.js'
+import type { HubName } from './name.js'
+
+const MAX_REDIRECTS = 10
+const TRIES = 5
+const FIRST_RETRY_MS = 250
+/** The Hub counts requests in windows of five minutes. */
+const MAX_RETRY_AFTER_MS = 330_000
+const TELL_OF_WAIT_MS = 3000
+
+export interface HubCall extends HubName {
+  environment: HubEnvironment
+  signal: AbortSignal
+  /** How long the Hub may be silent. */
+  timeoutMs: number
+  /** How many tries in a row may get nowhere. */
+  tries?: number
+  onWarning(message: string): void
+}
+
+/** A failure that is worth another try. */
+export class Setback extends TensorSwapError {
+  readonly afterMs: number
+
+  constructor(message: string, afterMs = 0) {
+    super('UNREACHABLE', message)
+    this.afterMs = afterMs
+  }
+}
+
+export interface Reply {
+  status: number
+  headers: Headers
+  /** Reading it to its end, or leaving the loop, frees the connection. */
+  body: AsyncGenerator<Uint8Array>
+}
+
+function retryAfterMs(headers: Headers): number {
+  const text = headers.get('retry-after') ?? /\bt=(\d+)/.exec(headers.get('ratelimit') ?? '')?.[1] ?? '0'
+  return (/^\d+$/.test(text) ? 1000 * Number(text) : Date.parse(text) - Date.now()) || 0
+}
+
+function refusal({ status, headers }: Response, call: HubCall, what: string, hasToken: boolean): TensorSwapError {
+  const { repo, revision, environment } = call
+  const code = headers.get('x-error-code')
+  const login = hasToken ? 'check that your token may read it' : 'set HF_TOKEN, or run hf auth login'
+  if (status === 408 || status === 429 || status >= 500)
+    return new Setback(
+      `the Hub answers ${status} for ${what}`,
+      status === 429 || status === 503 ? retryAfterMs(headers) : 0,
+    )
+  if (code === 'GatedRepo')
+    return new TensorSwapError(
+      'REFUSED',
+      `${repo} is gated; ask for access at ${environment.endpoint}/${repo}, and ${login}`,
+    )
+  if (code === 'RevisionNotFound')
+    return new TensorSwapError('NOT_FOUND', `${repo} has no branch, tag or commit '${revision}'`)
+  if (code === 'EntryNotFound') return new TensorSwapError('NOT_FOUND', `the Hub no longer has ${what}`)
+  // Without a token, the Hub answers 401 for a repo that does not exist.
+  if (code === 'RepoNotFound' || (what === repo && (status === 404 || (status === 401 && !hasToken))))
+    return new TensorSwapError(
+      'NOT_FOUND',
+      `the Hub has no model ${repo}; check the spelling, or if it is private, ${login}`,
+    )
+  const advice = status === 401 || status === 403 ? `; ${login}` : ''
+  return new TensorSwapError('REFUSED', `the Hub answers ${status} for ${what}${advice}`)
+}
+
+/** One try. The token goes to the endpoint's origin alone, and no message shows a URL, since those of files are signed. */
+export async function request(call: HubCall, first: string, what: string, fromByte = 0): Promise<Reply> {
+  const { environment, signal, timeoutMs } = call
+  const { origin } = new URL(environment.endpoint)
+  if (environment.isOffline)
+    throw new TensorSwapError(
+      'NOT_FOUND',
+      `${what} is not in the cache at ${environment.cache}, and HF_HUB_OFFLINE is set`,
+    )
+  const token = await environment.token()
+  const cut = new AbortController()
+  const either = AbortSignal.any([signal, cut.signal])
+  const watched = async <Result>(host: string, action: () => Promise<Result>): Promise<Result> => {
+    const timer = setTimeout(() => cut.abort(), timeoutMs)
+    try {
+      return await action()
+    } catch (error) {
+      throwIfAborted(signal)
+      const { cause } = error as Error
+      const problem = cut.signal.aborted
+        ? `silent for ${timeoutMs / 1000} s`
+        : (errnoOf(cause) ?? messageOf(cause ?? 'no answer'))
+      throw new Setback(`cannot get ${what} from ${host}: ${problem}`)
+    } finally {
+      clearTimeout(timer)
+    }
+  }
+  let url = new URL(first)
+  for (let hops = 0; hops <= MAX_REDIRECTS; hops++) {
+    const { host } = url
+    const headers = {
+      'user-agent': 'tensorswap',
+      'accept-encoding': 'identity',
+      ...(fromByte > 0 && { range: `bytes=${fromByte}-` }),
+      ...(token !== undefined && url.origin === origin && { authorization: `Bearer ${token}` }),
+    }
+    const response = await watched(host, () => fetch(url, { headers, redirect: 'manual', signal: either }))
+    const reader = response.body?.getReader()
+    const drop = async (): Promise<void> => reader?.cancel().catch(() => {})
+    async function* body(): AsyncGenerator<Uint8Array> {
+      try {
+        while (reader !== undefined) {
+          const { done, value } = await watched(host, () => reader.read())
+          if (done) return
+          yield value
+        }
+      } finally {
+        await drop()
+      }
+    }
+    if (response.ok) return { status: response.status, headers: response.headers, body: body() }
+    await drop()
+    const location = response.status < 400 ? response.headers.get('location') : null
+    if (location === null || !URL.canParse(location, url.href)) throw refusal(response, call, what, token !== undefined)
+    url = new URL(location, url)
+  }
+  throw new TensorSwapError('PROTOCOL_ERROR', `the Hub redirects more than ${MAX_REDIRECTS} times for ${what}`)
+}
+
+/** A try after which `reached` is higher than ever does not count. */
+export async function retrying<Result>(
+  call: HubCall,
+  action: () => Promise<Result>,
+  reached = () => 0,
+): Promise<Result> {
+  const { signal, tries = TRIES } = call
+  for (let failures = 0, furthest = reached(); ; ) {
+    try {
+      return await action()
+    } catch (error) {
+      if (!(error instanceof Setback)) throw error
+      failures = reached() > furthest ? 1 : failures + 1
+      furthest = Math.max(furthest, reached())
+      const waitMs = Math.max(error.afterMs, FIRST_RETRY_MS * 2 ** (failures - 1))
+      const wait = `${Math.ceil(waitMs / 1000)} s`
+      if (waitMs > MAX_RETRY_AFTER_MS) throw new Setback(`${error.message}, and asks for a wait of ${wait}`)
+      if (failures >= tries) throw error
+      if (waitMs >= TELL_OF_WAIT_MS) call.onWarning(`${error.message}; trying again in ${wait}`)
+      await sleep(waitMs, undefined, { signal }).catch(() => throwIfAborted(signal))
+    }
+  }
+}

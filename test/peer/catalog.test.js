@@ -1,0 +1,145 @@
+import { randomBytes } from 'node:crypto'
+import { join } from 'node:path'
+import { generateKeyPair } from '@libp2p/crypto/keys'
+import { afterEach, expect, it, onTestFinished, vi } from 'vitest'
+import { Daemon } from '../../src/daemon/daemon.js'
+import { openEntry, signEntry } from '../../src/peer/catalog.js'
+import { eventually } from '../daemon/start-daemon.js'
+import { hubVariables, NAME, REPO, startHub } from '../hub/stand-in.js'
+import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
+import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
+import { scratch } from '../support/scratch.js'
+
+const PICKED = { 'config.json': '{}', 'model.safetensors': tensorFile({ a: MIB, b: 5 }) }
+const FILES = { ...PICKED, 'pytorch_model.bin': 'pickle' }
+
+afterEach(() => {
+  vi.unstubAllEnvs()
+  vi.restoreAllMocks()
+})
+
+function useEmptyCache(hub) {
+  for (const [name, value] of Object.entries(hubVariables(hub.url))) vi.stubEnv(name, value)
+  hub.requests.length = 0
+}
+
+async function startMember(options, folder = scratch()) {
+  const peer = await startLocalPeer(options, { isDaemon: true })
+  const daemon = new Daemon(peer, folder, () => {})
+  onTestFinished(() => daemon.stop())
+  await daemon.restore()
+  const add = (more) => daemon.add({ kind: 'hub', name: NAME, ...more }, false, () => {})
+  return { peer, daemon, folder, add, stop: () => daemon.stop().then(() => peer.stop()) }
+}
+
+/** A daemon that has added the repo. Whoever comes next has an empty cache. */
+async function startTeam() {
+  const [hub, secretFile] = [await startHub(FILES), teamKey()]
+  useEmptyCache(hub)
+  const first = await startMember({ secretFile })
+  const { root } = await first.add()
+  useEmptyCache(hub)
+  return { hub, secretFile, first, root, team: { secretFile, peers: first.peer.addrs } }
+}
+
+it('holds an entry from peers, and keeps it with its signature across a restart', async () => {
+  const { hub, secretFile, first, root, team } = await startTeam()
+  const second = await startMember(team)
+  const { entries, ...rest } = await second.daemon.lookUp(REPO, 'main')
+  expect(rest).toEqual({ isRepoKnown: true, isTeamAway: false })
+  expect(entries).toMatchObject([
+    { root, commit: hub.commit, refs: ['main'], files: [{ held: true }, { held: true }, { held: false }] },
+  ])
+  expect(await second.daemon.lookUp(REPO, 'v2')).toMatchObject({ entries: [], isRepoKnown: true })
+  expect(await second.daemon.lookUp('org/other', 'main')).toMatchObject({ isRepoKnown: false })
+  const [own, held] = await Promise.all([first, second, second].map(({ daemon }) => daemon.hold(entries[0])))
+  for (const { model } of [own, held]) expect((await model.tensor('b')).data).toHaveLength(5)
+  await held.saved
+  expect(digestsOf(held.dir)).toEqual(digestsOf(folderOf(PICKED)))
+  expect(second.daemon.status().models).toMatchObject([{ root, state: 'held' }])
+  const { signature } = first.peer.catalog.signedOf(entries[0])
+
+  await first.stop()
+  expect(await second.daemon.lookUp('org/other', 'main')).toMatchObject({ isTeamAway: true })
+  await second.stop()
+  const again = await startMember({ secretFile }, second.folder)
+  expect((await again.daemon.lookUp(REPO, hub.commit)).entries).toEqual(entries)
+  expect(Buffer.from(again.peer.catalog.signedOf(entries[0]).signature)).toEqual(Buffer.from(signature))
+  await (await again.daemon.hold(entries[0])).saved
+  await again.daemon.remove(root)
+  expect((await again.daemon.lookUp(REPO, 'main')).entries).toEqual([])
+  expect(hub.requests).toEqual([])
+})
+
+it('leads a member that is no daemon to the holder, and asks the Hub only for what no entry covers', async () => {
+  const { hub, secretFile, first, root, team } = await startTeam()
+  const between = await startMember(team)
+  await eventually(() => expect(between.peer.acquaintances()).toHaveLength(1))
+  const peer = await startPeer({ secretFile, peers: between.peer.addrs })
+  const part = await peer.open(NAME, { include: ['*.json'] })
+  expect([part.root, ...part.files.keys()]).toEqual([root, 'config.json'])
+  expect((await peer.share(NAME)).root).toBe(root)
+  useEmptyCache(hub)
+  expect((await between.add()).root).toBe(root)
+  expect(hub.requests).toEqual([])
+
+  await first.add({ include: ['*.bin'] })
+  expect(hub.requests.map(({ url }) => url.split('/').at(-1))).toEqual(['pytorch_model.bin'])
+  expect((await between.daemon.lookUp(REPO, 'main')).entries).toHaveLength(2)
+  const dir = join(scratch(), 'out')
+  await first.add({ include: ['*.bin', '*.json'], dir })
+  expect(Object.keys(digestsOf(dir))).toEqual(['config.json', 'pytorch_model.bin'])
+  expect(first.daemon.status().models.map(({ state }) => state)).toEqual(['held', 'held', 'held'])
+})
+
+it("believes the team's main for an hour, and after that only if the Hub agrees or cannot say", async () => {
+  const { hub, root, team } = await startTeam()
+  const peer = await startPeer(team)
+  Object.assign(hub, { commit: 'b'.repeat(40), files: { ...FILES, 'config.json': '[]' } })
+  expect([(await peer.open(NAME)).root, hub.requests]).toEqual([root, []])
+  const { now } = Date
+  vi.spyOn(Date, 'now').mockImplementation(() => now() + 3_600_001)
+  hub.intercept = (_, response) => response.writeHead(503).end()
+  expect((await peer.open(NAME)).root).toBe(root)
+  expect(peer.warnings.join()).toMatch(/which the team has/)
+  hub.intercept = () => {}
+  expect(Buffer.from(await (await peer.open(NAME)).file('config.json')).toString()).toBe('[]')
+})
+
+it('turns to the Hub when an entry has no source', async () => {
+  const { hub, first, team } = await startTeam()
+  const [entry] = (await first.daemon.lookUp(REPO, 'main')).entries
+  await first.daemon.remove(entry.root)
+  await first.peer.catalog.list(await first.peer.catalog.sign(entry))
+  const peer = await startPeer({ ...team, waitMs: 300 })
+  expect((await peer.open(NAME)).root).toBe(entry.root)
+  expect([peer.warnings.join(), hub.downloads().length]).toEqual([expect.stringMatching(/so the Hub is asked/), 2])
+})
+
+it("answers from a team's share, and shows nothing to another team", async () => {
+  const [hub, secretFile] = [await startHub(FILES), teamKey()]
+  useEmptyCache(hub)
+  const sharer = await startPeer({ secretFile })
+  const { root } = await sharer.share(NAME)
+  const lookUp = async (secretFile) =>
+    (await startLocalPeer({ secretFile, peers: sharer.addrs })).catalog.lookUp(REPO, 'main')
+  expect((await lookUp(secretFile)).entries).toMatchObject([{ root }])
+  expect(await lookUp(teamKey())).toEqual({ entries: [], isRepoKnown: false, isTeamAway: false })
+})
+
+it('believes no entry that was changed, is malformed, or was signed in another team', async () => {
+  const [key, tag] = [await generateKeyPair('Ed25519'), randomBytes(32)]
+  const file = { path: 'a', size: 1, gitOid: 'a'.repeat(40), held: true }
+  const { root } = await (await startPeer()).share(folderOf({ a: '1' }))
+  const entry = { repo: REPO, commit: 'c'.repeat(40), refs: ['main'], resolvedAt: 1, root, files: [file] }
+  const signed = await signEntry(entry, key, tag)
+  expect(await openEntry(signed, tag)).toEqual(entry)
+  expect(await openEntry(signed, randomBytes(32))).toBeUndefined()
+  expect(
+    await openEntry({ ...signed, body: Buffer.from(JSON.stringify({ ...entry, resolvedAt: 2 })) }, tag),
+  ).toBeUndefined()
+  for (const change of [{ path: '../a' }, { gitOid: '../a' }, { size: -1 }])
+    expect(
+      await openEntry(await signEntry({ ...entry, files: [{ ...file, ...change }] }, key, tag), tag),
+    ).toBeUndefined()
+})
