@@ -58,6 +58,11 @@ export async function startHub(files, intercept = () => {}) {
 /** The variables of a user with an empty cache and no token. */
 export function hubVariables(endpoint, more = {}) {
   const HF_HOME = scratch()
-  const unset = { HF_TOKEN: '', HF_TOKEN_PATH: '', HUGGING_FACE_HUB_TOKEN: '', HF_HUB_OFFLINE: '' }
+  const unset = {
+    HF_TOKEN: undefined,
+    HF_TOKEN_PATH: undefined,
+    HUGGING_FACE_HUB_TOKEN: undefined,
+    HF_HUB_OFFLINE: undefined,
+  }
   return { ...unset, HF_ENDPOINT: endpoint, HF_HOME, HF_HUB_CACHE: join(HF_HOME, 'hub'), ...more }
 }

@@ -1,0 +1,40 @@
+import { existsSync } from 'node:fs'
+import { fileURLToPath } from 'node:url'
+import { expect, it } from 'vitest'
+import { startDaemon } from '../daemon/start-daemon.js'
+import { hubVariables, serve } from '../hub/stand-in.js'
+import { Child } from '../support/child.js'
+import { digestsOf } from '../support/folders.js'
+import { cli, cliGet, teamKey } from '../support/peers.js'
+import { scratch } from '../support/scratch.js'
+import { PYTHON } from '../support/tools.js'
+
+const REPO = 'sentence-transformers/all-MiniLM-L6-v2'
+const NAME = `hf://${REPO}`
+
+it('adds a real repo, which Python then finds offline and the team gets without the Hub', async () => {
+  const team = ['--secret-file', teamKey()]
+  const env = hubVariables(process.env.HF_ENDPOINT)
+  const first = await startDaemon(scratch(), team, { env })
+  const { root, path } = await first.result('add', NAME)
+  const digests = digestsOf(path)
+  expect(Object.keys(digests)).toEqual(expect.arrayContaining(['model.safetensors', '1_Pooling/config.json']))
+
+  const script = fileURLToPath(new URL('./hub-source.py', import.meta.url))
+  const python = await new Child([PYTHON, script, REPO], { env: { ...env, HF_HUB_OFFLINE: '1' } }).succeeded()
+  expect(python.events).toEqual([
+    { event: 'found', snapshot: path, blob: digests['model.safetensors'], refs: ['main'], warnings: [] },
+  ])
+
+  const asked = []
+  const cutOff = { env: hubVariables(await serve((request) => asked.push(request.url) && request.socket.destroy())) }
+  const second = await startDaemon(scratch(), [...team, '--peer', first.addrs[0]], cutOff)
+  expect((await second.result('add', NAME)).root).toBe(root)
+  await first.child.kill()
+  const [out, member] = [scratch(), [...team, '--peer', second.addrs[0]]]
+  expect((await cliGet(NAME, out, member, cutOff)).root).toBe(root)
+  expect(digestsOf(out)).toEqual(digests)
+  await cli(['verify', out]).succeeded()
+  expect((await cli(['ls', NAME, '--tensors', ...member], cutOff).succeeded()).stdout).toContain('pooler.dense.weight')
+  expect([asked, existsSync(cutOff.env.HF_HUB_CACHE)]).toEqual([[], false])
+})
