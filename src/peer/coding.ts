@@ -32,6 +32,9 @@ export function codingFeatures({ compress }: Settings): string[] {
 
 /** How one session's blocks are coded, in both directions. */
 export class Coding {
+  /** Whether the other side can send deltas against the base that this side has offered. */
+  otherHasBase = false
+  #onAnswer = (): void => {}
   readonly #session: Session
   readonly #context: Context
   readonly #isAgreed: boolean
@@ -44,7 +47,7 @@ export class Coding {
   #proofs: Uint8Array[] = []
   #lookedAt = Number.NEGATIVE_INFINITY
   /** The base that the other side has, and our block of it for each of the model's. */
-  #shared: { base: Base; blocks: Int32Array } | undefined
+  #shared: { base: Base; blocks?: Int32Array } | undefined
 
   constructor(session: Session, context: Context) {
     const { remoteIp, features } = session
@@ -65,13 +68,19 @@ export class Coding {
       settings.compress === 'on' ? STANCE.insisting : isFetching && pool.isBusy ? STANCE.busy : STANCE.willing
     if (stance !== this.#ownStance) this.#session.stream.send({ coding: stance })
     this.#ownStance = stance
+    this.#lookForBase(false)
   }
 
-  /** Says which base this side can apply deltas to, if any. */
-  offer(base: Base | undefined): void {
+  /** Says which base this side can apply deltas to, if any. Resolves once the other side has said whether it has it. */
+  offer(base: Base | undefined): Promise<void> {
     const { stream, localId, remoteId } = this.#session
     this.#failed.clear()
-    if (this.#isAgreed) stream.send({ base: { proofs: base ? proofsOf(base, localId, remoteId) : [] } })
+    this.otherHasBase = false
+    if (!this.#isAgreed) return Promise.resolve()
+    stream.send({ base: { proofs: base ? proofsOf(base, localId, remoteId) : [] } })
+    return new Promise((resolve) => {
+      this.#onAnswer = resolve
+    })
   }
 
   /** Has these blocks come without a delta next time. Returns false if the other side has been told so before. */
@@ -86,14 +95,16 @@ export class Coding {
   }
 
   /** Give it every message. Returns whether that was one of its own. */
-  receive({ coding, base, noDelta }: Message): boolean {
+  receive({ coding, base, hasBase, noDelta }: Message): boolean {
     if (coding !== undefined) this.#otherStance = coding
-    else if (base !== undefined) {
+    else if (hasBase !== undefined) {
+      this.otherHasBase = hasBase
+      this.#onAnswer()
+    } else if (base !== undefined) {
       this.#proofs = base.proofs.slice(0, MAX_BASE_PROOFS)
-      this.#shared = undefined
-      this.#lookedAt = Number.NEGATIVE_INFINITY
+      this.#lookForBase(true)
     } else if (noDelta === undefined) return false
-    else if (this.#shared !== undefined) {
+    else if (this.#shared?.blocks !== undefined) {
       const { blocks } = this.#shared
       for (const block of decodeRuns(noDelta.runs, blocks.length)) blocks[block] = -1
     }
@@ -106,23 +117,34 @@ export class Coding {
     const { settings, pool } = this.#context
     const isForced = settings.compress === 'on' || this.#otherStance === STANCE.insisting
     const floats = isForced || (!this.#isLinkless && this.#otherStance === STANCE.willing && !pool.isBusy)
-    this.#shared ??= this.#findBase(manifest)
-    const holding = this.#shared?.base.holding()
-    const base = this.#shared && holding && { holdingId: holding.id, blocks: this.#shared.blocks }
+    const [shared, holding] = [this.#shared, this.#shared?.base.holding()]
+    let base: CodingPlan['base']
+    if (shared !== undefined && holding !== undefined) {
+      shared.blocks ??= sharedBaseBlocks(manifest, shared.base.manifest)
+      base = { holdingId: holding.id, blocks: shared.blocks }
+    }
     if (!floats && base === undefined) return undefined
     return { floats, base, formats: kept(formatsByModel, manifest, () => formatsOf(manifest)) }
   }
 
-  /** It may come later, as when this peer is about to fetch against it too. */
-  #findBase(manifest: Manifest): { base: Base; blocks: Int32Array } | undefined {
+  /** It may come later, as when this peer is about to fetch against it too, and it may go. */
+  #lookForBase(mustAnswer: boolean): void {
+    const { stream, localId, remoteId } = this.#session
     const now = performance.now()
-    if (this.#proofs.length === 0 || now - this.#lookedAt < LOOK_FOR_BASE_EVERY_MS) return undefined
+    const isDue =
+      this.#proofs.length > 0 && !this.#shared?.base.holding() && now - this.#lookedAt >= LOOK_FOR_BASE_EVERY_MS
+    if (!mustAnswer && !isDue) return
     this.#lookedAt = now
-    const base = provenBase(this.#context.bases, this.#proofs, this.#session.remoteId, this.#session.localId)
-    if (base === undefined) return undefined
-    const byBase = kept(baseBlocksByModel, manifest, () => new WeakMap<Manifest, Int32Array>())
-    const blocks = new Int32Array(new SharedArrayBuffer(4 * manifest.blockCount))
-    blocks.set(kept(byBase, base.manifest, () => baseBlocksOf(manifest, base.manifest)))
-    return { base, blocks }
+    const base = provenBase(this.#context.bases, this.#proofs, remoteId, localId)
+    if (mustAnswer || base !== this.#shared?.base) stream.send({ hasBase: base !== undefined })
+    this.#shared = base && { base }
   }
+}
+
+/** Each session has its own copy, in which it strikes out the deltas that have failed. */
+function sharedBaseBlocks(manifest: Manifest, base: Manifest): Int32Array {
+  const byBase = kept(baseBlocksByModel, manifest, () => new WeakMap<Manifest, Int32Array>())
+  const blocks = new Int32Array(new SharedArrayBuffer(4 * manifest.blockCount))
+  blocks.set(kept(byBase, base, () => baseBlocksOf(manifest, base)))
+  return blocks
 }

@@ -2,7 +2,6 @@ import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, type TensorSwapError } from '../errors.js'
 import { type HeldFile, type ModelTable, tableOf } from '../store/holding.js'
 import { cacheName } from '../store/source.js'
-import type { Base } from './bases.js'
 import type { Context } from './context.js'
 import { Fetcher, type Supplier } from './fetcher.js'
 import { Stock } from './stock.js'
@@ -16,8 +15,6 @@ export interface Content {
   fetcher: Fetcher
   /** Set for each block that is served. */
   offered: Uint8Array
-  /** What this side can apply deltas to. */
-  base?: Base
 }
 
 export interface ContentOptions {

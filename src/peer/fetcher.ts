@@ -7,6 +7,7 @@ import type { Source } from '../exchange/source.js'
 import type { Copied, Delivery } from '../net/worker-messages.js'
 import { BATCH_BYTES, batches } from '../store/block-io.js'
 import type { Holding, ModelTable } from '../store/holding.js'
+import type { Base } from './bases.js'
 import type { Context } from './context.js'
 import { byHolding, type Stock } from './stock.js'
 
@@ -42,6 +43,8 @@ export interface FetcherOptions {
 /** Runs one model's scheduler: it carries out the actions, and hands what arrives to the sinks. */
 export class Fetcher {
   readonly scheduler: Scheduler<Sink>
+  /** What deltas can be applied to. */
+  base: Base | undefined
   readonly #options: FetcherOptions
   readonly #suppliers = new Map<Source<Sink>, Supplier>()
   /** This machine's own disks, which the scheduler sees as the best of the sources. */

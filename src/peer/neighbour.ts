@@ -47,6 +47,8 @@ export interface Neighbourhood {
   left(neighbour: Neighbour): void
 }
 
+type Live = Content & { source: Source<Sink>; uploader: Uploader }
+
 /** One session about one model, in both directions. */
 export class Neighbour implements Supplier {
   readonly session: Session
@@ -59,7 +61,7 @@ export class Neighbour implements Supplier {
   announcer: Announcer | undefined
   readonly #pulse: Pulse
   readonly #swarm: Neighbourhood
-  #live: (Content & { source: Source<Sink>; uploader: Uploader }) | undefined
+  #live: Live | undefined
   /** News of its blocks that came before our manifest. */
   #early: Message[] = []
   #earlyBytes = 0
@@ -134,10 +136,10 @@ export class Neighbour implements Supplier {
       lanes: this.lanes,
       plan: () => this.coding.planFor(content.manifest),
     })
-    if (content.base !== undefined) this.coding.offer(content.base)
+    if (content.fetcher.base !== undefined) void this.coding.offer(content.fetcher.base)
     const source = content.fetcher.addSupplier(this, this.#pulse.record.health.bytesPerMs)
     this.#live = { ...content, uploader, source }
-    this.#rate()
+    this.rate()
     this.announcer = new Announcer(stream, content, source.has)
     try {
       for (const message of this.#early.splice(0)) this.#receive(message)
@@ -180,7 +182,7 @@ export class Neighbour implements Supplier {
     this.coding.tick(!!this.source?.flights.size)
     if (this.#hasDelivered && this.#live) this.#pulse.record.health.delivered(this.#live.source.bytesPerMs)
     this.#hasDelivered = false
-    this.#rate()
+    this.rate()
     if (this.#pulse.quietMs > IDLE_LIMIT_MS) this.drop('TIMEOUT', 'it answers no ping')
   }
 
@@ -197,12 +199,14 @@ export class Neighbour implements Supplier {
   }
 
   /** Tells the scheduler what is known of the peer as a source. */
-  #rate(): void {
+  rate(): void {
     if (this.#live === undefined || !this.session.stream.isOpen) return
     const { fetcher, source } = this.#live
     const { health, place } = this.#pulse.record
     const isHealthy = health.isHealthy(performance.now())
-    const tier = isHealthy ? tierOf(place, this.#swarm.context.settings.place) : UNHEALTHY_TIER
+    // Within a zone, one that can send deltas comes first.
+    const penalty = fetcher.base !== undefined && !this.coding.otherHasBase ? 0.5 : 0
+    const tier = isHealthy ? tierOf(place, this.#swarm.context.settings.place) + penalty : UNHEALTHY_TIER
     source.roundTripMs = this.#pulse.roundTripMs
     if (tier !== source.tier) fetcher.scheduler.setTier(source, tier)
   }
@@ -218,7 +222,7 @@ export class Neighbour implements Supplier {
 
   #receive(message: Message): void {
     const { stream } = this.session
-    if (this.#pulse.receive(message) || this.coding.receive(message)) this.#rate()
+    if (this.#pulse.receive(message) || this.coding.receive(message)) this.rate()
     else if (message.morePeers) this.#swarm.gossip.tellOfOthers(this.session)
     else if (message.laneOffer !== undefined) this.lanes.receiveOffer(message.laneOffer)
     else if (message.noLane !== undefined) this.lanes.receiveNoLane(message.noLane.slice(0, 200))
@@ -246,7 +250,7 @@ export class Neighbour implements Supplier {
     this.#swarm.met(this)
   }
 
-  #receiveAboutBlocks(message: Message, live: Content & { source: Source<Sink>; uploader: Uploader }): void {
+  #receiveAboutBlocks(message: Message, live: Live): void {
     const { manifest, fetcher, source, uploader } = live
     const blocksOf = ({ runs }: { runs: Uint8Array }): number[] => decodeRuns(runs, manifest.blockCount)
     if (message.want !== undefined) {

@@ -1,9 +1,13 @@
+import { setTimeout as sleep } from 'node:timers/promises'
 import { createHolding, type FileLayout, newModelId, tableOf } from '../store/holding.js'
 import type { OlderVersion } from '../store/older.js'
 import { blockMap } from '../store/previous.js'
 import { type Base, baseKeyOf } from './bases.js'
 import type { Content } from './content.js'
 import type { Swarm } from './swarm.js'
+
+/** The first wants wait this long to learn who has the base. */
+const ANSWER_MS = 1000
 
 /** Where an older version has blocks of this one. */
 export function reusableIn({ manifest, layouts }: OlderVersion, content: Content): FileLayout[] {
@@ -26,16 +30,19 @@ export async function useBase(swarm: Swarm, content: Content, older: OlderVersio
   await pool.addModel(table)
   await pool.addHolding(holding)
   const base: Base = { manifest, keys, holding: () => (bases.has(base) ? holding : undefined) }
-  const announce = (current: Base | undefined): void => {
-    content.base = current
-    for (const { coding } of swarm.neighbours) coding.offer(current)
+  const announce = (current: Base | undefined): Promise<unknown> => {
+    content.fetcher.base = current
+    return Promise.all(
+      [...swarm.neighbours].map(({ coding, session }) => Promise.race([coding.offer(current), session.stream.gone])),
+    )
   }
   bases.add(base)
   Atomics.store(content.model.base, 0, holding.id)
-  announce(base)
+  await Promise.race([announce(base), sleep(ANSWER_MS, undefined, { ref: false })])
+  for (const neighbour of swarm.neighbours) neighbour.rate()
   return async () => {
     if (!bases.delete(base)) return
-    if (content.base === base) announce(undefined)
+    if (content.fetcher.base === base) void announce(undefined)
     await pool.dropHolding(holding.id)
     await pool.dropModel(table.id)
   }

@@ -86,7 +86,7 @@ describe('an older version', () => {
     expect([share < 0.005, digests]).toEqual([true, digestsOf(next)])
   })
 
-  it('is the base of a delta only for one who may read it', async () => {
+  it('is the base of a delta only for one who may read it, who prefers it to a neighbour that sends plain', async () => {
     const secretFile = teamKey()
     const { old, ticket } = await versions(undefined, { secretFile })
     expect((await saveWith(await startPeer(), ticket, scratch(), { base: old })).share).toBeGreaterThan(0.99)
