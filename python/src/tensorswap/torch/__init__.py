@@ -10,12 +10,22 @@ from .._errors import TensorSwapError as TensorSwapError
 
 if TYPE_CHECKING:
     from .._model import TensorInfo as TensorInfo
+    from ._group import Group as Group
+    from ._group import Work as Work
+    from ._group import join as join
+    from ._group_hook import allreduce_hook as allreduce_hook
+    from ._group_rounds import Result as Result
     from ._pretrained import from_pretrained as from_pretrained
     from ._weights import Weights as Weights
     from ._weights import iter_weights as iter_weights
     from ._weights import open as open
 
 _MODULES: dict[str, str] = {
+    "Group": "._group",
+    "Result": "._group_rounds",
+    "Work": "._group",
+    "allreduce_hook": "._group_hook",
+    "join": "._group",
     "TensorInfo": ".._model",
     "Weights": "._weights",
     "from_pretrained": "._pretrained",

@@ -1,0 +1,22 @@
+"""Times all_reduce as reducer.js times allReduce: a tiny round lines the workers up before each one that counts."""
+
+import json
+import sys
+import time
+
+import torch
+
+import tensorswap.torch as ts
+
+ticket, address, elements, rounds = sys.argv[1:]
+torch.set_num_threads(1)  # as torchrun does
+w, tiny = torch.randn(int(elements)), torch.zeros(1)
+times = []
+with ts.join(ticket, listen=[f"{address}:0"], lane_port=0) as group:
+    for _ in range(int(rounds)):
+        group.all_reduce(tiny)
+        started_at = time.perf_counter()
+        group.all_reduce(w)
+        times.append(1000 * (time.perf_counter() - started_at))
+    group.all_reduce(tiny)
+print(json.dumps({"event": "times", "times": times}))

@@ -1,0 +1,73 @@
+"""How the ranks of a torch job agree on a group: through torch's store, which costs no collective."""
+
+import contextlib
+import itertools
+import os
+import time
+from collections.abc import Callable
+from datetime import timedelta
+
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from .._errors import TensorSwapError
+
+_POLL_SECONDS = 0.01
+_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+
+_joins = itertools.count()
+
+
+class Ranks:
+    """This process among the others of its job, for one `join`."""
+
+    def __init__(self, timeout: float) -> None:
+        if dist.is_available() and dist.is_initialized():
+            store, self.rank, self.size = (
+                dist.distributed_c10d._get_default_store(),
+                dist.get_rank(),
+                dist.get_world_size(),
+            )
+        elif dist.is_available() and all(name in os.environ for name in _VARIABLES):
+            store, self.rank, self.size = next(rendezvous("env://", timeout=timedelta(seconds=timeout)))
+        else:
+            raise TensorSwapError(
+                "BAD_ARGUMENT",
+                "join needs a ticket, which `tensorswap group` prints, unless it runs under torchrun "
+                "or after torch.distributed.init_process_group",
+            )
+        # torchrun keeps its store when it restarts the ranks.
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        prefix = f"tensorswap/{restart}/{next(_joins)}"
+        self._store = store
+        self._ticket, self._left = f"{prefix}/ticket", f"{prefix}/left"
+        self._timeout = timeout
+
+    def share_ticket(self, create: Callable[[], str]) -> str:
+        """`create` runs on rank 0."""
+        if self.rank == 0:
+            self._store.set(self._ticket, create())
+        elif not self._until(lambda: self._store.check([self._ticket])):
+            raise TensorSwapError(
+                "TIMEOUT", f"rank 0 made no group within {self._timeout:g} s; every rank must call join"
+            )
+        return self._store.get(self._ticket).decode()
+
+    def outstay_others(self) -> None:
+        """Rank 0 coordinates, so it stays until the others have heard how their last round ended."""
+        # A store that is gone has ended the job, and nobody is left to wait for.
+        with contextlib.suppress(dist.DistError):
+            self._until(lambda: self.rank > 0 or self._store.add(self._left, 0) >= self.size - 1)
+
+    def note_departure(self) -> None:
+        with contextlib.suppress(dist.DistError):
+            self._store.add(self._left, 1)
+
+    def _until(self, is_met: Callable[[], bool]) -> bool:
+        """Polls, since the store's own waits do not hear Ctrl-C."""
+        deadline = time.monotonic() + self._timeout
+        while not is_met():
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(_POLL_SECONDS)
+        return True

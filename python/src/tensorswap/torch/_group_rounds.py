@@ -1,0 +1,103 @@
+"""A worker's rounds: tensors go into shared memory when it calls, and results come out once they are committed."""
+
+import queue
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .._bridge import Bridge
+from .._errors import TensorSwapError
+from ._group_staging import StagingPool, lay_out
+
+_DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+
+
+@dataclass(frozen=True)
+class Result:
+    contributors: list[str]
+    """The peer ids of the workers that were counted."""
+    round: int
+    """Counts the group's committed rounds, from 1."""
+
+
+def _describe(name: object, tensor: object) -> dict[str, Any]:
+    """Refuses whatever could not take its result, while the others have yet to count on this worker."""
+    if not isinstance(name, str):
+        problem = "needs a string as its name"
+    elif not isinstance(tensor, torch.Tensor):
+        problem = f"must be a torch.Tensor, not {type(tensor).__name__}"
+    elif tensor.dtype not in _DTYPES:
+        problem = f"is {tensor.dtype}, and only float32, float16 and bfloat16 are reduced"
+    elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        problem = "is sparse, nested or on the meta device, and only dense data is reduced"
+    elif tensor.numel() and any(
+        size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    ):
+        problem = "is expanded, so its elements cannot each take a result; clone it"
+    else:
+        return {"name": name, "dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape)}
+    raise TensorSwapError("BAD_ARGUMENT", f"the tensor {name!r} {problem}")
+
+
+class Rounds:
+    """A thread of its own writes results back, in the order of the calls, so that nobody has to be waiting."""
+
+    def __init__(self, bridge: Bridge, worker: int) -> None:
+        self.last: Future[Result] | None = None
+        self._bridge = bridge
+        self._worker = worker
+        self._pool = StagingPool(bridge)
+        self._starting = threading.Lock()
+        self._endings: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name="tensorswap rounds", daemon=True)
+        self._thread.start()
+
+    def start(self, named: Mapping[str, torch.Tensor], op: str, weight: float, wire: str) -> Future[Result]:
+        described = [_describe(name, tensor) for name, tensor in named.items()]
+        tensors = list(named.values())
+        spans, size = lay_out([tensor.nbytes for tensor in tensors] * 2)
+        inputs, results = spans[: len(tensors)], spans[len(tensors) :]
+        outcome = Future[Result]()
+        outcome.set_running_or_notify_cancel()
+
+        def end() -> None:
+            try:
+                try:
+                    reply = call.result()
+                    staging.fill(tensors, results)
+                finally:
+                    self._pool.give_back(staging)
+            except Exception as error:
+                outcome.set_exception(error)
+            else:
+                outcome.set_result(Result(reply["contributors"], reply["round"]))
+
+        with self._starting:
+            staging = self._pool.take(size)
+            try:
+                staging.put(tensors, inputs)
+                where = {"worker": self._worker, "staging": staging.handle, "inputs": inputs, "results": results}
+                call = self._bridge.submit("group.reduce", tensors=described, op=op, weight=weight, wire=wire, **where)
+            except Exception:
+                self._pool.give_back(staging)
+                raise
+            self._endings.put(end)
+            self.last = outcome
+        return outcome
+
+    def close(self) -> None:
+        """The bridge must be closed first, which ends every call."""
+        self._endings.put(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+        self._pool.close()
+
+    def _run(self) -> None:
+        while (end := self._endings.get()) is not None:
+            end()
+            # It holds the caller's tensors.
+            del end

@@ -1,0 +1,42 @@
+import json
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+from peers import COMMAND
+
+ROOT = Path(__file__).parents[2]
+LOOPBACK = {"listen": "127.0.0.1:0", "lane_port": 0}
+
+
+class Processes(ExitStack):
+    """Kills what it has started."""
+
+    def start(self, *command, **env):
+        paths = os.pathsep.join([str(ROOT / "python/src"), str(ROOT / "examples")])
+        env = {**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", **env}
+        process = self.enter_context(subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, text=True, env=env))
+        self.callback(process.kill)
+        return process
+
+    def python(self, *args, **env):
+        return self.start(sys.executable, *args, **env)
+
+    def group(self, *flags):
+        """A new group's ticket."""
+        process = self.start(COMMAND, "group", "--json", "--listen", "127.0.0.1:0", "--lane-port", 0, *flags)
+        return json.loads(process.stdout.readline())["ticket"]
+
+
+def read_until(process, text):
+    for line in process.stdout:
+        if text in line:
+            return line.strip()
+    raise AssertionError(f"the process ended with {process.wait()} and had not printed {text!r}")
+
+
+def children_of(pid):
+    tasks = Path(f"/proc/{pid}/task").iterdir()
+    return [int(child) for task in tasks for child in (task / "children").read_text().split()]
