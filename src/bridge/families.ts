@@ -7,6 +7,7 @@ export type Call = (args: Arguments, client: Client, signal: AbortSignal) => unk
 /** The call `family.name` is `calls[name]` of the family's module, which loads when it is first used. */
 export const FAMILIES: Record<string, () => Promise<{ calls: Record<string, Call> }>> = {
   group: () => import('./group.js'),
+  channel: () => import('./channel.js'),
   handle: () => import('./client.js'),
   memory: () => import('./memory.js'),
   weights: () => import('./weights.js'),

@@ -1,5 +1,6 @@
 import { readFileSync } from 'node:fs'
 import { Command } from 'commander'
+import { addChannelCommands } from './channel-commands.js'
 import { addDaemonCommands } from './daemon-commands.js'
 import { MODEL, withFilter, withPick, withShareFlags } from './model-flags.js'
 import type { Run } from './output.js'
@@ -62,6 +63,7 @@ export function program(run: Run): Command {
   withPeerFlags(doctor)
 
   addDaemonCommands(root, run)
+  addChannelCommands(root, run)
 
   const group = root
     .command('group')

@@ -11,6 +11,7 @@ import { checkDestination } from '../store/destination.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
 import { FORMAT, parseRecord } from '../store/record.js'
+import { DaemonChannels } from './channels.js'
 import { Job, type JobRecord, type Reading, storedEntry } from './job.js'
 import { Load } from './load.js'
 import type { Cluster, Held, Member, Order, Status } from './messages.js'
@@ -29,6 +30,7 @@ function placeOf({ place, path }: JobRecord): string {
 export class Daemon {
   /** How many attempts to hold a model have failed with each code. */
   readonly failures = new Map<ErrorCode, number>()
+  readonly channels: DaemonChannels
   readonly #peer: LocalPeer
   readonly #log: Log
   readonly #listPath: string
@@ -44,6 +46,7 @@ export class Daemon {
   constructor(peer: LocalPeer, folder: string, log: Log) {
     this.#peer = peer
     this.#log = log
+    this.channels = new DaemonChannels(peer, folder, log)
     this.#listPath = join(folder, 'holdings.json')
     this.#modelsFolder = join(folder, 'models')
     peer.events.on('spoiled', (root, path) => this.#spoiled(root, path))
@@ -58,6 +61,7 @@ export class Daemon {
   /** Call it once the peer has started. */
   async restore(): Promise<void> {
     this.#load.watch(() => this.#peer.stats().bytes)
+    await this.channels.restore()
     const path = this.#listPath
     const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
     const records = text === undefined ? [] : (parseRecord(text, path).holdings as JobRecord[])

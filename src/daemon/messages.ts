@@ -2,6 +2,7 @@
 import type { ErrorCode } from '../errors.js'
 import type { FileFilter, PeerStats, Progress, TensorPick } from '../peer/api.js'
 import type { Acquaintance, Report } from '../peer/report.js'
+import type { PublishRequest, PublishResult } from './channels.js'
 
 export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
@@ -15,6 +16,7 @@ export type Request =
   | { command: 'add'; order: Order; newSecret: boolean }
   | { command: 'rm'; root: string }
   | { command: 'status' }
+  | PublishRequest
   /** `model` is a ticket or a root, whose size is wanted. */
   | { command: 'peers'; model?: string }
 
@@ -62,6 +64,7 @@ export interface Results {
   /** The paths that are no longer served. */
   rm: string[]
   status: Status
+  publish: PublishResult
   peers: Cluster
 }
 

@@ -11,6 +11,7 @@ import { TicketBody, type TicketPeer } from './wire.js'
 
 const PREFIX = 'tswap1'
 const CHECKSUM_BYTES = 4
+const PUBLIC_KEY_BYTES = 32
 
 export interface Ticket {
   root: CID
@@ -26,6 +27,12 @@ export interface GroupTicket {
   minWorkers: number
   onFailure: 'continue' | 'throw'
   etcd: string[]
+}
+
+export interface ChannelTicket {
+  secret: Uint8Array<ArrayBuffer>
+  publicKey: Uint8Array<ArrayBuffer>
+  peers: Contact[]
 }
 
 function checksum(body: Uint8Array): Buffer {
@@ -55,6 +62,10 @@ export function encodeTicket({ root, secret, peers }: Ticket): string {
 export function encodeGroupTicket({ secret, peers, minWorkers, onFailure, etcd }: GroupTicket): string {
   const group = { minWorkers, throwOnFailure: onFailure === 'throw', etcd }
   return spell({ secret, peers: peers.map(contactToWire), group })
+}
+
+export function encodeChannelTicket({ secret, publicKey, peers }: ChannelTicket): string {
+  return spell({ secret, peers: peers.map(contactToWire), channel: publicKey })
 }
 
 /** The message never shows the text, which may hold most of a secret. */
@@ -96,7 +107,7 @@ function readTicket<Read>(word: string, kind: string, read: (body: TicketBody) =
     const body = TicketBody.decode(bytes)
     const found = body.secret.length === SECRET_BYTES ? read(body) : undefined
     if (found !== undefined) return found
-    other = body.group ? 'a training group' : body.root && 'a model'
+    other = body.group ? 'a training group' : body.channel ? 'a channel' : body.root && 'a model'
   } catch {
     // It is told below, as a ticket of no kind that is known.
   }
@@ -119,6 +130,14 @@ export function parseTicket(text: string): Ticket {
   } catch {
     throw badTicket(`this is neither a ticket, which starts with ${PREFIX}, nor a root`)
   }
+}
+
+export function parseChannelTicket(text: string): ChannelTicket {
+  return readTicket(wordOf(text), 'a channel', ({ channel, secret, peers }) =>
+    channel?.length === PUBLIC_KEY_BYTES
+      ? { secret, publicKey: channel, peers: peers.map(contactFromWire) }
+      : undefined,
+  )
 }
 
 export function parseGroupTicket(text: string): GroupTicket {

@@ -1,5 +1,6 @@
 // The library's public types. Everything here is a promise to users.
 import type { EinsumExpression, EinsumGraph } from '../einsum/index.js'
+import type { Following, FollowOptions, Published, PublishOptions } from './channel/api.js'
 import type { CreatedGroup, CreateGroupOptions, Group, JoinGroupOptions } from './group/api.js'
 
 export interface PeerOptions {
@@ -238,10 +239,14 @@ export interface Peer {
   share(path: string, options?: ShareOptions): Promise<Share>
   /** Fetches the manifest alone. */
   open(ticket: string, options?: OpenOptions): Promise<Model>
+  /** Makes a copy of a folder or a file the channel's next version, and serves it. */
+  publish(name: string, source: string, options?: PublishOptions): Promise<Published>
+  /** Fetches a channel's versions in the background, from this call on. */
+  follow(ticket: string, options?: FollowOptions): Following
   createGroup(options?: CreateGroupOptions): Promise<CreatedGroup>
   /** Resolves once the group has `minWorkers`. */
   joinGroup(ticket: string, options?: JoinGroupOptions): Promise<Group>
   stats(): PeerStats
-  /** Closes every share, model and group, after which the process can exit. */
+  /** Closes every share, model, channel and group, after which the process can exit. */
   stop(): Promise<void>
 }

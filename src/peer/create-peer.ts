@@ -18,6 +18,8 @@ export async function createPeer(options: api.PeerOptions = {}): Promise<api.Pee
     },
     share: (path, shareOptions) => peer.share(path, shareOptions),
     open: (ticket, openOptions) => peer.open(ticket, openOptions),
+    publish: (name, source, publishOptions) => peer.publish(name, source, publishOptions),
+    follow: (ticket, followOptions) => peer.follow(ticket, followOptions),
     createGroup: (groupOptions) => peer.createGroup(groupOptions),
     joinGroup: (ticket, joinOptions) => peer.joinGroup(ticket, joinOptions),
     stats: () => peer.stats(),

@@ -17,6 +17,9 @@ import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
 import { CatalogDesk } from './catalog-desk.js'
+import type { Following, FollowOptions, Published, PublishOptions } from './channel/api.js'
+import { Channels } from './channel/channels.js'
+import type { Circle } from './channel/circle.js'
 import type { Content } from './content.js'
 import type { Context } from './context.js'
 import { Finder } from './finder.js'
@@ -61,7 +64,7 @@ export class LocalPeer implements api.Peer {
   readonly #lifetime = new Lifetime()
   readonly #opened = new Set<Closable>()
   readonly #warned = new Set<string>()
-  #running: { context: Context; swarms: Swarms; catalog: CatalogDesk; team?: Team } | undefined
+  #running: { context: Context; swarms: Swarms; catalog: CatalogDesk; channels: Channels; team?: Team } | undefined
   #bitswap: Promise<PublicExchange> | undefined
   #groups: Promise<Groups> | undefined
   #doorsOfGroups: () => Doorway[] = () => []
@@ -72,7 +75,7 @@ export class LocalPeer implements api.Peer {
     this.pool = new WorkerPool(this.settings.maxUploadBytesPerSecond)
   }
 
-  get #started(): { context: Context; swarms: Swarms; catalog: CatalogDesk } {
+  get #started(): { context: Context; swarms: Swarms; catalog: CatalogDesk; channels: Channels } {
     if (this.#running === undefined) throw new TensorSwapError('INTERNAL', 'the peer has not been started')
     return this.#running
   }
@@ -95,6 +98,10 @@ export class LocalPeer implements api.Peer {
 
   get catalog(): CatalogDesk {
     return this.#started.catalog
+  }
+
+  get channels(): Channels {
+    return this.#started.channels
   }
 
   get swarms(): Swarm[] {
@@ -134,7 +141,8 @@ export class LocalPeer implements api.Peer {
       }
       const catalog = new CatalogDesk(context, teamKey)
       catalog.isLoading = isDaemon
-      this.#running = { context, catalog, swarms: new Swarms(context, teamKey) }
+      const swarms = new Swarms(context, teamKey)
+      this.#running = { context, catalog, swarms, channels: new Channels(this, context, swarms) }
       if (relay) await (await import('../net/circuit.js')).serveRelay(host)
       // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
       if (isDaemon) await context.bitswap()
@@ -242,6 +250,14 @@ export class LocalPeer implements api.Peer {
     )
   }
 
+  async publish(name: string, source: string, options?: PublishOptions): Promise<Published> {
+    return this.channels.publish(name, source, options)
+  }
+
+  follow(ticket: string, options?: FollowOptions): Following {
+    return this.channels.follow(ticket, options)
+  }
+
   stats(): api.PeerStats {
     const { memory, streams, bytes } = this.#context
     const neighbours = this.swarms.flatMap((swarm) => [...swarm.neighbours])
@@ -280,6 +296,7 @@ export class LocalPeer implements api.Peer {
   stop(): Promise<void> {
     this.#stopping ??= (async () => {
       await this.#lifetime.end('the peer has been stopped')
+      await this.#running?.channels.stop()
       const closed = await Promise.allSettled([...this.#opened].map((opened) => opened.close()))
       await Promise.allSettled(this.swarms.map((swarm) => swarm.close()))
       this.#running?.team?.close()
@@ -332,11 +349,12 @@ export class LocalPeer implements api.Peer {
 
   async #admit(link: Link): Promise<void> {
     // A dialer that never says hello has had its stream reset, and there is nobody to tell.
-    const doors = (): (Swarm | Team | CatalogDesk | Doorway)[] => [
+    const doors = (): (Swarm | Team | CatalogDesk | Doorway | Circle)[] => [
       ...this.swarms,
       ...(this.#running?.team ? [this.#running.team] : []),
       ...(this.#running ? [this.#running.catalog] : []),
       ...this.#doorsOfGroups(),
+      ...(this.#running?.channels.doors ?? []),
     ]
     const admitted = await answer(link, doors).catch(() => undefined)
     await admitted?.[0].join(admitted[1])

@@ -10,6 +10,11 @@ from .._errors import TensorSwapError as TensorSwapError
 
 if TYPE_CHECKING:
     from .._model import TensorInfo as TensorInfo
+    from ._channel import Follower as Follower
+    from ._channel import Published as Published
+    from ._channel import Publisher as Publisher
+    from ._channel import Update as Update
+    from ._channel import follow as follow
     from ._group import Group as Group
     from ._group import Work as Work
     from ._group import join as join
@@ -26,6 +31,11 @@ _MODULES: dict[str, str] = {
     "Work": "._group",
     "allreduce_hook": "._group_hook",
     "join": "._group",
+    "Follower": "._channel",
+    "Published": "._channel",
+    "Publisher": "._channel",
+    "Update": "._channel",
+    "follow": "._channel",
     "TensorInfo": ".._model",
     "Weights": "._weights",
     "from_pretrained": "._pretrained",

@@ -1,0 +1,180 @@
+"""Publishing and following a channel. docs/channels.md describes it."""
+
+import atexit
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._connect import connect
+from .._errors import TensorSwapError
+from .._model import _text_of
+from ._channel_files import read_folder, write_file
+
+
+@dataclass(frozen=True)
+class Published:
+    ticket: str
+    version: int
+    root: str
+
+
+class Publisher:
+    """Advances the channel `name`, and serves its last `keep` versions until it is closed."""
+
+    def __init__(
+        self, name: str, *, keep: int | None = None, key_file: str | os.PathLike[str] | None = None, **options: Any
+    ) -> None:
+        self._keep = keep
+        self._pid = os.getpid()
+        self._bridge = connect(**options)
+        try:
+            opened = self._bridge.call("channel.open", name=name, keyFile=key_file and os.path.abspath(key_file))
+        except BaseException:
+            self._bridge.close()
+            raise
+        self._handle: int = opened["handle"]
+        self.ticket: str = opened["ticket"]
+        atexit.register(self.close)
+
+    def publish(
+        self,
+        source: Mapping[str, torch.Tensor] | str | os.PathLike[str],
+        metadata: Mapping[str, str] | None = None,
+        *,
+        number: int | None = None,
+    ) -> Published:
+        """Makes a state dict, a folder or a file the next version. It may be changed once this returns."""
+        args = {"handle": self._handle, "metadata": dict(metadata or {}), "keep": self._keep, "number": number}
+        if isinstance(source, str | os.PathLike):
+            return _published(self._bridge.call("channel.publish", path=os.path.abspath(source), **args))
+        if not isinstance(source, Mapping):
+            raise TensorSwapError("BAD_ARGUMENT", f"publish takes a state dict or a path, not {type(source).__name__}")
+        draft = self._bridge.call("channel.draft", **args)
+        try:
+            write_file(Path(draft["path"]) / "model.safetensors", source)
+            return _published(self._bridge.call("channel.commit", handle=draft["handle"]))
+        finally:
+            self._bridge.release(draft["handle"])
+
+    def close(self) -> None:
+        """Stays while a connected follower is still getting the last version, so that the end of a run is not lost."""
+        atexit.unregister(self.close)
+        if self._pid != os.getpid():
+            return
+        with self._bridge, suppress(TensorSwapError):
+            self._bridge.call("channel.drain", handle=self._handle)
+            self._bridge.call("handle.close", handle=self._handle)
+
+    def __enter__(self) -> "Publisher":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _published(result: dict[str, Any]) -> Published:
+    return Published(result["ticket"], result["version"], result["root"])
+
+
+@dataclass(frozen=True)
+class Update:
+    """A whole version on disk. `path` stays until the follower has handed over a later one."""
+
+    version: int
+    root: str
+    metadata: dict[str, str]
+    path: Path
+    nbytes: int
+    wire_bytes: int
+
+    def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
+        """Names and tensors. They map the files, so they cost no copy, and writing to them changes no file."""
+        if not self.path.is_dir():
+            raise TensorSwapError("NOT_FOUND", f"version {self.version} has been pruned; use the newest update")
+        return iter(read_folder(self.path).items())
+
+    def apply_to(self, model: torch.nn.Module, *, strict: bool = True) -> None:
+        """Copies into the model's own tensors, converting dtypes. A version that does not fit changes nothing."""
+        theirs, ours = dict(self.tensors()), model.state_dict(keep_vars=True)
+        ours = {name: tensor for name, tensor in ours.items() if isinstance(tensor, torch.Tensor)}
+        # A checkpoint may hold tied weights under one of their names.
+        filled = {id(ours[name]): name for name in theirs if name in ours}
+        missing = [name for name, tensor in ours.items() if id(tensor) not in filled]
+        unknown = [name for name in theirs if name not in ours]
+        if (strict and (missing or unknown)) or not filled:
+            problems = [f"{what} {_some(names)}" for what, names in [("lacks", missing), ("adds", unknown)] if names]
+            message = f"version {self.version} does not fit the model: it {' and '.join(problems) or 'is empty'}"
+            raise TensorSwapError("NO_MATCH", message)
+        for name in filled.values():
+            if ours[name].is_meta:
+                raise TensorSwapError("BAD_ARGUMENT", f"the model's {name} is on the meta device, and holds nothing")
+            if ours[name].shape != theirs[name].shape:
+                shapes = f"{list(theirs[name].shape)}, and {list(ours[name].shape)} in the model"
+                raise TensorSwapError("SHAPE_MISMATCH", f"{name} of version {self.version} is {shapes}")
+        with torch.no_grad():
+            for name in filled.values():
+                ours[name].copy_(theirs[name])
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+class Follower:
+    """Iterating waits for each newest version. They are fetched in the background, whether or not anyone waits."""
+
+    def __init__(self, ticket: str, dir: str | os.PathLike[str] | None, keep: int | None, options: Any) -> None:
+        args = {"ticket": _text_of(ticket), "dir": dir and os.path.abspath(dir), "keep": keep}
+        self._is_closed = False
+        self._bridge = connect(**options)
+        try:
+            self._handle: int = self._bridge.call("channel.follow", **args)["handle"]
+        except BaseException:
+            self._bridge.close()
+            raise
+
+    def poll(self) -> Update | None:
+        """The newest whole version, unless it has been handed over already."""
+        if (it := self._bridge.call("channel.poll", handle=self._handle)) is None:
+            return None
+        return Update(it["version"], it["root"], it["metadata"], Path(it["path"]), it["bytes"], it["wireBytes"])
+
+    def __iter__(self) -> "Follower":
+        return self
+
+    def __next__(self) -> Update:
+        try:
+            while True:
+                is_over = self._bridge.call("channel.wait", handle=self._handle)["isOver"]
+                if (update := self.poll()) is not None:
+                    return update
+                if is_over:
+                    raise TensorSwapError("CLOSED", "the peer that was following has stopped")
+        except TensorSwapError:
+            if self._is_closed:
+                raise StopIteration from None
+            raise
+
+    def close(self) -> None:
+        """Ends a loop that waits in another thread too."""
+        self._is_closed = True
+        with self._bridge, suppress(TensorSwapError):
+            self._bridge.call("handle.close", handle=self._handle)
+
+    def __enter__(self) -> "Follower":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def follow(
+    ticket: str, *, dir: str | os.PathLike[str] | None = None, keep: int | None = None, **options: Any
+) -> Follower:
+    """Starts following a channel. Without `dir`, versions are kept under the home."""
+    return Follower(ticket, dir, keep, options)

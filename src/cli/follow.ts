@@ -1,0 +1,76 @@
+import { spawn } from 'node:child_process'
+import { once } from 'node:events'
+import { errnoOf, messageOf } from '../errors.js'
+import { parseChannelTicket } from '../net/ticket.js'
+import type { Progress } from '../peer/api.js'
+import type { Version } from '../peer/channel/api.js'
+import { checkDestination } from '../store/destination.js'
+import type { Meter, Run } from './output.js'
+import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
+import { modelText } from './tickets.js'
+import { badUsage, spelledSize } from './units.js'
+import { withPeer } from './with-peer.js'
+
+interface FollowFlags extends PeerFlags {
+  output: string
+  keep?: number
+  once?: boolean
+  exec?: string
+}
+
+/** Resolves to whether the program succeeded. Its output goes to standard error, which leaves ours to results. */
+async function runProgram(program: string, { path, version }: Version, { output, signal }: Run): Promise<boolean> {
+  const child = spawn(program, [path, String(version)], { stdio: ['ignore', 2, 2] })
+  const stop = (): void => void child.kill('SIGTERM')
+  signal.addEventListener('abort', stop)
+  const problem = await once(child, 'exit').then(
+    ([code, killer]) => (code === 0 ? undefined : killer ? `was ended by ${killer}` : `exited with ${code}`),
+    (error) => (errnoOf(error) === 'ENOENT' ? 'was not found (it is one program, with no shell)' : messageOf(error)),
+  )
+  signal.removeEventListener('abort', stop)
+  if (problem !== undefined) output.warn(`--exec failed for version ${version}: ${program} ${problem}`)
+  output.result({ event: 'exec', version, ok: problem === undefined })
+  return problem === undefined
+}
+
+export async function follow(argument: string, flags: FollowFlags, run: Run): Promise<void> {
+  const { output, signal } = run
+  const { output: dir, keep, exec } = flags
+  if (dir === '') throw badUsage('-o needs a folder, and got an empty word')
+  if (exec === '') throw badUsage('--exec needs a program, and got an empty word')
+  const ticket = await modelText(argument, signal)
+  parseChannelTicket(ticket)
+  await checkDestination(dir)
+  let meter: Meter | undefined
+  const onProgress = (progress: Progress): void => {
+    meter ??= output.meter('fetching')
+    meter.update(progress)
+    if (progress.doneBytes < progress.totalBytes) return
+    meter.stop()
+    meter = undefined
+  }
+  const onVersion = (version: Version): void => {
+    const sizes = `${spelledSize(version.bytes)}, for ${spelledSize(version.wireBytes)} fetched`
+    output.note(`version ${version.version} is current: ${sizes}`)
+    output.result({ event: 'version', ...version }, version.path)
+  }
+  await withPeer(peerOptionsOf(flags), run, async (peer) => {
+    await peer.start({ signal })
+    const follower = peer.channels.follow(ticket, { dir, keep, onProgress }, { once: flags.once, onVersion })
+    // The folder stays locked until a program that is running has ended.
+    const interrupted = signal.aborted ? Promise.resolve() : once(signal, 'abort')
+    await follower.opened
+    follower.check()
+    output.result({ event: 'following', addrs: peer.addrs })
+    for (;;) {
+      await Promise.race([follower.whenReady(), interrupted])
+      if (signal.aborted) break
+      const version = follower.poll()
+      if (version === undefined) continue
+      if (exec !== undefined && version.version > follower.handled && (await runProgram(exec, version, run)))
+        await follower.markHandled(version.version)
+      if (flags.once) return
+    }
+    if (flags.once) throw signal.reason
+  }).finally(() => meter?.stop())
+}

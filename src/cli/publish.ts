@@ -1,0 +1,33 @@
+import { resolve } from 'node:path'
+import { askDaemon } from '../daemon/control-socket.js'
+import { type ControlFlags, socketOf } from './control.js'
+import type { Run } from './output.js'
+import { writeTicketFile } from './tickets.js'
+import { badUsage } from './units.js'
+
+interface PublishFlags extends ControlFlags {
+  keep?: number
+  number?: number
+  metadata?: string[]
+  keyFile?: string
+  ticketFile?: string
+}
+
+function pairOf(text: string): [string, string] {
+  const at = text.indexOf('=')
+  if (at < 1) throw badUsage(`--metadata '${text}' is not like step=7`)
+  return [text.slice(0, at), text.slice(at + 1)]
+}
+
+export async function publish(name: string, path: string, flags: PublishFlags, { output, signal }: Run): Promise<void> {
+  if (path === '') throw badUsage('publish needs a path, and got an empty word')
+  const { keep, number } = flags
+  const metadata = Object.fromEntries(flags.metadata?.map(pairOf) ?? [])
+  const keyFile = flags.keyFile && resolve(flags.keyFile)
+  const request = { command: 'publish', name, path: resolve(path), keyFile, keep, number, metadata } as const
+  const { warnings, ...published } = await askDaemon(socketOf(flags), request, signal)
+  for (const warning of warnings) output.warn(warning)
+  await writeTicketFile(flags.ticketFile, published.ticket)
+  output.note(`published version ${published.version} of ${name}, as ${published.root}`)
+  output.result({ event: 'version', ...published }, published.ticket)
+}

@@ -1,0 +1,84 @@
+import { readFile } from 'node:fs/promises'
+import { join } from 'node:path'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import type { Published, PublishOptions } from '../peer/channel/api.js'
+import type { Publishing } from '../peer/channel/channels.js'
+import type { LocalPeer } from '../peer/peer.js'
+import { ifPresent, onDisk } from '../store/disk-error.js'
+import { writeAtomically } from '../store/durable.js'
+import { FORMAT, parseRecord } from '../store/record.js'
+import type { Log } from './daemon.js'
+
+export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgress'> {
+  command: 'publish'
+  name: string
+  path: string
+}
+
+export interface PublishResult extends Published {
+  /** What the publisher has had to say since the last result. */
+  warnings: string[]
+}
+
+interface Listed {
+  name: string
+  keyFile?: string
+}
+
+/** The channels that a daemon publishes, one for each name. A restart opens them again. */
+export class DaemonChannels {
+  readonly #peer: LocalPeer
+  readonly #log: Log
+  readonly #listPath: string
+  readonly #listed = new Map<string, Listed>()
+  readonly #held = new Map<string, Publishing>()
+  #stored: Promise<void> = Promise.resolve()
+
+  constructor(peer: LocalPeer, folder: string, log: Log) {
+    this.#peer = peer
+    this.#log = log
+    this.#listPath = join(folder, 'channels.json')
+  }
+
+  /** Resolves once the list is read. The channels' copies are checked in the background. */
+  async restore(): Promise<void> {
+    const path = this.#listPath
+    const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
+    const channels = text === undefined ? [] : (parseRecord(text, path).channels as Listed[])
+    if (!Array.isArray(channels) || channels.some((listed) => typeof listed?.name !== 'string'))
+      throw new TensorSwapError('DAMAGED', `${path} is damaged; move it away, and publish again`)
+    for (const listed of channels) {
+      this.#listed.set(listed.name, listed)
+      this.#hold(listed).catch((error) => {
+        const { code, message } = asTensorSwapError(error)
+        if (code !== 'CLOSED') this.#log('warning', message, { code, channel: listed.name })
+      })
+    }
+  }
+
+  /** A name keeps its key file, so that leaving the flag out once does not start another channel. */
+  async publish({ name, path, ...options }: PublishRequest): Promise<PublishResult> {
+    const listed = { name, keyFile: options.keyFile ?? this.#listed.get(name)?.keyFile }
+    const { publisher } = await this.#hold(listed)
+    this.#listed.set(name, listed)
+    await this.#store()
+    const published = await publisher.publish(path, options)
+    this.#log('info', 'published', { channel: name, version: published.version, root: published.root })
+    return { ...published, warnings: publisher.takeWarnings() }
+  }
+
+  async #hold({ name, keyFile }: Listed): Promise<Publishing> {
+    const held = await this.#peer.channels.hold(name, keyFile)
+    const earlier = this.#held.get(name)
+    this.#held.set(name, held)
+    await earlier?.release()
+    return held
+  }
+
+  #store(): Promise<void> {
+    const text = `${JSON.stringify({ format: FORMAT, channels: [...this.#listed.values()] })}\n`
+    const write = (): Promise<void> => onDisk(`write ${this.#listPath}`, () => writeAtomically(this.#listPath, text))
+    this.#stored = this.#stored.then(write, write)
+    return this.#stored
+  }
+}

@@ -1,0 +1,44 @@
+// The public types of channels.
+import type { CallOptions } from '../api.js'
+
+export interface PublishOptions extends CallOptions {
+  /** Signed with the version. At most 64 KiB as JSON. */
+  metadata?: Record<string, string>
+  /** How many versions to go on serving. Default: 2. */
+  keep?: number
+  /** A key from `tensorswap keygen`. With the name, it gives the same channel from any machine. */
+  keyFile?: string
+  /** It must be above every earlier one. Default: the highest that is known, plus one. */
+  number?: number
+}
+
+export interface Published {
+  ticket: string
+  version: number
+  root: string
+}
+
+export interface FollowOptions extends CallOptions {
+  /** Where versions are kept, with the link `current` at the newest. Default: under the home. */
+  dir?: string
+  /** How many whole versions stay on disk, beside the one in use. Default: 2. */
+  keep?: number
+}
+
+export interface Version {
+  version: number
+  root: string
+  metadata: Record<string, string>
+  /** A folder, which stays until the follower has handed over a later version. */
+  path: string
+  bytes: number
+  /** Block bytes that came from peers for it. */
+  wireBytes: number
+}
+
+/** Yields the newest whole version that it has not yet handed over. Leaving the loop closes it. */
+export interface Following extends AsyncIterableIterator<Version> {
+  /** The same without waiting: undefined if there is none. */
+  poll(): Version | undefined
+  close(): Promise<void>
+}

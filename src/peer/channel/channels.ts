@@ -1,0 +1,128 @@
+import { TensorSwapError } from '../../errors.js'
+import { deriveKey } from '../../net/secrets.js'
+import { parseChannelTicket } from '../../net/ticket.js'
+import { readKeyFile } from '../../store/key-file.js'
+import type { Context } from '../context.js'
+import type { LocalPeer } from '../peer.js'
+import { badArgument, checkInteger, checkKeys } from '../settings.js'
+import type { Swarms } from '../swarms.js'
+import type { FollowOptions, Published, PublishOptions } from './api.js'
+import { Circle, type Party } from './circle.js'
+import { Follower, type FollowerOptions } from './follower.js'
+import { Publisher } from './publisher.js'
+import { type Channel, idOf, ownChannel } from './record.js'
+
+const NAME = /^[\p{L}\p{N}][\p{L}\p{N}._/-]{0,127}$/u
+
+/** A party's place in a circle, which closes with the last of them. */
+export interface Seat {
+  circle: Circle
+  leave(): void
+}
+
+/** What publishers and followers are given by their peer. */
+export interface Surroundings {
+  readonly peer: LocalPeer
+  readonly context: Context
+  readonly swarms: Swarms
+  sit(channel: Channel, party: Party): Seat
+}
+
+/** A use of a publisher, which closes with the last of them. */
+export interface Publishing {
+  publisher: Publisher
+  release(): Promise<void>
+}
+
+/** The channels that a peer publishes or follows. */
+export class Channels implements Surroundings {
+  readonly peer: LocalPeer
+  readonly context: Context
+  readonly swarms: Swarms
+  /** Both by the channel's id. */
+  readonly #circles = new Map<string, Circle>()
+  readonly #publishers = new Map<string, { publisher: Publisher; opened: Promise<void>; users: number }>()
+  readonly #followers = new Set<Follower>()
+  #isStopped = false
+
+  constructor(peer: LocalPeer, context: Context, swarms: Swarms) {
+    this.peer = peer
+    this.context = context
+    this.swarms = swarms
+  }
+
+  get doors(): Circle[] {
+    return [...this.#circles.values()]
+  }
+
+  /** The channel is then served until the peer stops. */
+  async publish(name: string, source: string, options: PublishOptions = {}): Promise<Published> {
+    checkKeys('publish', options, ['signal', 'onProgress', 'metadata', 'keep', 'keyFile', 'number'])
+    return (await this.hold(name, options.keyFile)).publisher.publish(source, options)
+  }
+
+  /** Opens the channel of that name, and serves the versions that the home has of it. */
+  async hold(name: string, keyFile: string | undefined): Promise<Publishing> {
+    if (typeof name !== 'string' || !NAME.test(name))
+      throw badArgument("a channel's name", 'up to 128 letters, digits and marks out of . _ - /', name)
+    // A source's name is an absolute path, so none is the same as this.
+    const key = await (keyFile === undefined
+      ? this.context.settings.home.sourceKey(`channel ${name}`, false)
+      : readKeyFile(keyFile))
+    this.#checkRunning()
+    const channel = ownChannel(deriveKey(key, 'channel', Buffer.from(name)))
+    const id = idOf(channel)
+    const known = this.#publishers.get(id)
+    const publisher = known?.publisher ?? new Publisher(name, channel, this)
+    const entry = known ?? { publisher, opened: publisher.open(keyFile !== undefined), users: 0 }
+    this.#publishers.set(id, entry)
+    entry.users++
+    const release = async (): Promise<void> => {
+      if (--entry.users > 0) return
+      this.#publishers.delete(id)
+      await publisher.close()
+    }
+    await entry.opened.catch(async (error) => {
+      await release()
+      throw error
+    })
+    return { publisher, release }
+  }
+
+  follow(text: string, options: FollowOptions = {}, own: Omit<FollowerOptions, keyof FollowOptions> = {}): Follower {
+    checkKeys('follow', options, ['signal', 'onProgress', 'dir', 'keep'])
+    const { dir, keep } = options
+    if (dir !== undefined && (typeof dir !== 'string' || dir === '')) throw badArgument('dir', 'a path', dir)
+    if (keep !== undefined) checkInteger('keep', keep, 1)
+    this.#checkRunning()
+    const follower = new Follower(this, parseChannelTicket(text), { ...options, ...own })
+    this.#followers.add(follower)
+    void follower.ended.then(() => this.#followers.delete(follower))
+    return follower
+  }
+
+  sit(channel: Channel, party: Party): Seat {
+    const id = idOf(channel)
+    const circle = this.#circles.get(id) ?? new Circle(this.context, channel)
+    this.#circles.set(id, circle)
+    circle.parties.add(party)
+    if (circle.latest !== undefined) party.heard?.(circle.latest)
+    circle.restate()
+    const leave = (): void => {
+      circle.parties.delete(party)
+      if (circle.parties.size > 0) circle.restate()
+      else if (this.#circles.delete(id)) circle.close()
+    }
+    return { circle, leave }
+  }
+
+  async stop(): Promise<void> {
+    this.#isStopped = true
+    const publishers = [...this.#publishers.values()].map(({ publisher }) => publisher)
+    await Promise.allSettled([...this.#followers, ...publishers].map((party) => party.close()))
+  }
+
+  #checkRunning(): void {
+    if (this.#isStopped) throw new TensorSwapError('CLOSED', 'the peer has been stopped')
+  }
+}

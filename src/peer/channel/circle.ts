@@ -1,0 +1,211 @@
+import { MAX_PEERS_TOLD } from '../../exchange/neighbours.js'
+import { MAX_TICK_MS } from '../../exchange/scheduler.js'
+import type { Contact } from '../../net/address.js'
+import type { Door, Session } from '../../net/admission.js'
+import { deriveKey } from '../../net/secrets.js'
+import type { ChannelStanding, Message, SignedVersion } from '../../net/wire.js'
+import { Contacts, type ContactsOptions } from '../contacts.js'
+import type { Context } from '../context.js'
+import { tell, usable } from '../gossip.js'
+import { Pulse } from '../pulse.js'
+import { sample } from '../sample.js'
+import { Search } from '../search.js'
+import { Troubles } from '../troubles.js'
+import { type Channel, type VersionRecord, verifyVersion } from './record.js'
+
+const TICK_MS = 100
+const PING_EVERY_MS = 5000
+const QUIET_LIMIT_MS = 60_000
+const RECALL_EVERY_MS = 2000
+const MAX_MEMBERS = 1024
+/** Enough for announcements to get round when the publisher cannot reach everyone. */
+const WANTED_MEMBERS = 6
+export const MAX_LISTED = 64
+
+/** A publisher or a follower in this process. */
+export interface Party {
+  readonly standing: ChannelStanding
+  /** The newest version, or anyone's standing, may have changed. */
+  changed(): void
+  /** A member has announced a version, which may be an old one. */
+  heard?(record: VersionRecord): void
+}
+
+export interface Member {
+  session: Session
+  pulse: Pulse
+  contact?: Contact
+  standing?: ChannelStanding
+  /** The highest number that has passed between the two, either way. */
+  told: number
+}
+
+/** The sessions of one channel. They carry no model: only signed versions, and who holds and needs which. */
+export class Circle implements Door {
+  readonly keys: Uint8Array[]
+  readonly channel: Channel
+  readonly parties = new Set<Party>()
+  readonly members = new Set<Member>()
+  readonly troubles = new Troubles()
+  latest: VersionRecord | undefined
+  readonly #context: Context
+  readonly #contacts: Contacts
+  /** The ticket's addresses without its ids. `#contacts` would take them for peers that it dials already. */
+  readonly #anyIds: Contacts
+  readonly #search: Search
+  readonly #timer: NodeJS.Timeout
+  readonly #ticketPeers: Contact[] = []
+  #tickedAt = performance.now()
+  #recalledAt = this.#tickedAt
+
+  constructor(context: Context, channel: Channel) {
+    this.keys = [deriveKey(channel.secret, 'proof', channel.publicKey)]
+    this.channel = channel
+    this.#context = context
+    const options: ContactsOptions = {
+      context,
+      door: this,
+      troubles: this.troubles,
+      isBanned: () => false,
+      isConnected: (id) => [...this.members].some(({ session }) => session.remoteId === id),
+      join: (session) => this.join(session),
+    }
+    this.#contacts = new Contacts(options)
+    this.#anyIds = new Contacts(options)
+    this.#search = new Search(context, this.#contacts, channel.secret, channel.publicKey)
+    for (const contact of context.named) this.#contacts.add(contact)
+    this.#timer = setInterval(() => this.#tick(), TICK_MS)
+  }
+
+  /** Followers that have only each other keep looking, since the publisher may be back somewhere else. */
+  get isNeedy(): boolean {
+    if (this.#standing.publishing) return this.members.size === 0
+    return ![...this.members].some(({ standing }) => standing?.publishing)
+  }
+
+  /** Of the members that have given theirs, and of the parties here. */
+  get standings(): ChannelStanding[] {
+    return [...this.members, ...this.parties].flatMap(({ standing }) => standing ?? [])
+  }
+
+  get #standing(): ChannelStanding {
+    const all = [...this.parties].map(({ standing }) => standing)
+    return {
+      publishing: all.some(({ publishing }) => publishing),
+      holds: all.flatMap(({ holds }) => holds).slice(-MAX_LISTED),
+      needs: all.flatMap(({ needs }) => needs).slice(-MAX_LISTED),
+    }
+  }
+
+  featuresFor(): string[] {
+    return []
+  }
+
+  dial(peers: Contact[]): void {
+    this.#ticketPeers.push(...peers)
+    for (const contact of peers) this.#contacts.add(contact)
+  }
+
+  async join(session: Session): Promise<'full' | undefined> {
+    const { stream } = session
+    const others = [...this.members].flatMap(({ contact }) => contact ?? [])
+    tell(session, sample(others, MAX_PEERS_TOLD))
+    if (this.members.size >= MAX_MEMBERS) {
+      stream.close('full')
+      return 'full'
+    }
+    const member: Member = { session, pulse: new Pulse(session, this.#context, PING_EVERY_MS), told: 0 }
+    this.members.add(member)
+    this.#announceTo(member)
+    stream.send({ standing: this.#standing })
+    const closed = (): void => {
+      this.members.delete(member)
+      this.#changed()
+    }
+    stream.listen({ message: (message) => this.#receive(member, message), closed })
+    await stream.gone
+    return undefined
+  }
+
+  /** Takes a verified version and passes it on, unless one as high is known. */
+  advance(record: VersionRecord): void {
+    if (record.number <= (this.latest?.number ?? 0)) return
+    this.latest = record
+    for (const member of this.members) this.#announceTo(member)
+    this.#changed()
+  }
+
+  /** Call it when a party's standing has changed. */
+  restate(): void {
+    const standing = this.#standing
+    for (const { session } of this.members) session.stream.send({ standing })
+    this.#changed()
+  }
+
+  close(): void {
+    clearInterval(this.#timer)
+    this.#contacts.close()
+    this.#anyIds.close()
+    this.#search.close()
+    for (const { session } of this.members) session.stream.close('it has left the channel')
+  }
+
+  #changed(): void {
+    for (const party of this.parties) party.changed()
+  }
+
+  #announceTo(member: Member): void {
+    if (this.latest === undefined || this.latest.number <= member.told) return
+    member.told = this.latest.number
+    member.session.stream.send({ version: this.latest.signed })
+  }
+
+  #receive(member: Member, message: Message): void {
+    const { session, pulse } = member
+    const { version, standing, here, peers } = message
+    if (pulse.receive(message)) return
+    if (version !== undefined) this.#receiveVersion(member, version)
+    else if (here !== undefined) member.contact = { ...usable(here, session), id: session.remoteId }
+    else if (standing !== undefined) {
+      const { publishing, holds, needs } = standing
+      member.standing = { publishing, holds: holds.slice(-MAX_LISTED), needs: needs.slice(-MAX_LISTED) }
+      this.#changed()
+    }
+    for (const peer of peers?.peers.slice(0, MAX_PEERS_TOLD) ?? []) this.#contacts.learn(usable(peer, session))
+  }
+
+  #receiveVersion(member: Member, signed: SignedVersion): void {
+    const { name, stream } = member.session
+    const record = verifyVersion(this.channel, signed)
+    if (record === undefined) {
+      const problem = `${name} announced a version that the channel's key has not signed, and was dropped`
+      this.#context.warnOnce(`forged ${member.session.remoteIp}`, problem)
+      stream.abort('it announced a forged version')
+      return
+    }
+    member.told = Math.max(member.told, record.number)
+    for (const party of this.parties) party.heard?.(record)
+    this.advance(record)
+  }
+
+  #tick(): void {
+    const now = performance.now()
+    const elapsedMs = Math.min(now - this.#tickedAt, MAX_TICK_MS)
+    this.#tickedAt = now
+    for (const { session, pulse } of this.members) {
+      pulse.tick(now, elapsedMs)
+      if (pulse.quietMs > QUIET_LIMIT_MS) session.stream.abort('it answers no ping')
+    }
+    const { isNeedy } = this
+    if (isNeedy && now - this.#recalledAt >= RECALL_EVERY_MS) {
+      this.#recalledAt = now
+      // A publisher that is back at the same address may have another id.
+      for (const address of this.#ticketPeers.flatMap(({ addresses }) => addresses))
+        this.#anyIds.learn({ addresses: [address] })
+      this.#anyIds.widen(WANTED_MEMBERS - this.#anyIds.dialingCount)
+    }
+    this.#search.seek(now, isNeedy)
+    this.#search.announce(now)
+    this.#contacts.widen(WANTED_MEMBERS - (isNeedy ? 0 : this.members.size) - this.#contacts.dialingCount)
+  }
+}

@@ -1,0 +1,86 @@
+import { stat } from 'node:fs/promises'
+import { TensorSwapError } from '../../errors.js'
+import { encodeTicket } from '../../net/ticket.js'
+import { ifPresent } from '../../store/disk-error.js'
+import { readManifest } from '../../store/folder-state.js'
+import type { CallOptions, Model } from '../api.js'
+import { sample } from '../sample.js'
+import type { Hold } from '../swarms.js'
+import type { Version } from './api.js'
+import type { Surroundings } from './channels.js'
+import type { Circle } from './circle.js'
+import { modelSecret, type VersionRecord } from './record.js'
+
+/** These are dialled until they answer. The version's swarm introduces the rest. */
+const MAX_SOURCES = 3
+
+/** A whole version, which is served for as long as its model is open. */
+export interface Staged {
+  version: Version
+  model: Model
+}
+
+/** Whether anyone in the circle holds the version, or is getting it. */
+export function isOnOffer(circle: Circle, number: number): boolean {
+  return circle.standings.some(({ holds, needs }) => holds.includes(number) || needs.includes(number))
+}
+
+/** One attempt to put one version in a folder. */
+export class Staging {
+  readonly record: VersionRecord
+  readonly #around: Surroundings
+  readonly #circle: Circle
+  readonly #hold: Hold
+  readonly #sources = new Set<string>()
+  readonly #overtaken = new AbortController()
+
+  constructor(around: Surroundings, circle: Circle, record: VersionRecord) {
+    this.record = record
+    this.#around = around
+    this.#circle = circle
+    this.#hold = around.swarms.hold(record.root, modelSecret(circle.channel, record.root))
+  }
+
+  get isOvertaken(): boolean {
+    return this.#overtaken.signal.aborted
+  }
+
+  /** A newer version alone is no reason to give up, or a fast publisher would starve a slow follower. */
+  review(): void {
+    const { number } = this.record
+    const { standings, members, latest } = this.#circle
+    const held = standings.flatMap(({ holds }) => holds)
+    if (latest !== undefined && latest.number > number && held.includes(latest.number) && !held.includes(number))
+      this.#overtaken.abort(new TensorSwapError('ABORTED', `version ${number} has been pruned`))
+    const { contacts } = this.#hold.swarm
+    for (const { contact, standing, session } of sample(members, members.size)) {
+      if (contact === undefined || standing === undefined) continue
+      const isHolder = standing.holds.includes(number)
+      if (!isHolder && !standing.needs.includes(number)) continue
+      if (standing.publishing || (isHolder && this.#sources.size < MAX_SOURCES)) {
+        this.#sources.add(session.remoteId)
+        contacts.add(contact)
+      } else contacts.learn(contact)
+    }
+  }
+
+  async run(path: string, older: string | undefined, options: CallOptions & { signal: AbortSignal }): Promise<Staged> {
+    const { number, root, metadata } = this.record
+    const signal = AbortSignal.any([options.signal, this.#overtaken.signal])
+    let model: Model | undefined
+    try {
+      // With the manifest, a folder that is whole needs no peer. A damaged one is simply fetched again.
+      const known = await readManifest(path, root.toString()).catch(() => undefined)
+      const ticket = encodeTicket({ root, secret: this.#hold.swarm.secret, peers: [] })
+      model = await this.#around.peer.open(ticket, { signal }, known)
+      const base = older !== undefined && (await ifPresent(stat(older))) ? older : undefined
+      const { bytes, wireBytes } = await model.save(path, { base, signal, onProgress: options.onProgress })
+      return { model, version: { version: number, root: root.toString(), metadata, path, bytes, wireBytes } }
+    } catch (error) {
+      await model?.close()
+      throw error
+    } finally {
+      await this.#hold.release()
+    }
+  }
+}

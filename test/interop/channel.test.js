@@ -1,0 +1,97 @@
+import { chmodSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from 'node:fs'
+import { basename, join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { expect, test } from 'vitest'
+import { eventually, startDaemon } from '../daemon/start-daemon.js'
+import { checkpoint } from '../support/channels.js'
+import { digestsOf, folderOf, MIB } from '../support/folders.js'
+import { cli, startPeer, teamKey } from '../support/peers.js'
+import { scratch } from '../support/scratch.js'
+
+const follow = (ticket, dir, ...flags) => cli(['follow', ticket, '-o', dir, '--json', ...flags])
+const reached = (child, name, number) => child.event(name, ({ version }) => version === number)
+const versionsIn = (dir) => readdirSync(join(dir, 'versions')).sort()
+
+test('the daemon carries a channel across a kill, and --once takes the newest', async () => {
+  const [dir, ticketFile] = [scratch(), join(scratch(), 'ticket')]
+  const first = await startDaemon()
+  const flags = ['--key-file', teamKey(), '--number', '5', '--ticket-file', ticketFile, '--metadata', 'step=a=b']
+  const { ticket, root } = await first.result('publish', 'policy', checkpoint(1), ...flags)
+  expect(readFileSync(ticketFile, 'utf8')).toBe(`${ticket}\n`)
+  await first.child.kill()
+
+  const second = await startDaemon(first.home, ['--listen', first.addrs[0].replace(/\/p2p\/.*/, '')])
+  const once = async () => (await follow(`@${ticketFile}`, dir, '--once').succeeded()).event('version')
+  expect(await once()).toMatchObject({ version: 5, root, metadata: { step: 'a=b' } })
+  expect((await second.text('publish', 'policy', checkpoint(2))).stdout).toBe(`${ticket}\n`)
+  await second.result('publish', 'policy', checkpoint(3))
+  expect((await once()).version).toBe(7)
+  expect(digestsOf(join(dir, 'current'))).toEqual(digestsOf(checkpoint(3)))
+
+  await second.child.kill()
+  const alone = await follow(ticket, dir, '--once', '--wait', '300ms').ended
+  expect([alone.status, alone.events.at(-1).code]).toEqual([1, 'UNREACHABLE'])
+})
+
+test('--exec runs one at a time and at least once, keeps its version, and may fail', async () => {
+  const dir = join(scratch(), 'a $(folder); with spaces')
+  const script = `#!/bin/sh
+cd "$(dirname "$0")"; echo "start $2" >> log
+until [ -e "go$2" ] || [ ! -e hook ]; do sleep 0.02; done
+cat "$1/step" > "read$2" && [ "$2" != 3 ]\n`
+  const hooks = folderOf({ hook: script, log: '' })
+  chmodSync(join(hooks, 'hook'), 0o755)
+  const logged = (text) => eventually(() => expect(readFileSync(join(hooks, 'log'), 'utf8')).toBe(text))
+  const go = (number) => writeFileSync(join(hooks, `go${number}`), '')
+  const publisher = await startPeer()
+  const publish = (step) => publisher.publish('policy', checkpoint(step))
+  const { ticket } = await publish(1)
+  const start = () => follow(ticket, dir, '--keep', '1', '--exec', join(hooks, 'hook'))
+
+  const killed = start()
+  await logged('start 1\n')
+  killed.kill()
+  const child = start()
+  await logged('start 1\nstart 1\n')
+  for (const step of [2, 3]) await publish(step)
+  await reached(child, 'version', 3)
+  expect(versionsIn(dir)).toEqual(['1', '3'])
+  await logged('start 1\nstart 1\n')
+  for (const number of [1, 3, 4]) go(number)
+  expect((await reached(child, 'exec', 1)).ok).toBe(true)
+  expect((await child.event('warning')).message).toMatch(/failed for version 3: .* exited with 1/)
+  await publish(4)
+  await reached(child, 'exec', 4)
+  expect((await child.kill('SIGTERM')).status).toBe(0)
+  await follow(ticket, dir, '--once', '--exec', join(hooks, 'hook')).succeeded()
+  await logged('start 1\nstart 1\nstart 3\nstart 4\n')
+  expect(versionsIn(dir)).toEqual(['4'])
+})
+
+test('kill -9 at any moment leaves current a whole version, and the next run cleans up', async () => {
+  const [publisher, dir] = [await startPeer(), scratch()]
+  const digests = new Map()
+  const publish = async () => {
+    const source = checkpoint(digests.size + 1, 4 * MIB)
+    digests.set(String(digests.size + 1), digestsOf(source))
+    return publisher.publish('policy', source)
+  }
+  const { ticket } = await publish()
+  const current = join(dir, 'current')
+  let stepMs = 0
+  for (let tenths = 0; tenths < 10; tenths++) {
+    const child = follow(ticket, dir, '--keep', '1')
+    await reached(child, 'version', digests.size)
+    // The first round times one step, over which the later kills are spread.
+    const { version } = await publish()
+    const startedAt = performance.now()
+    await (stepMs === 0 ? reached(child, 'version', version) : sleep((stepMs * tenths) / 9))
+    stepMs ||= performance.now() - startedAt
+    await child.kill()
+    expect(digestsOf(current)).toEqual(digests.get(basename(readlinkSync(current))))
+    if (tenths % 2) await publish()
+  }
+  await follow(ticket, dir, '--keep', '1', '--once').succeeded()
+  expect(digestsOf(current)).toEqual(digests.get(String(digests.size)))
+  expect([versionsIn(dir), readdirSync(join(dir, '.tensorswap'))]).toEqual([[String(digests.size)], ['channel.json']])
+})

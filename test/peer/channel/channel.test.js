@@ -1,0 +1,163 @@
+import { randomBytes } from 'node:crypto'
+import { existsSync, readdirSync, readlinkSync, rmSync } from 'node:fs'
+import { join } from 'node:path'
+import { CID } from 'multiformats/cid'
+import { expect, test } from 'vitest'
+import { encodeChannelTicket, parseChannelTicket } from '../../../src/net/ticket.js'
+import { ownChannel, signVersion, verifyVersion } from '../../../src/peer/channel/record.js'
+import { eventually } from '../../daemon/start-daemon.js'
+import { checkpoint, reach } from '../../support/channels.js'
+import { digestsOf, flipByte, folderOf, MIB } from '../../support/folders.js'
+import { startLocalPeer, startPeer, teamKey } from '../../support/peers.js'
+import { scratch } from '../../support/scratch.js'
+
+const versionsIn = (dir) => readdirSync(join(dir, 'versions')).sort()
+const copiesIn = (home) => versionsIn(join(home, 'channels', readdirSync(join(home, 'channels'))[0])).length
+const at = (ticket, peer) => {
+  const { contact } = peer.channels.context.host
+  return encodeChannelTicket({ ...parseChannelTicket(ticket), peers: [contact] })
+}
+
+test('followers get what was published, though it is overwritten, and both sides keep what they are told', async () => {
+  const [home, dir, source] = [scratch(), scratch(), checkpoint(1)]
+  const [publisher, peer] = await Promise.all([startPeer({ home }), startPeer()])
+  const first = await publisher.publish('policy', source, { metadata: { step: '1' } })
+  checkpoint(9, MIB, source)
+  const follower = peer.follow(first.ticket, { dir, keep: 1 })
+  const inUse = await reach(follower, 1)
+  expect(inUse).toMatchObject({ version: 1, root: first.root, metadata: { step: '1' } })
+  expect(follower.poll()).toBeUndefined()
+
+  for (const step of [2, 3, 4]) await publisher.publish('policy', checkpoint(step, MIB, source))
+  await eventually(() =>
+    expect([readlinkSync(join(dir, 'current')), versionsIn(dir)]).toEqual(['versions/4', ['1', '4']]),
+  )
+  expect(digestsOf(inUse.path)).toEqual(digestsOf(checkpoint(1)))
+  expect(digestsOf((await follower.next()).value.path)).toEqual(digestsOf(source))
+  await eventually(() => expect([versionsIn(dir), copiesIn(home)]).toEqual([['4'], 2]))
+
+  const waiting = follower.next()
+  await peer.stop()
+  expect(await waiting).toEqual({ value: undefined, done: true })
+  expect([publisher.warnings, peer.warnings]).toEqual([[], []])
+})
+
+test('three followers cost about one delta, and serve a fourth once the publisher has gone', async () => {
+  const [publisher, ...peers] = await Promise.all([0, 1, 2, 3, 4].map(() => startLocalPeer()))
+  const late = peers.pop()
+  const { ticket } = await publisher.publish('policy', checkpoint(1, 16 * MIB))
+  const followers = peers.map((peer) => peer.follow(ticket))
+  await Promise.all(followers.map((follower) => reach(follower, 1)))
+  const before = publisher.stats().bytes.sent
+  const source = checkpoint(2, 16 * MIB)
+  await publisher.publish('policy', source)
+  const versions = await Promise.all(followers.map((follower) => reach(follower, 2)))
+  const deltaBytes = Math.max(...versions.map(({ wireBytes }) => wireBytes))
+  console.log('RATIO', before / 16 / MIB, deltaBytes / 16 / MIB, (publisher.stats().bytes.sent - before) / deltaBytes)
+  expect(deltaBytes).toBeLessThan(0.03 * 16 * MIB)
+  for (const { path } of versions) expect(digestsOf(path)).toEqual(digestsOf(source))
+
+  await publisher.stop()
+  expect(digestsOf((await reach(late.follow(at(ticket, peers[0])), 2)).path)).toEqual(digestsOf(source))
+})
+
+test('a version is spared while it is fetched, and its follower moves on once it is pruned', async () => {
+  const home = scratch()
+  const [publisher, peer] = await Promise.all([
+    startLocalPeer({ home, maxUploadBytesPerSecond: 100_000 }),
+    startPeer(),
+  ])
+  const { ticket } = await publisher.publish('policy', checkpoint(1, 8 * MIB), { keep: 1 })
+  const follower = peer.follow(ticket)
+  const [circle] = publisher.channels.doors
+  await eventually(() => expect(circle.standings.flatMap(({ needs }) => needs)).toEqual([1]))
+  for (const step of ['2', '3']) await publisher.publish('policy', folderOf({ step }), { keep: 1 })
+  expect(copiesIn(home)).toBe(2)
+
+  await publisher.stop()
+  const copies = join(home, 'channels', readdirSync(join(home, 'channels'))[0], 'versions')
+  for (const copy of readdirSync(copies))
+    if (existsSync(join(copies, copy, 'model.safetensors'))) rmSync(join(copies, copy), { recursive: true })
+  const restarted = await startLocalPeer({ home, peers: peer.addrs })
+  await restarted.channels.hold('policy')
+  expect((await follower.next()).value.version).toBe(3)
+})
+
+test('forged and replayed announcements move no follower, across a restart too', async () => {
+  const [dir, staleDir] = [scratch(), scratch()]
+  const [publisher, stale, peer] = await Promise.all([startLocalPeer(), startLocalPeer(), startPeer()])
+  const { ticket, root } = await publisher.publish('policy', checkpoint(1))
+  const behind = stale.follow(ticket, { dir: staleDir })
+  await reach(behind, 1)
+  await behind.close()
+  await publisher.publish('policy', checkpoint(2))
+  for await (const { version } of peer.follow(ticket, { dir })) if (version === 2) break
+  await publisher.stop()
+
+  await stale.follow(ticket, { dir: staleDir }).opened
+  const follower = peer.follow(at(ticket, stale), { dir })
+  expect((await follower.next()).value.version).toBe(2)
+
+  const [circle] = stale.channels.doors
+  const forged = signVersion(ownChannel(randomBytes(32)), { number: 9, root: CID.parse(root), metadata: {} })
+  const body = circle.latest.signed.body.map((byte, index) => (index === 8 ? byte + 1 : byte))
+  expect(verifyVersion(circle.channel, circle.latest.signed)).toBeDefined()
+  expect(verifyVersion(circle.channel, { ...circle.latest.signed, body })).toBeUndefined()
+  circle.advance(forged)
+  await eventually(() => expect(peer.warnings.join()).toMatch(/key has not signed, and was dropped/))
+  expect([follower.poll(), readlinkSync(join(dir, 'current'))]).toEqual([undefined, 'versions/2'])
+})
+
+test('a publisher restarted elsewhere with the key file carries on above its followers', async () => {
+  const keyFile = teamKey()
+  const [first, peer] = await Promise.all([startPeer(), startPeer()])
+  const { ticket } = await first.publish('policy', checkpoint(1), { keyFile, number: 7 })
+  const follower = peer.follow(ticket)
+  await reach(follower, 7)
+  await first.stop()
+
+  const second = await startPeer({ peers: peer.addrs })
+  const { version } = await second.publish('policy', checkpoint(2), { keyFile })
+  expect(version).toBe(8)
+  expect(second.warnings.join()).toMatch(/follower of 'policy' is ahead, at a version 7/)
+  expect((await reach(follower, 8)).wireBytes).toBeGreaterThan(0)
+  await expect(second.publish('policy', checkpoint(2), { keyFile, number: 8 })).rejects.toThrow(/reached version 8/)
+})
+
+test('a publisher that is back at its address is found, and a damaged or missing base only costs time', async () => {
+  const [home, dir] = [scratch(), scratch()]
+  const [first, peer] = await Promise.all([startPeer({ home }), startPeer()])
+  const { ticket } = await first.publish('policy', checkpoint(1))
+  const follower = peer.follow(ticket, { dir })
+  flipByte(join((await reach(follower, 1)).path, 'model.safetensors'), -1)
+  const listen = [first.addrs[0].replace(/\/p2p\/.*/, '')]
+  await first.stop()
+  const second = await startPeer({ home, listen })
+  for (const step of [2, 3]) {
+    expect((await second.publish('policy', checkpoint(step))).version).toBe(step)
+    const { path } = await reach(follower, step)
+    expect(digestsOf(path)).toEqual(digestsOf(checkpoint(step)))
+    rmSync(path, { recursive: true })
+  }
+})
+
+test('mistakes get errors that name the cause', async () => {
+  const [home, dir, source] = [scratch(), scratch(), checkpoint(1)]
+  const [peer, twin] = await Promise.all([startPeer({ home }), startPeer({ home })])
+  const [one, other] = await Promise.all(['one', 'other'].map((name) => peer.publish(name, source)))
+  const follower = peer.follow(one.ticket, { dir })
+  await reach(follower, 1)
+  await expect(twin.follow(one.ticket, { dir }).next()).rejects.toThrow(/is already following into/)
+  await follower.close()
+  await expect(twin.follow(other.ticket, { dir }).next()).rejects.toThrow(/holds another channel/)
+  const foreign = folderOf({ 'versions/1/notes': 'mine' })
+  await expect(twin.follow(one.ticket, { dir: foreign }).next()).rejects.toThrow(/was not made by a follow/)
+  await expect(twin.publish('one', source)).rejects.toThrow(/is already publishing 'one'/)
+  await expect(peer.publish('one', join(source, 'absent'))).rejects.toMatchObject({ code: 'NOT_FOUND' })
+  await expect(peer.publish('one', source, { metadata: { step: 1 } })).rejects.toThrow(/metadata.step must be a string/)
+  await expect(peer.publish('', source)).rejects.toThrow(/a channel's name/)
+  await expect(peer.open(one.ticket)).rejects.toThrow(/is for a channel, and not for a model/)
+  const { ticket } = await peer.share(source)
+  expect(() => peer.follow(ticket)).toThrow(/is for a model, and not for a channel/)
+  expect((await peer.publish('one', source)).version).toBe(2)
+})
