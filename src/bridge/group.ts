@@ -46,10 +46,10 @@ function ownPeer(client: Client): Client['peer'] {
   throw new TensorSwapError('BAD_ARGUMENT', 'a worker needs a peer of its own, so it cannot use the daemon')
 }
 
+/** None if the state is not in the form that `supply` gives, which the client then refuses. */
 function piecesOf({ state }: SyncResult<Pieces>): Uint8Array[] {
   const pieces = state?.tensors instanceof Map ? [...state.tensors.values()] : []
-  if (pieces.length > 0 && pieces.every((piece) => piece instanceof Uint8Array)) return pieces
-  throw new TensorSwapError('UNSUPPORTED_FORMAT', "the state that came is not from Python's sync_state")
+  return pieces.every((piece) => piece instanceof Uint8Array) ? pieces : []
 }
 
 async function reduce(group: Group, staging: Staging, args: Arguments, signal: AbortSignal): Promise<unknown> {

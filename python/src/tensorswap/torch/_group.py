@@ -212,6 +212,8 @@ class Group:
 
     def _take_state(self, sync: int, lengths: list[int], holders: Sequence[Holder]) -> None:
         try:
+            if not lengths:
+                raise TensorSwapError("UNSUPPORTED_FORMAT", "the state that came is not from Python's sync_state")
             spans, size = lay_out(lengths)
             with closing(Staging(self._bridge, size)) as staging:
                 self._bridge.call("group.take", sync=sync, staging=staging.handle, spans=spans)
