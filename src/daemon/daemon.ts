@@ -12,7 +12,7 @@ import { ifPresent, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
 import { FORMAT, parseRecord } from '../store/record.js'
 import { DaemonChannels } from './channels.js'
-import { Job, type JobRecord, type Reading, storedEntry } from './job.js'
+import { Job, type JobRecord, type Reading } from './job.js'
 import { Load } from './load.js'
 import type { Cluster, Held, Member, Order, Status } from './messages.js'
 
@@ -24,6 +24,12 @@ function overlaps(a: string, b: string): boolean {
 
 function placeOf({ place, path }: JobRecord): string {
   return place ?? path
+}
+
+/** Whether it has all of a catalog's root, or may yet get it. A snapshot that has left the cache does not come back. */
+function canSupply({ record, status: { state } }: Job): boolean {
+  if (record.entries === undefined || state === 'stale' || state === 'failed') return false
+  return state !== 'retrying' || record.order.kind !== 'share'
 }
 
 /** The models that a daemon holds. The list is stored before it is acted on, so a restart carries on from it. */
@@ -111,26 +117,20 @@ export class Daemon {
   async hold(entry: CatalogEntry): Promise<Reading> {
     const { root, repo, commit } = entry
     if (this.#isStopping) throw new TensorSwapError('ABORTED', 'the daemon is stopping')
-    const find = (): Job | undefined =>
-      [...this.#jobs].findLast(
-        ({ record, status }) =>
-          record.root === root && record.entry !== undefined && !/stale|failed/.test(status.state),
-      )
     const { catalog } = this.#peer
-    if (find() === undefined && catalog.signedOf(entry) === undefined) await this.lookUp(repo, commit)
-    const known = find()
-    if (known !== undefined) return known.read()
+    if (catalog.signedOf(entry) === undefined) await this.lookUp(repo, commit)
     const signed = catalog.signedOf(entry)
-    if (signed === undefined) throw new TensorSwapError('UNREACHABLE', `no member that can be asked holds ${repo} now`)
-    const order: Order = { kind: 'fetch', model: root, isTeams: true }
-    const job = new Job(
-      this.#peer,
-      { order, root, path: join(this.#modelsFolder, root), entry: storedEntry(signed) },
-      this.#modelsFolder,
-    )
-    this.#jobs.add(job)
-    this.#keepTrying(job)
-    return (await Promise.all([job.read(), this.#store()]))[0]
+    let job = [...this.#jobs].findLast((each) => each.record.root === root && canSupply(each))
+    if (job === undefined) {
+      if (signed === undefined)
+        throw new TensorSwapError('UNREACHABLE', `no member that can be asked holds ${repo} now`)
+      const order: Order = { kind: 'fetch', model: root, isTeams: true }
+      job = new Job(this.#peer, { order, root, path: join(this.#modelsFolder, root) }, this.#modelsFolder)
+      this.#jobs.add(job)
+      this.#keepTrying(job)
+    }
+    const news = signed && job.adopt(signed) ? [this.#store(), job.status.state === 'held' && job.list()] : []
+    return (await Promise.all([job.read(), ...news]))[0]
   }
 
   /** Only what lives under the home is deleted. */

@@ -15,6 +15,7 @@ import type { Held, ModelStatus, Order } from './messages.js'
 
 const FIRST_RETRY_MS = 500
 const LAST_RETRY_MS = 60_000
+const MAX_ENTRIES = 16
 
 /** An order as it is stored. */
 export interface JobRecord {
@@ -26,13 +27,13 @@ export interface JobRecord {
   wasHeld?: boolean
   /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
   stamps?: string[]
-  /** For a Hub repo: its catalog entry as it was signed, in base64. It is listed while all of the root is held. */
-  entry?: string
+  /** For a Hub repo: its catalog entries as they were signed, in base64. They are listed while all of the root is held. */
+  entries?: string[]
   /** What a later order must have too, to replace this one. Default: the path. */
   place?: string
 }
 
-export function storedEntry(signed: SignedEntry): string {
+function storedEntry(signed: SignedEntry): string {
   return Buffer.from(SignedEntry.encode(signed)).toString('base64')
 }
 
@@ -103,13 +104,28 @@ export class Job {
     return { model: await this.#reader, dir: this.record.path, saved }
   }
 
-  /** Puts the entry in the catalog. */
+  /** Takes on another entry for the same root. Returns whether it is new. */
+  adopt(signed: SignedEntry): boolean {
+    const [entry, entries = []] = [storedEntry(signed), this.record.entries]
+    if (entries.includes(entry)) return false
+    this.record.entries = [...entries, entry].slice(-MAX_ENTRIES)
+    return true
+  }
+
+  /** Puts its entries in the catalog. */
   async list(): Promise<void> {
-    const { entry, path } = this.record
-    if (entry === undefined || this.#unlist !== undefined) return
-    this.#unlist = await this.#peer.catalog.list(SignedEntry.decode(Buffer.from(entry, 'base64')))
-    if (this.#unlist === undefined)
-      this.#peer.settings.onWarning(`${path} was added under another team's key, so it is in no catalog; add it again`)
+    const { entries = [], path } = this.record
+    const { catalog, settings } = this.#peer
+    const listed = await Promise.all(
+      entries.map((entry) => catalog.list(SignedEntry.decode(Buffer.from(entry, 'base64')))),
+    )
+    this.#unlist?.()
+    this.#unlist = () => {
+      for (const unlist of listed) unlist?.()
+    }
+    if (this.#stopped.signal.aborted) this.#unlist()
+    if (listed.includes(undefined))
+      settings.onWarning(`${path} was added under another team's key, so it is in no catalog; add it again`)
   }
 
   spoil(file: string): void {
@@ -131,6 +147,7 @@ export class Job {
       (error) => {
         this.#problem = asTensorSwapError(error)
         this.#opened = Promise.withResolvers()
+        this.#unlist?.()
         this.#state = this.#problem.code === 'DAMAGED' ? 'failed' : 'retrying'
         throw this.#problem
       },
@@ -217,7 +234,7 @@ export class Job {
     const { settle } = await import('./hub-order.js')
     const options = { onProgress, signal: this.#stopped.signal }
     const { order, signed, source, path, root, place } = await settle(this.#peer, asked, this.#modelsFolder, options)
-    Object.assign(this.record, { path, root, place, entry: signed && storedEntry(signed) })
+    Object.assign(this.record, { path, root, place, entries: signed && [storedEntry(signed)] })
     const held = await this.#carryOut(order, newSecret).finally(() => source.close())
     this.record.order = order
     return held
@@ -237,7 +254,7 @@ export class Job {
     this.progress = { doneBytes: bytes, totalBytes: bytes }
     if (this.record.root !== undefined && this.record.root !== root) {
       this.#unlist?.()
-      this.record.entry = undefined
+      this.record.entries = undefined
       this.#peer.settings.onWarning(
         `${path} has changed, so its earlier ticket is no good; add it again for the new one`,
       )

@@ -84,8 +84,12 @@ export async function request(call: HubCall, first: string, what: string, fromBy
   const either = AbortSignal.any([signal, cut.signal])
   const watched = async <Result>(host: string, action: () => Promise<Result>): Promise<Result> => {
     const timer = setTimeout(() => cut.abort(), timeoutMs)
+    // Once the headers are here, fetch holds its signal only weakly, and a read may outlive an abort.
+    const { promise: ended, reject } = Promise.withResolvers<never>()
+    either.addEventListener('abort', reject)
     try {
-      return await action()
+      throwIfAborted(signal)
+      return await Promise.race([action(), ended])
     } catch (error) {
       throwIfAborted(signal)
       const { cause } = error as Error
@@ -95,6 +99,7 @@ export async function request(call: HubCall, first: string, what: string, fromBy
       throw new Setback(`cannot get ${what} from ${host}: ${problem}`)
     } finally {
       clearTimeout(timer)
+      either.removeEventListener('abort', reject)
     }
   }
   let url = new URL(first)

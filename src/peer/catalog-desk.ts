@@ -175,9 +175,12 @@ export class CatalogDesk implements Door {
   async #visit(contact: Contact, question: Question, given: AbortSignal | undefined): Promise<Gathered> {
     const context = this.#context
     if (contact.id === context.host.id) return { found: [], isAway: false }
-    const signal = AbortSignal.any([AbortSignal.timeout(ANSWER_MS.own), ...(given ? [given] : [])])
+    const late = new AbortController()
+    const timer = setTimeout(() => late.abort(), ANSWER_MS.own)
+    const signal = AbortSignal.any([late.signal, ...(given ? [given] : [])])
     const attempt = { context, contact, signal, door: this, takesStrangers: false, onAddresses: () => {} }
     const reached = await reach({ ...attempt, troubles: new Troubles(() => {}) })
+    clearTimeout(timer)
     if (!('stream' in reached)) {
       // One that refuses is of another team, and a name for a whole fleet leads here too.
       const isNoMember = (error: unknown): boolean => error instanceof DeadEnd || /dial self/i.test(messageOf(error))

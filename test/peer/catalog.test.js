@@ -106,6 +106,20 @@ it("believes the team's main for an hour, and after that only if the Hub agrees 
   expect(Buffer.from(await (await peer.open(NAME)).file('config.json')).toString()).toBe('[]')
 })
 
+it('keeps the entry of a later commit whose picked files are the same', async () => {
+  const { hub, first, root, team } = await startTeam()
+  const second = await startMember(team)
+  const commits = [hub.commit, 'b'.repeat(40)]
+  hub.commit = commits[1]
+  await first.add({ name: `${NAME}@${commits[1]}` })
+  for (const commit of commits)
+    await (await second.daemon.hold((await second.daemon.lookUp(REPO, commit)).entries[0])).saved
+  await first.stop()
+  for (const commit of commits)
+    expect((await second.daemon.lookUp(REPO, commit)).entries).toMatchObject([{ root, commit }])
+  expect(second.daemon.status().models).toHaveLength(1)
+})
+
 it('turns to the Hub when an entry has no source', async () => {
   const { hub, first, team } = await startTeam()
   const [entry] = (await first.daemon.lookUp(REPO, 'main')).entries
