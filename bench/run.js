@@ -4,11 +4,13 @@ import { cpus, tmpdir } from 'node:os'
 import { join } from 'node:path'
 import { chunks } from './chunks.js'
 import { codec, coded, delta } from './coding.js'
+import { token, weights } from './python.js'
+import { hook } from './python-reduce.js'
 import { loss, nearby, reduce } from './reduce.js'
 import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
-import { sources, swarm } from './swarm.js'
+import { crowd, sources, swarm } from './swarm.js'
 import { disk, link, memory, share, tmpfs } from './transfer.js'
 
 const BENCHMARKS = {
@@ -22,12 +24,16 @@ const BENCHMARKS = {
   small,
   stall,
   swarm,
+  crowd,
   sources,
   simulated,
   chunks,
   reduce,
   nearby,
   loss,
+  weights,
+  token,
+  hook,
   codec,
   delta,
   coded,

@@ -10,7 +10,7 @@ export async function swarm(bench, modelBytes = 512 * MIB) {
   const { ticket, bytes } = await bench.share(model, { host: origin })
   const curl = await nginx(bench, model, origin)
   const torrent = await libtorrent(bench, join(model, 'model.safetensors'), origin, receivers)
-  const copies = { ours: [], torrent: [], curls: [] }
+  const copies = { ours: [], torrent: [] }
   const counting = (figures, contestant) => async (out) => {
     const before = origin.sentBytes()
     const taken = await contestant(out)
@@ -26,16 +26,27 @@ export async function swarm(bench, modelBytes = 512 * MIB) {
     '8 libtorrents, until the last has synced': counting(copies.torrent, torrent),
     'one curl alone': onEach([receivers[0]], download),
   })
-  const [curls] = await bench.takeTurns(
-    { '8 curls at once': counting(copies.curls, onEach(receivers, download)) },
-    { rounds: 1 },
-  )
   bench.note('libtorrent, time over one curl', theirs / alone, 'times')
   bench.note('libtorrent, sent by the origin', median(copies.torrent), 'copies')
-  bench.note('8 curls, time over one curl', curls / alone, 'times')
-  bench.note('8 curls, sent by the origin', median(copies.curls), 'copies')
   bench.target('8 receivers at 200 Mbit/s, time over one curl', ours / alone, { atMost: 1.35 })
   bench.target('copies that the origin sends, packet headers included', median(copies.ours), { atMost: 1.25 })
+}
+
+/** The same eight receivers, each with curl. It is a benchmark of its own because one round takes three minutes. */
+export async function crowd(bench) {
+  const network = bench.network()
+  const [origin, ...receivers] = Array.from({ length: 9 }, () => network.addHost({ mbit: 200 }))
+  const curl = await nginx(bench, bench.model(512 * MIB), origin)
+  const on = (hosts) => (out) =>
+    seconds(() =>
+      Promise.all(
+        hosts.map(({ prefix }, index) => run([...prefix, ...curl('model.safetensors', join(out, `${index}`))])),
+      ),
+    )
+  const [all] = await bench.takeTurns({ '8 curls at once': on(receivers) }, { rounds: 1 })
+  bench.note('8 curls, sent by the origin', origin.sentBytes() / (512 * MIB), 'copies')
+  const [alone] = await bench.takeTurns({ 'one curl alone': on([receivers[0]]) }, { rounds: 1 })
+  bench.note('8 curls, time over one curl', all / alone, 'times')
 }
 
 export async function sources(bench) {

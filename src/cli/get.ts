@@ -16,6 +16,7 @@ export interface GetFlags extends PeerFlags, FileFilter {
   output: string
   tensors?: string[]
   layers?: string
+  base?: string
   seedFor?: string
 }
 
@@ -23,11 +24,11 @@ export interface GetFlags extends PeerFlags, FileFilter {
 export async function fetchInto(
   dir: string,
   text: string,
-  wanted: FileFilter & TensorPick,
+  wanted: FileFilter & TensorPick & { base?: string },
   peer: LocalPeer,
   { output, signal }: Run,
 ): Promise<SaveResult> {
-  const { include, exclude, tensors, layers } = wanted
+  const { include, exclude, tensors, layers, base } = wanted
   const startedAt = performance.now()
   const named = parseModel(text)
   await checkDestination(dir)
@@ -39,7 +40,7 @@ export async function fetchInto(
   const opening = 'root' in named ? peer.open(text, open, known) : peer.openRepo(text, open, meter.update)
   opening.catch(meter.stop)
   const model = await opening
-  const result = await model.save(dir, { tensors, layers, signal, onProgress: meter.update }).finally(meter.stop)
+  const result = await model.save(dir, { tensors, layers, base, signal, onProgress: meter.update }).finally(meter.stop)
   return { ...result, seconds: (performance.now() - startedAt) / 1000 }
 }
 

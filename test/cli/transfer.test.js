@@ -151,3 +151,15 @@ describe('an interrupted get', () => {
     expect((await cliGet(ticket, out, home)).wireBytes).toBe(0)
   })
 })
+
+it('get --base copies from an older version, and leaves it be', async () => {
+  const kept = seededBytes(3 * MIB, 'kept')
+  const [base, source, out] = [folderOf({ old: kept }), folderOf({ moved: kept, added: 'new' }), scratch()]
+  const { wireBytes, reusedBytes } = await cliGet((await cliShare(source)).ticket, out, ['--base', base])
+  expect([wireBytes, reusedBytes, digestsOf(out), Object.keys(digestsOf(base))]).toEqual([
+    3,
+    3 * MIB,
+    digestsOf(source),
+    ['old'],
+  ])
+})

@@ -63,10 +63,7 @@ test('three followers cost about one delta, and serve a fourth once the publishe
 
 test('a version is spared while it is fetched, and its follower moves on once it is pruned', async () => {
   const home = scratch()
-  const [publisher, peer] = await Promise.all([
-    startLocalPeer({ home, maxUploadBytesPerSecond: 100_000 }),
-    startPeer(),
-  ])
+  const [publisher, peer] = await Promise.all([startLocalPeer({ home, maxUploadBytesPerSecond: 100_000 }), startPeer()])
   const { ticket } = await publisher.publish('policy', checkpoint(1, 8 * MIB), { keep: 1 })
   const follower = peer.follow(ticket)
   const [circle] = publisher.channels.doors
