@@ -3,12 +3,11 @@
 torchrun --nproc-per-node 2 examples/ddp.py
 """
 
+import tensorswap.torch as ts
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-
-import tensorswap.torch as ts
 
 STEPS = 30
 

@@ -10,10 +10,9 @@ import argparse
 import hashlib
 import time
 
+import tensorswap.torch as ts
 import torch
 from torch import nn
-
-import tensorswap.torch as ts
 
 
 def digest_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> str:

@@ -4,9 +4,8 @@ import json
 import sys
 import time
 
-import torch
-
 import tensorswap.torch as ts
+import torch
 
 ticket, address, elements, rounds = sys.argv[1:]
 torch.set_num_threads(1)  # as torchrun does

@@ -172,13 +172,13 @@ def test_bad_options_are_errors(options, problem):
 def test_a_missing_or_old_command_says_how_to_mend_it(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("tensorswap._bridge.PROTOCOL", 99)
-        with pytest.raises(TensorSwapError, match=r"too old for bridge protocol 99.*npm install"):
+        with pytest.raises(TensorSwapError, match=r"too old for bridge protocol 99.*install a later"):
             connect()
     command = tmp_path / "tensorswap"
     monkeypatch.setenv("TENSORSWAP_BIN", str(command))
-    with pytest.raises(TensorSwapError, match=r"no command.*npm install.*TENSORSWAP_BIN"):
+    with pytest.raises(TensorSwapError, match=r"no command.*npm link.*TENSORSWAP_BIN"):
         connect()
     command.write_text("#!/bin/sh\necho \"error: unknown command '$1'\" >&2; exit 2")
     command.chmod(0o755)
-    with pytest.raises(TensorSwapError, match=r"too old.*unknown command 'bridge'.*npm install"):
+    with pytest.raises(TensorSwapError, match=r"too old.*unknown command 'bridge'.*npm link"):
         connect()

@@ -20,7 +20,7 @@ export function sendError(socket: Socket, thrown: unknown, id?: number): void {
 }
 
 function tooOld(what: string): TensorSwapError {
-  const mend = 'upgrade it with npm install -g tensorswap, and restart any daemon'
+  const mend = 'install a later tensorswap command, and restart any daemon'
   return new TensorSwapError('UNSUPPORTED_FORMAT', `this release of tensorswap is too old for ${what}; ${mend}`)
 }
 

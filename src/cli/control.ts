@@ -23,6 +23,7 @@ export interface ControlFlags {
 
 export interface AddFlags extends ControlFlags, FileFilter {
   output?: string
+  base?: string
   layers?: string
   tensors?: string[]
   followLinks?: boolean
@@ -44,9 +45,12 @@ function refuse(given: Record<string, unknown>, what: string): void {
 }
 
 async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): Promise<Order> {
-  const { include, exclude, output, layers, tensors, followLinks, newSecret } = flags
+  const { include, exclude, output, base, layers, tensors, followLinks, newSecret } = flags
   if (existsSync(argument)) {
-    refuse({ '-o': output, '--layers': layers, '--tensors': tensors }, 'a path, which is served where it lies')
+    refuse(
+      { '-o': output, '--base': base, '--layers': layers, '--tensors': tensors },
+      'a path, which is served where it lies',
+    )
     return { kind: 'share', path: resolve(argument), include, exclude, followLinks, public: flags.public }
   }
   checkIsModel(argument)
@@ -55,7 +59,14 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
   const model = await modelText(argument, signal)
   parseModel(model)
   const pick = { tensors, layers: layers === undefined ? undefined : parseLayers(layers) }
-  const wanted = { dir: output && resolve(output), include, exclude, ...pick, public: flags.public }
+  const wanted = {
+    dir: output && resolve(output),
+    base: base && resolve(base),
+    include,
+    exclude,
+    ...pick,
+    public: flags.public,
+  }
   return isHubName(model) ? { kind: 'hub', name: cleanWord(model), ...wanted } : { kind: 'fetch', model, ...wanted }
 }
 

@@ -26,7 +26,7 @@ export function program(run: Run): Command {
   const share = root
     .command('share')
     .description('print a ticket for a folder or a file, and serve it until interrupted')
-    .argument('<path>', 'a folder or a file')
+    .argument('<path>', 'a folder, a file or hf://org/name')
     .action(async (path, flags) => (await import('./share.js')).share(path, flags, run))
   withPeerFlags(withFilter(withShareFlags(share)))
 

@@ -72,7 +72,7 @@ export function spelledTime(seconds: number): string {
 }
 
 export function spelledCost(cost: number): string {
-  return cost > 0 && cost < 0.0001 ? 'under 0.0001' : cost.toFixed(cost < 1 ? 4 : 2)
+  return cost > 0 && cost < 0.0001 ? 'under 0.0001' : cost < 1 ? String(Number(cost.toPrecision(2))) : cost.toFixed(2)
 }
 
 export function counted(count: number, noun: string): string {

@@ -281,7 +281,9 @@ export class Job {
     this.hasOpened = true
     this.#opened.resolve(model)
     try {
-      const { root, bytes } = await model.save(path, { tensors, layers, signal, onProgress })
+      // A base is for the first fetch, and may be gone by a restart.
+      const base = wasHeld ? undefined : order.base
+      const { root, bytes } = await model.save(path, { tensors, layers, base, signal, onProgress })
       if (order.dir !== undefined) this.record.stamps = await stampsOf(path, await readFetched(path))
       const offer = await this.#peer.republish(model, order.public ?? false)
       this.#serving = { close: () => offer.close().finally(() => model.close()) }

@@ -7,9 +7,9 @@ import type { PublishRequest, PublishResult } from './channels.js'
 export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
   /** With no `dir`, the model lives under the home. With `isTeams`, it is a root from the catalog. */
-  | ({ kind: 'fetch'; model: string; dir?: string; isTeams?: boolean } & FileFilter & TensorPick)
+  | ({ kind: 'fetch'; model: string; dir?: string; base?: string; isTeams?: boolean } & FileFilter & TensorPick)
   /** `name` is `hf://…`. Once it is held, it is stored as one of the other kinds. */
-  | ({ kind: 'hub'; name: string; dir?: string } & FileFilter & TensorPick)
+  | ({ kind: 'hub'; name: string; dir?: string; base?: string } & FileFilter & TensorPick)
 )
 
 export type Request =

@@ -9,11 +9,12 @@ import { type Header, headerSize, parseHeader } from '../safetensors/header.js'
 import { checkIndex, isIndex, isSafetensors, parseIndex } from '../safetensors/index-file.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { onDisk } from './disk-error.js'
+import { pathFilter } from './glob.js'
 import { type HashOptions, hashRange } from './hasher.js'
 import type { FileLayout } from './holding.js'
 import type { Home } from './home.js'
 import { keyIn, MAX_KEY_FILE_BYTES } from './key-file.js'
-import { type Scan, type ScanOptions, type SourceFile, scanSource } from './scan.js'
+import { type ScanOptions, type SourceFile, scanSource } from './scan.js'
 import { msUntilSettled, stampOf } from './stamp.js'
 
 const PREFIX_BYTES = 256
@@ -85,7 +86,9 @@ async function survey(file: SourceFile): Promise<Surveyed> {
   }
 }
 
-function checkTensors(files: Surveyed[], scan: Scan, onWarning: (message: string) => void): void {
+function checkTensors(files: Surveyed[], options: SourceOptions): void {
+  const { onWarning } = options
+  const isWanted = pathFilter(options)
   const headers = new Map<string, Header>()
   for (const { name, header } of files) {
     if (header === undefined) continue
@@ -98,8 +101,8 @@ function checkTensors(files: Surveyed[], scan: Scan, onWarning: (message: string
   }
   for (const { name, keep } of files) {
     if (keep === undefined || !isIndex(name)) continue
-    // A shard that is there but was filtered out is the user's choice, and no sign of a broken download.
-    checkIndex(name, new Map([...parseIndex(keep, name)].filter(([, shard]) => !scan.filteredOut.has(shard))), headers)
+    // A shard that the filter leaves out is the user's choice, and no sign of a broken download.
+    checkIndex(name, new Map([...parseIndex(keep, name)].filter(([, shard]) => isWanted(shard))), headers)
   }
 }
 
@@ -108,7 +111,7 @@ export async function readSource(source: string, options: SourceOptions): Promis
   const { home, signal, onSurveyed, onWarning } = options
   const scan = await scanSource(source, options)
   const files = await concurrently(scan.files, FILES_AT_ONCE, (file) => onDisk(`read ${file.name}`, () => survey(file)))
-  checkTensors(files, scan, onWarning)
+  checkTensors(files, options)
 
   const onHashed = onSurveyed?.(files.reduce((sum, file) => sum + file.size, 0))
   let cacheFailure: unknown

@@ -15,7 +15,7 @@ from ._bridge import Bridge
 from ._errors import TensorSwapError, TensorSwapWarning
 
 STOP_SECONDS = 5
-MEND = "with `npm install -g tensorswap`, or set TENSORSWAP_BIN to the command's path"
+MEND = "with `npm ci && npm link` in a clone of TensorSwap, or set TENSORSWAP_BIN to the command's path"
 
 
 def connect(**options: Any) -> Bridge:
