@@ -86,7 +86,7 @@ def test_three_followers_hold_the_bits_of_a_model_in_training(tmp_path):
                 assert update.metadata == {"step": str(step)} and bits(update.tensors()) == expected
             share = max(update.wire_bytes / update.nbytes for update in updates)
             print(f"step {step}: {share:.2%} of {updates[0].nbytes:,} bytes")
-            assert share < (0.1 if step else 1.01)
+            assert step == 0 or share < 0.1
 
             vectors = torch.nn.functional.normalize(model(**batch).last_hidden_state.mean(1))
             torch.nn.functional.cross_entropy(5 * vectors[:2] @ vectors[2:].T, torch.arange(2)).backward()

@@ -1,6 +1,6 @@
 import { spawn } from 'node:child_process'
 import { once } from 'node:events'
-import { errnoOf, messageOf } from '../errors.js'
+import { errnoOf, messageOf, throwIfAborted } from '../errors.js'
 import { parseChannelTicket } from '../net/ticket.js'
 import type { Progress } from '../peer/api.js'
 import type { Version } from '../peer/channel/api.js'
@@ -66,11 +66,12 @@ export async function follow(argument: string, flags: FollowFlags, run: Run): Pr
       await Promise.race([follower.whenReady(), interrupted])
       if (signal.aborted) break
       const version = follower.poll()
+      if (version === undefined && follower.isOver) break
       if (version === undefined) continue
       if (exec !== undefined && version.version > follower.handled && (await runProgram(exec, version, run)))
         await follower.markHandled(version.version)
       if (flags.once) return
     }
-    if (flags.once) throw signal.reason
+    if (flags.once) throwIfAborted(signal)
   }).finally(() => meter?.stop())
 }

@@ -169,8 +169,8 @@ export class Publisher implements Party {
 
   close(): Promise<void> {
     this.#closing ??= (async () => {
-      this.#seat?.leave()
       await this.#lifetime.end('the publisher has been closed')
+      this.#seat?.leave()
       await Promise.allSettled(this.#kept.map(({ offer }) => offer.close()))
       await this.#folder?.close()
     })()

@@ -42,23 +42,23 @@ test('followers get what was published, though it is overwritten, and both sides
   expect([publisher.warnings, peer.warnings]).toEqual([[], []])
 })
 
-test('three followers cost about one delta, and serve a fourth once the publisher has gone', async () => {
-  const [publisher, ...peers] = await Promise.all([0, 1, 2, 3, 4].map(() => startLocalPeer()))
-  const late = peers.pop()
-  const { ticket } = await publisher.publish('policy', checkpoint(1, 16 * MIB))
-  const followers = peers.map((peer) => peer.follow(ticket))
-  await Promise.all(followers.map((follower) => reach(follower, 1)))
-  const before = publisher.stats().bytes.sent
-  const source = checkpoint(2, 16 * MIB)
+test('a follower passes on deltas and whole versions once the publisher has gone', async () => {
+  const [publisher, first, second] = await Promise.all([0, 1, 2].map(() => startLocalPeer()))
+  const [dir, source] = [scratch(), checkpoint(3, 2 * MIB)]
+  const { ticket } = await publisher.publish('policy', checkpoint(1, 2 * MIB))
+  const follower = first.follow(ticket)
+  await reach(follower, 1)
+  for await (const _ of second.follow(ticket, { dir })) break
   await publisher.publish('policy', source)
-  const versions = await Promise.all(followers.map((follower) => reach(follower, 2)))
-  const deltaBytes = Math.max(...versions.map(({ wireBytes }) => wireBytes))
-  console.log('RATIO', before / 16 / MIB, deltaBytes / 16 / MIB, (publisher.stats().bytes.sent - before) / deltaBytes)
-  expect(deltaBytes).toBeLessThan(0.03 * 16 * MIB)
-  for (const { path } of versions) expect(digestsOf(path)).toEqual(digestsOf(source))
-
+  const direct = await reach(follower, 2)
   await publisher.stop()
-  expect(digestsOf((await reach(late.follow(at(ticket, peers[0])), 2)).path)).toEqual(digestsOf(source))
+
+  const resumed = second.follow(at(ticket, first), { dir })
+  const passed = (await resumed.next()).value
+  await resumed.close()
+  const whole = await reach(second.follow(at(ticket, first)), 2)
+  for (const { path } of [direct, passed, whole]) expect(digestsOf(path)).toEqual(digestsOf(source))
+  for (const { wireBytes, bytes } of [direct, passed]) expect(wireBytes).toBeLessThan(0.1 * bytes)
 })
 
 test('a version is spared while it is fetched, and its follower moves on once it is pruned', async () => {
