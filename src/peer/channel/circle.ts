@@ -108,9 +108,8 @@ export class Circle implements Door {
 
   async join(session: Session): Promise<'full' | undefined> {
     const { stream } = session
-    const others = [...this.members].flatMap(({ contact }) => contact ?? [])
-    tell(session, sample(others, MAX_PEERS_TOLD))
     if (this.members.size >= MAX_MEMBERS) {
+      this.#tellOfOthers(session)
       stream.close('full')
       return 'full'
     }
@@ -154,6 +153,11 @@ export class Circle implements Door {
     for (const party of this.parties) party.changed()
   }
 
+  #tellOfOthers(session: Session): void {
+    const others = [...this.members].flatMap(({ contact }) => contact ?? [])
+    tell(session, sample(others, MAX_PEERS_TOLD))
+  }
+
   #announceTo(member: Member): void {
     if (this.latest === undefined || this.latest.number <= member.told) return
     member.told = this.latest.number
@@ -165,8 +169,11 @@ export class Circle implements Door {
     const { version, standing, here, peers } = message
     if (pulse.receive(message)) return
     if (version !== undefined) this.#receiveVersion(member, version)
-    else if (here !== undefined) member.contact = { ...usable(here, session), id: session.remoteId }
-    else if (standing !== undefined) {
+    else if (here !== undefined && member.contact === undefined) {
+      // Of two that join together, the later to say where it is learns of the other.
+      this.#tellOfOthers(session)
+      member.contact = { ...usable(here, session), id: session.remoteId }
+    } else if (standing !== undefined) {
       const { publishing, holds, needs } = standing
       member.standing = { publishing, holds: holds.slice(-MAX_LISTED), needs: needs.slice(-MAX_LISTED) }
       this.#changed()

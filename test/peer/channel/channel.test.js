@@ -61,6 +61,14 @@ test('a follower passes on deltas and whole versions once the publisher has gone
   for (const { wireBytes, bytes } of [direct, passed]) expect(wireBytes).toBeLessThan(0.1 * bytes)
 })
 
+test('followers that join together learn of each other', async () => {
+  const [publisher, ...peers] = await Promise.all([0, 1, 2, 3].map(() => startLocalPeer()))
+  const { ticket } = (await publisher.channels.hold('policy')).publisher
+  await Promise.all(peers.map((peer) => peer.follow(ticket).opened))
+  const known = ({ channels }) => new Set([...channels.doors[0].members].map(({ session }) => session.remoteId)).size
+  await eventually(() => expect(peers.map(known)).toEqual([3, 3, 3]))
+})
+
 test('a version is spared while it is fetched, and its follower moves on once it is pruned', async () => {
   const home = scratch()
   const [publisher, peer] = await Promise.all([startLocalPeer({ home, maxUploadBytesPerSecond: 100_000 }), startPeer()])
