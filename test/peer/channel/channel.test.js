@@ -129,6 +129,14 @@ test('a publisher restarted elsewhere with the key file carries on above its fol
   await expect(second.publish('policy', checkpoint(2), { keyFile, number: 8 })).rejects.toThrow(/reached version 8/)
 })
 
+test('a follower finds a publisher through the DHT', async () => {
+  const { addrs } = await startLocalPeer({}, { isDaemon: true })
+  const [publisher, peer] = await Promise.all([0, 1].map(() => startPeer({ peers: addrs })))
+  const { ticket, root } = await publisher.publish('policy', folderOf({ step: '1' }))
+  const follower = peer.follow(encodeChannelTicket({ ...parseChannelTicket(ticket), peers: [] }))
+  expect((await reach(follower, 1)).root).toBe(root)
+})
+
 test('a publisher that is back at its address is found, and a damaged or missing base only costs time', async () => {
   const [home, dir] = [scratch(), scratch()]
   const [first, peer] = await Promise.all([startPeer({ home }), startPeer()])
