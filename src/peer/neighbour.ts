@@ -38,6 +38,8 @@ export interface Neighbourhood {
   readonly troubles: Troubles
   readonly gossip: Gossip
   readonly departures: Departures
+  /** The ids of peers that are asked only for what no other of their zone has. */
+  readonly spared: ReadonlySet<string>
   /** The neighbour has shown that it has the manifest. */
   met(neighbour: Neighbour): void
   received(id: string, transport: Transport, bytes: number): void
@@ -205,7 +207,8 @@ export class Neighbour implements Supplier {
     const { health, place } = this.#pulse.record
     const isHealthy = health.isHealthy(performance.now())
     // Within a zone, one that can send deltas comes first.
-    const penalty = fetcher.base !== undefined && !this.coding.otherHasBase ? 0.5 : 0
+    const lacksBase = fetcher.base !== undefined && !this.coding.otherHasBase
+    const penalty = lacksBase ? 0.5 : this.#swarm.spared.has(this.session.remoteId) ? 0.25 : 0
     const tier = isHealthy ? tierOf(place, this.#swarm.context.settings.place) + penalty : UNHEALTHY_TIER
     source.roundTripMs = this.#pulse.roundTripMs
     if (tier !== source.tier) fetcher.scheduler.setTier(source, tier)

@@ -44,6 +44,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
   readonly troubles: Troubles
   readonly contacts: Contacts
   readonly neighbours = new Set<Neighbour>()
+  readonly spared = new Set<string>()
   readonly partners = new Partners(this)
   readonly gossip: Gossip
   readonly departures = new Departures(this.neighbours)

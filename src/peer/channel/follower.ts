@@ -214,7 +214,7 @@ export class Follower implements Following, Party {
     const base = shelf.versions.findLast((each) => each.number < number)?.number
     await this.#pruning
     if (number > (shelf.versions.at(-1)?.number ?? 0)) await shelf.sweep(number)
-    const staging = new Staging(this.#around, circle, record)
+    const staging = new Staging(this.#around, circle, record, base)
     this.#staging = staging
     this.#needs = base === undefined ? [number] : [number, base]
     circle.restate()

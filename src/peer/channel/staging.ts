@@ -1,5 +1,5 @@
 import { stat } from 'node:fs/promises'
-import { TensorSwapError } from '../../errors.js'
+import { TensorSwapError, throwIfAborted } from '../../errors.js'
 import { encodeTicket } from '../../net/ticket.js'
 import { ifPresent } from '../../store/disk-error.js'
 import { readManifest } from '../../store/folder-state.js'
@@ -8,11 +8,16 @@ import { sample } from '../sample.js'
 import type { Hold } from '../swarms.js'
 import type { Version } from './api.js'
 import type { Surroundings } from './channels.js'
-import type { Circle } from './circle.js'
+import type { Circle, Member } from './circle.js'
 import { modelSecret, type VersionRecord } from './record.js'
 
 /** These are dialled until they answer. The version's swarm introduces the rest. */
 const MAX_SOURCES = 3
+/**
+ * A small delta is over before a swarm can share it out, so one follower goes first and the rest take it from
+ * followers. Neither the wait nor the sparing lasts longer than this, so a slow follower holds nobody up for long.
+ */
+const TURN_MS = 2000
 
 /** A whole version, which is served for as long as its model is open. */
 export interface Staged {
@@ -33,8 +38,14 @@ export class Staging {
   readonly #hold: Hold
   readonly #sources = new Set<string>()
   readonly #overtaken = new AbortController()
+  readonly #turn = Promise.withResolvers<void>()
+  readonly #base: number | undefined
+  #phase: 'waiting' | 'sparing' | 'fetching' = 'waiting'
+  #timer: NodeJS.Timeout
 
-  constructor(around: Surroundings, circle: Circle, record: VersionRecord) {
+  constructor(around: Surroundings, circle: Circle, record: VersionRecord, base: number | undefined) {
+    this.#base = base
+    this.#timer = setTimeout(() => this.#enter('fetching'), TURN_MS)
     this.record = record
     this.#around = around
     this.#circle = circle
@@ -52,12 +63,22 @@ export class Staging {
     const held = standings.flatMap(({ holds }) => holds)
     if (latest !== undefined && latest.number > number && held.includes(latest.number) && !held.includes(number))
       this.#overtaken.abort(new TensorSwapError('ABORTED', `version ${number} has been pruned`))
-    const { contacts } = this.#hold.swarm
+    if (this.#phase === 'waiting') {
+      const { id } = this.#around.context.host
+      const holds = ({ standing }: Member, wanted = 0): boolean => !!standing?.holds.includes(wanted)
+      const fellows = [...members].filter((each) => !each.standing?.publishing && each.contact?.addresses.length)
+      const able = fellows.filter((each) => holds(each, this.#base))
+      if (able.some((each) => holds(each, number))) this.#enter('sparing')
+      else if (!able.some(({ session }) => session.remoteId < id)) this.#enter('fetching')
+      return
+    }
+    const { contacts, spared } = this.#hold.swarm
     for (const { contact, standing, session } of sample(members, members.size)) {
       if (contact === undefined || standing === undefined) continue
       const isHolder = standing.holds.includes(number)
       if (!isHolder && !standing.needs.includes(number)) continue
-      if (standing.publishing || (isHolder && this.#sources.size < MAX_SOURCES)) {
+      if (standing.publishing && this.#phase === 'sparing') spared.add(session.remoteId)
+      else if (standing.publishing || (isHolder && this.#sources.size < MAX_SOURCES)) {
         this.#sources.add(session.remoteId)
         contacts.add(contact)
       } else contacts.learn(contact)
@@ -69,6 +90,9 @@ export class Staging {
     const signal = AbortSignal.any([options.signal, this.#overtaken.signal])
     let model: Model | undefined
     try {
+      signal.addEventListener('abort', () => this.#turn.resolve())
+      if (!signal.aborted) await this.#turn.promise
+      throwIfAborted(signal)
       // With the manifest, a folder that is whole needs no peer. A damaged one is simply fetched again.
       const known = await readManifest(path, root.toString()).catch(() => undefined)
       const ticket = encodeTicket({ root, secret: this.#hold.swarm.secret, peers: [] })
@@ -80,7 +104,18 @@ export class Staging {
       await model?.close()
       throw error
     } finally {
+      clearTimeout(this.#timer)
+      this.#hold.swarm.spared.clear()
       await this.#hold.release()
     }
+  }
+
+  #enter(phase: 'sparing' | 'fetching'): void {
+    this.#phase = phase
+    clearTimeout(this.#timer)
+    if (phase === 'sparing') this.#timer = setTimeout(() => this.#enter('fetching'), TURN_MS)
+    this.#hold.swarm.spared.clear()
+    this.review()
+    this.#turn.resolve()
   }
 }

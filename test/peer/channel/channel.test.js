@@ -42,6 +42,19 @@ test('followers get what was published, though it is overwritten, and both sides
   expect([publisher.warnings, peer.warnings]).toEqual([[], []])
 })
 
+test('three followers cost the publisher about one delta', async () => {
+  const [publisher, ...peers] = await Promise.all([0, 1, 2, 3].map(() => startLocalPeer()))
+  const { ticket } = await publisher.publish('policy', checkpoint(1, 4 * MIB))
+  const followers = peers.map((peer) => peer.follow(ticket))
+  await Promise.all(followers.map((follower) => reach(follower, 1)))
+  const holders = ({ channels }) => channels.doors[0].standings.filter(({ holds }) => holds.includes(1)).length
+  await eventually(() => expect(Math.min(...peers.map(holders))).toBeGreaterThanOrEqual(4))
+  const before = publisher.stats().bytes.sent
+  await publisher.publish('policy', checkpoint(2, 4 * MIB))
+  const versions = await Promise.all(followers.map((follower) => reach(follower, 2)))
+  expect(publisher.stats().bytes.sent - before).toBeLessThan(1.5 * versions[0].wireBytes)
+})
+
 test('a follower passes on deltas and whole versions once the publisher has gone', async () => {
   const [publisher, first, second] = await Promise.all([0, 1, 2].map(() => startLocalPeer()))
   const [dir, source] = [scratch(), checkpoint(3, 2 * MIB)]
