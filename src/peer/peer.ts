@@ -1,17 +1,14 @@
 import '../promise-shim.js'
-import { randomBytes } from 'node:crypto'
 import { EventEmitter } from 'node:events'
-import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
 import { Allowance } from '../exchange/allowance.js'
 import { MemoryBudget } from '../exchange/read-ahead.js'
 import { isHubName } from '../hub/name.js'
 import { whyNoAddon } from '../kernels/addon.js'
-import { type Contact, contactAt } from '../net/address.js'
+import { contactAt } from '../net/address.js'
 import { answer, type Link } from '../net/admission.js'
-import { deriveKey, PUBLIC_SECRET, SECRET_BYTES } from '../net/secrets.js'
-import { encodeTicket, parseTicket } from '../net/ticket.js'
+import { parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
 import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
@@ -30,18 +27,18 @@ import type { Groups } from './group/groups.js'
 import { Lifetime } from './lifetime.js'
 import { Listing } from './listing.js'
 import { OpenModel } from './model.js'
-import { type Offer, offerFiles } from './offer.js'
+import { reportOf, statsOf } from './observe.js'
+import type { Offer } from './offer.js'
+import { Offers } from './offers.js'
 import type { PublicExchange } from './partner.js'
 import { progressCounter } from './progress.js'
-import { type Acquaintance, emptyTally, type PeerEvents, type Report, totalReceived } from './report.js'
+import { type Acquaintance, emptyTally, type PeerEvents, type Report } from './report.js'
 import { Roster } from './roster.js'
 import { checkKeys, type Settings, settingsOf } from './settings.js'
 import { StreamGate } from './stream-gate.js'
 import type { Swarm } from './swarm.js'
 import { Swarms } from './swarms.js'
 import { Team } from './team.js'
-
-const MAX_TICKET_PEERS = 3
 
 export interface StartOptions {
   signal?: AbortSignal
@@ -50,6 +47,15 @@ export interface StartOptions {
   /** A daemon answers DHT queries, and keeps in touch with its team. */
   isDaemon?: boolean
   relay?: boolean
+}
+
+interface Running {
+  context: Context
+  swarms: Swarms
+  offers: Offers
+  catalog: CatalogDesk
+  channels: Channels
+  team?: Team
 }
 
 interface Closable {
@@ -64,7 +70,7 @@ export class LocalPeer implements api.Peer {
   readonly #lifetime = new Lifetime()
   readonly #opened = new Set<Closable>()
   readonly #warned = new Set<string>()
-  #running: { context: Context; swarms: Swarms; catalog: CatalogDesk; channels: Channels; team?: Team } | undefined
+  #running: Running | undefined
   #bitswap: Promise<PublicExchange> | undefined
   #groups: Promise<Groups> | undefined
   #doorsOfGroups: () => Doorway[] = () => []
@@ -75,7 +81,7 @@ export class LocalPeer implements api.Peer {
     this.pool = new WorkerPool(this.settings.maxUploadBytesPerSecond)
   }
 
-  get #started(): { context: Context; swarms: Swarms; catalog: CatalogDesk; channels: Channels } {
+  get #started(): Running {
     if (this.#running === undefined) throw new TensorSwapError('INTERNAL', 'the peer has not been started')
     return this.#running
   }
@@ -142,7 +148,13 @@ export class LocalPeer implements api.Peer {
       const catalog = new CatalogDesk(context, teamKey)
       catalog.isLoading = isDaemon
       const swarms = new Swarms(context, teamKey)
-      this.#running = { context, catalog, swarms, channels: new Channels(this, context, swarms) }
+      this.#running = {
+        context,
+        catalog,
+        swarms,
+        offers: new Offers(context, swarms),
+        channels: new Channels(this, context, swarms),
+      }
       if (relay) await (await import('../net/circuit.js')).serveRelay(host)
       // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
       if (isDaemon) await context.bitswap()
@@ -174,20 +186,8 @@ export class LocalPeer implements api.Peer {
   }
 
   /** The second half of `share`. */
-  offer({ path, manifest, layouts }: Source, options: api.ShareOptions): Promise<api.Share> {
-    return this.#lifetime.run(undefined, async () => {
-      const { swarms } = this.#started
-      const { root } = manifest
-      const team = swarms.teamSecret(root)
-      if (options.newSecret && (options.public || team !== undefined)) {
-        const forTeam = "a team's tickets follow from its key, so a new secret needs a new key file"
-        throw new TensorSwapError('BAD_ARGUMENT', options.public ? 'a public model has no secret to renew' : forTeam)
-      }
-      const secret = options.public ? PUBLIC_SECRET : (team ?? (await this.#ownSecret(path, root, options.newSecret)))
-      const secrets = options.public && team !== undefined ? [secret, team] : [secret]
-      const { close } = this.#kept(await offerFiles(swarms, manifest, layouts, secrets))
-      return { ticket: this.#ticket(root, secret, []), root: root.toString(), bytes: manifest.totalBytes, close }
-    })
+  offer(source: Source, options: api.ShareOptions): Promise<api.Share> {
+    return this.#lifetime.run(undefined, async () => this.#kept(await this.#started.offers.share(source, options)))
   }
 
   /** `known` is the model's manifest, where the caller has it. The model then opens without any peer. */
@@ -224,20 +224,10 @@ export class LocalPeer implements api.Peer {
     return this.#lifetime.run(options.signal, (signal) => openFromHub(this, name, { ...options, signal }, onProgress))
   }
 
-  /** Offers what a model has saved to the team too, or to anyone. The ticket has this peer as its first source. */
   republish(opened: api.Model, isPublic: boolean): Promise<Offer & { ticket: string }> {
-    return this.#lifetime.run(undefined, async () => {
-      const { swarms } = this.#started
-      const { swarm, manifest, savedLayouts, peers } = opened as OpenModel
-      const team = swarms.teamSecret(swarm.root)
-      let secret = isPublic ? PUBLIC_SECRET : swarm.secret
-      // It was adopted from a folder by its root alone, so it has no ticket yet.
-      if (swarm.isWithheld && !isPublic) secret = await this.#ownSecret(savedLayouts[0]?.file.path ?? '', swarm.root)
-      const isSame = (other: Uint8Array): boolean => Buffer.from(other).equals(swarm.secret)
-      const secrets = [...(isPublic || !isSame(secret) ? [secret] : []), ...(team && !isSame(team) ? [team] : [])]
-      const offer = this.#kept(await offerFiles(swarms, manifest, savedLayouts, secrets))
-      return { ...offer, ticket: this.#ticket(swarm.root, secret, isSame(secret) ? peers : []) }
-    })
+    return this.#lifetime.run(undefined, async () =>
+      this.#kept(await this.#started.offers.republish(opened as OpenModel, isPublic)),
+    )
   }
 
   createGroup(options: CreateGroupOptions = {}): Promise<CreatedGroup> {
@@ -259,17 +249,7 @@ export class LocalPeer implements api.Peer {
   }
 
   stats(): api.PeerStats {
-    const { memory, streams, bytes } = this.#context
-    const neighbours = this.swarms.flatMap((swarm) => [...swarm.neighbours])
-    return {
-      sessions: this.swarms.reduce((sum, { partners }) => sum + partners.size, neighbours.length),
-      lanes: neighbours.reduce((sum, { lanes }) => sum + lanes.count, 0),
-      wants: this.swarms.reduce((sum, { content }) => sum + (content?.fetcher.wants ?? 0), 0),
-      streams: { active: streams.active, queued: streams.queued },
-      bytes: { received: totalReceived(bytes), sent: bytes.sent },
-      memory: { usedBytes: memory.usedBytes, limitBytes: memory.limitBytes },
-      backpressure: [...memory.consumers].some((consumer) => consumer.isHolding),
-    }
+    return statsOf(this.#context, this.swarms)
   }
 
   acquaintances(): Acquaintance[] {
@@ -277,20 +257,7 @@ export class LocalPeer implements api.Peer {
   }
 
   report(): Report {
-    const { bytes, credit, memory } = this.#context
-    const models = this.swarms.flatMap(({ root, content, neighbours, partners }) => {
-      if (content === undefined) return []
-      const { model, offered, fetcher } = content
-      return {
-        root: root.toString(),
-        sessions: neighbours.size + partners.size,
-        heldBytes: model.lengths.reduce((sum, length, block) => sum + length * offered[block], 0),
-        totalBytes: model.lengths.reduce((sum, length) => sum + length, 0),
-        wants: fetcher.scheduler.census(),
-      }
-    })
-    const { usedBytes, limitBytes } = memory
-    return { ...structuredClone(bytes), credit: { ...credit }, memory: { usedBytes, limitBytes }, models }
+    return reportOf(this.#context, this.swarms)
   }
 
   stop(): Promise<void> {
@@ -320,31 +287,10 @@ export class LocalPeer implements api.Peer {
     return this.#groups
   }
 
-  #ticket(root: CID, secret: Uint8Array<ArrayBuffer>, peers: Contact[]): string {
-    const others = peers.filter(({ id }) => id !== this.id).slice(0, MAX_TICKET_PEERS - 1)
-    return encodeTicket({ root, secret, peers: [this.#context.host.contact, ...others] })
-  }
-
   /** The same offer, which also closes with the peer. */
-  #kept(offer: Offer): Offer {
+  #kept<Kept extends Offer>(offer: Kept): Kept {
     this.#opened.add(offer)
-    return { close: () => offer.close().finally(() => this.#opened.delete(offer)) }
-  }
-
-  /** Bound to the root, so that a ticket for part of a folder, or for what it once held, opens nothing more. */
-  async #ownSecret(path: string, root: CID, renew = false): Promise<Uint8Array<ArrayBuffer>> {
-    return deriveKey(await this.#sourceKey(path, renew), 'ticket', root.bytes)
-  }
-
-  async #sourceKey(path: string, renew: boolean): Promise<Uint8Array> {
-    try {
-      return await this.settings.home.sourceKey(path, renew)
-    } catch (error) {
-      // Going on after a failed renewal would let the old secret come back at the next share.
-      if (renew || !(error instanceof TensorSwapError) || /DAMAGED|UNSUPPORTED/.test(error.code)) throw error
-      this.settings.onWarning(`${error.message}; the ticket is good only until this share ends`)
-      return randomBytes(SECRET_BYTES)
-    }
+    return { ...offer, close: () => offer.close().finally(() => this.#opened.delete(offer)) }
   }
 
   async #admit(link: Link): Promise<void> {
