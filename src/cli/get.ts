@@ -71,7 +71,7 @@ export function summaryOf({
   const cost = egressCost > 0 ? `, at a cost of ${spelledCost(egressCost)}` : ''
   const parts = [
     ...(wireBytes > 0 ? [`${fetched} at ${spelledSize(wireBytes / seconds)}/s`] : []),
-    ...(reusedBytes > 0 ? [`${spelledSize(reusedBytes)} already here`] : []),
+    ...(reusedBytes > 0 ? [`${spelledSize(reusedBytes)} found on this machine`] : []),
     ...(crossZoneBytes > 0 ? [`${spelledSize(crossZoneBytes)} from other zones${cost}`] : []),
   ]
   return [`${spelledSize(bytes)} verified and synced in ${spelledTime(seconds)}`, ...parts].join('; ')

@@ -9,13 +9,27 @@ export interface Tensors {
   inputs: Operand[]
   outputs: Uint8Array[]
   drafts: Draft[] | undefined
+  rank: number
+  ranks: number
 }
 
 /** The f32 sum of one segment. All reductions of a thread share it, so it stays in the CPU's cache. */
 let sum = new Uint8Array(0)
+let shrunk = new Uint8Array(0)
+
+/**
+ * A segment's residual. One that was left under larger weights shrinks with them: otherwise the rounding of a full
+ * batch, divided by the weight of a short one, would swamp that one's mean.
+ */
+function owed({ current }: Draft, first: number, count: number, shrinkBy: number): Uint8Array | undefined {
+  if (current === undefined || !(shrinkBy > 1)) return current?.subarray(4 * first)
+  if (shrunk.length < 4 * count) shrunk = new Uint8Array(4 * count)
+  convert(current, 4 * first, FORMATS.F32, count, Math.min(shrinkBy, 2 ** 127), shrunk, 0, FORMATS.F32)
+  return shrunk
+}
 
 /** Writes this rank's contribution to another's slice. The owner applies `weight`, except in int8. */
-export function contribute({ inputs, drafts }: Tensors, slice: Slice, weight: number, to: Values): void {
+export function contribute({ inputs, drafts, rank, ranks }: Tensors, slice: Slice, weight: number, to: Values): void {
   const { tensorFormat, wireFormat, segments, framing } = slice
   if (weight === 0) to.bytes.fill(0, to.at, to.at + framing.valueBytes)
   for (const { tensor, first, count, at } of segments) {
@@ -25,10 +39,26 @@ export function contribute({ inputs, drafts }: Tensors, slice: Slice, weight: nu
       if (weight > 0) convert(data, dataAt, tensorFormat, count, 1, to.bytes, to.at + at, wireFormat)
       continue
     }
-    const { current, next } = drafts[tensor]
-    if (weight > 0)
-      quantise(data, dataAt, tensorFormat, count, weight, 1, to.bytes, to.at + at, current, next, 4 * first)
-    else if (current) next.set(current.subarray(4 * first, 4 * (first + count)), 4 * first)
+    const { current, next, weighting: old } = drafts[tensor]
+    if (weight > 0) {
+      // Among other ranks, this may be a slice that we owned, whose residual is that of a whole sum.
+      const oldWeight =
+        old && (old.rank === rank && old.ranks === ranks ? old.own : Math.max(old.own, old.total / old.ranks))
+      const residual = owed(drafts[tensor], first, count, (oldWeight ?? 0) / weight)
+      quantise(
+        data,
+        dataAt,
+        tensorFormat,
+        count,
+        weight,
+        1,
+        to.bytes,
+        to.at + at,
+        residual,
+        next.subarray(4 * first),
+        0,
+      )
+    } else if (current) next.set(current.subarray(4 * first, 4 * (first + count)), 4 * first)
     else next.fill(0, 4 * first, 4 * (first + count))
   }
 }
@@ -59,20 +89,10 @@ export function reduce(
       continue
     }
     // The residual is in the units of the sum, like a contributor's, so it stays good when the slice changes owner.
-    const { current, next } = drafts[tensor]
-    quantise(
-      sum,
-      0,
-      FORMATS.F32,
-      count,
-      1,
-      divisor,
-      to.bytes,
-      to.at + at,
-      isFirst ? undefined : current,
-      next,
-      4 * first,
-    )
+    const { next, weighting: old } = drafts[tensor]
+    const shrinkBy = (old?.total ?? 0) / weights.reduce((total, weight) => total + weight)
+    const residual = isFirst ? undefined : owed(drafts[tensor], first, count, shrinkBy)
+    quantise(sum, 0, FORMATS.F32, count, 1, divisor, to.bytes, to.at + at, residual, next.subarray(4 * first), 0)
   }
 }
 

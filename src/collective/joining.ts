@@ -50,7 +50,11 @@ export class Joining {
       throw new TensorSwapError('NO_QUORUM', message)
     }
     const missing = this.#contacts.missing(this.#elders(record)).map(({ peerId }) => peerId)
-    if (missing.length === 0) throw new TensorSwapError('TIMEOUT', `the group gave this worker no seat in ${waitMs} ms`)
+    if (missing.length === 0)
+      throw new TensorSwapError(
+        'TIMEOUT',
+        `the group's coordinator or etcd gave this worker no seat in ${waitMs} ms; is it running?`,
+      )
     throw new TensorSwapError('UNREACHABLE', `no link was made in ${waitMs} ms with the worker ${missing.join(', ')}`)
   }
 

@@ -65,7 +65,7 @@ export class Reduction {
     this.#ranks = windows.length
     this.#plan = planOf(inputs, wire, this.#ranks, chunkElements)
     const drafts = wire === 'int8' ? inputs.map((input) => residuals.draft(input)) : undefined
-    this.#tensors = { inputs, outputs, drafts }
+    this.#tensors = { inputs, outputs, drafts, rank, ranks: this.#ranks }
     for (let owner = 0; owner < this.#ranks; owner++) {
       this.#oldest.push(owner)
       this.#unsent.push(owner)
@@ -133,7 +133,14 @@ export class Reduction {
       throw new TensorSwapError('INTERNAL', 'a reduction was committed before it was done, or after it had ended')
     }
     this.#state = 'ended'
-    for (const draft of this.#tensors.drafts ?? []) this.#options.residuals.adopt(draft)
+    const { drafts = [], rank, ranks } = this.#tensors
+    const weighting = {
+      rank,
+      ranks,
+      own: this.#weights[rank],
+      total: this.#weights.reduce((sum, weight) => sum + weight),
+    }
+    for (const draft of drafts) this.#options.residuals.adopt(draft, weighting)
   }
 
   /** Releases its frames, and touches no input or output again. The residuals stay as they were. */

@@ -1,6 +1,14 @@
 import { allocate } from '../kernels/memory.js'
 import { countOf, type Operand } from './plan.js'
 
+/** The weights of a round, which are the units of what it leaves behind. */
+export interface Weighting {
+  rank: number
+  ranks: number
+  own: number
+  total: number
+}
+
 /** One attempt's hold on a tensor's residual, an f32 for each element. It reads `current` and writes all of `next`. */
 export interface Draft {
   readonly name: string
@@ -8,6 +16,8 @@ export interface Draft {
   /** Absent where it would be all zeros. */
   readonly current: Uint8Array | undefined
   readonly next: Uint8Array
+  /** Of the round that left `current`. */
+  readonly weighting: Weighting | undefined
   /** Whether the tensor's result holds a NaN or an infinity. */
   isSpoiled: boolean
 }
@@ -16,6 +26,7 @@ interface Residual {
   shape: string
   current: Uint8Array | undefined
   spare: Uint8Array | undefined
+  weighting: Weighting
 }
 
 /**
@@ -33,12 +44,12 @@ export class Residuals {
     const fits = kept?.shape === shape
     const next = kept?.spare?.length === length ? kept.spare : allocate(length)
     if (fits) kept.spare = next
-    return { name, shape, current: fits ? kept.current : undefined, next, isSpoiled: false }
+    return { name, shape, current: fits ? kept.current : undefined, next, weighting: kept?.weighting, isSpoiled: false }
   }
 
   /** A step that overflowed is skipped, and its other values are huge, so none of its rounding is worth keeping. */
-  adopt({ name, shape, current, next, isSpoiled }: Draft): void {
+  adopt({ name, shape, current, next, weighting: before, isSpoiled }: Draft, now: Weighting): void {
     const buffers = isSpoiled ? { current: undefined, spare: next } : { current: next, spare: current }
-    this.#byName.set(name, { shape, ...buffers })
+    this.#byName.set(name, { shape, ...buffers, weighting: { ...now, own: now.own || (before?.own ?? 0) } })
   }
 }

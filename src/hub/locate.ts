@@ -100,6 +100,12 @@ class Locator {
     const { catalog } = this.#peer
     const hasTeam = this.#peer.settings.secretFile !== undefined
     const found = hasTeam ? await catalog.lookUp(repo, revision, signal) : { entries: [], isRepoKnown: false }
+    if (!found.isRepoKnown && this.#peer.settings.peers.length > 0 && !this.#peer.catalog.team) {
+      const why = hasTeam
+        ? 'no named peer lists it under this --secret-file'
+        : 'there is no --secret-file to ask the named peers with'
+      this.#call.onWarning(`${repo} does not come from a team: ${why}`)
+    }
     const listed = found.entries.find((entry) => answersTo(entry, revision))
     const isPinned = isHex(revision, 40)
     const isFresh = listed !== undefined && (isPinned || Math.abs(Date.now() - listed.resolvedAt) < BELIEVED_MS)

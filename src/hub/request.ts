@@ -47,6 +47,7 @@ function refusal({ status, headers }: Response, call: HubCall, what: string, has
   const { repo, revision, environment } = call
   const code = headers.get('x-error-code')
   const login = hasToken ? 'check that your token may read it' : 'set HF_TOKEN, or run hf auth login'
+  const at = revision === 'main' ? '' : ` at the revision ${revision}`
   if (status === 408 || status === 429 || status >= 500)
     return new Setback(
       `the Hub answers ${status} for ${what}`,
@@ -64,9 +65,9 @@ function refusal({ status, headers }: Response, call: HubCall, what: string, has
   if (code === 'RepoNotFound' || (what === repo && (status === 404 || (status === 401 && !hasToken))))
     return new TensorSwapError(
       'NOT_FOUND',
-      `the Hub has no model ${repo}; check the spelling, or if it is private, ${login}`,
+      `the Hub has no model ${repo}${at}; check the spelling, or if it is private, ${login}`,
     )
-  const advice = status === 401 || status === 403 ? `; ${login}` : ''
+  const advice = status === 401 || status === 403 ? `; check the spelling, and ${login}` : ''
   return new TensorSwapError('REFUSED', `the Hub answers ${status} for ${what}${advice}`)
 }
 
@@ -77,7 +78,7 @@ export async function request(call: HubCall, first: string, what: string, fromBy
   if (environment.isOffline)
     throw new TensorSwapError(
       'NOT_FOUND',
-      `${what} is not in the cache at ${environment.cache}, and HF_HUB_OFFLINE is set`,
+      `${what}${what === call.repo && call.revision !== 'main' ? `@${call.revision}` : ''} is not in the cache at ${environment.cache}, and HF_HUB_OFFLINE is set`,
     )
   const token = await environment.token()
   const cut = new AbortController()

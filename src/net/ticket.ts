@@ -128,7 +128,9 @@ export function parseTicket(text: string): Ticket {
   try {
     return { root: CID.parse(word.replace(/^(\/ipfs\/|ipfs:\/\/)|\/$/g, '')), secret: undefined, peers: [] }
   } catch {
-    throw badTicket(`this is neither a ticket, which starts with ${PREFIX}, nor a root`)
+    throw badTicket(
+      `this is neither a ticket, which starts with ${PREFIX}, nor a root; write a Hub repo as hf://org/name`,
+    )
   }
 }
 

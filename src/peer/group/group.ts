@@ -15,6 +15,15 @@ interface StateNote {
   isMap: boolean
 }
 
+/** JSON would turn a best loss of Infinity into null. */
+function spellNonFinite(_: string, value: unknown): unknown {
+  return typeof value === 'number' && !Number.isFinite(value) ? { $nonFinite: String(value) } : value
+}
+
+function readNonFinite(_: string, value: { $nonFinite?: string } | null): unknown {
+  return value?.$nonFinite === undefined ? value : Number(value.$nonFinite)
+}
+
 function checkSignal({ signal }: { signal?: AbortSignal }): AbortSignal | undefined {
   if (signal === undefined || signal instanceof AbortSignal) return signal
   throw badArgument('signal', 'an AbortSignal', signal)
@@ -23,8 +32,13 @@ function checkSignal({ signal }: { signal?: AbortSignal }): AbortSignal | undefi
 function termsOf(options: api.AllReduceOptions<api.NamedTensors>): Pick<ReduceCall, 'op' | 'wire' | 'weight'> {
   checkKeys('allReduce', options, ['signal', 'op', 'weight', 'wire', 'into'])
   const { op = 'sum', wire = 'exact', weight = 1 } = options
-  if (typeof weight !== 'number' || !(weight >= 0) || !Number.isFinite(Math.fround(weight)))
-    throw badArgument('weight', 'a finite number of at least 0', weight)
+  if (
+    typeof weight !== 'number' ||
+    !(weight >= 0) ||
+    !Number.isFinite(Math.fround(weight)) ||
+    (weight > 0 && Math.fround(weight) === 0)
+  )
+    throw badArgument('weight', '0, or a positive number that an f32 can hold', weight)
   return { op: oneOf('op', op, ['sum', 'mean']), wire: oneOf('wire', wire, ['exact', 'bf16', 'int8']), weight }
 }
 
@@ -87,11 +101,16 @@ export class JoinedGroup implements api.Group {
     const loans = new Loans()
     let isSettled = false
     const give = async (id: number): Promise<void> => {
-      const { tensors = {}, metadata } = await supply()
+      const supplied = await supply()
+      checkKeys('the state', supplied, ['tensors', 'metadata'])
+      const { tensors = {}, metadata } = supplied
       if (isSettled) return
       const plains = plainsOf(tensors)
       const note: StateNote = { metadata, forms: plains.map(({ form }) => form), isMap: tensors instanceof Map }
-      const state = { metadata: JSON.stringify(note), tensors: plains.map((plain) => loans.lend(plain)) }
+      const state = {
+        metadata: JSON.stringify(note, spellNonFinite),
+        tensors: plains.map((plain) => loans.lend(plain)),
+      }
       port.post({ type: 'supplyState', id, state }, loans.moved.splice(0))
     }
     const needState = (id: number): void =>
@@ -119,7 +138,7 @@ export class JoinedGroup implements api.Group {
 
 function stateOf({ tensors, metadata: text }: NonNullable<Outcome['state']>): api.WorkerState {
   try {
-    const { metadata, forms, isMap }: StateNote = JSON.parse(text)
+    const { metadata, forms, isMap }: StateNote = JSON.parse(text, readNonFinite)
     const plains = tensors.map((tensor, index): Plain => ({ ...tensor, form: forms[index] }))
     return { tensors: namedOf(plains, isMap), metadata }
   } catch (cause) {

@@ -14,6 +14,8 @@ import type { Failure, Outcome, OwnerCommand, OwnerEvent, SeatOptions } from './
 /** The later of two workers dials first. The earlier tries too after this long, in case only it can dial out. */
 const DIAL_BACK_MS = 1000
 
+const FINAL = ['DROPPED', 'COORDINATOR_LOST', 'ROUND_OUTCOME_UNKNOWN']
+
 export type Timeouts = Pick<SeatOptions, 'timeoutMs' | 'waitMs' | 'roundTimeoutMs'>
 
 interface Call {
@@ -117,7 +119,9 @@ export class Membership {
     const isLinked = await this.doorway.dial(undefined, contacts, this.#troubles, dial.signal)
     clearTimeout(timer)
     const within = dial.signal.aborted ? ` within ${spelledDuration(waitMs)}` : ''
-    if (!isLinked) this.#abort(this.#troubles.explain(`cannot reach the group's coordinator${within}`, 'UNREACHABLE'))
+    if (isLinked) return
+    const { code, message } = this.#troubles.explain(`cannot join the group's coordinator${within}`, 'UNREACHABLE')
+    this.#abort(new TensorSwapError(code, message.replaceAll('share this model', 'coordinate this group')))
   }
 
   async #dial(seat: string, text: string, isFirst: boolean): Promise<void> {
@@ -139,8 +143,10 @@ export class Membership {
     if (event.type === 'settled') {
       const call = this.#calls.get(event.id)
       this.#calls.delete(event.id)
-      if ('code' in event.outcome) call?.reject(this.#explain(event.outcome))
-      else call?.resolve(event.outcome)
+      if (!('code' in event.outcome)) return void call?.resolve(event.outcome)
+      // The caller may join again at once, before the seat has finished closing.
+      if (FINAL.includes(event.outcome.code)) this.#over ??= errorOf(event.outcome)
+      call?.reject(this.#explain(event.outcome))
     } else if (event.type === 'connect') {
       this.#dial(event.seat, event.contact, event.isFirstToDial).catch((error) =>
         this.#troubles.note('a worker', asTensorSwapError(error).code, `its address is malformed: ${messageOf(error)}`),

@@ -67,6 +67,22 @@ it.each([
   }
 })
 
+it.each([
+  ['each weight', [4096, 4096]],
+  ['one weight', [8, 4096]],
+  ['the other weight', [4096, 8]],
+])('keeps int8 within its rounding when %s has been far larger', async (_, before) => {
+  const { groups } = await startGroup(2)
+  const w = seededFloats(300_000, 'w')
+  const round = (weights) =>
+    Promise.all(
+      groups.map((group, rank) => group.allReduce({ w }, { op: 'mean', wire: 'int8', weight: weights[rank] })),
+    )
+  await round(before)
+  const [{ tensors }] = await round([8, 8])
+  expect(tensors.w.reduce((most, value, at) => Math.max(most, Math.abs(value - w[at])), 0)).toBeLessThan(0.02)
+})
+
 it('puts results into arrays that it is given', async () => {
   const { groups } = await startGroup(2)
   const both = new Float32Array(2 * 50_002).fill(1)
@@ -102,7 +118,7 @@ it('gives a late joiner the state, and counts it from the next round', async () 
       steps: BigInt64Array.of(7n),
       raw: { dtype: 'F8_E4M3', shape: [3], data: Uint8Array.of(1, 2, 3) },
     },
-    metadata: { step: 7 },
+    metadata: { step: 7, best: [Number.POSITIVE_INFINITY, Number.NaN] },
   }
   let supplied = 0
   const supply = () => ++supplied && state

@@ -70,8 +70,7 @@ def build(fetch: Prefetch, given: Any, lazy: bool, device: Any, dtype: Any, over
         state_dict=state,
         dtype=dtype,
         output_loading_info=True,
-        ignore_mismatched_sizes=True,
-        **unused,
+        **{**unused, "ignore_mismatched_sizes": True},
     )
     _check(model_class.__name__, report)
     if device.type != "cpu":

@@ -99,6 +99,10 @@ class Group:
             )
         # Such as a count of tokens, summed by torch or NumPy.
         weight = weight.item() if hasattr(weight, "item") else weight
+        if not isinstance(op, str):
+            raise TensorSwapError("BAD_ARGUMENT", f"op must be 'sum' or 'mean', not {op!r}")
+        if isinstance(weight, float) and not math.isfinite(weight):
+            raise TensorSwapError("BAD_ARGUMENT", f"weight must be finite, not {weight}")
         self._check_present()
         with self._leaving_if_interrupted():
             work = Work(self, self._rounds.start(named, op, weight, wire))
@@ -106,6 +110,8 @@ class Group:
 
     def all_reduce_grads(self, model: torch.nn.Module, weight: float = 1, wire: Wire = "exact") -> Result:
         """The weighted mean of the gradients. A missing one counts as zero, and stays None if it is missing for all."""
+        if not isinstance(model, torch.nn.Module):
+            raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
         parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters.items()}
         # Infinity is the one mark that no weight and no wire can round away.

@@ -1,10 +1,19 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .._errors import TensorSwapError
 from .._prefetch import Prefetch
 
 if TYPE_CHECKING:
     import torch
+
+
+SPELLED_OTHERWISE = {
+    "torch_dtype": "dtype",
+    "device_map": "device",
+    "revision": "hf://org/name@revision",
+    "token": "the variable HF_TOKEN",
+}
 
 
 def from_pretrained(
@@ -23,6 +32,9 @@ def from_pretrained(
     With `lazy`, this returns while weights are arriving, and each is waited for where it is first used.
     `model_kwargs` go to transformers, and `options` are those of `open`.
     """
+    for name, instead in SPELLED_OTHERWISE.items():
+        if name in options:
+            raise TensorSwapError("BAD_ARGUMENT", f"from_pretrained has no option {name}; use {instead}")
     fetch = Prefetch(model, options)
     try:
         # These take seconds, during which the weights arrive.
@@ -30,6 +42,8 @@ def from_pretrained(
 
         from ._build import build
 
+        if isinstance(model_class, str) and not hasattr(transformers, model_class):
+            raise TensorSwapError("BAD_ARGUMENT", f"transformers has no class {model_class}")
         given = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
         return build(fetch, given, lazy, device, dtype, dict(model_kwargs or {}))
     except BaseException:

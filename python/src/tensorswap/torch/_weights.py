@@ -25,7 +25,7 @@ def _layer_range(layers: Layers | None) -> dict[str, int] | None:
             return {"first": layers[0], "last": layers[-1]}
         case str() if found := re.fullmatch(r"(\d+)(?:-(\d+))?", layers):
             return {"first": int(found[1]), "last": int(found[2] or found[1])}
-        case tuple() | list() if len(layers) == 2:
+        case tuple() if len(layers) == 2:
             return {"first": layers[0], "last": layers[1]}
     raise TensorSwapError("BAD_ARGUMENT", f"layers must be like range(16, 32), (16, 31), '16-31' or 7, not {layers!r}")
 
