@@ -81,7 +81,15 @@ export async function add(argument: string, flags: AddFlags, { output, signal }:
   output.result({ event: 'added', ...held }, held.ticket)
 }
 
-export async function remove(text: string, flags: ControlFlags, { output, signal }: Run): Promise<void> {
+export async function remove(
+  text: string,
+  flags: ControlFlags & { channel?: boolean },
+  { output, signal }: Run,
+): Promise<void> {
+  if (flags.channel) {
+    const channel = await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal)
+    return output.result({ event: 'removed', channel }, channel)
+  }
   if (existsSync(text)) throw badUsage(`${text} is a path, and rm takes a root; tensorswap status shows each model's`)
   const model = await modelText(text, signal)
   if (isHubName(model)) throw badUsage("rm takes a root, and no hf:// name; tensorswap status shows each model's")
@@ -99,6 +107,10 @@ function lineOf(model: ModelStatus): string {
   return `${line}${model.public ? '  public' : ''}${problem === undefined ? '' : `  (${problem})`}`
 }
 
+function channelLine({ name, versions, followers }: Status['channels'][number]): string {
+  return `channel ${name}: at version ${versions.at(-1) ?? '-'}, ${counted(followers, 'follower')}`
+}
+
 function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {
   if (receivedBytes + sentBytes === 0) return []
   const costing = (cost: number): string => `at a cost of ${spelledCost(cost)}`
@@ -112,7 +124,9 @@ export async function status(flags: ControlFlags & { watch?: boolean }, { output
     const { peerId, models, bytes } = found
     const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent`
     output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
-    const lines = output.isJson ? [] : [...crossZoneLines(found.crossZone), ...models.map(lineOf)]
+    const lines = output.isJson
+      ? []
+      : [...crossZoneLines(found.crossZone), ...models.map(lineOf), ...found.channels.map(channelLine)]
     for (const line of lines) output.result({ event: 'status' }, line)
     if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
   } while (flags.watch && !signal.aborted)

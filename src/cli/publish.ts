@@ -1,5 +1,7 @@
-import { resolve } from 'node:path'
+import { access, constants } from 'node:fs/promises'
+import { dirname, resolve } from 'node:path'
 import { askDaemon } from '../daemon/control-socket.js'
+import { onDisk } from '../store/disk-error.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
 import { writeTicketFile } from './tickets.js'
@@ -25,9 +27,12 @@ export async function publish(name: string, path: string, flags: PublishFlags, {
   const metadata = Object.fromEntries(flags.metadata?.map(pairOf) ?? [])
   const keyFile = flags.keyFile && resolve(flags.keyFile)
   const request = { command: 'publish', name, path: resolve(path), keyFile, keep, number, metadata } as const
+  // Once the daemon has answered, followers have the version.
+  const { ticketFile } = flags
+  if (ticketFile !== undefined) await onDisk(`write ${ticketFile}`, () => access(dirname(ticketFile), constants.W_OK))
   const { warnings, ...published } = await askDaemon(socketOf(flags), request, signal)
   for (const warning of warnings) output.warn(warning)
-  await writeTicketFile(flags.ticketFile, published.ticket)
+  await writeTicketFile(ticketFile, published.ticket)
   output.note(`published version ${published.version} of ${name}, as ${published.root}`)
   output.result({ event: 'version', ...published }, published.ticket)
 }

@@ -20,6 +20,13 @@ export interface PublishResult extends Published {
   warnings: string[]
 }
 
+export interface ChannelStatus {
+  name: string
+  /** The numbers that are served. */
+  versions: number[]
+  followers: number
+}
+
 interface Listed {
   name: string
   keyFile?: string
@@ -67,9 +74,35 @@ export class DaemonChannels {
     return { ...published, warnings: publisher.takeWarnings() }
   }
 
+  status(): ChannelStatus[] {
+    return [...this.#held].map(([name, { publisher }]) => ({
+      name,
+      versions: publisher.standing.holds,
+      followers: publisher.followerCount,
+    }))
+  }
+
+  async remove(name: string): Promise<void> {
+    if (!this.#listed.delete(name))
+      throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
+    const held = this.#held.get(name)
+    this.#held.delete(name)
+    await this.#store()
+    await held?.publisher.empty().finally(held.release)
+    this.#log('info', 'removed', { channel: name })
+  }
+
   async #hold({ name, keyFile }: Listed): Promise<Publishing> {
     const held = await this.#peer.channels.hold(name, keyFile)
     const earlier = this.#held.get(name)
+    if (earlier !== undefined && earlier.publisher !== held.publisher) {
+      await held.release()
+      const cut = `'${name}' is published under another key, and this one would cut its followers off`
+      throw new TensorSwapError(
+        'BAD_ARGUMENT',
+        `${cut}; use another name, or run tensorswap rm --channel ${name} first`,
+      )
+    }
     this.#held.set(name, held)
     await earlier?.release()
     return held

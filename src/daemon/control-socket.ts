@@ -78,6 +78,7 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
     if (request.command === 'status') return daemon.status()
     if (request.command === 'peers') return daemon.cluster(request.model)
     if (request.command === 'publish') return daemon.channels.publish(request)
+    if (request.command === 'rmChannel') return daemon.channels.remove(request.name).then(() => request.name)
     if (request.command === 'rm') return daemon.remove(request.root)
     if (request.command !== 'add') throw new TensorSwapError('BAD_ARGUMENT', 'the daemon is too old for this command')
     return daemon.add(request.order, request.newSecret, (made) => {

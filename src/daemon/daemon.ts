@@ -154,7 +154,15 @@ export class Daemon {
       ...status,
       sessions: swarms.reduce((sum, swarm) => sum + (swarm.root === status.root ? swarm.sessions : 0), 0),
     }))
-    return { peerId: this.#peer.id, addrs: this.#peer.addrs, bytes, sessions, crossZone, models }
+    return {
+      peerId: this.#peer.id,
+      addrs: this.#peer.addrs,
+      bytes,
+      sessions,
+      crossZone,
+      models,
+      channels: this.channels.status(),
+    }
   }
 
   /** `text` is the ticket or root of a model whose size is wanted too. */

@@ -2,7 +2,7 @@
 import type { ErrorCode } from '../errors.js'
 import type { FileFilter, PeerStats, Progress, TensorPick } from '../peer/api.js'
 import type { Acquaintance, Report } from '../peer/report.js'
-import type { PublishRequest, PublishResult } from './channels.js'
+import type { ChannelStatus, PublishRequest, PublishResult } from './channels.js'
 
 export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
@@ -15,6 +15,7 @@ export type Order = { public?: boolean } & (
 export type Request =
   | { command: 'add'; order: Order; newSecret: boolean }
   | { command: 'rm'; root: string }
+  | { command: 'rmChannel'; name: string }
   | { command: 'status' }
   | PublishRequest
   /** `model` is a ticket or a root, whose size is wanted. */
@@ -45,6 +46,7 @@ export interface Status extends Pick<PeerStats, 'bytes' | 'sessions'> {
   addrs: string[]
   crossZone: Report['crossZone']
   models: ModelStatus[]
+  channels: ChannelStatus[]
 }
 
 export interface Member extends Acquaintance {
@@ -63,6 +65,7 @@ export interface Results {
   add: Held
   /** The paths that are no longer served. */
   rm: string[]
+  rmChannel: string
   status: Status
   publish: PublishResult
   peers: Cluster

@@ -33,6 +33,24 @@ test('the daemon carries a channel across a kill, and --once takes the newest', 
   expect([alone.status, alone.events.at(-1).code]).toEqual([1, 'UNREACHABLE'])
 })
 
+test('the daemon keeps a name to its key and its --keep, until the channel is removed', async () => {
+  const daemon = await startDaemon()
+  const publish = (...flags) =>
+    cli(['publish', 'policy', checkpoint(1), '--home', daemon.home, '--socket', daemon.socket, ...flags]).ended
+  await publish('--keep', '3')
+  for (const _ of [2, 3]) await publish()
+  expect((await publish('--ticket-file', join(scratch(), 'typo', 'ticket'))).status).toBe(2)
+  expect((await publish('--key-file', teamKey(), '--number', '1')).stderr).toContain('would cut its followers off')
+  expect((await daemon.result('status')).channels).toEqual([{ name: 'policy', versions: [1, 2, 3], followers: 0 }])
+  await daemon.result('rm', '--channel', 'policy')
+  const left = readdirSync(join(daemon.home, 'channels'), { recursive: true })
+  expect([(await daemon.result('status')).channels, left.filter((path) => path.includes('versions/'))]).toEqual([
+    [],
+    [],
+  ])
+  expect((await daemon.result('publish', 'policy', checkpoint(2))).version).toBe(4)
+})
+
 test('--exec runs one at a time and at least once, keeps its version, and may fail', async () => {
   const dir = join(scratch(), 'a $(folder); with spaces')
   const script = `#!/bin/sh

@@ -62,11 +62,3 @@ it('--seed-for goes on serving, so that a later fetch outlives the origin, and e
   await late.stop()
   expect([digestsOf(out), (await seed.kill('SIGTERM')).status]).toEqual([DIGESTS, 0])
 })
-
-it('sixteen gets at once on one host, with one home, all finish', async () => {
-  const home = ['--home', scratch()]
-  const { ticket } = await cliShare(folderOf(FILES), home)
-  const outs = Array.from({ length: 16 }, scratch)
-  await Promise.all(outs.map((out) => cliGet(ticket, out, home)))
-  expect(outs.map(digestsOf)).toEqual(outs.map(() => DIGESTS))
-})

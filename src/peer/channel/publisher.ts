@@ -67,6 +67,10 @@ export class Publisher implements Party {
     return { publishing: true, holds: this.#kept.map(({ record }) => record.number), needs: [] }
   }
 
+  get followerCount(): number {
+    return this.#seat?.circle.standings.length ?? 0
+  }
+
   /** `mayHaveMoved`: the key is not this home's alone, so followers may know a higher number than it does. */
   open(mayHaveMoved: boolean): Promise<void> {
     return this.#lifetime.run(undefined, async (signal) => {
@@ -93,7 +97,7 @@ export class Publisher implements Party {
     options: PublishOptions,
   ): Promise<Published> {
     const metadata = records.checkMetadata(options.metadata ?? {})
-    const keep = checkInteger('keep', options.keep ?? DEFAULT_KEEP, 1, MAX_LISTED - MAX_SPARED)
+    const keep = options.keep === undefined ? undefined : checkInteger('keep', options.keep, 1, MAX_LISTED - MAX_SPARED)
     if (options.number !== undefined) checkInteger('number', options.number, 1)
     return this.#inTurn(options.signal, async (signal) => {
       const folder = randomBytes(8).toString('hex')
@@ -113,7 +117,7 @@ export class Publisher implements Party {
         const { root } = source.manifest
         const record = records.signVersion(this.#channel, { number: this.#take(options.number), root, metadata })
         const kept = [...this.#kept, { record, folder, source, offer }]
-        this.#keep = keep
+        this.#keep = keep ?? this.#keep
         await this.#store(kept)
         this.#kept = kept
       } catch (error) {
@@ -126,6 +130,11 @@ export class Publisher implements Party {
       await this.#prune()
       return { ticket: this.ticket, version: record.number, root: record.root.toString() }
     })
+  }
+
+  /** Frees its copies. The highest number is kept, so that the channel can be carried on. */
+  empty(): Promise<void> {
+    return this.#inTurn(undefined, () => this.#prune(this.#kept))
   }
 
   /** Resolves once no connected follower lacks the newest version, or nothing has been sent for the timeout. */
@@ -234,8 +243,7 @@ export class Publisher implements Party {
     return older.filter((kept) => !spared.includes(kept))
   }
 
-  async #prune(): Promise<void> {
-    const surplus = this.#surplus()
+  async #prune(surplus = this.#surplus()): Promise<void> {
     if (surplus.length === 0) return
     this.#kept = this.#kept.filter((kept) => !surplus.includes(kept))
     this.#seat?.circle.restate()

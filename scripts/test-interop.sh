@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Runs the two slow suites side by side, since each spends much of its time waiting. It fails if either does.
+set -uo pipefail
+cd "$(dirname "$0")/.."
+
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+npm run -s test:python >"$log" 2>&1 &
+python=$!
+npx vitest run --project interop
+status=$?
+wait "$python" || status=1
+cat "$log"
+exit "$status"
