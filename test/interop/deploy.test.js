@@ -14,7 +14,7 @@ const [UNIT, DOCKERFILE, KUBERNETES] = ['tensorswap.service', 'Dockerfile', 'kub
   readFileSync(pathOf(name), 'utf8'),
 )
 const all = (text, pattern) => [...text.matchAll(pattern)].map(([, found]) => found)
-const listAfter = (text, word) => JSON.parse(new RegExp(`${word} (\\[.*\\])`).exec(text)[1])
+const listAfter = (text, word) => JSON.parse(`[${new RegExp(`${word}\\s+\\[([^\\]]*?),?\\s*\\]`).exec(text)[1]}]`)
 const ENTRYPOINT = listAfter(DOCKERFILE, 'ENTRYPOINT')
 const IMAGE_ENV = all(DOCKERFILE, /^ENV (.*)$/gm)
 

@@ -68,7 +68,7 @@ export class Publisher implements Party {
   }
 
   get followerCount(): number {
-    return this.#seat?.circle.standings.length ?? 0
+    return this.#seat?.circle.standings.filter(({ publishing }) => !publishing).length ?? 0
   }
 
   /** `mayHaveMoved`: the key is not this home's alone, so followers may know a higher number than it does. */
