@@ -1,4 +1,5 @@
 // What passes between the main thread and the thread that runs a peer's groups.
+import type { MemberOptions } from '../../collective/member-types.js'
 import type { WireMode } from '../../collective/reduction.js'
 import type { ErrorCode } from '../../errors.js'
 import type { Accepted } from '../../net/lane-listener.js'
@@ -19,16 +20,7 @@ export interface Failure {
   message: string
 }
 
-export interface SeatOptions {
-  seat: string
-  peerId: string
-  contact: string
-  minWorkers: number
-  onFailure: 'continue' | 'throw'
-  timeoutMs: number
-  waitMs: number
-  roundTimeoutMs: number
-  budgetBytes: number
+export interface SeatOptions extends Omit<MemberOptions, 'roundTripMs' | 'frames' | 'actions' | 'chunkElements'> {
   /** One that this thread hosts, etcd, or else one that a pipe will lead to. */
   coordinator: { hosted: number } | { urls: string[]; prefix: string } | { name: string }
 }
