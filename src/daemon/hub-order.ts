@@ -1,8 +1,8 @@
 // Turns an order for a Hub repo into an ordinary one, once it is known where the files are.
 import { join } from 'node:path'
-import { locate } from '../hub/locate.js'
 import type { SignedEntry } from '../net/wire.js'
 import type { CallOptions } from '../peer/api.js'
+import { locate } from '../peer/hub/locate.js'
 import type { LocalPeer } from '../peer/peer.js'
 import type { Order } from './messages.js'
 

@@ -2,9 +2,6 @@
 import { randomBytes } from 'node:crypto'
 import { mkdir, readdir, readFile, realpath, rename, rm, stat, symlink } from 'node:fs/promises'
 import { dirname, join, relative } from 'node:path'
-import type { CallOptions } from '../peer/api.js'
-import { isHex } from '../peer/catalog.js'
-import { progressCounter } from '../peer/progress.js'
 import { concurrently } from '../store/concurrently.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
@@ -12,12 +9,15 @@ import type { Home } from '../store/home.js'
 import { FolderLock } from '../store/lock.js'
 import { stampOf } from '../store/stamp.js'
 import { blobName, download, hasHubHash } from './blob.js'
+import { isHex } from './catalog.js'
 import type { RepoFile, Tree } from './repo.js'
 import type { HubCall } from './request.js'
 
 const DOWNLOADS_AT_ONCE = 8
 
-export interface FillOptions extends Pick<CallOptions, 'onProgress'> {
+export interface FillOptions {
+  /** Is told how many bytes are to be fetched, and returns a function that counts them as they come. */
+  onSurveyed: (totalBytes: number) => (bytes: number) => void
   /** Puts files in a folder by some other way than the Hub. What it leaves out, or gets wrong, is downloaded. */
   stage?: (dir: string, files: RepoFile[]) => Promise<void>
 }
@@ -129,15 +129,12 @@ export class RepoCache {
     await action().finally(() => lock.release())
   }
 
-  async #fetch(commit: string, files: RepoFile[], { stage, onProgress }: FillOptions): Promise<void> {
+  async #fetch(commit: string, files: RepoFile[], { stage, onSurveyed }: FillOptions): Promise<void> {
     const lacking = (await this.lacking(files)).sort((a, b) => b.size - a.size)
     const staging = join(this.#locks, 'staging')
     if (lacking.length > 0) await stage?.(staging, lacking)
     await mkdir(join(this.#folder, 'blobs'), { recursive: true })
-    const count = progressCounter(
-      lacking.reduce((sum, { size }) => sum + size, 0),
-      onProgress,
-    )
+    const count = onSurveyed(lacking.reduce((sum, { size }) => sum + size, 0))
     const failed = new AbortController()
     const call = { ...this.#call, signal: AbortSignal.any([this.#call.signal, failed.signal]) }
     const fetchOne = async (file: RepoFile): Promise<void> => {

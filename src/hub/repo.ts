@@ -1,7 +1,7 @@
 // What the Hub says of a repo.
 import { checkPath } from '../dag/names.js'
 import { grouped, TensorSwapError } from '../errors.js'
-import { type CatalogEntry, type CatalogFile, isHex, isWellFormed } from '../peer/catalog.js'
+import { type CatalogEntry, type CatalogFile, isHex, isWellFormed } from './catalog.js'
 import { type HubCall, request, retrying } from './request.js'
 
 const MAX_PAGE_BYTES = 64 * 2 ** 20

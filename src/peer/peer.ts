@@ -169,7 +169,7 @@ export class LocalPeer implements api.Peer {
   async share(path: string, options: api.ShareOptions = {}): Promise<api.Share> {
     checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
     if (isHubName(path)) {
-      const { shareFromHub } = await import('../hub/source.js')
+      const { shareFromHub } = await import('./hub/source.js')
       return this.#lifetime.run(options.signal, (signal) => shareFromHub(this, path, { ...options, signal }))
     }
     return this.offer(await this.read(path, options), options)
@@ -220,7 +220,7 @@ export class LocalPeer implements api.Peer {
     options: api.OpenOptions,
     onProgress?: api.CallOptions['onProgress'],
   ): Promise<OpenModel> {
-    const { openFromHub } = await import('../hub/source.js')
+    const { openFromHub } = await import('./hub/source.js')
     return this.#lifetime.run(options.signal, (signal) => openFromHub(this, name, { ...options, signal }, onProgress))
   }
 

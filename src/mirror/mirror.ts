@@ -6,13 +6,13 @@ import type { Multiaddr } from '@multiformats/multiaddr'
 import type { Daemon } from '../daemon/daemon.js'
 import { type HttpServer, listen } from '../daemon/listen.js'
 import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import type { CatalogEntry, CatalogFile } from '../hub/catalog.js'
 import { hostOf, nameOf } from '../net/address.js'
 import type { Chunk } from '../peer/api.js'
-import type { CatalogEntry, CatalogFile } from '../peer/catalog.js'
 import type { OpenModel } from '../peer/model.js'
-import { Refusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './mirror-refusal.js'
-import { isSet, pathsOf, type Route, rangeOf, routeOf } from './mirror-request.js'
-import { lfsPointer, Snapshot } from './mirror-snapshot.js'
+import { Refusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './refusal.js'
+import { isSet, pathsOf, type Route, rangeOf, routeOf } from './request.js'
+import { lfsPointer, Snapshot } from './snapshot.js'
 
 /** Python gives up after 10 s of silence, and should hear why before that. */
 const PATIENCE_MS = 7000

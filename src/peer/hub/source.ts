@@ -1,9 +1,10 @@
 // `share` and `open` for an hf:// name.
-import type { CallOptions, OpenOptions, Share, ShareOptions } from '../peer/api.js'
-import type { OpenModel } from '../peer/model.js'
-import type { LocalPeer } from '../peer/peer.js'
+
+import { exactly } from '../../hub/pick.js'
+import type { CallOptions, OpenOptions, Share, ShareOptions } from '../api.js'
+import type { OpenModel } from '../model.js'
+import type { LocalPeer } from '../peer.js'
 import { type InCache, intoCache, locate } from './locate.js'
-import { exactly } from './pick.js'
 
 type Abortable = { signal: AbortSignal }
 

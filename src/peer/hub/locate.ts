@@ -1,15 +1,16 @@
 // Where the files of an hf:// name are to come from: the cache, the team or the Hub.
-import { asTensorSwapError, isBadInput, messageOf, throwIfAborted } from '../errors.js'
-import type { CallOptions, FileFilter } from '../peer/api.js'
-import { answersTo, type CatalogEntry, isHex } from '../peer/catalog.js'
-import type { OpenModel } from '../peer/model.js'
-import type { LocalPeer } from '../peer/peer.js'
-import { RepoCache } from './cache.js'
-import { hubEnvironment } from './environment.js'
-import { parseHubName } from './name.js'
-import { exactly, pickPaths } from './pick.js'
-import { commitOf, filesAt, type RepoFile, type Tree } from './repo.js'
-import { type HubCall, Setback } from './request.js'
+import { asTensorSwapError, isBadInput, messageOf, throwIfAborted } from '../../errors.js'
+import { RepoCache } from '../../hub/cache.js'
+import { answersTo, type CatalogEntry, isHex } from '../../hub/catalog.js'
+import { hubEnvironment } from '../../hub/environment.js'
+import { parseHubName } from '../../hub/name.js'
+import { exactly, pickPaths } from '../../hub/pick.js'
+import { commitOf, filesAt, type RepoFile, type Tree } from '../../hub/repo.js'
+import { type HubCall, Setback } from '../../hub/request.js'
+import type { CallOptions, FileFilter } from '../api.js'
+import type { OpenModel } from '../model.js'
+import type { LocalPeer } from '../peer.js'
+import { progressCounter } from '../progress.js'
 
 /** For this long after a member asked the Hub, the team takes its word for where a branch or tag leads. */
 const BELIEVED_MS = 3_600_000
@@ -76,7 +77,10 @@ class Locator {
     }
     const stage = (dir: string, files: RepoFile[]): Promise<void> =>
       this.#stage(covering, dir, files).catch((error) => this.#turnToHub(error))
-    await this.#cache.fill(tree, files, { ...this.#options, stage: covering && !openFromTeam ? stage : undefined })
+    await this.#cache.fill(tree, files, {
+      onSurveyed: (totalBytes) => progressCounter(totalBytes, this.#options.onProgress),
+      stage: covering && !openFromTeam ? stage : undefined,
+    })
     await this.#keep(tree)
     const entry = { ...tree, files: tree.files.map((file) => ({ ...file, held: picked.has(file.path) })) }
     return { dir, include: exactly(picked), entry }

@@ -1,7 +1,7 @@
 // What a client of the Hub asks for. Nothing here trusts the request.
 import type { IncomingMessage } from 'node:http'
 import { grouped } from '../errors.js'
-import { Refusal } from './mirror-refusal.js'
+import { Refusal } from './refusal.js'
 
 const MAX_BODY_BYTES = 2 ** 20
 const FILE_VERBS = ['resolve', 'raw'] as const

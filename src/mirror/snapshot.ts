@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto'
-import type { CatalogEntry, CatalogFile } from '../peer/catalog.js'
-import { leftOut, type Refusal, unknownPath } from './mirror-refusal.js'
+import type { CatalogEntry, CatalogFile } from '../hub/catalog.js'
+import { leftOut, type Refusal, unknownPath } from './refusal.js'
 
 /** What git itself stores for a file in LFS. */
 export function lfsPointer({ lfsSha256, size }: CatalogFile): string {

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto'
 import { onTestFinished } from 'vitest'
-import { serveMirror } from '../../src/hub/mirror.js'
+import { serveMirror } from '../../src/mirror/mirror.js'
 import { parseAddress } from '../../src/net/address.js'
 import { folderOf, sha256 } from '../support/folders.js'
 import { startLocalPeer } from '../support/peers.js'
