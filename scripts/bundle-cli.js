@@ -1,12 +1,13 @@
 // Bundles the command line into dist/command. Node takes longer to find and load libp2p's thousand small modules
-// than to fetch a small model. The library is left as it is, and uses the installed packages.
-import { readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
+// than to fetch a small model. The library is left as it is, and uses the installed packages. The worker thread, which
+// has none, is bundled for both.
+import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
-import { build } from 'esbuild'
+import { build, transform } from 'esbuild'
 
 const outdir = 'dist/command'
 rmSync(outdir, { recursive: true, force: true })
-const { metafile } = await build({
+const { metafile, outputFiles } = await build({
   entryPoints: ['dist/cli/main.js'],
   outdir,
   bundle: true,
@@ -14,9 +15,28 @@ const { metafile } = await build({
   format: 'esm',
   platform: 'node',
   metafile: true,
-  banner: {
-    js: "import { createRequire as requireFrom } from 'node:module'; const require = requireFrom(import.meta.url);",
-  },
+  outExtension: { '.js': '.cjs' },
+  write: false,
+})
+// esbuild splits only ES modules, so each piece is then turned into the script that bin/bundle.js loads.
+mkdirSync(outdir)
+for (const { path, text } of outputFiles) {
+  const asScript = { format: 'cjs', define: { 'import.meta.url': 'bundleUrl' }, supported: { 'dynamic-import': false } }
+  const { code } = await transform(text, { ...asScript, legalComments: 'none', banner: "'use strict';" })
+  // esbuild escapes all but regular expressions, and ASCII is read without decoding.
+  writeFileSync(
+    path,
+    code.replace(/[\x80-\uffff]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`),
+  )
+}
+
+await build({
+  entryPoints: ['dist/net/worker.js'],
+  outfile: 'dist/net/worker.cjs',
+  bundle: true,
+  platform: 'node',
+  define: { 'import.meta.url': 'bundleUrl' },
+  banner: { js: "'use strict'; const bundleUrl = require('node:url').pathToFileURL(__filename).href;" },
 })
 
 const packages = new Set(
@@ -33,3 +53,5 @@ const notices = [...packages]
     )
   })
 writeFileSync(join(outdir, 'THIRD-PARTY.txt'), notices.join(`\n${'-'.repeat(80)}\n`))
+
+await import('./store-bytecode.js')

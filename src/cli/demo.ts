@@ -54,7 +54,7 @@ export async function demo(path: string | undefined, run: Run): Promise<void> {
   try {
     const source = resolve(path ?? join(scratch, 'model'))
     if (path === undefined) await onDisk(`write to ${scratch}`, () => makeModel(source))
-    const main = fileURLToPath(new URL('main.js', import.meta.url))
+    const main = fileURLToPath(new URL('../../bin/tensorswap.js', import.meta.url))
     const args = [
       main,
       'share',

@@ -49,8 +49,14 @@ for (const stream of [process.stdout, process.stderr]) {
   })
 }
 
-const status = await program({ output, signal: interruption.signal })
+async function exit(status: number): Promise<void> {
+  await Promise.all([process.stdout, process.stderr].map((stream) => new Promise((done) => stream.write('', done))))
+  process.exit(status)
+}
+
+// The bundle is a script, which cannot await at its top level. Were nothing left to wait on, this status would stand.
+process.exitCode = FAILED
+void program({ output, signal: interruption.signal })
   .parseAsync()
   .then(() => 0, statusAfter)
-await Promise.all([process.stdout, process.stderr].map((stream) => new Promise((done) => stream.write('', done))))
-process.exit(status)
+  .then(exit)

@@ -52,7 +52,7 @@ class Thread {
   constructor(workerData: WorkerData, onDeath: () => void) {
     // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
     const resourceLimits = { maxYoungGenerationSizeMb: 6 }
-    this.#worker = new Worker(builtFile('net/worker.js'), { workerData, execArgv: [], resourceLimits })
+    this.#worker = new Worker(builtFile('net/worker.cjs'), { workerData, execArgv: [], resourceLimits })
     this.#worker.on('message', (message: FromWorker) => this.#receive(message))
     let cause: unknown
     this.#worker.on('error', (error) => {
