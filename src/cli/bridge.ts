@@ -19,7 +19,7 @@ const STOP_MS = 3000
 const CHECK_PARENT_MS = 500
 
 /** Reads keywords by the command line's own table of options, so that a new option needs no new client. */
-export function flagsOf(keywords: Arguments): PeerFlags {
+function flagsOf(keywords: Arguments): PeerFlags {
   const { options } = withPeerFlags(new Command())
   const nameOf = (flag: string): string => flag.replace(/^no-/, '').replaceAll('-', '_')
   const flags: Arguments = {}

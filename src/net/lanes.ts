@@ -41,7 +41,7 @@ export interface LanesOptions {
 }
 
 /** A lane, or the stream in its place, as a sender sees it. */
-export class Outlet {
+class Outlet {
   /** How much the next send should hold. */
   sendBytes = BLOCK_BYTES
   readonly port: LanePort

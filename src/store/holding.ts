@@ -54,7 +54,7 @@ export function newModelId(): number {
   return ++lastModelId
 }
 
-export function sharedFlags(count: number): Uint8Array {
+function sharedFlags(count: number): Uint8Array {
   return new Uint8Array(new SharedArrayBuffer(count))
 }
 

@@ -2,7 +2,7 @@ import { Heap } from '../../exchange/heap.js'
 import { digestIn, type WantEntry } from '../../net/bitswap-message.js'
 
 /** Kubo and Helia drop a peer's wants past this many, and say nothing. */
-export const MAX_SENT_WANTS = 1024
+const MAX_SENT_WANTS = 1024
 /** Replies overtake each other on their separate streams, so one is missed only after this long. */
 const OVERTAKEN_MS = 5000
 
