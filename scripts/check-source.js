@@ -31,7 +31,7 @@ const root = process.argv[2] ?? join(import.meta.dirname, '..')
 function read(folder) {
   const names = existsSync(join(root, folder)) ? readdirSync(join(root, folder), { recursive: true }) : []
   const paths = names.filter((name) => /\.[cm]?[jt]s$/.test(name)).map((name) => `${folder}/${name}`)
-  const withoutComments = (text) => text.replace(/^\s*(\/\*[^]*?\*\/|\/\/.*)/gm, '')
+  const withoutComments = (text) => text.replace(/^\s*(\/\*[\s\S]*?\*\/|\/\/.*)/gm, '')
   return paths.map((path) => [path, withoutComments(readFileSync(join(root, path), 'utf8'))])
 }
 

@@ -46,6 +46,7 @@ test('names every way of breaking the layers', () => {
       'src/store/deep/late.ts imports src/cli/x.ts, which is in a later layer',
       'src/store/out.ts imports bench/x.ts, which is outside src/',
       'src/store/type.ts imports src/net/x.ts, which is in a later layer',
+      'src/store/value.ts imports src/net/x.ts, which is in a later layer',
     ],
   })
 })
