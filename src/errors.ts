@@ -1,3 +1,5 @@
+import { loggable } from './printable.js'
+
 /**
  * Every error code and its kind: `input` is the caller's mistake, `transient` may pass if the same call is made
  * again, and `failure` needs someone to act first.
@@ -58,7 +60,9 @@ export class TensorSwapError extends Error {
   readonly retryable: boolean
 
   constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
-    super(message, options)
+    // A cause is printed with its error, and a system error repeats the path that it was given.
+    const said = options?.cause === undefined ? '' : messageOf(options.cause)
+    super(loggable(message), said === loggable(said) ? options : undefined)
     this.code = code
     this.retryable = KINDS[code] === 'transient'
   }

@@ -1,12 +1,13 @@
 import type { Socket } from 'node:net'
-import { createInterface } from 'node:readline'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
 import { checkInteger } from '../peer/settings.js'
 import { type BridgeHost, Client } from './client.js'
 import { type Call, FAMILIES } from './families.js'
+import { linesFrom } from './lines.js'
 import { type BridgeMessage, type ClientMessage, type Hello, PROTOCOL } from './messages.js'
 
 const ALIVE_EVERY_MS = 5000
+const MAX_LINE_BYTES = 256 * 2 ** 20
 
 const loaded = new Map<string, ReturnType<(typeof FAMILIES)[string]>>()
 
@@ -56,7 +57,7 @@ export async function serveBridge(socket: Socket, host: BridgeHost): Promise<voi
     running.set(id, { controller, ended })
   }
   const timer = setInterval(() => socket.writableLength === 0 && send(socket, { type: 'alive' }), ALIVE_EVERY_MS)
-  const lines = createInterface({ input: socket }).on('error', () => {})
+  const lines = linesFrom(socket, MAX_LINE_BYTES)
   socket.once('close', () => lines.close())
   send(socket, { type: 'ready', protocol: PROTOCOL })
   try {

@@ -10,6 +10,7 @@ import { checkMirrorAddress, serveMirror } from '../mirror/mirror.js'
 import { parseAddress } from '../net/address.js'
 import { deriveKey } from '../net/secrets.js'
 import { LocalPeer } from '../peer/peer.js'
+import { printable, withoutSecrets } from '../printable.js'
 import { onDisk } from '../store/disk-error.js'
 import { FolderLock } from '../store/lock.js'
 import { type ControlFlags, socketOf } from './control.js'
@@ -23,8 +24,11 @@ interface DaemonFlags extends PeerFlags, ControlFlags {
   relay?: boolean
 }
 
-const log: Log = (level, message, fields) =>
-  void process.stderr.write(`${JSON.stringify({ time: new Date().toISOString(), level, message, ...fields })}\n`)
+const log: Log = (level, message, fields) => {
+  const entry = { time: new Date().toISOString(), level, message, ...fields }
+  const line = JSON.stringify(entry, (_, value) => (typeof value === 'string' ? withoutSecrets(value) : value))
+  process.stderr.write(`${printable(line)}\n`)
+}
 
 /** A dead daemon's lock from another container takes this long to be known as dead, with a margin. */
 const LOCK_WAIT_MS = 12_000

@@ -1,5 +1,6 @@
 import type { TensorSwapError } from '../errors.js'
 import type { Progress } from '../peer/api.js'
+import { loggable, printable } from '../printable.js'
 import { counted, spelledSize, spelledTime } from './units.js'
 
 const DRAW_EVERY_MS = 250
@@ -7,14 +8,6 @@ const DRAW_EVERY_MS = 250
 const LINE_EVERY_MS = 10_000
 const RATE_WINDOW_MS = 3000
 const BAR_WIDTH = 24
-
-/** Names come from models and peers. Control characters and direction marks in them must not reach a terminal. */
-export function printable(text: string): string {
-  return text.replace(
-    /[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu,
-    (mark) => `\\u${mark.charCodeAt(0).toString(16).padStart(4, '0')}`,
-  )
-}
 
 export interface Meter {
   update(progress: Progress): void
@@ -33,23 +26,24 @@ export class Output {
   /** Prints the event under `--json`, and else the text, if there is any. */
   result(event: { event: string } & Record<string, unknown>, text?: string): void {
     this.#clearBar()
-    if (this.isJson) process.stdout.write(`${JSON.stringify(event)}\n`)
+    if (this.isJson) process.stdout.write(`${printable(JSON.stringify(event))}\n`)
     else if (text !== undefined) process.stdout.write(`${printable(text)}\n`)
   }
 
   note(text: string): void {
     this.#clearBar()
-    if (!this.isJson) process.stderr.write(`${printable(text)}\n`)
+    if (!this.isJson) process.stderr.write(`${loggable(text)}\n`)
   }
 
-  warn(message: string): void {
+  warn(text: string): void {
+    const message = loggable(text)
     this.result({ event: 'warning', message })
-    process.stderr.write(`warning: ${printable(message)}\n`)
+    process.stderr.write(`warning: ${message}\n`)
   }
 
   fail({ code, message, retryable }: TensorSwapError): void {
     this.result({ event: 'error', code, message, retryable })
-    process.stderr.write(`error: ${printable(message)} [${code}]\n`)
+    process.stderr.write(`error: ${message} [${code}]\n`)
   }
 
   /** Shows progress at a steady pace, so that a stall shows as one. */

@@ -1,10 +1,23 @@
 import { readFileSync } from 'node:fs'
 import { Command } from 'commander'
+import { hasTicketOrKey } from '../printable.js'
 import { addChannelCommands } from './channel-commands.js'
 import { addDaemonCommands } from './daemon-commands.js'
 import { MODEL, withFilter, withPick, withShareFlags } from './model-flags.js'
 import type { Run } from './output.js'
 import { repeated, withPeerFlags } from './peer-flags.js'
+import { badUsage } from './units.js'
+
+const MAY_HOLD_TICKET = ['--root', '--fits', '--metadata']
+
+/** A ticket or a key in a path's place would become the name of a file, and be printed as one. */
+function refuseMisplacedSecrets(command: Command): void {
+  for (const option of command.options) {
+    const flag = option.long ?? ''
+    if (!MAY_HOLD_TICKET.includes(flag) && hasTicketOrKey(String(command.getOptionValue(option.attributeName()))))
+      throw badUsage(`${flag} has been given a ticket or a key, and takes neither; see tensorswap --help`)
+  }
+}
 
 /** The command line. Each command's code loads only when it runs, so that `--help` is quick. */
 export function program(run: Run): Command {
@@ -16,6 +29,7 @@ export function program(run: Run): Command {
     .configureHelp({ showGlobalOptions: true })
     .configureOutput({ outputError: () => {} })
     .exitOverride()
+    .hook('preAction', (_, command) => refuseMisplacedSecrets(command))
 
   root
     .command('demo')

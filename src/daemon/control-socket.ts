@@ -5,6 +5,7 @@ import { lstat, mkdir, rm } from 'node:fs/promises'
 import { connect, createServer, type Socket } from 'node:net'
 import { dirname, resolve } from 'node:path'
 import { createInterface } from 'node:readline'
+import { linesFrom } from '../bridge/lines.js'
 import type { Hello } from '../bridge/messages.js'
 import { asTensorSwapError, errnoOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Progress } from '../peer/api.js'
@@ -16,6 +17,7 @@ import type { Reply, Request, Results } from './messages.js'
 
 /** The longest path that a socket can have on both Linux and macOS. A longer one would be cut short silently. */
 const MAX_PATH_BYTES = 103
+const MAX_REQUEST_BYTES = 4 * 2 ** 20
 const PROGRESS_EVERY_MS = 250
 /** Progress also shows that the daemon lives. */
 const SILENCE_MS = 30_000
@@ -87,15 +89,14 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
   }
   try {
     let request: Request | Hello | undefined
-    // It passes on the socket's errors, also after the loop has ended.
-    const lines = createInterface({ input: socket }).on('error', () => {})
+    const lines = linesFrom(socket, MAX_REQUEST_BYTES)
     for await (const line of lines) {
       request = JSON.parse(line)
+      lines.close()
       break
     }
     if (request?.command === 'bridge') {
       clearInterval(timer)
-      lines.close()
       await bridge(socket, request, lent, path)
     } else if (request !== undefined) reply({ type: 'result', result: await carryOut(request) })
   } catch (error) {
@@ -103,7 +104,7 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
     reply({ type: 'error', code, message })
   } finally {
     clearInterval(timer)
-    socket.end()
+    socket.resume().end()
   }
 }
 

@@ -36,5 +36,5 @@ export async function serveHttp(address: Multiaddr, peer: LocalPeer, daemon: Dae
     response.writeHead(status, { 'content-type': 'text/plain; charset=utf-8', 'cache-control': 'no-store', ...headers })
     response.end(body)
   }).setTimeout(SILENCE_MS)
-  return listen(server, address, 'HTTP', warn)
+  return listen(server, address, 'HTTP', peer.settings.onWarning)
 }

@@ -4,8 +4,9 @@ import { type AddressInfo, isIPv6 } from 'node:net'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
 import { hostOf, nameOf, portOf } from '../net/address.js'
+import { limitLog } from '../net/limit-log.js'
 
-export const MAX_CONNECTIONS = 256
+export const MAX_CONNECTIONS = 1024
 
 export interface HttpServer {
   /** `host:port`, as it is bound. */
@@ -13,21 +14,24 @@ export interface HttpServer {
   close(): void
 }
 
-/** `what` names the service in the error. */
+/** `what` names the service in messages. */
 export async function listen(
   server: Server,
   address: Multiaddr,
   what: string,
-  onError: (error: Error) => void,
+  onWarning: (message: string) => void,
 ): Promise<HttpServer> {
+  const tell = limitLog(onWarning)
   server.maxConnections = MAX_CONNECTIONS
+  server.on('drop', () => tell(MAX_CONNECTIONS, `connections for ${what}`, 'further ones are closed'))
   try {
     await once(server.listen(portOf(address), hostOf(address)), 'listening')
   } catch (error) {
     const why = errnoOf(error) === 'EADDRINUSE' ? 'the port is taken' : messageOf(error)
     throw new TensorSwapError('ADDRESS_UNAVAILABLE', `cannot serve ${what} at ${nameOf(address)}: ${why}`)
   }
-  const { address: host, port } = server.on('error', onError).address() as AddressInfo
+  server.on('error', (error) => onWarning(`cannot serve ${what}: ${error.message}`))
+  const { address: host, port } = server.address() as AddressInfo
   return {
     address: `${isIPv6(host) ? `[${host}]` : host}:${port}`,
     close: () => server.close().closeAllConnections(),

@@ -1,4 +1,5 @@
 // Answers the Hub's clients from the team's catalog and peers. It never calls the Hub, and never reads a token.
+
 import { once } from 'node:events'
 import { createServer, type IncomingMessage, type OutgoingHttpHeaders, type ServerResponse } from 'node:http'
 import { isIPv4 } from 'node:net'
@@ -10,6 +11,7 @@ import type { CatalogEntry, CatalogFile } from '../hub/catalog.js'
 import { hostOf, nameOf } from '../net/address.js'
 import type { Chunk } from '../peer/api.js'
 import type { OpenModel } from '../peer/model.js'
+import { printable } from '../printable.js'
 import { Refusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './refusal.js'
 import { isSet, pathsOf, type Route, rangeOf, routeOf } from './request.js'
 import { lfsPointer, Snapshot } from './snapshot.js'
@@ -63,7 +65,7 @@ function within<Value>(ms: number, work: Promise<Value>, late: () => Error): Pro
 }
 
 function sendJson(response: ServerResponse, status: number, value: object, headers?: OutgoingHttpHeaders): void {
-  const body = Buffer.from(JSON.stringify(value))
+  const body = Buffer.from(printable(JSON.stringify(value)))
   response
     .writeHead(status, { ...headers, 'content-type': 'application/json', 'content-length': body.length })
     .end(body)
@@ -193,5 +195,5 @@ export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptio
       }
     },
   ).setTimeout(SILENCE_MS)
-  return listen(server, address, 'the Hub mirror', (error) => onWarning(`the Hub mirror has failed: ${error.message}`))
+  return listen(server, address, 'the Hub mirror', onWarning)
 }

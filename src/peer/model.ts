@@ -2,6 +2,7 @@ import { resolve } from 'node:path'
 import type { Manifest } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
 import type { Contact } from '../net/address.js'
+import { INSPECT } from '../printable.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
 import { borrowedLayouts } from '../store/borrow.js'
 import type { FileLayout } from '../store/holding.js'
@@ -53,6 +54,11 @@ export class OpenModel implements api.Model {
     this.#listing = listing
     this.#origin = origin
     this.#calls = new TensorCalls(content.fetcher, swarm.context.memory)
+  }
+
+  /** Its swarm holds the secret. */
+  [INSPECT](): object {
+    return { root: this.root }
   }
 
   get manifest(): Manifest {

@@ -10,6 +10,7 @@ import { contactAt } from '../net/address.js'
 import { answer, type Link } from '../net/admission.js'
 import { parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
+import { INSPECT, withTicketHidden } from '../printable.js'
 import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
@@ -79,6 +80,11 @@ export class LocalPeer implements api.Peer {
   constructor(options: api.PeerOptions) {
     this.settings = settingsOf(options)
     this.pool = new WorkerPool(this.settings.maxUploadBytesPerSecond)
+  }
+
+  /** Its pool holds the seed of the lanes' keys. */
+  [INSPECT](): object {
+    return { addrs: this.#running ? this.addrs : [] }
   }
 
   get #started(): Running {
@@ -231,7 +237,9 @@ export class LocalPeer implements api.Peer {
   }
 
   createGroup(options: CreateGroupOptions = {}): Promise<CreatedGroup> {
-    return this.#lifetime.run(options?.signal, async () => (await this.#useGroups()).create(options))
+    return this.#lifetime.run(options?.signal, async () =>
+      withTicketHidden(await (await this.#useGroups()).create(options)),
+    )
   }
 
   joinGroup(ticket: string, options: JoinGroupOptions = {}): Promise<JoinedGroup> {
@@ -241,7 +249,7 @@ export class LocalPeer implements api.Peer {
   }
 
   async publish(name: string, source: string, options?: PublishOptions): Promise<Published> {
-    return this.channels.publish(name, source, options)
+    return withTicketHidden(await this.channels.publish(name, source, options))
   }
 
   follow(ticket: string, options?: FollowOptions): Following {
@@ -288,9 +296,9 @@ export class LocalPeer implements api.Peer {
   }
 
   /** The same offer, which also closes with the peer. */
-  #kept<Kept extends Offer>(offer: Kept): Kept {
+  #kept<Kept extends Offer & { ticket: string }>(offer: Kept): Kept {
     this.#opened.add(offer)
-    return { ...offer, close: () => offer.close().finally(() => this.#opened.delete(offer)) }
+    return withTicketHidden({ ...offer, close: () => offer.close().finally(() => this.#opened.delete(offer)) })
   }
 
   async #admit(link: Link): Promise<void> {

@@ -6,6 +6,7 @@ import { LEVELS } from '../exchange/rank.js'
 import { DEFAULT_WATERMARKS, type Watermarks } from '../exchange/read-ahead.js'
 import { isCost, isZoneName, type Place } from '../exchange/zones.js'
 import { type Contact, contactAt, parseAddress } from '../net/address.js'
+import { loggable } from '../printable.js'
 import { defaultHome, Home } from '../store/home.js'
 import type { Backpressure, PeerOptions, Priority } from './api.js'
 
@@ -120,6 +121,7 @@ export function settingsOf(options: PeerOptions): Settings {
   const rate = (name: `max${'Up' | 'Down'}loadBytesPerSecond`): number | undefined =>
     options[name] === undefined ? undefined : checkInteger(name, options[name], MIN_BYTES_PER_SECOND)
   const timeoutMs = checkDuration('timeoutMs', options.timeoutMs ?? 30_000, 1)
+  const onWarning = options.onWarning ?? ((message) => process.emitWarning(message, 'TensorSwapWarning'))
   return {
     home: new Home(resolve(options.home ?? defaultHome())),
     listen: options.listen && addresses('listen', options.listen),
@@ -139,6 +141,6 @@ export function settingsOf(options: PeerOptions): Settings {
     place: placeOf(options),
     maxStreams: checkInteger('maxStreams', options.maxStreams ?? 16, 1),
     watermarks: watermarksOf(options.backpressure, DEFAULT_WATERMARKS),
-    onWarning: guarded(options.onWarning ?? ((message) => process.emitWarning(message, 'TensorSwapWarning'))),
+    onWarning: guarded((message) => onWarning(loggable(message))),
   }
 }

@@ -1,4 +1,4 @@
-import { messageOf, TensorSwapError } from '../errors.js'
+import { TensorSwapError } from '../errors.js'
 
 /** The version of everything that is stored. */
 export const FORMAT = 1
@@ -8,8 +8,9 @@ export function parseRecord(text: string, path: string): Record<string, unknown>
   let record: Record<string, unknown> | null
   try {
     record = JSON.parse(text.replace(/^\uFEFF/, ''))
-  } catch (error) {
-    throw new TensorSwapError('DAMAGED', `${path} is damaged: ${messageOf(error)}`)
+  } catch {
+    // The parser's error quotes the text, which may hold a key or a ticket.
+    throw new TensorSwapError('DAMAGED', `${path} is damaged: it is not JSON`)
   }
   if (typeof record?.format !== 'number') throw new TensorSwapError('DAMAGED', `${path} is damaged: it has no format`)
   if (record.format !== FORMAT) {

@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from ._channel_files import read_folder, write_file
 
 @dataclass(frozen=True)
 class Published:
-    ticket: str
+    ticket: str = field(repr=False)
     version: int
     root: str
 
