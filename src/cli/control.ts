@@ -5,7 +5,6 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import { askDaemon, socketPath } from '../daemon/control-socket.js'
 import type { ModelStatus, Order, Status } from '../daemon/messages.js'
 import { isHubName } from '../hub/name.js'
-import { parseTicket } from '../net/ticket.js'
 import type { FileFilter } from '../peer/api.js'
 import { defaultHome } from '../store/home.js'
 import { cleanWord } from '../store/saved-text.js'
@@ -92,19 +91,19 @@ export async function remove(
   }
   if (existsSync(text)) throw badUsage(`${text} is a path, and rm takes a root; tensorswap status shows each model's`)
   const model = await modelText(text, signal)
-  if (isHubName(model)) throw badUsage("rm takes a root, and no hf:// name; tensorswap status shows each model's")
-  const root = parseTicket(model).root.toString()
+  const parsed = parseModel(model)
+  const root = 'root' in parsed ? parsed.root.toString() : cleanWord(model)
   const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal)
-  output.result({ event: 'removed', root, paths }, root)
+  output.result({ event: 'removed', ...('root' in parsed ? { root } : { name: root }), paths }, root)
 }
 
 function lineOf(model: ModelStatus): string {
-  const { root = '-', path, state, doneBytes = 0, totalBytes, sessions, problem } = model
+  const { root = '-', path, name = path, state, doneBytes = 0, totalBytes, sessions, problem } = model
   const share =
     totalBytes && state !== 'held' && state !== 'stale' ? ` ${Math.floor((100 * doneBytes) / totalBytes)}%` : ''
   const size = totalBytes === undefined ? '-' : spelledSize(totalBytes)
   const line = `${(state + share).padEnd(13)}  ${size.padStart(10)}  ${counted(sessions, 'peer').padStart(8)}  ${root}  ${path}`
-  return `${line}${model.public ? '  public' : ''}${problem === undefined ? '' : `  (${problem})`}`
+  return `${line}${name === path ? '' : `  ${name}`}${model.public ? '  public' : ''}${problem === undefined ? '' : `  (${problem})`}`
 }
 
 function channelLine({ name, versions, followers }: Status['channels'][number]): string {

@@ -1,12 +1,9 @@
-import { readFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import type { Published, PublishOptions } from '../peer/channel/api.js'
 import type { Publishing } from '../peer/channel/channels.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { ifPresent, onDisk } from '../store/disk-error.js'
-import { writeAtomically } from '../store/durable.js'
-import { FORMAT, parseRecord } from '../store/record.js'
+import { RecordFile } from '../store/record-file.js'
 import type { Log } from './daemon.js'
 
 export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgress'> {
@@ -36,30 +33,31 @@ interface Listed {
 export class DaemonChannels {
   readonly #peer: LocalPeer
   readonly #log: Log
-  readonly #listPath: string
+  readonly #list: RecordFile
   readonly #listed = new Map<string, Listed>()
+  readonly #restoring = new Map<string, Promise<unknown>>()
   readonly #held = new Map<string, Publishing>()
-  #stored: Promise<void> = Promise.resolve()
 
   constructor(peer: LocalPeer, folder: string, log: Log) {
     this.#peer = peer
     this.#log = log
-    this.#listPath = join(folder, 'channels.json')
+    this.#list = new RecordFile(join(folder, 'channels.json'))
   }
 
   /** Resolves once the list is read. The channels' copies are checked in the background. */
   async restore(): Promise<void> {
-    const path = this.#listPath
-    const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
-    const channels = text === undefined ? [] : (parseRecord(text, path).channels as Listed[])
+    const { path } = this.#list
+    const stored = await this.#list.read()
+    const channels = stored === undefined ? [] : (stored.channels as Listed[])
     if (!Array.isArray(channels) || channels.some((listed) => typeof listed?.name !== 'string'))
       throw new TensorSwapError('DAMAGED', `${path} is damaged; move it away, and publish again`)
     for (const listed of channels) {
       this.#listed.set(listed.name, listed)
-      this.#hold(listed).catch((error) => {
+      const restoring = this.#hold(listed).catch((error) => {
         const { code, message } = asTensorSwapError(error)
         if (code !== 'CLOSED') this.#log('warning', message, { code, channel: listed.name })
       })
+      this.#restoring.set(listed.name, restoring)
     }
   }
 
@@ -83,6 +81,7 @@ export class DaemonChannels {
   }
 
   async remove(name: string): Promise<void> {
+    await this.#restoring.get(name)
     if (!this.#listed.delete(name))
       throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
     const held = this.#held.get(name)
@@ -109,9 +108,6 @@ export class DaemonChannels {
   }
 
   #store(): Promise<void> {
-    const text = `${JSON.stringify({ format: FORMAT, channels: [...this.#listed.values()] })}\n`
-    const write = (): Promise<void> => onDisk(`write ${this.#listPath}`, () => writeAtomically(this.#listPath, text))
-    this.#stored = this.#stored.then(write, write)
-    return this.#stored
+    return this.#list.store(() => ({ channels: [...this.#listed.values()] }))
   }
 }

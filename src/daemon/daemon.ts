@@ -1,16 +1,16 @@
-import { readFile, rm } from 'node:fs/promises'
+import { rm } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
 import { multiaddr } from '@multiformats/multiaddr'
 import { asTensorSwapError, type ErrorCode, TensorSwapError } from '../errors.js'
 import type { CatalogEntry, LookUp } from '../hub/catalog.js'
+import { isHubName, parseHubName } from '../hub/name.js'
 import { nameOf } from '../net/address.js'
 import { parseTicket } from '../net/ticket.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { measureCapabilities } from '../store/capabilities.js'
 import { checkDestination } from '../store/destination.js'
-import { ifPresent, onDisk } from '../store/disk-error.js'
-import { writeAtomically } from '../store/durable.js'
-import { FORMAT, parseRecord } from '../store/record.js'
+import { onDisk } from '../store/disk-error.js'
+import { RecordFile } from '../store/record-file.js'
 import { DaemonChannels } from './channels.js'
 import { Job, type JobRecord, type Reading } from './job.js'
 import { Load } from './load.js'
@@ -26,6 +26,13 @@ function placeOf({ place, path }: JobRecord): string {
   return place ?? path
 }
 
+/** `model` is a root, or an `hf://` name, which is all that there is to go by until the files are here. */
+function isOf({ root, name }: JobRecord, model: string): boolean {
+  if (name === undefined || !isHubName(model)) return root === model
+  const [held, asked] = [name, model].map(parseHubName)
+  return held.repo === asked.repo && held.revision === asked.revision
+}
+
 /** Whether it has all of a catalog's root, or may yet get it. A snapshot that has left the cache does not come back. */
 function canSupply({ record, status: { state } }: Job): boolean {
   if (record.entries === undefined || state === 'stale' || state === 'failed') return false
@@ -39,13 +46,12 @@ export class Daemon {
   readonly channels: DaemonChannels
   readonly #peer: LocalPeer
   readonly #log: Log
-  readonly #listPath: string
+  readonly #list: RecordFile
   readonly #modelsFolder: string
   readonly #jobs = new Set<Job>()
   readonly #load = new Load()
   /** What was held when the daemon last ran. Undefined until the list has been read. */
   #restored: Job[] | undefined
-  #stored: Promise<void> = Promise.resolve()
   #isStopping = false
 
   /** `folder` is this host's own in the home, and the caller has locked it. */
@@ -53,7 +59,7 @@ export class Daemon {
     this.#peer = peer
     this.#log = log
     this.channels = new DaemonChannels(peer, folder, log)
-    this.#listPath = join(folder, 'holdings.json')
+    this.#list = new RecordFile(join(folder, 'holdings.json'))
     this.#modelsFolder = join(folder, 'models')
     peer.events.on('spoiled', (root, path) => this.#spoiled(root, path))
   }
@@ -68,9 +74,9 @@ export class Daemon {
   async restore(): Promise<void> {
     this.#load.watch(() => this.#peer.stats().bytes)
     await this.channels.restore()
-    const path = this.#listPath
-    const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
-    const records = text === undefined ? [] : (parseRecord(text, path).holdings as JobRecord[])
+    const { path } = this.#list
+    const stored = await this.#list.read()
+    const records = stored === undefined ? [] : (stored.holdings as JobRecord[])
     if (!Array.isArray(records) || records.some((record) => typeof record?.path !== 'string' || !record.order)) {
       throw new TensorSwapError('DAMAGED', `${path} is damaged; move it away, and add the models again`)
     }
@@ -125,7 +131,8 @@ export class Daemon {
       if (signed === undefined)
         throw new TensorSwapError('UNREACHABLE', `no member that can be asked holds ${repo} now`)
       const order: Order = { kind: 'fetch', model: root, isTeams: true }
-      job = new Job(this.#peer, { order, root, path: join(this.#modelsFolder, root) }, this.#modelsFolder)
+      const name = `hf://${repo}@${commit}`
+      job = new Job(this.#peer, { order, root, name, path: join(this.#modelsFolder, root) }, this.#modelsFolder)
       this.#jobs.add(job)
       this.#keepTrying(job)
     }
@@ -134,16 +141,17 @@ export class Daemon {
   }
 
   /** Only what lives under the home is deleted. */
-  async remove(root: string): Promise<string[]> {
-    const jobs = [...this.#jobs].filter(({ record }) => record.root === root)
+  async remove(model: string): Promise<string[]> {
+    const jobs = [...this.#jobs].filter(({ record }) => isOf(record, model))
     if (jobs.length === 0)
-      throw new TensorSwapError('NOT_FOUND', `the daemon does not hold ${root}; see tensorswap status`)
+      throw new TensorSwapError('NOT_FOUND', `the daemon does not hold ${model}; see tensorswap status`)
     await this.#drop(jobs, new TensorSwapError('CLOSED', 'the model has been removed from the daemon'))
     const paths = [...new Set(jobs.map(({ record }) => record.path))]
-    for (const path of paths.filter((each) => dirname(each) === this.#modelsFolder)) {
+    const inUse = new Set([...this.#jobs].map(({ record }) => record.path))
+    for (const path of paths.filter((each) => dirname(each) === this.#modelsFolder && !inUse.has(each))) {
       await onDisk(`remove ${path}`, () => rm(path, { recursive: true, force: true }))
     }
-    this.#log('info', 'removed', { root })
+    this.#log('info', 'removed', { root: jobs[0].record.root, name: jobs[0].record.name })
     return paths
   }
 
@@ -190,7 +198,7 @@ export class Daemon {
     this.#load.stop()
     const reason = new TensorSwapError('ABORTED', 'the daemon is stopping, and carries on when it starts again')
     await Promise.allSettled([...this.#jobs].map((job) => job.stop(reason)))
-    await Promise.allSettled([this.#stored])
+    await this.#list.settled()
   }
 
   async #sizeUp(text: string): Promise<Cluster['model']> {
@@ -220,8 +228,9 @@ export class Daemon {
 
   async #recordOf(order: Order): Promise<JobRecord> {
     if (order.kind === 'share') return { order, path: order.path }
+    const name = order.kind === 'hub' ? order.name : undefined
     if (order.kind === 'hub' && order.dir === undefined)
-      return { order, path: order.name, place: JSON.stringify(order) }
+      return { order, name, path: order.name, place: JSON.stringify(order) }
     const root = order.kind === 'hub' ? undefined : parseTicket(order.model).root.toString()
     const path = order.dir ?? join(this.#modelsFolder, root ?? '')
     const source = [...this.#jobs].find(({ record }) => record.order.kind === 'share' && overlaps(record.path, path))
@@ -232,7 +241,7 @@ export class Daemon {
       )
     }
     await checkDestination(path)
-    return { order, path, root }
+    return { order, path, root, name }
   }
 
   #keepTrying(job: Job): void {
@@ -262,13 +271,7 @@ export class Daemon {
     await Promise.all([this.#store(), ...jobs.map((job) => job.stop(reason))])
   }
 
-  /** One write at a time, each of the list as it then is. It holds tickets, so it is for the owner alone. */
   #store(): Promise<void> {
-    const write = (): Promise<void> => {
-      const text = `${JSON.stringify({ format: FORMAT, holdings: [...this.#jobs].map(({ record }) => record) })}\n`
-      return onDisk(`write ${this.#listPath}`, () => writeAtomically(this.#listPath, text, { mode: 0o600 }))
-    }
-    this.#stored = this.#stored.then(write, write)
-    return this.#stored
+    return this.#list.store(() => ({ holdings: [...this.#jobs].map(({ record }) => record) }))
   }
 }

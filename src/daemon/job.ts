@@ -23,6 +23,8 @@ export interface JobRecord {
   /** What is served: the shared path, or the folder fetched into. */
   path: string
   root?: string
+  /** For a Hub repo: `hf://…`. */
+  name?: string
   /** Set once the order has been carried out. */
   wasHeld?: boolean
   /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
@@ -84,9 +86,9 @@ export class Job {
   }
 
   get status(): Omit<ModelStatus, 'sessions'> {
-    const { root, path, order } = this.record
+    const { root, name, path, order } = this.record
     const problem = this.#problem?.message
-    return { root, path, state: this.#state, public: order.public ?? false, ...this.progress, problem }
+    return { root, name, path, state: this.#state, public: order.public ?? false, ...this.progress, problem }
   }
 
   /** The size of the whole model, whatever part of it was picked. Undefined until its manifest is here. */

@@ -14,6 +14,7 @@ export type Order = { public?: boolean } & (
 
 export type Request =
   | { command: 'add'; order: Order; newSecret: boolean }
+  /** `root` may also be an `hf://` name. */
   | { command: 'rm'; root: string }
   | { command: 'rmChannel'; name: string }
   | { command: 'status' }
@@ -31,8 +32,10 @@ export interface Held {
 export const MODEL_STATES = ['hashing', 'fetching', 'held', 'stale', 'retrying', 'failed'] as const
 
 export interface ModelStatus extends Partial<Progress> {
-  /** Undefined while a shared folder is first hashed. */
+  /** Undefined while a shared folder is first hashed, or a Hub repo is downloaded. */
   root: string | undefined
+  /** For a Hub repo: `hf://…`. */
+  name?: string
   path: string
   state: (typeof MODEL_STATES)[number]
   public: boolean

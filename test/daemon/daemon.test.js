@@ -1,4 +1,4 @@
-import { existsSync, readdirSync, readFileSync, statSync } from 'node:fs'
+import { existsSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs'
 import { connect } from 'node:net'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
@@ -44,6 +44,17 @@ it('fetches under the home, serves once the origin is gone, and frees the copy o
   expect([path.startsWith(daemon.home), digestsOf(path), digestsOf(out)]).toEqual([true, DIGESTS, DIGESTS])
   await daemon.result('rm', root)
   expect(existsSync(path)).toBe(false)
+})
+
+it('add --base copies from an older version and leaves it be, and a restart does without it', async () => {
+  const [base, source] = [folderOf(FILES), folderOf({ moved: FILES['weights.bin'], added: 'new' })]
+  const [first, origin] = await Promise.all([startDaemon(), cliShare(source)])
+  const { path } = await first.result('add', origin.ticket, '--base', base)
+  const { bytes } = await first.result('status')
+  expect([bytes.received, digestsOf(path), digestsOf(base)]).toEqual([3, digestsOf(source), DIGESTS])
+  await first.child.kill()
+  rmSync(base, { recursive: true })
+  await (await startDaemon(first.home)).logged('held')
 })
 
 it('resumes an unfinished fetch after kill -9, with no client', async () => {

@@ -157,3 +157,33 @@ it('believes no entry that was changed, is malformed, or was signed in another t
       await openEntry(await signEntry({ ...entry, files: [{ ...file, ...change }] }, key, tag), tag),
     ).toBeUndefined()
 })
+
+it('shows a repo under its name, and removes it by that, also before it has a root', async () => {
+  const { promise: asked, resolve } = Promise.withResolvers()
+  const hub = await startHub(FILES)
+  useEmptyCache(hub)
+  const first = await startMember({})
+  const { root } = await first.add()
+  await first.stop()
+  const { daemon, add } = await startMember({}, first.folder)
+  expect(daemon.status().models).toMatchObject([{ root, name: NAME }])
+
+  hub.intercept = () => resolve() ?? true
+  const stuck = add({ name: 'hf://org/silent' }).catch((error) => error)
+  await asked
+  await expect(daemon.remove('hf://org/silent@v2')).rejects.toMatchObject({ code: 'NOT_FOUND' })
+  await daemon.remove('hf://org/silent@main')
+  expect(await stuck).toMatchObject({ code: 'CLOSED' })
+  expect(daemon.status().models).toMatchObject([{ root }])
+})
+
+it('removes a channel that it is still restoring', async () => {
+  const home = scratch()
+  const first = await startMember({ home })
+  await first.daemon.channels.publish({ name: 'policy', path: folderOf(PICKED) })
+  await first.stop()
+  const { peer, daemon } = await startMember({ home }, first.folder)
+  await daemon.channels.remove('policy')
+  const { publisher } = await peer.channels.hold('policy')
+  expect([publisher.standing.holds, daemon.status().channels]).toEqual([[], []])
+})

@@ -1,10 +1,9 @@
-import { mkdir, readFile } from 'node:fs/promises'
+import { mkdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { TensorSwapError } from '../../errors.js'
-import { ifPresent, onDisk } from '../../store/disk-error.js'
-import { writeAtomically } from '../../store/durable.js'
+import { onDisk } from '../../store/disk-error.js'
 import { FolderLock } from '../../store/lock.js'
-import { FORMAT, parseRecord } from '../../store/record.js'
+import { RecordFile } from '../../store/record-file.js'
 
 /** Two that start together each see the other at first. One from another container takes longer to be known as dead. */
 const LOCK_WAIT_MS = { alive: 300, unsure: 12_000 }
@@ -13,11 +12,12 @@ const LOCK_WAIT_MS = { alive: 300, unsure: 12_000 }
 export class StateFolder {
   readonly statePath: string
   readonly #lock: FolderLock
-  #stored: Promise<void> = Promise.resolve()
+  readonly #file: RecordFile
 
   private constructor(path: string) {
     this.statePath = join(path, 'channel.json')
     this.#lock = new FolderLock(path)
+    this.#file = new RecordFile(this.statePath, () => this.#lock.check())
   }
 
   /** `busy` words the error for a folder that has a holder. */
@@ -39,28 +39,20 @@ export class StateFolder {
 
   /** Undefined if nothing has been stored. */
   async read(): Promise<(Record<string, unknown> & { versions: unknown[] }) | undefined> {
-    const path = this.statePath
-    const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
-    if (text === undefined) return undefined
-    const { versions, ...rest } = parseRecord(text, path)
+    const stored = await this.#file.read()
+    if (stored === undefined) return undefined
+    const { versions, ...rest } = stored
     if (Array.isArray(versions)) return { ...rest, versions }
-    throw new TensorSwapError('DAMAGED', `${path} is damaged: it lists no versions`)
+    throw new TensorSwapError('DAMAGED', `${this.statePath} is damaged: it lists no versions`)
   }
 
   /** Writes land in the order of the calls. */
   store(state: object): Promise<void> {
-    const text = `${JSON.stringify({ format: FORMAT, ...state })}\n`
-    const write = (): Promise<void> =>
-      onDisk(`write ${this.statePath}`, async () => {
-        await this.#lock.check()
-        await writeAtomically(this.statePath, text)
-      })
-    this.#stored = this.#stored.then(write, write)
-    return this.#stored
+    return this.#file.store(() => state)
   }
 
   async close(): Promise<void> {
-    await Promise.allSettled([this.#stored])
+    await this.#file.settled()
     await this.#lock.release()
   }
 }
