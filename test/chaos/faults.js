@@ -1,0 +1,151 @@
+import { appendFileSync, readdirSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs'
+import { join } from 'node:path'
+import { seededBytes } from '../support/random.js'
+import { diceOf } from './plan.js'
+import { run } from './stage.js'
+
+/** So much between two looks is more than pings and handshakes. */
+const FLOWING_BYTES = 8192
+const FLIP_EVERY_BYTES = 200_000
+
+/** Drops what matches, and returns a healer that tells whether anything did. */
+function drop({ prefix }, table, rules) {
+  const chains = Object.entries(rules).map(
+    ([hook, match]) => `chain ${hook} { type filter hook ${hook} priority 0; ${match} counter drop; };`,
+  )
+  run([...prefix, 'nft', '-f', '-'], `table ip ${table} { ${chains.join(' ')} }\n`)
+  return () => {
+    const [listing] = ['list', 'delete'].map((verb) => run([...prefix, 'nft', verb, 'table', 'ip', table]))
+    return /packets [1-9]/.test(listing)
+  }
+}
+
+/** The unfinished files anywhere on a host. */
+function partsOn({ disk }) {
+  const parts = (folder) => {
+    try {
+      return readdirSync(join(folder, '.tensorswap/parts')).map((name) => join(folder, '.tensorswap/parts', name))
+    } catch {
+      return []
+    }
+  }
+  return ['', ...[1, 2, 3, 4, 5].map((number) => `versions/${number}`)].flatMap((name) =>
+    parts(join(disk, 'out', name)),
+  )
+}
+
+export const isFetching = (actor) => partsOn(actor.host).length > 0
+
+const DAMAGES = [
+  (path) => {
+    const bytes = readFileSync(path)
+    for (let at = bytes.length - 1; at >= 0; at -= FLIP_EVERY_BYTES) bytes[at] ^= 1
+    writeFileSync(path, bytes)
+  },
+  (path, size) => truncateSync(path, size >> 1),
+  (path, size) => writeFileSync(path, seededBytes(size, path)),
+  (path, size) => appendFileSync(path, seededBytes(size + 1, path)),
+]
+
+function fill(path) {
+  try {
+    for (;;) appendFileSync(path, Buffer.alloc(4 * 2 ** 20))
+  } catch (error) {
+    if (error.code !== 'ENOSPC') throw error
+  }
+}
+
+/** Each inflicts its fault and gives a healer, which returns whether the fault has had an effect. */
+const INFLICT = {
+  async kill(victim, fault) {
+    victim.heldBy.add(fault)
+    await victim.kill()
+    return () => victim.heldBy.delete(fault)
+  },
+  freeze({ child }) {
+    child.process.kill('SIGSTOP')
+    return () => {
+      child.process.kill('SIGCONT')
+      return true
+    }
+  },
+  partition({ host }, { from }, stage) {
+    const other = from === undefined ? '10.0.0.0/8' : stage.hosts.get(from).address
+    return drop(host, 'partition', { input: `ip saddr ${other}`, output: `ip daddr ${other}` })
+  },
+  loss: ({ host }, { percent }) => drop(host, 'loss', { input: `iifname eth0 numgen random mod 100 < ${percent}` }),
+  disk({ host }, _, stage) {
+    const ballast = join(host.disk, 'ballast')
+    fill(ballast)
+    return () => {
+      rmSync(ballast)
+      const children = [...stage.actors.values()].flatMap((actor) => (actor.host === host ? actor.children : []))
+      return children.some(({ stdout, stderr }) => /disk.* full/.test(stdout + stderr))
+    }
+  },
+  async damage(victim, fault, stage) {
+    const revive = await INFLICT.kill(victim, fault)
+    const { pick } = diceOf(`${stage.plan.seed} damage`)
+    const parts = partsOn(victim.host).filter((path) => statSync(path).size > 0)
+    try {
+      for (const path of parts) pick(DAMAGES)(path, statSync(path).size)
+    } catch (error) {
+      if (error.code !== 'ENOSPC') throw error
+    }
+    return () => revive() && parts.length > 0
+  },
+  lie(victim) {
+    writeFileSync(victim.host.lieSwitch, '')
+    return () => {
+      rmSync(victim.host.lieSwitch)
+      return victim.eventsOf('lied').length > 0
+    }
+  },
+}
+
+/** Resolves to whether the fault's moment has come, rather than the transfer ended. */
+async function moment(stage, fault, { bytes, baseBytes, isUnderWay, isOver }) {
+  const witness = stage.actors.get('peer1')
+  let before
+  let isDue = false
+  await stage.until(`the moment of ${fault.kind}`, () => {
+    const [earlier, now] = [before, witness.receivedBytes()]
+    before = now
+    const isFlowing = now - earlier >= FLOWING_BYTES && now - baseBytes >= (bytes * fault.atPercent) / 100
+    const { child } = stage.actors.get(fault.victim) ?? {}
+    isDue = isFlowing && isUnderWay() && child?.events.length > 0 && !child.wasKilled
+    return isDue || isOver()
+  })
+  return isDue
+}
+
+async function suffer(stage, fault, transfer) {
+  const { kind, victim, holdMs, isLasting } = fault
+  let hasLanded = false
+  if (await moment(stage, fault, transfer)) {
+    const hasAnswered = transfer.answer?.()
+    stage.active.add(fault)
+    stage.note(`${kind} hits ${victim}`)
+    const heal = await INFLICT[kind](stage.actors.get(victim), fault, stage)
+    const endsAt = performance.now() + holdMs
+    await stage.until(
+      `peer1 to finish or give up under ${kind}`,
+      () => performance.now() >= endsAt && (!isLasting || hasAnswered()),
+    )
+    hasLanded = heal()
+    stage.active.delete(fault)
+  }
+  stage.pending.delete(fault)
+  stage.note(`${kind} is over, and ${hasLanded ? 'landed' : 'missed'}`)
+  return hasLanded ? [kind] : []
+}
+
+/**
+ * Inflicts and heals the plan's faults, and resolves to the kinds that landed: came while `peer1` was receiving the
+ * transfer, and had an effect. The transfer has about `bytes`, on top of the `baseBytes` that the host has had.
+ * `answer()` gives a test of whether `peer1` has since finished or given up, for which a lasting fault waits.
+ */
+export async function inflictAll(stage, transfer) {
+  const faults = stage.plan.faults.map((fault) => stage.inBackground(suffer(stage, fault, transfer)))
+  return (await Promise.all(faults)).flat()
+}

@@ -1,0 +1,65 @@
+import { seededRandom } from '../support/random.js'
+
+/** What peers are given while faults may still come. A fault lasts for up to twice as long. */
+export const TIMEOUT_MS = 2000
+/** What a command is given once all faults are over, when it must succeed however busy the machine is. */
+export const CALM_TIMEOUT_MS = 20_000
+/** A run has hung when nothing starts, ends, is inflicted or is healed for this long. */
+export const HANG_MS = 3 * CALM_TIMEOUT_MS
+
+export const FAULTS = ['kill', 'freeze', 'partition', 'loss', 'disk', 'damage', 'lie']
+/** Rounds write nothing to disk. */
+export const SCENARIOS = { fetch: FAULTS, channel: FAULTS, rounds: ['kill', 'freeze', 'partition', 'loss', 'lie'] }
+
+export function diceOf(seed) {
+  const random = seededRandom(`chaos ${seed}`)
+  const between = (least, most) => least + Math.floor(random() * (most - least + 1))
+  return { between, chance: (odds) => random() < odds, pick: (items) => items[between(0, items.length - 1)] }
+}
+
+function shapeOf(scenario, { between, chance, pick }) {
+  if (scenario === 'rounds') {
+    return {
+      peers: pick([3, 3, 3, 4]),
+      elements: between(150_000, 300_000),
+      wire: pick(['exact', 'bf16', 'int8']),
+      onFailure: pick(['continue', 'continue', 'throw']),
+      lanes: chance(0.8),
+    }
+  }
+  const shape = { kib: between(3000, 5000), compress: pick(['auto', 'on', 'off']), lanes: chance(0.8) }
+  if (scenario === 'fetch') return { ...shape, peers: pick([1, 2, 2, 3]), isUpgrade: chance(0.4) }
+  return { ...shape, peers: pick([1, 2, 2]), isUpgrade: chance(0.7), keep: between(1, 2) }
+}
+
+function victimsOf(scenario, kind, peers) {
+  if (kind === 'damage') return ['peer1']
+  if (kind === 'disk') return scenario === 'channel' ? ['peer1', 'peer1', 'origin'] : ['peer1']
+  if (kind === 'lie') return scenario === 'rounds' ? peers : ['origin', 'origin', ...peers.slice(1)]
+  return ['origin', ...peers]
+}
+
+/**
+ * Successive seeds count through the scenarios and their faults, and chance adds up to two more faults. `origin` is the
+ * sharer, the publisher or the coordinator, and a fault comes when `peer1` is `atPercent` through its transfer.
+ */
+export function planOf(seed) {
+  const dice = diceOf(seed)
+  const { between, chance, pick } = dice
+  const names = Object.keys(SCENARIOS)
+  const scenario = names[seed % names.length]
+  const kinds = SCENARIOS[scenario]
+  const shape = shapeOf(scenario, dice)
+  const peers = Array.from({ length: shape.peers }, (_, index) => `peer${index + 1}`)
+  const extra = Array.from({ length: between(0, 2) }, () => pick(kinds))
+  const faults = [...new Set([kinds[Math.floor(seed / names.length) % kinds.length], ...extra])].map((kind) => {
+    const victim = pick(victimsOf(scenario, kind, peers))
+    const fault = { kind, victim, atPercent: between(10, 80), holdMs: between(TIMEOUT_MS / 4, 2 * TIMEOUT_MS) }
+    if (kind === 'loss') fault.percent = between(5, 30)
+    if (kind === 'partition' && chance(0.5)) fault.from = pick(['origin', ...peers].filter((name) => name !== victim))
+    // A follower rightly waits for ever, and a frozen peer cannot give up.
+    const mayLast = scenario !== 'channel' && kind !== 'loss' && !(kind === 'freeze' && victim === 'peer1')
+    return { ...fault, isLasting: mayLast && chance(0.3) }
+  })
+  return { seed, scenario, ...shape, peers, faults }
+}
