@@ -1,10 +1,10 @@
-import { spawn } from 'node:child_process'
 import { once } from 'node:events'
-import { errnoOf, messageOf, throwIfAborted } from '../errors.js'
+import { throwIfAborted } from '../errors.js'
 import { parseChannelTicket } from '../net/ticket.js'
 import type { Progress } from '../peer/api.js'
 import type { Version } from '../peer/channel/api.js'
 import { checkDestination } from '../store/destination.js'
+import { Hook } from './hook.js'
 import type { Meter, Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
 import { modelText } from './tickets.js'
@@ -16,21 +16,6 @@ interface FollowFlags extends PeerFlags {
   keep?: number
   once?: boolean
   exec?: string
-}
-
-/** Resolves to whether the program succeeded. Its output goes to standard error, which leaves ours to results. */
-async function runProgram(program: string, { path, version }: Version, { output, signal }: Run): Promise<boolean> {
-  const child = spawn(program, [path, String(version)], { stdio: ['ignore', 2, 2] })
-  const stop = (): void => void child.kill('SIGTERM')
-  signal.addEventListener('abort', stop)
-  const problem = await once(child, 'exit').then(
-    ([code, killer]) => (code === 0 ? undefined : killer ? `was ended by ${killer}` : `exited with ${code}`),
-    (error) => (errnoOf(error) === 'ENOENT' ? 'was not found (it is one program, with no shell)' : messageOf(error)),
-  )
-  signal.removeEventListener('abort', stop)
-  if (problem !== undefined) output.warn(`--exec failed for version ${version}: ${program} ${problem}`)
-  output.result({ event: 'exec', version, ok: problem === undefined })
-  return problem === undefined
 }
 
 export async function follow(argument: string, flags: FollowFlags, run: Run): Promise<void> {
@@ -56,19 +41,22 @@ export async function follow(argument: string, flags: FollowFlags, run: Run): Pr
   }
   await withPeer(peerOptionsOf(flags), run, async (peer) => {
     await peer.start({ signal })
-    const follower = peer.channels.follow(ticket, { dir, keep, onProgress }, { once: flags.once, onVersion })
+    const hook = new Hook(dir, run)
+    const own = { once: flags.once, onVersion, inherit: () => hook.inherit() }
+    const follower = peer.channels.follow(ticket, { dir, keep, onProgress }, own)
     // The folder stays locked until a program that is running has ended.
     const interrupted = signal.aborted ? Promise.resolve() : once(signal, 'abort')
     await follower.opened
     follower.check()
     output.result({ event: 'following', addrs: peer.addrs })
+    await hook.outlastOrphan()
     for (;;) {
       await Promise.race([follower.whenReady(), interrupted])
       if (signal.aborted) break
       const version = follower.poll()
       if (version === undefined && follower.isOver) break
       if (version === undefined) continue
-      if (exec !== undefined && version.version > follower.handled && (await runProgram(exec, version, run)))
+      if (exec !== undefined && version.version > follower.handled && (await hook.run(exec, version)))
         await follower.markHandled(version.version)
       if (flags.once) return
     }

@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto'
-import { open, rename, rm } from 'node:fs/promises'
-import { dirname } from 'node:path'
-import { errnoOf } from '../errors.js'
+import { open, readdir, rename, rm } from 'node:fs/promises'
+import { dirname, join } from 'node:path'
+import { asTensorSwapError, errnoOf } from '../errors.js'
 
 export const TEMPORARY_SUFFIX = '.tmp'
 
@@ -43,4 +43,20 @@ export async function writeAtomically(
     await rm(temporary, { force: true })
   }
   await syncFolder(dirname(path))
+}
+
+/** Removes what writes that were cut short have left in a folder, whose lock the caller holds. */
+export async function removeTemporaries(folder: string): Promise<void> {
+  for (const name of await readdir(folder)) if (name.endsWith(TEMPORARY_SUFFIX)) await rm(join(folder, name))
+}
+
+/** Stores a list before freeing what it no longer names. On a disk too full for that, the freeing makes the room. */
+export async function storeAndFree(store: () => Promise<void>, frees: (() => Promise<void>)[]): Promise<void> {
+  let isStored = true
+  await store().catch((error) => {
+    if (asTensorSwapError(error).code !== 'DISK_FULL') throw error
+    isStored = false
+  })
+  for (const free of frees) await free()
+  if (!isStored) await store()
 }

@@ -1,11 +1,12 @@
-import { chmodSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from 'node:fs'
+import { execFileSync } from 'node:child_process'
+import { appendFileSync, chmodSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from 'node:fs'
 import { basename, join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
-import { expect, test } from 'vitest'
+import { expect, onTestFinished, test } from 'vitest'
 import { eventually, startDaemon } from '../daemon/start-daemon.js'
-import { checkpoint } from '../support/channels.js'
+import { checkpoint, reach } from '../support/channels.js'
 import { digestsOf, folderOf, MIB } from '../support/folders.js'
-import { cli, startPeer, teamKey } from '../support/peers.js'
+import { cli, startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
 
 const follow = (ticket, dir, ...flags) => cli(['follow', ticket, '-o', dir, '--json', ...flags])
@@ -68,22 +69,59 @@ cat "$1/step" > "read$2" && [ "$2" != 3 ]\n`
 
   const killed = start()
   await logged('start 1\n')
+  await publish(2)
+  await reached(killed, 'version', 2)
+  expect(versionsIn(dir)).toEqual(['1', '2'])
   killed.kill()
+  // The run outlives its follower. The next one follows meanwhile, and leaves it its turn and its version.
   const child = start()
-  await logged('start 1\nstart 1\n')
-  for (const step of [2, 3]) await publish(step)
+  expect((await child.event('warning')).message).toMatch(/waiting for process \d+, .* for version 1/)
+  await publish(3)
   await reached(child, 'version', 3)
   expect(versionsIn(dir)).toEqual(['1', '3'])
-  await logged('start 1\nstart 1\n')
+  await logged('start 1\n')
   for (const number of [1, 3, 4]) go(number)
-  expect((await reached(child, 'exec', 1)).ok).toBe(true)
-  expect((await child.event('warning')).message).toMatch(/failed for version 3: .* exited with 1/)
-  await publish(4)
-  await reached(child, 'exec', 4)
+  await child.event('warning', ({ message }) => /failed for version 3: .* exited with 1/.test(message))
+  expect(readFileSync(join(hooks, 'read1'), 'utf8')).toBe('1')
   expect((await child.kill('SIGTERM')).status).toBe(0)
+  const last = start()
+  await reached(last, 'exec', 3)
+  await publish(4)
+  expect((await reached(last, 'exec', 4)).ok).toBe(true)
+  expect((await last.kill('SIGTERM')).status).toBe(0)
   await follow(ticket, dir, '--once', '--exec', join(hooks, 'hook')).succeeded()
-  await logged('start 1\nstart 1\nstart 3\nstart 4\n')
-  expect(versionsIn(dir)).toEqual(['4'])
+  await logged('start 1\nstart 3\nstart 3\nstart 4\n')
+  expect([versionsIn(dir), readdirSync(join(dir, '.tensorswap'))]).toEqual([['4'], ['channel.json']])
+})
+
+test('a publisher clears what a kill left, and both sides free old versions on a full disk', async () => {
+  const disk = scratch()
+  execFileSync('mount', ['-t', 'tmpfs', '-o', 'size=16m', 'small', disk])
+  onTestFinished(() => execFileSync('umount', ['--lazy', disk]))
+  const fill = () => expect(() => appendFileSync(join(disk, 'ballast'), Buffer.alloc(16 * MIB))).toThrow('ENOSPC')
+  const first = await startPeer({ home: disk })
+  await first.publish('policy', checkpoint(1))
+  await first.stop()
+  const folder = join(disk, 'channels', readdirSync(join(disk, 'channels'))[0])
+  writeFileSync(join(folder, 'channel.json.0123456789ab.tmp'), '{')
+  const publisher = await startLocalPeer({ home: disk })
+  const { ticket } = await publisher.publish('policy', checkpoint(2))
+  expect(readdirSync(folder).filter((name) => name.endsWith('.tmp'))).toEqual([])
+
+  const dir = join(disk, 'out')
+  const follower = (await startPeer()).follow(ticket, { dir, keep: 1 })
+  await reach(follower, 2)
+  await publisher.publish('policy', checkpoint(3))
+  await follower.whenReady()
+  fill()
+  await reach(follower, 3)
+  await eventually(() => expect(versionsIn(dir)).toEqual(['3']))
+  await follower.close()
+
+  const held = await publisher.channels.hold('policy')
+  fill()
+  await held.publisher.empty().finally(held.release)
+  expect(versionsIn(folder)).toEqual([])
 })
 
 test('kill -9 at any moment leaves current a whole version, and the next run cleans up', async () => {

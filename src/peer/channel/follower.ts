@@ -24,6 +24,8 @@ export interface FollowerOptions extends FollowOptions {
   once?: boolean
   /** Called as `current` switches, whatever the consumer is doing. */
   onVersion?: (version: Version) => void
+  /** Called once the folder is locked. The version that it names is still in use, and stays until the first poll. */
+  inherit?: () => Promise<number | undefined>
 }
 
 /** Stages each newest version in the background, and serves those that it keeps. */
@@ -42,6 +44,7 @@ export class Follower implements Following, Party {
   #needs: number[] = []
   #ready: Version | undefined
   #inUse = 0
+  #inherited: number | undefined
   #pruning: Promise<void> = Promise.resolve()
   #failure: TensorSwapError | undefined
   #isOver = false
@@ -140,6 +143,7 @@ export class Follower implements Following, Party {
     const home = this.#around.context.settings.home.path
     const shelf = await (dir === undefined ? Shelf.openUnder(home, ticket, signal) : Shelf.open(dir, ticket, signal))
     try {
+      this.#inherited = await this.#options.inherit?.()
       this.#shelf = shelf
       this.#seat = this.#around.sit(ticket, this)
       const { circle } = this.#seat
@@ -245,7 +249,7 @@ export class Follower implements Following, Party {
     const pruned = this.#pruning.then(async () => {
       const shelf = this.#shelf
       const older = shelf?.versions.slice(0, -(this.#options.keep ?? DEFAULT_KEEP)) ?? []
-      const surplus = older.map(({ number }) => number).filter((number) => number !== this.#inUse)
+      const surplus = older.map(({ number }) => number).filter((number) => number !== (this.#inUse || this.#inherited))
       if (surplus.length === 0) return
       if (surplus.includes(this.#ready?.version ?? 0)) this.#ready = undefined
       const models = surplus.map((number) => this.#staged.get(number)?.model)

@@ -6,6 +6,7 @@ import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { encodeChannelTicket } from '../../net/ticket.js'
 import type { ChannelStanding } from '../../net/wire.js'
 import { onDisk } from '../../store/disk-error.js'
+import { removeTemporaries, storeAndFree } from '../../store/durable.js'
 import { cacheName, type Source } from '../../store/source.js'
 import { Lifetime } from '../lifetime.js'
 import { type Offer, offerFiles } from '../offer.js'
@@ -223,6 +224,7 @@ export class Publisher implements Party {
       }
     }
     await onDisk(`write to ${this.#path}`, async () => {
+      await removeTemporaries(this.#path)
       await mkdir(this.#dirOf(''), { recursive: true })
       for (const folder of await readdir(this.#dirOf('')))
         if (!this.#kept.some((kept) => kept.folder === folder)) await this.#discard({ folder })
@@ -247,8 +249,10 @@ export class Publisher implements Party {
     if (surplus.length === 0) return
     this.#kept = this.#kept.filter((kept) => !surplus.includes(kept))
     this.#seat?.circle.restate()
-    await this.#store(this.#kept)
-    for (const kept of surplus) await this.#discard(kept)
+    await storeAndFree(
+      () => this.#store(this.#kept),
+      surplus.map((kept) => () => this.#discard(kept)),
+    )
   }
 
   async #discard({ folder, source, offer }: Partial<Kept> & { folder: string }): Promise<void> {

@@ -3,7 +3,7 @@ import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import { makeFolder } from '../../store/destination.js'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
-import { syncFolder, TEMPORARY_SUFFIX } from '../../store/durable.js'
+import { removeTemporaries, storeAndFree, syncFolder, TEMPORARY_SUFFIX } from '../../store/durable.js'
 import { STATE_FOLDER } from '../../store/folder-state.js'
 import { StateFolder } from './folder.js'
 import { type Channel, idOf, spellVersion, storedVersion, type VersionRecord } from './record.js'
@@ -15,7 +15,7 @@ const MAX_PLACES = 64
 
 /**
  * A follower's folder. A version is listed only once it is whole, `current` leads only to one that is listed, and
- * only one that is not listed is deleted.
+ * only one that is not listed is deleted, except to make room for the list.
  */
 export class Shelf {
   readonly dir: string
@@ -85,8 +85,10 @@ export class Shelf {
 
   async drop(numbers: number[]): Promise<void> {
     this.versions = this.versions.filter(({ number }) => !numbers.includes(number))
-    await this.#store()
-    for (const number of numbers) await this.#remove(number)
+    await storeAndFree(
+      () => this.#store(),
+      numbers.map((number) => () => this.#remove(number)),
+    )
   }
 
   /** Deletes what fetches and removals that were cut short have left, except the fetch that is to be resumed. */
@@ -121,8 +123,7 @@ export class Shelf {
     this.versions = state.versions.map(read)
     this.seen = state.seen === undefined ? undefined : read(state.seen)
     this.handled = Number(state.handled) || 0
-    for (const name of await readdir(join(dir, STATE_FOLDER)))
-      if (name.endsWith(TEMPORARY_SUFFIX)) await rm(join(dir, STATE_FOLDER, name))
+    await removeTemporaries(join(dir, STATE_FOLDER))
     const newest = this.versions.at(-1)
     if (newest !== undefined) await this.#link(newest.number)
     await this.sweep(this.seen?.number)

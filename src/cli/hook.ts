@@ -1,0 +1,79 @@
+import { spawn } from 'node:child_process'
+import { once } from 'node:events'
+import { writeFileSync } from 'node:fs'
+import { readFile, rm } from 'node:fs/promises'
+import { join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { errnoOf, messageOf } from '../errors.js'
+import type { Version } from '../peer/channel/api.js'
+import { diskError, ifPresent, onDisk } from '../store/disk-error.js'
+import { STATE_FOLDER } from '../store/folder-state.js'
+import { identityOf, isRunning, type ProcessIdentity } from '../store/process-identity.js'
+import { FORMAT, parseRecord } from '../store/record.js'
+import type { Run } from './output.js'
+
+const RECHECK_MS = 100
+/** Room for a record, which is taken before the program starts so that a full disk cannot leave it unrecorded. */
+const RECORD_BYTES = 1024
+
+/** A folder's `--exec` runs. Each is recorded while it lasts, since it outlives a follower that is killed. */
+export class Hook {
+  readonly #path: string
+  readonly #run: Run
+  #orphan: (ProcessIdentity & { version?: number }) | undefined
+
+  constructor(dir: string, run: Run) {
+    this.#path = join(dir, STATE_FOLDER, 'exec.json')
+    this.#run = run
+  }
+
+  /** Call it once the folder is locked. Resolves to the version that an earlier follower's program still has. */
+  async inherit(): Promise<number | undefined> {
+    const text = await onDisk(`read ${this.#path}`, () => ifPresent(readFile(this.#path, 'utf8')))
+    const record = text && /^\{.*\} *\n$/.test(text) ? parseRecord(text, this.#path) : {}
+    if (isRunning(record)) this.#orphan = record
+    else await this.#forget()
+    return this.#orphan?.version
+  }
+
+  /** Waits for that program as for one of our own, unless interrupted. */
+  async outlastOrphan(): Promise<void> {
+    const [orphan, { output, signal }] = [this.#orphan, this.#run]
+    if (orphan === undefined) return
+    output.warn(`waiting for process ${orphan.pid}, an earlier follower's --exec for version ${orphan.version}`)
+    while (!signal.aborted && isRunning(orphan)) await sleep(RECHECK_MS)
+    if (!signal.aborted) await this.#forget()
+  }
+
+  /** Resolves to whether the program succeeded. Its output goes to standard error, which leaves ours to results. */
+  async run(program: string, { path, version }: Version): Promise<boolean> {
+    const { output, signal } = this.#run
+    this.#record('', 'w')
+    const child = spawn(program, [path, String(version)], { stdio: ['ignore', 2, 2] })
+    if (child.pid) this.#record(JSON.stringify({ format: FORMAT, ...identityOf(child.pid), version }), 'r+')
+    const stop = (): void => void child.kill('SIGTERM')
+    signal.addEventListener('abort', stop)
+    const problem = await once(child, 'exit').then(
+      ([code, killer]) => (code === 0 ? undefined : killer ? `was ended by ${killer}` : `exited with ${code}`),
+      (error) => (errnoOf(error) === 'ENOENT' ? 'was not found (it is one program, with no shell)' : messageOf(error)),
+    )
+    signal.removeEventListener('abort', stop)
+    await this.#forget()
+    if (problem !== undefined) output.warn(`--exec failed for version ${version}: ${program} ${problem}`)
+    output.result({ event: 'exec', version, ok: problem === undefined })
+    return problem === undefined
+  }
+
+  /** At once, and with no sync: a power cut ends the program too. */
+  #record(text: string, flag: 'w' | 'r+'): void {
+    try {
+      writeFileSync(this.#path, `${text.padEnd(RECORD_BYTES - 1)}\n`, { flag })
+    } catch (error) {
+      throw diskError(error, `write ${this.#path}`)
+    }
+  }
+
+  #forget(): Promise<void> {
+    return onDisk(`remove ${this.#path}`, () => rm(this.#path, { force: true }))
+  }
+}
