@@ -5,7 +5,7 @@ import { join, posix } from 'node:path'
 
 /** Everything directly in src/. Each imports only from those before it. */
 const LAYERS = [
-  ...['errors.ts', 'promise-shim.ts', 'kernels'],
+  ...['printable.ts', 'errors.ts', 'promise-shim.ts', 'kernels'],
   ...['safetensors', 'einsum', 'dag', 'gradient', 'codec', 'exchange', 'collective'],
   ...['store', 'net', 'hub', 'peer'],
   ...['index.ts', 'bridge', 'daemon', 'mirror', 'cli'],

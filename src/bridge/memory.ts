@@ -31,15 +31,6 @@ export class SharedMemory {
     })
   }
 
-  async read(into: Uint8Array, offset: number): Promise<void> {
-    this.#check(offset, into.length)
-    for (let done = 0; done < into.length; ) {
-      const { bytesRead } = await this.#file.read(into, done, Math.min(into.length - done, 2 ** 30), offset + done)
-      if (bytesRead === 0) throw new TensorSwapError('IO_ERROR', 'the client has shrunk its shared memory')
-      done += bytesRead
-    }
-  }
-
   close(): Promise<void> {
     return this.#file.close()
   }

@@ -1,5 +1,6 @@
 import { constants } from 'node:buffer'
 import { grouped, TensorSwapError } from '../errors.js'
+import { CHUNK_ELEMENTS } from '../gradient/header.js'
 import type { Contacts } from './contacts.js'
 import { bodyOf, compose, Kind, type Letter, protocolError } from './envelope.js'
 import { ENVELOPE_BYTES } from './frame.js'
@@ -81,8 +82,8 @@ export class Donation {
   pump(record: GroupRecord, now: number): void {
     const parts = this.#parts
     if (!parts) return
-    const { frames, budgetBytes, chunkElements = 65_536 } = this.#options
-    const pieceBytes = 4 * Math.min(chunkElements, 65_536)
+    const { frames, budgetBytes, chunkElements = CHUNK_ELEMENTS } = this.#options
+    const pieceBytes = 4 * Math.min(chunkElements, CHUNK_ELEMENTS)
     const needy = this.#needy(record)
     const window = Math.max(1, Math.min(MAX_WINDOW_PIECES, Math.floor(budgetBytes / (2 * pieceBytes * needy.length))))
     for (const { seat } of needy) {

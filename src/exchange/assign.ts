@@ -3,8 +3,6 @@ import type { BlockList, Demand } from './demand.js'
 import type { Ledger } from './ledger.js'
 import { type Flight, type Source, STALL_MS, UNHEALTHY_TIER } from './source.js'
 
-export { LOCAL_TIER, UNHEALTHY_TIER } from './source.js'
-
 /** How many blocks of a demand, or whole demands, may be passed over in search of one that can be asked for. */
 const LOOKAHEAD = 64
 /** Rarest first looks at this many of a source's blocks, picked at random... */

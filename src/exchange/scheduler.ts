@@ -6,9 +6,6 @@ import { type Census, type Credit, Ledger, type Request } from './ledger.js'
 import { compareRanks, lifted } from './rank.js'
 import { Source, UNHEALTHY_TIER } from './source.js'
 
-export type { Level } from './rank.js'
-export { UNHEALTHY_TIER } from './source.js'
-
 /** A longer gap between ticks means that this process stood still, which is no peer's fault. */
 export const MAX_TICK_MS = 250
 /** Looking for what a demand lacks costs a pass over its blocks, so it is not done at every tick. */

@@ -1,5 +1,5 @@
 import { addon } from './addon.js'
-import { BLOCK_BYTES, BLOCK_ELEMENTS, bytesOf, type FloatKernels, FORMATS, type Format } from './formats.js'
+import { BLOCK_ELEMENTS, bytesOf, type FloatKernels, FORMATS, type Format, INT8_BLOCK_BYTES } from './formats.js'
 import { narrowToBf16, narrowToF16, widenF16, withCanonicalNan } from './half.js'
 
 const { fround } = Math
@@ -86,7 +86,7 @@ function quantiseBlock(length: number, divisor: number, target: DataView, at: nu
       block[i] = 0
     }
   }
-  for (let i = 4 + length; i < BLOCK_BYTES; i++) target.setInt8(at + i, 0)
+  for (let i = 4 + length; i < INT8_BLOCK_BYTES; i++) target.setInt8(at + i, 0)
 }
 
 export const portable: FloatKernels = {

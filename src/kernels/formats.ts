@@ -7,10 +7,10 @@ export type FloatDtype = Exclude<FormatName, 'INT8'>
 
 /** An INT8 block is an f32 scale and then this many codes. A short one is filled with zeros. */
 export const BLOCK_ELEMENTS = 256
-export const BLOCK_BYTES = 4 + BLOCK_ELEMENTS
+export const INT8_BLOCK_BYTES = 4 + BLOCK_ELEMENTS
 
 export function bytesOf(format: Format, count: number): number {
-  if (format === FORMATS.INT8) return Math.ceil(count / BLOCK_ELEMENTS) * BLOCK_BYTES
+  if (format === FORMATS.INT8) return Math.ceil(count / BLOCK_ELEMENTS) * INT8_BLOCK_BYTES
   return count * (format === FORMATS.F32 ? 4 : 2)
 }
 

@@ -1,6 +1,8 @@
 // The mirror's errors, in the forms that the Hub's clients know.
+
 import { createHash } from 'node:crypto'
 import type { OutgoingHttpHeaders } from 'node:http'
+import { exactly } from '../hub/pick.js'
 
 const MAX_HEADER_CHARACTERS = 1500
 
@@ -59,7 +61,7 @@ export function unknownPath(repo: string, commit: string, path: string): Refusal
  * do. A 503 would have them retry for half a minute first.
  */
 export function leftOut(repo: string, commit: string, path: string, isFolder: boolean): Refusal {
-  const glob = path.replace(/[[*?]/g, '[$&]') + (isFolder ? '/*' : '')
+  const glob = exactly([path])[0] + (isFolder ? '/*' : '')
   const command = `${addCommand(repo, commit)} --include ${shellWord(glob)}`
   const message = `${repo} has ${path}, but the team left it out; ${REMEDY}: ${command}`
   return advice(404, message, { 'x-error-code': 'EntryNotHeld' })

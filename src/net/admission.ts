@@ -1,11 +1,9 @@
-import { timingSafeEqual } from 'node:crypto'
 import { TensorSwapError } from '../errors.js'
 import type { MessageStream } from './message-stream.js'
-import { proofOf } from './secrets.js'
+import { includesProof, proofOf } from './secrets.js'
 import type { Hello } from './wire.js'
 
 const HELLO_MS = 10_000
-const MAX_PROOFS = 4
 
 /** A stream to a peer whose id Noise has proved. */
 export interface Link {
@@ -42,18 +40,12 @@ export interface Door {
 
 /** The same whether the model is not here or the secret is wrong. */
 export class Refusal extends TensorSwapError {
-  readonly peerId: string
   readonly isRouter: boolean
 
-  constructor(peerId: string, isRouter: boolean) {
+  constructor(isRouter: boolean) {
     super('REFUSED', 'it does not share this model, or has a different secret for it')
-    this.peerId = peerId
     this.isRouter = isRouter
   }
-}
-
-function includesProof(proofs: Uint8Array[], proof: Uint8Array): boolean {
-  return proofs.slice(0, MAX_PROOFS).some((given) => given.length === proof.length && timingSafeEqual(given, proof))
 }
 
 function sessionOf(link: Link, ours: string[], { features, needy, router }: Hello): Session {
@@ -72,7 +64,7 @@ export async function knock(link: Link, door: Door): Promise<Session> {
     return sessionOf(link, features, hello)
   }
   stream.close('refused')
-  throw new Refusal(remoteId, goodbye?.router ?? false)
+  throw new Refusal(goodbye?.router ?? false)
 }
 
 /** The listener's side. Undefined if the dialer was turned away. */

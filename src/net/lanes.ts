@@ -2,6 +2,7 @@ import { BLOCK_BYTES } from '../dag/cut.js'
 import { BATCH_BYTES, type Fault } from '../store/block-io.js'
 import type { Session } from './admission.js'
 import type { Invitation, LaneListener } from './lane-listener.js'
+import { laneAddress } from './lane-offer.js'
 import { LANES_FEATURE } from './names.js'
 import { openRelay, type Relay, relaySocket } from './relay.js'
 import type { LaneKey, LaneOffer } from './wire.js'
@@ -10,7 +11,6 @@ import type { LanePort, WorkerPool } from './worker-pool.js'
 
 /** How long blocks wait for a lane before they start on the stream. */
 const GRACE_MS = 1000
-const CONNECT_MS = 1500
 /** A further lane is opened when each carries this much, which is a fair share of a core... */
 const BUSY_LANE_BYTES_PER_MS = 150_000
 /** ...or has this much in flight, which nears the limit of one TCP connection's buffers. */
@@ -19,8 +19,6 @@ const FULL_PIPE_BYTES = 1.5 * BLOCK_BYTES
 const SENDS_IN_FLIGHT = 2
 const SEND_MS = 12
 const MAX_SEND_BYTES = 4 * BATCH_BYTES
-/** Control messages, and news of a slow link's progress, get through between pieces of this size. */
-const STREAM_PIECE_BYTES = 256 * 1024
 
 export type Transport = 'lane' | 'stream' | 'bitswap'
 
@@ -177,12 +175,12 @@ export class Lanes {
 
   #dial(): void {
     const { modelId, pool, session, roundTripMs } = this.#options
-    const [key, port, host] = [this.#offer?.keys.pop(), this.#offer?.port ?? 0, session.remoteIp]
-    if (host === undefined || key === undefined || port < 1 || port > 65_535) {
-      this.#dialFailed(host === undefined ? 'the connection is not direct' : 'there is no lane port')
+    const address = laneAddress(session, this.#offer?.port ?? 0, this.#offer?.keys.pop(), roundTripMs())
+    if (typeof address === 'string') {
+      this.#dialFailed(address)
       return
     }
-    const address = { ...key, key: Uint8Array.from(key.key), host, port, connectMs: CONNECT_MS + 4 * roundTripMs() }
+    const { host, port } = address
     const lane = pool.openLane({ type: 'dial', modelId, address }, (event) => {
       this.#dialing.delete(lane)
       if (this.#isClosed) return
@@ -238,13 +236,7 @@ export class Lanes {
   #useStream(): { relay: Relay; outlet: Outlet } {
     const { modelId, pool, session, fellBack } = this.#options
     if (this.#lanes.length === 0) fellBack(this.#failure ?? 'none has opened yet')
-    const write = async (bytes: Uint8Array, done: () => void): Promise<void> => {
-      for (let at = 0; at < bytes.length; at += STREAM_PIECE_BYTES) {
-        await session.stream.drained()
-        session.stream.send({ frames: bytes.subarray(at, at + STREAM_PIECE_BYTES) as Uint8Array<ArrayBuffer> })
-      }
-      done()
-    }
+    const write = (bytes: Uint8Array, done: () => void): void => void session.stream.sendFrames(bytes).then(done)
     if (this.#stream === undefined) {
       const relay = openRelay(pool, modelId, { write, close: () => {} })
       this.#stream = { relay, outlet: this.#outletFor(relay, 'stream') }

@@ -10,6 +10,8 @@ const MAX_FIRST_MESSAGE_BYTES = 4096
 const MAX_UNSENT_BYTES = 8 * MAX_MESSAGE_BYTES
 const MAX_PREFIX_BYTES = 4
 const CLOSE_MS = 1000
+/** Control messages, and news of a slow link's progress, get through between pieces of this size. */
+const FRAMES_PIECE_BYTES = 256 * 1024
 
 export interface MessageHandler {
   message(message: Message): void
@@ -105,6 +107,14 @@ export class MessageStream {
       this.abort(`the connection broke (${messageOf(error)})`)
     }
     if (this.#stream.writeBufferLength > MAX_UNSENT_BYTES) this.abort('it stopped reading')
+  }
+
+  /** Sends what would have taken a lane, as fast as the other side reads. */
+  async sendFrames(bytes: Uint8Array): Promise<void> {
+    for (let at = 0; at < bytes.length; at += FRAMES_PIECE_BYTES) {
+      await this.drained()
+      this.send({ frames: bytes.subarray(at, at + FRAMES_PIECE_BYTES) as Uint8Array<ArrayBuffer> })
+    }
   }
 
   /** Resolves when there is room to send more, or the stream has closed. */

@@ -1,6 +1,8 @@
-import { createHmac, hkdfSync } from 'node:crypto'
+import { createHmac, hkdfSync, timingSafeEqual } from 'node:crypto'
 
 export const SECRET_BYTES = 32
+/** Of the proofs in one message, no more are looked at. */
+export const MAX_PROOFS = 4
 
 /** The secret of every public model, which anyone who knows a root therefore has. */
 export const PUBLIC_SECRET = new Uint8Array(SECRET_BYTES)
@@ -26,4 +28,8 @@ export function proofOf(
   listenerId: string,
 ): Uint8Array<ArrayBuffer> {
   return createHmac('sha256', key).update(`${prover} ${dialerId} ${listenerId}`).digest()
+}
+
+export function includesProof(proofs: Uint8Array[], proof: Uint8Array): boolean {
+  return proofs.slice(0, MAX_PROOFS).some((given) => given.length === proof.length && timingSafeEqual(given, proof))
 }

@@ -1,10 +1,7 @@
-import { timingSafeEqual } from 'node:crypto'
 import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
-import { deriveKey, proofOf } from '../net/secrets.js'
+import { deriveKey, includesProof, proofOf } from '../net/secrets.js'
 import type { Holding } from '../store/holding.js'
-
-export const MAX_BASE_PROOFS = 4
 
 /** A version of a model on this machine, which deltas can be made against. */
 export interface Base {
@@ -31,7 +28,6 @@ export function provenBase(
   proverId: string,
   verifierId: string,
 ): Base | undefined {
-  const isGiven = (proof: Uint8Array): boolean =>
-    proofs.some((given) => given.length === proof.length && timingSafeEqual(given, proof))
+  const isGiven = (proof: Uint8Array): boolean => includesProof(proofs, proof)
   return [...bases].find((base) => base.holding() !== undefined && proofsOf(base, proverId, verifierId).some(isGiven))
 }

@@ -11,7 +11,7 @@ import type { SignedEntry } from '../net/wire.js'
 import { ANSWER_MS, type Answer, CatalogLine, type Question } from './catalog-line.js'
 import type { Context } from './context.js'
 import { usable } from './gossip.js'
-import { DeadEnd, reach } from './reach.js'
+import { DeadEnd, isSelfDial, reach } from './reach.js'
 import { sample } from './sample.js'
 import type { Team } from './team.js'
 import { Troubles } from './troubles.js'
@@ -182,8 +182,8 @@ export class CatalogDesk implements Door {
     const reached = await reach({ ...attempt, troubles: new Troubles(() => {}) })
     clearTimeout(timer)
     if (!('stream' in reached)) {
-      // One that refuses is of another team, and a name for a whole fleet leads here too.
-      const isNoMember = (error: unknown): boolean => error instanceof DeadEnd || /dial self/i.test(messageOf(error))
+      // One that refuses is of another team.
+      const isNoMember = (error: unknown): boolean => error instanceof DeadEnd || isSelfDial(error)
       return { found: [], isAway: !(Array.isArray(reached) && reached.some(isNoMember)) }
     }
     const line = new CatalogLine(reached.stream, (asked) => this.answer({ ...asked, onBehalf: false }))

@@ -5,9 +5,10 @@ import { addon } from '../kernels/addon.js'
 import { hostOf, isLoopbackHost } from '../net/address.js'
 import type { Session } from '../net/admission.js'
 import { CODING_FEATURE } from '../net/names.js'
+import { MAX_PROOFS } from '../net/secrets.js'
 import type { Message } from '../net/wire.js'
 import type { CodingPlan } from '../net/worker-messages.js'
-import { type Base, MAX_BASE_PROOFS, proofsOf, provenBase } from './bases.js'
+import { type Base, proofsOf, provenBase } from './bases.js'
 import type { Context } from './context.js'
 import type { Settings } from './settings.js'
 
@@ -101,7 +102,7 @@ export class Coding {
       this.otherHasBase = hasBase
       this.#onAnswer()
     } else if (base !== undefined) {
-      this.#proofs = base.proofs.slice(0, MAX_BASE_PROOFS)
+      this.#proofs = base.proofs.slice(0, MAX_PROOFS)
       this.#lookForBase(true)
     } else if (noDelta === undefined) return false
     else if (this.#shared?.blocks !== undefined) {

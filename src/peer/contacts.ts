@@ -5,7 +5,7 @@ import { retryMs } from '../exchange/neighbours.js'
 import type { Contact } from '../net/address.js'
 import type { Door, Session } from '../net/admission.js'
 import type { Context } from './context.js'
-import { DeadEnd, dismiss, reach, type Stranger } from './reach.js'
+import { dismiss, hasRefused, reach, type Stranger } from './reach.js'
 import { sample } from './sample.js'
 import type { Troubles } from './troubles.js'
 
@@ -111,10 +111,7 @@ export class Contacts {
       const reached = await this.#reach(contact, isNamed && joinStranger !== undefined)
       let lastMs = LAST_RETRY_MS
       if (Array.isArray(reached)) {
-        // An address in a ticket may be private, and lead to a stranger here. Only the peer's own word is final.
-        const isFinal = reached.some(
-          (error) => error instanceof DeadEnd && error.peerId === (contact.id ?? error.peerId),
-        )
+        const isFinal = hasRefused(contact, reached)
         // A daemon that has restarted refuses until it has checked its files again.
         this.#hope.set(key, hasAdmitted || !isFinal)
         if (isFinal && !door.isNeedy) lastMs = LAST_RETRY_REFUSED_MS

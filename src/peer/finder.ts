@@ -1,9 +1,9 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Multiaddr } from '@multiformats/multiaddr'
-import { messageOf } from '../errors.js'
 import { type Contact, causeOf, nameOf, resolveName, withoutId } from '../net/address.js'
 import type { Dht } from '../net/dht.js'
 import type { Host } from '../net/host.js'
+import { isSelfDial } from './reach.js'
 import { sample } from './sample.js'
 import type { Settings } from './settings.js'
 
@@ -14,6 +14,7 @@ const FIRST_JOIN_MS = 250
 /** Daemons that start together miss each other at first. */
 const TELL_FROM_MS = 2000
 const LAST_JOIN_MS = 30_000
+const LAST_JOIN_ALONE_MS = 2000
 
 /** The ways of finding peers that all of a peer's models share: the DHT and mDNS. */
 export class Finder {
@@ -79,8 +80,7 @@ export class Finder {
     const { peers, via } = this.#settings
     const warned = new Set<string>()
     const warn = (address: Multiaddr, error: unknown): undefined => {
-      // A name for a whole fleet leads here too.
-      if (warned.has(`${address}`) || stopped.aborted || /dial self/i.test(messageOf(error))) return
+      if (warned.has(`${address}`) || stopped.aborted || isSelfDial(error)) return
       warned.add(`${address}`)
       this.#settings.onWarning(
         `cannot reach ${nameOf(address)}: ${causeOf(error)}; it is dialled again until it answers`,
@@ -98,7 +98,9 @@ export class Finder {
           if (waitMs >= TELL_FROM_MS && dht.routerCount === 0) warn(address, error)
         })
       }
-      await sleep(dht.routerCount > 0 ? waitMs : Math.min(waitMs, 2000), undefined, { signal: stopped }).catch(() => {})
+      await sleep(dht.routerCount > 0 ? waitMs : Math.min(waitMs, LAST_JOIN_ALONE_MS), undefined, {
+        signal: stopped,
+      }).catch(() => {})
     }
   }
 }

@@ -1,9 +1,9 @@
-import { type ErrorCode, TensorSwapError } from '../errors.js'
-import { UNHEALTHY_TIER } from '../exchange/assign.js'
+import { type ErrorCode, messageOf, TensorSwapError } from '../errors.js'
 import type { Request } from '../exchange/ledger.js'
 import type { Standing } from '../exchange/neighbours.js'
 import { decodeRuns, encodeRuns } from '../exchange/runs.js'
 import type { Source } from '../exchange/source.js'
+import { UNHEALTHY_TIER } from '../exchange/source.js'
 import { costOf, crossesZones, tierOf } from '../exchange/zones.js'
 import type { Session } from '../net/admission.js'
 import { Lanes, type Transport } from '../net/lanes.js'
@@ -146,7 +146,7 @@ export class Neighbour implements Supplier {
     try {
       for (const message of this.#early.splice(0)) this.#receive(message)
     } catch (error) {
-      this.drop('PROTOCOL_ERROR', (error as Error).message)
+      this.drop('PROTOCOL_ERROR', messageOf(error))
     }
   }
 

@@ -1,3 +1,4 @@
+import { messageOf } from '../errors.js'
 import type { Content } from './content.js'
 import type { Partner, Patron } from './partner.js'
 import type { Stranger } from './reach.js'
@@ -24,8 +25,10 @@ export class Partners {
 
   /** Resolves when the partner has gone. */
   async join({ connection, remoteId, name }: Stranger): Promise<undefined> {
-    const { context } = this.#swarm
-    const bitswap = await context.bitswap().catch(() => undefined)
+    const { context, troubles } = this.#swarm
+    const bitswap = await context
+      .bitswap()
+      .catch((error) => troubles.note(name, 'UNREACHABLE', `Bitswap did not start: ${messageOf(error)}`))
     if (bitswap === undefined || this.#isClosed) return void connection.abort(new Error('not wanted'))
     const partner = bitswap.fetch(this.#swarm, connection, name)
     context.roster.enrol(remoteId, name.split(' ')[0], partner.gone)

@@ -2,7 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Connection } from '@libp2p/interface'
 import type { Multiaddr } from '@multiformats/multiaddr'
-import { type ErrorCode, grouped, TensorSwapError } from '../errors.js'
+import { type ErrorCode, grouped, messageOf, TensorSwapError } from '../errors.js'
 import { type Contact, causeOf, isRelayed, nameOf, resolveName } from '../net/address.js'
 import { type Door, knock, type Link, Refusal, type Session } from '../net/admission.js'
 import { BATCH_BYTES } from '../store/block-io.js'
@@ -46,6 +46,16 @@ export class DeadEnd extends TensorSwapError {
     super(code, message)
     this.peerId = peerId
   }
+}
+
+/** An address in a ticket may be private, and lead to a stranger here. Only the peer's own word is final. */
+export function hasRefused({ id }: Contact, errors: unknown[]): boolean {
+  return errors.some((error) => error instanceof DeadEnd && error.peerId === (id ?? error.peerId))
+}
+
+/** A name for a whole fleet leads to this peer too. */
+export function isSelfDial(error: unknown): boolean {
+  return /dial self/i.test(messageOf(error))
 }
 
 export function spelledCap({ bytes, seconds }: NonNullable<Link['cap']>): string {

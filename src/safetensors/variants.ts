@@ -26,13 +26,13 @@ export function filesByVariant(
   })
 }
 
-export function groupBy(files: Iterable<string>, keyOf: (file: string) => string): Map<string, string[]> {
-  const groups = new Map<string, string[]>()
-  for (const file of files) {
-    const key = keyOf(file)
+export function groupBy<Item>(items: Iterable<Item>, keyOf: (item: Item) => string): Map<string, Item[]> {
+  const groups = new Map<string, Item[]>()
+  for (const item of items) {
+    const key = keyOf(item)
     const group = groups.get(key)
-    if (group) group.push(file)
-    else groups.set(key, [file])
+    if (group) group.push(item)
+    else groups.set(key, [item])
   }
   return groups
 }

@@ -5,21 +5,12 @@ import { TensorSwapError } from '../errors.js'
 import type { CatalogEntry } from '../safetensors/catalog.js'
 import { dtypeBits } from '../safetensors/dtypes.js'
 import { encodeHeader, encodeIndex } from '../safetensors/encode.js'
+import { groupBy } from '../safetensors/variants.js'
 import { type PlannedFile, planPicked } from './planned-file.js'
 
 /** A pick never takes the name of the file that it was cut from, so that no loader mistakes it for the whole. */
 const PICK_PREFIX = 'pick-'
 const PICK_INDEX = `${PICK_PREFIX}model.safetensors.index.json`
-
-function groupBy<Value>(values: Value[], keyOf: (value: Value) => string): Map<string, Value[]> {
-  const groups = new Map<string, Value[]>()
-  for (const value of values) {
-    const group = groups.get(keyOf(value))
-    if (group === undefined) groups.set(keyOf(value), [value])
-    else group.push(value)
-  }
-  return groups
-}
 
 function blocksOf(file: ManifestFile, { name, offset, byteLength }: CatalogEntry): number[] {
   if (byteLength === 0) return []

@@ -4,7 +4,7 @@ import type { Door, Session } from '../../net/admission.js'
 import { LANES_FEATURE } from '../../net/names.js'
 import { deriveKey } from '../../net/secrets.js'
 import type { Context } from '../context.js'
-import { DeadEnd, reach } from '../reach.js'
+import { hasRefused, reach } from '../reach.js'
 import { peerName, type Troubles } from '../troubles.js'
 import type { GroupThread } from './group-thread.js'
 import { Piping } from './piping.js'
@@ -66,8 +66,7 @@ export class Doorway implements Door {
         if (this.#linked.has(seat) || signal.aborted) break
         const reached = await reach({ ...attempt, contact, onAddresses: () => {} })
         if (Array.isArray(reached)) {
-          if (reached.some((error) => error instanceof DeadEnd && error.peerId === (contact.id ?? error.peerId)))
-            refusals++
+          if (hasRefused(contact, reached)) refusals++
         } else if ('stream' in reached) {
           reached.stream.send({ seat: this.#options.seat })
           const problem = await this.#pipe(reached, seat)

@@ -1,14 +1,13 @@
 import type { Session } from '../../net/admission.js'
 import type { Invitation } from '../../net/lane-listener.js'
+import { laneAddress } from '../../net/lane-offer.js'
 import { LANES_FEATURE } from '../../net/names.js'
 import type { LaneKey, LaneOffer, Message } from '../../net/wire.js'
 import type { Context } from '../context.js'
 import type { GroupThread, Port } from './group-thread.js'
 import type { PipeCommand, PipeEnds, PipeEvent } from './thread-messages.js'
 
-const CONNECT_MS = 1500
 const SETTLE_MS = 20_000
-const STREAM_PIECE_BYTES = 256 * 1024
 
 /** A way for bytes that cannot leave the main thread. */
 interface MainWire {
@@ -86,14 +85,13 @@ export class Piping {
   }
 
   #dial({ port, keys: [key] }: LaneOffer): void {
-    const host = this.#session.remoteIp
+    const address = laneAddress(this.#session, port, key)
     this.#hasDialled = true
-    if (host === undefined || key === undefined || port < 1 || port > 65_535) {
-      this.#dialFailed(host === undefined ? 'the connection is not direct' : 'there is no lane port')
+    if (typeof address === 'string') {
+      this.#dialFailed(address)
       return
     }
     this.#hasLane = true
-    const address = { ...key, key: Uint8Array.from(key.key), host, port, connectMs: CONNECT_MS }
     this.#thread.openPipe({ type: 'dial', address, ...this.#ends }, (event) => this.#laneEvent(event, true))
   }
 
@@ -128,12 +126,7 @@ export class Piping {
         `no lane to ${name} (${reason}); using the slower libp2p stream, on which ${risk}`,
       )
     }
-    const write = async (bytes: Uint8Array): Promise<void> => {
-      for (let at = 0; at < bytes.length; at += STREAM_PIECE_BYTES) {
-        await stream.drained()
-        stream.send({ frames: bytes.subarray(at, at + STREAM_PIECE_BYTES) as Uint8Array<ArrayBuffer> })
-      }
-    }
+    const write = (bytes: Uint8Array): Promise<void> => stream.sendFrames(bytes)
     this.#relay = this.#openRelay({ write, close: () => stream.close('the link has ended') }, (event) =>
       this.#settle(event.type === 'closed' ? event.reason : undefined),
     )
