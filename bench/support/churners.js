@@ -1,6 +1,6 @@
 // What the users of a daemon do to it. Each errand uses models and identities that the daemon has never met.
 import assert from 'node:assert/strict'
-import { createHash } from 'node:crypto'
+import { createHash, randomBytes } from 'node:crypto'
 import { once } from 'node:events'
 import { readFileSync, rmSync } from 'node:fs'
 import { createServer } from 'node:http'
@@ -9,7 +9,8 @@ import { join } from 'node:path'
 import { createInterface } from 'node:readline'
 import { askDaemon } from '../../dist/daemon/control-socket.js'
 import { createPeer } from '../../dist/index.js'
-import { writeKeyFile } from '../../dist/store/key-file.js'
+import { SECRET_BYTES } from '../../dist/net/secrets.js'
+import { encodeTicket, parseTicket } from '../../dist/net/ticket.js'
 import { Child } from '../../test/support/child.js'
 import { layeredTensors, writeWeights } from '../../test/support/weights.js'
 import { MIB } from './bench.js'
@@ -191,11 +192,9 @@ export class Round {
   }
 
   #wrongSecret() {
-    return this.#holding({ kind: 'share', path: this.#model().path }, async ({ root }) => {
-      const secretFile = this.#path()
-      await writeKeyFile(secretFile)
-      const stranger = await this.#peer({ secretFile, peers: this.daemon.addrs, waitMs: 2000 })
-      await assert.rejects(stranger.open(root), { code: 'REFUSED' })
+    return this.#holding({ kind: 'share', path: this.#model().path }, async ({ ticket }) => {
+      const wrong = encodeTicket({ ...parseTicket(ticket), secret: randomBytes(SECRET_BYTES) })
+      await assert.rejects((await this.#peer({})).open(wrong), { code: 'REFUSED' })
       this.#count('wrong secrets refused')
     })
   }

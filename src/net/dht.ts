@@ -12,12 +12,15 @@ const SHA2_256 = 0x12
 const QUERY_MS = 10_000
 /** Providers announce again well within it, so this is how long a peer that has gone is still named. */
 const RECORD_MS = 30 * 60_000
+/** Where the library stores provider records. Each key ends in the provider's id. */
+const RECORDS_PREFIX = '/dht/provider'
 const MAX_STREAMS = 256
 
 /** Left to itself, the library adds a peer some time after it has met it, and a query made meanwhile finds nothing. */
 interface RoutingTable {
   size: number
   add(peer: PeerId, options: { signal: AbortSignal }): Promise<void>
+  remove(peer: PeerId): Promise<void>
 }
 
 type Kad = KadDHT & PeerDiscovery & { routingTable: RoutingTable }
@@ -34,6 +37,7 @@ export class Dht {
   private constructor(host: ServiceHost, kad: KadDHT) {
     this.#host = host
     this.#kad = kad as Kad
+    host.gonePeers.beforeForgetting = (peer) => this.#forget(peer)
     // libp2p keeps the addresses that a service learns only if the service was there from the start.
     this.#kad.addEventListener('peer', ({ detail }) => {
       this.meet({ id: detail.id.toString(), addresses: detail.multiaddrs }).catch(() => {})
@@ -82,6 +86,15 @@ export class Dht {
       for (const { id, multiaddrs } of event.providers)
         yield { id: id.toString(), addresses: multiaddrs.map(withoutId) }
     }
+  }
+
+  /** The library fails a whole query if one of the key's providers is not in the peer store. */
+  async #forget(peer: PeerId): Promise<void> {
+    const datastore = this.#host.components.datastore as KadDHTComponents['datastore']
+    const ending = `/${peer}`
+    for await (const key of datastore.queryKeys({ prefix: RECORDS_PREFIX }))
+      if (key.toString().endsWith(ending)) await datastore.delete(key)
+    await this.#kad.routingTable.remove(peer)
   }
 
   #signal(): AbortSignal {

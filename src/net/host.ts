@@ -8,6 +8,7 @@ import { TensorSwapError } from '../errors.js'
 import { type Contact, hostOf, isLoopback, isRelayed, nameOf, withoutId } from './address.js'
 import type { Link } from './admission.js'
 import type { CircuitTransport, Reservation } from './circuit.js'
+import { GonePeers } from './gone-peers.js'
 import { LaneListener } from './lane-listener.js'
 import { type ListenOptions, listenOn } from './listen.js'
 import { MessageStream } from './message-stream.js'
@@ -30,6 +31,7 @@ export interface HostOptions extends ListenOptions {
 export class Host implements ServiceHost {
   readonly lanes: LaneListener
   node!: Libp2p
+  gonePeers!: GonePeers
   readonly #options: HostOptions
   readonly #stopping = new AbortController()
   readonly #reservations: Reservation[] = []
@@ -48,6 +50,7 @@ export class Host implements ServiceHost {
     const key = await (identitySeed ? generateKeyPairFromSeed('Ed25519', identitySeed) : generateKeyPair('Ed25519'))
     await listenOn(key, host.lanes, options, (node) => {
       host.node = node
+      host.gonePeers = new GonePeers(node)
       const onStream = (stream: Stream, connection: Connection): void => options.onLink(host.#link(stream, connection))
       return node.handle(PROTOCOL, onStream, { runOnLimitedConnection: true })
     })

@@ -2,6 +2,7 @@
 import type { Connection, Libp2p } from '@libp2p/interface'
 import type { AddressManager, TransportManager } from '@libp2p/interface-internal'
 import type { Multiaddr } from '@multiformats/multiaddr'
+import type { GonePeers } from './gone-peers.js'
 
 /** libp2p's registry of parts, through which a service finds the others. */
 export type Components = Record<string, unknown> & { transportManager: TransportManager }
@@ -9,6 +10,7 @@ export type Components = Record<string, unknown> & { transportManager: Transport
 /** The host, as an optional service sees it. */
 export interface ServiceHost {
   readonly node: Libp2p
+  readonly gonePeers: GonePeers
   readonly components: Components
   /** Each ends in this peer's id. */
   readonly addresses: Multiaddr[]

@@ -1,12 +1,19 @@
 import type { WorkerPool } from '../net/worker-pool.js'
 import type { Fault } from '../store/block-io.js'
-import { dropFile, type HeldFile, type Holding } from '../store/holding.js'
+import { dropFile, type HeldFile, type Holding, placeCount } from '../store/holding.js'
 
 export interface StockEvents {
   /** Whether these blocks are here may have changed. */
   changed(blocks: Iterable<number>, whyLost: string): void
   /** A file that was served no longer holds its blocks. */
   spoiled(file: HeldFile, reason: string): void
+}
+
+/** A save adds and removes several holdings, most of them empty. */
+function placedBlocks(holding: Holding): number[] {
+  const blocks: number[] = []
+  for (let block = 0; block < holding.has.length; block++) if (placeCount(holding, block) > 0) blocks.push(block)
+  return blocks
 }
 
 /** The blocks of one model that are on this machine's disks. */
@@ -27,12 +34,12 @@ export class Stock {
   async add(holding: Holding): Promise<void> {
     await this.#pool.addHolding(holding)
     this.#holdings.set(holding.id, holding)
-    this.#events.changed(holding.has.keys(), '')
+    this.#events.changed(placedBlocks(holding), '')
   }
 
   /** Resolves once no thread reads or writes the holding's files. */
   async remove(holding: Holding): Promise<void> {
-    if (this.#holdings.delete(holding.id)) this.#events.changed(holding.has.keys(), '')
+    if (this.#holdings.delete(holding.id)) this.#events.changed(placedBlocks(holding), '')
     await this.#pool.dropHolding(holding.id)
   }
 

@@ -1,9 +1,11 @@
 import { join } from 'node:path'
+import { DIGEST_BYTES } from '../dag/cut.js'
+import { DigestIndex } from '../dag/digest-index.js'
 import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { type FolderState, readState } from './folder-state.js'
-import { digestOf, type HashOptions } from './hasher.js'
+import type { HashOptions } from './hasher.js'
 import type { FileLayout } from './holding.js'
 import { isReachedDirectly, type Removal } from './journal.js'
 import { inspect, type PlannedFile, planWhole } from './planned-file.js'
@@ -33,12 +35,15 @@ async function readPrevious(
   }
 }
 
+/** A team's fetch maps every other model that is here to its own. */
+const indexes = new WeakMap<Manifest, DigestIndex>()
+
 /** Maps the blocks of one manifest to those of another, or to -1. */
 export function blockMap(from: Manifest, to: Manifest): (block: number) => number {
   if (from === to) return (block) => block
-  const numbers = new Map<string, number>()
-  for (let block = 0; block < to.blockCount; block++) numbers.set(digestOf(to.digests, block).toString('latin1'), block)
-  return (block) => numbers.get(digestOf(from.digests, block).toString('latin1')) ?? -1
+  const index = indexes.get(to) ?? new DigestIndex(to.digests)
+  indexes.set(to, index)
+  return (block) => index.find(from.digests, block * DIGEST_BYTES) ?? -1
 }
 
 /** `settled` holds the planned paths that need no more work, because they are already whole. */

@@ -1,0 +1,51 @@
+import type { Libp2p, PeerId } from '@libp2p/interface'
+
+/** More than a full DHT routing table, which is 1,280. */
+const MAX_GONE_PEERS = 2048
+
+/**
+ * libp2p's peer store drops an old entry only when that entry is read, and every `get` has a new identity. So of the
+ * peers with no connection, this keeps those that were heard of last.
+ */
+export class GonePeers {
+  /** Runs before a peer leaves the store, for a service whose own records would then point at nothing. */
+  beforeForgetting: (peer: PeerId) => Promise<void> = async () => {}
+  limit = MAX_GONE_PEERS
+  readonly #node: Libp2p
+  readonly #gone = new Map<string, PeerId>()
+  #isTrimming = false
+
+  constructor(node: Libp2p) {
+    this.#node = node
+    node.addEventListener('peer:connect', ({ detail }) => this.#gone.delete(detail.toString()))
+    node.addEventListener('peer:disconnect', ({ detail }) => this.#heardOf(detail))
+    node.addEventListener('peer:update', ({ detail }) => {
+      // Forgetting a router changes its tags, which is no news of it.
+      if (!this.#gone.has(detail.peer.id.toString())) this.#heardOf(detail.peer.id)
+    })
+  }
+
+  #isHere(peer: PeerId): boolean {
+    return this.#node.peerId.equals(peer) || this.#node.getConnections(peer).length > 0
+  }
+
+  #heardOf(peer: PeerId): void {
+    if (this.#isHere(peer)) return
+    this.#gone.delete(peer.toString())
+    this.#gone.set(peer.toString(), peer)
+    void this.#trim()
+  }
+
+  async #trim(): Promise<void> {
+    if (this.#isTrimming) return
+    this.#isTrimming = true
+    for (const [id, peer] of this.#gone) {
+      if (this.#gone.size <= this.limit) break
+      // These fail only once the node has stopped.
+      await this.beforeForgetting(peer).catch(() => {})
+      if (!this.#isHere(peer)) await this.#node.peerStore.delete(peer).catch(() => {})
+      this.#gone.delete(id)
+    }
+    this.#isTrimming = false
+  }
+}
