@@ -9,7 +9,7 @@ import { checkNothingElse, checkWhole, fetchedFiles, HOME_FILES, watchCurrent } 
 /** It is slow enough to be running when its follower is killed. */
 const HOOK = `#!/bin/sh
 mkdir "$0.running" || echo "two runs at once" >> "$0.problems"
-sleep 2
+sleep 1.5
 diff -r -x .tensorswap "$1" "$(dirname "$0")/source$(cat "$1/step")" >> "$0.problems" 2>&1
 rmdir "$0.running"
 `

@@ -1,6 +1,7 @@
 import { appendFileSync, readdirSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { seededBytes } from '../support/random.js'
+import { ifPresent } from './oracles.js'
 import { diceOf } from './plan.js'
 import { run } from './stage.js'
 
@@ -22,17 +23,11 @@ function drop({ prefix }, table, rules) {
 
 /** The unfinished files anywhere on a host. */
 function partsOn({ disk }) {
-  const parts = (folder) => {
-    try {
-      return readdirSync(join(folder, '.tensorswap/parts')).map((name) => join(folder, '.tensorswap/parts', name))
-    } catch {
-      return []
-    }
-  }
-  return ['', ...[1, 2, 3, 4, 5].map((number) => `versions/${number}`)].flatMap((name) =>
-    parts(join(disk, 'out', name)),
-  )
+  const list = (dir) => (ifPresent(() => readdirSync(dir)) ?? []).map((name) => join(dir, name))
+  return [join(disk, 'out'), ...list(join(disk, 'out/versions'))].flatMap((dir) => list(join(dir, '.tensorswap/parts')))
 }
+
+const writtenPartsOn = (host) => partsOn(host).filter((path) => ifPresent(() => statSync(path).size))
 
 export const isFetching = (actor) => partsOn(actor.host).length > 0
 
@@ -86,7 +81,7 @@ const INFLICT = {
   async damage(victim, fault, stage) {
     const revive = await INFLICT.kill(victim, fault)
     const { pick } = diceOf(`${stage.plan.seed} damage`)
-    const parts = partsOn(victim.host).filter((path) => statSync(path).size > 0)
+    const parts = writtenPartsOn(victim.host)
     try {
       for (const path of parts) pick(DAMAGES)(path, statSync(path).size)
     } catch (error) {
@@ -113,7 +108,8 @@ async function moment(stage, fault, { bytes, baseBytes, isUnderWay, isOver }) {
     before = now
     const isFlowing = now - earlier >= FLOWING_BYTES && now - baseBytes >= (bytes * fault.atPercent) / 100
     const { child } = stage.actors.get(fault.victim) ?? {}
-    isDue = isFlowing && isUnderWay() && child?.events.length > 0 && !child.wasKilled
+    const hasTarget = () => fault.kind !== 'damage' || writtenPartsOn(witness.host).length > 0
+    isDue = isFlowing && isUnderWay() && hasTarget() && child?.events.length > 0 && !child.wasKilled
     return isDue || isOver()
   })
   return isDue

@@ -15,11 +15,13 @@ export const newBytes = ({ kib }) => CODED * kib * 1024
  * Writes one step of a model, and returns its folder and a map of its files. Each step has a shard of new weights, one
  * in which an element in a hundred has changed, one that is the same, and a file that the next step lacks.
  */
-export function writeModel({ root, plan: { seed, kib } }, step) {
+export function writeModel({ root, plan: { seed, kib, isUpgrade } }, step) {
+  // No fault comes while the version to upgrade from is fetched, so that one is small.
+  const halfBytes = kib * (isUpgrade && step === 0 ? 64 : 512)
   const dir = join(root, `source${step}`)
   const sizes = [0.4, 0.3, 0.15, 0.1, 0.05].map((share, layer) => [
     `layers.${layer}.w`,
-    2 * Math.ceil(share * kib * 512),
+    2 * Math.ceil(share * halfBytes),
   ])
   writeWeights(join(dir, 'new.safetensors'), sizes, `${seed} ${step}`)
   writeWeights(join(dir, 'vision/same.safetensors'), [['patch.w', 200_000]], `${seed} same`)

@@ -106,7 +106,10 @@ export class Stage {
       children.flatMap(({ stdout, stderr, status }, index) => {
         const lines = stdout.split('\n').filter((line, at, all) => !/"progress"/.test(line) || at === all.length - 2)
         const tails = [lines, stderr.split('\n')].flatMap((all) => all.filter(Boolean).slice(-SHOWN_LINES))
-        return [`${name} #${index + 1}: ${status ?? 'running'}`, ...tails.map((line) => `  ${line.replace(/(12D3KooW\w{4}|bafy\w{6}|tswap1)\w+/g, '$1…')}`)]
+        return [
+          `${name} #${index + 1}: ${status ?? 'running'}`,
+          ...tails.map((line) => `  ${line.replace(/(12D3KooW\w{4}|bafy\w{6}|tswap1)\w+/g, '$1…')}`),
+        ]
       }),
     )
     const sockets = [...this.hosts.values()].map(

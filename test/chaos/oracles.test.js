@@ -1,0 +1,81 @@
+import { mkdirSync, renameSync, symlinkSync, truncateSync } from 'node:fs'
+import { join } from 'node:path'
+import { expect, test } from 'vitest'
+import { flipByte, folderOf } from '../support/folders.js'
+import {
+  checkFailure,
+  checkNothingElse,
+  checkRounds,
+  checkWhole,
+  fetchedFiles,
+  watchCurrent,
+  watchNames,
+} from './oracles.js'
+import { planOf, SCENARIOS } from './plan.js'
+
+const modelOf = (step) =>
+  new Map(Object.entries({ step, 'a/w': `weights ${step}` }).map(([path, text]) => [path, Buffer.from(`${text}`)]))
+const write = (step, dir) => folderOf(Object.fromEntries(modelOf(step)), dir)
+
+test('a wrong or missing byte under a final name is caught', () => {
+  for (const spoil of [(path) => flipByte(path, 3), (path) => truncateSync(path, 3)]) {
+    const dir = write(1)
+    const watch = watchNames(dir, [modelOf(0), modelOf(1)])
+    checkWhole(dir, modelOf(1))
+    spoil(join(dir, 'a/w'))
+    expect(watch).toThrow('partial or wrong')
+    expect(() => checkWhole(dir, modelOf(1))).toThrow('wrong bytes')
+  }
+})
+
+test('a current that is wrong or goes back is caught', () => {
+  const dir = folderOf({})
+  mkdirSync(join(dir, 'versions'))
+  const watch = watchCurrent(dir, [0, 1, 2].map(modelOf))
+  for (const step of [0, 1, 2]) write(step, join(dir, `versions/${step + 1}`))
+  flipByte(join(dir, 'versions/3/a/w'), 0)
+  const at = (number) => {
+    symlinkSync(`versions/${number}`, join(dir, 'next'))
+    renameSync(join(dir, 'next'), join(dir, 'current'))
+    return watch()
+  }
+  expect([watch(), at(2)]).toEqual([-1, 1])
+  expect(() => at(1)).toThrow('went back')
+  expect(() => at(3)).toThrow('wrong bytes')
+})
+
+test.each(['lock-1', 'parts/00', 'state.json.1.tmp', 'other.car'])('a leftover %s is caught', (name) => {
+  const disk = folderOf({ 'out/step': '1', 'out/.tensorswap/root.car': '' })
+  const check = () => checkNothingElse(disk, fetchedFiles('out', modelOf(1), 'root'))
+  check()
+  folderOf({ [`out/.tensorswap/${name}`]: '' }, disk)
+  expect(check).toThrow(name)
+})
+
+test('a failure needs a name that the faults explain', () => {
+  const [plan, full] = [{ faults: [{ kind: 'disk' }] }, { event: 'error', code: 'DISK_FULL' }]
+  checkFailure('peer1', full, plan)
+  expect(() => checkFailure('peer1', full, { faults: [] })).toThrow('no fault explains')
+  expect(() => checkFailure('peer1', { ...full, code: 'INTERNAL' }, plan)).toThrow('no fault explains')
+  expect(() => checkFailure('peer1', full, plan, 'SIGSEGV')).toThrow('no named error')
+})
+
+test.each([
+  { digest: 'x' },
+  { state: 'x' },
+  { contributors: ['b'] },
+  { expectedRound: 2 },
+  { error: 1 },
+  { error: null },
+])('a round with %o at one worker is caught', (wrong) => {
+  const report = { id: 'a', round: 1, expectedRound: 1, contributors: ['a', 'b'], error: 0, tolerance: 0 }
+  checkRounds([report, { ...report, id: 'b' }])
+  expect(() => checkRounds([report, { ...report, id: 'b', ...wrong }])).toThrow('round 1')
+})
+
+test('a seed fixes its plan, and 21 in a row have every fault in every scenario', () => {
+  const plans = Array.from({ length: 21 }, (_, seed) => planOf(seed))
+  expect(planOf(7)).toEqual(plans[7])
+  const cells = new Set(plans.map(({ scenario, faults }) => `${scenario} ${faults[0].kind}`))
+  expect(cells.size).toBe(Object.values(SCENARIOS).flat().length)
+})

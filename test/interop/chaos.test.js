@@ -1,0 +1,16 @@
+// The short form of `npm run chaos`. These seeds plan each fault at least twice, so that each lands on a busy machine too.
+import { expect, test } from 'vitest'
+import { campaign } from '../chaos/campaign.js'
+import { FAULTS, SCENARIOS } from '../chaos/plan.js'
+
+const SEEDS = Array.from({ length: 14 }, (_, index) => 6 + index)
+
+test('faults leave no wrong byte, no hang and nothing behind', { timeout: 600_000 }, async ({ signal }) => {
+  const outcomes = await campaign(SEEDS, { jobs: 7, signal })
+  const failed = outcomes.filter(({ problem }) => problem)
+  for (const { problem, state } of failed) console.error(`${problem}\n${state}`)
+  expect(failed.map(({ plan }) => `npm run chaos -- --seed ${plan.seed} --runs 1`)).toEqual([])
+  const tried = outcomes.filter(({ landed }) => landed.length > 0)
+  expect(new Set(tried.flatMap(({ landed }) => landed))).toEqual(new Set(FAULTS))
+  expect(new Set(tried.map(({ plan }) => plan.scenario))).toEqual(new Set(Object.keys(SCENARIOS)))
+})
