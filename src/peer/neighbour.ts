@@ -1,10 +1,10 @@
 import { type ErrorCode, messageOf, TensorSwapError } from '../errors.js'
 import type { Request } from '../exchange/ledger.js'
 import type { Standing } from '../exchange/neighbours.js'
-import { decodeRuns, encodeRuns } from '../exchange/runs.js'
+import { decodeRuns } from '../exchange/runs.js'
 import type { Source } from '../exchange/source.js'
 import { UNHEALTHY_TIER } from '../exchange/source.js'
-import { costOf, crossesZones, tierOf } from '../exchange/zones.js'
+import { tierOf } from '../exchange/zones.js'
 import type { Session } from '../net/admission.js'
 import { Lanes, type Transport } from '../net/lanes.js'
 import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
@@ -16,20 +16,21 @@ import type { Ending } from './contacts.js'
 import type { Content } from './content.js'
 import type { Context } from './context.js'
 import type { Departures } from './departures.js'
+import { Downloader } from './downloader.js'
 import type { Sink, Supplier } from './fetcher.js'
 import type { Gossip } from './gossip.js'
 import { sendManifest } from './manifest-transfer.js'
 import { Pulse } from './pulse.js'
 import { spelledCap } from './reach.js'
+import { countSent } from './report.js'
 import { peerName, spelledDuration, type Troubles } from './troubles.js'
 import { Uploader } from './uploader.js'
 
 const PING_EVERY_MS = 5000
 /** Far longer than the timeout, because a consumer that computes on its main thread answers no ping meanwhile. */
 const IDLE_LIMIT_MS = 300_000
-/** The most that a frame adds to each of its blocks. */
-const FRAMING_BYTES = 12
-const MAX_MS_LEFT = 2 ** 31 - 1
+/** What keeping a message costs, beyond its runs. */
+const MESSAGE_BYTES = 12
 
 /** The swarm, as a neighbour sees it. */
 export interface Neighbourhood {
@@ -49,7 +50,7 @@ export interface Neighbourhood {
   left(neighbour: Neighbour): void
 }
 
-type Live = Content & { source: Source<Sink>; uploader: Uploader }
+type Live = Content & { source: Source<Sink>; uploader: Uploader; downloader: Downloader }
 
 /** One session about one model, in both directions. */
 export class Neighbour implements Supplier {
@@ -68,8 +69,6 @@ export class Neighbour implements Supplier {
   #early: Message[] = []
   #earlyBytes = 0
   #hasSentManifest = false
-  /** How much it may still send. */
-  #creditBytes = 0
   readonly #joinedAt = performance.now()
   /** When a block last moved, either way. */
   #movedAt = this.#joinedAt
@@ -140,7 +139,7 @@ export class Neighbour implements Supplier {
     })
     if (content.fetcher.base !== undefined) void this.coding.offer(content.fetcher.base)
     const source = content.fetcher.addSupplier(this, this.#pulse.record.health.bytesPerMs)
-    this.#live = { ...content, uploader, source }
+    this.#live = { ...content, uploader, source, downloader: new Downloader(stream, content.model.lengths) }
     this.rate()
     this.announcer = new Announcer(stream, content, source.has)
     try {
@@ -157,16 +156,7 @@ export class Neighbour implements Supplier {
   }
 
   request(request: Request<Sink>): void {
-    const { stream } = this.session
-    if (request.type === 'cancel') {
-      stream.send({ cancel: { runs: encodeRuns(request.blocks) } })
-      return
-    }
-    const { blocks, priority, msLeft, order, rerank } = request.want
-    if (!rerank)
-      for (const block of blocks) this.#creditBytes += (this.#live?.model.lengths[block] ?? 0) + FRAMING_BYTES
-    const left = Number.isFinite(msLeft) ? Math.max(-1, Math.min(Math.floor(msLeft), MAX_MS_LEFT)) : undefined
-    stream.send({ want: { runs: encodeRuns(blocks), priority, msLeft: left, order, rerank } })
+    this.#live?.downloader.request(request)
   }
 
   silent(): void {
@@ -217,10 +207,7 @@ export class Neighbour implements Supplier {
   #sent(bytes: number): void {
     const { bytes: tally, settings } = this.#swarm.context
     this.#movedAt = performance.now()
-    tally.sent += bytes
-    if (!crossesZones(settings.place, this.#pulse.record.place)) return
-    tally.crossZone.sentBytes += bytes
-    tally.crossZone.sentCost += costOf(bytes, settings.place)
+    countSent(tally, bytes, settings.place, this.#pulse.record.place)
   }
 
   #receive(message: Message): void {
@@ -244,7 +231,7 @@ export class Neighbour implements Supplier {
       stream.close(`it left: ${reason}`)
     } else if (this.#live !== undefined) this.#receiveAboutBlocks(message, this.#live)
     else if (message.have ?? message.lost ?? message.spread) {
-      this.#earlyBytes += FRAMING_BYTES + ((message.have ?? message.lost ?? message.spread)?.runs.length ?? 0)
+      this.#earlyBytes += MESSAGE_BYTES + ((message.have ?? message.lost ?? message.spread)?.runs.length ?? 0)
       if (this.#earlyBytes > 4 * MAX_MESSAGE_BYTES) throw new TensorSwapError('LIMIT_EXCEEDED', 'too many haves')
       this.#early.push(message)
     }
@@ -284,8 +271,8 @@ export class Neighbour implements Supplier {
 
   #heard(bytes: number, transport: Transport, delivery: Delivery | undefined): void {
     this.#pulse.heard()
-    this.#creditBytes -= bytes
-    if (this.#creditBytes < 0) this.drop('PROTOCOL_ERROR', 'it sent more than was asked for')
+    const wasAsked = this.#live?.downloader.take(bytes) ?? bytes === 0
+    if (!wasAsked) this.drop('PROTOCOL_ERROR', 'it sent more than was asked for')
     if (this.#live === undefined) return
     const { fetcher, model, source } = this.#live
     if (bytes > 0) fetcher.scheduler.heard(source, bytes, performance.now())

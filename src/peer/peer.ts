@@ -2,11 +2,8 @@ import '../promise-shim.js'
 import { EventEmitter } from 'node:events'
 import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
-import { Allowance } from '../exchange/allowance.js'
-import { MemoryBudget } from '../exchange/read-ahead.js'
 import { isHubName } from '../hub/name.js'
 import { whyNoAddon } from '../kernels/addon.js'
-import { contactAt } from '../net/address.js'
 import { answer, type Link } from '../net/admission.js'
 import { parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
@@ -14,32 +11,23 @@ import { INSPECT, withTicketHidden } from '../printable.js'
 import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
-import { CatalogDesk } from './catalog-desk.js'
+import type { CatalogDesk } from './catalog-desk.js'
 import type { Following, FollowOptions, Published, PublishOptions } from './channel/api.js'
-import { Channels } from './channel/channels.js'
-import type { Circle } from './channel/circle.js'
+import type { Channels } from './channel/channels.js'
 import type { Content } from './content.js'
 import type { Context } from './context.js'
-import { Finder } from './finder.js'
 import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from './group/api.js'
-import type { Doorway } from './group/doorway.js'
 import type { JoinedGroup } from './group/group.js'
-import type { Groups } from './group/groups.js'
 import { Lifetime } from './lifetime.js'
 import { Listing } from './listing.js'
 import { OpenModel } from './model.js'
 import { reportOf, statsOf } from './observe.js'
 import type { Offer } from './offer.js'
-import { Offers } from './offers.js'
-import type { PublicExchange } from './partner.js'
 import { progressCounter } from './progress.js'
-import { type Acquaintance, emptyTally, type PeerEvents, type Report } from './report.js'
-import { Roster } from './roster.js'
+import type { Acquaintance, PeerEvents, Report } from './report.js'
+import { Running } from './running.js'
 import { checkKeys, type Settings, settingsOf } from './settings.js'
-import { StreamGate } from './stream-gate.js'
 import type { Swarm } from './swarm.js'
-import { Swarms } from './swarms.js'
-import { Team } from './team.js'
 
 export interface StartOptions {
   signal?: AbortSignal
@@ -48,15 +36,6 @@ export interface StartOptions {
   /** A daemon answers DHT queries, and keeps in touch with its team. */
   isDaemon?: boolean
   relay?: boolean
-}
-
-interface Running {
-  context: Context
-  swarms: Swarms
-  offers: Offers
-  catalog: CatalogDesk
-  channels: Channels
-  team?: Team
 }
 
 interface Closable {
@@ -70,11 +49,7 @@ export class LocalPeer implements api.Peer {
   readonly events = new EventEmitter<PeerEvents>()
   readonly #lifetime = new Lifetime()
   readonly #opened = new Set<Closable>()
-  readonly #warned = new Set<string>()
   #running: Running | undefined
-  #bitswap: Promise<PublicExchange> | undefined
-  #groups: Promise<Groups> | undefined
-  #doorsOfGroups: () => Doorway[] = () => []
   #stopping: Promise<void> | undefined
 
   constructor(options: api.PeerOptions) {
@@ -122,53 +97,21 @@ export class LocalPeer implements api.Peer {
 
   start({ identitySeed, isDaemon = false, relay = false, signal }: StartOptions = {}): Promise<void> {
     return this.#lifetime.run(signal, async (signal) => {
-      const { settings, pool, events } = this
+      const { settings, pool } = this
       const teamKey = settings.secretFile === undefined ? undefined : await readKeyFile(settings.secretFile)
       pool.warmUp()
       // libp2p is slow to load, and neither hashing nor bad input should wait for it.
       const { Host } = await import('../net/host.js')
       const onLink = (link: Link): void => void this.#admit(link)
       const host = await Host.start({ ...settings, identitySeed, isRouter: isDaemon, pool, onLink })
-      const { maxDownloadBytesPerSecond: downloadRate } = settings
-      const context: Context = {
-        settings,
-        pool,
-        host,
-        events,
-        named: [...settings.peers, ...settings.via.map(contactAt)],
-        finder: new Finder(host, settings, isDaemon),
-        roster: new Roster(),
-        credit: { limitBytes: settings.maxMemoryBytes, usedBytes: 0 },
-        allowance: downloadRate === undefined ? undefined : new Allowance(downloadRate),
-        memory: new MemoryBudget(settings.maxMemoryBytes),
-        streams: new StreamGate(settings.maxStreams, settings.timeoutMs),
-        bytes: emptyTally(),
-        bases: new Set(),
-        teamSecret: (root) => this.#started.swarms.teamSecret(root),
-        bitswap: () => {
-          this.#bitswap ??= import('./bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context))
-          return this.#bitswap
-        },
-        warnOnce: (topic, message) => this.#warnOnce(topic, message),
-      }
-      const catalog = new CatalogDesk(context, teamKey)
-      catalog.isLoading = isDaemon
-      const swarms = new Swarms(context, teamKey)
-      this.#running = {
-        context,
-        catalog,
-        swarms,
-        offers: new Offers(context, swarms),
-        channels: new Channels(this, context, swarms),
-      }
+      this.#running = new Running(this, host, teamKey, isDaemon)
+      const { context } = this.#running
       if (relay) await (await import('../net/circuit.js')).serveRelay(host)
       // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
       if (isDaemon) await context.bitswap()
       await context.finder.start(signal)
-      if (isDaemon && teamKey !== undefined)
-        this.#running.team = new Team(context, teamKey, (question) => catalog.answer(question))
-      catalog.team = this.#running.team
-      if (whyNoAddon !== undefined) this.#warnOnce('addon', `running more slowly, without the addon: ${whyNoAddon}`)
+      if (isDaemon && teamKey !== undefined) this.#running.joinTeam(teamKey)
+      if (whyNoAddon !== undefined) context.warnOnce('addon', `running more slowly, without the addon: ${whyNoAddon}`)
     })
   }
 
@@ -238,13 +181,13 @@ export class LocalPeer implements api.Peer {
 
   createGroup(options: CreateGroupOptions = {}): Promise<CreatedGroup> {
     return this.#lifetime.run(options?.signal, async () =>
-      withTicketHidden(await (await this.#useGroups()).create(options)),
+      withTicketHidden(await (await this.#started.groups()).create(options)),
     )
   }
 
   joinGroup(ticket: string, options: JoinGroupOptions = {}): Promise<JoinedGroup> {
     return this.#lifetime.run(options?.signal, async (signal) =>
-      (await this.#useGroups()).join(ticket, options, signal),
+      (await this.#started.groups()).join(ticket, options, signal),
     )
   }
 
@@ -273,26 +216,11 @@ export class LocalPeer implements api.Peer {
       await this.#lifetime.end('the peer has been stopped')
       await this.#running?.channels.stop()
       const closed = await Promise.allSettled([...this.#opened].map((opened) => opened.close()))
-      await Promise.allSettled(this.swarms.map((swarm) => swarm.close()))
-      this.#running?.team?.close()
-      await (await this.#groups)?.stop()
-      await this.#bitswap?.then(
-        (bitswap) => bitswap.stop(),
-        () => {},
-      )
+      await this.#running?.leave()
       await Promise.all([this.#running?.context.host.stop(), this.pool.stop()])
       for (const result of closed) if (result.status === 'rejected') throw result.reason
     })()
     return this.#stopping
-  }
-
-  #useGroups(): Promise<Groups> {
-    this.#groups ??= import('./group/groups.js').then(({ Groups }) => {
-      const groups = new Groups(this.#context)
-      this.#doorsOfGroups = () => groups.doors
-      return groups
-    })
-    return this.#groups
   }
 
   /** The same offer, which also closes with the peer. */
@@ -303,20 +231,7 @@ export class LocalPeer implements api.Peer {
 
   async #admit(link: Link): Promise<void> {
     // A dialer that never says hello has had its stream reset, and there is nobody to tell.
-    const doors = (): (Swarm | Team | CatalogDesk | Doorway | Circle)[] => [
-      ...this.swarms,
-      ...(this.#running?.team ? [this.#running.team] : []),
-      ...(this.#running ? [this.#running.catalog] : []),
-      ...this.#doorsOfGroups(),
-      ...(this.#running?.channels.doors ?? []),
-    ]
-    const admitted = await answer(link, doors).catch(() => undefined)
+    const admitted = await answer(link, () => this.#running?.doors ?? []).catch(() => undefined)
     await admitted?.[0].join(admitted[1])
-  }
-
-  #warnOnce(topic: string, message: string): void {
-    if (this.#warned.has(topic)) return
-    this.#warned.add(topic)
-    this.settings.onWarning(message)
   }
 }

@@ -1,6 +1,8 @@
 // What a peer can tell its operator.
+
 import type { ErrorCode } from '../errors.js'
 import type { Level } from '../exchange/rank.js'
+import { costOf, crossesZones, type Place } from '../exchange/zones.js'
 import type { Transport } from '../net/lanes.js'
 import type { Capabilities } from '../store/capabilities.js'
 
@@ -31,6 +33,20 @@ export interface Tally {
 export function emptyTally(): Tally {
   const crossZone = { receivedBytes: 0, sentBytes: 0, receivedCost: 0, sentCost: 0 }
   return { received: { lane: 0, stream: 0, bitswap: 0 }, sent: 0, reused: 0, crossZone }
+}
+
+export function countReceived(tally: Tally, transport: Transport, bytes: number, from: Place, here: Place): void {
+  tally.received[transport] += bytes
+  if (!crossesZones(from, here)) return
+  tally.crossZone.receivedBytes += bytes
+  tally.crossZone.receivedCost += costOf(bytes, from)
+}
+
+export function countSent(tally: Tally, bytes: number, here: Place, to: Place): void {
+  tally.sent += bytes
+  if (!crossesZones(here, to)) return
+  tally.crossZone.sentBytes += bytes
+  tally.crossZone.sentCost += costOf(bytes, here)
 }
 
 export function totalReceived({ received }: Tally): number {

@@ -3,7 +3,7 @@ import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
 import { dialsWanted, makeRoom } from '../exchange/neighbours.js'
 import { MAX_TICK_MS } from '../exchange/scheduler.js'
-import { costOf, crossesZones, NOWHERE } from '../exchange/zones.js'
+import { NOWHERE } from '../exchange/zones.js'
 import type { Door, Session } from '../net/admission.js'
 import type { Transport } from '../net/lanes.js'
 import { LANES_FEATURE } from '../net/names.js'
@@ -21,7 +21,7 @@ import { ManifestRequest } from './manifest-transfer.js'
 import { Neighbour, type Neighbourhood } from './neighbour.js'
 import type { Patron } from './partner.js'
 import { Partners } from './partners.js'
-import { emptyTally } from './report.js'
+import { countReceived, emptyTally } from './report.js'
 import { Search } from './search.js'
 import { SourceWait } from './source-wait.js'
 import { Troubles } from './troubles.js'
@@ -91,8 +91,11 @@ export class Swarm implements Door, Neighbourhood, Patron {
   }
 
   get isNeedy(): boolean {
-    const isAlone = this.neighbours.size + this.partners.size === 0
-    return (this.#isWanting && isAlone) || this.#wait.isAwaited || !!this.content?.fetcher.scheduler.isStarved
+    return (this.#isWanting && this.#isAlone) || this.#wait.isAwaited || !!this.content?.fetcher.scheduler.isStarved
+  }
+
+  get #isAlone(): boolean {
+    return this.neighbours.size + this.partners.size === 0
   }
 
   get #isWanting(): boolean {
@@ -165,12 +168,8 @@ export class Swarm implements Door, Neighbourhood, Patron {
 
   received(id: string, transport: Transport, bytes: number): void {
     const from = this.context.roster.get(id)?.place ?? NOWHERE
-    for (const { received, crossZone } of [this.tally, this.context.bytes]) {
-      received[transport] += bytes
-      if (!crossesZones(from, this.context.settings.place)) continue
-      crossZone.receivedBytes += bytes
-      crossZone.receivedCost += costOf(bytes, from)
-    }
+    for (const tally of [this.tally, this.context.bytes])
+      countReceived(tally, transport, bytes, from, this.context.settings.place)
   }
 
   manifestPart(neighbour: Neighbour, part: ManifestPart): void {
@@ -261,8 +260,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
     for (const neighbour of this.neighbours) neighbour.tick(now, elapsedMs)
     this.partners.tick(now, elapsedMs)
     if (this.#isWanting) this.#seek(now)
-    const isAlone = this.neighbours.size + this.partners.size === 0
-    const isHopeless = isAlone && this.contacts.areHopeless && this.#search.isExhausted
+    const isHopeless = this.#isAlone && this.contacts.areHopeless && this.#search.isExhausted
     this.#tickWait(elapsedMs, isHopeless)
     if (this.content === undefined) return
     const { fetcher } = this.content
