@@ -1,18 +1,16 @@
 import { EventEmitter, once } from 'node:events'
-import { mkdir } from 'node:fs/promises'
 import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { serveControl } from '../daemon/control-socket.js'
 import { Daemon, type Log } from '../daemon/daemon.js'
 import { type HttpServer, MAX_CONNECTIONS } from '../daemon/listen.js'
-import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { asTensorSwapError } from '../errors.js'
 import { checkMirrorAddress, serveMirror } from '../mirror/mirror.js'
 import { parseAddress } from '../net/address.js'
 import { deriveKey } from '../net/secrets.js'
 import { LocalPeer } from '../peer/peer.js'
 import { printable, withoutSecrets } from '../printable.js'
-import { onDisk } from '../store/disk-error.js'
-import { FolderLock } from '../store/lock.js'
+import { lockForSoleUse } from '../store/sole-use.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
 import { type PeerFlags, parseSwitch, peerOptionsOf, setting } from './peer-flags.js'
@@ -28,24 +26,6 @@ const log: Log = (level, message, fields) => {
   const entry = { time: new Date().toISOString(), level, message, ...fields }
   const line = JSON.stringify(entry, (_, value) => (typeof value === 'string' ? withoutSecrets(value) : value))
   process.stderr.write(`${printable(line)}\n`)
-}
-
-/** A dead daemon's lock from another container takes this long to be known as dead, with a margin. */
-const LOCK_WAIT_MS = 12_000
-
-async function lockFolder(folder: string, signal: AbortSignal): Promise<FolderLock> {
-  const lock = new FolderLock(folder)
-  const givenUp = new AbortController()
-  let timer: NodeJS.Timeout | undefined
-  const onWait = (holder: string, isSurelyAlive: boolean): void => {
-    const busy = new TensorSwapError('FOLDER_BUSY', `a daemon of this home is already running here, as ${holder}`)
-    timer = setTimeout(() => givenUp.abort(busy), isSurelyAlive ? 0 : LOCK_WAIT_MS)
-  }
-  await onDisk(`write to ${folder}`, async () => {
-    await mkdir(folder, { recursive: true, mode: 0o700 })
-    await lock.acquire({ signal: AbortSignal.any([signal, givenUp.signal]), timeoutMs: LOCK_WAIT_MS, onWait })
-  }).finally(() => clearTimeout(timer))
-  return lock
 }
 
 export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promise<void> {
@@ -65,7 +45,11 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
   const httpAddress = setting('http', flags.http, parseAddress)
   // Hosts may share a home, and each has a daemon of its own.
   const folder = join(home.path, 'daemons', encodeURIComponent(hostname()))
-  const lock = await lockFolder(folder, signal)
+  const lock = await lockForSoleUse(
+    folder,
+    signal,
+    (holder) => `a daemon of this home is already running here, as ${holder}`,
+  )
   const running = new Daemon(peer, folder, log)
   let closeControl: (() => void) | undefined
   let http: HttpServer | undefined

@@ -15,6 +15,12 @@ export function isPicking(pick: TensorPick): boolean {
   return pick.layers !== undefined || pick.tensors !== undefined
 }
 
+/** As a path in the model. Undefined for the top. */
+export function subfolderOf({ subfolder }: OpenOptions): string | undefined {
+  if (typeof (subfolder ?? '') !== 'string') throw badArgument('subfolder', 'a string', subfolder)
+  return subfolder?.replace(/^\.\/|\/+$/g, '') || undefined
+}
+
 /** The files and tensors of a model that a caller has opened. Tensors are worked out when first asked about. */
 export class Listing {
   readonly manifest: Manifest
@@ -28,10 +34,8 @@ export class Listing {
   #byCid: Map<string | undefined, string> | undefined
 
   constructor(manifest: Manifest, options: OpenOptions) {
-    for (const name of ['subfolder', 'variant'] as const) {
-      if (typeof (options[name] ?? '') !== 'string') throw badArgument(name, 'a string', options[name])
-    }
-    const subfolder = options.subfolder?.replace(/^\.\/|\/+$/g, '') || undefined
+    if (typeof (options.variant ?? '') !== 'string') throw badArgument('variant', 'a string', options.variant)
+    const subfolder = subfolderOf(options)
     const inFolder = manifest.files.filter(({ path }) => subfolder === undefined || path.startsWith(`${subfolder}/`))
     if (inFolder.length === 0 && subfolder !== undefined) {
       const folders = new Set(

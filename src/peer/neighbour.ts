@@ -8,22 +8,20 @@ import { tierOf } from '../exchange/zones.js'
 import type { Session } from '../net/admission.js'
 import { Lanes, type Transport } from '../net/lanes.js'
 import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
-import type { ManifestPart, Message } from '../net/wire.js'
+import type { Message } from '../net/wire.js'
 import type { Delivery } from '../net/worker-messages.js'
 import { Announcer } from './announcer.js'
 import { Coding } from './coding.js'
 import type { Ending } from './contacts.js'
 import type { Content } from './content.js'
-import type { Context } from './context.js'
-import type { Departures } from './departures.js'
 import { Downloader } from './downloader.js'
 import type { Sink, Supplier } from './fetcher.js'
-import type { Gossip } from './gossip.js'
 import { sendManifest } from './manifest-transfer.js'
+import type { Neighbourhood } from './neighbourhood.js'
 import { Pulse } from './pulse.js'
 import { spelledCap } from './reach.js'
 import { countSent } from './report.js'
-import { peerName, spelledDuration, type Troubles } from './troubles.js'
+import { peerName, spelledDuration } from './troubles.js'
 import { Uploader } from './uploader.js'
 
 const PING_EVERY_MS = 5000
@@ -31,24 +29,6 @@ const PING_EVERY_MS = 5000
 const IDLE_LIMIT_MS = 300_000
 /** What keeping a message costs, beyond its runs. */
 const MESSAGE_BYTES = 12
-
-/** The swarm, as a neighbour sees it. */
-export interface Neighbourhood {
-  readonly context: Context
-  readonly modelId: number
-  readonly troubles: Troubles
-  readonly gossip: Gossip
-  readonly departures: Departures
-  /** The ids of peers that are asked only for what no other of their zone has. */
-  readonly spared: ReadonlySet<string>
-  /** The neighbour has shown that it has the manifest. */
-  met(neighbour: Neighbour): void
-  received(id: string, transport: Transport, bytes: number): void
-  manifestPart(neighbour: Neighbour, part: ManifestPart): void
-  sentBadBlock(neighbour: Neighbour, block: number): void
-  laneBroke(neighbour: Neighbour): void
-  left(neighbour: Neighbour): void
-}
 
 type Live = Content & { source: Source<Sink>; uploader: Uploader; downloader: Downloader }
 

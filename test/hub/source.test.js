@@ -160,3 +160,9 @@ it('leaves out other formats only where safetensors stand in for them', () => {
   expect([...pickPaths(others, {})]).toEqual(others)
   expect([...pickPaths([...others, ...kept], { include: ['onnx/'] })]).toEqual(['onnx/model.onnx'])
 })
+
+it('takes a subfolder in every form that a ticket takes it in', async () => {
+  const { peer } = await setUp({ files: { ...PICKED, 'unet/model.safetensors': tensorFile({ w: 4 }) } })
+  expect([...(await peer.open(NAME, { subfolder: './unet/' })).tensors.keys()]).toEqual(['w'])
+  await expect(peer.open(NAME, { subfolder: 7 })).rejects.toMatchObject({ code: 'BAD_ARGUMENT' })
+})

@@ -2,6 +2,7 @@
 
 import { exactly } from '../../hub/pick.js'
 import type { CallOptions, OpenOptions, Share, ShareOptions } from '../api.js'
+import { subfolderOf } from '../listing.js'
 import type { OpenModel } from '../model.js'
 import type { LocalPeer } from '../peer.js'
 import { type InCache, intoCache, locate } from './locate.js'
@@ -36,7 +37,8 @@ export async function openFromHub(
   options: OpenOptions & Abortable,
   onProgress?: CallOptions['onProgress'],
 ): Promise<OpenModel> {
-  const within = options.subfolder ? `${exactly([options.subfolder.replace(/\/+$/, '')])[0]}/` : undefined
+  const subfolder = subfolderOf(options)
+  const within = subfolder && `${exactly([subfolder])[0]}/`
   const found = await locate(peer, text, { ...options, within, onProgress }, options)
   return 'model' in found ? found.model : openInCache(peer, found, options)
 }

@@ -1,0 +1,27 @@
+import { mkdir } from 'node:fs/promises'
+import { TensorSwapError } from '../errors.js'
+import { onDisk } from './disk-error.js'
+import { FolderLock } from './lock.js'
+
+/** Two that start together each see the other at first. One from another container takes longer to be known as dead. */
+const LOCK_WAIT_MS = { alive: 300, unsure: 12_000 }
+
+/** Makes and locks a folder whose holder stays for good, so is not waited for. `busy` words the error. */
+export async function lockForSoleUse(
+  path: string,
+  signal: AbortSignal,
+  busy: (holder: string) => string,
+): Promise<FolderLock> {
+  const lock = new FolderLock(path)
+  const givenUp = new AbortController()
+  let timer: NodeJS.Timeout | undefined
+  const onWait = (holder: string, isSurelyAlive: boolean): void => {
+    const error = new TensorSwapError('FOLDER_BUSY', busy(holder))
+    timer = setTimeout(() => givenUp.abort(error), LOCK_WAIT_MS[isSurelyAlive ? 'alive' : 'unsure'])
+  }
+  await onDisk(`write to ${path}`, async () => {
+    await mkdir(path, { recursive: true, mode: 0o700 })
+    await lock.acquire({ signal: AbortSignal.any([signal, givenUp.signal]), timeoutMs: LOCK_WAIT_MS.unsure, onWait })
+  }).finally(() => clearTimeout(timer))
+  return lock
+}
