@@ -123,12 +123,14 @@ async function suffer(stage, fault, transfer) {
     stage.active.add(fault)
     stage.note(`${kind} hits ${victim}`)
     const heal = await INFLICT[kind](stage.actors.get(victim), fault, stage)
+    // On a busy machine the transfer may have ended since it was last looked at.
+    const wasInTime = transfer.isUnderWay()
     const endsAt = performance.now() + holdMs
     await stage.until(
       `peer1 to finish or give up under ${kind}`,
       () => performance.now() >= endsAt && (!isLasting || hasAnswered()),
     )
-    hasLanded = heal()
+    hasLanded = heal() && wasInTime
     stage.active.delete(fault)
   }
   stage.pending.delete(fault)

@@ -40,7 +40,7 @@ export async function rounds(stage) {
   const landed = await inflictAll(stage, {
     bytes: ROUNDS * roundBytes,
     baseBytes: 0,
-    isUnderWay: () => witness.child.events.at(-1)?.event === 'reducing',
+    isUnderWay: () => witness.children.at(-1).events.at(-1)?.event === 'reducing',
     isOver: () => false,
     answer() {
       const [{ child }, before] = [witness, outcomes()]

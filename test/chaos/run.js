@@ -26,7 +26,9 @@ setMaxListeners(0, interruption.signal)
 for (const signal of ['SIGINT', 'SIGTERM', 'SIGHUP']) process.on(signal, () => interruption.abort())
 
 function onOutcome({ plan, landed, problem, state, seconds }) {
-  const faults = plan.faults.map(({ kind, victim }) => `${kind} ${victim}${landed.includes(kind) ? '' : '?'}`)
+  const faults = plan.faults.map(
+    ({ kind, victim }) => `${kind} ${victim}${problem || landed.includes(kind) ? '' : ' (missed)'}`,
+  )
   console.log(
     `${problem ? 'FAIL' : 'ok  '} ${plan.seed} ${plan.scenario}, ${seconds.toFixed(1)} s: ${faults.join(', ')}`,
   )
