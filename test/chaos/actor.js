@@ -8,6 +8,9 @@ import { CALM_TIMEOUT_MS, TIMEOUT_MS } from './plan.js'
 const MAX_ATTEMPTS = 12
 const OWN_NAMESPACE = readlinkSync('/proc/self/ns/net')
 
+/** A run's own process is this much less nice than its actors, so that its faults come in time on a busy machine. */
+export const HEAD_START = 10
+
 export const script = (name) => [process.execPath, fileURLToPath(new URL(name, import.meta.url))]
 
 /** One command on one host. It is run again after each kill or failure, until it exits 0. */
@@ -24,7 +27,7 @@ export class Actor {
     this.host = host
     this.name = name
     stage.actors.set(name, this)
-    stage.inBackground(this.#persist([...host.prefix, ...command], env, isReady, succeeded))
+    stage.inBackground(this.#persist(['nice', `-n${HEAD_START}`, ...host.prefix, ...command], env, isReady, succeeded))
   }
 
   static cli(stage, host, args, options) {

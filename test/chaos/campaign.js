@@ -1,11 +1,11 @@
 import { Child } from '../support/child.js'
-import { script } from './actor.js'
+import { HEAD_START, script } from './actor.js'
 import { FAULTS, planOf, SCENARIOS } from './plan.js'
 
 /** Each run has a process of its own, which a signal to ours does not reach until we pass it on. */
 async function runOne(seed, signal) {
   const startedAt = performance.now()
-  const child = new Child([...script('one-run.js'), String(seed)], { detached: true })
+  const child = new Child(['nice', `-n-${HEAD_START}`, ...script('one-run.js'), String(seed)], { detached: true })
   const stop = () => child.kill('SIGTERM')
   signal?.addEventListener('abort', stop)
   const { events, status, stderr } = await child.ended

@@ -7,7 +7,7 @@ import { TestNetwork } from '../support/network.js'
 import { HANG_MS } from './plan.js'
 
 const POLL_MS = 25
-const DISK_BYTES = 40 * 2 ** 20
+const DISK_BYTES = 24 * 2 ** 20
 const SHOWN_LINES = 14
 
 export const run = (command, input) =>
