@@ -2,7 +2,7 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "addon.h"
+#include "uncounted.h"
 
 namespace tensorswap {
 namespace {
@@ -41,8 +41,7 @@ Napi::Value Borrow(const Napi::CallbackInfo& info) {
   lock.unlock();
   if (view.length == 0) return Napi::Uint8Array::New(info.Env(), 0);
   const auto buffer = Napi::ArrayBuffer::New(info.Env(), view.data, view.length);
-  // V8 counts it as memory that a collection might free, and would run a full one for every large loan.
-  Napi::MemoryManagement::AdjustExternalMemory(info.Env(), -static_cast<int64_t>(view.length));
+  Uncount(info.Env(), static_cast<int64_t>(view.length));
   return Napi::Uint8Array::New(info.Env(), view.length, buffer, 0);
 }
 
@@ -50,7 +49,7 @@ Napi::Value Borrow(const Napi::CallbackInfo& info) {
 void GiveBack(const Napi::CallbackInfo& info) {
   const auto view = BytesArgument(info, 0, "view");
   if (view.length == 0) return;
-  Napi::MemoryManagement::AdjustExternalMemory(info.Env(), static_cast<int64_t>(view.length));
+  Uncount(info.Env(), -static_cast<int64_t>(view.length));
   info[0].As<Napi::Uint8Array>().ArrayBuffer().Detach();
 }
 

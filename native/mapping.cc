@@ -6,7 +6,7 @@
 #include <climits>
 #include <cstring>
 
-#include "addon.h"
+#include "uncounted.h"
 
 namespace tensorswap {
 namespace {
@@ -33,8 +33,7 @@ Napi::Value MapDescriptor(const Napi::CallbackInfo& info) {
   if (data == MAP_FAILED) throw SystemError(info.Env());
   const auto buffer = Napi::ArrayBuffer::New(info.Env(), data, length);
   buffer.TypeTag(&kMapping);
-  // As for a loan: no collection can free it, so V8 should not try.
-  Napi::MemoryManagement::AdjustExternalMemory(info.Env(), -length);
+  Uncount(info.Env(), length);
   return Napi::Uint8Array::New(info.Env(), length, buffer, 0);
 }
 
@@ -46,7 +45,7 @@ void Unmap(const Napi::CallbackInfo& info) {
   if (buffer.IsDetached()) return;
   void* data = buffer.Data();
   const size_t length = buffer.ByteLength();
-  Napi::MemoryManagement::AdjustExternalMemory(info.Env(), static_cast<int64_t>(length));
+  Uncount(info.Env(), -static_cast<int64_t>(length));
   buffer.Detach();
   munmap(data, length);
 }

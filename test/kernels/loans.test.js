@@ -1,7 +1,10 @@
 import { once } from 'node:events'
+import { join } from 'node:path'
 import { Worker } from 'node:worker_threads'
 import { describe, expect, it } from 'vitest'
 import { addon } from '../../src/kernels/addon.js'
+import { Child } from '../support/child.js'
+import { folderOf } from '../support/folders.js'
 
 const DOUBLER = `
   const { workerData } = require('node:worker_threads')
@@ -18,6 +21,19 @@ describe.runIf(addon)('a loan', () => {
     await once(new Worker(DOUBLER, { eval: true, workerData: { url, token } }), 'exit')
     addon.takeBack(token)
     expect([...bytes]).toEqual([1, 4, 6, 4])
+  })
+
+  it('that is never given back survives a collection, and the end of its thread', async () => {
+    const script = `
+      const { addon } = await import('${new URL('../../dist/kernels/addon.js', import.meta.url)}')
+      const { Worker, workerData } = await import('node:worker_threads')
+      globalThis.lent = new Uint8Array(workerData ? 0 : 2 ** 26)
+      const token = workerData ?? addon.lend(lent)
+      for (let count = 0; count < 3; count++) addon.borrow(token)
+      globalThis.gc()
+      if (!workerData) new Worker(new URL(import.meta.url), { workerData: token })`
+    const path = join(folderOf({ 'borrow.mjs': script }), 'borrow.mjs')
+    await new Child([process.execPath, '--expose-gc', path]).succeeded()
   })
 
   it('may be empty or shared, and borrowed twice', () => {
