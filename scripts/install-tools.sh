@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the outside programs that `npm run test:interop` and `npm run bench` use: system ones with apt, and the
-# rest under .tools. It needs root on Debian or Ubuntu, and micromamba for Kubo and PyTorch.
+# rest under .tools. It needs root on Debian or Ubuntu, and micromamba for Kubo, Node 24 and PyTorch.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -10,6 +10,7 @@ DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
 
 mkdir -p .tools
 [ -x .tools/kubo/bin/ipfs ] || micromamba create -y -q -p "$PWD/.tools/kubo" -c conda-forge kubo
+[ -x .tools/node24/bin/node ] || micromamba create -y -q -p "$PWD/.tools/node24" -c conda-forge nodejs=24
 # Debian's packages are unpacked and not installed, because installing one would start its server.
 if [ ! -x .tools/debian/usr/bin/promtool ]; then
   debs=$(mktemp -d)

@@ -1,5 +1,7 @@
+import { existsSync } from 'node:fs'
 import { createRequire } from 'node:module'
-import { errnoOf, messageOf } from '../errors.js'
+import { fileURLToPath } from 'node:url'
+import { messageOf } from '../errors.js'
 import type { FloatKernels } from './formats.js'
 
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
@@ -31,14 +33,26 @@ export interface Addon extends Partial<FloatKernels> {
   limitUnsent?(fd: number, bytes: number): boolean
 }
 
+const PLATFORM = `${process.platform}-${process.arch}`
+const MEND = 'install a C++17 compiler, make and python3, then run `npm rebuild tensorswap`'
+
+/**
+ * One compiled here wins over the prebuilt one. Every thread does this as it starts, so it looks at two fixed paths,
+ * where node-gyp-build would be a package to load and folders to list. They hold from dist/command too.
+ */
 function load(): { addon?: Addon; whyNoAddon?: string } {
   if (process.env.TENSORSWAP_NATIVE === '0') return { whyNoAddon: 'TENSORSWAP_NATIVE=0 turns it off' }
-  try {
-    return { addon: createRequire(import.meta.url)('../../build/Release/tensorswap.node') }
-  } catch (error) {
-    if (errnoOf(error) !== 'MODULE_NOT_FOUND') return { whyNoAddon: `it does not load: ${messageOf(error)}` }
-    return { whyNoAddon: 'it is not built; install a C++17 compiler, make and python3, then run `npm rebuild`' }
+  let problem = `it is not built, and none is prebuilt for ${PLATFORM}`
+  for (const folder of ['build/Release', `prebuilds/${PLATFORM}`]) {
+    const path = fileURLToPath(new URL(`../../${folder}/tensorswap.node`, import.meta.url))
+    if (!existsSync(path)) continue
+    try {
+      return { addon: createRequire(import.meta.url)(path) }
+    } catch (error) {
+      problem = `the one in ${folder} does not load (${messageOf(error)})`
+    }
   }
+  return { whyNoAddon: `${problem}; ${MEND}` }
 }
 
 export const { addon, whyNoAddon } = load()

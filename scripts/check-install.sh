@@ -1,0 +1,106 @@
+#!/usr/bin/env bash
+# Installs the package outside the checkout as users do, and runs it. It packs, so it rebuilds dist.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+checkout=$PWD
+work=$(mktemp -d)
+trap 'wait; rm -rf "$work"' EXIT
+
+# `npm run` sets variables that a user's shell lacks.
+for name in $(compgen -e | grep -E '^(npm_(package|lifecycle)_|npm_config_local_prefix|TENSORSWAP_)'); do unset "$name"; done
+export TENSORSWAP_HOME=$work/home TENSORSWAP_LISTEN=127.0.0.1:0 TENSORSWAP_LANE_PORT=0
+platform=$(node -p 'process.platform + "-" + process.arch')
+prebuilt=prebuilds/$platform/tensorswap.node
+node_types=@types/node@$(node -p 'require("@types/node/package.json").version')
+
+mkdir "$work/no-compiler"
+for program in node npm sh; do ln -s "$(command -v "$program")" "$work/no-compiler"; done
+
+fail() { echo "check-install: $*" >&2 && exit 1; }
+quietly() {
+  local output
+  output=$("$@" 2>&1) || fail "$* failed:"$'\n'"$output"
+}
+project() { mkdir "$work/$1" && cd "$work/$1" && echo '{ "type": "module" }' >package.json; }
+add() { quietly npm install --prefer-offline --no-audit --no-fund "$@"; }
+add_without_compiler() { PATH=$work/no-compiler add "$@"; }
+
+doctor_says() {
+  local line
+  line=$(node_modules/.bin/tensorswap doctor 2>/dev/null | grep ' addon ')
+  [[ $line =~ $1 ]] || fail "in $PWD, doctor says: $line"
+}
+demo_runs() { quietly node_modules/.bin/tensorswap demo; }
+library_works() {
+  cp "$checkout/test/install/consumer.ts" .
+  quietly "$checkout/node_modules/.bin/tsc" --strict --module nodenext --target es2023 --types node consumer.ts
+  quietly node consumer.js
+}
+
+from_git() {
+  mkdir "$work/repository"
+  git ls-files -z --cached --others --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -x -C "$work/repository"
+  cd "$work/repository"
+  git init -q && git add -A && git -c user.name=check -c user.email=check@localhost commit -qm 'The working tree'
+  project from-git
+  add "git+file://$work/repository" "$node_types"
+  doctor_says '^ok +addon +loaded'
+  demo_runs
+  library_works
+  echo 'ok: from a git URL'
+}
+
+# Installs the tarball with its prebuild changed by a command.
+add_altered() {
+  local name=$1
+  mkdir "$work/$name" && tar -xzf "$tarball" -C "$work/$name"
+  (cd "$work/$name/package" && "${@:2}")
+  tar -czf "$work/$name.tgz" -C "$work/$name" package
+  add_without_compiler "$work/$name.tgz"
+}
+
+from_tarball() {
+  quietly npm pack --pack-destination "$work"
+  tarball=$(echo "$work"/tensorswap-*.tgz)
+  local expected='package.json|README.md|LICENSE|binding.gyp|scripts/build-addon.js|bin/[a-z-]+\.c?js|native/[a-z0-9-]+\.(cc|h)'
+  expected+="|$prebuilt|dist/command/[^/]+\.(c?js|txt)|dist/[a-z0-9/-]+\.(js|d\.ts)"
+  if tar -tzf "$tarball" | grep -Evx "package/($expected)"; then fail 'the tarball holds those stray files'; fi
+
+  project from-tarball
+  add_without_compiler "$tarball" "$node_types"
+  [ ! -e node_modules/tensorswap/build ] || fail 'the install tried to compile, though it had a prebuild'
+  doctor_says '^ok +addon +loaded'
+  demo_runs
+  library_works
+  echo 'ok: from the tarball, with no compiler'
+
+  add_altered other-platform mv "prebuilds/$platform" prebuilds/other-platform
+  doctor_says "^warning +addon +not in use: .*none is prebuilt for $platform"
+  demo_runs
+  echo 'ok: with no compiler and no matching binary'
+
+  add_altered other-libc sed -i 's/libc\.so/libq.so/g' "$prebuilt"
+  doctor_says '^warning +addon +not in use: .*does not load .*libq\.so'
+  demo_runs
+  echo 'ok: with no compiler and a binary for another C library'
+
+  add --ignore-scripts "$tarball"
+  doctor_says '^ok +addon +loaded'
+  echo 'ok: with --ignore-scripts'
+}
+
+python_wheel() {
+  local python=$checkout/.tools/python/bin/python
+  mkdir "$work/wheel"
+  cp -r "$checkout"/python/{pyproject.toml,src} "$work/wheel"
+  quietly "$python" -m pip install --target "$work/site" "$work/wheel"
+  diff -r -x __pycache__ "$checkout/python/src/tensorswap" "$work/site/tensorswap" || fail 'the wheel differs from the source'
+  PYTHONPATH=$work/site quietly "$python" -c 'import tensorswap.torch'
+  echo 'ok: the Python wheel'
+}
+
+from_git &
+git_check=$!
+from_tarball
+python_wheel
+wait "$git_check"
