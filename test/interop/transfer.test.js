@@ -4,52 +4,13 @@ import { join } from 'node:path'
 import { beforeAll, describe, expect, it, onTestFinished } from 'vitest'
 import { awkwardModel, digestsOf, folderOf, MIB } from '../support/folders.js'
 import { snapshot } from '../support/hub.js'
-import { TestNetwork } from '../support/network.js'
-import { cli, cliGet, cliShare, startPeer } from '../support/peers.js'
+import { cli, cliGet, cliShare } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
-import { writeWeights } from '../support/weights.js'
+import { expectExactCopy, on, twoHosts, WAYS } from './ways.js'
 
 const PATTERNS = ['model.safetensors', '*config.json', 'tokenizer.json', 'vocab.*', 'merges.txt']
-
-/** Two hosts whose peers listen as they would by default: on all interfaces, at ports 7447 and 7448. */
-function twoHosts(link) {
-  const network = new TestNetwork()
-  onTestFinished(() => network.close())
-  return [network.addHost(link), network.addHost(link)].map((host) => {
-    return { ...host, env: { TENSORSWAP_LISTEN: '', TENSORSWAP_LANE_PORT: '' } }
-  })
-}
-
-const on = ({ prefix, env }, more) => ({ prefix, env: { ...env, ...more } })
-
-/** Each gives the flags, the options of each side, and the transport that should carry the bytes. */
-const WAYS = {
-  'over lanes': () => [[], {}, {}, 'lane'],
-  'with --no-lanes': () => [['--no-lanes'], {}, {}, 'stream'],
-  'with TENSORSWAP_NATIVE=0': () => [
-    [],
-    { env: { TENSORSWAP_NATIVE: '0' } },
-    { env: { TENSORSWAP_NATIVE: '0' } },
-    'lane',
-  ],
-  'with the lane port blocked at both ends': () => {
-    const hosts = twoHosts()
-    for (const host of hosts) host.block(7448)
-    return [[], ...hosts.map((host) => on(host)), 'stream']
-  },
-}
-
-async function expectExactCopy(source, way) {
-  const [flags, sharerOptions, getterOptions, transport] = WAYS[way]()
-  const [{ ticket, root }, out] = [await cliShare(source, flags, sharerOptions), scratch()]
-  const done = await cliGet(ticket, out, flags, getterOptions)
-  expect(done).toMatchObject({ root, transport })
-  expect(done.stderr.match(/no lane to/g)?.length).toBe(way.includes('blocked') ? 1 : undefined)
-  execFileSync('diff', ['-r', '-x', '.tensorswap', source, out])
-  expect((await cliShare(out, flags, getterOptions)).root).toBe(root)
-}
 
 describe.each([
   ['openai-community/gpt2', 'bafybeicp2ibplqou6tayywz7n7cjchh5q3tu5ha4tpkkeec4y4wb3p2um4'],
@@ -70,40 +31,6 @@ describe.each([
 
 it('an awkward folder arrives byte-identical with the lane port blocked', () =>
   expectExactCopy(folderOf(awkwardModel()), 'with the lane port blocked at both ends'))
-
-describe('a 5 GiB file', () => {
-  const source = join(process.env.TMPDIR ?? '/tmp', `tensorswap-test-large-${process.pid}`)
-  beforeAll(() => {
-    writeWeights(join(source, 'model.safetensors'), [
-      ['first', 6],
-      ['huge', 4.5 * 2 ** 30],
-      ['last', 2 ** 29],
-    ])
-    return () => rmSync(source, { recursive: true })
-  })
-
-  it.each(Object.keys(WAYS))('arrives byte-identical %s', (way) => expectExactCopy(source, way))
-
-  it('has a tensor past the limit of an array, which comes in chunks and slices', async () => {
-    const path = join(source, 'model.safetensors')
-    const model = await (await startPeer()).open((await cliShare(source)).ticket)
-    if (process.versions.node.startsWith('20.')) {
-      await expect(model.tensor('huge')).rejects.toMatchObject({
-        code: 'TOO_LARGE',
-        message: expect.stringContaining('chunks()'),
-      })
-    }
-    const tail = execFileSync('bash', ['-c', `tail -c ${2 ** 29 + 1000} "$0" | head -c 1000`, path])
-    const { data } = await model.tensor('huge', { slice: { dim: 0, start: 2.25 * 2 ** 30 - 500, end: 2.25 * 2 ** 30 } })
-    expect(Buffer.from(data)).toEqual(tail)
-    let last
-    for await (const chunk of model.chunks('huge')) {
-      expect(chunk.offset).toBe(last === undefined ? 0 : last.offset + MIB)
-      last = chunk
-    }
-    expect([last.offset + MIB, Buffer.from(last.data.subarray(-1000))]).toEqual([4.5 * 2 ** 30, tail])
-  })
-})
 
 describe('between hosts', () => {
   const FILES = { 'weights.bin': seededBytes(100 * MIB, 1) }

@@ -44,6 +44,7 @@ _MODULES: dict[str, str] = {
 }
 
 if not TYPE_CHECKING:
+    __all__ = ["TensorSwapError", *_MODULES]
 
     def __getattr__(name):
         if name not in _MODULES:
@@ -51,4 +52,4 @@ if not TYPE_CHECKING:
         return getattr(import_module(_MODULES[name], __name__), name)
 
     def __dir__():
-        return [*globals(), *_MODULES]
+        return __all__
