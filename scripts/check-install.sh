@@ -62,13 +62,14 @@ add_altered() {
 from_tarball() {
   quietly npm pack --pack-destination "$work"
   tarball=$(echo "$work"/tensorswap-*.tgz)
-  local expected='package.json|README.md|LICENSE|binding.gyp|scripts/build-addon.js|bin/[a-z-]+\.c?js|native/[a-z0-9-]+\.(cc|h)'
-  expected+="|$prebuilt|dist/command/[^/]+\.(c?js|txt)|dist/[a-z0-9/-]+\.(js|d\.ts)"
+  local expected="(bin/)?package.json|README.md|LICENSE|binding.gyp|$prebuilt|native/[a-z0-9-]+\.(cc|h)|bin/[a-z-]+\.js"
+  expected+='|scripts/(build-addon|store-bytecode).js|dist/command/[^/]+\.(cjs|txt)|dist/[a-z0-9/-]+\.(c?js|d\.ts)'
   if tar -tzf "$tarball" | grep -Evx "package/($expected)"; then fail 'the tarball holds those stray files'; fi
 
   project from-tarball
   add_without_compiler "$tarball" "$node_types"
   [ ! -e node_modules/tensorswap/build ] || fail 'the install tried to compile, though it had a prebuild'
+  [ -f node_modules/tensorswap/dist/command/bytecode-*/main.cjs ] || fail 'the install stored no bytecode'
   doctor_says '^ok +addon +loaded'
   demo_runs
   library_works
