@@ -80,6 +80,14 @@ export async function add(argument: string, flags: AddFlags, { output, signal }:
   output.result({ event: 'added', ...held }, held.ticket)
 }
 
+/** A path that has gone is taken as `status` shows it. */
+async function heldAs(text: string, signal: AbortSignal): Promise<['path' | 'root' | 'name', string]> {
+  if (existsSync(text) || /^\/(?!ipfs\/)/.test(text)) return ['path', resolve(text)]
+  const model = await modelText(text, signal)
+  const parsed = parseModel(model)
+  return 'root' in parsed ? ['root', parsed.root.toString()] : ['name', cleanWord(model)]
+}
+
 export async function remove(
   text: string,
   flags: ControlFlags & { channel?: boolean },
@@ -89,12 +97,9 @@ export async function remove(
     const channel = await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal)
     return output.result({ event: 'removed', channel }, channel)
   }
-  if (existsSync(text)) throw badUsage(`${text} is a path, and rm takes a root; tensorswap status shows each model's`)
-  const model = await modelText(text, signal)
-  const parsed = parseModel(model)
-  const root = 'root' in parsed ? parsed.root.toString() : cleanWord(model)
+  const [kind, root] = await heldAs(text, signal)
   const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal)
-  output.result({ event: 'removed', ...('root' in parsed ? { root } : { name: root }), paths }, root)
+  output.result({ event: 'removed', [kind]: root, paths }, root)
 }
 
 function lineOf(model: ModelStatus): string {

@@ -26,9 +26,9 @@ function placeOf({ place, path }: JobRecord): string {
   return place ?? path
 }
 
-/** `model` is a root, or an `hf://` name, which is all that there is to go by until the files are here. */
-function isOf({ root, name }: JobRecord, model: string): boolean {
-  if (name === undefined || !isHubName(model)) return root === model
+/** Until it has been downloaded or hashed, a model has no root, and only its `hf://` name or its path to go by. */
+function isOf({ root, name, path }: JobRecord, model: string): boolean {
+  if (name === undefined || !isHubName(model)) return root === model || path === model
   const [held, asked] = [name, model].map(parseHubName)
   return held.repo === asked.repo && held.revision === asked.revision
 }

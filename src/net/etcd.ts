@@ -29,7 +29,6 @@ interface Snapshot {
 
 interface Changes {
   canceled?: boolean
-  cancel_reason?: string
   compact_revision?: string
   events?: { type?: 'DELETE'; kv: Pair }[]
 }

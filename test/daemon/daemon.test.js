@@ -1,5 +1,6 @@
 import { existsSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs'
 import { connect } from 'node:net'
+import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
 import { awkwardModel, digestsOf, flipByte, folderOf, MIB, sha256 } from '../support/folders.js'
@@ -55,6 +56,18 @@ it('add --base copies from an older version and leaves it be, and a restart does
   await first.child.kill()
   rmSync(base, { recursive: true })
   await (await startDaemon(first.home)).logged('held')
+})
+
+it('removes by its path a share that never got a root', async () => {
+  const [home, path] = [scratch(), join(scratch(), 'gone')]
+  const holdings = [{ order: { kind: 'share', path }, path }]
+  folderOf(
+    { [`daemons/${encodeURIComponent(hostname())}/holdings.json`]: JSON.stringify({ format: 1, holdings }) },
+    home,
+  )
+  const daemon = await startDaemon(home)
+  expect(await daemon.result('rm', path)).toMatchObject({ path, paths: [path] })
+  expect((await daemon.result('status')).models).toEqual([])
 })
 
 it('resumes an unfinished fetch after kill -9, with no client', async () => {
