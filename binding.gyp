@@ -15,7 +15,8 @@
         "native/mapping.cc",
         "native/quantise.cc",
         "native/sha256.cc",
-        "native/system.cc"
+        "native/system.cc",
+        "native/tls.cc"
       ],
       "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
       "defines": ["NAPI_VERSION=8", "NAPI_CPP_EXCEPTIONS"],

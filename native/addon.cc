@@ -1,6 +1,6 @@
 #include "addon.h"
 
-// Only the loans keep state, under a mutex, so the addon loads in any number of worker threads.
+// Threads share only the loans, under a mutex, and OpenSSL's context, so the addon loads in any number of worker threads.
 static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterCodec(env, exports);
   tensorswap::RegisterCpu(env, exports);
@@ -11,6 +11,7 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterQuantise(env, exports);
   tensorswap::RegisterSha256(env, exports);
   tensorswap::RegisterSystem(env, exports);
+  tensorswap::RegisterTls(env, exports);
   return exports;
 }
 

@@ -17,6 +17,7 @@ void RegisterMapping(Napi::Env env, Napi::Object exports);
 void RegisterQuantise(Napi::Env env, Napi::Object exports);
 void RegisterSha256(Napi::Env env, Napi::Object exports);
 void RegisterSystem(Napi::Env env, Napi::Object exports);
+void RegisterTls(Napi::Env env, Napi::Object exports);
 
 bool HasAvx2AndF16c();
 bool HasPclmul();

@@ -1,19 +1,22 @@
-// Two processes send each other some bytes over node:tls with a lane's cipher, and drop them: the least that a round
+// Two processes send each other some bytes over a bare lane, and drop them: the least that a round
 // over lanes can take. Usage: bare-tls.js <bytes> <rounds> [port]. Without a port it listens, and prints its own.
 import '../../dist/promise-shim.js'
 import { once } from 'node:events'
 import { createServer } from 'node:net'
 import { addon } from '../../dist/kernels/addon.js'
-import { adoptLane, descriptorOf, dialLane, laneKey } from '../../dist/net/lane-tls.js'
+import { descriptorOf } from '../../dist/net/lane-socket.js'
+import { adoptLane, dialLane, laneKey } from '../../dist/net/lane-tls.js'
 
 const [bytes, rounds, port] = process.argv.slice(2).map(Number)
 const [seed, identity, piece] = [Buffer.alloc(32), 'bare', Buffer.alloc(256 * 1024)]
 const opened = Promise.withResolvers()
 let [received, onReceived] = [0, () => {}]
-const onBytes = ({ length }) => {
+const space = Buffer.alloc(piece.length)
+const push = ({ length }) => {
   received += length
   onReceived()
 }
+const handler = { open: opened.resolve, space: () => space, push, closed: opened.reject }
 
 async function accept() {
   const server = createServer().listen(0, '127.0.0.1')
@@ -24,11 +27,11 @@ async function accept() {
   const fd = addon.duplicateDescriptor(descriptorOf(tcp))
   tcp.destroy()
   server.close()
-  return adoptLane({ fd, hello, identity }, seed, opened.resolve, onBytes)
+  return adoptLane({ fd, hello, identity }, seed, handler)
 }
 
 const address = { host: '127.0.0.1', port, identity, key: laneKey(seed, identity), connectMs: 5000 }
-const socket = port ? dialLane(address, opened.resolve, onBytes) : await accept()
+const socket = port ? dialLane(address, handler) : await accept()
 await opened.promise
 const times = []
 for (let round = 1; round <= rounds; round++) {

@@ -51,6 +51,10 @@ export class Carrier {
     return this.#context.io.models.get(this.modelId)
   }
 
+  space(): Uint8Array | undefined {
+    return this.#isClosed ? undefined : this.#reader.space()
+  }
+
   push(bytes: Uint8Array): void {
     if (this.#isClosed) return
     this.#heardBytes += bytes.length

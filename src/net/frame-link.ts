@@ -75,13 +75,18 @@ export class FrameLink {
     queueMicrotask(() => this.#write())
   }
 
+  /** Where the next bytes belong. Those that are put at its start are then pushed without a copy. */
+  space(): Uint8Array | undefined {
+    return this.#state === 'closed' ? undefined : (this.#incoming?.bytes ?? this.#length).subarray(this.#filled)
+  }
+
   push(bytes: Uint8Array): void {
     this.#quietMs = 0
     try {
       for (let at = 0; at < bytes.length && this.#state !== 'closed'; ) {
         const target = this.#incoming?.bytes ?? this.#length
         const count = Math.min(bytes.length - at, target.length - this.#filled)
-        target.set(count === bytes.length ? bytes : bytes.subarray(at, at + count), this.#filled)
+        if (bytes.buffer !== target.buffer) target.set(bytes.subarray(at, at + count), this.#filled)
         at += count
         this.#filled += count
         if (this.#filled === target.length) this.#advance()

@@ -70,15 +70,21 @@ export class FrameReader {
     this.#sink = sink
   }
 
+  /** Where the next bytes belong. Those that are put at its start are then pushed without a copy. */
+  space(): Uint8Array {
+    return this.#target.subarray(this.#filled)
+  }
+
   push(bytes: Uint8Array): void {
     for (let at = 0; at < bytes.length; ) {
       const count = Math.min(bytes.length - at, this.#target.length - this.#filled)
-      this.#target.set(count === bytes.length ? bytes : bytes.subarray(at, at + count), this.#filled)
+      if (bytes.buffer !== this.#target.buffer) this.#target.set(bytes.subarray(at, at + count), this.#filled)
       at += count
       this.#filled += count
-      if (this.#filled < this.#target.length) return
-      this.#filled = 0
-      this.#target = this.#advance()
+      while (this.#filled === this.#target.length) {
+        this.#filled = 0
+        this.#target = this.#advance()
+      }
     }
   }
 

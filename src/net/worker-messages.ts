@@ -2,7 +2,7 @@ import type { ErrorCode } from '../errors.js'
 import type { Fault, WriteFailure } from '../store/block-io.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/holding.js'
 import type { Accepted } from './lane-listener.js'
-import type { LaneAddress } from './lane-tls.js'
+import type { LaneAddress } from './lane-socket.js'
 import type { Pace } from './pacer.js'
 
 /** What every worker starts with. */

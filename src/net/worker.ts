@@ -1,12 +1,12 @@
 // The entry of a worker thread. It imports little, because a fetch waits for it to start.
-import type { TLSSocket } from 'node:tls'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
-import { asTensorSwapError, errnoOf } from '../errors.js'
+import { asTensorSwapError } from '../errors.js'
 import { BlockIo } from '../store/block-io.js'
 import { absorb, readLeaf } from './bitswap-leaves.js'
 import { BlockCoder } from './block-coder.js'
 import { Carrier, type Wire } from './carrier.js'
 import { Deliverer } from './deliverer.js'
+import type { LaneHandler, LaneSocket } from './lane-socket.js'
 import { adoptLane, dialLane } from './lane-tls.js'
 import { Pacer } from './pacer.js'
 import type {
@@ -61,51 +61,41 @@ function emit(lane: number, event: LaneEvent): void {
   ])
 }
 
-function addLane(id: number, wire: Wire): Lane {
+function addLane(id: number, modelId: number, wire: Wire): Lane {
   const lane = { carrier: new Carrier(wire, { io, deliverer, coder, pacer, emit: (event) => emit(id, event) }) }
+  lane.carrier.modelId = modelId
   lanes.set(id, lane)
   return lane
 }
 
-function addSocketLane(id: number, socket: TLSSocket): Lane {
-  const lane = addLane(id, { write: (bytes, done) => socket.write(bytes, done), close: () => socket.destroy() })
-  socket.on('error', (error) => lane.carrier.close(errnoOf(error) ?? error.message))
-  socket.on('end', () => lane.carrier.close('the other end closed it'))
-  socket.on('close', () => lane.carrier.close('the other end closed it'))
-  return lane
+function addSocketLane(id: number, modelId: number, open: (handler: LaneHandler) => LaneSocket): void {
+  const { carrier } = addLane(id, modelId, {
+    write: (bytes, done) => socket.write(bytes, done),
+    close: () => socket.destroy(),
+  })
+  const socket = open({
+    open: () => emit(id, { type: 'open' }),
+    space: () => carrier.space(),
+    push: (bytes) => carrier.push(bytes),
+    closed: (problem) => carrier.close(problem ?? 'the other end closed it'),
+  })
 }
 
 function command(id: number, message: LaneCommand): void {
   const lane = lanes.get(id)
   switch (message.type) {
-    case 'dial': {
-      const socket = dialLane(
-        message.address,
-        () => emit(id, { type: 'open' }),
-        (bytes) => carrier.push(bytes),
-      )
-      const { carrier } = addSocketLane(id, socket)
-      carrier.modelId = message.modelId
+    case 'dial':
+      addSocketLane(id, message.modelId, (handler) => dialLane(message.address, handler))
       break
-    }
-    case 'accept': {
-      const socket = adoptLane(
-        message,
-        laneSeed,
-        () => emit(id, { type: 'open' }),
-        (bytes) => carrier.push(bytes),
-      )
-      const { carrier } = addSocketLane(id, socket)
-      carrier.modelId = message.modelId
+    case 'accept':
+      addSocketLane(id, message.modelId, (handler) => adoptLane(message, laneSeed, handler))
       break
-    }
     case 'relay': {
       const write = (bytes: Uint8Array, done: () => void): void => {
         relayed.written = done
         emit(id, { type: 'write', bytes: new Uint8Array(bytes) })
       }
-      const relayed = addLane(id, { write, close: () => {} })
-      relayed.carrier.modelId = message.modelId
+      const relayed = addLane(id, message.modelId, { write, close: () => {} })
       break
     }
     case 'feed':

@@ -3,7 +3,7 @@ import type { MemberOptions } from '../../collective/member-types.js'
 import type { WireMode } from '../../collective/reduction.js'
 import type { ErrorCode } from '../../errors.js'
 import type { Accepted } from '../../net/lane-listener.js'
-import type { LaneAddress } from '../../net/lane-tls.js'
+import type { LaneAddress } from '../../net/lane-socket.js'
 
 /** Bytes that the other thread reads where they lie, by the addon's token, or else a copy. */
 export type Loan = number | Uint8Array

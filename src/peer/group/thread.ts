@@ -1,10 +1,9 @@
 // The entry of the thread that runs a peer's groups. Rounds, pings and leases go on here while the main thread computes.
 import '../../promise-shim.js'
-import type { TLSSocket } from 'node:tls'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { FramePool } from '../../collective/frame.js'
-import { errnoOf } from '../../errors.js'
 import { FrameLink, type Pipe } from '../../net/frame-link.js'
+import type { LaneHandler, LaneSocket } from '../../net/lane-socket.js'
 import { adoptLane, dialLane } from '../../net/lane-tls.js'
 import { Hosting, type Owner } from './hosting.js'
 import { Seat } from './seat.js'
@@ -59,37 +58,31 @@ function addPipe(id: number, { owner, seat }: PipeEnds, pipe: Pipe, flushed: Pro
   return piped
 }
 
-function addLane(id: number, ends: PipeEnds, socket: TLSSocket): FrameLink {
+function addLane(id: number, ends: PipeEnds, open: (handler: LaneHandler) => LaneSocket): void {
+  const flushed = Promise.withResolvers<void>()
+  const socket = open({
+    open: () => link.ping(),
+    space: () => link.space(),
+    push: (bytes) => link.push(bytes),
+    closed: (problem) => {
+      link.close(problem === undefined ? 'the connection closed' : `the connection broke (${problem})`)
+      flushed.resolve()
+    },
+  })
   const write: Pipe['write'] = (pieces, done) =>
     socket.write(pieces.length > 1 ? Buffer.concat(pieces) : pieces[0], done)
   const end = (): void => {
     socket.end()
     setTimeout(() => socket.destroy(), FLUSH_MS)
   }
-  const { link } = addPipe(id, ends, { write, end }, new Promise((closed) => socket.once('close', closed)))
-  socket.on('error', (error) => link.close(`the connection broke (${errnoOf(error) ?? error.message})`))
-  socket.on('end', () => link.close('the connection closed'))
-  socket.on('close', () => link.close('the connection closed'))
-  return link
+  const { link } = addPipe(id, ends, { write, end }, flushed.promise)
 }
 
 function commandPipe(id: number, command: PipeCommand): void {
-  if (command.type === 'dial') {
-    const socket = dialLane(
-      command.address,
-      () => link.ping(),
-      (bytes) => link.push(bytes),
-    )
-    const link = addLane(id, command, socket)
-  } else if (command.type === 'accept') {
-    const socket = adoptLane(
-      command,
-      workerData.laneSeed,
-      () => link.ping(),
-      (bytes) => link.push(bytes),
-    )
-    const link = addLane(id, command, socket)
-  } else if (command.type === 'relay') {
+  if (command.type === 'dial') addLane(id, command, (handler) => dialLane(command.address, handler))
+  else if (command.type === 'accept')
+    addLane(id, command, (handler) => adoptLane(command, workerData.laneSeed, handler))
+  else if (command.type === 'relay') {
     const write: Pipe['write'] = (pieces, done) => {
       const bytes = new Uint8Array(Buffer.concat(pieces))
       pipes.get(id)?.written.push(done)
