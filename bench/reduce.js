@@ -61,7 +61,11 @@ export async function reduce(bench) {
       ours(bench, hosts, { ...job, wire }),
     ])
     const contestants = { [`${count} workers, Gloo`]: gloo(bench, hosts, job), ...Object.fromEntries(wires) }
-    const [theirs, exact, bf16, int8] = await bench.takeTurns(contestants, { unit: 'ms' })
+    const chart = { name: 'reduce', title: 'All-reduce of 32 MiB at 1 Gbit/s', ours: /exact|bf16|int8/ }
+    const [theirs, exact, bf16, int8] = await bench.takeTurns(contestants, {
+      unit: 'ms',
+      chart: count === 4 ? chart : undefined,
+    })
     bench.target(`${count} workers at 1 Gbit/s, exact, time over Gloo`, exact / theirs, { atMost: 1.15 })
     bench.target(`${count} workers at 1 Gbit/s, bf16, speed over Gloo`, theirs / bf16, { atLeast: 1.6 })
     bench.target(`${count} workers at 1 Gbit/s, int8, speed over Gloo`, theirs / int8, { atLeast: 2.5 })
@@ -78,9 +82,13 @@ export async function nearby(bench) {
     }
     if (job.elements === ELEMENTS) {
       contestants[`${size}, exact, with into`] = ours(bench, hosts, { ...job, reuses: true })
-      contestants[`${size} each way over bare node:tls`] = bareTls(bench, job)
+      contestants[`${size} each way over a bare lane`] = bareTls(bench, job)
     }
-    const [theirs, exact] = await bench.takeTurns(contestants, { unit: 'ms' })
+    const chart = { name: 'nearby', title: 'All-reduce between 2 workers on loopback', ours: /exact/ }
+    const [theirs, exact] = await bench.takeTurns(contestants, {
+      unit: 'ms',
+      chart: job.elements === ELEMENTS ? chart : undefined,
+    })
     bench.target(`2 workers on loopback, ${size}, time over Gloo`, exact / theirs, { atMost: 3 })
   }
   const job = { elements: GIB / 4, rounds: 1, maxMemoryBytes: 64 * MIB }

@@ -1,9 +1,12 @@
-// Usage: npm run bench [-- name…]. Exits 1 if a target is missed. docs/benchmarks.md has the method.
+// Usage: npm run bench [-- [--draw] name…]. Exits 1 if a target is missed. docs/benchmarks.md has the method.
 import { mkdtempSync, rmSync } from 'node:fs'
 import { cpus, tmpdir } from 'node:os'
 import { join } from 'node:path'
+import { fileURLToPath } from 'node:url'
+import { parseArgs } from 'node:util'
 import { chunks } from './chunks.js'
 import { codec, coded, delta } from './coding.js'
+import { cpu, start } from './overhead.js'
 import { token, weights } from './python.js'
 import { hook } from './python-reduce.js'
 import { loss, nearby, reduce } from './reduce.js'
@@ -11,12 +14,15 @@ import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
 import { crowd, sources, swarm } from './swarm.js'
-import { disk, link, memory, share, tmpfs } from './transfer.js'
+import { disk, far, link, memory, share, tmpfs } from './transfer.js'
 
 const BENCHMARKS = {
   disk,
   tmpfs,
   link,
+  far,
+  start,
+  cpu,
   share,
   memory,
   urgent,
@@ -39,7 +45,8 @@ const BENCHMARKS = {
   coded,
 }
 
-const names = process.argv.length > 2 ? process.argv.slice(2) : Object.keys(BENCHMARKS)
+const { values, positionals } = parseArgs({ options: { draw: { type: 'boolean' } }, allowPositionals: true })
+const names = positionals.length > 0 ? positionals : Object.keys(BENCHMARKS)
 const unknown = names.find((name) => !Object.hasOwn(BENCHMARKS, name))
 if (unknown !== undefined) {
   console.error(`there is no benchmark '${unknown}'; there are ${Object.keys(BENCHMARKS).join(', ')}`)
@@ -47,7 +54,8 @@ if (unknown !== undefined) {
 }
 
 console.log(`${cpus().length} cores of ${cpus()[0].model}, Node ${process.version}`)
-const bench = new Bench(mkdtempSync(join(tmpdir(), 'tensorswap-bench-')))
+const charts = values.draw ? fileURLToPath(new URL('../docs/charts', import.meta.url)) : undefined
+const bench = new Bench(mkdtempSync(join(tmpdir(), 'tensorswap-bench-')), charts)
 const cleanUp = () => bench.close().finally(() => rmSync(bench.cache, { recursive: true, force: true }))
 for (const signal of ['SIGINT', 'SIGTERM']) process.once(signal, () => cleanUp().finally(() => process.exit(130)))
 try {

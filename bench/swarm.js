@@ -21,11 +21,13 @@ export async function swarm(bench, modelBytes = 512 * MIB) {
     seconds(() => Promise.all(hosts.map((host, index) => run(command(host, join(out, `${index}`))))))
   const get = (host, to) => bench.peerCommand(['get', ticket, '-o', to], host)
   const download = (host, to) => [...host.prefix, ...curl('model.safetensors', to)]
-  const [ours, theirs, alone] = await bench.takeTurns({
+  const contestants = {
     '8 gets at once, until the last exits': counting(copies.ours, onEach(receivers, get)),
     '8 libtorrents, until the last has synced': counting(copies.torrent, torrent),
     'one curl alone': onEach([receivers[0]], download),
-  })
+  }
+  const chart = { name: 'swarm', title: '512 MiB to 8 receivers, all at 200 Mbit/s', ours: /gets/ }
+  const [ours, theirs, alone] = await bench.takeTurns(contestants, { chart })
   bench.note('libtorrent, time over one curl', theirs / alone, 'times')
   bench.note('libtorrent, sent by the origin', median(copies.torrent), 'copies')
   bench.target('8 receivers at 200 Mbit/s, time over one curl', ours / alone, { atMost: 1.35 })

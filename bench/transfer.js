@@ -1,9 +1,11 @@
 import { rmSync } from 'node:fs'
 import { join } from 'node:path'
-import { GIB, peakMib, run, seconds } from './support/bench.js'
-import { iperf3, kuboToKubo, nginx } from './support/peers.js'
+import { GIB, MIB, peakMib, run, seconds } from './support/bench.js'
+import { delay } from './support/delay.js'
+import { iperf3, kuboToKubo, libtorrent, nginx } from './support/peers.js'
 
 const FILE = 'model.safetensors'
+const OURS = /^tensorswap/
 
 function getter(bench, ticket, { host, flags = [], env } = {}) {
   return (out) => seconds(() => run(bench.peerCommand(['get', ticket, '-o', out, ...flags], host), { env }))
@@ -22,14 +24,20 @@ export async function disk(bench) {
   const model = bench.model(2 * GIB)
   const { ticket } = await bench.share(model)
   const curl = await nginx(bench, model)
-  const [ours, hashed, , kubo] = await bench.takeTurns({
+  const [seed, leech] = ['127.0.0.1', '127.0.0.2'].map((address) => ({ address, prefix: [] }))
+  const contestants = {
     'tensorswap get': getter(bench, ticket),
     'curl, openssl dgst, sync': curler(curl, { hash: true, sync: true }),
     'curl, sync': curler(curl, { sync: true }),
+    'libtorrent, sync': await libtorrent(bench, join(model, FILE), seed, [leech], 4 * MIB),
     'Kubo to Kubo, sync': await kuboToKubo(bench, join(model, FILE)),
     'dd with fsync': (out) =>
       seconds(() => run(['dd', `if=${join(model, FILE)}`, `of=${join(out, FILE)}`, 'bs=1M', 'conv=fsync'])),
-  })
+  }
+  const chart = { name: 'disk', title: '2 GiB on loopback, to a synced file', ours: OURS }
+  const [ours, hashed, bare, torrent, kubo] = await bench.takeTurns(contestants, { chart })
+  bench.target('2 GiB to a synced file, time over curl with sync and no hash', ours / bare, { atMost: 0.9 })
+  bench.target('2 GiB to a synced file, time over libtorrent', ours / torrent, { atMost: 1 })
   bench.target('2 GiB to a synced file, time over curl with hash and sync', ours / hashed, { atMost: 0.9 })
   bench.target('2 GiB to a synced file, speed over Kubo', kubo / ours, { atLeast: 3 })
 }
@@ -46,22 +54,37 @@ export async function tmpfs(bench) {
     'tensorswap get, without the addon': getter(bench, ticket, { env: { TENSORSWAP_NATIVE: '0' } }),
     'tensorswap get --no-lanes': getter(bench, ticket, { flags: ['--no-lanes'] }),
   }
-  const [ours, hashed] = await bench.takeTurns(contestants, { under: '/dev/shm' })
+  const chart = { name: 'tmpfs', title: '2 GiB on loopback, to tmpfs', ours: OURS }
+  const [ours, hashed, bare] = await bench.takeTurns(contestants, { under: '/dev/shm', chart })
+  bench.target('2 GiB to tmpfs, time over curl with no hash', ours / bare, { atMost: 1 })
   bench.target('2 GiB to tmpfs, time over curl with hash', ours / hashed, { atMost: 0.8 })
 }
 
-export async function link(bench) {
-  const network = bench.network()
-  const [from, to] = [network.addHost({ mbit: 1000 }), network.addHost({ mbit: 1000 })]
-  const { ticket, bytes } = await bench.share(bench.model(GIB), { host: from })
+async function shareOfLine(bench, from, to, modelBytes, iperf3Length) {
+  const { ticket, bytes } = await bench.share(bench.model(modelBytes), { host: from })
   const get = getter(bench, ticket, { host: to })
-  const wire = await iperf3(bench, from, to)
+  const wire = await iperf3(bench, from, to, iperf3Length)
   const contestants = {
     'tensorswap get': async (out) => (8 * bytes) / (await get(out)) / 1e6,
     iperf3: async () => (8 * (await wire())) / 1e6,
   }
   const [ours, line] = await bench.takeTurns(contestants, { unit: 'Mbit/s' })
-  bench.target("1 GiB at 1 Gbit/s, share of iperf3's rate", ours / line, { atLeast: 0.88 })
+  return ours / line
+}
+
+export async function link(bench) {
+  const network = bench.network()
+  const [from, to] = [network.addHost({ mbit: 1000 }), network.addHost({ mbit: 1000 })]
+  bench.target("1 GiB at 1 Gbit/s, share of iperf3's rate", await shareOfLine(bench, from, to, GIB), { atLeast: 0.88 })
+}
+
+/** iperf3 sends as many bytes, since over a few seconds its slow start would flatter us. */
+export async function far(bench) {
+  const network = bench.network()
+  const [from, to] = [network.addHost({ mbit: 200 }), network.addHost({ mbit: 200 })]
+  bench.note('round trip', await delay(bench, network, to, from, 25), 'ms')
+  const share = await shareOfLine(bench, from, to, 512 * MIB, ['-n', '512M'])
+  bench.target("512 MiB at 200 Mbit/s and 50 ms, share of iperf3's rate", share, { atLeast: 0.85 })
 }
 
 export async function share(bench) {

@@ -1,9 +1,10 @@
 import { execFileSync } from 'node:child_process'
-import { existsSync, mkdirSync, mkdtempSync, readFileSync, rmSync, statfsSync } from 'node:fs'
+import { existsSync, mkdirSync, mkdtempSync, readFileSync, rmSync, statfsSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { Child, TENSORSWAP } from '../../test/support/child.js'
 import { TestNetwork } from '../../test/support/network.js'
 import { layeredTensors, writeWeights } from '../../test/support/weights.js'
+import { drawChart } from './chart.js'
 
 export const MIB = 2 ** 20
 export const GIB = 2 ** 30
@@ -33,9 +34,10 @@ export class Bench {
   misses = 0
   #cleanups = []
 
-  /** `cache` holds the models, which several benchmarks use. */
-  constructor(cache) {
+  /** `cache` holds the models, which several benchmarks use. Without a folder for `charts`, none is drawn. */
+  constructor(cache, charts) {
     this.cache = cache
+    this.charts = charts
   }
 
   defer(cleanup) {
@@ -95,9 +97,10 @@ export class Bench {
 
   /**
    * Runs the contestants in turn, round after round, and returns each one's median. A contestant is given an empty
-   * folder and returns its figure. The disk is idle when it starts.
+   * folder and returns its figure. The disk is idle when it starts. A `chart` is a name, a title and a pattern for the
+   * contestants that are ours.
    */
-  async takeTurns(contestants, { under = this.cache, rounds = ROUNDS, unit = 's' } = {}) {
+  async takeTurns(contestants, { under = this.cache, rounds = ROUNDS, unit = 's', chart } = {}) {
     const figures = Object.fromEntries(Object.keys(contestants).map((name) => [name, []]))
     const out = join(this.folder(under), 'out')
     for (let round = 0; round < rounds; round++) {
@@ -112,7 +115,17 @@ export class Bench {
       const all = values.map((value) => value.toFixed(2)).join(' ')
       console.log(`  ${name.padEnd(44)} ${median(values).toFixed(2).padStart(8)} ${unit}  (${all})`)
     }
+    if (chart !== undefined) {
+      const row = ([name, values]) => ({ name, values, median: median(values), isOurs: chart.ours.test(name) })
+      this.chart(chart.name, { kind: 'bars', title: chart.title, unit, rows: Object.entries(figures).map(row) })
+    }
     return Object.values(figures).map(median)
+  }
+
+  chart(name, chart) {
+    if (this.charts === undefined) return
+    mkdirSync(this.charts, { recursive: true })
+    writeFileSync(join(this.charts, `${name}.svg`), drawChart(chart))
   }
 
   note(label, value, unit) {

@@ -98,9 +98,9 @@ export async function kuboToKubo(bench, file) {
 }
 
 /** Seeds a file with libtorrent. Returns a contestant in which every receiver gets it, each knowing all the others. */
-export async function libtorrent(bench, file, origin, receivers) {
+export async function libtorrent(bench, file, origin, receivers, pieceBytes = 2 ** 20) {
   const torrent = join(bench.folder(), 'model.torrent')
-  await run([...TORRENT, 'make', file, torrent])
+  await run([...TORRENT, 'make', file, torrent, pieceBytes])
   const start = (role, host, dir, peers) =>
     bench.start([...host.prefix, ...TORRENT, role, torrent, dir, host.address, ...peers.map(({ address }) => address)])
   return async (out) => {
@@ -119,11 +119,11 @@ export async function libtorrent(bench, file, origin, receivers) {
 }
 
 /** Returns a function that measures the bytes a second that iperf3 moves from one host to another. */
-export async function iperf3(bench, from, to) {
+export async function iperf3(bench, from, to, length = ['-t', '5']) {
   const server = bench.start([...from.prefix, 'iperf3', '-s', '-B', from.address, '--forceflush'])
   await server.until(({ stdout }) => stdout.includes('listening'))
   return async () => {
-    const { stdout } = await run([...to.prefix, 'iperf3', '-c', from.address, '-R', '-t', '5', '-J'])
+    const { stdout } = await run([...to.prefix, 'iperf3', '-c', from.address, '-R', ...length, '-J'])
     return JSON.parse(stdout.replaceAll('\n', ' ')).end.sum_received.bits_per_second / 8
   }
 }

@@ -1,6 +1,6 @@
 """One libtorrent peer, which contacts nobody but the peers that it is given.
 
-torrent.py make FILE TORRENT
+torrent.py make FILE TORRENT PIECE_BYTES
 torrent.py seed TORRENT FOLDER ADDRESS
 torrent.py get TORRENT FOLDER ADDRESS PEER...
 
@@ -16,16 +16,15 @@ from pathlib import Path
 import libtorrent as lt
 
 PORT = 6881
-PIECE_BYTES = 1 << 20
 POLL_SECONDS = 0.02
 REDIAL_SECONDS = 0.5
 NO_PROGRESS_SECONDS = 60
 
 
-def make(file: Path, torrent: Path) -> None:
+def make(file: Path, torrent: Path, piece_bytes: int) -> None:
     files = lt.file_storage()
     lt.add_files(files, str(file))
-    creator = lt.create_torrent(files, PIECE_BYTES, lt.create_torrent.v1_only)
+    creator = lt.create_torrent(files, piece_bytes, lt.create_torrent.v1_only)
     lt.set_piece_hashes(creator, str(file.parent))
     torrent.write_bytes(lt.bencode(creator.generate()))
 
@@ -79,8 +78,8 @@ def serve(torrent: str, folder: str, address: str, *peers: str, is_seed: bool) -
 
 
 match sys.argv[1:]:
-    case ["make", source, target]:
-        make(Path(source), Path(target))
+    case ["make", source, target, piece_bytes]:
+        make(Path(source), Path(target), int(piece_bytes))
     case ["seed" | "get" as role, *rest] if len(rest) >= 3:
         serve(*rest, is_seed=role == "seed")
     case _:
