@@ -7,7 +7,7 @@ import { GIB, MIB, median, ROUNDS, run, seconds } from './support/bench.js'
 const TICKS_PER_SECOND = 100
 
 export async function start(bench) {
-  const tensors = [{ name: 'weight', dtype: 'BF16', shape: [MIB / 2] }]
+  const tensors = [['weight', MIB]]
   const { ticket } = await bench.share(bench.model(MIB, { tensors }))
   const timed = (command) => (out) => seconds(() => run(command(out)))
   const contestants = {

@@ -29,6 +29,7 @@ async function checkMachine(peer: LocalPeer, report: Report, signal: AbortSignal
     `${process.version} on ${process.platform} ${process.arch}, up to ${counted(peer.pool.maxThreads, 'worker thread')}`,
   )
   report('addon', addon ? 'ok' : 'warning', addon ? 'loaded' : `not in use: ${whyNoAddon}`)
+  report('TLS', 'ok', addon?.TlsEngine ? `OpenSSL ${process.versions.openssl}, called by the addon` : 'node:tls')
   report('instruction sets', 'ok', addon?.instructionSets.join(', ') || "none of the addon's; OpenSSL does the hashing")
   await checkDestination(home.path).then(
     () => report('home', 'ok', home.path),

@@ -4,6 +4,17 @@ import { fileURLToPath } from 'node:url'
 import { messageOf } from '../errors.js'
 import type { FloatKernels } from './formats.js'
 
+/** One end of a TLS 1.3 connection under a pre-shared key, from memory to memory. After an error it is closed. */
+export interface TlsEngine {
+  /** How much of `received` ended the handshake, or -1 if more is needed. */
+  handshake(received: Uint8Array): number
+  /** The bytes taken and the bytes written. It stops when `plain` is full or nothing is left. */
+  decrypt(received: Uint8Array, plain: Uint8Array): [number, number]
+  /** The bytes written, which begin with whatever the handshake has to send. */
+  encrypt(plain: Uint8Array, toSend: Uint8Array): number
+  close(): void
+}
+
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
 export interface Addon extends Partial<FloatKernels> {
   instructionSets: string[]
@@ -28,6 +39,12 @@ export interface Addon extends Partial<FloatKernels> {
   unmap(view: Uint8Array): void
   /** Makes the first touch of a large, fresh array cheaper. */
   adviseHugePages?(view: Uint8Array): void
+  /** Absent where Node's OpenSSL is not of the major version that the addon was built for. */
+  TlsEngine?: new (
+    isServer: boolean,
+    identity: Uint8Array,
+    key: Uint8Array,
+  ) => TlsEngine
   duplicateDescriptor(fd: number): number
   startWriteback?(fd: number, offset: number, length: number): boolean
   limitUnsent?(fd: number, bytes: number): boolean

@@ -2,7 +2,7 @@
 import { constants, createHmac } from 'node:crypto'
 import { Socket } from 'node:net'
 import type { ConnectionOptions, SecureContext, TLSSocket, TLSSocketOptions } from 'node:tls'
-import { TlsEngine } from '../kernels/tls-engine.js'
+import { addon } from '../kernels/addon.js'
 import {
   failUnless,
   type Greeting,
@@ -17,6 +17,7 @@ import { NativeLane } from './native-lane.js'
 
 /** OpenSSL hands over one record at a time, and none is larger. */
 const RECORD_BYTES = 16 * 1024
+const TlsEngine = addon?.TlsEngine
 
 let context: SecureContext | undefined
 

@@ -1,6 +1,6 @@
 import { Socket, type SocketConstructorOpts } from 'node:net'
 import { messageOf } from '../errors.js'
-import type { TlsEngine } from '../kernels/tls-engine.js'
+import type { TlsEngine } from '../kernels/addon.js'
 import {
   failUnless,
   HANDSHAKE_MS,
@@ -12,7 +12,7 @@ import {
 } from './lane-socket.js'
 
 /** Large enough that the calls cost little, and small enough to stay in the processor's cache between them. */
-const PIECE_BYTES = Number(process.env.X_PIECE ?? 256) * 1024
+const PIECE_BYTES = 256 * 1024
 /** Room for the records' headings and tags, and for the handshake. */
 const OVERHEAD_BYTES = 12 * 1024
 const NOTHING = new Uint8Array(0)
@@ -39,7 +39,7 @@ export class NativeLane implements LaneSocket {
   constructor(engine: TlsEngine, peer: LaneAddress | { fd: number; hello: Uint8Array }, handler: LaneHandler) {
     this.#engine = engine
     this.#handler = handler
-    received ??= Buffer.allocUnsafeSlow(Number(process.env.X_READ ?? 256) * 1024)
+    received ??= Buffer.allocUnsafeSlow(PIECE_BYTES)
     const onread = { buffer: received, callback: (count: number, bytes: Uint8Array) => this.#receive(bytes, count) }
     const socket = new Socket({ fd: 'fd' in peer ? peer.fd : undefined, onread } as SocketConstructorOpts)
     this.#socket = socket

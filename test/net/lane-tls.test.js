@@ -8,14 +8,14 @@ import { join } from 'node:path'
 import { createServer as createTlsServer } from 'node:tls'
 import { describe, expect, it, onTestFinished, vi } from 'vitest'
 import { addon } from '../../src/kernels/addon.js'
-import { TlsEngine } from '../../src/kernels/tls-engine.js'
 import { descriptorOf } from '../../src/net/lane-socket.js'
 import * as native from '../../src/net/lane-tls.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 
+const { TlsEngine } = addon
 vi.resetModules()
-vi.doMock('../../src/kernels/tls-engine.js', () => ({ TlsEngine: undefined }))
+vi.doMock('../../src/kernels/addon.js', () => ({ addon: undefined }))
 const KINDS = { addon: native, 'node:tls': await import('../../src/net/lane-tls.js') }
 const PAIRS = Object.keys(KINDS).flatMap((dialler) => Object.keys(KINDS).map((acceptor) => [dialler, acceptor]))
 const [SEED, IDENTITY] = [randomBytes(32), 'lane-test']
