@@ -1,5 +1,5 @@
 import type { Session } from './admission.js'
-import type { LaneAddress } from './lane-tls.js'
+import type { LaneAddress } from './lane-socket.js'
 import type { LaneKey } from './wire.js'
 
 const CONNECT_MS = 1500
