@@ -1,8 +1,19 @@
+#include <algorithm>
+#include <utility>
+
 #include "addon.h"
 #include "codec.h"
 
 namespace tensorswap {
 namespace {
+
+// The codec reads its input more than once, and trusts it not to change in between.
+void CheckApart(Napi::Env env, Span<uint8_t> coded, Span<uint8_t> other) {
+  const auto [a, b] = std::pair(reinterpret_cast<uintptr_t>(coded.data), reinterpret_cast<uintptr_t>(other.data));
+  if (std::max(a, b) < std::min(a + coded.length, b + other.length)) {
+    throw Napi::RangeError::New(env, "coded must not overlap another argument");
+  }
+}
 
 // encodeFloats(plain, format, coded): the coded length, or 0.
 Napi::Value EncodeFloats(const Napi::CallbackInfo& info) {
@@ -11,6 +22,7 @@ Napi::Value EncodeFloats(const Napi::CallbackInfo& info) {
   const auto coded = BytesArgument(info, 2, "coded");
   if (format == 0) throw Napi::RangeError::New(info.Env(), "format must be 1, 2 or 3, not 0");
   const auto floats = static_cast<codec::Floats>(format);
+  CheckApart(info.Env(), coded, plain);
   return Napi::Number::New(info.Env(), codec::EncodeFloats(plain.data, plain.length, floats, coded.data, coded.length));
 }
 
@@ -18,6 +30,7 @@ Napi::Value EncodeFloats(const Napi::CallbackInfo& info) {
 Napi::Value DecodeFloats(const Napi::CallbackInfo& info) {
   const auto coded = BytesArgument(info, 0, "coded");
   const auto plain = BytesArgument(info, 1, "plain");
+  CheckApart(info.Env(), coded, plain);
   return Napi::Boolean::New(info.Env(), codec::DecodeFloats(coded.data, coded.length, plain.data, plain.length));
 }
 
@@ -28,6 +41,8 @@ Napi::Value EncodeDelta(const Napi::CallbackInfo& info) {
   const int64_t width = CountArgument(info, 2, "width", 4);
   const auto coded = BytesArgument(info, 3, "coded");
   if (base.length != plain.length) throw Napi::RangeError::New(info.Env(), "base must be as long as plain");
+  CheckApart(info.Env(), coded, plain);
+  CheckApart(info.Env(), coded, base);
   return Napi::Number::New(info.Env(), codec::EncodeDelta(plain.data, base.data, plain.length, width, coded.data, coded.length));
 }
 
@@ -35,6 +50,7 @@ Napi::Value EncodeDelta(const Napi::CallbackInfo& info) {
 Napi::Value ApplyDelta(const Napi::CallbackInfo& info) {
   const auto coded = BytesArgument(info, 0, "coded");
   const auto base = BytesArgument(info, 1, "base");
+  CheckApart(info.Env(), coded, base);
   return Napi::Boolean::New(info.Env(), codec::ApplyDelta(coded.data, coded.length, base.data, base.length));
 }
 

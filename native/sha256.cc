@@ -2,6 +2,7 @@
 // idle about half the time, so two independent blocks are interleaved to fill it.
 #include <algorithm>
 #include <cstring>
+#include <vector>
 
 #include "addon.h"
 
@@ -134,7 +135,10 @@ SHA_TARGET void HashAll(const uint8_t* data, Span<uint32_t> lengths, uint8_t* di
 // hashBlocks(data, lengths, digests): the blocks lie back to back in data.
 void HashBlocks(const Napi::CallbackInfo& info) {
   const auto data = BytesArgument(info, 0, "data");
-  const auto lengths = WordsArgument(info, 1, "lengths");
+  const auto given = WordsArgument(info, 1, "lengths");
+  // Once they are checked, neither a digest that overlaps them nor another thread may change them.
+  std::vector<uint32_t> kept(given.data, given.data + given.length);
+  const Span<uint32_t> lengths = {kept.data(), kept.size()};
   const auto digests = BytesArgument(info, 2, "digests");
   uint64_t total = 0;
   for (size_t block = 0; block < lengths.length; block++) total += lengths.data[block];

@@ -1,5 +1,6 @@
 import { TensorSwapError } from '../errors.js'
 import type { LocalPeer } from '../peer/peer.js'
+import { checkInteger } from '../peer/settings.js'
 import type { Call } from './families.js'
 
 export interface Closable {
@@ -36,7 +37,7 @@ export class Client {
   }
 
   get<Thing extends Closable>(handle: unknown, kind: abstract new (...args: never[]) => Thing): Thing {
-    const thing = this.#held.get(handle)
+    const thing = this.#held.get(checkInteger('a handle', handle, 0))
     if (thing instanceof kind) return thing
     throw new TensorSwapError('CLOSED', `handle ${handle} has been closed, or is not of the kind that this call takes`)
   }

@@ -4,7 +4,7 @@ import { checkInteger } from '../peer/settings.js'
 import { type BridgeHost, Client } from './client.js'
 import { type Call, FAMILIES } from './families.js'
 import { linesFrom } from './lines.js'
-import { type BridgeMessage, type ClientMessage, type Hello, PROTOCOL } from './messages.js'
+import { type Arguments, type BridgeMessage, type ClientMessage, type Hello, PROTOCOL } from './messages.js'
 
 const ALIVE_EVERY_MS = 5000
 const MAX_LINE_BYTES = 256 * 2 ** 20
@@ -31,7 +31,7 @@ export function checkHello({ protocol }: Hello): void {
 
 /** Calls of one family await one promise, so they start in the order in which they were sent. */
 async function find(call: string): Promise<Call> {
-  const [family, name] = String(call).split('.')
+  const [family, name] = call.split('.')
   if (Object.hasOwn(FAMILIES, family) && !loaded.has(family)) loaded.set(family, FAMILIES[family]())
   const calls = (await loaded.get(family))?.calls ?? {}
   if (!Object.hasOwn(calls, name)) throw tooOld(`the call ${call}`)
@@ -42,7 +42,9 @@ async function find(call: string): Promise<Call> {
 export async function serveBridge(socket: Socket, host: BridgeHost): Promise<void> {
   const client = new Client(host)
   const running = new Map<number, { controller: AbortController; ended: Promise<void> }>()
-  const start = (id: number, call: string, args = {}): void => {
+  const start = (id: number, call: string, args: Arguments = {}): void => {
+    if (typeof call !== 'string' || typeof args !== 'object' || args === null)
+      throw new TensorSwapError('PROTOCOL_ERROR', 'a call has a name, and an object of arguments')
     if (running.has(checkInteger("a call's id", id, 0)))
       throw new TensorSwapError('PROTOCOL_ERROR', `call ${id} is already running`)
     const controller = new AbortController()

@@ -49,7 +49,7 @@ export const calls: Record<string, Call> = {
 
   file: ({ handle, path }, client) =>
     flow(client, handle, async function* (model, signal) {
-      yield { data: await model.file(String(path), { signal, priority: 'high' }) }
+      yield { data: await model.file(path as string, { signal, priority: 'high' }) }
     }),
 
   fill({ handle, memory: memoryHandle, offset, bytes }, client, signal) {

@@ -16,12 +16,18 @@ export function badUsage(message: string): TensorSwapError {
   return new TensorSwapError('BAD_ARGUMENT', message)
 }
 
+function countable(amount: number, text: string, option: string): number {
+  if (amount > Number.MAX_SAFE_INTEGER) throw badUsage(`${option} '${text}' is too large`)
+  return Math.round(amount)
+}
+
 /** `M` and `MiB` are powers of 1,024, as rsync and Docker read them. `MB` is a power of 1,000. */
 export function parseSize(text: string, option: string): number {
   const [, amount, unit] = QUANTITY.exec(text.trim()) ?? []
   const [, prefix, suffix] = /^([kmgt]?)(ib|i|b|)$/.exec(unit?.toLowerCase() ?? '?') ?? []
   if (prefix === undefined) throw badUsage(`${option} '${text}' is not a size; write it like 512M, 512MiB or 1.5g`)
-  return Math.round(Number(amount) * (suffix === 'b' ? 1000 : 1024) ** (prefix === '' ? 0 : 'kmgt'.indexOf(prefix) + 1))
+  const power = prefix === '' ? 0 : 'kmgt'.indexOf(prefix) + 1
+  return countable(Number(amount) * (suffix === 'b' ? 1000 : 1024) ** power, text, option)
 }
 
 /** In bytes a second. It is a size, unless it says `bit`, as in `200Mbit`; bits count in powers of 1,000. */
@@ -35,7 +41,7 @@ export function parseRate(text: string, option: string): number {
   const power = prefix === '' ? 0 : 'kmgt'.indexOf(prefix.toLowerCase()) + 1
   const bytes = (Number(amount) * (binary || !noun ? 1024 : 1000) ** power) / (/^bit/i.test(noun) ? 8 : 1)
   if (bytes < 1000) throw badUsage(`${option} '${text}' is under 1kB a second; leave it out for no limit`)
-  return Math.round(bytes)
+  return countable(bytes, text, option)
 }
 
 /** In milliseconds. A bare number is seconds, and parts add up, as in `1m30s`. */
@@ -55,7 +61,7 @@ export function parseLayers(text: string): { first: number; last: number } {
   if (first === undefined || Number(last) < Number(first)) {
     throw badUsage(`--layers '${text}' is not a range; write it like 16-31, or 7 for one layer`)
   }
-  return { first: Number(first), last: Number(last) }
+  return { first: Number(first), last: countable(Number(last), text, '--layers') }
 }
 
 export function spelledSize(bytes: number): string {

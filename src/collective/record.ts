@@ -1,4 +1,5 @@
 import { ERROR_CODES, type ErrorCode, TensorSwapError } from '../errors.js'
+import { isShallow } from '../safetensors/json-reader.js'
 
 const MAX_REASON_CHARACTERS = 2000
 
@@ -149,13 +150,19 @@ function briefly<Item extends { reason: string }>(item: Item): Item {
 const isCount = (value: number) => Number.isSafeInteger(value) && value >= 0
 const areStrings = (...values: unknown[]) => values.every((value) => typeof value === 'string')
 
+function isSeat({ seat, peerId, contact, budgetBytes, wantsState, holds }: Seat): boolean {
+  const isBudget = typeof budgetBytes === 'number' && budgetBytes >= 0
+  return (
+    areStrings(seat, peerId, contact) && isBudget && typeof wantsState === 'boolean' && (holds === -1 || isCount(holds))
+  )
+}
+
 function isSound(record: GroupRecord): boolean {
   const { failure } = record
   return (
     [record.epoch, record.step, record.round].every(isCount) &&
-    [record.members, record.pending].every((seats) =>
-      seats.every((one) => areStrings(one.seat, one.peerId, one.contact) && one.budgetBytes >= 0),
-    ) &&
+    typeof record.isFormed === 'boolean' &&
+    [record.members, record.pending].every((seats) => seats.every(isSeat)) &&
     record.accusations.every(({ by, of, reason }) => areStrings(by, of, reason)) &&
     record.dropped.every(({ seat, reason }) => areStrings(seat, reason)) &&
     (failure === undefined || (ERROR_CODES.includes(failure.code) && areStrings(failure.message)))
@@ -167,7 +174,7 @@ export function parseRecord(text: string): GroupRecord {
   let cause: unknown
   try {
     const record = JSON.parse(text) as GroupRecord
-    if (isSound(record)) return record
+    if (isSound(record) && isShallow(record)) return record
   } catch (error) {
     cause = error
   }

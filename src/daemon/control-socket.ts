@@ -14,6 +14,7 @@ import { diskError, ifPresent, onDisk } from '../store/disk-error.js'
 import type { Daemon } from './daemon.js'
 import type { Job } from './job.js'
 import type { Reply, Request, Results } from './messages.js'
+import { parseRequest } from './request.js'
 
 /** The longest path that a socket can have on both Linux and macOS. A longer one would be cut short silently. */
 const MAX_PATH_BYTES = 103
@@ -91,7 +92,7 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
     let request: Request | Hello | undefined
     const lines = linesFrom(socket, MAX_REQUEST_BYTES)
     for await (const line of lines) {
-      request = JSON.parse(line)
+      request = parseRequest(line)
       lines.close()
       break
     }

@@ -1,8 +1,9 @@
 // A catalog entry: what a Hub repo held at one commit, and the root under which the team has it.
 import type { PrivateKey } from '@libp2p/interface'
-import { CID } from 'multiformats/cid'
 import { checkPath } from '../dag/names.js'
+import { parseRoot } from '../net/ticket.js'
 import type { SignedEntry } from '../net/wire.js'
+import { isShallow } from '../safetensors/json-reader.js'
 
 export interface CatalogFile {
   path: string
@@ -74,10 +75,11 @@ export async function openEntry(signed: SignedEntry, teamTag: Uint8Array): Promi
   try {
     if (signer.length !== 32 || !(await publicKeyFromRaw(signer).verify(signedBytes(body, teamTag), signature))) return
     const { repo, commit, refs, resolvedAt, root, files }: CatalogEntry = JSON.parse(Buffer.from(body).toString())
+    if (!isShallow(files)) return
     for (const { path } of files) checkPath(path)
     const areNames = [repo, ...refs].every((name) => typeof name === 'string') && Array.isArray(refs)
     if (!areNames || !isHex(commit, 40) || !Number.isFinite(resolvedAt) || !files.every(isWellFormed)) return
-    return { repo, commit, refs, resolvedAt, root: CID.parse(root).toString(), files }
+    return { repo, commit, refs, resolvedAt, root: parseRoot(root).toString(), files }
   } catch {
     return undefined
   }

@@ -3,6 +3,8 @@ import { isIPv4, isIPv6 } from 'node:net'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
 
+/** Room for a relayed address with two names of full length. */
+export const MAX_ADDRESS_BYTES = 1024
 const HOST_KINDS = ['ip4', 'ip6', 'dns', 'dns4', 'dns6']
 
 const CAUSES: Record<string, string> = {
@@ -67,6 +69,7 @@ export function withoutId(address: Multiaddr): Multiaddr {
 export function parseAddress(text: string, option: string): Multiaddr {
   try {
     let spelled = text.trim()
+    if (spelled.length > MAX_ADDRESS_BYTES) throw new Error('it is too long')
     if (!spelled.startsWith('/')) {
       const [, bracketed, plain, port] = /^(?:\[(.+)\]|([\w.-]*)):(\d+)$/.exec(spelled) ?? []
       if (port === undefined) throw new Error('expected host:port or a multiaddr such as /ip4/10.0.0.1/tcp/7447')

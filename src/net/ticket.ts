@@ -5,13 +5,16 @@ import { base58btc } from 'multiformats/bases/base58'
 import { CID } from 'multiformats/cid'
 import { TensorSwapError } from '../errors.js'
 import { cleanWord } from '../store/saved-text.js'
-import type { Contact } from './address.js'
+import { type Contact, MAX_ADDRESS_BYTES } from './address.js'
 import { SECRET_BYTES } from './secrets.js'
 import { TicketBody, type TicketPeer } from './wire.js'
 
 const PREFIX = 'tswap1'
 const CHECKSUM_BYTES = 4
 const PUBLIC_KEY_BYTES = 32
+/** Base58 takes time by the square of the length, so what may be in it is measured first. */
+const MAX_ID_BYTES = 64
+const MAX_ROOT_CHARACTERS = 256
 
 export interface Ticket {
   root: CID
@@ -44,6 +47,8 @@ export function contactToWire({ id, addresses }: Contact): TicketPeer {
 }
 
 export function contactFromWire({ id, addresses }: TicketPeer): Contact {
+  if (id.length > MAX_ID_BYTES || addresses.some(({ length }) => length > MAX_ADDRESS_BYTES))
+    throw new TensorSwapError('PROTOCOL_ERROR', "a peer's id or address is too long to be one")
   return {
     id: id.length > 0 ? base58btc.baseEncode(id) : undefined,
     addresses: addresses.map((bytes) => multiaddr(bytes)),
@@ -115,6 +120,11 @@ function readTicket<Read>(word: string, kind: string, read: (body: TicketBody) =
   throw badTicket(`the ticket is not for ${kind}, or is from a later release of tensorswap`)
 }
 
+export function parseRoot(text: string): CID {
+  if (text.length > MAX_ROOT_CHARACTERS) throw badTicket('it is too long to be a root')
+  return CID.parse(text)
+}
+
 /** Reads a model's ticket or a bare root. */
 export function parseTicket(text: string): Ticket {
   const word = wordOf(text)
@@ -126,7 +136,7 @@ export function parseTicket(text: string): Ticket {
     )
   }
   try {
-    return { root: CID.parse(word.replace(/^(\/ipfs\/|ipfs:\/\/)|\/$/g, '')), secret: undefined, peers: [] }
+    return { root: parseRoot(word.replace(/^(\/ipfs\/|ipfs:\/\/)|\/$/g, '')), secret: undefined, peers: [] }
   } catch {
     throw badTicket(
       `this is neither a ticket, which starts with ${PREFIX}, nor a root; write a Hub repo as hf://org/name`,

@@ -36,9 +36,17 @@ export interface Settings {
   onWarning(message: string): void
 }
 
+/** JSON has no form for a bigint, nor for what is circular or nested too deep. */
+function shown(value: unknown): string {
+  try {
+    return typeof value === 'number' || value === undefined ? String(value) : JSON.stringify(value)
+  } catch {
+    return `a value of type ${typeof value}`
+  }
+}
+
 export function badArgument(name: string, expected: string, got: unknown): TensorSwapError {
-  const shown = typeof got === 'number' || got === undefined ? String(got) : JSON.stringify(got)
-  return new TensorSwapError('BAD_ARGUMENT', `${name} must be ${expected}, not ${shown}`)
+  return new TensorSwapError('BAD_ARGUMENT', `${name} must be ${expected}, not ${shown(got)}`)
 }
 
 export function checkInteger(name: string, value: unknown, least: number, most = Number.MAX_SAFE_INTEGER): number {
@@ -72,7 +80,7 @@ export function checkKeys(what: string, options: object, known: readonly string[
 
 export function priorityOf(priority: Priority = 'normal'): number {
   if (typeof priority === 'number') return checkInteger('priority', priority, -MAX_INT32, MAX_INT32)
-  if (Object.hasOwn(LEVELS, priority)) return LEVELS[priority]
+  if (typeof priority === 'string' && Object.hasOwn(LEVELS, priority)) return LEVELS[priority]
   throw badArgument('priority', `an integer or one of ${Object.keys(LEVELS).join(', ')}`, priority)
 }
 

@@ -163,3 +163,9 @@ export class JsonReader {
     return new SyntaxError(`expected ${expected} at character ${grouped(this.#at)}, found ${found}`)
   }
 }
+
+/** `JSON.parse` reads any depth, but writing the value out again would overflow the stack. */
+export function isShallow(value: unknown, depth = 0): boolean {
+  if (typeof value !== 'object' || value === null) return true
+  return depth < MAX_DEPTH && Object.values(value).every((inner) => isShallow(inner, depth + 1))
+}

@@ -58,7 +58,8 @@ export function recordOf({ manifest, files, baseKey }: FolderState): StateRecord
 
 /** The manifest of this root, if a `get` into the folder has stored it. */
 export async function readManifest(dir: string, root: string): Promise<Manifest | undefined> {
-  if (!/^[a-z0-9]+$/i.test(root)) throw new TensorSwapError('DAMAGED', `${statePath(dir)} is damaged: it has no root`)
+  if (!/^[a-z0-9]{1,200}$/i.test(root))
+    throw new TensorSwapError('DAMAGED', `${statePath(dir)} is damaged: it has no root`)
   const path = manifestPath(dir, root)
   const bytes = await onDisk(`read ${path}`, () => ifPresent(readFile(path)))
   if (bytes === undefined) return undefined
@@ -89,7 +90,8 @@ export async function readState(dir: string, known?: Manifest): Promise<FolderSt
   const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
   if (text === undefined) return undefined
   const { root, files, baseKey } = parseRecord(text, path) as unknown as StateRecord
-  const manifest = known?.root.toString() === root ? known : await readManifest(dir, String(root))
+  const manifest =
+    known?.root.toString() === root ? known : await readManifest(dir, typeof root === 'string' ? root : '')
   if (manifest === undefined) throw new TensorSwapError('DAMAGED', `${manifestPath(dir, root)} is missing`)
   try {
     const key = baseKey === undefined ? undefined : Buffer.from(baseKey, 'base64')

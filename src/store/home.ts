@@ -75,7 +75,8 @@ export class Home {
       await this.#write(path, `${JSON.stringify(record)}\n`, renew ? rename : placeIfAbsent)
       text = await read()
     }
-    const key = Buffer.from(String(parseRecord(text ?? '', path).key), 'hex')
+    const { key: hex } = parseRecord(text ?? '', path)
+    const key = Buffer.from(typeof hex === 'string' ? hex : '', 'hex')
     if (key.length !== KEY_BYTES) throw new TensorSwapError('DAMAGED', `${path} holds no key; delete it for a new one`)
     return key
   }

@@ -97,9 +97,11 @@ export async function finishInterruptedCommit(dir: string): Promise<void> {
   const text = await ifPresent(readFile(path, 'utf8'))
   if (text === undefined) return
   const journal = parseRecord(text, path) as unknown as Journal
-  if (!Array.isArray(journal.remove) || !Array.isArray(journal.rename) || typeof journal.state?.root !== 'string') {
+  const hasLists = Array.isArray(journal.remove) && Array.isArray(journal.rename)
+  const names = hasLists ? [...journal.rename, ...journal.remove.map((removal) => removal?.path)] : []
+  if (!hasLists || ![journal.state?.root, ...names].every((name) => typeof name === 'string')) {
     throw new TensorSwapError('DAMAGED', `${path} is damaged; delete it and try again`)
   }
-  for (const name of [...journal.rename, ...journal.remove.map((removal) => removal.path)]) checkPath(name)
+  for (const name of names) checkPath(name)
   await apply(dir, journal)
 }

@@ -56,15 +56,23 @@ function startOf(pid: number): string | undefined {
   }
 }
 
+/** A lock that is being written, was cut short or is damaged is judged by its heartbeat alone. */
+function holderIn(text: string): Holder {
+  try {
+    const holder: Holder = JSON.parse(text)
+    return Number.isInteger(holder.pid) && typeof holder.host === 'string' ? holder : {}
+  } catch {
+    return {}
+  }
+}
+
 /** Opening the file, unlike a plain `stat`, makes an NFS client fetch its times afresh. */
 async function readLock(path: string): Promise<{ holder: Holder; beat: number } | undefined> {
   const file = await ifPresent(open(path, 'r'))
   if (file === undefined) return undefined
   try {
     const beat = (await file.stat()).mtimeMs
-    const text = await file.readFile('utf8')
-    // A lock that is being written, or was cut short, is judged by its heartbeat alone.
-    return { holder: /^\{.*\}\n$/.test(text) ? JSON.parse(text) : {}, beat }
+    return { holder: holderIn(await file.readFile('utf8')), beat }
   } finally {
     await file.close()
   }

@@ -1,0 +1,63 @@
+// Inputs that once broke a target.
+import { expect, it } from 'vitest'
+import { parseRequest } from '../../src/daemon/request.js'
+import { parseTicket } from '../../src/net/ticket.js'
+import { TicketBody } from '../../src/net/wire.js'
+import { badArgument } from '../../src/peer/settings.js'
+import { scratch } from '../support/scratch.js'
+import { attempt } from './campaign.js'
+import { json, MANIFEST, SECRET } from './targets/samples.js'
+import { TARGETS } from './targets.js'
+
+const HUGE = '9'.repeat(400)
+const DEEP = '['.repeat(200) + ']'.repeat(200)
+const ticketWith = (peer) => TicketBody.encode({ secret: SECRET, root: MANIFEST.root.bytes, peers: [peer] })
+const seat = { seat: 'a', peerId: 'a', contact: '', budgetBytes: 1, wantsState: false, holds: {} }
+const group = {
+  isFormed: true,
+  epoch: 0,
+  step: 0,
+  round: 0,
+  members: [seat],
+  pending: [],
+  accusations: [],
+  dropped: [],
+}
+
+it.each([
+  ['model-ticket', 'a long id', ticketWith({ id: Buffer.alloc(2000, 1), addresses: [] })],
+  ['address', 'a long name', `/dns/${'a'.repeat(2000)}/tcp/1`],
+  ['size', 'infinity', HUGE],
+  ['rate', 'infinity', HUGE],
+  ['layers', 'infinity', `1-${HUGE}`],
+  ['group-record', 'a seat that holds no step', json(group)],
+  ['group-record', 'deep nesting', json({ ...group, members: [], more: JSON.parse(DEEP) })],
+  ['journal', 'a null removal', json({ format: 1, remove: [null], rename: [], state: { root: 'a' } })],
+  ['home-key', 'an object', json({ format: 1, key: { toString: 0 } })],
+  ['folder-state', 'an object', json({ format: 1, root: { toString: 0 } })],
+])('%s refuses %s', async (name, _, input) => {
+  expect(await attempt(await TARGETS[name](scratch()), input)).toBe(false)
+})
+
+it('a lock that is not JSON is waited for like any other', async () => {
+  expect(await attempt(TARGETS.lock(scratch()), '{"host"="other"}')).toBe(true)
+})
+
+it('a long word is not decoded as base58', () => {
+  expect(() => parseTicket(`Q${'m'.repeat(1 << 20)}`)).toThrow(/neither a ticket/)
+})
+
+it('an argument that JSON cannot spell is still refused by name', () => {
+  expect(badArgument('keep', 'an integer', 1n).message).toBe('keep must be an integer, not a value of type bigint')
+})
+
+it.each([
+  ['null', 'PROTOCOL_ERROR'],
+  ['{"command":', 'PROTOCOL_ERROR'],
+  [`{"command":"add","order":${DEEP}}`, 'PROTOCOL_ERROR'],
+  ['{"command":"add"}', 'BAD_ARGUMENT'],
+  ['{"command":"add","order":{"kind":"fetch","model":"a","dir":1}}', 'BAD_ARGUMENT'],
+  ['{"command":"publish","name":"a"}', 'BAD_ARGUMENT'],
+])('the daemon refuses malformed request %#', (line, code) => {
+  expect(() => parseRequest(line)).toThrow(expect.objectContaining({ code }))
+})

@@ -1,0 +1,156 @@
+// Gradient chunks, and what the workers of a group send each other.
+import assert from 'node:assert/strict'
+import { Readable } from 'node:stream'
+import { crc32 } from 'node:zlib'
+import { describe, difference } from '../../../dist/collective/description.js'
+import { BEGIN_BYTES, bodyOf, compose, Kind, open, openWorkers, stamp } from '../../../dist/collective/envelope.js'
+import { FramePool } from '../../../dist/collective/frame.js'
+import { planOf } from '../../../dist/collective/plan.js'
+import * as records from '../../../dist/collective/record.js'
+import { frameBytesOf, seal, unseal } from '../../../dist/collective/slice-frame.js'
+import { Reception } from '../../../dist/collective/state-transfer.js'
+import { readValues } from '../../../dist/gradient/arrow-file.js'
+import { GradientStreamSession } from '../../../dist/gradient/index.js'
+import { FrameLink } from '../../../dist/net/frame-link.js'
+import { bytewise, jsonwise, piecesOf } from '../mutate.js'
+import { isCount, isText, json } from './samples.js'
+
+const CHUNK_CODES = ['BAD_CHUNK', 'BAD_CHECKSUM', 'UNSUPPORTED_FORMAT']
+const VALUES = Float32Array.of(1, 2, 3, 4, 5)
+const words = (...values) => Buffer.from(Uint32Array.from(values).buffer)
+
+/** Mostly mends the checksums, so that the damage reaches the Arrow reader. The first header is at `start`. */
+const resealed = (start) => (input, dice) => {
+  const bytes = bytewise(input, dice)
+  for (let at = start; at + 16 <= bytes.length && !dice.oneIn(10); at += 16 + bytes.readUInt32LE(at + 8))
+    bytes.writeUInt32LE(crc32(bytes.subarray(at + 16, at + 16 + bytes.readUInt32LE(at + 8))), at + 12)
+  return bytes
+}
+
+export const GROUP = {
+  async arrow() {
+    const { Table, tableToIPC, makeVector, vectorFromArray, Utf8 } = await import('apache-arrow')
+    const table = new Table({ name: vectorFromArray([...'abcde'], new Utf8()), value: makeVector(VALUES) })
+    return {
+      seeds: [new GradientStreamSession('s').encode(VALUES)[0].arrowIpcBytes, tableToIPC(table.concat(table), 'file')],
+      mutate: bytewise,
+      codes: CHUNK_CODES,
+      cost: 4,
+      read(file) {
+        const batches = readValues(file, 'F32', 'a chunk')
+        assert(batches.every(({ buffer, length }) => buffer === file.buffer && length % 4 === 0))
+        assert(batches.reduce((sum, { length }) => sum + length, 0) <= file.length)
+      },
+    }
+  },
+  'gradient-stream'() {
+    const session = new GradientStreamSession('s', { chunkElements: 3 })
+    const framed = ({ chunkIndex, totalChunks, arrowIpcBytes, checksum }) => [
+      words(chunkIndex, totalChunks, arrowIpcBytes.length, checksum),
+      arrowIpcBytes,
+    ]
+    return {
+      seeds: [Buffer.concat(session.encode(VALUES).flatMap(framed))],
+      mutate: resealed(0),
+      codes: [...CHUNK_CODES, 'DUPLICATE_CHUNK', 'MISSING_CHUNK', 'END_OF_STREAM', 'LIMIT_EXCEEDED'],
+      cost: 4,
+      read: async (bytes) =>
+        assert((await session.receiveFrom(Readable.from([bytes], { objectMode: false }))).byteLength < bytes.length),
+    }
+  },
+  'slice-frame'() {
+    const plan = planOf([{ dtype: 'F32', data: Buffer.from(VALUES.buffer) }], 'exact', 2, 65_536)
+    const seed = Buffer.alloc(frameBytesOf(plan[0]))
+    seal(seed, plan, 0)
+    return {
+      seeds: [seed],
+      mutate: resealed(24),
+      codes: CHUNK_CODES,
+      cost: 4,
+      read(bytes) {
+        const { at } = unseal(bytes, plan, 0, 1)
+        assert(at >= 40 && at + VALUES.byteLength <= bytes.length)
+      },
+    }
+  },
+  'group-frames'() {
+    const frameOf = (kind, bodyBytes) => compose(new FramePool(), { kind, step: 3 }, bodyBytes).bytes.fill(0, 24)
+    return {
+      seeds: [Buffer.concat([frameOf(0, 0), frameOf(Kind.begin, BEGIN_BYTES), frameOf(Kind.vote, 3)])],
+      mutate: bytewise,
+      read(bytes) {
+        const frames = new FramePool()
+        let reason
+        const frame = (one) => {
+          try {
+            const before = Buffer.from(one.bytes)
+            stamp(one, openWorkers(one))
+            assert(before.equals(one.bytes))
+          } finally {
+            one.release()
+          }
+        }
+        const pipe = { write: (_, done) => done(), end() {} }
+        const link = new FrameLink(pipe, frames, 1000, { open() {}, frame, closed: (why) => (reason = why) })
+        for (const piece of piecesOf(bytes)) link.push(piece)
+        link.close('done')
+        assert.match(reason, /^done$|: a frame has [\d,]+ bytes$|: the other side sent /)
+        assert.equal(frames.usedBytes, 0)
+        return reason === 'done'
+      },
+    }
+  },
+  'group-record'() {
+    const rules = { minWorkers: 1, onFailure: 'throw' }
+    const seat = (name) => ({ seat: name, peerId: name, contact: '', budgetBytes: 9, wantsState: false, holds: -1 })
+    const record = {
+      ...records.fail(records.NO_GROUP, { code: 'TIMEOUT', message: 'late' }),
+      members: [seat('a'), seat('b')],
+      pending: [seat('c')],
+      accusations: [{ by: 'a', of: 'b', reason: 'silent' }],
+      dropped: [{ seat: 'd', reason: 'left' }],
+    }
+    return {
+      seeds: [json(record)],
+      mutate: jsonwise,
+      codes: ['PROTOCOL_ERROR'],
+      read(bytes) {
+        const read = records.parseRecord(String(bytes))
+        for (const { holds, budgetBytes, wantsState } of records.seatsOf(read))
+          assert(isCount(holds + 1) && typeof budgetBytes === 'number' && typeof wantsState === 'boolean')
+        json(records.commitSync(records.drop(read, [{ seat: 'a', reason: 'lost' }], rules)))
+      },
+    }
+  },
+  'group-description'() {
+    const ours = {
+      peerId: 'a',
+      description: describe({ op: 'sum', inputs: [{ name: 'w', dtype: 'F32', shape: [2] }] }),
+    }
+    return {
+      seeds: [ours.description],
+      mutate: jsonwise,
+      read: (bytes) => !difference(ours, { peerId: 'b', description: String(bytes) }).endsWith('describe its own'),
+    }
+  },
+  'group-state': () => ({
+    seeds: [
+      json({ tensors: [4, 0, 2].map((length) => ({ name: 'w', dtype: 'U8', shape: [length], length })), metadata: '' }),
+    ],
+    mutate: jsonwise,
+    codes: ['PROTOCOL_ERROR'],
+    // A tensor's array is made at its stated size, and takes memory only as its pieces come.
+    memory: process.memoryUsage.rss,
+    read(manifest) {
+      const frames = new FramePool()
+      const reception = new Reception('donor', { step: 0, epoch: 0 })
+      for (const [slice, piece] of [words(manifest.length), manifest, Buffer.alloc(4), Buffer.alloc(2)].entries()) {
+        const frame = compose(frames, { kind: Kind.state, slice }, piece.length)
+        bodyOf(frame).set(piece)
+        reception.receive('donor', open(frame))
+      }
+      if (reception.state === undefined) return false
+      assert(reception.state.tensors.every(({ name, shape }) => isText(name) && shape.every(isCount)))
+    },
+  }),
+}
