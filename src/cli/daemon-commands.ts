@@ -3,6 +3,7 @@ import { STRATEGIES } from '../daemon/placement.js'
 import { MODEL, withFilter, withPick, withShareFlags } from './model-flags.js'
 import type { Run } from './output.js'
 import { withPeerFlags } from './peer-flags.js'
+import { badUsage } from './units.js'
 
 export function addDaemonCommands(root: Command, run: Run): void {
   const withSocket = (command: Command): Command =>
@@ -25,6 +26,12 @@ export function addDaemonCommands(root: Command, run: Run): void {
     .option('-o, --output <dir>', 'the folder to fetch into (default: under the home)')
     .action(async (model, flags) => (await import('./control.js')).add(model, flags, run))
   withFilter(withPick(withShareFlags(add)))
+  for (const flag of ['--peer', '--via', '--secret-file']) {
+    const refuse = (): never => {
+      throw badUsage(`add has no peer of its own; give ${flag} to tensorswap daemon, which does the fetching`)
+    }
+    add.addOption(new Option(`${flag} <value>`).hideHelp().argParser(refuse))
+  }
 
   client('rm', 'have the daemon stop serving a model, and free what lives under the home')
     .argument('<root>', "the model's root, or its hf:// name")

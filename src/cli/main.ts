@@ -9,6 +9,8 @@ import { badUsage } from './units.js'
 const FAILED = 1
 const BAD_INPUT = 2
 const SIGNALLED = 128
+/** The commands that keep what they have done so far. */
+const RESUMED = ['get', 'share', 'follow']
 
 const output = new Output(process.argv.includes('--json'))
 const interruption = new AbortController()
@@ -18,7 +20,10 @@ function interrupt(signal: 'SIGINT' | 'SIGTERM' | 'SIGHUP'): void {
   // A second signal means that the user will not wait. Nothing on disk depends on a tidy end.
   if (signalledStatus !== undefined) process.exit(signalledStatus)
   signalledStatus = SIGNALLED + constants.signals[signal]
-  interruption.abort(new TensorSwapError('ABORTED', `interrupted by ${signal}; the same command carries on from here`))
+  const advice = RESUMED.includes(process.argv.slice(2).find((word) => !word.startsWith('-')) ?? '')
+    ? '; the same command carries on from here'
+    : ''
+  interruption.abort(new TensorSwapError('ABORTED', `interrupted by ${signal}${advice}`))
 }
 
 function usageError({ code, message }: CommanderError): TensorSwapError {

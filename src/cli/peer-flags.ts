@@ -1,5 +1,6 @@
 import type { Command } from 'commander'
 import type { PeerOptions } from '../peer/api.js'
+import { cleanValue } from '../store/saved-text.js'
 import { badUsage, parseRate, parseSize, parseTime } from './units.js'
 
 /** The options of every command that runs a peer, as commander gives them. */
@@ -61,7 +62,8 @@ export function setting<Value>(
 ): Value | undefined {
   const variable = variableOf(flag)
   if (given !== undefined) return parse(given, `--${flag}`)
-  return process.env[variable] ? parse(process.env[variable], variable) : undefined
+  const text = cleanValue(process.env[variable] ?? '')
+  return text === '' ? undefined : parse(text, variable)
 }
 
 function list(flag: string, given: string[] | undefined): string[] | undefined {

@@ -2,6 +2,7 @@ import { access, constants } from 'node:fs/promises'
 import { dirname, resolve } from 'node:path'
 import { askDaemon } from '../daemon/control-socket.js'
 import { onDisk } from '../store/disk-error.js'
+import { cleanValue } from '../store/saved-text.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
 import { writeTicketFile } from './tickets.js'
@@ -15,10 +16,11 @@ interface PublishFlags extends ControlFlags {
   ticketFile?: string
 }
 
-function pairOf(text: string): [string, string] {
+function pairOf(given: string): [string, string] {
+  const text = cleanValue(given)
   const at = text.indexOf('=')
   if (at < 1) throw badUsage(`--metadata '${text}' is not like step=7`)
-  return [text.slice(0, at), text.slice(at + 1)]
+  return [text.slice(0, at).trim(), text.slice(at + 1).trim()]
 }
 
 export async function publish(name: string, path: string, flags: PublishFlags, { output, signal }: Run): Promise<void> {

@@ -5,13 +5,13 @@ import { type HubName, isHubName, parseHubName } from '../hub/name.js'
 import { parseTicket, type Ticket } from '../net/ticket.js'
 import { diskError, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
-import { decodeText } from '../store/saved-text.js'
+import { cleanWord, decodeText } from '../store/saved-text.js'
 
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 
 /** For an argument that may be a path or a model, and is no path. */
 export function checkIsModel(argument: string): void {
-  if (/^\s*["']?(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:|hf:)/i.test(argument)) return
+  if (/^(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:|hf:)/i.test(cleanWord(argument))) return
   // A long word may be a mangled ticket, which is a secret.
   const named = /\w{40}/.test(argument) ? 'that' : `'${argument}'`
   throw new TensorSwapError('NOT_FOUND', `${named} is no file or folder here, and neither a ticket nor a root`)

@@ -7,6 +7,7 @@ import { ifPresent, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
 import type { Home } from '../store/home.js'
 import { FolderLock } from '../store/lock.js'
+import { cleanValue, decodeText } from '../store/saved-text.js'
 import { stampOf } from '../store/stamp.js'
 import { blobName, download, hasHubHash } from './blob.js'
 import { isHex } from './catalog.js'
@@ -89,8 +90,8 @@ export class RepoCache {
   }
 
   #ref(name: string): Promise<string | undefined> {
-    return readFile(join(this.#folder, 'refs', name), 'utf8').then(
-      (text) => text.trim(),
+    return readFile(join(this.#folder, 'refs', name)).then(
+      (bytes) => cleanValue(decodeText(bytes)),
       () => undefined,
     )
   }

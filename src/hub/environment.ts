@@ -4,6 +4,7 @@ import { homedir } from 'node:os'
 import { join, resolve } from 'node:path'
 import { TensorSwapError } from '../errors.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
+import { cleanValue, decodeText } from '../store/saved-text.js'
 
 export interface HubEnvironment {
   /** With no slash at its end. */
@@ -21,7 +22,8 @@ function isOn(text: string | undefined): boolean {
   return /^(1|on|yes|true)$/i.test(text ?? '')
 }
 
-export function hubEnvironment(env = process.env): HubEnvironment {
+export function hubEnvironment(variables = process.env): HubEnvironment {
+  const env = Object.fromEntries(Object.entries(variables).map(([name, value = '']) => [name, cleanValue(value)]))
   const home = pathOf(env.HF_HOME || join(env.XDG_CACHE_HOME || '~/.cache', 'huggingface'))
   const endpoint = (env.HF_ENDPOINT || 'https://huggingface.co').replace(/\/+$/, '')
   if (!/^https?:\/\/[^@/]+(\/|$)/.test(endpoint) || !URL.canParse(endpoint))
@@ -29,8 +31,9 @@ export function hubEnvironment(env = process.env): HubEnvironment {
   const token = async (): Promise<string | undefined> => {
     if (isOn(env.HF_HUB_DISABLE_IMPLICIT_TOKEN)) return undefined
     const path = pathOf(env.HF_TOKEN_PATH || join(home, 'token'))
-    const given = (env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN)?.trim()
-    const text = given || (await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8'))))?.trim()
+    const given = env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN
+    const saved = given ? undefined : await onDisk(`read ${path}`, () => ifPresent(readFile(path)))
+    const text = saved === undefined ? given : cleanValue(decodeText(saved))
     // Left to fetch, a bad header is quoted in the error.
     if (!text || /^[!-~]+$/.test(text)) return text || undefined
     throw new TensorSwapError('BAD_ARGUMENT', `${given ? 'HF_TOKEN' : path} holds characters that no token has`)

@@ -1,5 +1,6 @@
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
 import { type Header, quoted } from './header.js'
+import { encodingOf } from './text-encoding.js'
 
 const MAX_LISTED_SHARDS = 20
 
@@ -52,7 +53,7 @@ function readWeightMap(bytes: Uint8Array, path: string): Record<string, unknown>
   let index: unknown
   try {
     // The decoder drops a byte-order mark, which editors on Windows add.
-    index = JSON.parse(new TextDecoder('utf-8', { fatal: true }).decode(bytes))
+    index = JSON.parse(new TextDecoder(encodingOf(bytes), { fatal: true }).decode(bytes))
   } catch (cause) {
     throw bad(`${path} is not valid JSON (${messageOf(cause)}); download it again`, { cause })
   }

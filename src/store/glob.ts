@@ -68,6 +68,12 @@ export function pathFilter(filter: Filter): (path: string) => boolean {
     (include.length === 0 || include.some((matches) => matches(path))) && !exclude.some((matches) => matches(path))
 }
 
+/** A warning for each include that has added nothing to `taken`, and is likely a slip. */
+export function idleIncludes({ include = [] }: Filter, taken: string[]): string[] {
+  const idle = include.filter((glob) => !taken.some(pathFilter({ include: [glob] })))
+  return idle.map((glob) => `include '${glob}' takes no file`)
+}
+
 export function noFileMatches(filter: Filter, paths: string[]): TensorSwapError {
   const patterns = [
     ...(filter.include ?? []).map((glob) => `include '${glob}'`),

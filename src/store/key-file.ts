@@ -7,10 +7,10 @@ import { cleanWord, decodeText } from './saved-text.js'
 
 const PREFIX = 'tskey1'
 const KEY_BYTES = 32
-export const MAX_KEY_FILE_BYTES = 256
+export const MAX_KEY_FILE_BYTES = 1024
 
 export function keyIn(contents: Uint8Array): Uint8Array | undefined {
-  const word = cleanWord(decodeText(Buffer.from(contents))).toLowerCase()
+  const word = cleanWord(decodeText(contents)).toLowerCase()
   const hex = word.startsWith(PREFIX) ? word.slice(PREFIX.length) : ''
   return hex.length === 2 * KEY_BYTES && /^[0-9a-f]+$/.test(hex) ? Buffer.from(hex, 'hex') : undefined
 }

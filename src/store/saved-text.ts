@@ -1,9 +1,23 @@
-/** Windows PowerShell redirects as UTF-16. */
-export function decodeText(bytes: Buffer): string {
-  return bytes.toString(bytes[0] === 0xff && bytes[1] === 0xfe ? 'utf16le' : 'utf8')
+// What people save or type. The Python package has a twin of `decodeText` and `cleanValue`.
+import { encodingOf } from '../safetensors/text-encoding.js'
+
+const QUOTES = `"'\`“”„‘’«»`
+/** White space, and the marks that show nothing: soft hyphens, joiners and those of direction. */
+const UNSEEN = /[\s\p{Cf}]+/gu
+const WRAPPING = new RegExp(`^[${QUOTES}<]+|(?<![${QUOTES}>])[${QUOTES}>]+$`, 'g')
+const QUOTED = new RegExp(`^[${QUOTES}](.*)[${QUOTES}]$`, 's')
+
+/** Without its byte-order mark. */
+export function decodeText(bytes: Uint8Array): string {
+  return new TextDecoder(encodingOf(bytes)).decode(bytes)
 }
 
 /** Takes off what mail, chat and editors add to a ticket or a key: quotes around it, and white space anywhere. */
 export function cleanWord(text: string): string {
-  return text.replace(/[\s\u200b]+/g, '').replace(/^["'`“‘]+|["'`”’]+$/g, '')
+  return text.replace(UNSEEN, '').replace(WRAPPING, '')
+}
+
+/** For a value that may have spaces in it. An env file leaves its quotes and its CR on a variable. */
+export function cleanValue(text: string): string {
+  return text.trim().replace(QUOTED, '$1').trim()
 }

@@ -4,7 +4,7 @@ import { checkPath } from '../dag/names.js'
 import { errnoOf, TensorSwapError } from '../errors.js'
 import { diskError, ifPresent, onDisk } from './disk-error.js'
 import { journalPath, STATE_FOLDER } from './folder-state.js'
-import { type Filter, noFileMatches, pathFilter } from './glob.js'
+import { type Filter, idleIncludes, noFileMatches, pathFilter } from './glob.js'
 
 const LEFT_OUT = new Set(['.git', '.cache', '.env', STATE_FOLDER])
 
@@ -115,8 +115,12 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
     else if (pathFilter(options)(name)) scan.files.push({ name, path })
     else scan.filteredOut.add(name)
 
-    for (const file of scan.files) checkPath(file.name)
-    if (scan.files.length > 0) return scan
+    const names = scan.files.map((file) => file.name)
+    names.forEach(checkPath)
+    if (names.length > 0) {
+      for (const warning of idleIncludes(options, names)) options.onWarning(warning)
+      return scan
+    }
     if (scan.filteredOut.size > 0) throw noFileMatches(options, [...scan.filteredOut])
     throw new TensorSwapError('NO_MATCH', `${source} holds no file`)
   } catch (error) {

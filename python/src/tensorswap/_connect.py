@@ -13,6 +13,7 @@ from typing import Any
 
 from ._bridge import Bridge
 from ._errors import TensorSwapError, TensorSwapWarning
+from ._saved_text import variable
 
 STOP_SECONDS = 5
 MEND = "with `npm ci && npm link` in a clone of TensorSwap, or set TENSORSWAP_BIN to the command's path"
@@ -26,11 +27,11 @@ def connect(**options: Any) -> Bridge:
 
 
 def socket_path(given: str | None, home: str | None) -> str:
-    if given := given or os.environ.get("TENSORSWAP_SOCKET"):
+    if given := given or variable("TENSORSWAP_SOCKET"):
         return os.path.abspath(given)
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    home = os.path.abspath(home or os.environ.get("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
+    home = os.path.abspath(home or variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
     return f"/tmp/tensorswap-{os.getuid()}/{hashlib.sha256(os.fsencode(home)).hexdigest()[:16]}.sock"
 
 
@@ -61,7 +62,7 @@ def _reach_daemon(path: str) -> Bridge | None:
 
 
 def _start_child(options: dict[str, Any]) -> Bridge:
-    name = os.environ.get("TENSORSWAP_BIN") or "tensorswap"
+    name = variable("TENSORSWAP_BIN") or "tensorswap"
     command = shutil.which(name)
     if command is None:
         raise TensorSwapError("NOT_FOUND", f"there is no command {name}; install it {MEND}")

@@ -11,6 +11,7 @@ from typing import Any
 from ._bridge import Bridge
 from ._errors import TensorSwapError
 from ._memory import SharedMemory
+from ._saved_text import ticket_text
 
 # The bridge fills some slots of a window while this process empties others.
 SLOT_BYTES = 4 << 20
@@ -46,16 +47,6 @@ def allocate(size: int) -> memoryview:
     return memoryview(memory)
 
 
-def _text_of(model: str) -> str:
-    if not (isinstance(model, str) and model.startswith("@")):
-        return model
-    try:
-        with open(model[1:], encoding="utf-8-sig", errors="replace") as file:
-            return file.read(1 << 16)
-    except OSError as error:
-        raise TensorSwapError("NOT_FOUND", f"cannot read a ticket: {error}") from None
-
-
 def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
     """Removes those that choose files, which leaves the peer options."""
     taken = {name: options.pop(name, None) for name in ("subfolder", "variant", "include", "exclude")}
@@ -64,7 +55,7 @@ def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
 
 class Model:
     def __init__(self, bridge: Bridge, model: str, **options: Any) -> None:
-        opened = bridge.call("weights.open", model=_text_of(model), **options)
+        opened = bridge.call("weights.open", model=ticket_text(model), **options)
         self.bridge = bridge
         self.root: str = opened["root"]
         self._handle: int = opened["handle"]

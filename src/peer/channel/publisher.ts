@@ -16,7 +16,7 @@ import type { Seat, Surroundings } from './channels.js'
 import { MAX_LISTED, type Party } from './circle.js'
 import { StateFolder } from './folder.js'
 import * as records from './record.js'
-import { snapshot, syncFiles } from './snapshot.js'
+import { asUnfinished, snapshot, syncFiles } from './snapshot.js'
 
 export const DEFAULT_KEEP = 2
 /** Beyond `keep`: a version that a follower is fetching, and its base. */
@@ -107,7 +107,7 @@ export class Publisher implements Party {
       try {
         await onDisk(`write to ${dir}`, () => mkdir(dir))
         await write(dir, signal)
-        source = await this.#around.peer.read(dir, { signal, onProgress: options.onProgress })
+        source = await this.#around.peer.read(dir, { signal, onProgress: options.onProgress }).catch(asUnfinished)
         await syncFiles(
           dir,
           source.layouts.map(({ file }) => file),

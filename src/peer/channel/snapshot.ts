@@ -34,6 +34,13 @@ export async function snapshot(
   throw new TensorSwapError('SOURCE_CHANGED', message)
 }
 
+/** A checkpoint is written here, so the readers' advice, which is for a download, would mislead. */
+export function asUnfinished(error: unknown): never {
+  if (!(error instanceof TensorSwapError) || !/^BAD_(SAFETENSORS|INDEX)$/.test(error.code)) throw error
+  const advice = 'publish it once it is wholly written'
+  throw new TensorSwapError(error.code, error.message.replace(/download it again$|finish the download/, advice))
+}
+
 export function syncFiles(dir: string, files: SourceFile[]): Promise<void> {
   return onDisk(`write to ${dir}`, async () => {
     await concurrently(files, FILES_AT_ONCE, async ({ path }) => {

@@ -12,7 +12,7 @@ import torch
 
 from .._connect import connect
 from .._errors import TensorSwapError
-from .._model import _text_of
+from .._saved_text import ticket_text
 from ._channel_files import read_folder, write_file
 
 
@@ -129,7 +129,7 @@ class Follower:
     """Iterating waits for each newest version. They are fetched in the background, whether or not anyone waits."""
 
     def __init__(self, ticket: str, dir: str | os.PathLike[str] | None, keep: int | None, options: Any) -> None:
-        args = {"ticket": _text_of(ticket), "dir": dir and os.path.abspath(dir), "keep": keep}
+        args = {"ticket": ticket_text(ticket), "dir": dir and os.path.abspath(dir), "keep": keep}
         self._is_closed = False
         self._bridge = connect(**options)
         try:

@@ -14,6 +14,7 @@ import torch
 from .._bridge import Bridge
 from .._connect import connect
 from .._errors import TensorSwapError
+from .._saved_text import ticket_text
 from ._group_ranks import Ranks
 from ._group_rounds import Result, Rounds
 from ._group_staging import Staging, lay_out
@@ -33,6 +34,7 @@ def join(ticket: str | None = None, timeout: float = 30, *, round_timeout: float
     With no ticket, under torchrun, rank 0 makes a group of all the ranks.
     """
     timeout_ms, round_timeout_ms = _milliseconds("timeout", timeout), _milliseconds("round_timeout", round_timeout)
+    ticket = ticket and ticket_text(ticket)
     ranks = Ranks(timeout) if ticket is None else None
     # Given a peer option, `connect` starts a child, and a worker needs a peer of its own.
     bridge = connect(timeout=f"{timeout_ms}ms", **options)

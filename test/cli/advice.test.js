@@ -1,0 +1,50 @@
+import { once } from 'node:events'
+import { createServer } from 'node:net'
+import { join } from 'node:path'
+import { expect, it, onTestFinished } from 'vitest'
+import { folderOf } from '../support/folders.js'
+import { cli, cliGet, startPeer } from '../support/peers.js'
+import { safetensorsFile } from '../support/safetensors.js'
+import { scratch } from '../support/scratch.js'
+
+/** Runs a command against a socket that never answers, and interrupts it once it has asked. */
+async function interrupted(args) {
+  const path = join(scratch(), 'sock')
+  const server = createServer().listen(path)
+  onTestFinished(() => void server.close())
+  const child = cli([...args, '--socket', path])
+  const [socket] = await once(server, 'connection')
+  const [line] = await once(socket, 'data')
+  child.kill('SIGINT')
+  await child.ended
+  return { request: JSON.parse(line), stderr: child.stderr }
+}
+
+it('warns of an include that takes nothing, though another does', async () => {
+  const peer = await startPeer()
+  const { ticket } = await peer.share(folderOf({ 'a.json': '{}', 'b.txt': 'b' }), { include: ['*.json', '*.text'] })
+  expect(peer.warnings).toEqual(["include '*.text' takes no file"])
+  const { stderr } = await cliGet(ticket, scratch(), ['--include', 'a*', '--include', 'c*'])
+  expect(stderr.match(/include '.*' takes no file/g)).toEqual(["include 'c*' takes no file"])
+})
+
+it('does not tell a publisher to download its own checkpoint again', async () => {
+  const cut = safetensorsFile([{ name: 'w', data: Buffer.alloc(8) }]).subarray(0, -1)
+  const publishing = (await startPeer()).publish('run', folderOf({ 'model.safetensors': cut }))
+  await expect(publishing).rejects.toThrow(/shorter than its header says; publish it once it is wholly written$/)
+})
+
+it('does not say that an interrupted status carries on', async () => {
+  expect((await interrupted(['status'])).stderr).toMatch(/interrupted by SIGINT[^;]*$/)
+})
+
+it('takes metadata with spaces, quotes or a CR around it', async () => {
+  const { request } = await interrupted(['publish', 'run', '.', '--metadata', 'step = 7\r', '--metadata', `'a="b"'`])
+  expect(request.metadata).toEqual({ step: '7', a: '"b"' })
+})
+
+it('says where the peers of add are named', async () => {
+  const child = cli(['add', '.', '--peer', '127.0.0.1:1'])
+  await child.ended
+  expect(child.stderr).toMatch(/give --peer to tensorswap daemon/)
+})
