@@ -1,5 +1,5 @@
 import { createHash, randomBytes } from 'node:crypto'
-import { link, mkdir, readFile, rename, rm } from 'node:fs/promises'
+import { link, mkdir, readFile, rename, rm, writeFile } from 'node:fs/promises'
 import { homedir } from 'node:os'
 import { dirname, isAbsolute, join } from 'node:path'
 import { errnoOf, TensorSwapError } from '../errors.js'
@@ -28,7 +28,7 @@ async function placeIfAbsent(temporary: string, path: string): Promise<void> {
   }
 }
 
-/** What a user's processes keep between runs. It has no lock: every file appears whole or not at all. */
+/** What a user's processes keep between runs. It has no lock: a key appears whole or not at all, and a cache is checked. */
 export class Home {
   readonly path: string
 
@@ -54,9 +54,10 @@ export class Home {
     return heading === cacheHeading(stamp, digests) ? digests : undefined
   }
 
+  /** In place: a torn one does not check out, and nobody could tell a killed writer's temporary from a live one's. */
   cacheDigests(name: string, stamp: string, digests: Uint8Array): Promise<void> {
     const bytes = Buffer.concat([Buffer.from(cacheHeading(stamp, digests)), digests])
-    return this.#write(this.#cachePath(name), bytes, rename)
+    return this.#write(this.#cachePath(name), (path) => writeFile(path, bytes, { mode: 0o600 }))
   }
 
   forgetDigests(name: string): Promise<void> {
@@ -72,7 +73,8 @@ export class Home {
     let text = renew ? undefined : await read()
     if (text === undefined) {
       const record = { format: FORMAT, key: randomBytes(KEY_BYTES).toString('hex') }
-      await this.#write(path, `${JSON.stringify(record)}\n`, renew ? rename : placeIfAbsent)
+      const place = renew ? rename : placeIfAbsent
+      await this.#write(path, () => writeAtomically(path, `${JSON.stringify(record)}\n`, { mode: 0o600, place }))
       text = await read()
     }
     const { key: hex } = parseRecord(text ?? '', path)
@@ -81,10 +83,10 @@ export class Home {
     return key
   }
 
-  #write(path: string, bytes: Uint8Array | string, place: typeof placeIfAbsent): Promise<void> {
+  #write(path: string, write: (path: string) => Promise<void>): Promise<void> {
     return onDisk(`write to the home ${this.path}`, async () => {
       await mkdir(dirname(path), { recursive: true, mode: 0o700 })
-      await writeAtomically(path, bytes, { mode: 0o600, place })
+      await write(path)
     })
   }
 }

@@ -1,11 +1,10 @@
 import { randomBytes } from 'node:crypto'
-import { readFileSync, readlinkSync } from 'node:fs'
 import { open, readdir, rm, utimes, writeFile } from 'node:fs/promises'
-import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
-import { errnoOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import { TensorSwapError, throwIfAborted } from '../errors.js'
 import { ifPresent } from './disk-error.js'
+import { identityOf, isRunning, type ProcessIdentity } from './process-identity.js'
 import { FORMAT } from './record.js'
 
 const PREFIX = 'lock-'
@@ -13,15 +12,6 @@ const HEARTBEAT_MS = 1000
 /** A holder whose process cannot be seen from here is dead once its heartbeat has stood still this long. */
 const DEAD_AFTER_MS = 10_000
 const RETRY_MS = 100
-
-interface Holder {
-  host?: string
-  pid?: number
-  /** Names the set of processes that the pid belongs to. */
-  space?: string
-  /** Tells this process from a later one with the same pid. */
-  started?: string
-}
 
 export interface LockOptions {
   signal?: AbortSignal
@@ -31,35 +21,10 @@ export interface LockOptions {
   onWait: (holder: string, isSurelyAlive: boolean) => void
 }
 
-function processSpace(): string {
-  try {
-    return `${readFileSync('/proc/sys/kernel/random/boot_id', 'utf8').trim()} ${readlinkSync('/proc/self/ns/pid')}`
-  } catch {
-    return hostname()
-  }
-}
-
-/** Undefined if the process is gone or a zombie, and empty if it runs but the system does not say since when. */
-function startOf(pid: number): string | undefined {
-  try {
-    const fields = readFileSync(`/proc/${pid}/stat`, 'utf8')
-      .replace(/^.*\) /s, '')
-      .split(' ')
-    return fields[0] === 'Z' ? undefined : fields[19]
-  } catch {
-    try {
-      process.kill(pid, 0)
-      return ''
-    } catch (error) {
-      return errnoOf(error) === 'EPERM' ? '' : undefined
-    }
-  }
-}
-
 /** A lock that is being written, was cut short or is damaged is judged by its heartbeat alone. */
-function holderIn(text: string): Holder {
+function holderIn(text: string): ProcessIdentity {
   try {
-    const holder: Holder = JSON.parse(text)
+    const holder: ProcessIdentity = JSON.parse(text)
     return Number.isInteger(holder.pid) && typeof holder.host === 'string' ? holder : {}
   } catch {
     return {}
@@ -67,7 +32,7 @@ function holderIn(text: string): Holder {
 }
 
 /** Opening the file, unlike a plain `stat`, makes an NFS client fetch its times afresh. */
-async function readLock(path: string): Promise<{ holder: Holder; beat: number } | undefined> {
+async function readLock(path: string): Promise<{ holder: ProcessIdentity; beat: number } | undefined> {
   const file = await ifPresent(open(path, 'r'))
   if (file === undefined) return undefined
   try {
@@ -85,7 +50,7 @@ async function readLock(path: string): Promise<{ holder: Holder; beat: number } 
 export class FolderLock {
   readonly #folder: string
   readonly #name = PREFIX + randomBytes(8).toString('hex')
-  readonly #self: Holder = { host: hostname(), pid: process.pid, space: processSpace(), started: startOf(process.pid) }
+  readonly #self = identityOf(process.pid)
   readonly #beats = new Map<string, { beat: number; since: number }>()
   #heartbeat: NodeJS.Timeout | undefined
 
@@ -137,9 +102,9 @@ export class FolderLock {
       const { holder, beat } = lock
       if (this.#beats.get(name)?.beat !== beat) this.#beats.set(name, { beat, since: performance.now() })
       const stillMs = performance.now() - (this.#beats.get(name)?.since ?? 0)
-      const isVisible = holder.space === this.#self.space && Number.isInteger(holder.pid)
-      const started = isVisible ? startOf(holder.pid as number) : undefined
-      if (isVisible ? started !== '' && started !== holder.started : stillMs > DEAD_AFTER_MS) {
+      const isAlive = isRunning(holder)
+      const isVisible = isAlive !== undefined
+      if (isVisible ? !isAlive : stillMs > DEAD_AFTER_MS) {
         await rm(join(this.#folder, name), { force: true })
         continue
       }

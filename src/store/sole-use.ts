@@ -1,6 +1,7 @@
 import { mkdir } from 'node:fs/promises'
 import { TensorSwapError } from '../errors.js'
 import { onDisk } from './disk-error.js'
+import { removeTemporaries } from './durable.js'
 import { FolderLock } from './lock.js'
 
 /** Two that start together each see the other at first. One from another container takes longer to be known as dead. */
@@ -22,6 +23,7 @@ export async function lockForSoleUse(
   await onDisk(`write to ${path}`, async () => {
     await mkdir(path, { recursive: true, mode: 0o700 })
     await lock.acquire({ signal: AbortSignal.any([signal, givenUp.signal]), timeoutMs: LOCK_WAIT_MS.unsure, onWait })
+    await removeTemporaries(path)
   }).finally(() => clearTimeout(timer))
   return lock
 }

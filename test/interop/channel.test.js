@@ -1,5 +1,5 @@
 import { execFileSync } from 'node:child_process'
-import { appendFileSync, chmodSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from 'node:fs'
+import { appendFileSync, chmodSync, existsSync, readdirSync, readFileSync, readlinkSync, writeFileSync } from 'node:fs'
 import { basename, join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { expect, onTestFinished, test } from 'vitest'
@@ -20,8 +20,12 @@ test('the daemon carries a channel across a kill, and --once takes the newest', 
   const { ticket, root } = await first.result('publish', 'policy', checkpoint(1), ...flags)
   expect(readFileSync(ticketFile, 'utf8')).toBe(`${ticket}\n`)
   await first.child.kill()
+  const daemons = join(first.home, 'daemons')
+  const cutShort = join(daemons, readdirSync(daemons)[0], 'channels.json.0123456789ab.tmp')
+  writeFileSync(cutShort, '{')
 
   const second = await startDaemon(first.home, ['--listen', first.addrs[0].replace(/\/p2p\/.*/, '')])
+  expect(existsSync(cutShort)).toBe(false)
   const once = async () => (await follow(`@${ticketFile}`, dir, '--once').succeeded()).event('version')
   expect(await once()).toMatchObject({ version: 5, root, metadata: { step: 'a=b' } })
   expect((await second.text('publish', 'policy', checkpoint(2))).stdout).toBe(`${ticket}\n`)

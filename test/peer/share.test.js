@@ -183,8 +183,14 @@ describe('the home', () => {
     utimesSync(join(dir, 'big'), 1000, 1000)
     const [root] = await hashedFiles(dir, home)
     expect(await hashedFiles(dir, home)).toEqual([root, 0])
-    flipByte(join(home, 'hashes', readdirSync(join(home, 'hashes'))[0]), -1)
-    expect(await hashedFiles(dir, home)).toEqual([root, 1])
+    const cache = join(home, 'hashes', readdirSync(join(home, 'hashes'))[0])
+    const { ino, size } = statSync(cache)
+    for (const damage of [() => flipByte(cache, -1), () => truncateSync(cache, size - 32)]) {
+      damage()
+      expect(await hashedFiles(dir, home)).toEqual([root, 1])
+      // It is mended where it lies, so that a kill can leave no temporary file.
+      expect(statSync(cache)).toMatchObject({ ino, size })
+    }
     flipByte(join(dir, 'big'), 0)
     utimesSync(join(dir, 'big'), 1000, 1000)
     expect((await hashedFiles(dir, home))[0]).not.toBe(root)

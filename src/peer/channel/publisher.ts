@@ -6,7 +6,7 @@ import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { encodeChannelTicket } from '../../net/ticket.js'
 import type { ChannelStanding } from '../../net/wire.js'
 import { onDisk } from '../../store/disk-error.js'
-import { removeTemporaries, storeAndFree } from '../../store/durable.js'
+import { storeAndFree } from '../../store/durable.js'
 import { cacheName, type Source } from '../../store/source.js'
 import { Lifetime } from '../lifetime.js'
 import { type Offer, offerFiles } from '../offer.js'
@@ -224,7 +224,6 @@ export class Publisher implements Party {
       }
     }
     await onDisk(`write to ${this.#path}`, async () => {
-      await removeTemporaries(this.#path)
       await mkdir(this.#dirOf(''), { recursive: true })
       for (const folder of await readdir(this.#dirOf('')))
         if (!this.#kept.some((kept) => kept.folder === folder)) await this.#discard({ folder })

@@ -3,7 +3,7 @@ import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import { makeFolder } from '../../store/destination.js'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
-import { removeTemporaries, storeAndFree, syncFolder, TEMPORARY_SUFFIX } from '../../store/durable.js'
+import { storeAndFree, syncFolder, TEMPORARY_SUFFIX } from '../../store/durable.js'
 import { STATE_FOLDER } from '../../store/folder-state.js'
 import { StateFolder } from './folder.js'
 import { type Channel, idOf, spellVersion, storedVersion, type VersionRecord } from './record.js'
@@ -123,7 +123,6 @@ export class Shelf {
     this.versions = state.versions.map(read)
     this.seen = state.seen === undefined ? undefined : read(state.seen)
     this.handled = Number(state.handled) || 0
-    await removeTemporaries(join(dir, STATE_FOLDER))
     const newest = this.versions.at(-1)
     if (newest !== undefined) await this.#link(newest.number)
     await this.sweep(this.seen?.number)
