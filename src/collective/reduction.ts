@@ -140,7 +140,7 @@ export class Reduction {
       own: this.#weights[rank],
       total: this.#weights.reduce((sum, weight) => sum + weight),
     }
-    for (const draft of drafts) this.#options.residuals.adopt(draft, weighting)
+    if (drafts.length > 0) this.#options.residuals.commit(drafts, weighting)
   }
 
   /** Releases its frames, and touches no input or output again. The residuals stay as they were. */

@@ -1,6 +1,9 @@
 import { allocate } from '../kernels/memory.js'
 import { countOf, type Operand } from './plan.js'
 
+/** Names that never come again would otherwise take memory for ever. A step of DDP is a round for each bucket. */
+export const MAX_IDLE_ROUNDS = 4096
+
 /** The weights of a round, which are the units of what it leaves behind. */
 export interface Weighting {
   rank: number
@@ -27,6 +30,7 @@ interface Residual {
   current: Uint8Array | undefined
   spare: Uint8Array | undefined
   weighting: Weighting
+  round: number
 }
 
 /**
@@ -34,7 +38,9 @@ interface Residual {
  * the memory of the first.
  */
 export class Residuals {
+  /** The longest unused comes first. */
   readonly #byName = new Map<string, Residual>()
+  #round = 0
 
   draft(operand: Operand): Draft {
     const { name } = operand
@@ -47,9 +53,21 @@ export class Residuals {
     return { name, shape, current: fits ? kept.current : undefined, next, weighting: kept?.weighting, isSpoiled: false }
   }
 
+  /** Takes the drafts of a round that has committed. */
+  commit(drafts: Draft[], weighting: Weighting): void {
+    this.#round++
+    for (const draft of drafts) this.#adopt(draft, weighting)
+    for (const [name, { round }] of this.#byName) {
+      if (this.#round - round <= MAX_IDLE_ROUNDS) break
+      this.#byName.delete(name)
+    }
+  }
+
   /** A step that overflowed is skipped, and its other values are huge, so none of its rounding is worth keeping. */
-  adopt({ name, shape, current, next, weighting: before, isSpoiled }: Draft, now: Weighting): void {
+  #adopt({ name, shape, current, next, weighting: before, isSpoiled }: Draft, now: Weighting): void {
     const buffers = isSpoiled ? { current: undefined, spare: next } : { current: next, spare: current }
-    this.#byName.set(name, { shape, ...buffers, weighting: { ...now, own: now.own || (before?.own ?? 0) } })
+    const weighting = { ...now, own: now.own || (before?.own ?? 0) }
+    this.#byName.delete(name)
+    this.#byName.set(name, { shape, ...buffers, weighting, round: this.#round })
   }
 }

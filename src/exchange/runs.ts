@@ -34,9 +34,11 @@ export function decodeRuns(bytes: Uint8Array, blockCount: number, most = blockCo
   while (at < bytes.length) {
     const first = read()
     const count = read()
-    if (first + count > blockCount || blocks.length + count > most) {
+    if (first + count > blockCount || blocks.length + count > Math.max(most, blockCount)) {
       throw new TensorSwapError('PROTOCOL_ERROR', `a run of blocks goes past the model's ${grouped(blockCount)}`)
     }
+    if (blocks.length + count > most)
+      throw new TensorSwapError('LIMIT_EXCEEDED', `a list of blocks is over the limit of ${grouped(most)}`)
     for (let block = first; block < first + count; block++) blocks.push(block)
   }
   return blocks

@@ -45,7 +45,10 @@ export class SendQueue {
     for (const block of blocks) arrival = Math.min(arrival, this.#entryOf.get(block)?.arrival ?? arrival)
     this.cancel(blocks)
     if (this.size + blocks.length > MAX_WANTED_BLOCKS) {
-      throw new TensorSwapError('LIMIT_EXCEEDED', `more than ${grouped(MAX_WANTED_BLOCKS)} blocks are wanted at once`)
+      throw new TensorSwapError(
+        'LIMIT_EXCEEDED',
+        `more than ${grouped(MAX_WANTED_BLOCKS)} blocks are wanted at once, which is the limit`,
+      )
     }
     const { priority, order, msLeft } = want
     const entry: Entry = { priority, deadline: now + msLeft, order, arrival, blocks, cursor: 0, live: blocks.length }

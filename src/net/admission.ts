@@ -19,6 +19,8 @@ export interface Link {
   isRouter: boolean
   /** What a relay in between still allows, if it sets a limit. */
   cap: { bytes: number | undefined; seconds: number | undefined } | undefined
+  /** Takes its connection out of the strangers' count. */
+  admitted(): void
 }
 
 /** A link on which both sides have proved a secret. */
@@ -80,6 +82,7 @@ export async function answer<Found extends Door>(
     const features = door.featuresFor(remoteId)
     const proofs = [proofOf(key, 'listener', remoteId, localId)]
     stream.send({ hello: { proofs, features, needy: door.isNeedy ?? false, router: link.isRouter } })
+    link.admitted()
     return [door, sessionOf(link, features, hello)]
   }
   stream.send({ goodbye: { reason: 'refused', router: link.isRouter } })

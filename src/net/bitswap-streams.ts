@@ -12,6 +12,8 @@ const IDLE_MS = 5000
 export interface Intake {
   /** Takes room for a message, and returns what gives it back. Undefined if there is none. */
   reserve(bytes: number): (() => void) | undefined
+  /** A message is over the limit, and its stream has been reset. */
+  tooLong?(): void
   /** More has come of a message of `length` bytes. */
   heard(bytes: number, length: number): void
   /** The bytes fill a buffer of their own, whose room is kept until this resolves. A rejection ends the stream. */
@@ -36,6 +38,7 @@ export function readMessages(stream: Stream, intake: Intake, timeoutMs: number):
     length += (byte & 0x7f) * 2 ** (7 * lengthBytes++)
     if (length > MAX_BITSWAP_MESSAGE_BYTES || lengthBytes > MAX_LENGTH_BYTES) {
       fail(new Error(`a message is over the limit of ${grouped(MAX_BITSWAP_MESSAGE_BYTES)} bytes`))
+      intake.tooLong?.()
     } else if (byte < 0x80) {
       if (length > 0) begin(length)
       length = lengthBytes = 0

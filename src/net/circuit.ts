@@ -1,6 +1,6 @@
 // Circuit relay v2: reaching, and being reached by, a peer that can only dial out.
 import { setTimeout as sleep } from 'node:timers/promises'
-import { circuitRelayServer, circuitRelayTransport } from '@libp2p/circuit-relay-v2'
+import { circuitRelayTransport } from '@libp2p/circuit-relay-v2'
 import type { Connection, PeerId, Transport } from '@libp2p/interface'
 import type { Ping } from '@libp2p/ping'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
@@ -8,8 +8,7 @@ import { TensorSwapError, throwIfAborted } from '../errors.js'
 import { causeOf, nameOf, resolveName, withoutId } from './address.js'
 import type { ServiceHost } from './services.js'
 
-const MAX_RESERVATIONS = 1024
-const MAX_CIRCUITS = 1024
+const MAX_CIRCUITS_TAKEN = 1024
 const ANSWER_MS = 10_000
 const CHECK_EVERY_MS = 500
 /** Often enough for a NAT to keep the connection's entry. */
@@ -23,18 +22,8 @@ export interface CircuitTransport extends Transport {
   }
 }
 
-/** With the library's default limit, every circuit would end at 128 KiB or 2 minutes. */
-export async function serveRelay(host: ServiceHost): Promise<void> {
-  const server = circuitRelayServer({
-    reservations: { applyDefaultLimit: false, maxReservations: MAX_RESERVATIONS },
-    maxInboundHopStreams: MAX_CIRCUITS,
-    maxOutboundStopStreams: MAX_CIRCUITS,
-  })
-  await host.extend('relay', server)
-}
-
 export async function addCircuitTransport(host: ServiceHost): Promise<CircuitTransport> {
-  const transport = await host.extend('circuits', circuitRelayTransport({ maxInboundStopStreams: MAX_CIRCUITS }))
+  const transport = await host.extend('circuits', circuitRelayTransport({ maxInboundStopStreams: MAX_CIRCUITS_TAKEN }))
   host.components.transportManager.add(transport)
   return transport as CircuitTransport
 }

@@ -1,9 +1,11 @@
-import type { PeerDiscovery, PeerId } from '@libp2p/interface'
+import type { PeerDiscovery, PeerId, Stream } from '@libp2p/interface'
+import type { Registrar } from '@libp2p/interface-internal'
 import { type KadDHT, type KadDHTComponents, kadDHT, passthroughMapper } from '@libp2p/kad-dht'
 import { peerIdFromString } from '@libp2p/peer-id'
 import { CID } from 'multiformats/cid'
 import { create as createDigest } from 'multiformats/hashes/digest'
 import { type Contact, withoutId } from './address.js'
+import { DhtRecords } from './dht-records.js'
 import { DHT_PROTOCOL } from './names.js'
 import { type ServiceHost, withTicketAddresses } from './services.js'
 
@@ -12,9 +14,9 @@ const SHA2_256 = 0x12
 const QUERY_MS = 10_000
 /** Providers announce again well within it, so this is how long a peer that has gone is still named. */
 const RECORD_MS = 30 * 60_000
-/** Where the library stores provider records. Each key ends in the provider's id. */
-const RECORDS_PREFIX = '/dht/provider'
 const MAX_STREAMS = 256
+/** Each request has a stream of its own. The library would take 4 MiB on each. */
+const MAX_REQUEST_BYTES = 16 * 1024
 
 /** Left to itself, the library adds a peer some time after it has met it, and a query made meanwhile finds nothing. */
 interface RoutingTable {
@@ -29,12 +31,42 @@ function cidOf(key: Uint8Array): CID {
   return CID.createV1(RAW, createDigest(SHA2_256, key))
 }
 
+function limitRequest(stream: Stream, host: ServiceHost): void {
+  let bytes = 0
+  stream.addEventListener('message', ({ data }) => {
+    bytes += data.byteLength
+    if (bytes <= MAX_REQUEST_BYTES) return
+    stream.abort(new Error('the request is too long'))
+    host.tellOfLimit(MAX_REQUEST_BYTES, 'bytes in a DHT request', 'its stream is reset')
+  })
+}
+
+/** The same components, with bounds on what the DHT takes in and keeps. */
+function bounded(parts: KadDHTComponents, host: ServiceHost, records: DhtRecords): KadDHTComponents {
+  const { registrar } = parts
+  const handle: Registrar['handle'] = (protocol, handler, options) =>
+    registrar.handle(
+      protocol,
+      (stream, connection) => {
+        limitRequest(stream, host)
+        return handler(stream, connection)
+      },
+      options,
+    )
+  return Object.create(withTicketAddresses(parts, host), {
+    datastore: { value: records },
+    registrar: { value: Object.create(registrar, { handle: { value: handle } }) },
+  })
+}
+
 /** Kademlia under our own protocol name, so it never joins a public network. Its keys say nothing of what they find. */
 export class Dht {
   readonly #host: ServiceHost
   readonly #kad: Kad
+  readonly #records: DhtRecords
 
-  private constructor(host: ServiceHost, kad: KadDHT) {
+  private constructor(host: ServiceHost, kad: KadDHT, records: DhtRecords) {
+    this.#records = records
     this.#host = host
     this.#kad = kad as Kad
     host.gonePeers.beforeForgetting = (peer) => this.#forget(peer)
@@ -56,7 +88,9 @@ export class Dht {
       maxOutboundStreams: MAX_STREAMS,
       reprovide: { validity: RECORD_MS, interval: RECORD_MS / 3, threshold: 0 },
     })
-    return new Dht(host, await host.extend('dht', (parts: KadDHTComponents) => make(withTicketAddresses(parts, host))))
+    const records = new DhtRecords(host.node.peerId.toString(), host.tellOfLimit)
+    const kad = await host.extend('dht', (parts: KadDHTComponents) => make(bounded(parts, host, records)))
+    return new Dht(host, kad, records)
   }
 
   get routerCount(): number {
@@ -90,10 +124,7 @@ export class Dht {
 
   /** The library fails a whole query if one of the key's providers is not in the peer store. */
   async #forget(peer: PeerId): Promise<void> {
-    const datastore = this.#host.components.datastore as KadDHTComponents['datastore']
-    const ending = `/${peer}`
-    for await (const key of datastore.queryKeys({ prefix: RECORDS_PREFIX }))
-      if (key.toString().endsWith(ending)) await datastore.delete(key)
+    this.#records.deleteAllOf(peer.toString())
     await this.#kad.routingTable.remove(peer)
   }
 

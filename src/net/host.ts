@@ -10,13 +10,16 @@ import type { Link } from './admission.js'
 import type { CircuitTransport, Reservation } from './circuit.js'
 import { GonePeers } from './gone-peers.js'
 import { LaneListener } from './lane-listener.js'
+import { type LimitLog, limitLog } from './limit-log.js'
 import { type ListenOptions, listenOn } from './listen.js'
 import { MessageStream } from './message-stream.js'
 import { PROTOCOL } from './names.js'
 import type { Components, ServiceHost } from './services.js'
+import { Strangers } from './strangers.js'
 import type { WorkerPool } from './worker-pool.js'
 
 const RELEASE_EVERY_MS = 2000
+const MAX_STREAMS_PER_CONNECTION = 32
 
 export interface HostOptions extends ListenOptions {
   /** Without one, the identity is fresh. */
@@ -25,11 +28,14 @@ export interface HostOptions extends ListenOptions {
   isRouter: boolean
   pool: WorkerPool
   onLink(link: Link): void
+  onWarning?(message: string): void
 }
 
 /** This process on the network: its libp2p node and its lane port. */
 export class Host implements ServiceHost {
   readonly lanes: LaneListener
+  readonly strangers: Strangers
+  readonly tellOfLimit: LimitLog
   node!: Libp2p
   gonePeers!: GonePeers
   readonly #options: HostOptions
@@ -40,6 +46,8 @@ export class Host implements ServiceHost {
 
   private constructor(options: HostOptions) {
     this.#options = options
+    this.tellOfLimit = limitLog((message) => options.onWarning?.(message))
+    this.strangers = new Strangers(this.tellOfLimit)
     this.lanes = new LaneListener(options.pool)
     setMaxListeners(0, this.stopped)
   }
@@ -48,11 +56,12 @@ export class Host implements ServiceHost {
     const host = new Host(options)
     const { identitySeed } = options
     const key = await (identitySeed ? generateKeyPairFromSeed('Ed25519', identitySeed) : generateKeyPair('Ed25519'))
-    await listenOn(key, host.lanes, options, (node) => {
+    await listenOn(key, host, options, (node) => {
       host.node = node
       host.gonePeers = new GonePeers(node)
-      const onStream = (stream: Stream, connection: Connection): void => options.onLink(host.#link(stream, connection))
-      return node.handle(PROTOCOL, onStream, { runOnLimitedConnection: true })
+      // The library's own limit says nothing, so it is set above ours.
+      const terms = { runOnLimitedConnection: true, maxInboundStreams: 2 * MAX_STREAMS_PER_CONNECTION }
+      return node.handle(PROTOCOL, (stream, connection) => host.#take(stream, connection), terms)
     })
     return host
   }
@@ -146,6 +155,15 @@ export class Host implements ServiceHost {
     else connection.close().catch((error) => connection.abort(error))
   }
 
+  #take(stream: Stream, connection: Connection): void {
+    if (connection.streams.filter(({ protocol }) => protocol === PROTOCOL).length <= MAX_STREAMS_PER_CONNECTION) {
+      this.#options.onLink(this.#link(stream, connection))
+      return
+    }
+    stream.abort(new Error('there are too many streams'))
+    this.tellOfLimit(MAX_STREAMS_PER_CONNECTION, 'streams on one connection', 'further ones are reset')
+  }
+
   #link(raw: Stream, connection: Connection): Link {
     const stream = new MessageStream(raw)
     void stream.gone.then(() => this.#release(connection))
@@ -159,6 +177,7 @@ export class Host implements ServiceHost {
       name: nameOf(connection.remoteAddr),
       isDialer: raw.direction === 'outbound',
       isRouter: this.#options.isRouter,
+      admitted: () => this.strangers.admitted(connection, stream.gone),
       cap: limits && { bytes: limits.bytes === undefined ? undefined : Number(limits.bytes), seconds: limits.seconds },
     }
   }

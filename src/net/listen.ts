@@ -1,4 +1,5 @@
 // Binding the libp2p port and the lane port.
+
 import { noise } from '@chainsafe/libp2p-noise'
 import type { Libp2p, PrivateKey } from '@libp2p/interface'
 import { tcp } from '@libp2p/tcp'
@@ -8,11 +9,19 @@ import { createLibp2p } from 'libp2p'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
 import { hostOf, nameOf, resolveName } from './address.js'
 import type { LaneListener } from './lane-listener.js'
+import type { LimitLog } from './limit-log.js'
 import { DEFAULT_LANE_PORT, DEFAULT_PORT } from './names.js'
+import type { Strangers } from './strangers.js'
 
-const MAX_CONNECTIONS = 4096
-/** libp2p's own limits, 5 a second from one IP and 10 at once, turn away the workers of a single host. */
-const MAX_HANDSHAKES = 512
+const MAX_CONNECTIONS = 8192
+const MAX_ADDRESS_BYTES = 512
+
+/** The parts of the host that take connections. */
+interface Listeners {
+  lanes: LaneListener
+  strangers: Strangers
+  tellOfLimit: LimitLog
+}
 
 export interface ListenOptions {
   /** Undefined for all interfaces, on the default port if it is free. */
@@ -57,7 +66,7 @@ async function listenForLanes(
 /** `prepare` is given each node before it listens. There may be two, if the default port is taken. */
 export async function listenOn(
   privateKey: PrivateKey,
-  lanes: LaneListener,
+  { lanes, strangers, tellOfLimit }: Listeners,
   options: ListenOptions,
   prepare: (node: Libp2p) => Promise<void>,
 ): Promise<void> {
@@ -72,11 +81,23 @@ export async function listenOn(
       streamMuxers: [yamux()],
       connectionManager: {
         maxConnections: MAX_CONNECTIONS,
-        inboundConnectionThreshold: MAX_HANDSHAKES,
-        maxIncomingPendingConnections: MAX_HANDSHAKES,
+        // These two turn away whoever comes last, and say nothing. `Strangers` does their job.
+        inboundConnectionThreshold: Number.MAX_SAFE_INTEGER,
+        maxIncomingPendingConnections: Number.MAX_SAFE_INTEGER,
+      },
+      connectionGater: {
+        denyInboundConnection: (socket) => {
+          strangers.accepted(socket)
+          return false
+        },
+        filterMultiaddrForPeer: (_, address) => address.bytes.length <= MAX_ADDRESS_BYTES,
       },
       // Sessions have their own pings. One late ping of the monitor's would abort a busy connection.
       connectionMonitor: { enabled: false },
+    })
+    node.addEventListener('connection:open', () => {
+      if (node.getConnections().length >= MAX_CONNECTIONS)
+        tellOfLimit(MAX_CONNECTIONS, 'connections', 'further ones are closed')
     })
     await prepare(node)
     await node.start()

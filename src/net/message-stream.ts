@@ -1,6 +1,6 @@
 import type { Stream } from '@libp2p/interface'
 import { Uint8ArrayList } from 'uint8arraylist'
-import { grouped, messageOf } from '../errors.js'
+import { grouped, messageOf, TensorSwapError } from '../errors.js'
 import { Message } from './wire.js'
 
 export const MAX_MESSAGE_BYTES = 4 * 1024 * 1024
@@ -91,7 +91,7 @@ export class MessageStream {
     })
   }
 
-  /** An error that the handler throws ends the stream, with its message as the reason. */
+  /** An error that the handler throws ends the stream, with its message as the reason. A limit is named to both sides. */
   listen(handler: MessageHandler): void {
     this.#maxBytes = MAX_MESSAGE_BYTES
     this.#use(handler)
@@ -172,7 +172,11 @@ export class MessageStream {
         this.#handler.message(Message.decode(bytes))
       }
     } catch (error) {
-      this.abort(`it broke the protocol: ${messageOf(error)}`)
+      const reason = `it broke the protocol: ${messageOf(error)}`
+      if (this.isOpen && error instanceof TensorSwapError && error.code === 'LIMIT_EXCEEDED') {
+        this.send({ goodbye: { reason: error.message } })
+        this.close(reason)
+      } else this.abort(reason)
     }
   }
 
@@ -182,7 +186,7 @@ export class MessageStream {
       const byte = this.#unread.get(at)
       length += (byte & 0x7f) * 2 ** (7 * at)
       if (length > this.#maxBytes || at >= MAX_PREFIX_BYTES) {
-        throw new Error(`a message is over the limit of ${grouped(this.#maxBytes)} bytes`)
+        throw new TensorSwapError('LIMIT_EXCEEDED', `a message is over the limit of ${grouped(this.#maxBytes)} bytes`)
       }
       if (byte >= 0x80) continue
       if (this.#unread.length < at + 1 + length) return undefined

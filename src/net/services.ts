@@ -1,8 +1,10 @@
 // libp2p's optional services are added to a running node, because loading them all would slow every start.
+
 import type { Connection, Libp2p } from '@libp2p/interface'
 import type { AddressManager, TransportManager } from '@libp2p/interface-internal'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import type { GonePeers } from './gone-peers.js'
+import type { LimitLog } from './limit-log.js'
 
 /** libp2p's registry of parts, through which a service finds the others. */
 export type Components = Record<string, unknown> & { transportManager: TransportManager }
@@ -16,6 +18,7 @@ export interface ServiceHost {
   readonly addresses: Multiaddr[]
   /** Aborts when the host stops. */
   readonly stopped: AbortSignal
+  readonly tellOfLimit: LimitLog
   /** Starts a service, which then stops with the node. */
   extend<Needs, Service>(name: string, make: (components: Needs) => Service): Promise<Service>
   identify(): Promise<void>

@@ -123,6 +123,8 @@ export class CatalogDesk implements Door {
     let bytes = 0
     const fitting = found.slice(0, MAX_LISTINGS).filter(({ signed }) => {
       bytes += signed.body.length
+      if (signed.body.length > MAX_ANSWER_BYTES)
+        this.#context.host.tellOfLimit(MAX_ANSWER_BYTES, 'bytes in a catalog entry', 'the team is not told of it')
       return bytes <= MAX_ANSWER_BYTES
     })
     const listings = fitting.map(({ signed, holders }) => ({ entry: signed, holders: holders.map(contactToWire) }))

@@ -1,14 +1,14 @@
-import { type ErrorCode, messageOf, TensorSwapError } from '../errors.js'
+import { type ErrorCode, grouped, messageOf, TensorSwapError } from '../errors.js'
 import type { Request } from '../exchange/ledger.js'
 import type { Standing } from '../exchange/neighbours.js'
 import { decodeRuns } from '../exchange/runs.js'
+import { MAX_WANTED_BLOCKS } from '../exchange/send-queue.js'
 import type { Source } from '../exchange/source.js'
 import { UNHEALTHY_TIER } from '../exchange/source.js'
 import { tierOf } from '../exchange/zones.js'
 import type { Session } from '../net/admission.js'
 import { Lanes, type Transport } from '../net/lanes.js'
-import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
-import type { Message } from '../net/wire.js'
+import { Message } from '../net/wire.js'
 import type { Delivery } from '../net/worker-messages.js'
 import { Announcer } from './announcer.js'
 import { Coding } from './coding.js'
@@ -27,8 +27,9 @@ import { Uploader } from './uploader.js'
 const PING_EVERY_MS = 5000
 /** Far longer than the timeout, because a consumer that computes on its main thread answers no ping meanwhile. */
 const IDLE_LIMIT_MS = 300_000
+const MAX_EARLY_BYTES = 16 * 2 ** 20
 /** What keeping a message costs, beyond its runs. */
-const MESSAGE_BYTES = 12
+const KEEPING_BYTES = 256
 
 type Live = Content & { source: Source<Sink>; uploader: Uploader; downloader: Downloader }
 
@@ -46,7 +47,7 @@ export class Neighbour implements Supplier {
   readonly #swarm: Neighbourhood
   #live: Live | undefined
   /** News of its blocks that came before our manifest. */
-  #early: Message[] = []
+  #early: Uint8Array[] = []
   #earlyBytes = 0
   #hasSentManifest = false
   readonly #joinedAt = performance.now()
@@ -123,7 +124,7 @@ export class Neighbour implements Supplier {
     this.rate()
     this.announcer = new Announcer(stream, content, source.has)
     try {
-      for (const message of this.#early.splice(0)) this.#receive(message)
+      for (const bytes of this.#early.splice(0)) this.#receive(Message.decode(bytes))
     } catch (error) {
       this.drop('PROTOCOL_ERROR', messageOf(error))
     }
@@ -210,21 +211,25 @@ export class Neighbour implements Supplier {
       if (badBlock !== undefined && this.#live?.offered[badBlock]) this.#live.fetcher.recheck(badBlock)
       stream.close(`it left: ${reason}`)
     } else if (this.#live !== undefined) this.#receiveAboutBlocks(message, this.#live)
-    else if (message.have ?? message.lost ?? message.spread) {
-      this.#earlyBytes += MESSAGE_BYTES + ((message.have ?? message.lost ?? message.spread)?.runs.length ?? 0)
-      if (this.#earlyBytes > 4 * MAX_MESSAGE_BYTES) throw new TensorSwapError('LIMIT_EXCEEDED', 'too many haves')
-      this.#early.push(message)
-    }
+    else if (message.have ?? message.lost ?? message.spread) this.#keepEarly(message)
     if (message.have === undefined || this.hasManifest) return
     this.hasManifest = true
     this.#swarm.met(this)
+  }
+
+  #keepEarly({ have, lost, spread }: Message): void {
+    const bytes = new Uint8Array(Message.encode({ have, lost, spread }))
+    this.#early.push(bytes)
+    this.#earlyBytes += KEEPING_BYTES + bytes.length
+    if (this.#earlyBytes <= MAX_EARLY_BYTES) return
+    throw new TensorSwapError('LIMIT_EXCEEDED', `early haves are over the limit of ${grouped(MAX_EARLY_BYTES)} bytes`)
   }
 
   #receiveAboutBlocks(message: Message, live: Live): void {
     const { manifest, fetcher, source, uploader } = live
     const blocksOf = ({ runs }: { runs: Uint8Array }): number[] => decodeRuns(runs, manifest.blockCount)
     if (message.want !== undefined) {
-      const blocks = blocksOf(message.want)
+      const blocks = decodeRuns(message.want.runs, manifest.blockCount, MAX_WANTED_BLOCKS)
       if (fetcher.holdsAll) this.#swarm.gossip.asked(this, blocks, manifest.blockCount)
       uploader.want({
         ...message.want,

@@ -106,7 +106,7 @@ export class LocalPeer implements api.Peer {
       const host = await Host.start({ ...settings, identitySeed, isRouter: isDaemon, pool, onLink })
       this.#running = new Running(this, host, teamKey, isDaemon)
       const { context } = this.#running
-      if (relay) await (await import('../net/circuit.js')).serveRelay(host)
+      if (relay) await (await import('../net/relay-service.js')).serveRelay(host)
       // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
       if (isDaemon) await context.bitswap()
       await context.finder.start(signal)

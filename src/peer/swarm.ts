@@ -32,8 +32,14 @@ const TICK_MS = 100
 const MAX_SESSIONS_PER_PEER = 4
 /** After so many lanes to one peer have broken or gone silent, its blocks take the stream. */
 const MAX_LANE_FAILURES = 2
+/** Ids cost nothing, so only the latest that were banned or lost lanes are remembered. */
+const MAX_MARKED_PEERS = 4096
 /** A fetch that is over sooner would only leave a stale record in the DHT. */
 const ANNOUNCE_AFTER_MS = 5000
+
+function forgetOldest(marked: Set<string> | Map<string, number>): void {
+  if (marked.size > MAX_MARKED_PEERS) marked.delete(marked.keys().next().value as string)
+}
 
 /** Everyone that this peer exchanges one model with, under one secret. */
 export class Swarm implements Door, Neighbourhood, Patron {
@@ -111,8 +117,9 @@ export class Swarm implements Door, Neighbourhood, Patron {
   /** Resolves when the session has ended. */
   async join(session: Session): Promise<Ending> {
     if (this.#isClosed || this.#banned.has(session.remoteId)) return void session.stream.close('not wanted')
-    const same = this.#sessionsWith(session.remoteId)
-    if (same.length >= MAX_SESSIONS_PER_PEER) same[0].leave('a newer session has taken its place')
+    const same = this.#sessionsWith(session.remoteId).filter((other) => other.session.stream.isOpen)
+    if (same.length >= MAX_SESSIONS_PER_PEER)
+      same[0].leave(`it takes ${MAX_SESSIONS_PER_PEER} sessions with one peer, which is the limit`)
     const open = [...this.neighbours].filter((other) => other.session.stream.isOpen)
     const { admit, evict } = makeRoom(open, (other) => other.standing, session.remote.isNeedy || this.isNeedy)
     if (!admit || evict !== undefined) this.gossip.sendAway(evict?.session ?? session)
@@ -195,7 +202,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
   }
 
   ban(id: string, name: string, code: ErrorCode, problem: string, badBlock?: number): void {
-    this.#banned.add(id)
+    forgetOldest(this.#banned.add(id))
     this.troubles.note(name, code, problem)
     const record = this.context.roster.get(id)
     record?.health.failed(performance.now(), true)
@@ -205,7 +212,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
   }
 
   laneBroke({ session: { remoteId } }: Neighbour): void {
-    this.#laneFailures.set(remoteId, (this.#laneFailures.get(remoteId) ?? 0) + 1)
+    forgetOldest(this.#laneFailures.set(remoteId, (this.#laneFailures.get(remoteId) ?? 0) + 1))
   }
 
   left(neighbour: Neighbour): void {

@@ -106,7 +106,10 @@ export class Team implements Door {
 
   async join(session: Session): Promise<undefined> {
     const { stream } = session
-    if (this.#members.size >= MAX_MEMBERS) return void stream.close('full')
+    if (this.#members.size >= MAX_MEMBERS) {
+      this.#context.host.tellOfLimit(MAX_MEMBERS, "sessions with the team's daemons", 'further ones are closed')
+      return void stream.close('full')
+    }
     const line = new CatalogLine(stream, this.#answer)
     const member: Member = { session, line, pulse: new Pulse(session, this.#context, PING_EVERY_MS) }
     this.#absent.delete(session.remoteId)

@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest'
-import { Residuals } from '../../src/collective/residuals.js'
+import { MAX_IDLE_ROUNDS, Residuals } from '../../src/collective/residuals.js'
 import { seededRandom } from '../support/random.js'
 import { operand, Ranks, valuesOf } from './ranks.js'
 
@@ -66,6 +66,17 @@ describe('error feedback', () => {
     const [v, w] = round(residuals)
     expect(w).toEqual(first[1])
     expect(v).not.toEqual(first[0])
+  })
+
+  it('is dropped for a name that has been in none of the latest rounds', () => {
+    const [residuals] = used()
+    const [v, w] = ['v', 'w'].map((name) => operand(name, 'F32', gradients[0]))
+    const roundOfW = () => residuals.commit([residuals.draft(w)], { rank: 0, ranks: 3, own: 1, total: 3 })
+    const kept = () => [v, w].map((each) => residuals.draft(each).current !== undefined)
+    for (let count = 0; count < MAX_IDLE_ROUNDS; count++) roundOfW()
+    expect(kept()).toEqual([true, true])
+    roundOfW()
+    expect(kept()).toEqual([false, true])
   })
 
   it('starts afresh for a new shape', () => {

@@ -76,6 +76,7 @@ export class Bitswap implements PublicExchange {
     const id = connection.remotePeer.toString()
     const intake: Intake = {
       reserve: (bytes) => this.#reserve(id, bytes),
+      tooLong: () => this.#tellOfLimit(MAX_BITSWAP_MESSAGE_BYTES, 'bytes in a Bitswap message'),
       heard: (bytes, length) => {
         if (length > SMALL_MESSAGE_BYTES) this.#remotes.get(id)?.heard(bytes)
       },
@@ -91,12 +92,20 @@ export class Bitswap implements PublicExchange {
     readMessages(stream, intake, this.#context.settings.timeoutMs)
   }
 
+  #tellOfLimit(limit: number, what: string): void {
+    this.#context.host.tellOfLimit(limit, what, 'the stream is reset')
+  }
+
   #reserve(id: string, bytes: number): (() => void) | undefined {
     const isStranger = !this.#remotes.has(id)
     const roomBytes = isStranger ? PEER_ROOM_BYTES : 4 * PEER_ROOM_BYTES + this.#context.settings.maxMemoryBytes
     const reserved = this.#reservedBytes.get(id) ?? 0
     const isCrowded = isStranger && this.#strangersBytes + bytes > STRANGERS_ROOM_BYTES
-    if (reserved + bytes > (isCrowded ? SMALL_MESSAGE_BYTES : roomBytes)) return undefined
+    if (reserved + bytes > (isCrowded ? SMALL_MESSAGE_BYTES : roomBytes)) {
+      if (isCrowded) this.#tellOfLimit(STRANGERS_ROOM_BYTES, 'bytes of unfinished Bitswap messages')
+      else this.#tellOfLimit(roomBytes, "bytes of one peer's unfinished Bitswap messages")
+      return undefined
+    }
     const count = (change: number): void => {
       const total = (this.#reservedBytes.get(id) ?? 0) + change
       if (total > 0) this.#reservedBytes.set(id, total)

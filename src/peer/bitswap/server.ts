@@ -30,14 +30,17 @@ class Asker {
     return this.#queue.first
   }
 
-  add(entry: WantEntry): void {
+  /** False if there is no room for it. */
+  add(entry: WantEntry): boolean {
     const known = this.#wants.get(entry.cid)
-    if (known?.kind === 'block' && entry.kind === 'have') return
+    if (known?.kind === 'block' && entry.kind === 'have') return true
     this.delete(entry.cid)
-    if (entry.kind === 'cancel' || entry.cid === '' || this.#wants.size >= MAX_QUEUED_WANTS) return
+    if (entry.kind === 'cancel' || entry.cid === '') return true
+    if (this.#wants.size >= MAX_QUEUED_WANTS) return false
     const want = { ...entry, arrival: known?.arrival ?? this.#arrivals++ }
     this.#wants.set(want.cid, want)
     this.#queue.add(want)
+    return true
   }
 
   delete(cid: string): void {
@@ -69,7 +72,10 @@ export class Server {
     if ((wants.length === 0 && !isFull) || connection.status !== 'open') return
     const asker = this.#askerOn(connection)
     if (isFull) asker.clear()
-    for (const want of wants) asker.add(want)
+    for (const want of wants) {
+      if (!asker.add(want))
+        this.#context.host.tellOfLimit(MAX_QUEUED_WANTS, 'Bitswap wants from one peer', 'further ones are dropped')
+    }
     this.#offerTurn(asker)
   }
 

@@ -109,6 +109,7 @@ export class Circle implements Door {
   async join(session: Session): Promise<'full' | undefined> {
     const { stream } = session
     if (this.members.size >= MAX_MEMBERS) {
+      this.#context.host.tellOfLimit(MAX_MEMBERS, 'sessions of one channel', 'newcomers are sent to other followers')
       this.#tellOfOthers(session)
       stream.close('full')
       return 'full'

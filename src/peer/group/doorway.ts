@@ -1,4 +1,5 @@
 import { setTimeout as sleep } from 'node:timers/promises'
+import { grouped } from '../../errors.js'
 import type { Contact } from '../../net/address.js'
 import type { Door, Session } from '../../net/admission.js'
 import { LANES_FEATURE } from '../../net/names.js'
@@ -9,6 +10,8 @@ import { peerName, type Troubles } from '../troubles.js'
 import type { GroupThread } from './group-thread.js'
 import { Piping } from './piping.js'
 
+/** Of those that others dial. A lane leaves libp2p, whose limit on connections then no longer counts it. */
+export const MAX_LINKS = 1024
 const HELLO_MS = 10_000
 const FIRST_RETRY_MS = 100
 const LAST_RETRY_MS = 1000
@@ -38,6 +41,7 @@ export class Doorway implements Door {
   /** The seats that a link has been opened to. One that breaks is never made again. */
   readonly #linked = new Set<string | undefined>()
   readonly #options: DoorwayOptions
+  #inboundCount = 0
 
   constructor(options: DoorwayOptions) {
     const { keys, featuresFor } = doorTo(options.context, options.secret, options.seat)
@@ -49,7 +53,11 @@ export class Doorway implements Door {
   async join(session: Session): Promise<void> {
     const said = await session.stream.first(HELLO_MS).catch(() => undefined)
     if (said?.seat === undefined || !/^[\w-]{1,64}$/.test(said.seat)) session.stream.close('it named no seat')
-    else await this.#pipe(session, said.seat)
+    else if (this.#inboundCount >= MAX_LINKS) this.#refuse(session)
+    else {
+      this.#inboundCount++
+      await this.#pipe(session, said.seat, () => this.#inboundCount--)
+    }
   }
 
   forget(seat: string): void {
@@ -80,9 +88,18 @@ export class Doorway implements Door {
     return false
   }
 
-  async #pipe(session: Session, seat: string | undefined): Promise<string | undefined> {
+  #refuse({ stream }: Session): void {
+    this.#options.context.host.tellOfLimit(MAX_LINKS, 'links to the workers of one group', 'further ones are refused')
+    stream.send({ goodbye: { reason: `it is at its limit of ${grouped(MAX_LINKS)} links to workers` } })
+    stream.close('full')
+  }
+
+  async #pipe(session: Session, seat: string | undefined, onEnd = () => {}): Promise<string | undefined> {
     const { context, thread, owner } = this.#options
-    const problem = await new Piping(session, context, thread, { owner, seat }).settled
+    const { settled, closed } = new Piping(session, context, thread, { owner, seat })
+    const problem = await settled
+    if (problem === undefined) void closed.then(onEnd)
+    else onEnd()
     if (problem === undefined && this.#options.seat !== undefined) this.#linked.add(seat)
     return problem
   }

@@ -22,6 +22,10 @@ interface MainWire {
 export class Piping {
   /** Resolves to undefined once the link is open, or to why it could not be. */
   readonly settled: Promise<string | undefined>
+  /** Resolves once a link that was open has closed. */
+  readonly closed: Promise<void>
+  readonly #closing = Promise.withResolvers<void>()
+  #hasOpened = false
   readonly #settle: (problem: string | undefined) => void
   readonly #session: Session
   readonly #context: Context
@@ -40,7 +44,11 @@ export class Piping {
       clearTimeout(timer)
       if (this.#ownKey !== undefined) context.host.lanes.revoke([this.#ownKey])
     })
-    this.#settle = resolve
+    this.closed = this.#closing.promise
+    this.#settle = (problem) => {
+      this.#hasOpened ||= problem === undefined
+      resolve(problem)
+    }
     this.#session = session
     this.#context = context
     this.#thread = thread
@@ -56,8 +64,9 @@ export class Piping {
     })
   }
 
-  #receive({ laneOffer, noLane, frames }: Message): void {
-    if (laneOffer !== undefined && !this.#hasDialled) this.#dial(laneOffer)
+  #receive({ laneOffer, noLane, frames, goodbye }: Message): void {
+    if (goodbye !== undefined) this.#session.stream.close(goodbye.reason)
+    else if (laneOffer !== undefined && !this.#hasDialled) this.#dial(laneOffer)
     else if (noLane !== undefined) this.#useStream(noLane.slice(0, 200))
     else if (frames !== undefined) feed(this.#relay, frames)
   }
@@ -102,6 +111,7 @@ export class Piping {
       stream.close('a lane has taken over')
     } else if (event.type === 'closed') {
       this.#hasLane = false
+      if (this.#hasOpened) this.#closing.resolve()
       if (!stream.isOpen) this.#settle(event.reason)
       else if (isDialled) this.#dialFailed(event.reason)
     }
@@ -140,6 +150,7 @@ export class Piping {
         return
       }
       if (event.type === 'closed') void writing.then(wire.close)
+      if (event.type === 'closed' && this.#hasOpened) this.#closing.resolve()
       onChange(event)
     })
     return pipe
