@@ -17,7 +17,7 @@ const IO_GLOBALS =
   /(?<![\w.#])(set(?:Timeout|Interval|Immediate)|Date|performance|process|console|fetch|globalThis)(?=\(|\.\w)/g
 const EXCEPTIONS = {
   // These two load code.
-  'src/kernels/addon.ts': ['node:module', 'process'],
+  'src/kernels/addon.ts': ['node:fs', 'node:module', 'node:url', 'process'],
   'src/gradient/arrow-metadata.ts': ['node:module'],
   // These two work on the caller's streams, and time out.
   'src/gradient/session.ts': ['node:stream'],

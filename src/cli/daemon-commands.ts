@@ -34,7 +34,7 @@ export function addDaemonCommands(root: Command, run: Run): void {
   }
 
   client('rm', 'have the daemon stop serving a model, and free what lives under the home')
-    .argument('<root>', "the model's root, or its hf:// name")
+    .argument('<root>', "the model's root, path or hf:// name")
     .option('--channel', "take the argument as a channel's name, and stop publishing that")
     .action(async (model, flags) => (await import('./control.js')).remove(model, flags, run))
 

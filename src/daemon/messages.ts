@@ -14,7 +14,7 @@ export type Order = { public?: boolean } & (
 
 export type Request =
   | { command: 'add'; order: Order; newSecret: boolean }
-  /** `root` may also be an `hf://` name. */
+  /** `root` may also be a path or an `hf://` name. */
   | { command: 'rm'; root: string }
   | { command: 'rmChannel'; name: string }
   | { command: 'status' }

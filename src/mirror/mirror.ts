@@ -2,13 +2,12 @@
 
 import { once } from 'node:events'
 import { createServer, type IncomingMessage, type OutgoingHttpHeaders, type ServerResponse } from 'node:http'
-import { isIPv4 } from 'node:net'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import type { Daemon } from '../daemon/daemon.js'
 import { type HttpServer, listen } from '../daemon/listen.js'
 import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { CatalogEntry, CatalogFile } from '../hub/catalog.js'
-import { hostOf, nameOf } from '../net/address.js'
+import { hostOf, isLoopbackHost, nameOf } from '../net/address.js'
 import type { Chunk } from '../peer/api.js'
 import type { OpenModel } from '../peer/model.js'
 import { printable } from '../printable.js'
@@ -46,13 +45,8 @@ interface Call {
   deadline: number
 }
 
-/** Whole names only: `127.0.0.1.example.com` is anybody's. */
-function isThisMachine(host = ''): boolean {
-  return /^(localhost|::1|\[::1\])$/i.test(host) || (isIPv4(host) && host.startsWith('127.'))
-}
-
 export function checkMirrorAddress(address: Multiaddr, isOpen: boolean): void {
-  if (isOpen || isThisMachine(hostOf(address))) return
+  if (isOpen || isLoopbackHost(hostOf(address))) return
   const risk = `the Hub mirror has no login, so anyone who reaches ${nameOf(address)} could read the team's models`
   throw new TensorSwapError('BAD_ARGUMENT', `${risk}; bind it to 127.0.0.1, or allow this with --hub-open`)
 }
@@ -164,7 +158,7 @@ async function answer(call: Call): Promise<void> {
 export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptions): Promise<HttpServer> {
   const { onWarning, patienceMs = PATIENCE_MS } = options
   const recent = new Map<string, Snapshot>()
-  const isLocal = isThisMachine(hostOf(address))
+  const isLocal = isLoopbackHost(hostOf(address))
   const server = createServer(
     { requestTimeout: REQUEST_MS, keepAliveTimeout: SILENCE_MS },
     async (request, response) => {
@@ -172,7 +166,7 @@ export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptio
       response.setHeader('x-content-type-options', 'nosniff').on('close', () => ended.abort())
       try {
         // A web page can point a name of its own at loopback, and would then be allowed to read the answers.
-        if (isLocal && !isThisMachine(request.headers.host?.replace(/:\d+$/, '')))
+        if (isLocal && !isLoopbackHost(request.headers.host?.replace(/:\d+$/, '')))
           throw new Refusal(403, 'this mirror is on loopback, and answers only to localhost, 127.0.0.1 and [::1]')
         await answer({
           team,

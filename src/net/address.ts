@@ -41,8 +41,9 @@ export function portOf(address: Multiaddr): number {
   return Number(address.getComponents().find(({ name }) => name === 'tcp')?.value)
 }
 
-export function isLoopbackHost(host: string | undefined): boolean {
-  return /^(127\.|::1$|localhost$)/.test(host ?? '')
+/** Whole names only: `127.0.0.1.example.com` is anybody's. */
+export function isLoopbackHost(host = ''): boolean {
+  return /^(localhost|::1|\[::1\])$/i.test(host) || (isIPv4(host) && host.startsWith('127.'))
 }
 
 export function isLoopback(address: Multiaddr): boolean {
