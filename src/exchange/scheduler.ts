@@ -187,9 +187,9 @@ export class Scheduler<Tag> {
   }
 
   /** For when no further source can come: gives up every demand that lacks a block which nobody has. */
-  giveUpOnLost(): void {
+  giveUpOnLost(isFinal: (block: number) => boolean = () => true): void {
     for (const demand of this.#demands) {
-      const block = this.missingOf(demand).find((candidate) => this.#ledger.holders[candidate] === 0)
+      const block = this.missingOf(demand).find((each) => this.#ledger.holders[each] === 0 && isFinal(each))
       if (block === undefined) continue
       this.#outcomes.push({ type: 'stuck', demand, block, source: undefined })
       this.cancel(demand)

@@ -22,6 +22,10 @@ export class Announcer {
     const offered = flagged(content.offered)
     if (offered.length === 0) stream.send({ have: { runs: new Uint8Array() } })
     this.#send(offered, (runs) => ({ have: { runs } }))
+    for (const [reason, blocks] of content.withdrawn) {
+      const stillLost = blocks.filter((block) => !content.offered[block])
+      this.lost(stillLost, reason)
+    }
   }
 
   gained(blocks: number[]): void {

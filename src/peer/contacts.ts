@@ -36,6 +36,8 @@ export class Contacts {
   readonly #options: ContactsOptions
   /** Whether each that is always dialled is still worth waiting for. */
   readonly #hope = new Map<string, boolean>()
+  /** Those of them that have a session now. */
+  readonly #joined = new Set<string>()
   /** Peers that were only heard of. Each is dialled once for each time that it is. */
   readonly #learned = new Map<string, Contact>()
   readonly #dialing = new Set<string>()
@@ -59,6 +61,12 @@ export class Contacts {
   /** Whether every known peer has refused us or been banned. */
   get areHopeless(): boolean {
     return this.#hope.size > 0 && ![...this.#hope.values()].includes(true) && this.#dialing.size === 0
+  }
+
+  /** Whether every known peer has a session, or has been tried in vain. */
+  get areAllTried(): boolean {
+    const isAwaited = [...this.#hope].some(([key, hasHope]) => hasHope && !this.#joined.has(key))
+    return !isAwaited && this.#dialing.size + this.#learned.size === 0
   }
 
   /** `isNamed`: by the user, and not by a ticket. Only such a peer may be a plain IPFS node. */
@@ -119,7 +127,9 @@ export class Contacts {
         this.#hope.set(key, true)
         hasAdmitted = true
         const joinedAt = performance.now()
+        this.#joined.add(key)
         const ending = await ('stream' in reached ? join(reached) : joinStranger?.(reached))
+        this.#joined.delete(key)
         if (isBanned(reached.remoteId)) return void this.#hope.set(key, false)
         if (performance.now() - joinedAt > LAST_RETRY_MS) [timesFull, waitMs] = [0, FIRST_RETRY_MS]
         if (ending === 'full') {

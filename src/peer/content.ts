@@ -15,6 +15,8 @@ export interface Content {
   fetcher: Fetcher
   /** Set for each block that is served. */
   offered: Uint8Array
+  /** The blocks that were served until their file changed, by the reason that other peers are given. */
+  withdrawn: Map<string, number[]>
 }
 
 export interface ContentOptions {
@@ -35,6 +37,7 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
   const model = tableOf(manifest, modelId)
   await context.pool.addModel(model)
   const offered = new Uint8Array(manifest.blockCount)
+  const withdrawn = new Map<string, number[]>()
 
   const restock = (blocks: number[], whyLost: string): void => {
     const [gained, lost]: number[][] = [[], []]
@@ -43,6 +46,7 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
       if (isServed !== offered[block]) (isServed ? gained : lost).push(block)
       offered[block] = isServed
     }
+    if (whyLost !== '' && lost.length > 0) withdrawn.set(whyLost, lost)
     fetcher.restock(blocks)
     changed(gained, lost, whyLost)
   }
@@ -66,5 +70,5 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
 
   const stock = new Stock(context.pool, { changed: (blocks, whyLost) => restock([...blocks], whyLost), spoiled })
   const fetcher = new Fetcher({ context, model, stock, written: (blocks) => restock(blocks, ''), explainStuck })
-  return { manifest, model, stock, fetcher, offered }
+  return { manifest, model, stock, fetcher, offered, withdrawn }
 }

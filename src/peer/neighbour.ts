@@ -39,6 +39,8 @@ export class Neighbour implements Supplier {
   readonly name: string
   readonly lanes: Lanes
   readonly coding: Coding
+  /** The blocks whose file, it says, has changed. */
+  readonly withdrawn = new Set<number>()
   hasManifest = false
   ending: Ending
   /** Undefined until the manifest is known. */
@@ -245,7 +247,9 @@ export class Neighbour implements Supplier {
       for (const block of blocksOf(message.spread)) source.spread.add(block)
     } else if (message.lost !== undefined) {
       if (message.lost.reason !== '') this.#swarm.troubles.note(this.name, 'SOURCE_CHANGED', message.lost.reason)
-      fetcher.scheduler.lost(source, blocksOf(message.lost))
+      const blocks = blocksOf(message.lost)
+      if (message.lost.reason !== '') for (const block of blocks) this.withdrawn.add(block)
+      fetcher.scheduler.lost(source, blocks)
       fetcher.pollSoon()
       this.announcer?.flush(true)
     } else if (message.manifestRequest && !this.#hasSentManifest) {

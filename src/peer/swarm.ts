@@ -26,6 +26,7 @@ import { countReceived, emptyTally } from './report.js'
 import { Search } from './search.js'
 import { SourceWait } from './source-wait.js'
 import { Troubles } from './troubles.js'
+import { giveUpOnWithdrawn } from './withdrawn.js'
 
 const TICK_MS = 100
 /** A peer's new session may come before its old one is known to be dead. Past this many, the oldest goes. */
@@ -277,6 +278,8 @@ export class Swarm implements Door, Neighbourhood, Patron {
     this.departures.review(this.content)
     fetcher.scheduler.tick(now)
     if (isHopeless) fetcher.scheduler.giveUpOnLost()
+    else if (fetcher.scheduler.isStarved && this.partners.size === 0 && this.#search.isExhausted)
+      giveUpOnWithdrawn(fetcher, [...this.neighbours], this.contacts)
     fetcher.pollSoon()
   }
 

@@ -239,6 +239,26 @@ describe('a shared file', () => {
     expect(Buffer.from(await model.file('config.json')).toString()).toBe('{}')
   })
 
+  it('that has changed fails its fetches without the timeout, later ones too, unless another peer is due', async () => {
+    const patient = { timeoutMs: 3_600_000 }
+    const { source, share, model } = await openShared(FILES, { peer: patient })
+    flipByte(join(source, 'weights.bin'), 5)
+    const changed = failure('SOURCE_CHANGED', /weights.bin has changed since it was shared/)
+    await expect(model.save(scratch())).rejects.toMatchObject(changed)
+    await model.close()
+    const later = await (await startPeer(patient)).open(share.ticket)
+    await expect(later.save(scratch())).rejects.toMatchObject(changed)
+    await later.close()
+
+    const gone = await startPeer()
+    const [away] = gone.addrs
+    await gone.stop()
+    const hopeful = await (await startPeer({ timeoutMs: 2000, peers: [away] })).open(share.ticket)
+    const startedAt = performance.now()
+    await expect(hopeful.save(scratch())).rejects.toMatchObject(changed)
+    expect(performance.now() - startedAt).toBeGreaterThan(1700)
+  })
+
   it('that is only touched goes on being served', async () => {
     const { source, model } = await openShared(FILES)
     utimesSync(join(source, 'weights.bin'), 1, 1)
