@@ -78,6 +78,8 @@ export function parseAddress(text: string, option: string): Multiaddr {
       spelled = `/${isIPv4(host) ? 'ip4' : isIPv6(host) ? 'ip6' : 'dns'}/${host}/tcp/${port}`
     }
     const address = multiaddr(spelled)
+    // A mistyped id shows only once the address is encoded.
+    if (address.bytes.length > MAX_ADDRESS_BYTES) throw new Error('it is too long')
     if (hostOf(address) === undefined || !(portOf(address) >= 0)) throw new Error('it needs a host and a TCP port')
     return address
   } catch (error) {

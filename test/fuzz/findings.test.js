@@ -27,6 +27,7 @@ const group = {
 it.each([
   ['model-ticket', 'a long id', ticketWith({ id: Buffer.alloc(2000, 1), addresses: [] })],
   ['address', 'a long name', `/dns/${'a'.repeat(2000)}/tcp/1`],
+  ['address', 'a mistyped id', '/ip6/::1/tcp/1/p2p/12D3Koo0/p2p-circuit'],
   ['size', 'infinity', HUGE],
   ['rate', 'infinity', HUGE],
   ['layers', 'infinity', `1-${HUGE}`],

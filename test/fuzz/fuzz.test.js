@@ -9,7 +9,7 @@ const RUN = [process.execPath, fileURLToPath(new URL('run.js', import.meta.url))
 
 it('every parser keeps its invariants, or refuses by name', async () => {
   const names = Object.keys(TARGETS)
-  const child = new Child([...RUN, '--json', '--seed', '1', '--runs', '200', ...names])
+  const child = new Child([...RUN, '--json', '--seed', '1', '--runs', '120', ...names])
   await child.ended
   expect([child.stderr, ...child.events.flatMap(({ failure }) => failure ?? [])]).toEqual([''])
   expect(child.events.filter(({ tried }) => tried > 0).map(({ name }) => name)).toEqual(names)

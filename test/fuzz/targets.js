@@ -7,8 +7,9 @@
 import { FORMATS } from './targets/formats.js'
 import { GROUP } from './targets/group.js'
 import { LIVE } from './targets/live.js'
+import { SESSIONS } from './targets/sessions.js'
 import { STORED } from './targets/stored.js'
 import { TYPED } from './targets/typed.js'
 import { WIRE } from './targets/wire.js'
 
-export const TARGETS = { ...TYPED, ...FORMATS, ...WIRE, ...GROUP, ...STORED, ...LIVE }
+export const TARGETS = { ...TYPED, ...FORMATS, ...WIRE, ...GROUP, ...STORED, ...SESSIONS, ...LIVE }

@@ -55,6 +55,31 @@ function coded(encode, length) {
   return exact
 }
 
+/** The end of a lane whose method is called next. */
+let engine
+const TLS_ROOM_BYTES = 8192 + 32
+
+function sent(from, plain) {
+  const room = view(TLS_ROOM_BYTES + plain.length)
+  return room.subarray(0, from.encrypt(plain, room))
+}
+
+/** Takes a handshake through so many flights, of three. Returns the last sender, and what `engine` is to get next. */
+function shaken(flights) {
+  const ends = [false, true].map(
+    (isServer) => new addon.TlsEngine(isServer, Buffer.from('lane'), NOISE.subarray(0, 32)),
+  )
+  let bytes = view(0)
+  for (let flight = 0; flight < flights; flight++) {
+    ends[flight % 2].handshake(bytes)
+    bytes = sent(ends[flight % 2], view(0))
+  }
+  engine = ends[flights % 2]
+  return [ends[1 - (flights % 2)], bytes]
+}
+
+const damaged = (bytes) => coded((room) => room.set(bytes) ?? bytes.length, bytes.length)
+
 const lent = view(100, ArrayBuffer)
 const token = addon.lend(lent)
 
@@ -87,15 +112,25 @@ const CALLS = {
   duplicateDescriptor: () => [fd],
   startWriteback: (n, at) => [fd, at, n],
   limitUnsent: (n) => [fd, n + 1000],
+  TlsEngine: (n) => [dice.oneIn(2), view(size()), view(n)],
+  handshake: () => [damaged(shaken(1 + dice.below(3))[1])],
+  encrypt: (n) => shaken(dice.below(5)) && [view(n), view(TLS_ROOM_BYTES + n)],
+  decrypt: (n) => [damaged(sent(shaken(4)[0], view(n))), view(size())],
 }
 const AFTER = {
   lend: (made) => addon.takeBack(made),
   borrow: (made) => addon.giveBack(made),
   mapDescriptor: (made) => addon.unmap(made.fill(1)),
   duplicateDescriptor: closeSync,
+  TlsEngine: (made) => made.close(),
 }
 
-const names = Object.keys(addon).filter((name) => typeof addon[name] === 'function')
+const functions = { ...addon }
+if (addon.TlsEngine) {
+  functions.TlsEngine = (...given) => new addon.TlsEngine(...given)
+  for (const name of ['handshake', 'encrypt', 'decrypt']) functions[name] = (...given) => engine[name](...given)
+}
+const names = Object.keys(functions).filter((name) => typeof functions[name] === 'function')
 for (const name of names) assert(name in CALLS, `${name} is exported, but has no entry in CALLS`)
 const accepted = Object.fromEntries(names.map((name) => [name, 0]))
 const end = Date.now() + 1000 * seconds
@@ -111,7 +146,7 @@ for (; tried < rounds && Date.now() < end; tried++) {
   if (name === 'takeBack' && given[0] === token) continue
   let made
   try {
-    made = addon[name](...given)
+    made = functions[name](...given)
   } catch (error) {
     assert(error instanceof Error)
     continue

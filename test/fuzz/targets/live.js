@@ -1,121 +1,16 @@
-// Handlers inside a running peer. No input may lead it to a socket or a path that the target did not make.
+// A running peer's other doors. No input may lead it to a path that the target did not make.
 import assert from 'node:assert/strict'
-import { EventEmitter, once } from 'node:events'
-import { closeSync, mkdirSync, writeFileSync } from 'node:fs'
-import { connect, createServer } from 'node:net'
+import { EventEmitter } from 'node:events'
+import { closeSync, mkdirSync } from 'node:fs'
+import { connect } from 'node:net'
 import { join } from 'node:path'
 import { createInterface } from 'node:readline'
-import { multiaddr } from '@multiformats/multiaddr'
 import { serveControl } from '../../../dist/daemon/control-socket.js'
 import { Daemon } from '../../../dist/daemon/daemon.js'
-import { encodeRuns } from '../../../dist/exchange/runs.js'
-import { knock } from '../../../dist/net/admission.js'
-import { Host } from '../../../dist/net/host.js'
 import { LaneListener } from '../../../dist/net/lane-listener.js'
-import { CODING_FEATURE, LANES_FEATURE } from '../../../dist/net/names.js'
-import { deriveKey } from '../../../dist/net/secrets.js'
-import { contactToWire, parseTicket } from '../../../dist/net/ticket.js'
-import { Message } from '../../../dist/net/wire.js'
-import { LocalPeer } from '../../../dist/peer/peer.js'
-import { bytewise, itemsOf, jsonwise, listOf, protowise } from '../mutate.js'
-import { CONTACT, json, SECRET, WEIGHTS } from './samples.js'
-
-const LAST_PING = 123_456_789
-/** The words of an error that no code of ours chose to throw. */
-const ACCIDENT = /Cannot read prop|is not a function|is not iterable|Invalid (typed )?array length|call stack/
-
-async function startPeer(dir, name, options, role) {
-  mkdirSync(join(dir, 'model'), { recursive: true })
-  if (name !== 'fetcher') writeFileSync(join(dir, 'model', 'model.safetensors'), WEIGHTS)
-  const peer = new LocalPeer({
-    home: join(dir, name),
-    listen: ['127.0.0.1:0'],
-    lanePort: 0,
-    onWarning() {},
-    ...options,
-  })
-  await peer.start(role)
-  return peer
-}
-
-function sessionSeeds() {
-  const runs = encodeRuns([0, 1, 2])
-  const contact = contactToWire(CONTACT)
-  const frames = Buffer.concat([Buffer.from('010001000800000002000000', 'hex'), WEIGHTS.subarray(-8)])
-  const laneOffer = { port: 1, keys: [{ identity: `lane-${'0'.repeat(32)}`, key: SECRET }] }
-  return [
-    [
-      { here: contact },
-      { place: { zone: 'a', egressCostPerGb: 1 } },
-      { peers: { peers: [contact] } },
-      { morePeers: true },
-    ],
-    [{ manifestRequest: true }, { noLane: 'none' }, { want: { runs, priority: 1, msLeft: 5 } }, { cancel: { runs } }],
-    [{ have: { runs } }, { spread: { runs } }, { pong: 1 }, { lost: { runs, reason: 'changed' } }],
-    [{ coding: 1 }, { base: { proofs: [SECRET] } }, { hasBase: true }, { noDelta: { runs } }, { want: { runs } }],
-    [{ laneOffer }, { manifestPart: { entries: [WEIGHTS], last: true } }, { leaving: true }, { release: true }],
-    [{ have: { runs } }, { frames }, { goodbye: { reason: 'bye', badBlock: 1, full: true } }],
-  ].map((messages) => listOf(messages.map((message) => Message.encode(message))))
-}
-
-/** An input is the messages of one session. The peer must answer a ping after them, or end the session. */
-async function session(peer, ticket) {
-  const { root, secret } = parseTicket(ticket)
-  const door = { keys: [deriveKey(secret, 'proof', root.bytes)], featuresFor: () => [LANES_FEATURE, CODING_FEATURE] }
-  const sink = createServer((socket) => socket.destroy())
-  await once(sink.listen(0, '127.0.0.1'), 'listening')
-  const { port } = sink.address()
-  const tamed = (message) => {
-    if (message.laneOffer) message.laneOffer.port = port
-    for (const contact of [message.here ?? [], message.peers?.peers ?? []].flat()) {
-      // One that cannot be read is left as it is, since it leads nowhere.
-      contact.addresses = contact.addresses.map((bytes) => {
-        try {
-          return multiaddr(bytes) && multiaddr(`/ip4/127.0.0.1/tcp/${port}`).bytes
-        } catch {
-          return bytes
-        }
-      })
-    }
-    return message
-  }
-  let host
-  const enter = async () => {
-    host ??= await Host.start({ listen: [], announce: [], lanes: false, onLink() {} })
-    const signal = AbortSignal.timeout(20_000)
-    return (await knock(await host.open(await host.connect(multiaddr(peer.addrs[0]), signal), signal), door)).stream
-  }
-  return {
-    seeds: sessionSeeds(),
-    mutate: protowise,
-    cost: 20,
-    async read(bytes) {
-      // After a bad block, only another identity is let in.
-      const stream = await enter().catch(async () => {
-        await host.stop()
-        host = undefined
-        return enter()
-      })
-      const answered = Promise.withResolvers()
-      stream.listen({ message: ({ pong }) => pong === LAST_PING && answered.resolve(''), closed: answered.resolve })
-      let isSent = true
-      for (const item of itemsOf(bytes).slice(0, 100)) {
-        try {
-          stream.send(tamed(Message.decode(item)))
-        } catch {
-          isSent = false
-        }
-      }
-      stream.send({ ping: LAST_PING })
-      await answered.promise
-      stream.close('done')
-      await stream.gone
-      for (const { troubles } of peer.swarms) assert.doesNotMatch(troubles.explain('', 'UNREACHABLE').message, ACCIDENT)
-      return isSent
-    },
-    close: () => Promise.all([host?.stop(), peer.stop(), sink.close()]),
-  }
-}
+import { bytewise, jsonwise } from '../mutate.js'
+import { json, SECRET } from './samples.js'
+import { startPeer } from './sessions.js'
 
 /** An input is one line, after `before`. It must be answered with a result, or with an error other than INTERNAL. */
 async function control(dir, before, seedsFor) {
@@ -159,19 +54,6 @@ async function control(dir, before, seedsFor) {
 }
 
 export const LIVE = {
-  async 'source-session'(dir) {
-    const peer = await startPeer(dir, 'source')
-    return session(peer, (await peer.share(join(dir, 'model'))).ticket)
-  },
-  async 'fetcher-session'(dir) {
-    const source = await startPeer(dir, 'source')
-    const peer = await startPeer(dir, 'fetcher', { timeoutMs: 3_600_000 })
-    const { ticket } = await source.share(join(dir, 'model'))
-    const model = await peer.open(ticket)
-    await source.stop()
-    for (const name of model.tensors.keys()) model.tensor(name).catch(() => {})
-    return session(peer, ticket)
-  },
   async 'lane-hello'() {
     const listener = new LaneListener({ laneSeed: SECRET })
     await listener.listen('127.0.0.1', 0)
