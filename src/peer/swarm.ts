@@ -2,7 +2,6 @@ import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
 import { dialsWanted, makeRoom } from '../exchange/neighbours.js'
-import { MAX_TICK_MS } from '../exchange/scheduler.js'
 import { NOWHERE } from '../exchange/zones.js'
 import type { Door, Session } from '../net/admission.js'
 import type { Transport } from '../net/lanes.js'
@@ -25,6 +24,7 @@ import { Partners } from './partners.js'
 import { countReceived, emptyTally } from './report.js'
 import { Search } from './search.js'
 import { SourceWait } from './source-wait.js'
+import { startTicks } from './ticks.js'
 import { Troubles } from './troubles.js'
 import { giveUpOnWithdrawn } from './withdrawn.js'
 
@@ -70,7 +70,6 @@ export class Swarm implements Door, Neighbourhood, Patron {
   readonly #laneFailures = new Map<string, number>()
   readonly #timer: NodeJS.Timeout
   readonly #madeAt = performance.now()
-  #tickedAt = this.#madeAt
   #adopting: Promise<Content> | undefined
   #request: ManifestRequest | undefined
   #asBase: Base | undefined
@@ -95,7 +94,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
     this.gossip = new Gossip(this.neighbours, this.contacts)
     this.#search = new Search(context, this.contacts, secret, root.bytes)
     this.#wait = new SourceWait(context, root, this.troubles)
-    this.#timer = setInterval(() => this.#tick(), TICK_MS)
+    this.#timer = startTicks(TICK_MS, (now, elapsedMs) => this.#tick(now, elapsedMs))
   }
 
   get isNeedy(): boolean {
@@ -262,10 +261,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
     }
   }
 
-  #tick(): void {
-    const now = performance.now()
-    const elapsedMs = Math.min(now - this.#tickedAt, MAX_TICK_MS)
-    this.#tickedAt = now
+  #tick(now: number, elapsedMs: number): void {
     for (const neighbour of this.neighbours) neighbour.tick(now, elapsedMs)
     this.partners.tick(now, elapsedMs)
     if (this.#isWanting) this.#seek(now)

@@ -1,5 +1,4 @@
 import { MAX_PEERS_TOLD } from '../exchange/neighbours.js'
-import { MAX_TICK_MS } from '../exchange/scheduler.js'
 import type { Contact } from '../net/address.js'
 import type { Door, Session } from '../net/admission.js'
 import { deriveKey } from '../net/secrets.js'
@@ -14,6 +13,7 @@ import { totalReceived } from './report.js'
 import type { PeerRecord } from './roster.js'
 import { sample } from './sample.js'
 import { Search } from './search.js'
+import { startTicks } from './ticks.js'
 import { Troubles } from './troubles.js'
 
 const TICK_MS = 200
@@ -64,7 +64,6 @@ export class Team implements Door {
   readonly #contacts: Contacts
   readonly #search: Search
   readonly #timer: NodeJS.Timeout
-  #tickedAt = performance.now()
   #reported = { at: Number.NEGATIVE_INFINITY, bytes: 0 }
   #own: Capabilities | undefined
 
@@ -88,8 +87,8 @@ export class Team implements Door {
     })
     this.#search = new Search(context, this.#contacts, secret, ABOUT)
     for (const contact of context.named) this.#contacts.add(contact)
-    this.#timer = setInterval(() => this.#tick(), TICK_MS)
-    this.#report(this.#tickedAt)
+    this.#timer = startTicks(TICK_MS, (now, elapsedMs) => this.#tick(now, elapsedMs))
+    this.#report(startedAt)
   }
 
   get members(): Member[] {
@@ -148,10 +147,7 @@ export class Team implements Door {
     for (const peer of message.peers?.peers.slice(0, MAX_PEERS_TOLD) ?? []) this.#contacts.learn(usable(peer, session))
   }
 
-  #tick(): void {
-    const now = performance.now()
-    const elapsedMs = Math.min(now - this.#tickedAt, MAX_TICK_MS)
-    this.#tickedAt = now
+  #tick(now: number, elapsedMs: number): void {
     for (const { session, pulse } of this.#members) {
       pulse.tick(now, elapsedMs)
       if (pulse.quietMs > QUIET_LIMIT_MS) session.stream.abort('it answers no ping')

@@ -1,5 +1,4 @@
 import { MAX_PEERS_TOLD } from '../../exchange/neighbours.js'
-import { MAX_TICK_MS } from '../../exchange/scheduler.js'
 import type { Contact } from '../../net/address.js'
 import type { Door, Session } from '../../net/admission.js'
 import { deriveKey } from '../../net/secrets.js'
@@ -10,6 +9,7 @@ import { tell, usable } from '../gossip.js'
 import { Pulse } from '../pulse.js'
 import { sample } from '../sample.js'
 import { Search } from '../search.js'
+import { startTicks } from '../ticks.js'
 import { Troubles } from '../troubles.js'
 import { type Channel, type VersionRecord, verifyVersion } from './record.js'
 
@@ -55,8 +55,7 @@ export class Circle implements Door {
   readonly #search: Search
   readonly #timer: NodeJS.Timeout
   readonly #ticketPeers: Contact[] = []
-  #tickedAt = performance.now()
-  #recalledAt = this.#tickedAt
+  #recalledAt = performance.now()
 
   constructor(context: Context, channel: Channel) {
     this.keys = [deriveKey(channel.secret, 'proof', channel.publicKey)]
@@ -74,7 +73,7 @@ export class Circle implements Door {
     this.#anyIds = new Contacts(options)
     this.#search = new Search(context, this.#contacts, channel.secret, channel.publicKey)
     for (const contact of context.named) this.#contacts.add(contact)
-    this.#timer = setInterval(() => this.#tick(), TICK_MS)
+    this.#timer = startTicks(TICK_MS, (now, elapsedMs) => this.#tick(now, elapsedMs))
   }
 
   /** Followers that have only each other keep looking, since the publisher may be back somewhere else. */
@@ -196,10 +195,7 @@ export class Circle implements Door {
     this.advance(record)
   }
 
-  #tick(): void {
-    const now = performance.now()
-    const elapsedMs = Math.min(now - this.#tickedAt, MAX_TICK_MS)
-    this.#tickedAt = now
+  #tick(now: number, elapsedMs: number): void {
     for (const { session, pulse } of this.members) {
       pulse.tick(now, elapsedMs)
       if (pulse.quietMs > QUIET_LIMIT_MS) session.stream.abort('it answers no ping')
