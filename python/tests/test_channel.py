@@ -32,7 +32,9 @@ def test_state_dicts_arrive_bit_for_bit(tmp_path):
         state = {name: (noise % 2 if dtype == torch.bool else noise).view(dtype) for name, dtype in DTYPES.items()}
         state |= {"turned": noise.T, "strided": noise[:, ::3], "scalar": torch.tensor(1.5), "empty": torch.ones(0, 2)}
         expected = bits(state)
-        assert publisher.publish(state, metadata={"step": "7"}).version == 1
+        published = publisher.publish(state, metadata={"step": "7"})
+        assert (published.version, published.ticket) == (1, publisher.ticket)
+        assert published.ticket not in repr(published)
         noise.zero_()
         update = next(follower)
         assert (update.version, update.metadata, bits(update.tensors())) == (1, {"step": "7"}, expected)

@@ -2,6 +2,7 @@ import '../promise-shim.js'
 import { constants } from 'node:os'
 import { CommanderError } from 'commander'
 import { asTensorSwapError, errnoOf, isBadInput, TensorSwapError } from '../errors.js'
+import { loggable } from '../printable.js'
 import { Output } from './output.js'
 import { program } from './program.js'
 import { badUsage } from './units.js'
@@ -27,12 +28,10 @@ function interrupt(signal: 'SIGINT' | 'SIGTERM' | 'SIGHUP'): void {
 }
 
 function usageError({ code, message }: CommanderError): TensorSwapError {
-  // Commander quotes an unknown command, and that may be a ticket.
   const problem = message
     .replace(/^error: /, '')
     .replace(/\s*\n/g, ' ')
     .replace(/\.$/, '')
-    .replace(/tswap\w{20,}/g, '<ticket>')
   return badUsage(code === 'commander.help' ? 'a command is needed' : `${problem}; see tensorswap --help`)
 }
 
@@ -40,7 +39,10 @@ function statusAfter(thrown: unknown): number {
   if (thrown instanceof CommanderError && thrown.exitCode === 0) return 0
   const error = thrown instanceof CommanderError ? usageError(thrown) : asTensorSwapError(thrown)
   output.fail(error)
-  if (error.code === 'INTERNAL' && thrown instanceof Error) process.stderr.write(`${thrown.stack}\n`)
+  if (error.code === 'INTERNAL' && thrown instanceof Error) {
+    const frames = thrown.stack?.replace(thrown.message, '').split('\n').slice(1) ?? []
+    for (const frame of frames) process.stderr.write(`${loggable(frame)}\n`)
+  }
   return signalledStatus ?? (isBadInput(error) ? BAD_INPUT : FAILED)
 }
 

@@ -7,6 +7,8 @@ const PING = 0
 const AT = { isAnswer: 5, timeoutMs: 8, sentAt: 16 }
 const FIRST_PINGS = 4
 const MAX_QUEUED_TO_ANSWER = 8
+/** A worker's sends are bounded by its windows. A coordinator's are not, and it must not hoard them for a non-reader. */
+const MAX_COORDINATOR_QUEUE_BYTES = 256 * 2 ** 20
 const PINGS_PER_TIMEOUT = 8
 const MIN_PING_MS = 50
 /** Smaller frames that are sent together go in one write. Larger ones go alone, since joining them would copy them. */
@@ -44,6 +46,7 @@ export class FrameLink {
   #incoming: Frame | undefined
   #filled = 0
   readonly #queue: Frame[] = []
+  #queuedBytes = 0
   #isWriting = false
   #quietMs = 0
   #pingedAgoMs = 0
@@ -70,6 +73,12 @@ export class FrameLink {
       return
     }
     this.#queue.push(frame)
+    this.#queuedBytes += frame.bytes.length
+    if (this.#ownTimeoutMs === undefined && this.#queuedBytes > MAX_COORDINATOR_QUEUE_BYTES) {
+      for (const unsent of this.#queue.splice(0)) unsent.release()
+      this.close(`what it has not read is over the limit of ${grouped(MAX_COORDINATOR_QUEUE_BYTES)} bytes`)
+      return
+    }
     if (this.#isWriting) return
     this.#isWriting = true
     queueMicrotask(() => this.#write())
@@ -123,7 +132,10 @@ export class FrameLink {
     const frame = this.#incoming
     if (frame === undefined) {
       const length = this.#length.readUInt32LE()
-      if (length < ENVELOPE_BYTES || length > MAX_FRAME_BYTES) throw new Error(`a frame has ${grouped(length)} bytes`)
+      if (length < ENVELOPE_BYTES || length > MAX_FRAME_BYTES)
+        throw new Error(
+          `a frame has ${grouped(length)} bytes, and the limits are ${ENVELOPE_BYTES} and ${grouped(MAX_FRAME_BYTES)}`,
+        )
       this.#incoming = this.#frames.take(length)
       return
     }
@@ -168,6 +180,7 @@ export class FrameLink {
   }
 
   #hand(frames: Frame[], done: () => void): void {
+    for (const { bytes } of frames) this.#queuedBytes -= bytes.length
     this.#pipe.write(
       frames.map(({ bytes }) => bytes),
       () => {

@@ -48,7 +48,7 @@ export class Host implements ServiceHost {
     this.#options = options
     this.tellOfLimit = limitLog((message) => options.onWarning?.(message))
     this.strangers = new Strangers(this.tellOfLimit)
-    this.lanes = new LaneListener(options.pool)
+    this.lanes = new LaneListener(options.pool, this.tellOfLimit)
     setMaxListeners(0, this.stopped)
   }
 

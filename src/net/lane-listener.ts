@@ -3,13 +3,15 @@ import { once } from 'node:events'
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net'
 import type { TLSSocket } from 'node:tls'
 import { addon } from '../kernels/addon.js'
+import { FairShare } from './fair-share.js'
 import { descriptorOf, type Greeting } from './lane-socket.js'
 import { acceptLane, laneKey } from './lane-tls.js'
+import type { LimitLog } from './limit-log.js'
 import type { LaneKey } from './wire.js'
 import type { WorkerPool } from './worker-pool.js'
 
-const MAX_HANDSHAKES = 256
-
+const MAX_HANDSHAKES_PER_ADDRESS = 1024
+const MAX_HANDSHAKES = 4096
 const MAX_ATTEMPTS = 4
 const HELLO_MS = 10_000
 const RECORD_HEADING_BYTES = 5
@@ -37,10 +39,16 @@ export class LaneListener {
   readonly #servers: Server[] = []
   readonly #sockets = new Set<Socket>()
   readonly #invitations = new Map<string, { invitation: Invitation; attempts: number }>()
-  #handshakes = 0
+  readonly #handshakes: FairShare<Socket>
 
-  constructor(pool: WorkerPool) {
+  constructor(pool: WorkerPool, tell: LimitLog) {
     this.#pool = pool
+    const shares = { each: MAX_HANDSHAKES_PER_ADDRESS, all: MAX_HANDSHAKES }
+    this.#handshakes = new FairShare(shares, (tcp, limit) => {
+      const [what, address] = [`lane handshakes${limit === 'each' ? ' from one address' : ''}`, tcp.remoteAddress]
+      tcp.destroy()
+      tell(shares[limit], what, `the oldest from ${address} is closed`)
+    })
   }
 
   /** Every call after the first must name the same port. */
@@ -72,15 +80,16 @@ export class LaneListener {
   }
 
   #accept(tcp: Socket): void {
-    if (this.#invitations.size === 0 || this.#handshakes >= MAX_HANDSHAKES) {
+    if (this.#invitations.size === 0) {
       tcp.destroy()
       return
     }
-    this.#handshakes++
+    const address = tcp.remoteAddress ?? ''
+    this.#handshakes.add(address, tcp)
     this.#sockets.add(tcp)
     const timer = setTimeout(() => tcp.destroy(), HELLO_MS)
     const stopReading = (): void => {
-      this.#handshakes--
+      this.#handshakes.delete(address, tcp)
       clearTimeout(timer)
       tcp.off('data', read).off('close', stopReading)
     }

@@ -91,6 +91,14 @@ describe('a stranger', () => {
     expect(session.isOpen).toBe(true)
   })
 
+  it('cannot fill the lane port', async () => {
+    const { peer, join, told, expectServes } = await sharing()
+    await next(await join(['lanes']), 'laneOffer')
+    await idle(peer.lanePort, 1025)
+    await told('1,024 lane handshakes from one address')
+    await expectServes()
+  })
+
   it('has 32 streams on a connection, and is told of a first message that is too long', async () => {
     const { host, address, warnings, told } = await sharing()
     const connection = await host.connect(address, signal())
