@@ -11,7 +11,7 @@ import type { GroupThread } from './group-thread.js'
 import { Piping } from './piping.js'
 
 /** Of those that others dial. A lane leaves libp2p, whose limit on connections then no longer counts it. */
-export const MAX_LINKS = 1024
+const MAX_LINKS = 1024
 const HELLO_MS = 10_000
 const FIRST_RETRY_MS = 100
 const LAST_RETRY_MS = 1000
