@@ -19,7 +19,7 @@ const PROBE = new URL('support/heap-probe.js', import.meta.url)
 /** `slack` is how far the late median may be above the early one. */
 const FIGURES = {
   resident: { name: 'resident memory', unit: 'MiB', slack: 16 },
-  heap: { name: 'live JavaScript heaps', unit: 'MiB', slack: 2 },
+  heap: { name: 'live heaps and buffers', unit: 'MiB', slack: 2 },
   descriptors: { name: 'descriptors', unit: 'open', slack: 2 },
   threads: { name: 'threads', unit: 'running', slack: 0 },
 }
@@ -31,8 +31,7 @@ async function sampleOf(child) {
   const descriptors = readdirSync(`${proc}/fd`).length
   child.events.length = 0
   child.process.kill('SIGUSR2')
-  const { mainBytes, workerBytes } = await child.event('heap')
-  const heap = (mainBytes + workerBytes) / MIB
+  const heap = (await child.event('heap')).bytes / MIB
   return { resident: field('VmRSS') / 1024, heap, descriptors, threads: field('Threads') }
 }
 
@@ -64,8 +63,15 @@ export async function churn(bench) {
   const hub = await standInHub(bench)
   const flags = ['--home', join(dir, 'home'), '--socket', join(dir, 'sock'), '--secret-file', secretFile]
   const [node, ...command] = bench.peerCommand(['daemon', ...flags, '--http', '127.0.0.1:0', '--hub', '127.0.0.1:0'])
-  const child = bench.start([node, '--expose-gc', '--import', PROBE.href, ...command], {
-    env: { HF_ENDPOINT: hub.url, HF_HUB_CACHE: cache, HF_HUB_OFFLINE: '0', HF_HUB_DISABLE_IMPLICIT_TOKEN: '1' },
+  const child = bench.start([node, '--expose-gc', ...command], {
+    // Workers are not given the command line's options.
+    env: {
+      NODE_OPTIONS: `--import=${PROBE}`,
+      HF_ENDPOINT: hub.url,
+      HF_HUB_CACHE: cache,
+      HF_HUB_OFFLINE: '0',
+      HF_HUB_DISABLE_IMPLICIT_TOKEN: '1',
+    },
   })
   const daemon = await child.event('ready')
 

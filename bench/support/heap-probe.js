@@ -1,26 +1,38 @@
 // Loaded with --import and --expose-gc. At SIGUSR2, each thread collects its garbage and the process prints what is left.
 import { BroadcastChannel, isMainThread } from 'node:worker_threads'
 
-const ANSWER_MS = 300
-
 function liveBytes() {
+  // The second waits for the first to have freed its buffers.
   globalThis.gc()
-  return process.memoryUsage().heapUsed
+  globalThis.gc()
+  const { heapUsed, arrayBuffers } = process.memoryUsage()
+  return heapUsed + arrayBuffers
 }
 
 const threads = new BroadcastChannel('heap-probe')
-let workerBytes = 0
+let [workers, answers] = [0, []]
+
+function printIfAnswered() {
+  if (answers.length <= workers) return
+  console.log(JSON.stringify({ event: 'heap', bytes: answers.reduce((sum, bytes) => sum + bytes) }))
+  answers = []
+}
+
 threads.onmessage = ({ data }) => {
-  if (isMainThread) workerBytes += data
-  else if (data === 'ask') threads.postMessage(liveBytes())
+  if (!isMainThread) return data === 'ask' && threads.postMessage(liveBytes())
+  answers.push(data)
+  printIfAnswered()
 }
 threads.unref()
 
 if (isMainThread) {
+  process.on('worker', (worker) => {
+    workers++
+    worker.once('exit', () => workers--)
+  })
   process.on('SIGUSR2', () => {
-    workerBytes = 0
     threads.postMessage('ask')
-    const mainBytes = liveBytes()
-    setTimeout(() => console.log(JSON.stringify({ event: 'heap', mainBytes, workerBytes })), ANSWER_MS)
+    answers.push(liveBytes())
+    printIfAnswered()
   })
 }

@@ -30,7 +30,9 @@ export class DhtRecords {
     const [name, content, id] = PROVIDER.exec(key.toString()) ?? []
     if (name === undefined) throw new Error('only provider records are stored')
     if (id !== this.#ownId) this.#share.add(id, name)
-    this.#byContent.set(content, (this.#byContent.get(content) ?? new Map()).set(id, { key, value }))
+    // The library's key and value are views, each of which would keep 8 KiB of Node's buffer pool.
+    const pair = { key: name, value: new Uint8Array(value) }
+    this.#byContent.set(content, (this.#byContent.get(content) ?? new Map()).set(id, pair))
   }
 
   get(): never {

@@ -59,6 +59,12 @@ function bounded(parts: KadDHTComponents, host: ServiceHost, records: DhtRecords
   })
 }
 
+/** libp2p stores views into Node's buffer pool, so a record of a few bytes would keep 8 KiB for as long as it lasts. */
+function storeCopies(datastore: KadDHTComponents['datastore']): void {
+  const put = datastore.put.bind(datastore)
+  datastore.put = (key, value, options) => put(key, new Uint8Array(value), options)
+}
+
 /** Kademlia under our own protocol name, so it never joins a public network. Its keys say nothing of what they find. */
 export class Dht {
   readonly #host: ServiceHost
@@ -78,6 +84,7 @@ export class Dht {
 
   /** A router stores records and answers queries. Any other peer only asks. */
   static async start(host: ServiceHost, isRouter: boolean): Promise<Dht> {
+    storeCopies(host.components.datastore as KadDHTComponents['datastore'])
     await host.identify()
     const make = kadDHT({
       protocol: DHT_PROTOCOL,

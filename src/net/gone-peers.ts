@@ -1,4 +1,5 @@
 import type { Libp2p, PeerId } from '@libp2p/interface'
+import { peerIdFromString } from '@libp2p/peer-id'
 
 /** More than a full DHT routing table, which is 1,280. */
 const MAX_GONE_PEERS = 2048
@@ -12,7 +13,8 @@ export class GonePeers {
   beforeForgetting: (peer: PeerId) => Promise<void> = async () => {}
   limit = MAX_GONE_PEERS
   readonly #node: Libp2p
-  readonly #gone = new Map<string, PeerId>()
+  /** As text, because a `PeerId` is a view that keeps the whole buffer that it came in. */
+  readonly #gone = new Set<string>()
   #isTrimming = false
 
   constructor(node: Libp2p) {
@@ -32,15 +34,16 @@ export class GonePeers {
   #heardOf(peer: PeerId): void {
     if (this.#isHere(peer)) return
     this.#gone.delete(peer.toString())
-    this.#gone.set(peer.toString(), peer)
+    this.#gone.add(peer.toString())
     void this.#trim()
   }
 
   async #trim(): Promise<void> {
     if (this.#isTrimming) return
     this.#isTrimming = true
-    for (const [id, peer] of this.#gone) {
+    for (const id of this.#gone) {
       if (this.#gone.size <= this.limit) break
+      const peer = peerIdFromString(id)
       // These fail only once the node has stopped.
       await this.beforeForgetting(peer).catch(() => {})
       if (!this.#isHere(peer)) await this.#node.peerStore.delete(peer).catch(() => {})

@@ -12,12 +12,8 @@ export class Lifetime {
     throwIfAborted(this.#ended.signal)
     throwIfAborted(given)
     const linked = new AbortController()
-    const follow = (signal: AbortSignal | undefined): (() => void) => {
-      if (signal === undefined) return () => {}
-      const followers = followersOf(signal).add(linked)
-      return () => followers.delete(linked)
-    }
-    const releases = [follow(this.#ended.signal), follow(given)]
+    const sources = given === undefined ? [this.#ended.signal] : [this.#ended.signal, given]
+    const releases = sources.map((source) => follow(source, linked))
     return {
       signal: linked.signal,
       release: () => {
@@ -46,14 +42,20 @@ export class Lifetime {
 
 const followers = new WeakMap<AbortSignal, Set<AbortController>>()
 
-/** One listener a signal: Node searches a signal's listeners each time one is added, and warns past ten. */
-function followersOf(signal: AbortSignal): Set<AbortController> {
-  const known = followers.get(signal)
-  if (known !== undefined) return known
-  const set = new Set<AbortController>()
+function abortFollowers(this: AbortSignal): void {
+  for (const follower of followers.get(this) ?? []) follower.abort(this.reason)
+}
+
+/**
+ * One listener a signal: Node searches a signal's listeners each time one is added, and warns past ten. It goes with
+ * the last follower, because Node 20 never frees a signal from `AbortSignal.any` that has a listener.
+ */
+function follow(signal: AbortSignal, follower: AbortController): () => void {
+  const set = followers.get(signal) ?? new Set()
   followers.set(signal, set)
-  signal.addEventListener('abort', () => {
-    for (const follower of set) follower.abort(signal.reason)
-  })
-  return set
+  if (set.size === 0) signal.addEventListener('abort', abortFollowers)
+  set.add(follower)
+  return () => {
+    if (set.delete(follower) && set.size === 0) signal.removeEventListener('abort', abortFollowers)
+  }
 }

@@ -45,3 +45,13 @@ test('a router forgets the longest gone, with their records, and keeps those who
   expect(await providers(stayer.dht)).toEqual([last])
   expect(routerDht.routerCount).toBe(0)
 })
+
+test('peer records keep no more memory than their own bytes', async () => {
+  const [router, { host, dht }] = await Promise.all([startNode(true), startNode(false)])
+  await dht.meet(router.host.contact)
+  await dht.announce(randomBytes(32))
+  const values = []
+  for await (const { value } of host.components.datastore.query({})) values.push(value)
+  expect(values.length).toBeGreaterThan(1)
+  expect(values.map(({ buffer }) => buffer.byteLength)).toEqual(values.map(({ length }) => length))
+})

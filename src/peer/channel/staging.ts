@@ -88,9 +88,10 @@ export class Staging {
   async run(path: string, older: string | undefined, options: CallOptions & { signal: AbortSignal }): Promise<Staged> {
     const { number, root, metadata } = this.record
     const signal = AbortSignal.any([options.signal, this.#overtaken.signal])
+    const endTurn = (): void => this.#turn.resolve()
     let model: Model | undefined
     try {
-      signal.addEventListener('abort', () => this.#turn.resolve())
+      signal.addEventListener('abort', endTurn)
       if (!signal.aborted) await this.#turn.promise
       throwIfAborted(signal)
       // With the manifest, a folder that is whole needs no peer. A damaged one is simply fetched again.
@@ -104,6 +105,8 @@ export class Staging {
       await model?.close()
       throw error
     } finally {
+      // Node 20 never frees a joined signal that has a listener, and this one holds the whole version.
+      signal.removeEventListener('abort', endTurn)
       clearTimeout(this.#timer)
       this.#hold.swarm.spared.clear()
       await this.#hold.release()
