@@ -1,0 +1,97 @@
+// The stored formats that a finished command does not leave behind, or leaves only for a large model.
+import { readdirSync, readFileSync, renameSync, rmSync, symlinkSync } from 'node:fs'
+import { join } from 'node:path'
+import { expect, it } from 'vitest'
+import { Hook } from '../../src/cli/hook.js'
+import { partPath, statePath } from '../../src/store/folder-state.js'
+import { Home } from '../../src/store/home.js'
+import { commit, finishInterruptedCommit } from '../../src/store/journal.js'
+import { readKeyFile, writeKeyFile } from '../../src/store/key-file.js'
+import { FolderLock } from '../../src/store/lock.js'
+import { identityOf } from '../../src/store/process-identity.js'
+import { stampOf } from '../../src/store/stamp.js'
+import { readFetched } from '../../src/store/verify.js'
+import { digestsOf, folderOf, sha256 } from '../support/folders.js'
+import { openShared } from '../support/peers.js'
+import { seededBytes } from '../support/random.js'
+import { scratch } from '../support/scratch.js'
+import { foundIn, hex, Samples } from './guard.js'
+import { layoutOf, plant, treeOf } from './tree.js'
+
+const samples = new Samples('records')
+
+it('knows every place that stamps a format on a record', () => {
+  // A new one needs a sample: here, or from a step in scenario.js.
+  const firstFields = foundIn('src', '.ts', /\bformat: FORMAT,\s+(?:\.\.\.)?(?:this\.#)?(\w+)/g)
+  expect(firstFields).toEqual(['fields', 'identityOf', 'journal', 'key', 'root', 'self', 'stamp'])
+  expect(foundIn('src', '.ts', /new RecordFile\(.*'([\w.]+)'/g)).toEqual(['channels.json', 'holdings.json'])
+})
+
+it('finishes the switch that a journal and its parts describe', async () => {
+  const [{ model }, dir] = [await openShared({ 'unet/a': 'new' }), scratch()]
+  await model.save(dir)
+  const state = { ...JSON.parse(readFileSync(statePath(dir))), baseKey: undefined }
+  folderOf({ [partPath('', 'unet/a')]: '' }, dir)
+  renameSync(join(dir, 'unet/a'), partPath(dir, 'unet/a'))
+  for (const path of [statePath(dir), join(dir, 'unet')]) rmSync(path, { recursive: true })
+  // A link in the way stops the switch just after the journal is written.
+  symlinkSync('.', join(dir, 'unet'))
+  const journal = { remove: [{ path: 'old', stamp: '3:1:2:4' }], rename: ['unet/a'], state }
+  await expect(commit(dir, journal)).rejects.toMatchObject({ code: 'BAD_PATH' })
+  rmSync(join(dir, 'unet'))
+
+  const sample = samples.get('journal', treeOf(dir))
+  expect(layoutOf(treeOf(dir))).toEqual(layoutOf(sample))
+  const earlier = plant(sample)
+  await finishInterruptedCommit(earlier)
+  expect(String((await readFetched(earlier)).manifest.root)).toBe(model.root)
+  expect(digestsOf(earlier)).toEqual({ 'unet/a': sha256('new') })
+})
+
+it("waits for another host's lock, and names its holder", async () => {
+  const dir = scratch()
+  const lock = new FolderLock(dir)
+  await lock.acquire({ timeoutMs: 1000, onWait() {} })
+  const [name] = readdirSync(dir)
+  const own = JSON.parse(readFileSync(join(dir, name)))
+  await lock.release()
+  const holder = { ...own, host: 'other-host', pid: 77, space: 'boot-id pid:[1]', started: '5' }
+  const sample = samples.get('lock', { [name]: { text: `${JSON.stringify(holder)}\n` } })
+  expect(layoutOf({ [name]: { text: JSON.stringify(own) } })).toEqual(layoutOf(sample))
+
+  const [waited, holders] = [new AbortController(), []]
+  const onWait = (...holder) => waited.abort(holders.push(holder))
+  const acquired = new FolderLock(plant(sample)).acquire({ timeoutMs: 1000, signal: waited.signal, onWait })
+  await expect(acquired).rejects.toMatchObject({ code: 'ABORTED' })
+  expect(holders).toEqual([['process 77 on other-host', false]])
+})
+
+it('inherits the --exec that an earlier follower recorded', async () => {
+  const [path, run] = ['.tensorswap/exec.json', { output: { result() {} }, signal: new AbortController().signal }]
+  const dir = folderOf({ [path]: '' })
+  const ran = new Hook(dir, run).run('true', { path: dir, version: 7 })
+  const own = JSON.parse(readFileSync(join(dir, path)))
+  await ran
+  const identity = identityOf(process.pid)
+  const blank = Object.fromEntries(Object.entries(identity).map(([name, value]) => [name, `<${typeof value}>`]))
+  const sample = samples.same('running --exec', { ...own, ...blank })
+  const earlier = folderOf({ [path]: `${JSON.stringify({ ...sample, ...identity }).padEnd(1023)}\n` })
+  expect(await new Hook(earlier, run).inherit()).toBe(7)
+})
+
+it('reads cached hashes under their stamp', async () => {
+  const [home, name, digests] = [scratch(), 'tensors:/models/model.safetensors', seededBytes(64, 1)]
+  const stamp = samples.same('stamp', stampOf({ size: 1n, mtimeNs: 2n, ctimeNs: 3n, ino: 4n }))
+  await new Home(home).cacheDigests(name, stamp, digests)
+  const earlier = new Home(plant(samples.same('cached hashes', treeOf(home))))
+  expect(await earlier.cachedDigests(name, stamp)).toEqual(digests)
+})
+
+it('reads a key file', async () => {
+  const dir = scratch()
+  await writeKeyFile(join(dir, 'key'))
+  const { tree, key } = samples.get('key file', { tree: treeOf(dir), key: hex(await readKeyFile(join(dir, 'key'))) })
+  expect(hex(await readKeyFile(join(plant(tree), 'key')))).toBe(key)
+})
+
+it('has lost nothing that there is a sample of', () => expect(samples.unread()).toEqual([]))
