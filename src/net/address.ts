@@ -22,6 +22,8 @@ export function causeOf(error: unknown): string {
   if (error instanceof Error && /^(EncryptionFailed|UnexpectedEOF)Error$/.test(error.name))
     return 'what listens there is no libp2p peer, or it hung up in the handshake'
   if (messageOf(error).includes('NO_RESERVATION')) return 'the peer is not connected to the relay'
+  if (/status (PERMISSION_DENIED|RESERVATION_REFUSED|RESOURCE_LIMIT_EXCEEDED)/.test(messageOf(error)))
+    return 'the relay is at its limit of reservations or circuits, which its log names'
   return CAUSES[errnoOf(error) ?? ''] ?? messageOf(error)
 }
 

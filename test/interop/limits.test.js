@@ -135,7 +135,7 @@ describe('a relay', () => {
   it('refuses a reservation past its limit, and takes back those of peers that have gone', async () => {
     const { relay, told, reserve } = await startRelay({ reservations: 1 })
     const first = await reserve()
-    await expect(reserve()).rejects.toThrow('PERMISSION_DENIED')
+    await expect(reserve()).rejects.toThrow('the relay is at its limit')
     expect(told).toContain('1 reservations at the relay')
     await first.stop()
     await eventually(() => expect(relay.node.getConnections()).toEqual([]))
@@ -150,7 +150,9 @@ describe('a relay', () => {
     const { ticket } = await (await reserve()).share(folderOf(FILES))
     const first = await startPeer({ listen: [] })
     const model = await first.open(ticket)
-    await expect((await startPeer({ listen: [], waitMs: 2000 })).open(ticket)).rejects.toThrow('PERMISSION_DENIED')
+    await expect((await startPeer({ listen: [], waitMs: 2000 })).open(ticket)).rejects.toThrow(
+      'the relay is at its limit',
+    )
     expect([told.includes(line), (await model.save(scratch())).bytes]).toEqual([true, MIB + 1])
   })
 })

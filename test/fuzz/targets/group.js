@@ -94,7 +94,7 @@ export const GROUP = {
         const link = new FrameLink(pipe, frames, 1000, { open() {}, frame, closed: (why) => (reason = why) })
         for (const piece of piecesOf(bytes)) link.push(piece)
         link.close('done')
-        assert.match(reason, /^done$|: a frame has [\d,]+ bytes$|: the other side sent /)
+        assert.match(reason, /^done$|: a frame has [\d,]+ bytes, and the limits |: the other side sent /)
         assert.equal(frames.usedBytes, 0)
         return reason === 'done'
       },
