@@ -59,7 +59,8 @@ const TREES = [[...MANIFEST.entries()].map(({ bytes }) => bytes), shardedTree()]
 /** Mutates one entry, and puts its new hash into those above it, so that the root vouches for the damage. */
 function rehashed(bytes, dice) {
   const entries = itemsOf(bytes).map((entry) => Buffer.from(entry))
-  if (entries.length === 0 || dice.oneIn(20)) return protowise(bytes, dice)
+  // Mending costs the square of the count, and an earlier mutation may have made thousands.
+  if (entries.length === 0 || entries.length > 16 || dice.oneIn(20)) return protowise(bytes, dice)
   const before = entries.map(sha256)
   const changed = dice.below(entries.length)
   entries[changed] = protowise(entries[changed], dice)
