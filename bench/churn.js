@@ -78,11 +78,12 @@ export async function churn(bench) {
   const [counts, samples, startedAt] = [{}, [], performance.now()]
   const elapsedMs = () => performance.now() - startedAt
   for (let number = 0; elapsedMs() < MINUTES * 60_000; number++) {
+    const nextAtMs = elapsedMs() + ROUND_MS
     await new Round({ bench, daemon, hub, secretFile, counts, number, dir: join(dir, `${number}`) }).run()
     rmSync(cache, { recursive: true })
     await sleep(SETTLE_MS)
     samples.push({ minute: elapsedMs() / 60_000, ...(await sampleOf(child)) })
-    await sleep(Math.max(0, (number + 1) * ROUND_MS - elapsedMs()))
+    await sleep(Math.max(0, nextAtMs - elapsedMs()))
   }
   for (const [what, count] of Object.entries(counts)) bench.note(what, count, '')
   report(bench, samples)
