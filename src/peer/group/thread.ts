@@ -5,13 +5,12 @@ import { FramePool } from '../../collective/frame.js'
 import { FrameLink, type Pipe } from '../../net/frame-link.js'
 import type { LaneHandler, LaneSocket } from '../../net/lane-socket.js'
 import { adoptLane, dialLane } from '../../net/lane-tls.js'
+import { startTicks } from '../ticks.js'
 import { Hosting, type Owner } from './hosting.js'
 import { Seat } from './seat.js'
 import type { FromThread, OwnerCommand, OwnerEvent, PipeCommand, PipeEnds, ToThread } from './thread-messages.js'
 
 const TICK_MS = 50
-/** A longer gap between ticks means that this process stood still, which is no peer's fault. */
-const MAX_TICK_MS = 250
 /** A closed lane is given this long to send what it holds. */
 const FLUSH_MS = 1000
 
@@ -117,11 +116,7 @@ port.on('message', (message: ToThread) => {
   else commandOwner(message.to, message)
 })
 
-let tickedAt = performance.now()
-setInterval(() => {
-  const now = performance.now()
-  const elapsedMs = Math.min(now - tickedAt, MAX_TICK_MS)
-  tickedAt = now
+startTicks(TICK_MS, (_, elapsedMs) => {
   for (const { link } of pipes.values()) link.tick(elapsedMs)
   for (const owner of owners.values()) owner.tick(elapsedMs)
-}, TICK_MS)
+})
