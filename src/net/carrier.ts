@@ -35,6 +35,8 @@ export class Carrier {
   #sending: Promise<void> = Promise.resolve()
   #heardBytes = 0
   #heardAt = 0
+  /** Blocks that are on the disk, of which the main thread has yet to hear. */
+  #written: number[] = []
   #isClosed = false
 
   constructor(wire: Wire, context: CarrierContext) {
@@ -74,6 +76,7 @@ export class Carrier {
     if (this.#isClosed) return
     this.#isClosed = true
     this.#wire.close()
+    this.#emitWritten()
     this.#context.emit({ type: 'closed', reason, badBlock })
   }
 
@@ -86,9 +89,18 @@ export class Carrier {
       return false
     }
     const delivery = this.#context.deliverer.deliver(model, blocks, payload)
+    if (delivery.data === undefined && delivery.failures.length === 0) {
+      // Waking the main thread costs as much as hashing half a block, so frames that are already here share one message.
+      if (this.#written.push(...blocks) === blocks.length) setImmediate(() => this.#emitWritten())
+      return false
+    }
     const isKept = delivery.data === payload
     this.#emitHeard({ delivery })
     return isKept
+  }
+
+  #emitWritten(): void {
+    if (this.#written.length > 0) this.#emitHeard({ delivery: { blocks: this.#written.splice(0), failures: [] } })
   }
 
   /** A delta that fails may only show that a base is damaged, so it is nobody's fault. */
@@ -132,16 +144,20 @@ export class Carrier {
     const model = this.#model
     if (model === undefined) return
     this.#frame ??= new FrameBuffer()
+    let sendingBytes = 0
     for (const [first, end, bytes] of batches(blocks.map((block) => model.lengths[block]))) {
       if (this.#isClosed) return
       const batch = blocks.slice(first, end)
       const holding = io.holdings.get(holdingId)
       const fault = holding && io.readToSend(model, holding, batch, this.#frame.payload)
-      if (holding === undefined || fault !== undefined)
+      if (holding === undefined || fault !== undefined) {
+        emit({ type: 'sending', bytes: sendingBytes })
         return emit({ type: 'sent', unsent: blocks.slice(first), fault })
+      }
       if (coding !== undefined) this.#codedFrame ??= new FrameBuffer()
       const coded = coding && coder.encode(model, batch, this.#frame.payload, coding, this.#codedFrame as FrameBuffer)
-      emit({ type: 'sending', bytes: coded?.[1] ?? bytes })
+      sendingBytes += coded?.[1] ?? bytes
+      if (end === blocks.length) emit({ type: 'sending', bytes: sendingBytes })
       await this.#write(coded?.[0] ?? this.#frame.seal(batch, bytes))
     }
     emit({ type: 'sent', unsent: [] })

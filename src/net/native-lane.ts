@@ -12,7 +12,7 @@ import {
 } from './lane-socket.js'
 
 /** Large enough that the calls cost little, and small enough to stay in the processor's cache between them. */
-const PIECE_BYTES = 256 * 1024
+const PIECE_BYTES = 512 * 1024
 /** Room for the records' headings and tags, and for the handshake. */
 const OVERHEAD_BYTES = 12 * 1024
 const NOTHING = new Uint8Array(0)

@@ -76,7 +76,7 @@ export type LaneEvent =
   | { type: 'open' }
   | { type: 'heard'; bytes: number; delivery?: Delivery }
   | { type: 'write'; bytes: Uint8Array }
-  /** This much payload, as coded, is about to go. */
+  /** The last frame of a `send` is about to go. The bytes are those of all its payloads, as coded. */
   | { type: 'sending'; bytes: number }
   /** Answers a `send`. */
   | { type: 'sent'; unsent: number[]; fault?: Fault }
