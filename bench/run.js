@@ -5,11 +5,13 @@ import { join } from 'node:path'
 import { fileURLToPath } from 'node:url'
 import { parseArgs } from 'node:util'
 import { chunks } from './chunks.js'
+import { churn } from './churn.js'
 import { codec, coded, delta } from './coding.js'
 import { cpu, start } from './overhead.js'
 import { token, weights } from './python.js'
 import { hook } from './python-reduce.js'
 import { loss, nearby, reduce } from './reduce.js'
+import { scale } from './scale.js'
 import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
@@ -43,6 +45,8 @@ const BENCHMARKS = {
   codec,
   delta,
   coded,
+  scale,
+  churn,
 }
 
 const { values, positionals } = parseArgs({ options: { draw: { type: 'boolean' } }, allowPositionals: true })

@@ -29,15 +29,16 @@ export async function disk(bench) {
     'tensorswap get': getter(bench, ticket),
     'curl, openssl dgst, sync': curler(curl, { hash: true, sync: true }),
     'curl, sync': curler(curl, { sync: true }),
-    'libtorrent, sync': await libtorrent(bench, join(model, FILE), seed, [leech], 4 * MIB),
+    'libtorrent, 4 MiB pieces, sync': await libtorrent(bench, join(model, FILE), seed, [leech], 4 * MIB),
+    'libtorrent, 16 MiB pieces, sync': await libtorrent(bench, join(model, FILE), seed, [leech], 16 * MIB),
     'Kubo to Kubo, sync': await kuboToKubo(bench, join(model, FILE)),
     'dd with fsync': (out) =>
       seconds(() => run(['dd', `if=${join(model, FILE)}`, `of=${join(out, FILE)}`, 'bs=1M', 'conv=fsync'])),
   }
   const chart = { name: 'disk', title: '2 GiB on loopback, to a synced file', ours: OURS }
-  const [ours, hashed, bare, torrent, kubo] = await bench.takeTurns(contestants, { chart })
+  const [ours, hashed, bare, torrent4, torrent16, kubo] = await bench.takeTurns(contestants, { chart })
   bench.target('2 GiB to a synced file, time over curl with sync and no hash', ours / bare, { atMost: 0.9 })
-  bench.target('2 GiB to a synced file, time over libtorrent', ours / torrent, { atMost: 1 })
+  bench.target('2 GiB to a synced file, time over libtorrent', ours / Math.min(torrent4, torrent16), { atMost: 1 })
   bench.target('2 GiB to a synced file, time over curl with hash and sync', ours / hashed, { atMost: 0.9 })
   bench.target('2 GiB to a synced file, speed over Kubo', kubo / ours, { atLeast: 3 })
 }

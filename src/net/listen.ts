@@ -7,14 +7,13 @@ import { yamux } from '@libp2p/yamux'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { createLibp2p } from 'libp2p'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
-import { hostOf, nameOf, resolveName } from './address.js'
+import { hostOf, MAX_ADDRESS_BYTES, nameOf, resolveName } from './address.js'
 import type { LaneListener } from './lane-listener.js'
 import type { LimitLog } from './limit-log.js'
 import { DEFAULT_LANE_PORT, DEFAULT_PORT } from './names.js'
 import type { Strangers } from './strangers.js'
 
 const MAX_CONNECTIONS = 8192
-const MAX_ADDRESS_BYTES = 512
 
 /** The parts of the host that take connections. */
 interface Listeners {

@@ -37,6 +37,7 @@ function lacking(holding: Holding): number[] {
 async function fill(
   swarm: Swarm,
   content: Content,
+  download: Download,
   holding: Holding,
   request: SaveRequest,
   totalBytes: number,
@@ -54,6 +55,7 @@ async function fill(
   const { promise, resolve, reject } = Promise.withResolvers<void>()
   const take = (block: number, _: unknown, isLocal: boolean): boolean => {
     if (Atomics.load(holding.has, block) === 0) return false
+    download.wrote(holding, block)
     if (!isLocal) fetchedBytes += bytesOf(block)
     count(bytesOf(block))
     return true
@@ -112,7 +114,7 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
     if (isNeedy && base !== undefined) dropBase = await useBase(swarm, content, base)
     holdings = [whole, unfinished, old, borrowed]
     await Promise.all(holdings.map((holding) => stock.add(holding)))
-    const fetchedBytes = await fill(swarm, content, unfinished, request, bytes)
+    const fetchedBytes = await fill(swarm, content, download, unfinished, request, bytes)
     await stock.remove(old)
     // A folder's own earlier version is about to be replaced.
     if (named === undefined) await dropBase()

@@ -7,6 +7,7 @@ import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { checkSpace, checkWayIsClear, makeFolder, makeOwnFolder } from './destination.js'
 import { ifPresent, onDisk } from './disk-error.js'
 import { syncFolder, writeAtomically } from './durable.js'
+import { EarlySync } from './early-sync.js'
 import { type FolderState, manifestPath, partPath, partsFolder, recordOf, STATE_FOLDER } from './folder-state.js'
 import type { HashOptions } from './hasher.js'
 import { createHolding, type FileLayout, type Holding, type ModelTable } from './holding.js'
@@ -32,6 +33,7 @@ export class Download {
   readonly #state: FolderState
   readonly #options: DownloadOptions
   readonly #lock: FolderLock
+  readonly #earlySync = new EarlySync()
   readonly #unfinished: PlannedFile[] = []
   /** The stamp of each file that was found whole. */
   readonly #stamps = new Map<PlannedFile, string>()
@@ -88,12 +90,19 @@ export class Download {
     })
   }
 
+  /** A worker has written this block of the unfinished holding. */
+  wrote(unfinished: Holding, block: number): void {
+    const { path } = unfinished.files[unfinished.placeFile[unfinished.firstPlace[block]]]
+    this.#earlySync.wrote(path, this.#options.model.lengths[block])
+  }
+
   /** Call it once no block is lacking. Syncs the files, gives them their names, and returns where the blocks now are. */
   commit(): Promise<Holding> {
     return onDisk(`write to ${this.#dir}`, async () => {
       const [dir, { manifest, files }] = [this.#dir, this.#state]
       await this.#lock.check()
       await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file))
+      await this.#earlySync.finish()
       await syncFolder(partsFolder(dir))
       await this.#lock.check()
       const { remove, carried, previous } = this.#inheritance
