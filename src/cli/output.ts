@@ -78,7 +78,9 @@ export class Output {
     const timer = setInterval(draw, DRAW_EVERY_MS)
     return {
       update: (latest) => {
-        if (progress === undefined) samples = [{ at: performance.now(), bytes: latest.doneBytes }]
+        // The count starts again when a download from the Hub is hashed, or a daemon retries.
+        if (progress === undefined || latest.doneBytes < progress.doneBytes)
+          samples = [{ at: performance.now(), bytes: latest.doneBytes }]
         progress = latest
       },
       stop: () => {
