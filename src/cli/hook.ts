@@ -15,6 +15,10 @@ import type { Run } from './output.js'
 const RECHECK_MS = 100
 /** Room for a record, which is taken before the program starts so that a full disk cannot leave it unrecorded. */
 const RECORD_BYTES = 1024
+const NOT_STARTED: Record<string, string | undefined> = {
+  ENOENT: 'was not found (it is one program, with no shell)',
+  EACCES: 'is not executable (a script needs chmod +x)',
+}
 
 /** A folder's `--exec` runs. Each is recorded while it lasts, since it outlives a follower that is killed. */
 export class Hook {
@@ -55,7 +59,7 @@ export class Hook {
     signal.addEventListener('abort', stop)
     const problem = await once(child, 'exit').then(
       ([code, killer]) => (code === 0 ? undefined : killer ? `was ended by ${killer}` : `exited with ${code}`),
-      (error) => (errnoOf(error) === 'ENOENT' ? 'was not found (it is one program, with no shell)' : messageOf(error)),
+      (error) => NOT_STARTED[errnoOf(error) ?? ''] ?? messageOf(error),
     )
     signal.removeEventListener('abort', stop)
     await this.#forget()
