@@ -7,7 +7,6 @@
 import { mkdtemp, rm, writeFile } from 'node:fs/promises'
 import { tmpdir } from 'node:os'
 import { join } from 'node:path'
-import { setImmediate } from 'node:timers/promises'
 import { createPeer } from 'tensorswap'
 import { EinsumGraph } from 'tensorswap/einsum'
 
@@ -64,7 +63,6 @@ async function infer(peer, ticket) {
   for await (const { output, expression, inputs, tensors } of model.steps(graph)) {
     const input = inputs[0] === 'x' ? values : values.map((value) => Math.max(value, 0))
     values = linear(input, tensors.get(inputs[1]))
-    await setImmediate() // lets the peer count what has arrived meanwhile
     const elapsed = `${(performance.now() - startedAt).toFixed(0)} ms`.padStart(8)
     const arrived = Math.floor((100 * peer.stats().bytes.received) / totalBytes)
     console.error(`${elapsed}  ${output} = ${expression} (${inputs.join(', ')}), with ${arrived}% of the weights here`)

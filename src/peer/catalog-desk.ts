@@ -37,6 +37,11 @@ interface Gathered {
 
 const AWAY: Gathered = { found: [], isAway: true }
 
+/** Its fields are views, which would keep the whole of an answer, or of a buffer of Node's pool. */
+function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
+  return { body: new Uint8Array(body), signer: new Uint8Array(signer), signature: new Uint8Array(signature) }
+}
+
 function keyOf({ repo, commit, root, resolvedAt, refs }: CatalogEntry): string {
   return [repo, commit, root, resolvedAt, ...refs].join(' ')
 }
@@ -107,7 +112,7 @@ export class CatalogDesk implements Door {
     const entries = ofRevision(all, revision)
     for (const listed of found.filter(({ entry }) => entries.includes(entry))) {
       this.#heard.delete(keyOf(listed.entry))
-      this.#heard.set(keyOf(listed.entry), listed)
+      this.#heard.set(keyOf(listed.entry), { ...listed, signed: copyOf(listed.signed) })
       if (this.#heard.size > MAX_REMEMBERED) this.#heard.delete(this.#heard.keys().next().value as string)
     }
     return { entries, isRepoKnown: found.length > 0, isTeamAway: isAway }

@@ -1,3 +1,4 @@
+import { setImmediate } from 'node:timers/promises'
 import { abortError, type TensorSwapError, throwIfAborted } from '../errors.js'
 import { ReadAhead, type Watermarks } from '../exchange/read-ahead.js'
 import type { CallOptions } from './api.js'
@@ -9,6 +10,8 @@ import { type Piece, Read } from './read.js'
 
 /** What a small piece counts as. Keeping track of one costs about this much memory, whatever its size. */
 const MIN_PIECE_BYTES = 1024
+/** Items that are already here need no wait, so a consumer that computes would otherwise hold up timers and pings. */
+const TURN_EVERY_MS = 50
 
 /** One thing that a loop yields, and what must be fetched for it. */
 export interface Item<Value> {
@@ -173,7 +176,13 @@ export async function* feed<Value>(items: Iterator<Item<Value>>, options: FeedOp
     running.close()
   })
   try {
-    for (let item = await running.next(); item !== undefined; item = await running.next()) yield item.finish()
+    let turnedAt = performance.now()
+    for (let item = await running.next(); item !== undefined; item = await running.next()) {
+      yield item.finish()
+      if (performance.now() - turnedAt < TURN_EVERY_MS) continue
+      await setImmediate()
+      turnedAt = performance.now()
+    }
   } finally {
     running.close()
   }

@@ -235,3 +235,15 @@ describe('steps', () => {
     expect(source.sent).toEqual([4])
   })
 })
+
+it('lets timers run between items that are already here, while the consumer computes', async () => {
+  const { model } = await openShared(layered(5, 1000))
+  const fired = []
+  let timers = 0
+  for await (const _ of model.layers()) {
+    fired.push(timers)
+    setTimeout(() => timers++)
+    Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, 60)
+  }
+  expect(fired.at(-1)).toBeGreaterThanOrEqual(2)
+})
