@@ -4,6 +4,7 @@ import { resolve } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { askDaemon, socketPath } from '../daemon/control-socket.js'
 import type { ModelStatus, Order, Status } from '../daemon/messages.js'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { isHubName } from '../hub/name.js'
 import type { FileFilter } from '../peer/api.js'
 import { defaultHome } from '../store/home.js'
@@ -84,8 +85,13 @@ export async function add(argument: string, flags: AddFlags, { output, signal }:
 async function heldAs(text: string, signal: AbortSignal): Promise<['path' | 'root' | 'name', string]> {
   if (existsSync(text) || /^\/(?!ipfs\/)/.test(text)) return ['path', resolve(text)]
   const model = await modelText(text, signal)
-  const parsed = parseModel(model)
-  return 'root' in parsed ? ['root', parsed.root.toString()] : ['name', cleanWord(model)]
+  try {
+    const parsed = parseModel(model)
+    return 'root' in parsed ? ['root', parsed.root.toString()] : ['name', cleanWord(model)]
+  } catch (error) {
+    const { code, message } = asTensorSwapError(error)
+    throw new TensorSwapError(code, `${message}; for a channel, use rm --channel <name>`)
+  }
 }
 
 export async function remove(

@@ -32,7 +32,9 @@ function usageError({ code, message }: CommanderError): TensorSwapError {
     .replace(/^error: /, '')
     .replace(/\s*\n/g, ' ')
     .replace(/\.$/, '')
-  return badUsage(code === 'commander.help' ? 'a command is needed' : `${problem}; see tensorswap --help`)
+  const isCutTicket = code === 'commander.excessArguments' && process.argv.some((word) => word.startsWith('tswap'))
+  const advice = isCutTicket ? 'a ticket with a space or a line break in it needs quotes' : 'see tensorswap --help'
+  return badUsage(code === 'commander.help' ? 'a command is needed' : `${problem}; ${advice}`)
 }
 
 function statusAfter(thrown: unknown): number {

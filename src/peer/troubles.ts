@@ -14,9 +14,15 @@ const MAX_KEPT = 64
 const MAX_SHOWN = 6
 const MAX_TEXT_LENGTH = 400
 
+interface Note {
+  code: ErrorCode
+  peer: string
+  text: string
+}
+
 /** What has gone wrong with which peer, kept so that an error can name the cause and not just the wait. */
 export class Troubles {
-  readonly #notes = new Map<string, { code: ErrorCode; text: string }>()
+  readonly #notes = new Map<string, Note>()
   readonly #onNote: (code: ErrorCode, peer: string, isError: boolean) => void
 
   constructor(onNote: (code: ErrorCode, peer: string, isError: boolean) => void = () => {}) {
@@ -28,7 +34,7 @@ export class Troubles {
     this.#onNote(code, peer, isError)
     const key = `${code} ${peer}`
     this.#notes.delete(key)
-    this.#notes.set(key, { code, text: `${peer}: ${problem}`.slice(0, MAX_TEXT_LENGTH) })
+    this.#notes.set(key, { code, peer, text: `${peer}: ${problem}`.slice(0, MAX_TEXT_LENGTH) })
     if (this.#notes.size > MAX_KEPT) this.#notes.delete(this.#notes.keys().next().value as string)
   }
 
@@ -42,7 +48,9 @@ export class Troubles {
   explain(what: string, otherwise: ErrorCode): TensorSwapError {
     const rank = (code: ErrorCode): number =>
       MOST_TELLING.includes(code) ? MOST_TELLING.indexOf(code) : MOST_TELLING.length
-    const notes = [...this.#notes.values()].sort((a, b) => rank(a.code) - rank(b.code))
+    // A peer that has refused us has answered, however slowly.
+    const isStale = ({ code, peer }: Note): boolean => code === 'UNREACHABLE' && this.#notes.has(`REFUSED ${peer}`)
+    const notes = [...this.#notes.values()].filter((note) => !isStale(note)).sort((a, b) => rank(a.code) - rank(b.code))
     const code = notes.length > 0 && rank(notes[0].code) < rank(otherwise) ? notes[0].code : otherwise
     return new TensorSwapError(code, [what, ...notes.slice(0, MAX_SHOWN).map(({ text }) => text)].join('; '))
   }

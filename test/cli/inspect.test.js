@@ -136,6 +136,8 @@ describe('bad input', () => {
     [['share', 'absent'], 'NOT_FOUND', /cannot read absent/],
     [['share', '.', '--include', '*.bin'], 'NO_MATCH', /include '\*.bin'; the files are file/],
     [['verify', '.'], 'NOT_FOUND', /not a fetched folder/],
+    [['get', 'tswap1abcd', 'efgh', '-o', 'out'], 'BAD_ARGUMENT', /needs quotes/],
+    [['rm', 'policy'], 'BAD_TICKET', /rm --channel/],
     [['shore'], 'BAD_ARGUMENT', /unknown command 'shore'/],
   ])('%j exits 2 with %s', async (args, code, message) => {
     const { status, events } = await cli([...args, '--json'], { cwd: folderOf({ file: '' }) }).ended
