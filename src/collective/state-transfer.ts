@@ -1,4 +1,3 @@
-import { constants } from 'node:buffer'
 import { grouped, TensorSwapError } from '../errors.js'
 import { CHUNK_ELEMENTS } from '../gradient/header.js'
 import type { Contacts } from './contacts.js'
@@ -169,7 +168,13 @@ export class Reception {
       this.state = { tensors: this.#tensors, metadata: this.#manifest.metadata }
       return
     }
-    this.#part = new Uint8Array(next.length)
+    try {
+      this.#part = new Uint8Array(next.length)
+    } catch {
+      throw protocolError(
+        `a state whose tensor ${next.name} has ${grouped(next.length)} bytes, more than an array holds here`,
+      )
+    }
     this.#tensors.push({ name: next.name, dtype: next.dtype, shape: next.shape, data: this.#part })
   }
 }
@@ -177,11 +182,7 @@ export class Reception {
 function parseManifest(text: string): Manifest {
   const isCount = (value: number) => Number.isSafeInteger(value) && value >= 0
   const isSound = ({ name, dtype, shape, length }: Manifest['tensors'][number]) =>
-    typeof name === 'string' &&
-    typeof dtype === 'string' &&
-    shape.every(isCount) &&
-    isCount(length) &&
-    length <= constants.MAX_LENGTH
+    typeof name === 'string' && typeof dtype === 'string' && shape.every(isCount) && isCount(length)
   let manifest: Manifest | undefined
   try {
     const parsed = JSON.parse(text) as Manifest

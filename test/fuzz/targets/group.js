@@ -117,7 +117,7 @@ export const GROUP = {
       read(bytes) {
         const read = records.parseRecord(String(bytes))
         for (const { holds, budgetBytes, wantsState } of records.seatsOf(read))
-          assert(isCount(holds + 1) && typeof budgetBytes === 'number' && typeof wantsState === 'boolean')
+          assert((holds === -1 || isCount(holds)) && typeof budgetBytes === 'number' && typeof wantsState === 'boolean')
         json(records.commitSync(records.drop(read, [{ seat: 'a', reason: 'lost' }], rules)))
       },
     }
