@@ -72,12 +72,18 @@ export async function readManifest(dir: string, root: string): Promise<Manifest 
   }
 }
 
+/** `Buffer.from` would take `{"length": 1e9}` as an array, and fill it. */
+function fromBase64(text: unknown): Buffer {
+  if (typeof text !== 'string') throw new Error('a field that should be base64 is not text')
+  return Buffer.from(text, 'base64')
+}
+
 function plannedFrom(manifest: Manifest, { path, prefix, blocks }: FileRecord): PlannedFile {
   checkPath(path)
   if (prefix !== undefined) {
-    const runs = Buffer.from(blocks ?? '', 'base64')
+    const runs = fromBase64(blocks ?? '')
     const leaves = manifest.files.reduce((sum, file) => sum + file.blocks.length, 0)
-    return planPicked(manifest, path, Buffer.from(prefix, 'base64'), decodeRuns(runs, manifest.blockCount, leaves))
+    return planPicked(manifest, path, fromBase64(prefix), decodeRuns(runs, manifest.blockCount, leaves))
   }
   const file = manifest.file(path)
   if (file === undefined) throw new Error(`${path} is not in the manifest`)
@@ -94,7 +100,7 @@ export async function readState(dir: string, known?: Manifest): Promise<FolderSt
     known?.root.toString() === root ? known : await readManifest(dir, typeof root === 'string' ? root : '')
   if (manifest === undefined) throw new TensorSwapError('DAMAGED', `${manifestPath(dir, root)} is missing`)
   try {
-    const key = baseKey === undefined ? undefined : Buffer.from(baseKey, 'base64')
+    const key = baseKey === undefined ? undefined : fromBase64(baseKey)
     return { manifest, files: files.map((file) => plannedFrom(manifest, file)), baseKey: key }
   } catch (error) {
     throw new TensorSwapError('DAMAGED', `${path} is damaged: ${messageOf(error)}`, { cause: error })
