@@ -1,4 +1,5 @@
 import { TensorSwapError } from '../errors.js'
+import { isShallow } from '../safetensors/json-reader.js'
 
 /** The version of everything that is stored. */
 export const FORMAT = 1
@@ -17,5 +18,6 @@ export function parseRecord(text: string, path: string): Record<string, unknown>
     const message = `${path} is in format ${record.format}, and this release reads ${FORMAT}; upgrade tensorswap`
     throw new TensorSwapError('UNSUPPORTED_FORMAT', message)
   }
+  if (!isShallow(record)) throw new TensorSwapError('DAMAGED', `${path} is damaged: it is nested too deeply`)
   return record
 }
