@@ -11,7 +11,7 @@ import { cpu, start } from './overhead.js'
 import { token, weights } from './python.js'
 import { hook } from './python-reduce.js'
 import { loss, nearby, reduce } from './reduce.js'
-import { scale } from './scale.js'
+import { counts, scale } from './scale.js'
 import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
@@ -46,6 +46,7 @@ const BENCHMARKS = {
   delta,
   coded,
   scale,
+  counts,
   churn,
 }
 

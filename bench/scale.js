@@ -14,6 +14,8 @@ const MAX_RATIO = 1.1 * TIMES
 const WALKER = fileURLToPath(new URL('support/walker.js', import.meta.url))
 /** A common default, which 10,000 files must fit in. */
 const FEW_DESCRIPTORS = ['prlimit', '--nofile=1024']
+/** Not ours, and with no target: it shows how the disk itself scales. */
+const PLAIN_READ = 'cat of the fetched files'
 const SHARD_BYTES = GIB / 8
 /** Shrinks every size, for trying the benchmark itself. */
 const PART = Number(process.env.BENCH_SCALE ?? 1)
@@ -56,6 +58,7 @@ async function timeSteps(bench, model, { tensors, isCold, loops = [] }) {
   assert.equal((await step('get', model, get)).bytes, bytes)
   assert.equal((await step('get again', out, get)).wireBytes, 0)
   await step('verify', out, () => run([...FEW_DESCRIPTORS, ...TENSORSWAP, 'verify', out, '--root', root]))
+  if (isCold) await step(PLAIN_READ, out, () => run(['bash', '-c', 'cat "$0"/* >/dev/null', out]))
   // Counted by wc, so that this process's reading is not timed.
   const counted = ['bash', '-c', 'set -o pipefail; "$@" | wc -l', 'ls', ...peer('ls', ticket, '--tensors')]
   assert.equal(Number((await step('ls --tensors', undefined, () => run(counted))).stdout), tensors + 1)
@@ -84,7 +87,8 @@ async function compare(bench, { unit, usual, write, tensorsOf, ...options }) {
     bench.note(`${step}, ${spelled(usual)}`, small[step], 's')
     bench.note(`${step}, ${spelled(TIMES * usual)}`, large[step], 's')
     const label = `${step}, time for ${spelled(TIMES * usual)} over that for ${spelled(usual)}`
-    bench.target(label, large[step] / small[step], { atMost: MAX_RATIO })
+    if (step === PLAIN_READ) bench.note(label, large[step] / small[step], 'times')
+    else bench.target(label, large[step] / small[step], { atMost: MAX_RATIO })
   }
 }
 
@@ -96,6 +100,9 @@ export async function scale(bench) {
     tensorsOf: (gib) => Math.ceil((gib * GIB) / SHARD_BYTES) * 8,
     isCold: true,
   })
+}
+
+export async function counts(bench) {
   const loops = ['stream', 'layers']
   await compare(bench, { unit: 'tensors', usual: 50_000 * PART, write: writeExperts, tensorsOf: (all) => all, loops })
   await compare(bench, { unit: 'files', usual: 1000 * PART, write: writeManyFiles, tensorsOf: (files) => files - 1 })
