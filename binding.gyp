@@ -14,6 +14,8 @@
         "native/loans.cc",
         "native/mapping.cc",
         "native/quantise.cc",
+        "native/sha256-extensions.cc",
+        "native/sha256-vector.cc",
         "native/sha256.cc",
         "native/system.cc",
         "native/tls.cc"

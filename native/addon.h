@@ -20,6 +20,7 @@ void RegisterSystem(Napi::Env env, Napi::Object exports);
 void RegisterTls(Napi::Env env, Napi::Object exports);
 
 bool HasAvx2AndF16c();
+bool HasAvx512();
 bool HasPclmul();
 bool HasShaExtensions();
 

@@ -16,6 +16,14 @@ bool HasAvx2AndF16c() {
 #endif
 }
 
+bool HasAvx512() {
+#if defined(__x86_64__)
+  return HasAvx2AndF16c() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl");
+#else
+  return false;
+#endif
+}
+
 bool HasPclmul() {
 #if defined(__x86_64__)
   return __builtin_cpu_supports("pclmul");
@@ -37,6 +45,7 @@ bool HasShaExtensions() {
 void RegisterCpu(Napi::Env env, Napi::Object exports) {
   Napi::Array inUse = Napi::Array::New(env);
   if (HasShaExtensions()) inUse.Set(inUse.Length(), "sha-ni");
+  else if (HasAvx512()) inUse.Set(inUse.Length(), "avx512");
   if (HasAvx2AndF16c()) {
     inUse.Set(inUse.Length(), "avx2");
     inUse.Set(inUse.Length(), "f16c");

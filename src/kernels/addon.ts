@@ -15,10 +15,15 @@ export interface TlsEngine {
   close(): void
 }
 
+/** Writes the SHA-256 of each block into `digests`. Blocks lie back to back, and go on in the next batch where one ends. */
+export type HashKernel = (lengths: Uint32Array, digests: Uint8Array, ...batches: Uint8Array[]) => void
+
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
 export interface Addon extends Partial<FloatKernels> {
   instructionSets: string[]
-  hashBlocks?(data: Uint8Array, lengths: Uint32Array, digests: Uint8Array): void
+  hashByShaNi?: HashKernel
+  hashByAvx512?: HashKernel
+  hashByAvx2?: HashKernel
   crc32?(data: Uint8Array, start: number, end: number, before: number): number
   copyWithCrc32?(data: Uint8Array, target: Uint8Array, targetAt: number, before: number): number
   /** The encoders return the coded length, or 0 if it does not fit. The decoders say whether that was well formed. */

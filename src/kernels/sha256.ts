@@ -1,17 +1,39 @@
 import { createHash } from 'node:crypto'
-import { addon } from './addon.js'
+import { addon, type HashKernel } from './addon.js'
 
 const SHA256_BYTES = 32
 
-export function hashBlocksPortable(data: Uint8Array, lengths: Uint32Array, digests: Uint8Array): void {
-  let offset = 0
+export const hashBlocksPortable: HashKernel = (lengths, digests, ...batches) => {
+  let [batch, offset] = [0, 0]
   for (const [index, length] of lengths.entries()) {
-    if (offset + length > data.length) throw new RangeError(`lengths add up to more than ${data.length} bytes of data`)
-    const block = data.subarray(offset, offset + length)
+    while (offset === batches[batch].length && batch + 1 < batches.length) [batch, offset] = [batch + 1, 0]
+    const block = batches[batch].subarray(offset, offset + length)
+    if (block.length < length)
+      throw new RangeError(`block ${index} has ${length} bytes, but its batch has ${block.length} left`)
     digests.set(createHash('sha256').update(block).digest(), index * SHA256_BYTES)
     offset += length
   }
 }
 
-/** Writes the SHA-256 of each block into `digests`. The blocks lie back to back in `data`. */
-export const hashBlocks = addon?.hashBlocks ?? hashBlocksPortable
+/** The fastest first. A vector kernel takes as long for one block as for eight, so OpenSSL is ahead under `minWays`. */
+const { run, ways, minWays } = [
+  { run: addon?.hashByShaNi, ways: 2, minWays: 0 },
+  { run: addon?.hashByAvx512, ways: 8, minWays: 1.5 },
+  { run: addon?.hashByAvx2, ways: 8, minWays: 3 },
+].find(({ run }) => run) ?? { ways: 1, minWays: 0 }
+
+/** How many blocks this processor hashes side by side. */
+export const HASH_WAYS = ways
+
+/** How many ways these blocks would keep busy, if there were any number. */
+export function waysOf(lengths: Iterable<number>): number {
+  let [total, longest] = [0, 1]
+  for (const length of lengths) {
+    total += length
+    longest = Math.max(longest, length)
+  }
+  return total / longest
+}
+
+export const hashBlocks: HashKernel = (lengths, digests, ...batches) =>
+  (run && waysOf(lengths) >= minWays ? run : hashBlocksPortable)(lengths, digests, ...batches)

@@ -20,7 +20,7 @@ export function absorb(io: BlockIo, modelIds: number[], leaves: Uint8Array[]): A
   const models = modelIds.flatMap((id) => io.models.get(id) ?? [])
   for (const [index, leaf] of leaves.entries()) {
     const digest = absorbed.digests.subarray(index * DIGEST_BYTES)
-    hashBlocks(leaf, Uint32Array.of(leaf.length), digest)
+    hashBlocks(Uint32Array.of(leaf.length), digest, leaf)
     for (const model of models) {
       const block = indexOf(model).find(digest)
       if (block === undefined) continue

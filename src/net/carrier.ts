@@ -1,5 +1,7 @@
+import { BLOCK_BYTES } from '../dag/cut.js'
 import { messageOf } from '../errors.js'
-import { type BlockIo, batches } from '../store/block-io.js'
+import { waysOf } from '../kernels/sha256.js'
+import { BATCH_BYTES, type BlockIo, batches } from '../store/block-io.js'
 import type { ModelTable } from '../store/holding.js'
 import type { BlockCoder } from './block-coder.js'
 import type { Deliverer } from './deliverer.js'
@@ -21,7 +23,14 @@ export interface CarrierContext {
   deliverer: Deliverer
   coder: BlockCoder
   pacer: Pacer | undefined
+  /** How many blocks are hashed side by side. */
+  hashWays: number
   emit(event: LaneEvent): void
+}
+
+interface PlainFrame {
+  blocks: number[]
+  payload: Uint8Array
 }
 
 /** A worker's end of one lane: it reads and frames what it is told to send, and verifies and delivers what comes. */
@@ -37,6 +46,7 @@ export class Carrier {
   #heardAt = 0
   /** Blocks that are on the disk, of which the main thread has yet to hear. */
   #written: number[] = []
+  readonly #unverified: PlainFrame[] = []
   #isClosed = false
 
   constructor(wire: Wire, context: CarrierContext) {
@@ -73,33 +83,53 @@ export class Carrier {
   }
 
   close(reason: string, badBlock?: number): void {
+    this.#settle()
     if (this.#isClosed) return
     this.#isClosed = true
     this.#wire.close()
-    this.#emitWritten()
     this.#context.emit({ type: 'closed', reason, badBlock })
   }
 
+  /**
+   * Frames that the socket already holds share one message, since waking the main thread costs as much as hashing half a
+   * block. Where one frame cannot fill the hash's ways, they share a hashing too. None waits for bytes yet to come.
+   */
   #receive(blocks: number[], payload: Uint8Array): boolean {
     const model = this.#model
     if (model === undefined || this.#isClosed) return false
-    const [wrong] = this.#context.io.mismatches(model, blocks, payload)
-    if (wrong !== undefined) {
-      this.close('a block failed its hash', blocks[wrong])
-      return false
-    }
-    const delivery = this.#context.deliverer.deliver(model, blocks, payload)
-    if (delivery.data === undefined && delivery.failures.length === 0) {
-      // Waking the main thread costs as much as hashing half a block, so frames that are already here share one message.
-      if (this.#written.push(...blocks) === blocks.length) setImmediate(() => this.#emitWritten())
-      return false
-    }
-    const isKept = delivery.data === payload
-    this.#emitHeard({ delivery })
-    return isKept
+    const { hashWays } = this.#context
+    if (this.#unverified.length === 0 && this.#written.length === 0) setImmediate(() => this.#settle())
+    const count = this.#unverified.push({ blocks, payload })
+    const lengths = (): number[] => this.#unverified.flatMap((frame) => frame.blocks.map((at) => model.lengths[at]))
+    if (hashWays * BLOCK_BYTES <= BATCH_BYTES || count >= hashWays || waysOf(lengths()) >= hashWays) this.#verify()
+    return true
   }
 
-  #emitWritten(): void {
+  /** Delivers the frames before the first that has a wrong block. */
+  #verify(): void {
+    const [model, frames] = [this.#model, this.#unverified.splice(0)]
+    if (model === undefined || frames.length === 0) return
+    const all = frames.flatMap(({ blocks }) => blocks)
+    const [wrong] = this.#context.io.mismatches(model, all, ...frames.map(({ payload }) => payload))
+    let end = 0
+    for (const frame of frames) {
+      end += frame.blocks.length
+      if (wrong < end) break
+      this.#deliver(model, frame)
+    }
+    if (wrong !== undefined) this.close('a block failed its hash', all[wrong])
+  }
+
+  #deliver(model: ModelTable, { blocks, payload }: PlainFrame): void {
+    const { deliverer } = this.#context
+    const delivery = deliverer.deliver(model, blocks, payload)
+    if (delivery.data !== payload) deliverer.recycle(payload.buffer)
+    if (delivery.data === undefined && delivery.failures.length === 0) this.#written.push(...blocks)
+    else this.#emitHeard({ delivery })
+  }
+
+  #settle(): void {
+    this.#verify()
     if (this.#written.length > 0) this.#emitHeard({ delivery: { blocks: this.#written.splice(0), failures: [] } })
   }
 

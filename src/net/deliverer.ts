@@ -1,8 +1,9 @@
+import { HASH_WAYS } from '../kernels/sha256.js'
 import { BATCH_BYTES, type BlockIo, batches, changedFile } from '../store/block-io.js'
 import type { ModelTable } from '../store/holding.js'
 import type { Copied, Delivery } from './worker-messages.js'
 
-const MAX_SPARE_BUFFERS = 4
+const MAX_SPARE_BUFFERS = Math.max(4, HASH_WAYS)
 
 /** Takes one worker's verified blocks to the disk and to the main thread. */
 export class Deliverer {

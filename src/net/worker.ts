@@ -1,6 +1,7 @@
 // The entry of a worker thread. It imports little, because a fetch waits for it to start.
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { asTensorSwapError } from '../errors.js'
+import { HASH_WAYS } from '../kernels/sha256.js'
 import { BlockIo } from '../store/block-io.js'
 import { absorb, readLeaf } from './bitswap-leaves.js'
 import { BlockCoder } from './block-coder.js'
@@ -62,7 +63,9 @@ function emit(lane: number, event: LaneEvent): void {
 }
 
 function addLane(id: number, modelId: number, wire: Wire): Lane {
-  const lane = { carrier: new Carrier(wire, { io, deliverer, coder, pacer, emit: (event) => emit(id, event) }) }
+  const lane = {
+    carrier: new Carrier(wire, { io, deliverer, coder, pacer, hashWays: HASH_WAYS, emit: (event) => emit(id, event) }),
+  }
   lane.carrier.modelId = modelId
   lanes.set(id, lane)
   return lane

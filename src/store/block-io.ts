@@ -4,15 +4,16 @@ import { isDigestOf } from '../dag/digest-index.js'
 import { findWrapping } from '../dag/wrapped-leaf.js'
 import { type ErrorCode, messageOf } from '../errors.js'
 import { addon } from '../kernels/addon.js'
-import { hashBlocks } from '../kernels/sha256.js'
+import { HASH_WAYS, hashBlocks } from '../kernels/sha256.js'
 import { diskError } from './disk-error.js'
 import { type BlockChecks, type Holding, lacks, type ModelTable } from './holding.js'
 import { OpenFiles, readAt, writeAt } from './open-files.js'
 import { stampOf } from './stamp.js'
 
-/** Two whole blocks, which the addon hashes side by side. */
+/** Two whole blocks, which the SHA extensions hash side by side. */
 export const BATCH_BYTES = 2 * BLOCK_BYTES
 export const BATCH_BLOCKS = 4096
+const SCAN_BYTES = Math.max(BATCH_BYTES, HASH_WAYS * BLOCK_BYTES)
 /** Smaller writes are left for the final sync, because each write-back call costs a disk request. */
 const MIN_WRITEBACK_BYTES = 256 * 1024
 
@@ -66,7 +67,7 @@ export class BlockIo {
   readonly models = new Map<number, ModelTable>()
   readonly holdings = new Map<number, Holding>()
   readonly #files = new OpenFiles()
-  readonly #digests = new Uint8Array(BATCH_BLOCKS * DIGEST_BYTES)
+  readonly #digests = new Uint8Array(HASH_WAYS * BATCH_BLOCKS * DIGEST_BYTES)
   #scratch: Uint8Array | undefined
 
   release(holdingId: number): void {
@@ -90,7 +91,7 @@ export class BlockIo {
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array {
     const digests = new Uint8Array(lengths.length * DIGEST_BYTES)
     this.#scan(path, offset, lengths, (data, first, end) =>
-      hashBlocks(data, lengths.subarray(first, end), digests.subarray(first * DIGEST_BYTES)),
+      hashBlocks(lengths.subarray(first, end), digests.subarray(first * DIGEST_BYTES), data),
     )
     return digests
   }
@@ -106,15 +107,16 @@ export class BlockIo {
     return good
   }
 
-  /** The indexes, in `blocks`, of those whose bytes do not match their hashes. */
-  mismatches({ digests, lengths, wrapped }: BlockChecks, blocks: number[], data: Uint8Array): number[] {
+  /** The indexes, in `blocks`, of those whose bytes do not match their hashes. They lie as for `hashBlocks`. */
+  mismatches({ digests, lengths, wrapped }: BlockChecks, blocks: number[], ...data: Uint8Array[]): number[] {
     const sizes = Uint32Array.from(blocks, (block) => lengths[block])
-    if (!blocks.every((block) => wrapped?.[block])) hashBlocks(data, sizes, this.#digests)
+    if (!blocks.every((block) => wrapped?.[block])) hashBlocks(sizes, this.#digests, ...data)
     const wrong: number[] = []
-    let start = 0
+    let [batch, start] = [0, 0]
     for (const [index, block] of blocks.entries()) {
+      while (start === data[batch].length && batch + 1 < data.length) [batch, start] = [batch + 1, 0]
       const isRight = wrapped?.[block]
-        ? findWrapping(data.subarray(start, start + sizes[index]), digests, block) !== undefined
+        ? findWrapping(data[batch].subarray(start, start + sizes[index]), digests, block) !== undefined
         : isDigestOf(digests, block, this.#digests, index * DIGEST_BYTES)
       if (!isRight) wrong.push(index)
       start += sizes[index]
@@ -172,12 +174,12 @@ export class BlockIo {
     lengths: Uint32Array,
     use: (data: Uint8Array, first: number, end: number) => void,
   ): void {
-    this.#scratch ??= new Uint8Array(BATCH_BYTES)
+    this.#scratch ??= new Uint8Array(SCAN_BYTES)
     let fd: number | undefined
     try {
       fd = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK)
       let at = offset
-      for (const [first, end, bytes] of batches(lengths)) {
+      for (const [first, end, bytes] of batches(lengths, SCAN_BYTES)) {
         const count = readAt(fd, this.#scratch.subarray(0, bytes), at)
         let whole = end
         for (let needed = bytes; needed > count; ) needed -= lengths[--whole]

@@ -3,16 +3,24 @@ import { readFileSync } from 'node:fs'
 import fc from 'fast-check'
 import { describe, expect, it } from 'vitest'
 import { addon, whyNoAddon } from '../../src/kernels/addon.js'
-import { hashBlocksPortable } from '../../src/kernels/sha256.js'
+import { hashBlocks, hashBlocksPortable } from '../../src/kernels/sha256.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
-const twins = Object.entries({ portable: hashBlocksPortable, native: addon?.hashBlocks }).filter(([, kernel]) => kernel)
+const FLAGS = { hashByShaNi: /\bsha_ni\b/, hashByAvx512: /\bavx512vl\b/, hashByAvx2: /\bavx2\b/ }
+const twins = [
+  ...Object.entries({ hashBlocks, hashBlocksPortable }),
+  ...Object.keys(FLAGS).flatMap((name) => (addon?.[name] ? [[name, addon[name]]] : [])),
+]
 
-function check(kernel, lengths, misalignment = 0) {
+/** A new batch begins at each block in `cuts`. */
+function check(kernel, lengths, misalignment = 0, cuts = []) {
   const total = lengths.reduce((sum, length) => sum + length, 0)
   const data = seededBytes(total + misalignment, lengths.join()).subarray(misalignment)
   const digests = Buffer.alloc(32 * lengths.length + 1, 0xee)
-  kernel(data, Uint32Array.from(lengths), digests)
+  const startOf = (block) => lengths.slice(0, block).reduce((sum, length) => sum + length, 0)
+  const starts = [0, ...cuts.toSorted((a, b) => a - b).map(startOf)]
+  const batches = starts.map((start, index) => Buffer.from(data.subarray(start, starts[index + 1])))
+  kernel(Uint32Array.from(lengths), digests, ...(cuts.length > 0 ? batches : [data]))
   let end = 0
   const expected = lengths.map((length) => {
     end += length
@@ -23,7 +31,7 @@ function check(kernel, lengths, misalignment = 0) {
   expect(digests.toString('hex')).toBe(`${expected.join('')}ee`)
 }
 
-describe.each(twins)('the %s hashBlocks', (_, kernel) => {
+describe.each(twins)('%s', (_, kernel) => {
   it('hashes awkward sizes alone and side by side', () => {
     for (const size of AWKWARD_SIZES) check(kernel, [size])
     check(kernel, AWKWARD_SIZES)
@@ -31,9 +39,12 @@ describe.each(twins)('the %s hashBlocks', (_, kernel) => {
     check(kernel, [])
   })
 
-  it('hashes any mix of lengths at any alignment', () => {
-    const property = fc.property(fc.array(fc.nat(400), { maxLength: 9 }), fc.nat(15), (...args) =>
-      check(kernel, ...args),
+  it('hashes any mix of lengths, at any alignment and in any batches', () => {
+    const property = fc.property(
+      fc.array(fc.nat(400), { maxLength: 20, size: 'max' }),
+      fc.nat(15),
+      fc.array(fc.nat(20), { maxLength: 3 }),
+      (...args) => check(kernel, ...args),
     )
     fc.assert(property, { seed: 1, numRuns: 500 })
   })
@@ -41,26 +52,26 @@ describe.each(twins)('the %s hashBlocks', (_, kernel) => {
   it('reads and writes shared memory', () => {
     const shared = (length) => new Uint8Array(new SharedArrayBuffer(length))
     const digests = shared(32)
-    kernel(shared(100), Uint32Array.of(100), digests)
+    kernel(Uint32Array.of(100), digests, shared(100))
     expect(Buffer.from(digests)).toEqual(createHash('sha256').update(Buffer.alloc(100)).digest())
   })
 
   it('refuses to read or write out of bounds', () => {
-    expect(() => kernel(new Uint8Array(10), Uint32Array.of(6, 5), new Uint8Array(64))).toThrow(RangeError)
-    expect(() => kernel(new Uint8Array(10), Uint32Array.of(2 ** 32 - 1, 2), new Uint8Array(64))).toThrow(RangeError)
-    expect(() => kernel(new Uint8Array(10), Uint32Array.of(5, 5), new Uint8Array(63))).toThrow(RangeError)
+    expect(() => kernel(Uint32Array.of(6, 5), new Uint8Array(64), new Uint8Array(10), new Uint8Array(5))).toThrow(
+      RangeError,
+    )
+    expect(() => kernel(Uint32Array.of(2 ** 32 - 1, 2), new Uint8Array(64), new Uint8Array(10))).toThrow(RangeError)
+    expect(() => kernel(Uint32Array.of(5, 5), new Uint8Array(63), new Uint8Array(10))).toThrow(RangeError)
   })
 })
 
 // A machine without a compiler is a supported one, so the addon is required only of CI.
 describe.runIf(addon !== undefined || process.env.CI)('the addon', () => {
-  it('loads, and has the SHA kernel exactly when the CPU can run it', () => {
+  it('loads, and has each SHA kernel exactly when the CPU can run it', () => {
     expect(whyNoAddon).toBeUndefined()
-    const hasShaNi =
-      process.platform === 'linux'
-        ? /\bsha_ni\b/.test(readFileSync('/proc/cpuinfo', 'utf8'))
-        : addon.instructionSets.includes('sha-ni')
-    expect(addon.hashBlocks !== undefined).toBe(hasShaNi)
+    if (process.platform !== 'linux') return
+    const cpu = readFileSync('/proc/cpuinfo', 'utf8')
+    for (const [name, flag] of Object.entries(FLAGS)) expect(name in addon, name).toBe(flag.test(cpu))
   })
 
   it('names a wrong argument', () => {

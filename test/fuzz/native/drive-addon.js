@@ -83,6 +83,13 @@ const damaged = (bytes) => coded((room) => room.set(bytes) ?? bytes.length, byte
 const lent = view(100, ArrayBuffer)
 const token = addon.lend(lent)
 
+function toHash(_, half) {
+  const lengths = new Uint32Array(new ArrayBuffer(64 * half), 0, 2 * half)
+  lengths.set(Array.from(lengths, size))
+  const batchOf = (some) => view(some.reduce((sum, length) => sum + length, 0))
+  return [lengths, view(64 * half), batchOf(lengths.subarray(0, half)), batchOf(lengths.subarray(half))]
+}
+
 /** Valid arguments for each export, given a size and an offset. */
 const CALLS = {
   encodeFloats: (n) => [weights(n), 1 + dice.below(3), view(dice.below(2 * n + 256))],
@@ -91,11 +98,9 @@ const CALLS = {
   applyDelta: (n) => [coded((room) => addon.encodeDelta(view(n), view(n), 1 << dice.below(3), room), n), view(n)],
   crc32: (n, at) => [view(at + n), at, at + n, dice.below(2 ** 32)],
   copyWithCrc32: (n, at) => [view(n), view(at + n), at, dice.below(2 ** 32)],
-  hashBlocks(_, count) {
-    const lengths = new Uint32Array(new ArrayBuffer(32 * count), 0, count)
-    lengths.set(Array.from({ length: count }, size))
-    return [view(lengths.reduce((sum, length) => sum + length, 0)), lengths, view(32 * count)]
-  },
+  hashByShaNi: toHash,
+  hashByAvx512: toHash,
+  hashByAvx2: toHash,
   convert: (n, at, to = dice.below(3)) => [...source(n), float(), view(at + bytesOf(to, n)), at, to],
   accumulate: (n) => [...source(n), float(), view(4 * n), dice.oneIn(2)],
   quantise(n, at) {
