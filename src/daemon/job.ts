@@ -13,6 +13,8 @@ import { findDamage, readFetched } from '../store/verify.js'
 import type { Settled } from './hub-order.js'
 import type { Held, ModelStatus, Order } from './messages.js'
 
+/** Well within what a client of the Hub mirror waits for its first byte. */
+const MAX_READER_WAIT_MS = 3000
 const FIRST_RETRY_MS = 500
 const LAST_RETRY_MS = 60_000
 const MAX_ENTRIES = 16
@@ -269,19 +271,24 @@ export class Job {
     const { path, wasHeld } = this.record
     const { include, exclude, tensors, layers } = order
     const { signal } = this.#stopped
+    this.#state = wasHeld ? 'hashing' : 'fetching'
+    if (wasHeld && order.dir !== undefined) await this.#checkUnchanged()
+    const text = order.isTeams ? this.#peer.catalog.ticketFor(order.model) : order.model
+    const stored = await this.#storedManifest()
+    const model = await this.#peer.open(text, { include, exclude, signal }, stored)
+    this.hasOpened = true
+    // What is read before the save takes blocks is fetched twice. So readers wait, unless there is a folder to hash first.
+    const opened = this.#opened
+    const letRead = (): void => opened.resolve(model)
+    const waiting = setTimeout(letRead, stored === undefined && order.dir === undefined ? MAX_READER_WAIT_MS : 0)
     // Saving reports no progress until it has hashed what is there.
     const onProgress = (progress: Progress): void => {
+      letRead()
       this.progress = progress
       if (progress.doneBytes === progress.totalBytes) return
       this.#state = 'fetching'
       this.isChecked = true
     }
-    this.#state = wasHeld ? 'hashing' : 'fetching'
-    if (wasHeld && order.dir !== undefined) await this.#checkUnchanged()
-    const text = order.isTeams ? this.#peer.catalog.ticketFor(order.model) : order.model
-    const model = await this.#peer.open(text, { include, exclude, signal }, await this.#storedManifest())
-    this.hasOpened = true
-    this.#opened.resolve(model)
     try {
       // A base is for the first fetch, and may be gone by a restart.
       const base = wasHeld ? undefined : order.base
@@ -293,6 +300,8 @@ export class Job {
     } catch (error) {
       await model.close()
       throw error
+    } finally {
+      clearTimeout(waiting)
     }
   }
 }

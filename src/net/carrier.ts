@@ -100,8 +100,9 @@ export class Carrier {
     const { hashWays } = this.#context
     if (this.#unverified.length === 0 && this.#written.length === 0) setImmediate(() => this.#settle())
     const count = this.#unverified.push({ blocks, payload })
-    const lengths = (): number[] => this.#unverified.flatMap((frame) => frame.blocks.map((at) => model.lengths[at]))
-    if (hashWays * BLOCK_BYTES <= BATCH_BYTES || count >= hashWays || waysOf(lengths()) >= hashWays) this.#verify()
+    const ways = waysOf(this.#unverified.flatMap((frame) => frame.blocks.map((block) => model.lengths[block])))
+    // One block too many would take a whole pass of its own.
+    if (count >= hashWays || ways + BATCH_BYTES / BLOCK_BYTES > hashWays) this.#verify()
     return true
   }
 

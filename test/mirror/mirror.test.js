@@ -1,16 +1,19 @@
 import { execFileSync } from 'node:child_process'
 import { once } from 'node:events'
-import { readdirSync } from 'node:fs'
+import { readdirSync, rmSync } from 'node:fs'
 import { get as httpGet } from 'node:http'
+import { hostname } from 'node:os'
 import { basename, join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
 import { downloadFile, fileExists, listFiles, modelInfo, snapshotDownload } from '@huggingface/hub'
 import { expect, it, vi } from 'vitest'
 import { checkMirrorAddress } from '../../src/mirror/mirror.js'
 import { routeOf } from '../../src/mirror/request.js'
 import { parseAddress } from '../../src/net/address.js'
-import { eventually, startDaemon } from '../daemon/start-daemon.js'
+import { eventually, HTTP, seriesOf, startDaemon, total } from '../daemon/start-daemon.js'
+import { hubVariables, NAME, startHub } from '../hub/stand-in.js'
 import { awkwardModel, digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
-import { collect } from '../support/peers.js'
+import { collect, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { COMMIT, gitOid, REPO, startMirror } from './start-mirror.js'
@@ -223,4 +226,27 @@ it('runs in a daemon, at the address in TENSORSWAP_HUB', async () => {
   const { hub } = await startDaemon(scratch(), [], { env: { TENSORSWAP_HUB: '127.0.0.1:0' } })
   expect(hub).toMatch(/^127\.0\.0\.1:[1-9]/)
   expect((await fetch(`http://${hub}/api/models/${REPO}`)).headers.get('x-error-code')).toBe('RepoNotFound')
+})
+
+it('fetches a file once, though its folder is slow to open', async () => {
+  const team = ['--secret-file', teamKey()]
+  const env = hubVariables((await startHub({ 'w.bin': WEIGHTS })).url)
+  const source = await startDaemon(scratch(), team, { env })
+  const { root } = await source.result('add', NAME)
+  const mirror = await startDaemon(scratch(), [...team, ...HTTP, '--hub', '127.0.0.1:0', '--peer', source.addrs[0]])
+  const url = `http://${mirror.hub}/org/model/resolve/main/w.bin`
+  await eventually(async () => expect((await fetch(url, { method: 'HEAD' })).status).toBe(200))
+
+  const state = folderOf(
+    { 'lock-other': '' },
+    join(mirror.home, 'daemons', encodeURIComponent(hostname()), 'models', root, '.tensorswap'),
+  )
+  const response = fetch(url).then(bytesOf)
+  await mirror.child.until(({ stderr }) => stderr.includes('waiting for'))
+  // Nothing announces that a read has not begun, so one is given time to.
+  await Promise.race([response, sleep(500)])
+  rmSync(join(state, 'lock-other'))
+  expect(sha256(await response)).toBe(sha256(WEIGHTS))
+  await eventually(async () => expect((await mirror.result('status')).models).toMatchObject([{ state: 'held' }]))
+  expect(total(seriesOf(await mirror.scrape()), /^received_bytes_total/)).toBeLessThan(1.1 * WEIGHTS.length)
 })
