@@ -1,8 +1,20 @@
 import { defineConfig } from 'vitest/config'
 import { BaseSequencer } from 'vitest/node'
 
-/** They need no outside program, and start too many processes for `npm test` to stay quick. */
+/** They need no outside program, and start too many peers for `npm test` to stay quick. */
 const SLOW = [
+  'test/cli/inspect.test.js',
+  'test/examples/examples.test.js',
+  'test/hub/source.test.js',
+  'test/mirror/mirror.test.js',
+  'test/peer/{catalog,coding,finding}.test.js',
+  'test/peer/bitswap/fetch.test.js',
+  'test/peer/channel/channel.test.js',
+]
+/** Its peers have a timeout of 2 s, so it runs with no other file beside it. */
+const CHAOS = 'test/interop/chaos.test.js'
+const INTEROP = [
+  'test/interop/**/*.test.js',
   'test/daemon/{daemon,http,peers}.test.js',
   'test/cli/transfer.test.js',
   'test/compat/{commands,python,sockets}.test.js',
@@ -25,18 +37,21 @@ export default defineConfig({
         test: {
           name: 'unit',
           include: ['test/**/*.test.js'],
-          exclude: ['test/interop/**', ...SLOW],
+          exclude: [...SLOW, ...INTEROP],
           testTimeout: 60_000,
         },
       },
+      { test: { name: 'slow', include: SLOW, testTimeout: 60_000 } },
       {
         test: {
           name: 'interop',
-          include: ['test/interop/**/*.test.js', ...SLOW],
+          include: INTEROP,
+          exclude: [CHAOS],
           testTimeout: 300_000,
           hookTimeout: 600_000,
         },
       },
+      { test: { name: 'chaos', include: [CHAOS] } },
     ],
   },
 })

@@ -7,8 +7,9 @@ log=$(mktemp)
 trap 'rm -f "$log"' EXIT
 npm run -s test:python >"$log" 2>&1 &
 python=$!
-npx vitest run --project interop
+npx vitest run --project interop --project slow
 status=$?
 wait "$python" || status=1
 cat "$log"
+npx vitest run --project chaos || status=1
 exit "$status"

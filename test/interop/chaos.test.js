@@ -6,7 +6,7 @@ import { FAULTS, SCENARIOS } from '../chaos/plan.js'
 const SEEDS = Array.from({ length: 14 }, (_, index) => 6 + index)
 
 test('faults leave no wrong byte, no hang and nothing behind', { timeout: 600_000 }, async ({ signal }) => {
-  const outcomes = await campaign(SEEDS, { jobs: 7, signal })
+  const outcomes = await campaign(SEEDS, { jobs: 3, signal })
   const failed = outcomes.filter(({ problem }) => problem)
   for (const { problem, state } of failed) console.error(`${problem}\n${state}`)
   expect(failed.map(({ plan }) => `npm run chaos -- --seed ${plan.seed} --runs 1`)).toEqual([])

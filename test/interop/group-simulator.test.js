@@ -1,13 +1,17 @@
 import { expect, onTestFinished, test, vi } from 'vitest'
 import { Steps } from '../../src/collective/steps.js'
 import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
+import { IS_LONG } from '../support/long.js'
 
 const PAIRS = Object.keys(FAULTS).length * PHASES.length
 
 // The unit tests have the seeds below these.
-test.each([3, 9, 15])('a group keeps its promises through every fault at every phase, from sweep %i', (sweep) => {
-  for (let seed = sweep * PAIRS; seed < (sweep + 6) * PAIRS; seed++) simulate(seed)
-})
+test.each(IS_LONG ? [3, 9, 15] : [3])(
+  'a group keeps its promises through every fault at every phase, from sweep %i',
+  (sweep) => {
+    for (let seed = sweep * PAIRS; seed < (sweep + 6) * PAIRS; seed++) simulate(seed)
+  },
+)
 
 test('it is caught if chunks of an earlier attempt are counted', () => {
   onTestFinished(() => vi.restoreAllMocks())

@@ -8,6 +8,7 @@ import { decodeCar, encodeCar } from '../../src/dag/car.js'
 import { BlockIo } from '../../src/store/block-io.js'
 import { build, expectDescribes, MIB, MODELS, tensor } from '../dag/models.js'
 import { initKubo } from '../support/kubo.js'
+import { IS_LONG } from '../support/long.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
 import { scratch } from '../support/scratch.js'
@@ -79,7 +80,7 @@ test('a plain folder has the root that Kubo gives it, HAMT included', () => {
   expect(String(build(contents).manifest.root)).toBe(kuboRoot(contents))
 })
 
-test('a file of 1,025 blocks has the root that Kubo gives it', () => {
+test.runIf(IS_LONG)('a file of 1,025 blocks has the root that Kubo gives it', () => {
   const contents = { big: Buffer.alloc(1024 * MIB + 1).fill('start', 0, 5) }
   expect(String(build(contents).manifest.root)).toBe(kuboRoot(contents))
 })

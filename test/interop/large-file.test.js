@@ -3,6 +3,7 @@ import { rmSync } from 'node:fs'
 import { join } from 'node:path'
 import { beforeAll, describe, expect, it } from 'vitest'
 import { MIB } from '../support/folders.js'
+import { IS_LONG } from '../support/long.js'
 import { cliShare, startPeer } from '../support/peers.js'
 import { writeWeights } from '../support/weights.js'
 import { expectExactCopy, WAYS } from './ways.js'
@@ -10,15 +11,15 @@ import { expectExactCopy, WAYS } from './ways.js'
 describe('a 5 GiB file', () => {
   const source = join(process.env.TMPDIR ?? '/tmp', `tensorswap-test-large-${process.pid}`)
   beforeAll(() => {
-    writeWeights(join(source, 'model.safetensors'), [
-      ['first', 6],
-      ['huge', 4.5 * 2 ** 30],
-      ['last', 2 ** 29],
-    ])
+    const tensors = Object.entries({ first: 6, huge: 4.5 * 2 ** 30, last: 2 ** 29 })
+    writeWeights(join(source, 'model.safetensors'), tensors, 0, !IS_LONG)
     return () => rmSync(source, { recursive: true })
   })
 
-  it.each(Object.keys(WAYS))('arrives byte-identical %s', (way) => expectExactCopy(source, way))
+  // What depends on the size is common to all ways, and the others take minutes.
+  it.each(IS_LONG ? Object.keys(WAYS) : ['over lanes'])('arrives byte-identical %s', (way) =>
+    expectExactCopy(source, way),
+  )
 
   it('has a tensor past the limit of an array, which comes in chunks and slices', async () => {
     const path = join(source, 'model.safetensors')

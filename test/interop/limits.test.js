@@ -13,6 +13,7 @@ import { eventually, HTTP, startDaemon } from '../daemon/start-daemon.js'
 import { file, folder, nest, raw, shard, slotOf } from '../dag/forge.js'
 import { BitswapPeer } from '../support/bitswap-peer.js'
 import { digestsOf, folderOf, MIB } from '../support/folders.js'
+import { IS_LONG } from '../support/long.js'
 import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
@@ -217,7 +218,7 @@ describe('a ticket holder', () => {
     await (await startPeer()).joinGroup(ticket)
   })
 
-  it("has 1,024 sessions of a channel, as a member has of the team's", async () => {
+  it.runIf(IS_LONG)("has 1,024 sessions of a channel, as a member has of the team's", async () => {
     const secretFile = teamKey()
     const shared = await sharing({ secretFile }, { isDaemon: true })
     const { secret, publicKey } = parseChannelTicket((await shared.peer.publish('c', folderOf(FILES))).ticket)

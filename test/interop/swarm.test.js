@@ -4,6 +4,7 @@ import { fileURLToPath } from 'node:url'
 import { describe, expect, it, onTestFinished } from 'vitest'
 import { Child } from '../support/child.js'
 import { digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
+import { IS_LONG } from '../support/long.js'
 import { TestNetwork } from '../support/network.js'
 import { cli, cliGet, cliShare, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
@@ -87,7 +88,7 @@ it('all finish when the origin is killed as soon as they hold one copy between t
   expect(outs.map(digestsOf)).toEqual(outs.map(() => digestsOf(source)))
 })
 
-it('sixteen gets on one host, with one home, all finish', async () => {
+it.runIf(IS_LONG)('sixteen gets on one host, with one home, all finish', async () => {
   const [origin, crowded] = hostsOf(2)
   const { ticket } = await cliShare(folderOf(FILES), [], origin.on)
   const results = await Promise.all(Array.from({ length: 16 }, () => getOn(crowded, ticket)))

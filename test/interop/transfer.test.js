@@ -4,6 +4,7 @@ import { join } from 'node:path'
 import { beforeAll, describe, expect, it, onTestFinished } from 'vitest'
 import { awkwardModel, digestsOf, folderOf, MIB } from '../support/folders.js'
 import { snapshot } from '../support/hub.js'
+import { IS_LONG } from '../support/long.js'
 import { cli, cliGet, cliShare } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
@@ -22,7 +23,8 @@ describe.each([
     expect(lstatSync(join(source, 'model.safetensors')).isSymbolicLink()).toBe(true)
   })
 
-  it.each(Object.keys(WAYS))('arrives byte-identical %s', (way) => expectExactCopy(source, way))
+  const ways = IS_LONG || repo.includes('MiniLM') ? Object.keys(WAYS) : ['over lanes']
+  it.each(ways)('arrives byte-identical %s', (way) => expectExactCopy(source, way))
 
   it('has the same root for ever', async () => {
     expect((await cliShare(source, ['--include', 'model.safetensors'])).root).toBe(weightsRoot)

@@ -17,8 +17,11 @@ const NORMAL = (() => {
   })
 })()
 
-/** Writes a safetensors file of seeded normal bf16 weights. `tensors` holds pairs of a name and a size in bytes. */
-export function writeWeights(path, tensors, seed = 0) {
+/**
+ * Writes a safetensors file of seeded normal bf16 weights. `tensors` holds pairs of a name and a size in bytes.
+ * With `hasHoles`, only the pieces next to each multiple of 512 MiB, and the last, are not zeros.
+ */
+export function writeWeights(path, tensors, seed = 0, hasHoles = false) {
   const header = {}
   let total = 0
   for (const [name, bytes] of tensors) {
@@ -28,13 +31,14 @@ export function writeWeights(path, tensors, seed = 0) {
   mkdirSync(dirname(path), { recursive: true })
   const fd = openSync(path, 'w')
   const text = JSON.stringify(header)
-  writeSync(fd, rawSafetensorsFile(text.padEnd(Math.ceil(text.length / 8) * 8), Buffer.alloc(0)))
+  const start = writeSync(fd, rawSafetensorsFile(text.padEnd(Math.ceil(text.length / 8) * 8), Buffer.alloc(0)))
   for (let at = 0; at < total; at += PIECE_BYTES) {
+    if (hasHoles && (at / PIECE_BYTES + 1) % 32 > 1 && at + PIECE_BYTES < total) continue
     const values = new Uint16Array(
       new Uint8Array(seededBytes(Math.min(PIECE_BYTES, total - at), `${seed} ${at}`)).buffer,
     )
     for (let index = 0; index < values.length; index++) values[index] = NORMAL[values[index]]
-    writeSync(fd, values)
+    writeSync(fd, values, 0, values.byteLength, start + at)
   }
   closeSync(fd)
 }
