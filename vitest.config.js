@@ -7,7 +7,7 @@ const SLOW = [
   'test/examples/examples.test.js',
   'test/hub/source.test.js',
   'test/mirror/mirror.test.js',
-  'test/peer/{catalog,coding,finding}.test.js',
+  'test/peer/{catalog,coding,faults,finding,limits,share,swarm}.test.js',
   'test/peer/bitswap/fetch.test.js',
   'test/peer/channel/channel.test.js',
 ]
