@@ -4,6 +4,8 @@
 #include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -33,6 +35,20 @@ Napi::Value StartWriteback(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), sync_file_range(fd, offset, length, SYNC_FILE_RANGE_WRITE) == 0);
 }
 
+// readUncached(fd, into, offset): reads, and drops from the page cache what the read brought into it. What was there
+// stays. It gives the count, or 0 after any failure, which a plain read will either name or not meet.
+Napi::Value ReadUncached(const Napi::CallbackInfo& info) {
+  // RWF_DONTCACHE, of Linux 6.14, which older headers lack.
+  constexpr int kDontCache = 0x80;
+  const int fd = DescriptorArgument(info);
+  const auto into = BytesArgument(info, 1, "into");
+  const int64_t offset = CountArgument(info, 2, "offset", kMaxLength);
+  const iovec vector{into.data, into.length};
+  // By its number, because musl had no preadv2 until 1.2.5. The offset's high half is for a 32-bit long.
+  const long count = syscall(SYS_preadv2, fd, &vector, 1L, offset, 0L, kDontCache);
+  return Napi::Number::New(info.Env(), count < 0 ? 0 : count);
+}
+
 // limitUnsent(fd, bytes): bounds what a socket queues beyond what is in flight.
 Napi::Value LimitUnsent(const Napi::CallbackInfo& info) {
   const int fd = DescriptorArgument(info);
@@ -55,6 +71,7 @@ void RegisterSystem(Napi::Env env, Napi::Object exports) {
   exports.Set("duplicateDescriptor", Napi::Function::New(env, DuplicateDescriptor));
 #if defined(__linux__)
   exports.Set("startWriteback", Napi::Function::New(env, StartWriteback));
+  if (sizeof(long) == sizeof(int64_t)) exports.Set("readUncached", Napi::Function::New(env, ReadUncached));
   exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
   exports.Set("adviseHugePages", Napi::Function::New(env, AdviseHugePages));
 #endif

@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
   curl g++ iperf3 iproute2 iputils-ping make nftables nginx-light openssl python3-libtorrent rsync systemd time \
-  util-linux vde-switch vde-wirefilter zstd >/dev/null
+  util-linux util-linux-extra vde-switch vde-wirefilter zstd >/dev/null
 
 mkdir -p .tools
 [ -x .tools/kubo/bin/ipfs ] || micromamba create -y -q -p "$PWD/.tools/kubo" -c conda-forge kubo

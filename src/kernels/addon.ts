@@ -52,6 +52,7 @@ export interface Addon extends Partial<FloatKernels> {
   ) => TlsEngine
   duplicateDescriptor(fd: number): number
   startWriteback?(fd: number, offset: number, length: number): boolean
+  readUncached?(fd: number, into: Uint8Array, offset: number): number
   limitUnsent?(fd: number, bytes: number): boolean
 }
 

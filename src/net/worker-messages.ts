@@ -53,7 +53,7 @@ export interface WorkerCalls {
   dropHolding(id: number): void
   closeFiles(holdingId: number): void
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
-  checkFile(path: string, offset: number, checks: BlockChecks): Uint8Array
+  checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array
   /** Hashes leaves, which all lie in one buffer, and delivers those that are blocks of these models. */
   absorb(modelIds: number[], leaves: Uint8Array[]): Absorbed
   /** The verified leaf of each block, or why it cannot be had. Undefined once the holding has gone. */

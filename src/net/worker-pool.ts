@@ -164,8 +164,8 @@ export class WorkerPool implements Hasher {
     return this.#leastBusy((thread) => thread.calls.size).call('hashFile', path, offset, lengths)
   }
 
-  checkFile(path: string, offset: number, checks: BlockChecks): Promise<Uint8Array> {
-    return this.#leastBusy((thread) => thread.calls.size).call('checkFile', path, offset, checks)
+  checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Promise<Uint8Array> {
+    return this.#leastBusy((thread) => thread.calls.size).call('checkFile', path, offset, checks, isUncached)
   }
 
   /** The one buffer that the leaves lie in goes to a worker, and comes back in the result. */

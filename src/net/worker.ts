@@ -42,7 +42,7 @@ const calls: WorkerCalls = {
   dropHolding: (id) => io.release(id),
   closeFiles: (id) => io.closeFiles(id),
   hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
-  checkFile: (path, offset, checks) => io.checkFile(path, offset, checks),
+  checkFile: (path, offset, checks, isUncached) => io.checkFile(path, offset, checks, isUncached),
   absorb: (modelIds, leaves) => absorb(io, modelIds, leaves),
   readLeaves: (holdingId, blocks) => blocks.map((block) => readLeaf(io, holdingId, block)),
   copy: (holdingId, blocks) => deliverer.copy(holdingId, blocks),

@@ -7,7 +7,7 @@ import { addon } from '../kernels/addon.js'
 import { HASH_WAYS, hashBlocks } from '../kernels/sha256.js'
 import { diskError } from './disk-error.js'
 import { type BlockChecks, type Holding, lacks, type ModelTable } from './holding.js'
-import { OpenFiles, readAt, writeAt } from './open-files.js'
+import { OpenFiles, readAt, readUncachedAt, writeAt } from './open-files.js'
 import { stampOf } from './stamp.js'
 
 /** Two whole blocks, which the SHA extensions hash side by side. */
@@ -90,16 +90,16 @@ export class BlockIo {
   /** The digests of blocks that lie back to back from `offset`. Those past the file's end are left as zeros. */
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array {
     const digests = new Uint8Array(lengths.length * DIGEST_BYTES)
-    this.#scan(path, offset, lengths, (data, first, end) =>
+    this.#scan(path, offset, lengths, readAt, (data, first, end) =>
       hashBlocks(lengths.subarray(first, end), digests.subarray(first * DIGEST_BYTES), data),
     )
     return digests
   }
 
   /** A flag for each of these blocks, set if the file has it. They should lie back to back from `offset`. */
-  checkFile(path: string, offset: number, checks: BlockChecks): Uint8Array {
+  checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array {
     const good = new Uint8Array(checks.lengths.length)
-    this.#scan(path, offset, checks.lengths, (data, first, end) => {
+    this.#scan(path, offset, checks.lengths, isUncached ? readUncachedAt : readAt, (data, first, end) => {
       const blocks = Array.from({ length: end - first }, (_, index) => first + index)
       good.fill(1, first, end)
       for (const index of this.mismatches(checks, blocks, data)) good[first + index] = 0
@@ -172,6 +172,7 @@ export class BlockIo {
     path: string,
     offset: number,
     lengths: Uint32Array,
+    read: typeof readAt,
     use: (data: Uint8Array, first: number, end: number) => void,
   ): void {
     this.#scratch ??= new Uint8Array(SCAN_BYTES)
@@ -180,7 +181,7 @@ export class BlockIo {
       fd = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK)
       let at = offset
       for (const [first, end, bytes] of batches(lengths, SCAN_BYTES)) {
-        const count = readAt(fd, this.#scratch.subarray(0, bytes), at)
+        const count = read(fd, this.#scratch.subarray(0, bytes), at)
         let whole = end
         for (let needed = bytes; needed > count; ) needed -= lengths[--whole]
         use(this.#scratch, first, whole)

@@ -1,3 +1,4 @@
+import { totalmem } from 'node:os'
 import { BLOCK_BYTES, DIGEST_BYTES } from '../dag/cut.js'
 import { throwIfAborted } from '../errors.js'
 import { batches } from './block-io.js'
@@ -7,13 +8,16 @@ import type { BlockChecks } from './holding.js'
 /** Small enough that a thread's lanes do not wait long behind it. */
 const JOB_BYTES = 16 * BLOCK_BYTES
 
+/** A larger model would only push other files out of the page cache, and then its own first ones. */
+const MAX_CACHED_BYTES = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY) / 2
+
 /** Hashes on other threads. */
 export interface Hasher {
   readonly maxThreads: number
   /** See `BlockIo.hashFile`. */
   hashFile(path: string, offset: number, lengths: Uint32Array): Promise<Uint8Array>
   /** See `BlockIo.checkFile`. */
-  checkFile(path: string, offset: number, checks: BlockChecks): Promise<Uint8Array>
+  checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Promise<Uint8Array>
 }
 
 export interface HashOptions {
@@ -40,7 +44,7 @@ export async function hashRange(
 export async function checkRange(
   path: string,
   start: number,
-  model: BlockChecks,
+  model: BlockChecks & { totalBytes: number },
   blocks: Uint32Array,
   options: HashOptions,
 ): Promise<Uint8Array> {
@@ -51,10 +55,8 @@ export async function checkRange(
     const digests = new Uint8Array(some.length * DIGEST_BYTES)
     for (const [index, block] of some.entries()) digests.set(digestOf(model.digests, block), index * DIGEST_BYTES)
     const wrapped = model.wrapped && Uint8Array.from(some, (block) => model.wrapped?.[block] ?? 0)
-    good.set(
-      await options.hasher.checkFile(path, offset, { digests, lengths: lengths.slice(first, end), wrapped }),
-      first,
-    )
+    const checks = { digests, lengths: lengths.slice(first, end), wrapped }
+    good.set(await options.hasher.checkFile(path, offset, checks, model.totalBytes > MAX_CACHED_BYTES), first)
   })
   return good
 }

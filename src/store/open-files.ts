@@ -1,5 +1,6 @@
 import { closeSync, constants, openSync, readSync, writeSync } from 'node:fs'
 import { errnoOf } from '../errors.js'
+import { addon } from '../kernels/addon.js'
 import type { HeldFile, Holding } from './holding.js'
 
 const MAX_OPEN_FILES = 64
@@ -13,6 +14,12 @@ export function readAt(fd: number, into: Uint8Array, offset: number): number {
     done += count
   }
   return done
+}
+
+/** As `readAt`, but where the system allows, it leaves the page cache as it was. */
+export function readUncachedAt(fd: number, into: Uint8Array, offset: number): number {
+  const count = addon?.readUncached?.(fd, into, offset) ?? 0
+  return count + readAt(fd, into.subarray(count), offset + count)
 }
 
 export function writeAt(fd: number, bytes: Uint8Array, offset: number): void {

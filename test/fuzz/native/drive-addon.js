@@ -116,6 +116,7 @@ const CALLS = {
   adviseHugePages: (n) => [view(n)],
   duplicateDescriptor: () => [fd],
   startWriteback: (n, at) => [fd, at, n],
+  readUncached: (n, at) => [fd, view(n), at],
   limitUnsent: (n) => [fd, n + 1000],
   TlsEngine: (n) => [dice.oneIn(2), view(size()), view(n)],
   handshake: () => [damaged(shaken(1 + dice.below(3))[1])],
