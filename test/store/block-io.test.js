@@ -2,7 +2,7 @@ import { execFileSync, spawnSync } from 'node:child_process'
 import { createHash } from 'node:crypto'
 import { closeSync, openSync, readSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
-import { describe, expect, it, vi } from 'vitest'
+import { describe, expect, it, onTestFinished, vi } from 'vitest'
 import { addon } from '../../src/kernels/addon.js'
 import { BlockIo } from '../../src/store/block-io.js'
 import { createHolding } from '../../src/store/holding.js'
@@ -63,9 +63,9 @@ describe('a check that spares the page cache', () => {
 
   it.skipIf(addon?.readUncached === undefined)('reads as usual what the system will not read so', () => {
     const refusing = vi.spyOn(addon, 'readUncached').mockReturnValue(0)
+    onTestFinished(() => refusing.mockRestore())
     expect(check(fileOf(Buffer.concat(blocks)))).toEqual(Array(8).fill(1))
     expect(refusing).toHaveBeenCalled()
-    refusing.mockRestore()
   })
 
   it('does not bring the file into the cache', ({ skip }) => {
