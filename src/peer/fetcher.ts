@@ -132,11 +132,11 @@ export class Fetcher {
   deliver(source: Source<Sink>, { blocks, data, failures }: Delivery): void {
     const { context, model, written } = this.#options
     const errors = new Map<Sink, TensorSwapError>()
-    const { events } = context
-    const flight = source === this.#local ? undefined : source.flights.get(blocks[0])
-    if (flight !== undefined) events.emit('block', performance.now() - flight.askedAt)
+    const now = performance.now()
     let offset = 0
     for (const block of blocks) {
+      const flight = source.isRemote ? source.flights.get(block) : undefined
+      if (flight !== undefined) context.events.emit('block', now - flight.askedAt)
       const bytes = data?.subarray(offset, offset + model.lengths[block])
       offset += model.lengths[block]
       if (bytes !== undefined) model.toMemory[block] = 0

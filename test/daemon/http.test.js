@@ -40,6 +40,13 @@ it('follows a fetch, the loss of its source and its removal, with the same serie
   for (const series of [fetching, after]) expect(Object.keys(series)).toEqual(Object.keys(idle))
 })
 
+it('times every block, though many come in one frame', async () => {
+  const files = Object.fromEntries(Array.from({ length: 20 }, (_, index) => [`${index}.txt`, `file ${index}`]))
+  const [daemon, origin] = [await startDaemon(scratch(), HTTP), await cliShare(folderOf(files))]
+  await daemon.result('add', origin.ticket)
+  expect(seriesOf(await daemon.scrape()).block_latency_seconds_count).toBe(20)
+})
+
 it('is ready only between checking what it held and stopping, and alive all the while', async () => {
   const [first, origin, out] = [await startDaemon(), await cliShare(folderOf({ a: '1' })), scratch()]
   expect(first.http).toBeUndefined()
