@@ -54,23 +54,38 @@ export function globMatcher(glob: string): (text: string) => boolean {
   }
 }
 
-function pathMatchers(name: string, globs: string[] = []): ((path: string) => boolean)[] {
+/** The one path that a glob matches, if it has no wildcard and names no folder. */
+function literalOf(glob: string): string | undefined {
+  const escaped = /\[([*?[])\]/g
+  return /[*?[]|\/$/.test(glob.replace(escaped, '_')) ? undefined : glob.replace(escaped, '$1')
+}
+
+/** Literals are looked up, since a Hub repo's pick has one for each of its files. */
+function pathMatcher(name: string, globs: string[] = []): (path: string) => boolean {
   if (!Array.isArray(globs) || globs.some((glob) => typeof glob !== 'string')) {
     throw new TensorSwapError('BAD_ARGUMENT', `${name} must be an array of globs`)
   }
-  return globs.map((glob) => globMatcher(glob.endsWith('/') ? `${glob}*` : glob))
+  const literals = new Set(globs.map(literalOf))
+  const patterns = globs
+    .filter((glob) => literalOf(glob) === undefined)
+    .map((glob) => globMatcher(glob.endsWith('/') ? `${glob}*` : glob))
+  return (path) => literals.has(path) || patterns.some((matches) => matches(path))
 }
 
 export function pathFilter(filter: Filter): (path: string) => boolean {
-  const include = pathMatchers('include', filter.include)
-  const exclude = pathMatchers('exclude', filter.exclude)
-  return (path) =>
-    (include.length === 0 || include.some((matches) => matches(path))) && !exclude.some((matches) => matches(path))
+  const isIncluded = pathMatcher('include', filter.include)
+  const isExcluded = pathMatcher('exclude', filter.exclude)
+  return (path) => (!filter.include?.length || isIncluded(path)) && !isExcluded(path)
 }
 
 /** A warning for each include that has added nothing to `taken`, and is likely a slip. */
 export function idleIncludes({ include = [] }: Filter, taken: string[]): string[] {
-  const idle = include.filter((glob) => !taken.some(pathFilter({ include: [glob] })))
+  if (include.length === 0) return []
+  const paths = new Set(taken)
+  const idle = include.filter((glob) => {
+    const literal = literalOf(glob)
+    return literal === undefined ? !taken.some(pathMatcher('include', [glob])) : !paths.has(literal)
+  })
   return idle.map((glob) => `include '${glob}' takes no file`)
 }
 

@@ -1,5 +1,7 @@
+import fc from 'fast-check'
 import { expect, it } from 'vitest'
-import { globMatcher, pathFilter } from '../../src/store/glob.js'
+import { exactly } from '../../src/hub/pick.js'
+import { globMatcher, idleIncludes, pathFilter } from '../../src/store/glob.js'
 
 it.each([
   ['*.json', 'a/b/config.json', true],
@@ -22,4 +24,24 @@ it.each([
 it('takes a trailing slash for a whole folder, and lets exclusion win', () => {
   const isWanted = pathFilter({ include: ['unet/', '*.json'], exclude: ['*.bin'] })
   expect(['unet/a/b', 'unet/a.bin', 'vae/c.json', 'vae/d'].filter(isWanted)).toEqual(['unet/a/b', 'vae/c.json'])
+})
+
+it('looks up exactly the paths that matching would take', () => {
+  const text = fc.string({ unit: fc.constantFrom(...'a[]*?!'), maxLength: 6 })
+  const agrees = (glob, path) => {
+    const isTaken = globMatcher(glob)(path)
+    expect(pathFilter({ include: [glob] })(path)).toBe(isTaken)
+    expect(idleIncludes({ include: [glob] }, [path])).toHaveLength(isTaken ? 0 : 1)
+  }
+  const property = fc.property(text, text, (one, other) => {
+    for (const glob of [one, ...exactly([one])]) for (const path of [one, other]) agrees(glob, path)
+  })
+  fc.assert(property, { seed: 1, numRuns: 2000 })
+})
+
+it('takes a pick of as many files as a Hub repo may have', () => {
+  const paths = Array.from({ length: 100_000 }, (_, index) => `data/[${index}].safetensors`)
+  const filter = { include: exactly([...paths.slice(1), 'gone']) }
+  expect(paths.filter(pathFilter(filter))).toHaveLength(paths.length - 1)
+  expect(idleIncludes(filter, paths)).toEqual(["include 'gone' takes no file"])
 })
