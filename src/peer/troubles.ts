@@ -45,6 +45,11 @@ export class Troubles {
     }
   }
 
+  /** The peer has been reached, or is no longer wanted. */
+  forget(id: string): void {
+    for (const [key, { peer }] of this.#notes) if (peer.endsWith(`(${id})`)) this.#notes.delete(key)
+  }
+
   explain(what: string, otherwise: ErrorCode): TensorSwapError {
     const rank = (code: ErrorCode): number =>
       MOST_TELLING.includes(code) ? MOST_TELLING.indexOf(code) : MOST_TELLING.length

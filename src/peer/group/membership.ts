@@ -119,7 +119,7 @@ export class Membership {
     const isLinked = await this.doorway.dial(undefined, contacts, this.#troubles, dial.signal)
     clearTimeout(timer)
     const within = dial.signal.aborted ? ` within ${spelledDuration(waitMs)}` : ''
-    if (isLinked) return
+    if (isLinked) return this.#troubles.forgetPassing()
     const { code, message } = this.#troubles.explain(`cannot join the group's coordinator${within}`, 'UNREACHABLE')
     this.#abort(new TensorSwapError(code, message.replaceAll('share this model', 'coordinate this group')))
   }
@@ -131,6 +131,7 @@ export class Membership {
     if (contact.addresses.length === 0) return
     if (!isFirst && this.#context.host.addresses.length > 0) await sleep(DIAL_BACK_MS, undefined, { ref: false })
     await this.doorway.dial(seat, [contact], this.#troubles, dial.signal)
+    if (contact.id !== undefined) this.#troubles.forget(contact.id)
   }
 
   /** A round that may have committed stays unknown, whatever ended the wait for it. */

@@ -172,6 +172,22 @@ describe('the end of a membership', () => {
   })
 })
 
+it('names the worker that a joiner cannot reach, and no trouble that has passed', async () => {
+  const [host, gone] = [await startPeer(), await startPeer()]
+  const [elder, joiner] = [await startPeer({ listen: [] }), await startPeer({ listen: [] })]
+  const [real, dead] = await Promise.all([host, gone].map((peer) => peer.createGroup({ minWorkers: 1 })))
+  await gone.stop()
+  await (await elder.joinGroup(real.ticket)).allReduce({ w: Float32Array.of(1) })
+  // This loads the joiner's thread, so that the wait below need not cover that.
+  await joiner.joinGroup((await host.createGroup({ minWorkers: 1 })).ticket)
+  const peers = [dead, real].flatMap(({ ticket }) => parseGroupTicket(ticket).peers)
+  const ticket = encodeGroupTicket({ ...parseGroupTicket(real.ticket), peers })
+  await expect(joiner.joinGroup(ticket, { waitMs: 3000 })).rejects.toMatchObject({
+    code: 'UNREACHABLE',
+    message: `no link was made in 3000 ms with the worker ${elder.id}`,
+  })
+})
+
 it('refuses bad input by name, and loses no round over it', async () => {
   const { peers, ticket, groups } = await startGroup(1)
   const w = Float32Array.of(1)
