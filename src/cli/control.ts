@@ -75,7 +75,8 @@ export async function add(argument: string, flags: AddFlags, { output, signal }:
   const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
   signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
   const request = { command: 'add', order, newSecret: flags.newSecret ?? false } as const
-  const held = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
+  const { warnings, ...held } = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
+  for (const warning of warnings) output.warn(warning)
   await writeTicketFile(flags.ticketFile, held.ticket)
   output.note(`the daemon holds ${held.root}, ${spelledSize(held.bytes)}, at ${held.path}`)
   output.result({ event: 'added', ...held }, held.ticket)

@@ -3,7 +3,6 @@ import type { FileFilter, SaveResult, TensorPick } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { checkDestination } from '../store/destination.js'
 import { readManifest } from '../store/folder-state.js'
-import { idleIncludes } from '../store/glob.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
 import { modelText, parseModel } from './tickets.js'
@@ -41,7 +40,6 @@ export async function fetchInto(
   const opening = 'root' in named ? peer.open(text, open, known) : peer.openRepo(text, open, meter.update)
   opening.catch(meter.stop)
   const model = await opening
-  for (const warning of idleIncludes(open, [...model.files.keys()])) output.warn(warning)
   const result = await model.save(dir, { tensors, layers, base, signal, onProgress: meter.update }).finally(meter.stop)
   return { ...result, seconds: (performance.now() - startedAt) / 1000 }
 }

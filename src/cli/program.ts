@@ -19,6 +19,16 @@ function refuseMisplacedSecrets(command: Command): void {
   }
 }
 
+/** Commander misses a required option before it minds an unknown one, which is often meant for it. */
+function nameUnknownOption(command: Command): void {
+  command.exitOverride((error) => {
+    const unknown = command.args.find((word) => /^--?[a-z]/i.test(word))
+    if (error.code === 'commander.missingMandatoryOptionValue' && unknown !== undefined)
+      error.message = error.message.replace('required', () => `unknown option '${unknown.split('=')[0]}', and required`)
+    throw error
+  })
+}
+
 /** The command line. Each command's code loads only when it runs, so that `--help` is quick. */
 export function program(run: Run): Command {
   const { version, description } = JSON.parse(readFileSync(new URL('../../package.json', import.meta.url), 'utf8'))
@@ -101,5 +111,6 @@ export function program(run: Run): Command {
     .argument('<fd>')
     .action(async (fd) => (await import('./bridge.js')).bridge(fd, run))
 
+  root.commands.forEach(nameUnknownOption)
   return root
 }

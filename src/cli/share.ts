@@ -58,9 +58,8 @@ export function share(argument: string, flags: ShareFlags, run: Run): Promise<vo
     if (isRead && !isHubName(text))
       throw badUsage(`share takes a path or hf://org/name, and ${argument} holds no such name`)
     const { ticket, root, bytes } = await (isHubName(text) ? shareRepo : sharePath)(text, flags, peer, run)
-    const files = peer.swarms.find((swarm) => swarm.root.toString() === root)?.content?.manifest.files ?? []
     await writeTicketFile(ticketFile, ticket)
-    output.note(`sharing ${counted(files.length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
+    output.note(`sharing ${counted(peer.pathsOf(root).length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
     output.note(`listening on ${peer.addrs.map((address) => nameOf(multiaddr(address))).join(', ')}`)
     output.note('on another machine, run: tensorswap get <ticket> -o <dir>')
     output.result({ event: 'sharing', ticket, root, addrs: peer.addrs, bytes, lanePort: peer.lanePort }, ticket)

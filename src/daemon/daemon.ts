@@ -10,11 +10,12 @@ import type { LocalPeer } from '../peer/peer.js'
 import { measureCapabilities } from '../store/capabilities.js'
 import { checkDestination } from '../store/destination.js'
 import { onDisk } from '../store/disk-error.js'
+import { idleIncludes } from '../store/glob.js'
 import { RecordFile } from '../store/record-file.js'
 import { DaemonChannels } from './channels.js'
 import { Job, type JobRecord, type Reading } from './job.js'
 import { Load } from './load.js'
-import type { Cluster, Held, Member, Order, Status } from './messages.js'
+import type { Cluster, Member, Order, Results, Status } from './messages.js'
 
 export type Log = (level: 'info' | 'warning', message: string, fields?: object) => void
 
@@ -92,7 +93,7 @@ export class Daemon {
   }
 
   /** What the path held before is served until this has succeeded. `onJob` is given the job as soon as it exists. */
-  async add(order: Order, newSecret: boolean, onJob: (job: Job) => void): Promise<Held> {
+  async add(order: Order, newSecret: boolean, onJob: (job: Job) => void): Promise<Results['add']> {
     const job = new Job(this.#peer, await this.#recordOf(order), this.#modelsFolder)
     this.#jobs.add(job)
     onJob(job)
@@ -100,7 +101,7 @@ export class Daemon {
       await this.#store()
       const held = await job.attempt(newSecret)
       await this.#held(job)
-      return held
+      return { ...held, warnings: idleIncludes(order, this.#peer.pathsOf(held.root)) }
     } catch (thrown) {
       const error = asTensorSwapError(thrown)
       if (!this.#jobs.has(job) || this.#isStopping) throw error

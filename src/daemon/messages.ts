@@ -65,7 +65,7 @@ export interface Cluster {
 }
 
 export interface Results {
-  add: Held
+  add: Held & { warnings: string[] }
   /** The paths that are no longer served. */
   rm: string[]
   rmChannel: string

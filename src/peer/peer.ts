@@ -8,6 +8,7 @@ import { answer, type Link } from '../net/admission.js'
 import { parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
 import { INSPECT, withTicketHidden } from '../printable.js'
+import { idleIncludes } from '../store/glob.js'
 import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
@@ -95,6 +96,12 @@ export class LocalPeer implements api.Peer {
     return this.#running?.swarms.all ?? []
   }
 
+  /** The files of a model that is shared or open. */
+  pathsOf(root: string): string[] {
+    const swarm = this.swarms.find((each) => each.content !== undefined && each.root.toString() === root)
+    return swarm?.content?.manifest.files.map(({ path }) => path) ?? []
+  }
+
   start({ identitySeed, isDaemon = false, relay = false, signal }: StartOptions = {}): Promise<void> {
     return this.#lifetime.run(signal, async (signal) => {
       const { settings, pool } = this
@@ -149,7 +156,10 @@ export class LocalPeer implements api.Peer {
       const { swarm, release } = await swarms.join(ticket, known, signal)
       try {
         const content = swarm.content as Content
-        const model: OpenModel = new OpenModel(swarm, content, new Listing(content.manifest, options), {
+        const listing = new Listing(content.manifest, options)
+        const paths = listing.files.map(({ path }) => path)
+        for (const warning of idleIncludes(options, paths)) this.settings.onWarning(warning)
+        const model: OpenModel = new OpenModel(swarm, content, listing, {
           peers: ticket.peers,
           borrow: () => swarms.borrowable(swarm),
           release: () => release().finally(() => this.#opened.delete(model)),

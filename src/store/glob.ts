@@ -78,13 +78,14 @@ export function pathFilter(filter: Filter): (path: string) => boolean {
   return (path) => (!filter.include?.length || isIncluded(path)) && !isExcluded(path)
 }
 
-/** A warning for each include that has added nothing to `taken`, and is likely a slip. */
-export function idleIncludes({ include = [] }: Filter, taken: string[]): string[] {
+/** A warning for each include that takes none of the paths, and is likely a slip. */
+export function idleIncludes({ include = [], exclude }: Filter, paths: string[]): string[] {
   if (include.length === 0) return []
-  const paths = new Set(taken)
+  const left = paths.filter(pathFilter({ exclude }))
+  const names = new Set(left)
   const idle = include.filter((glob) => {
     const literal = literalOf(glob)
-    return literal === undefined ? !taken.some(pathMatcher('include', [glob])) : !paths.has(literal)
+    return literal === undefined ? !left.some(pathMatcher('include', [glob])) : !names.has(literal)
   })
   return idle.map((glob) => `include '${glob}' takes no file`)
 }

@@ -28,6 +28,22 @@ it('warns of an include that takes nothing, though another does', async () => {
   expect(stderr.match(/include '.*' takes no file/g)).toEqual(["include 'c*' takes no file"])
 })
 
+it('warns of it in open too', async () => {
+  const [sharer, peer] = [await startPeer(), await startPeer()]
+  const { ticket } = await sharer.share(folderOf({ 'a.json': '{}', 'b.txt': 'b' }))
+  await peer.open(ticket, { include: ['*.json', '*.txt'], exclude: ['b*'] })
+  expect(peer.warnings).toEqual(["include '*.txt' takes no file"])
+})
+
+it('names an unknown option that stands in for a required one', async () => {
+  const { status, stderr } = await cli(['get', 'hf://org/name', '--local-dir=x', '--include', '-y']).ended
+  expect([status, stderr]).toEqual([
+    2,
+    expect.stringContaining("unknown option '--local-dir', and required option '-o"),
+  ])
+  expect((await cli(['keygen']).ended).stderr).toMatch(/^error: required option '-o/)
+})
+
 it('does not tell a publisher to download its own checkpoint again', async () => {
   const cut = safetensorsFile([{ name: 'w', data: Buffer.alloc(8) }]).subarray(0, -1)
   const publishing = (await startPeer()).publish('run', folderOf({ 'model.safetensors': cut }))

@@ -47,6 +47,14 @@ it('fetches under the home, serves once the origin is gone, and frees the copy o
   expect(existsSync(path)).toBe(false)
 })
 
+it('tells whoever adds a path or a ticket of an include that takes nothing', async () => {
+  const [daemon, source] = [await startDaemon(), folderOf({ 'a.json': '{}', 'b.txt': 'b' })]
+  for (const model of [source, (await cliShare(source)).ticket]) {
+    const { stderr } = await daemon.command('add', model, '--include', '*.json', '--include', '*.text').succeeded()
+    expect(stderr).toBe("warning: include '*.text' takes no file\n")
+  }
+})
+
 it('add --base copies from an older version and leaves it be, and a restart does without it', async () => {
   const [base, source] = [folderOf(FILES), folderOf({ moved: FILES['weights.bin'], added: 'new' })]
   const [first, origin] = await Promise.all([startDaemon(), cliShare(source)])

@@ -42,6 +42,13 @@ it('fills the standard cache, and gives the root of the picked files whatever el
   expect(hub.downloads().filter(isWeights)).toHaveLength(1)
 })
 
+it('warns once of an include that takes nothing, in share and in open', async () => {
+  const { peer } = await setUp()
+  await peer.share(NAME, { include: ['*.json', 'one'] })
+  await peer.open(NAME, { include: ['sub/', 'other'] })
+  expect(peer.warnings).toEqual(["include 'one' takes no file", "include 'other' takes no file"])
+})
+
 it('gets into a folder that verifies, with the name on standard input', async () => {
   const [hub, out] = [await startHub(FILES), scratch()]
   await cliGet('-', out, [], { env: hubVariables(hub.url), input: `${NAME}@main\n` })

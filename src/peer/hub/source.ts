@@ -1,6 +1,7 @@
 // `share` and `open` for an hf:// name.
 
 import { exactly } from '../../hub/pick.js'
+import { idleIncludes } from '../../store/glob.js'
 import type { CallOptions, OpenOptions, Share, ShareOptions } from '../api.js'
 import { subfolderOf } from '../listing.js'
 import type { OpenModel } from '../model.js'
@@ -13,6 +14,7 @@ type Abortable = { signal: AbortSignal }
 export async function shareFromHub(peer: LocalPeer, text: string, options: ShareOptions & Abortable): Promise<Share> {
   const { dir, include, entry } = await intoCache(peer, text, options)
   const share = await peer.share(dir, { ...options, include, exclude: undefined })
+  for (const warning of idleIncludes(options, peer.pathsOf(share.root))) peer.settings.onWarning(warning)
   const unlist = entry && (await peer.catalog.list(await peer.catalog.sign({ ...entry, root: share.root })))
   return { ...share, close: () => share.close().finally(unlist) }
 }
