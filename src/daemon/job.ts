@@ -69,6 +69,8 @@ export class Job {
   readonly #peer: LocalPeer
   readonly #modelsFolder: string
   readonly #stopped = new AbortController()
+  /** The mirror offers an entry with every request, and it may have megabytes. */
+  readonly #adopted = new WeakSet<SignedEntry>()
   #state: ModelStatus['state'] = 'retrying'
   #problem: TensorSwapError | undefined
   #serving: { close(): Promise<void> } | undefined
@@ -110,6 +112,8 @@ export class Job {
 
   /** Takes on another entry for the same root. Returns whether it is new. */
   adopt(signed: SignedEntry): boolean {
+    if (this.#adopted.has(signed)) return false
+    this.#adopted.add(signed)
     const [entry, entries = []] = [storedEntry(signed), this.record.entries]
     if (entries.includes(entry)) return false
     this.record.entries = [...entries, entry].slice(-MAX_ENTRIES)

@@ -24,6 +24,8 @@ const SILENCE_MS = 60_000
 const READ_AHEAD_BYTES = 16 * 2 ** 20
 /** A silent member costs every look-up seconds, and a client makes two for each file. */
 const REUSE_MS = 15_000
+/** A look-up takes time for every file of the repo. One of a large repo is reused, or a snapshot would take the square. */
+const LARGE_REPO = { files: 250, reuseMsPerFile: 1 }
 
 type Team = Pick<Daemon, 'lookUp' | 'hold'>
 
@@ -35,7 +37,7 @@ export interface MirrorOptions {
 
 interface Call {
   team: Team
-  /** What was lately found while some of the team were away, by repo and revision. */
+  /** What was lately found by a slow look-up, by repo and revision. */
   recent: Map<string, Snapshot>
   request: IncomingMessage
   response: ServerResponse
@@ -74,9 +76,11 @@ async function snapshotOf({ team, recent, signal, deadline }: Call, { repo, revi
   if (found.entries.length === 0)
     throw found.isTeamAway ? away() : (found.isRepoKnown ? unknownRevision : unknownRepo)(repo, revision)
   const snapshot = new Snapshot(found.entries)
-  if (found.isTeamAway) {
+  const { length } = found.entries[0].files
+  if ((found.isTeamAway || length > LARGE_REPO.files) && !recent.has(key)) {
+    const reuseMs = found.isTeamAway ? REUSE_MS : Math.min(REUSE_MS, length * LARGE_REPO.reuseMsPerFile)
     recent.set(key, snapshot)
-    setTimeout(() => recent.delete(key), REUSE_MS).unref()
+    setTimeout(() => recent.delete(key), reuseMs).unref()
   }
   return snapshot
 }

@@ -17,6 +17,8 @@ export class Snapshot {
   readonly #repo: string
   readonly #entries: CatalogEntry[]
   readonly #files = new Map<string, CatalogFile>()
+  /** The paths that each entry holds. */
+  readonly #picks: Set<string>[]
   /** The paths directly in each folder, held or not. */
   readonly #folders = new Map([['', new Set<string>()]])
   /** Files, and the folders above them. */
@@ -27,6 +29,7 @@ export class Snapshot {
     this.commit = entries[0].commit
     this.#repo = entries[0].repo
     this.#entries = entries
+    this.#picks = entries.map(({ files }) => new Set(files.filter(({ held }) => held).map(({ path }) => path)))
     for (const file of entries.flatMap(({ files }) => files)) {
       this.#files.set(file.path, file)
       for (let path = file.path; path !== ''; path = parentOf(path)) {
@@ -39,7 +42,7 @@ export class Snapshot {
   file(path: string): { file: CatalogFile; holders: CatalogEntry[] } {
     const file = this.#files.get(path)
     if (file === undefined || !this.#held.has(path)) throw this.#missing(path, file !== undefined)
-    return { file, holders: this.#entries.filter(({ files }) => files.some((each) => each.held && each.path === path)) }
+    return { file, holders: this.#entries.filter((_, index) => this.#picks[index].has(path)) }
   }
 
   info(withBlobs: boolean): object {

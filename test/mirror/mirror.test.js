@@ -222,6 +222,14 @@ it.each([':0', '[::]:0', '127.example.test:0'])('takes %s only with --hub-open',
   expect(() => checkMirrorAddress(parseAddress(text, 'hub'), true)).not.toThrow()
 })
 
+it('does not look a large repo up again for each of its files', async () => {
+  const files = Object.fromEntries(Array.from({ length: 15_000 }, (_, index) => [`${index}.txt`, `${index}`]))
+  const { resolve, team } = await startMirror(files, { picks: [['1.txt'], ['2.txt']] })
+  const lookUp = vi.spyOn(team, 'lookUp')
+  const texts = [await (await resolve('1.txt')).text(), await (await resolve('2.txt')).text()]
+  expect([texts, (await resolve('3.txt')).ok, lookUp.mock.calls.length]).toEqual([['1', '2'], false, 1])
+})
+
 it('runs in a daemon, at the address in TENSORSWAP_HUB', async () => {
   const { hub } = await startDaemon(scratch(), [], { env: { TENSORSWAP_HUB: '127.0.0.1:0' } })
   expect(hub).toMatch(/^127\.0\.0\.1:[1-9]/)
