@@ -39,9 +39,10 @@ export default defineConfig({
           include: ['test/**/*.test.js'],
           exclude: [...SLOW, ...INTEROP],
           testTimeout: 60_000,
+          hookTimeout: 60_000,
         },
       },
-      { test: { name: 'slow', include: SLOW, testTimeout: 60_000 } },
+      { test: { name: 'slow', include: SLOW, testTimeout: 60_000, hookTimeout: 60_000 } },
       {
         test: {
           name: 'interop',

@@ -7,6 +7,7 @@ import { allocate } from './protobuf.js'
 
 export const RAW = 0x55
 export const DAG_PB = 0x70
+const IDENTITY = 0x00
 const SHA2_256 = 0x12
 const CID_V0_BYTES = 2 + DIGEST_BYTES
 export const CID_V1_BYTES = 4 + DIGEST_BYTES
@@ -55,6 +56,7 @@ function refusalOf(bytes: Uint8Array): Error {
   if (code === SHA2_256 && size === DIGEST_BYTES) {
     return unsupported(`the model has a block of codec 0x${cid.code.toString(16)}`, 'only UnixFS is read')
   }
+  if (code === IDENTITY) return unsupported('the model has a block inside its own CID', 'add it again without --inline')
   return unsupported(`the model uses the ${size}-byte hash 0x${code.toString(16)}`, 'add it again with sha2-256')
 }
 

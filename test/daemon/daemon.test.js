@@ -3,12 +3,13 @@ import { connect } from 'node:net'
 import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
+import { parseTicket } from '../../src/net/ticket.js'
 import { awkwardModel, digestsOf, flipByte, folderOf, MIB, sha256 } from '../support/folders.js'
 import { cli, cliGet, cliShare, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
-import { eventually, startDaemon } from './start-daemon.js'
+import { eventually, HTTP, seriesOf, startDaemon } from './start-daemon.js'
 
 const FILES = { 'weights.bin': seededBytes(6 * MIB, 1) }
 const DIGESTS = { 'weights.bin': sha256(FILES['weights.bin']) }
@@ -53,6 +54,27 @@ it('tells whoever adds a path or a ticket of an include that takes nothing', asy
     const { stderr } = await daemon.command('add', model, '--include', '*.json', '--include', '*.text').succeeded()
     expect(stderr).toBe("warning: include '*.text' takes no file\n")
   }
+})
+
+it('announces the address that it is told, takes peers from a variable, and keeps to --max-memory', async () => {
+  const [origin, other] = await Promise.all([cliShare(folderOf(FILES), ['--public']), cliShare(folderOf({ a: '1' }))])
+  const flags = [...HTTP, '--announce', other.addrs[0].replace(/\/p2p\/.*/, ''), '--max-memory', '32MiB']
+  const daemon = await startDaemon(scratch(), flags, {
+    env: { TENSORSWAP_PEER: `${other.addrs[0]},${origin.addrs[0]}` },
+  })
+  const { path, ticket } = await daemon.result('add', origin.root)
+  const announced = parseTicket(ticket).peers.find(({ id }) => id === daemon.peerId).addresses
+  expect([digestsOf(path), announced.map(String)]).toEqual([DIGESTS, [flags[3]]])
+  expect(seriesOf(await daemon.scrape())['budget_limit_bytes{budget="memory"}']).toBe(32 * MIB)
+})
+
+it('status --watch goes on reporting until it is interrupted', async () => {
+  const daemon = await startDaemon()
+  const watching = daemon.command('status', '--watch')
+  await watching.event('status')
+  const { root } = await daemon.result('add', folderOf({ a: '1' }))
+  await watching.event('status', ({ models }) => models[0]?.root === root)
+  expect((await watching.kill('SIGINT')).stderr).not.toMatch(/INTERNAL/)
 })
 
 it('add --base copies from an older version and leaves it be, and a restart does without it', async () => {

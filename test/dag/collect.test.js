@@ -156,6 +156,7 @@ describe('hostile trees', () => {
 
   test.each([
     ['symlink', () => holding(node({ type: 'symlink', data: Buffer.from('/etc') }))],
+    ['without --inline', () => holding({ cid: CID.createV1(0x55, Digest.create(0, Buffer.of(1))), size: 1 })],
     ['hash 0x1e', () => holding({ cid: CID.createV1(0x55, Digest.create(0x1e, Buffer.alloc(32))), size: 1 })],
     ['codec 0x71', () => holding({ cid: CID.createV1(0x71, x.cid.multihash), size: 1 })],
     ['leaf of 1,048,577 bytes', () => holding({ ...x, size: MIB + 1 })],
