@@ -20,6 +20,8 @@ const INTEROP = [
   'test/compat/{commands,python,sockets}.test.js',
 ]
 
+const COMMON = { setupFiles: 'test/support/setup.js', testTimeout: 60_000, hookTimeout: 60_000 }
+
 /** With no timings from an earlier run, vitest goes by size, and would leave the longest file to run alone at the end. */
 class LongestFirst extends BaseSequencer {
   async sort(files) {
@@ -35,16 +37,16 @@ export default defineConfig({
     projects: [
       {
         test: {
+          ...COMMON,
           name: 'unit',
           include: ['test/**/*.test.js'],
           exclude: [...SLOW, ...INTEROP],
-          testTimeout: 60_000,
-          hookTimeout: 60_000,
         },
       },
-      { test: { name: 'slow', include: SLOW, testTimeout: 60_000, hookTimeout: 60_000 } },
+      { test: { ...COMMON, name: 'slow', include: SLOW } },
       {
         test: {
+          ...COMMON,
           name: 'interop',
           include: INTEROP,
           exclude: [CHAOS],
@@ -52,7 +54,7 @@ export default defineConfig({
           hookTimeout: 600_000,
         },
       },
-      { test: { name: 'chaos', include: [CHAOS] } },
+      { test: { ...COMMON, name: 'chaos', include: [CHAOS] } },
     ],
   },
 })
