@@ -167,9 +167,12 @@ export class Scheduler<Tag> {
     this.#ledger.requeue(block)
   }
 
-  /** Call it about ten times a second while there are demands. It drives deadlines, late blocks and timeouts. */
-  tick(now: number): void {
-    const elapsedMs = Math.min(now - (this.#tickedAt ?? now), MAX_TICK_MS)
+  /**
+   * Call it about ten times a second while there are demands. It drives deadlines, late blocks and timeouts. While
+   * this side `isHeldUp` and cannot take blocks, no source's silence counts.
+   */
+  tick(now: number, isHeldUp = false): void {
+    const elapsedMs = isHeldUp ? 0 : Math.min(now - (this.#tickedAt ?? now), MAX_TICK_MS)
     this.#tickedAt = now
     this.#hasTicked = true
     this.#nothingNewMs += elapsedMs

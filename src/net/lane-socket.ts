@@ -52,9 +52,15 @@ export function tune(socket: Socket): void {
   if (fd !== undefined) addon?.limitUnsent?.(fd, UNSENT_BYTES)
 }
 
+/** A thread that has been blocked runs its timers before it hears its sockets, so they get one more turn. */
 export function failUnless(socket: Socket, event: string, ms: number, problem: string): void {
-  const timer = setTimeout(() => socket.destroy(new Error(problem)), ms)
-  socket.once(event, () => clearTimeout(timer)).once('close', () => clearTimeout(timer))
+  let isOver = false
+  const timer = setTimeout(() => setImmediate(() => isOver || socket.destroy(new Error(problem))), ms)
+  const end = (): void => {
+    isOver = true
+    clearTimeout(timer)
+  }
+  socket.once(event, end).once('close', end)
 }
 
 /** Ends the socket as soon as the other end does, since a write to one that no longer reads would never end. */

@@ -1,6 +1,7 @@
 import type { ErrorCode } from '../errors.js'
 import type { Fault, WriteFailure } from '../store/block-io.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/holding.js'
+import type { WriteClock } from '../store/write-clock.js'
 import type { Accepted } from './lane-listener.js'
 import type { LaneAddress } from './lane-socket.js'
 import type { Pace } from './pacer.js'
@@ -9,6 +10,7 @@ import type { Pace } from './pacer.js'
 export interface WorkerData {
   laneSeed: Uint8Array
   uploadPace: Pace | undefined
+  writeClock: WriteClock
 }
 
 /** Blocks that have been verified, and written wherever they were lacking. */

@@ -6,6 +6,7 @@ import { messageOf, TensorSwapError } from '../errors.js'
 import { BATCH_BYTES } from '../store/block-io.js'
 import type { Hasher } from '../store/hasher.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/holding.js'
+import { createWriteClock, isWriteSlow } from '../store/write-clock.js'
 import { createPace, Pacer } from './pacer.js'
 import type {
   Absorbed,
@@ -42,14 +43,18 @@ function bulkOf(message: ToWorker): ArrayBufferLike | undefined {
   return undefined
 }
 
+type CommonData = Omit<WorkerData, 'writeClock'>
+
 class Thread {
   readonly lanes = new Map<number, LanePort>()
   readonly calls = new Map<number, { resolve(value: never): void; reject(error: Error): void }>()
+  readonly writeClock = createWriteClock()
   readonly #worker: Worker
   #lastCall = 0
   #sampled: EventLoopUtilization | undefined
 
-  constructor(workerData: WorkerData, onDeath: () => void) {
+  constructor(common: CommonData, onDeath: () => void) {
+    const workerData: WorkerData = { ...common, writeClock: this.writeClock }
     // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
     const resourceLimits = { maxYoungGenerationSizeMb: 6 }
     this.#worker = new Worker(builtFile('net/worker.cjs'), { workerData, execArgv: [], resourceLimits })
@@ -131,7 +136,7 @@ export class WorkerPool implements Hasher {
   readonly laneSeed: Uint8Array = randomBytes(32)
   /** For what the main thread sends itself. Undefined without a limit. */
   readonly uploadPacer: Pacer | undefined
-  readonly #workerData: WorkerData
+  readonly #workerData: CommonData
   readonly #threads = new Set<Thread>()
   readonly #models = new Map<number, ModelTable>()
   readonly #holdings = new Map<number, Holding>()
@@ -153,6 +158,11 @@ export class WorkerPool implements Hasher {
       this.#load = { isBusy: load > (this.#load.isBusy ? LOAD.freeUnder : LOAD.busyOver), sampledAt: now }
     }
     return this.#load.isBusy
+  }
+
+  /** Whether some thread is in a long write, to a slow disk or of a block with many places, and so reads no lane. */
+  get isHeldUp(): boolean {
+    return [...this.#threads].some(({ writeClock }) => isWriteSlow(writeClock))
   }
 
   /** Starts the first thread ahead of need. */

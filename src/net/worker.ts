@@ -28,9 +28,9 @@ interface Lane {
 }
 
 const port = parentPort as MessagePort
-const { laneSeed, uploadPace }: WorkerData = workerData
+const { laneSeed, uploadPace, writeClock }: WorkerData = workerData
 const pacer = uploadPace && new Pacer(uploadPace)
-const io = new BlockIo()
+const io = new BlockIo(writeClock)
 const deliverer = new Deliverer(io)
 const coder = new BlockCoder(io)
 const lanes = new Map<number, Lane>()

@@ -263,7 +263,8 @@ export class Swarm implements Door, Neighbourhood, Patron {
 
   #tick(now: number, elapsedMs: number): void {
     for (const neighbour of this.neighbours) neighbour.tick(now, elapsedMs)
-    this.partners.tick(now, elapsedMs)
+    const { isHeldUp } = this.context.pool
+    this.partners.tick(now, isHeldUp ? 0 : elapsedMs)
     if (this.#isWanting) this.#seek(now)
     const isHopeless = this.#isAlone && this.contacts.areHopeless && this.#search.isExhausted
     this.#tickWait(elapsedMs, isHopeless)
@@ -272,7 +273,7 @@ export class Swarm implements Door, Neighbourhood, Patron {
     const isWorthFinding = fetcher.holdsAll || (fetcher.holdsAny && now - this.#madeAt > ANNOUNCE_AFTER_MS)
     if (isWorthFinding && !this.isWithheld) this.#search.announce(now)
     this.departures.review(this.content)
-    fetcher.scheduler.tick(now)
+    fetcher.scheduler.tick(now, isHeldUp)
     if (isHopeless) fetcher.scheduler.giveUpOnLost()
     else if (fetcher.scheduler.isStarved && this.partners.size === 0 && this.#search.isExhausted)
       giveUpOnWithdrawn(fetcher, [...this.neighbours], this.contacts)

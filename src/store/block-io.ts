@@ -9,6 +9,7 @@ import { diskError } from './disk-error.js'
 import { type BlockChecks, type Holding, lacks, type ModelTable } from './holding.js'
 import { OpenFiles, readAt, readUncachedAt, writeAt } from './open-files.js'
 import { stampOf } from './stamp.js'
+import { createWriteClock, timeWrite, type WriteClock } from './write-clock.js'
 
 /** Two whole blocks, which the SHA extensions hash side by side. */
 export const BATCH_BYTES = 2 * BLOCK_BYTES
@@ -68,7 +69,12 @@ export class BlockIo {
   readonly holdings = new Map<number, Holding>()
   readonly #files = new OpenFiles()
   readonly #digests = new Uint8Array(HASH_WAYS * BATCH_BLOCKS * DIGEST_BYTES)
+  readonly #writeClock: WriteClock
   #scratch: Uint8Array | undefined
+
+  constructor(writeClock = createWriteClock()) {
+    this.#writeClock = writeClock
+  }
 
   release(holdingId: number): void {
     try {
@@ -161,7 +167,7 @@ export class BlockIo {
     const failures: WriteFailure[] = []
     for (const holding of this.holdings.values()) {
       if (holding.modelId !== model.id || holding.kind !== 'unfinished') continue
-      const failure = this.#writeTo(holding, model, blocks, data)
+      const failure = timeWrite(this.#writeClock, () => this.#writeTo(holding, model, blocks, data))
       if (failure !== undefined) failures.push(failure)
     }
     return failures

@@ -1,7 +1,10 @@
 import { execFileSync } from 'node:child_process'
 import { lstatSync, mkdirSync, readdirSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
+import { fileURLToPath } from 'node:url'
 import { beforeAll, describe, expect, it, onTestFinished } from 'vitest'
+import { partPath } from '../../src/store/folder-state.js'
+import { Child } from '../support/child.js'
 import { awkwardModel, digestsOf, folderOf, MIB } from '../support/folders.js'
 import { snapshot } from '../support/hub.js'
 import { IS_LONG } from '../support/long.js'
@@ -9,6 +12,7 @@ import { cli, cliGet, cliShare } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
+import { PYTHON } from '../support/tools.js'
 import { expectExactCopy, on, twoHosts, WAYS } from './ways.js'
 
 const PATTERNS = ['model.safetensors', '*config.json', 'tokenizer.json', 'vocab.*', 'merges.txt']
@@ -144,4 +148,15 @@ describe('the destination', () => {
     const { status, stderr } = await cli(['get', ticket, '-o', join(disk, 'out')], { prefix }).ended
     expect([status, stderr, readdirSync(disk)]).toEqual([1, expect.stringMatching(cause), []])
   })
+})
+
+it('does not blame the source while its own disk holds up a write for longer than the timeout', async () => {
+  const files = { 'weights.bin': seededBytes(2 * MIB, 1) }
+  const [source, out] = [await ScriptedPeer.start(files, { allowance: 0 }), scratch()]
+  const program = fileURLToPath(new URL('hold-file.py', import.meta.url))
+  const holder = new Child([PYTHON, program, partPath(out, 'weights.bin'), '7'])
+  onTestFinished(() => holder.kill())
+  await holder.event('ready')
+  await Promise.all([cliGet(source.ticket, out, ['--timeout', '6s']), holder.event('held').then(() => source.allow())])
+  expect([digestsOf(out), source.sessions.length]).toEqual([digestsOf(folderOf(files)), 1])
 })
