@@ -12,6 +12,8 @@ const BAD_INPUT = 2
 const SIGNALLED = 128
 /** The commands that keep what they have done so far. */
 const RESUMED = ['get', 'share', 'follow']
+const TAKE_GLOBS = ['--include', '--exclude', '--tensors']
+const SEE_HELP = 'see tensorswap <command> --help'
 
 const output = new Output(process.argv.includes('--json'))
 const interruption = new AbortController()
@@ -27,13 +29,21 @@ function interrupt(signal: 'SIGINT' | 'SIGTERM' | 'SIGHUP'): void {
   interruption.abort(new TensorSwapError('ABORTED', `interrupted by ${signal}${advice}`))
 }
 
+function adviceOnExcess(words: string[]): string {
+  const isValue = (word = '-'): boolean => !word.startsWith('-')
+  const flag = words.find((word, at) => TAKE_GLOBS.includes(word) && isValue(words[at + 1]) && isValue(words[at + 2]))
+  if (flag !== undefined) return `${flag} takes one glob, so repeat it, and put quotes around a *`
+  return words.some((word) => word.startsWith('tswap'))
+    ? 'a ticket with a space or a line break in it needs quotes'
+    : SEE_HELP
+}
+
 function usageError({ code, message }: CommanderError): TensorSwapError {
   const problem = message
     .replace(/^error: /, '')
     .replace(/\s*\n/g, ' ')
     .replace(/\.$/, '')
-  const isCutTicket = code === 'commander.excessArguments' && process.argv.some((word) => word.startsWith('tswap'))
-  const advice = isCutTicket ? 'a ticket with a space or a line break in it needs quotes' : 'see tensorswap --help'
+  const advice = code === 'commander.excessArguments' ? adviceOnExcess(process.argv) : SEE_HELP
   return badUsage(code === 'commander.help' ? 'a command is needed' : `${problem}; ${advice}`)
 }
 

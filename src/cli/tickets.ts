@@ -14,7 +14,8 @@ export function checkIsModel(argument: string): void {
   if (/^(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:|hf:)/i.test(cleanWord(argument))) return
   // A long word may be a mangled ticket, which is a secret.
   const named = /\w{40}/.test(argument) ? 'that' : `'${argument}'`
-  throw new TensorSwapError('NOT_FOUND', `${named} is no file or folder here, and neither a ticket nor a root`)
+  const advice = /^\w[\w.-]*\/[\w.-]+$/.test(argument) ? '; write a Hub repo as hf://org/name' : ''
+  throw new TensorSwapError('NOT_FOUND', `${named} is no file or folder here, and neither a ticket nor a root${advice}`)
 }
 
 export async function writeTicketFile(path: string | undefined, ticket: string): Promise<void> {

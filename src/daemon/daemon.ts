@@ -10,7 +10,7 @@ import type { LocalPeer } from '../peer/peer.js'
 import { measureCapabilities } from '../store/capabilities.js'
 import { checkDestination } from '../store/destination.js'
 import { onDisk } from '../store/disk-error.js'
-import { idleIncludes } from '../store/glob.js'
+import { slipsIn } from '../store/glob-slips.js'
 import { RecordFile } from '../store/record-file.js'
 import { DaemonChannels } from './channels.js'
 import { Job, type JobRecord, type Reading } from './job.js'
@@ -32,6 +32,13 @@ function isOf({ root, name, path }: JobRecord, model: string): boolean {
   if (name === undefined || !isHubName(model)) return root === model || path === model
   const [held, asked] = [name, model].map(parseHubName)
   return held.repo === asked.repo && held.revision === asked.revision
+}
+
+function notHeld(model: string, jobs: Job[]): TensorSwapError {
+  const repo = isHubName(model) ? parseHubName(model).repo : undefined
+  const names = jobs.flatMap(({ record: { name } }) => (name && parseHubName(name).repo === repo ? [name] : []))
+  const advice = names.length > 0 ? `it holds ${[...new Set(names)].join(', ')}` : 'see tensorswap status'
+  return new TensorSwapError('NOT_FOUND', `the daemon does not hold ${model}; ${advice}`)
 }
 
 /** Whether it has all of a catalog's root, or may yet get it. A snapshot that has left the cache does not come back. */
@@ -101,7 +108,7 @@ export class Daemon {
       await this.#store()
       const held = await job.attempt(newSecret)
       await this.#held(job)
-      return { ...held, warnings: idleIncludes(order, this.#peer.pathsOf(held.root)) }
+      return { ...held, warnings: slipsIn(order, this.#peer.pathsOf(held.root)) }
     } catch (thrown) {
       const error = asTensorSwapError(thrown)
       if (!this.#jobs.has(job) || this.#isStopping) throw error
@@ -144,8 +151,7 @@ export class Daemon {
   /** Only what lives under the home is deleted. */
   async remove(model: string): Promise<string[]> {
     const jobs = [...this.#jobs].filter(({ record }) => isOf(record, model))
-    if (jobs.length === 0)
-      throw new TensorSwapError('NOT_FOUND', `the daemon does not hold ${model}; see tensorswap status`)
+    if (jobs.length === 0) throw notHeld(model, [...this.#jobs])
     await this.#drop(jobs, new TensorSwapError('CLOSED', 'the model has been removed from the daemon'))
     const paths = [...new Set(jobs.map(({ record }) => record.path))]
     const inUse = new Set([...this.#jobs].map(({ record }) => record.path))

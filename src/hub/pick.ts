@@ -1,6 +1,7 @@
 import { posix } from 'node:path'
 import { isSafetensors } from '../safetensors/index-file.js'
-import { type Filter, noFileMatches, pathFilter } from '../store/glob.js'
+import { escapeGlob, type Filter, pathFilter } from '../store/glob.js'
+import { noFileMatches } from '../store/glob-slips.js'
 
 /** No share takes these. */
 const NEVER = /(^|\/)\.(git|cache|env)(\/|$)/
@@ -15,15 +16,17 @@ export function pickPaths(paths: string[], filter: Filter & { within?: string })
   const isTwin = (path: string): boolean =>
     OTHER_FRAMEWORK.test(path) ||
     (PICKLE.test(path) && (converted.has(posix.dirname(path)) || path.startsWith('original/')))
-  const picked = paths
+  const within = { include: [filter.within ?? '*'] }
+  const inFolder = paths.filter(pathFilter(within))
+  if (inFolder.length === 0) throw noFileMatches(within, paths)
+  const picked = inFolder
     .filter(pathFilter(filter))
-    .filter(pathFilter({ include: [filter.within ?? '*'] }))
     .filter((path) => !NEVER.test(path) && !(converted.size > 0 && isTwin(path)))
-  if (picked.length === 0) throw noFileMatches({ ...filter, include: filter.include ?? [filter.within ?? '*'] }, paths)
+  if (picked.length === 0) throw noFileMatches({ ...filter, include: filter.include ?? within.include }, inFolder)
   return new Set(picked)
 }
 
 /** Globs that match these paths and no other. */
 export function exactly(paths: Iterable<string>): string[] {
-  return [...paths].map((path) => path.replace(/[*?[]/g, '[$&]'))
+  return [...paths].map(escapeGlob)
 }

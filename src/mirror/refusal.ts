@@ -2,7 +2,7 @@
 
 import { createHash } from 'node:crypto'
 import type { OutgoingHttpHeaders } from 'node:http'
-import { exactly } from '../hub/pick.js'
+import { escapeGlob } from '../store/glob.js'
 
 const MAX_HEADER_CHARACTERS = 1500
 
@@ -61,7 +61,8 @@ export function unknownPath(repo: string, commit: string, path: string): Refusal
  * do. A 503 would have them retry for half a minute first.
  */
 export function leftOut(repo: string, commit: string, path: string, isFolder: boolean): Refusal {
-  const glob = exactly([path])[0] + (isFolder ? '/*' : '')
+  // Clients print the header, where any other character would be percent-encoded.
+  const glob = escapeGlob(path).replace(/[^ -~]/gu, '?') + (isFolder ? '/*' : '')
   const command = `${addCommand(repo, commit)} --include ${shellWord(glob)}`
   const message = `${repo} has ${path}, but the team left it out; ${REMEDY}: ${command}`
   return advice(404, message, { 'x-error-code': 'EntryNotHeld' })

@@ -8,7 +8,7 @@ import { answer, type Link } from '../net/admission.js'
 import { parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
 import { INSPECT, withTicketHidden } from '../printable.js'
-import { idleIncludes } from '../store/glob.js'
+import { slipsIn } from '../store/glob-slips.js'
 import { readKeyFile } from '../store/key-file.js'
 import { readSource, type Source } from '../store/source.js'
 import type * as api from './api.js'
@@ -157,8 +157,8 @@ export class LocalPeer implements api.Peer {
       try {
         const content = swarm.content as Content
         const listing = new Listing(content.manifest, options)
-        const paths = listing.files.map(({ path }) => path)
-        for (const warning of idleIncludes(options, paths)) this.settings.onWarning(warning)
+        const paths = content.manifest.files.map(({ path }) => path)
+        for (const warning of slipsIn(options, paths)) this.settings.onWarning(warning)
         const model: OpenModel = new OpenModel(swarm, content, listing, {
           peers: ticket.peers,
           borrow: () => swarms.borrowable(swarm),

@@ -54,8 +54,13 @@ export function globMatcher(glob: string): (text: string) => boolean {
   }
 }
 
+/** A glob that matches this path and no other. */
+export function escapeGlob(path: string): string {
+  return path.replace(/[*?[]/g, '[$&]')
+}
+
 /** The one path that a glob matches, if it has no wildcard and names no folder. */
-function literalOf(glob: string): string | undefined {
+export function literalOf(glob: string): string | undefined {
   const escaped = /\[([*?[])\]/g
   return /[*?[]|\/$/.test(glob.replace(escaped, '_')) ? undefined : glob.replace(escaped, '$1')
 }
@@ -76,25 +81,4 @@ export function pathFilter(filter: Filter): (path: string) => boolean {
   const isIncluded = pathMatcher('include', filter.include)
   const isExcluded = pathMatcher('exclude', filter.exclude)
   return (path) => (!filter.include?.length || isIncluded(path)) && !isExcluded(path)
-}
-
-/** A warning for each include that takes none of the paths, and is likely a slip. */
-export function idleIncludes({ include = [], exclude }: Filter, paths: string[]): string[] {
-  if (include.length === 0) return []
-  const left = paths.filter(pathFilter({ exclude }))
-  const names = new Set(left)
-  const idle = include.filter((glob) => {
-    const literal = literalOf(glob)
-    return literal === undefined ? !left.some(pathMatcher('include', [glob])) : !names.has(literal)
-  })
-  return idle.map((glob) => `include '${glob}' takes no file`)
-}
-
-export function noFileMatches(filter: Filter, paths: string[]): TensorSwapError {
-  const patterns = [
-    ...(filter.include ?? []).map((glob) => `include '${glob}'`),
-    ...(filter.exclude ?? []).map((glob) => `exclude '${glob}'`),
-  ]
-  const shown = paths.slice(0, 5).join(', ') + (paths.length > 5 ? ` and ${paths.length - 5} more` : '')
-  return new TensorSwapError('NO_MATCH', `no file is left by ${patterns.join(', ')}; the files are ${shown}`)
 }

@@ -4,7 +4,8 @@ import { checkPath } from '../dag/names.js'
 import { errnoOf, TensorSwapError } from '../errors.js'
 import { diskError, ifPresent, onDisk } from './disk-error.js'
 import { journalPath, STATE_FOLDER } from './folder-state.js'
-import { type Filter, idleIncludes, noFileMatches, pathFilter } from './glob.js'
+import { type Filter, pathFilter } from './glob.js'
+import { idleExcludes, noFileMatches, slipsIn } from './glob-slips.js'
 
 const LEFT_OUT = new Set(['.git', '.cache', '.env', STATE_FOLDER])
 
@@ -54,14 +55,19 @@ async function dangling(link: string, name: string): Promise<TensorSwapError> {
   return new TensorSwapError('BAD_PATH', message)
 }
 
-async function scanFolder(root: string, scan: Scan, options: ScanOptions): Promise<void> {
+/** Returns what it passed over unseen, with a slash after each folder. */
+async function scanFolder(root: string, scan: Scan, options: ScanOptions): Promise<string[]> {
+  const unseen: string[] = []
   const isWanted = pathFilter(options)
   const isExcluded = pathFilter({ include: options.exclude?.filter((glob) => /[*/]$/.test(glob)).concat('') ?? [''] })
 
   const walk = async (folder: string, prefix: string, above: string[], outside?: string): Promise<void> => {
     for (const entry of await onDisk(`list ${folder}`, () => readdir(folder, { withFileTypes: true }))) {
-      if (LEFT_OUT.has(entry.name)) continue
       const name = prefix + entry.name
+      if (LEFT_OUT.has(entry.name)) {
+        unseen.push(name, `${name}/`)
+        continue
+      }
       const own = join(folder, entry.name)
       const path = entry.isSymbolicLink() ? await follow(own) : own
       const kind = path !== undefined && entry.isSymbolicLink() ? await stat(path) : entry
@@ -69,9 +75,10 @@ async function scanFolder(root: string, scan: Scan, options: ScanOptions): Promi
       const leaver = outside ?? (isInside ? undefined : `${name} is a link to ${path}`)
 
       if (kind.isDirectory() && path !== undefined) {
-        if (isExcluded(`${name}/`)) continue
-        if (above.includes(path)) throw new TensorSwapError('BAD_PATH', `${name} is a link to a folder that holds it`)
-        await walk(path, `${name}/`, [...above, path], leaver)
+        if (isExcluded(`${name}/`)) unseen.push(`${name}/`)
+        else if (above.includes(path))
+          throw new TensorSwapError('BAD_PATH', `${name} is a link to a folder that holds it`)
+        else await walk(path, `${name}/`, [...above, path], leaver)
       } else if (!isWanted(name)) {
         scan.filteredOut.add(name)
       } else if (path === undefined) {
@@ -91,6 +98,7 @@ async function scanFolder(root: string, scan: Scan, options: ScanOptions): Promi
     }
   }
   await walk(root, '', [root])
+  return unseen
 }
 
 /** Lists the files of a folder, or the one file, that is to be shared. */
@@ -106,11 +114,12 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
     const scan: Scan = { path, files: [], filteredOut: new Set() }
     const stats = await stat(path)
     const name = basename(resolve(source))
+    let unseen: string[] = []
     if (stats.isDirectory()) {
       if (await ifPresent(lstat(journalPath(path)))) {
         throw new TensorSwapError('DAMAGED', `a get into ${source} stopped between two versions; run it again first`)
       }
-      await scanFolder(path, scan, options)
+      unseen = await scanFolder(path, scan, options)
     } else if (!stats.isFile()) throw new TensorSwapError('BAD_PATH', `${source} is neither a file nor a folder`)
     else if (pathFilter(options)(name)) scan.files.push({ name, path })
     else scan.filteredOut.add(name)
@@ -118,7 +127,9 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
     const names = scan.files.map((file) => file.name)
     names.forEach(checkPath)
     if (names.length > 0) {
-      for (const warning of idleIncludes(options, names)) options.onWarning(warning)
+      const seen = [...names, ...scan.filteredOut]
+      for (const warning of [...slipsIn(options, seen), ...idleExcludes(options, [...seen, ...unseen])])
+        options.onWarning(warning)
       return scan
     }
     if (scan.filteredOut.size > 0) throw noFileMatches(options, [...scan.filteredOut])

@@ -28,7 +28,26 @@ it('warns of an include that takes nothing, though another does', async () => {
   expect(stderr.match(/include '.*' takes no file/g)).toEqual(["include 'c*' takes no file"])
 })
 
-it('warns of it in open too', async () => {
+it('warns a sharer of an exclude that holds nothing back', async () => {
+  const [peer, source] = [
+    await startPeer(),
+    folderOf({ a: '1', 'b.pt': '2', 'logs/c': '3', 'keys/d': '4', '.git/e': '5' }),
+  ]
+  await peer.share(source, { exclude: ['*.pt', 'logs/', '.git/', '*.pth', 'keys'] })
+  expect(peer.warnings).toEqual([
+    "exclude 'keys' may not do what is meant; for the folder, write 'keys/'",
+    "exclude '*.pth' leaves out no file",
+  ])
+})
+
+it.each([
+  [['get', 'hf://org/name', '-o', 'x', '--include', 'a', 'b'], '--include takes one glob, so repeat it'],
+  [['add', 'org/name'], 'write a Hub repo as hf://org/name'],
+])('says how to write %j', async (args, advice) => {
+  expect((await cli(args).ended).stderr).toContain(advice)
+})
+
+it('warns of an idle include in open', async () => {
   const [sharer, peer] = [await startPeer(), await startPeer()]
   const { ticket } = await sharer.share(folderOf({ 'a.json': '{}', 'b.txt': 'b' }))
   await peer.open(ticket, { include: ['*.json', '*.txt'], exclude: ['b*'] })

@@ -230,6 +230,12 @@ it('does not look a large repo up again for each of its files', async () => {
   expect([texts, (await resolve('3.txt')).ok, lookUp.mock.calls.length]).toEqual([['1', '2'], false, 1])
 })
 
+it('advises a command that can be pasted from the header, whatever the name', async () => {
+  const { resolve } = await startMirror({ a: '1', 'é[𝑥].txt': '2' }, { picks: [['a']] })
+  const { headers } = await resolve(encodeURIComponent('é[𝑥].txt'))
+  expect(headers.get('x-hf-warning')).toContain("--include '?[[]?].txt'")
+})
+
 it('runs in a daemon, at the address in TENSORSWAP_HUB', async () => {
   const { hub } = await startDaemon(scratch(), [], { env: { TENSORSWAP_HUB: '127.0.0.1:0' } })
   expect(hub).toMatch(/^127\.0\.0\.1:[1-9]/)
@@ -257,4 +263,5 @@ it('fetches a file once, though its folder is slow to open', async () => {
   expect(sha256(await response)).toBe(sha256(WEIGHTS))
   await eventually(async () => expect((await mirror.result('status')).models).toMatchObject([{ state: 'held' }]))
   expect(total(seriesOf(await mirror.scrape()), /^received_bytes_total/)).toBeLessThan(1.1 * WEIGHTS.length)
+  expect((await mirror.command('rm', NAME).ended).stderr).toContain(`; it holds ${NAME}@`)
 })

@@ -187,3 +187,11 @@ it('removes a channel that it is still restoring', async () => {
   const { publisher } = await peer.channels.hold('policy')
   expect([publisher.standing.holds, daemon.status().channels]).toEqual([[], []])
 })
+
+it('says why the Hub is asked for a pick that two entries cover only together', async () => {
+  const { first, team } = await startTeam()
+  await first.add({ include: ['*.bin'] })
+  const peer = await startPeer(team)
+  await peer.open(NAME, { include: ['*.bin', '*.json'] })
+  expect(peer.warnings).toEqual([`no one add of ${REPO} in the team has all the picked files, so the Hub is asked`])
+})

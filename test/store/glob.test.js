@@ -1,7 +1,8 @@
 import fc from 'fast-check'
 import { expect, it } from 'vitest'
 import { exactly } from '../../src/hub/pick.js'
-import { globMatcher, idleIncludes, pathFilter } from '../../src/store/glob.js'
+import { globMatcher, pathFilter } from '../../src/store/glob.js'
+import { noFileMatches, slipsIn } from '../../src/store/glob-slips.js'
 
 it.each([
   ['*.json', 'a/b/config.json', true],
@@ -31,7 +32,7 @@ it('looks up exactly the paths that matching would take', () => {
   const agrees = (glob, path) => {
     const isTaken = globMatcher(glob)(path)
     expect(pathFilter({ include: [glob] })(path)).toBe(isTaken)
-    expect(idleIncludes({ include: [glob] }, [path])).toHaveLength(isTaken ? 0 : 1)
+    expect(slipsIn({ include: [glob] }, [path])).toHaveLength(isTaken ? 0 : 1)
   }
   const property = fc.property(text, text, (one, other) => {
     for (const glob of [one, ...exactly([one])]) for (const path of [one, other]) agrees(glob, path)
@@ -43,5 +44,27 @@ it('takes a pick of as many files as a Hub repo may have', () => {
   const paths = Array.from({ length: 100_000 }, (_, index) => `data/[${index}].safetensors`)
   const filter = { include: exactly([...paths.slice(1), 'gone']) }
   expect(paths.filter(pathFilter(filter))).toHaveLength(paths.length - 1)
-  expect(idleIncludes(filter, paths)).toEqual(["include 'gone' takes no file"])
+  expect(slipsIn(filter, paths)).toEqual(["include 'gone' takes no file"])
+})
+
+const PATHS = ['a1.txt', 'a[1].txt', 'onnx/model.onnx', 'v[2]/f.txt', 'config.json', 'unet/config.json']
+
+it.each([
+  ['onnx', "for the folder, write 'onnx/'"],
+  ['/onnx/', "for the folder, write 'onnx/'"],
+  ['v[2]/', "for the folder, write 'v[[]2]/'"],
+  ['a[1].txt', "for a[1].txt, write 'a[[]1].txt'"],
+  ['./config.json', "for config.json, write 'config.json'"],
+  ['model.onnx', "for onnx/model.onnx, write 'onnx/model.onnx'"],
+  ['*.json,*.txt', 'a comma does not part globs, so give each alone'],
+])('says what to write in place of %s', (glob, advice) => {
+  const told = [...slipsIn({ include: [glob] }, PATHS), ...slipsIn({ exclude: [glob] }, PATHS)]
+  expect([...told, noFileMatches({ include: [glob] }, PATHS).message]).toEqual(
+    Array(3).fill(expect.stringContaining(advice)),
+  )
+})
+
+it('says nothing of globs that do as they read', () => {
+  const include = ['config.json', 'onnx/', 'a[[]1].txt', '*.txt', 'a?.txt']
+  expect(slipsIn({ include, exclude: ['unet/', '*.h5'] }, PATHS)).toEqual([])
 })

@@ -70,6 +70,8 @@ class Locator {
     const [covering] = entries
       .filter((entry) => heldBy(entry).filter((path) => picked.has(path)).length === picked.size)
       .sort((a, b) => heldBy(a).length - heldBy(b).length)
+    if (covering === undefined && entries.length > 0 && (await this.#cache.lacking(files)).length > 0)
+      this.#call.onWarning(`no one add of ${tree.repo} in the team has all the picked files, so the Hub is asked`)
     if (covering && openFromTeam && (await this.#cache.lacking(files)).length > 0) {
       const exclude = exactly(heldBy(covering).filter((path) => !picked.has(path)))
       const found = await openFromTeam(covering, exclude).catch((error) => this.#turnToHub(error))

@@ -1,7 +1,7 @@
 // `share` and `open` for an hf:// name.
 
-import { exactly } from '../../hub/pick.js'
-import { idleIncludes } from '../../store/glob.js'
+import { escapeGlob } from '../../store/glob.js'
+import { slipsIn } from '../../store/glob-slips.js'
 import type { CallOptions, OpenOptions, Share, ShareOptions } from '../api.js'
 import { subfolderOf } from '../listing.js'
 import type { OpenModel } from '../model.js'
@@ -14,7 +14,7 @@ type Abortable = { signal: AbortSignal }
 export async function shareFromHub(peer: LocalPeer, text: string, options: ShareOptions & Abortable): Promise<Share> {
   const { dir, include, entry } = await intoCache(peer, text, options)
   const share = await peer.share(dir, { ...options, include, exclude: undefined })
-  for (const warning of idleIncludes(options, peer.pathsOf(share.root))) peer.settings.onWarning(warning)
+  for (const warning of slipsIn(options, peer.pathsOf(share.root))) peer.settings.onWarning(warning)
   const unlist = entry && (await peer.catalog.list(await peer.catalog.sign({ ...entry, root: share.root })))
   return { ...share, close: () => share.close().finally(unlist) }
 }
@@ -40,7 +40,7 @@ export async function openFromHub(
   onProgress?: CallOptions['onProgress'],
 ): Promise<OpenModel> {
   const subfolder = subfolderOf(options)
-  const within = subfolder && `${exactly([subfolder])[0]}/`
+  const within = subfolder && `${escapeGlob(subfolder)}/`
   const found = await locate(peer, text, { ...options, within, onProgress }, options)
   return 'model' in found ? found.model : openInCache(peer, found, options)
 }
