@@ -45,6 +45,7 @@ async function startTeam() {
 it('holds an entry from peers, and keeps it with its signature across a restart', async () => {
   const { hub, secretFile, first, root, team } = await startTeam()
   const second = await startMember(team)
+  await eventually(() => expect(second.peer.catalog.team.members).toHaveLength(1))
   const { entries, ...rest } = await second.daemon.lookUp(REPO, 'main')
   expect(rest).toEqual({ isRepoKnown: true, isTeamAway: false })
   expect(entries).toMatchObject([
