@@ -35,7 +35,14 @@ async function wholeAddon(dir, { seed, runs, seconds }) {
     dirname(createRequire(import.meta.url).resolve('node-addon-api')),
     join(dirname(process.execPath), '../include/node'),
   ]
-  const flags = ['-O0', '-shared', '-fPIC', '-DNAPI_VERSION=8', '-DNAPI_CPP_EXCEPTIONS']
+  const flags = [
+    '-O0',
+    '-shared',
+    '-fPIC',
+    '-DNAPI_VERSION=8',
+    '-DNAPI_CPP_EXCEPTIONS',
+    '-DNODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS',
+  ]
   await run(['g++', ...FLAGS, ...flags, ...headers.map((path) => `-I${path}`), unit, ...CODEC, '-o', built])
   const runtimes = await Promise.all(['asan', 'stdc++'].map((name) => run(['g++', `-print-file-name=lib${name}.so`])))
   const env = { LD_PRELOAD: runtimes.map(({ stdout }) => stdout.trim()).join(' ') }
