@@ -17,6 +17,7 @@ const KINDS = {
   NO_MATCH: 'input',
   TOO_LARGE: 'input',
   AMBIGUOUS_NAME: 'input',
+  WOULD_OVERWRITE: 'input',
   BAD_MANIFEST: 'failure',
   LIMIT_EXCEEDED: 'failure',
   UNSUPPORTED_FORMAT: 'failure',
@@ -70,6 +71,24 @@ export class TensorSwapError extends Error {
 
 export function isBadInput(error: TensorSwapError): boolean {
   return KINDS[error.code] === 'input'
+}
+
+/** The codes that are raised only after bytes have been read and found wrong, or a file has been seen to change. */
+const WRONG_CONTENT: ReadonlySet<ErrorCode> = new Set([
+  'BAD_SAFETENSORS',
+  'BAD_INDEX',
+  'BAD_MANIFEST',
+  'BAD_BLOCK',
+  'DAMAGED',
+  'SOURCE_CHANGED',
+])
+
+/**
+ * Whether the error proves that stored content is wrong. Only such an error may discard or withdraw anything. Every
+ * other, such as a lack of descriptors, a permission or a missing mount, may pass, and is retried.
+ */
+export function isWrongContent(error: unknown): boolean {
+  return error instanceof TensorSwapError && WRONG_CONTENT.has(error.code)
 }
 
 export function messageOf(error: unknown): string {

@@ -20,6 +20,7 @@ export function withShareFlags(command: Command): Command {
 export function withPick(command: Command): Command {
   return command
     .option('--base <dir>', 'an older version, from which blocks are reused and deltas applied')
+    .option('--overwrite', "replace files that TensorSwap did not write, and remove those that would hide the model's")
     .option('--layers <range>', 'take only these numbered layers, such as 16-31')
     .option('--tensors <glob>', 'take only the tensors that match; repeatable', repeated)
 }

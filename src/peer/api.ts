@@ -108,6 +108,11 @@ export interface TensorPick {
 export interface SaveOptions extends FetchOptions, TensorPick {
   /** The path of an older version, whose blocks are reused and which deltas are made against. It is left as it is. */
   base?: string
+  /**
+   * Replace files that TensorSwap did not write, and remove those that a loader would take instead of the model's.
+   * Without it, such a file is a `WOULD_OVERWRITE` error before anything is written.
+   */
+  overwrite?: boolean
 }
 
 export interface TensorOptions extends FetchOptions {

@@ -144,7 +144,7 @@ export class OpenModel implements api.Model {
   }
 
   async save(dir: string, options: api.SaveOptions = {}): Promise<api.SaveResult> {
-    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base'])
+    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
     const { base } = options
     if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
     if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
@@ -152,6 +152,7 @@ export class OpenModel implements api.Model {
       dir,
       base: base !== undefined && resolve(base) === resolve(dir) ? undefined : base,
       files: this.#planFiles(options),
+      overwrite: options.overwrite === true,
       priority: priorityOf(options.priority),
       onProgress: options.onProgress,
       borrow: this.#origin.borrow,

@@ -37,6 +37,8 @@ export interface StartOptions {
   /** A daemon answers DHT queries, and keeps in touch with its team. */
   isDaemon?: boolean
   relay?: boolean
+  /** Whether a relay gives places to anyone, and not only to its team. */
+  relayOpen?: boolean
 }
 
 interface Closable {
@@ -102,7 +104,13 @@ export class LocalPeer implements api.Peer {
     return swarm?.content?.manifest.files.map(({ path }) => path) ?? []
   }
 
-  start({ identitySeed, isDaemon = false, relay = false, signal }: StartOptions = {}): Promise<void> {
+  start({
+    identitySeed,
+    isDaemon = false,
+    relay = false,
+    relayOpen = false,
+    signal,
+  }: StartOptions = {}): Promise<void> {
     return this.#lifetime.run(signal, async (signal) => {
       const { settings, pool } = this
       const teamKey = settings.secretFile === undefined ? undefined : await readKeyFile(settings.secretFile)
@@ -113,7 +121,7 @@ export class LocalPeer implements api.Peer {
       const host = await Host.start({ ...settings, identitySeed, isRouter: isDaemon, pool, onLink })
       this.#running = new Running(this, host, teamKey, isDaemon)
       const { context } = this.#running
-      if (relay) await (await import('../net/relay-service.js')).serveRelay(host)
+      if (relay) await this.#running.serveRelay(relayOpen)
       // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
       if (isDaemon) await context.bitswap()
       await context.finder.start(signal)

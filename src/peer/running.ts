@@ -67,6 +67,10 @@ export class Running {
     return [...swarms.all, ...team, catalog, ...(this.#groups?.doors ?? []), ...channels.doors]
   }
 
+  async serveRelay(_isOpen: boolean): Promise<void> {
+    await (await import('../net/relay-service.js')).serveRelay(this.context.host)
+  }
+
   joinTeam(teamKey: Uint8Array): void {
     this.catalog.team = new Team(this.context, teamKey, (question) => this.catalog.answer(question))
   }

@@ -20,6 +20,7 @@ export interface SaveRequest extends CallOptions {
   signal: AbortSignal
   /** The path of an older version. */
   base: string | undefined
+  overwrite: boolean
   borrow(): FileLayout[]
 }
 
