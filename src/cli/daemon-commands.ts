@@ -17,7 +17,8 @@ export function addDaemonCommands(root: Command, run: Run): void {
     .option('--http <host:port>', 'serve /metrics, /healthz and /readyz here (also TENSORSWAP_HTTP)')
     .option('--hub <host:port>', "serve the team's models here, for HF_ENDPOINT to point at (also TENSORSWAP_HUB)")
     .option('--hub-open', 'let --hub, which has no login, bind beyond loopback (also TENSORSWAP_HUB_OPEN)')
-    .option('--relay', 'relay for peers that name this daemon with --via')
+    .option('--relay', "relay for the team's peers that name this daemon with --via (also TENSORSWAP_RELAY)")
+    .option('--relay-open', 'let --relay give places to anyone, and not only to the team (also TENSORSWAP_RELAY_OPEN)')
     .action(async (flags) => (await import('./daemon.js')).daemon(flags, run))
   withSocket(withPeerFlags(daemon))
 

@@ -14,12 +14,25 @@ import { lockForSoleUse } from '../store/sole-use.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
 import { type PeerFlags, parseSwitch, peerOptionsOf, setting } from './peer-flags.js'
+import { badUsage } from './units.js'
 
 interface DaemonFlags extends PeerFlags, ControlFlags {
   http?: string
   hub?: string
   hubOpen?: boolean
   relay?: boolean
+  relayOpen?: boolean
+}
+
+function relayOptionsOf(flags: DaemonFlags, hasTeam: boolean): { relay: boolean; relayOpen: boolean } {
+  const relay = flags.relay ?? setting('relay', undefined, parseSwitch) ?? false
+  const relayOpen = flags.relayOpen ?? setting('relay-open', undefined, parseSwitch) ?? false
+  if (relay && !relayOpen && !hasTeam) {
+    const ways = 'give --secret-file to relay for that team, or --relay-open to relay for anyone'
+    throw badUsage(`--relay gives places only to its team, and this daemon has none; ${ways}`)
+  }
+  if (flags.relayOpen && !relay) throw badUsage('--relay-open says whom a relay serves, so give --relay too')
+  return { relay, relayOpen }
 }
 
 const log: Log = (level, message, fields) => {
@@ -41,6 +54,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
     onWarning: (message) => warnings.emit('warning', message),
   })
   const { home } = peer.settings
+  const relayOptions = relayOptionsOf(flags, peer.settings.secretFile !== undefined)
   const socket = socketOf(flags)
   const httpAddress = setting('http', flags.http, parseAddress)
   // Hosts may share a home, and each has a daemon of its own.
@@ -56,12 +70,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
   let hub: HttpServer | undefined
   try {
     const identitySeed = deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`))
-    await peer.start({
-      identitySeed,
-      signal,
-      isDaemon: true,
-      relay: flags.relay ?? setting('relay', undefined, parseSwitch),
-    })
+    await peer.start({ identitySeed, signal, isDaemon: true, ...relayOptions })
     if (httpAddress !== undefined)
       http = await (await import('../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()
