@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -28,6 +29,11 @@ class Processes(ExitStack):
         """A new group's ticket."""
         process = self.start(COMMAND, "group", "--json", "--listen", "127.0.0.1:0", "--lane-port", 0, *flags)
         return json.loads(process.stdout.readline())["ticket"]
+
+
+def together(action, *items):
+    with ThreadPoolExecutor(8) as threads:
+        return list(threads.map(action, *items))
 
 
 def read_until(process, text):

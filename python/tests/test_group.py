@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from group_support import LOOPBACK, Processes, read_until
+from group_support import LOOPBACK, Processes, read_until, together
 
 import tensorswap.torch as ts
 
@@ -18,11 +18,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:running more slowly")
 def processes():
     with Processes() as processes:
         yield processes
-
-
-def together(action, *items):
-    with ThreadPoolExecutor(2) as threads:
-        return list(threads.map(action, *items))
 
 
 def join(processes, ticket):

@@ -1,7 +1,7 @@
 """The shared memory through which a worker's tensors pass."""
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TypedDict
 
 import torch
@@ -41,13 +41,22 @@ class Staging:
     # This mode may write to any tensor: a parameter, or one that was made in it.
     @torch.inference_mode()
     def put(self, tensors: Iterable[torch.Tensor], spans: Iterable[Span]) -> None:
+        """Call it on the caller's thread. A copy to the host then waits for the stream that produces the tensor."""
         for tensor, span in zip(tensors, spans, strict=True):
             self._like(tensor, span).copy_(tensor)
 
     @torch.inference_mode()
-    def fill(self, tensors: Iterable[torch.Tensor], spans: Iterable[Span]) -> None:
+    def fill(self, tensors: Sequence[torch.Tensor], spans: Iterable[Span]) -> None:
+        """When it returns, the values are in place for readers on every stream."""
         for tensor, span in zip(tensors, spans, strict=True):
             tensor.copy_(self._like(tensor, span))
+        # A copy into a strided tensor ends in a kernel on this thread's stream, which torch does not wait for.
+        for device in {tensor.device for tensor in tensors}:
+            if device.type == "cuda":
+                torch.cuda.current_stream(device).synchronize()
+            elif device.type != "cpu":
+                # On any device, a copy to the host waits for the work that is queued before it.
+                torch.empty(1, device=device).cpu()
 
     def close(self) -> None:
         self._bridge.release(self.handle)
