@@ -39,6 +39,15 @@ export function hostOf(address: Multiaddr): string | undefined {
   return address.getComponents().find(({ name }) => HOST_KINDS.includes(name))?.value
 }
 
+/** What counts as one address in a limit. An IPv6 host may use any address in its /64, so that is the whole /64. */
+export function networkOf(address: Multiaddr): string {
+  const host = hostOf(address) ?? ''
+  if (!isIPv6(host) || /^::ffff:/i.test(host)) return host
+  const [head, tail = []] = host.split('::').map((half) => half.split(':').filter(Boolean))
+  const groups = [...head, ...Array<string>(8 - head.length - tail.length).fill('0'), ...tail]
+  return `${groups.slice(0, 4).join(':')}::/64`
+}
+
 export function portOf(address: Multiaddr): number {
   return Number(address.getComponents().find(({ name }) => name === 'tcp')?.value)
 }

@@ -4,8 +4,10 @@ import { circuitRelayTransport } from '@libp2p/circuit-relay-v2'
 import type { Connection, PeerId, Transport } from '@libp2p/interface'
 import type { Ping } from '@libp2p/ping'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
-import { TensorSwapError, throwIfAborted } from '../errors.js'
+import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import { causeOf, nameOf, resolveName, withoutId } from './address.js'
+import { knock, Refusal, type Session } from './admission.js'
+import { keepOpen, relayDoor } from './relay-door.js'
 import type { ServiceHost } from './services.js'
 
 const MAX_CIRCUITS_TAKEN = 1024
@@ -22,10 +24,20 @@ export interface CircuitTransport extends Transport {
   }
 }
 
+const isUnsupported = (error: unknown): boolean => error instanceof Error && error.name === 'UnsupportedProtocolError'
+
 export async function addCircuitTransport(host: ServiceHost): Promise<CircuitTransport> {
   const transport = await host.extend('circuits', circuitRelayTransport({ maxInboundStopStreams: MAX_CIRCUITS_TAKEN }))
   host.components.transportManager.add(transport)
   return transport as CircuitTransport
+}
+
+export interface ReservationOptions {
+  /** It is proved to the relay, which by default gives places only to its team. */
+  teamKey: Uint8Array | undefined
+  /** How long the first reservation is tried for. */
+  waitMs: number
+  onWarning(message: string): void
 }
 
 /** This peer's place at one relay. */
@@ -35,48 +47,68 @@ export class Reservation {
   readonly #host: ServiceHost
   readonly #transport: CircuitTransport
   readonly #relay: Multiaddr
-  readonly #warn: (message: string) => void
+  readonly #options: ReservationOptions
+  /** The session in which this peer proved the team's key. */
+  #session: Session | undefined
 
-  constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr, warn: (message: string) => void) {
-    this.#warn = warn
+  constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr, options: ReservationOptions) {
+    this.#options = options
     this.#host = host
     this.#transport = transport
     this.#relay = withoutId(relay)
   }
 
-  /** Tries for up to `waitMs`. Once made, the reservation is made again whenever it is lost. */
-  async make(waitMs: number, signal: AbortSignal): Promise<void> {
-    void this.#keep(await this.#reserveWithin(waitMs, signal))
+  /** Once made, the reservation is made again whenever it is lost. */
+  async make(signal: AbortSignal): Promise<void> {
+    void this.#keep(await this.#reserveWithin(this.#options.waitMs, signal))
   }
 
   async #reserveWithin(waitMs: number, stopped: AbortSignal): Promise<Connection> {
-    let hasWarned = !Number.isFinite(waitMs)
+    const isFirst = Number.isFinite(waitMs)
+    let [hasWarned, warnedRefusal] = [!isFirst, '']
     for (const until = performance.now() + waitMs; ; await this.#pause()) {
       try {
         return await this.#reserve(Math.min(waitMs, ANSWER_MS))
       } catch (error) {
-        const isNoRelay = (error as Error).name === 'UnsupportedProtocolError'
-        const problem = isNoRelay ? 'it does not relay; run its daemon with --relay' : causeOf(error)
-        const isFinal = isNoRelay && Number.isFinite(waitMs)
         throwIfAborted(stopped)
-        if (!isFinal && performance.now() < until) {
-          if (!hasWarned) this.#warn(`waiting for the relay at ${nameOf(this.#relay)}: ${problem}`)
-          hasWarned = true
-          continue
+        const refusal = this.#refusalIn(error)
+        const problem = refusal ?? causeOf(error)
+        if ((isFirst && refusal !== undefined) || performance.now() >= until) {
+          const message = `cannot be reached through ${nameOf(this.#relay)}: ${problem}`
+          throw new TensorSwapError(refusal === undefined ? 'UNREACHABLE' : 'REFUSED', message, { cause: error })
         }
-        const message = `cannot be reached through ${nameOf(this.#relay)}: ${problem}`
-        throw new TensorSwapError(isNoRelay ? 'REFUSED' : 'UNREACHABLE', message, { cause: error })
+        if (!hasWarned || (refusal ?? warnedRefusal) !== warnedRefusal)
+          this.#options.onWarning(`waiting for the relay at ${nameOf(this.#relay)}: ${problem}`)
+        hasWarned = true
+        warnedRefusal = refusal ?? warnedRefusal
       }
     }
+  }
+
+  /** What to tell the user, if the relay has said no in a way that waiting will not change. */
+  #refusalIn(error: unknown): string | undefined {
+    if (isUnsupported(error)) return 'it does not relay; run its daemon with --relay'
+    if (!messageOf(error).includes('status PERMISSION_DENIED')) return undefined
+    const key = this.#options.teamKey === undefined ? 'no key' : 'another key'
+    return (
+      `it gives places only to its team, and this peer has ${key}; give both the same --secret-file, ` +
+      'or run its daemon with --relay-open. Fetching with a ticket needs no --via'
+    )
   }
 
   async #reserve(answerMs: number): Promise<Connection> {
     const signal = AbortSignal.timeout(Math.ceil(answerMs))
     const found = await resolveName(this.#relay)
-    const connection = await this.#host.connect(found[Math.floor(Math.random() * found.length)], signal)
+    const address = found[Math.floor(Math.random() * found.length)]
+    let connection = await this.#host.connect(address, signal)
     try {
       // The library never again tries a peer that has once turned out not to relay, so that is found out first.
       ;(await connection.newStream('/libp2p/circuit/relay/0.2.0/hop', { signal })).abort(new Error('only a probe'))
+      if (await this.#isTurnedAway(connection, signal)) {
+        // A refusal ends its connection, and the relay may still be open to peers outside its team.
+        connection.abort(new Error('refused'))
+        connection = await this.#host.connect(address, signal)
+      }
       await this.#transport.reservationStore.addRelay(connection.remotePeer, 'configured')
     } catch (error) {
       connection.abort(error as Error)
@@ -86,14 +118,30 @@ export class Reservation {
     return connection
   }
 
+  /** Proves the team's key, if there is one, and says whether the relay refused it. */
+  async #isTurnedAway(connection: Connection, signal: AbortSignal): Promise<boolean> {
+    const { teamKey } = this.#options
+    if (teamKey === undefined) return false
+    this.#session?.stream.abort('it is replaced')
+    try {
+      this.#session = await knock(await this.#host.open(connection, signal), relayDoor(teamKey))
+      keepOpen(this.#session)
+    } catch (error) {
+      if (error instanceof Refusal) return true
+      // A stock libp2p relay knows nothing of teams.
+      if (!isUnsupported(error)) throw error
+    }
+    return false
+  }
+
   async #keep(first: Connection): Promise<void> {
     const { stopped, node, components } = this.#host
     let relay = first.remotePeer
     for (let quietMs = 0; !stopped.aborted; quietMs += CHECK_EVERY_MS) {
       if (!this.#transport.reservationStore.hasReservation(relay)) {
-        this.#warn(`lost the relay at ${nameOf(this.#relay)}; dialling it again`)
+        this.#options.onWarning(`lost the relay at ${nameOf(this.#relay)}; dialling it again`)
         const again = await this.#reserveWithin(Number.POSITIVE_INFINITY, stopped).catch(() => undefined)
-        if (again !== undefined) this.#warn(`the relay at ${nameOf(this.#relay)} is back`)
+        if (again !== undefined) this.#options.onWarning(`the relay at ${nameOf(this.#relay)} is back`)
         relay = again?.remotePeer ?? relay
       } else if (quietMs >= PING_EVERY_MS) {
         quietMs = 0

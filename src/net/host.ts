@@ -7,7 +7,7 @@ import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { TensorSwapError } from '../errors.js'
 import { type Contact, hostOf, isLoopback, isRelayed, nameOf, withoutId } from './address.js'
 import type { Link } from './admission.js'
-import type { CircuitTransport, Reservation } from './circuit.js'
+import type { CircuitTransport, Reservation, ReservationOptions } from './circuit.js'
 import { GonePeers } from './gone-peers.js'
 import { LaneListener } from './lane-listener.js'
 import { type LimitLog, limitLog } from './limit-log.js'
@@ -107,14 +107,14 @@ export class Host implements ServiceHost {
   }
 
   /** Resolves once others can dial this peer through the relay. */
-  async reserve(relay: Multiaddr, waitMs: number, signal: AbortSignal, warn: (message: string) => void): Promise<void> {
+  async reserve(relay: Multiaddr, options: ReservationOptions, signal: AbortSignal): Promise<void> {
     const [{ Reservation }, circuits] = await Promise.all([
       import('./circuit.js'),
       this.#useCircuits(),
       this.identify(),
     ])
-    const reservation = new Reservation(this, circuits, relay, warn)
-    await reservation.make(waitMs, signal)
+    const reservation = new Reservation(this, circuits, relay, options)
+    await reservation.make(signal)
     this.#reservations.push(reservation)
   }
 

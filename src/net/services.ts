@@ -3,6 +3,7 @@
 import type { Connection, Libp2p } from '@libp2p/interface'
 import type { AddressManager, TransportManager } from '@libp2p/interface-internal'
 import type { Multiaddr } from '@multiformats/multiaddr'
+import type { Link } from './admission.js'
 import type { GonePeers } from './gone-peers.js'
 import type { LimitLog } from './limit-log.js'
 
@@ -23,6 +24,7 @@ export interface ServiceHost {
   extend<Needs, Service>(name: string, make: (components: Needs) => Service): Promise<Service>
   identify(): Promise<void>
   connect(address: Multiaddr, signal: AbortSignal, id?: string): Promise<Connection>
+  open(connection: Connection, signal: AbortSignal): Promise<Link>
 }
 
 /** The same components, for a service that should give out the addresses that tickets carry. */

@@ -23,14 +23,16 @@ export class Finder {
   readonly isRouter: boolean
   readonly #host: Host
   readonly #settings: Settings
+  readonly #teamKey: Uint8Array | undefined
   readonly #routers = new Map<string, Required<Contact>>()
   #starting: Promise<Dht> | undefined
   #dht: Dht | undefined
   #metCount = 0
 
-  constructor(host: Host, settings: Settings, isRouter: boolean) {
+  constructor(host: Host, settings: Settings, teamKey: Uint8Array | undefined, isRouter: boolean) {
     this.#host = host
     this.#settings = settings
+    this.#teamKey = teamKey
     this.isRouter = isRouter
   }
 
@@ -48,7 +50,7 @@ export class Finder {
     const host = this.#host
     const { via, waitMs, onWarning, mdns } = this.#settings
     if (this.isRouter) void this.#keepJoined(await this.dht())
-    await Promise.all(via.map((relay) => host.reserve(relay, waitMs, signal, onWarning)))
+    await Promise.all(via.map((relay) => host.reserve(relay, { teamKey: this.#teamKey, waitMs, onWarning }, signal)))
     if (!mdns) return
     await (await import('../net/mdns.js')).startMdns(host, (contact) => {
       this.nearby.delete(contact.id)

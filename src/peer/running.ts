@@ -3,6 +3,7 @@ import { MemoryBudget } from '../exchange/read-ahead.js'
 import { contactAt } from '../net/address.js'
 import type { Door, Session } from '../net/admission.js'
 import type { Host } from '../net/host.js'
+import type { RelayService } from '../net/relay-service.js'
 import { CatalogDesk } from './catalog-desk.js'
 import { Channels } from './channel/channels.js'
 import type { Context } from './context.js'
@@ -25,6 +26,8 @@ export class Running {
   readonly offers: Offers
   readonly channels: Channels
   readonly #warned = new Set<string>()
+  readonly #teamKey: Uint8Array | undefined
+  #relay: RelayService | undefined
   #bitswap: Promise<PublicExchange> | undefined
   #loadingGroups: Promise<Groups> | undefined
   #groups: Groups | undefined
@@ -38,7 +41,7 @@ export class Running {
       host,
       events,
       named: [...settings.peers, ...settings.via.map(contactAt)],
-      finder: new Finder(host, settings, isDaemon),
+      finder: new Finder(host, settings, teamKey, isDaemon),
       roster: new Roster(),
       credit: { limitBytes: settings.maxMemoryBytes, usedBytes: 0 },
       allowance: downloadRate === undefined ? undefined : new Allowance(downloadRate),
@@ -54,6 +57,7 @@ export class Running {
       warnOnce: (topic, message) => this.#warnOnce(topic, message),
     }
     this.context = context
+    this.#teamKey = teamKey
     this.catalog = new CatalogDesk(context, teamKey)
     this.catalog.isLoading = isDaemon
     this.swarms = new Swarms(context, teamKey)
@@ -64,11 +68,19 @@ export class Running {
   get doors(): (Door & { join(session: Session): Promise<unknown> })[] {
     const { swarms, catalog, channels } = this
     const team = catalog.team ? [catalog.team] : []
-    return [...swarms.all, ...team, catalog, ...(this.#groups?.doors ?? []), ...channels.doors]
+    const relay = this.#relay ? [this.#relay] : []
+    return [...swarms.all, ...team, ...relay, catalog, ...(this.#groups?.doors ?? []), ...channels.doors]
   }
 
-  async serveRelay(_isOpen: boolean): Promise<void> {
-    await (await import('../net/relay-service.js')).serveRelay(this.context.host)
+  async serveRelay(isOpen: boolean): Promise<void> {
+    const teamKey = this.#teamKey
+    if (!isOpen && teamKey === undefined) {
+      const advice = 'give this daemon and its peers the same --secret-file, or let anyone in with --relay-open'
+      this.context.settings.onWarning(`the relay gives places only to its team, and it has none; ${advice}`)
+    }
+    const { RelayService } = await import('../net/relay-service.js')
+    this.#relay = new RelayService(this.context.host, { teamKey, isOpen })
+    await this.#relay.start()
   }
 
   joinTeam(teamKey: Uint8Array): void {

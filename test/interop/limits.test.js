@@ -3,9 +3,9 @@ import { once } from 'node:events'
 import { connect } from 'node:net'
 import { describe, expect, it, onTestFinished } from 'vitest'
 import { encodeRuns } from '../../src/exchange/runs.js'
-import { knock } from '../../src/net/admission.js'
+import { answer, knock } from '../../src/net/admission.js'
 import { DHT_PROTOCOL } from '../../src/net/names.js'
-import { serveRelay } from '../../src/net/relay-service.js'
+import { RelayService } from '../../src/net/relay-service.js'
 import { deriveKey } from '../../src/net/secrets.js'
 import { parseChannelTicket, parseGroupTicket, parseTicket } from '../../src/net/ticket.js'
 import { readKeyFile } from '../../src/store/key-file.js'
@@ -127,11 +127,39 @@ describe('a stranger', () => {
 
 describe('a relay', () => {
   async function startRelay(limits) {
-    const [relay, told] = [await startHost(), []]
+    const admit = async (link) => {
+      const admitted = await answer(link, () => [service]).catch(() => undefined)
+      if (admitted !== undefined) await service.join(admitted[1])
+    }
+    const [relay, told, secretFile] = [await startHost(admit), [], teamKey()]
     relay.tellOfLimit = (limit, what) => told.push(`${limit} ${what}`)
-    await serveRelay(relay, { reservations: 9, circuitsPerAddress: 9, circuits: 9, ...limits })
-    return { relay, told, reserve: () => startPeer({ listen: [], via: relay.addresses.map(String), waitMs: 2000 }) }
+    const service = new RelayService(relay, {
+      teamKey: await readKeyFile(secretFile),
+      isOpen: true,
+      limits: { reservationsPerAddress: 9, reservations: 9, circuitsPerAddress: 9, circuits: 9, ...limits },
+    })
+    await service.start()
+    const reserve = (options) => startPeer({ listen: [], via: relay.addresses.map(String), waitMs: 2000, ...options })
+    return { relay, told, reserve, secretFile }
   }
+
+  it("that is open gives one address only its share of the places, and does not count the team's", async () => {
+    const { told, reserve, secretFile } = await startRelay({ reservationsPerAddress: 1 })
+    await reserve({ secretFile })
+    await reserve()
+    await expect(reserve()).rejects.toMatchObject({ code: 'UNREACHABLE', message: expect.stringMatching(/its limit/) })
+    expect(told).toContain('1 reservations from one address')
+    await reserve({ secretFile })
+  })
+
+  it("that is open and full gives an outsider's place to a member", async () => {
+    const { reserve, secretFile } = await startRelay({ reservations: 1 })
+    const warnings = []
+    await reserve({ onWarning: (message) => warnings.push(message) })
+    const { ticket } = await (await reserve({ secretFile })).share(folderOf(FILES))
+    expect((await (await (await startPeer({ listen: [] })).open(ticket)).save(scratch())).bytes).toBe(MIB + 1)
+    await eventually(() => expect(warnings).toContainEqual(expect.stringMatching(/lost the relay/)))
+  })
 
   it('refuses a reservation past its limit, and takes back those of peers that have gone', async () => {
     const { relay, told, reserve } = await startRelay({ reservations: 1 })

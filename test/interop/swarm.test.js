@@ -123,8 +123,9 @@ describe('behind NAT', () => {
   it('two peers meet through a daemon that relays', async () => {
     const [relay, sharer, receiver] = hostsOf(3)
     for (const host of [sharer, receiver]) host.hide()
-    await daemonOn(relay, ['--relay'])
-    const { ticket } = await cliShare(folderOf(FILES), ['--via', relay.at], sharer.on)
+    const team = ['--secret-file', teamKey()]
+    await daemonOn(relay, ['--relay', ...team])
+    const { ticket } = await cliShare(folderOf(FILES), ['--via', relay.at, ...team], sharer.on)
     expect(await getOn(receiver, ticket)).toMatchObject({ digests: DIGESTS, transport: 'stream' })
   })
 

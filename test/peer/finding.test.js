@@ -1,5 +1,6 @@
 import { circuitRelayServer } from '@libp2p/circuit-relay-v2'
 import { describe, expect, it, vi } from 'vitest'
+import { PROTOCOL } from '../../src/net/names.js'
 import { digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
 import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
@@ -40,24 +41,61 @@ describe('the DHT', () => {
 })
 
 describe('a relay', () => {
-  it('joins two peers that only dial out, and is dialled again after a restart', async () => {
-    const identitySeed = seededBytes(32, 'relay')
-    const relay = await startDaemon({}, { relay: true, identitySeed })
+  it('lets a ticket reach a member that only dials out, and is dialled again after a restart', async () => {
+    const [identitySeed, secretFile] = [seededBytes(32, 'relay'), teamKey()]
+    const relay = await startDaemon({ secretFile }, { relay: true, identitySeed })
     const address = relay.addrs[0].replace(/\/p2p\/.*/, '')
-    const sharer = await startPeer({ listen: [], via: [address] })
+    const sharer = await startPeer({ listen: [], via: [address], secretFile })
     const { ticket } = await sharer.share(folderOf(FILES))
     await relay.stop()
-    await startDaemon({ listen: [address] }, { relay: true, identitySeed })
+    await startDaemon({ listen: [address], secretFile }, { relay: true, identitySeed })
     expect(await fetchWith(await startPeer({ listen: [] }), ticket)).toMatchObject({
       digests: DIGESTS,
       transport: 'stream',
     })
   })
 
+  const refusal = (key) => ({
+    code: 'REFUSED',
+    message: expect.stringMatching(`only to its team, and this peer has ${key}.*--secret-file.*--relay-open`),
+  })
+
+  it('refuses a place at once to a peer outside its team', async () => {
+    const options = { via: (await startDaemon({ secretFile: teamKey() }, { relay: true })).addrs, waitMs: 3_600_000 }
+    await expect(startPeer(options)).rejects.toMatchObject(refusal('no key'))
+    await expect(startPeer({ ...options, secretFile: teamKey() })).rejects.toMatchObject(refusal('another key'))
+  })
+
+  it('that has no team says so, and gives no place', async () => {
+    const warnings = []
+    const relay = await startDaemon({ onWarning: (message) => warnings.push(message) }, { relay: true })
+    expect(warnings).toContainEqual(expect.stringMatching(/--secret-file.*--relay-open/))
+    await expect(startPeer({ via: relay.addrs })).rejects.toMatchObject(refusal('no key'))
+  })
+
+  it('that is open gives a place to a peer of no team, and to one of another', async () => {
+    const via = (await startDaemon({ secretFile: teamKey() }, { relay: true, relayOpen: true })).addrs
+    for (const secretFile of [undefined, teamKey()]) {
+      const { ticket } = await (await startPeer({ listen: [], via, secretFile })).share(folderOf(FILES))
+      expect((await fetchWith(await startPeer({ listen: [] }), ticket)).digests).toEqual(DIGESTS)
+    }
+  })
+
+  it('that comes back closed is named in a warning', async () => {
+    const [relay, warnings] = [await startDaemon({}, { relay: true, relayOpen: true }), []]
+    const address = relay.addrs[0].replace(/\/p2p\/.*/, '')
+    await startPeer({ listen: [], via: [address], onWarning: (message) => warnings.push(message) })
+    await relay.stop()
+    await startDaemon({ listen: [address], secretFile: teamKey() }, { relay: true })
+    await eventually(() => expect(warnings).toContainEqual(refusal('no key').message))
+  })
+
   it('that caps its circuits is named as the cause', async () => {
     const relay = await startHost()
     await relay.extend('relay', circuitRelayServer())
-    const { ticket } = await (await startPeer({ listen: [], via: relay.addresses.map(String) })).share(folderOf(FILES))
+    await relay.node.unhandle(PROTOCOL)
+    const sharer = await startPeer({ listen: [], via: relay.addresses.map(String), secretFile: teamKey() })
+    const { ticket } = await sharer.share(folderOf(FILES))
     await expect((await startPeer({ timeoutMs: 3_600_000 })).open(ticket)).rejects.toMatchObject({
       code: 'LIMIT_EXCEEDED',
       message: expect.stringMatching(/the relay caps a circuit at about 12\d KiB/),
