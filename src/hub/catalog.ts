@@ -4,6 +4,7 @@ import { checkPath } from '../dag/names.js'
 import { parseRoot } from '../net/ticket.js'
 import type { SignedEntry } from '../net/wire.js'
 import { isShallow } from '../safetensors/json-reader.js'
+import { hasValidTimes, newestFirst, type Resolution } from './resolution.js'
 
 export interface CatalogFile {
   path: string
@@ -14,19 +15,18 @@ export interface CatalogFile {
   held: boolean
 }
 
-export interface CatalogEntry {
+export interface CatalogEntry extends Resolution {
   repo: string
-  commit: string
   /** Names that led to this commit, such as `main`. */
   refs: string[]
-  /** When the Hub was asked, in milliseconds since 1970. */
-  resolvedAt: number
   root: string
   files: CatalogFile[]
+  /** Files of the root that the entry's holders did not take. */
+  lacks?: string[]
 }
 
 export interface LookUp {
-  /** Those of the revision's one commit, newest resolution first. There are several if different picks were added. */
+  /** Those of the revision's one commit, this peer's own first. There are several if different picks were added. */
   entries: CatalogEntry[]
   isRepoKnown: boolean
   /** Whether some member or named peer could not be asked. */
@@ -43,16 +43,31 @@ export function isWellFormed({ size, gitOid, lfsSha256 }: Omit<CatalogFile, 'hel
   return isSize && isHex(gitOid, 40) && (lfsSha256 === undefined || isHex(lfsSha256, 64))
 }
 
+export function pathsInRoot({ files }: CatalogEntry): string[] {
+  return files.flatMap(({ path, held }) => (held ? [path] : []))
+}
+
+/** The files that the entry's holders can supply. */
+export function pathsOffered(entry: CatalogEntry): Set<string> {
+  const lacking = new Set(entry.lacks)
+  return new Set(pathsInRoot(entry).filter((path) => !lacking.has(path)))
+}
+
+/** The same for two entries that offer the same files under the same root. */
+export function offerKey({ root, lacks = [] }: CatalogEntry): string {
+  return [root, ...lacks].join('\0')
+}
+
 export function answersTo({ commit, refs }: CatalogEntry, revision: string): boolean {
   return isHex(revision, 40) ? commit === revision : refs.includes(revision)
 }
 
-/** Of the entries of one repo, those of the commit that the revision last led to, one for each root. */
+/** Of the entries of one repo, those of the commit that the revision last led to, one for each offer. */
 export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEntry[] {
-  const newest = entries.toSorted((a, b) => b.resolvedAt - a.resolvedAt)
+  const newest = entries.toSorted(newestFirst)
   const ofCommit = newest.filter(({ commit }) => commit === newest.find((each) => answersTo(each, revision))?.commit)
   return ofCommit.filter((entry) => {
-    const twins = ofCommit.filter(({ root }) => root === entry.root)
+    const twins = ofCommit.filter((other) => offerKey(other) === offerKey(entry))
     return entry === (twins.find((twin) => answersTo(twin, revision)) ?? twins[0])
   })
 }
@@ -74,12 +89,13 @@ export async function openEntry(signed: SignedEntry, teamTag: Uint8Array): Promi
   const { body, signer, signature } = signed
   try {
     if (signer.length !== 32 || !(await publicKeyFromRaw(signer).verify(signedBytes(body, teamTag), signature))) return
-    const { repo, commit, refs, resolvedAt, root, files }: CatalogEntry = JSON.parse(Buffer.from(body).toString())
+    const entry: CatalogEntry = JSON.parse(Buffer.from(body).toString())
+    const { repo, commit, refs, resolvedAt, order, root, files, lacks } = entry
     if (!isShallow(files)) return
     for (const { path } of files) checkPath(path)
-    const areNames = [repo, ...refs].every((name) => typeof name === 'string') && Array.isArray(refs)
-    if (!areNames || !isHex(commit, 40) || !Number.isFinite(resolvedAt) || !files.every(isWellFormed)) return
-    return { repo, commit, refs, resolvedAt, root: parseRoot(root).toString(), files }
+    const areNames = [[repo], refs, lacks ?? []].every((names) => names.every((name) => typeof name === 'string'))
+    if (!areNames || !isHex(commit, 40) || !hasValidTimes(entry) || !files.every(isWellFormed)) return
+    return { repo, commit, refs, resolvedAt, order, root: parseRoot(root).toString(), files, lacks: lacks ?? undefined }
   } catch {
     return undefined
   }

@@ -1,14 +1,25 @@
+import { EventEmitter } from 'node:events'
 import type { PrivateKey } from '@libp2p/interface'
 import { CID } from 'multiformats/cid'
 import { messageOf, throwIfAborted } from '../errors.js'
-import { answersTo, type CatalogEntry, type LookUp, ofRevision, openEntry, signEntry } from '../hub/catalog.js'
+import {
+  answersTo,
+  type CatalogEntry,
+  type LookUp,
+  offerKey,
+  ofRevision,
+  openEntry,
+  signEntry,
+} from '../hub/catalog.js'
+import { newestFirst } from '../hub/resolution.js'
 import { type Contact, nameOf } from '../net/address.js'
 import type { Door, Session } from '../net/admission.js'
 import { MAX_MESSAGE_BYTES } from '../net/message-stream.js'
 import { deriveKey } from '../net/secrets.js'
-import { contactToWire, encodeTicket } from '../net/ticket.js'
+import { contactToWire, encodeTicket, parseTicket } from '../net/ticket.js'
 import type { SignedEntry } from '../net/wire.js'
 import { ANSWER_MS, type Answer, CatalogLine, type Question } from './catalog-line.js'
+import { rootTag, sendNews } from './catalog-news.js'
 import type { Context } from './context.js'
 import { usable } from './gossip.js'
 import { DeadEnd, isSelfDial, reach } from './reach.js'
@@ -22,6 +33,8 @@ const MAX_ANSWER_BYTES = 0.75 * MAX_MESSAGE_BYTES
 const MAX_HOLDERS = 8
 const MAX_REMEMBERED = 256
 const MAX_NEARBY_ASKED = 8
+/** How many of the members that have a root's entries are asked for them. */
+const MAX_ASKED_OF_ROOT = 3
 const VISIT_MS = 2 * ANSWER_MS.onBehalf
 
 export interface Listed {
@@ -42,14 +55,33 @@ function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
   return { body: new Uint8Array(body), signer: new Uint8Array(signer), signature: new Uint8Array(signature) }
 }
 
-function keyOf({ repo, commit, root, resolvedAt, refs }: CatalogEntry): string {
-  return [repo, commit, root, resolvedAt, ...refs].join(' ')
+function keyOf(entry: CatalogEntry): string {
+  const { repo, commit, resolvedAt, order, refs } = entry
+  return [repo, commit, resolvedAt, order, ...refs, offerKey(entry)].join(' ')
+}
+
+function isAbout(entry: CatalogEntry, question: Question): boolean {
+  if (question.rootTag !== undefined) return rootTag(entry.root) === question.rootTag
+  return entry.repo.toLowerCase() === question.repo.toLowerCase()
+}
+
+/** Lists each entry once, with some of all the holders that the parts name for it. */
+function merge(parts: Gathered[]): Listed[] {
+  const merged = new Map<string, Listed>()
+  for (const listed of parts.flatMap(({ found }) => found)) {
+    const holders = [...(merged.get(keyOf(listed.entry))?.holders ?? []), ...listed.holders]
+    merged.set(keyOf(listed.entry), { ...listed, holders: sample(holders, MAX_HOLDERS) })
+  }
+  return [...merged.values()]
 }
 
 /** This peer's entries, and its way to the team's. Daemons ask over their sessions; any other member calls at this door. */
 export class CatalogDesk implements Door {
   readonly keys: Uint8Array[]
-  team: Team | undefined
+  /** `news` gives the tags of roots for which a member, or this peer, has listed entries. */
+  readonly events = new EventEmitter<{ news: [rootTags: string[]] }>()
+  /** Rises whenever this peer lists or withdraws an entry, or a member announces one. */
+  version = 0
   /** Set while a daemon has yet to read what it holds. */
   isLoading = false
   readonly #context: Context
@@ -58,12 +90,28 @@ export class CatalogDesk implements Door {
   readonly #own = new Set<Listed>()
   /** What was lately heard from others, oldest first. */
   readonly #heard = new Map<string, Listed>()
+  #team: Team | undefined
 
   constructor(context: Context, teamKey: Uint8Array | undefined) {
     this.#context = context
     this.#teamKey = teamKey
     this.#teamTag = teamKey ? deriveKey(teamKey, 'team', ABOUT) : new Uint8Array()
     this.keys = teamKey ? [deriveKey(this.#teamTag, 'proof', ABOUT)] : []
+  }
+
+  get team(): Team | undefined {
+    return this.#team
+  }
+
+  set team(team: Team) {
+    this.#team = team
+    team.events.on('joined', ({ stream }) =>
+      sendNews(
+        stream,
+        [...this.#own].map(({ entry }) => rootTag(entry.root)),
+      ),
+    )
+    team.events.on('news', (tags) => this.#onNews(tags))
   }
 
   featuresFor(): string[] {
@@ -87,7 +135,14 @@ export class CatalogDesk implements Door {
     if (entry === undefined) return undefined
     const listed = { entry, signed, holders: [this.#context.host.contact] }
     this.#own.add(listed)
-    return () => void this.#own.delete(listed)
+    const tags = [rootTag(entry.root)]
+    for (const { session } of this.team?.members ?? []) sendNews(session.stream, tags)
+    this.#onNews(tags)
+    return () => {
+      this.#own.delete(listed)
+      this.#heard.delete(keyOf(entry))
+      this.version++
+    }
   }
 
   /** The entry as its maker signed it, if it is held here or was lately looked up. */
@@ -106,25 +161,46 @@ export class CatalogDesk implements Door {
   }
 
   async lookUp(repo: string, revision: string, signal?: AbortSignal): Promise<LookUp> {
-    const { found, isAway } = await this.#gather({ repo, revision, onBehalf: true }, signal)
+    const question = { repo, revision, onBehalf: true }
+    const { found, isAway } = await this.#gather(question, signal)
     throwIfAborted(signal)
     const all = found.map(({ entry }) => entry)
     const entries = ofRevision(all, revision)
-    for (const listed of found.filter(({ entry }) => entries.includes(entry))) {
-      this.#heard.delete(keyOf(listed.entry))
-      this.#heard.set(keyOf(listed.entry), { ...listed, signed: copyOf(listed.signed) })
-      if (this.#heard.size > MAX_REMEMBERED) this.#heard.delete(this.#heard.keys().next().value as string)
+    const isRepoKnown = found.length > 0
+    if (isAway && entries.length > 0) {
+      // A branch does not go back to an older commit merely because the holder of the newer one is away.
+      const heard = [...this.#heard.values()].map(({ entry }) => entry).filter((entry) => isAbout(entry, question))
+      const [newest] = ofRevision([...entries, ...heard], revision)
+      if (newest.commit !== entries[0].commit) return { entries: [], isRepoKnown, isTeamAway: true }
     }
-    return { entries, isRepoKnown: found.length > 0, isTeamAway: isAway }
+    this.#remember(found.filter(({ entry }) => entries.includes(entry)))
+    const own = new Set(this.#ownOf(question).found.map(({ entry }) => offerKey(entry)))
+    entries.sort((a, b) => Number(own.has(offerKey(b))) - Number(own.has(offerKey(a))))
+    return { entries, isRepoKnown, isTeamAway: isAway }
+  }
+
+  /** The entries that name a root, newest first. Where there are none, the peers of the team's `ticket` are asked. */
+  async entriesOf(root: string, ticket?: string): Promise<CatalogEntry[]> {
+    const tag = rootTag(root)
+    const question = { repo: '', revision: '', rootTag: tag, onBehalf: false }
+    const knowing = sample(this.team?.members.filter(({ announced }) => announced.has(tag)) ?? [], MAX_ASKED_OF_ROOT)
+    const asking = knowing.map(({ line, session }) => this.#ask(line, session, question))
+    let found = merge([this.#ownOf(question), ...(await Promise.all(asking))])
+    if (found.length === 0 && ticket !== undefined) {
+      const peers = this.#teamPeersOf(ticket).slice(0, MAX_ASKED_OF_ROOT)
+      found = merge(await Promise.all(peers.map((contact) => this.#visit(contact, question, undefined))))
+    }
+    this.#remember(found)
+    return found.map(({ entry }) => entry).sort(newestFirst)
   }
 
   /** The repo's entries, as many as fit, with the revision's first. A question is passed on once at most. */
   async answer(question: Question): Promise<Answer> {
     const { found, isAway } = question.onBehalf
       ? await this.#gather({ ...question, onBehalf: false })
-      : this.#ownOf(question.repo)
+      : this.#ownOf(question)
     const rank = ({ entry }: Listed): number => Number(answersTo(entry, question.revision))
-    found.sort((a, b) => rank(b) - rank(a) || b.entry.resolvedAt - a.entry.resolvedAt)
+    found.sort((a, b) => rank(b) - rank(a) || newestFirst(a.entry, b.entry))
     let bytes = 0
     const fitting = found.slice(0, MAX_LISTINGS).filter(({ signed }) => {
       bytes += signed.body.length
@@ -136,9 +212,28 @@ export class CatalogDesk implements Door {
     return { listings, incomplete: isAway }
   }
 
-  #ownOf(repo: string): Gathered {
-    const found = [...this.#own].filter(({ entry }) => entry.repo.toLowerCase() === repo.toLowerCase())
-    return { found, isAway: this.isLoading }
+  #onNews(tags: string[]): void {
+    this.version++
+    this.events.emit('news', tags)
+  }
+
+  #remember(found: Listed[]): void {
+    for (const listed of found) {
+      this.#heard.delete(keyOf(listed.entry))
+      this.#heard.set(keyOf(listed.entry), { ...listed, signed: copyOf(listed.signed) })
+      if (this.#heard.size > MAX_REMEMBERED) this.#heard.delete(this.#heard.keys().next().value as string)
+    }
+  }
+
+  /** The peers of a ticket, if it was made with the team's key. */
+  #teamPeersOf(ticket: string): Contact[] {
+    const { root, secret, peers } = parseTicket(ticket)
+    if (this.#teamKey === undefined || secret === undefined) return []
+    return Buffer.compare(secret, deriveKey(this.#teamKey, 'team', root.bytes)) === 0 ? peers : []
+  }
+
+  #ownOf(question: Question): Gathered {
+    return { found: [...this.#own].filter(({ entry }) => isAbout(entry, question)), isAway: this.isLoading }
   }
 
   async #gather(question: Question, signal?: AbortSignal): Promise<Gathered> {
@@ -149,17 +244,12 @@ export class CatalogDesk implements Door {
     const nearby = this.team ? [] : sample(finder.nearby.values(), MAX_NEARBY_ASKED)
     const others = this.keys.length === 0 ? [] : [...named, ...nearby].filter((contact) => !isMember(contact))
     const parts = await Promise.all([
-      this.#ownOf(question.repo),
+      this.#ownOf(question),
       ...members.map(({ line, session }) => this.#ask(line, session, { ...question, onBehalf: false })),
       ...others.map((contact) => this.#visit(contact, question, signal)),
     ])
-    const merged = new Map<string, Listed>()
-    for (const listed of parts.flatMap(({ found }) => found)) {
-      const holders = [...(merged.get(keyOf(listed.entry))?.holders ?? []), ...listed.holders]
-      merged.set(keyOf(listed.entry), { ...listed, holders: sample(holders, MAX_HOLDERS) })
-    }
     const isAway = parts.some((part) => part.isAway) || this.team?.hasAbsentees === true
-    return { found: [...merged.values()], isAway }
+    return { found: merge(parts), isAway }
   }
 
   async #ask(line: CatalogLine, session: Session, question: Question): Promise<Gathered> {
@@ -169,7 +259,7 @@ export class CatalogDesk implements Door {
     for (const { entry: signed, holders } of answer.listings.slice(0, MAX_LISTINGS)) {
       try {
         const entry = signed && (await openEntry(signed, this.#teamTag))
-        if (!signed || entry?.repo.toLowerCase() !== question.repo.toLowerCase()) throw new Error('it does not verify')
+        if (!signed || !entry || !isAbout(entry, question)) throw new Error('it does not verify')
         found.push({ entry, signed, holders: holders.slice(0, MAX_HOLDERS).map((peer) => usable(peer, session)) })
       } catch (error) {
         const warning = `a catalog entry from ${session.name} is ignored: ${messageOf(error)}`

@@ -1,3 +1,4 @@
+import { EventEmitter } from 'node:events'
 import { MAX_PEERS_TOLD } from '../exchange/neighbours.js'
 import type { Contact } from '../net/address.js'
 import type { Door, Session } from '../net/admission.js'
@@ -5,6 +6,7 @@ import { deriveKey } from '../net/secrets.js'
 import type { Capabilities, Message } from '../net/wire.js'
 import { measureCapabilities } from '../store/capabilities.js'
 import { type Answer, CatalogLine, type Question } from './catalog-line.js'
+import { AnnouncedRoots } from './catalog-news.js'
 import { Contacts } from './contacts.js'
 import type { Context } from './context.js'
 import { tell, usable } from './gossip.js'
@@ -34,6 +36,7 @@ interface Member {
   session: Session
   pulse: Pulse
   line: CatalogLine
+  announced: AnnouncedRoots
   contact?: Contact
 }
 
@@ -56,6 +59,7 @@ function checked({ loadBytesPerSecond, ...said }: Capabilities): PeerRecord['tea
 /** A daemon's sessions with the other daemons of its team. They carry no model: only pings, capabilities and the catalog. */
 export class Team implements Door {
   readonly keys: Uint8Array[]
+  readonly events = new EventEmitter<{ joined: [Session]; news: [rootTags: string[]] }>()
   readonly #context: Context
   readonly #members = new Set<Member>()
   /** When each member that has gone was last here. */
@@ -110,11 +114,13 @@ export class Team implements Door {
       return void stream.close('full')
     }
     const line = new CatalogLine(stream, this.#answer)
-    const member: Member = { session, line, pulse: new Pulse(session, this.#context, PING_EVERY_MS) }
+    const pulse = new Pulse(session, this.#context, PING_EVERY_MS)
+    const member: Member = { session, line, pulse, announced: new AnnouncedRoots() }
     this.#absent.delete(session.remoteId)
     this.#introduce(member)
     this.#members.add(member)
     if (this.#own !== undefined) stream.send({ capabilities: this.#own })
+    this.events.emit('joined', session)
     stream.listen({ message: (message) => this.#receive(member, message), closed: () => this.#part(member) })
     await stream.gone
   }
@@ -142,6 +148,8 @@ export class Team implements Door {
     const { session, pulse } = member
     if (pulse.receive(message)) return
     member.line.receive(message)
+    const rootTags = member.announced.receive(message)
+    if (rootTags.length > 0) this.events.emit('news', rootTags)
     if (message.capabilities !== undefined) pulse.record.team = checked(message.capabilities)
     else if (message.here !== undefined) member.contact = { ...usable(message.here, session), id: session.remoteId }
     for (const peer of message.peers?.peers.slice(0, MAX_PEERS_TOLD) ?? []) this.#contacts.learn(usable(peer, session))
