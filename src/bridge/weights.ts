@@ -1,6 +1,8 @@
 import type { OpenOptions, StreamOptions, TensorOptions } from '../peer/api.js'
 import type { OpenModel } from '../peer/model.js'
 import { badArgument, checkInteger } from '../peer/settings.js'
+import { isAdapterFile } from '../safetensors/weight-files.js'
+import { readLocalWeights } from '../store/local-weights.js'
 import type { Client } from './client.js'
 import type { Call } from './families.js'
 import { keepModel } from './kept-model.js'
@@ -24,6 +26,16 @@ function flow(client: Client, handle: unknown, read: Reading): { handle: number 
   return { handle: client.keep(new Outflow((signal) => read(model, signal))) }
 }
 
+function marked<Tensor extends { file: string }>(tensor: Tensor): Tensor & { isAdapter?: true } {
+  return isAdapterFile(tensor.file) ? { ...tensor, isAdapter: true } : tensor
+}
+
+function optionalText(name: string, value: unknown): string | undefined {
+  if (value === undefined || value === null) return undefined
+  if (typeof value !== 'string') throw badArgument(name, 'a string', value)
+  return value
+}
+
 // The library checks each option, so they are passed on as they come.
 export const calls: Record<string, Call> = {
   async open({ model: text, keep, ...options }, client, signal) {
@@ -36,7 +48,18 @@ export const calls: Record<string, Call> = {
 
   list({ handle }, client) {
     const { files, tensors } = client.get(handle, Weights).model
-    return { files: [...files.values()], tensors: [...tensors].map(([name, about]) => ({ name, ...about })) }
+    return { files: [...files.values()], tensors: [...tensors].map(([name, about]) => marked({ name, ...about })) }
+  },
+
+  async local({ path, subfolder, variant }) {
+    if (typeof path !== 'string') throw badArgument('the path', 'a string', path)
+    const choice = { subfolder: optionalText('subfolder', subfolder), variant: optionalText('variant', variant) }
+    const tensors = await readLocalWeights(path, choice)
+    return {
+      tensors: tensors.map(({ name, file, dtype, shape, offset, byteLength }) =>
+        marked({ name, file, dtype, shape, offset, byteLength }),
+      ),
+    }
   },
 
   stream: ({ handle, ...options }, client) =>

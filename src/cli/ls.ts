@@ -1,12 +1,14 @@
 import { stat } from 'node:fs/promises'
-import type { Manifest } from '../dag/manifest.js'
+import { join } from 'node:path'
 import { isHubName } from '../hub/name.js'
 import type { Model } from '../peer/api.js'
 import { Listing } from '../peer/listing.js'
 import { parseHeader } from '../safetensors/header.js'
 import { isSafetensors } from '../safetensors/index-file.js'
 import { type FolderState, readState } from '../store/folder-state.js'
+import { readIfSame } from '../store/local-copy.js'
 import { pickedFrom } from '../store/pick.js'
+import type { Source } from '../store/source.js'
 import type { Output, Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
 import { checkIsModel, modelText, parseModel } from './tickets.js'
@@ -22,8 +24,10 @@ interface Contents extends Pick<Model, 'root' | 'tensors'> {
   files: ReadonlyMap<string, { path: string; size: number; cid?: string }>
 }
 
-function contentsOf(manifest: Manifest): Contents {
+async function contentsOf({ manifest, layouts }: Source): Promise<Contents> {
   const listing = new Listing(manifest, {})
+  const paths = new Map(layouts.map(({ file }) => [file.name, file.path]))
+  await listing.readConfigs((file) => readIfSame(manifest, file, paths.get(file.path) as string))
   return {
     root: manifest.root.toString(),
     files: listing.fileMetadata,
@@ -34,9 +38,10 @@ function contentsOf(manifest: Manifest): Contents {
 }
 
 /** What was fetched may be only part of the model. Its tensors keep the names and layers that they have in the whole. */
-function contentsOfFetched({ manifest, files }: FolderState): Contents {
-  const whole = new Listing(manifest, {})
+async function contentsOfFetched(dir: string, { manifest, files }: FolderState): Promise<Contents> {
   const held = new Map(files.map((file) => [file.prefix === undefined ? file.path : pickedFrom(file.path), file]))
+  const listing = new Listing(manifest, {}, (path) => held.has(path))
+  await listing.readConfigs((file) => readIfSame(manifest, file, join(dir, file.path)))
   return {
     root: manifest.root.toString(),
     files: new Map(files.map(({ path, size }) => [path, { path, size, cid: manifest.file(path)?.cid.toString() }])),
@@ -45,9 +50,9 @@ function contentsOfFetched({ manifest, files }: FolderState): Contents {
         files.map(({ path, prefix }) => [path, prefix && isSafetensors(path) ? parseHeader(prefix) : undefined]),
       )
       const tensors: Contents['tensors'] = new Map(
-        whole.entries.flatMap(({ name, nameInFile, file }) => {
+        listing.entries.flatMap(({ name, nameInFile, file }) => {
           const path = held.get(file)?.path
-          const metadata = whole.tensorMetadata.get(name)
+          const metadata = listing.tensorMetadata.get(name)
           if (path === undefined || metadata === undefined || picks.get(path)?.tensors.has(nameInFile) === false)
             return []
           return [[name, { ...metadata, file: path }]]
@@ -89,14 +94,15 @@ export async function ls(argument: string, flags: LsFlags, run: Run): Promise<vo
       const text = await modelText(argument, signal)
       parseModel(text)
       await peer.start({ signal: run.signal })
-      if (!isHubName(text)) return show(await peer.open(text, { signal }))
+      if (!isHubName(text))
+        return show(await (flags.tensors ? peer.open(text, { signal }) : peer.openFiles(text, { signal })))
       const meter = output.meter('fetching')
       return show(await peer.openRepo(text, { signal }, meter.update).finally(meter.stop))
     }
     const state = await readState(argument)
-    if (state !== undefined) return show(contentsOfFetched(state))
+    if (state !== undefined) return show(await contentsOfFetched(argument, state))
     const meter = output.meter('hashing')
     const options = { signal, followLinks: flags.followLinks, onProgress: meter.update }
-    show(contentsOf((await peer.read(argument, options).finally(meter.stop)).manifest))
+    show(await contentsOf(await peer.read(argument, options).finally(meter.stop)))
   })
 }

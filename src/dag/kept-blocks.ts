@@ -6,6 +6,13 @@ import type { ManifestFile } from './manifest.js'
 /** Enough of a file for the parser to say what it is, when it is not safetensors. */
 const TELLING_BYTES = 256
 
+/** Where a header ends, given a file's first 8 bytes. An impossible length keeps only itself, which is enough to report it. */
+export function keptHeaderBytes(start: Uint8Array, fileSize: number): number {
+  if (fileSize < LENGTH_BYTES) return fileSize
+  const json = Number(new DataView(start.buffer, start.byteOffset, LENGTH_BYTES).getBigUint64(0, true))
+  return json <= MAX_JSON_BYTES && LENGTH_BYTES + json <= fileSize ? LENGTH_BYTES + json : LENGTH_BYTES
+}
+
 /** The blocks that belong to a manifest: those that cover safetensors headers and index files. */
 export class KeptBlocks {
   /** By block number, in the order of the files. */
@@ -34,12 +41,10 @@ export class KeptBlocks {
     return Buffer.concat(pieces, length)
   }
 
-  /** Where the header ends. An impossible length keeps only its own bytes, which are enough to report it. */
   #headerBytes(file: ManifestFile, received: Map<number, Uint8Array>): number {
     if (file.size < LENGTH_BYTES) return file.size
     if (this.#keep(file, LENGTH_BYTES, received) === undefined) return LENGTH_BYTES
-    const json = Number(this.head(file, LENGTH_BYTES).readBigUInt64LE())
-    return json <= MAX_JSON_BYTES && LENGTH_BYTES + json <= file.size ? LENGTH_BYTES + json : LENGTH_BYTES
+    return keptHeaderBytes(this.head(file, LENGTH_BYTES), file.size)
   }
 
   /** Keeps the leaves that cover a file's first `length` bytes, and returns where they end, if all are here. */

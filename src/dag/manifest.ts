@@ -1,6 +1,7 @@
 import type { CID } from 'multiformats/cid'
 import { type Header, parseHeader } from '../safetensors/header.js'
 import { isIndex, isSafetensors, parseIndex } from '../safetensors/index-file.js'
+import { ifWellFormed, type ModelFiles, type WeightMap } from '../safetensors/weight-files.js'
 import { type Address, cidOf, EMPTY_BLOCK, textOf } from './address.js'
 import { balance } from './balance.js'
 import { type BlockTable, blockAddress } from './block-table.js'
@@ -38,7 +39,7 @@ export interface Held {
 }
 
 /** A model's checked tree. `buildManifest`, `ManifestCollector` and `decodeCar` make one. */
-export class Manifest {
+export class Manifest implements ModelFiles {
   readonly root: CID
   /** Sorted by the UTF-8 bytes of the whole path. */
   readonly files: ManifestFile[]
@@ -55,7 +56,7 @@ export class Manifest {
   readonly #held: Held
   readonly #kept: KeptBlocks
   #headers: Map<string, Header> | undefined
-  #indexes: Map<string, Map<string, string>> | undefined
+  #indexes: Map<string, WeightMap> | undefined
 
   constructor(held: Held, files: ManifestFile[], table: BlockTable, kept: KeptBlocks) {
     this.root = cidOf(held.nodes[0].address)
@@ -88,23 +89,48 @@ export class Manifest {
     return this.#held.inline.get(block) ?? this.#held.leaves.get(block)?.bytes
   }
 
-  /** The header of every safetensors file, by path. Throws if one is malformed. */
+  get paths(): string[] {
+    return [...this.#byPath.keys()]
+  }
+
+  /** The header of every safetensors file that is well formed, by path. */
   headers(): Map<string, Header> {
-    this.#headers ??= this.#parseEach(isSafetensors, (bytes, { path, size }) =>
-      parseHeader(bytes, { fileName: path, fileSize: size }),
-    )
+    this.#headers ??= this.#parseEach(isSafetensors, (path) => this.#parseHeader(path))
     return this.#headers
   }
 
-  /** The weight map of every index file, by path. Throws if one is malformed. */
-  indexes(): Map<string, Map<string, string>> {
-    this.#indexes ??= this.#parseEach(isIndex, (bytes, { path }) => parseIndex(bytes, path))
+  /** The weight map of every index file that is well formed, by path. */
+  indexes(): Map<string, WeightMap> {
+    this.#indexes ??= this.#parseEach(isIndex, (path) => this.#parseIndex(path))
     return this.#indexes
   }
 
-  #parseEach<T>(matches: (path: string) => boolean, parse: (head: Uint8Array, file: ManifestFile) => T) {
-    const files = this.files.filter((file) => matches(file.path))
-    return new Map(files.map((file) => [file.path, parse(this.#kept.head(file), file)]))
+  /** Throws if the file is malformed. */
+  header(path: string): Header {
+    return this.headers().get(path) ?? this.#parseHeader(path)
+  }
+
+  /** Throws if the file is malformed. */
+  index(path: string): WeightMap {
+    return this.indexes().get(path) ?? this.#parseIndex(path)
+  }
+
+  #parseHeader(path: string): Header {
+    const file = this.file(path) as ManifestFile
+    return parseHeader(this.#kept.head(file), { fileName: path, fileSize: file.size })
+  }
+
+  #parseIndex(path: string): WeightMap {
+    return parseIndex(this.#kept.head(this.file(path) as ManifestFile), path)
+  }
+
+  #parseEach<Parsed>(matches: (path: string) => boolean, parse: (path: string) => Parsed): Map<string, Parsed> {
+    const parsed = new Map<string, Parsed>()
+    for (const path of this.paths.filter(matches)) {
+      const value = ifWellFormed(() => parse(path))
+      if (value !== undefined) parsed.set(path, value)
+    }
+    return parsed
   }
 
   /** The CID of a part made of the blocks that cover this range. Undefined unless it is whole raw blocks. */

@@ -1,7 +1,10 @@
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
-import { type Catalog, type CatalogEntry, catalogTensors } from '../safetensors/catalog.js'
+import { ambiguousName, type Catalog, type CatalogEntry, catalogTensors } from '../safetensors/catalog.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
+import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../safetensors/weight-config.js'
+import { chooseWeightFiles, configsToRead, ifWellFormed, type WeightChoice } from '../safetensors/weight-files.js'
+import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
 import { globMatcher, pathFilter } from '../store/glob.js'
 import { noFileMatches } from '../store/glob-slips.js'
 import type { FileMetadata, OpenOptions, TensorMetadata, TensorPick } from './api.js'
@@ -10,6 +13,14 @@ import { badArgument, checkInteger, checkKeys, checkStrings } from './settings.j
 export interface Listed extends CatalogEntry {
   /** Its place in computation order. */
   order: number
+}
+
+interface Tensors {
+  entries: Listed[]
+  byName: Map<string, Listed>
+  ambiguous: Catalog['ambiguous']
+  /** Of the whole model, whichever files are left out. It is -1 if no layer is numbered. */
+  lastLayer: number
 }
 
 export function isPicking(pick: TensorPick): boolean {
@@ -25,16 +36,22 @@ export function subfolderOf({ subfolder }: OpenOptions): string | undefined {
 /** The files and tensors of a model that a caller has opened. Tensors are worked out when first asked about. */
 export class Listing {
   readonly manifest: Manifest
-  readonly files: ManifestFile[]
   /** Whether `include` named the files, so that they are wanted beside a pick of tensors. */
   readonly hasInclude: boolean
-  readonly #choice: Pick<OpenOptions, 'subfolder' | 'variant'>
-  readonly #exclude: string[] | undefined
-  #catalog: { entries: Listed[]; byName: Map<string, Listed>; ambiguous: Catalog['ambiguous'] } | undefined
+  readonly #wanted: ManifestFile[]
+  readonly #choice: WeightChoice
+  /** For a save, an `include` that names no weights only adds files to the pick, which is then made from all. */
+  readonly #savedChoice: WeightChoice
+  readonly #hasWeights: boolean
+  readonly #configs = new Map<string, WeightConfig>()
+  #decidingConfigs: string[] | undefined
+  #files: ManifestFile[] | undefined
+  #catalog: Tensors | undefined
   #metadata: Map<string, TensorMetadata> | undefined
   #byCid: Map<string | undefined, string> | undefined
 
-  constructor(manifest: Manifest, options: OpenOptions) {
+  /** `isHeld` narrows the model to the files that a folder has of it. */
+  constructor(manifest: Manifest, options: OpenOptions, isHeld: (path: string) => boolean = () => true) {
     if (typeof (options.variant ?? '') !== 'string') throw badArgument('variant', 'a string', options.variant)
     const subfolder = subfolderOf(options)
     const inFolder = manifest.files.filter(({ path }) => subfolder === undefined || path.startsWith(`${subfolder}/`))
@@ -47,24 +64,51 @@ export class Listing {
         `the model has no folder ${subfolder}; it has ${[...folders].slice(0, 20).join(', ') || 'none'}`,
       )
     }
-    const isWanted = pathFilter(options)
+    const passes = pathFilter(options)
+    const isWanted = (path: string): boolean => passes(path) && isHeld(path)
     this.manifest = manifest
     this.hasInclude = (options.include?.length ?? 0) > 0
-    this.#choice = { subfolder, variant: options.variant }
-    this.#exclude = options.exclude
-    this.files = inFolder.filter(({ path }) => isWanted(path))
-    if (this.files.length === 0 && inFolder.length > 0)
+    this.#wanted = inFolder.filter(({ path }) => isWanted(path))
+    if (this.#wanted.length === 0 && inFolder.length > 0)
       throw noFileMatches(
         options,
         inFolder.map(({ path }) => path),
       )
-    if (options.variant === undefined) return
-    const used = new Set(this.entries.map(({ file }) => file))
+    const choice = { subfolder, variant: options.variant, configs: this.#configs }
+    const includes = options.include?.map((glob) => pathFilter({ include: [glob] }))
+    this.#choice = { ...choice, isWanted, includes }
+    this.#hasWeights = this.#wanted.some(({ path }) => isSafetensors(path))
+    this.#savedChoice = this.#hasWeights
+      ? this.#choice
+      : { ...choice, isWanted: pathFilter({ exclude: options.exclude }) }
+  }
+
+  /**
+   * Reads the configs that decide which files are the weights, and must come before any question about tensors. An
+   * ordinary model has no such config. `read` gives undefined for a file that cannot be had.
+   */
+  async readConfigs(read: (file: ManifestFile) => Promise<Uint8Array | undefined>, isToSave = false): Promise<void> {
+    if (!this.#hasWeights && !isToSave) return
+    const paths = this.#configPaths.filter((path) => !this.#configs.has(path))
+    const readOne = async (path: string): Promise<void> => {
+      const file = this.manifest.file(path) as ManifestFile
+      const bytes = file.size > MAX_CONFIG_BYTES ? undefined : await read(file)
+      this.#configs.set(path, bytes === undefined ? {} : parseWeightConfig(bytes))
+    }
+    await concurrently(paths, FILES_AT_ONCE, readOne)
+  }
+
+  /** With a variant, the weights of other variants are left out. */
+  get files(): ManifestFile[] {
+    if (this.#choice.variant === undefined) return this.#wanted
+    if (this.#files !== undefined) return this.#files
+    const used = new Set([...this.entries.map(({ file }) => file), ...[...this.#tensors().ambiguous.values()].flat()])
     const isUsedIndex = (path: string): boolean =>
-      [...(manifest.indexes().get(path)?.values() ?? [])].some((shard) => used.has(shard))
-    this.files = this.files.filter(({ path }) =>
+      [...(this.manifest.indexes().get(path)?.values() ?? [])].some((shard) => used.has(shard))
+    this.#files = this.#wanted.filter(({ path }) =>
       isSafetensors(path) ? used.has(path) : !isIndex(path) || isUsedIndex(path),
     )
+    return this.#files
   }
 
   /** In computation order. */
@@ -105,8 +149,7 @@ export class Listing {
     const { byName, ambiguous } = this.#tensors()
     const files = ambiguous.get(name)
     if (files === undefined) return byName.get(name)
-    const message = `${name} is in ${files.join(' and ')}, and no index decides; choose with a variant, include or exclude`
-    throw new TensorSwapError('AMBIGUOUS_NAME', message)
+    throw ambiguousName(name, files)
   }
 
   tensor(nameOrCid: string): Listed {
@@ -124,15 +167,20 @@ export class Listing {
     throw new TensorSwapError('NOT_FOUND', `the model has no tensor ${nameOrCid}${hint}`)
   }
 
-  /** In computation order. Each glob, and the range, must match something. */
+  /** In computation order. Each glob must match something, and the range must lie within the model's layers. */
   pick(pick: TensorPick): Listed[] {
+    return this.#pickFrom(this.#tensors(), pick)
+  }
+
+  pickToSave(pick: TensorPick): Listed[] {
+    return this.#pickFrom(this.#hasWeights ? this.#tensors() : this.#list(this.#savedChoice), pick)
+  }
+
+  #pickFrom({ entries, ambiguous, lastLayer }: Tensors, pick: TensorPick): Listed[] {
     const globs = checkStrings('tensors', pick.tensors ?? [])
     const matchers = globs.map(globMatcher)
-    const ambiguous = [...this.#tensors().ambiguous.keys()].find(
-      (name) => globs.length === 0 || matchers.some((matches) => matches(name)),
-    )
-    if (ambiguous !== undefined) this.find(ambiguous)
-    const { entries } = this
+    for (const [name, files] of ambiguous)
+      if (globs.length === 0 || matchers.some((matches) => matches(name))) throw ambiguousName(name, files)
     if (!isPicking(pick)) return entries
     if (entries.length === 0) throw new TensorSwapError('NO_MATCH', 'no safetensors file is left to pick tensors from')
 
@@ -144,22 +192,17 @@ export class Listing {
       checkKeys('layers', pick.layers, ['first', 'last'])
       const first = checkInteger('layers.first', pick.layers.first, 0)
       const last = checkInteger('layers.last', pick.layers.last, first)
-      const highest = entries.reduce((most, { layer = -1 }) => Math.max(most, layer), -1)
+      const has = lastLayer < 0 ? 'it has no numbered layer' : `it has layers 0-${lastLayer}`
+      if (last > lastLayer) throw new TensorSwapError('NO_MATCH', `the model has no layer ${last}; ${has}`)
       tests.push({
         takes: ({ layer = -1 }) => layer >= first && layer <= last,
-        problem: `no tensor is in layers ${first}-${last}; the model has ${highest < 0 ? 'no numbered layer' : `layers 0-${highest}`}`,
+        problem: `no tensor of layers ${first}-${last} is in the files that are left; widen include or exclude`,
       })
     }
     const idle = tests.find(({ takes }) => !entries.some(takes))
     if (idle !== undefined || tests.length === 0)
       throw new TensorSwapError('NO_MATCH', idle?.problem ?? 'no tensor is picked')
     return entries.filter((entry) => tests.some(({ takes }) => takes(entry)))
-  }
-
-  /** For a save. An `include` that names no weights only adds files to the pick, which is then made from all. */
-  pickToSave(pick: TensorPick): Listed[] {
-    if (this.files.some(({ path }) => isSafetensors(path))) return this.pick(pick)
-    return new Listing(this.manifest, { ...this.#choice, exclude: this.#exclude }).pick(pick)
   }
 
   #findByCid(cid: string): Listed | undefined {
@@ -169,25 +212,36 @@ export class Listing {
     return name === undefined ? undefined : this.find(name)
   }
 
-  #tensors(): { entries: Listed[]; byName: Map<string, Listed>; ambiguous: Catalog['ambiguous'] } {
-    if (this.#catalog !== undefined) return this.#catalog
-    const paths = new Set(this.files.map(({ path }) => path))
-    const all = this.manifest.headers()
-    const headers = new Map([...all].filter(([path]) => paths.has(path)))
-    const catalogOf = (given: typeof all): Catalog =>
-      headers.size === 0
-        ? { tensors: [], ambiguous: new Map() }
-        : catalogTensors(given, this.manifest.indexes(), this.#choice)
-    const { tensors, ambiguous } = catalogOf(headers)
+  get #configPaths(): string[] {
+    this.#decidingConfigs ??= configsToRead(this.manifest, this.#savedChoice)
+    return this.#decidingConfigs
+  }
+
+  #tensors(): Tensors {
+    this.#catalog ??= this.#list(this.#choice)
+    return this.#catalog
+  }
+
+  #list(choice: WeightChoice): Tensors {
+    const { manifest } = this
+    const { subfolder, variant, configs, isWanted = () => true } = choice
+    const top = subfolder === undefined ? '' : `${subfolder}/`
+    const files = manifest.paths.filter((path) => isSafetensors(path) && path.startsWith(top))
+    if (!files.some(isWanted)) return { entries: [], byName: new Map(), ambiguous: new Map(), lastLayer: -1 }
+    const unread = this.#configPaths.find((path) => !this.#configs.has(path))
+    if (unread !== undefined) throw new TensorSwapError('INTERNAL', `tensors were listed before ${unread} was read`)
+
+    const catalogOf = (given: WeightChoice): Catalog => catalogTensors(manifest, chooseWeightFiles(manifest, given))
+    const { tensors, ambiguous } = catalogOf(choice)
     // Layers keep the numbers that they have in the whole model, whichever shards are left out.
-    const isFiltered = this.manifest.files.some(
-      ({ path }) => all.has(path) && !paths.has(path) && path.startsWith(this.#choice.subfolder ?? ''),
-    )
-    const layers = new Map(isFiltered ? catalogOf(all).tensors.map(({ name, layer }) => [name, layer]) : [])
+    const whole = files.every(isWanted)
+      ? []
+      : (ifWellFormed(() => catalogOf({ subfolder, variant, configs }))?.tensors ?? [])
+    const layers = new Map(whole.map(({ name, layer }) => [name, layer]))
     const entries = tensors.map((entry, order) =>
       Object.assign(entry, { order, layer: layers.get(entry.name) ?? entry.layer }),
     )
-    this.#catalog = { entries, byName: new Map(entries.map((entry) => [entry.name, entry])), ambiguous }
-    return this.#catalog
+    const lastLayer = [...whole, ...entries].reduce((most, { layer = -1 }) => Math.max(most, layer), -1)
+    return { entries, byName: new Map(entries.map((entry) => [entry.name, entry])), ambiguous, lastLayer }
   }
 }

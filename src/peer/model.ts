@@ -1,11 +1,12 @@
-import { resolve } from 'node:path'
-import type { Manifest } from '../dag/manifest.js'
+import { join, resolve } from 'node:path'
+import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
 import type { Contact } from '../net/address.js'
 import { INSPECT } from '../printable.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
 import { borrowedLayouts } from '../store/borrow.js'
 import type { FileLayout } from '../store/holding.js'
+import { readIfSame } from '../store/local-copy.js'
 import { planPick } from '../store/pick.js'
 import { type PlannedFile, planWhole } from '../store/planned-file.js'
 import type * as api from './api.js'
@@ -84,7 +85,15 @@ export class OpenModel implements api.Model {
 
   async file(path: string, options: api.FetchOptions = {}): Promise<Uint8Array> {
     checkKeys('file', options, FETCH_OPTIONS)
-    const file = this.#listing.file(path)
+    return this.#fetchFile(this.#listing.file(path), options)
+  }
+
+  /** Must come before any question about tensors. It fetches nothing unless a config decides between rival weights. */
+  async chooseWeights(signal?: AbortSignal): Promise<void> {
+    await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
+  }
+
+  async #fetchFile(file: ManifestFile, options: api.FetchOptions): Promise<Uint8Array> {
     const target = {
       name: file.path,
       order: 0,
@@ -148,6 +157,12 @@ export class OpenModel implements api.Model {
     const { base } = options
     if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
     if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
+    if (isPicking(options)) {
+      const read = async (file: ManifestFile): Promise<Uint8Array> =>
+        (await readIfSame(this.manifest, file, join(dir, file.path))) ??
+        this.#fetchFile(file, { signal: options.signal })
+      await this.#listing.readConfigs(read, true)
+    }
     const request = {
       dir,
       base: base !== undefined && resolve(base) === resolve(dir) ? undefined : base,

@@ -45,6 +45,18 @@ interface Closable {
   close(): Promise<void>
 }
 
+async function withWeightsChosen(model: OpenModel, { signal, variant }: api.OpenOptions): Promise<OpenModel> {
+  try {
+    await model.chooseWeights(signal)
+    // The variant decides which files the model has, so one that it lacks is refused here.
+    if (variant !== undefined) void model.files
+    return model
+  } catch (error) {
+    await model.close()
+    throw error
+  }
+}
+
 /** A peer. It can hash before `start`, so that the command line can derive its identity from a root. */
 export class LocalPeer implements api.Peer {
   readonly settings: Settings
@@ -130,18 +142,19 @@ export class LocalPeer implements api.Peer {
     })
   }
 
-  async share(path: string, options: api.ShareOptions = {}): Promise<api.Share> {
+  /** `onWarning` is told what is left out, in place of the peer's own. */
+  async share(path: string, options: api.ShareOptions = {}, onWarning?: Settings['onWarning']): Promise<api.Share> {
     checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
     if (isHubName(path)) {
       const { shareFromHub } = await import('./hub/source.js')
       return this.#lifetime.run(options.signal, (signal) => shareFromHub(this, path, { ...options, signal }))
     }
-    return this.offer(await this.read(path, options), options)
+    return this.offer(await this.read(path, options, onWarning), options)
   }
 
   /** The first half of `share`. */
-  read(path: string, options: api.ShareOptions): Promise<Source> {
-    const { home, onWarning } = this.settings
+  read(path: string, options: api.ShareOptions, onWarning = this.settings.onWarning): Promise<Source> {
+    const { home } = this.settings
     const onSurveyed = (totalBytes: number): ((bytes: number) => void) =>
       progressCounter(totalBytes, options.onProgress)
     return this.#lifetime.run(options.signal, (signal) =>
@@ -154,8 +167,17 @@ export class LocalPeer implements api.Peer {
     return this.#lifetime.run(undefined, async () => this.#kept(await this.#started.offers.share(source, options)))
   }
 
-  /** `known` is the model's manifest, where the caller has it. The model then opens without any peer. */
+  /** With `known`, this is `openFiles`. */
   async open(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
+    const model = await this.openFiles(text, options, known)
+    return known === undefined ? withWeightsChosen(model, options) : model
+  }
+
+  /**
+   * Opens a model for its files and for `save`, so that nothing is fetched but the manifest. Its tensors can be asked
+   * about after `chooseWeights`. `known` is the manifest, where the caller has it. The model then opens without any peer.
+   */
+  async openFiles(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
     checkKeys('open', options, ['signal', 'subfolder', 'variant', 'include', 'exclude'])
     if (isHubName(text)) return this.openRepo(text, options)
     const ticket = parseTicket(text)

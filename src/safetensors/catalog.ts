@@ -1,8 +1,8 @@
 import { TensorSwapError } from '../errors.js'
-import { type Header, quoted, type TensorEntry } from './header.js'
-import { folderOf } from './index-file.js'
-import { computationOrder, pipelineOrder } from './order.js'
-import { filesByVariant, groupBy } from './variants.js'
+import type { TensorEntry } from './header.js'
+import { computationOrder, type Placed, pipelineOrder } from './order.js'
+import { groupBy } from './variants.js'
+import { isAdapterFile, type ModelFiles, type WeightSet } from './weight-files.js'
 
 export interface CatalogEntry {
   /** As callers ask for it: `subfolder/name`, unless the subfolder was picked. */
@@ -25,27 +25,15 @@ export interface Catalog {
   ambiguous: Map<string, string[]>
 }
 
-type WeightMap = Map<string, string>
-
 /** A tensor's name in its files, and which of them hold it. */
 type Holders = Map<string, string[]>
 
-/** The indexes that transformers and diffusers load, which win over others in their folder. */
-const STANDARD_INDEX = /(?:^|\/)(?:model|diffusion_pytorch_model)\.[^/]*$/
+/** PEFT puts this before the name that a module has in the base model. */
+const ADAPTER_PREFIX = /^base_model\.model\./
 
-/** Lists a model's tensors, given the headers and the parsed indexes of its files by path. */
-export function catalogTensors(
-  headers: Map<string, Header>,
-  indexes: Map<string, WeightMap>,
-  options: { subfolder?: string; variant?: string } = {},
-): Catalog {
-  const { base, folders } = pickSubfolder(groupBy([...headers.keys()].sort(), folderOf), options.subfolder)
-  const indexesByFolder = groupBy(indexes.keys(), folderOf)
-  const holdersByPrefix = new Map<string, Holders>()
-  for (const [folder, files] of pickVariant(folders, headers, options.variant)) {
-    const weightMaps = usableIndexes(indexesByFolder.get(folder) ?? [], indexes, files)
-    holdersByPrefix.set(folder.slice(base.length), findHolders(files, headers, weightMaps))
-  }
+/** Lists the tensors of the weights that `chooseWeightFiles` has chosen. */
+export function catalogTensors(model: ModelFiles, sets: ReadonlyMap<string, WeightSet>): Catalog {
+  const holdersByPrefix = new Map([...sets].map(([prefix, set]) => [prefix, findHolders(model, set)]))
   const ambiguous = takeAmbiguous(holdersByPrefix)
 
   const tensors: CatalogEntry[] = []
@@ -53,9 +41,9 @@ export function catalogTensors(
   for (const prefix of pipelineOrder([...holdersByPrefix.keys()])) {
     const holders = holdersByPrefix.get(prefix) as Holders
     const firstLayer = layers
-    for (const { name, layer, group } of computationOrder([...holders.keys()])) {
+    for (const { name, layer, group } of orderWithAdapter(holders)) {
       const [file] = holders.get(name) as string[]
-      const header = headers.get(file) as Header
+      const header = model.header(file)
       const { dtype, shape, offset, byteLength } = header.tensors.get(name) as TensorEntry
       if (layer !== undefined) layers = firstLayer + layer + 1
       tensors.push({
@@ -74,54 +62,28 @@ export function catalogTensors(
   return { tensors, ambiguous }
 }
 
-function pickSubfolder(all: Map<string, string[]>, subfolder = ''): { base: string; folders: Map<string, string[]> } {
-  const parts = subfolder.split('/').filter((part) => part !== '' && part !== '.')
-  const base = parts.map((part) => `${part}/`).join('')
-  const folders = new Map([...all].filter(([folder]) => folder.startsWith(base)))
-  if (base !== '' && folders.size === 0) {
-    const existing = [...all.keys()].filter((folder) => folder !== '').map((folder) => folder.slice(0, -1))
-    throw noMatch(`in subfolder ${quoted(subfolder)}`, 'subfolders', existing)
-  }
-  return { base, folders }
+export function ambiguousName(name: string, files: string[]): TensorSwapError {
+  const message = `${name} is in ${files.join(' and ')}, and no index decides; choose with a variant, include or exclude`
+  return new TensorSwapError('AMBIGUOUS_NAME', message)
 }
 
-/** Keeps each folder's files of the variant, or else its plain files, or else all that it has. */
-function pickVariant(
-  folders: Map<string, string[]>,
-  headers: Map<string, Header>,
-  variant = '',
-): Map<string, string[]> {
-  const picked = new Map<string, string[]>()
-  const existing = new Set<string>()
-  for (const [folder, files] of folders) {
-    const variants = filesByVariant(files, headers, variant)
-    for (const name of variants.keys()) if (name !== '') existing.add(name)
-    picked.set(folder, variants.get(variant) ?? variants.get('') ?? files)
-  }
-  if (variant !== '' && !existing.has(variant))
-    throw noMatch(`of variant ${quoted(variant)}`, 'variants', [...existing])
-  return picked
+/** An adapter's tensors go with the layers of the base that they adapt, and do not count as further layers. */
+function orderWithAdapter(holders: Holders): Placed[] {
+  const names = [...holders.keys()]
+  const isAdapted = (name: string): boolean => ADAPTER_PREFIX.test(name) && isAdapterFile(holders.get(name)?.[0] ?? '')
+  if (!names.some(isAdapted) || names.every(isAdapted)) return computationOrder(names)
+  const byBaseName = groupBy(names, (name) => (isAdapted(name) ? name.replace(ADAPTER_PREFIX, '') : name))
+  return computationOrder([...byBaseName.keys()]).flatMap((placed) =>
+    (byBaseName.get(placed.name) as string[]).map((name) => ({ ...placed, name })),
+  )
 }
 
-/** Of one folder's indexes, those that name one of its `files`. */
-function usableIndexes(paths: string[], indexes: Map<string, WeightMap>, files: string[]): WeightMap[] {
-  const usable = paths.filter((path) => {
-    const shards = new Set(indexes.get(path)?.values())
-    return files.some((file) => shards.has(file))
-  })
-  const standard = usable.filter((path) => STANDARD_INDEX.test(path))
-  return (standard.length > 0 ? standard : usable).map((path) => indexes.get(path) as WeightMap)
-}
-
-function findHolders(files: string[], headers: Map<string, Header>, weightMaps: WeightMap[]): Holders {
-  const shards = new Set<string>()
-  for (const weightMap of weightMaps) for (const shard of weightMap.values()) shards.add(shard)
-
+function findHolders(model: ModelFiles, { files, indexes }: WeightSet): Holders {
+  const weightMaps = [...indexes.values()]
   const holders: Holders = new Map()
   const contested = new Map<string, string[]>()
   for (const file of files) {
-    if (shards.size > 0 && !shards.has(file)) continue
-    for (const name of (headers.get(file) as Header).tensors.keys()) {
+    for (const name of model.header(file).tensors.keys()) {
       const others = holders.get(name)
       if (others) {
         others.push(file)
@@ -156,9 +118,4 @@ function takeAmbiguous(holdersByPrefix: Map<string, Holders>): Map<string, strin
     }
   }
   return ambiguous
-}
-
-function noMatch(wanted: string, kind: string, existing: string[]): TensorSwapError {
-  const offer = existing.length > 0 ? `its ${kind} are ${existing.sort().join(', ')}` : 'leave the option out'
-  return new TensorSwapError('NO_MATCH', `the model has no safetensors files ${wanted}; ${offer}`)
 }

@@ -1,5 +1,5 @@
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
-import { type Header, quoted } from './header.js'
+import { quoted } from './header.js'
 import { encodingOf } from './text-encoding.js'
 
 const MAX_LISTED_SHARDS = 20
@@ -37,11 +37,11 @@ export function parseIndex(bytes: Uint8Array, path: string): Map<string, string>
 }
 
 /**
- * Checks that every shard of an index is among `headers`. It does not check that a shard holds the tensors listed for
+ * Checks that every shard of an index is among `paths`. It does not check that a shard holds the tensors listed for
  * it: loaders take only the list of files from an index, so working models are published with stale names in theirs.
  */
-export function checkIndex(path: string, weightMap: Map<string, string>, headers: Map<string, Header>): void {
-  const missing = [...new Set(weightMap.values())].filter((shard) => !headers.has(shard)).sort()
+export function checkIndex(path: string, shards: Iterable<string>, paths: ReadonlySet<string>): void {
+  const missing = [...new Set(shards)].filter((shard) => !paths.has(shard)).sort()
   if (missing.length === 0) return
   const count = missing.length === 1 ? 'a shard that is' : `${grouped(missing.length)} shards that are`
   const unlisted = missing.length - MAX_LISTED_SHARDS

@@ -11,7 +11,7 @@ const USUAL_VARIANT = /^(?:(?:fp|bf|f|float|bfloat|int|nf|mxfp|nvfp)\d+(?:_\w+)?
  */
 export function filesByVariant(
   files: string[],
-  headers: Map<string, Header>,
+  headerOf: (file: string) => Header | undefined,
   requested?: string,
 ): Map<string, string[]> {
   const filesByStem = groupBy(files, stemOf)
@@ -22,7 +22,7 @@ export function filesByVariant(
     if (dot <= 0 || !/[a-z]/i.test(suffix)) return ''
     if (suffix === requested || USUAL_VARIANT.test(suffix)) return suffix
     const plainFiles = filesByStem.get(stem.slice(0, dot)) ?? []
-    return plainFiles.some((plain) => sharesNames(headers.get(file), headers.get(plain))) ? suffix : ''
+    return plainFiles.some((plain) => sharesNames(headerOf(file), headerOf(plain))) ? suffix : ''
   })
 }
 

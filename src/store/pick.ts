@@ -31,7 +31,7 @@ export function planPick(manifest: Manifest, entries: CatalogEntry[]): PlannedFi
       const tensors = inFile.toSorted(
         (a, b) => (dtypeBits(b.dtype) ?? 0) - (dtypeBits(a.dtype) ?? 0) || a.offset - b.offset,
       )
-      const metadata = manifest.headers().get(path)?.metadata ?? {}
+      const metadata = manifest.header(path).metadata
       const header = encodeHeader(
         tensors.map((tensor) => ({ ...tensor, name: tensor.nameInFile })),
         metadata,

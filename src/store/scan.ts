@@ -12,6 +12,8 @@ const LEFT_OUT = new Set(['.git', '.cache', '.env', STATE_FOLDER])
 export interface ScanOptions extends Filter {
   /** Follow links that lead out of the source and its Hub cache. */
   followLinks?: boolean
+  /** The folder is our own copy of a model, so it is taken as it is, whatever a new share would leave out or refuse. */
+  isVerbatim?: boolean
   onWarning: (message: string) => void
 }
 
@@ -25,6 +27,7 @@ export interface SourceFile {
 export interface Scan {
   /** The source, with every link resolved. */
   path: string
+  isFolder: boolean
   files: SourceFile[]
   /** The model paths that the filter left out. */
   filteredOut: Set<string>
@@ -111,8 +114,8 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
       await lstat(source)
       throw await dangling(source, source)
     }
-    const scan: Scan = { path, files: [], filteredOut: new Set() }
     const stats = await stat(path)
+    const scan: Scan = { path, isFolder: stats.isDirectory(), files: [], filteredOut: new Set() }
     const name = basename(resolve(source))
     let unseen: string[] = []
     if (stats.isDirectory()) {

@@ -96,10 +96,11 @@ describe('trees that others made', () => {
     ['Git LFS', 'version https://git-lfs.github.com/spec/v1\n'],
     ['before the end of its header', rawSafetensorsFile('{}  ').subarray(0, 10)],
     ['invalid header', rawSafetensorsFile('{')],
-  ])('may have a malformed safetensors file, of which headers() says "%s"', (reason, content) => {
+  ])('may have a malformed safetensors file, of which header() says "%s"', (reason, content) => {
     const leaf = raw(content)
     const manifest = read(folder({ 'm.safetensors': leaf }), leaf.size > 0 ? [leaf] : [])
-    expect(() => manifest.headers()).toThrow(refusal('BAD_SAFETENSORS', reason))
+    expect(() => manifest.header('m.safetensors')).toThrow(refusal('BAD_SAFETENSORS', reason))
+    expect(manifest.headers().size).toBe(0)
   })
 })
 

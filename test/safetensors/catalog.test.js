@@ -2,16 +2,23 @@ import { describe, expect, test } from 'vitest'
 import { catalogTensors } from '../../src/safetensors/catalog.js'
 import { encodeHeader } from '../../src/safetensors/encode.js'
 import { parseHeader } from '../../src/safetensors/header.js'
+import { chooseWeightFiles } from '../../src/safetensors/weight-files.js'
 import { seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
 
 const SUFFIX = '.safetensors'
 const mapOf = (object, convert) => new Map(Object.entries(object).map(convert))
 
+function catalogOf(headers, indexes, options) {
+  const paths = [...headers.keys(), ...indexes.keys()]
+  const model = { paths, header: (path) => headers.get(path), index: (path) => indexes.get(path) }
+  return catalogTensors(model, chooseWeightFiles(model, options))
+}
+
 /** Files and indexes go by their paths without suffix; a file is the names of its tensors. */
 function catalog(files, options, indexes = {}) {
   const header = (names) => parseHeader(safetensorsFile(names.split(' ').map((name) => ({ name, data: Buffer.of(1) }))))
-  return catalogTensors(
+  return catalogOf(
     mapOf(files, ([path, names]) => [path + SUFFIX, header(names)]),
     mapOf(indexes, ([path, shards]) => [
       `${path}${SUFFIX}.index.json`,
@@ -31,7 +38,7 @@ test("gives each tensor's place in its file", () => {
     { name: 'norm.weight', data: seededBytes(3, 2) },
     { name: 'h.4.w', dtype: 'F32', shape: [1, 2], data },
   ])
-  expect(catalogTensors(new Map([['unet/m.safetensors', parseHeader(file)]]), new Map()).tensors[0]).toEqual({
+  expect(catalogOf(new Map([['unet/m.safetensors', parseHeader(file)]]), new Map()).tensors[0]).toEqual({
     name: 'unet/h.4.w',
     nameInFile: 'h.4.w',
     file: 'unet/m.safetensors',
@@ -51,7 +58,7 @@ test('orders 50,000 tensors across shards', () => {
   const headers = new Map(
     [0, 1].map((first) => [first + SUFFIX, parseHeader(encodeHeader(shard(first).reverse(), {}))]),
   )
-  const { tensors } = catalogTensors(headers, new Map())
+  const { tensors } = catalogOf(headers, new Map())
   expect(tensors.length).toBe(50_000)
   expect(tensors.findIndex((tensor, i) => tensor.name !== name(i))).toBe(-1)
 })
@@ -145,10 +152,10 @@ describe('variants', () => {
 
   test('other dots lose no tensor', () => {
     const paths = [
-      'model',
+      'llama',
       'llama-3.1',
-      'model.00001',
-      'model.vision',
+      'llama.00001',
+      'llama.vision',
       'Qwen2.5-7B',
       'model.safetensors-00001-of-00001',
     ]

@@ -35,16 +35,12 @@ test.each(['', '{', 'null', '[]', '{}', '{"weight_map":[]}', '{"weight_map":{"\x
 )
 
 test('lists each missing shard once', () => {
-  const weightMap = new Map(Object.entries({ a: 's3', b: 's1', c: 's2', d: 's3' }))
-  const headers = new Map([['s2', { tensors: new Map() }]])
-  expect(() => checkIndex(PATH, weightMap, headers)).toThrow(refusal('2 shards that are missing: s1, s3;'))
+  expect(() => checkIndex(PATH, ['s3', 's1', 's2', 's3'], new Set(['s2']))).toThrow(
+    refusal('2 shards that are missing: s1, s3;'),
+  )
 })
 
 test('cuts a long list of missing shards short', () => {
-  const weightMap = new Map(Array.from({ length: 163 }, (_, i) => [`t${i}`, `s${i}`]))
-  expect(() => checkIndex(PATH, weightMap, new Map())).toThrow(refusal('and 143 more'))
-})
-
-test('lets a stale name pass', () => {
-  expect(() => checkIndex(PATH, new Map([['gone', 's']]), new Map([['s', { tensors: new Map() }]]))).not.toThrow()
+  const shards = Array.from({ length: 163 }, (_, i) => `s${i}`)
+  expect(() => checkIndex(PATH, shards, new Set())).toThrow(refusal('and 143 more'))
 })

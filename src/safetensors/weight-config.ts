@@ -1,0 +1,63 @@
+import { folderOf, isSafetensors } from './index-file.js'
+import { encodingOf } from './text-encoding.js'
+import { groupBy } from './variants.js'
+import { ADAPTER_WEIGHTS, CONFIG, isHidden, type Loader, standardNames } from './weight-names.js'
+
+/** A larger file is not a config. The largest real ones list a few megabytes of labels. */
+export const MAX_CONFIG_BYTES = 64 * 2 ** 20
+
+/** What a folder's `config.json` says about its weight files. */
+export interface WeightConfig {
+  loader?: Loader
+  /** Its `transformers_weights`: a safetensors file or an index, relative to the folder. */
+  weights?: string
+}
+
+/** Python writes these words for floats that JSON lacks. Strings are matched too, in order to step over them. */
+const STRING_OR_ODD_FLOAT = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?Infinity|NaN/g
+
+/** A config that no loader could parse says nothing. */
+export function parseWeightConfig(bytes: Uint8Array): WeightConfig {
+  const text = new TextDecoder(encodingOf(bytes)).decode(bytes)
+  let config: Record<string, unknown> | null
+  try {
+    config = JSON.parse(text.replace(STRING_OR_ODD_FLOAT, (found) => (found.startsWith('"') ? found : 'null')))
+  } catch (error) {
+    if (error instanceof SyntaxError || error instanceof RangeError) return {}
+    throw error
+  }
+  if (typeof config?.transformers_weights === 'string')
+    return { loader: 'transformers', weights: config.transformers_weights }
+  if (config?._class_name !== undefined) return { loader: 'diffusers' }
+  return config?.model_type === undefined ? {} : { loader: 'transformers' }
+}
+
+/**
+ * The configs that could change which of `candidates` are a model's weights. An ordinary model has none: its folder
+ * holds one file, or one standard index with its shards, and perhaps an adapter.
+ */
+export function decidingConfigs(
+  paths: readonly string[],
+  candidates: readonly string[],
+  shardsOf: (index: string) => ReadonlySet<string> | undefined,
+): string[] {
+  const all = new Set(paths)
+  const below = new Map<string, string[]>()
+  for (const [folder, files] of groupBy(candidates.filter(isSafetensors), folderOf)) {
+    for (let above = folder; ; above = folderOf(above.slice(0, -1))) {
+      if (all.has(above + CONFIG)) {
+        const visible = files.filter((file) => !isHidden(file.slice(above.length)) && file !== above + ADAPTER_WEIGHTS)
+        below.set(above, (below.get(above) ?? []).concat(visible))
+      }
+      if (above === '') break
+    }
+  }
+  const isOrdinary = (folder: string, files: string[]): boolean => {
+    if (files.length <= 1 && files.every((file) => folderOf(file) === folder)) return true
+    if (files.every((file) => file.startsWith(`${folder}diffusion_pytorch_model`))) return true
+    const [single, index] = standardNames('transformers').map((name) => folder + name)
+    const shards = all.has(index) && !files.includes(single) ? shardsOf(index) : undefined
+    return shards !== undefined && files.every((file) => shards.has(file))
+  }
+  return [...below].filter(([folder, files]) => !isOrdinary(folder, files)).map(([folder]) => folder + CONFIG)
+}
