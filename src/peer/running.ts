@@ -73,13 +73,8 @@ export class Running {
   }
 
   async serveRelay(isOpen: boolean): Promise<void> {
-    const teamKey = this.#teamKey
-    if (!isOpen && teamKey === undefined) {
-      const advice = 'give this daemon and its peers the same --secret-file, or let anyone in with --relay-open'
-      this.context.settings.onWarning(`the relay gives places only to its team, and it has none; ${advice}`)
-    }
     const { RelayService } = await import('../net/relay-service.js')
-    this.#relay = new RelayService(this.context.host, { teamKey, isOpen })
+    this.#relay = new RelayService(this.context.host, { teamKey: this.#teamKey, isOpen })
     await this.#relay.start()
   }
 

@@ -66,10 +66,8 @@ describe('a relay', () => {
     await expect(startPeer({ ...options, secretFile: teamKey() })).rejects.toMatchObject(refusal('another key'))
   })
 
-  it('that has no team says so, and gives no place', async () => {
-    const warnings = []
-    const relay = await startDaemon({ onWarning: (message) => warnings.push(message) }, { relay: true })
-    expect(warnings).toContainEqual(expect.stringMatching(/--secret-file.*--relay-open/))
+  it('that has no team gives no place', async () => {
+    const relay = await startDaemon({}, { relay: true })
     await expect(startPeer({ via: relay.addrs })).rejects.toMatchObject(refusal('no key'))
   })
 
