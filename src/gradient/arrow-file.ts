@@ -1,9 +1,10 @@
-import type { DataType, Field, Schema } from 'apache-arrow'
-import type { FileBlock } from 'apache-arrow/ipc/metadata/file'
+import type { MetadataVersion } from 'apache-arrow/fb/metadata-version'
+import type { RecordBatch } from 'apache-arrow/fb/record-batch'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
 import type { FormatName } from '../kernels/formats.js'
-import { arrow, MetadataReader } from './arrow-metadata.js'
-import { COLUMNS, DTYPE_KEY, MAGIC, recognise, VALUE_COLUMN } from './framing.js'
+import { type Extent, findValues } from './arrow-columns.js'
+import { arrow, itemsOf, readBatchHeader, readFooter } from './arrow-metadata.js'
+import { COLUMNS, MAGIC, recognise } from './framing.js'
 
 /** The footer's length and the magic. */
 const TRAILER_BYTES = 4 + MAGIC.length
@@ -21,76 +22,59 @@ function footerOf(file: Buffer): Buffer {
   return part(file, 'its footer', end - length, length)
 }
 
-function findColumn({ fields, metadata }: Schema, dtype: FormatName): number {
-  const index = fields.findIndex(({ name }) => name === VALUE_COLUMN)
-  if (index < 0) throw new Error(`it has no column named '${VALUE_COLUMN}'`)
-  if (fields.findLastIndex(({ name }) => name === VALUE_COLUMN) !== index) {
-    throw new Error(`it has several columns named '${VALUE_COLUMN}'`)
+type Columns = ReturnType<typeof findValues>
+
+/** The index of the buffer that holds the values. The whole batch must add up, or it could be another column's. */
+function valueBufferIn(batch: RecordBatch, version: MetadataVersion, { before, rest }: Columns): number {
+  const counts = [...itemsOf(batch.variadicBufferCountsLength(), (index) => batch.variadicBufferCounts(index))]
+  const isOld = version < arrow().MetadataVersion.V5
+  const buffersOf = ({ buffers, views, withoutValidity }: Extent, firstView: number): number => {
+    const variadic = counts.slice(firstView, firstView + views).reduce((sum, count) => sum + count, 0n)
+    return buffers + Number(variadic) + (isOld ? withoutValidity : 0)
   }
-  const type = String(fields[index].type)
-  const named = metadata.get(DTYPE_KEY)
-  const needsName = arrow().DataType.isInt(fields[index].type)
-  if (type !== COLUMNS[dtype].typeName || (needsName && named?.toUpperCase() !== dtype)) {
-    throw new Error(`it holds ${type} ${named === undefined ? 'with no dtype named' : `named ${named}`}, not ${dtype}`)
-  }
-  return index
+  const skipped = buffersOf(before, 0)
+  const fits =
+    counts.every((count) => count >= 0n) &&
+    batch.nodesLength() === before.nodes + rest.nodes &&
+    batch.buffersLength() === skipped + buffersOf(rest, before.views)
+  if (!fits) throw new Error('a record batch does not fit the schema')
+  // The column's validity buffer comes first.
+  return skipped + 1
 }
 
-/** How many buffers a column has, apart from its children's. `variadic` holds the counts of the view columns to come. */
-function bufferCount(type: DataType, variadic: number[]): number {
-  const { DataType, Type, UnionMode } = arrow()
-  if (DataType.isUnion(type)) return type.mode === UnionMode.Dense ? 2 : 1
-  switch (type.typeId) {
-    case Type.Null:
-      return 0
-    case Type.Struct:
-    case Type.FixedSizeList:
-      return 1
-    case Type.Utf8:
-    case Type.LargeUtf8:
-    case Type.Binary:
-    case Type.LargeBinary:
-      return 3
-    case Type.Utf8View:
-    case Type.BinaryView:
-      return 2 + (variadic.shift() ?? 0)
-    default:
-      return 2
-  }
-}
-
-function skip(fields: Field[], variadic: number[], place = { node: 0, buffer: 0 }): { node: number; buffer: number } {
-  for (const { type } of fields) {
-    place.node++
-    place.buffer += bufferCount(type, variadic)
-    if (!arrow().DataType.isDictionary(type)) skip(type.children ?? [], variadic, place)
-  }
-  return place
-}
-
-function readBatch(file: Buffer, block: FileBlock, before: Field[], width: number, reader: MetadataReader): Buffer {
-  const metadata = part(file, 'a record batch', block.offset, block.metaDataLength)
-  const body = part(file, "a record batch's body", block.offset + block.metaDataLength, block.bodyLength)
+function readBatch(metadata: Buffer, body: Buffer, columns: Columns, width: number): Buffer {
   // Writers before Arrow 0.15 put no continuation marker before the length.
-  const batch = reader.batch(metadata.subarray(metadata.readInt32LE(0) === -1 ? 8 : 4))
-  if (batch.compression) {
-    const codec = arrow().CompressionType[batch.compression.type] ?? `codec ${batch.compression.type}`
-    throw new TensorSwapError('UNSUPPORTED_FORMAT', `it is compressed with ${codec}; write it uncompressed`)
+  const { batch, version } = readBatchHeader(metadata.subarray(metadata.readInt32LE(0) === -1 ? 8 : 4))
+  const codec = batch.compression()?.codec()
+  if (codec !== undefined) {
+    const name = arrow().CompressionType[codec] ?? `codec ${codec}`
+    throw new TensorSwapError('UNSUPPORTED_FORMAT', `it is compressed with ${name}; write it uncompressed`)
   }
-  const place = skip(before, [...batch.variadicBufferCounts])
-  const node = batch.nodes[place.node]
-  const buffer = batch.buffers[place.buffer + 1]
-  if (node?.length !== batch.length || buffer === undefined) throw new Error('a record batch does not fit the schema')
-  if (node.nullCount !== 0) throw new Error(`it has nulls among its values (${grouped(node.nullCount)})`)
-  return part(part(body, 'a buffer', buffer.offset, buffer.length), 'the last value', 0, node.length * width)
+  const buffer = batch.buffers(valueBufferIn(batch, version, columns))
+  const node = batch.nodes(columns.before.nodes)
+  const rows = batch.length()
+  if (node?.length() !== rows || buffer === null) throw new Error('a record batch does not fit the schema')
+  if (node.nullCount() !== 0n) throw new Error(`it has nulls among its values (${grouped(node.nullCount())})`)
+  const values = part(body, 'a buffer', Number(buffer.offset()), Number(buffer.length()))
+  return part(values, 'the last value', 0, Number(rows) * width)
 }
 
 function parse(file: Buffer, dtype: FormatName): Buffer[] {
-  const reader = new MetadataReader()
-  const { schema, blocks } = reader.footer(footerOf(file))
-  const before = schema.fields.slice(0, findColumn(schema, dtype))
-  const batches = blocks.map((block) => readBatch(file, block, before, COLUMNS[dtype].width, reader))
-  if (batches.reduce((sum, { length }) => sum + length, 0) > file.length) throw new Error('its record batches overlap')
+  const footer = readFooter(footerOf(file))
+  const schema = footer.schema()
+  if (schema === null) throw new Error('it has no schema')
+  if (schema.endianness() !== arrow().Endianness.Little) throw new Error('it is not little-endian')
+  const columns = findValues(schema, dtype)
+  const batches: Buffer[] = []
+  let usedBytes = 0
+  for (const block of itemsOf(footer.recordBatchesLength(), (index) => footer.recordBatches(index))) {
+    const offset = Number(block.offset())
+    const metadata = part(file, 'a record batch', offset, block.metaDataLength())
+    const body = part(file, "a record batch's body", offset + metadata.length, Number(block.bodyLength()))
+    usedBytes += metadata.length + body.length
+    if (usedBytes > file.length) throw new Error('its record batches overlap')
+    batches.push(readBatch(metadata, body, columns, COLUMNS[dtype].width))
+  }
   return batches
 }
 

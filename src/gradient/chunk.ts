@@ -7,11 +7,11 @@ import { readValues } from './arrow-file.js'
 import { copyValues, type Framing, recognise } from './framing.js'
 import { checksumError } from './header.js'
 
-export interface GradientChunk {
+export interface GradientChunk<Bytes extends ArrayBufferLike = ArrayBufferLike> {
   sessionId: string
   chunkIndex: number
   totalChunks: number
-  arrowIpcBytes: Uint8Array
+  arrowIpcBytes: Uint8Array<Bytes>
   /** CRC-32/IEEE of `arrowIpcBytes`. */
   checksum: number
 }
@@ -101,7 +101,7 @@ export class Assembly {
   }
 
   /** All values, in a buffer of their own. */
-  join(): ArrayBufferLike {
+  join(): ArrayBuffer {
     const joined = allocate(this.#bytes)
     let at = 0
     for (const [, { chunk, batches, unverified }] of [...this.#parts].sort(([a], [b]) => a - b)) {

@@ -15,7 +15,7 @@ const BATCH_MESSAGE = 3
 const INT = 2
 const FLOAT = 3
 
-/** `type` is a float's precision, or an integer's bits and signedness. `typeName` is as apache-arrow prints it. */
+/** `type` is a float's precision, or an integer's bits and signedness. `typeName` is as errors spell it. */
 export const COLUMNS = {
   F32: { typeName: 'Float32', width: 4, typeId: FLOAT, type: [1] },
   F16: { typeName: 'Float16', width: 2, typeId: FLOAT, type: [0] },

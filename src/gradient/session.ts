@@ -5,7 +5,7 @@ import { allocate } from '../kernels/memory.js'
 import { Assembly, type GradientChunk } from './chunk.js'
 import { COLUMNS, copyValues, type Framing, framingOf, writeFraming } from './framing.js'
 import { CHUNK_ELEMENTS, HEADER_BYTES, readHeader, writeHeader } from './header.js'
-import { ByteReader, type StreamOptions, writeAll } from './stream.js'
+import { type ByteReader, type StreamOptions, withReader, writeAll } from './stream.js'
 
 const MAX_CHUNK_ELEMENTS = 1 << 24
 /** Room for the most elements, with another writer's columns beside them. */
@@ -16,13 +16,15 @@ const SLAB_BYTES = 16 << 20
 const ARRAYS = { F32: Float32Array, F16: Uint16Array, BF16: Uint16Array }
 
 /** 16-bit floats are given and returned as their bits. */
-type Values<Dtype extends FloatDtype> = Dtype extends 'F32' ? Float32Array : Uint16Array
+type Values<Dtype extends FloatDtype, Bytes extends ArrayBufferLike = ArrayBufferLike> = Dtype extends 'F32'
+  ? Float32Array<Bytes>
+  : Uint16Array<Bytes>
 
 export interface SessionOptions<Dtype extends FloatDtype = FloatDtype> {
   /** The most elements in a chunk that this session writes; it reads chunks of any size. The default is 65,536. */
-  chunkElements?: number
+  chunkElements?: number | undefined
   /** The default is `F32`. */
-  dtype?: Dtype
+  dtype?: Dtype | undefined
 }
 
 function badArgument(message: string): TensorSwapError {
@@ -58,9 +60,9 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
   }
 
   /** At least one chunk. They hold copies of the values, and may be views of one buffer. */
-  encode(values: Values<Dtype>): GradientChunk[] {
+  encode(values: Values<Dtype>): GradientChunk<ArrayBuffer>[] {
     const { totalChunks, partOf } = this.#cut(values)
-    let slab: Uint8Array = new Uint8Array(0)
+    let slab: Uint8Array<ArrayBuffer> = new Uint8Array(0)
     return Array.from({ length: totalChunks }, (_, chunkIndex) => {
       const part = partOf(chunkIndex)
       const framing = framingOf(this.dtype, part.length)
@@ -79,7 +81,7 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
   }
 
   /** Takes all chunks of one gradient, in any order. */
-  decode(chunks: Iterable<GradientChunk>): Values<Dtype> {
+  decode(chunks: Iterable<GradientChunk>): Values<Dtype, ArrayBuffer> {
     if (typeof chunks?.[Symbol.iterator] !== 'function') throw badArgument('chunks must be an array of chunks')
     const assembly = new Assembly(this.sessionId, this.dtype)
     for (const chunk of chunks) assembly.addUnverified(chunk)
@@ -103,11 +105,16 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
     await writeAll(writable, framed(), `'${this.sessionId}'`, options)
   }
 
-  /** Reads one gradient, and leaves what follows it in the stream. */
-  async receiveFrom(readable: Readable, options: StreamOptions = {}): Promise<Values<Dtype>> {
+  /** Reads one gradient, and leaves what follows it in the stream. Calls on one stream take turns. */
+  receiveFrom(readable: Readable, options: StreamOptions = {}): Promise<Values<Dtype, ArrayBuffer>> {
+    return withReader(readable, `'${this.sessionId}'`, options, async (reader) =>
+      this.#join(await this.#receive(reader)),
+    )
+  }
+
+  async #receive(reader: ByteReader): Promise<Assembly> {
     const { sessionId } = this
     const assembly = new Assembly(sessionId, this.dtype)
-    const reader = new ByteReader(readable, options)
     const read = async (length: number) => {
       const bytes = await reader.read(length, () => assembly.awaited)
       if (bytes) return bytes
@@ -117,20 +124,16 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
       const after = `after ${grouped(reader.bytesRead)} bytes`
       throw new TensorSwapError('MISSING_CHUNK', `the stream ended early, ${after}, without ${assembly.awaited}`)
     }
-    try {
-      while (!assembly.isWhole) {
-        const { chunkIndex, totalChunks, fileBytes, checksum } = readHeader(await read(HEADER_BYTES), 0)
-        if (fileBytes > MAX_FILE_BYTES) {
-          const excess = `${grouped(fileBytes)} bytes, and the limit is ${grouped(MAX_FILE_BYTES)}`
-          throw new TensorSwapError('LIMIT_EXCEEDED', `${assembly.nameOf(chunkIndex)} has a length of ${excess}`)
-        }
-        assembly.expect(chunkIndex, totalChunks)
-        assembly.add({ sessionId, chunkIndex, totalChunks, arrowIpcBytes: await read(fileBytes), checksum })
+    while (!assembly.isWhole) {
+      const { chunkIndex, totalChunks, fileBytes, checksum } = readHeader(await read(HEADER_BYTES), 0)
+      if (fileBytes > MAX_FILE_BYTES) {
+        const excess = `${grouped(fileBytes)} bytes, and the limit is ${grouped(MAX_FILE_BYTES)}`
+        throw new TensorSwapError('LIMIT_EXCEEDED', `${assembly.nameOf(chunkIndex)} has a length of ${excess}`)
       }
-    } finally {
-      reader.close()
+      assembly.expect(chunkIndex, totalChunks)
+      assembly.add({ sessionId, chunkIndex, totalChunks, arrowIpcBytes: await read(fileBytes), checksum })
     }
-    return this.#join(assembly)
+    return assembly
   }
 
   #cut(values: Values<Dtype>): { totalChunks: number; partOf(chunkIndex: number): Uint8Array } {
@@ -146,8 +149,8 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
     }
   }
 
-  #join(assembly: Assembly): Values<Dtype> {
+  #join(assembly: Assembly): Values<Dtype, ArrayBuffer> {
     const buffer = assembly.join()
-    return (this.dtype === 'F32' ? new Float32Array(buffer) : new Uint16Array(buffer)) as Values<Dtype>
+    return (this.dtype === 'F32' ? new Float32Array(buffer) : new Uint16Array(buffer)) as Values<Dtype, ArrayBuffer>
   }
 }

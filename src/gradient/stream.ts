@@ -1,15 +1,19 @@
 import { finished, type Readable, type Writable } from 'node:stream'
 import { abortError, errnoOf, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import { StreamTurns } from './stream-turns.js'
 
 export interface StreamOptions {
-  signal?: AbortSignal
+  signal?: AbortSignal | undefined
   /** How long the stream may make no progress. The default is 30,000. */
-  timeoutMs?: number
+  timeoutMs?: number | undefined
 }
 
 const MAX_TIMER_MS = 2 ** 31 - 1
 /** Progress shows only when a write completes, so a large chunk is written in pieces. */
 const MAX_WRITE_BYTES = 1 << 20
+
+const WRITERS = new StreamTurns()
+const READERS = new StreamTurns()
 
 /** Watches one side of a stream for the length of one call. */
 class Watch {
@@ -65,6 +69,16 @@ export async function writeAll(
   options: StreamOptions,
 ): Promise<void> {
   if (typeof stream?.write !== 'function') throw new TensorSwapError('BAD_ARGUMENT', 'expected a Node writable stream')
+  await WRITERS.take(stream, what, options.signal, (begin) => writeParts(stream, parts, what, options, begin))
+}
+
+async function writeParts(
+  stream: Writable,
+  parts: Iterable<Uint8Array>,
+  what: string,
+  options: StreamOptions,
+  begin: () => void,
+): Promise<void> {
   const watch = new Watch(stream, 'writable', options)
   let pending = 0
   let failure: Error | undefined
@@ -91,6 +105,7 @@ export async function writeAll(
       for (let at = 0; at < part.length; at += MAX_WRITE_BYTES) {
         throwIfAborted(options.signal)
         if (stream.destroyed || stream.writableEnded) throw failed()
+        begin()
         pending++
         if (!stream.write(part.subarray(at, at + MAX_WRITE_BYTES), written)) await flush()
       }
@@ -103,6 +118,24 @@ export async function writeAll(
   }
 }
 
+/** Lends `read` a reader of the stream, once earlier calls have done with it. */
+export async function withReader<Result>(
+  stream: Readable,
+  what: string,
+  options: StreamOptions,
+  read: (reader: ByteReader) => Promise<Result>,
+): Promise<Result> {
+  if (typeof stream?.read !== 'function') throw new TensorSwapError('BAD_ARGUMENT', 'expected a Node readable stream')
+  return READERS.take(stream, what, options.signal, async (begin) => {
+    const reader = new ByteReader(stream, options, begin)
+    try {
+      return await read(reader)
+    } finally {
+      reader.close()
+    }
+  })
+}
+
 /** Takes exact counts of bytes from a stream, and leaves the rest in it. */
 export class ByteReader {
   /** How many it has taken in all. */
@@ -110,9 +143,10 @@ export class ByteReader {
   readonly #stream: Readable
   readonly #watch: Watch
   readonly #signal: AbortSignal | undefined
+  readonly #onBytes: () => void
 
-  constructor(stream: Readable, options: StreamOptions) {
-    if (typeof stream?.read !== 'function') throw new TensorSwapError('BAD_ARGUMENT', 'expected a Node readable stream')
+  constructor(stream: Readable, options: StreamOptions, onBytes: () => void) {
+    this.#onBytes = onBytes
     this.#stream = stream
     this.#signal = options.signal
     this.#watch = new Watch(stream, 'readable', options)
@@ -130,6 +164,7 @@ export class ByteReader {
         Math.min(missing, stream.readableLength, stream.readableHighWaterMark) || undefined,
       )
       if (part instanceof Uint8Array) {
+        if (part.length > 0) this.#onBytes()
         if (part.length > missing) stream.unshift(part.subarray(missing))
         const taken = part.subarray(0, missing)
         parts.push(taken)

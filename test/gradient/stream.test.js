@@ -126,3 +126,42 @@ describe('receiveFrom', () => {
     await fails({ signal: controller.signal }, () => controller.abort(), 'ABORTED', /aborted/)
   })
 })
+
+describe('calls on one stream', () => {
+  const other = randomValues(251).subarray(1)
+  const stoppedPartWay = failure('CLOSED', /stopped in the middle of 's'.*open another/)
+
+  it('never join the rest of a gradient that timed out to the start of the next', async () => {
+    const stream = new PassThrough()
+    stream.write(Buffer.concat(chunks.slice(0, 2).map(framed)))
+    await expect(session.receiveFrom(stream, { timeoutMs: 5 })).rejects.toEqual(failure('TIMEOUT', /chunk 2/))
+    stream.write(Buffer.concat([chunks[2], ...session.encode(other)].map(framed)))
+    await expect(session.receiveFrom(stream)).rejects.toEqual(stoppedPartWay)
+  })
+
+  it('never send a gradient again after a write that timed out', async () => {
+    const stream = new Writable({ write() {} })
+    await expect(session.streamTo(values, stream, { timeoutMs: 5 })).rejects.toEqual(failure('TIMEOUT', /'s'/))
+    await expect(session.streamTo(values, stream)).rejects.toEqual(stoppedPartWay)
+    expect(stream.writableLength).toBe(wire.length)
+  })
+
+  it('go on after a timeout that took no byte', async () => {
+    const stream = new PassThrough()
+    await expect(session.receiveFrom(stream, { timeoutMs: 5 })).rejects.toEqual(failure('TIMEOUT', /first chunk/))
+    stream.write(wire)
+    expectSameBits(await session.receiveFrom(stream), values)
+  })
+
+  it('take turns in the order in which they were made, and one that waits can be aborted', async () => {
+    const [stream, controller] = [new PassThrough({ highWaterMark: 64 }), new AbortController()]
+    const first = session.receiveFrom(stream)
+    const aborted = session.receiveFrom(stream, { signal: controller.signal })
+    const second = session.receiveFrom(stream)
+    controller.abort()
+    await expect(aborted).rejects.toEqual(failure('ABORTED', /aborted/))
+    await Promise.all([values, other].map((gradient) => session.streamTo(gradient, stream)))
+    expectSameBits(await first, values)
+    expectSameBits(await second, other)
+  })
+})

@@ -59,15 +59,32 @@ test("pyarrow reads an all-reduce's chunks, and NumPy gets the same values from 
 test("we read pyarrow's files, whatever their other columns, batches and padding", () => {
   const forms = [
     {},
-    { others: ['index'], padMagic: true },
-    { others: ['index'], padMagic: true, batchRows: 5 },
-    { legacy: true },
-    { others: ['nothing', 'text', 'view', 'label', 'list', 'pair', 'nested', 'map'], batchRows: 100 },
+    { before: ['index'], padMagic: true },
+    { before: ['index'], padMagic: true, batchRows: 5 },
+    { use_legacy_format: true },
+    { before: ['null', 'string_view', 'dictionary', 'decoy'], after: ['map'], batchRows: 100 },
   ]
   const requests = CASES.flatMap(({ dtype, count }) =>
     forms.map((form) => ({ dtype, values: hex(randomValues(count, dtype)), ...form })),
   )
   const found = python(REFERENCE, requests).map((file, index) => hex(decode(requests[index].dtype, file)))
+  expect(found).toEqual(requests.map(({ values }) => values))
+})
+
+test('we step over every type of column that pyarrow writes, and any number of columns and batches', () => {
+  const [names] = python(REFERENCE, [{}])
+  const placings = [
+    ...names.flatMap((name) => [{ before: [name] }, { after: [name] }]),
+    { before: names, after: names },
+  ]
+  const forms = [
+    ...['V4', 'V5'].flatMap((version) => placings.map((placing) => ({ ...placing, version, batchRows: 4 }))),
+    { before: Array(10_000).fill('index') },
+    { noteBytes: 2 << 20 },
+    { values: hex(randomValues(10_000)), batchRows: 1 },
+  ]
+  const requests = forms.map((form) => ({ dtype: 'F32', values: hex(randomValues(7)), ...form }))
+  const found = python(REFERENCE, requests).map((file) => hex(decode('F32', file)))
   expect(found).toEqual(requests.map(({ values }) => values))
 })
 
