@@ -2,9 +2,9 @@ import { TensorSwapError } from '../errors.js'
 
 export interface Filter {
   /** Globs of the paths to take. With none, all are taken. */
-  include?: string[]
+  include?: readonly string[]
   /** Globs of the paths to leave out, even if included. */
-  exclude?: string[]
+  exclude?: readonly string[]
 }
 
 type Token = '*' | ((character: string) => boolean)
@@ -66,7 +66,7 @@ export function literalOf(glob: string): string | undefined {
 }
 
 /** Literals are looked up, since a Hub repo's pick has one for each of its files. */
-function pathMatcher(name: string, globs: string[] = []): (path: string) => boolean {
+function pathMatcher(name: string, globs: readonly string[] = []): (path: string) => boolean {
   if (!Array.isArray(globs) || globs.some((glob) => typeof glob !== 'string')) {
     throw new TensorSwapError('BAD_ARGUMENT', `${name} must be an array of globs`)
   }

@@ -14,8 +14,8 @@ export async function readLocalWeights(
   path: string,
   options: Pick<WeightChoice, 'subfolder' | 'variant'>,
 ): Promise<CatalogEntry[]> {
-  // Nothing leaves the machine, so links lead where they may, and what a share would leave out is no news.
-  const scan = await scanSource(path, { include: LOOKED_AT, followLinks: true, onWarning: () => {} })
+  // Nothing leaves the machine, so links lead where they may, and no file is private.
+  const scan = await scanSource(path, { include: LOOKED_AT, followLinks: true, isVerbatim: true, onWarning: () => {} })
   if (!scan.files.some(({ name }) => isSafetensors(name) || isIndex(name)))
     throw new TensorSwapError('NO_MATCH', `${path} holds no safetensors file`)
   const model = new SurveyedModel(await surveyFiles(scan.files))

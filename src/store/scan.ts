@@ -6,7 +6,9 @@ import { diskError, ifPresent, onDisk } from './disk-error.js'
 import { journalPath, STATE_FOLDER } from './folder-state.js'
 import { type Filter, pathFilter } from './glob.js'
 import { idleExcludes, noFileMatches, slipsIn } from './glob-slips.js'
+import { Screen } from './screen.js'
 
+/** Other programs' state, and our own. Nothing brings these into a model. */
 const LEFT_OUT = new Set(['.git', '.cache', '.env', STATE_FOLDER])
 
 export interface ScanOptions extends Filter {
@@ -14,6 +16,8 @@ export interface ScanOptions extends Filter {
   followLinks?: boolean
   /** The folder is our own copy of a model, so it is taken as it is, whatever a new share would leave out or refuse. */
   isVerbatim?: boolean
+  /** It is left out, if it lies in the source. */
+  home?: { path: string }
   onWarning: (message: string) => void
 }
 
@@ -59,15 +63,24 @@ async function dangling(link: string, name: string): Promise<TensorSwapError> {
 }
 
 /** Returns what it passed over unseen, with a slash after each folder. */
-async function scanFolder(root: string, scan: Scan, options: ScanOptions): Promise<string[]> {
+async function scanFolder(
+  root: string,
+  scan: Scan,
+  screen: Screen | undefined,
+  options: ScanOptions,
+): Promise<string[]> {
   const unseen: string[] = []
   const isWanted = pathFilter(options)
   const isExcluded = pathFilter({ include: options.exclude?.filter((glob) => /[*/]$/.test(glob)).concat('') ?? [''] })
 
   const walk = async (folder: string, prefix: string, above: string[], outside?: string): Promise<void> => {
-    for (const entry of await onDisk(`list ${folder}`, () => readdir(folder, { withFileTypes: true }))) {
+    const all = await onDisk(`list ${folder}`, () => readdir(folder, { withFileTypes: true }))
+    const entries = (await screen?.outsideHome(folder, prefix, all)) ?? all
+    if (entries !== all) unseen.push(prefix)
+    for (const entry of entries) {
       const name = prefix + entry.name
       if (LEFT_OUT.has(entry.name)) {
+        if (entry.name === '.env' && isWanted(name)) screen?.note(name, 'environment settings')
         unseen.push(name, `${name}/`)
         continue
       }
@@ -78,12 +91,14 @@ async function scanFolder(root: string, scan: Scan, options: ScanOptions): Promi
       const leaver = outside ?? (isInside ? undefined : `${name} is a link to ${path}`)
 
       if (kind.isDirectory() && path !== undefined) {
-        if (isExcluded(`${name}/`)) unseen.push(`${name}/`)
+        if (isExcluded(`${name}/`) || screen?.leavesOut({ name: `${name}/`, path })) unseen.push(`${name}/`)
         else if (above.includes(path))
           throw new TensorSwapError('BAD_PATH', `${name} is a link to a folder that holds it`)
         else await walk(path, `${name}/`, [...above, path], leaver)
       } else if (!isWanted(name)) {
         scan.filteredOut.add(name)
+      } else if (screen?.leavesOut({ name, path: path ?? own })) {
+        unseen.push(name)
       } else if (path === undefined) {
         throw await dangling(own, name)
       } else if (leaver !== undefined) {
@@ -117,15 +132,22 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
     const stats = await stat(path)
     const scan: Scan = { path, isFolder: stats.isDirectory(), files: [], filteredOut: new Set() }
     const name = basename(resolve(source))
+    const screen = options.isVerbatim ? undefined : await Screen.of(path, options.home?.path, options)
     let unseen: string[] = []
     if (stats.isDirectory()) {
       if (await ifPresent(lstat(journalPath(path)))) {
         throw new TensorSwapError('DAMAGED', `a get into ${source} stopped between two versions; run it again first`)
       }
-      unseen = await scanFolder(path, scan, options)
+      unseen = await scanFolder(path, scan, screen, options)
     } else if (!stats.isFile()) throw new TensorSwapError('BAD_PATH', `${source} is neither a file nor a folder`)
     else if (pathFilter(options)(name)) scan.files.push({ name, path })
     else scan.filteredOut.add(name)
+
+    unseen = unseen.concat(scan.files.map((file) => file.name))
+    // A file that is named by itself is meant, and a repo's files are the model, whatever its makers left in them.
+    const isMeant = (file: SourceFile): boolean => !scan.isFolder || isInHubCache(path, file.path)
+    scan.files = (await screen?.withoutSecrets(scan.files, isMeant)) ?? scan.files
+    for (const warning of screen?.warnings ?? []) options.onWarning(warning)
 
     const names = scan.files.map((file) => file.name)
     names.forEach(checkPath)
@@ -136,7 +158,10 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
       return scan
     }
     if (scan.filteredOut.size > 0) throw noFileMatches(options, [...scan.filteredOut])
-    throw new TensorSwapError('NO_MATCH', `${source} holds no file`)
+    throw new TensorSwapError(
+      'NO_MATCH',
+      `${source} holds no file${screen?.warnings.length ? ' but private ones' : ''}`,
+    )
   } catch (error) {
     throw diskError(error, `read ${(error as NodeJS.ErrnoException).path ?? source}`)
   }

@@ -12,7 +12,7 @@ import { type HashOptions, hashRange } from './hasher.js'
 import type { FileLayout } from './holding.js'
 import type { Home } from './home.js'
 import { type ScanOptions, type SourceFile, scanSource } from './scan.js'
-import { stampOf } from './stamp.js'
+import { stampOf, watchWrites } from './stamp.js'
 import { changedWhileRead, SurveyedModel, surveyFiles } from './survey.js'
 
 export interface SourceOptions extends ScanOptions, Omit<HashOptions, 'onHashed'> {
@@ -52,14 +52,17 @@ export async function readSource(source: string, options: SourceOptions): Promis
     const parts = partsOf(file.size, file.header)
     const lengths = blockLengths(parts)
     const isWorthCaching = file.size > BLOCK_BYTES
-    let digests = isWorthCaching ? await home.cachedDigests(cacheName(file), file.stamp) : undefined
+    // The suffix tells these hashes from any that were taken while writes could go unseen.
+    const cacheStamp = `${file.stamp}:watched`
+    let digests = isWorthCaching ? await home.cachedDigests(cacheName(file), cacheStamp) : undefined
     const isCached = digests?.length === lengths.length * DIGEST_BYTES
+    const isToCache = isWorthCaching && !isCached && (await onDisk(`read ${file.name}`, () => watchWrites(file.path)))
     if (digests === undefined || !isCached) digests = await hashRange(file.path, 0, lengths, { ...options, onHashed })
     else onHashed?.(file.size)
     const after = await onDisk(`read ${file.name}`, () => stat(file.path, { bigint: true }))
     if (stampOf(after) !== file.stamp) throw changedWhileRead(file.name)
-    if (isWorthCaching && !isCached) {
-      await home.cacheDigests(cacheName(file), file.stamp, digests).catch((error) => {
+    if (isToCache) {
+      await home.cacheDigests(cacheName(file), cacheStamp, digests).catch((error) => {
         cacheFailure = error
       })
     }

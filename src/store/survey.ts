@@ -16,7 +16,6 @@ import {
 } from '../safetensors/weight-files.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { onDisk } from './disk-error.js'
-import { keyIn, MAX_KEY_FILE_BYTES } from './key-file.js'
 import type { SourceFile } from './scan.js'
 import { msUntilSettled, stampOf } from './stamp.js'
 
@@ -64,8 +63,6 @@ async function survey(file: SourceFile): Promise<Surveyed> {
         throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
       }
       surveyed.keep = await readStart(handle, size, name)
-    } else if (size <= MAX_KEY_FILE_BYTES && keyIn(await readStart(handle, size, name)) !== undefined) {
-      throw new TensorSwapError('BAD_PATH', `${name} is a team's key, which is never shared; move it or exclude it`)
     }
     return surveyed
   } finally {
