@@ -60,12 +60,12 @@ export class TensorSwapError extends Error {
   /** Whether the same call may succeed later with nothing changed on this side. */
   readonly retryable: boolean
 
-  constructor(code: ErrorCode, message: string, options?: ErrorOptions) {
+  constructor(code: ErrorCode, message: string, options?: { cause?: unknown; retryable?: boolean | undefined }) {
     // A cause is printed with its error, and a system error repeats the path that it was given.
     const said = options?.cause === undefined ? '' : messageOf(options.cause)
     super(loggable(message), said === loggable(said) ? options : undefined)
     this.code = code
-    this.retryable = KINDS[code] === 'transient'
+    this.retryable = options?.retryable ?? KINDS[code] === 'transient'
   }
 }
 
@@ -109,10 +109,13 @@ export function grouped(count: number | bigint): string {
   return String(count).replace(/\B(?=(\d{3})+$)/g, ',')
 }
 
-/** The error for an aborted signal: its reason, if that is one of ours. */
+/** The error for an aborted signal: its reason, if that is one of ours. Otherwise the caller gave up, and wants no retry. */
 export function abortError(signal: AbortSignal): TensorSwapError {
   if (signal.reason instanceof TensorSwapError) return signal.reason
-  return new TensorSwapError('ABORTED', `aborted: ${messageOf(signal.reason)}`, { cause: signal.reason })
+  return new TensorSwapError('ABORTED', `aborted: ${messageOf(signal.reason)}`, {
+    cause: signal.reason,
+    retryable: false,
+  })
 }
 
 export function throwIfAborted(signal: AbortSignal | undefined): void {

@@ -1,57 +1,59 @@
 // The library's public types. Everything here is a promise to users.
+/// <reference lib="esnext.disposable" preserve="true" />
 import type { EinsumExpression, EinsumGraph } from '../einsum/index.js'
+import type { Dtype } from '../safetensors/dtypes.js'
 import type { Following, FollowOptions, Published, PublishOptions } from './channel/api.js'
 import type { CreatedGroup, CreateGroupOptions, Group, JoinGroupOptions } from './group/api.js'
 
 export interface PeerOptions {
   /** Where secrets and cached hashes live. Default: `$XDG_STATE_HOME/tensorswap`. */
-  home?: string
+  home?: string | undefined
   /** Multiaddrs or `host:port`. Default: all interfaces, on port 7447 if it is free. Empty: dial out only. */
-  listen?: string[]
+  listen?: readonly string[] | undefined
   /** The addresses to put in tickets, in place of those listened on. */
-  announce?: string[]
+  announce?: readonly string[] | undefined
   /** Peers to dial for every model, beyond those in its ticket. */
-  peers?: string[]
+  peers?: readonly string[] | undefined
   /** Relays to be reachable through. They go into tickets. */
-  via?: string[]
+  via?: readonly string[] | undefined
   /** Whether to find peers on the local network, and be found. Default: false. */
-  mdns?: boolean
+  mdns?: boolean | undefined
   /** A key from `tensorswap keygen`. Peers with the same one admit each other, so a root is enough. */
-  secretFile?: string
+  secretFile?: string | undefined
   /** Whether weights are coded on the wire. `auto`, the default, does so while that is faster. */
-  compress?: 'auto' | 'on' | 'off'
+  compress?: 'auto' | 'on' | 'off' | undefined
   /** Whether bulk bytes may take lanes. Default: true. */
-  lanes?: boolean
+  lanes?: boolean | undefined
   /** Default: 7448 if it is free. */
-  lanePort?: number
+  lanePort?: number | undefined
   /** How long peers may be silent in mid-transfer. Default: 30,000. */
-  timeoutMs?: number
+  timeoutMs?: number | undefined
   /** How long to wait for a first source. Default: `timeoutMs`. */
-  waitMs?: number
+  waitMs?: number | undefined
   /** The most that is fetched ahead of all consumers together. Default: 256 MiB. */
-  maxMemoryBytes?: number
+  maxMemoryBytes?: number | undefined
   /** Limits on block bytes, over all models and peers. Default: none. */
-  maxUploadBytesPerSecond?: number
-  maxDownloadBytesPerSecond?: number
+  maxUploadBytesPerSecond?: number | undefined
+  maxDownloadBytesPerSecond?: number | undefined
   /** Sources in the same zone are preferred, unless a deadline is at risk. */
-  zone?: string
+  zone?: string | undefined
   /** What a GB costs that this peer sends out of its zone. Among other zones, cheaper sources are preferred. */
-  egressCostPerGb?: number
+  egressCostPerGb?: number | undefined
   /** How many loops over `stream`, `layers`, `chunks` and `steps` run at once. Further ones queue. Default: 16. */
-  maxStreams?: number
-  backpressure?: Backpressure
+  maxStreams?: number | undefined
+  backpressure?: Backpressure | undefined
   /** Default: `process.emitWarning`. */
-  onWarning?: (message: string) => void
+  onWarning?: ((message: string) => void) | undefined
 }
 
 /** How far each loop reads ahead of its consumer. */
 export interface Backpressure {
   /** Pause when this many blocks have arrived unread. Default: 48. */
-  highBlocks?: number
+  highBlocks?: number | undefined
   /** Resume when they are down to this many. Default: a third of `highBlocks`. */
-  lowBlocks?: number
+  lowBlocks?: number | undefined
   /** The most that is asked for or unread at once. Default: 64 MiB. */
-  highBytes?: number
+  highBytes?: number | undefined
 }
 
 /** `low` is 0, `normal` 50, `high` 100, `urgent` 200 and `critical` 300. */
@@ -63,79 +65,79 @@ export interface Progress {
 }
 
 export interface CallOptions {
-  signal?: AbortSignal
+  signal?: AbortSignal | undefined
   /** Called as bytes come, about once a MiB, and at the end. */
-  onProgress?: (progress: Progress) => void
+  onProgress?: ((progress: Progress) => void) | undefined
 }
 
 export interface FetchOptions extends CallOptions {
   /** Default: `normal`. */
-  priority?: Priority
+  priority?: Priority | undefined
 }
 
 export interface FileFilter {
   /** Globs of paths, as `hf download` matches them. With none, every file is taken. */
-  include?: string[]
+  include?: readonly string[] | undefined
   /** Wins over `include`. */
-  exclude?: string[]
+  exclude?: readonly string[] | undefined
 }
 
 export interface ShareOptions extends CallOptions, FileFilter {
   /** Follow links that lead out of the source and its Hub cache. */
-  followLinks?: boolean
+  followLinks?: boolean | undefined
   /** Replace the source's stored secret, so that earlier tickets do not admit to this share or later ones. */
-  newSecret?: boolean
+  newSecret?: boolean | undefined
   /** Serve it to anyone who knows the root, over Bitswap too. */
-  public?: boolean
+  public?: boolean | undefined
 }
 
 export interface OpenOptions extends FileFilter {
-  signal?: AbortSignal
+  signal?: AbortSignal | undefined
   /** Take one folder, such as `unet`, and name its tensors without the folder. */
-  subfolder?: string
+  subfolder?: string | undefined
   /** Take the weights of one variant, such as `fp16`, wherever it exists. */
-  variant?: string
+  variant?: string | undefined
 }
 
 /** With both, a tensor that either names is picked. With neither, all are. */
 export interface TensorPick {
   /** Globs of tensor names. */
-  tensors?: string[]
+  tensors?: readonly string[] | undefined
   /** Numbered layers, both ends included. */
-  layers?: { first: number; last: number }
+  layers?: { first: number; last: number } | undefined
 }
 
 export interface SaveOptions extends FetchOptions, TensorPick {
   /** The path of an older version, whose blocks are reused and which deltas are made against. It is left as it is. */
-  base?: string
+  base?: string | undefined
   /**
    * Replace files that TensorSwap did not write, and remove those that a loader would take instead of the model's.
    * Without it, such a file is a `WOULD_OVERWRITE` error before anything is written.
    */
-  overwrite?: boolean
+  overwrite?: boolean | undefined
 }
 
 export interface TensorOptions extends FetchOptions {
   /** Counted from the call. It lifts the priority as it nears; a late tensor still comes. */
-  deadlineMs?: number
+  deadlineMs?: number | undefined
   /** Half-open, along any one dimension. */
-  slice?: { dim: number; start: number; end: number }
+  slice?: { dim: number; start: number; end: number } | undefined
   /** Tensors that must be here first. They inherit the priority and the deadline. */
-  dependsOn?: string[]
+  dependsOn?: readonly string[] | undefined
 }
 
 export interface LoopOptions extends FetchOptions {
   /** Overrides the peer's, for this loop. */
-  backpressure?: Backpressure
+  backpressure?: Backpressure | undefined
 }
 
 export interface StreamOptions extends LoopOptions, TensorPick {
   /** Tensors to take first, in this order. The rest follow in computation order. */
-  order?: string[]
+  order?: readonly string[] | undefined
 }
 
 export interface TensorMetadata {
-  dtype: string
+  dtype: Dtype
   shape: number[]
   byteLength: number
   /** The same in any model, shard or offset. Undefined if the model was not cut at tensor edges. */
@@ -153,10 +155,10 @@ export interface FileMetadata {
 
 export interface Tensor {
   name: string
-  dtype: string
+  dtype: Dtype
   shape: number[]
   /** Spans the whole of its own buffer, and is the caller's to keep. */
-  data: Uint8Array
+  data: Uint8Array<ArrayBuffer>
   /** By how much the deadline was missed, if it was. */
   lateMs?: number
 }
@@ -169,7 +171,7 @@ export interface Layer {
 export interface Chunk {
   /** From the tensor's first byte. */
   offset: number
-  data: Uint8Array
+  data: Uint8Array<ArrayBuffer>
 }
 
 export interface Step {
@@ -197,13 +199,14 @@ export interface SaveResult {
   egressCost: number
 }
 
-export interface Model {
+/** `await using` closes it. */
+export interface Model extends AsyncDisposable {
   readonly root: string
   /** By path. */
   readonly files: ReadonlyMap<string, FileMetadata>
   /** By name, in computation order. */
   readonly tensors: ReadonlyMap<string, TensorMetadata>
-  file(path: string, options?: FetchOptions): Promise<Uint8Array>
+  file(path: string, options?: FetchOptions): Promise<Uint8Array<ArrayBuffer>>
   tensor(nameOrCid: string, options?: TensorOptions): Promise<Tensor>
   stream(options?: StreamOptions): AsyncGenerator<Tensor, void>
   layers(options?: StreamOptions): AsyncGenerator<Layer, void>
@@ -237,12 +240,13 @@ export interface PeerStats {
   backpressure: boolean
 }
 
-export interface Peer {
+/** `await using` stops it. */
+export interface Peer extends AsyncDisposable {
   readonly id: string
   /** Multiaddrs that others can dial, each ending in the id. */
   readonly addrs: string[]
-  share(path: string, options?: ShareOptions): Promise<Share>
-  /** Fetches the manifest alone. */
+  share(path: string, options?: ShareOptions): Promise<Share & AsyncDisposable>
+  /** Fetches the manifest, and a `config.json` only where that decides between rival weight files. */
   open(ticket: string, options?: OpenOptions): Promise<Model>
   /** Makes a copy of a folder or a file the channel's next version, and serves it. */
   publish(name: string, source: string, options?: PublishOptions): Promise<Published>

@@ -72,7 +72,7 @@ export class Assembly {
   readonly leaves: number[] = []
   readonly #region: Region
   readonly #name: string
-  #data: Uint8Array | undefined
+  #data: Uint8Array<ArrayBuffer> | undefined
 
   constructor(name: string, file: ManifestFile, region: Region) {
     this.#name = name
@@ -88,7 +88,7 @@ export class Assembly {
     }
   }
 
-  get data(): Uint8Array {
+  get data(): Uint8Array<ArrayBuffer> {
     try {
       this.#data ??= new Uint8Array(this.byteLength)
     } catch (error) {

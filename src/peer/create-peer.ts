@@ -24,5 +24,6 @@ export async function createPeer(options: api.PeerOptions = {}): Promise<api.Pee
     joinGroup: (ticket, joinOptions) => peer.joinGroup(ticket, joinOptions),
     stats: () => peer.stats(),
     stop: () => peer.stop(),
+    [Symbol.asyncDispose]: () => peer.stop(),
   }
 }

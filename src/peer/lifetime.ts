@@ -6,13 +6,12 @@ export class Lifetime {
   readonly #ended = new AbortController()
   readonly #running = new Set<Promise<unknown>>()
 
-  /** A signal that follows both the caller's and this lifetime, until it is released. */
-  link(given: AbortSignal | undefined): { signal: AbortSignal; release(): void } {
+  /** A signal that follows the caller's, this lifetime and any `others`, until it is released. */
+  link(given: AbortSignal | undefined, ...others: AbortSignal[]): { signal: AbortSignal; release(): void } {
     if (given !== undefined && !(given instanceof AbortSignal)) throw badArgument('signal', 'an AbortSignal', given)
-    throwIfAborted(this.#ended.signal)
-    throwIfAborted(given)
+    const sources = [this.#ended.signal, given, ...others].filter((source) => source !== undefined)
+    for (const source of sources) throwIfAborted(source)
     const linked = new AbortController()
-    const sources = given === undefined ? [this.#ended.signal] : [this.#ended.signal, given]
     const releases = sources.map((source) => follow(source, linked))
     return {
       signal: linked.signal,

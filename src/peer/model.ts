@@ -12,6 +12,7 @@ import { type PlannedFile, planWhole } from '../store/planned-file.js'
 import type * as api from './api.js'
 import { Assembly, contiguous, sliced } from './assembly.js'
 import type { Content } from './content.js'
+import { leavable } from './disposable.js'
 import { feed } from './feed.js'
 import { Lifetime } from './lifetime.js'
 import { isPicking, type Listed, type Listing } from './listing.js'
@@ -83,7 +84,7 @@ export class OpenModel implements api.Model {
     return this.#listing.tensorMetadata
   }
 
-  async file(path: string, options: api.FetchOptions = {}): Promise<Uint8Array> {
+  async file(path: string, options: api.FetchOptions = {}): Promise<Uint8Array<ArrayBuffer>> {
     checkKeys('file', options, FETCH_OPTIONS)
     return this.#fetchFile(this.#listing.file(path), options)
   }
@@ -93,7 +94,7 @@ export class OpenModel implements api.Model {
     await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
   }
 
-  async #fetchFile(file: ManifestFile, options: api.FetchOptions): Promise<Uint8Array> {
+  async #fetchFile(file: ManifestFile, options: api.FetchOptions): Promise<Uint8Array<ArrayBuffer>> {
     const target = {
       name: file.path,
       order: 0,
@@ -192,6 +193,10 @@ export class OpenModel implements api.Model {
     return this.#closing
   }
 
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close()
+  }
+
   async #forgetSaved(dir: string): Promise<void> {
     const saved = this.#saved.get(resolve(dir))
     this.#saved.delete(resolve(dir))
@@ -209,17 +214,27 @@ export class OpenModel implements api.Model {
     return { name: entry.name, order: entry.order, assembly: () => assemblyOf(this.#listing, entry) }
   }
 
-  async *#loop<Value>(
+  #loop<Value>(
     name: string,
     options: api.LoopOptions,
     known: string[],
     plan: () => Plan<Value>,
   ): AsyncGenerator<Value, void> {
+    return leavable((left) => this.#feed(name, options, known, plan, left))
+  }
+
+  async *#feed<Value>(
+    name: string,
+    options: api.LoopOptions,
+    known: string[],
+    plan: () => Plan<Value>,
+    left: AbortSignal,
+  ): AsyncGenerator<Value, void> {
     checkKeys(name, options, known)
     const { context } = this.swarm
     const priority = priorityOf(options.priority)
     const watermarks = watermarksOf(options.backpressure, context.settings.watermarks)
-    const { signal, release } = this.#lifetime.link(options.signal)
+    const { signal, release } = this.#lifetime.link(options.signal, left)
     try {
       const { items, totalBytes } = plan()
       const { fetcher } = this.#content

@@ -124,7 +124,7 @@ const PEER_OPTIONS = [
 
 export function settingsOf(options: PeerOptions): Settings {
   checkKeys('createPeer', options, PEER_OPTIONS)
-  const addresses = (name: string, texts: string[] = []): Multiaddr[] =>
+  const addresses = (name: string, texts: readonly string[] = []): Multiaddr[] =>
     checkStrings(name, texts).map((text) => parseAddress(text, name))
   const rate = (name: `max${'Up' | 'Down'}loadBytesPerSecond`): number | undefined =>
     options[name] === undefined ? undefined : checkInteger(name, options[name], MIN_BYTES_PER_SECOND)

@@ -64,7 +64,7 @@ export class TensorCalls {
   /** Tensors that a caller has been given, and which so satisfy a dependency. */
   readonly #delivered = new Set<string>()
   /** Dependencies that have arrived before anyone asked for them, oldest first. */
-  readonly #kept = new Map<string, Uint8Array>()
+  readonly #kept = new Map<string, Uint8Array<ArrayBuffer>>()
   #keptBytes = 0
 
   constructor(fetcher: Fetcher, memory: MemoryBudget) {
@@ -73,7 +73,7 @@ export class TensorCalls {
   }
 
   /** Resolves once the target and all that it depends on are here. */
-  fetch(call: Call): Promise<Uint8Array> {
+  fetch(call: Call): Promise<Uint8Array<ArrayBuffer>> {
     const { target, isWhole, signal } = call
     const known = isWhole ? this.#pending.get(target.name) : undefined
     const node = known !== undefined && known.caller === undefined ? known : new Node(target)
@@ -185,7 +185,7 @@ export class TensorCalls {
     node.neededBy.clear()
   }
 
-  #keep(name: string, data: Uint8Array): void {
+  #keep(name: string, data: Uint8Array<ArrayBuffer>): void {
     this.#takeKept(name)
     const limitBytes = this.#memory.limitBytes * KEPT_SHARE
     if (data.length > limitBytes) return
@@ -197,7 +197,7 @@ export class TensorCalls {
     this.#memory.usedBytes += data.length
   }
 
-  #takeKept(name: string): Uint8Array | undefined {
+  #takeKept(name: string): Uint8Array<ArrayBuffer> | undefined {
     const data = this.#kept.get(name)
     this.#kept.delete(name)
     this.#keptBytes -= data?.length ?? 0

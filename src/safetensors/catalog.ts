@@ -1,4 +1,5 @@
 import { TensorSwapError } from '../errors.js'
+import type { Dtype } from './dtypes.js'
 import type { TensorEntry } from './header.js'
 import { computationOrder, type Placed, pipelineOrder } from './order.js'
 import { groupBy } from './variants.js'
@@ -9,7 +10,7 @@ export interface CatalogEntry {
   name: string
   nameInFile: string
   file: string
-  dtype: string
+  dtype: Dtype
   shape: number[]
   /** Counted from the file's first byte. */
   offset: number

@@ -1,9 +1,9 @@
 import { grouped, TensorSwapError } from '../errors.js'
-import { dtypeBits } from './dtypes.js'
+import { type Dtype, dtypeBits } from './dtypes.js'
 import { JsonReader } from './json-reader.js'
 
 export interface TensorEntry {
-  dtype: string
+  dtype: Dtype
   shape: number[]
   /** Counted from `dataStart`. */
   offset: number
@@ -48,7 +48,10 @@ export function headerSize(prefix: Uint8Array, fileSize: number, fileName: strin
  * Parses and checks the header in a file's first 8+N bytes; any further bytes are ignored. With `fileSize`, it also
  * checks that the tensors end where the file does. A tensor of an unknown dtype is taken at its span.
  */
-export function parseHeader(bytes: Uint8Array, options: { fileName?: string; fileSize?: number } = {}): Header {
+export function parseHeader(
+  bytes: Uint8Array,
+  options: { fileName?: string | undefined; fileSize?: number | undefined } = {},
+): Header {
   const { fileName = 'the safetensors file', fileSize } = options
   const dataStart = fileSize === undefined ? declaredSize(bytes, fileName) : headerSize(bytes, fileSize, fileName)
   if (bytes.length < dataStart) {
@@ -132,7 +135,7 @@ function readTensor(reader: JsonReader): TensorEntry {
   if (span.length !== 2 || span[0] > span[1]) {
     throw new SyntaxError(`data_offsets must be a start and an end that is not before it, not ${listed(span)}`)
   }
-  const entry = { dtype, shape, offset: span[0], byteLength: span[1] - span[0] }
+  const entry = { dtype: dtype as Dtype, shape, offset: span[0], byteLength: span[1] - span[0] }
   checkShape(entry)
   return entry
 }

@@ -1,27 +1,48 @@
 // A user's program, which scripts/check-install.sh compiles and runs against the installed package.
+// It is compiled with exactOptionalPropertyTypes, and with the DOM's types beside Node's.
 import assert from 'node:assert/strict'
 import { mkdirSync, writeFileSync } from 'node:fs'
-import { createPeer, type Tensor, TensorSwapError } from 'tensorswap'
-import { EinsumExpression } from 'tensorswap/einsum'
+import { createPeer, type Dtype, type Model, type Tensor, TensorSwapError, toFloat32 } from 'tensorswap'
+import { EinsumExpression, EinsumGraph } from 'tensorswap/einsum'
 import { GradientStreamSession, verifyChecksum } from 'tensorswap/gradient'
 import { type Header, parseHeader } from 'tensorswap/safetensors'
 
-const json = Buffer.from('{"w":{"dtype":"U8","shape":[3],"data_offsets":[0,3]}}')
-const file = Buffer.concat([Buffer.of(json.length, 0, 0, 0, 0, 0, 0, 0), json, Buffer.of(1, 2, 3)])
-const header: Header = parseHeader(file)
-assert.equal(header.dataStart, file.length - 3)
+/** What a program has when it passes on an option of its own that was not set. */
+const unset = undefined
+const names = ['w'] as const
+
+const json = Buffer.from('{"w":{"dtype":"BF16","shape":[2],"data_offsets":[0,4]}}')
+const file = Buffer.concat([Buffer.of(json.length, 0, 0, 0, 0, 0, 0, 0), json, Buffer.of(0x80, 0x3f, 0x20, 0xc0)])
+const header: Header = parseHeader(file, { fileName: unset, fileSize: unset })
+assert.equal(header.tensors.get('w')?.dtype satisfies Dtype | undefined, 'BF16')
 mkdirSync('model', { recursive: true })
 writeFileSync('model/model.safetensors', file)
 
-const options = { home: 'home', listen: ['127.0.0.1:0'], lanePort: 0 }
-const [sharer, fetcher] = [await createPeer(options), await createPeer(options)]
-const model = await fetcher.open((await sharer.share('model')).ticket)
-const tensor: Tensor = await model.tensor('w')
-assert.deepEqual([...tensor.data], [1, 2, 3])
-await Promise.all([sharer.stop(), fetcher.stop()])
-
+const graph = new EinsumGraph()
+graph.add('sum', 'i->', names)
 assert.throws(() => EinsumExpression.parse('ij->k'), TensorSwapError)
 assert.ok(new GradientStreamSession('step').encode(Float32Array.of(1, 2)).every(verifyChecksum))
 
-// @ts-expect-error: it would compile if the types had come as `any`.
-tensor.shape satisfies string
+const options = { home: 'home', listen: ['127.0.0.1:0'], lanePort: 0, zone: unset, onWarning: unset } as const
+let closed: Model
+{
+  await using sharer = await createPeer(options)
+  await using fetcher = await createPeer(options)
+  await using share = await sharer.share('model', { include: ['*'] as const, exclude: unset, signal: unset })
+  await using model = await fetcher.open(share.ticket, { variant: unset })
+  closed = model
+
+  const tensor: Tensor = await model.tensor('w', { slice: unset, dependsOn: [] as const, priority: unset })
+  assert.deepEqual([...toFloat32(tensor)], [1, -2.5])
+  for await (const { name } of model.stream({ tensors: names, order: names, layers: unset })) assert.equal(name, 'w')
+  for await (const { output } of model.steps(graph, { backpressure: { highBytes: unset } })) assert.equal(output, 'sum')
+  for await (const { data } of model.chunks('w')) assert.equal(new Blob([data]).size, 4)
+  await crypto.subtle.digest('SHA-256', await model.file('model.safetensors', { onProgress: unset }))
+  assert.equal(structuredClone(tensor.data, { transfer: [tensor.data.buffer] }).length, 4)
+
+  // @ts-expect-error: it would compile if the types had come as `any`.
+  tensor.shape satisfies string
+  // @ts-expect-error: it would compile if a dtype were any string.
+  assert.ok(tensor.dtype !== 'float32')
+}
+await assert.rejects(closed.tensor('w'), { code: 'CLOSED' })
