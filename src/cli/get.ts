@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import type { FileFilter, SaveResult, TensorPick } from '../peer/api.js'
+import type { FileFilter, SaveOptions, SaveResult } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { checkDestination } from '../store/destination.js'
+import { checkSaveDestination } from '../store/destination.js'
 import { readManifest } from '../store/folder-state.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
@@ -17,6 +17,7 @@ export interface GetFlags extends PeerFlags, FileFilter {
   tensors?: string[]
   layers?: string
   base?: string
+  overwrite?: boolean
   seedFor?: string
 }
 
@@ -24,23 +25,25 @@ export interface GetFlags extends PeerFlags, FileFilter {
 export async function fetchInto(
   dir: string,
   text: string,
-  wanted: FileFilter & TensorPick & { base?: string },
+  wanted: FileFilter & Pick<SaveOptions, 'tensors' | 'layers' | 'base' | 'overwrite'>,
   peer: LocalPeer,
   { output, signal }: Run,
 ): Promise<SaveResult> {
-  const { include, exclude, tensors, layers, base } = wanted
+  const { include, exclude, tensors, layers, base, overwrite } = wanted
   const startedAt = performance.now()
   const named = parseModel(text)
-  await checkDestination(dir)
+  await checkSaveDestination(dir)
   // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
   const stored = 'root' in named ? readManifest(dir, named.root.toString()).catch(() => undefined) : undefined
   const [known] = await Promise.all([stored, peer.start({ signal })])
   const meter = output.meter('fetching', () => peer.stats().sessions)
   const open = { include, exclude, signal }
-  const opening = 'root' in named ? peer.open(text, open, known) : peer.openRepo(text, open, meter.update)
+  const opening = 'root' in named ? peer.openFiles(text, open, known) : peer.openRepo(text, open, meter.update)
   opening.catch(meter.stop)
   const model = await opening
-  const result = await model.save(dir, { tensors, layers, base, signal, onProgress: meter.update }).finally(meter.stop)
+  const result = await model
+    .save(dir, { tensors, layers, base, overwrite, signal, onProgress: meter.update })
+    .finally(meter.stop)
   return { ...result, seconds: (performance.now() - startedAt) / 1000 }
 }
 

@@ -2,7 +2,7 @@ import { TensorSwapError } from '../errors.js'
 import { parseTicket } from '../net/ticket.js'
 import { WorkerPool } from '../net/worker-pool.js'
 import { progressCounter } from '../peer/progress.js'
-import { findDamage, readFetched } from '../store/verify.js'
+import { findDamage, findShadows, readFetched } from '../store/verify.js'
 import type { Run } from './output.js'
 import { badUsage, counted, spelledSize } from './units.js'
 
@@ -24,7 +24,7 @@ export async function verifyFolder(
   expected: string | undefined,
   { output, signal }: Run,
 ): Promise<{ root: string; files: number; bytes: number }> {
-  const state = await readFetched(dir)
+  const state = await readFetched(dir, expected)
   const root = state.manifest.root.toString()
   if (expected !== undefined && expected !== state.manifest.root.toV1().toString()) {
     throw new TensorSwapError('DAMAGED', `${dir} holds ${root}, not ${expected}`)
@@ -32,17 +32,20 @@ export async function verifyFolder(
   const bytes = state.files.reduce((sum, { size }) => sum + size, 0)
   const hasher = new WorkerPool()
   const meter = output.meter('verifying')
-  const damage = await findDamage(dir, state, {
-    hasher,
-    signal,
-    onHashed: progressCounter(bytes, meter.update),
-  }).finally(() => {
+  const [damage, shadows] = await Promise.all([
+    findDamage(dir, state, { hasher, signal, onHashed: progressCounter(bytes, meter.update) }),
+    findShadows(dir, state, { hasher, signal }),
+  ]).finally(() => {
     meter.stop()
     return hasher.stop()
   })
-  for (const { file, problem, tensors } of damage) {
+  for (const { file, problem, tensors } of [...damage, ...shadows]) {
     output.result({ event: 'damaged', file, problem, tensors }, `${file} ${problem}`)
     if (!output.isJson) for (const tensor of tensors) output.result({ event: 'damaged' }, `  tensor ${tensor}`)
+  }
+  if (shadows.length > 0) {
+    const problem = `${dir} has ${counted(shadows.length, 'file')} that would be loaded in place of the model's weights`
+    throw new TensorSwapError('DAMAGED', `${problem}; move such files away, or run get --overwrite to remove them`)
   }
   if (damage.length > 0) {
     throw new TensorSwapError(

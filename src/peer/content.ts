@@ -43,7 +43,8 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     const [gained, lost]: number[][] = [[], []]
     for (const block of blocks) {
       const isServed = Number(stock.servedFrom(block) !== undefined)
-      if (isServed !== offered[block]) (isServed ? gained : lost).push(block)
+      // A block that was only paused is lost once more when there is a reason to give.
+      if (isServed !== offered[block] || (!isServed && whyLost !== '')) (isServed ? gained : lost).push(block)
       offered[block] = isServed
     }
     if (whyLost !== '' && lost.length > 0) withdrawn.set(whyLost, lost)
@@ -58,6 +59,8 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     // Its bytes may have changed under the same stamp, so that the cache would vouch for them again.
     home.forgetDigests(cacheName(file)).catch((error) => onWarning(asTensorSwapError(error).message))
   }
+  const paused = (file: HeldFile, reason: string): void =>
+    onWarning(`${file.name} ${reason}; it is offered again as soon as it can be`)
   const explainStuck = (block: number, supplier: Supplier | undefined): TensorSwapError => {
     const file = fileOf(manifest, block)
     if (supplier === undefined)
@@ -68,7 +71,11 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     )
   }
 
-  const stock = new Stock(context.pool, { changed: (blocks, whyLost) => restock([...blocks], whyLost), spoiled })
+  const stock = new Stock(context.pool, {
+    changed: (blocks, whyLost) => restock([...blocks], whyLost),
+    spoiled,
+    paused,
+  })
   const fetcher = new Fetcher({ context, model, stock, written: (blocks) => restock(blocks, ''), explainStuck })
   return { manifest, model, stock, fetcher, offered, withdrawn }
 }

@@ -20,7 +20,7 @@ import { sendManifest } from './manifest-transfer.js'
 import type { Neighbourhood } from './neighbourhood.js'
 import { Pulse } from './pulse.js'
 import { spelledCap } from './reach.js'
-import { countSent } from './report.js'
+import { countSent, type Tally } from './report.js'
 import { peerName, spelledDuration } from './troubles.js'
 import { Uploader } from './uploader.js'
 
@@ -46,7 +46,7 @@ export class Neighbour implements Supplier {
   /** Undefined until the manifest is known. */
   announcer: Announcer | undefined
   readonly #pulse: Pulse
-  readonly #swarm: Neighbourhood
+  readonly #swarm: Neighbourhood & { tally: Tally }
   #live: Live | undefined
   /** News of its blocks that came before our manifest. */
   #early: Uint8Array[] = []
@@ -57,7 +57,7 @@ export class Neighbour implements Supplier {
   #movedAt = this.#joinedAt
   #hasDelivered = false
 
-  constructor(session: Session, swarm: Neighbourhood) {
+  constructor(session: Session, swarm: Neighbourhood & { tally: Tally }) {
     const { context, modelId } = swarm
     this.session = session
     this.name = peerName(session.name, session.remoteId)
@@ -190,7 +190,7 @@ export class Neighbour implements Supplier {
   #sent(bytes: number): void {
     const { bytes: tally, settings } = this.#swarm.context
     this.#movedAt = performance.now()
-    countSent(tally, bytes, settings.place, this.#pulse.record.place)
+    for (const each of [this.#swarm.tally, tally]) countSent(each, bytes, settings.place, this.#pulse.record.place)
   }
 
   #receive(message: Message): void {
@@ -241,7 +241,9 @@ export class Neighbour implements Supplier {
     } else if (message.cancel !== undefined) {
       uploader.cancel(blocksOf(message.cancel))
     } else if (message.have !== undefined) {
-      fetcher.scheduler.gained(source, blocksOf(message.have))
+      const blocks = blocksOf(message.have)
+      if (this.withdrawn.size > 0) for (const block of blocks) this.withdrawn.delete(block)
+      fetcher.scheduler.gained(source, blocks)
       fetcher.pollSoon()
     } else if (message.spread !== undefined) {
       for (const block of blocksOf(message.spread)) source.spread.add(block)

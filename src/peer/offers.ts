@@ -1,17 +1,20 @@
 import { randomBytes } from 'node:crypto'
 import type { CID } from 'multiformats/cid'
-import { TensorSwapError } from '../errors.js'
+import { type ErrorCode, TensorSwapError } from '../errors.js'
 import type { Contact } from '../net/address.js'
 import { deriveKey, PUBLIC_SECRET, SECRET_BYTES } from '../net/secrets.js'
 import { encodeTicket } from '../net/ticket.js'
 import type { Source } from '../store/source.js'
 import type { Share, ShareOptions } from './api.js'
 import type { Context } from './context.js'
+import { disposable } from './disposable.js'
 import type { OpenModel } from './model.js'
 import { type Offer, offerFiles } from './offer.js'
 import type { Swarms } from './swarms.js'
 
 const MAX_TICKET_PEERS = 3
+/** With these no key can be stored. After any other failure a stored key may be there, and earlier tickets need it. */
+const HOME_UNUSABLE = new Set<ErrorCode>(['PERMISSION_DENIED', 'DISK_FULL', 'BAD_PATH', 'NOT_FOUND'])
 
 /** Decides under which secrets a model is served, and makes its ticket. */
 export class Offers {
@@ -33,7 +36,12 @@ export class Offers {
     const secret = options.public ? PUBLIC_SECRET : (team ?? (await this.#ownSecret(path, root, options.newSecret)))
     const secrets = options.public && team !== undefined ? [secret, team] : [secret]
     const { close } = await offerFiles(this.#swarms, manifest, layouts, secrets)
-    return { ticket: this.#ticket(root, secret, []), root: root.toString(), bytes: manifest.totalBytes, close }
+    return disposable({
+      ticket: this.#ticket(root, secret, []),
+      root: root.toString(),
+      bytes: manifest.totalBytes,
+      close,
+    })
   }
 
   /** Offers what a model has saved to the team too, or to anyone. The ticket has this peer as its first source. */
@@ -67,7 +75,7 @@ export class Offers {
       return await this.#context.settings.home.sourceKey(path, renew)
     } catch (error) {
       // Going on after a failed renewal would let the old secret come back at the next share.
-      if (renew || !(error instanceof TensorSwapError) || /DAMAGED|UNSUPPORTED/.test(error.code)) throw error
+      if (renew || !(error instanceof TensorSwapError) || !HOME_UNUSABLE.has(error.code)) throw error
       this.#context.settings.onWarning(`${error.message}; the ticket is good only until this share ends`)
       return randomBytes(SECRET_BYTES)
     }

@@ -1,8 +1,9 @@
 import { abortError, throwIfAborted } from '../errors.js'
 import { UNORDERED } from '../exchange/rank.js'
 import type { Transport } from '../net/lanes.js'
-import { changedMeanwhile, Download } from '../store/download.js'
-import { createHolding, type FileLayout, type Holding, lacks, placeCount } from '../store/holding.js'
+import { changedMeanwhile } from '../store/disk-error.js'
+import { Download } from '../store/download.js'
+import { createHolding, type FileLayout, fileWith, type Holding, lacks, placeCount } from '../store/holding.js'
 import { readOlder } from '../store/older.js'
 import type { PlannedFile } from '../store/planned-file.js'
 import type { CallOptions, SaveResult } from './api.js'
@@ -45,12 +46,17 @@ async function fill(
 ): Promise<number> {
   const { fetcher, model, stock } = content
   const { priority, signal } = request
-  if (lacking(holding).some((block) => stock.copiedFrom(block) === undefined)) await swarm.firstSource(signal)
-  throwIfAborted(signal)
-  const blocks = lacking(holding)
   const bytesOf = (block: number): number => model.lengths[block] * placeCount(holding, block)
   const count = progressCounter(totalBytes, request.onProgress)
-  count(blocks.reduce((left, block) => left - bytesOf(block), totalBytes))
+  const bytesOfAll = (blocks: number[]): number => blocks.reduce((sum, block) => sum + bytesOf(block), 0)
+  const lackedAtFirst = lacking(holding)
+  // A caller takes the first count to mean that the disk has been hashed, so it does not wait for a source.
+  count(totalBytes - bytesOfAll(lackedAtFirst))
+  if (lackedAtFirst.some((block) => stock.copiedFrom(block) === undefined)) await swarm.firstSource(signal)
+  throwIfAborted(signal)
+  // Another call's fetch may have written some meanwhile.
+  const blocks = lacking(holding)
+  if (blocks.length < lackedAtFirst.length) count(bytesOfAll(lackedAtFirst) - bytesOfAll(blocks))
 
   let fetchedBytes = 0
   const { promise, resolve, reject } = Promise.withResolvers<void>()
@@ -94,6 +100,7 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
     {
       model,
       hasher: pool,
+      overwrite: request.overwrite,
       signal,
       timeoutMs: settings.timeoutMs,
       onWarning: settings.onWarning,
@@ -121,8 +128,7 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
     if (named === undefined) await dropBase()
     await pool.flush(unfinished)
     const [spoiled] = lacking(unfinished)
-    if (spoiled !== undefined)
-      throw changedMeanwhile(unfinished.files[unfinished.placeFile[unfinished.firstPlace[spoiled]]].name)
+    if (spoiled !== undefined) throw changedMeanwhile(unfinished.files[fileWith(unfinished, spoiled)].name)
     throwIfAborted(signal)
     const saved = await download.commit()
     await stock.add(saved)
@@ -145,8 +151,10 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
     const close = (): Promise<void> => dropBase().finally(() => stock.remove(saved))
     return [result, { holding: saved, close }]
   } finally {
-    // No thread may still be writing when the next holder of the lock starts.
-    await Promise.allSettled([...holdings.map((holding) => stock.remove(holding)), isBaseKept || dropBase()])
+    // No thread may still be writing when the parts are closed and the next holder of the lock starts. One thread's
+    // failure ends the wait for the others, so they are waited for once more.
+    const remove = (holding: Holding): Promise<void> => stock.remove(holding).catch(() => stock.remove(holding))
+    await Promise.allSettled([...holdings.map(remove), isBaseKept || dropBase()])
     await download.close()
   }
 }

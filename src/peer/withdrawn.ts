@@ -2,7 +2,10 @@ import type { Contacts } from './contacts.js'
 import type { Fetcher } from './fetcher.js'
 import type { Neighbour } from './neighbour.js'
 
-/** A changed file does not change back, so a block that every known peer has withdrawn is not worth the timeout. */
+/**
+ * A changed file does not change back, and one that is long missing seldom returns in time, so a block that every
+ * known peer has withdrawn is not worth the timeout.
+ */
 export function giveUpOnWithdrawn({ scheduler }: Fetcher, neighbours: Neighbour[], contacts: Contacts): void {
   if (neighbours.length === 0 || neighbours.some(({ withdrawn }) => withdrawn.size === 0)) return
   if (contacts.areAllTried) scheduler.giveUpOnLost((block) => neighbours.every(({ withdrawn }) => withdrawn.has(block)))

@@ -2,11 +2,11 @@ import { closeSync, constants, fstatSync, openSync } from 'node:fs'
 import { BLOCK_BYTES, DIGEST_BYTES } from '../dag/cut.js'
 import { isDigestOf } from '../dag/digest-index.js'
 import { findWrapping } from '../dag/wrapped-leaf.js'
-import { type ErrorCode, messageOf } from '../errors.js'
+import { type ErrorCode, errnoOf, messageOf } from '../errors.js'
 import { addon } from '../kernels/addon.js'
 import { HASH_WAYS, hashBlocks } from '../kernels/sha256.js'
-import { diskError } from './disk-error.js'
-import { type BlockChecks, type Holding, lacks, type ModelTable } from './holding.js'
+import { changedMeanwhile, diskError } from './disk-error.js'
+import { type BlockChecks, fileWith, type Holding, lacks, type ModelTable } from './holding.js'
 import { OpenFiles, readAt, readUncachedAt, writeAt } from './open-files.js'
 import { stampOf } from './stamp.js'
 import { createWriteClock, timeWrite, type WriteClock } from './write-clock.js'
@@ -18,10 +18,14 @@ const SCAN_BYTES = Math.max(BATCH_BYTES, HASH_WAYS * BLOCK_BYTES)
 /** Smaller writes are left for the final sync, because each write-back call costs a disk request. */
 const MIN_WRITEBACK_BYTES = 256 * 1024
 
-/** A held file that no longer gives the bytes it should. */
+/** A held file that did not give the bytes it should. */
 export interface Fault {
   holdingId: number
   file: number
+  /** A block that it was asked for. */
+  block: number
+  /** It tells a file whose content is wrong from one that cannot be read just now. */
+  code: ErrorCode
   reason: string
 }
 
@@ -33,6 +37,8 @@ export interface WriteFailure {
 
 interface Extent {
   file: number
+  /** The first of its blocks. */
+  block: number
   offset: number
   /** Where it lies in the batch. */
   start: number
@@ -53,11 +59,18 @@ export function* batches(
   }
 }
 
-function extend(extents: Extent[], holding: Holding, place: number, start: number, length: number): void {
+function extend(
+  extents: Extent[],
+  holding: Holding,
+  block: number,
+  place: number,
+  start: number,
+  length: number,
+): void {
   const [file, offset] = [holding.placeFile[place], holding.placeOffset[place]]
   const last = extents.at(-1)
   if (last?.file === file && last.end === start && last.offset + last.end - last.start === offset) last.end += length
-  else extents.push({ file, offset, start, end: start + length })
+  else extents.push({ file, block, offset, start, end: start + length })
 }
 
 /**
@@ -135,20 +148,22 @@ export class BlockIo {
     const extents: Extent[] = []
     let start = 0
     for (const block of blocks) {
-      extend(extents, holding, holding.firstPlace[block], start, model.lengths[block])
+      extend(extents, holding, block, holding.firstPlace[block], start, model.lengths[block])
       start += model.lengths[block]
     }
     let unchanged = true
-    for (const [index, { file, offset, start, end }] of extents.entries()) {
-      const fault = (reason: string): Fault => ({ holdingId: holding.id, file, reason })
+    for (const [index, { file, block, offset, start, end }] of extents.entries()) {
+      const fault = (code: ErrorCode, reason: string): Fault => ({ holdingId: holding.id, file, block, code, reason })
       try {
         const fd = this.#files.descriptor(holding, file)
-        if (readAt(fd, into.subarray(start, end), offset) < end - start) return fault('has shrunk')
+        if (readAt(fd, into.subarray(start, end), offset) < end - start) return fault('SOURCE_CHANGED', 'has shrunk')
         // The stamp is taken after the read, because a writer moves the file's time before its bytes.
         if (holding.kind === 'unfinished' || extents[index + 1]?.file === file) continue
         unchanged &&= stampOf(fstatSync(fd, { bigint: true })) === holding.files[file].stamp
       } catch (error) {
-        return fault(`cannot be read (${messageOf(error)})`)
+        // A descriptor of a network file system can go stale for good, where a new one works.
+        this.#files.abandon(holding.files[file])
+        return fault(diskError(error, 'read').code, `cannot be read (${messageOf(error)})`)
       }
     }
     return { unchanged }
@@ -209,7 +224,7 @@ export class BlockIo {
       if (lacks(holding, block)) {
         lacking.push(block)
         for (let place = holding.firstPlace[block]; place < holding.firstPlace[block + 1]; place++) {
-          extend(extents, holding, place, start, model.lengths[block])
+          extend(extents, holding, block, place, start, model.lengths[block])
         }
       }
       start += model.lengths[block]
@@ -220,7 +235,10 @@ export class BlockIo {
         writeAt(fd, data.subarray(start, end), offset)
         if (end - start >= MIN_WRITEBACK_BYTES) addon?.startWriteback?.(fd, offset, end - start)
       } catch (error) {
-        const { code, message } = diskError(error, `write ${holding.files[file].finalPath}`)
+        const { name, finalPath } = holding.files[file]
+        // A part that is gone is looked for under its final name, which is opened only for reading.
+        const isGone = errnoOf(error) === 'ENOENT' || errnoOf(error) === 'EBADF'
+        const { code, message } = isGone ? changedMeanwhile(name) : diskError(error, `write ${finalPath}`)
         return { holdingId: holding.id, code, message }
       }
     }
@@ -230,5 +248,5 @@ export class BlockIo {
 }
 
 export function changedFile(holding: Holding, block: number): Fault {
-  return { holdingId: holding.id, file: holding.placeFile[holding.firstPlace[block]], reason: 'has changed' }
+  return { holdingId: holding.id, file: fileWith(holding, block), block, code: 'SOURCE_CHANGED', reason: 'has changed' }
 }

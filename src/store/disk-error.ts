@@ -20,6 +20,13 @@ export function diskError(error: unknown, doing: string): TensorSwapError {
       return new TensorSwapError('PERMISSION_DENIED', `cannot ${doing}: permission denied`, options)
     case 'EROFS':
       return new TensorSwapError('PERMISSION_DENIED', `cannot ${doing}: the file system is read-only`, options)
+    case 'EMFILE':
+    case 'ENFILE':
+      return new TensorSwapError(
+        'IO_ERROR',
+        `cannot ${doing}: too many files are open (${errnoOf(error)}); try again, or raise the limit with ulimit -n`,
+        options,
+      )
     case 'ENOENT':
       return new TensorSwapError('NOT_FOUND', `cannot ${doing}: no such file or folder`, options)
     case 'ENOTDIR':
@@ -30,6 +37,10 @@ export function diskError(error: unknown, doing: string): TensorSwapError {
     default:
       return new TensorSwapError('IO_ERROR', `cannot ${doing}: ${messageOf(error)}`, options)
   }
+}
+
+export function changedMeanwhile(path: string): TensorSwapError {
+  return new TensorSwapError('SOURCE_CHANGED', `another program changed ${path} during the fetch; run it again`)
 }
 
 export async function onDisk<Result>(doing: string, action: () => Promise<Result>): Promise<Result> {

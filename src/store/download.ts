@@ -1,178 +1,239 @@
-import { constants } from 'node:fs'
-import { lstat, open, rm } from 'node:fs/promises'
+import { lstat, open, readFile, realpath, rmdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { encodeCar } from '../dag/car.js'
-import { TensorSwapError } from '../errors.js'
+import { errnoOf, TensorSwapError } from '../errors.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
-import { checkSpace, checkWayIsClear, makeFolder, makeOwnFolder } from './destination.js'
-import { ifPresent, onDisk } from './disk-error.js'
-import { syncFolder, writeAtomically } from './durable.js'
-import { EarlySync } from './early-sync.js'
-import { type FolderState, manifestPath, partPath, partsFolder, recordOf, STATE_FOLDER } from './folder-state.js'
+import { checkWayIsClear, makeFolder } from './destination.js'
+import { changedMeanwhile, diskError, ifPresent, onDisk } from './disk-error.js'
+import { checkNames, respellings } from './disk-names.js'
+import { writeAtomically } from './durable.js'
+import {
+  type FolderState,
+  journalPath,
+  manifestPath,
+  readStates,
+  recordOf,
+  STATE_FOLDER,
+  type StateRecord,
+  statePath,
+} from './folder-state.js'
 import type { HashOptions } from './hasher.js'
-import { createHolding, type FileLayout, type Holding, type ModelTable } from './holding.js'
-import { commit, finishInterruptedCommit, isReachedDirectly } from './journal.js'
+import { createHolding, type Holding, type ModelTable } from './holding.js'
+import { commit, finishInterruptedCommit, removeLeftovers, type SwitchOptions } from './journal.js'
 import { FolderLock, type LockOptions } from './lock.js'
 import { type OlderVersion, versionIn } from './older.js'
-import { type Inspection, inspect, type PlannedFile } from './planned-file.js'
-import { type Inheritance, inherit } from './previous.js'
+import { Ownership, type Verdict } from './ownership.js'
+import { Parts } from './parts.js'
+import { spelledPaths } from './paths.js'
+import type { PlannedFile } from './planned-file.js'
+import { succeeds } from './previous.js'
 import { stampOf } from './stamp.js'
 
 export interface DownloadOptions extends HashOptions, LockOptions {
   model: ModelTable
+  overwrite: boolean
   onWarning: (message: string) => void
 }
 
-export function changedMeanwhile(path: string): TensorSwapError {
-  return new TensorSwapError('SOURCE_CHANGED', `another program changed ${path} during the fetch; run it again`)
+export interface Survey {
+  whole: Holding
+  unfinished: Holding
+  old: Holding
+  older: OlderVersion | undefined
+}
+
+/** Makes the folder and takes its lock. Gives its real path. */
+async function lockFolder(given: string, options: LockOptions): Promise<[string, FolderLock]> {
+  for (let isFirst = true; ; isFirst = false) {
+    const dir = await makeFolder(given)
+    const lock = new FolderLock(join(dir, STATE_FOLDER))
+    try {
+      await lock.acquire(options)
+      return [dir, lock]
+    } catch (error) {
+      // The holder that was waited for takes `.tensorswap` away with it if it was refused.
+      if (!isFirst || errnoOf(error) !== 'ENOENT') throw error
+    }
+  }
 }
 
 /** One model on its way into one folder. It holds the folder's lock from `begin` until `close`. */
 export class Download {
   readonly #dir: string
-  readonly #state: FolderState
+  readonly #next: FolderState
   readonly #options: DownloadOptions
-  readonly #lock: FolderLock
-  readonly #earlySync = new EarlySync()
-  readonly #unfinished: PlannedFile[] = []
-  /** The stamp of each file that was found whole. */
-  readonly #stamps = new Map<PlannedFile, string>()
-  #inheritance: Inheritance = { carried: [], remove: [], reusable: [] }
+  /** In place of the lock, why the folder cannot be written. It can then only be found whole. */
+  readonly #lock: FolderLock | TensorSwapError
+  readonly #parts: Parts
+  #models: FolderState[] = []
+  #ownership: Ownership
+  #whole = new Map<PlannedFile, string>()
 
-  private constructor(dir: string, state: FolderState, options: DownloadOptions) {
+  private constructor(dir: string, next: FolderState, options: DownloadOptions, lock: FolderLock | TensorSwapError) {
     this.#dir = dir
-    this.#state = state
+    this.#next = next
     this.#options = options
-    this.#lock = new FolderLock(join(dir, STATE_FOLDER))
+    this.#lock = lock
+    this.#parts = new Parts(dir, next.manifest, options)
+    this.#ownership = new Ownership(dir, [], options)
   }
 
-  static begin(dir: string, state: FolderState, options: DownloadOptions): Promise<Download> {
-    return onDisk(`write to ${dir}`, async () => {
-      const download = new Download(await makeFolder(dir), state, options)
-      await download.#lock.acquire(options)
-      return download
-    })
+  static async begin(given: string, next: FolderState, options: DownloadOptions): Promise<Download> {
+    try {
+      const [dir, lock] = await lockFolder(given, options)
+      return new Download(dir, next, options, lock)
+    } catch (thrown) {
+      const error = diskError(thrown, `write to ${given}`)
+      const isUnwritable = error.code === 'PERMISSION_DENIED' || error.code === 'DISK_FULL'
+      const dir = isUnwritable ? await onDisk(`read ${given}`, () => ifPresent(realpath(given))) : undefined
+      if (dir === undefined) throw error
+      return new Download(dir, next, options, error)
+    }
   }
 
   /** Hashes what is already there. The blocks that `unfinished` lacks are all that is left to get. */
-  survey(): Promise<{ whole: Holding; unfinished: Holding; old: Holding; older: OlderVersion | undefined }> {
+  survey(): Promise<Survey> {
     return onDisk(`write to ${this.#dir}`, async () => {
-      const [dir, { manifest, files }, { model }] = [this.#dir, this.#state, this.#options]
-      await finishInterruptedCommit(dir)
-      const found = await concurrently(files, FILES_AT_ONCE, async (file) =>
-        (await isReachedDirectly(dir, file.path))
-          ? inspect(manifest, file, join(dir, file.path), this.#options)
-          : undefined,
-      )
-      const whole: FileLayout[] = []
-      const damaged: FileLayout[] = []
-      for (const [index, file] of files.entries()) {
-        const inspection = found[index]
-        if (inspection?.isWhole) {
-          whole.push(this.#finalLayout(file, inspection.stamp))
-          this.#stamps.set(file, inspection.stamp)
-          continue
-        }
-        this.#unfinished.push(file)
-        if (inspection === undefined) continue
-        const blocks = Array.from(file.blocks, (block, leaf) => (inspection.good[leaf] ? block : -1))
-        damaged.push({ ...this.#finalLayout(file), blocks })
-      }
-      this.#inheritance = await inherit(dir, this.#state, new Set(whole.map(({ file }) => file.name)), this.#options)
-      await checkWayIsClear(dir, this.#unfinished, this.#inheritance.remove)
-      const { previous } = this.#inheritance
+      const [dir, next, { model }] = [this.#dir, this.#next, this.#options]
+      await this.#readFolder()
+      const verdict = await this.#decide()
+      this.#whole = verdict.whole
+      const files = this.#unfinishedUnder(verdict)
+      const unfinished = files.length === 0 ? createHolding(model, 'unfinished', []) : await this.#parts.open(files)
+      if (this.#lock instanceof FolderLock) await this.#storeManifest()
+      const isOlder = ({ manifest }: FolderState): boolean => !manifest.root.equals(next.manifest.root)
+      const older = this.#models.filter(isOlder).find((earlier) => succeeds(next, earlier))
       return {
-        older: previous && !previous.manifest.root.equals(manifest.root) ? versionIn(dir, previous) : undefined,
-        whole: createHolding(model, 'whole', whole),
-        unfinished: await this.#openParts(),
-        old: createHolding(model, 'old', [...damaged, ...this.#inheritance.reusable]),
+        older: older && versionIn(dir, older),
+        whole: this.#holdingOf(verdict.whole),
+        unfinished,
+        old: createHolding(model, 'old', verdict.reusable),
       }
     })
   }
 
   /** A worker has written this block of the unfinished holding. */
   wrote(unfinished: Holding, block: number): void {
-    const { path } = unfinished.files[unfinished.placeFile[unfinished.firstPlace[block]]]
-    this.#earlySync.wrote(path, this.#options.model.lengths[block])
+    this.#parts.wrote(unfinished, block)
   }
 
   /** Call it once no block is lacking. Syncs the files, gives them their names, and returns where the blocks now are. */
   commit(): Promise<Holding> {
     return onDisk(`write to ${this.#dir}`, async () => {
-      const [dir, { manifest, files }] = [this.#dir, this.#state]
-      await this.#lock.check()
-      await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file))
-      await this.#earlySync.finish()
-      await syncFolder(partsFolder(dir))
-      await this.#lock.check()
-      const { remove, carried, previous } = this.#inheritance
-      const baseKey =
-        this.#state.baseKey ?? (previous?.manifest.root.equals(manifest.root) ? previous.baseKey : undefined)
-      const state = recordOf({ manifest, files: [...files, ...carried], baseKey })
-      await commit(dir, { remove, rename: this.#unfinished.map((file) => file.path), state })
-      const layouts = await concurrently(files, FILES_AT_ONCE, async (file) =>
-        this.#finalLayout(file, stampOf(await lstat(join(dir, file.path), { bigint: true }))),
-      )
-      return createHolding(this.#options.model, 'whole', layouts)
+      const [dir, { files }, lock] = [this.#dir, this.#next, this.#lock]
+      if (!(lock instanceof FolderLock)) return this.#holdingOf(this.#whole)
+      await lock.check()
+      const fetched = files.filter((file) => !this.#whole.has(file))
+      if (fetched.length > 0) await this.#parts.finish(fetched)
+      // A file that was found whole is synced too: whatever put it there may not have.
+      await concurrently([...this.#whole.keys()], FILES_AT_ONCE, ({ path }) => this.#syncWhole(path))
+      const verdict = await this.#decide()
+      const changed = [...this.#whole.keys()].find((file) => !verdict.whole.has(file))
+      if (changed !== undefined) throw changedMeanwhile(changed.path)
+      await lock.check()
+      for (const note of verdict.notes) this.#options.onWarning(note)
+      await this.#switchTo(verdict, fetched)
+      const stamps = new Map(verdict.whole)
+      await concurrently(fetched, FILES_AT_ONCE, async (file) => {
+        stamps.set(file, stampOf(await lstat(join(dir, file.path), { bigint: true })))
+      })
+      return this.#holdingOf(stamps)
     })
   }
 
   close(): Promise<void> {
-    return onDisk(`write to ${this.#dir}`, () => this.#lock.release())
+    return onDisk(`write to ${this.#dir}`, async () => {
+      const lock = this.#lock
+      if (!(lock instanceof FolderLock)) return
+      await this.#parts.close().finally(() => lock.release())
+      // A refused fetch leaves the folder as it found it. After any other this fails, since there is something to keep.
+      await rmdir(join(this.#dir, STATE_FOLDER)).catch(() => {})
+    })
   }
 
-  /** A file that was found whole is synced too: whatever put it there may not have. */
-  async #sync(file: PlannedFile): Promise<void> {
-    const stamp = this.#stamps.get(file)
-    const handle = await (stamp ? open(join(this.#dir, file.path)) : open(partPath(this.#dir, file.path), 'r+'))
-    try {
-      const stats = await handle.stat({ bigint: true })
-      if (!stamp && stats.size > file.size) await handle.truncate(file.size)
-      if (stamp ? stampOf(stats) !== stamp : stats.size < file.size) throw changedMeanwhile(file.path)
-      await handle.sync()
-    } finally {
-      await handle.close()
+  get #switchOptions(): SwitchOptions {
+    return { isOurs: (path) => this.#ownership.isOurs(path), onWarning: this.#options.onWarning }
+  }
+
+  /** Learns which files are ours, once any switch that was cut short is finished. */
+  async #readFolder(): Promise<void> {
+    const [dir, { manifest, files }, lock] = [this.#dir, this.#next, this.#lock]
+    const paths = files.map(({ path }) => path)
+    const read = async (): Promise<void> => {
+      const models = await readStates(dir, manifest, (problem) =>
+        this.#options.onWarning(`${problem}; files of an earlier version, if any, are taken to be your own`),
+      )
+      const earlier = models.flatMap((each) => each.files.map(({ path }) => path))
+      const spelled = lock instanceof FolderLock ? await respellings(dir, earlier, paths) : new Map<string, string>()
+      const respell = (file: PlannedFile): PlannedFile => ({ ...file, path: spelled.get(file.path) ?? file.path })
+      this.#models = models.map((each) => ({ ...each, files: each.files.map(respell) }))
+      this.#ownership = new Ownership(dir, this.#models, this.#options)
     }
+    if (lock instanceof FolderLock) await checkNames(dir, paths)
+    else if (await ifPresent(lstat(journalPath(dir)))) throw lock
+    await read()
+    if (await finishInterruptedCommit(dir, this.#switchOptions)) await read()
   }
 
-  #finalLayout({ path, blocks, offsets }: PlannedFile, stamp?: string): FileLayout {
-    return { file: { name: path, path: join(this.#dir, path), stamp }, blocks, offsets }
+  /** Throws unless the switch can be made. */
+  async #decide(): Promise<Verdict> {
+    const lock = this.#lock
+    const verdict = await this.#ownership.decide(this.#next, this.#options.overwrite)
+    const files = this.#unfinishedUnder(verdict)
+    const leaving = [...verdict.remove.map(({ path }) => path), ...verdict.moveAside]
+    const changing = [...files.map(({ path }) => path), ...leaving]
+    if (lock instanceof FolderLock) {
+      if (changing.length > 0) await checkWayIsClear(this.#dir, files, leaving)
+    } else if (changing.length > 0) {
+      const message = `${lock.message}; the copy there differs from the model in ${spelledPaths(changing)}`
+      throw verdict.whole.size === 0 ? lock : new TensorSwapError(lock.code, message)
+    } else if (lock.code === 'DISK_FULL' && !(await this.#isStored(this.#recordUnder(verdict)))) throw lock
+    return verdict
   }
 
-  async #openParts(): Promise<Holding> {
-    const [dir, { manifest }, files] = [this.#dir, this.#state, this.#unfinished]
-    await makeOwnFolder(partsFolder(dir))
-    const found = await concurrently(files, FILES_AT_ONCE, (file) => this.#openPart(file))
-    const holding = createHolding(
-      this.#options.model,
-      'unfinished',
-      files.map(({ path, blocks, offsets }) => {
-        return { file: { name: path, path: partPath(dir, path), finalPath: join(dir, path) }, blocks, offsets }
-      }),
-    )
-    let neededBytes = 0
-    for (const [index, file] of files.entries()) {
-      for (const [leaf, block] of file.blocks.entries()) if (!found[index]?.good[leaf]) holding.has[block] = 0
-      neededBytes += Math.max(0, file.size - (found[index]?.size ?? 0))
-    }
-    await checkSpace(dir, neededBytes)
-    await writeAtomically(manifestPath(dir, manifest.root.toString()), encodeCar(manifest))
-    return holding
+  async #switchTo(verdict: Verdict, fetched: PlannedFile[]): Promise<void> {
+    const { remove, replace, moveAside, whole } = verdict
+    const rename = fetched.filter((file) => !whole.has(file)).map(({ path }) => path)
+    const state = this.#recordUnder(verdict)
+    // With nothing to change nothing is written, so that a whole copy can be served from a full disk.
+    const isSettled = rename.length + remove.length + moveAside.length === 0 && (await this.#isStored(state))
+    if (isSettled) await removeLeftovers(this.#dir, state)
+    else await commit(this.#dir, { remove, rename, replace, moveAside, state }, this.#switchOptions)
   }
 
-  async #openPart(file: PlannedFile): Promise<Inspection | undefined> {
-    const path = partPath(this.#dir, file.path)
-    const stats = await ifPresent(lstat(path))
-    // A part with a second name, as a hard-linked snapshot gives it, is not ours alone to write into.
-    const isOurs = stats?.isFile() && stats.nlink === 1
-    if (stats !== undefined && !isOurs) await rm(path, { recursive: true })
-    const found = isOurs ? await inspect(this.#state.manifest, file, path, this.#options) : undefined
-    const handle = await open(path, constants.O_WRONLY | constants.O_CREAT | constants.O_NOFOLLOW)
-    try {
-      if (file.prefix !== undefined) await handle.writeFile(file.prefix)
-    } finally {
-      await handle.close()
-    }
-    return found
+  #unfinishedUnder({ whole }: Verdict): PlannedFile[] {
+    return this.#next.files.filter((file) => !whole.has(file))
+  }
+
+  #recordUnder({ carried, others }: Verdict): StateRecord {
+    const { manifest, files, baseKey } = this.#next
+    const same = this.#models.find((earlier) => earlier.manifest.root.equals(manifest.root))
+    return recordOf({ manifest, files: [...files, ...carried], baseKey: baseKey ?? same?.baseKey }, others)
+  }
+
+  async #isStored(state: StateRecord): Promise<boolean> {
+    return (await ifPresent(readFile(statePath(this.#dir), 'utf8'))) === `${JSON.stringify(state)}\n`
+  }
+
+  async #storeManifest(): Promise<void> {
+    const { manifest } = this.#next
+    const [path, bytes] = [manifestPath(this.#dir, manifest.root.toString()), encodeCar(manifest)]
+    if (!(await ifPresent(readFile(path)))?.equals(bytes)) await writeAtomically(path, bytes)
+  }
+
+  async #syncWhole(path: string): Promise<void> {
+    const handle = await ifPresent(open(join(this.#dir, path)))
+    if (handle === undefined) throw changedMeanwhile(path)
+    await handle.sync().finally(() => handle.close())
+  }
+
+  #holdingOf(stamps: Map<PlannedFile, string>): Holding {
+    const layouts = this.#next.files
+      .filter((file) => stamps.has(file))
+      .map((file) => {
+        const { path: name, blocks, offsets } = file
+        return { file: { name, path: join(this.#dir, name), stamp: stamps.get(file) }, blocks, offsets }
+      })
+    return createHolding(this.#options.model, 'whole', layouts)
   }
 }

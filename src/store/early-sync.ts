@@ -17,7 +17,11 @@ export class EarlySync {
     if (this.#unsyncedBytes < SYNC_EVERY_BYTES || this.#running !== undefined) return
     this.#unsyncedBytes = 0
     this.#running = open(path, 'r+')
-      .then((file) => file.datasync().finally(() => file.close()))
+      .then(
+        (file) => file.datasync().finally(() => file.close()),
+        // Nothing was synced, so no failure was used up, and the final sync does the work or reports why it cannot.
+        () => {},
+      )
       .catch((error) => {
         this.#failure ??= error
       })

@@ -4,7 +4,7 @@ import { join } from 'node:path'
 import { decodeCar } from '../dag/car.js'
 import type { Manifest } from '../dag/manifest.js'
 import { checkPath } from '../dag/names.js'
-import { messageOf, TensorSwapError } from '../errors.js'
+import { isWrongContent, messageOf, TensorSwapError } from '../errors.js'
 import { decodeRuns, encodeRuns } from '../exchange/runs.js'
 import { ifPresent, onDisk } from './disk-error.js'
 import { type PlannedFile, planPicked, planWhole } from './planned-file.js'
@@ -15,6 +15,7 @@ export const STATE_FOLDER = '.tensorswap'
 export const statePath = (dir: string): string => join(dir, STATE_FOLDER, 'state.json')
 export const journalPath = (dir: string): string => join(dir, STATE_FOLDER, 'journal.json')
 export const partsFolder = (dir: string): string => join(dir, STATE_FOLDER, 'parts')
+export const asideFolder = (dir: string): string => join(dir, STATE_FOLDER, 'moved-aside')
 export const manifestPath = (dir: string, root: string): string => join(dir, STATE_FOLDER, `${root}.car`)
 
 export function partPath(dir: string, path: string): string {
@@ -28,15 +29,20 @@ interface FileRecord {
   blocks?: string
 }
 
-export interface StateRecord {
-  format: number
+interface ModelRecord {
   root: string
   files: FileRecord[]
   /** In base64. */
   baseKey?: string
 }
 
-/** What a folder held when a `get` last finished there. */
+export interface StateRecord extends ModelRecord {
+  format: number
+  /** What is left of the models that earlier fetches put in the folder, the latest first. */
+  others?: ModelRecord[]
+}
+
+/** The files of one model that a finished `get` left in a folder. */
 export interface FolderState {
   manifest: Manifest
   files: PlannedFile[]
@@ -44,16 +50,20 @@ export interface FolderState {
   baseKey?: Uint8Array
 }
 
-export function recordOf({ manifest, files, baseKey }: FolderState): StateRecord {
+function modelRecordOf({ manifest, files, baseKey }: FolderState): ModelRecord {
   const base64 = (bytes: Uint8Array): string => Buffer.from(bytes).toString('base64')
   return {
-    format: FORMAT,
     root: manifest.root.toString(),
     baseKey: baseKey && base64(baseKey),
     files: files.map(({ path, prefix, blocks }) =>
       prefix === undefined ? { path } : { path, prefix: base64(prefix), blocks: base64(encodeRuns([...blocks])) },
     ),
   }
+}
+
+export function recordOf(latest: FolderState, others: FolderState[] = []): StateRecord {
+  const { root, baseKey, files } = modelRecordOf(latest)
+  return { format: FORMAT, root, baseKey, files, others: others.length > 0 ? others.map(modelRecordOf) : undefined }
 }
 
 /** The manifest of this root, if a `get` into the folder has stored it. */
@@ -90,12 +100,18 @@ function plannedFrom(manifest: Manifest, { path, prefix, blocks }: FileRecord): 
   return planWhole(file)
 }
 
-/** Undefined if no `get` has finished in the folder. `known` spares reading a manifest that is already in memory. */
-export async function readState(dir: string, known?: Manifest): Promise<FolderState | undefined> {
+/** The folder's models as they are stored, the latest first. */
+async function readRecords(dir: string): Promise<ModelRecord[]> {
   const path = statePath(dir)
   const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
-  if (text === undefined) return undefined
-  const { root, files, baseKey } = parseRecord(text, path) as unknown as StateRecord
+  if (text === undefined) return []
+  const record = parseRecord(text, path) as unknown as StateRecord
+  const others = record.others ?? []
+  if (Array.isArray(others) && others.every((other) => typeof other?.root === 'string')) return [record, ...others]
+  throw new TensorSwapError('DAMAGED', `${path} is damaged: its list of other models is malformed`)
+}
+
+async function stateFrom(dir: string, { root, files, baseKey }: ModelRecord, known?: Manifest): Promise<FolderState> {
   const manifest =
     known?.root.toString() === root ? known : await readManifest(dir, typeof root === 'string' ? root : '')
   if (manifest === undefined) throw new TensorSwapError('DAMAGED', `${manifestPath(dir, root)} is missing`)
@@ -103,6 +119,33 @@ export async function readState(dir: string, known?: Manifest): Promise<FolderSt
     const key = baseKey === undefined ? undefined : fromBase64(baseKey)
     return { manifest, files: files.map((file) => plannedFrom(manifest, file)), baseKey: key }
   } catch (error) {
-    throw new TensorSwapError('DAMAGED', `${path} is damaged: ${messageOf(error)}`, { cause: error })
+    throw new TensorSwapError('DAMAGED', `${statePath(dir)} is damaged: ${messageOf(error)}`, { cause: error })
   }
+}
+
+/** The folder's model of this root if it has one, and else its latest. Undefined if no `get` has finished there. */
+export async function readState(dir: string, root?: string): Promise<FolderState | undefined> {
+  const records = await readRecords(dir)
+  const record = records.find((each) => each.root === root) ?? records.at(0)
+  return record && stateFrom(dir, record)
+}
+
+/**
+ * All of the folder's models, the latest first, but for those whose record is damaged. `known` spares reading a
+ * manifest that is already in memory.
+ */
+export async function readStates(
+  dir: string,
+  known: Manifest | undefined,
+  onDamaged: (message: string) => void,
+): Promise<FolderState[]> {
+  const skipDamaged = (error: unknown): never[] => {
+    if (!isWrongContent(error)) throw error
+    onDamaged(messageOf(error))
+    return []
+  }
+  const states: FolderState[] = []
+  for (const record of await readRecords(dir).catch(skipDamaged))
+    states.push(...(await stateFrom(dir, record, known).then((state) => [state], skipDamaged)))
+  return states
 }

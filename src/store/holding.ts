@@ -18,6 +18,8 @@ export interface HeldFile {
   path: string
   /** Where an unfinished file goes when it is whole. */
   finalPath?: string
+  /** A descriptor of an unfinished file that all threads write through, and that the main thread closes. */
+  descriptor?: number
   /** The file's stamp when its blocks were last known to be right. Under any other, each read is hashed. */
   stamp?: string
 }
@@ -101,12 +103,15 @@ export function createHolding(model: ModelTable, kind: Holding['kind'], layouts:
   return { id: ++lastId, modelId: model.id, kind, files, firstPlace, placeFile, placeOffset, has }
 }
 
-/** Gives up every block that is read from this file, and returns them. */
-export function dropFile(holding: Holding, file: number): number[] {
-  const dropped: number[] = []
-  for (let block = 0; block < holding.has.length; block++) {
-    if (holding.has[block] && holding.placeFile[holding.firstPlace[block]] === file) dropped.push(block)
-  }
-  for (const block of dropped) holding.has[block] = 0
-  return dropped
+/** The index of the file that a block is read from. */
+export function fileWith(holding: Holding, block: number): number {
+  return holding.placeFile[holding.firstPlace[block]]
+}
+
+/** The blocks that the holding has, and reads from this file. */
+export function blocksIn(holding: Holding, file: number): number[] {
+  const blocks: number[] = []
+  for (let block = 0; block < holding.has.length; block++)
+    if (holding.has[block] && fileWith(holding, block) === file) blocks.push(block)
+  return blocks
 }

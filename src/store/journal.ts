@@ -1,4 +1,5 @@
-import { lstat, mkdir, readdir, readFile, rename, rm, rmdir } from 'node:fs/promises'
+import type { BigIntStats } from 'node:fs'
+import { chmod, chown, lstat, mkdir, mkdtemp, readdir, readFile, rename, rm, rmdir } from 'node:fs/promises'
 import { basename, dirname, join } from 'node:path'
 import { checkPath } from '../dag/names.js'
 import { errnoOf, TensorSwapError } from '../errors.js'
@@ -6,6 +7,7 @@ import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { ifPresent } from './disk-error.js'
 import { syncFolder, TEMPORARY_SUFFIX, writeAtomically } from './durable.js'
 import {
+  asideFolder,
   journalPath,
   manifestPath,
   partPath,
@@ -14,94 +16,174 @@ import {
   type StateRecord,
   statePath,
 } from './folder-state.js'
+import { foldersAbove, isReachedDirectly, linkInTheWay, makeOwnFolder, statsAt } from './paths.js'
 import { FORMAT, parseRecord } from './record.js'
 import { stampOf } from './stamp.js'
 
-export interface Removal {
+/** A file, for as long as it has this stamp. */
+export interface StampedPath {
   path: string
-  /** The file is removed only if it still has this stamp. */
   stamp: string
 }
 
 /** The switch from one version of a folder to the next. Every step can be done twice. */
 export interface Journal {
-  remove: Removal[]
+  remove: StampedPath[]
   /** The files whose parts, verified and synced, take their final names. */
   rename: string[]
+  /** What those parts may replace. Whatever else stands at such a name is moved aside first. */
+  replace?: StampedPath[]
+  /** Files at other names that must make way, and are kept. */
+  moveAside?: string[]
   state: StateRecord
 }
 
-/** The folders above a model path, outermost first. */
-export function foldersAbove(path: string): string[] {
-  const names = path.split('/').slice(0, -1)
-  return names.map((_, index) => names.slice(0, index + 1).join('/'))
+export interface SwitchOptions {
+  /** Asked of a file that has another stamp than the journal's, as all have in a folder that was copied. */
+  isOurs(path: string): Promise<boolean>
+  onWarning(message: string): void
 }
 
-export function linkInTheWay(path: string): TensorSwapError {
-  return new TensorSwapError('BAD_PATH', `${path} is a symbolic link, and nothing is written through one; remove it`)
-}
+/** With nobody to ask, no such file is deleted. */
+const KEEP_ALL: SwitchOptions = { isOurs: async () => false, onWarning: () => {} }
 
-/** Whether the path lies in the folder itself, and not beyond a link. */
-export async function isReachedDirectly(dir: string, path: string): Promise<boolean> {
-  for (const folder of foldersAbove(path)) {
-    if (!(await ifPresent(lstat(join(dir, folder))))?.isDirectory()) return false
+/** Only root may give a file away, and some disks keep no owners or modes. */
+const CANNOT_SET = new Set(['EPERM', 'EINVAL', 'ENOSYS', 'ENOTSUP'])
+/** The folder still has files, or is not ours to remove. */
+const FOLDER_STAYS = new Set(['ENOTEMPTY', 'EEXIST', 'EBUSY', 'EACCES', 'EPERM'])
+
+/** Gives a part the owner and permissions of the file that it replaces. Bits such as setuid do not pass to new bytes. */
+async function keepMode(part: string, own: BigIntStats, replaced: BigIntStats): Promise<void> {
+  const ifAllowed = (error: unknown): void => {
+    if (!CANNOT_SET.has(errnoOf(error) ?? '')) throw error
   }
-  return true
+  if (own.mode !== replaced.mode) await chmod(part, Number(replaced.mode) & 0o777).catch(ifAllowed)
+  if (own.uid !== replaced.uid || own.gid !== replaced.gid)
+    await chown(part, Number(replaced.uid), Number(replaced.gid)).catch(ifAllowed)
 }
 
-async function remove(dir: string, { path, stamp }: Removal): Promise<void> {
-  if (!(await isReachedDirectly(dir, path))) return
-  const stats = await ifPresent(lstat(join(dir, path), { bigint: true }))
-  if (stats !== undefined && stampOf(stats) === stamp) await rm(join(dir, path))
-  for (const folder of foldersAbove(path).reverse()) {
+/** One run through a journal's steps. */
+class Switch {
+  readonly #dir: string
+  readonly #journal: Journal
+  readonly #options: SwitchOptions
+  /** Each run has a folder of its own for what it moves aside, so that nothing there is ever replaced. */
+  #aside: Promise<string> | undefined
+
+  constructor(dir: string, journal: Journal, options: SwitchOptions) {
+    this.#dir = dir
+    this.#journal = journal
+    this.#options = options
+  }
+
+  async run(): Promise<void> {
+    const [dir, { remove, rename: renamed, replace = [], moveAside = [], state }] = [this.#dir, this.#journal]
+    const removed: string[] = []
     try {
-      await rmdir(join(dir, folder))
-    } catch (error) {
-      if (errnoOf(error) === 'ENOTEMPTY' || errnoOf(error) === 'EEXIST') return
-      throw error
+      for (const removal of remove) await this.#remove(removal, removed)
+    } finally {
+      if (removed.length > 0)
+        this.#options.onWarning(`removed from ${dir}, as not part of this version: ${removed.sort().join(', ')}`)
+    }
+    for (const path of moveAside) if (await statsAt(dir, path)) await this.#moveAside(path)
+    for (const folder of new Set(renamed.flatMap(foldersAbove))) {
+      const stats = await ifPresent(lstat(join(dir, folder)))
+      if (stats?.isDirectory()) continue
+      if (stats?.isSymbolicLink()) throw linkInTheWay(join(dir, folder))
+      if (stats !== undefined) await this.#moveAside(folder)
+      await mkdir(join(dir, folder))
+    }
+    const stamps = new Map(replace.map(({ path, stamp }) => [path, stamp]))
+    await concurrently(renamed, FILES_AT_ONCE, (path) => this.#place(path, stamps.get(path)))
+    const touched = new Set([...renamed, ...removed, ...moveAside].flatMap(foldersAbove))
+    await concurrently(['', ...touched], FILES_AT_ONCE, (folder) => ifPresent(syncFolder(join(dir, folder))))
+    await writeAtomically(statePath(dir), `${JSON.stringify(state)}\n`)
+
+    // The journal goes before the parts can be used again, or a later run could give unfinished ones their names.
+    await rm(journalPath(dir))
+    await syncFolder(dirname(journalPath(dir)))
+    await removeLeftovers(dir, state)
+  }
+
+  async #mayDelete(path: string, stats: BigIntStats, stamp: string | undefined): Promise<boolean> {
+    return !stats.isDirectory() && (stampOf(stats) === stamp || (await this.#options.isOurs(path)))
+  }
+
+  async #remove({ path, stamp }: StampedPath, removed: string[]): Promise<void> {
+    const dir = this.#dir
+    if (!(await isReachedDirectly(dir, path))) return
+    const stats = await statsAt(dir, path)
+    if (stats !== undefined && (await this.#mayDelete(path, stats, stamp))) {
+      await rm(join(dir, path))
+      removed.push(path)
+    }
+    for (const folder of foldersAbove(path).reverse()) {
+      try {
+        await rmdir(join(dir, folder))
+      } catch (error) {
+        if (FOLDER_STAYS.has(errnoOf(error) ?? '')) return
+        throw error
+      }
     }
   }
+
+  async #place(path: string, stamp: string | undefined): Promise<void> {
+    const [part, target] = [partPath(this.#dir, path), join(this.#dir, path)]
+    const standing = await ifPresent(lstat(target, { bigint: true }))
+    if (standing !== undefined) {
+      const own = await ifPresent(lstat(part, { bigint: true }))
+      // With no part, an earlier run has taken this step.
+      if (own === undefined) return
+      if (standing.isFile()) await keepMode(part, own, standing)
+      if (!(await this.#mayDelete(path, standing, stamp))) await this.#moveAside(path)
+    }
+    await ifPresent(rename(part, target))
+  }
+
+  async #moveAside(path: string): Promise<void> {
+    const [dir, all] = [this.#dir, asideFolder(this.#dir)]
+    const time = new Date().toISOString().replace(/[-:]|\.\d+/g, '')
+    this.#aside ??= makeOwnFolder(all).then(() => mkdtemp(join(all, `${time}-`)))
+    const target = join(await this.#aside, path)
+    await mkdir(dirname(target), { recursive: true })
+    await rename(join(dir, path), target)
+    this.#options.onWarning(`${join(dir, path)} was not as TensorSwap had left it, and has been moved to ${target}`)
+    // Its new name must outlast a power cut before a part takes the old one.
+    for (let folder = dirname(target); folder.length > dir.length; folder = dirname(folder)) await syncFolder(folder)
+  }
 }
 
-async function apply(dir: string, journal: Journal): Promise<void> {
-  for (const removal of journal.remove) await remove(dir, removal)
-  for (const folder of new Set(journal.rename.flatMap(foldersAbove))) {
-    const stats = await ifPresent(lstat(join(dir, folder)))
-    if (stats === undefined) await mkdir(join(dir, folder))
-    else if (stats.isSymbolicLink()) throw linkInTheWay(join(dir, folder))
-  }
-  await concurrently(journal.rename, FILES_AT_ONCE, (path) => ifPresent(rename(partPath(dir, path), join(dir, path))))
-  const touched = new Set([...journal.rename, ...journal.remove.map(({ path }) => path)].flatMap(foldersAbove))
-  await concurrently(['', ...touched], FILES_AT_ONCE, (folder) => ifPresent(syncFolder(join(dir, folder))))
-  await writeAtomically(statePath(dir), `${JSON.stringify(journal.state)}\n`)
-
-  // The journal goes before the parts can be used again, or a later run could give unfinished ones their names.
-  await rm(journalPath(dir))
-  await syncFolder(dirname(journalPath(dir)))
+/** Removes the parts, temporary files and manifests that the folder's state has no use for. The caller has the lock. */
+export async function removeLeftovers(dir: string, state: StateRecord): Promise<void> {
   await rm(partsFolder(dir), { recursive: true, force: true })
-  const manifest = basename(manifestPath(dir, journal.state.root))
+  const manifests = new Set([state, ...(state.others ?? [])].map(({ root }) => basename(manifestPath(dir, root))))
   for (const name of await readdir(join(dir, STATE_FOLDER))) {
-    const isStray = name.endsWith(TEMPORARY_SUFFIX) || (name.endsWith('.car') && name !== manifest)
-    if (isStray) await rm(join(dir, STATE_FOLDER, name), { force: true })
+    const isStray = name.endsWith(TEMPORARY_SUFFIX) || (name.endsWith('.car') && !manifests.has(name))
+    if (isStray) await rm(join(dir, STATE_FOLDER, name), { recursive: true, force: true })
   }
 }
 
 /** Once this has written the journal, the switch happens: now, or at the start of the next run. */
-export async function commit(dir: string, journal: Journal): Promise<void> {
+export async function commit(dir: string, journal: Journal, options = KEEP_ALL): Promise<void> {
   await writeAtomically(journalPath(dir), `${JSON.stringify({ format: FORMAT, ...journal })}\n`)
-  await apply(dir, journal)
+  await new Switch(dir, journal, options).run()
 }
 
-export async function finishInterruptedCommit(dir: string): Promise<void> {
+/** Resolves to whether there was one. */
+export async function finishInterruptedCommit(dir: string, options = KEEP_ALL): Promise<boolean> {
   const path = journalPath(dir)
   const text = await ifPresent(readFile(path, 'utf8'))
-  if (text === undefined) return
+  if (text === undefined) return false
   const journal = parseRecord(text, path) as unknown as Journal
-  const hasLists = Array.isArray(journal.remove) && Array.isArray(journal.rename)
-  const names = hasLists ? [...journal.rename, ...journal.remove.map((removal) => removal?.path)] : []
-  if (!hasLists || ![journal.state?.root, ...names].every((name) => typeof name === 'string')) {
+  const { remove, rename: renamed, replace = [], moveAside = [], state } = journal
+  const others = state?.others ?? []
+  const hasLists = [remove, renamed, replace, moveAside, others].every(Array.isArray)
+  const names = hasLists ? [...renamed, ...moveAside, ...[...remove, ...replace].map((file) => file?.path)] : []
+  const roots = hasLists ? [state, ...others].map((model) => model?.root) : []
+  if (!hasLists || ![...roots, ...names].every((name) => typeof name === 'string')) {
     throw new TensorSwapError('DAMAGED', `${path} is damaged; delete it and try again`)
   }
   for (const name of names) checkPath(name)
-  await apply(dir, journal)
+  await new Switch(dir, journal, options).run()
+  return true
 }

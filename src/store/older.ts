@@ -31,7 +31,7 @@ export async function readOlder(given: string, options: SourceOptions): Promise<
   const state = await readState(path).catch(() => undefined)
   if (state !== undefined) return versionIn(path, state)
   try {
-    return { ...(await readSource(path, options)), baseKey: undefined }
+    return { ...(await readSource(path, { ...options, isVerbatim: true })), baseKey: undefined }
   } catch (thrown) {
     if (options.signal?.aborted) throw thrown
     options.onWarning(`the base ${given} is not used: ${asTensorSwapError(thrown).message}`)

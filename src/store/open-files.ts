@@ -1,4 +1,4 @@
-import { closeSync, constants, openSync, readSync, writeSync } from 'node:fs'
+import { close, closeSync, constants, openSync, readSync, writeSync } from 'node:fs'
 import { errnoOf } from '../errors.js'
 import { addon } from '../kernels/addon.js'
 import type { HeldFile, Holding } from './holding.js'
@@ -44,7 +44,8 @@ export class OpenFiles {
 
   descriptor(holding: Holding, index: number): number {
     const file = holding.files[index]
-    const fd = this.#descriptors.get(file) ?? openHeld(holding, file)
+    if (file.descriptor !== undefined) return file.descriptor
+    const fd = this.#descriptors.get(file) ?? this.#open(holding, file)
     this.#descriptors.delete(file)
     this.#descriptors.set(file, fd)
     if (this.#descriptors.size > MAX_OPEN_FILES) this.close([this.#descriptors.keys().next().value as HeldFile])
@@ -56,6 +57,25 @@ export class OpenFiles {
       const fd = this.#descriptors.get(file)
       this.#descriptors.delete(file)
       if (fd !== undefined) closeSync(fd)
+    }
+  }
+
+  /** Closes a file whose failure is already being reported, so that a second error would add nothing. */
+  abandon(file: HeldFile): void {
+    const fd = this.#descriptors.get(file)
+    this.#descriptors.delete(file)
+    if (fd !== undefined) close(fd, () => {})
+  }
+
+  /** When the process has run out of descriptors, those that are kept here only for speed make room. */
+  #open(holding: Holding, file: HeldFile): number {
+    try {
+      return openHeld(holding, file)
+    } catch (error) {
+      const [oldest] = this.#descriptors.keys()
+      if (oldest === undefined || (errnoOf(error) !== 'EMFILE' && errnoOf(error) !== 'ENFILE')) throw error
+      this.close([oldest])
+      return this.#open(holding, file)
     }
   }
 }

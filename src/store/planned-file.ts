@@ -1,5 +1,6 @@
-import { lstat, open } from 'node:fs/promises'
+import { lstat, open, realpath } from 'node:fs/promises'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
+import { errnoOf } from '../errors.js'
 import { ifPresent, onDisk } from './disk-error.js'
 import { checkRange, type HashOptions } from './hasher.js'
 import { stampOf } from './stamp.js'
@@ -62,4 +63,18 @@ export function inspect(
     const isWhole = size === file.size && isPrefixGood && !good.includes(0)
     return { size, stamp: stampOf(stats), good, isPrefixGood, isWhole }
   })
+}
+
+/** Whether whoever opens `path`, through any link, reads the planned bytes. */
+export async function leadsToWhole(
+  manifest: Manifest,
+  file: PlannedFile,
+  path: string,
+  options: HashOptions,
+): Promise<boolean> {
+  const target = await ifPresent(realpath(path)).catch((error) => {
+    if (errnoOf(error) !== 'ELOOP') throw error
+  })
+  if (!target || (await ifPresent(lstat(target)))?.size !== file.size) return false
+  return (await inspect(manifest, file, target, options))?.isWhole === true
 }

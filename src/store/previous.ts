@@ -1,38 +1,18 @@
-import { join } from 'node:path'
+// How a model relates to those that earlier fetches left in a folder.
 import { DIGEST_BYTES } from '../dag/cut.js'
 import { DigestIndex } from '../dag/digest-index.js'
 import type { Manifest } from '../dag/manifest.js'
-import { TensorSwapError } from '../errors.js'
-import { concurrently, FILES_AT_ONCE } from './concurrently.js'
-import { type FolderState, readState } from './folder-state.js'
-import type { HashOptions } from './hasher.js'
-import type { FileLayout } from './holding.js'
-import { isReachedDirectly, type Removal } from './journal.js'
-import { inspect, type PlannedFile, planWhole } from './planned-file.js'
+import { isSafetensors } from '../safetensors/index-file.js'
+import type { FolderState } from './folder-state.js'
+import { digestOf } from './hasher.js'
+import { foldersAbove } from './paths.js'
+import { pickedFrom } from './pick.js'
+import type { PlannedFile } from './planned-file.js'
 
-/** What becomes of the files that an earlier `get` left in a folder. */
-export interface Inheritance {
-  /** Files that were not asked for this time, but are still part of the model. */
-  carried: PlannedFile[]
-  /** Unmodified files that the new model does not have. */
-  remove: Removal[]
-  /** Where blocks of the new model can be copied from. */
-  reusable: FileLayout[]
-  previous?: FolderState
-}
-
-async function readPrevious(
-  dir: string,
-  manifest: Manifest,
-  onWarning: (message: string) => void,
-): Promise<FolderState | undefined> {
-  try {
-    return await readState(dir, manifest)
-  } catch (error) {
-    if (!(error instanceof TensorSwapError) || error.code !== 'DAMAGED') throw error
-    onWarning(`${error.message}; files of an earlier version, if any, are left where they are`)
-    return undefined
-  }
+/** A file, and the manifest whose blocks it is made of. */
+export interface ModelFile {
+  manifest: Manifest
+  file: PlannedFile
 }
 
 /** A team's fetch maps every other model that is here to its own. */
@@ -46,37 +26,40 @@ export function blockMap(from: Manifest, to: Manifest): (block: number) => numbe
   return (block) => index.find(from.digests, block * DIGEST_BYTES) ?? -1
 }
 
-/** `settled` holds the planned paths that need no more work, because they are already whole. */
-export async function inherit(
-  dir: string,
-  next: FolderState,
-  settled: Set<string>,
-  options: HashOptions & { onWarning: (message: string) => void },
-): Promise<Inheritance> {
-  const inheritance: Inheritance = { carried: [], remove: [], reusable: [] }
-  const previous = await readPrevious(dir, next.manifest, options.onWarning)
-  if (previous === undefined) return inheritance
-  inheritance.previous = previous
-  const planned = new Set(next.files.map((file) => file.path))
-  const toNew = blockMap(previous.manifest, next.manifest)
+/** A file of a pick also stands for the file that it was cut from. */
+function pathsOf({ files }: FolderState): string[] {
+  return files.flatMap(({ path, prefix }) => (prefix === undefined ? [path] : [path, pickedFrom(path)]))
+}
 
-  await concurrently(previous.files, FILES_AT_ONCE, async (file) => {
-    if (settled.has(file.path) || !(await isReachedDirectly(dir, file.path))) return
-    const path = join(dir, file.path)
-    // Every block is hashed as it is copied, so a wrong guess here costs one read.
-    const blocks = Array.from(file.blocks, toNew)
-    inheritance.reusable.push({ file: { name: file.path, path }, blocks, offsets: file.offsets })
-    if (planned.has(file.path)) return
+/** Whether `next` takes the place of `earlier`: it is the same model, or needs a path that the earlier one has. */
+export function succeeds(next: FolderState, earlier: FolderState): boolean {
+  if (next.manifest.root.equals(earlier.manifest.root)) return true
+  const paths = new Set(pathsOf(next))
+  const folders = new Set([...paths].flatMap(foldersAbove))
+  return pathsOf(earlier).some(
+    (path) => folders.has(path) || [path, ...foldersAbove(path)].some((each) => paths.has(each)),
+  )
+}
 
-    const listed = file.prefix === undefined ? next.manifest.file(file.path) : undefined
-    if (listed !== undefined) {
-      if (previous.manifest.file(file.path)?.cid.equals(listed.cid)) inheritance.carried.push(planWhole(listed))
-      else options.onWarning(`${file.path} is from the earlier version, and stays so because it was not picked`)
-      return
-    }
-    const found = await inspect(previous.manifest, file, path, options)
-    if (found?.isWhole) inheritance.remove.push({ path: file.path, stamp: found.stamp })
-    else if (found !== undefined) options.onWarning(`${file.path} is not in this version, but is kept: it was modified`)
-  })
-  return inheritance
+/** Whether two files are known to have the same bytes or different ones. Undefined if they are hashed in unlike ways. */
+export function hasSameBytes(a: ModelFile, b: ModelFile): boolean | undefined {
+  if (a.file.size !== b.file.size) return false
+  const isCutAlike =
+    a.file.blocks.length === b.file.blocks.length && a.file.offsets.every((at, leaf) => at === b.file.offsets[leaf])
+  if (!isCutAlike) return undefined
+  if (!Buffer.from(a.file.prefix ?? []).equals(Buffer.from(b.file.prefix ?? []))) return false
+  const digest = ({ manifest, file }: ModelFile, leaf: number): Buffer => digestOf(manifest.digests, file.blocks[leaf])
+  if (a.file.blocks.every((_, leaf) => digest(a, leaf).equals(digest(b, leaf)))) return true
+  return a.manifest.wrapped || b.manifest.wrapped ? undefined : false
+}
+
+/** Gives a function from an earlier file that was not asked for this time to its plan, if it is still part of `next`. */
+export function carriedInto(next: FolderState): (earlier: ModelFile) => PlannedFile | undefined {
+  // A pick gives way to any other choice of tensors, but not to a fetch of the small files alone.
+  const hasWeights = next.files.some(({ path }) => isSafetensors(path))
+  return ({ manifest, file }) => {
+    if (file.prefix !== undefined) return !hasWeights && manifest.root.equals(next.manifest.root) ? file : undefined
+    const listed = next.manifest.file(file.path)
+    return listed !== undefined && manifest.file(file.path)?.cid.equals(listed.cid) ? listed : undefined
+  }
 }

@@ -8,7 +8,8 @@ import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { ifPresent, onDisk } from './disk-error.js'
 import { type FolderState, journalPath, readState, STATE_FOLDER } from './folder-state.js'
 import type { HashOptions } from './hasher.js'
-import { type Inspection, inspect, type PlannedFile } from './planned-file.js'
+import { type Inspection, inspect, leadsToWhole, type PlannedFile } from './planned-file.js'
+import { findRivals } from './rivals.js'
 
 export interface Damage {
   file: string
@@ -43,14 +44,14 @@ function damageOf(manifest: Manifest, file: PlannedFile, found: Inspection | und
   return { file: file.path, problem: problems.join(' and '), tensors }
 }
 
-/** What a finished `get` left in the folder. */
-export function readFetched(dir: string): Promise<FolderState> {
+/** What a finished `get` left in the folder: the model of this root if it has one, and else the latest. */
+export function readFetched(dir: string, root?: string): Promise<FolderState> {
   return onDisk(`read ${dir}`, async () => {
     await stat(dir)
     if (await ifPresent(lstat(journalPath(dir)))) {
       throw new TensorSwapError('DAMAGED', `a get into ${dir} stopped between two versions; run it again`)
     }
-    const state = await readState(dir)
+    const state = await readState(dir, root)
     if (state !== undefined) return state
     if (await ifPresent(lstat(join(dir, STATE_FOLDER)))) {
       throw new TensorSwapError('DAMAGED', `the get into ${dir} has not finished; run it again`)
@@ -69,4 +70,13 @@ export async function findDamage(
     damageOf(manifest, file, await inspect(manifest, file, join(dir, file.path), options)),
   )
   return damage.filter((entry) => entry !== undefined)
+}
+
+/** The files that are not the model's, but that a loader would take as if they were. */
+export async function findShadows(dir: string, state: FolderState, options: HashOptions): Promise<Damage[]> {
+  const isWhole = (file: PlannedFile): Promise<boolean> =>
+    leadsToWhole(state.manifest, file, join(dir, file.path), options)
+  const rivals = await onDisk(`read ${dir}`, () => findRivals(dir, state, isWhole))
+  const problem = "is not the model's, and a loader would take it in place of the model's weights"
+  return rivals.map((file) => ({ file, problem, tensors: [] }))
 }

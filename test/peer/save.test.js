@@ -189,8 +189,8 @@ describe('saving again', () => {
     await saveInto(out, files, { open: { include: ['a'] } })
     await saveInto(out, files, { open: { include: ['b'] } })
     expect(Object.keys(digestsOf(out))).toEqual(['a', 'b'])
-    await saveInto(out, { d: '4' })
-    expect(Object.keys(digestsOf(out))).toEqual(['d'])
+    await saveInto(out, { b: '4' })
+    expect(Object.keys(digestsOf(out))).toEqual(['b'])
   })
 
   it('mends a damaged record, and refuses one from a later release', async () => {
@@ -212,10 +212,11 @@ describe('saving writes through no link', () => {
     expect(readdirSync(elsewhere)).toEqual([])
   })
 
-  it("at a file's own name, which it replaces", async () => {
+  it("at a file's own name, which it replaces only when told to", async () => {
     const [out, elsewhere] = [scratch(), folderOf({ blob: 'theirs' })]
     symlinkSync(join(elsewhere, 'blob'), join(out, 'a'))
-    await saveInto(out, { a: 'ours' })
+    await expect(saveInto(out, { a: 'ours' })).rejects.toMatchObject({ code: 'WOULD_OVERWRITE' })
+    await saveInto(out, { a: 'ours' }, { save: { overwrite: true } })
     expect([readFileSync(join(out, 'a'), 'utf8'), readFileSync(join(elsewhere, 'blob'), 'utf8')]).toEqual([
       'ours',
       'theirs',

@@ -1,0 +1,129 @@
+import { constants } from 'node:fs'
+import { lstat, open, rm } from 'node:fs/promises'
+import { join } from 'node:path'
+import { BLOCK_BYTES } from '../dag/cut.js'
+import type { Manifest } from '../dag/manifest.js'
+import { concurrently, FILES_AT_ONCE } from './concurrently.js'
+import { checkSpace } from './destination.js'
+import { changedMeanwhile, ifPresent } from './disk-error.js'
+import { syncFolder } from './durable.js'
+import { EarlySync } from './early-sync.js'
+import { partPath, partsFolder } from './folder-state.js'
+import type { HashOptions } from './hasher.js'
+import { createHolding, fileWith, type Holding, type ModelTable } from './holding.js'
+import { PartWatch, secondNameIn } from './part-watch.js'
+import { makeOwnFolder } from './paths.js'
+import { type Inspection, inspect, type PlannedFile } from './planned-file.js'
+import { stampOf } from './stamp.js'
+
+/** After a fetch that was slower than this, reading all of it back adds a few percent at most. */
+const READ_BACK_UNDER_BYTES_PER_MS = 20_000
+
+/** The unfinished files of one fetch, under the folder's `.tensorswap`. */
+export class Parts {
+  readonly #dir: string
+  readonly #manifest: Manifest
+  readonly #options: HashOptions & { model: ModelTable }
+  readonly #earlySync = new EarlySync()
+  readonly #watch: PartWatch
+  #openedAt = 0
+
+  constructor(dir: string, manifest: Manifest, options: HashOptions & { model: ModelTable }) {
+    this.#dir = dir
+    this.#manifest = manifest
+    this.#options = options
+    this.#watch = new PartWatch(partsFolder(dir))
+  }
+
+  /** Makes a part for each file, or hashes the one that an earlier run has left. */
+  async open(files: PlannedFile[]): Promise<Holding> {
+    const dir = this.#dir
+    await makeOwnFolder(partsFolder(dir))
+    await rm(secondNameIn(partsFolder(dir)), { force: true })
+    const isResumed = await concurrently(files, FILES_AT_ONCE, (file) => this.#make(file))
+    // A small part costs less to read back than to watch.
+    const large = files.filter(({ size }) => size > BLOCK_BYTES).sort((a, b) => b.size - a.size)
+    await this.#watch.start(large.map(({ path }) => partPath(dir, path)))
+    const found = await concurrently(files, FILES_AT_ONCE, async (file, index) =>
+      isResumed[index] ? this.#inspect(file) : undefined,
+    )
+    const layouts = files.map(({ path: name, blocks, offsets }) => {
+      const path = partPath(dir, name)
+      return {
+        file: { name, path, finalPath: join(dir, name), descriptor: this.#watch.descriptorOf(path) },
+        blocks,
+        offsets,
+      }
+    })
+    const holding = createHolding(this.#options.model, 'unfinished', layouts)
+    let neededBytes = 0
+    for (const [index, file] of files.entries()) {
+      for (const [leaf, block] of file.blocks.entries()) if (!found[index]?.good[leaf]) holding.has[block] = 0
+      neededBytes += Math.max(0, file.size - (found[index]?.size ?? 0))
+    }
+    await checkSpace(dir, neededBytes)
+    this.#openedAt = performance.now()
+    return holding
+  }
+
+  /** A worker has written this block of the holding. */
+  wrote(holding: Holding, block: number): void {
+    const { path } = holding.files[fileWith(holding, block)]
+    this.#earlySync.wrote(path, this.#options.model.lengths[block])
+  }
+
+  /** Syncs the parts of these files, and hashes again each one that another program may have changed. */
+  async finish(files: PlannedFile[]): Promise<void> {
+    const bytes = files.reduce((sum, { size }) => sum + size, 0)
+    const isSlow = bytes < READ_BACK_UNDER_BYTES_PER_MS * (performance.now() - this.#openedAt)
+    await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file))
+    await this.#earlySync.finish()
+    await syncFolder(partsFolder(this.#dir))
+    // No watch sees a write through a memory mapping, so where there is time none is relied on.
+    const untouched = isSlow ? new Set() : await this.#watch.untouched()
+    await concurrently(files, FILES_AT_ONCE, async (file) => {
+      const path = partPath(this.#dir, file.path)
+      if (untouched.has(path)) return
+      const found = await this.#inspect(file)
+      const isStill = found?.isWhole && stampOf(await lstat(path, { bigint: true })) === found.stamp
+      if (!isStill) throw changedMeanwhile(file.path)
+    })
+  }
+
+  /** No thread may use the holding any more. */
+  close(): Promise<void> {
+    return this.#watch.close()
+  }
+
+  #inspect(file: PlannedFile): Promise<Inspection | undefined> {
+    return inspect(this.#manifest, file, partPath(this.#dir, file.path), this.#options)
+  }
+
+  /** Returns whether an earlier run has left the part. */
+  async #make(file: PlannedFile): Promise<boolean> {
+    const path = partPath(this.#dir, file.path)
+    const stats = await ifPresent(lstat(path))
+    // A part with a second name, as a hard-linked snapshot gives it, is not ours alone to write into.
+    const isResumed = stats?.isFile() === true && stats.nlink === 1
+    if (stats !== undefined && !isResumed) await rm(path, { recursive: true })
+    const handle = await open(path, constants.O_WRONLY | constants.O_CREAT | constants.O_NOFOLLOW)
+    try {
+      if (isResumed && stats.size > file.size) await handle.truncate(file.size)
+      if (file.prefix !== undefined) await handle.writeFile(file.prefix)
+    } finally {
+      await handle.close()
+    }
+    return isResumed
+  }
+
+  async #sync(file: PlannedFile): Promise<void> {
+    const handle = await ifPresent(open(partPath(this.#dir, file.path), 'r+'))
+    if (handle === undefined) throw changedMeanwhile(file.path)
+    try {
+      if ((await handle.stat()).size !== file.size) throw changedMeanwhile(file.path)
+      await handle.sync()
+    } finally {
+      await handle.close()
+    }
+  }
+}
