@@ -1,17 +1,17 @@
 import http from 'node:http'
 import https from 'node:https'
 import { messageOf, TensorSwapError } from '../errors.js'
+import { EtcdError, readToken } from './etcd-answers.js'
+import { post, type Request, type Server } from './etcd-http.js'
 
-const MAX_MESSAGE_CHARACTERS = 256 * 1024 * 1024
-
-interface Endpoint {
-  /** With no user or password, so it may be shown. */
-  origin: string
+interface Endpoint extends Server {
   login?: { name: string; password: string }
-  transport: typeof http | typeof https
-  agent: http.Agent
+  /** Empty if there is no login, or etcd's authentication was off when it was last tried. */
   token?: Promise<string>
 }
+
+/** Checks an answer, and gives what the caller needs of it. */
+type Reader<Result> = (answer: Record<string, unknown>) => Result
 
 function parseEndpoint(text: string, index: number): Endpoint {
   try {
@@ -28,14 +28,26 @@ function parseEndpoint(text: string, index: number): Endpoint {
   throw new TensorSwapError('BAD_ARGUMENT', `etcd URL number ${index + 1} is not http(s)://[user:password@]host:port`)
 }
 
-interface Reply {
-  result?: unknown
-  message?: string
-  error?: string | { message?: string }
-}
+/**
+ * What etcd says of a token that is absent, has lapsed, or is older than a change to its users. Early releases of 3.4
+ * call each of these a denied permission on a watch.
+ */
+const STALE_TOKEN = /user name is empty|invalid auth token|revision of auth store is old|permission denied/
+/** Authentication may be turned on, or a user changed, between a login and its use, so one new login is too few. */
+const MAX_LOGINS = 2
 
-/** What etcd says when trying again cannot help. */
-const REFUSAL = /authentication failed|permission denied|user name is empty|space exceeded|request is too large/
+/** What etcd says when trying again cannot help, and what does. */
+const REFUSALS: [RegExp, string][] = [
+  [/authentication failed/, 'correct the user and password in the URL'],
+  [/user name is empty/, 'it needs a login, so put a user and a password in the URL'],
+  [/permission denied/, 'let the user read and write under tensorswap/'],
+  [/space exceeded/, 'compact and defragment it, disarm its alarm, and run it with --auto-compaction-retention'],
+  [/request is too large/, 'raise its --max-request-bytes'],
+  [/gateway is off/, 'set `enable-grpc-gateway: true` in its config file, or run it with --enable-grpc-gateway'],
+  [/version is too old/, 'use etcd 3.4 or later'],
+]
+
+const says = (error: unknown, words: RegExp): boolean => error instanceof EtcdError && words.test(error.message)
 
 export const isRefusal = (error: unknown): boolean => error instanceof TensorSwapError && error.code === 'REFUSED'
 
@@ -45,106 +57,80 @@ export class EtcdClient {
   readonly #timeoutMs: number
   #current = 0
 
-  constructor(urls: string[], timeoutMs: number) {
+  constructor(urls: readonly string[], timeoutMs: number) {
     if (urls.length === 0) throw new TensorSwapError('BAD_ARGUMENT', 'etcd needs at least one URL')
     this.#endpoints = urls.map(parseEndpoint)
-    this.#timeoutMs = timeoutMs
+    this.#timeoutMs = Math.ceil(timeoutMs)
   }
 
-  async call<Result>(path: string, body: object): Promise<Result> {
-    let result: Result | undefined
-    await this.#use(async (endpoint, token) => {
-      result = await this.#call<Result>(endpoint, token, path, body)
-    })
-    return result as Result
+  /** `index` chooses the endpoint, in place of the one that last worked. */
+  call<Result>(path: string, body: object, read: Reader<Result>, index = this.#current): Promise<Result> {
+    return this.#use(index, (endpoint, token) => this.#call(endpoint, token, path, body, read))
   }
 
   /** Hands over each message of an answer that has no end, until it breaks or is aborted. */
-  stream<Result>(path: string, body: object, signal: AbortSignal, take: (result: Result) => void): Promise<void> {
-    return this.#use((endpoint, token) => post(endpoint, token, path, body, signal, take), signal)
+  stream(request: Request): Promise<void> {
+    return this.#use(this.#current, async (endpoint, token) => {
+      await post(endpoint, token, request).catch((error) => {
+        if (!request.signal.aborted) throw error
+      })
+    })
   }
 
   close(): void {
     for (const { agent } of this.#endpoints) agent.destroy()
   }
 
-  async #use(work: (endpoint: Endpoint, token: string) => Promise<void>, signal?: AbortSignal): Promise<void> {
-    const index = this.#current
+  async #use<Result>(index: number, work: (endpoint: Endpoint, token: string) => Promise<Result>): Promise<Result> {
     const endpoint = this.#endpoints[index]
-    try {
+    for (let logins = 0; ; logins++) {
       endpoint.token ??= this.#logIn(endpoint)
-      await work(endpoint, await endpoint.token)
-    } catch (error) {
-      if (signal?.aborted) return
-      // A token lapses when it is not used, and with a restart.
-      endpoint.token = undefined
-      if (this.#current === index) this.#current = (index + 1) % this.#endpoints.length
-      const reason = messageOf(error)
-      throw new TensorSwapError(
-        REFUSAL.test(reason) ? 'REFUSED' : 'UNREACHABLE',
-        `etcd at ${endpoint.origin}: ${reason}`,
-      )
+      const { token } = endpoint
+      try {
+        return await work(endpoint, await token)
+      } catch (error) {
+        // Another request may have logged in again meanwhile, and its token is the newer.
+        if (endpoint.token === token) endpoint.token = undefined
+        // etcd checks the token before it does anything, so the request has had no effect.
+        if (endpoint.login && logins < MAX_LOGINS && says(error, STALE_TOKEN)) continue
+        if (this.#current === index) this.#current = (index + 1) % this.#endpoints.length
+        const problem = `etcd at ${endpoint.origin}: ${messageOf(error)}`
+        const advice = REFUSALS.find(([words]) => says(error, words))?.[1]
+        throw advice
+          ? new TensorSwapError('REFUSED', `${problem}; ${advice}`)
+          : new TensorSwapError('UNREACHABLE', problem)
+      }
     }
   }
 
   async #logIn(endpoint: Endpoint): Promise<string> {
     if (!endpoint.login) return ''
     try {
-      return (await this.#call<{ token: string }>(endpoint, '', 'auth/authenticate', endpoint.login)).token
+      return await this.#call(endpoint, '', 'auth/authenticate', endpoint.login, readToken)
     } catch (error) {
-      if (messageOf(error).includes('authentication is not enabled')) return ''
+      if (says(error, /authentication is not enabled/)) return ''
       throw error
     }
   }
 
-  async #call<Result>(endpoint: Endpoint, token: string, path: string, body: object): Promise<Result> {
-    const signal = AbortSignal.timeout(Math.ceil(this.#timeoutMs))
-    const results: Result[] = []
-    try {
-      await post<Result>(endpoint, token, path, body, signal, (result) => results.push(result))
-    } catch (error) {
-      throw signal.aborted ? new Error(`no answer in ${Math.ceil(this.#timeoutMs)} ms`) : error
+  async #call<Result>(
+    server: Server,
+    token: string,
+    path: string,
+    body: object,
+    read: Reader<Result>,
+  ): Promise<Result> {
+    const signal = AbortSignal.timeout(this.#timeoutMs)
+    let first: Record<string, unknown> | undefined
+    const take: Request['take'] = (answer) => {
+      first ??= answer
     }
-    if (results.length === 0) throw new Error('an empty answer')
-    return results[0]
+    try {
+      await post(server, token, { path, body, signal, take })
+    } catch (error) {
+      throw signal.aborted ? new Error(`no answer in ${this.#timeoutMs} ms`) : error
+    }
+    if (first === undefined) throw new Error('an empty answer')
+    return read(first)
   }
-}
-
-async function post<Result>(
-  { origin, transport, agent }: Endpoint,
-  token: string,
-  path: string,
-  body: object,
-  signal: AbortSignal,
-  take: (result: Result) => void,
-): Promise<void> {
-  // Without `hasleader`, a server that is cut off from its cluster would keep a watch open and say nothing.
-  const headers = { 'grpc-metadata-hasleader': 'true', ...(token ? { authorization: token } : {}) }
-  const response = await new Promise<http.IncomingMessage>((resolve, reject) => {
-    const request = transport.request(`${origin}/v3/${path}`, { method: 'POST', agent, headers, signal }, resolve)
-    request.on('error', reject).end(JSON.stringify(body))
-  })
-  let rest = ''
-  for await (const text of response.setEncoding('utf8') as AsyncIterable<string>) {
-    const lines = text.split('\n')
-    lines[0] = rest + lines[0]
-    rest = lines.pop() ?? ''
-    if (rest.length > MAX_MESSAGE_CHARACTERS) throw new Error('an answer that is too long')
-    for (const line of lines) take(parseReply(line, response))
-  }
-  if (rest !== '') take(parseReply(rest, response))
-}
-
-function parseReply<Result>(line: string, { statusCode }: http.IncomingMessage): Result {
-  let reply: Reply
-  try {
-    reply = { ...JSON.parse(line) }
-  } catch {
-    throw new Error(`status ${statusCode}, and an answer that is not from etcd 3.4 or later`)
-  }
-  if (statusCode === 200 && !reply.error) return (reply.result ?? reply) as Result
-  throw new Error(
-    reply.message ??
-      (typeof reply.error === 'object' && reply.error?.message ? reply.error.message : `status ${statusCode}`),
-  )
 }

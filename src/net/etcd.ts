@@ -1,62 +1,54 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Coordinator, CoordinatorEvents } from '../collective/coordinator.js'
 import { messageOf, TensorSwapError } from '../errors.js'
+import {
+  type Changes,
+  type Pair,
+  readChanges,
+  readHeader,
+  readLeaseId,
+  readSnapshot,
+  readTimeToLive,
+} from './etcd-answers.js'
 import { EtcdClient, isRefusal } from './etcd-client.js'
 
 const RETRY_MS = 100
+/** How long a check waits for the other endpoints once one has answered. */
+const OTHER_ENDPOINTS_MS = 1000
 
 export interface EtcdOptions {
-  urls: string[]
+  urls: readonly string[]
   /** The group's keys are `<prefix>record` and `<prefix>seats/<seat>`. */
   prefix: string
   seat: string
   timeoutMs: number
 }
 
-/** The gateway spells 64-bit numbers as strings, bytes as base64, and leaves out what is zero or empty. */
-interface Pair {
-  key: string
-  value?: string
-  mod_revision: string
-  /** How many times the key has been written. */
-  version?: string
-}
-
-interface Snapshot {
-  header: { revision: string }
-  kvs?: Pair[]
-}
-
-interface Changes {
-  canceled?: boolean
-  compact_revision?: string
-  events?: { type?: 'DELETE'; kv: Pair }[]
-}
-
 const encode = (text: string) => Buffer.from(text).toString('base64')
-const decode = (base64 = '') => Buffer.from(base64, 'base64').toString()
 
-/** Each endpoint gets its turn within the timeout. */
-const clientOf = (urls: string[], timeoutMs: number) => new EtcdClient(urls, timeoutMs / (urls.length + 1))
-
-/** Resolves once an endpoint has answered as etcd, and has let the user read under `tensorswap/`. */
-export async function checkEtcd(urls: string[], timeoutMs: number): Promise<void> {
-  const client = new EtcdClient(urls, timeoutMs / Math.max(1, urls.length))
-  const errors: unknown[] = []
+/**
+ * Resolves once an endpoint has answered as etcd, and has let the user read under `tensorswap/`. Those that answer must
+ * be one cluster, or workers that used different ones would form separate groups.
+ */
+export async function checkEtcd(urls: readonly string[], timeoutMs: number): Promise<void> {
+  const client = new EtcdClient(urls, timeoutMs)
+  const clusterIds: (string | undefined)[] = []
+  const asked = urls.map(async (_, index) => {
+    clusterIds[index] = (await client.call('kv/range', { key: encode('tensorswap/') }, readSnapshot, index)).clusterId
+  })
   try {
-    while (errors.length < urls.length) {
-      try {
-        const { header } = await client.call<Partial<Snapshot>>('kv/range', { key: encode('tensorswap/') })
-        if (header?.revision) return
-        errors.push(`etcd URL number ${errors.length + 1} names a server that is not etcd`)
-      } catch (error) {
-        errors.push(error)
-      }
-    }
+    await Promise.any(asked).catch(({ errors }: AggregateError) => {
+      throw new TensorSwapError(errors.some(isRefusal) ? 'REFUSED' : 'UNREACHABLE', errors.map(messageOf).join('; '))
+    })
+    await Promise.race([Promise.allSettled(asked), sleep(OTHER_ENDPOINTS_MS, undefined, { ref: false })])
   } finally {
     client.close()
   }
-  throw new TensorSwapError(errors.some(isRefusal) ? 'REFUSED' : 'UNREACHABLE', errors.map(messageOf).join('; '))
+  const first = clusterIds.findIndex((id) => id !== undefined)
+  const other = clusterIds.findIndex((id) => id !== undefined && id !== clusterIds[first])
+  if (other < 0) return
+  const problem = `etcd URLs number ${first + 1} and ${other + 1} name different clusters`
+  throw new TensorSwapError('BAD_ARGUMENT', `${problem}; give only members of one`)
 }
 
 export function etcdCoordinator(options: EtcdOptions, events: CoordinatorEvents): Coordinator {
@@ -88,7 +80,8 @@ class EtcdSeat implements Coordinator {
     const { urls, prefix, seat, timeoutMs } = options
     this.#options = options
     this.#events = events
-    this.#client = clientOf(urls, timeoutMs)
+    // Each endpoint gets its turn within the timeout.
+    this.#client = new EtcdClient(urls, timeoutMs / (urls.length + 1))
     this.#recordKey = encode(`${prefix}record`)
     this.#seatKey = encode(`${prefix}seats/${seat}`)
     this.#range = { key: encode(`${prefix}record`), range_end: encode(`${prefix}seats0`) }
@@ -108,7 +101,8 @@ class EtcdSeat implements Coordinator {
     ]
     const success = [{ request_put: { key: this.#recordKey, value: encode(record) } }]
     // Sending it twice is harmless: once it has been applied, the comparison fails.
-    this.#run(this.#persist(async () => this.#version <= version && this.#client.call('kv/txn', { compare, success })))
+    const send = () => this.#client.call('kv/txn', { compare, success }, readHeader)
+    this.#run(this.#persist(async () => this.#version <= version && send()))
   }
 
   close(): void {
@@ -116,7 +110,7 @@ class EtcdSeat implements Coordinator {
     this.#closing.abort()
     this.#watch.abort()
     clearInterval(this.#clock)
-    const revoked = this.#lease ? this.#client.call('lease/revoke', { ID: this.#lease }) : Promise.resolve()
+    const revoked = this.#lease ? this.#client.call('lease/revoke', { ID: this.#lease }, readHeader) : Promise.resolve()
     const release = () => this.#client.close()
     // A lease that cannot be revoked lapses by itself.
     revoked.then(release, release)
@@ -135,14 +129,15 @@ class EtcdSeat implements Coordinator {
   /** Tries until it works, is refused, or this seat has closed. */
   async #persist<Result>(work: () => Promise<Result>): Promise<Result> {
     const { signal } = this.#closing
-    for (;;) {
+    for (let refusals = 0; ; ) {
       signal.throwIfAborted()
       try {
         const result = await work()
         signal.throwIfAborted()
         return result
       } catch (error) {
-        if (isRefusal(error)) throw error
+        // One member of a cluster may be set up wrongly, so each endpoint has its say.
+        if (isRefusal(error) && ++refusals >= this.#options.urls.length) throw error
         this.#trouble = messageOf(error)
       }
       await sleep(RETRY_MS, undefined, { signal })
@@ -150,42 +145,47 @@ class EtcdSeat implements Coordinator {
   }
 
   async #attend(): Promise<void> {
-    const TTL = Math.ceil(this.#options.timeoutMs / 1000) + 1
-    this.#lease = (await this.#persist(() => this.#client.call<{ ID: string }>('lease/grant', { TTL }))).ID
-    await this.#persist(() => this.#client.call('kv/put', { key: this.#seatKey, lease: this.#lease }))
+    const { timeoutMs } = this.#options
+    const TTL = Math.ceil(timeoutMs / 1000) + 1
+    this.#lease = await this.#persist(() => this.#client.call('lease/grant', { TTL }, readLeaseId))
+    await this.#persist(() => this.#client.call('kv/put', { key: this.#seatKey, lease: this.#lease }, readHeader))
     await this.#catchUp()
     this.#run(this.#follow())
-    const beatMs = Math.min(1000, this.#options.timeoutMs / 4)
-    for (let latest = 0; ; ) {
+    const beatMs = Math.min(1000, timeoutMs / 4)
+    for (let latest = 0, seen = 0, stalledMs = 0; ; ) {
       this.#unansweredMs = undefined
       await sleep(beatMs, undefined, { signal: this.#closing.signal })
       this.#unansweredMs = 0
       // A watch that is a whole beat behind is on a server or a connection that has gone quiet.
       if (this.#version < latest) this.#watch.abort()
+      stalledMs = this.#version < latest && this.#version === seen ? stalledMs + beatMs : 0
+      if (stalledMs > timeoutMs)
+        throw new Error(`etcd has a newer record, which no watch has brought in ${timeoutMs} ms`)
+      seen = this.#version
       latest = await this.#persist(() => this.#renew())
+      if (latest < seen) throw new Error("the group's record was deleted from etcd, or put back to an older one")
     }
   }
 
   /** Returns the record's version. */
   async #renew(): Promise<number> {
-    const { TTL = 0 } = await this.#client.call<{ TTL?: string }>('lease/keepalive', { ID: this.#lease })
+    const seconds = await this.#client.call('lease/keepalive', { ID: this.#lease }, readTimeToLive)
     // The watch brings that news in its place among the records.
-    if (Number(TTL) <= 0) throw new Error("this worker's lease has lapsed")
-    const { kvs } = await this.#client.call<Snapshot>('kv/range', { key: this.#recordKey, keys_only: true })
-    return Number(kvs?.[0].mod_revision ?? 0)
+    if (seconds <= 0) throw new Error("this worker's lease has lapsed")
+    const { pairs } = await this.#client.call('kv/range', { key: this.#recordKey, keys_only: true }, readSnapshot)
+    return pairs.at(0)?.revision ?? 0
   }
 
   /** Starts from the present state, which is sound unless that would skip a record. */
   async #catchUp(): Promise<void> {
-    const { header, kvs = [] } = await this.#persist(() => this.#client.call<Snapshot>('kv/range', this.#range))
-    const record = kvs.find(({ key }) => key === this.#recordKey)
-    const missed = Number(record?.version ?? 0) - this.#writes
-    this.#revision = Number(header.revision)
-    this.#seats = new Set(kvs.flatMap((pair) => this.#seatOf(pair) ?? []))
+    const { revision, pairs } = await this.#persist(() => this.#client.call('kv/range', this.#range, readSnapshot))
+    const record = pairs.find((pair) => this.#isRecord(pair))
+    this.#revision = revision
+    this.#seats = new Set(pairs.flatMap((pair) => this.#seatOf(pair) ?? []))
     this.#tellPresence()
-    if (this.#version >= 0 && (missed < 0 || missed > 1))
+    if (this.#version < 0 || this.#isNext(record)) this.#tellRecord(record)
+    else if ((record?.revision ?? 0) !== this.#version)
       this.#lose('etcd compacted records that this worker had not seen')
-    if (this.#version < 0 || missed === 1) this.#tellRecord(record)
   }
 
   async #follow(): Promise<void> {
@@ -193,36 +193,55 @@ class EtcdSeat implements Coordinator {
       let isCompacted = false
       await this.#persist(() => {
         this.#watch = new AbortController()
-        const request = { create_request: { ...this.#range, start_revision: this.#revision + 1 } }
-        return this.#client.stream<Changes>('watch', request, this.#watch.signal, (changes) => {
-          isCompacted = Number(changes.compact_revision ?? 0) > 0
+        const body = { create_request: { ...this.#range, start_revision: this.#revision + 1 } }
+        const take = (answer: Record<string, unknown>): void => {
+          const changes = readChanges(answer)
+          isCompacted ||= changes.isCompacted
           if (isCompacted) this.#watch.abort()
-          // etcd 3.4 calls a lapsed token a denied permission here, so its words are not passed on as a refusal.
-          else if (changes.canceled) throw new Error('the watch was cancelled')
-          else for (const { type, kv } of changes.events ?? []) this.#apply(kv, type === 'DELETE')
-        })
+          else this.#applyAll(changes.events)
+        }
+        return this.#client.stream({ path: 'watch', body, signal: this.#watch.signal, take })
       })
       if (isCompacted) await this.#catchUp()
       else await sleep(RETRY_MS, undefined, { signal: this.#closing.signal })
     }
   }
 
+  /** All events of one revision come in one message. A watch that starts again after a login may repeat some. */
+  #applyAll(events: Changes['events']): void {
+    const delivered = this.#revision
+    for (const { pair, isDeleted } of events) {
+      if (pair.revision <= delivered) continue
+      this.#revision = Math.max(this.#revision, pair.revision)
+      this.#apply(pair, isDeleted)
+    }
+  }
+
   #apply(pair: Pair, isDeleted: boolean): void {
-    this.#revision = Number(pair.mod_revision)
     const seat = this.#seatOf(pair)
     if (seat !== undefined) {
       if (isDeleted) this.#seats.delete(seat)
       else this.#seats.add(seat)
       this.#tellPresence()
-    } else if (pair.key === this.#recordKey) {
+    } else if (this.#isRecord(pair)) {
       if (isDeleted) this.#lose("the group's record was deleted from etcd")
-      else this.#tellRecord(pair)
+      else if (this.#isNext(pair)) this.#tellRecord(pair)
+      else this.#lose("etcd's watch skipped or repeated a record")
     }
   }
 
+  #isRecord({ key }: Pair): boolean {
+    return key === `${this.#options.prefix}record`
+  }
+
+  /** A worker that passed over a record would not know how a round had ended. */
+  #isNext(record: Pair | undefined): boolean {
+    return record !== undefined && record.revision > this.#version && record.writes === this.#writes + 1
+  }
+
   #seatOf({ key }: Pair): string | undefined {
-    const [name, folder] = [decode(key), `${this.#options.prefix}seats/`]
-    return name.startsWith(folder) ? name.slice(folder.length) : undefined
+    const folder = `${this.#options.prefix}seats/`
+    return key.startsWith(folder) ? key.slice(folder.length) : undefined
   }
 
   #tellPresence(): void {
@@ -231,8 +250,8 @@ class EtcdSeat implements Coordinator {
   }
 
   #tellRecord(pair: Pair | undefined): void {
-    this.#version = Number(pair?.mod_revision ?? 0)
-    this.#writes = Number(pair?.version ?? 0)
-    if (!this.#closing.signal.aborted) this.#events.record(this.#version, decode(pair?.value))
+    this.#version = pair?.revision ?? 0
+    this.#writes = pair?.writes ?? 0
+    if (!this.#closing.signal.aborted) this.#events.record(this.#version, pair?.value ?? '')
   }
 }

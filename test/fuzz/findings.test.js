@@ -44,6 +44,14 @@ it('a lock that is not JSON is waited for like any other', async () => {
   expect(await attempt(TARGETS.lock(scratch()), '{"host"="other"}')).toBe(true)
 })
 
+it('a seat that etcd loses with the last message of a watch throws nothing', async () => {
+  const target = TARGETS['etcd-seat']()
+  const answers = JSON.parse(target.seeds[0]).filter(([path]) => path !== 'watch')
+  const kv = { key: btoa('g/seats/a'), mod_revision: '4' }
+  const watch = ['watch', 200, { result: { events: [{ type: 'DELETE', kv }] } }, '']
+  expect(await attempt(target, json([...answers, watch]))).toBe(true)
+})
+
 it('a long word is not decoded as base58', () => {
   expect(() => parseTicket(`Q${'m'.repeat(1 << 20)}`)).toThrow(/neither a ticket/)
 })

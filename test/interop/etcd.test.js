@@ -1,17 +1,20 @@
+import { generateKeyPairSync } from 'node:crypto'
 import { once } from 'node:events'
-import { createServer as createHttpServer } from 'node:http'
+import { createServer as createHttpServer, request as httpRequest } from 'node:http'
 import { connect, createServer } from 'node:net'
+import { join } from 'node:path'
 import { describe, expect, onTestFinished, test } from 'vitest'
 import { checkEtcd, etcdCoordinator } from '../../src/net/etcd.js'
 import { coordinatorSuite, seated, watch } from '../collective/coordinator-suite.js'
 import { startEtcd, startEtcdCluster } from '../support/etcd.js'
+import { folderOf } from '../support/folders.js'
 
 function attachTo(urls, { timeoutMs = 20_000, prefix = 'group/' } = {}) {
   return (seat, events) => etcdCoordinator({ urls, prefix, seat, timeoutMs }, events)
 }
 
-async function ask({ url }, path, body = {}) {
-  const response = await fetch(`${url}/v3/${path}`, { method: 'POST', body: JSON.stringify(body) })
+async function ask({ url }, path, body = {}, headers = {}) {
+  const response = await fetch(`${url}/v3/${path}`, { method: 'POST', headers, body: JSON.stringify(body) })
   if (!response.ok) throw new Error(await response.text())
   return response.json()
 }
@@ -43,6 +46,13 @@ async function gateTo({ url }) {
 }
 
 const base64 = (text) => Buffer.from(text).toString('base64')
+
+/** The flags with which etcd signs its tokens. These lapse at any change to its users, where simple ones do not. */
+function signedTokens() {
+  const { privateKey } = generateKeyPairSync('rsa', { modulusLength: 2048 })
+  const key = join(folderOf({ key: privateKey.export({ type: 'pkcs1', format: 'pem' }) }), 'key')
+  return { 'auth-token': `jwt,priv-key=${key},sign-method=RS256` }
+}
 
 describe('etcd as the coordinator', () => {
   coordinatorSuite(async () => attachTo([(await startEtcd()).url]))
@@ -142,11 +152,96 @@ describe('etcd as the coordinator', () => {
     await expect(checkEtcd([etcd.url], 20_000)).rejects.toMatchObject({ code: 'REFUSED' })
   })
 
+  test.each([
+    ['simple', () => ({})],
+    ['signed', signedTokens],
+  ])('logs in again whenever a %s token stops working, for calls and for the watch', async (_, flags) => {
+    const etcd = await startEtcd(flags())
+    const gate = await gateTo(etcd)
+    const login = { name: 'root', password: 'pw' }
+    await ask(etcd, 'auth/user/add', login)
+    await ask(etcd, 'auth/user/grant', { user: 'root', role: 'root' })
+    const asRoot = async (path, body) =>
+      ask(etcd, path, body, { authorization: (await ask(etcd, 'auth/authenticate', login)).token })
+    const [writer, reader] = await Promise.all(
+      [etcd, gate].map(({ url }, index) => seated(attachTo([url.replace('//', '//root:pw@')]), `seat ${index}`)),
+    )
+    const changes = {
+      'turned on': () => ask(etcd, 'auth/enable'),
+      'a new user': () => asRoot('auth/user/add', { name: 'other', password: 'x' }),
+      'a password set again': () => asRoot('auth/user/changepw', login),
+      'turned off': () => asRoot('auth/disable'),
+      'turned on again': () => ask(etcd, 'auth/enable'),
+    }
+    for (const [name, change] of Object.entries(changes)) {
+      await change()
+      // This makes the reader start a new watch.
+      gate.shut()
+      gate.isOpen = true
+      await writer.write(name)
+      await reader.until(({ record }) => record === name)
+    }
+    expect(reader.records).toEqual(['', ...Object.keys(changes)])
+    await asRoot('auth/user/changepw', { name: 'root', password: 'changed' })
+    expect((await writer.until(({ lost }) => lost)).lost).toMatch(
+      /authentication failed.*correct the user and password/,
+    )
+  })
+
+  test('says what a user lacks: a login, or a permission', async () => {
+    const etcd = await startEtcd()
+    for (const name of ['root', 'guest']) await ask(etcd, 'auth/user/add', { name, password: 'pw' })
+    await ask(etcd, 'auth/user/grant', { user: 'root', role: 'root' })
+    const seat = await seated(attachTo([etcd.url]), 'a')
+    await ask(etcd, 'auth/enable')
+    expect((await seat.until(({ lost }) => lost)).lost).toMatch(/put a user and a password in the URL/)
+    await expect(checkEtcd([etcd.url.replace('//', '//guest:pw@')], 20_000)).rejects.toMatchObject({
+      code: 'REFUSED',
+      message: expect.stringMatching(/permission denied; let the user read and write under tensorswap\//),
+    })
+  })
+
+  test('names the setting when the gateway is off, and uses another URL if there is one', async () => {
+    const [off, etcd] = await Promise.all([startEtcd({ 'enable-grpc-gateway': false }), startEtcd()])
+    await expect(checkEtcd([off.url], 20_000)).rejects.toMatchObject({
+      code: 'REFUSED',
+      message: expect.stringMatching(/gateway is off; set `enable-grpc-gateway: true`/),
+    })
+    expect((await watch(attachTo([off.url]), 'a').until(({ lost }) => lost)).lost).toContain('enable-grpc-gateway')
+    expect((await seated(attachTo([off.url, etcd.url]), 'b')).present).toEqual(['b'])
+  })
+
+  test('refuses URLs of different clusters', async () => {
+    const [one, two] = await Promise.all([startEtcd(), startEtcd()])
+    await expect(checkEtcd([one.url, one.url, two.url], 20_000)).rejects.toMatchObject({
+      code: 'BAD_ARGUMENT',
+      message: expect.stringContaining('number 1 and 3 name different clusters'),
+    })
+  })
+
+  test('loses a seat whose watches bring nothing, as behind a proxy that holds answers back', async () => {
+    const etcd = await startEtcd()
+    const proxy = createHttpServer((request, response) => {
+      if (request.url === '/v3/watch') return
+      const options = { method: request.method, agent: false }
+      const onward = httpRequest(`${etcd.url}${request.url}`, options, (answer) => answer.pipe(response))
+      request.pipe(onward.on('error', () => response.destroy()))
+    })
+    const seat = await seated(attachTo([await listen(proxy)], { timeoutMs: 1500 }), 'a')
+    await expect(seat.write('unheard')).rejects.toThrow('a newer record, which no watch has brought in 1500 ms')
+  })
+
   test('checks that some URL names an etcd', async () => {
     const etcd = await startEtcd()
     const web = await listen(createHttpServer((_, response) => response.writeHead(404).end('no such page')))
     const mute = await listen(createServer((socket) => socket.resume()))
-    await checkEtcd([web, etcd.url], 20_000)
+    const old = await listen(
+      createHttpServer(({ url }, response) =>
+        url === '/version' ? response.end('{"etcdserver":"3.3.25"}') : response.writeHead(404).end(),
+      ),
+    )
+    await checkEtcd([web, mute, etcd.url], 20_000)
+    await expect(checkEtcd([old], 20_000)).rejects.toThrow('too old, at 3.3; use etcd 3.4 or later')
     await expect(checkEtcd([web], 20_000)).rejects.toThrow(`etcd at ${web}: status 404`)
     await expect(checkEtcd([mute], 100)).rejects.toThrow(`etcd at ${mute}: no answer in 100 ms`)
     await expect(checkEtcd(['root:secret@127.0.0.1'], 100)).rejects.toThrow(/^etcd URL number 1 is not http/)

@@ -14,7 +14,7 @@ async function freeUrls(count) {
 }
 
 /** Real etcd servers on loopback, which stop with the test. `restart` brings one back on its data and ports. */
-export async function startEtcdCluster(size) {
+export async function startEtcdCluster(size, moreFlags = {}) {
   const urls = await freeUrls(2 * size)
   const peerUrls = urls.splice(size)
   const start = async (url, index) => {
@@ -28,6 +28,8 @@ export async function startEtcdCluster(size) {
       'initial-cluster': peerUrls.map((peerUrl, other) => `etcd${other}=${peerUrl}`).join(),
       'heartbeat-interval': 50,
       'election-timeout': 500,
+      'bcrypt-cost': 4,
+      ...moreFlags,
     }
     const server = {
       url,
@@ -47,6 +49,6 @@ export async function startEtcdCluster(size) {
 }
 
 /** One server: `{ url, child, restart }`. */
-export async function startEtcd() {
-  return (await startEtcdCluster(1))[0]
+export async function startEtcd(flags) {
+  return (await startEtcdCluster(1, flags))[0]
 }
