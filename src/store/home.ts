@@ -8,6 +8,8 @@ import { writeAtomically } from './durable.js'
 import { FORMAT, parseRecord } from './record.js'
 
 const KEY_BYTES = 32
+/** What file systems without hard links answer. */
+const NO_HARD_LINKS = ['EPERM', 'EACCES', 'ENOTSUP', 'ENOSYS', 'EINVAL', 'EXDEV', 'EMLINK']
 
 export function defaultHome(): string {
   const state = process.env.XDG_STATE_HOME
@@ -23,8 +25,10 @@ async function placeIfAbsent(temporary: string, path: string): Promise<void> {
   try {
     await link(temporary, path)
   } catch (error) {
-    // The other cause is a file system without hard links.
-    if (errnoOf(error) !== 'EEXIST') await rename(temporary, path)
+    if (errnoOf(error) === 'EEXIST') return
+    // Renaming may replace a key that another process has just made, so it is only for where there is no other way.
+    if (!NO_HARD_LINKS.includes(errnoOf(error) ?? '')) throw error
+    await rename(temporary, path)
   }
 }
 

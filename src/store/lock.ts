@@ -3,7 +3,7 @@ import { open, readdir, rm, utimes, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
-import { ifPresent } from './disk-error.js'
+import { diskError, ifPresent } from './disk-error.js'
 import { identityOf, isRunning, type ProcessIdentity } from './process-identity.js'
 import { FORMAT } from './record.js'
 
@@ -53,6 +53,7 @@ export class FolderLock {
   readonly #self = identityOf(process.pid)
   readonly #beats = new Map<string, { beat: number; since: number }>()
   #heartbeat: NodeJS.Timeout | undefined
+  #isSigned = false
 
   constructor(folder: string) {
     this.#folder = folder
@@ -67,7 +68,7 @@ export class FolderLock {
       throwIfAborted(signal)
       let other: [string, boolean] | undefined
       try {
-        await writeFile(this.#path, `${JSON.stringify({ format: FORMAT, ...this.#self })}\n`, { flag: 'wx' })
+        await this.#create()
         other = await this.#liveOther(timeoutMs)
         if (other === undefined) break
       } catch (error) {
@@ -79,7 +80,7 @@ export class FolderLock {
       await sleep(RETRY_MS * (0.5 + Math.random()))
     }
     // A beat that fails shows in `check`, before anything takes its final name.
-    const beat = (): Promise<void> => utimes(this.#path, new Date(), new Date()).catch(() => {})
+    const beat = (): Promise<void> => this.#beat().catch(() => {})
     this.#heartbeat = setInterval(beat, HEARTBEAT_MS).unref()
   }
 
@@ -92,6 +93,27 @@ export class FolderLock {
   async release(): Promise<void> {
     clearInterval(this.#heartbeat)
     await rm(this.#path, { force: true })
+  }
+
+  /** A full disk still takes an empty file. That is a lock too, so that whoever would free some space can get in. */
+  async #create(): Promise<void> {
+    await this.#sign('wx')
+    if (!this.#isSigned) await writeFile(this.#path, '', { flag: 'a' })
+  }
+
+  async #sign(flag: 'wx' | 'r+'): Promise<void> {
+    try {
+      await writeFile(this.#path, `${JSON.stringify({ format: FORMAT, ...this.#self })}\n`, { flag })
+      this.#isSigned = true
+    } catch (error) {
+      this.#isSigned = false
+      if (diskError(error, 'write').code !== 'DISK_FULL') throw error
+    }
+  }
+
+  async #beat(): Promise<void> {
+    await utimes(this.#path, new Date(), new Date())
+    if (!this.#isSigned) await this.#sign('r+')
   }
 
   async #liveOther(timeoutMs: number): Promise<[string, boolean] | undefined> {

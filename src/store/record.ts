@@ -1,4 +1,4 @@
-import { TensorSwapError } from '../errors.js'
+import { isWrongContent, TensorSwapError } from '../errors.js'
 import { isShallow } from '../safetensors/json-reader.js'
 
 /** The version of everything that is stored. */
@@ -20,4 +20,12 @@ export function parseRecord(text: string, path: string): Record<string, unknown>
   }
   if (!isShallow(record)) throw new TensorSwapError('DAMAGED', `${path} is damaged: it is nested too deeply`)
   return record
+}
+
+/** Gives undefined in place of a stored thing that is damaged. A failure to read it, which may pass, is still thrown. */
+export function unlessWrong<Stored>(reading: Promise<Stored>): Promise<Stored | undefined> {
+  return reading.catch((error) => {
+    if (isWrongContent(error)) return undefined
+    throw error
+  })
 }

@@ -1,6 +1,6 @@
 import { mkdir } from 'node:fs/promises'
 import { TensorSwapError } from '../errors.js'
-import { onDisk } from './disk-error.js'
+import { ifPresent, onDisk } from './disk-error.js'
 import { removeTemporaries } from './durable.js'
 import { FolderLock } from './lock.js'
 
@@ -18,12 +18,20 @@ export async function lockForSoleUse(
   let timer: NodeJS.Timeout | undefined
   const onWait = (holder: string, isSurelyAlive: boolean): void => {
     const error = new TensorSwapError('FOLDER_BUSY', busy(holder))
-    timer = setTimeout(() => givenUp.abort(error), LOCK_WAIT_MS[isSurelyAlive ? 'alive' : 'unsure'])
+    timer ??= setTimeout(() => givenUp.abort(error), LOCK_WAIT_MS[isSurelyAlive ? 'alive' : 'unsure'])
   }
   await onDisk(`write to ${path}`, async () => {
-    await mkdir(path, { recursive: true, mode: 0o700 })
-    await lock.acquire({ signal: AbortSignal.any([signal, givenUp.signal]), timeoutMs: LOCK_WAIT_MS.unsure, onWait })
-    await removeTemporaries(path)
+    const acquire = async (): Promise<true> => {
+      await mkdir(path, { recursive: true, mode: 0o700 })
+      await lock.acquire({ signal: AbortSignal.any([signal, givenUp.signal]), timeoutMs: LOCK_WAIT_MS.unsure, onWait })
+      return true
+    }
+    // A holder that leaves takes its folder with it, if nothing is in it.
+    if (!(await ifPresent(acquire()))) await acquire()
+    await removeTemporaries(path).catch(async (error) => {
+      await lock.release()
+      throw error
+    })
   }).finally(() => clearTimeout(timer))
   return lock
 }
