@@ -76,10 +76,8 @@ export const calls: Record<string, Call> = {
 
   /** It hands nothing over, so cancelling it loses no version. */
   async wait({ handle }, client, signal) {
-    const { promise: cancelled, resolve } = Promise.withResolvers<void>()
-    signal.addEventListener('abort', () => resolve())
     const follower = client.get(handle, Follower)
-    await Promise.race([follower.whenReady(), cancelled])
+    await follower.whenReady(signal)
     return { isOver: follower.isOver }
   },
 

@@ -1,12 +1,13 @@
 // Ranks ask a daemon for the same blocks at different times, so it keeps what it fetches for them in a sparse file.
 import { randomUUID } from 'node:crypto'
-import { mkdir, rm, statfs, writeFile } from 'node:fs/promises'
+import { mkdir, rm, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import type { Content } from '../peer/content.js'
 import type { OpenModel } from '../peer/model.js'
 import type { Swarm } from '../peer/swarm.js'
 import { onDisk } from '../store/disk-error.js'
+import { freeSpace } from '../store/file-system.js'
 import { createHolding } from '../store/holding.js'
 
 /** How long blocks stay after the last rank has closed the model, for one that starts late. */
@@ -21,8 +22,8 @@ async function keepBlocks({ model, stock }: Content, folder: string): Promise<()
   for (const [block, length] of model.lengths.entries()) offsets[block + 1] = offsets[block] + length
   await onDisk(`write to ${folder}`, async () => {
     await mkdir(folder, { recursive: true, mode: 0o700 })
-    const { bavail, bsize } = await statfs(folder)
-    if (bavail * bsize < offsets[model.lengths.length])
+    const space = await freeSpace(folder)
+    if (space !== undefined && space.availableBytes < offsets[model.lengths.length])
       throw new TensorSwapError('DISK_FULL', `${folder} has no room for the model`)
     await writeFile(path, '', { mode: 0o600 })
   })

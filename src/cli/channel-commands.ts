@@ -31,6 +31,7 @@ export function addChannelCommands(root: Command, run: Run): void {
     .argument('<ticket>', "the channel's ticket, or @file or - to read it from")
     .requiredOption('-o, --output <dir>', 'the folder')
     .option('--keep <n>', 'how many whole versions stay on disk (default: 2)', count('--keep'))
+    .option('--overwrite', 'replace files that TensorSwap did not write, where current or a version belongs')
     .option('--once', 'end after one version')
     .option('--exec <program>', "run this after each switch, with the version's path and number")
     .action(async (ticket, flags) => (await import('./follow.js')).follow(ticket, flags, run))

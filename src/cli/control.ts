@@ -7,7 +7,8 @@ import type { ModelStatus, Order, Status } from '../daemon/messages.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { isHubName } from '../hub/name.js'
 import type { FileFilter } from '../peer/api.js'
-import { defaultHome } from '../store/home.js'
+import type { StoredCopy } from '../peer/channel/stored.js'
+import { defaultHome, Home } from '../store/home.js'
 import { cleanWord } from '../store/saved-text.js'
 import type { Run } from './output.js'
 import { setting } from './peer-flags.js'
@@ -29,14 +30,16 @@ export interface AddFlags extends ControlFlags, FileFilter {
   followLinks?: boolean
   public?: boolean
   newSecret?: boolean
+  overwrite?: boolean
   ticketFile?: string
 }
 
+function homeOf(flags: ControlFlags): string {
+  return resolve(setting('home', flags.home, String) ?? defaultHome())
+}
+
 export function socketOf(flags: ControlFlags): string {
-  return socketPath(
-    setting('socket', flags.socket, String),
-    resolve(setting('home', flags.home, String) ?? defaultHome()),
-  )
+  return socketPath(setting('socket', flags.socket, String), homeOf(flags))
 }
 
 function refuse(given: Record<string, unknown>, what: string): void {
@@ -45,10 +48,10 @@ function refuse(given: Record<string, unknown>, what: string): void {
 }
 
 async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): Promise<Order> {
-  const { include, exclude, output, base, layers, tensors, followLinks, newSecret } = flags
+  const { include, exclude, output, base, layers, tensors, followLinks, newSecret, overwrite } = flags
   if (existsSync(argument)) {
     refuse(
-      { '-o': output, '--base': base, '--layers': layers, '--tensors': tensors },
+      { '-o': output, '--base': base, '--layers': layers, '--tensors': tensors, '--overwrite': overwrite },
       'a path, which is served where it lies',
     )
     return { kind: 'share', path: resolve(argument), include, exclude, followLinks, public: flags.public }
@@ -74,7 +77,7 @@ export async function add(argument: string, flags: AddFlags, { output, signal }:
   const order = await orderOf(argument, flags, signal)
   const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
   signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
-  const request = { command: 'add', order, newSecret: flags.newSecret ?? false } as const
+  const request = { command: 'add', order, newSecret: flags.newSecret ?? false, overwrite: flags.overwrite } as const
   const { warnings, ...held } = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
   for (const warning of warnings) output.warn(warning)
   await writeTicketFile(flags.ticketFile, held.ticket)
@@ -95,17 +98,36 @@ async function heldAs(text: string, signal: AbortSignal): Promise<['path' | 'roo
   }
 }
 
+/** Python and the library leave copies in a home that may never have a daemon, so `rm` frees those without one. */
+function orWithoutDaemon(
+  flags: ControlFlags,
+  isNamed: (copy: StoredCopy) => boolean,
+  signal: AbortSignal,
+): (error: unknown) => Promise<string[]> {
+  return async (error) => {
+    if (asTensorSwapError(error).code !== 'UNREACHABLE') throw error
+    const { removeStoredCopy, storedCopies } = await import('../peer/channel/stored.js')
+    const home = new Home(homeOf(flags))
+    const copies = (await storedCopies(home)).filter(isNamed)
+    if (copies.length === 0) throw error
+    for (const copy of copies) await removeStoredCopy(home, copy, signal)
+    return copies.map(({ path }) => path)
+  }
+}
+
 export async function remove(
   text: string,
   flags: ControlFlags & { channel?: boolean },
   { output, signal }: Run,
 ): Promise<void> {
   if (flags.channel) {
-    const channel = await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal)
-    return output.result({ event: 'removed', channel }, channel)
+    const locally = orWithoutDaemon(flags, ({ name }) => name === text, signal)
+    await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal).catch(locally)
+    return output.result({ event: 'removed', channel: text }, text)
   }
   const [kind, root] = await heldAs(text, signal)
-  const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal)
+  const locally = orWithoutDaemon(flags, ({ path }) => path === root, signal)
+  const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal).catch(locally)
   output.result({ event: 'removed', [kind]: root, paths }, root)
 }
 
@@ -118,8 +140,14 @@ function lineOf(model: ModelStatus): string {
   return `${line}${name === path ? '' : `  ${name}`}${model.public ? '  public' : ''}${problem === undefined ? '' : `  (${problem})`}`
 }
 
-function channelLine({ name, versions, followers }: Status['channels'][number]): string {
-  return `channel ${name}: at version ${versions.at(-1) ?? '-'}, ${counted(followers, 'follower')}`
+function channelLine({ name, versions, followers, problem }: Status['channels'][number]): string {
+  const line = `channel ${name}: at version ${versions.at(-1) ?? '-'}, ${counted(followers, 'follower')}`
+  return problem === undefined ? line : `${line}  (${problem})`
+}
+
+export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
+  const owner = { channel: `the publisher of '${name ?? '?'}'`, follow: 'a follower', model: 'an earlier add' }[kind]
+  return `${spelledSize(bytes)} kept by ${owner}, which rm of this path frees: ${path}`
 }
 
 function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {
@@ -137,8 +165,13 @@ export async function status(flags: ControlFlags & { watch?: boolean }, { output
     output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
     const lines = output.isJson
       ? []
-      : [...crossZoneLines(found.crossZone), ...models.map(lineOf), ...found.channels.map(channelLine)]
+      : [
+          ...crossZoneLines(found.crossZone),
+          ...models.map(lineOf),
+          ...found.channels.map(channelLine),
+          ...found.copies.map(copyLine),
+        ]
     for (const line of lines) output.result({ event: 'status' }, line)
     if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
-  } while (flags.watch && !signal.aborted)
+  } while (flags.watch && !signal.aborted && !output.hasLostReader)
 }

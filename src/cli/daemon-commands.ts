@@ -18,7 +18,7 @@ export function addDaemonCommands(root: Command, run: Run): void {
     .option('--hub <host:port>', "serve the team's models here, for HF_ENDPOINT to point at (also TENSORSWAP_HUB)")
     .option('--hub-open', 'let --hub, which has no login, bind beyond loopback (also TENSORSWAP_HUB_OPEN)')
     .option('--relay', "relay for the team's peers that name this daemon with --via (also TENSORSWAP_RELAY)")
-    .option('--relay-open', 'let --relay give places to anyone, and not only to the team (also TENSORSWAP_RELAY_OPEN)')
+    .option('--relay-open', 'relay for anyone, and not only for the team (also TENSORSWAP_RELAY_OPEN)')
     .action(async (flags) => (await import('./daemon.js')).daemon(flags, run))
   withSocket(withPeerFlags(daemon))
 
@@ -35,7 +35,7 @@ export function addDaemonCommands(root: Command, run: Run): void {
   }
 
   client('rm', 'have the daemon stop serving a model, and free what lives under the home')
-    .argument('<root>', "the model's root, path or hf:// name")
+    .argument('<root>', "the model's root, path or hf:// name, or the path of a copy that status lists")
     .option('--channel', "take the argument as a channel's name, and stop publishing that")
     .action(async (model, flags) => (await import('./control.js')).remove(model, flags, run))
 

@@ -1,16 +1,17 @@
 import { EventEmitter, once } from 'node:events'
-import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { serveControl } from '../daemon/control-socket.js'
-import { Daemon, type Log } from '../daemon/daemon.js'
+import { Daemon } from '../daemon/daemon.js'
+import { DaemonFolder } from '../daemon/folder.js'
 import { type HttpServer, MAX_CONNECTIONS } from '../daemon/listen.js'
-import { asTensorSwapError } from '../errors.js'
+import { logTo } from '../daemon/log.js'
+import { asTensorSwapError, type TensorSwapError } from '../errors.js'
 import { checkMirrorAddress, serveMirror } from '../mirror/mirror.js'
 import { parseAddress } from '../net/address.js'
 import { deriveKey } from '../net/secrets.js'
 import { LocalPeer } from '../peer/peer.js'
-import { printable, withoutSecrets } from '../printable.js'
-import { lockForSoleUse } from '../store/sole-use.js'
+import { Chore } from '../store/chore.js'
+import type { Home } from '../store/home.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
 import { type PeerFlags, parseSwitch, peerOptionsOf, setting } from './peer-flags.js'
@@ -25,20 +26,31 @@ interface DaemonFlags extends PeerFlags, ControlFlags {
 }
 
 function relayOptionsOf(flags: DaemonFlags, hasTeam: boolean): { relay: boolean; relayOpen: boolean } {
-  const relay = flags.relay ?? setting('relay', undefined, parseSwitch) ?? false
   const relayOpen = flags.relayOpen ?? setting('relay-open', undefined, parseSwitch) ?? false
+  const relay = relayOpen || (flags.relay ?? setting('relay', undefined, parseSwitch) ?? false)
   if (relay && !relayOpen && !hasTeam) {
     const ways = 'give --secret-file to relay for that team, or --relay-open to relay for anyone'
     throw badUsage(`--relay gives places only to its team, and this daemon has none; ${ways}`)
   }
-  if (flags.relayOpen && !relay) throw badUsage('--relay-open says whom a relay serves, so give --relay too')
   return { relay, relayOpen }
 }
 
-const log: Log = (level, message, fields) => {
-  const entry = { time: new Date().toISOString(), level, message, ...fields }
-  const line = JSON.stringify(entry, (_, value) => (typeof value === 'string' ? withoutSecrets(value) : value))
-  process.stderr.write(`${printable(line)}\n`)
+const log = logTo(process.stderr)
+
+function logFailure({ code, message }: TensorSwapError): void {
+  log('warning', message, { code })
+}
+
+/** Undefined if the home is too full for its first key. The daemon must start then too, so that `rm` can make room. */
+async function identitySeedOf(home: Home, folder: DaemonFolder): Promise<Uint8Array | undefined> {
+  try {
+    return deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${folder.firstHost}`))
+  } catch (thrown) {
+    const { code, message } = asTensorSwapError(thrown)
+    if (code !== 'DISK_FULL') throw thrown
+    log('warning', `${message}; the daemon's identity lasts only until it stops`, { code })
+    return undefined
+  }
 }
 
 export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promise<void> {
@@ -57,26 +69,23 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
   const relayOptions = relayOptionsOf(flags, peer.settings.secretFile !== undefined)
   const socket = socketOf(flags)
   const httpAddress = setting('http', flags.http, parseAddress)
-  // Hosts may share a home, and each has a daemon of its own.
-  const folder = join(home.path, 'daemons', encodeURIComponent(hostname()))
-  const lock = await lockForSoleUse(
-    folder,
-    signal,
-    (holder) => `a daemon of this home is already running here, as ${holder}`,
-  )
-  const running = new Daemon(peer, folder, log)
+  const folder = await DaemonFolder.claim(home.path, signal)
+  const settling = new Chore(() => folder.settle(), logFailure)
+  const running = new Daemon(peer, folder.path, log)
   let closeControl: (() => void) | undefined
   let http: HttpServer | undefined
   let hub: HttpServer | undefined
   try {
-    const identitySeed = deriveKey(await home.identitySeed(), 'identity', Buffer.from(`daemon ${hostname()}`))
+    const identitySeed = await identitySeedOf(home, folder)
     await peer.start({ identitySeed, signal, isDaemon: true, ...relayOptions })
     if (httpAddress !== undefined)
       http = await (await import('../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()
     if (hubAddress !== undefined)
       hub = await serveMirror(hubAddress, running, { onWarning: (message) => log('warning', message) })
-    closeControl = await serveControl(socket, running, { peer, warnings, keptFolder: join(folder, 'kept') })
+    closeControl = await serveControl(socket, running, { peer, warnings, keptFolder: join(folder.path, 'kept') })
+    await settling.run()
+    if (folder.formerHost !== undefined) log('info', 'renamed', { formerHost: folder.formerHost, path: folder.path })
     const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address, hub: hub?.address }
     log('info', 'ready', ready)
     output.result({ event: 'ready', ...ready })
@@ -93,6 +102,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
     await running.stop()
     await peer.stop()
     http?.close()
-    await lock.release()
+    await settling.stop()
+    await folder.release()
   }
 }

@@ -5,9 +5,11 @@ import { addon, whyNoAddon } from '../kernels/addon.js'
 import { nameOf } from '../net/address.js'
 import { DEFAULT_LANE_PORT } from '../net/names.js'
 import { parseTicket } from '../net/ticket.js'
+import { storedCopies } from '../peer/channel/stored.js'
 import type { Neighbour } from '../peer/neighbour.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { checkDestination } from '../store/destination.js'
+import { copyLine } from './control.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
 import { modelText } from './tickets.js'
@@ -34,6 +36,12 @@ async function checkMachine(peer: LocalPeer, report: Report, signal: AbortSignal
   await checkDestination(home.path).then(
     () => report('home', 'ok', home.path),
     (error) => report('home', 'warning', `${messageOf(error)}; tickets and hashes will not outlive a share`),
+  )
+  await storedCopies(home).then(
+    (copies) => {
+      for (const copy of copies) report('copies', 'ok', copyLine(copy))
+    },
+    (error) => report('copies', 'warning', messageOf(error)),
   )
   await peer.start({ signal })
   for (const address of peer.addrs) report('listening', 'ok', address)

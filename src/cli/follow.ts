@@ -1,4 +1,3 @@
-import { once } from 'node:events'
 import { throwIfAborted } from '../errors.js'
 import { parseChannelTicket } from '../net/ticket.js'
 import type { Progress } from '../peer/api.js'
@@ -15,12 +14,13 @@ interface FollowFlags extends PeerFlags {
   output: string
   keep?: number
   once?: boolean
+  overwrite?: boolean
   exec?: string
 }
 
 export async function follow(argument: string, flags: FollowFlags, run: Run): Promise<void> {
   const { output, signal } = run
-  const { output: dir, keep, exec } = flags
+  const { output: dir, keep, exec, overwrite } = flags
   if (dir === '') throw badUsage('-o needs a folder, and got an empty word')
   if (exec === '') throw badUsage('--exec needs a program, and got an empty word')
   const ticket = await modelText(argument, signal)
@@ -43,15 +43,14 @@ export async function follow(argument: string, flags: FollowFlags, run: Run): Pr
     await peer.start({ signal })
     const hook = new Hook(dir, run)
     const own = { once: flags.once, onVersion, inherit: () => hook.inherit() }
-    const follower = peer.channels.follow(ticket, { dir, keep, onProgress }, own)
-    // The folder stays locked until a program that is running has ended.
-    const interrupted = signal.aborted ? Promise.resolve() : once(signal, 'abort')
+    // It is not given the signal, so that the folder stays locked until a program that is running has ended.
+    const follower = peer.channels.follow(ticket, { dir, keep, overwrite, onProgress }, own)
     await follower.opened
     follower.check()
     output.result({ event: 'following', addrs: peer.addrs })
     await hook.outlastOrphan()
     for (;;) {
-      await Promise.race([follower.whenReady(), interrupted])
+      await follower.whenReady(signal)
       if (signal.aborted) break
       const version = follower.poll()
       if (version === undefined && follower.isOver) break

@@ -62,7 +62,8 @@ export class Hook {
       (error) => NOT_STARTED[errnoOf(error) ?? ''] ?? messageOf(error),
     )
     signal.removeEventListener('abort', stop)
-    await this.#forget()
+    // A record that stays names a process that has gone, and so misleads nobody.
+    await this.#forget().catch((error) => output.warn(messageOf(error)))
     if (problem !== undefined) output.warn(`--exec failed for version ${version}: ${program} ${problem}`)
     output.result({ event: 'exec', version, ok: problem === undefined })
     return problem === undefined

@@ -1,7 +1,8 @@
 import '../promise-shim.js'
 import { constants } from 'node:os'
+import { setImmediate as turn } from 'node:timers/promises'
 import { CommanderError } from 'commander'
-import { asTensorSwapError, errnoOf, isBadInput, TensorSwapError } from '../errors.js'
+import { asTensorSwapError, isBadInput, TensorSwapError } from '../errors.js'
 import { loggable } from '../printable.js'
 import { Output } from './output.js'
 import { program } from './program.js'
@@ -26,7 +27,7 @@ function interrupt(signal: 'SIGINT' | 'SIGTERM' | 'SIGHUP'): void {
   const advice = RESUMED.includes(process.argv.slice(2).find((word) => !word.startsWith('-')) ?? '')
     ? '; the same command carries on from here'
     : ''
-  interruption.abort(new TensorSwapError('ABORTED', `interrupted by ${signal}${advice}`))
+  interruption.abort(new TensorSwapError('ABORTED', `interrupted by ${signal}${advice}`, { retryable: false }))
 }
 
 function adviceOnExcess(words: string[]): string {
@@ -61,16 +62,15 @@ function statusAfter(thrown: unknown): number {
 // SIGHUP keeps its default, which `nohup` can turn off.
 for (const signal of ['SIGINT', 'SIGTERM'] as const) process.on(signal, () => interrupt(signal))
 if (process.connected) process.on('disconnect', () => interrupt('SIGHUP'))
-for (const stream of [process.stdout, process.stderr]) {
-  // A reader such as `head` may stop early. That is no reason to stop serving or fetching.
-  stream.on('error', (error) => {
-    if (errnoOf(error) !== 'EPIPE') throw error
-  })
-}
+output.outliveStreams()
 
 async function exit(status: number): Promise<void> {
   await Promise.all([process.stdout, process.stderr].map((stream) => new Promise((done) => stream.write('', done))))
-  process.exit(status)
+  // A stream tells of its error a moment after the write has ended.
+  await turn()
+  // A command whose result was lost has failed. One that was told to stop has not.
+  const { failure } = output
+  process.exit(status === 0 && failure !== undefined && signalledStatus === undefined ? statusAfter(failure) : status)
 }
 
 // The bundle is a script, which cannot await at its top level. Were nothing left to wait on, this status would stand.

@@ -1,6 +1,7 @@
-import type { TensorSwapError } from '../errors.js'
+import { errnoOf, type TensorSwapError } from '../errors.js'
 import type { Progress } from '../peer/api.js'
 import { loggable, printable } from '../printable.js'
+import { diskError } from '../store/disk-error.js'
 import { counted, spelledSize, spelledTime } from './units.js'
 
 const DRAW_EVERY_MS = 250
@@ -17,10 +18,27 @@ export interface Meter {
 /** Results go to standard output, as text or as JSON events. Everything else goes to standard error. */
 export class Output {
   readonly isJson: boolean
+  /** Whether whoever read standard output has stopped, as `head` does. */
+  hasLostReader = false
+  /** Set once a result has been lost for any other reason, such as a full disk. */
+  failure: TensorSwapError | undefined
   #hasBar = false
 
   constructor(isJson: boolean) {
     this.isJson = isJson
+  }
+
+  /** Keeps a stream that cannot be written from ending the process, which may be serving or fetching. */
+  outliveStreams(): void {
+    // There is nowhere left to tell of this.
+    process.stderr.on('error', () => {})
+    process.stdout.on('error', (error) => {
+      if (errnoOf(error) === 'EPIPE') this.hasLostReader = true
+      else if (this.failure === undefined) {
+        this.failure = diskError(error, 'write to standard output')
+        process.stderr.write(`warning: ${this.failure.message}\n`)
+      }
+    })
   }
 
   /** Prints the event under `--json`, and else the text, if there is any. */

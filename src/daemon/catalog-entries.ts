@@ -7,7 +7,8 @@ import { SignedEntry } from '../net/wire.js'
 import { rootTag } from '../peer/catalog-news.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { pathFilter } from '../store/glob.js'
-import type { Job, JobRecord } from './job.js'
+import type { Job } from './job.js'
+import type { JobRecord } from './lists.js'
 import type { Order } from './messages.js'
 
 /** An add waits this long for a member's entries. Those that come later are still taken. */

@@ -2,9 +2,14 @@ import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import type { Published, PublishOptions } from '../peer/channel/api.js'
 import type { Publishing } from '../peer/channel/channels.js'
+import { removeStoredCopy, storedCopies } from '../peer/channel/stored.js'
 import type { LocalPeer } from '../peer/peer.js'
+import { Chore } from '../store/chore.js'
+import { storeAndFree } from '../store/durable.js'
 import { RecordFile } from '../store/record-file.js'
-import type { Log } from './daemon.js'
+import { type ChannelRecord, readChannels } from './lists.js'
+import type { Log } from './log.js'
+import type { Turns } from './turns.js'
 
 export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgress'> {
   command: 'publish'
@@ -13,7 +18,7 @@ export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgr
 }
 
 export interface PublishResult extends Published {
-  /** What the publisher has had to say since the last result. */
+  /** What was left out, and what else the publisher has had to say since the last result. */
   warnings: string[]
 }
 
@@ -22,92 +27,155 @@ export interface ChannelStatus {
   /** The numbers that are served. */
   versions: number[]
   followers: number
+  /** Why it, or one of its versions, is not served now. */
+  problem?: string
 }
 
 interface Listed {
-  name: string
-  keyFile?: string
+  record: ChannelRecord
+  /** Undefined until it has been opened. */
+  held?: Publishing
+  problem?: string
+  opening?: Chore
 }
 
 /** The channels that a daemon publishes, one for each name. A restart opens them again. */
 export class DaemonChannels {
   readonly #peer: LocalPeer
   readonly #log: Log
+  readonly #turns: Turns
   readonly #list: RecordFile
   readonly #listed = new Map<string, Listed>()
-  readonly #restoring = new Map<string, Promise<unknown>>()
-  readonly #held = new Map<string, Publishing>()
+  /** The last of the calls for each name, which run one after another. */
+  readonly #queues = new Map<string, Promise<unknown>>()
+  readonly #stopped = new AbortController()
 
-  constructor(peer: LocalPeer, folder: string, log: Log) {
+  constructor(peer: LocalPeer, folder: string, log: Log, turns: Turns) {
     this.#peer = peer
     this.#log = log
+    this.#turns = turns
     this.#list = new RecordFile(join(folder, 'channels.json'))
   }
 
-  /** Resolves once the list is read. The channels' copies are checked in the background. */
+  /** The folders of the channels that are open. */
+  get paths(): string[] {
+    return [...this.#listed.values()].flatMap(({ held }) => held?.publisher.path ?? [])
+  }
+
+  /** Resolves once the list is read. The channels' copies are checked in the background, until that has worked. */
   async restore(): Promise<void> {
-    const { path } = this.#list
-    const stored = await this.#list.read()
-    const channels = stored === undefined ? [] : (stored.channels as Listed[])
-    if (!Array.isArray(channels) || channels.some((listed) => typeof listed?.name !== 'string'))
-      throw new TensorSwapError('DAMAGED', `${path} is damaged; move it away, and publish again`)
-    for (const listed of channels) {
-      this.#listed.set(listed.name, listed)
-      const restoring = this.#hold(listed).catch((error) => {
-        const { code, message } = asTensorSwapError(error)
-        if (code !== 'CLOSED') this.#log('warning', message, { code, channel: listed.name })
-      })
-      this.#restoring.set(listed.name, restoring)
+    for (const record of await readChannels(this.#list)) {
+      const listed: Listed = { record }
+      const warn = ({ code, message }: TensorSwapError): void => {
+        listed.problem = message
+        this.#log('warning', message, { code, channel: record.name })
+      }
+      const open = async (): Promise<void> => {
+        if (this.#listed.get(record.name) === listed) listed.held ??= await this.#hold(listed.record)
+      }
+      listed.opening = new Chore(() => this.#turns.run(undefined, () => this.#inTurn(record.name, open)), warn)
+      this.#listed.set(record.name, listed)
+      void listed.opening.run()
     }
   }
 
   /** A name keeps its key file, so that leaving the flag out once does not start another channel. */
-  async publish({ name, path, ...options }: PublishRequest): Promise<PublishResult> {
-    const listed = { name, keyFile: options.keyFile ?? this.#listed.get(name)?.keyFile }
-    const { publisher } = await this.#hold(listed)
-    this.#listed.set(name, listed)
-    await this.#store()
-    const published = await publisher.publish(path, options)
-    this.#log('info', 'published', { channel: name, version: published.version, root: published.root })
-    return { ...published, warnings: publisher.takeWarnings() }
+  publish({ name, path, ...options }: PublishRequest): Promise<PublishResult> {
+    return this.#inTurn(name, async () => {
+      const earlier = this.#listed.get(name)
+      const record = { name, keyFile: options.keyFile ?? earlier?.record.keyFile }
+      const held = await this.#hold(record)
+      const { publisher } = held
+      const warnings: string[] = []
+      let published: Published
+      try {
+        await this.#checkIsSame(earlier, held)
+        // A kill must not leave a version that no restart would serve.
+        this.#listed.set(name, { record, held })
+        await this.#store()
+        published = await publisher.publish(path, options, (message) => warnings.push(message))
+      } catch (error) {
+        await this.#putBack(name, earlier).finally(held.release)
+        throw error
+      }
+      void earlier?.opening?.stop()
+      await earlier?.held?.release()
+      this.#log('info', 'published', { channel: name, version: published.version, root: published.root })
+      return { ...published, warnings: [...warnings, ...publisher.takeWarnings()] }
+    })
   }
 
   status(): ChannelStatus[] {
-    return [...this.#held].map(([name, { publisher }]) => ({
+    return [...this.#listed].map(([name, { held, problem }]) => ({
       name,
-      versions: publisher.standing.holds,
-      followers: publisher.followerCount,
+      versions: held?.publisher.standing.holds ?? [],
+      followers: held?.publisher.followerCount ?? 0,
+      problem: held === undefined ? problem : held.publisher.problem,
     }))
   }
 
-  async remove(name: string): Promise<void> {
-    await this.#restoring.get(name)
-    if (!this.#listed.delete(name))
-      throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
-    const held = this.#held.get(name)
-    this.#held.delete(name)
-    await this.#store()
-    await held?.publisher.empty().finally(held.release)
-    this.#log('info', 'removed', { channel: name })
+  /** It also frees the copies of a channel of that name that was published from this home without the daemon. */
+  remove(name: string): Promise<void> {
+    return this.#inTurn(name, async () => {
+      const listed = this.#listed.get(name)
+      const { home } = this.#peer.settings
+      const stored = listed?.held ? [] : (await storedCopies(home)).filter((copy) => copy.name === name)
+      if (listed === undefined && stored.length === 0)
+        throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
+      const frees = stored.map((copy) => () => removeStoredCopy(home, copy, this.#stopped.signal))
+      this.#listed.delete(name)
+      try {
+        await storeAndFree(() => this.#store(), [async () => listed?.held?.publisher.empty(), ...frees])
+      } catch (error) {
+        await this.#putBack(name, listed)
+        throw error
+      }
+      void listed?.opening?.stop()
+      await listed?.held?.release()
+      this.#log('info', 'removed', { channel: name })
+    })
   }
 
-  async #hold({ name, keyFile }: Listed): Promise<Publishing> {
-    const held = await this.#peer.channels.hold(name, keyFile)
-    const earlier = this.#held.get(name)
-    if (earlier !== undefined && earlier.publisher !== held.publisher) {
-      await held.release()
-      const cut = `'${name}' is published under another key, and this one would cut its followers off`
-      throw new TensorSwapError(
-        'BAD_ARGUMENT',
-        `${cut}; use another name, or run tensorswap rm --channel ${name} first`,
-      )
-    }
-    this.#held.set(name, held)
-    await earlier?.release()
-    return held
+  /** The publishers close with the peer. */
+  stop(reason: TensorSwapError): void {
+    this.#stopped.abort(reason)
+    for (const { opening } of this.#listed.values()) void opening?.stop()
+  }
+
+  #hold({ name, keyFile }: ChannelRecord): Promise<Publishing> {
+    return this.#peer.channels.hold(name, keyFile)
+  }
+
+  async #checkIsSame(earlier: Listed | undefined, { publisher }: Publishing): Promise<void> {
+    if (earlier === undefined) return
+    const { name } = earlier.record
+    // One that has not been opened may have lost its key file, which may since have been given under another path.
+    const stored = earlier.held ? [] : await storedCopies(this.#peer.settings.home)
+    const paths = earlier.held
+      ? [earlier.held.publisher.path]
+      : stored.filter((it) => it.name === name).map((it) => it.path)
+    if (paths.length === 0 || paths.includes(publisher.path)) return
+    const cut = `'${name}' is published under another key, and this one would cut its followers off`
+    throw new TensorSwapError('BAD_ARGUMENT', `${cut}; use another name, or run tensorswap rm --channel ${name} first`)
+  }
+
+  /** Leaves the list as it was before a call that has failed. */
+  async #putBack(name: string, listed: Listed | undefined): Promise<void> {
+    if (listed === undefined) this.#listed.delete(name)
+    else this.#listed.set(name, listed)
+    await this.#store().catch((thrown) => {
+      const { code, message } = asTensorSwapError(thrown)
+      this.#log('warning', message, { code, channel: name })
+    })
+  }
+
+  #inTurn<Result>(name: string, call: () => Promise<Result>): Promise<Result> {
+    const running = Promise.allSettled([this.#queues.get(name)]).then(call)
+    this.#queues.set(name, running)
+    return running.finally(() => this.#queues.get(name) === running && this.#queues.delete(name))
   }
 
   #store(): Promise<void> {
-    return this.#list.store(() => ({ channels: [...this.#listed.values()] }))
+    return this.#list.store(() => ({ channels: [...this.#listed.values()].map(({ record }) => record) }))
   }
 }

@@ -78,15 +78,16 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
   let job: Job | undefined
   const timer = setInterval(() => reply({ type: 'progress', progress: job?.progress }), PROGRESS_EVERY_MS)
   const carryOut = async (request: Request): Promise<Results[keyof Results]> => {
-    if (request.command === 'status') return daemon.status()
+    if (request.command === 'status') return { ...daemon.status(), copies: await daemon.copies() }
     if (request.command === 'peers') return daemon.cluster(request.model)
     if (request.command === 'publish') return daemon.channels.publish(request)
     if (request.command === 'rmChannel') return daemon.channels.remove(request.name).then(() => request.name)
     if (request.command === 'rm') return daemon.remove(request.root)
     if (request.command !== 'add') throw new TensorSwapError('BAD_ARGUMENT', 'the daemon is too old for this command')
-    return daemon.add(request.order, request.newSecret, (made) => {
+    const onJob = (made: Job): void => {
       job = made
-    })
+    }
+    return daemon.add(request.order, request.newSecret, onJob, request.overwrite === true)
   }
   try {
     let request: Request | Hello | undefined
@@ -101,8 +102,8 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
       await bridge(socket, request, lent, path)
     } else if (request !== undefined) reply({ type: 'result', result: await carryOut(request) })
   } catch (error) {
-    const { code, message } = asTensorSwapError(error)
-    reply({ type: 'error', code, message })
+    const { code, message, retryable } = asTensorSwapError(error)
+    reply({ type: 'error', code, message, retryable })
   } finally {
     clearInterval(timer)
     socket.resume().end()
@@ -114,7 +115,15 @@ export async function serveControl(path: string, daemon: Daemon, lent: Lent): Pr
   const other = await open(path)
   other?.destroy()
   if (other !== undefined) throw new TensorSwapError('ADDRESS_UNAVAILABLE', `another daemon is listening at ${path}`)
-  const forgetKept = (): void => rmSync(lent.keptFolder, { recursive: true, force: true })
+  const warn = (error: unknown, doing: string): void => lent.peer.settings.onWarning(diskError(error, doing).message)
+  const forgetKept = (): void => {
+    try {
+      rmSync(lent.keptFolder, { recursive: true, force: true })
+    } catch (error) {
+      // The next start or stop tries again.
+      warn(error, `remove ${lent.keptFolder}`)
+    }
+  }
   forgetKept()
   // A client that goes away, as at Ctrl-C, leaves its work running.
   const server = createServer(
@@ -140,6 +149,8 @@ export async function serveControl(path: string, daemon: Daemon, lent: Lent): Pr
     }
     await once(server, 'listening')
   })
+  // A lack of descriptors fails one client, and not the daemon.
+  server.on('error', (error) => warn(error, `take a client at ${path}`))
   return () => {
     server.close()
     forgetKept()
@@ -171,12 +182,15 @@ export async function askDaemon<Asked extends Request>(
     for await (const line of lines) {
       const reply: Reply = JSON.parse(line)
       if (reply.type === 'result') return reply.result as Results[Asked['command']]
-      if (reply.type === 'error') problem = new TensorSwapError(reply.code, reply.message)
+      if (reply.type === 'error')
+        problem = new TensorSwapError(reply.code, reply.message, { retryable: reply.retryable })
       else if (reply.progress !== undefined) onProgress?.(reply.progress)
     }
   } catch (error) {
     if (errnoOf(error) !== 'ECONNRESET' && errnoOf(error) !== 'EPIPE') throw error
   } finally {
+    // Only this takes its listener off the signal.
+    lines.close()
     socket.destroy()
   }
   throwIfAborted(signal)

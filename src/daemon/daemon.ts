@@ -1,30 +1,28 @@
-import { rm } from 'node:fs/promises'
-import { dirname, join } from 'node:path'
-import { multiaddr } from '@multiformats/multiaddr'
-import { asTensorSwapError, type ErrorCode, TensorSwapError } from '../errors.js'
+import { join } from 'node:path'
+import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { CatalogEntry, LookUp } from '../hub/catalog.js'
 import { isHubName, parseHubName } from '../hub/name.js'
-import { nameOf } from '../net/address.js'
 import { parseTicket } from '../net/ticket.js'
+import { removeStoredCopy, type StoredCopy, storedCopies } from '../peer/channel/stored.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { measureCapabilities } from '../store/capabilities.js'
-import { checkDestination } from '../store/destination.js'
-import { onDisk } from '../store/disk-error.js'
+import { Chore } from '../store/chore.js'
+import { checkSaveDestination } from '../store/destination.js'
+import { storeAndFree } from '../store/durable.js'
 import { slipsIn } from '../store/glob-slips.js'
 import { RecordFile } from '../store/record-file.js'
+import { EntryFinder, orderFor, takes } from './catalog-entries.js'
 import { DaemonChannels } from './channels.js'
-import { Job, type JobRecord, type Reading } from './job.js'
+import { membersOf, sizeUp } from './cluster.js'
+import { Job, type JobSurroundings, type Reading } from './job.js'
+import { type JobRecord, placeOf, readHoldings } from './lists.js'
 import { Load } from './load.js'
-import type { Cluster, Member, Order, Results, Status } from './messages.js'
-
-export type Log = (level: 'info' | 'warning', message: string, fields?: object) => void
+import type { Log } from './log.js'
+import type { Cluster, Order, Results, Status } from './messages.js'
+import { ModelsFolder } from './models-folder.js'
+import { Turns } from './turns.js'
 
 function overlaps(a: string, b: string): boolean {
   return `${a}/`.startsWith(`${b}/`) || `${b}/`.startsWith(`${a}/`)
-}
-
-function placeOf({ place, path }: JobRecord): string {
-  return place ?? path
 }
 
 /** Until it has been downloaded or hashed, a model has no root, and only its `hf://` name or its path to go by. */
@@ -41,9 +39,9 @@ function notHeld(model: string, jobs: Job[]): TensorSwapError {
   return new TensorSwapError('NOT_FOUND', `the daemon does not hold ${model}; ${advice}`)
 }
 
-/** Whether it has all of a catalog's root, or may yet get it. A snapshot that has left the cache does not come back. */
+/** Whether it has what it was told to hold, or may yet get it. A snapshot that has left the cache does not come back. */
 function canSupply({ record, status: { state } }: Job): boolean {
-  if (record.entries === undefined || state === 'stale' || state === 'failed') return false
+  if (state === 'stale' || state === 'failed') return false
   return state !== 'retrying' || record.order.kind !== 'share'
 }
 
@@ -55,70 +53,91 @@ export class Daemon {
   readonly #peer: LocalPeer
   readonly #log: Log
   readonly #list: RecordFile
-  readonly #modelsFolder: string
   readonly #jobs = new Set<Job>()
+  readonly #models: ModelsFolder
+  readonly #around: JobSurroundings
+  readonly #entries: EntryFinder
+  /** For news that a restart could work out again, so that a list that cannot be written stops nothing. */
+  readonly #storing = new Chore(
+    () => this.#store(),
+    ({ code, message }) => this.#log('warning', `${message}; it is tried again later`, { code }),
+  )
+  readonly #stopped = new AbortController()
   readonly #load = new Load()
   /** What was held when the daemon last ran. Undefined until the list has been read. */
   #restored: Job[] | undefined
-  #isStopping = false
 
   /** `folder` is this host's own in the home, and the caller has locked it. */
   constructor(peer: LocalPeer, folder: string, log: Log) {
     this.#peer = peer
     this.#log = log
-    this.channels = new DaemonChannels(peer, folder, log)
     this.#list = new RecordFile(join(folder, 'holdings.json'))
-    this.#modelsFolder = join(folder, 'models')
+    this.#models = new ModelsFolder(folder, this.#jobs)
+    this.#around = { peer, modelsFolder: this.#models.path, turns: new Turns() }
+    this.#entries = new EntryFinder(peer, this.#jobs, () => this.#storing.run())
+    this.channels = new DaemonChannels(peer, folder, log, this.#around.turns)
     peer.events.on('spoiled', (root, path) => this.#spoiled(root, path))
   }
 
   /** Fetches do not count: they may last for hours, or wait for a peer that waits for this one to be ready. */
   get phase(): 'checking' | 'ready' | 'stopping' {
-    if (this.#isStopping) return 'stopping'
+    if (this.#stopped.signal.aborted) return 'stopping'
     return this.#restored?.every((job) => job.isChecked) ? 'ready' : 'checking'
+  }
+
+  /** Changes when a look-up may give something new. */
+  get catalogVersion(): number {
+    return this.#peer.catalog.version
   }
 
   /** Call it once the peer has started. */
   async restore(): Promise<void> {
     this.#load.watch(() => this.#peer.stats().bytes)
     await this.channels.restore()
-    const { path } = this.#list
-    const stored = await this.#list.read()
-    const records = stored === undefined ? [] : (stored.holdings as JobRecord[])
-    if (!Array.isArray(records) || records.some((record) => typeof record?.path !== 'string' || !record.order)) {
-      throw new TensorSwapError('DAMAGED', `${path} is damaged; move it away, and add the models again`)
-    }
-    // Of two orders for one path, the earlier was waiting to be replaced.
-    for (const record of new Map(records.map((each) => [placeOf(each), each])).values()) {
-      const job = new Job(this.#peer, record, this.#modelsFolder)
+    const earlier = new Map<string, Job>()
+    for (const record of await readHoldings(this.#list, this.#models.path)) {
+      const job = new Job(this.#around, record)
       this.#jobs.add(job)
-      this.#keepTrying(job)
+      this.#keepTrying(job, earlier.get(placeOf(record)))
+      earlier.set(placeOf(record), job)
     }
+    this.#entries.start()
     this.#restored = [...this.#jobs].filter(({ record }) => record.wasHeld)
     await Promise.all(this.#restored.map((job) => job.list()))
     this.#peer.catalog.isLoading = false
   }
 
   /** What the path held before is served until this has succeeded. `onJob` is given the job as soon as it exists. */
-  async add(order: Order, newSecret: boolean, onJob: (job: Job) => void): Promise<Results['add']> {
-    const job = new Job(this.#peer, await this.#recordOf(order), this.#modelsFolder)
+  async add(order: Order, newSecret: boolean, onJob: (job: Job) => void, overwrite = false): Promise<Results['add']> {
+    const warnings = new Set<string>()
+    const onWarning = (message: string): void => {
+      warnings.add(message)
+      this.#log('warning', message)
+    }
+    const unused = await this.#models.unused()
+    const job = new Job(this.#around, await this.#recordOf(order), { overwrite, onWarning })
     this.#jobs.add(job)
     onJob(job)
     try {
       await this.#store()
       const held = await job.attempt(newSecret)
       await this.#held(job)
-      return { ...held, warnings: slipsIn(order, this.#peer.pathsOf(held.root)) }
+      return { ...held, warnings: [...new Set([...warnings, ...slipsIn(order, this.#peer.pathsOf(held.root))])] }
     } catch (thrown) {
       const error = asTensorSwapError(thrown)
-      if (!this.#jobs.has(job) || this.#isStopping) throw error
+      if (!this.#jobs.has(job) || this.#stopped.signal.aborted) throw error
       this.#count(error)
-      if (!error.retryable || !job.hasOpened) {
-        await this.#drop([job], error)
-        throw error
+      // A lack of descriptors or a failed read may pass too, and is no reason to lose what has been fetched.
+      if ((error.retryable || error.code === 'IO_ERROR') && job.hasOpened) {
+        this.#keepTrying(job)
+        throw new TensorSwapError(error.code, `${error.message}; the daemon keeps trying until the model is removed`)
       }
-      this.#keepTrying(job)
-      throw new TensorSwapError(error.code, `${error.message}; the daemon keeps trying until the model is removed`)
+      await this.#drop([job], error)
+      // Only what this add has made is deleted. If that fails, `status` lists it.
+      const { path } = job.record
+      if (!unused.includes(path)) await this.#models.free(path).catch((failure) => this.#warn(failure, job))
+      await this.#storing.run()
+      throw error
     }
   }
 
@@ -128,38 +147,56 @@ export class Daemon {
   }
 
   /** Fetches an entry's model from peers, unless it is here or on its way, and keeps it. The model stays the daemon's. */
-  async hold(entry: CatalogEntry): Promise<Reading> {
+  async hold(entry: CatalogEntry, path?: string): Promise<Reading> {
     const { root, repo, commit } = entry
-    if (this.#isStopping) throw new TensorSwapError('ABORTED', 'the daemon is stopping')
+    throwIfAborted(this.#stopped.signal)
     const { catalog } = this.#peer
     if (catalog.signedOf(entry) === undefined) await this.lookUp(repo, commit)
     const signed = catalog.signedOf(entry)
-    let job = [...this.#jobs].findLast((each) => each.record.root === root && canSupply(each))
+    let job = [...this.#jobs].findLast(
+      (each) => each.record.root === root && canSupply(each) && takes(each.record, path),
+    )
     if (job === undefined) {
       if (signed === undefined)
         throw new TensorSwapError('UNREACHABLE', `no member that can be asked holds ${repo} now`)
-      const order: Order = { kind: 'fetch', model: root, isTeams: true }
-      const name = `hf://${repo}@${commit}`
-      job = new Job(this.#peer, { order, root, name, path: join(this.#modelsFolder, root) }, this.#modelsFolder)
+      const folder = this.#models.pathOf(root)
+      const replaced = [...this.#jobs].map(({ record }) => record).filter((record) => record.path === folder)
+      job = new Job(this.#around, {
+        order: orderFor(entry, replaced),
+        root,
+        name: `hf://${repo}@${commit}`,
+        path: folder,
+      })
       this.#jobs.add(job)
       this.#keepTrying(job)
+      void this.#storing.run()
     }
-    const news = signed && job.adopt(signed) ? [this.#store(), job.status.state === 'held' && job.list()] : []
+    const isNews = signed && takes(job.record) && job.adopt(signed)
+    const news = isNews ? [this.#storing.run(), job.status.state === 'held' && job.list()] : []
     return (await Promise.all([job.read(), ...news]))[0]
   }
 
-  /** Only what lives under the home is deleted. */
+  /** Only what lives under the home is deleted. It also takes one of the `copies`, by its path or its root. */
   async remove(model: string): Promise<string[]> {
     const jobs = [...this.#jobs].filter(({ record }) => isOf(record, model))
-    if (jobs.length === 0) throw notHeld(model, [...this.#jobs])
-    await this.#drop(jobs, new TensorSwapError('CLOSED', 'the model has been removed from the daemon'))
     const paths = [...new Set(jobs.map(({ record }) => record.path))]
-    const inUse = new Set([...this.#jobs].map(({ record }) => record.path))
-    for (const path of paths.filter((each) => dirname(each) === this.#modelsFolder && !inUse.has(each))) {
-      await onDisk(`remove ${path}`, () => rm(path, { recursive: true, force: true }))
-    }
+    if (jobs.length === 0) return [await this.#removeCopy(model)]
+    await this.#drop(jobs, new TensorSwapError('CLOSED', 'the model has been removed from the daemon'))
+    await storeAndFree(
+      () => this.#store(),
+      paths.map((path) => () => this.#models.free(path)),
+    ).catch((error) => {
+      // The model is no longer served, and must not come back at a restart. `status` lists any copy that is left.
+      void this.#storing.run()
+      throw error
+    })
     this.#log('info', 'removed', { root: jobs[0].record.root, name: jobs[0].record.name })
     return paths
+  }
+
+  /** What takes space in the home, and is none of this daemon's models or channels. */
+  async copies(): Promise<StoredCopy[]> {
+    return [...(await this.#models.copies()), ...(await storedCopies(this.#peer.settings.home, this.channels.paths))]
   }
 
   status(): Status {
@@ -182,44 +219,29 @@ export class Daemon {
 
   /** `text` is the ticket or root of a model whose size is wanted too. */
   async cluster(text: string | undefined): Promise<Cluster> {
-    const model = text === undefined ? undefined : await this.#sizeUp(text)
-    const { id, addrs, settings } = this.#peer
-    const self: Member = {
-      id,
-      self: true,
-      address: addrs.length === 0 ? '' : nameOf(multiaddr(addrs[0])),
-      state: 'healthy',
-      errorRate: 0,
-      sessions: this.#peer.stats().sessions,
-      zone: settings.place.zone,
-      egressCost: settings.place.egressCostPerGb,
-      capabilities: await measureCapabilities(this.#modelsFolder),
-      loadBytesPerSecond: this.#load.bytesPerSecond,
-    }
-    const others = this.#peer.acquaintances().map((each) => ({ ...each, self: false }))
-    return { hasTeam: settings.secretFile !== undefined, peers: [self, ...others], model }
+    const model = text === undefined ? undefined : await sizeUp(this.#peer, [...this.#jobs], text)
+    const peers = await membersOf(this.#peer, this.#models.path, this.#load.bytesPerSecond)
+    return { hasTeam: this.#peer.settings.secretFile !== undefined, peers, model }
   }
 
   async stop(): Promise<void> {
-    this.#isStopping = true
-    this.#load.stop()
     const reason = new TensorSwapError('ABORTED', 'the daemon is stopping, and carries on when it starts again')
+    this.#stopped.abort(reason)
+    this.#load.stop()
+    this.channels.stop(reason)
     await Promise.allSettled([...this.#jobs].map((job) => job.stop(reason)))
+    if (this.#storing.isOverdue) await this.#storing.run()
+    await this.#storing.stop()
     await this.#list.settled()
   }
 
-  async #sizeUp(text: string): Promise<Cluster['model']> {
-    const root = parseTicket(text).root.toString()
-    const jobs = [...this.#jobs].filter(({ record }) => record.root === root)
-    for (const job of jobs) {
-      const bytes = await job.modelBytes()
-      if (bytes === undefined) continue
-      return { root, bytes, isHeld: jobs.some(({ status }) => status.state === 'held' && status.totalBytes === bytes) }
-    }
-    const model = await this.#peer.open(text)
-    const bytes = [...model.files.values()].reduce((sum, { size }) => sum + size, 0)
-    await model.close()
-    return { root, bytes, isHeld: false }
+  async #removeCopy(model: string): Promise<string> {
+    const copy = (await this.copies()).find(({ path }) => path === model || path === this.#models.pathOf(model))
+    if (copy === undefined) throw notHeld(model, [...this.#jobs])
+    if (copy.kind === 'model') await this.#models.free(copy.path)
+    else await removeStoredCopy(this.#peer.settings.home, copy, this.#stopped.signal)
+    this.#log('info', 'removed', { path: copy.path })
+    return copy.path
   }
 
   /** A file that was reached through a link lies in no job's path, and is then put down to every copy of the model. */
@@ -239,7 +261,7 @@ export class Daemon {
     if (order.kind === 'hub' && order.dir === undefined)
       return { order, name, path: order.name, place: JSON.stringify(order) }
     const root = order.kind === 'hub' ? undefined : parseTicket(order.model).root.toString()
-    const path = order.dir ?? join(this.#modelsFolder, root ?? '')
+    const path = order.dir ?? this.#models.pathOf(root ?? '')
     const source = [...this.#jobs].find(({ record }) => record.order.kind === 'share' && overlaps(record.path, path))
     if (source !== undefined) {
       throw new TensorSwapError(
@@ -247,35 +269,40 @@ export class Daemon {
         `${source.record.path} is being shared, so nothing is fetched into it; rm it first`,
       )
     }
-    await checkDestination(path)
+    await checkSaveDestination(path)
     return { order, path, root, name }
   }
 
-  #keepTrying(job: Job): void {
-    const { root, path } = job.record
-    const warn = (error: TensorSwapError): void => {
-      this.#count(error)
-      this.#log('warning', error.message, { code: error.code, root, path })
-    }
+  #warn(thrown: unknown, { record: { root, path } }: Job): void {
+    const error = asTensorSwapError(thrown)
+    this.#count(error)
+    this.#log('warning', error.message, { code: error.code, root, path })
+  }
+
+  #keepTrying(job: Job, after?: Job): void {
+    const warn = (error: unknown): void => this.#warn(error, job)
     job
-      .keepTrying(warn)
+      .keepTrying(warn, after)
       .then((held) => held && this.#held(job))
-      .catch((error) => warn(asTensorSwapError(error)))
+      .catch(warn)
   }
 
   async #held(job: Job): Promise<void> {
+    await this.#entries.held(job)
     const { root, path } = job.record
     const jobs = [...this.#jobs]
     const earlier = jobs
       .slice(0, Math.max(0, jobs.indexOf(job)))
       .filter(({ record }) => placeOf(record) === placeOf(job.record))
-    await this.#drop(earlier, new TensorSwapError('CLOSED', `a later add has taken over ${path}`))
+    const dropped = this.#drop(earlier, new TensorSwapError('CLOSED', `a later add has taken over ${path}`))
+    await Promise.all([dropped, this.#storing.run()])
     this.#log('info', 'held', { root, path })
   }
 
+  /** They leave the list at once, and the caller stores it. */
   async #drop(jobs: Job[], reason: TensorSwapError): Promise<void> {
     for (const job of jobs) this.#jobs.delete(job)
-    await Promise.all([this.#store(), ...jobs.map((job) => job.stop(reason))])
+    await Promise.all(jobs.map((job) => job.stop(reason)))
   }
 
   #store(): Promise<void> {

@@ -1,17 +1,16 @@
-import { lstat } from 'node:fs/promises'
-import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Manifest } from '../dag/manifest.js'
-import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
 import { SignedEntry } from '../net/wire.js'
-import type { Model, Progress } from '../peer/api.js'
+import type { Model, Progress, SaveResult } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
-import { type FolderState, readManifest } from '../store/folder-state.js'
-import { stampOf } from '../store/stamp.js'
-import { findDamage, readFetched } from '../store/verify.js'
+import { readManifest } from '../store/folder-state.js'
+import { unlessWrong } from '../store/record.js'
 import type { Settled } from './hub-order.js'
+import type { JobRecord } from './lists.js'
 import type { Held, ModelStatus, Order } from './messages.js'
+import type { Turns } from './turns.js'
+import { checkUnchanged, stampsOf } from './users-folder.js'
 
 /** Well within what a client of the Hub mirror waits for its first byte. */
 const MAX_READER_WAIT_MS = 3000
@@ -19,22 +18,18 @@ const FIRST_RETRY_MS = 500
 const LAST_RETRY_MS = 60_000
 const MAX_ENTRIES = 16
 
-/** An order as it is stored. */
-export interface JobRecord {
-  order: Order
-  /** What is served: the shared path, or the folder fetched into. */
-  path: string
-  root?: string
-  /** For a Hub repo: `hf://…`. */
-  name?: string
-  /** Set once the order has been carried out. */
-  wasHeld?: boolean
-  /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
-  stamps?: string[]
-  /** For a Hub repo: its catalog entries as they were signed, in base64. They are listed while all of the root is held. */
-  entries?: string[]
-  /** What a later order must have too, to replace this one. Default: the path. */
-  place?: string
+/** What all the jobs of a daemon share. */
+export interface JobSurroundings {
+  peer: LocalPeer
+  modelsFolder: string
+  turns: Turns
+}
+
+/** What the caller of an `add` gives beside the order. None of it is stored. */
+export interface Asked {
+  overwrite: boolean
+  /** Is told what was left out, removed or moved aside. */
+  onWarning(message: string): void
 }
 
 function storedEntry(signed: SignedEntry): string {
@@ -48,16 +43,6 @@ export interface Reading {
   saved: Promise<void>
 }
 
-/** Empty for a file that cannot be looked at. */
-function stampsOf(dir: string, { files }: FolderState): Promise<string[]> {
-  return concurrently(files, FILES_AT_ONCE, ({ path }) =>
-    lstat(join(dir, path), { bigint: true }).then(
-      (stats) => `${stampOf(stats)} ${path}`,
-      () => '',
-    ),
-  )
-}
-
 /** One model that the daemon holds, or is trying to. */
 export class Job {
   readonly record: JobRecord
@@ -67,8 +52,11 @@ export class Job {
   /** Whether what is on disk has been hashed, or an attempt has ended without that. */
   isChecked = false
   readonly #peer: LocalPeer
-  readonly #modelsFolder: string
+  readonly #around: JobSurroundings
+  readonly #asked: Asked | undefined
   readonly #stopped = new AbortController()
+  /** Aborts once someone waits for this job, which then does not queue behind the checks of a restart. */
+  readonly #awaited = new AbortController()
   /** The mirror offers an entry with every request, and it may have megabytes. */
   readonly #adopted = new WeakSet<SignedEntry>()
   #state: ModelStatus['state'] = 'retrying'
@@ -83,10 +71,12 @@ export class Job {
   #hurry: (() => Promise<void>) | undefined
   #unlist: (() => void) | undefined
 
-  constructor(peer: LocalPeer, record: JobRecord, modelsFolder: string) {
-    this.#modelsFolder = modelsFolder
-    this.#peer = peer
+  constructor(around: JobSurroundings, record: JobRecord, asked?: Asked) {
+    this.#around = around
+    this.#peer = around.peer
     this.record = record
+    this.#asked = asked
+    if (asked !== undefined) this.#awaited.abort()
   }
 
   get status(): Omit<ModelStatus, 'sessions'> {
@@ -102,11 +92,15 @@ export class Job {
 
   /** Rejects if the attempt that is running, or one made now, fails before it has a manifest. */
   async read(): Promise<Reading> {
+    this.#awaited.abort()
     await this.#hurry?.()
     const saved = this.#attempt.then(() => {})
     const opened = await Promise.race([saved, this.#opened.promise])
     if (opened !== undefined) return { model: opened, dir: this.record.path, saved }
-    this.#reader ??= this.#peer.open(this.#ticket ?? '')
+    this.#reader ??= this.#peer.openFiles(this.#ticket ?? '').catch((error) => {
+      this.#reader = undefined
+      throw error
+    })
     return { model: await this.#reader, dir: this.record.path, saved }
   }
 
@@ -156,7 +150,8 @@ export class Job {
         this.#problem = asTensorSwapError(error)
         this.#opened = Promise.withResolvers()
         this.#unlist?.()
-        this.#state = this.#problem.code === 'DAMAGED' ? 'failed' : 'retrying'
+        // Trying again would hash the folder each minute, and could never mend these two.
+        this.#state = ['DAMAGED', 'WOULD_OVERWRITE'].includes(this.#problem.code) ? 'failed' : 'retrying'
         throw this.#problem
       },
     )
@@ -167,9 +162,13 @@ export class Job {
     return ended
   }
 
-  /** Undefined if the job is stopped first, or fails. Most failures may pass: a disk is mounted, or a source returns. */
-  async keepTrying(onFailure: (error: TensorSwapError) => void): Promise<Held | undefined> {
+  /**
+   * Undefined if the job is stopped first, or fails. Most failures may pass: a disk is mounted, or a source returns.
+   * `after` is a job that this one is to replace, and whose check of the folder comes first.
+   */
+  async keepTrying(onFailure: (error: TensorSwapError) => void, after?: Job): Promise<Held | undefined> {
     const { signal } = this.#stopped
+    if (after !== undefined) await Promise.allSettled([after.#attempt])
     for (let retryMs = FIRST_RETRY_MS; !signal.aborted; retryMs = Math.min(2 * retryMs, LAST_RETRY_MS)) {
       try {
         return await this.attempt()
@@ -191,6 +190,7 @@ export class Job {
 
   async stop(reason: TensorSwapError): Promise<void> {
     this.#stopped.abort(reason)
+    this.#awaited.abort()
     await Promise.allSettled([this.#attempt])
     this.#unlist?.()
     await this.#reader?.then(
@@ -202,24 +202,14 @@ export class Job {
 
   /** One that is missing or damaged is fetched again. */
   #storedManifest(): Promise<Manifest | undefined> {
-    return readManifest(this.record.path, this.record.root ?? '').catch(() => undefined)
+    return unlessWrong(readManifest(this.record.path, this.record.root ?? ''))
   }
 
-  /**
-   * A folder of the user's may have been edited or upgraded on purpose since, and a restart must not undo that. Only
-   * files that have been touched are hashed here, because saving hashes them all.
-   */
-  async #checkUnchanged(): Promise<void> {
-    const { path, root } = this.record
-    const state = await readFetched(path)
-    const [before, now] = [new Set(this.record.stamps), await stampsOf(path, state)]
-    const files = state.files.filter((_, index) => now[index] === '' || !before.has(now[index]))
-    const options = { hasher: this.#peer.pool, signal: this.#stopped.signal }
-    const isSameModel = state.manifest.root.toString() === root
-    const [damage] = isSameModel ? await findDamage(path, { ...state, files }, options) : []
-    if (isSameModel && damage === undefined) return
-    const change = damage === undefined ? `it now holds ${state.manifest.root}` : `${damage.file} ${damage.problem}`
-    throw new TensorSwapError('DAMAGED', `${path} is left as it is and not served: ${change}; add it again, or rm it`)
+  #inTurn<Result>(check: (endTurn: () => void) => Promise<Result>): Promise<Result> {
+    return this.#around.turns.run(this.#awaited.signal, (endTurn) => {
+      throwIfAborted(this.#stopped.signal)
+      return check(endTurn)
+    })
   }
 
   async #hold(newSecret: boolean): Promise<Held> {
@@ -241,7 +231,12 @@ export class Job {
     this.#state = 'fetching'
     const { settle } = await import('./hub-order.js')
     const options = { onProgress, signal: this.#stopped.signal }
-    const { order, signed, source, path, root, place } = await settle(this.#peer, asked, this.#modelsFolder, options)
+    const { order, signed, source, path, root, place } = await settle(
+      this.#peer,
+      asked,
+      this.#around.modelsFolder,
+      options,
+    )
     Object.assign(this.record, { path, root, place, entries: signed && [storedEntry(signed)] })
     const held = await this.#carryOut(order, newSecret).finally(() => source.close())
     this.record.order = order
@@ -255,7 +250,9 @@ export class Job {
     }
     this.#state = 'hashing'
     const options = { include, exclude, followLinks, newSecret, public: order.public, onProgress }
-    const share = await this.#peer.share(path, { ...options, signal: this.#stopped.signal })
+    const share = await this.#inTurn(() =>
+      this.#peer.share(path, { ...options, signal: this.#stopped.signal }, this.#asked?.onWarning),
+    )
     const { ticket, root, bytes } = share
     this.#serving = share
     this.#sharedBytes = bytes
@@ -276,28 +273,37 @@ export class Job {
     const { include, exclude, tensors, layers } = order
     const { signal } = this.#stopped
     this.#state = wasHeld ? 'hashing' : 'fetching'
-    if (wasHeld && order.dir !== undefined) await this.#checkUnchanged()
+    const stored = await this.#inTurn(async () => {
+      if (wasHeld && order.dir !== undefined) await checkUnchanged(this.record, { hasher: this.#peer.pool, signal })
+      return this.#storedManifest()
+    })
     const text = order.isTeams ? this.#peer.catalog.ticketFor(order.model) : order.model
-    const stored = await this.#storedManifest()
-    const model = await this.#peer.open(text, { include, exclude, signal }, stored)
+    const model = await this.#peer.openFiles(text, { include, exclude, signal }, stored)
     this.hasOpened = true
     // What is read before the save takes blocks is fetched twice. So readers wait, unless there is a folder to hash first.
     const opened = this.#opened
     const letRead = (): void => opened.resolve(model)
     const waiting = setTimeout(letRead, stored === undefined && order.dir === undefined ? MAX_READER_WAIT_MS : 0)
-    // Saving reports no progress until it has hashed what is there.
-    const onProgress = (progress: Progress): void => {
-      letRead()
-      this.progress = progress
-      if (progress.doneBytes === progress.totalBytes) return
-      this.#state = 'fetching'
-      this.isChecked = true
+    // A base is for the first fetch, and may be gone by a restart.
+    const base = wasHeld ? undefined : order.base
+    // A folder under the home has nobody else's files, even where a damaged record no longer says so.
+    const overwrite = order.dir === undefined || this.#asked?.overwrite
+    const save = (endTurn: () => void): Promise<SaveResult> => {
+      // Saving reports no progress until it has hashed what is there.
+      const onProgress = (progress: Progress): void => {
+        letRead()
+        this.progress = progress
+        if (progress.doneBytes === progress.totalBytes) return
+        endTurn()
+        this.#state = 'fetching'
+        this.isChecked = true
+      }
+      return model.save(path, { tensors, layers, base, overwrite, signal, onProgress })
     }
     try {
-      // A base is for the first fetch, and may be gone by a restart.
-      const base = wasHeld ? undefined : order.base
-      const { root, bytes } = await model.save(path, { tensors, layers, base, signal, onProgress })
-      if (order.dir !== undefined) this.record.stamps = await stampsOf(path, await readFetched(path))
+      const { root, bytes } = await this.#inTurn(save)
+      const names = model.savedLayouts.map(({ file }) => file.name)
+      if (order.dir !== undefined) this.record.stamps = await stampsOf(path, names)
       const offer = await this.#peer.republish(model, order.public ?? false)
       this.#serving = { close: () => offer.close().finally(() => model.close()) }
       return { ticket: offer.ticket, root, bytes, path }

@@ -1,6 +1,7 @@
 // What passes over the control socket: one request, then replies, each a line of JSON.
 import type { ErrorCode } from '../errors.js'
 import type { FileFilter, PeerStats, Progress, TensorPick } from '../peer/api.js'
+import type { StoredCopy } from '../peer/channel/stored.js'
 import type { Acquaintance, Report } from '../peer/report.js'
 import type { ChannelStatus, PublishRequest, PublishResult } from './channels.js'
 
@@ -13,7 +14,7 @@ export type Order = { public?: boolean } & (
 )
 
 export type Request =
-  | { command: 'add'; order: Order; newSecret: boolean }
+  | { command: 'add'; order: Order; newSecret: boolean; overwrite?: boolean }
   /** `root` may also be a path or an `hf://` name. */
   | { command: 'rm'; root: string }
   | { command: 'rmChannel'; name: string }
@@ -69,7 +70,8 @@ export interface Results {
   /** The paths that are no longer served. */
   rm: string[]
   rmChannel: string
-  status: Status
+  /** `copies` is what else takes space in the home. */
+  status: Status & { copies: StoredCopy[] }
   publish: PublishResult
   peers: Cluster
 }
@@ -77,4 +79,4 @@ export interface Results {
 export type Reply =
   | { type: 'progress'; progress: Progress | undefined }
   | { type: 'result'; result: Results[keyof Results] }
-  | { type: 'error'; code: ErrorCode; message: string }
+  | { type: 'error'; code: ErrorCode; message: string; retryable: boolean }

@@ -3,13 +3,13 @@ import type { CallOptions } from '../api.js'
 
 export interface PublishOptions extends CallOptions {
   /** Signed with the version. At most 64 KiB as JSON. */
-  metadata?: Record<string, string>
+  metadata?: Readonly<Record<string, string>> | undefined
   /** How many versions to go on serving. Default: 2. */
-  keep?: number
+  keep?: number | undefined
   /** A key from `tensorswap keygen`. With the name, it gives the same channel from any machine. */
-  keyFile?: string
+  keyFile?: string | undefined
   /** It must be above every earlier one. Default: the highest that is known, plus one. */
-  number?: number
+  number?: number | undefined
 }
 
 export interface Published {
@@ -20,9 +20,14 @@ export interface Published {
 
 export interface FollowOptions extends CallOptions {
   /** Where versions are kept, with the link `current` at the newest. Default: under the home. */
-  dir?: string
+  dir?: string | undefined
   /** How many whole versions stay on disk, beside the one in use. Default: 2. */
-  keep?: number
+  keep?: number | undefined
+  /**
+   * Replace files in `dir` that TensorSwap did not write, where `current` or a version's own files belong. Without it,
+   * such a file is a `WOULD_OVERWRITE` error.
+   */
+  overwrite?: boolean | undefined
 }
 
 export interface Version {
@@ -41,4 +46,6 @@ export interface Following extends AsyncIterableIterator<Version> {
   /** The same without waiting: undefined if there is none. */
   poll(): Version | undefined
   close(): Promise<void>
+  /** The same as `close`, for `await using`. */
+  [Symbol.asyncDispose](): Promise<void>
 }

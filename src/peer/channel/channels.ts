@@ -34,6 +34,13 @@ export interface Publishing {
   release(): Promise<void>
 }
 
+interface Opened {
+  publisher: Publisher
+  opened: Promise<void>
+  users: number
+  closed?: Promise<void>
+}
+
 /** The channels that a peer publishes or follows. */
 export class Channels implements Surroundings {
   readonly peer: LocalPeer
@@ -41,7 +48,7 @@ export class Channels implements Surroundings {
   readonly swarms: Swarms
   /** Both by the channel's id. */
   readonly #circles = new Map<string, Circle>()
-  readonly #publishers = new Map<string, { publisher: Publisher; opened: Promise<void>; users: number }>()
+  readonly #publishers = new Map<string, Opened>()
   readonly #followers = new Set<Follower>()
   #isStopped = false
 
@@ -55,10 +62,14 @@ export class Channels implements Surroundings {
     return [...this.#circles.values()]
   }
 
-  /** The channel is then served until the peer stops. */
+  /** The channel is then served until the peer stops. A publish that fails opens none. */
   async publish(name: string, source: string, options: PublishOptions = {}): Promise<Published> {
     checkKeys('publish', options, ['signal', 'onProgress', 'metadata', 'keep', 'keyFile', 'number'])
-    return (await this.hold(name, options.keyFile)).publisher.publish(source, options)
+    const { publisher, release } = await this.hold(name, options.keyFile)
+    return publisher.publish(source, options).catch(async (error) => {
+      await release()
+      throw error
+    })
   }
 
   /** Opens the channel of that name, and serves the versions that the home has of it. */
@@ -69,18 +80,20 @@ export class Channels implements Surroundings {
     const key = await (keyFile === undefined
       ? this.context.settings.home.sourceKey(`channel ${name}`, false)
       : readKeyFile(keyFile))
-    this.#checkRunning()
     const channel = ownChannel(deriveKey(key, 'channel', Buffer.from(name)))
     const id = idOf(channel)
+    // One that is closing still has the folder.
+    while (this.#publishers.get(id)?.users === 0) await Promise.allSettled([this.#publishers.get(id)?.closed])
+    this.#checkRunning()
     const known = this.#publishers.get(id)
     const publisher = known?.publisher ?? new Publisher(name, channel, this)
-    const entry = known ?? { publisher, opened: publisher.open(keyFile !== undefined), users: 0 }
+    const entry: Opened = known ?? { publisher, opened: publisher.open(keyFile !== undefined), users: 0 }
     this.#publishers.set(id, entry)
     entry.users++
     const release = async (): Promise<void> => {
       if (--entry.users > 0) return
-      this.#publishers.delete(id)
-      await publisher.close()
+      entry.closed = publisher.close().finally(() => this.#publishers.delete(id))
+      await entry.closed
     }
     await entry.opened.catch(async (error) => {
       await release()
@@ -90,8 +103,9 @@ export class Channels implements Surroundings {
   }
 
   follow(text: string, options: FollowOptions = {}, own: Omit<FollowerOptions, keyof FollowOptions> = {}): Follower {
-    checkKeys('follow', options, ['signal', 'onProgress', 'dir', 'keep'])
-    const { dir, keep } = options
+    checkKeys('follow', options, ['signal', 'onProgress', 'dir', 'keep', 'overwrite'])
+    const { dir, keep, overwrite = false } = options
+    if (typeof overwrite !== 'boolean') throw badArgument('overwrite', 'true or false', overwrite)
     if (dir !== undefined && (typeof dir !== 'string' || dir === '')) throw badArgument('dir', 'a path', dir)
     if (keep !== undefined) checkInteger('keep', keep, 1)
     this.#checkRunning()

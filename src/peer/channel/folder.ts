@@ -1,17 +1,27 @@
 import { join } from 'node:path'
 import { TensorSwapError } from '../../errors.js'
+import { onDisk } from '../../store/disk-error.js'
+import { removeIfEmpty } from '../../store/empty-folder.js'
 import type { FolderLock } from '../../store/lock.js'
 import { RecordFile } from '../../store/record-file.js'
 import { lockForSoleUse } from '../../store/sole-use.js'
 
+export const DEFAULT_KEEP = 2
+export const STATE_FILE = 'channel.json'
+export const VERSIONS = 'versions'
+/** A follower's link to its newest whole version. */
+export const CURRENT = 'current'
+
 /** The locked folder in which a publisher or a follower keeps `channel.json`. */
 export class StateFolder {
+  readonly path: string
   readonly statePath: string
   readonly #lock: FolderLock
   readonly #file: RecordFile
 
   private constructor(path: string, lock: FolderLock) {
-    this.statePath = join(path, 'channel.json')
+    this.path = path
+    this.statePath = join(path, STATE_FILE)
     this.#lock = lock
     this.#file = new RecordFile(this.statePath, () => this.#lock.check())
   }
@@ -37,6 +47,9 @@ export class StateFolder {
 
   async close(): Promise<void> {
     await this.#file.settled()
-    await this.#lock.release()
+    await onDisk(`write to ${this.path}`, async () => {
+      await this.#lock.release()
+      await removeIfEmpty(this.path)
+    })
   }
 }

@@ -2,12 +2,13 @@ import { EventEmitter, once } from 'node:events'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../../errors.js'
 import type { ChannelTicket } from '../../net/ticket.js'
 import type { ChannelStanding } from '../../net/wire.js'
+import { Chore } from '../../store/chore.js'
 import { Lifetime } from '../lifetime.js'
 import { spelledDuration } from '../troubles.js'
 import type { Following, FollowOptions, Version } from './api.js'
 import type { Seat, Surroundings } from './channels.js'
 import type { Circle, Party } from './circle.js'
-import { DEFAULT_KEEP } from './publisher.js'
+import { DEFAULT_KEEP } from './folder.js'
 import type { VersionRecord } from './record.js'
 import { Shelf } from './shelf.js'
 import { isOnOffer, type Staged, Staging } from './staging.js'
@@ -16,8 +17,8 @@ import { isOnOffer, type Staged, Staging } from './staging.js'
 const LISTEN_MS = 5000
 const FIRST_RETRY_MS = 250
 const LAST_RETRY_MS = 5000
-/** The failures that another peer, or another version, may mend. */
-const PASSING = /^(REFUSED|PROTOCOL_ERROR|BAD_MANIFEST|LIMIT_EXCEEDED|UNREACHABLE|TIMEOUT|BAD_BLOCK|SOURCE_CHANGED)$/
+/** Beside those that are `retryable`: what another peer or another version may mend, and a lack of descriptors. */
+const PASSING = /^(REFUSED|PROTOCOL_ERROR|BAD_MANIFEST|LIMIT_EXCEEDED|IO_ERROR)$/
 
 export interface FollowerOptions extends FollowOptions {
   /** End after one version, and fail rather than wait for ever on peers that are not there. */
@@ -38,6 +39,10 @@ export class Follower implements Following, Party {
   readonly #lifetime = new Lifetime()
   readonly #news = new EventEmitter().setMaxListeners(0)
   readonly #staged = new Map<number, Staged>()
+  readonly #pruning = new Chore(
+    () => this.#prune(),
+    (error) => this.#warn(`${error.message}; it is tried again later`),
+  )
   #shelf: Shelf | undefined
   #seat: Seat | undefined
   #staging: Staging | undefined
@@ -45,7 +50,6 @@ export class Follower implements Following, Party {
   #ready: Version | undefined
   #inUse = 0
   #inherited: number | undefined
-  #pruning: Promise<void> = Promise.resolve()
   #failure: TensorSwapError | undefined
   #isOver = false
 
@@ -81,7 +85,8 @@ export class Follower implements Following, Party {
   }
 
   async markHandled(number: number): Promise<void> {
-    if (!this.#isOver) await this.#shelf?.markHandled(number)
+    // A later store makes up for one that fails.
+    if (!this.#isOver) await this.#shelf?.markHandled(number).catch(() => this.#pruning.run())
   }
 
   [Symbol.asyncIterator](): this {
@@ -97,9 +102,12 @@ export class Follower implements Following, Party {
     }
   }
 
-  /** Resolves once there is a version to poll for, or there will be no more. */
-  async whenReady(): Promise<void> {
-    if (this.#ready === undefined && !this.#isOver) await once(this.#news, 'version')
+  /** Resolves once there is a version to poll for, or there will be no more, or the signal aborts. */
+  async whenReady(signal?: AbortSignal): Promise<void> {
+    if (this.#ready !== undefined || this.#isOver) return
+    await once(this.#news, 'version', { signal }).catch((error) => {
+      if (!signal?.aborted) throw error
+    })
   }
 
   /** Throws what has ended the follow, if it failed. */
@@ -118,13 +126,13 @@ export class Follower implements Following, Party {
     if (version === undefined) return undefined
     this.#ready = undefined
     this.#inUse = version.version
-    this.#prune().catch((error) => this.#warn(error))
+    void this.#pruning.run()
     return version
   }
 
   changed(): void {
     const latest = this.#seat?.circle.latest
-    if (latest !== undefined) this.#shelf?.see(latest).catch((error) => this.#warn(error))
+    if (latest !== undefined) this.#shelf?.see(latest).catch(() => this.#pruning.run())
     this.#staging?.review()
     this.#news.emit('change')
   }
@@ -134,14 +142,20 @@ export class Follower implements Following, Party {
     await this.ended
   }
 
-  #warn(error: unknown): void {
-    this.#around.context.settings.onWarning(asTensorSwapError(error).message)
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close()
+  }
+
+  #warn(message: string): void {
+    this.#around.context.settings.onWarning(message)
   }
 
   async #follow(ticket: ChannelTicket, signal: AbortSignal): Promise<void> {
-    const { dir } = this.#options
-    const home = this.#around.context.settings.home.path
-    const shelf = await (dir === undefined ? Shelf.openUnder(home, ticket, signal) : Shelf.open(dir, ticket, signal))
+    const { dir, overwrite = false } = this.#options
+    const { settings, pool: hasher, warnOnce } = this.#around.context
+    const options = { signal, overwrite, hasher, warnOnce }
+    const home = settings.home.path
+    const shelf = await (dir === undefined ? Shelf.openUnder(home, ticket, options) : Shelf.open(dir, ticket, options))
     try {
       this.#inherited = await this.#options.inherit?.()
       this.#shelf = shelf
@@ -155,9 +169,13 @@ export class Follower implements Following, Party {
       // The folder stays locked while the consumer uses the one version.
       await this.#until(() => false, signal)
     } finally {
-      this.#shelf = undefined
       this.#seat?.leave()
-      await Promise.allSettled([this.#pruning, ...[...this.#staged.values()].map(({ model }) => model.close())])
+      this.#seat = undefined
+      // A consumer that had an old version open has most likely let go of it by now.
+      if (this.#pruning.isOverdue) await this.#pruning.run()
+      this.#shelf = undefined
+      await this.#pruning.stop()
+      await Promise.allSettled([...this.#staged.values()].map(({ model }) => model.close()))
       await shelf.close()
     }
   }
@@ -175,15 +193,16 @@ export class Follower implements Following, Party {
       if (this.#options.once) throw error
       onWarning(`${error.message}; still trying`)
     }
-    if (found === undefined || found instanceof TensorSwapError) return
     const latest = circle.latest?.number ?? 0
-    if (latest === found.version || !isOnOffer(circle, latest)) this.#hand(found)
-    await this.#prune()
+    const isWhole = found !== undefined && !(found instanceof TensorSwapError)
+    if (isWhole && (latest === found.version || !isOnOffer(circle, latest))) this.#hand(found)
+    await this.#pruning.run()
   }
 
   async #keepUp(circle: Circle, shelf: Shelf, signal: AbortSignal): Promise<void> {
+    const isToBeHad = (number: number): boolean => number === shelf.current || isOnOffer(circle, number)
     const isBehind = (): boolean =>
-      circle.latest !== undefined && !this.#staged.has(circle.latest.number) && isOnOffer(circle, circle.latest.number)
+      circle.latest !== undefined && !this.#staged.has(circle.latest.number) && isToBeHad(circle.latest.number)
     let retryMs = FIRST_RETRY_MS
     while (!this.#options.once || (this.#ready === undefined && this.#inUse === 0)) {
       await this.#until(isBehind, signal)
@@ -201,13 +220,12 @@ export class Follower implements Following, Party {
         continue
       }
       retryMs = FIRST_RETRY_MS
-      await shelf.switchTo(record)
-      await this.#prune()
+      await this.#pruning.run()
       this.#hand(staged)
     }
   }
 
-  /** Returns a failure that may pass, and throws any other. */
+  /** Makes a version whole and current. Returns a failure that may pass, and throws any other. */
   async #stage(
     circle: Circle,
     shelf: Shelf,
@@ -215,28 +233,41 @@ export class Follower implements Following, Party {
     signal: AbortSignal,
   ): Promise<Version | TensorSwapError> {
     const { number } = record
+    const { unfinished = 0 } = shelf
+    shelf.unfinished = Math.max(number, unfinished)
+    // What a fetch of an earlier version has left goes first, to make room.
+    const isAbandoned = unfinished > (shelf.current ?? 0) && unfinished < number
+    await (isAbandoned ? this.#pruning.run() : this.#pruning.idle())
     const base = shelf.versions.findLast((each) => each.number < number)?.number
-    await this.#pruning
-    if (number > (shelf.versions.at(-1)?.number ?? 0)) await shelf.sweep(number)
     const staging = new Staging(this.#around, circle, record, base)
     this.#staging = staging
     this.#needs = base === undefined ? [number] : [number, base]
     circle.restate()
+    let staged: Staged | undefined
     try {
       const basePath = base === undefined ? undefined : shelf.pathOf(base)
-      const staged = await staging.run(shelf.pathOf(number), basePath, { signal, onProgress: this.#options.onProgress })
+      staged = await staging.run(shelf.pathOf(number), basePath, { ...this.#options, signal })
       this.#staged.set(number, staged)
+      this.#endStaging(circle)
+      await shelf.switchTo(record)
       return staged.version
     } catch (thrown) {
+      this.#staged.delete(number)
+      this.#endStaging(circle)
+      await staged?.model.close()
       throwIfAborted(signal)
       const error = asTensorSwapError(thrown)
-      if (staging.isOvertaken || PASSING.test(error.code)) return error
+      // An old version that cannot be deleted yet may be what fills the disk.
+      const isRoomToCome = error.code === 'DISK_FULL' && shelf.hasOpenLeftovers
+      if (staging.isOvertaken || error.retryable || PASSING.test(error.code) || isRoomToCome) return error
       throw error
-    } finally {
-      this.#staging = undefined
-      this.#needs = []
-      circle.restate()
     }
+  }
+
+  #endStaging(circle: Circle): void {
+    this.#staging = undefined
+    this.#needs = []
+    circle.restate()
   }
 
   #hand(version: Version): void {
@@ -245,22 +276,19 @@ export class Follower implements Following, Party {
     this.#news.emit('version')
   }
 
-  #prune(): Promise<void> {
-    const pruned = this.#pruning.then(async () => {
-      const shelf = this.#shelf
-      const older = shelf?.versions.slice(0, -(this.#options.keep ?? DEFAULT_KEEP)) ?? []
-      const surplus = older.map(({ number }) => number).filter((number) => number !== (this.#inUse || this.#inherited))
-      if (surplus.length === 0) return
-      if (surplus.includes(this.#ready?.version ?? 0)) this.#ready = undefined
-      const models = surplus.map((number) => this.#staged.get(number)?.model)
-      for (const number of surplus) this.#staged.delete(number)
-      this.#seat?.circle.restate()
-      await Promise.all(models.map((model) => model?.close()))
-      await shelf?.drop(surplus)
-    })
-    // The caller is told of a failure.
-    this.#pruning = pruned.catch(() => {})
-    return pruned
+  /** Resolves to whether nothing is left to delete. */
+  async #prune(): Promise<boolean> {
+    const shelf = this.#shelf
+    if (shelf === undefined) return true
+    const spared = [this.#inUse || this.#inherited, shelf.current]
+    const older = shelf.versions.slice(0, -(this.#options.keep ?? DEFAULT_KEEP)).map(({ number }) => number)
+    const surplus = older.filter((number) => !spared.includes(number))
+    if (surplus.includes(this.#ready?.version ?? 0)) this.#ready = undefined
+    const models = surplus.map((number) => this.#staged.get(number)?.model)
+    for (const number of surplus) this.#staged.delete(number)
+    if (surplus.length > 0) this.#seat?.circle.restate()
+    await Promise.all(models.map((model) => model?.close()))
+    return shelf.tidy(surplus)
   }
 
   /** Resolves to whether the condition has come to hold, rather than the time run out. */

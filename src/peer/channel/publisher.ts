@@ -1,24 +1,19 @@
-import { randomBytes } from 'node:crypto'
-import { mkdir, readdir, rm } from 'node:fs/promises'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
-import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
+import { TensorSwapError, throwIfAborted } from '../../errors.js'
 import { encodeChannelTicket } from '../../net/ticket.js'
 import type { ChannelStanding } from '../../net/wire.js'
-import { onDisk } from '../../store/disk-error.js'
-import { storeAndFree } from '../../store/durable.js'
-import { cacheName, type Source } from '../../store/source.js'
+import type { Source } from '../../store/source.js'
 import { Lifetime } from '../lifetime.js'
-import { type Offer, offerFiles } from '../offer.js'
 import { checkInteger } from '../settings.js'
 import type { Published, PublishOptions } from './api.js'
 import type { Seat, Surroundings } from './channels.js'
 import { MAX_LISTED, type Party } from './circle.js'
+import { Copies, type Copy, readPublisherState } from './copies.js'
 import { StateFolder } from './folder.js'
 import * as records from './record.js'
 import { asUnfinished, snapshot, syncFiles } from './snapshot.js'
 
-export const DEFAULT_KEEP = 2
 /** Beyond `keep`: a version that a follower is fetching, and its base. */
 const MAX_SPARED = 2
 /** A follower that has lost its publisher dials again within this time. */
@@ -27,37 +22,29 @@ const LISTEN_MS = 3500
 const LISTEN_ON_MS = 200
 const DRAIN_TICK_MS = 50
 
-interface Kept {
-  record: records.VersionRecord
-  /** Under `versions`. */
-  folder: string
-  source: Source
-  offer: Offer
-}
-
 /** The one who advances a channel. It serves its own copies of the latest versions. */
 export class Publisher implements Party {
+  /** Its folder in the home. */
+  readonly path: string
   readonly #name: string
   readonly #channel: records.OwnChannel
   readonly #around: Surroundings
-  readonly #path: string
   readonly #lifetime = new Lifetime()
   readonly #heard = Promise.withResolvers<void>()
   #folder: StateFolder | undefined
+  #restored: Copies | undefined
   #seat: Seat | undefined
-  #kept: Kept[] = []
   #warning: string | undefined
-  #keep = DEFAULT_KEEP
-  #highest = 0
   #listened: Promise<unknown> | undefined
   #queue: Promise<unknown> = Promise.resolve()
+  #pruned: Promise<void> | undefined
   #closing: Promise<void> | undefined
 
   constructor(name: string, channel: records.OwnChannel, around: Surroundings) {
     this.#name = name
     this.#channel = channel
     this.#around = around
-    this.#path = join(around.context.settings.home.path, 'channels', records.idOf(channel))
+    this.path = join(around.context.settings.home.path, 'channels', records.idOf(channel))
   }
 
   get ticket(): string {
@@ -65,31 +52,49 @@ export class Publisher implements Party {
   }
 
   get standing(): ChannelStanding {
-    return { publishing: true, holds: this.#kept.map(({ record }) => record.number), needs: [] }
+    return { publishing: true, holds: this.#copies.served.map(({ number }) => number), needs: [] }
   }
 
   get followerCount(): number {
     return this.#seat?.circle.standings.filter(({ publishing }) => !publishing).length ?? 0
   }
 
+  /** Why a version that it keeps is not served, while one is not. */
+  get problem(): string | undefined {
+    return this.#copies.problem
+  }
+
+  get #copies(): Copies {
+    if (this.#restored === undefined) throw new TensorSwapError('INTERNAL', 'the publisher has not been opened')
+    return this.#restored
+  }
+
   /** `mayHaveMoved`: the key is not this home's alone, so followers may know a higher number than it does. */
   open(mayHaveMoved: boolean): Promise<void> {
     return this.#lifetime.run(undefined, async (signal) => {
-      const busy = (holder: string): string => `${holder} is already publishing '${this.#name}' from this home`
-      this.#folder = await StateFolder.lock(this.#path, signal, busy)
-      await this.#restore(this.#folder, signal)
-      this.#seat = this.#around.sit(this.#channel, this)
-      const newest = this.#kept.at(-1)
-      if (newest !== undefined) this.#seat.circle.advance(newest.record)
+      const [name, channel] = [this.#name, this.#channel]
+      const busy = (holder: string): string => `${holder} is already publishing '${name}' from this home`
+      const folder = await StateFolder.lock(this.path, signal, busy)
+      this.#folder = folder
+      const state = await readPublisherState(folder, channel)
+      this.#restored = new Copies({ name, channel, folder }, state, this.#around, () => this.#announce())
+      await this.#copies.restore(signal)
+      this.#seat = this.#around.sit(channel, this)
+      this.#announce()
       if (!mayHaveMoved) return
       const heard = this.#heard.promise.then(() => sleep(LISTEN_ON_MS))
       this.#listened = Promise.race([heard, sleep(LISTEN_MS, undefined, { ref: false })])
     })
   }
 
-  publish(source: string, options: PublishOptions): Promise<Published> {
-    const { onWarning } = this.#around.context.settings
-    return this.publishWritten((dir, signal) => snapshot(source, dir, signal, onWarning), options)
+  /** `onWarning` is told which files are left out. */
+  publish(
+    source: string,
+    options: PublishOptions,
+    onWarning = this.#around.context.settings.onWarning,
+  ): Promise<Published> {
+    const { home } = this.#around.context.settings
+    return this.publishWritten((dir, signal) => snapshot(source, dir, signal, { home, onWarning }), options)
   }
 
   /** `write` fills an empty folder, which then is the publisher's copy. */
@@ -101,69 +106,61 @@ export class Publisher implements Party {
     const keep = options.keep === undefined ? undefined : checkInteger('keep', options.keep, 1, MAX_LISTED - MAX_SPARED)
     if (options.number !== undefined) checkInteger('number', options.number, 1)
     return this.#inTurn(options.signal, async (signal) => {
-      const folder = randomBytes(8).toString('hex')
-      const dir = this.#dirOf(folder)
-      let [source, offer]: [Source?, Offer?] = []
-      try {
-        await onDisk(`write to ${dir}`, () => mkdir(dir))
+      const make = async (dir: string): Promise<[Source, records.VersionRecord]> => {
         await write(dir, signal)
-        source = await this.#around.peer.read(dir, { signal, onProgress: options.onProgress }).catch(asUnfinished)
+        const source = await this.#around.peer.read(dir, { signal, onProgress: options.onProgress }).catch(asUnfinished)
         await syncFiles(
           dir,
           source.layouts.map(({ file }) => file),
         )
-        offer = await this.#offer(source)
         if (options.number === undefined) await this.#listened
         throwIfAborted(signal)
         const { root } = source.manifest
-        const record = records.signVersion(this.#channel, { number: this.#take(options.number), root, metadata })
-        const kept = [...this.#kept, { record, folder, source, offer }]
-        this.#keep = keep ?? this.#keep
-        await this.#store(kept)
-        this.#kept = kept
-      } catch (error) {
-        await this.#discard({ folder, source, offer })
-        throw error
+        return [source, records.signVersion(this.#channel, { number: this.#take(options.number), root, metadata })]
       }
-      const { record } = this.#kept[this.#kept.length - 1]
-      this.#seat?.circle.advance(record)
-      this.#seat?.circle.restate()
-      await this.#prune()
-      return { ticket: this.ticket, version: record.number, root: record.root.toString() }
+      const { number, root } = await this.#copies.add(make, keep)
+      this.#announce()
+      await this.#pruned
+      return { ticket: this.ticket, version: number, root: root.toString() }
     })
   }
 
   /** Frees its copies. The highest number is kept, so that the channel can be carried on. */
   empty(): Promise<void> {
-    return this.#inTurn(undefined, () => this.#prune(this.#kept))
+    return this.#inTurn(undefined, () => this.#copies.empty().finally(() => this.#seat?.circle.restate()))
   }
 
-  /** Resolves once no connected follower lacks the newest version, or nothing has been sent for the timeout. */
+  /** Resolves once no connected follower lacks the newest version, or none of its versions has been sent for the timeout. */
   drain(given: AbortSignal): Promise<void> {
-    const { bytes, settings } = this.#around.context
+    const { timeoutMs } = this.#around.context.settings
     return this.#inTurn(given, async (signal) => {
-      const newest = this.#kept.at(-1)?.record.number ?? 0
+      const newest = this.#copies.served.at(-1)?.number ?? 0
       const isLacking = ({ holds }: ChannelStanding): boolean => Math.max(0, ...holds) < newest
-      let [sent, quietMs] = [bytes.sent, 0]
-      while (!signal.aborted && quietMs < settings.timeoutMs && this.#seat?.circle.standings.some(isLacking)) {
+      let [sentBytes, movedAt] = [this.#sentBytes(), performance.now()]
+      while (
+        !signal.aborted &&
+        performance.now() - movedAt < timeoutMs &&
+        this.#seat?.circle.standings.some(isLacking)
+      ) {
         await sleep(DRAIN_TICK_MS)
-        quietMs = bytes.sent === sent ? quietMs + DRAIN_TICK_MS : 0
-        sent = bytes.sent
+        if (this.#sentBytes() > sentBytes) movedAt = performance.now()
+        sentBytes = this.#sentBytes()
       }
     })
   }
 
   heard({ number, root }: records.VersionRecord): void {
     this.#heard.resolve()
-    const own = this.#kept.find(({ record }) => record.number === number)?.record
-    if (number < this.#highest || (number === this.#highest && (own?.root.equals(root) ?? true))) return
-    const last = this.#kept.at(-1)?.record.number
+    const { highest, listed } = this.#copies
+    const own = listed.find(({ record }) => record.number === number)?.record
+    if (number < highest || (number === highest && (own?.root.equals(root) ?? true))) return
+    const last = listed.at(-1)?.record.number
     const ahead = `a follower of '${this.#name}' is ahead, at a version ${number} that was published elsewhere`
     const ignored = last === undefined ? '' : `, so it ignores version ${last}`
-    this.#highest = number
+    this.#copies.highest = number
     this.#warning = `${ahead}${ignored}; numbering goes on from ${number + 1}`
     this.#around.context.warnOnce(this.#warning, this.#warning)
-    this.#inBackground(() => this.#store(this.#kept))
+    void this.#copies.tidy()
   }
 
   /** For a caller in another process, which does not see the peer's warnings. */
@@ -174,92 +171,53 @@ export class Publisher implements Party {
   }
 
   changed(): void {
-    if (this.#surplus().length > 0) this.#inBackground(() => this.#prune())
+    const surplus = this.#closing === undefined ? this.#surplus() : []
+    if (surplus.length === 0) return
+    this.#pruned = this.#copies.drop(surplus).then(() => this.#copies.tidy())
+    this.#seat?.circle.restate()
   }
 
   close(): Promise<void> {
     this.#closing ??= (async () => {
       await this.#lifetime.end('the publisher has been closed')
       this.#seat?.leave()
-      await Promise.allSettled(this.#kept.map(({ offer }) => offer.close()))
-      await this.#folder?.close()
+      await this.#pruned
+      await Promise.resolve(this.#restored?.close()).finally(() => this.#folder?.close())
     })()
     return this.#closing
   }
 
-  #dirOf(folder: string): string {
-    return join(this.#path, 'versions', folder)
+  /** Restating also prunes, since it tells every party of a change. */
+  #announce(): void {
+    const newest = this.#copies.served.at(-1)
+    if (newest !== undefined) this.#seat?.circle.advance(newest)
+    this.#seat?.circle.restate()
   }
 
-  #take(number = this.#highest + 1): number {
-    if (number <= this.#highest) {
-      const message = `'${this.#name}' has reached version ${this.#highest}, so followers would ignore the number ${number}`
+  /** The peer may be a daemon, whose other traffic is no sign that this channel's followers are getting on. */
+  #sentBytes(): number {
+    const secrets = this.#copies.served.map(({ root }) => Buffer.from(records.modelSecret(this.#channel, root)))
+    const own = this.#around.swarms.all.filter((swarm) => secrets.some((secret) => secret.equals(swarm.secret)))
+    return own.reduce((sum, { tally }) => sum + tally.sent, 0)
+  }
+
+  #take(number = this.#copies.highest + 1): number {
+    const { highest } = this.#copies
+    if (number <= highest) {
+      const message = `'${this.#name}' has reached version ${highest}, so followers would ignore the number ${number}`
       throw new TensorSwapError('BAD_ARGUMENT', message)
     }
-    this.#highest = checkInteger('number', number, 1)
+    this.#copies.highest = checkInteger('number', number, 1)
     return number
   }
 
-  #offer({ manifest, layouts }: Source): Promise<Offer> {
-    return offerFiles(this.#around.swarms, manifest, layouts, [records.modelSecret(this.#channel, manifest.root)])
-  }
-
-  async #restore(stateFolder: StateFolder, signal: AbortSignal): Promise<void> {
-    const { statePath } = stateFolder
-    const { highest, keep, versions } = (await stateFolder.read()) ?? { highest: 0, keep: DEFAULT_KEEP, versions: [] }
-    if (!Number.isSafeInteger(highest) || !Number.isSafeInteger(keep))
-      throw new TensorSwapError('DAMAGED', `${statePath} is damaged: it has no highest number`)
-    this.#highest = highest as number
-    this.#keep = Math.max(1, keep as number)
-    for (const { signed, folder } of versions as { signed: string; folder: string }[]) {
-      const record = records.storedVersion(this.#channel, signed, statePath)
-      try {
-        const source = await this.#around.peer.read(this.#dirOf(folder), { signal })
-        if (!source.manifest.root.equals(record.root)) throw new Error('its copy has changed')
-        this.#kept.push({ record, folder, source, offer: await this.#offer(source) })
-      } catch (error) {
-        if (error instanceof TensorSwapError && error.code === 'CLOSED') throw error
-        const lost = `version ${record.number} of '${this.#name}' can no longer be served`
-        this.#around.context.settings.onWarning(`${lost}: ${messageOf(error)}`)
-      }
-    }
-    await onDisk(`write to ${this.#path}`, async () => {
-      await mkdir(this.#dirOf(''), { recursive: true })
-      for (const folder of await readdir(this.#dirOf('')))
-        if (!this.#kept.some((kept) => kept.folder === folder)) await this.#discard({ folder })
-    })
-  }
-
-  async #store(kept: Kept[]): Promise<void> {
-    const versions = kept.map(({ record, folder }) => ({ signed: records.spellVersion(record), folder }))
-    await this.#folder?.store({ name: this.#name, highest: this.#highest, keep: this.#keep, versions })
-  }
-
-  #surplus(): Kept[] {
-    const older = this.#kept.slice(0, -this.#keep)
+  #surplus(): Copy[] {
+    const { older } = this.#copies
     if (older.length === 0) return []
     const needed = new Set(this.#seat?.circle.standings.flatMap(({ needs }) => needs))
     // The oldest are spared first: their fetches are the furthest along.
     const spared = older.filter(({ record }) => needed.has(record.number)).slice(0, MAX_SPARED)
-    return older.filter((kept) => !spared.includes(kept))
-  }
-
-  async #prune(surplus = this.#surplus()): Promise<void> {
-    if (surplus.length === 0) return
-    this.#kept = this.#kept.filter((kept) => !surplus.includes(kept))
-    this.#seat?.circle.restate()
-    await storeAndFree(
-      () => this.#store(this.#kept),
-      surplus.map((kept) => () => this.#discard(kept)),
-    )
-  }
-
-  async #discard({ folder, source, offer }: Partial<Kept> & { folder: string }): Promise<void> {
-    const dir = this.#dirOf(folder)
-    await offer?.close()
-    await onDisk(`remove ${dir}`, () => rm(dir, { recursive: true, force: true }))
-    for (const { file } of source?.layouts ?? [])
-      await this.#around.context.settings.home.forgetDigests(cacheName(file))
+    return older.filter((copy) => !spared.includes(copy))
   }
 
   #inTurn<Result>(given: AbortSignal | undefined, call: (signal: AbortSignal) => Promise<Result>): Promise<Result> {
@@ -271,11 +229,5 @@ export class Publisher implements Party {
     })
     this.#queue = Promise.allSettled([earlier, running]).then(() => {})
     return running
-  }
-
-  #inBackground(call: () => Promise<void>): void {
-    this.#inTurn(undefined, call).catch((error) => {
-      if (this.#closing === undefined) this.#around.context.settings.onWarning(messageOf(error))
-    })
   }
 }

@@ -1,17 +1,28 @@
-import { lstat, mkdir, readdir, rename, rm, symlink } from 'node:fs/promises'
+import { lstat, mkdir, readdir, readlink, rename, rm, symlink } from 'node:fs/promises'
 import { join } from 'node:path'
-import { asTensorSwapError, TensorSwapError } from '../../errors.js'
+import { asTensorSwapError, isWrongContent, messageOf, TensorSwapError } from '../../errors.js'
 import { makeFolder } from '../../store/destination.js'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
 import { storeAndFree, syncFolder, TEMPORARY_SUFFIX } from '../../store/durable.js'
 import { STATE_FOLDER } from '../../store/folder-state.js'
-import { StateFolder } from './folder.js'
+import type { HashOptions } from '../../store/hasher.js'
+import { spelledPaths } from '../../store/paths.js'
+import { CURRENT, StateFolder, VERSIONS } from './folder.js'
 import { type Channel, idOf, spellVersion, storedVersion, type VersionRecord } from './record.js'
+import { removeVersion } from './remove-version.js'
 
-const VERSIONS = 'versions'
-const CURRENT = 'current'
 /** How many follows of one channel may share a home without naming folders. */
 const MAX_PLACES = 64
+
+export interface ShelfOptions extends HashOptions {
+  signal: AbortSignal
+  overwrite: boolean
+  warnOnce(topic: string, message: string): void
+}
+
+function notOurs(path: string): TensorSwapError {
+  return new TensorSwapError('WOULD_OVERWRITE', `${path} was not made by a follow; move it away, or pass --overwrite`)
+}
 
 /**
  * A follower's folder. A version is listed only once it is whole, `current` leads only to one that is listed, and
@@ -25,20 +36,33 @@ export class Shelf {
   seen: VersionRecord | undefined
   /** The highest that the consumer has said it is done with. */
   handled = 0
+  /** The number that `current` leads to. */
+  current: number | undefined
+  /** The number whose folder is being filled, or is to be resumed. */
+  unfinished: number | undefined
+  /** Whether a pruned version still takes space, because a program has one of its files open. */
+  hasOpenLeftovers = false
   readonly #channel: Channel
   readonly #state: StateFolder
+  readonly #options: ShelfOptions
 
-  private constructor(dir: string, channel: Channel, state: StateFolder) {
+  private constructor(dir: string, channel: Channel, state: StateFolder, options: ShelfOptions) {
     this.dir = dir
     this.#channel = channel
     this.#state = state
+    this.#options = options
   }
 
-  static async open(given: string, channel: Channel, signal: AbortSignal): Promise<Shelf> {
+  static async open(given: string, channel: Channel, options: ShelfOptions): Promise<Shelf> {
     const dir = await onDisk(`write to ${given}`, () => makeFolder(given))
     const busy = (holder: string): string =>
       `${holder} is already following into ${dir}; give each follow its own folder`
-    const shelf = new Shelf(dir, channel, await StateFolder.lock(join(dir, STATE_FOLDER), signal, busy))
+    const shelf = new Shelf(
+      dir,
+      channel,
+      await StateFolder.lock(join(dir, STATE_FOLDER), options.signal, busy),
+      options,
+    )
     try {
       await onDisk(`write to ${dir}`, () => shelf.#restore())
       return shelf
@@ -49,12 +73,12 @@ export class Shelf {
   }
 
   /** Takes the first of the channel's folders under the home that no other follower has. */
-  static async openUnder(home: string, channel: Channel, signal: AbortSignal): Promise<Shelf> {
+  static async openUnder(home: string, channel: Channel, options: ShelfOptions): Promise<Shelf> {
     const places = join(home, 'follows', idOf(channel))
     await onDisk(`write to the home ${home}`, () => mkdir(places, { recursive: true, mode: 0o700 }))
     for (let place = 1; ; place++) {
       try {
-        return await Shelf.open(join(places, String(place)), channel, signal)
+        return await Shelf.open(join(places, String(place)), channel, options)
       } catch (error) {
         if (asTensorSwapError(error).code !== 'FOLDER_BUSY' || place === MAX_PLACES) throw error
       }
@@ -77,34 +101,50 @@ export class Shelf {
   }
 
   /** Call it once the version's folder is whole and synced. */
-  async switchTo(record: VersionRecord): Promise<void> {
-    this.versions = [...this.versions.filter(({ number }) => number !== record.number), record]
-    await this.#store()
-    await onDisk(`write to ${this.dir}`, () => this.#link(record.number))
+  switchTo(record: VersionRecord): Promise<void> {
+    return onDisk(`write to ${this.dir}`, async () => {
+      if (!this.versions.some(({ number }) => number === record.number)) this.versions = [...this.versions, record]
+      await this.#store()
+      await this.#link(record.number)
+    })
   }
 
-  async drop(numbers: number[]): Promise<void> {
-    this.versions = this.versions.filter(({ number }) => !numbers.includes(number))
-    await storeAndFree(
-      () => this.#store(),
-      numbers.map((number) => () => this.#remove(number)),
-    )
-  }
-
-  /** Deletes what fetches and removals that were cut short have left, except the fetch that is to be resumed. */
-  async sweep(resumed: number | undefined): Promise<void> {
-    const names = await onDisk(`list ${this.dir}`, () => ifPresent(readdir(join(this.dir, VERSIONS))))
-    for (const number of (names ?? []).filter((name) => /^[1-9]\d*$/.test(name)).map(Number))
-      if (number !== resumed && !this.versions.some((each) => each.number === number)) await this.#remove(number)
+  /** Takes the numbers off the list, and deletes each version that is not on it. Resolves to whether all have gone. */
+  async tidy(dropped: number[]): Promise<boolean> {
+    this.versions = this.versions.filter(({ number }) => !dropped.includes(number))
+    const failures: unknown[] = []
+    let isDone = true
+    const sweep = async (): Promise<void> => {
+      const names = await onDisk(`list ${this.dir}`, () => ifPresent(readdir(join(this.dir, VERSIONS))))
+      for (const number of (names ?? []).filter((name) => /^[1-9]\d*$/.test(name)).map(Number)) {
+        const isWanted = number === this.unfinished || this.versions.some((each) => each.number === number)
+        if (isWanted || number > (this.seen?.number ?? 0)) continue
+        if ((await this.#remove(number).catch((error) => void failures.push(error))) === false) isDone = false
+      }
+    }
+    await storeAndFree(() => this.#store(), [sweep])
+    this.hasOpenLeftovers = !isDone
+    if (failures.length > 0) throw failures[0]
+    return isDone
   }
 
   close(): Promise<void> {
     return this.#state.close()
   }
 
-  #remove(number: number): Promise<void> {
-    const path = this.pathOf(number)
-    return onDisk(`remove ${path}`, () => rm(path, { recursive: true, force: true }))
+  /** Resolves to false while a program keeps one of its files open. */
+  async #remove(number: number): Promise<boolean> {
+    const [path, { warnOnce }] = [this.pathOf(number), this.#options]
+    try {
+      const left = await onDisk(`remove ${path}`, () => removeVersion(path, this.#channel, this.#options))
+      if (left === 'open') return false
+      if (left.length > 0)
+        warnOnce(`kept ${path}`, `${path} is pruned but for ${spelledPaths(left)}, which another program has written`)
+    } catch (error) {
+      if (!isWrongContent(error)) throw error
+      warnOnce(`kept ${path}`, `${messageOf(error)}; nothing says which files are ours, so delete ${path} yourself`)
+    }
+    return true
   }
 
   async #restore(): Promise<void> {
@@ -112,8 +152,7 @@ export class Shelf {
     const state = await this.#state.read()
     if (state === undefined) {
       for (const name of [CURRENT, VERSIONS]) {
-        if (await ifPresent(lstat(join(dir, name))))
-          throw new TensorSwapError('BAD_PATH', `${join(dir, name)} was not made by a follow; move it away`)
+        if (!this.#options.overwrite && (await ifPresent(lstat(join(dir, name))))) throw notOurs(join(dir, name))
       }
       return this.#store()
     }
@@ -123,16 +162,35 @@ export class Shelf {
     this.versions = state.versions.map(read)
     this.seen = state.seen === undefined ? undefined : read(state.seen)
     this.handled = Number(state.handled) || 0
+    this.unfinished = this.seen?.number
     const newest = this.versions.at(-1)
     if (newest !== undefined) await this.#link(newest.number)
-    await this.sweep(this.seen?.number)
+  }
+
+  /** The number that `current` leads to, if it is a link that a follow made. Throws if it may not be replaced. */
+  async #readLink(): Promise<number | undefined> {
+    const path = join(this.dir, CURRENT)
+    const stats = await ifPresent(lstat(path))
+    if (stats === undefined) return undefined
+    if (stats.isDirectory())
+      throw new TensorSwapError('BAD_PATH', `${path} is a folder, and a follow keeps a link there; move it away`)
+    const target = stats.isSymbolicLink() ? await readlink(path) : ''
+    const linked = this.versions.find(({ number }) => target === join(VERSIONS, String(number)))
+    // One that was pointed at an older version by hand leads nowhere once that has been pruned.
+    const isPruned = /^versions\/\d+$/.test(target) && !(await ifPresent(lstat(join(this.dir, target))))
+    if (linked === undefined && !isPruned && !this.#options.overwrite) throw notOurs(path)
+    return linked?.number
   }
 
   async #link(number: number): Promise<void> {
-    const temporary = join(this.dir, STATE_FOLDER, CURRENT + TEMPORARY_SUFFIX)
-    await symlink(join(VERSIONS, String(number)), temporary)
-    await rename(temporary, join(this.dir, CURRENT))
+    if ((await this.#readLink()) !== number) {
+      const temporary = join(this.dir, STATE_FOLDER, CURRENT + TEMPORARY_SUFFIX)
+      await rm(temporary, { force: true })
+      await symlink(join(VERSIONS, String(number)), temporary)
+      await rename(temporary, join(this.dir, CURRENT))
+    }
     await syncFolder(this.dir)
+    this.current = number
   }
 
   #store(): Promise<void> {

@@ -5,17 +5,21 @@ import { TensorSwapError, throwIfAborted } from '../../errors.js'
 import { concurrently, FILES_AT_ONCE } from '../../store/concurrently.js'
 import { onDisk } from '../../store/disk-error.js'
 import { syncFolder } from '../../store/durable.js'
-import { type SourceFile, scanSource } from '../../store/scan.js'
+import { type ScanOptions, type SourceFile, scanSource } from '../../store/scan.js'
 import { stampOf } from '../../store/stamp.js'
 
-/** Copies a folder or a file into `dir`, sharing its extents where the disk can. */
-export async function snapshot(
-  source: string,
-  dir: string,
-  signal: AbortSignal,
-  onWarning: (message: string) => void,
-): Promise<void> {
-  const { files } = await scanSource(source, { onWarning })
+/** A publish has neither `--include` nor `--follow-links`, so advice to use them would mislead. */
+function withoutShareFlags(error: unknown): never {
+  if (!(error instanceof TensorSwapError) || error.code !== 'BAD_PATH') throw error
+  const message = error.message
+    .replace(/, or share it all the same with .*/, '')
+    .replace(/pass --follow-links .*/, 'copy what it leads to in its place')
+  throw new TensorSwapError(error.code, message)
+}
+
+/** Copies the files that `share` would take of a folder or a file into `dir`, sharing their extents where the disk can. */
+export async function snapshot(source: string, dir: string, signal: AbortSignal, options: ScanOptions): Promise<void> {
+  const { files } = await scanSource(source, options).catch(withoutShareFlags)
   const stamps = (): Promise<string[]> =>
     concurrently(files, FILES_AT_ONCE, ({ name, path }) =>
       onDisk(`read ${name}`, async () => stampOf(await stat(path, { bigint: true }))),
@@ -29,8 +33,14 @@ export async function snapshot(
     }),
   )
   const changed = (await stamps()).findIndex((stamp, index) => stamp !== before[index])
-  if (changed < 0) return
-  const message = `${files[changed].name} changed while it was being copied; publish it once it is written`
+  // A trainer that is still saving adds files, too. Whatever is left out has been told once already.
+  const copied = new Set(files.map(({ name }) => name))
+  const added = (await scanSource(source, { ...options, onWarning: () => {} })).files.find(
+    ({ name }) => !copied.has(name),
+  )
+  const name = files[changed]?.name ?? added?.name
+  if (name === undefined) return
+  const message = `${name} changed while it was being copied; publish it once it is written`
   throw new TensorSwapError('SOURCE_CHANGED', message)
 }
 
@@ -38,7 +48,10 @@ export async function snapshot(
 export function asUnfinished(error: unknown): never {
   if (!(error instanceof TensorSwapError) || !/^BAD_(SAFETENSORS|INDEX)$/.test(error.code)) throw error
   const advice = 'publish it once it is wholly written'
-  throw new TensorSwapError(error.code, error.message.replace(/download it again$|finish the download/, advice))
+  throw new TensorSwapError(
+    error.code,
+    error.message.replace(/download it again$|finish the (save or the )?download.*/, advice),
+  )
 }
 
 export function syncFiles(dir: string, files: SourceFile[]): Promise<void> {

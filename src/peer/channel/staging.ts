@@ -1,12 +1,13 @@
 import { stat } from 'node:fs/promises'
 import { TensorSwapError, throwIfAborted } from '../../errors.js'
 import { encodeTicket } from '../../net/ticket.js'
-import { ifPresent } from '../../store/disk-error.js'
+import { ifPresent, onDisk } from '../../store/disk-error.js'
 import { readManifest } from '../../store/folder-state.js'
-import type { CallOptions, Model } from '../api.js'
+import { unlessWrong } from '../../store/record.js'
+import type { Model } from '../api.js'
 import { sample } from '../sample.js'
 import type { Hold } from '../swarms.js'
-import type { Version } from './api.js'
+import type { FollowOptions, Version } from './api.js'
 import type { Surroundings } from './channels.js'
 import type { Circle, Member } from './circle.js'
 import { modelSecret, type VersionRecord } from './record.js'
@@ -85,9 +86,14 @@ export class Staging {
     }
   }
 
-  async run(path: string, older: string | undefined, options: CallOptions & { signal: AbortSignal }): Promise<Staged> {
+  async run(
+    path: string,
+    older: string | undefined,
+    options: FollowOptions & { signal: AbortSignal },
+  ): Promise<Staged> {
     const { number, root, metadata } = this.record
     const signal = AbortSignal.any([options.signal, this.#overtaken.signal])
+    const { onProgress, overwrite } = options
     const endTurn = (): void => this.#turn.resolve()
     let model: Model | undefined
     try {
@@ -95,11 +101,12 @@ export class Staging {
       if (!signal.aborted) await this.#turn.promise
       throwIfAborted(signal)
       // With the manifest, a folder that is whole needs no peer. A damaged one is simply fetched again.
-      const known = await readManifest(path, root.toString()).catch(() => undefined)
+      const known = await unlessWrong(readManifest(path, root.toString()))
       const ticket = encodeTicket({ root, secret: this.#hold.swarm.secret, peers: [] })
-      model = await this.#around.peer.open(ticket, { signal }, known)
-      const base = older !== undefined && (await ifPresent(stat(older))) ? older : undefined
-      const { bytes, wireBytes } = await model.save(path, { base, signal, onProgress: options.onProgress })
+      model = await this.#around.peer.openFiles(ticket, { signal }, known)
+      const base =
+        older !== undefined && (await onDisk(`read ${older}`, () => ifPresent(stat(older)))) ? older : undefined
+      const { bytes, wireBytes } = await model.save(path, { base, signal, onProgress, overwrite })
       return { model, version: { version: number, root: root.toString(), metadata, path, bytes, wireBytes } }
     } catch (error) {
       await model?.close()

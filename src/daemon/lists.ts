@@ -1,0 +1,84 @@
+// The daemon's two stored lists. A restart acts on them, so their form is checked as a request's is.
+import { isAbsolute, join } from 'node:path'
+import { messageOf, TensorSwapError } from '../errors.js'
+import { parseHubName } from '../hub/name.js'
+import { SignedEntry } from '../net/wire.js'
+import type { RecordFile } from '../store/record-file.js'
+import type { Order } from './messages.js'
+import { checkFields, checkOrder } from './request.js'
+
+/** An order as it is stored. */
+export interface JobRecord {
+  order: Order
+  /** What is served: the shared path, or the folder fetched into. */
+  path: string
+  root?: string
+  /** For a Hub repo: `hf://…`. */
+  name?: string
+  /** Set once the order has been carried out. */
+  wasHeld?: boolean
+  /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
+  stamps?: string[]
+  /** For a Hub repo: its catalog entries as they were signed, in base64. They are listed while the root is held. */
+  entries?: string[]
+  /** What a later order must have too, to replace this one. Default: the path. */
+  place?: string
+}
+
+export interface ChannelRecord {
+  name: string
+  keyFile?: string
+}
+
+export function placeOf({ place, path }: JobRecord): string {
+  return place ?? path
+}
+
+/** `check` throws for an item that is wrong. */
+async function readList<Item>(
+  file: RecordFile,
+  key: string,
+  advice: string,
+  check: (item: Item) => Item,
+): Promise<Item[]> {
+  const { [key]: items } = (await file.read()) ?? { [key]: [] }
+  try {
+    if (!Array.isArray(items)) throw new Error(`it lists no ${key}`)
+    return items.map((item) => check(item ?? {}))
+  } catch (error) {
+    throw new TensorSwapError('DAMAGED', `${file.path} is damaged: ${messageOf(error)}; move it away, and ${advice}`)
+  }
+}
+
+function checkHolding(record: JobRecord, modelsFolder: string): JobRecord {
+  checkFields(record, ['path', 'root?', 'name?', 'place?', 'stamps[]', 'entries[]'])
+  const { order, root, name, entries = [] } = record
+  checkOrder(order)
+  if (root !== undefined && !/^[a-z0-9]{1,200}$/i.test(root)) throw new Error('a root is no CID')
+  if (name !== undefined) parseHubName(name)
+  for (const entry of entries) SignedEntry.decode(Buffer.from(entry, 'base64'))
+  if (order.kind === 'fetch' && order.dir === undefined) {
+    if (root === undefined) throw new Error('a fetched model has no root')
+    // The home may have been moved since, or be mounted elsewhere.
+    return { ...record, path: join(modelsFolder, root) }
+  }
+  if (order.kind === 'fetch' && !isAbsolute(record.path)) throw new Error('a folder has no absolute path')
+  return record
+}
+
+/** Of several orders for one place, an earlier one stays only if it was being served until the last should succeed. */
+export async function readHoldings(file: RecordFile, modelsFolder: string): Promise<JobRecord[]> {
+  const records = await readList<JobRecord>(file, 'holdings', 'add the models again', (record) =>
+    checkHolding(record, modelsFolder),
+  )
+  const lastOf = (some: JobRecord[]): JobRecord[] => [...new Map(some.map((each) => [placeOf(each), each])).values()]
+  const wanted = new Set([...lastOf(records.filter(({ wasHeld }) => wasHeld)), ...lastOf(records)])
+  return records.filter((record) => wanted.has(record))
+}
+
+export function readChannels(file: RecordFile): Promise<ChannelRecord[]> {
+  return readList<ChannelRecord>(file, 'channels', 'publish again', (record) => {
+    checkFields(record, ['name', 'keyFile?'])
+    return record
+  })
+}

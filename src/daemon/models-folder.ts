@@ -1,0 +1,41 @@
+import { rm } from 'node:fs/promises'
+import { dirname, join } from 'node:path'
+import { bytesIn, foldersIn, type StoredCopy } from '../peer/channel/stored.js'
+import { onDisk } from '../store/disk-error.js'
+import type { Job } from './job.js'
+
+/** Where a daemon fetches models that are given no folder. It is the only place from which `rm` deletes one. */
+export class ModelsFolder {
+  readonly path: string
+  readonly #jobs: ReadonlySet<Job>
+
+  constructor(daemonFolder: string, jobs: ReadonlySet<Job>) {
+    this.path = join(daemonFolder, 'models')
+    this.#jobs = jobs
+  }
+
+  pathOf(root: string): string {
+    return join(this.path, root)
+  }
+
+  /** The folders that no job has, as a kill in the middle of an `rm` leaves one. */
+  async unused(): Promise<string[]> {
+    return (await foldersIn(this.path)).filter((path) => this.#isUnused(path))
+  }
+
+  async copies(): Promise<StoredCopy[]> {
+    const copies: StoredCopy[] = []
+    for (const path of await this.unused()) copies.push({ kind: 'model', path, bytes: await bytesIn(path) })
+    return copies
+  }
+
+  /** Does nothing for a path that lies elsewhere, or that a job has. */
+  async free(path: string): Promise<void> {
+    if (dirname(path) === this.path && this.#isUnused(path))
+      await onDisk(`remove ${path}`, () => rm(path, { recursive: true, force: true }))
+  }
+
+  #isUnused(path: string): boolean {
+    return ![...this.#jobs].some(({ record }) => `${record.path}/`.startsWith(`${path}/`))
+  }
+}
