@@ -21,6 +21,8 @@ RUN ln -s /opt/tensorswap/bin/tensorswap.js /usr/local/bin/tensorswap \
 
 ENV TENSORSWAP_HOME=/var/lib/tensorswap
 ENV TENSORSWAP_SOCKET=/run/tensorswap/control.sock
+# The user's own home is read-only in a pod, and would be lost with a container.
+ENV HF_HOME=/var/lib/tensorswap/huggingface
 USER 1000:1000
 WORKDIR /var/lib/tensorswap
 VOLUME /var/lib/tensorswap

@@ -35,7 +35,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "7449"
     spec:
-      # A daemon files its identity and models under its host name, and a pod's own changes whenever it is replaced.
+      # A fixed name lets a new pod find the daemon's folder on any kind of volume.
       hostname: tensorswap
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 60

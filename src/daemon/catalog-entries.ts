@@ -15,7 +15,7 @@ import type { Order } from './messages.js'
 const ADD_WAITS_MS = 1000
 
 /** Tests whether the order takes a file of its root as it is. A pick of tensors writes files of its own. */
-export function takenBy(order: Order): (path: string) => boolean {
+function takenBy(order: Order): (path: string) => boolean {
   if (order.kind === 'share') return () => true
   return order.tensors === undefined && order.layers === undefined ? pathFilter(order) : () => false
 }

@@ -2,15 +2,16 @@
 import { join } from 'node:path'
 import type { SignedEntry } from '../net/wire.js'
 import type { CallOptions } from '../peer/api.js'
-import { locate } from '../peer/hub/locate.js'
+import { entryOf, locate } from '../peer/hub/locate.js'
 import type { LocalPeer } from '../peer/peer.js'
+import { entryAsHeld } from './catalog-entries.js'
 import type { Order } from './messages.js'
 
 export interface Settled {
   order: Exclude<Order, { kind: 'hub' }>
   path: string
   root: string
-  /** Undefined unless the order holds all of the root. */
+  /** Undefined if the order takes no file as it is, or nothing says what the repo holds. */
   signed?: SignedEntry
   /** Tells apart the picks and names of one snapshot. */
   place?: string
@@ -37,14 +38,14 @@ export async function settle(
   if ('model' in found) {
     const { entry, model } = found
     const { order, ...where } = fetching(entry.root, entry.root)
-    const signed = isWhole && found.exclude.length === 0 ? peer.catalog.signedOf(entry) : undefined
-    return { ...where, order: { ...order, isTeams: true, exclude: found.exclude }, signed, source: model }
+    const fromTeam = { ...order, isTeams: true, exclude: found.exclude }
+    return { ...where, order: fromTeam, signed: await entryAsHeld(peer, entry, fromTeam), source: model }
   }
-  const { dir: path, entry } = found
+  const { dir: path, tree } = found
   const source = await peer.share(path, { ...options, include: found.include })
   const { root, ticket } = source
-  const signed = entry && isWhole ? await peer.catalog.sign({ ...entry, root }) : undefined
+  const signed = tree && isWhole ? await peer.catalog.sign(entryOf(peer, tree, root)) : undefined
   if (rest.dir !== undefined || !isWhole) return { ...fetching(root, ticket), signed, source }
   const order = { kind: 'share', path, include: found.include, public: rest.public } as const
-  return { order, path, root, signed, source, place: [path, root, ...(entry?.refs ?? [])].join(' ') }
+  return { order, path, root, signed, source, place: [path, root, ...(tree?.refs ?? [])].join(' ') }
 }

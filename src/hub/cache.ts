@@ -1,18 +1,18 @@
 // One repo in huggingface_hub's cache.
-import { randomBytes } from 'node:crypto'
-import { mkdir, readdir, readFile, realpath, rename, rm, stat, symlink } from 'node:fs/promises'
-import { dirname, join, relative } from 'node:path'
+import { mkdir, readdir, rm, stat } from 'node:fs/promises'
+import { join } from 'node:path'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { concurrently } from '../store/concurrently.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
-import { writeAtomically } from '../store/durable.js'
 import type { Home } from '../store/home.js'
 import { FolderLock } from '../store/lock.js'
-import { cleanValue, decodeText } from '../store/saved-text.js'
-import { stampOf } from '../store/stamp.js'
 import { blobName, download, hasHubHash } from './blob.js'
-import { isHex } from './catalog.js'
+import { CachedFiles } from './cached-files.js'
+import { type Keeper, readListing, writeListing } from './cached-listing.js'
+import { CachedRef } from './cached-ref.js'
+import { pickPaths, spelledPaths } from './pick.js'
 import type { RepoFile, Tree } from './repo.js'
-import type { HubCall } from './request.js'
+import { type HubCall, notInCache } from './request.js'
 
 const DOWNLOADS_AT_ONCE = 8
 
@@ -25,9 +25,10 @@ export interface FillOptions {
 
 /**
  * Python's locks are flocks, which Node cannot take. Nothing rests on them: a partial file has a name that Python never
- * writes, and every blob, link and ref appears whole, by a rename.
+ * writes, and every blob, link and ref appears whole.
  */
 export class RepoCache {
+  readonly ref: CachedRef
   readonly #call: HubCall
   readonly #home: Home
   readonly #folder: string
@@ -39,25 +40,14 @@ export class RepoCache {
     this.#home = home
     this.#folder = join(call.environment.cache, name)
     this.#locks = join(call.environment.cache, '.locks', name)
+    this.ref = new CachedRef(call, home, this.#folder)
   }
 
   snapshot(commit: string): string {
     return join(this.#folder, 'snapshots', commit)
   }
 
-  /** What the revision led to when the cache was last filled. */
-  async commit(): Promise<string | undefined> {
-    const { revision } = this.#call
-    const commit = isHex(revision, 40) ? revision : await this.#ref(revision)
-    return isHex(commit, 40) ? commit : undefined
-  }
-
-  /** When the revision was first seen to lead there. Zero if that is not known. */
-  async resolvedAt(): Promise<number> {
-    const stats = await stat(join(this.#folder, 'refs', this.#call.revision)).catch(() => undefined)
-    return Math.floor(stats?.mtimeMs ?? 0)
-  }
-
+  /** The files that the snapshot has, whatever their contents. */
   paths(commit: string): Promise<string[]> {
     const dir = this.snapshot(commit)
     return onDisk(`list ${dir}`, async () => {
@@ -67,55 +57,82 @@ export class RepoCache {
     })
   }
 
-  /** The files whose blobs are missing or wrong, one for each blob. */
-  lacking(files: RepoFile[]): Promise<RepoFile[]> {
-    const distinct = [...new Map(files.map((file) => [blobName(file), file])).values()]
+  /** The commit's files, as that program has recorded them. */
+  async listing(keeper: Keeper, commit: string): Promise<RepoFile[] | undefined> {
+    const files = await readListing(this.#folder, keeper, commit)
+    if (files !== undefined || keeper === 'python') return files
+    const bytes = await this.#home.cachedDigests(`tree:${this.snapshot(commit)}`, commit)
+    return bytes && JSON.parse(Buffer.from(bytes).toString())
+  }
+
+  /** Whether the cache has the right contents of all the files. */
+  hasAll(commit: string, files: RepoFile[]): Promise<boolean> {
     return onDisk(`read the Hub cache ${this.#folder}`, async () => {
-      const areHere = await concurrently(distinct, DOWNLOADS_AT_ONCE, (file) => this.#has(file))
-      return distinct.filter((_, index) => !areHere[index])
+      const { lacking, foreign } = await this.#filesOf(commit).survey(files)
+      return lacking.length + foreign.length === 0
     })
   }
 
-  /** It writes nothing to a cache that has the files already, so that may be read-only. */
-  fill({ commit, refs }: Tree, files: RepoFile[], options: FillOptions): Promise<void> {
+  /** It needs no write to a cache that has the files already, so that may be read-only. */
+  fill(tree: Tree, files: RepoFile[], options: FillOptions): Promise<void> {
     return onDisk(`write to the Hub cache ${this.#folder}`, async () => {
-      if ((await this.lacking(files)).length > 0) await this.#locked(() => this.#fetch(commit, files, options))
-      await concurrently(files, DOWNLOADS_AT_ONCE, (file) => this.#link(commit, file))
-      const { revision } = this.#call
-      if (!refs.includes(revision) || (await this.#ref(revision)) === commit) return
-      const path = join(this.#folder, 'refs', revision)
-      await mkdir(dirname(path), { recursive: true })
-      await writeAtomically(path, commit)
+      const cached = this.#filesOf(tree.commit)
+      const { unplaced, lacking, foreign } = await cached.survey(files)
+      if (foreign.length > 0) throw cached.inTheWay(foreign)
+      if (options.stage === undefined) this.#checkOnline(lacking)
+      if (unplaced.length === 0) return this.#keepListingIfWritable(tree, files)
+      await this.#locked(async () => {
+        const { unplaced, lacking } = await cached.survey(files)
+        const fetched = [...new Map(lacking.map((file) => [blobName(file), file])).values()]
+        await this.#fetch(tree.commit, cached, fetched, options)
+        await this.#keepListing(tree, files)
+        await cached.place(unplaced, fetched)
+      })
     })
   }
 
-  #ref(name: string): Promise<string | undefined> {
-    return readFile(join(this.#folder, 'refs', name)).then(
-      (bytes) => cleanValue(decodeText(bytes)),
-      () => undefined,
+  /** For a snapshot with no listing. A link names its blob's hash, so at least the files that are linked are checked. */
+  async checkUnlisted(commit: string, paths: string[]): Promise<void> {
+    const wrong = await onDisk(`read the Hub cache ${this.#folder}`, () =>
+      this.#filesOf(commit).unlikeTheirBlobs(paths),
     )
+    if (wrong.length === 0) return
+    const problem = `in ${this.snapshot(commit)}, the Hub's hash is not that of ${spelledPaths(wrong)}`
+    throw new TensorSwapError('BAD_CHECKSUM', `${problem}; run this again where the Hub can be reached`)
   }
 
-  #blob(file: RepoFile): string {
-    return join(this.#folder, 'blobs', blobName(file))
+  #filesOf(commit: string): CachedFiles {
+    return new CachedFiles(this.#call, this.#home, this.snapshot(commit), join(this.#folder, 'blobs'))
   }
 
-  /** Python checks only lengths, so a blob that it wrote is hashed once. */
-  async #has(file: RepoFile): Promise<boolean> {
-    const path = this.#blob(file)
-    const stats = await ifPresent(stat(path, { bigint: true }))
-    if (stats?.size !== BigInt(file.size)) return false
-    if (await this.#home.cachedDigests(`blob:${path}`, stampOf(stats))) return true
-    if (!(await hasHubHash(path, file, this.#call.signal))) return false
-    await this.#noteChecked(file, stampOf(stats))
-    return true
+  #checkOnline(lacking: RepoFile[]): void {
+    if (lacking.length > 0 && this.#call.environment.isOffline)
+      throw notInCache(this.#call, spelledPaths(lacking.map(({ path }) => path)), lacking.length)
   }
 
-  /** Without the note, the blob is merely hashed again. */
-  #noteChecked(file: RepoFile, stamp: string): Promise<void> {
-    return this.#home
-      .cacheDigests(`blob:${this.#blob(file)}`, stamp, Buffer.from(blobName(file), 'hex'))
-      .catch(() => {})
+  /**
+   * Python is given the listing too, so that offline it takes no partial snapshot for a whole one. It is not given it
+   * where only duplicates are missing, since it would then refuse a snapshot that has all of the model.
+   */
+  async #keepListing({ repo, commit, files: all }: Tree, picked: RepoFile[]): Promise<void> {
+    await writeListing(this.#folder, 'own', commit, all)
+    const here = new Set([...(await this.paths(commit)), ...picked.map(({ path }) => path)])
+    const paths = all.map(({ path }) => path)
+    const missing = paths.filter((path) => !here.has(path))
+    const needed = pickPaths(paths, { repo })
+    if (missing.length === 0 || missing.some((path) => needed.has(path)))
+      await writeListing(this.#folder, 'python', commit, all)
+  }
+
+  async #keepListingIfWritable(tree: Tree, picked: RepoFile[]): Promise<void> {
+    try {
+      await onDisk(`write to the Hub cache ${this.#folder}`, () => this.#keepListing(tree, picked))
+    } catch (error) {
+      if (!['PERMISSION_DENIED', 'DISK_FULL'].includes(asTensorSwapError(error).code)) throw error
+      // The home keeps it instead. Without it, the Hub is merely asked again.
+      const bytes = Buffer.from(JSON.stringify(tree.files))
+      await this.#home.cacheDigests(`tree:${this.snapshot(tree.commit)}`, tree.commit, bytes).catch(() => {})
+    }
   }
 
   async #locked(action: () => Promise<void>): Promise<void> {
@@ -130,38 +147,29 @@ export class RepoCache {
     await action().finally(() => lock.release())
   }
 
-  async #fetch(commit: string, files: RepoFile[], { stage, onSurveyed }: FillOptions): Promise<void> {
-    const lacking = (await this.lacking(files)).sort((a, b) => b.size - a.size)
+  async #fetch(commit: string, cached: CachedFiles, files: RepoFile[], options: FillOptions): Promise<void> {
+    const { stage, onSurveyed } = options
+    const largestFirst = files.toSorted((a, b) => b.size - a.size)
     const staging = join(this.#locks, 'staging')
-    if (lacking.length > 0) await stage?.(staging, lacking)
+    if (files.length > 0) await stage?.(staging, largestFirst)
     await mkdir(join(this.#folder, 'blobs'), { recursive: true })
-    const count = onSurveyed(lacking.reduce((sum, { size }) => sum + size, 0))
+    const count = onSurveyed(files.reduce((sum, { size }) => sum + size, 0))
     const failed = new AbortController()
     const call = { ...this.#call, signal: AbortSignal.any([this.#call.signal, failed.signal]) }
     const fetchOne = async (file: RepoFile): Promise<void> => {
-      const [blob, staged] = [this.#blob(file), join(staging, file.path)]
-      const partial = `${blob}.tensorswap.incomplete`
+      const staged = join(staging, file.path)
+      const partial = `${cached.blob(file)}.tensorswap.incomplete`
       const isStaged = stage !== undefined && (await ifPresent(hasHubHash(staged, file, call.signal)))
       if (isStaged) count(file.size)
       else await download(call, commit, file, partial, count)
-      await rename(isStaged ? staged : partial, blob)
-      await this.#noteChecked(file, stampOf(await stat(blob, { bigint: true })))
+      await cached.addBlob(file, isStaged ? staged : partial)
     }
-    await concurrently(lacking, DOWNLOADS_AT_ONCE, (file) =>
+    await concurrently(largestFirst, DOWNLOADS_AT_ONCE, (file) =>
       fetchOne(file).catch((error) => {
         failed.abort(error)
         throw failed.signal.reason
       }),
     )
     await rm(staging, { recursive: true, force: true })
-  }
-
-  async #link(commit: string, file: RepoFile): Promise<void> {
-    const [path, blob] = [join(this.snapshot(commit), file.path), this.#blob(file)]
-    if ((await ifPresent(realpath(path))) === (await realpath(blob))) return
-    const temporary = `${blob}.${randomBytes(6).toString('hex')}.incomplete`
-    await mkdir(dirname(path), { recursive: true })
-    await symlink(relative(dirname(path), blob), temporary)
-    await rename(temporary, path).finally(() => rm(temporary, { force: true }))
   }
 }

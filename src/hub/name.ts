@@ -24,7 +24,7 @@ function decoded(text: string): string {
 export function parseHubName(text: string): HubName {
   const word = cleanWord(text)
   const bad = (problem: string): TensorSwapError => new TensorSwapError('BAD_ARGUMENT', `${word} ${problem}`)
-  const [, repo = '', given = 'main'] = /^hf:\/\/([^@]*?)\/?(?:@(.*))?$/i.exec(word) ?? []
+  const [, repo = '', given = 'main'] = /^hf:\/\/(?:models\/(?=[^/@]+\/[^/@]))?([^@]*?)\/?(?:@(.*))?$/i.exec(word) ?? []
   const parts = repo.split('/')
   if (parts.length > 2 && /^(datasets|spaces)$/.test(parts[0])) throw bad('is no model, and only models can be named')
   if (parts.length > 2 || !parts.every((part) => PART.test(part)) || /--|\.\./.test(repo))

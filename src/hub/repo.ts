@@ -3,6 +3,7 @@ import { checkPath } from '../dag/names.js'
 import { grouped, TensorSwapError } from '../errors.js'
 import { type CatalogEntry, type CatalogFile, isHex, isWellFormed } from './catalog.js'
 import { type HubCall, request, retrying } from './request.js'
+import { hasValidTimes, type Resolution, type TimedAnswer } from './resolution.js'
 
 const MAX_PAGE_BYTES = 64 * 2 ** 20
 const MAX_PAGES = 1000
@@ -12,8 +13,13 @@ const MAX_FILES = 100_000
 export type RepoFile = Omit<CatalogFile, 'held'>
 
 /** Every file of a repo at one commit. */
-export interface Tree extends Omit<CatalogEntry, 'root' | 'files'> {
+export interface Tree extends Omit<CatalogEntry, 'root' | 'files' | 'lacks'> {
   files: RepoFile[]
+}
+
+export interface HubAnswer extends TimedAnswer {
+  /** Set if the endpoint is a team's mirror, which only repeats what the Hub once said. */
+  relayed?: Resolution
 }
 
 function unlikeHub({ environment, repo }: HubCall, problem: string): TensorSwapError {
@@ -23,14 +29,14 @@ function unlikeHub({ environment, repo }: HubCall, problem: string): TensorSwapE
   )
 }
 
-/** Runs a call of the Hub's client over our own HTTP, since the client neither retries nor times out. */
-async function withClient<Result>(
-  call: HubCall,
-  use: (client: typeof import('@huggingface/hub'), options: { hubUrl: string; fetch: typeof fetch }) => Promise<Result>,
-): Promise<Result> {
-  let pages = 0
-  const page = async (url: unknown): Promise<Response> => {
-    const { headers, body } = await request(call, String(url), call.repo)
+/** The fields of a JSON object. Any other value has none. */
+export function fieldsOf(value: unknown): Record<string, unknown> {
+  return typeof value === 'object' && value !== null ? (value as Record<string, unknown>) : {}
+}
+
+function getJson(call: HubCall, url: string): Promise<{ value: unknown; headers: Headers }> {
+  return retrying(call, async () => {
+    const { headers, body } = await request(call, url, call.repo)
     const chunks: Uint8Array[] = []
     let bytes = 0
     for await (const chunk of body) {
@@ -38,47 +44,104 @@ async function withClient<Result>(
       bytes += chunk.length
       if (bytes > MAX_PAGE_BYTES) throw unlikeHub(call, 'its answer does not end')
     }
-    return new Response(Buffer.concat(chunks), { headers: { link: headers.get('link') ?? '' } })
-  }
-  const fetch = async (url: unknown): Promise<Response> => {
-    if (++pages > MAX_PAGES) throw unlikeHub(call, 'its pages do not end')
-    return retrying(call, () => page(url))
-  }
-  const client = await import('@huggingface/hub')
-  return use(client, { hubUrl: call.environment.endpoint, fetch }).catch((error) => {
-    throw error instanceof TensorSwapError ? error : unlikeHub(call, 'its answer is not the JSON that was expected')
+    try {
+      return { value: JSON.parse(Buffer.concat(chunks).toString()), headers }
+    } catch {
+      throw unlikeHub(call, 'its answer is not JSON')
+    }
   })
 }
 
-export function commitOf(call: HubCall): Promise<string> {
-  return withClient(call, async ({ modelInfo }, options) => {
-    const { sha } = await modelInfo({ ...options, name: call.repo, revision: call.revision, additionalFields: ['sha'] })
-    if (!isHex(sha, 40)) throw unlikeHub(call, 'it names no commit')
-    return sha
-  })
+function timeOf(text: unknown): number | undefined {
+  return (typeof text === 'string' && Date.parse(text)) || undefined
 }
 
-export function filesAt(call: HubCall, commit: string): Promise<RepoFile[]> {
-  return withClient(call, async ({ listFiles }, options) => {
-    const repo = { type: 'model', name: call.repo } as const
-    const files: RepoFile[] = []
-    for await (const { type, path, size, oid, lfs } of listFiles({
-      ...options,
-      repo,
-      revision: commit,
-      recursive: true,
-    })) {
-      if (type !== 'file') continue
-      checkPath(path)
-      const file = { path, size: lfs?.size ?? size, gitOid: oid ?? '', ...(lfs && { lfsSha256: lfs.oid }) }
-      // The Hub masks the hashes of a gated repo, and a request for the file tells why.
-      if (lfs?.oid.includes('*')) await retrying(call, () => request(call, fileUrl(call, commit, path), path))
-      if (!isWellFormed(file)) throw unlikeHub(call, `it gives no size or hash for ${path}`)
-      if (files.push(file) > MAX_FILES)
+export async function askRevision(call: HubCall): Promise<HubAnswer> {
+  const { environment, repo, revision } = call
+  const url = `${environment.endpoint}/api/models/${repo}/revision/${encodeURIComponent(revision)}`
+  const { value, headers } = await getJson(call, url)
+  const { sha: commit, lastModified, tensorswap } = fieldsOf(value)
+  if (!isHex(commit, 40)) throw unlikeHub(call, 'it names no commit')
+  if (isHex(revision, 40) && commit !== revision) throw unlikeHub(call, `it gives commit ${commit} for ${revision}`)
+  if (tensorswap === undefined)
+    return { commit, answeredAt: timeOf(headers.get('date')), committedAt: timeOf(lastModified) }
+  const { resolvedAt, order } = fieldsOf(tensorswap)
+  const relayed = { commit, resolvedAt, order } as Resolution
+  if (!hasValidTimes(relayed)) throw unlikeHub(call, 'it does not say when it learned of the commit')
+  return { commit, relayed }
+}
+
+export async function commitOf(call: HubCall): Promise<string> {
+  return (await askRevision(call)).commit
+}
+
+/** A link that was passed over would end the listing early, so one that cannot be read is an error. */
+function nextPage(call: HubCall, headers: Headers, url: string): string | undefined {
+  const links = headers.get('link') ?? ''
+  const next = [...links.matchAll(/<([^<>]*)>([^<]*)/g)].find(([, , rest]) =>
+    /\brel\s*=\s*["']?[\w ]*\bnext\b/i.test(rest),
+  )
+  if (next !== undefined && URL.canParse(next[1], url)) return new URL(next[1], url).href
+  if (/\bnext\b/i.test(links)) throw unlikeHub(call, 'its link to the next page cannot be read')
+  return undefined
+}
+
+/** Undefined for a folder. */
+async function fileOf(call: HubCall, commit: string, item: unknown): Promise<RepoFile | undefined> {
+  const { type, path, size, oid, lfs } = fieldsOf(item)
+  if (type === 'directory') return undefined
+  if (type !== 'file' || typeof path !== 'string') throw unlikeHub(call, 'it lists what is neither a file nor a folder')
+  checkPath(path)
+  const large = fieldsOf(lfs)
+  // The Hub masks the hashes of a gated repo, and a request for the file tells why.
+  if (typeof large.oid === 'string' && large.oid.includes('*')) {
+    const { body } = await retrying(call, () => request(call, fileUrl(call, commit, path), path))
+    for await (const _chunk of body) break
+  }
+  const file = {
+    path,
+    size: large.size ?? size,
+    gitOid: oid,
+    ...(lfs ? { lfsSha256: large.oid ?? '' } : {}),
+  } as RepoFile
+  if (!isWellFormed(file)) throw unlikeHub(call, `it gives no size or hash for ${path}`)
+  return file
+}
+
+/** Why these cannot be the files of one commit, if they cannot. */
+export function contradictionIn(files: RepoFile[]): string | undefined {
+  const paths = new Set<string>()
+  const sizes = new Map<string, number>()
+  for (const { path, size, gitOid, lfsSha256: hash = gitOid } of files) {
+    if (paths.has(path)) return `it lists ${path} twice`
+    if ((sizes.get(hash) ?? size) !== size) return `it gives two sizes for the contents of ${path}`
+    paths.add(path)
+    sizes.set(hash, size)
+  }
+  for (const path of paths)
+    for (let end = path.indexOf('/'); end >= 0; end = path.indexOf('/', end + 1))
+      if (paths.has(path.slice(0, end))) return `it lists ${path.slice(0, end)} as a file and as a folder`
+  return undefined
+}
+
+export async function filesAt(call: HubCall, commit: string): Promise<RepoFile[]> {
+  const files: RepoFile[] = []
+  let url: string | undefined =
+    `${call.environment.endpoint}/api/models/${call.repo}/tree/${commit}?recursive=true&expand=false`
+  for (let pages = 1; url !== undefined; pages++) {
+    if (pages > MAX_PAGES) throw unlikeHub(call, 'its pages do not end')
+    const { value, headers } = await getJson(call, url)
+    if (!Array.isArray(value)) throw unlikeHub(call, 'its listing is not a list')
+    for (const item of value) {
+      const file = await fileOf(call, commit, item)
+      if (file !== undefined && files.push(file) > MAX_FILES)
         throw new TensorSwapError('LIMIT_EXCEEDED', `${call.repo} has more than ${grouped(MAX_FILES)} files`)
     }
-    return files
-  })
+    url = nextPage(call, headers, url)
+  }
+  const contradiction = contradictionIn(files)
+  if (contradiction !== undefined) throw unlikeHub(call, contradiction)
+  return files
 }
 
 export function fileUrl({ environment, repo }: HubCall, commit: string, path: string): string {

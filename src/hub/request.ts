@@ -38,6 +38,17 @@ export interface Reply {
   body: AsyncGenerator<Uint8Array>
 }
 
+interface Wanted {
+  url: string
+  /** Names it in messages. */
+  what: string
+  fromByte: number
+  token?: string
+}
+
+/** The environments whose token the Hub has turned down. Each lasts for one look-up of a name. */
+const withoutToken = new WeakSet<HubEnvironment>()
+
 function retryAfterMs(headers: Headers): number {
   const text = headers.get('retry-after') ?? /\bt=(\d+)/.exec(headers.get('ratelimit') ?? '')?.[1] ?? '0'
   return (/^\d+$/.test(text) ? 1000 * Number(text) : Date.parse(text) - Date.now()) || 0
@@ -71,16 +82,38 @@ function refusal({ status, headers }: Response, call: HubCall, what: string, has
   return new TensorSwapError('REFUSED', `the Hub answers ${status} for ${what}${advice}`)
 }
 
-/** One try. The token goes to the endpoint's origin alone, and no message shows a URL, since those of files are signed. */
-export async function request(call: HubCall, first: string, what: string, fromByte = 0): Promise<Reply> {
+/** For `count` things that only the Hub could supply, when it cannot be asked. */
+export function notInCache({ environment }: HubCall, what: string, count = 1): TensorSwapError {
+  const problem = `${what} ${count === 1 ? 'is' : 'are'} not in the cache at ${environment.cache}`
+  if (environment.isOffline) return new TensorSwapError('NOT_FOUND', `${problem}, and HF_HUB_OFFLINE is set`)
+  return new TensorSwapError('UNREACHABLE', `${problem}, and the Hub cannot be reached`)
+}
+
+/** One try. The Hub turns down an expired token even for a public repo, so that is then asked for with none. */
+export async function request(call: HubCall, url: string, what: string, fromByte = 0): Promise<Reply> {
+  const { environment, repo, revision } = call
+  if (environment.isOffline) throw notInCache(call, what === repo && revision !== 'main' ? `${repo}@${revision}` : what)
+  const token = withoutToken.has(environment) ? undefined : await environment.token()
+  const reply = await follow(call, { url, what, fromByte, token })
+  if (reply instanceof Response && reply.status === 401 && token !== undefined) {
+    const second = await follow(call, { url, what, fromByte })
+    if (second instanceof Response) throw refusal(reply, call, what, true)
+    if (!withoutToken.has(environment))
+      call.onWarning(`the Hub turns down your token, so ${repo} is read without it; run hf auth login for a new one`)
+    withoutToken.add(environment)
+    return second
+  }
+  if (reply instanceof Response) throw refusal(reply, call, what, token !== undefined)
+  return reply
+}
+
+/**
+ * Follows redirects, and gives a refusal as the bare response. The token goes to the endpoint's origin alone, and no
+ * message shows a URL, since those of files are signed.
+ */
+async function follow(call: HubCall, { url: first, what, fromByte, token }: Wanted): Promise<Reply | Response> {
   const { environment, signal, timeoutMs } = call
   const { origin } = new URL(environment.endpoint)
-  if (environment.isOffline)
-    throw new TensorSwapError(
-      'NOT_FOUND',
-      `${what}${what === call.repo && call.revision !== 'main' ? `@${call.revision}` : ''} is not in the cache at ${environment.cache}, and HF_HUB_OFFLINE is set`,
-    )
-  const token = await environment.token()
   const cut = new AbortController()
   const either = AbortSignal.any([signal, cut.signal])
   const watched = async <Result>(host: string, action: () => Promise<Result>): Promise<Result> => {
@@ -129,7 +162,7 @@ export async function request(call: HubCall, first: string, what: string, fromBy
     if (response.ok) return { status: response.status, headers: response.headers, body: body() }
     await drop()
     const location = response.status < 400 ? response.headers.get('location') : null
-    if (location === null || !URL.canParse(location, url.href)) throw refusal(response, call, what, token !== undefined)
+    if (location === null || !URL.canParse(location, url.href)) return response
     url = new URL(location, url)
   }
   throw new TensorSwapError('PROTOCOL_ERROR', `the Hub redirects more than ${MAX_REDIRECTS} times for ${what}`)

@@ -1,16 +1,15 @@
 // Answers the Hub's clients from the team's catalog and peers. It never calls the Hub, and never reads a token.
 
-import { once } from 'node:events'
 import { createServer, type IncomingMessage, type OutgoingHttpHeaders, type ServerResponse } from 'node:http'
 import type { Multiaddr } from '@multiformats/multiaddr'
-import type { Daemon } from '../daemon/daemon.js'
 import { type HttpServer, listen } from '../daemon/listen.js'
 import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
-import type { CatalogEntry, CatalogFile } from '../hub/catalog.js'
+import type { CatalogEntry, CatalogFile, LookUp } from '../hub/catalog.js'
 import { hostOf, isLoopbackHost, nameOf } from '../net/address.js'
-import type { Chunk } from '../peer/api.js'
+import type { Model } from '../peer/api.js'
 import type { OpenModel } from '../peer/model.js'
 import { printable } from '../printable.js'
+import { download } from './download.js'
 import { Refusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './refusal.js'
 import { isSet, pathsOf, type Route, rangeOf, routeOf } from './request.js'
 import { lfsPointer, Snapshot } from './snapshot.js'
@@ -18,16 +17,20 @@ import { lfsPointer, Snapshot } from './snapshot.js'
 /** Python gives up after 10 s of silence, and should hear why before that. */
 const PATIENCE_MS = 7000
 const REQUEST_MS = 10_000
-/** A client that takes nothing for this long is cut off, which frees what was read ahead for it. */
+/** A client that takes nothing for this long is cut off. */
 const SILENCE_MS = 60_000
-/** A snapshot is fetched 8 files at a time, and two such clients fit in the default memory budget. */
-const READ_AHEAD_BYTES = 16 * 2 ** 20
 /** A silent member costs every look-up seconds, and a client makes two for each file. */
 const REUSE_MS = 15_000
 /** A look-up takes time for every file of the repo. One of a large repo is reused, or a snapshot would take the square. */
 const LARGE_REPO = { files: 250, reuseMsPerFile: 1 }
 
-type Team = Pick<Daemon, 'lookUp' | 'hold'>
+/** What the mirror uses of its daemon. */
+interface Team {
+  /** Changes when a look-up may give something new. */
+  readonly catalogVersion?: number
+  lookUp(repo: string, revision: string, signal: AbortSignal): Promise<LookUp>
+  hold(entry: CatalogEntry, path: string): Promise<{ model: Model }>
+}
 
 export interface MirrorOptions {
   onWarning(message: string): void
@@ -35,10 +38,15 @@ export interface MirrorOptions {
   patienceMs?: number
 }
 
+interface Recent {
+  snapshot: Snapshot
+  catalogVersion: Team['catalogVersion']
+}
+
 interface Call {
   team: Team
-  /** What was lately found by a slow look-up, by repo and revision. */
-  recent: Map<string, Snapshot>
+  /** What was lately found by a slow look-up, by repo and revision. It is dropped once the catalog changes. */
+  recent: Map<string, Recent>
   request: IncomingMessage
   response: ServerResponse
   /** Aborts when the response has ended or the client has gone. */
@@ -70,55 +78,60 @@ function sendJson(response: ServerResponse, status: number, value: object, heade
 async function snapshotOf({ team, recent, signal, deadline }: Call, { repo, revision }: Route): Promise<Snapshot> {
   const key = `${repo.toLowerCase()}@${revision}`
   const known = recent.get(key)
-  if (known !== undefined) return known
+  const { catalogVersion } = team
+  if (known !== undefined && known.catalogVersion === catalogVersion) return known.snapshot
   const away = (): Refusal => teamAway(repo, revision)
   const found = await within(deadline - performance.now(), team.lookUp(repo, revision, signal), away)
   if (found.entries.length === 0)
     throw found.isTeamAway ? away() : (found.isRepoKnown ? unknownRevision : unknownRepo)(repo, revision)
-  const snapshot = new Snapshot(found.entries)
+  const snapshot = new Snapshot(found.entries, revision)
   const { length } = found.entries[0].files
-  if ((found.isTeamAway || length > LARGE_REPO.files) && !recent.has(key)) {
+  if (found.isTeamAway || length > LARGE_REPO.files) {
     const reuseMs = found.isTeamAway ? REUSE_MS : Math.min(REUSE_MS, length * LARGE_REPO.reuseMsPerFile)
-    recent.set(key, snapshot)
+    recent.set(key, { snapshot, catalogVersion })
     setTimeout(() => recent.delete(key), reuseMs).unref()
   }
   return snapshot
 }
 
-/** Resolves once a first block is here, while a failure can still be told in a status. Each holder gets a turn. */
-async function beginReading(
-  { team, signal, deadline }: Call,
+/** Each holder is tried until one gives a first block, while a failure can still be told in a status. */
+async function sendBody(
+  { team, response, signal, deadline }: Call,
   holders: CatalogEntry[],
   { path, size }: CatalogFile,
-  [start, end]: [number, number],
-): Promise<{ first: IteratorResult<Chunk, void>; rest: AsyncGenerator<Chunk, void> }> {
+  range: [number, number],
+  sendHead: () => void,
+): Promise<void> {
   const late = (): Error => new TensorSwapError('TIMEOUT', 'no peer has sent any of it yet; try again')
-  for (let index = 0; ; index++) {
+  for (const [index, entry] of holders.entries()) {
     throwIfAborted(signal)
-    const entry = holders[index]
-    const turn = new AbortController()
-    signal.addEventListener('abort', () => turn.abort())
-    const begin = async () => {
-      const { model } = await team.hold(entry)
-      if (model.files.get(path)?.size !== size)
-        throw new TensorSwapError('BAD_MANIFEST', `${entry.root} does not have ${path} as the catalog lists it`)
-      const backpressure = { highBytes: READ_AHEAD_BYTES }
-      const rest = (model as OpenModel).range(path, start, end, { signal: turn.signal, priority: 'high', backpressure })
-      return { first: await rest.next(), rest }
+    const attempt = new AbortController()
+    signal.addEventListener('abort', () => attempt.abort())
+    const begun = Promise.withResolvers<void>()
+    const onFirstBlock = (): void => {
+      throwIfAborted(attempt.signal)
+      sendHead()
+      begun.resolve()
     }
+    const sent = team.hold(entry, path).then(({ model }) => {
+      if (model.root !== entry.root || model.files.get(path)?.size !== size)
+        throw new TensorSwapError('BAD_MANIFEST', `${entry.root} does not have ${path} as the catalog lists it`)
+      return download({ model: model as OpenModel, path, range, response, signal: attempt.signal, onFirstBlock })
+    })
     try {
-      return await within((deadline - performance.now()) / (holders.length - index), begin(), late)
+      await within((deadline - performance.now()) / (holders.length - index), Promise.race([begun.promise, sent]), late)
     } catch (thrown) {
-      turn.abort()
+      attempt.abort()
       if (index + 1 < holders.length) continue
       const error = asTensorSwapError(thrown)
       throw error.retryable ? sourcesAway(entry.repo, path, error.message) : error
     }
+    return sent
   }
 }
 
 async function sendFile(call: Call, snapshot: Snapshot, { verb, path }: Route): Promise<void> {
-  const { request, response, signal } = call
+  const { request, response } = call
   const { file, holders } = snapshot.file(path)
   const common = { 'x-repo-commit': snapshot.commit, 'content-type': 'application/octet-stream' }
   if (verb === 'raw' && file.lfsSha256) {
@@ -136,11 +149,7 @@ async function sendFile(call: Call, snapshot: Snapshot, { verb, path }: Route): 
   const status = range === undefined ? 200 : 206
   if (request.method === 'HEAD' || start === end) return void response.writeHead(status, headers).end()
 
-  const { first, rest } = await beginReading(call, holders, file, [start, end])
-  response.writeHead(status, headers)
-  for (let step = first; !step.done; step = await rest.next()) {
-    if (!response.write(step.value.data)) await once(response, 'drain', { signal })
-  }
+  await sendBody(call, holders, file, [start, end], () => response.writeHead(status, headers))
   response.end()
 }
 
@@ -161,7 +170,7 @@ async function answer(call: Call): Promise<void> {
 
 export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptions): Promise<HttpServer> {
   const { onWarning, patienceMs = PATIENCE_MS } = options
-  const recent = new Map<string, Snapshot>()
+  const recent = new Map<string, Recent>()
   const isLocal = isLoopbackHost(hostOf(address))
   const server = createServer(
     { requestTimeout: REQUEST_MS, keepAliveTimeout: SILENCE_MS },

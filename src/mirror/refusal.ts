@@ -60,11 +60,12 @@ export function unknownPath(repo: string, commit: string, path: string): Refusal
  * Under a code that clients do not know, they remember nothing, and transformers goes on to the next file that would
  * do. A 503 would have them retry for half a minute first.
  */
-export function leftOut(repo: string, commit: string, path: string, isFolder: boolean): Refusal {
+export function leftOut(repo: string, commit: string, path: string): Refusal {
   // Clients print the header, where any other character would be percent-encoded.
-  const glob = escapeGlob(path).replace(/[^ -~]/gu, '?') + (isFolder ? '/*' : '')
-  const command = `${addCommand(repo, commit)} --include ${shellWord(glob)}`
-  const message = `${repo} has ${path}, but the team left it out; ${REMEDY}: ${command}`
+  const glob = escapeGlob(path).replace(/[^ -~]/gu, '?')
+  const add = addCommand(repo, commit)
+  const commands = `${add} --include '*' for the whole repo, or ${add} --include ${shellWord(glob)} for this file`
+  const message = `${repo} has ${path}, but the team left it out; ${REMEDY}: ${commands}`
   return advice(404, message, { 'x-error-code': 'EntryNotHeld' })
 }
 

@@ -1,6 +1,7 @@
 import { createHash } from 'node:crypto'
-import type { CatalogEntry, CatalogFile } from '../hub/catalog.js'
-import { leftOut, type Refusal, unknownPath } from './refusal.js'
+import { answersTo, type CatalogEntry, type CatalogFile, pathsOffered } from '../hub/catalog.js'
+import { newestFirst } from '../hub/resolution.js'
+import { leftOut, unknownPath } from './refusal.js'
 
 /** What git itself stores for a file in LFS. */
 export function lfsPointer({ lfsSha256, size }: CatalogFile): string {
@@ -11,29 +12,29 @@ function parentOf(path: string): string {
   return path.slice(0, Math.max(0, path.lastIndexOf('/')))
 }
 
-/** One commit of a repo as the Hub's API describes it, with only the files that some entry holds. */
+/** One commit of a repo as the Hub's API describes it. Clients keep a listing for good, so it has every file, held or not. */
 export class Snapshot {
   readonly commit: string
   readonly #repo: string
   readonly #entries: CatalogEntry[]
+  /** The newest of the entries that answer to the revision. */
+  readonly #answer: CatalogEntry
   readonly #files = new Map<string, CatalogFile>()
   /** The paths that each entry holds. */
   readonly #picks: Set<string>[]
-  /** The paths directly in each folder, held or not. */
+  /** The paths directly in each folder. */
   readonly #folders = new Map([['', new Set<string>()]])
-  /** Files, and the folders above them. */
-  readonly #held = new Set([''])
 
-  /** There is at least one entry, and all are of one commit. */
-  constructor(entries: CatalogEntry[]) {
+  /** There is at least one entry, and all are of the commit that `revision` leads to. */
+  constructor(entries: CatalogEntry[], revision: string) {
     this.commit = entries[0].commit
     this.#repo = entries[0].repo
     this.#entries = entries
-    this.#picks = entries.map(({ files }) => new Set(files.filter(({ held }) => held).map(({ path }) => path)))
+    this.#picks = entries.map(pathsOffered)
+    this.#answer = entries.filter((entry) => answersTo(entry, revision)).sort(newestFirst)[0] ?? entries[0]
     for (const file of entries.flatMap(({ files }) => files)) {
       this.#files.set(file.path, file)
       for (let path = file.path; path !== ''; path = parentOf(path)) {
-        if (file.held) this.#held.add(path)
         this.#folders.set(parentOf(path), (this.#folders.get(parentOf(path)) ?? new Set<string>()).add(path))
       }
     }
@@ -41,22 +42,34 @@ export class Snapshot {
 
   file(path: string): { file: CatalogFile; holders: CatalogEntry[] } {
     const file = this.#files.get(path)
-    if (file === undefined || !this.#held.has(path)) throw this.#missing(path, file !== undefined)
-    return { file, holders: this.#entries.filter((_, index) => this.#picks[index].has(path)) }
+    if (file === undefined) throw unknownPath(this.#repo, this.commit, path)
+    const holders = this.#entries.filter((_, index) => this.#picks[index].has(path))
+    if (holders.length === 0) throw leftOut(this.#repo, this.commit, path)
+    return { file, holders }
   }
 
   info(withBlobs: boolean): object {
-    const files = [...this.#files.values()].filter(({ path }) => this.#held.has(path))
-    const siblings = files.map((file) => {
+    const siblings = [...this.#files.values()].map((file) => {
       const { path, size, gitOid, lfsSha256 } = file
       const lfs = lfsSha256 && { sha256: lfsSha256, size, pointerSize: lfsPointer(file).length }
       return withBlobs ? { rfilename: path, blobId: gitOid, size, lfs } : { rfilename: path }
     })
-    return { id: this.#repo, modelId: this.#repo, sha: this.commit, lastModified: this.#date, tags: [], siblings }
+    const { resolvedAt, order } = this.#answer
+    // This tells TensorSwap's own client that the answer is the team's and not the Hub's, and how old it is.
+    const tensorswap = { resolvedAt, order }
+    return {
+      id: this.#repo,
+      modelId: this.#repo,
+      sha: this.commit,
+      lastModified: this.#date,
+      tags: [],
+      siblings,
+      tensorswap,
+    }
   }
 
   tree(folder: string, isRecursive: boolean, expand: boolean): object[] {
-    if (!this.#folders.has(folder) || !this.#held.has(folder)) throw this.#missing(folder, this.#folders.has(folder))
+    if (!this.#folders.has(folder)) throw unknownPath(this.#repo, this.commit, folder)
     const under = (path: string): string[] => {
       const children = [...(this.#folders.get(path) ?? [])].sort()
       return isRecursive ? children.flatMap((child) => [child, ...under(child)]) : children
@@ -64,11 +77,11 @@ export class Snapshot {
     return this.describe(under(folder), expand)
   }
 
-  /** Paths that are not held are passed over, as the Hub passes over those that do not exist. */
+  /** Paths that do not exist are passed over, as on the Hub. */
   describe(paths: string[], expand: boolean): object[] {
     const lastCommit = expand ? { id: this.commit, title: '', date: this.#date } : undefined
-    const held = [...new Set(paths)].filter((path) => path !== '' && this.#held.has(path))
-    return held.map((path) => {
+    const exists = (path: string): boolean => path !== '' && (this.#files.has(path) || this.#folders.has(path))
+    return [...new Set(paths)].filter(exists).map((path) => {
       const file = this.#files.get(path)
       if (file === undefined) return { type: 'directory', oid: this.#treeOid(path), size: 0, path, lastCommit }
       const lfs = file.lfsSha256 && { oid: file.lfsSha256, size: file.size, pointerSize: lfsPointer(file).length }
@@ -78,12 +91,7 @@ export class Snapshot {
 
   /** The catalog has no history, so this is when the team took the commit from the Hub. */
   get #date(): string {
-    return new Date(this.#entries[0].resolvedAt).toISOString()
-  }
-
-  #missing(path: string, isInRepo: boolean): Refusal {
-    if (!isInRepo) return unknownPath(this.#repo, this.commit, path)
-    return leftOut(this.#repo, this.commit, path, this.#folders.has(path))
+    return new Date(this.#answer.resolvedAt).toISOString()
   }
 
   /** Git's own, unless the folder has an executable file: the catalog has no modes. */

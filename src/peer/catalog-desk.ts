@@ -169,8 +169,7 @@ export class CatalogDesk implements Door {
     const isRepoKnown = found.length > 0
     if (isAway && entries.length > 0) {
       // A branch does not go back to an older commit merely because the holder of the newer one is away.
-      const heard = [...this.#heard.values()].map(({ entry }) => entry).filter((entry) => isAbout(entry, question))
-      const [newest] = ofRevision([...entries, ...heard], revision)
+      const [newest] = ofRevision([...entries, ...this.#heardFromAbsent(question)], revision)
       if (newest.commit !== entries[0].commit) return { entries: [], isRepoKnown, isTeamAway: true }
     }
     this.#remember(found.filter(({ entry }) => entries.includes(entry)))
@@ -223,6 +222,18 @@ export class CatalogDesk implements Door {
       this.#heard.set(keyOf(listed.entry), { ...listed, signed: copyOf(listed.signed) })
       if (this.#heard.size > MAX_REMEMBERED) this.#heard.delete(this.#heard.keys().next().value as string)
     }
+  }
+
+  /** What was heard from holders that are not connected now. One that is, and no longer lists an entry, has removed it. */
+  #heardFromAbsent(question: Question): CatalogEntry[] {
+    const present = new Set([
+      this.#context.host.id,
+      ...(this.team?.members ?? []).map(({ session }) => session.remoteId),
+    ])
+    const isOfAbsent = ({ holders }: Listed): boolean => holders.some(({ id }) => id === undefined || !present.has(id))
+    return [...this.#heard.values()]
+      .filter((each) => isAbout(each.entry, question) && isOfAbsent(each))
+      .map(({ entry }) => entry)
   }
 
   /** The peers of a ticket, if it was made with the team's key. */

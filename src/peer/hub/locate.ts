@@ -1,25 +1,22 @@
 // Where the files of an hf:// name are to come from: the cache, the team or the Hub.
-import { asTensorSwapError, isBadInput, messageOf, throwIfAborted } from '../../errors.js'
+import { asTensorSwapError, isBadInput, messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { RepoCache } from '../../hub/cache.js'
-import { answersTo, type CatalogEntry, isHex } from '../../hub/catalog.js'
+import { type CatalogEntry, isHex, pathsInRoot, pathsOffered } from '../../hub/catalog.js'
 import { hubEnvironment } from '../../hub/environment.js'
 import { parseHubName } from '../../hub/name.js'
-import { exactly, pickPaths } from '../../hub/pick.js'
-import { commitOf, filesAt, type RepoFile, type Tree } from '../../hub/repo.js'
-import { type HubCall, Setback } from '../../hub/request.js'
+import { exactly, pickFiles, spelledPaths } from '../../hub/pick.js'
+import { filesAt, type RepoFile, type Tree } from '../../hub/repo.js'
+import { type HubCall, notInCache } from '../../hub/request.js'
+import { literalOf, pathFilter } from '../../store/glob.js'
 import type { CallOptions, FileFilter } from '../api.js'
 import type { OpenModel } from '../model.js'
 import type { LocalPeer } from '../peer.js'
 import { progressCounter } from '../progress.js'
-
-/** For this long after a member asked the Hub, the team takes its word for where a branch or tag leads. */
-const BELIEVED_MS = 3_600_000
-/** How long the Hub is given to answer when the team or the cache has an older answer. */
-const SECOND_OPINION_MS = 5000
+import { type Resolved, resolveName } from './resolve.js'
 
 export interface LocateOptions extends FileFilter, CallOptions {
   signal: AbortSignal
-  /** A glob that narrows the pick, and leaves other formats out all the same. */
+  /** A glob that narrows the pick, and leaves duplicates out all the same. */
   within?: string
 }
 
@@ -27,16 +24,24 @@ export interface InCache {
   dir: string
   /** Takes the pick out of the snapshot, whatever else that holds. */
   include: string[]
-  /** The repo's entry but for its root. Undefined if only the snapshot was there to say what the repo holds. */
-  entry?: Omit<CatalogEntry, 'root'>
+  /** Undefined if nothing says what the repo holds, and the files were named one by one. */
+  tree?: Tree
 }
 
 export interface InTeam {
+  /** The team's entry, with what has just been learned of where the revision leads. */
   entry: CatalogEntry
   /** Leaves out what the entry's root has beyond the pick. */
   exclude: string[]
   /** Open, which shows that it has a source. It is the caller's to close. */
   model: OpenModel
+}
+
+/** The entry with the fewest files that offers all of the pick. */
+function entryCovering(entries: CatalogEntry[], picked: Set<string>): CatalogEntry | undefined {
+  const covers = (entry: CatalogEntry): boolean =>
+    [...pathsOffered(entry)].filter((path) => picked.has(path)).length === picked.size
+  return entries.filter(covers).sort((a, b) => pathsInRoot(a).length - pathsInRoot(b).length)[0]
 }
 
 class Locator {
@@ -57,35 +62,64 @@ class Locator {
   async locate<Found>(
     openFromTeam?: (entry: CatalogEntry, exclude: string[]) => Promise<Found>,
   ): Promise<InCache | Found> {
-    const { commit, tree, entries } = await this.#resolve()
-    const dir = this.#cache.snapshot(commit)
-    if (tree === undefined) return { dir, include: exactly(pickPaths(await this.#cache.paths(commit), this.#options)) }
+    const { repo, revision, onWarning } = this.#call
+    const resolved = await resolveName(this.#peer, this.#call, this.#cache)
+    const { resolution, entries } = resolved
+    const { commit } = resolution
+    const all = await this.#listing(resolved)
+    if (all === undefined) return this.#unlisted(commit)
 
-    const picked = pickPaths(
-      tree.files.map(({ path }) => path),
-      this.#options,
-    )
-    const files = tree.files.filter(({ path }) => picked.has(path))
-    const heldBy = (entry: CatalogEntry): string[] => entry.files.flatMap(({ path, held }) => (held ? [path] : []))
-    const [covering] = entries
-      .filter((entry) => heldBy(entry).filter((path) => picked.has(path)).length === picked.size)
-      .sort((a, b) => heldBy(a).length - heldBy(b).length)
-    if (covering === undefined && entries.length > 0 && (await this.#cache.lacking(files)).length > 0)
-      this.#call.onWarning(`no one add of ${tree.repo} in the team has all the picked files, so the Hub is asked`)
-    if (covering && openFromTeam && (await this.#cache.lacking(files)).length > 0) {
-      const exclude = exactly(heldBy(covering).filter((path) => !picked.has(path)))
-      const found = await openFromTeam(covering, exclude).catch((error) => this.#turnToHub(error))
+    const named = isHex(revision, 40) ? undefined : { ...resolution, order: resolution.order, refs: [revision] }
+    const tree = { repo, ...resolution, refs: [], ...named, files: all }
+    const paths = all.map(({ path }) => path)
+    const { picked, warnings } = pickFiles(paths, { ...this.#options, repo })
+    for (const warning of warnings) onWarning(warning)
+    const files = all.filter(({ path }) => picked.has(path))
+    const covering = entryCovering(entries, picked)
+    const needsTeam = entries.length > 0 && !(await this.#cache.hasAll(commit, files))
+    if (needsTeam && covering === undefined)
+      onWarning(`no one add of ${repo} in the team has all the picked files, so the Hub is asked`)
+    if (needsTeam && covering && openFromTeam) {
+      const exclude = exactly(pathsInRoot(covering).filter((path) => !picked.has(path)))
+      const found = await openFromTeam({ ...covering, ...named }, exclude).catch((error) => this.#turnToHub(error))
       if (found !== undefined) return found
     }
     const stage = (dir: string, files: RepoFile[]): Promise<void> =>
-      this.#stage(covering, dir, files).catch((error) => this.#turnToHub(error))
+      this.#stage(covering as CatalogEntry, dir, files).catch((error) => this.#turnToHub(error))
     await this.#cache.fill(tree, files, {
       onSurveyed: (totalBytes) => progressCounter(totalBytes, this.#options.onProgress),
       stage: covering && !openFromTeam ? stage : undefined,
     })
-    await this.#keep(tree)
-    const entry = { ...tree, files: tree.files.map((file) => ({ ...file, held: picked.has(file.path) })) }
-    return { dir, include: exactly(picked), entry }
+    await this.#cache.ref.write(resolution, resolved.source === 'hub')
+    return { dir: this.#cache.snapshot(commit), include: exactly(picked), tree }
+  }
+
+  /** Python's record comes last, because it keeps whatever an endpoint once told it, and some list only what they hold. */
+  async #listing({ resolution: { commit }, source, entries }: Resolved): Promise<RepoFile[] | undefined> {
+    const known = entries[0]?.files.map(({ held, ...file }) => file) ?? (await this.#cache.listing('own', commit))
+    if (known !== undefined) return known
+    return source === 'hub' || source === 'mirror' ? filesAt(this.#call, commit) : this.#cache.listing('python', commit)
+  }
+
+  /** With no listing, a pick is known to be whole only if it names each of its files. */
+  async #unlisted(commit: string): Promise<InCache> {
+    const { repo, environment } = this.#call
+    const { include = [], exclude, within = '*' } = this.#options
+    const dir = this.#cache.snapshot(commit)
+    const present = await this.#cache.paths(commit)
+    const names = include.flatMap((glob) => literalOf(glob) ?? [])
+    const code = environment.isOffline ? 'NOT_FOUND' : 'UNREACHABLE'
+    if (names.length === 0 || names.length < include.length) {
+      const why = environment.isOffline ? 'HF_HUB_OFFLINE is set' : 'the Hub cannot be reached'
+      const problem = `it is unknown which files ${repo} has, since the cache has no listing of it and ${why}`
+      const advice = 'run this once with the Hub in reach, or name each file with --include'
+      throw new TensorSwapError(code, `${problem}; ${dir} has ${spelledPaths(present)}; ${advice}`)
+    }
+    const missing = names.filter(pathFilter({ include: [within], exclude })).filter((path) => !present.includes(path))
+    if (missing.length > 0) throw notInCache(this.#call, spelledPaths(missing), missing.length)
+    const { picked } = pickFiles(present, this.#options)
+    await this.#cache.checkUnlisted(commit, [...picked])
+    return { dir, include: exactly(picked) }
   }
 
   #turnToHub(error: unknown): undefined {
@@ -94,69 +128,19 @@ class Locator {
     this.#call.onWarning(`the team cannot supply ${this.#call.repo}, so the Hub is asked: ${messageOf(error)}`)
   }
 
+  /** The folder is ours alone, so whatever an interrupted run has left in it may be replaced. */
   async #stage({ root }: CatalogEntry, dir: string, files: RepoFile[]): Promise<void> {
     const { signal, onProgress } = this.#options
     const include = exactly(files.map(({ path }) => path))
-    const model = await this.#peer.open(this.#peer.catalog.ticketFor(root), { include, signal })
-    await model.save(dir, { signal, onProgress }).finally(() => model.close())
+    const model = await this.#peer.openFiles(this.#peer.catalog.ticketFor(root), { include, signal })
+    await model.save(dir, { signal, onProgress, overwrite: true }).finally(() => model.close())
   }
+}
 
-  async #resolve(): Promise<{ commit: string; tree?: Tree; entries: CatalogEntry[] }> {
-    const { repo, revision, signal, environment } = this.#call
-    const { catalog } = this.#peer
-    const hasTeam = this.#peer.settings.secretFile !== undefined
-    const found = hasTeam ? await catalog.lookUp(repo, revision, signal) : { entries: [], isRepoKnown: false }
-    if (!found.isRepoKnown && this.#peer.settings.peers.length > 0 && !this.#peer.catalog.team) {
-      const why = hasTeam
-        ? 'no named peer lists it under this --secret-file'
-        : 'there is no --secret-file to ask the named peers with'
-      this.#call.onWarning(`${repo} does not come from a team: ${why}`)
-    }
-    const listed = found.entries.find((entry) => answersTo(entry, revision))
-    const isPinned = isHex(revision, 40)
-    const isFresh = listed !== undefined && (isPinned || Math.abs(Date.now() - listed.resolvedAt) < BELIEVED_MS)
-    const cached = await this.#cache.commit()
-    const isCached = cached !== undefined && (await this.#cache.paths(cached)).length > 0
-    const fallback = listed?.commit ?? (isCached ? cached : undefined)
-    const isSettled = isFresh || (environment.isOffline && fallback !== undefined)
-    const said = isSettled ? undefined : await this.#askHub(fallback, listed !== undefined)
-    const commit = said ?? (fallback as string)
-    let { entries } = found
-    if (commit !== listed?.commit)
-      entries = found.isRepoKnown ? (await catalog.lookUp(repo, commit, signal)).entries : []
-
-    const files =
-      entries[0]?.files.map(({ held, ...file }) => file) ??
-      (await this.#kept(commit)) ??
-      (said === undefined ? undefined : await filesAt(this.#call, commit))
-    const named = { refs: isPinned ? [] : [revision], resolvedAt: said ? Date.now() : await this.#cache.resolvedAt() }
-    const { refs, resolvedAt } = said === undefined && listed !== undefined ? listed : named
-    return { commit, entries, tree: files && { repo, commit, refs, resolvedAt, files } }
-  }
-
-  /** Undefined if the Hub cannot say and `fallback` will do. A team's member may have no access of its own. */
-  async #askHub(fallback: string | undefined, isTeams: boolean): Promise<string | undefined> {
-    const call = this.#call
-    if (fallback === undefined) return commitOf(call)
-    const patience = isTeams ? { tries: 1, timeoutMs: Math.min(call.timeoutMs, SECOND_OPINION_MS) } : { tries: 2 }
-    return commitOf({ ...call, ...patience }).catch((error) => {
-      throwIfAborted(call.signal)
-      if (!isTeams && !(error instanceof Setback)) throw error
-      call.onWarning(`${messageOf(error)}; taking commit ${fallback}, which the ${isTeams ? 'team' : 'cache'} has`)
-      return undefined
-    })
-  }
-
-  /** A snapshot does not say what it lacks, so the home keeps each commit's files. They can be asked for again. */
-  #keep({ commit, files }: Tree): Promise<void> {
-    const bytes = Buffer.from(JSON.stringify(files))
-    return this.#peer.settings.home.cacheDigests(`tree:${this.#cache.snapshot(commit)}`, commit, bytes).catch(() => {})
-  }
-
-  async #kept(commit: string): Promise<RepoFile[] | undefined> {
-    const bytes = await this.#peer.settings.home.cachedDigests(`tree:${this.#cache.snapshot(commit)}`, commit)
-    return bytes && JSON.parse(Buffer.from(bytes).toString())
-  }
+/** The entry of a snapshot that this peer shares under `root`. */
+export function entryOf(peer: LocalPeer, tree: Tree, root: string): CatalogEntry {
+  const shared = new Set(peer.pathsOf(root))
+  return { ...tree, root, files: tree.files.map((file) => ({ ...file, held: shared.has(file.path) })) }
 }
 
 /** Gets the picked files into the Hub cache, from the team if it has them. */

@@ -6,16 +6,16 @@ import type { CallOptions, OpenOptions, Share, ShareOptions } from '../api.js'
 import { subfolderOf } from '../listing.js'
 import type { OpenModel } from '../model.js'
 import type { LocalPeer } from '../peer.js'
-import { type InCache, intoCache, locate } from './locate.js'
+import { entryOf, type InCache, intoCache, locate } from './locate.js'
 
 type Abortable = { signal: AbortSignal }
 
 /** The repo is in the catalog for as long as it is shared, for the members that name this peer. */
 export async function shareFromHub(peer: LocalPeer, text: string, options: ShareOptions & Abortable): Promise<Share> {
-  const { dir, include, entry } = await intoCache(peer, text, options)
+  const { dir, include, tree } = await intoCache(peer, text, options)
   const share = await peer.share(dir, { ...options, include, exclude: undefined })
   for (const warning of slipsIn(options, peer.pathsOf(share.root))) peer.settings.onWarning(warning)
-  const unlist = entry && (await peer.catalog.list(await peer.catalog.sign({ ...entry, root: share.root })))
+  const unlist = tree && (await peer.catalog.list(await peer.catalog.sign(entryOf(peer, tree, share.root))))
   return { ...share, close: () => share.close().finally(unlist) }
 }
 
