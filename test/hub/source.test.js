@@ -2,7 +2,6 @@ import { readdirSync, readFileSync, readlinkSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { afterEach, expect, it, vi } from 'vitest'
 import { parseHubName } from '../../src/hub/name.js'
-import { pickPaths } from '../../src/hub/pick.js'
 import { digestsOf, flipByte, folderOf, MIB, sha256, tensorFile } from '../support/folders.js'
 import { cli, cliGet, startPeer } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
@@ -150,22 +149,39 @@ it('writes nothing for a repo with a path that leads out of it', async () => {
 
 it('reads names, and refuses those that could not be folders in the cache', () => {
   expect(parseHubName('hf://gpt2@refs%2Fpr%2F1\n')).toEqual({ repo: 'gpt2', revision: 'refs/pr/1' })
+  expect(['hf://models/a/b', 'hf://models/b'].map((name) => parseHubName(name).repo)).toEqual(['a/b', 'models/b'])
   for (const rest of ['', 'a/b/c', '../b', 'a--b/c', 'datasets/a/b', 'a/b@', 'a/b@../x', 'a/b@%2E%2E'])
     expect(() => parseHubName(`hf://${rest}`), rest).toThrow(`hf://${rest} `)
 })
 
-it('leaves out other formats only where safetensors stand in for them', () => {
-  const others = [
-    'pytorch_model.bin',
-    'pytorch_model.bin.index.json',
-    'tf_model.h5',
-    'onnx/model.onnx',
-    'original/a.pth',
-  ]
-  const kept = ['model.safetensors', 'config.json', '2_Dense/pytorch_model.bin', 'spiece.model']
-  expect([...pickPaths([...others, ...kept], {})]).toEqual(kept)
-  expect([...pickPaths(others, {})]).toEqual(others)
-  expect([...pickPaths([...others, ...kept], { include: ['onnx/'] })]).toEqual(['onnx/model.onnx'])
+it.each(['<?cursor=3>;rel=next', '<?cursor=0>; rel="first", <?cursor=3>; title="a"; rel="next"'])(
+  'follows the link %s to the rest of a listing',
+  async (link) => {
+    const intercept = ({ url }, response) => {
+      const setHeader = response.setHeader.bind(response)
+      if (url.includes('recursive')) response.setHeader = (name) => setHeader(name, link)
+    }
+    const { peer } = await setUp({ intercept })
+    expect((await peer.open(NAME)).files.size).toBe(Object.keys(PICKED).length)
+  },
+)
+
+it('fails on a page, an item or a commit that it cannot account for', async () => {
+  const { hub, peer } = await setUp()
+  for (const page of ['""', '{}', '[{"type": "link", "path": "a"}]']) {
+    hub.intercept = ({ url }, response) => url.includes('cursor') && response.end(page)
+    await expect(peer.open(NAME), page).rejects.toMatchObject({ code: 'PROTOCOL_ERROR' })
+  }
+  hub.intercept = (_, response) => response.end(JSON.stringify({ sha: hub.commit }))
+  await expect(peer.open(`${NAME}@${'b'.repeat(40)}`)).rejects.toThrow(`it gives commit ${hub.commit} for bbbb`)
+})
+
+it('reads a public repo without a token that has expired, and says so once', async () => {
+  const intercept = ({ headers }, response) => headers.authorization && response.writeHead(401).end()
+  const { peer } = await setUp({ files: PICKED, intercept, env: { HF_TOKEN: 'hf_expired' } })
+  await peer.share(NAME)
+  expect(peer.warnings).toEqual([expect.stringContaining('turns down your token')])
+  await expect(peer.share('hf://org/private')).rejects.toThrow(/401.*check that your token may read it/)
 })
 
 it('takes a subfolder in every form that a ticket takes it in', async () => {

@@ -2,7 +2,7 @@ import { createHash } from 'node:crypto'
 import { once } from 'node:events'
 import { createServer } from 'node:http'
 import { join } from 'node:path'
-import { onTestFinished } from 'vitest'
+import { onTestFinished, vi } from 'vitest'
 import { sha256 } from '../support/folders.js'
 import { scratch } from '../support/scratch.js'
 
@@ -65,4 +65,12 @@ export function hubVariables(endpoint, more = {}) {
     HF_HUB_OFFLINE: undefined,
   }
   return { ...unset, HF_ENDPOINT: endpoint, HF_HOME, HF_HUB_CACHE: join(HF_HOME, 'hub'), ...more }
+}
+
+/** Makes this process a user of `hub` with an empty cache, and returns the repo's folder in that. */
+export function useHub(hub, more) {
+  const variables = hubVariables(hub.url, more)
+  for (const [name, value] of Object.entries(variables)) vi.stubEnv(name, value)
+  hub.requests.length = 0
+  return join(variables.HF_HUB_CACHE, 'models--org--model')
 }

@@ -27,9 +27,11 @@ def failure(call: Callable[[], object]) -> str:
 
 
 probes = caches / "probes"
+held = ["*.json", "*.txt", "model.safetensors"]
 result = {
     "isSame": torch.equal(embed(repo), embed(direct)),
-    "snapshot": snapshot_download(repo, cache_dir=caches / "snapshot"),
+    "snapshot": snapshot_download(repo, allow_patterns=held, cache_dir=caches / "snapshot"),
+    "whole": failure(lambda: snapshot_download(repo, allow_patterns="*.md", cache_dir=probes)),
     "described": [each.path for each in HfApi().get_paths_info(repo, ["1_Pooling", "config.json", "no"], expand=True)],
     "lacking": failure(lambda: hf_hub_download(repo, "no.json", cache_dir=probes)),
     "leftOut": failure(lambda: hf_hub_download(repo, "README.md", cache_dir=probes)),

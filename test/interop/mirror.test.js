@@ -59,8 +59,11 @@ it("serves Python's clients from a peer, on a host with no route to the Hub", as
     HF_HUB_DOWNLOAD_TIMEOUT: '10',
   }
   const download = (cache) => [HF, 'download', REPO, '--cache-dir', join(caches, cache)]
-  await run([...second.prefix, ...download('command')], env)
-  const { commit, files } = cached(join(caches, 'command'))
+  const refused = await new Child([...second.prefix, ...download('command')], { env }).ended
+  expect([refused.status > 0, refused.stderr]).toEqual([true, expect.stringContaining("--include '*'")])
+  const held = ['*.json', '*.txt', 'model.safetensors'].flatMap((glob) => ['--include', glob])
+  await run([...second.prefix, ...download('held'), ...held], env)
+  const { commit, files } = cached(join(caches, 'held'))
   expect(Object.keys(files)).toEqual(expect.arrayContaining(['model.safetensors', '1_Pooling/config.json']))
   await run([...download('direct'), ...Object.keys(files).flatMap((path) => ['--include', path])])
   const direct = cached(join(caches, 'direct'))
@@ -72,6 +75,7 @@ it("serves Python's clients from a peer, on a host with no route to the Hub", as
     described: ['1_Pooling', 'config.json'],
     lacking: 'RemoteEntryNotFoundError',
     leftOut: 'LocalEntryNotFoundError',
+    whole: 'LocalEntryNotFoundError',
     remembered: ['no.json'],
     unknown: 'RepositoryNotFoundError',
     unknownModel: 'OSError',
@@ -84,7 +88,7 @@ it("serves Python's clients from a peer, on a host with no route to the Hub", as
 
   await eventually(async () => expect((await mirror.result('status')).models).toMatchObject([{ state: 'held' }]))
   await source.child.kill()
-  await run([...second.prefix, ...download('kept')], env)
+  await run([...second.prefix, ...download('kept'), ...held], env)
   expect(cached(join(caches, 'kept')).files).toEqual(files)
   expect(mirror.child.stderr).not.toContain(env.HF_TOKEN)
 })

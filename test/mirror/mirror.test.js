@@ -6,7 +6,7 @@ import { hostname } from 'node:os'
 import { basename, join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { downloadFile, fileExists, listFiles, modelInfo, snapshotDownload } from '@huggingface/hub'
-import { expect, it, vi } from 'vitest'
+import { expect, it, onTestFinished, vi } from 'vitest'
 import { checkMirrorAddress } from '../../src/mirror/mirror.js'
 import { routeOf } from '../../src/mirror/request.js'
 import { parseAddress } from '../../src/net/address.js'
@@ -72,14 +72,14 @@ it('answers HEAD from the catalog alone, and serves every kind of range', async 
   expect(headersOf(past)).toMatchObject({ status: 416, 'content-range': `bytes */${size}` })
 })
 
-it('lists what any entry holds, and tells a file that was left out from one that does not exist', async () => {
+it('lists the whole commit, and tells a file that was left out from one that does not exist', async () => {
   const files = { a: '1', 'd/b.bin': '22', 'd/e/c': '333', 'd/e.x': '4', "it's [1].bin": '5', 'onnx/m': '6' }
   const { hubUrl, get, resolve } = await startMirror(files, { picks: [['a', 'd/e/c'], ['d/b.bin']] })
   const list = (options) => collect(listFiles({ repo: REPO, hubUrl, ...options }))
   const paths = async (options) => (await list(options)).map(({ path }) => path)
-  expect(await paths()).toEqual(['a', 'd'])
-  expect(await paths({ path: 'd' })).toEqual(['d/b.bin', 'd/e'])
-  expect(await paths({ recursive: true })).toEqual(['a', 'd', 'd/b.bin', 'd/e', 'd/e/c'])
+  expect(await paths()).toEqual(['a', 'd', "it's [1].bin", 'onnx'])
+  expect(await paths({ path: 'd' })).toEqual(['d/b.bin', 'd/e', 'd/e.x'])
+  expect((await paths({ recursive: true })).sort()).toEqual([...Object.keys(files), 'd', 'd/e', 'onnx'].sort())
   expect(await (await get(`/api/models/${REPO}/tree/main/d%2Fe?recursive=False`)).json()).toHaveLength(1)
   const git = (...args) => execFileSync('git', args, { cwd, encoding: 'utf8' }).trim()
   const cwd = folderOf(files)
@@ -88,20 +88,24 @@ it('lists what any entry holds, and tells a file that was left out from one that
   expect((await list())[1].oid).toBe(git('write-tree', '--prefix=d'))
 
   const { siblings } = await (await get(`/api/models/${REPO}?blobs=True`)).json()
-  expect(siblings.map(({ rfilename }) => rfilename)).toEqual(['a', 'd/b.bin', 'd/e/c'])
+  expect(siblings.map(({ rfilename }) => rfilename)).toEqual(Object.keys(files))
   const pointer = await (await get(`/${REPO}/raw/main/d/b.bin`)).text()
   expect(siblings[1].lfs).toEqual({ sha256: sha256('22'), size: 2, pointerSize: pointer.length })
   const body = new URLSearchParams(['d', 'onnx/m', 'a', 'z'].map((path) => ['paths', path]))
   const described = await (await get(`/api/models/${REPO}/paths-info/main`, { method: 'POST', body })).json()
-  expect(described).toMatchObject([{ type: 'directory' }, { type: 'file', oid: gitOid('1'), size: 1 }])
+  expect(described).toMatchObject([
+    { type: 'directory' },
+    { path: 'onnx/m' },
+    { type: 'file', oid: gitOid('1'), size: 1 },
+  ])
   expect([await (await resolve('a')).text(), await (await resolve('d/b.bin')).text()]).toEqual(['1', '22'])
 
   const lacking = { status: 404, 'x-error-code': 'EntryNotFound', 'x-repo-commit': COMMIT }
   for (const response of [resolve('z'), resolve('d'), get(`/api/models/${REPO}/tree/main/z`)])
     expect(headersOf(await response)).toMatchObject(lacking)
-  const leftOut = headersOf(await get(`/api/models/${REPO}/tree/main/onnx`))
+  const leftOut = headersOf(await resolve('onnx/m'))
   expect([leftOut.status, leftOut['x-error-code'], leftOut['x-repo-commit']]).toEqual([404, 'EntryNotHeld', undefined])
-  expect(leftOut['x-hf-warning']).toContain("--include 'onnx/*'")
+  expect(leftOut['x-hf-warning']).toContain(`tensorswap add hf://${REPO}@${COMMIT} --include '*'`)
   await expect(downloadFile({ repo: REPO, hubUrl, path: "it's [1].bin" })).rejects.toThrow(
     `tensorswap add hf://${REPO}@${COMMIT} --include 'it'\\''s [[]1].bin'`,
   )
@@ -207,6 +211,25 @@ it('stops reading for a client that does not read, and lets go when it leaves', 
   expect(peer.stats().memory.usedBytes).toBeLessThanOrEqual(16 * MIB)
   response.destroy()
   await eventually(() => expect(peer.stats()).toMatchObject({ memory: { usedBytes: 0 }, streams: { active: 0 } }))
+})
+
+it('shares the memory budget among stalled clients, and gives each the right bytes when it reads on', async () => {
+  const [weights, maxMemoryBytes] = [seededBytes(12 * MIB + 1, 'stalled'), 8 * MIB]
+  const { hubUrl, peer, resolve } = await startMirror(
+    { 'w.bin': weights },
+    { peerOptions: { maxMemoryBytes, maxStreams: 64 } },
+  )
+  const seen = []
+  const watch = setInterval(() => seen.push(peer.stats()), 5)
+  onTestFinished(() => clearInterval(watch))
+  const open = async () => (await once(httpGet(`${hubUrl}/${REPO}/resolve/main/w.bin`), 'response'))[0]
+  const stalled = await Promise.all(Array.from({ length: 12 }, open))
+  expect(sha256(await bytesOf(await resolve('w.bin')))).toBe(sha256(weights))
+  const digests = await Promise.all(stalled.map(async (response) => sha256(Buffer.concat(await response.toArray()))))
+  expect(digests).toEqual(Array(12).fill(sha256(weights)))
+  expect(Math.max(...seen.map(({ memory }) => memory.usedBytes))).toBeLessThanOrEqual(maxMemoryBytes)
+  expect(Math.max(...seen.map(({ streams }) => streams.active))).toBeLessThanOrEqual(4)
+  await eventually(() => expect(peer.stats().memory.usedBytes).toBe(0))
 })
 
 it('answers on loopback only to the names of loopback', async () => {

@@ -1,14 +1,14 @@
 import { randomBytes } from 'node:crypto'
 import { join } from 'node:path'
 import { generateKeyPair } from '@libp2p/crypto/keys'
-import { afterEach, expect, it, onTestFinished, vi } from 'vitest'
-import { Daemon } from '../../src/daemon/daemon.js'
+import { afterEach, expect, it, vi } from 'vitest'
 import { openEntry, signEntry } from '../../src/hub/catalog.js'
 import { eventually } from '../daemon/start-daemon.js'
-import { hubVariables, NAME, REPO, startHub } from '../hub/stand-in.js'
+import { NAME, REPO, startHub, useHub } from '../hub/stand-in.js'
 import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
 import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
+import { startMember } from './start-member.js'
 
 const PICKED = { 'config.json': '{}', 'model.safetensors': tensorFile({ a: MIB, b: 5 }) }
 const FILES = { ...PICKED, 'pytorch_model.bin': 'pickle' }
@@ -18,27 +18,13 @@ afterEach(() => {
   vi.restoreAllMocks()
 })
 
-function useEmptyCache(hub) {
-  for (const [name, value] of Object.entries(hubVariables(hub.url))) vi.stubEnv(name, value)
-  hub.requests.length = 0
-}
-
-async function startMember(options, folder = scratch()) {
-  const peer = await startLocalPeer(options, { isDaemon: true })
-  const daemon = new Daemon(peer, folder, () => {})
-  onTestFinished(() => daemon.stop())
-  await daemon.restore()
-  const add = (more) => daemon.add({ kind: 'hub', name: NAME, ...more }, false, () => {})
-  return { peer, daemon, folder, add, stop: () => daemon.stop().then(() => peer.stop()) }
-}
-
 /** A daemon that has added the repo. Whoever comes next has an empty cache. */
 async function startTeam() {
   const [hub, secretFile] = [await startHub(FILES), teamKey()]
-  useEmptyCache(hub)
+  useHub(hub)
   const first = await startMember({ secretFile })
   const { root } = await first.add()
-  useEmptyCache(hub)
+  useHub(hub)
   return { hub, secretFile, first, root, team: { secretFile, peers: first.peer.addrs } }
 }
 
@@ -80,7 +66,7 @@ it('leads a member that is no daemon to the holder, and asks the Hub only for wh
   const part = await peer.open(NAME, { include: ['*.json'] })
   expect([part.root, ...part.files.keys()]).toEqual([root, 'config.json'])
   expect((await peer.share(NAME)).root).toBe(root)
-  useEmptyCache(hub)
+  useHub(hub)
   expect((await between.add()).root).toBe(root)
   expect(hub.requests).toEqual([])
 
@@ -133,7 +119,7 @@ it('turns to the Hub when an entry has no source', async () => {
 
 it("answers from a team's share, and shows nothing to another team", async () => {
   const [hub, secretFile] = [await startHub(FILES), teamKey()]
-  useEmptyCache(hub)
+  useHub(hub)
   const sharer = await startPeer({ secretFile })
   const { root } = await sharer.share(NAME)
   const lookUp = async (secretFile) =>
@@ -153,6 +139,8 @@ it('believes no entry that was changed, is malformed, or was signed in another t
   expect(
     await openEntry({ ...signed, body: Buffer.from(JSON.stringify({ ...entry, resolvedAt: 2 })) }, tag),
   ).toBeUndefined()
+  for (const change of [{ order: 'x' }, { order: 1e300 }, { resolvedAt: 1e300 }, { lacks: 'a' }, { lacks: [1] }])
+    expect(await openEntry(await signEntry({ ...entry, ...change }, key, tag), tag)).toBeUndefined()
   for (const change of [{ path: '../a' }, { gitOid: '../a' }, { size: -1 }])
     expect(
       await openEntry(await signEntry({ ...entry, files: [{ ...file, ...change }] }, key, tag), tag),
@@ -162,7 +150,7 @@ it('believes no entry that was changed, is malformed, or was signed in another t
 it('shows a repo under its name, and removes it by that, also before it has a root', async () => {
   const { promise: asked, resolve } = Promise.withResolvers()
   const hub = await startHub(FILES)
-  useEmptyCache(hub)
+  useHub(hub)
   const first = await startMember({})
   const { root } = await first.add()
   await first.stop()
