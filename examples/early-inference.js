@@ -2,12 +2,12 @@
 //
 //   node examples/early-inference.js [ticket]
 //
-// The model is a stack of F32 matrices, layers.N.weight, each [outputs, inputs], with a ReLU between them. With no
+// The model is a stack of float matrices, layers.N.weight, each [outputs, inputs], with a ReLU between them. With no
 // ticket the program makes such a model, and shares it from a second peer on loopback.
 import { mkdtemp, rm, writeFile } from 'node:fs/promises'
 import { tmpdir } from 'node:os'
 import { join } from 'node:path'
-import { createPeer } from 'tensorswap'
+import { createPeer, toFloat32 } from 'tensorswap'
 import { EinsumGraph } from 'tensorswap/einsum'
 
 const BATCH = 4
@@ -35,8 +35,9 @@ async function writeModel(path, layers = 24, width = 1024) {
 }
 
 /** 'bi,oi->bo' */
-function linear(x, { data, shape: [outputs, inputs] }) {
-  const weight = new Float32Array(data.buffer)
+function linear(x, tensor) {
+  const [outputs, inputs] = tensor.shape
+  const weight = toFloat32(tensor)
   const y = new Float32Array(BATCH * outputs)
   for (let b = 0; b < BATCH; b++) {
     for (let o = 0; o < outputs; o++) {

@@ -1,3 +1,4 @@
+import { isHubName, parseHubName } from '../hub/name.js'
 import type { OpenOptions, StreamOptions, TensorOptions } from '../peer/api.js'
 import type { OpenModel } from '../peer/model.js'
 import { badArgument, checkInteger } from '../peer/settings.js'
@@ -40,10 +41,11 @@ function optionalText(name: string, value: unknown): string | undefined {
 export const calls: Record<string, Call> = {
   async open({ model: text, keep, ...options }, client, signal) {
     if (typeof text !== 'string') throw badArgument('the model', 'a ticket, a root or an hf:// name', text)
+    const repo = isHubName(text) ? parseHubName(text).repo : undefined
     const model = await client.peer.open(text, { ...(options as OpenOptions), signal })
     const { keptFolder } = client.host
     const close = keep && keptFolder !== undefined ? await keepModel(model, keptFolder) : () => model.close()
-    return { handle: client.keep(new Weights(model, close)), root: model.root }
+    return { handle: client.keep(new Weights(model, close)), root: model.root, repo }
   },
 
   list({ handle }, client) {

@@ -192,8 +192,12 @@ export class Listing {
       checkKeys('layers', pick.layers, ['first', 'last'])
       const first = checkInteger('layers.first', pick.layers.first, 0)
       const last = checkInteger('layers.last', pick.layers.last, first)
-      const has = lastLayer < 0 ? 'it has no numbered layer' : `it has layers 0-${lastLayer}`
-      if (last > lastLayer) throw new TensorSwapError('NO_MATCH', `the model has no layer ${last}; ${has}`)
+      if (last > lastLayer) {
+        const has = lastLayer < 0 ? 'no numbered layer' : `layers 0-${lastLayer}`
+        const beyond = Math.max(first, lastLayer + 1)
+        const lacking = beyond === last ? `layer ${last}` : `layers ${beyond}-${last}`
+        throw new TensorSwapError('NO_MATCH', `no tensor is in ${lacking}; the model has ${has}`)
+      }
       tests.push({
         takes: ({ layer = -1 }) => layer >= first && layer <= last,
         problem: `no tensor of layers ${first}-${last} is in the files that are left; widen include or exclude`,

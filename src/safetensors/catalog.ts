@@ -79,7 +79,7 @@ function orderWithAdapter(holders: Holders): Placed[] {
   )
 }
 
-function findHolders(model: ModelFiles, { files, indexes }: WeightSet): Holders {
+function findHolders(model: ModelFiles, { files, indexes, loadOrder = [] }: WeightSet): Holders {
   const weightMaps = [...indexes.values()]
   const holders: Holders = new Map()
   const contested = new Map<string, string[]>()
@@ -93,7 +93,11 @@ function findHolders(model: ModelFiles, { files, indexes }: WeightSet): Holders 
     }
   }
   for (const [name, candidates] of contested) {
-    const chosen = candidates.filter((file) => weightMaps.some((weightMap) => weightMap.get(name) === file))
+    const loaded = loadOrder.filter((file) => candidates.includes(file))
+    const chosen =
+      loaded.length === candidates.length
+        ? loaded.slice(-1)
+        : candidates.filter((file) => weightMaps.some((weightMap) => weightMap.get(name) === file))
     if (chosen.length > 0) holders.set(name, chosen)
   }
   return holders

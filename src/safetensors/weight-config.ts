@@ -11,7 +11,12 @@ export interface WeightConfig {
   loader?: Loader
   /** Its `transformers_weights`: a safetensors file or an index, relative to the folder. */
   weights?: string
+  /** Files that its type of model loads after the others, where they exist. */
+  extraFiles?: string[]
 }
+
+/** The `extra_files` of transformers' config classes, by `model_type`. */
+const EXTRA_FILES = new Map<unknown, string[]>([['jev', ['head.safetensors', 'readout.safetensors']]])
 
 /** Python writes these words for floats that JSON lacks. Strings are matched too, in order to step over them. */
 const STRING_OR_ODD_FLOAT = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?Infinity|NaN/g
@@ -26,10 +31,10 @@ export function parseWeightConfig(bytes: Uint8Array): WeightConfig {
     if (error instanceof SyntaxError || error instanceof RangeError) return {}
     throw error
   }
-  if (typeof config?.transformers_weights === 'string')
-    return { loader: 'transformers', weights: config.transformers_weights }
-  if (config?._class_name !== undefined) return { loader: 'diffusers' }
-  return config?.model_type === undefined ? {} : { loader: 'transformers' }
+  const weights = typeof config?.transformers_weights === 'string' ? config.transformers_weights : undefined
+  if (weights === undefined && config?._class_name !== undefined) return { loader: 'diffusers' }
+  if (weights === undefined && config?.model_type === undefined) return {}
+  return { loader: 'transformers', weights, extraFiles: EXTRA_FILES.get(config?.model_type) }
 }
 
 /**
@@ -40,6 +45,7 @@ export function decidingConfigs(
   paths: readonly string[],
   candidates: readonly string[],
   shardsOf: (index: string) => ReadonlySet<string> | undefined,
+  variant: string | undefined,
 ): string[] {
   const all = new Set(paths)
   const below = new Map<string, string[]>()
@@ -53,7 +59,10 @@ export function decidingConfigs(
     }
   }
   const isOrdinary = (folder: string, files: string[]): boolean => {
-    if (files.length <= 1 && files.every((file) => folderOf(file) === folder)) return true
+    // With a variant, a lone file of another name is taken only if the config names it.
+    const isTakenAlone = (file: string): boolean =>
+      folderOf(file) === folder && (variant === undefined || file.startsWith(`${folder}model.`))
+    if (files.length <= 1 && files.every(isTakenAlone)) return true
     if (files.every((file) => file.startsWith(`${folder}diffusion_pytorch_model`))) return true
     const [single, index] = standardNames('transformers').map((name) => folder + name)
     const shards = all.has(index) && !files.includes(single) ? shardsOf(index) : undefined

@@ -46,6 +46,8 @@ export interface WeightSet {
   indexes: Map<string, WeightMap>
   /** Whether a loader would find them by their names or through the config. */
   isStandard: boolean
+  /** Those that one loader reads, in its order. Of two tensors with one name it keeps the later, whatever the index says. */
+  loadOrder?: string[]
 }
 
 /** Where the Hub's repos keep a model as its makers first released it. */
@@ -66,7 +68,7 @@ export function configsToRead(model: ModelFiles, choice: WeightChoice = {}): str
   const top = topOf(choice)
   const paths = model.paths.filter((path) => path.startsWith(top))
   const shardsOf = (index: string): Set<string> | undefined => ifWellFormed(() => new Set(model.index(index).values()))
-  return decidingConfigs(paths, paths.filter(choice.isWanted ?? (() => true)), shardsOf)
+  return decidingConfigs(paths, paths.filter(choice.isWanted ?? (() => true)), shardsOf, choice.variant)
 }
 
 /** A model's weights, by the prefix of their tensors' names: '' for the top folder, and `unet/` for a subfolder. */
@@ -157,8 +159,14 @@ class Chooser {
     const adapter = files.filter((file) => isAdapterFile(file) && this.#paths.has(folder + ADAPTER_CONFIG))
     const rest = files.filter((file) => !adapter.includes(file))
     const base = this.#named(folder) ?? this.#standard(folder, this.#variant) ?? this.#byVariant(folder, rest)
-    const isStandard = base.isStandard || (base.files.length === 0 && adapter.length > 0)
-    return { files: [...new Set([...base.files, ...adapter])], indexes: base.indexes, isStandard }
+    const extraNames = base.isStandard ? (this.#choice.configs?.get(folder + CONFIG)?.extraFiles ?? []) : []
+    const extra = extraNames.map((name) => folder + name).filter((file) => files.includes(file))
+    return {
+      files: [...new Set([...base.files, ...extra, ...adapter])],
+      indexes: base.indexes,
+      isStandard: base.isStandard || (base.files.length === 0 && adapter.length > 0),
+      loadOrder: base.loadOrder && [...base.loadOrder, ...extra],
+    }
   }
 
   /** The weights that the folder's config names. As in transformers, a variant does not change them. */
@@ -186,7 +194,7 @@ class Chooser {
     const loader = this.#choice.configs?.get(folder + CONFIG)?.loader
     const own = loader && firstSet(standardNames(loader, variant))
     const sets = own ? [own] : LOADERS.flatMap((each) => firstSet(standardNames(each, variant)) ?? [])
-    if (sets.length === 0) return undefined
+    if (sets.length <= 1) return sets[0]
     const indexes = new Map(sets.flatMap((set) => [...set.indexes]))
     return { files: sets.flatMap((set) => set.files), indexes, isStandard: true }
   }
@@ -194,7 +202,9 @@ class Chooser {
   /** One file, or the shards of one index. Undefined if the filter leaves none of them. */
   #startingAt(path: string, folder: string): WeightSet | undefined {
     if (isSafetensors(path))
-      return this.#isWanted(path) ? { files: [path], indexes: new Map(), isStandard: true } : undefined
+      return this.#isWanted(path)
+        ? { files: [path], indexes: new Map(), isStandard: true, loadOrder: [path] }
+        : undefined
     let weightMap = this.#isWanted(path) ? this.#model.index(path) : ifWellFormed(() => this.#model.index(path))
     if (weightMap === undefined) return undefined
     // Transformers looks for shards from the model's folder, wherever the index is.
@@ -203,7 +213,8 @@ class Chooser {
       weightMap = new Map([...weightMap].map(([name, shard]) => [name, folder + shard.slice(ownFolder.length)]))
     const isHere = (shard: string): boolean => isSafetensors(shard) && this.#paths.has(shard) && this.#isWanted(shard)
     const files = [...new Set(weightMap.values())].filter(isHere).sort()
-    return files.length === 0 ? undefined : { files, indexes: new Map([[path, weightMap]]), isStandard: true }
+    if (files.length === 0) return undefined
+    return { files, indexes: new Map([[path, weightMap]]), isStandard: true, loadOrder: files }
   }
 
   /** The files of the variant, or else the plain ones, or else all. Any index that names one leaves out the others. */

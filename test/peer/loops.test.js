@@ -129,6 +129,32 @@ describe('a loop', () => {
     },
   )
 
+  it.each([
+    ['return', (loop) => loop.return()],
+    ['throw', (loop) => expect(loop.throw(new Error('mine'))).rejects.toThrow('mine')],
+    ['await using', (loop) => loop[Symbol.asyncDispose]()],
+  ])('that is left by %s while it waits cancels that fetch, and ends the wait', async (_, leave) => {
+    const source = await ScriptedPeer.start(layered(3, 5000), { allowance: 0 })
+    const peer = await startPeer({ timeoutMs: 3_600_000, maxStreams: 1 })
+    const model = await peer.open(source.ticket)
+    const [running, queued] = [model.layers(), model.stream()]
+    const pending = [running.next(), running.next(), queued.next()]
+    await source.until(({ held }) => held.size === 3)
+    await leave(queued)
+    await leave(running)
+    expect(await Promise.all(pending)).toEqual(Array(3).fill({ done: true, value: undefined }))
+    await source.until(({ held }) => held.size === 0)
+    expect(peer.stats()).toMatchObject({ wants: 0, streams: { active: 0, queued: 0 }, memory: { usedBytes: 0 } })
+  })
+
+  it('that its caller aborts is not to be retried', async () => {
+    const source = await ScriptedPeer.start(layered(1, 5000), { allowance: 0 })
+    const [model, controller] = [await (await startPeer()).open(source.ticket), new AbortController()]
+    const pending = model.stream({ signal: controller.signal }).next()
+    controller.abort()
+    await expect(pending).rejects.toMatchObject({ code: 'ABORTED', retryable: false })
+  })
+
   it('fails with the cause when its source stalls, after giving what had come', async () => {
     const source = await ScriptedPeer.start(layered(3, 5000), { allowance: 2 })
     const stream = (await (await startPeer({ timeoutMs: 2000, waitMs: 30_000 })).open(source.ticket)).stream()

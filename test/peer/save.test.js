@@ -280,7 +280,7 @@ describe('a pick of tensors', () => {
     const out = scratch()
     await saveInto(out, FILES, {
       open: { include: ['*.json'] },
-      save: { layers: { first: 7, last: 99 }, tensors: ['lm_head.*'] },
+      save: { layers: { first: 7, last: 7 }, tensors: ['lm_head.*'] },
     })
     expect([...tensorsIn(join(out, 'pick-model-2.safetensors')).keys()].sort()).toEqual([
       'lm_head.weight',
