@@ -219,7 +219,8 @@ export interface Model extends AsyncDisposable {
   close(): Promise<void>
 }
 
-export interface Share {
+/** `await using` closes it. */
+export interface Share extends AsyncDisposable {
   ticket: string
   root: string
   bytes: number
@@ -245,7 +246,7 @@ export interface Peer extends AsyncDisposable {
   readonly id: string
   /** Multiaddrs that others can dial, each ending in the id. */
   readonly addrs: string[]
-  share(path: string, options?: ShareOptions): Promise<Share & AsyncDisposable>
+  share(path: string, options?: ShareOptions): Promise<Share>
   /** Fetches the manifest, and a `config.json` only where that decides between rival weight files. */
   open(ticket: string, options?: OpenOptions): Promise<Model>
   /** Makes a copy of a folder or a file the channel's next version, and serves it. */

@@ -153,7 +153,12 @@ export class OpenModel implements api.Model {
     })
   }
 
-  async save(dir: string, options: api.SaveOptions = {}): Promise<api.SaveResult> {
+  /** `onWarning` is told what is removed or moved aside, in place of the peer's own. */
+  async save(
+    dir: string,
+    options: api.SaveOptions = {},
+    onWarning?: (message: string) => void,
+  ): Promise<api.SaveResult> {
     checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
     const { base } = options
     if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
@@ -172,6 +177,7 @@ export class OpenModel implements api.Model {
       priority: priorityOf(options.priority),
       onProgress: options.onProgress,
       borrow: this.#origin.borrow,
+      onWarning,
     }
     return this.#lifetime.run(options.signal, async (signal) => {
       await this.#forgetSaved(dir)

@@ -17,7 +17,6 @@ import type { Following, FollowOptions, Published, PublishOptions } from './chan
 import type { Channels } from './channel/channels.js'
 import type { Content } from './content.js'
 import type { Context } from './context.js'
-import { disposable } from './disposable.js'
 import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from './group/api.js'
 import type { JoinedGroup } from './group/group.js'
 import { Lifetime } from './lifetime.js'
@@ -144,19 +143,13 @@ export class LocalPeer implements api.Peer {
   }
 
   /** `onWarning` is told what is left out, in place of the peer's own. */
-  async share(
-    path: string,
-    options: api.ShareOptions = {},
-    onWarning?: Settings['onWarning'],
-  ): Promise<api.Share & AsyncDisposable> {
+  async share(path: string, options: api.ShareOptions = {}, onWarning?: Settings['onWarning']): Promise<api.Share> {
     checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
     if (isHubName(path)) {
       const { shareFromHub } = await import('./hub/source.js')
-      return disposable(
-        await this.#lifetime.run(options.signal, (signal) => shareFromHub(this, path, { ...options, signal })),
-      )
+      return this.#lifetime.run(options.signal, (signal) => shareFromHub(this, path, { ...options, signal }))
     }
-    return disposable(await this.offer(await this.read(path, options, onWarning), options))
+    return this.offer(await this.read(path, options, onWarning), options)
   }
 
   /** The first half of `share`. */

@@ -41,7 +41,8 @@ export function checkModel(model: ModelFiles, choice: WeightChoice): string[] {
   )
 
   const warnings: string[] = []
-  for (const path of visible.filter((each) => isSafetensors(each) || isIndex(each))) {
+  const checked = new Set([...sets.values()].flatMap(({ indexes }) => [...indexes.keys()]))
+  for (const path of visible.filter((each) => isSafetensors(each) || (isIndex(each) && !checked.has(each)))) {
     try {
       if (isIndex(path)) checkShards(path, model.index(path), paths, choice)
       else warnings.push(...unknownDtypes(model, path))

@@ -1,6 +1,5 @@
-import { folderOf, isSafetensors } from './index-file.js'
+import { folderOf, isIndex, isSafetensors } from './index-file.js'
 import { encodingOf } from './text-encoding.js'
-import { groupBy } from './variants.js'
 import { ADAPTER_WEIGHTS, CONFIG, isHidden, type Loader, standardNames } from './weight-names.js'
 
 /** A larger file is not a config. The largest real ones list a few megabytes of labels. */
@@ -49,19 +48,20 @@ export function decidingConfigs(
 ): string[] {
   const all = new Set(paths)
   const below = new Map<string, string[]>()
-  for (const [folder, files] of groupBy(candidates.filter(isSafetensors), folderOf)) {
-    for (let above = folder; ; above = folderOf(above.slice(0, -1))) {
-      if (all.has(above + CONFIG)) {
-        const visible = files.filter((file) => !isHidden(file.slice(above.length)) && file !== above + ADAPTER_WEIGHTS)
-        below.set(above, (below.get(above) ?? []).concat(visible))
+  for (const file of candidates.filter(isSafetensors)) {
+    for (let above = folderOf(file); ; above = folderOf(above.slice(0, -1))) {
+      if (all.has(above + CONFIG) && !isHidden(file.slice(above.length)) && file !== above + ADAPTER_WEIGHTS) {
+        if (!below.has(above)) below.set(above, [])
+        below.get(above)?.push(file)
       }
       if (above === '') break
     }
   }
+  const hasIndex = paths.some(isIndex)
   const isOrdinary = (folder: string, files: string[]): boolean => {
-    // With a variant, a lone file of another name is taken only if the config names it.
+    // A lone file of another name may need the config, to be taken in spite of a variant or through an index elsewhere.
     const isTakenAlone = (file: string): boolean =>
-      folderOf(file) === folder && (variant === undefined || file.startsWith(`${folder}model.`))
+      folderOf(file) === folder && (file.startsWith(`${folder}model.`) || (variant === undefined && !hasIndex))
     if (files.length <= 1 && files.every(isTakenAlone)) return true
     if (files.every((file) => file.startsWith(`${folder}diffusion_pytorch_model`))) return true
     const [single, index] = standardNames('transformers').map((name) => folder + name)

@@ -21,7 +21,10 @@ writeFileSync('model/model.safetensors', file)
 const graph = new EinsumGraph()
 graph.add('sum', 'i->', names)
 assert.throws(() => EinsumExpression.parse('ij->k'), TensorSwapError)
-assert.ok(new GradientStreamSession('step').encode(Float32Array.of(1, 2)).every(verifyChecksum))
+const session = new GradientStreamSession('step', { chunkElements: unset, dtype: unset })
+const chunks = Object.freeze(session.encode(Float32Array.of(1, 2)))
+assert.ok(chunks.every(verifyChecksum))
+assert.ok(new Blob([session.decode(chunks), ...chunks.map(({ arrowIpcBytes }) => arrowIpcBytes)]).size > 8)
 
 const options = { home: 'home', listen: ['127.0.0.1:0'], lanePort: 0, zone: unset, onWarning: unset } as const
 let closed: Model
