@@ -13,6 +13,8 @@ import type { Order } from './messages.js'
 
 /** An add waits this long for a member's entries. Those that come later are still taken. */
 const ADD_WAITS_MS = 1000
+/** Fewer than a job keeps, so that they never push out the entry that it was added with. */
+const MAX_ADOPTED = 12
 
 /** Tests whether the order takes a file of its root as it is. A pick of tensors writes files of its own. */
 function takenBy(order: Order): (path: string) => boolean {
@@ -51,6 +53,12 @@ export async function entryAsHeld(
   if (lacks.length === paths.length) return undefined
   const held = { ...entry, lacks: lacks.length > 0 ? lacks : undefined }
   return catalog.signedOf(held) ?? catalog.sign(held)
+}
+
+/** Every add of a repo makes an entry, and of those that say the same, the first of `newestFirst` will do. */
+function newestOfEachName(newestFirst: CatalogEntry[]): CatalogEntry[] {
+  const names = newestFirst.map(({ repo, commit, refs }) => [repo, commit, ...refs].join(' '))
+  return newestFirst.filter((_, index) => names.indexOf(names[index]) === index)
 }
 
 /** Gives a daemon's jobs the entries that the team has for their roots, whichever of the two comes first. */
@@ -95,7 +103,7 @@ export class EntryFinder {
     if (root === undefined) return
     this.#asking.add(job)
     try {
-      const entries = await this.#peer.catalog.entriesOf(root, ticket)
+      const entries = newestOfEachName(await this.#peer.catalog.entriesOf(root, ticket)).slice(0, MAX_ADOPTED)
       const signed = await Promise.all(entries.map((entry) => entryAsHeld(this.#peer, entry, order)))
       if (!this.#jobs.has(job) || job.status.state !== 'held' || job.record.root !== root) return
       const adopted = signed.toReversed().filter((each) => each !== undefined && job.adopt(each))

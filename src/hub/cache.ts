@@ -10,6 +10,7 @@ import { blobName, download, hasHubHash } from './blob.js'
 import { CachedFiles } from './cached-files.js'
 import { type Keeper, readListing, writeListing } from './cached-listing.js'
 import { CachedRef } from './cached-ref.js'
+import { HashChecker } from './hash-checker.js'
 import { pickPaths, spelledPaths } from './pick.js'
 import type { RepoFile, Tree } from './repo.js'
 import { type HubCall, notInCache } from './request.js'
@@ -31,6 +32,7 @@ export class RepoCache {
   readonly ref: CachedRef
   readonly #call: HubCall
   readonly #home: Home
+  readonly #checker: HashChecker
   readonly #folder: string
   readonly #locks: string
 
@@ -38,6 +40,7 @@ export class RepoCache {
     const name = `models--${call.repo.replace('/', '--')}`
     this.#call = call
     this.#home = home
+    this.#checker = new HashChecker(home, call.signal)
     this.#folder = join(call.environment.cache, name)
     this.#locks = join(call.environment.cache, '.locks', name)
     this.ref = new CachedRef(call, home, this.#folder)
@@ -102,7 +105,7 @@ export class RepoCache {
   }
 
   #filesOf(commit: string): CachedFiles {
-    return new CachedFiles(this.#call, this.#home, this.snapshot(commit), join(this.#folder, 'blobs'))
+    return new CachedFiles(this.#call, this.#checker, this.snapshot(commit), join(this.#folder, 'blobs'))
   }
 
   #checkOnline(lacking: RepoFile[]): void {

@@ -17,10 +17,9 @@ import { basename, dirname, join, relative, resolve } from 'node:path'
 import { errnoOf, TensorSwapError } from '../errors.js'
 import { concurrently } from '../store/concurrently.js'
 import { ifPresent } from '../store/disk-error.js'
-import type { Home } from '../store/home.js'
-import { stampOf } from '../store/stamp.js'
-import { blobName, hasHubHash } from './blob.js'
+import { blobName } from './blob.js'
 import { isHex } from './catalog.js'
+import type { HashChecker } from './hash-checker.js'
 import { spelledPaths } from './pick.js'
 import type { RepoFile } from './repo.js'
 import type { HubCall } from './request.js'
@@ -42,14 +41,14 @@ type State = 'placed' | 'unplaced' | 'lacking' | 'foreign'
 
 export class CachedFiles {
   readonly #call: HubCall
-  readonly #home: Home
+  readonly #checker: HashChecker
   readonly #snapshot: string
   readonly #blobs: string
   #usesLinks: boolean
 
-  constructor(call: HubCall, home: Home, snapshot: string, blobs: string) {
+  constructor(call: HubCall, checker: HashChecker, snapshot: string, blobs: string) {
     this.#call = call
-    this.#home = home
+    this.#checker = checker
     this.#snapshot = snapshot
     this.#blobs = blobs
     this.#usesLinks = call.environment.usesSymlinks
@@ -76,7 +75,7 @@ export class CachedFiles {
       const blob = await this.#linkedBlob(join(this.#snapshot, path))
       if (blob === undefined) return true
       const [name, { size }] = [basename(blob), await stat(blob)]
-      return this.#isRight(blob, { path, size, gitOid: name, ...(isHex(name, 64) && { lfsSha256: name }) })
+      return this.#checker.isRight(blob, { path, size, gitOid: name, ...(isHex(name, 64) && { lfsSha256: name }) })
     })
     return paths.filter((_, index) => !areRight[index])
   }
@@ -85,13 +84,13 @@ export class CachedFiles {
   async addBlob(file: RepoFile, checked: string): Promise<void> {
     const blob = this.blob(file)
     if ((await ifPresent(stat(blob))) !== undefined) {
-      if (await this.#isRight(blob, file)) return rm(checked)
+      if (await this.#checker.isRight(blob, file)) return rm(checked)
       const aside = `${blob}.changed-${randomBytes(4).toString('hex')}`
       await rename(blob, aside)
       this.#call.onWarning(`the cached ${file.path} of ${this.#call.repo} was not the Hub's, and is moved to ${aside}`)
     }
     await rename(checked, blob)
-    await this.#noteChecked(blob, file)
+    await this.#checker.noteRight(blob, file)
   }
 
   /** Puts files whose blobs are right in the snapshot. With no links, a blob that was just `fetched` moves there. */
@@ -116,7 +115,7 @@ export class CachedFiles {
       if (await this.#link(relative(dirname(path), blob), temporary)) return await rename(temporary, path)
       if (!isMovable) await copyDurably(blob, temporary)
       await rename(isMovable ? blob : temporary, path)
-      await this.#noteChecked(path, file)
+      await this.#checker.noteRight(path, file)
     } finally {
       await rm(temporary, { force: true })
     }
@@ -124,9 +123,9 @@ export class CachedFiles {
 
   /** Returns false if this cache does without links. */
   async #link(target: string, path: string): Promise<boolean> {
+    if (!this.#usesLinks) return false
     try {
-      if (this.#usesLinks) await symlink(target, path)
-      else return false
+      await symlink(target, path)
       return true
     } catch (error) {
       if (!NO_SYMLINKS.has(errnoOf(error) ?? '')) throw error
@@ -138,14 +137,14 @@ export class CachedFiles {
   async #stateOf(file: RepoFile): Promise<State> {
     const [path, blob] = [join(this.#snapshot, file.path), this.blob(file)]
     const isFree = (await ifPresent(lstat(path))) === undefined
-    if (isFree) return (await this.#isRight(blob, file)) ? 'unplaced' : 'lacking'
+    if (isFree) return (await this.#checker.isRight(blob, file)) ? 'unplaced' : 'lacking'
     const linked = await this.#linkedBlob(path)
     const target = await ifPresent(realpath(path))
     if (linked === blob || (target !== undefined && target === (await ifPresent(realpath(blob)))))
-      return (await this.#isRight(blob, file)) ? 'placed' : 'lacking'
+      return (await this.#checker.isRight(blob, file)) ? 'placed' : 'lacking'
     // A link to another blob has no contents of its own to lose.
-    if (linked !== undefined) return (await this.#isRight(blob, file)) ? 'unplaced' : 'lacking'
-    return (await this.#isRight(path, file)) ? 'placed' : 'foreign'
+    if (linked !== undefined) return (await this.#checker.isRight(blob, file)) ? 'unplaced' : 'lacking'
+    return (await this.#checker.isRight(path, file)) ? 'placed' : 'foreign'
   }
 
   /** The blob of this repo that the path is a link to, whether or not it exists. */
@@ -154,23 +153,6 @@ export class CachedFiles {
     const target = resolve(dirname(path), await readlink(path))
     const name = basename(target)
     return dirname(target) === this.#blobs && (isHex(name, 40) || isHex(name, 64)) ? target : undefined
-  }
-
-  /** Python checks only lengths, so a file that it wrote is hashed once. */
-  async #isRight(path: string, file: RepoFile): Promise<boolean> {
-    const stats = await ifPresent(stat(path, { bigint: true }))
-    if (!stats?.isFile() || stats.size !== BigInt(file.size)) return false
-    const noted = await this.#home.cachedDigests(`blob:${path}`, stampOf(stats))
-    if (noted !== undefined && Buffer.from(noted).toString('hex') === blobName(file)) return true
-    if (!(await hasHubHash(path, file, this.#call.signal))) return false
-    await this.#noteChecked(path, file, stampOf(stats))
-    return true
-  }
-
-  /** Without the note, the file is merely hashed again. */
-  async #noteChecked(path: string, file: RepoFile, before?: string): Promise<void> {
-    const stamp = before ?? stampOf(await stat(path, { bigint: true }))
-    await this.#home.cacheDigests(`blob:${path}`, stamp, Buffer.from(blobName(file), 'hex')).catch(() => {})
   }
 }
 

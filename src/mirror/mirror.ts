@@ -27,7 +27,7 @@ const LARGE_REPO = { files: 250, reuseMsPerFile: 1 }
 /** What the mirror uses of its daemon. */
 interface Team {
   /** Changes when a look-up may give something new. */
-  readonly catalogVersion?: number
+  readonly catalogVersion: number
   lookUp(repo: string, revision: string, signal: AbortSignal): Promise<LookUp>
   hold(entry: CatalogEntry, path: string): Promise<{ model: Model }>
 }
@@ -40,7 +40,7 @@ export interface MirrorOptions {
 
 interface Recent {
   snapshot: Snapshot
-  catalogVersion: Team['catalogVersion']
+  catalogVersion: number
 }
 
 interface Call {

@@ -38,3 +38,23 @@ it('adds a real repo, which Python then finds offline and the team gets without 
   expect((await cli(['ls', NAME, '--tensors', ...member], cutOff).succeeded()).stdout).toContain('pooler.dense.weight')
   expect([asked, existsSync(cutOff.env.HF_HUB_CACHE)]).toEqual([[], false])
 })
+
+it('agrees with Python on where the cache is, and on which of its snapshots are partial', async () => {
+  const script = fileURLToPath(new URL('./hub-partial.py', import.meta.url))
+  const python = async (env, ...globs) =>
+    (await new Child([PYTHON, script, REPO, ...globs], { env }).succeeded()).events[0]
+  const userWith = (more) =>
+    hubVariables(process.env.HF_ENDPOINT, { PLACE: scratch(), HF_HOME: '$PLACE/hf', HF_HUB_CACHE: undefined, ...more })
+  const offline = (env) => ({ ...env, HF_HUB_OFFLINE: '1' })
+
+  const pythons = userWith({ HF_HUB_DISABLE_SYMLINKS: '1' })
+  await python(pythons, 'config.json')
+  const refused = await cli(['get', NAME, '-o', scratch()], { env: offline(pythons) }).ended
+  expect(refused).toMatchObject({ status: 2, stderr: expect.stringMatching(/model\.safetensors.* not in the cache/) })
+  await cliGet(NAME, scratch(), ['--include', 'conf?g.json'], { env: offline(pythons) })
+
+  const ours = userWith({})
+  await cliGet(NAME, scratch(), ['--include', 'config.json'], { env: ours })
+  expect(await python(offline(ours), 'config.json')).toEqual({ event: 'found', files: ['config.json'] })
+  expect(await python(offline(ours))).toEqual({ event: 'incomplete' })
+})
