@@ -33,7 +33,11 @@ export async function checkSaveDestination(dir: string): Promise<void> {
 
 /** Makes the folder and its `.tensorswap`, and returns the folder's real path. */
 export async function makeFolder(dir: string): Promise<string> {
-  const outermost = await mkdir(dir, { recursive: true })
+  const outermost = await mkdir(dir, { recursive: true }).catch(async (error) => {
+    // Node reports a read-only disk as a missing folder here.
+    await checkDestination(dir)
+    throw error
+  })
   const real = await realpath(dir)
   if (outermost !== undefined) {
     const top = dirname(await realpath(outermost))

@@ -187,7 +187,7 @@ export class Download {
     } else if (changing.length > 0) {
       const message = `${lock.message}; the copy there differs from the model in ${spelledPaths(changing)}`
       throw verdict.whole.size === 0 ? lock : new TensorSwapError(lock.code, message)
-    } else if (lock.code === 'DISK_FULL' && !(await this.#isStored(this.#recordUnder(verdict)))) throw lock
+    } else if (lock.code === 'DISK_FULL' && !this.#isRecorded(verdict)) throw lock
     return verdict
   }
 
@@ -195,10 +195,16 @@ export class Download {
     const { remove, replace, moveAside, whole } = verdict
     const rename = fetched.filter((file) => !whole.has(file)).map(({ path }) => path)
     const state = this.#recordUnder(verdict)
-    // With nothing to change nothing is written, so that a whole copy can be served from a full disk.
-    const isSettled = rename.length + remove.length + moveAside.length === 0 && (await this.#isStored(state))
-    if (isSettled) await removeLeftovers(this.#dir, state)
-    else await commit(this.#dir, { remove, rename, replace, moveAside, state }, this.#switchOptions)
+    if (rename.length + remove.length + moveAside.length > 0 || !this.#isRecorded(verdict))
+      return commit(this.#dir, { remove, rename, replace, moveAside, state }, this.#switchOptions)
+    // A whole copy can be served from a full disk. All that may be new is the key, which only lets deltas be asked for.
+    const [path, text] = [statePath(this.#dir), `${JSON.stringify(state)}\n`]
+    if ((await readFile(path, 'utf8')) !== text) {
+      await writeAtomically(path, text).catch((error) => {
+        if (diskError(error, `write ${path}`).code !== 'DISK_FULL') throw error
+      })
+    }
+    await removeLeftovers(this.#dir, state)
   }
 
   #unfinishedUnder({ whole }: Verdict): PlannedFile[] {
@@ -211,8 +217,16 @@ export class Download {
     return recordOf({ manifest, files: [...files, ...carried], baseKey: baseKey ?? same?.baseKey }, others)
   }
 
-  async #isStored(state: StateRecord): Promise<boolean> {
-    return (await ifPresent(readFile(statePath(this.#dir), 'utf8'))) === `${JSON.stringify(state)}\n`
+  /** Whether the folder's record lists the same models and files as it would after the switch. */
+  #isRecorded({ carried, others }: Verdict): boolean {
+    const lines = ({ root, files }: StateRecord): string[] => files.map((file) => root + JSON.stringify(file))
+    const listed = (models: FolderState[]): string =>
+      models
+        .flatMap((model) => lines(recordOf(model)))
+        .sort()
+        .join()
+    const next = { ...this.#next, files: [...this.#next.files, ...carried] }
+    return this.#models.length > 0 && listed(this.#models) === listed([next, ...others])
   }
 
   async #storeManifest(): Promise<void> {

@@ -16,8 +16,12 @@ export function linkInTheWay(path: string): TensorSwapError {
 }
 
 export async function makeOwnFolder(path: string): Promise<void> {
-  if ((await ifPresent(lstat(path)))?.isSymbolicLink()) throw linkInTheWay(path)
-  await mkdir(path, { recursive: true })
+  // A recursive `mkdir` would report a read-only disk as a missing folder.
+  await mkdir(path).catch(async (error) => {
+    const stats = await ifPresent(lstat(path))
+    if (stats?.isSymbolicLink()) throw linkInTheWay(path)
+    if (!stats?.isDirectory()) throw error
+  })
 }
 
 /** Whether the path lies in the folder itself, and not beyond a link. */
