@@ -1,9 +1,10 @@
-import { statfs } from 'node:fs/promises'
-import { availableParallelism, freemem, totalmem } from 'node:os'
+import { availableParallelism, totalmem } from 'node:os'
 import { dirname, resolve } from 'node:path'
 import { addon } from '../kernels/addon.js'
 import { type Cgroups, cpuQuota, findCgroups, memoryLimit } from './capabilities-cgroup.js'
 import { GpuSurvey } from './capabilities-gpus.js'
+import { availableMemoryBytes } from './capabilities-memory.js'
+import { freeSpace } from './file-system.js'
 
 export interface Gpu {
   vendor: string
@@ -23,10 +24,11 @@ export interface Capabilities {
 }
 
 /** What a user other than root may still write, on the file system where `folder` is or would be made. */
-async function freeDiskBytes(folder: string): Promise<number> {
-  const found = await statfs(folder).catch(() => undefined)
-  if (found !== undefined) return Math.min(found.bavail * found.bsize, Number.MAX_SAFE_INTEGER)
-  return dirname(folder) === folder ? 0 : freeDiskBytes(dirname(folder))
+function freeDiskBytes(folder: string): Promise<number> {
+  return freeSpace(folder).then(
+    (space) => space?.availableBytes ?? 0,
+    () => (dirname(folder) === folder ? 0 : freeDiskBytes(dirname(folder))),
+  )
 }
 
 /** The machine whose /proc and /sys lie under `root`. Limits are read each time, since a container can be resized. */
@@ -41,21 +43,27 @@ export class Machine {
 
   async measure(folder: string): Promise<Capabilities> {
     const cgroups = await this.#cgroups
-    const [quota, memory, disk, gpus] = await Promise.all([
+    const [quota, memory, available, disk, gpus] = await Promise.all([
       cpuQuota(cgroups),
       memoryLimit(cgroups),
+      availableMemoryBytes(),
       freeDiskBytes(resolve(folder)),
       this.#gpus.list(),
     ])
     return {
       cores: Math.min(availableParallelism(), Math.ceil(quota)),
       memoryBytes: Math.min(totalmem(), memory.limitBytes),
-      freeMemoryBytes: Math.min(freemem(), memory.freeBytes),
+      freeMemoryBytes: Math.min(available, memory.freeBytes),
       freeDiskBytes: disk,
       fastPaths: addon === undefined ? [] : ['addon', ...addon.instructionSets],
       gpus,
     }
   }
+}
+
+/** The memory that this process may use: the machine's, or the tightest limit of its container or job. */
+export async function usableMemoryBytes(root = '/'): Promise<number> {
+  return Math.min(totalmem(), (await memoryLimit(await findCgroups(root))).limitBytes)
 }
 
 let here: Machine | undefined

@@ -3,9 +3,10 @@ import { availableParallelism, totalmem } from 'node:os'
 import { join } from 'node:path'
 import { describe, expect, it, vi } from 'vitest'
 import { addon } from '../../src/kernels/addon.js'
-import { Machine, measureCapabilities } from '../../src/store/capabilities.js'
+import { Machine, measureCapabilities, usableMemoryBytes } from '../../src/store/capabilities.js'
 import { cpuQuota, findCgroups } from '../../src/store/capabilities-cgroup.js'
 import { GpuSurvey } from '../../src/store/capabilities-gpus.js'
+import { availableMemoryBytes } from '../../src/store/capabilities-memory.js'
 import { folderOf, MIB } from '../support/folders.js'
 import { scratch } from '../support/scratch.js'
 
@@ -23,6 +24,21 @@ it('measures this machine, and the disk of a folder that is yet to be made', asy
   expect(found.fastPaths).toEqual(addon ? ['addon', ...addon.instructionSets] : [])
   expect(found.freeMemoryBytes).toBeGreaterThan(0)
   expect(found.freeMemoryBytes).toBeLessThanOrEqual(found.memoryBytes)
+})
+
+it('counts the pages that macOS can take back as free, and only the wholly free ones if it cannot ask', async () => {
+  const report = [
+    'Mach Virtual Memory Statistics: (page size of 16384 bytes)',
+    'Pages free:                                3.',
+    'Pages active:                         400000.',
+    'Pages inactive:                          500.',
+    'Pages speculative:                        20.',
+    'Pages wired down:                     100000.',
+  ]
+  const vmStat = join(folderOf({ vm_stat: `#!/bin/sh\necho '${report.join('\n')}'\n` }), 'vm_stat')
+  chmodSync(vmStat, 0o755)
+  expect(await availableMemoryBytes('darwin', vmStat)).toBe(523 * 16_384)
+  expect(await availableMemoryBytes('darwin', join(scratch(), 'absent'))).toBeGreaterThan(523 * 16_384)
 })
 
 describe('limits', () => {
@@ -47,7 +63,7 @@ describe('limits', () => {
     const machine = new Machine(root, survey(root))
     expect(await machine.measure(root)).toMatchObject({ cores: 1, memoryBytes: 64 * MIB, freeMemoryBytes: 12 * MIB })
     writeFileSync(join(root, 'sys/fs/cgroup/pods/pod:1/memory.max'), 'max')
-    expect((await machine.measure(root)).memoryBytes).toBe(96 * MIB)
+    expect([(await machine.measure(root)).memoryBytes, await usableMemoryBytes(root)]).toEqual([96 * MIB, 96 * MIB])
   })
 
   it("come from version 1 where both are mounted, and the mount begins at the container's group", async () => {
