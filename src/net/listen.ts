@@ -1,6 +1,5 @@
 // Binding the libp2p port and the lane port.
 
-import { noise } from '@chainsafe/libp2p-noise'
 import type { Libp2p, PrivateKey } from '@libp2p/interface'
 import { tcp } from '@libp2p/tcp'
 import { yamux } from '@libp2p/yamux'
@@ -11,6 +10,7 @@ import { hostOf, MAX_ADDRESS_BYTES, nameOf, resolveName } from './address.js'
 import type { LaneListener } from './lane-listener.js'
 import type { LimitLog } from './limit-log.js'
 import { DEFAULT_LANE_PORT, DEFAULT_PORT } from './names.js'
+import { noise } from './noise.js'
 import type { Strangers } from './strangers.js'
 
 const MAX_CONNECTIONS = 8192

@@ -1,12 +1,13 @@
 import { randomBytes } from 'node:crypto'
 import { availableParallelism } from 'node:os'
 import type { EventLoopUtilization } from 'node:perf_hooks'
-import { Worker } from 'node:worker_threads'
+import type { Worker } from 'node:worker_threads'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { BATCH_BYTES } from '../store/block-io.js'
 import type { Hasher } from '../store/hasher.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/holding.js'
 import { createWriteClock, isWriteSlow } from '../store/write-clock.js'
+import { hasSpareRoom, startThread } from './address-space.js'
 import { createPace, Pacer } from './pacer.js'
 import type {
   Absorbed,
@@ -57,7 +58,7 @@ class Thread {
     const workerData: WorkerData = { ...common, writeClock: this.writeClock }
     // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
     const resourceLimits = { maxYoungGenerationSizeMb: 6 }
-    this.#worker = new Worker(builtFile('net/worker.cjs'), { workerData, execArgv: [], resourceLimits })
+    this.#worker = startThread(builtFile('net/worker.cjs'), { workerData, resourceLimits })
     this.#worker.on('message', (message: FromWorker) => this.#receive(message))
     let cause: unknown
     this.#worker.on('error', (error) => {
@@ -140,6 +141,8 @@ export class WorkerPool implements Hasher {
   readonly #threads = new Set<Thread>()
   readonly #models = new Map<number, ModelTable>()
   readonly #holdings = new Map<number, Holding>()
+  /** Under `maxThreads` once the address space has had no room for another. */
+  #threadLimit = this.maxThreads
   #lastLane = 0
   #load = { isBusy: false, sampledAt: 0 }
   #isStopped = false
@@ -240,7 +243,11 @@ export class WorkerPool implements Hasher {
 
   #leastBusy(load: (thread: Thread) => number): Thread {
     const [least] = [...this.#threads].sort((a, b) => load(a) - load(b))
-    return least === undefined || (load(least) > 0 && this.#threads.size < this.maxThreads) ? this.#start() : least
+    if (least === undefined) return this.#start()
+    if (load(least) === 0 || this.#threads.size >= this.#threadLimit) return least
+    if (hasSpareRoom(this.#threads.size)) return this.#start()
+    this.#threadLimit = this.#threads.size
+    return least
   }
 
   #start(): Thread {
