@@ -1,37 +1,23 @@
 // A client's work in a group. Its tensors lie in shared memory, at the spans that each call names.
+import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
-import type { AllReduceOptions, Group, GroupTensor, SyncResult, WorkerState } from '../peer/group/api.js'
+import type { AllReduceOptions, GroupTensor, NamedTensors } from '../peer/group/api.js'
+import type { JoinedGroup, ReduceRequest } from '../peer/group/group.js'
+import { plainStateOf } from '../peer/group/state.js'
+import type { Outcome } from '../peer/group/thread-messages.js'
 import { badArgument } from '../peer/settings.js'
 import type { Client } from './client.js'
 import type { Call } from './families.js'
-import { Staging } from './group-staging.js'
+import { type Span, Staging } from './group-staging.js'
+import { Sync } from './group-sync.js'
 import { SharedMemory } from './memory.js'
 import type { Arguments } from './messages.js'
 
-type Pieces = Map<string, Uint8Array>
-
-/** One `syncState`, which takes a second call if this worker gives or gets the state. */
-class Sync {
-  readonly asked = Promise.withResolvers<'asked'>()
-  readonly supplied = Promise.withResolvers<WorkerState<Pieces>>()
-  readonly outcome: Promise<SyncResult<Pieces>>
-
-  constructor(group: Group, signal: AbortSignal) {
-    const supply = (): Promise<WorkerState<Pieces>> => {
-      this.asked.resolve('asked')
-      return this.supplied.promise
-    }
-    this.outcome = group.syncState(supply, { signal })
-  }
-
-  close(): void {}
-}
-
 class Worker {
-  readonly group: Group
+  readonly group: JoinedGroup
   hasLeft = false
 
-  constructor(group: Group) {
+  constructor(group: JoinedGroup) {
     this.group = group
   }
 
@@ -46,25 +32,45 @@ function ownPeer(client: Client): Client['peer'] {
   throw new TensorSwapError('BAD_ARGUMENT', 'a worker needs a peer of its own, so it cannot use the daemon')
 }
 
-/** None if the state is not in the form that `supply` gives, which the client then refuses. */
-function piecesOf({ state }: SyncResult<Pieces>): Uint8Array[] {
-  const pieces = state?.tensors instanceof Map ? [...state.tensors.values()] : []
-  return pieces.every((piece) => piece instanceof Uint8Array) ? pieces : []
+/** None if the state is not in the form that the call `state` gives, which the client then refuses. */
+function piecesOf({ state }: Outcome): Uint8Array[] {
+  const tensors = state?.tensors ?? []
+  return tensors.every(({ name }, at) => name === String(at)) ? tensors.map(({ data }) => data) : []
 }
 
-async function reduce(group: Group, staging: Staging, args: Arguments, signal: AbortSignal): Promise<unknown> {
-  const [inputs, results] = [staging.spansOf(args.inputs), staging.spansOf(args.results)]
-  const kinds = args.tensors as { name: string; dtype: string; shape: number[] }[]
-  if (!Array.isArray(kinds) || kinds.length !== inputs.length || kinds.length !== results.length)
-    throw badArgument('tensors', 'an array with an input and a result for each', kinds)
-  const named = (arrays: Uint8Array[]): Map<string, GroupTensor> =>
-    new Map(kinds.map(({ name, dtype, shape }, at) => [name, { dtype, shape, data: arrays[at] }]))
-  const rooms = results.map((span) => staging.room(span))
-  const { op, weight, wire } = args as AllReduceOptions<never>
-  const options = { op, weight, wire, signal, into: named(rooms) }
-  const { contributors, round } = await group.allReduce(named(inputs.map((span) => staging.read(span))), options)
-  for (const [at, room] of rooms.entries()) await staging.write(room, results[at])
-  return { contributors, round }
+async function reduce(group: JoinedGroup, staging: Staging, args: Arguments, signal: AbortSignal): Promise<unknown> {
+  let rooms: [Uint8Array, Span][] = []
+  const request = (): ReduceRequest<NamedTensors> => {
+    const [inputs, results] = [staging.spansOf(args.inputs), staging.spansOf(args.results)]
+    const kinds = args.tensors as { name: string; dtype: string; shape: number[] }[]
+    if (!Array.isArray(kinds) || kinds.length !== inputs.length || kinds.length !== results.length)
+      throw badArgument('tensors', 'an array with an input and a result for each', kinds)
+    const named = (arrays: Uint8Array[]): Map<string, GroupTensor> =>
+      new Map(kinds.map(({ name, dtype, shape }, at) => [name, { dtype, shape, data: arrays[at] }]))
+    rooms = results.map((span) => [staging.room(span), span])
+    const { op, weight, wire, step } = args as AllReduceOptions<never>
+    const options = { op, weight, wire, step, signal, into: named(rooms.map(([room]) => room)) }
+    const scope = args.scope === false ? false : String(args.scope ?? '')
+    return { tensors: named(inputs.map((span) => staging.read(span))), options, scope }
+  }
+  const { contributors, round, totalRounds } = await group.reduce(request)
+  try {
+    for (const [room, span] of rooms) await staging.write(room, span)
+  } catch (error) {
+    // The others have this round's result, so a worker that lacks it must not go on with them.
+    await group.leave()
+    throw error
+  }
+  return { contributors, round, totalRounds }
+}
+
+/** With `needs`, the call of that name must follow. With `lengths` a state has come, and `take` must follow. */
+async function nextTurn(sync: Sync, handleOf: () => unknown): Promise<unknown> {
+  const turn = await sync.next()
+  if (typeof turn === 'string') return { needs: turn, handle: handleOf() }
+  const { totalRounds, hasAdmitted, state } = turn
+  const taking = state && { lengths: piecesOf(turn).map(({ length }) => length), handle: handleOf() }
+  return { totalRounds, hasAdmitted, ...taking }
 }
 
 export const calls: Record<string, Call> = {
@@ -86,26 +92,37 @@ export const calls: Record<string, Call> = {
     return staging.use(() => reduce(client.get(args.worker, Worker).group, staging, args, signal))
   },
 
-  /** Gives null if that was all. Else `supply` must follow, or `take` if there are `lengths`. */
-  async sync({ worker }, client, signal) {
+  /** Takes the turn of a call that the client has refused. */
+  refuse({ worker, isSync, message }, client) {
+    client.get(worker, Worker).group.refuse(isSync === true, String(message))
+  },
+
+  sync({ worker }, client, signal) {
     const sync = new Sync(client.get(worker, Worker).group, signal)
-    const first = await Promise.race([sync.asked.promise, sync.outcome])
-    if (first === 'asked') return { handle: client.keep(sync) }
-    return first.state && { lengths: piecesOf(first).map(({ length }) => length), handle: client.keep(sync) }
+    return nextTurn(sync, () => client.keep(sync))
+  },
+
+  /** With a `failure` in place of the summary, the sync fails for all. */
+  summary({ sync: handle, failure, digest, layout, rounds, steps }, client) {
+    const sync = client.get(handle, Sync)
+    if (failure === undefined) sync.summary.resolve({ digest, layout, rounds, steps } as Summary)
+    else sync.summary.reject(new Error(String(failure)))
+    return nextTurn(sync, () => handle)
   },
 
   /** With a `failure` in place of the state, the sync fails for all. */
-  async supply(args, client) {
-    const { supplied, outcome } = client.get(args.sync, Sync)
+  state(args, client) {
+    const sync = client.get(args.sync, Sync)
     if (args.failure !== undefined) {
-      supplied.reject(new Error(String(args.failure)))
-      return void (await outcome)
+      sync.state.reject(new Error(String(args.failure)))
+      return nextTurn(sync, () => args.sync)
     }
     const staging = client.get(args.staging, Staging)
-    await staging.use(() => {
-      const pieces = staging.spansOf(args.spans).map((span, at) => [String(at), staging.read(span)] as const)
-      supplied.resolve({ tensors: new Map(pieces) })
-      return outcome
+    return staging.use(() => {
+      const pieces = async () =>
+        staging.spansOf(args.spans).map((span, at) => [String(at), staging.read(span)] as const)
+      sync.state.resolve(pieces().then((entries) => plainStateOf({ tensors: new Map(entries) })))
+      return nextTurn(sync, () => args.sync)
     })
   },
 

@@ -1,6 +1,6 @@
 import { messageOf } from '../errors.js'
 import type { Contacts } from './contacts.js'
-import { DIGEST_BYTES, difference } from './description.js'
+import { DIGEST_BYTES, type Difference, difference } from './description.js'
 import { BEGIN_BYTES, bodyOf, compose, Kind, type Letter, PHASES, stamp, weightOf } from './envelope.js'
 import { ENVELOPE_BYTES, type Frame, MAX_FRAME_BYTES } from './frame.js'
 import { MAX_ACTIVE_STEPS, MAX_WINDOW_CHUNKS } from './inbox.js'
@@ -15,11 +15,17 @@ const CHUNK_BYTES = 260 * 1024
 
 export interface Call {
   id: number
-  /** A `syncState` has none. */
+  isSync: boolean
+  /** A `syncState` has none, and nor has a call that was refused. */
   reduce?: ReduceCall
+  /** Why this worker cannot make the call. It still takes its turn, so that later calls pair with the right ones. */
+  refusal?: Failure
+  madeAt: number
+}
+
+export interface DescribedCall extends Call {
   description: string
   digest: Buffer
-  madeAt: number
 }
 
 export interface AttemptContext {
@@ -46,11 +52,13 @@ function neededWindow(roundTripMs: number, { reduce }: Call): number {
 export class Attempt {
   /** Why the step must fail for all. */
   failure: Failure | undefined
+  /** How the call of each seat that has begun another one differs from this one. */
+  readonly differences = new Map<string, Difference>()
   hasVoted = false
   /** When a frame last came. */
   movedAt: number
   readonly #context: AttemptContext
-  readonly #call: Call
+  readonly #call: DescribedCall
   readonly #members: Seat[]
   readonly #rank: number
   readonly #epoch: number
@@ -63,7 +71,13 @@ export class Attempt {
   readonly #dissent = new Map<number, Buffer[]>()
   #isSpoiled = false
 
-  constructor(context: AttemptContext, call: Call, { members, epoch }: GroupRecord, step: number, now: number) {
+  constructor(
+    context: AttemptContext,
+    call: DescribedCall,
+    { members, epoch }: GroupRecord,
+    step: number,
+    now: number,
+  ) {
     const { seat, frames, chunkElements } = context.options
     this.#context = context
     this.#call = call
@@ -171,11 +185,12 @@ export class Attempt {
 
   #hear(rank: number, part: Buffer, isLast: boolean): void {
     const parts = this.#dissent.get(rank)
-    if (!parts || this.failure) return
+    const { seat, peerId } = this.#members[rank]
+    if (!parts || this.differences.has(seat)) return
     if (parts.push(Buffer.from(part)) < MAX_DESCRIPTION_FRAMES && !isLast) return
     const ours = { peerId: this.#context.options.peerId, description: this.#call.description }
-    const theirs = { peerId: this.#members[rank].peerId, description: Buffer.concat(parts).toString() }
-    this.failure = { code: 'SHAPE_MISMATCH', message: difference(ours, theirs) }
+    const theirs = { peerId, description: Buffer.concat(parts.splice(0)).toString() }
+    this.differences.set(seat, difference(ours, theirs))
   }
 
   #vote(): void {

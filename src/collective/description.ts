@@ -7,12 +7,17 @@ export const DIGEST_BYTES = 16
 interface Description {
   op?: string
   wire?: string
+  /** The caller's own number for the call. */
+  step?: number
+  /** A free sync sends nothing, so the call after it says that it was made. */
+  followsSync?: true
   tensors: [name: string, dtype: string, shape: readonly number[]][]
 }
 
-export function describe(call: ReduceCall | undefined): string {
+export function describe(call: ReduceCall | undefined, followsSync = false): string {
   const tensors = call?.inputs.map(({ name, dtype, shape }): Description['tensors'][number] => [name, dtype, shape])
-  return JSON.stringify({ op: call?.op, wire: call?.wire, tensors: tensors ?? [] } satisfies Description)
+  const terms = { op: call?.op, wire: call?.wire, step: call?.step, followsSync: followsSync || undefined }
+  return JSON.stringify({ ...terms, tensors: tensors ?? [] } satisfies Description)
 }
 
 export function digestOf(description: string): Buffer {
@@ -24,26 +29,50 @@ interface Side {
   description: string
 }
 
+export interface Difference {
+  message: string
+  /** One of the two has skipped a call or made one more, so their states may differ too. */
+  isOutOfStep: boolean
+}
+
 /** Says how two workers' calls differ. The second description is a peer's, and may be anything. */
-export function difference(ours: Side, theirs: Side): string {
+export function difference(ours: Side, theirs: Side): Difference {
   try {
-    const found = compare(ours.peerId, JSON.parse(ours.description), theirs.peerId, JSON.parse(theirs.description))
-    return `the workers' calls disagree: ${found}`
+    const sides = [ours, theirs].map(({ description }): Description => JSON.parse(description))
+    const differ: Differ = (what, of) => {
+      const [here, there] = sides.map(of)
+      return here === there ? undefined : `${what} ${here} on ${ours.peerId}, but ${there} on ${theirs.peerId}`
+    }
+    const ofPlace = differenceOfPlace(differ)
+    const found = ofPlace ? `${ofPlace}; one of them has skipped a call` : differenceOfTerms(differ, sides)
+    const otherwise = `${ours.peerId} and ${theirs.peerId} list their tensors in different orders`
+    return { message: `the workers' calls disagree: ${found ?? otherwise}`, isOutOfStep: ofPlace !== undefined }
   } catch {
-    return `the workers' calls disagree, and ${theirs.peerId} did not describe its own`
+    const message = `the workers' calls disagree, and ${theirs.peerId} did not describe its own`
+    return { message, isOutOfStep: false }
   }
 }
 
-function compare(us: string, ours: Description, them: string, theirs: Description): string {
-  const callOf = ({ op }: Description) => (op === undefined ? 'syncState' : 'allReduce')
-  const differ = (what: string, here: unknown, there: unknown) => `${what} ${here} on ${us}, but ${there} on ${them}`
-  if (callOf(ours) !== callOf(theirs)) return differ('the call is', callOf(ours), callOf(theirs))
-  if (ours.op !== theirs.op) return differ('op is', ours.op, theirs.op)
-  if (ours.wire !== theirs.wire) return differ('wire is', ours.wire, theirs.wire)
-  const [here, there] = [ours, theirs].map(
+/** Says how the two sides differ in one thing, if they do. */
+type Differ = (what: string, of: (side: Description, index: number) => unknown) => string | undefined
+
+function differenceOfPlace(differ: Differ): string | undefined {
+  return (
+    differ('the call is', ({ op }) => (op === undefined ? 'syncState' : 'allReduce')) ??
+    differ('the call before it was', ({ followsSync }) => (followsSync ? 'syncState' : 'allReduce')) ??
+    differ('step is', ({ step }) => step ?? 'not given')
+  )
+}
+
+function differenceOfTerms(differ: Differ, sides: Description[]): string | undefined {
+  const kinds = sides.map(
     ({ tensors }) => new Map(tensors.map(([name, dtype, shape]) => [name, `${dtype} [${shape.join(', ')}]`])),
   )
-  const name = [...here.keys(), ...there.keys()].find((one) => here.get(one) !== there.get(one))
-  if (name === undefined) return `${us} and ${them} list their tensors in different orders`
-  return differ(`the tensor ${JSON.stringify(name)} is`, here.get(name) ?? 'missing', there.get(name) ?? 'missing')
+  const [here, there] = kinds
+  const name = [...here.keys(), ...there.keys()].find((one) => here.get(one) !== there.get(one)) ?? ''
+  return (
+    differ('op is', ({ op }) => op) ??
+    differ('wire is', ({ wire }) => wire) ??
+    differ(`the tensor ${JSON.stringify(name)} is`, (_, index) => kinds[index].get(name) ?? 'missing')
+  )
 }

@@ -2,7 +2,18 @@ import { TensorSwapError } from '../errors.js'
 import type { Contacts } from './contacts.js'
 import { compose, Kind, type Letter } from './envelope.js'
 import type { MemberOptions, State } from './member-types.js'
-import { admit, amend, enrol, find, type GroupRecord, isDisputed, type Seat, seatsOf } from './record.js'
+import {
+  admit,
+  amend,
+  donorOf,
+  enrol,
+  find,
+  type GroupRecord,
+  isDisputed,
+  receiversOf,
+  type Seat,
+  seatsOf,
+} from './record.js'
 import { Reception } from './state-transfer.js'
 
 /** This seat's way from newcomer to a member with the group's state. What it throws ends the seat. */
@@ -13,7 +24,8 @@ export class Joining {
   /** When it called `syncState` as a joiner, or last got a piece of state. */
   #hopefulSince: number | undefined
   #hasAsked = false
-  #reception: Reception | undefined
+  /** By donor. Members' states may differ, so only that of the donor at the commit counts. */
+  readonly #receptions = new Map<string, Reception>()
 
   constructor(options: MemberOptions, contacts: Contacts) {
     this.#options = options
@@ -63,11 +75,10 @@ export class Joining {
     const { seat, peerId, contact, budgetBytes, frames } = this.#options
     const self = find(seatsOf(record), seat)
     if (!self) return enrol(record, { seat, peerId, contact, budgetBytes })
-    if (self.wantsState) {
-      const isNews = this.#reception?.state && this.#reception.step === record.step && self.holds !== record.step
-      return isNews ? amend(record, seat, { holds: record.step }) : undefined
-    }
-    if (find(record.members, seat)) return undefined
+    const donor = this.#receptions.size > 0 ? donorOf(record)?.seat : undefined
+    if (donor !== undefined && self.holdsFrom !== donor && this.#stateFrom(donor, record.step))
+      return amend(record, seat, { holdsFrom: donor })
+    if (self.wantsState || find(record.members, seat)) return undefined
     if (record.step === 0) return this.#isLinked(record) ? admit(record, self, this.#options) : undefined
     if (!this.#hasJoined || this.#hopefulSince === undefined) return undefined
     if (this.#hasAsked) this.#contacts.send(record.members[0].seat, compose(frames, { kind: Kind.giveWay }))
@@ -77,22 +88,33 @@ export class Joining {
 
   /** Takes in a piece of state. Throws on a protocol error. */
   receive(record: GroupRecord, donor: string, letter: Letter, now: number): void {
-    // The donor may have seen the record that asks for the state before this seat has.
-    if (letter.step < record.step || find(record.members, this.#options.seat)?.wantsState === false) return
-    if (letter.slice === 0 && (this.#reception?.givesWayTo(letter) ?? true))
-      this.#reception = new Reception(donor, letter)
-    if (!this.#reception?.receive(donor, letter)) return
-    if (this.#hopefulSince !== undefined) this.#hopefulSince = now
     const { step, slice } = letter
+    // The donor may have seen the record that asks for the state before this seat has.
+    if (step < record.step || (record.isAligned && find(record.members, this.#options.seat))) return
+    if (slice === 0 && step > (this.#receptions.get(donor)?.step ?? -1))
+      this.#receptions.set(donor, new Reception(step))
+    const reception = this.#receptions.get(donor)
+    if (reception?.step !== step) return
+    reception.receive(letter)
+    if (this.#hopefulSince !== undefined) this.#hopefulSince = now
     this.#contacts.send(donor, compose(this.#options.frames, { kind: Kind.stateAck, step, slice }))
   }
 
-  /** Gives up what was received in a step that has been decided. */
-  take(step: number): State | undefined {
-    if (!this.#reception || this.#reception.step > step) return undefined
-    const { state } = this.#reception
-    this.#reception = undefined
-    return state
+  /** Gives up what was received in the step of this record, which has been decided, and says if a state was due. */
+  take(record: GroupRecord): { isDue: boolean; state: State | undefined } {
+    const state = this.#stateFrom(donorOf(record)?.seat ?? '', record.step)
+    for (const [donor, { step }] of this.#receptions) if (step <= record.step) this.#receptions.delete(donor)
+    return { isDue: find(receiversOf(record), this.#options.seat) !== undefined, state }
+  }
+
+  /** Frees what seats that have gone had sent. */
+  forget(seats: string[]): void {
+    for (const seat of seats) this.#receptions.delete(seat)
+  }
+
+  #stateFrom(donor: string, step: number): State | undefined {
+    const reception = this.#receptions.get(donor)
+    return reception?.step === step ? reception.state : undefined
   }
 
   #elders(record: GroupRecord): Seat[] {

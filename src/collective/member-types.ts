@@ -33,6 +33,10 @@ export interface ReduceCall {
   op: 'sum' | 'mean'
   wire: WireMode
   weight: number
+  /** The caller's own number for the call, which all members must agree on. */
+  step?: number
+  /** Keeps this call's int8 residuals apart from those of the same names in other scopes. With `false`, none is kept. */
+  scope?: string | false
 }
 
 export interface State {
@@ -45,8 +49,12 @@ export interface State {
 export interface Outcome {
   /** How many all-reduce rounds the group has committed, this one included. */
   round: number
+  /** The same, with those that are behind the state that the group was founded on. */
+  totalRounds: number
   /** Peer ids, in rank order. */
   contributors: string[]
+  /** Whether this is a sync that has let joiners in. */
+  hasAdmitted?: true
   state?: State
 }
 
@@ -59,6 +67,8 @@ export interface MemberActions {
   /** Takes a reference. Frames to one seat arrive in order. */
   send(seat: string, frame: Frame): void
   joined(): void
+  /** Answer with `summarize`, unless the call has settled by then. */
+  needSummary(id: number): void
   /** Answer with `supplyState`, unless the call has settled by then. The state is read until it settles. */
   needState(id: number): void
   /** After it, the call's buffers are not touched. */

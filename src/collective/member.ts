@@ -1,28 +1,30 @@
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import type { Call } from './attempt.js'
 import { Contacts } from './contacts.js'
 import type { CoordinatorEvents } from './coordinator.js'
 import { Disputes } from './disputes.js'
 import { Kind, type Letter, openWorkers } from './envelope.js'
 import type { Frame } from './frame.js'
+import { Giving } from './giving.js'
 import { Joining } from './joining.js'
 import type { MemberOptions, ReduceCall, State } from './member-types.js'
 import {
   accuse,
-  donorOf,
+  type Drop,
   drop,
+  type Failure,
   find,
   type GroupRecord,
   NO_GROUP,
   parseRecord,
-  receiversOf,
   remove,
   retry,
   seatsOf,
 } from './record.js'
 import { Residuals } from './residuals.js'
-import { commitOf, pruned, setbackOf, workersAfterSync } from './rulings.js'
-import { Donation } from './state-transfer.js'
+import { commitOf, pruned, setbackOf } from './rulings.js'
 import { Steps } from './steps.js'
+import type { Summary } from './summary.js'
 
 /** So many corrupt chunks from one seat, with no commit between them, accuse it. */
 const MAX_CORRUPT_CHUNKS = 3
@@ -36,13 +38,13 @@ export class Member implements CoordinatorEvents {
   readonly #disputes: Disputes
   readonly #joining: Joining
   readonly #steps: Steps
+  readonly #giving: Giving
   readonly #corruptChunks = new Map<string, number>()
   /** Events that came from within an action, and wait for the one in hand. */
   readonly #backlog: (() => void)[] = []
   #record = NO_GROUP
   #version = -1
   #present: Set<string> | undefined
-  #donation: Donation | undefined
   #now = 0
   #waitingSince = 0
   #shortSince = 0
@@ -60,11 +62,13 @@ export class Member implements CoordinatorEvents {
     this.#disputes = new Disputes(options.timeoutMs)
     this.#joining = new Joining(options, this.#contacts)
     const corrupt = (seat: string, reason: string) => this.#corrupt(seat, reason)
-    this.#steps = new Steps({ options, contacts: this.#contacts, residuals: new Residuals(), corrupt })
+    const residuals = new Residuals(options.budgetBytes)
+    this.#steps = new Steps({ options, contacts: this.#contacts, residuals, corrupt })
+    this.#giving = new Giving(options, this.#contacts, this.#steps)
   }
 
   record(version: number, text: string): void {
-    this.#handle(() => version > this.#version && this.#follow(version, parseRecord(text)))
+    this.#handle(() => version > this.#version && this.#follow(version, parseRecord(text, this.#present)))
   }
 
   present(seats: string[]): void {
@@ -121,16 +125,25 @@ export class Member implements CoordinatorEvents {
     })
   }
 
-  allReduce(id: number, call: ReduceCall): void {
-    this.#call(id, call)
+  allReduce(id: number, reduce: ReduceCall): void {
+    this.#call({ id, isSync: false, reduce })
   }
 
   syncState(id: number): void {
-    this.#call(id, undefined)
+    this.#call({ id, isSync: true })
+  }
+
+  /** Takes the turn of a call that this worker cannot make. Unless it is a free sync, it fails for all. */
+  refuse(id: number, isSync: boolean, refusal: Failure): void {
+    this.#call({ id, isSync, refusal })
+  }
+
+  summarize(summary: Summary | TensorSwapError): void {
+    this.#handle(() => this.#giving.summarize(summary))
   }
 
   supplyState(state: State | TensorSwapError): void {
-    this.#handle(() => this.#donation?.supply(state))
+    this.#handle(() => this.#giving.donation?.supply(state))
   }
 
   /** Lets the calls already made finish. It is no failure for the others. */
@@ -144,14 +157,15 @@ export class Member implements CoordinatorEvents {
     return find(this.#record.members, this.#options.seat) !== undefined
   }
 
-  #call(id: number, reduce: ReduceCall | undefined): void {
-    const refuse = (error = this.#farewell ?? left()) => this.#options.actions.settled(id, error)
+  #call(call: Omit<Call, 'madeAt'>): void {
+    const refuse = (error = this.#farewell ?? left()) => this.#options.actions.settled(call.id, error)
     this.#handle(() => {
       if (this.#isLeaving) refuse()
-      else if (this.#isMember || this.#steps.call) this.#steps.add(id, reduce, this.#now)
-      else if (reduce) refuse(new TensorSwapError('BAD_ARGUMENT', NOT_SYNCED))
+      else if (this.#isMember || this.#steps.call) this.#steps.add({ ...call, madeAt: this.#now })
+      // A joiner has no turn to take until a sync has let it in.
+      else if (!call.isSync || call.refusal) refuse(new TensorSwapError('BAD_ARGUMENT', NOT_SYNCED))
       else {
-        this.#steps.add(id, reduce, this.#now)
+        this.#steps.add({ ...call, madeAt: this.#now })
         this.#joining.ready(this.#now)
       }
     }, refuse)
@@ -173,7 +187,7 @@ export class Member implements CoordinatorEvents {
   }
 
   #hear(seat: string, letter: Letter): void {
-    if (letter.kind === Kind.stateAck) this.#donation?.acknowledge(seat, letter, this.#now)
+    if (letter.kind === Kind.stateAck) this.#giving.donation?.acknowledge(seat, letter, this.#now)
     if (letter.kind === Kind.giveWay) this.#givesWayUntil = this.#now + GIVE_WAY_MS
   }
 
@@ -193,16 +207,15 @@ export class Member implements CoordinatorEvents {
     this.#record = record
     this.#proposedAt = undefined
     if (!find(seatsOf(record), seat)) {
-      const reason = record.dropped.find((one) => one.seat === seat)?.reason ?? "the group's record no longer lists it"
-      if (self) this.#end(this.#isLeaving && !this.#steps.call ? undefined : dropped(reason), true)
+      if (self) this.#removed(record.dropped.find((one) => one.seat === seat))
       return
     }
     const isDecided = record.step > before.step
-    if (isDecided && self && this.#isMember) {
-      this.#donation = undefined
+    if (isDecided && self) {
+      const received = this.#joining.take(before)
+      this.#giving.reset()
       if (!record.failure) this.#corruptChunks.clear()
-      const state = this.#joining.take(before.step)
-      this.#steps.decide(record, self.wantsState ? state : undefined)
+      if (this.#isMember) this.#steps.decide(record, received)
     }
     if (record.epoch !== before.epoch) {
       this.#steps.abandon()
@@ -212,8 +225,18 @@ export class Member implements CoordinatorEvents {
     if (before.members.length >= minWorkers) this.#shortSince = this.#now
     if (!isDecided) this.#givesWayUntil = 0
     this.#steps.inbox.discardBefore(record.epoch, record.step)
-    this.#steps.inbox.forget(this.#contacts.update(record))
+    const gone = this.#contacts.update(record)
+    this.#steps.inbox.forget(gone)
+    this.#joining.forget(gone)
     this.#disputes.update(record, this.#now)
+  }
+
+  /** A misfit's later calls get `CLOSED`, since a loop goes on after a `SHAPE_MISMATCH`. */
+  #removed({ reason = "the group's record no longer lists it", isMisfit }: Partial<Drop> = {}): void {
+    const message = `this worker does not fit the group that it joined, and has left it: ${reason}`
+    if (isMisfit) this.#steps.close(new TensorSwapError('SHAPE_MISMATCH', message), true)
+    const error = isMisfit ? new TensorSwapError('CLOSED', message) : dropped(reason)
+    this.#end(this.#isLeaving && !this.#steps.call ? undefined : error, true)
   }
 
   /** Does whatever the state now allows. Nothing here depends on which event led to it. */
@@ -227,24 +250,13 @@ export class Member implements CoordinatorEvents {
     this.#joining.advance(record)
     if (this.#isMember) {
       this.#steps.start(record, this.#now)
-      this.#donate(record)
+      this.#giving.advance(record, this.#now)
     }
     const next = this.#proposedAt === undefined && this.#change(record)
     if (!next) return
     this.#proposedAt = this.#now
     const dropped = next.dropped === record.dropped ? [] : next.dropped
     this.#options.actions.propose(this.#version, JSON.stringify({ ...next, dropped }))
-  }
-
-  #donate(record: GroupRecord): void {
-    const { call, attempt } = this.#steps
-    const { seat, minWorkers, actions } = this.#options
-    if (!this.#donation && call && !call.reduce && attempt?.haveAllBegun && donorOf(record)?.seat === seat) {
-      if (receiversOf(record).length === 0 || workersAfterSync(record) < minWorkers) return
-      this.#donation = new Donation(this.#options, this.#contacts, record.step, this.#now)
-      actions.needState(call.id)
-    }
-    this.#donation?.pump(record, this.#now)
   }
 
   /** The most pressing change to the record. */
@@ -255,7 +267,7 @@ export class Member implements CoordinatorEvents {
       record,
       steps,
       now,
-      donation: this.#donation,
+      donation: this.#giving.donation,
       waitingSince: this.#waitingSince,
       shortSince: this.#shortSince,
     }
@@ -270,13 +282,14 @@ export class Member implements CoordinatorEvents {
     const verdict = this.#disputes.verdict(record, now)
     if (verdict) return drop(record, [verdict], options)
     if (this.#needsRetry) return retry(record)
-    return this.#joining.change(record) ?? (this.#isMember && !commit ? setbackOf(view) : undefined)
+    const own = this.#joining.change(record) ?? this.#giving.change(record)
+    return own ?? (this.#isMember && !commit ? setbackOf(view) : undefined)
   }
 
   #end(error: TensorSwapError | undefined, isRecordFinal = false): void {
     if (this.#farewell) return
     this.#farewell = error ?? left()
-    this.#donation = undefined
+    this.#giving.reset()
     this.#steps.close(this.#farewell, isRecordFinal)
     this.#contacts.close()
     // Calls made from within `settled` are refused first.

@@ -1,6 +1,9 @@
 import { ERROR_CODES, type ErrorCode, TensorSwapError } from '../errors.js'
 import { isShallow } from '../safetensors/json-reader.js'
+import { furthest, isSummary, type Summary } from './summary.js'
 
+/** Rises when workers of two releases can no longer be in one group. */
+const FORMAT = 2
 const MAX_REASON_CHARACTERS = 2000
 
 export interface Seat {
@@ -8,10 +11,16 @@ export interface Seat {
   peerId: string
   contact: string
   budgetBytes: number
-  /** A joiner that has called `syncState`, or a member that came after the quorum and has been in no commit. */
+  /** A joiner that has called `syncState`. */
   wantsState: boolean
-  /** The step whose state it has received, or -1. */
-  holds: number
+  /** The donor whose state it has received in the sync that is under way. */
+  holdsFrom?: string
+  /** What a member has said of its state in the sync that is under way, if the members compare theirs. */
+  summary?: Summary
+  /** A founder that came after the quorum, until the first sync. */
+  isLate?: boolean
+  /** A member that a sync let in, until it has been through one turn of the loop with the others. */
+  isNew?: boolean
 }
 
 export interface Accusation {
@@ -28,10 +37,13 @@ export interface Failure {
 export interface Drop {
   seat: string
   reason: string
+  /** It is a new member whose call differs from that of all the others. */
+  isMisfit?: boolean
 }
 
 /** All that a group agrees on. Every change is one of the pure functions below, proposed by compare-and-set. */
 export interface GroupRecord {
+  format: number
   /** Names the attempt at every undecided step. */
   epoch: number
   /** In rank order. The first is the leader. */
@@ -40,10 +52,14 @@ export interface GroupRecord {
   accusations: Accusation[]
   /** Whether the members have ever made a quorum. */
   isFormed: boolean
+  /** Whether a sync has made the members' states equal, with no member out of step since. */
+  isAligned: boolean
   /** The next step to decide. A change decides at most one. */
   step: number
   /** How many all-reduce rounds have committed. */
   round: number
+  /** How many rounds are behind the members' state, counting those that its donor brought from a lost group. */
+  totalRounds: number
   /** Why the last step failed, if it did. */
   failure?: Failure
   /** Whom the last removal dropped. */
@@ -56,32 +72,49 @@ export interface Rules {
 }
 
 export const NO_GROUP: GroupRecord = {
+  format: FORMAT,
   epoch: 0,
   members: [],
   pending: [],
   accusations: [],
   isFormed: false,
+  isAligned: false,
   step: 0,
   round: 0,
+  totalRounds: 0,
   dropped: [],
 }
 
 export const seatsOf = (record: GroupRecord): Seat[] => [...record.members, ...record.pending]
 export const find = (seats: Seat[], seat: string): Seat | undefined => seats.find((one) => one.seat === seat)
-export const receiversOf = (record: GroupRecord): Seat[] => seatsOf(record).filter((one) => one.wantsState)
-export const donorOf = (record: GroupRecord): Seat | undefined => record.members.find((one) => !one.wantsState)
+export const joinersOf = (record: GroupRecord): Seat[] => record.pending.filter((one) => one.wantsState)
+
+/** Whose state the next sync gives. Members that compare their states have no donor until each has described its own. */
+export function donorOf({ members, isAligned }: GroupRecord): Seat | undefined {
+  if (isAligned) return members[0]
+  return members.every((one): one is Seat & { summary: Summary } => one.summary !== undefined)
+    ? furthest(members)
+    : undefined
+}
+
+/** Who is given the state in the next sync: the members whose own differs from the donor's, and the joiners. */
+export function receiversOf(record: GroupRecord): Seat[] {
+  const digest = donorOf(record)?.summary?.digest
+  const others = digest === undefined ? [] : record.members.filter(({ summary }) => summary?.digest !== digest)
+  return [...others, ...joinersOf(record)]
+}
 
 export function isDisputed(record: GroupRecord, seat: string): boolean {
   return record.accusations.some(({ by, of }) => by === seat || of === seat)
 }
 
-export function enrol(record: GroupRecord, seat: Omit<Seat, 'wantsState' | 'holds'>): GroupRecord {
-  return { ...record, pending: [...record.pending, { ...seat, wantsState: false, holds: -1 }] }
+export function enrol(record: GroupRecord, seat: Omit<Seat, 'wantsState'>): GroupRecord {
+  return { ...record, pending: [...record.pending, { ...seat, wantsState: false }] }
 }
 
-/** Makes a newcomer a member with no sync, which is sound only while no step has been decided. */
+/** Makes a newcomer a founder, which is sound only while no step has been decided. The first sync compares its state. */
 export function admit(record: GroupRecord, joiner: Seat, rules: Rules): GroupRecord {
-  const members = [...record.members, { ...joiner, wantsState: record.isFormed }]
+  const members = [...record.members, { ...joiner, isLate: record.isFormed || undefined }]
   const pending = record.pending.filter(({ seat }) => seat !== joiner.seat)
   return { ...retry(record), members, pending, isFormed: record.isFormed || members.length >= rules.minWorkers }
 }
@@ -99,21 +132,28 @@ export function retry(record: GroupRecord): GroupRecord {
   return { ...record, epoch: record.epoch + 1 }
 }
 
-export function commitRound(record: GroupRecord): GroupRecord {
-  const members = record.members.map(withState)
-  return { ...record, members, step: record.step + 1, round: record.round + 1, failure: undefined }
+/** A round that follows a free sync begins a turn of the loop, so the new members have been through a whole one. */
+export function commitRound(record: GroupRecord, followsSync: boolean): GroupRecord {
+  const { step, round, totalRounds } = record
+  const members = record.members.map((one) => (followsSync && one.isNew ? { ...one, isNew: undefined } : one))
+  return { ...record, members, step: step + 1, round: round + 1, totalRounds: totalRounds + 1, failure: undefined }
 }
 
 export function commitSync(record: GroupRecord): GroupRecord {
-  const members = [...record.members, ...record.pending.filter((one) => one.wantsState)].map(withState)
+  const members = [
+    ...record.members.map((one) => ({ ...afterSync(one), isLate: undefined, isNew: undefined })),
+    ...joinersOf(record).map((one) => ({ ...afterSync(one), wantsState: false, isNew: true })),
+  ]
   const pending = record.pending.filter((one) => !one.wantsState)
-  return { ...retry(record), members, pending, step: record.step + 1, failure: undefined }
+  const totalRounds = donorOf(record)?.summary?.rounds ?? record.totalRounds
+  return { ...retry(record), members, pending, isAligned: true, step: record.step + 1, totalRounds, failure: undefined }
 }
 
 /** Some members may not have called the step, so the epoch moves on: that bounds how far ahead a sender can be. */
 export function fail(record: GroupRecord, { code, message }: Failure): GroupRecord {
   const failure = { code, message: message.slice(0, MAX_REASON_CHARACTERS) }
-  return { ...retry(record), step: record.step + 1, failure }
+  const [members, pending] = [record.members.map(afterSync), record.pending.map(afterSync)]
+  return { ...retry(record), members, pending, step: record.step + 1, failure }
 }
 
 /** Takes seats out with no failure. A group with no member left has no state, and starts afresh. */
@@ -124,8 +164,8 @@ export function remove(record: GroupRecord, drops: Drop[]): GroupRecord {
   const accusations = record.accusations.filter(({ by, of }) => stays(by) && stays(of))
   const next = { ...record, members, pending, accusations, dropped: drops.map(briefly) }
   if (members.length === record.members.length) return next
-  if (members.length === 0) return { ...retry(next), isFormed: false, step: 0, round: 0, failure: undefined }
-  return retry(donorOf(next) ? next : { ...next, members: members.map(withState) })
+  if (members.length > 0) return retry(next)
+  return { ...NO_GROUP, epoch: record.epoch + 1, pending, accusations, dropped: next.dropped }
 }
 
 /** Takes out seats that were lost. */
@@ -139,8 +179,9 @@ export function drop(record: GroupRecord, drops: Drop[], rules: Rules): GroupRec
   return fail(next, { code: 'WORKER_LOST', message: losses.join('; ') })
 }
 
-function withState(seat: Seat): Seat {
-  return seat.wantsState ? { ...seat, wantsState: false, holds: -1 } : seat
+/** Forgets what was true of a seat during one sync only. */
+function afterSync({ holdsFrom, summary, ...seat }: Seat): Seat {
+  return seat
 }
 
 function briefly<Item extends { reason: string }>(item: Item): Item {
@@ -150,18 +191,24 @@ function briefly<Item extends { reason: string }>(item: Item): Item {
 const isCount = (value: number) => Number.isSafeInteger(value) && value >= 0
 const areStrings = (...values: unknown[]) => values.every((value) => typeof value === 'string')
 
-function isSeat({ seat, peerId, contact, budgetBytes, wantsState, holds }: Seat): boolean {
-  const isBudget = typeof budgetBytes === 'number' && budgetBytes >= 0
+const areFlags = (...values: unknown[]) => values.every((value) => typeof value === 'boolean')
+
+function isSeat({ seat, peerId, contact, budgetBytes, wantsState, ...rest }: Seat): boolean {
+  const { holdsFrom = '', summary, isLate = false, isNew = false } = rest
   return (
-    areStrings(seat, peerId, contact) && isBudget && typeof wantsState === 'boolean' && (holds === -1 || isCount(holds))
+    areStrings(seat, peerId, contact, holdsFrom) &&
+    typeof budgetBytes === 'number' &&
+    budgetBytes >= 0 &&
+    areFlags(wantsState, isLate, isNew) &&
+    (summary === undefined || isSummary(summary))
   )
 }
 
 function isSound(record: GroupRecord): boolean {
   const { failure } = record
   return (
-    [record.epoch, record.step, record.round].every(isCount) &&
-    typeof record.isFormed === 'boolean' &&
+    [record.epoch, record.step, record.round, record.totalRounds].every(isCount) &&
+    areFlags(record.isFormed, record.isAligned) &&
     [record.members, record.pending].every((seats) => seats.every(isSeat)) &&
     record.accusations.every(({ by, of, reason }) => areStrings(by, of, reason)) &&
     record.dropped.every(({ seat, reason }) => areStrings(seat, reason)) &&
@@ -169,14 +216,23 @@ function isSound(record: GroupRecord): boolean {
   )
 }
 
-export function parseRecord(text: string): GroupRecord {
+/** A record of another release outlives its workers in etcd. Once none of them is `present`, the group starts afresh. */
+export function parseRecord(text: string, present?: ReadonlySet<string>): GroupRecord {
   if (text === '') return NO_GROUP
   let cause: unknown
+  let isInOtherHands = false
   try {
     const record = JSON.parse(text) as GroupRecord
-    if (isSound(record) && isShallow(record)) return record
+    if (record.format !== FORMAT) {
+      isInOtherHands = seatsOf(record).some(({ seat }) => present?.has(seat))
+      if (!isInOtherHands) return NO_GROUP
+    } else if (isSound(record) && isShallow(record)) return record
   } catch (error) {
     cause = error
+  }
+  if (isInOtherHands) {
+    const message = "the group's workers run another release of TensorSwap; give all of them the same one"
+    throw new TensorSwapError('UNSUPPORTED_FORMAT', message)
   }
   throw new TensorSwapError('PROTOCOL_ERROR', "the coordinator holds something that is not a group's record", { cause })
 }

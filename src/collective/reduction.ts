@@ -21,6 +21,7 @@ export interface ReductionOptions {
   /** For each rank, how many of its chunks another may have sent ahead of their results. At least 1. */
   windows: number[]
   residuals: Residuals
+  scope?: string | false
   frames: FramePool
   /** Takes over one reference. The chunk starts at `ENVELOPE_BYTES`. */
   send(ranks: number[], phase: Phase, slice: number, frame: Frame): void
@@ -64,7 +65,7 @@ export class Reduction {
     this.#options = options
     this.#ranks = windows.length
     this.#plan = planOf(inputs, wire, this.#ranks, chunkElements)
-    const drafts = wire === 'int8' ? inputs.map((input) => residuals.draft(input)) : undefined
+    const drafts = wire === 'int8' ? inputs.map((input) => residuals.draft(input, options.scope)) : undefined
     this.#tensors = { inputs, outputs, drafts, rank, ranks: this.#ranks }
     for (let owner = 0; owner < this.#ranks; owner++) {
       this.#oldest.push(owner)
@@ -140,7 +141,7 @@ export class Reduction {
       own: this.#weights[rank],
       total: this.#weights.reduce((sum, weight) => sum + weight),
     }
-    if (drafts.length > 0) this.#options.residuals.commit(drafts, weighting)
+    this.#options.residuals.commit(drafts, weighting)
   }
 
   /** Releases its frames, and touches no input or output again. The residuals stay as they were. */

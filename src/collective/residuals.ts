@@ -14,14 +14,15 @@ export interface Weighting {
 
 /** One attempt's hold on a tensor's residual, an f32 for each element. It reads `current` and writes all of `next`. */
 export interface Draft {
-  readonly name: string
+  /** The tensor's name, and the scope in which that names one tensor. */
+  readonly key: string
   readonly shape: string
   /** Absent where it would be all zeros. */
   readonly current: Uint8Array | undefined
   readonly next: Uint8Array
   /** Of the round that left `current`. */
   readonly weighting: Weighting | undefined
-  /** Whether the tensor's result holds a NaN or an infinity. */
+  /** Whether `next` is thrown away: the call keeps no residual, or the tensor's result holds a NaN or an infinity. */
   isSpoiled: boolean
 }
 
@@ -34,40 +35,68 @@ interface Residual {
 }
 
 /**
- * What int8 rounding has kept out of the sums so far, by tensor name. A name has one draft at a time: a second takes
- * the memory of the first.
+ * What int8 rounding has kept out of the sums so far, by scope and tensor name. A name has one draft at a time: a second
+ * takes the memory of the first.
  */
 export class Residuals {
   /** The longest unused comes first. */
-  readonly #byName = new Map<string, Residual>()
+  readonly #byKey = new Map<string, Residual>()
+  /** The bytes of each residual whose name has come only once, oldest first. */
+  readonly #untried = new Map<string, number>()
+  readonly #maxUntriedBytes: number
+  #untriedBytes = 0
   #round = 0
 
-  draft(operand: Operand): Draft {
-    const { name } = operand
+  /** A caller that puts the step into its names never uses a residual, so those of new names have a budget. */
+  constructor(maxUntriedBytes = Number.POSITIVE_INFINITY) {
+    this.#maxUntriedBytes = maxUntriedBytes
+  }
+
+  /** With a scope of `false` the name does not tell one tensor from another, so only memory is kept for the next call. */
+  draft(operand: Operand, scope: string | false = ''): Draft {
+    const key = `${JSON.stringify(scope)}${operand.name}`
     const shape = operand.shape.join()
     const length = 4 * countOf(operand)
-    const kept = this.#byName.get(name)
+    const kept = this.#byKey.get(key)
     const fits = kept?.shape === shape
     const next = kept?.spare?.length === length ? kept.spare : allocate(length)
     if (fits) kept.spare = next
-    return { name, shape, current: fits ? kept.current : undefined, next, weighting: kept?.weighting, isSpoiled: false }
+    const current = fits ? kept.current : undefined
+    return { key, shape, current, next, weighting: kept?.weighting, isSpoiled: scope === false }
   }
 
-  /** Takes the drafts of a round that has committed. */
+  /** Takes the drafts of a round that has committed. One that is not int8 has none, and only ages the residuals. */
   commit(drafts: Draft[], weighting: Weighting): void {
     this.#round++
     for (const draft of drafts) this.#adopt(draft, weighting)
-    for (const [name, { round }] of this.#byName) {
+    for (const [key, { round }] of this.#byKey) {
       if (this.#round - round <= MAX_IDLE_ROUNDS) break
-      this.#byName.delete(name)
+      this.#byKey.delete(key)
+      this.#stopCounting(key)
+    }
+    for (const key of this.#untried.keys()) {
+      const residual = this.#byKey.get(key)
+      if (this.#untriedBytes <= this.#maxUntriedBytes || !residual || residual.round === this.#round) break
+      // The name stays, so that it counts as tried if it comes again.
+      this.#byKey.set(key, { ...residual, current: undefined, spare: undefined })
+      this.#stopCounting(key)
     }
   }
 
   /** A step that overflowed is skipped, and its other values are huge, so none of its rounding is worth keeping. */
-  #adopt({ name, shape, current, next, weighting: before, isSpoiled }: Draft, now: Weighting): void {
+  #adopt({ key, shape, current, next, weighting: before, isSpoiled }: Draft, now: Weighting): void {
     const buffers = isSpoiled ? { current: undefined, spare: next } : { current: next, spare: current }
     const weighting = { ...now, own: now.own || (before?.own ?? 0) }
-    this.#byName.delete(name)
-    this.#byName.set(name, { shape, ...buffers, weighting, round: this.#round })
+    if (this.#byKey.delete(key)) this.#stopCounting(key)
+    else {
+      this.#untried.set(key, next.length)
+      this.#untriedBytes += next.length
+    }
+    this.#byKey.set(key, { shape, ...buffers, weighting, round: this.#round })
+  }
+
+  #stopCounting(key: string): void {
+    this.#untriedBytes -= this.#untried.get(key) ?? 0
+    this.#untried.delete(key)
   }
 }

@@ -1,13 +1,17 @@
+import type { Attempt } from './attempt.js'
 import type { MemberOptions } from './member-types.js'
 import {
   commitRound,
   commitSync,
+  donorOf,
   drop,
   fail,
   type GroupRecord,
   isDisputed,
+  joinersOf,
   receiversOf,
   remove,
+  type Seat,
   seatsOf,
 } from './record.js'
 import type { Donation } from './state-transfer.js'
@@ -27,17 +31,19 @@ export interface View {
 }
 
 /** How many workers would come out of a sync as members. */
-export function workersAfterSync({ members, pending }: GroupRecord): number {
-  return members.length + pending.filter(({ wantsState }) => wantsState).length
+export function workersAfterSync(record: GroupRecord): number {
+  return record.members.length + joinersOf(record).length
 }
 
 /** The commit of the next step, if this is the leader and the time has come. */
-export function commitOf({ options, record, steps: { call, attempt } }: View): GroupRecord | undefined {
+export function commitOf({ options, record, steps }: View): GroupRecord | undefined {
+  const { call, attempt } = steps
   if (!attempt || record.members[0].seat !== options.seat) return undefined
-  if (call?.reduce) return attempt.isHeldByAll ? commitRound(record) : undefined
-  if (!attempt.haveAllBegun || workersAfterSync(record) < options.minWorkers) return undefined
-  const areServed = receiversOf(record).every(({ seat, holds }) => holds === record.step && !isDisputed(record, seat))
-  return areServed ? commitSync(record) : undefined
+  if (call?.reduce) return attempt.isHeldByAll ? commitRound(record, steps.followsSync) : undefined
+  const donor = donorOf(record)
+  if (!donor || !attempt.haveAllBegun || workersAfterSync(record) < options.minWorkers) return undefined
+  const isServed = ({ seat, holdsFrom }: Seat) => holdsFrom === donor.seat && !isDisputed(record, seat)
+  return receiversOf(record).every(isServed) ? commitSync(record) : undefined
 }
 
 /** The change that ends a wait for the next step that can come to nothing. Any member may propose it. */
@@ -45,7 +51,13 @@ export function setbackOf(view: View): GroupRecord | undefined {
   const { options, record, steps, now } = view
   const { call, attempt } = steps
   if (!call) return undefined
+  if (call.refusal) {
+    const { code, message } = call.refusal
+    return fail(record, { code, message: `the call of the worker ${options.peerId} was refused: ${message}` })
+  }
   if (attempt?.failure) return fail(record, attempt.failure)
+  const ofDifferences = attempt && setbackOfDifferences(view, attempt)
+  if (ofDifferences) return ofDifferences
   const { minWorkers, waitMs, roundTimeoutMs } = options
   const workers = call.reduce ? record.members.length : workersAfterSync(record)
   if (workers < minWorkers) {
@@ -53,10 +65,13 @@ export function setbackOf(view: View): GroupRecord | undefined {
     const message = `the group needs ${minWorkers} workers, and after ${waitMs} ms it has ${workers}`
     return fail(record, { code: 'NO_QUORUM', message })
   }
-  const ofDonation = view.donation && setbackOfDonation(view, view.donation)
+  const ofDonation = view.donation && donorOf(record)?.seat === options.seat && setbackOfDonation(view, view.donation)
   if (ofDonation) return ofDonation
   if (now - Math.max(call.madeAt, view.waitingSince) < roundTimeoutMs) return undefined
-  const slow = record.members.filter(({ seat }) => seat !== options.seat && !steps.inbox.hasBegun(seat, record.step))
+  const isSlow = ({ seat, summary }: Seat) =>
+    (seat !== options.seat && !steps.inbox.hasBegun(seat, record.step)) ||
+    (call.isSync && !record.isAligned && !summary)
+  const slow = record.members.filter(isSlow)
   const reason = `it kept the others waiting for its ${call.reduce ? 'allReduce' : 'syncState'} for ${roundTimeoutMs} ms`
   const drops = slow.map(({ seat }) => ({ seat, reason }))
   if (drops.length > 0) return drop(record, drops, options)
@@ -65,14 +80,29 @@ export function setbackOf(view: View): GroupRecord | undefined {
   return fail(record, { code: 'TIMEOUT', message: `the round made no progress for ${roundTimeoutMs} ms` })
 }
 
+/**
+ * Calls that differ fail the step for all. The exception is a new member that is unlike all the established ones: it
+ * would fail every later step too, so it takes itself out, and the others try again without it.
+ */
+function setbackOfDifferences({ options, record }: View, { differences }: Attempt): GroupRecord | undefined {
+  if (differences.size === 0) return undefined
+  const established = record.members.filter(({ isNew }) => !isNew)
+  const judges = established.length > 0 ? established : record.members
+  const found = judges.flatMap(({ seat }) => differences.get(seat) ?? [])
+  if (found.length === 0) return undefined
+  const [{ message, isOutOfStep }] = found
+  if (judges.some(({ seat }) => seat === options.seat))
+    return { ...fail(record, { code: 'SHAPE_MISMATCH', message }), isAligned: record.isAligned && !isOutOfStep }
+  if (found.length < judges.length) return undefined
+  return remove(record, [{ seat: options.seat, reason: message, isMisfit: true }])
+}
+
 function setbackOfDonation({ options, record, now }: View, donation: Donation): GroupRecord | undefined {
   const { seat, peerId, roundTimeoutMs } = options
   if (donation.error) {
     const message = `the worker ${peerId} could not supply its state: ${donation.error.message}`
     // Joiners that stayed would fail every later sync too.
-    const joiners = record.pending
-      .filter(({ wantsState }) => wantsState)
-      .map((one) => ({ seat: one.seat, reason: message }))
+    const joiners = joinersOf(record).map((one) => ({ seat: one.seat, reason: message }))
     return fail(remove(record, joiners), { code: donation.error.code, message })
   }
   if (!donation.isSupplied) {

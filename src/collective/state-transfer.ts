@@ -30,7 +30,6 @@ function partsOf({ tensors, metadata }: State): Uint8Array[] | TensorSwapError {
 }
 
 interface Stream {
-  epoch: number
   part: number
   offset: number
   sent: number
@@ -86,7 +85,7 @@ export class Donation {
     const needy = this.#needy(record)
     const window = Math.max(1, Math.min(MAX_WINDOW_PIECES, Math.floor(budgetBytes / (2 * pieceBytes * needy.length))))
     for (const { seat } of needy) {
-      const fresh = { epoch: record.epoch, part: 0, offset: 0, sent: 0, acknowledged: 0, movedAt: now }
+      const fresh = { part: 0, offset: 0, sent: 0, acknowledged: 0, movedAt: now }
       const stream = this.#streams.get(seat) ?? fresh
       this.#streams.set(seat, stream)
       while (
@@ -95,10 +94,11 @@ export class Donation {
         stream.sent - stream.acknowledged < window
       ) {
         const piece = parts[stream.part].subarray(stream.offset, stream.offset + pieceBytes)
-        const envelope = { kind: Kind.state, epoch: stream.epoch, step: this.#step, slice: stream.sent++ }
+        const envelope = { kind: Kind.state, step: this.#step, slice: stream.sent++ }
         const frame = compose(frames, envelope, piece.length)
         frame.bytes.set(piece, ENVELOPE_BYTES)
         this.#contacts.send(seat, frame)
+        stream.movedAt = now
         stream.offset += piece.length
         if (stream.offset === parts[stream.part].length) Object.assign(stream, { part: stream.part + 1, offset: 0 })
       }
@@ -106,7 +106,7 @@ export class Donation {
   }
 
   #needy(record: GroupRecord): Seat[] {
-    return receiversOf(record).filter(({ holds }) => holds !== this.#step)
+    return receiversOf(record).filter(({ holdsFrom }) => holdsFrom !== this.#options.seat)
   }
 }
 
@@ -115,8 +115,6 @@ export class Reception {
   readonly step: number
   /** Set once it is whole. */
   state: State | undefined
-  readonly #donor: string
-  readonly #epoch: number
   readonly #tensors: State['tensors'] = []
   #manifest: Manifest | undefined
   #hasLength = false
@@ -124,20 +122,12 @@ export class Reception {
   #offset = 0
   #pieces = 0
 
-  constructor(donor: string, { step, epoch }: Letter) {
-    this.#donor = donor
+  constructor(step: number) {
     this.step = step
-    this.#epoch = epoch
   }
 
-  /** A donor that was dropped may still be sending, but its successor began in a later epoch. */
-  givesWayTo({ step, epoch }: Letter): boolean {
-    return step > this.step || (step === this.step && epoch > this.#epoch && !this.state)
-  }
-
-  /** Returns whether the piece belongs here. Throws on a protocol error. */
-  receive(seat: string, { step, slice, frame }: Letter): boolean {
-    if (seat !== this.#donor || step !== this.step) return false
+  /** Throws on a protocol error. */
+  receive({ slice, frame }: Letter): void {
     const piece = bodyOf(frame)
     if (
       this.state ||
@@ -150,7 +140,6 @@ export class Reception {
     this.#part.set(piece, this.#offset)
     this.#offset += piece.length
     while (!this.state && this.#offset === this.#part.length) this.#nextPart()
-    return true
   }
 
   #nextPart(): void {

@@ -1,10 +1,10 @@
 import { TensorSwapError } from '../errors.js'
-import { Attempt, type AttemptContext, type Call } from './attempt.js'
+import { Attempt, type AttemptContext, type Call, type DescribedCall } from './attempt.js'
 import { describe, digestOf } from './description.js'
 import type { Letter } from './envelope.js'
 import { Inbox, MAX_ACTIVE_STEPS } from './inbox.js'
 import type { Outcome, ReduceCall, State } from './member-types.js'
-import { type GroupRecord, receiversOf } from './record.js'
+import { type GroupRecord, joinersOf } from './record.js'
 
 interface Decision {
   /** The record that decided the step. */
@@ -23,7 +23,8 @@ export class Steps {
   readonly #decisions: Decision[] = []
   /** What a `syncState` gives if it is the next call. Every member works this out from the same record. */
   #freeSync: Outcome | undefined
-  #described: Pick<Call, 'description' | 'digest'> | undefined
+  #followsSync = false
+  #described: Pick<DescribedCall, 'description' | 'digest'> | undefined
 
   constructor(context: AttemptContext) {
     this.#context = context
@@ -38,24 +39,28 @@ export class Steps {
     return this.#attempts[0]
   }
 
-  add(id: number, reduce: ReduceCall | undefined, now: number): void {
-    const description = describe(reduce)
-    if (this.#described?.description !== description) this.#described = { description, digest: digestOf(description) }
-    this.#calls.push({ id, reduce, madeAt: now, ...this.#described })
+  /** Whether the last call that settled was a free sync. */
+  get followsSync(): boolean {
+    return this.#followsSync
+  }
+
+  add(call: Call): void {
+    this.#calls.push(call)
     this.#settle()
   }
 
-  /** Follows the record that decides the next step. A joiner that it lets in has no attempt, and a `state`. */
-  decide(record: GroupRecord, state: State | undefined): void {
+  /** Follows the record that decides the next step. A joiner that it lets in has no attempt. */
+  decide(record: GroupRecord, received: { isDue: boolean; state: State | undefined }): void {
     const attempt = this.attempt
-    const isHeld = this.call?.reduce ? attempt?.hasVoted : attempt !== undefined || state !== undefined
+    const state = received.isDue ? received.state : undefined
+    const isHeld = this.call?.isSync ? (received.isDue ? state : attempt) !== undefined : attempt?.hasVoted
     if (!record.failure && !isHeld) {
       throw new TensorSwapError('PROTOCOL_ERROR', 'the group committed a step whose result this worker does not hold')
     }
     this.#attempts.shift()
     if (record.failure) attempt?.abandon()
     else attempt?.commit()
-    this.#decisions.push({ record, state: this.call?.reduce ? undefined : state })
+    this.#decisions.push({ record, state })
     this.#settle()
   }
 
@@ -69,7 +74,7 @@ export class Steps {
     while (this.#attempts.length < Math.min(this.#calls.length, MAX_ACTIVE_STEPS)) {
       const index = this.#attempts.length
       if (!this.#canStart(record, index)) return
-      const attempt = new Attempt(this.#context, this.#calls[index], record, record.step + index, now)
+      const attempt = new Attempt(this.#context, this.#describe(index), record, record.step + index, now)
       this.#attempts.push(attempt)
       attempt.start()
       for (const { seat } of record.members) {
@@ -100,9 +105,17 @@ export class Steps {
     }
   }
 
+  /** A loop makes the same call again and again, so the last digest is kept. */
+  #describe(index: number): DescribedCall {
+    const call = this.#calls[index]
+    const description = describe(call.reduce, index === 0 && this.#followsSync)
+    if (this.#described?.description !== description) this.#described = { description, digest: digestOf(description) }
+    return { ...call, ...this.#described }
+  }
+
   #canStart(record: GroupRecord, index: number): boolean {
-    const { reduce } = this.#calls[index]
-    if (this.#context.contacts.missing(record.members).length > 0) return false
+    const { reduce, refusal } = this.#calls[index]
+    if (refusal || this.#context.contacts.missing(record.members).length > 0) return false
     // A sync may turn out to be free, and so take no number, or may change the members.
     if (!reduce) return index === 0
     if (record.members.length < this.#context.options.minWorkers) return false
@@ -112,25 +125,28 @@ export class Steps {
   #settle(): void {
     const { actions, minWorkers } = this.#context.options
     for (let call = this.call; call; call = this.call) {
-      const free = call.reduce ? undefined : this.#freeSync
+      const free = call.isSync ? this.#freeSync : undefined
       const decision = free ? undefined : this.#decisions.shift()
       if (!free && !decision) return
       this.#calls.shift()
       this.#freeSync = undefined
+      this.#followsSync = free !== undefined
       if (free) actions.settled(call.id, free)
       if (!decision) continue
       const { record, state } = decision
-      const outcome = { round: record.round, contributors: record.members.map(({ peerId }) => peerId) }
-      if (call.reduce && record.members.length >= minWorkers && receiversOf(record).length === 0)
+      const { round, totalRounds, members, failure } = record
+      const outcome: Outcome = { round, totalRounds, contributors: members.map(({ peerId }) => peerId) }
+      if (!call.isSync && record.isAligned && members.length >= minWorkers && joinersOf(record).length === 0)
         this.#freeSync = outcome
-      if (record.failure) actions.settled(call.id, new TensorSwapError(record.failure.code, record.failure.message))
-      else actions.settled(call.id, state ? { ...outcome, state } : outcome)
+      if (call.isSync && members.some(({ isNew }) => isNew)) outcome.hasAdmitted = true
+      if (state) outcome.state = state
+      actions.settled(call.id, failure ? new TensorSwapError(failure.code, failure.message) : outcome)
     }
   }
 }
 
 function shareResiduals(earlier: ReduceCall, later: ReduceCall): boolean {
-  if (earlier.wire !== 'int8' || later.wire !== 'int8') return false
+  if (earlier.wire !== 'int8' || later.wire !== 'int8' || earlier.scope !== later.scope) return false
   const names = new Set(earlier.inputs.map(({ name }) => name))
   return later.inputs.some(({ name }) => names.has(name))
 }

@@ -19,6 +19,7 @@ function withJoiner(size, options, joinerOptions) {
   const world = groupOf(size, { minWorkers: 1, ...options })
   const members = [...world.workers]
   for (const worker of members) worker.supply = () => worker.member.supplyState(STATE)
+  sync(world)
   round(world)
   const joiner = joinerOf(world, joinerOptions)
   const call = joiner.syncState()
@@ -26,11 +27,6 @@ function withJoiner(size, options, joinerOptions) {
   round(world, members)
   return { world, members, joiner, call }
 }
-
-test('founders join at the quorum and get no state, but one that came after it does', () => {
-  const world = groupOf(3, { minWorkers: 2 })
-  expect(sync(world).map(({ state }) => state?.metadata)).toEqual([undefined, undefined, 'peer0'])
-})
 
 test('a founder that waits in vain gets NO_QUORUM', () => {
   const world = new World({ minWorkers: 2 })
@@ -49,11 +45,15 @@ test('a newcomer that cannot reach a worker fails alone, and names it', () => {
 
 test('a sync is free after a round while nobody waits, and a second one in a row is not', () => {
   const world = groupOf(2)
+  sync(world)
   round(world)
   const joiner = joinerOf(world)
   const [a, b] = world.workers
   const sent = { ...a.sent }
-  expect([a.syncState().outcome, a.sent]).toEqual([{ round: 1, contributors: ['peer0', 'peer1'] }, sent])
+  expect([a.syncState().outcome, a.sent]).toEqual([
+    { round: 1, totalRounds: 1, contributors: ['peer0', 'peer1'] },
+    sent,
+  ])
   expect(round(world, [joiner])[0].message).toContain('must call syncState before allReduce')
   const call = joiner.syncState()
   world.pass(100)
@@ -69,7 +69,7 @@ test('a joiner gets the state and the round, and counts from the next one', () =
   const [{ state, round: count }] = outcomes(world, [call])
   expect([state, count]).toEqual([STATE, 2])
   for (const { data } of state.tensors) expect(data.buffer.byteLength).toBe(data.length)
-  expect(round(world)[2]).toEqual({ round: 3, contributors: ['peer0', 'peer1', 'peer2'] })
+  expect(round(world)[2]).toMatchObject({ round: 3, contributors: ['peer0', 'peer1', 'peer2'] })
 })
 
 test('a donor sends only a window ahead, and a joiner that freezes harms nobody', () => {
@@ -86,7 +86,7 @@ test.each([
   const { world, members, call } = withJoiner(2, {}, { roundTimeoutMs: 2 * roundTimeoutMs })
   afflict(world, members[0])
   for (const member of members) member.syncState()
-  expect(outcomes(world, [call])[0]).toEqual({ round: 2, contributors: ['peer1', 'peer2'], state: STATE })
+  expect(outcomes(world, [call])[0]).toMatchObject({ round: 2, contributors: ['peer1', 'peer2'], state: STATE })
 })
 
 test('a state that cannot be supplied fails the sync for all, once', () => {
@@ -122,7 +122,7 @@ test('a joiner whose group loses every member gets an error, and a newcomer star
   const newcomer = joinerOf(world)
   world.until(() => call.outcome)
   expect(call.outcome).toMatchObject({ code: 'WORKER_LOST', message: expect.stringContaining('lost every member') })
-  expect(round(world, [newcomer])).toEqual([{ round: 1, contributors: ['peer2'] }])
+  expect(round(world, [newcomer])).toEqual([{ round: 1, totalRounds: 1, contributors: ['peer2'] }])
 })
 
 test('a joiner gets into a group that commits faster than it can propose', () => {

@@ -11,7 +11,9 @@ describe('rounds', () => {
     const world = groupOf(size)
     const calls = [...reduce(world.workers), ...reduce(world.workers)]
     const contributors = world.workers.map(({ peerId }) => peerId)
-    expect(outcomes(world, calls)).toEqual(calls.map((_, index) => ({ round: index < size ? 1 : 2, contributors })))
+    expect(outcomes(world, calls)).toMatchObject(
+      calls.map((_, index) => ({ round: index < size ? 1 : 2, contributors })),
+    )
     for (const { results } of calls) expect(new Set(results[0])).toEqual(new Set([(size * (size + 1)) / 2]))
   })
 
@@ -146,7 +148,7 @@ describe('losses', () => {
     leaver.member.leave()
     expect(codes(round(world, [a, b]))).toEqual([undefined, undefined])
     expect([endOf(world, leaver), last[0].outcome.round]).toEqual([undefined, 1])
-    expect(round(world, [a, b])[0]).toEqual({ round: 2, contributors: ['peer0', 'peer1'] })
+    expect(round(world, [a, b])[0]).toMatchObject({ round: 2, contributors: ['peer0', 'peer1'] })
     expect(codes(sync(world, [leaver]))).toEqual(['CLOSED'])
   })
 

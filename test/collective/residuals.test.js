@@ -79,6 +79,23 @@ describe('error feedback', () => {
     expect(kept()).toEqual([false, true])
   })
 
+  it('is kept apart by scope, and not at all with none', () => {
+    const residuals = used()
+    for (const scope of ['other', false, false]) expect(round(residuals, { scope })).toEqual(first)
+    expect(round(residuals)).toEqual(second)
+    expect(round(residuals, { scope: 'other' })).toEqual(second)
+  })
+
+  it('has a budget for names that have come once, and none for those that come again', () => {
+    const residuals = new Residuals(3 * 4 * LENGTH)
+    const tensors = Array.from({ length: 8 }, (_, index) => operand(`step ${index}`, 'F32', gradients[0]))
+    const keptAfterRounds = () => {
+      for (const each of tensors) residuals.commit([residuals.draft(each)], { rank: 0, ranks: 3, own: 1, total: 3 })
+      return tensors.filter((each) => residuals.draft(each).current).length
+    }
+    expect([keptAfterRounds(), keptAfterRounds()]).toEqual([3, 8])
+  })
+
   it('starts afresh for a new shape', () => {
     expect(round(used(), { shape: [2, LENGTH / 2] })).toEqual([second[0], first[1]])
   })

@@ -7,7 +7,7 @@ const { timeoutMs, waitMs, roundTimeoutMs } = TIMES
 const ITERATIONS = 6
 const LARGEST_VALUE = 50
 
-export const PHASES = ['join', 'begin', 'scatter', 'gather', 'vote', 'commit', 'settle', 'state', 'stateAck']
+export const PHASES = ['join', 'begin', 'scatter', 'gather', 'vote', 'commit', 'settle', 'summary', 'state', 'stateAck']
 
 /** What can befall a worker. `harms` names those who may be dropped for it, and `costMs` what it may add to a wait. */
 export const FAULTS = {
@@ -27,6 +27,7 @@ export const FAULTS = {
   stall: { strike: ({ worker }) => Object.assign(worker, { delayMs: 3 * roundTimeoutMs }), costMs: roundTimeoutMs },
   corrupt: { strike: ({ world, worker }) => Object.assign(worker, { corruptions: world.random() < 0.5 ? 1 : 1e9 }) },
   disagree: { strike: ({ worker }) => Object.assign(worker, { isOdd: true }), harms: 'nobody' },
+  refuse: { strike: ({ worker }) => Object.assign(worker, { isRefused: true }), harms: 'nobody' },
   endCoordinator: { strike: ({ world }) => (world.random() < 0.5 ? world.host.kill() : world.host.freeze()) },
 }
 
@@ -68,7 +69,14 @@ function train(run, worker) {
     worker.delayMs = undefined
   }
   const stateOf = (model) => [{ name: 'w', dtype: 'U8', shape: [1500], data: seededBytes(1500, model) }]
-  let [iteration, model] = [0, '']
+  // Founders that begin with a sync may begin from different models.
+  let [iteration, model] = [0, run.startsWithSync ? pick(world.random, ['', '', worker.peerId]) : '']
+  let triesLeft = run.startsWithSync ? 3 : Number.POSITIVE_INFINITY
+  worker.summarize = () => {
+    const call = worker.calls.at(-1)
+    const summary = { digest: model, layout: '', rounds: indexOf(worker.peerId) % 3, steps: [] }
+    later(() => call.outcome || worker.member.summarize(summary))
+  }
   worker.supply = () => {
     const [call, state] = [
       worker.calls.at(-1),
@@ -83,7 +91,9 @@ function train(run, worker) {
         if (!stateOf(model)[0].data.equals(outcome.state.tensors[0].data)) throw new Error('a state came damaged')
         run.seen.add('state')
       }
-      later(reduce)
+      if (!outcome.code) triesLeft = Number.POSITIVE_INFINITY
+      if (triesLeft === Number.POSITIVE_INFINITY) later(reduce)
+      else later(--triesLeft > 0 ? sync : () => worker.member.leave())
     })
   const reduce = () => {
     if (iteration === ITERATIONS) return worker.member.leave()
@@ -92,13 +102,17 @@ function train(run, worker) {
       const length = round.length + (worker.isOdd ? 1 + indexOf(worker.peerId) : 0)
       worker.isOdd = false
       const values = Array.from({ length }, (_, at) => valueAt(worker.peerId, round, at))
-      worker.allReduce({ [round.name]: values }, { ...round, weight: weightOf(worker.peerId, round) }, (call) => {
+      const onSettled = (call) => {
         if (!call.outcome.code) model = createHash('sha256').update(model).update(call.results[0]).digest('hex')
         Object.assign(call, { round, model })
         if (--left > 0) return
         iteration++
         later(sync)
-      })
+      }
+      const { isRefused } = worker
+      worker.isRefused = false
+      if (isRefused) worker.refuse(false, onSettled)
+      else worker.allReduce({ [round.name]: values }, { ...round, weight: weightOf(worker.peerId, round) }, onSettled)
     }
   }
   worker.onJoined = () => later(run.startsWithSync || worker.generation === undefined ? sync : reduce)
@@ -130,7 +144,7 @@ export function simulate(seed) {
   const names = Object.keys(FAULTS)
   const traps = [{ name: names[seed % names.length], phase: PHASES[Math.floor(seed / names.length) % PHASES.length] }]
   while (traps.length < 3 && random() < 0.55) traps.push({ name: pick(random, names), phase: pick(random, PHASES) })
-  for (const trap of traps) trap.skips = Math.floor(random() ** 2 * (trap.phase === 'join' ? 5 : 9))
+  for (const trap of traps) trap.skips = Math.floor(random() ** 2 * ({ join: 5, summary: 3 }[trap.phase] ?? 9))
   world.onPhase = (worker, phase) => {
     for (const trap of traps) {
       if (trap.phase !== phase || trap.skips-- !== 0) continue

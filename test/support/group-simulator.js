@@ -108,6 +108,8 @@ class Worker extends Host {
   links = new Map()
   onJoined = () => {}
   supply = () => this.member.supplyState({ tensors: [], metadata: this.peerId })
+  summary = () => ({ digest: '', layout: '', rounds: 0, steps: [] })
+  summarize = () => this.member.summarize(this.summary())
   #wanted = new Set()
 
   constructor(world, peerId, options) {
@@ -132,6 +134,10 @@ class Worker extends Host {
         this.hasJoined = true
         this.do(() => this.onJoined())
       },
+      needSummary: () => {
+        this.#enter('summary')
+        this.do(() => this.summarize())
+      },
       needState: () => this.do(() => this.supply()),
       settled: (id, outcome) => {
         if (this.hasEnded) return this.#settle(this.calls[id], outcome)
@@ -145,20 +151,26 @@ class Worker extends Host {
     this.#attach()
   }
 
-  allReduce(inputs, { op = 'sum', wire = 'exact', weight = 1 } = {}, onSettled = () => {}) {
+  allReduce(inputs, { op = 'sum', wire = 'exact', weight = 1, step } = {}, onSettled = () => {}) {
     const operands = Object.entries(inputs).map(([name, values]) => {
       return { name, dtype: 'F32', shape: [values.length], data: new Uint8Array(Float32Array.from(values).buffer) }
     })
     const results = operands.map(({ shape }) => new Float32Array(shape[0]).fill(Number.NaN))
     const call = { results, onSettled, madeAt: this.awakeMs }
     const outputs = results.map(({ buffer }) => new Uint8Array(buffer))
-    this.member.allReduce(this.calls.push(call) - 1, { inputs: operands, outputs, op, wire, weight })
+    this.member.allReduce(this.calls.push(call) - 1, { inputs: operands, outputs, op, wire, weight, step })
     return call
   }
 
   syncState(onSettled = () => {}) {
     const call = { onSettled, madeAt: this.awakeMs }
     this.member.syncState(this.calls.push(call) - 1)
+    return call
+  }
+
+  refuse(isSync = false, onSettled = () => {}) {
+    const call = { onSettled, madeAt: this.awakeMs }
+    this.member.refuse(this.calls.push(call) - 1, isSync, { code: 'BAD_ARGUMENT', message: 'its weight is NaN' })
     return call
   }
 

@@ -8,7 +8,7 @@ import type { Context } from '../context.js'
 import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings } from '../settings.js'
 import type * as api from './api.js'
 import { Doorway } from './doorway.js'
-import { JoinedGroup } from './group.js'
+import { JoinedGroup, type Tally } from './group.js'
 import { GroupThread } from './group-thread.js'
 import { Membership } from './membership.js'
 
@@ -29,12 +29,17 @@ function etcdUrl(text: string): string {
   throw new TensorSwapError('BAD_ARGUMENT', 'an etcd URL must be like http://10.0.0.1:2379')
 }
 
+function created(ticket: string, close: () => Promise<void>): api.CreatedGroup {
+  return { ticket, close, [Symbol.asyncDispose]: close }
+}
+
 /** The groups that a peer coordinates or works in. One thread runs them all. */
 export class Groups {
   readonly #context: Context
-  /** Both by the group's secret. */
+  /** All by the group's secret. */
   readonly #hosted = new Map<string, Hosted>()
   readonly #memberships = new Map<string, Membership>()
+  readonly #tallies = new Map<string, Tally>()
   #thread: GroupThread | undefined
 
   constructor(context: Context) {
@@ -58,9 +63,9 @@ export class Groups {
     const terms = { secret, minWorkers, onFailure, etcd }
     if (etcd.length > 0) {
       await checkEtcd(etcd, settings.waitMs)
-      return { ticket: encodeGroupTicket({ ...terms, peers: [] }), close: async () => {} }
+      return created(encodeGroupTicket({ ...terms, peers: [] }), async () => {})
     }
-    return { ticket: encodeGroupTicket({ ...terms, peers: [host.contact] }), close: this.#host(secret).close }
+    return created(encodeGroupTicket({ ...terms, peers: [host.contact] }), this.#host(secret).close)
   }
 
   async join(text: string, options: api.JoinGroupOptions, signal: AbortSignal): Promise<JoinedGroup> {
@@ -85,7 +90,9 @@ export class Groups {
     this.#memberships.set(key, membership)
     void membership.ended.then(() => this.#memberships.get(key) === membership && this.#memberships.delete(key))
     await membership.joined(signal)
-    return new JoinedGroup(membership)
+    const tally = this.#tallies.get(key) ?? { rounds: 0 }
+    this.#tallies.set(key, tally)
+    return new JoinedGroup(membership, tally)
   }
 
   async stop(): Promise<void> {

@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto'
 import { setTimeout as sleep } from 'node:timers/promises'
-import { abortError, asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
+import { abortError, asTensorSwapError, messageOf, TensorSwapError } from '../../errors.js'
 import { type Contact, nameOf } from '../../net/address.js'
 import { deriveKey } from '../../net/secrets.js'
 import { contactFromWire, contactToWire, type GroupTicket } from '../../net/ticket.js'
@@ -9,7 +9,7 @@ import type { Context } from '../context.js'
 import { spelledDuration, Troubles } from '../troubles.js'
 import { Doorway } from './doorway.js'
 import type { GroupThread, Port } from './group-thread.js'
-import type { Failure, Outcome, OwnerCommand, OwnerEvent, SeatOptions } from './thread-messages.js'
+import type { Failure, Need, Outcome, OwnerCommand, OwnerEvent, SeatOptions } from './thread-messages.js'
 
 /** The later of two workers dials first. The earlier tries too after this long, in case only it can dial out. */
 const DIAL_BACK_MS = 1000
@@ -21,7 +21,7 @@ export type Timeouts = Pick<SeatOptions, 'timeoutMs' | 'waitMs' | 'roundTimeoutM
 interface Call {
   resolve(outcome: Outcome): void
   reject(error: TensorSwapError): void
-  needState?: (id: number) => void
+  onNeed?: (need: Need) => void
 }
 
 function errorOf({ code, message }: Failure): TensorSwapError {
@@ -76,14 +76,23 @@ export class Membership {
   async call(
     command: (id: number) => [OwnerCommand, Uint8Array[]?],
     signal: AbortSignal | undefined,
-    needState?: (id: number) => void,
+    onNeed?: (need: Need) => void,
   ): Promise<Outcome> {
     if (this.#over !== undefined) throw this.#over
-    throwIfAborted(signal)
+    if (signal?.aborted) {
+      // The others would otherwise pair this worker's next call with the one that it has not made.
+      this.#abort(abortError(signal))
+      throw abortError(signal)
+    }
     const id = ++this.#lastCall
     this.port.post(...command(id))
-    const settled = new Promise<Outcome>((resolve, reject) => this.#calls.set(id, { resolve, reject, needState }))
+    const settled = new Promise<Outcome>((resolve, reject) => this.#calls.set(id, { resolve, reject, onNeed }))
     return signal === undefined ? settled : this.#abortable(signal, settled)
+  }
+
+  /** The caller has its error at once, so nobody waits for the outcome. */
+  refuse(isSync: boolean, refusal: Failure): void {
+    if (this.#over === undefined) this.port.post({ type: 'refuse', id: ++this.#lastCall, isSync, refusal })
   }
 
   leave(): Promise<void> {
@@ -157,8 +166,8 @@ export class Membership {
       this.#dials.delete(event.seat)
       this.doorway.forget(event.seat)
     } else if (event.type === 'joined') this.#joined.resolve()
-    else if (event.type === 'needState') this.#calls.get(event.id)?.needState?.(event.id)
-    else this.#end(event.error && this.#explain(event.error))
+    else if (event.type === 'ended') this.#end(event.error && this.#explain(event.error))
+    else this.#calls.get(event.id)?.onNeed?.(event)
   }
 
   #end(error: TensorSwapError | undefined): void {

@@ -4,6 +4,7 @@ import type { FramePool } from '../../collective/frame.js'
 import { Member } from '../../collective/member.js'
 import type { MemberActions } from '../../collective/member-types.js'
 import type { Operand } from '../../collective/reduction.js'
+import type { Summary } from '../../collective/summary.js'
 import { TensorSwapError } from '../../errors.js'
 import { addon } from '../../kernels/addon.js'
 import { allocate } from '../../kernels/memory.js'
@@ -90,6 +91,8 @@ export class Seat implements Owner {
     const member = this.#member
     if (command.type === 'allReduce') this.#allReduce(command.id, command.call)
     else if (command.type === 'supplyState') this.#supplyState(command.id, command.state)
+    else if (command.type === 'summarize') this.#summarize(command.id, command.summary)
+    else if (command.type === 'refuse') member.refuse(command.id, command.isSync, command.refusal)
     else if (command.type === 'leave') member.leave()
     else if (command.type === 'abort') member.lost('this worker has stopped')
     else if (command.type === 'syncState') {
@@ -112,6 +115,11 @@ export class Seat implements Owner {
       return held.fresh[held.fresh.length - 1]
     })
     this.#member.allReduce(id, { ...call, inputs, outputs })
+  }
+
+  #summarize(id: number, summary: Summary | Failure): void {
+    if (!this.#calls.has(id)) return
+    this.#member.summarize('code' in summary ? new TensorSwapError(summary.code, summary.message) : summary)
   }
 
   /** The call may have ended meanwhile, and the caller taken its memory back. */
@@ -163,6 +171,7 @@ export class Seat implements Owner {
         else link.send(frame)
       },
       joined: () => emit({ type: 'joined' }),
+      needSummary: (id) => emit({ type: 'needSummary', id }),
       needState: (id) => emit({ type: 'needState', id }),
       settled: (id, outcome) => {
         const outputs = this.#calls.get(id)?.fresh ?? []

@@ -68,12 +68,16 @@ function plainOf(name: string, given: GroupTensor): Plain {
   throw new TensorSwapError('SHAPE_MISMATCH', `${where} ${sizes}`)
 }
 
+export const byName = (a: Plain, b: Plain): number => (a.name < b.name ? -1 : 1)
+
 /** In the caller's order. */
 export function plainsOf(tensors: NamedTensors): Plain[] {
   if (typeof tensors !== 'object' || tensors === null || ArrayBuffer.isView(tensors) || Array.isArray(tensors))
     throw new TensorSwapError('BAD_ARGUMENT', 'tensors need names, as in { w: values }')
   const entries = tensors instanceof Map ? [...tensors] : Object.entries(tensors)
-  return entries.map(([name, tensor]) => plainOf(String(name), tensor))
+  const plains = entries.map(([name, tensor]) => plainOf(String(name), tensor))
+  if (new Set(plains.map(({ name }) => name)).size === plains.length) return plains
+  throw new TensorSwapError('BAD_ARGUMENT', 'two tensors have the same name')
 }
 
 /** Each `data` must span its own buffer. */

@@ -1,6 +1,6 @@
 // What passes between the main thread and the thread that runs a peer's groups.
-import type { MemberOptions } from '../../collective/member-types.js'
-import type { WireMode } from '../../collective/reduction.js'
+import type * as member from '../../collective/member-types.js'
+import type { Summary } from '../../collective/summary.js'
 import type { ErrorCode } from '../../errors.js'
 import type { Accepted } from '../../net/lane-listener.js'
 import type { LaneAddress } from '../../net/lane-socket.js'
@@ -20,18 +20,16 @@ export interface Failure {
   message: string
 }
 
-export interface SeatOptions extends Omit<MemberOptions, 'roundTripMs' | 'frames' | 'actions' | 'chunkElements'> {
+export interface SeatOptions
+  extends Omit<member.MemberOptions, 'roundTripMs' | 'frames' | 'actions' | 'chunkElements'> {
   /** One that this thread hosts, etcd, or else one that a pipe will lead to. */
   coordinator: { hosted: number } | { urls: string[]; prefix: string } | { name: string }
 }
 
-export interface ReduceCall {
+export interface ReduceCall extends Omit<member.ReduceCall, 'inputs' | 'outputs'> {
   inputs: LentTensor[]
   /** The loan that each result goes into. Those with none are new arrays, which come with the outcome. */
   outputs: (number | undefined)[]
-  op: 'sum' | 'mean'
-  wire: WireMode
-  weight: number
 }
 
 /** Whose a pipe is, and where it leads: to a seat, or with none to the coordinator. */
@@ -57,23 +55,28 @@ export type OwnerCommand =
   | { type: 'join'; options: SeatOptions }
   | { type: 'allReduce'; id: number; call: ReduceCall }
   | { type: 'syncState'; id: number }
+  | { type: 'refuse'; id: number; isSync: boolean; refusal: Failure }
+  | { type: 'summarize'; id: number; summary: Summary | Failure }
   | { type: 'supplyState'; id: number; state: { tensors: LentTensor[]; metadata: string } | Failure }
   | { type: 'leave' }
   /** Ends it at once, whatever is under way. */
   | { type: 'abort' }
 
-export interface Outcome {
-  round: number
-  contributors: string[]
+export interface Outcome extends member.Outcome {
   outputs: Uint8Array[]
-  state?: { tensors: (LentTensor & { data: Uint8Array })[]; metadata: string }
+}
+
+/** What a sync needs of this worker's state. */
+export interface Need {
+  type: 'needSummary' | 'needState'
+  id: number
 }
 
 export type OwnerEvent =
   | { type: 'connect'; seat: string; contact: string; isFirstToDial: boolean }
   | { type: 'disconnect'; seat: string }
   | { type: 'joined' }
-  | { type: 'needState'; id: number }
+  | Need
   | { type: 'settled'; id: number; outcome: Outcome | Failure }
   /** Its last event, once its pipes have been flushed. */
   | { type: 'ended'; error?: Failure }

@@ -102,10 +102,11 @@ export const GROUP = {
   },
   'group-record'() {
     const rules = { minWorkers: 1, onFailure: 'throw' }
-    const seat = (name) => ({ seat: name, peerId: name, contact: '', budgetBytes: 9, wantsState: false, holds: -1 })
+    const summary = { digest: 'd', layout: 'l', rounds: 2, steps: [3] }
+    const seat = (name, more) => ({ seat: name, peerId: name, contact: '', budgetBytes: 9, wantsState: false, ...more })
     const record = {
       ...records.fail(records.NO_GROUP, { code: 'TIMEOUT', message: 'late' }),
-      members: [seat('a'), seat('b')],
+      members: [seat('a', { summary, isLate: true }), seat('b', { summary, holdsFrom: 'a', isNew: true })],
       pending: [seat('c')],
       accusations: [{ by: 'a', of: 'b', reason: 'silent' }],
       dropped: [{ seat: 'd', reason: 'left' }],
@@ -116,8 +117,8 @@ export const GROUP = {
       codes: ['PROTOCOL_ERROR'],
       read(bytes) {
         const read = records.parseRecord(String(bytes))
-        for (const { holds, budgetBytes, wantsState } of records.seatsOf(read))
-          assert((holds === -1 || isCount(holds)) && typeof budgetBytes === 'number' && typeof wantsState === 'boolean')
+        for (const { holdsFrom = '', budgetBytes, wantsState } of records.seatsOf(read))
+          assert(isText(holdsFrom) && typeof budgetBytes === 'number' && typeof wantsState === 'boolean')
         json(records.commitSync(records.drop(read, [{ seat: 'a', reason: 'lost' }], rules)))
       },
     }
@@ -130,7 +131,8 @@ export const GROUP = {
     return {
       seeds: [ours.description],
       mutate: jsonwise,
-      read: (bytes) => !difference(ours, { peerId: 'b', description: String(bytes) }).endsWith('describe its own'),
+      read: (bytes) =>
+        !difference(ours, { peerId: 'b', description: String(bytes) }).message.endsWith('describe its own'),
     }
   },
   'group-state': () => ({
@@ -143,11 +145,11 @@ export const GROUP = {
     memory: process.memoryUsage.rss,
     read(manifest) {
       const frames = new FramePool()
-      const reception = new Reception('donor', { step: 0, epoch: 0 })
+      const reception = new Reception(0)
       for (const [slice, piece] of [words(manifest.length), manifest, Buffer.alloc(4), Buffer.alloc(2)].entries()) {
         const frame = compose(frames, { kind: Kind.state, slice }, piece.length)
         bodyOf(frame).set(piece)
-        reception.receive('donor', open(frame))
+        reception.receive(open(frame))
       }
       if (reception.state === undefined) return false
       assert(reception.state.tensors.every(({ name, shape }) => isText(name) && shape.every(isCount)))

@@ -93,6 +93,8 @@ it('puts results into arrays that it is given', async () => {
   const [into, inputs] = [at(0), at(50_002)]
   await expect(groups[0].allReduce(inputs, { into: at(1) })).rejects.toThrow('must share no memory')
   await expect(groups[0].allReduce(inputs, { into: { large: into.large } })).rejects.toThrow("needs a tensor 'small'")
+  const refused = await failures([groups[1].allReduce(inputs), groups[1].allReduce(inputs)])
+  expect(refused.map(({ code }) => code)).toEqual(['BAD_ARGUMENT', 'SHAPE_MISMATCH'])
   const [{ tensors }] = await Promise.all([groups[0].allReduce(inputs, { into }), groups[1].allReduce(inputs)])
   expect([tensors === into, both.every((value, index) => value === (index < 50_002 ? 2 : 1))]).toEqual([true, true])
 })
@@ -123,8 +125,9 @@ it('gives a late joiner the state, and counts it from the next round', async () 
   let supplied = 0
   const supply = () => ++supplied && state
   const step = async (group) => [await group.syncState(supply), await group.allReduce({ w: Float32Array.of(1) })]
-  await Promise.all(groups.map(step))
-  expect(supplied).toBe(0)
+  for (let count = 0; count < 3; count++) await Promise.all(groups.map(step))
+  // Only the first sync compares the founders' states.
+  expect(supplied).toBe(2)
   const joiner = await (await startPeer()).joinGroup(ticket)
   await expect(joiner.allReduce({ w: Float32Array.of(1) })).rejects.toThrow(/syncState/)
   const untilThree = async (group) => {
@@ -134,7 +137,7 @@ it('gives a late joiner the state, and counts it from the next round', async () 
   expect([digestOf({ w: synced.state.tensors.w }), first.tensors.w[0], supplied]).toEqual([
     digestOf({ w: state.tensors.w }),
     3,
-    1,
+    4,
   ])
   expect({ ...synced.state, tensors: { ...synced.state.tensors, w: 0 } }).toEqual({
     ...state,
@@ -198,6 +201,7 @@ it('refuses bad input by name, and loses no round over it', async () => {
     [[{ w: { dtype: 'BF16', shape: [3], data: seededBytes(4, 1) } }], /needs 6 bytes as BF16 \[3\], and has 4/],
     [[{ w }, { op: 'max' }], /op must be one of sum, mean/],
     [[{ w }, { weight: -1 }], /weight must be/],
+    [[{ w }, { step: 0.5 }], /step must be an integer/],
     [[{ w }, { wyre: 'int8' }], /no option 'wyre'/],
   ]
   for (const [args, message] of cases) await expect(groups[0].allReduce(...args)).rejects.toThrow(message)

@@ -1,0 +1,35 @@
+import type { Summary } from '../collective/summary.js'
+import type { JoinedGroup } from '../peer/group/group.js'
+import type { PlainState } from '../peer/group/state.js'
+import type { Outcome } from '../peer/group/thread-messages.js'
+
+/** What a client must do next in a sync: describe its state, supply it, or else take the outcome. */
+export type Turn = 'summary' | 'state' | Outcome
+
+/** One `syncState` of a client, which takes a further call for each thing that is needed of its state. */
+export class Sync {
+  readonly summary = Promise.withResolvers<Summary>()
+  readonly state = Promise.withResolvers<PlainState>()
+  readonly outcome: Promise<Outcome>
+  #needed = Promise.withResolvers<Turn>()
+
+  constructor(group: JoinedGroup, signal: AbortSignal) {
+    const asking = <Value>(need: Turn, answer: Promise<Value>) => {
+      return (): Promise<Value> => {
+        this.#needed.resolve(need)
+        return answer
+      }
+    }
+    const source = { summary: asking('summary', this.summary.promise), state: asking('state', this.state.promise) }
+    this.outcome = group.sync(source, signal)
+  }
+
+  /** The state is needed only after the summary has been given, so no need comes between two turns. */
+  async next(): Promise<Turn> {
+    const turn = await Promise.race([this.#needed.promise, this.outcome])
+    this.#needed = Promise.withResolvers()
+    return turn
+  }
+
+  close(): void {}
+}
