@@ -6,7 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
+import pytest
+import torch
 from peers import COMMAND
+
+import tensorswap.torch as ts
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"listen": "127.0.0.1:0", "lane_port": 0}
@@ -29,6 +33,25 @@ class Processes(ExitStack):
         """A new group's ticket."""
         process = self.start(COMMAND, "group", "--json", "--listen", "127.0.0.1:0", "--lane-port", 0, *flags)
         return json.loads(process.stdout.readline())["ticket"]
+
+    def join(self, ticket):
+        group = ts.join(ticket, round_timeout=60, **LOOPBACK)
+        self.callback(group.leave)
+        return group
+
+    def founders(self, count):
+        ticket = self.group("--min-workers", count)
+        return together(self.join, [ticket] * count)
+
+
+def seeded(seed, *shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def failure(call, *args, **options):
+    with pytest.raises(ts.TensorSwapError) as caught:
+        call(*args, **options)
+    return caught.value
 
 
 def together(action, *items):

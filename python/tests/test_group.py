@@ -1,13 +1,11 @@
 import os
 import signal
 import threading
-from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
-from group_support import LOOPBACK, Processes, read_until, together
+from group_support import LOOPBACK, Processes, failure, read_until, seeded, together
 
 import tensorswap.torch as ts
 
@@ -20,30 +18,14 @@ def processes():
         yield processes
 
 
-def join(processes, ticket):
-    group = ts.join(ticket, round_timeout=60, **LOOPBACK)
-    processes.callback(group.leave)
-    return group
-
-
 @pytest.fixture(scope="module")
 def pair(processes):
     """The second has no addon."""
     ticket = processes.group("--min-workers", 1)
-    first = join(processes, ticket)
+    first = processes.join(ticket)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TENSORSWAP_NATIVE", "0")
-        return first, join(processes, ticket)
-
-
-def seeded(seed, *shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-
-
-def failure(call, *args, **options):
-    with pytest.raises(ts.TensorSwapError) as caught:
-        call(*args, **options)
-    return caught.value
+        return first, processes.join(ticket)
 
 
 def test_reduces_every_dtype_and_size_in_place(pair):
@@ -105,11 +87,60 @@ def test_a_mismatch_fails_for_all_and_changes_nothing(pair):
         ({"w": 1.0}, {}, "not float"),
         (torch.ones(2), {"op": "max"}, "op must be one of sum, mean"),
         (torch.ones(2), {"weight": -1}, "weight must be"),
+        (torch.ones(2), {"weight": float("nan")}, "weight must be finite"),
+        (torch.ones(2), {"weight": torch.ones(2)}, "cannot be converted to Scalar"),
+        (torch.ones(2), {"wire": object()}, "cannot be passed"),
+        (torch.ones(2), {"step": "first"}, "step must be"),
     ],
 )
-def test_refuses_bad_arguments(pair, tensors, options, says):
-    error = failure(pair[0].all_reduce, tensors, **options)
-    assert (error.code, says in error.message) == ("BAD_ARGUMENT", True)
+def test_a_refused_call_takes_its_turn(pair, tensors, options, says):
+    for error in (failure(pair[0].all_reduce, tensors, **options), failure(pair[1].all_reduce, torch.ones(2))):
+        assert (error.code, says in error.message) == ("BAD_ARGUMENT", True)
+    after = [torch.ones(2), torch.full((2,), 10.0)]
+    together(lambda group, tensor: group.all_reduce(tensor), pair, after)
+    assert all(tensor.eq(11).all() for tensor in after)
+
+
+def test_workers_whose_steps_differ_all_get_an_error(pair):
+    errors = together(lambda group, step: failure(group.all_reduce, torch.ones(1), step=step), pair, [4, 5])
+    assert all(error.code == "SHAPE_MISMATCH" and "step is" in error.message for error in errors)
+    together(lambda group: group.all_reduce_grads(torch.nn.Linear(1, 1), step=6), pair)
+
+
+def test_int8_keeps_one_tensors_error_from_another(pair):
+    def run(group, seed):
+        lone, models = torch.empty(4096), [torch.nn.ParameterList([torch.zeros(4096)]) for _ in range(2)]
+        for scale, model in zip((1, 1e-4), models, strict=True):
+            group.all_reduce(lone.copy_(scale * seeded(seed, 4096)), wire="int8")
+            model[0].grad = 2 * scale * seeded(seed, 4096)
+            group.all_reduce_grads(model, wire="int8")
+        return lone, model[0].grad
+
+    for small in together(run, pair, [1, 2])[0]:
+        torch.testing.assert_close(small, 1e-4 * (seeded(1, 4096) + seeded(2, 4096)), rtol=0, atol=1e-5)
+
+
+def test_int8_feeds_a_models_error_back(pair):
+    def run(group):
+        model, total = torch.nn.ParameterList([torch.zeros(2)]), 0
+        for _ in range(20):
+            # The second is less than half a step of int8 beside the first.
+            model[0].grad = torch.tensor([1, 0.003])
+            group.all_reduce_grads(model, wire="int8")
+            total += model[0].grad[1].item()
+        return total
+
+    assert together(run, pair) == pytest.approx([0.06, 0.06], abs=0.01)
+
+
+def test_averages_sparse_gradients(pair):
+    models = [torch.nn.Embedding(5, 2, sparse=True) for _ in pair]
+    for model, rows in zip(models, ([0, 3], [3, 3]), strict=True):
+        model(torch.tensor(rows)).sum().backward()
+    together(lambda group, model: group.all_reduce_grads(model), pair, models)
+    for model in models:
+        assert model.weight.grad.is_sparse
+        assert model.weight.grad.to_dense()[:, 0].tolist() == [0.5, 0, 0, 1.5, 0]
 
 
 def test_needs_a_ticket_outside_torchrun(monkeypatch):
@@ -129,73 +160,9 @@ def test_averages_gradients_that_some_workers_lack(pair, wire):
         assert model[2].grad is None
 
 
-def trainee(seed):
-    torch.manual_seed(seed)
-    model = torch.nn.Sequential(torch.nn.Linear(100, 200), torch.nn.BatchNorm1d(200))
-    return model, torch.optim.AdamW(model.parameters(), lr=0.1 * seed)
-
-
-class Witness:
-    """A holder that knows whether its state was asked for."""
-
-    was_asked = False
-
-    def state_dict(self):
-        self.was_asked = True
-
-    def load_state_dict(self, _):
-        pass
-
-
-def admit(donor, given, joiner, taking):
-    """The futures of the donor's last sync and of the joiner's."""
-    witness = Witness()
-    with ThreadPoolExecutor(2) as threads:
-        taken = threads.submit(joiner.sync_state, Witness(), *taking)
-        while not witness.was_asked:
-            gave = threads.submit(donor.sync_state, witness, *given)
-            if gave.exception() or taken.done():
-                break
-    return gave, taken
-
-
-def test_a_joiner_gets_the_whole_state_or_does_not_stay(processes):
-    ticket = processes.group("--min-workers", 1)
-    donor = join(processes, ticket)
-    model, optimizer = trainee(1)
-    model(seeded(1, 8, 100)).square().sum().backward()
-    optimizer.step()
-    donor.all_reduce(torch.zeros(1))
-    plain = {"step": 2**60 + 1, "best": float("inf"), "lr": 1.0, 3: (None, [True]), "seen": Counter("aab")}
-    tensors = {"ema": seeded(3, 4, 5).t(), "mask": torch.tensor([True, False]), "none": torch.zeros(0, 2)}
-    misfit, unlucky, joiner = (join(processes, ticket) for _ in range(3))
-
-    error = admit(donor, [{"w": torch.ones(2)}], misfit, [{"w": torch.ones(3)}])[1].exception()
-    assert (error.code, "['w']" in error.message) == ("SHAPE_MISMATCH", True)
-    assert failure(misfit.all_reduce, torch.ones(1)).code == "CLOSED"
-
-    for sync in admit(donor, [{"call": print}], unlucky, [{}]):
-        assert "cannot send state[1]['call']" in sync.exception().message
-
-    fresh, fresh_optimizer = trainee(2)
-    ema, progress = torch.zeros(5, 4), {"step": 0, "stale": 1}
-    own = {"ema": ema}
-    syncs = admit(donor, [model, optimizer, plain, tensors], joiner, [fresh, fresh_optimizer, progress, own])
-    assert [sync.result() for sync in syncs] == [False, True]
-    assert repr(progress) == repr(plain)
-    assert own["ema"] is ema
-    assert fresh_optimizer.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]
-    torch.testing.assert_close(
-        [own, fresh.state_dict(), fresh_optimizer.state_dict()["state"]],
-        [tensors, model.state_dict(), optimizer.state_dict()["state"]],
-        rtol=0,
-        atol=0,
-    )
-
-
 def test_ctrl_c_ends_a_wait_and_leaves_the_group(processes):
     ticket = processes.group("--min-workers", 1)
-    waiter, other = join(processes, ticket), join(processes, ticket)
+    waiter, other = processes.join(ticket), processes.join(ticket)
     tensor = torch.ones(3)
     threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):

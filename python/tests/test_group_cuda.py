@@ -19,11 +19,7 @@ BUSY_CYCLES = 200_000_000
 @pytest.fixture(scope="module")
 def pair():
     with Processes() as processes:
-        ticket = processes.group()
-        groups = together(lambda _: ts.join(ticket, round_timeout=60, **LOOPBACK), range(2))
-        for group in groups:
-            processes.callback(group.leave)
-        yield groups
+        yield processes.founders(2)
 
 
 @pytest.mark.parametrize("is_strided", [False, True])
@@ -66,10 +62,7 @@ def test_makes_founders_equal_and_keeps_their_state_on_the_device():
             return [model.state_dict(), optimizer.state_dict()["state"]]
 
     with Processes() as processes:
-        ticket = processes.group()
-        groups = together(lambda _: ts.join(ticket, round_timeout=60, **LOOPBACK), range(2))
-        for group in groups:
-            processes.callback(group.leave)
+        groups = processes.founders(2)
         models = [torch.nn.Linear(64, 64, device="cuda") for _ in groups]
         torch.cuda.synchronize()
         torch.testing.assert_close(*together(work, groups, models), rtol=0, atol=0)

@@ -1,9 +1,12 @@
+import os
 import socket
 import time
 from pathlib import Path
 
 import pytest
 from group_support import ROOT, Processes, children_of, read_until
+
+LONG = pytest.mark.skipif(not os.environ.get("LONG_TESTS"), reason="it runs in test:long")
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
@@ -45,3 +48,20 @@ def test_elastic_workers_end_alike_after_a_death_and_a_join():
         assert 5 <= int(read_until(joiner, "joined at step").split()[-1]) < 40
         assert read_until(joiner, "digest") == read_until(survivor, "digest")
         assert (survivor.wait(60), joiner.wait(60)) == (0, 0)
+
+
+@pytest.mark.parametrize(("joiner", "overlaps"), [("joiner", True), pytest.param("odd", False, marks=LONG)])
+def test_ddp_sites_get_the_mean_however_their_buckets_lie(tmp_path, joiner, overlaps):
+    with Processes() as processes:
+        ticket = processes.group("--min-workers", 1)
+
+        def start(kind):
+            script = ROOT / "python/tests/group_ddp_site.py"
+            return processes.python(script, ticket, tmp_path / kind, kind, GLOO_SOCKET_IFNAME="lo")
+
+        first = start("first")
+        read_until(first, "settled")
+        for site in (start(joiner), first):
+            # One for who is present, two for the sparse gradient, and one for each bucket or else one for all.
+            assert (int(read_until(site, "rounds").split()[-1]) > 4) == overlaps
+            assert site.wait(60) == 0

@@ -1,31 +1,34 @@
 """Training in a group. docs/python-training.md describes the calls."""
 
 import atexit
+import itertools
 import math
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, Literal, overload
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._bridge import Bridge
 from .._connect import connect
 from .._errors import TensorSwapError
 from .._saved_text import ticket_text
+from ._group_buckets import Buckets
+from ._group_loading import layout_of
 from ._group_ranks import Ranks
-from ._group_rounds import Result, Rounds
-from ._group_staging import Staging, lay_out
-from ._group_state import Holder, check_holders, pack, restore, unpack
+from ._group_rounds import Op, Result, Rounds, Terms, Wire
+from ._group_state import Holder, check_holders
+from ._group_sync import Turn, count_rounds, give_state, give_summary, message_of, take_state
 
 Tensors = torch.Tensor | Mapping[str, torch.Tensor]
-Op = Literal["sum", "mean"]
-Wire = Literal["exact", "bf16", "int8"]
 
 # No parameter's name starts with a dot.
 _HAS_GRADIENT = ".has_gradient"
+_GRADIENT_LAYOUTS = (torch.strided, torch.sparse_coo)
 
 
 def join(ticket: str | None = None, timeout: float = 30, *, round_timeout: float = 600, **options: Any) -> "Group":
@@ -55,6 +58,12 @@ def _milliseconds(name: str, seconds: object) -> int:
     raise TensorSwapError("BAD_ARGUMENT", f"{name} must be a number of seconds above 0, not {seconds!r}")
 
 
+def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
+    if parameter.grad is None:
+        return torch.zeros_like(parameter)
+    return parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
+
+
 class Work:
     """A round that is under way. Its tensors take their results when it commits, so leave them be until then."""
 
@@ -78,73 +87,101 @@ class Group:
         self._worker = worker
         self._ranks = ranks
         self._rounds = Rounds(bridge, worker)
+        self._buckets = Buckets()
+        # Two models may give their parameters the same names, so each has a scope of its own for int8's error feedback.
+        self._scopes = WeakIdKeyDictionary()
+        self._scope_numbers = itertools.count()
+        self._has_synced = False
         self._pid = os.getpid()
         self._has_left = False
         atexit.register(self._at_exit)
 
     @overload
     def all_reduce(
-        self, tensors: Tensors, op: Op = ..., weight: float = ..., wire: Wire = ..., async_op: Literal[False] = ...
+        self,
+        tensors: Tensors,
+        op: Op = ...,
+        weight: float = ...,
+        wire: Wire = ...,
+        async_op: Literal[False] = ...,
+        *,
+        step: int | None = ...,
     ) -> Result: ...
     @overload
     def all_reduce(
-        self, tensors: Tensors, op: Op = ..., weight: float = ..., wire: Wire = ..., *, async_op: Literal[True]
+        self,
+        tensors: Tensors,
+        op: Op = ...,
+        weight: float = ...,
+        wire: Wire = ...,
+        *,
+        async_op: Literal[True],
+        step: int | None = ...,
     ) -> Work: ...
     def all_reduce(
-        self, tensors: Tensors, op: Op = "sum", weight: float = 1, wire: Wire = "exact", async_op: bool = False
+        self,
+        tensors: Tensors,
+        op: Op = "sum",
+        weight: float = 1,
+        wire: Wire = "exact",
+        async_op: bool = False,
+        *,
+        step: int | None = None,
     ) -> Result | Work:
-        """Reduces in place. A round that fails leaves the tensors as they were."""
-        named = {"tensor": tensors} if isinstance(tensors, torch.Tensor) else tensors
-        if not isinstance(named, Mapping):
-            raise TensorSwapError(
-                "BAD_ARGUMENT", f"all_reduce takes a tensor or a dict of them, not {type(tensors).__name__}"
-            )
-        # Such as a count of tokens, summed by torch or NumPy.
-        weight = weight.item() if hasattr(weight, "item") else weight
-        if not isinstance(op, str):
-            raise TensorSwapError("BAD_ARGUMENT", f"op must be 'sum' or 'mean', not {op!r}")
-        if isinstance(weight, float) and not math.isfinite(weight):
-            raise TensorSwapError("BAD_ARGUMENT", f"weight must be finite, not {weight}")
-        self._check_present()
-        with self._leaving_if_interrupted():
-            work = Work(self, self._rounds.start(named, op, weight, wire))
-            return work if async_op else work.wait()
+        """Reduces in place. A round that fails leaves the tensors as they were, and a refused call fails it for all."""
+        with self._taking_turn():
+            if isinstance(tensors, torch.Tensor):
+                outcome = self._rounds.start({"tensor": tensors}, Terms(op, weight, wire, step, scope=False))
+            elif isinstance(tensors, Mapping):
+                outcome = self._rounds.start(tensors, Terms(op, weight, wire, step))
+            else:
+                raise TensorSwapError(
+                    "BAD_ARGUMENT", f"all_reduce takes a tensor or a dict of them, not {type(tensors).__name__}"
+                )
+        work = Work(self, outcome)
+        return work if async_op else work.wait()
 
-    def all_reduce_grads(self, model: torch.nn.Module, weight: float = 1, wire: Wire = "exact") -> Result:
+    def all_reduce_grads(
+        self, model: torch.nn.Module, weight: float = 1, wire: Wire = "exact", *, step: int | None = None
+    ) -> Result:
         """The weighted mean of the gradients. A missing one counts as zero, and stays None if it is missing for all."""
-        if not isinstance(model, torch.nn.Module):
-            raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
-        parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        grads = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in parameters.items()}
-        # Infinity is the one mark that no weight and no wire can round away.
-        marks = torch.tensor(
-            [0 if p.grad is None else math.inf for p in parameters.values()], dtype=torch.float32, device="cpu"
-        )
-        result = self.all_reduce({**grads, _HAS_GRADIENT: marks}, "mean", weight, wire)
-        for (name, parameter), is_unused in zip(parameters.items(), marks.isfinite().tolist(), strict=True):
-            parameter.grad = None if is_unused else grads[name]
+        with self._taking_turn():
+            if not isinstance(model, torch.nn.Module):
+                raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
+            parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+            grads = {name: _dense_gradient(parameter) for name, parameter in parameters.items()}
+            layouts = [None if p.grad is None else p.grad.layout for p in parameters.values()]
+            # Infinity is the one mark that no weight and no wire can round away.
+            rows = [[math.inf if layout == kind else 0 for layout in layouts] for kind in _GRADIENT_LAYOUTS]
+            marks = torch.tensor(rows, dtype=torch.float32, device="cpu")
+            scope = self._scopes.setdefault(model, f"model {next(self._scope_numbers)}")
+            outcome = self._rounds.start({**grads, _HAS_GRADIENT: marks}, Terms("mean", weight, wire, step, scope))
+        result = Work(self, outcome).wait()
+        for (name, parameter), is_dense, is_sparse in zip(
+            parameters.items(), *(~marks.isfinite()).tolist(), strict=True
+        ):
+            parameter.grad = grads[name] if is_dense else grads[name].to_sparse(1) if is_sparse else None
         return result
 
     def sync_state(self, *holders: Holder) -> bool:
-        """Lets joiners in, and returns whether this worker was one, whose `holders` now have the others' state.
+        """Makes founders equal and lets joiners in. Returns whether this worker's `holders` now have another's state.
 
         A holder is a dict, or has `state_dict` and `load_state_dict`, as models, optimizers and schedulers do.
         """
-        check_holders(holders)
-        self._check_present()
+        with self._taking_turn(is_sync=True):
+            check_holders(holders)
+            if not self._has_synced:
+                # A joiner hears of holders that no state could fit before it has waited to be let in.
+                layout_of(holders)
         with self._leaving_if_interrupted():
             self._finish_rounds()
-            turn = self._bridge.call("group.sync", worker=self._worker)
-            if turn is None:
-                return False
-            try:
-                if "lengths" in turn:
-                    self._take_state(turn["handle"], turn["lengths"], holders)
-                else:
-                    self._give_state(turn["handle"], holders)
-            finally:
-                self._bridge.release(turn["handle"])
-            return "lengths" in turn
+            outcome = self._sync(holders)
+        self._has_synced = True
+        self._rounds.tally.rounds = outcome["totalRounds"]
+        count_rounds(holders, self._rounds.tally)
+        if outcome.get("hasAdmitted"):
+            self._buckets.forget_agreements()
+        return "lengths" in outcome
 
     def leave(self) -> None:
         """Lets calls that are under way finish. The others do not count it as a failure."""
@@ -190,6 +227,19 @@ class Group:
             raise TensorSwapError("CLOSED", "this worker has left the group")
 
     @contextmanager
+    def _taking_turn(self, is_sync: bool = False) -> Iterator[None]:
+        """Around the start of a call. If that fails, the others must not pair this worker's next call with this one."""
+        self._check_present()
+        with self._leaving_if_interrupted():
+            try:
+                yield
+            except Exception as error:
+                self._bridge.submit("group.refuse", worker=self._worker, isSync=is_sync, message=message_of(error))
+                if isinstance(error, TensorSwapError):
+                    raise
+                raise TensorSwapError("BAD_ARGUMENT", f"the call cannot be made: {error!r}") from error
+
+    @contextmanager
     def _leaving_if_interrupted(self) -> Iterator[None]:
         """The others cannot go on without this worker's answer, and its tensors must not change after the call."""
         try:
@@ -205,30 +255,23 @@ class Group:
             with suppress(TensorSwapError):
                 Work(self, self._rounds.last).wait()
 
-    def _give_state(self, sync: int, holders: Sequence[Holder]) -> None:
+    def _sync(self, holders: Sequence[Holder]) -> Turn:
+        turn: Turn = self._bridge.call("group.sync", worker=self._worker)
+        if (sync := turn.get("handle")) is None:
+            return turn
         try:
-            tensors = pack(holders)
-            spans, size = lay_out(tensor.nbytes for tensor in tensors)
-            staging = Staging(self._bridge, size)
-        except Exception as error:
-            failure = error.message if isinstance(error, TensorSwapError) else repr(error)
-            self._bridge.call("group.supply", sync=sync, failure=failure)
-            return
-        with closing(staging):
-            staging.put(tensors, spans)
-            self._bridge.call("group.supply", sync=sync, staging=staging.handle, spans=spans)
+            while "needs" in turn:
+                turn = (give_summary if turn["needs"] == "summary" else give_state)(self._bridge, sync, holders)
+            if "lengths" in turn:
+                self._take_state(sync, turn["lengths"], holders)
+            return turn
+        finally:
+            self._bridge.release(sync)
 
     def _take_state(self, sync: int, lengths: list[int], holders: Sequence[Holder]) -> None:
         try:
-            if not lengths:
-                raise TensorSwapError("UNSUPPORTED_FORMAT", "the state that came is not from Python's sync_state")
-            spans, size = lay_out(lengths)
-            with closing(Staging(self._bridge, size)) as staging:
-                self._bridge.call("group.take", sync=sync, staging=staging.handle, spans=spans)
-                self._bridge.release(sync)
-                states = unpack([staging.bytes_at(span) for span in spans])
-            restore(holders, states)
-        except TensorSwapError:
+            take_state(self._bridge, sync, lengths, holders)
+        except Exception:
             # The others count it as a member by now, and it must not train from the wrong state.
             self.leave()
             raise

@@ -1,17 +1,23 @@
 """A worker's rounds: tensors go into shared memory when it calls, and results come out once they are committed."""
 
+import math
 import queue
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from .._bridge import Bridge
 from .._errors import TensorSwapError
-from ._group_staging import StagingPool, lay_out
+from ._group_staging import Span, Staging, StagingPool, lay_out
+from ._group_state import problem_with
+from ._group_sync import Tally
+
+Op = Literal["sum", "mean"]
+Wire = Literal["exact", "bf16", "int8"]
 
 _DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
@@ -24,6 +30,28 @@ class Result:
     """Counts the group's committed rounds, from 1."""
 
 
+@dataclass(frozen=True)
+class Terms:
+    """A call's arguments beside its tensors, as the caller gave them."""
+
+    op: Op
+    weight: float
+    wire: Wire
+    step: int | None
+    scope: str | Literal[False] = ""
+    """Where the tensors' names each mean one tensor, for int8's error feedback. With `False` they never do."""
+
+    def checked(self) -> dict[str, Any]:
+        """The child checks the rest."""
+        # Such as a count of tokens, summed by torch or NumPy.
+        weight = self.weight.item() if hasattr(self.weight, "item") else self.weight
+        if not isinstance(self.op, str):
+            raise TensorSwapError("BAD_ARGUMENT", f"op must be 'sum' or 'mean', not {self.op!r}")
+        if isinstance(weight, float) and not math.isfinite(weight):
+            raise TensorSwapError("BAD_ARGUMENT", f"weight must be finite, not {weight}")
+        return {**vars(self), "weight": weight}
+
+
 def _describe(name: object, tensor: object) -> dict[str, Any]:
     """Refuses whatever could not take its result, while the others have yet to count on this worker."""
     if not isinstance(name, str):
@@ -32,8 +60,10 @@ def _describe(name: object, tensor: object) -> dict[str, Any]:
         problem = f"must be a torch.Tensor, not {type(tensor).__name__}"
     elif tensor.dtype not in _DTYPES:
         problem = f"is {tensor.dtype}, and only float32, float16 and bfloat16 are reduced"
-    elif tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
-        problem = "is sparse, nested or on the meta device, and only dense data is reduced"
+    elif found := problem_with(tensor):
+        problem = found
+    elif tensor.layout != torch.strided:
+        problem = "is sparse, and all_reduce takes only dense data"
     elif tensor.numel() and any(
         size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     ):
@@ -48,6 +78,7 @@ class Rounds:
 
     def __init__(self, bridge: Bridge, worker: int) -> None:
         self.last: Future[Result] | None = None
+        self.tally = Tally()
         self._bridge = bridge
         self._worker = worker
         self._pool = StagingPool(bridge)
@@ -56,7 +87,9 @@ class Rounds:
         self._thread = threading.Thread(target=self._run, name="tensorswap rounds", daemon=True)
         self._thread.start()
 
-    def start(self, named: Mapping[str, torch.Tensor], op: str, weight: float, wire: str) -> Future[Result]:
+    def start(self, named: Mapping[str, torch.Tensor], terms: Terms) -> Future[Result]:
+        """If it raises, the child has not been called."""
+        arguments = terms.checked()
         described = [_describe(name, tensor) for name, tensor in named.items()]
         tensors = list(named.values())
         spans, size = lay_out([tensor.nbytes for tensor in tensors] * 2)
@@ -68,12 +101,13 @@ class Rounds:
             try:
                 try:
                     reply = call.result()
-                    staging.fill(tensors, results)
+                    self._fill(staging, tensors, results)
                 finally:
                     self._pool.give_back(staging)
             except Exception as error:
                 outcome.set_exception(error)
             else:
+                self.tally.rounds = reply["totalRounds"]
                 outcome.set_result(Result(reply["contributors"], reply["round"]))
 
         with self._starting:
@@ -81,7 +115,7 @@ class Rounds:
             try:
                 staging.put(tensors, inputs)
                 where = {"worker": self._worker, "staging": staging.handle, "inputs": inputs, "results": results}
-                call = self._bridge.submit("group.reduce", tensors=described, op=op, weight=weight, wire=wire, **where)
+                call = self._bridge.submit("group.reduce", tensors=described, **arguments, **where)
             except Exception:
                 self._pool.give_back(staging)
                 raise
@@ -95,6 +129,14 @@ class Rounds:
         if threading.current_thread() is not self._thread:
             self._thread.join()
         self._pool.close()
+
+    def _fill(self, staging: Staging, tensors: list[torch.Tensor], spans: list[Span]) -> None:
+        try:
+            staging.fill(tensors, spans)
+        except Exception:
+            # The others have this round's result, so a worker that lacks it must not go on with them.
+            self._bridge.submit("group.leave", worker=self._worker)
+            raise
 
     def _run(self) -> None:
         while (end := self._endings.get()) is not None:

@@ -1,8 +1,9 @@
 """A worker's state as JSON and tensors, and back. Nothing is pickled, so a peer's state can run no code."""
 
+import hashlib
 import json
-from collections import Counter, OrderedDict
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -17,6 +18,8 @@ class Stateful(Protocol):
 
 
 Holder = Stateful | MutableMapping[Any, Any]
+Path = tuple[Any, ...]
+"""The keys that lead from the list of holders to a value."""
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -31,87 +34,126 @@ def check_holders(holders: Sequence[object]) -> None:
             )
 
 
-def pack(holders: Sequence[Holder]) -> list[torch.Tensor]:
+def spelled(path: Path) -> str:
+    return "state" + "".join(f"[{key!r}]" for key in path)
+
+
+def kind_of(tensor: torch.Tensor) -> str:
+    return f"{tensor.dtype} {list(tensor.shape)}"
+
+
+def problem_with(tensor: torch.Tensor) -> str | None:
+    """Why a tensor's values cannot be read and written as a whole, if they cannot."""
+    if hasattr(tensor, "device_mesh"):
+        return "is a DTensor, as FSDP2 makes them, and a group takes only tensors that one process holds whole"
+    if torch.nn.parameter.is_lazy(tensor):
+        return "is not initialized yet; run its lazy module once first"
+    if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
+        return "is nested, quantized or on the meta device, and a group takes only plain data"
+    return None
+
+
+def unsendable(path: Path, problem: str) -> TensorSwapError:
+    return TensorSwapError("BAD_ARGUMENT", f"sync_state cannot send {spelled(path)}, which {problem}")
+
+
+def _outline(value: Any, path: Path, on_leaf: Callable[[Path, Any], Any]) -> Any:
+    """The value as JSON, with what `on_leaf` gives in place of each dense tensor and each plain value."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return on_leaf(path, value)
+    if isinstance(value, torch.dtype):
+        return {"dtype": on_leaf(path, _name_of(value))}
+    if isinstance(value, torch.Tensor) and (problem := problem_with(value)):
+        raise unsendable(path, problem)
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided:
+        return on_leaf(path, value)
+    if isinstance(value, torch.Tensor) and value.is_sparse:
+        # As it lies, since coalescing it would change the order of later sums.
+        parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
+        return {"sparse": _outline(parts, path, on_leaf)}
+    if isinstance(value, Stateful):
+        return _outline(value.state_dict(), path, on_leaf)
+    if isinstance(value, Mapping):
+        pairs = [
+            [_outline(key, path, _plain_key), _outline(item, (*path, key), on_leaf)] for key, item in value.items()
+        ]
+        return {"counter" if isinstance(value, Counter) else "dict": pairs}
+    if isinstance(value, list | tuple):
+        items = [_outline(item, (*path, at), on_leaf) for at, item in enumerate(value)]
+        return {"list" if isinstance(value, list) else "tuple": items}
+    sent = "it sends tensors, dtypes, numbers, strings, None, lists, tuples and dicts"
+    raise unsendable(path, f"is a {type(value).__name__}; {sent}")
+
+
+def _plain_key(path: Path, key: Any) -> Any:
+    if isinstance(key, torch.Tensor):
+        raise unsendable(path, "has a tensor as a key")
+    return key
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def leaves_of(holders: Sequence[Any]) -> dict[Path, Any]:
+    """Every tensor and plain value of a state."""
+    leaves: dict[Path, Any] = {}
+    _outline(list(holders), (), leaves.__setitem__)
+    return leaves
+
+
+def fingerprint_of(leaf: Any) -> str:
+    """Two leaves have the same one only if they are the same, bit for bit."""
+    if not isinstance(leaf, torch.Tensor):
+        return json.dumps(leaf)
+    data = bytearray(leaf.nbytes)
+    if data:
+        torch.frombuffer(data, dtype=leaf.dtype).view(leaf.shape).copy_(leaf.detach())
+    return f"{kind_of(leaf)} with the hash {hashlib.sha256(data).hexdigest()[:32]}"
+
+
+def pack(holders: Sequence[Holder], layout: Mapping[str, str]) -> list[torch.Tensor]:
     """The state's tensors, and last its outline, as the bytes of JSON."""
     tensors: list[torch.Tensor] = []
 
-    def outline(value: Any, path: str) -> Any:
-        if value is None or isinstance(value, bool | int | float | str):
-            return value
-        if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_quantized:
-            tensors.append(value)
-            return {"tensor": [len(tensors) - 1, str(value.dtype).removeprefix("torch."), list(value.shape)]}
-        if isinstance(value, Stateful):
-            return outline(value.state_dict(), path)
-        if isinstance(value, Mapping):
-            pairs = [[outline(key, path), outline(item, f"{path}[{key!r}]")] for key, item in value.items()]
-            return {"counter" if isinstance(value, Counter) else "dict": pairs}
-        if isinstance(value, list | tuple):
-            items = [outline(item, f"{path}[{at}]") for at, item in enumerate(value)]
-            return {"list" if isinstance(value, list) else "tuple": items}
-        raise TensorSwapError(
-            "BAD_ARGUMENT",
-            f"sync_state cannot send {path}, which is a {type(value).__name__}; "
-            "it sends dense tensors, numbers, strings, None, lists, tuples and dicts",
-        )
+    def listed(_: Path, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        tensors.append(leaf)
+        return {"tensor": [len(tensors) - 1, _name_of(leaf.dtype), list(leaf.shape)]}
 
-    text = json.dumps(outline(list(holders), "state"))
+    text = json.dumps({"states": _outline(list(holders), (), listed), "layout": layout})
     return [*tensors, torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)]
 
 
-def unpack(pieces: Sequence[torch.Tensor]) -> list[Any]:
-    """One state for each holder, from the bytes of what `pack` gave. They share no memory with `pieces`."""
+def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str]]:
+    """A state for each holder, and the layout, from the bytes that `pack` gave. No memory is shared with `pieces`."""
+
+    def dtype_named(name: str) -> torch.dtype:
+        dtype = vars(torch)[name]
+        if not isinstance(dtype, torch.dtype):
+            raise ValueError(f"{name} is no dtype")
+        return dtype
 
     def build(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
         [(kind, body)] = node.items()
+        if kind == "dtype":
+            return dtype_named(body)
         if kind == "tensor":
             index, name, shape = body
-            dtype = vars(torch)[name]
-            if not isinstance(dtype, torch.dtype):
-                raise ValueError(f"{name} is no dtype")
-            piece = pieces[index]
-            return (piece.view(dtype) if len(piece) else torch.empty(0, dtype=dtype)).reshape(shape).clone()
+            piece, dtype = pieces[index], dtype_named(name)
+            return (piece.view(dtype) if len(piece) else piece.new_empty(0, dtype=dtype)).reshape(shape).clone()
+        if kind == "sparse":
+            indices, values, shape, is_coalesced = build(body)
+            return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=is_coalesced)
         if kind in _SEQUENCES:
             return _SEQUENCES[kind](build(item) for item in body)
         return {"dict": dict, "counter": Counter}[kind]({build(key): build(item) for key, item in body})
 
     try:
-        return list(build(json.loads(bytes(pieces[-1].tolist()))))
+        whole = json.loads(bytes(pieces[-1].tolist()))
+        return list(build(whole["states"])), dict(whole["layout"])
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise TensorSwapError("PROTOCOL_ERROR", f"the state that came is malformed: {error!r}") from error
-
-
-def restore(holders: Sequence[Holder], states: Sequence[Any]) -> None:
-    try:
-        if len(holders) != len(states):
-            raise ValueError(f"the others pass {len(states)} things to sync_state, and it passes {len(holders)}")
-        for at, (holder, state) in enumerate(zip(holders, states, strict=True)):
-            _restored(holder, state, f"state[{at}]")
-    except (LookupError, RuntimeError, TypeError, ValueError) as error:
-        raise TensorSwapError("SHAPE_MISMATCH", f"the state that came does not fit this worker: {error}") from error
-
-
-def _restored(own: Any, came: Any, path: str) -> Any:
-    """Fills `own` in place where it can, since the caller may refer to it elsewhere."""
-    if isinstance(own, torch.nn.Module):
-        # Without their versions, some layers would take the state for an old checkpoint.
-        came = OrderedDict(came)
-        came._metadata = getattr(own.state_dict(), "_metadata", None)
-    if isinstance(own, Stateful):
-        own.load_state_dict(came)
-    elif isinstance(own, torch.Tensor) and isinstance(came, torch.Tensor):
-        if (own.dtype, own.shape) != (came.dtype, came.shape):
-            raise ValueError(f"{path} is {came.dtype} {list(came.shape)}, and here {own.dtype} {list(own.shape)}")
-        own.detach().copy_(came)
-    elif isinstance(own, MutableMapping) and isinstance(came, dict):
-        for key in [key for key in own if key not in came]:
-            del own[key]
-        for key, item in came.items():
-            own[key] = _restored(own.get(key), item, f"{path}[{key!r}]")
-    elif isinstance(own, list | tuple) and isinstance(came, list | tuple) and len(own) == len(came):
-        return type(came)(_restored(own[at], item, f"{path}[{at}]") for at, item in enumerate(came))
-    else:
-        return came
-    return own

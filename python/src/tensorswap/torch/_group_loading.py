@@ -1,0 +1,153 @@
+"""Loads another worker's state. Afterwards the holders have it bit for bit, or else they are as they were."""
+
+import copy
+import inspect
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from .._errors import TensorSwapError
+from ._group_state import Holder, Path, Stateful, fingerprint_of, kind_of, leaves_of, problem_with, spelled, unsendable
+
+
+def layout_of(holders: Sequence[Holder]) -> dict[str, str]:
+    """What loading cannot change, and so must be alike on two workers: parameters, and the rule of each optimizer."""
+    return {"the count of holders": str(len(holders)), **dict(_layout(dict(enumerate(holders)), ()))}
+
+
+def _layout(value: Any, path: Path) -> Iterator[tuple[str, str]]:
+    if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
+        if problem := problem_with(value):
+            raise unsendable(path, problem)
+        yield spelled(path), kind_of(value)
+    elif isinstance(value, torch.nn.Module):
+        yield from _layout(dict(value.named_parameters()), path)
+    elif isinstance(value, torch.optim.Optimizer):
+        yield f"the optimizer {spelled(path)}", inspect.unwrap(type(value).step).__qualname__
+        groups = {at: dict(enumerate(group["params"])) for at, group in enumerate(value.param_groups)}
+        yield from _layout(groups, (*path, "param_groups"))
+    elif isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _layout(item, (*path, key))
+
+
+def load(holders: Sequence[Holder], states: Sequence[Any], layout: Mapping[str, str]) -> None:
+    try:
+        own_layout = layout_of(holders)
+        _check_alike(layout, own_layout, [key for key in layout if key in own_layout], "and here")
+        wanted = _fingerprints(states)
+        with ExitStack() as undo:
+            for at, (holder, state) in enumerate(zip(holders, states, strict=True)):
+                _loaded(holder, state, (at,), undo)
+            got = _fingerprints(holders)
+            _check_alike(wanted, got, [*wanted, *got], "and after loading it")
+            undo.pop_all()
+    except Exception as error:
+        reason = error.message if isinstance(error, TensorSwapError) else str(error)
+        message = f"the group's state does not fit this worker, which has left: {reason}"
+        raise TensorSwapError("SHAPE_MISMATCH", message) from error
+
+
+def _fingerprints(states: Sequence[Any]) -> dict[str, str]:
+    return {spelled(path): fingerprint_of(leaf) for path, leaf in leaves_of(states).items()}
+
+
+def _check_alike(theirs: Mapping[str, str], ours: Mapping[str, str], keys: Sequence[str], here: str) -> None:
+    for key in keys:
+        if theirs.get(key) != ours.get(key):
+            raise ValueError(f"{key} is {theirs.get(key, 'missing')}, {here} {ours.get(key, 'missing')}")
+
+
+def _loaded(own: Any, came: Any, path: Path, undo: ExitStack) -> Any:
+    """Fills `own` in place where it can, since the caller may refer to it elsewhere."""
+    if isinstance(own, Stateful):
+        before = _copied(own.state_dict())
+        undo.callback(_load_exactly, own, before)
+        _copied(before, lambda tensor: _keep(tensor, undo))
+        _load_exactly(own, came, getattr(before, "_metadata", None))
+    elif isinstance(own, torch.Tensor) and isinstance(came, torch.Tensor) and not own.is_sparse:
+        if kind_of(own) != kind_of(came):
+            raise ValueError(f"{spelled(path)} is {kind_of(came)}, and here {kind_of(own)}")
+        _write(_keep(own, undo), came)
+    elif isinstance(own, MutableMapping) and isinstance(came, dict):
+        undo.callback(_refill, own, dict(own))
+        _refill(own, {key: _loaded(own.get(key), item, (*path, key), undo) for key, item in came.items()})
+    elif isinstance(own, list | tuple) and isinstance(came, list | tuple) and len(own) == len(came):
+        return type(came)(_loaded(own[at], item, (*path, at), undo) for at, item in enumerate(came))
+    else:
+        return came
+    return own
+
+
+def _refill(mapping: MutableMapping[Any, Any], items: Mapping[Any, Any]) -> None:
+    mapping.clear()
+    for key, item in items.items():
+        mapping[key] = item
+
+
+# This mode may write to any tensor: a parameter, or one that was made in it.
+@torch.inference_mode()
+def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
+    tensor.copy_(values)
+
+
+def _keep(tensor: torch.Tensor, undo: ExitStack) -> torch.Tensor:
+    if not torch.nn.parameter.is_lazy(tensor):
+        undo.callback(_write, tensor, tensor.detach().to("cpu", copy=True))
+    return tensor
+
+
+def _copied(value: Any, on_tensor: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor) -> Any:
+    """New containers around the same tensors. A `load_state_dict` may keep or change those that it is given."""
+    if isinstance(value, torch.Tensor):
+        return on_tensor(value)
+    if isinstance(value, dict):
+        twin = copy.copy(value)
+        _refill(twin, {key: _copied(item, on_tensor) for key, item in value.items()})
+        return twin
+    if type(value) in (list, tuple):
+        return type(value)(_copied(item, on_tensor) for item in value)
+    return value
+
+
+class _VersionedState(dict[str, Any]):
+    """Without the versions of their layers, some modules would take a state for an old checkpoint."""
+
+    _metadata: object
+
+
+def _load_exactly(holder: Stateful, state: Any, versions: object = None) -> None:
+    given = _copied(state)
+    if versions is not None:
+        given = _VersionedState(given)
+        given._metadata = versions
+    holder.load_state_dict(given)
+    _undo_casts(holder.state_dict(), state)
+
+
+def _undo_casts(loaded: Any, came: Any) -> None:
+    """An optimizer casts what it loads to each parameter's dtype, which would ruin fp32 master weights.
+
+    Its `state_dict` holds the live dict of each parameter, also behind a wrapper, so that is mended in place.
+    """
+    if not (isinstance(loaded, dict) and isinstance(came, dict)):
+        return
+    if "param_groups" in loaded and all(isinstance(each.get("state"), dict) for each in (loaded, came)):
+        _uncast(loaded["state"], came["state"])
+    else:
+        for key in loaded.keys() & came.keys():
+            _undo_casts(loaded[key], came[key])
+
+
+def _uncast(loaded: Any, came: Any) -> Any:
+    if isinstance(loaded, torch.Tensor) and isinstance(came, torch.Tensor):
+        return loaded if loaded.dtype == came.dtype else came.to(loaded.device)
+    if isinstance(loaded, dict) and isinstance(came, dict):
+        for key in loaded.keys() & came.keys():
+            loaded[key] = _uncast(loaded[key], came[key])
+    elif isinstance(loaded, list | tuple) and isinstance(came, list | tuple) and len(loaded) == len(came):
+        return type(came)(map(_uncast, loaded, came))
+    # An optimizer takes a string for a sequence, and rebuilds it wrongly.
+    return came if isinstance(came, str) else loaded

@@ -1,0 +1,113 @@
+"""One `sync_state`: describing this worker's state, giving it, or taking another's, as the group asks."""
+
+import hashlib
+import json
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from .._bridge import Bridge
+from .._errors import TensorSwapError
+from ._group_loading import layout_of, load
+from ._group_staging import Staging, lay_out
+from ._group_state import Holder, Path, fingerprint_of, leaves_of, pack, spelled, unpack
+
+Turn = dict[str, Any]
+"""The bridge's answer to each call of a sync: what it `needs` next, or else the outcome."""
+
+
+@dataclass
+class Tally:
+    """How many committed rounds are behind a worker's state, counting those of groups that were lost."""
+
+    rounds: int = 0
+
+
+# A worker that joins again has a new child, so its count is kept here, with the model that the rounds went into.
+_tallies = WeakIdKeyDictionary()
+
+
+def _anchor_of(values: Iterable[Any]) -> object | None:
+    """The first model, optimizer or tensor of a state. A dict cannot be a weak key."""
+    for value in values:
+        anchor = _anchor_of(value.values()) if isinstance(value, Mapping) else value
+        if (isinstance(anchor, torch.Tensor) or hasattr(anchor, "state_dict")) and type(anchor).__weakrefoffset__:
+            return anchor
+    return None
+
+
+def count_rounds(holders: Sequence[Holder], tally: Tally) -> None:
+    if (anchor := _anchor_of(holders)) is not None:
+        _tallies[anchor] = tally
+
+
+def _rounds_behind(holders: Sequence[Holder]) -> int:
+    anchor = _anchor_of(holders)
+    return 0 if anchor is None else int(_tallies.get(anchor, Tally()).rounds)
+
+
+def _steps_of(leaves: Mapping[Path, Any]) -> list[float]:
+    """How often an optimizer has stepped, and the highest other counter of steps. Not every optimizer keeps a count."""
+    of_optimizer, other = 0.0, 0.0
+    for path, leaf in leaves.items():
+        is_number = isinstance(leaf, int | float) or (isinstance(leaf, torch.Tensor) and leaf.numel() == 1)
+        count = float(leaf) if is_number and path[-1] in ("step", "last_epoch") else 0.0
+        count = count if math.isfinite(count) else 0.0
+        if len(path) > 3 and path[-3] == "state" and isinstance(path[-2], int):
+            of_optimizer = max(of_optimizer, count, 0.0 if leaf is None else 1.0)
+        else:
+            other = max(other, count)
+    return [of_optimizer, other]
+
+
+def _hash(items: Mapping[str, str]) -> str:
+    return hashlib.sha256(json.dumps(items, sort_keys=True).encode()).hexdigest()
+
+
+def message_of(error: Exception) -> str:
+    return error.message if isinstance(error, TensorSwapError) else repr(error)
+
+
+def give_summary(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> Turn:
+    try:
+        leaves = leaves_of(holders)
+        layout = layout_of(holders)
+        digest = _hash({**layout, **{spelled(path): fingerprint_of(leaf) for path, leaf in leaves.items()}})
+        summary = {"digest": digest, "layout": _hash(layout), "rounds": _rounds_behind(holders)}
+        summary["steps"] = _steps_of(leaves)
+    except Exception as error:
+        summary = {"failure": message_of(error)}
+    return dict(bridge.call("group.summary", sync=sync, **summary))
+
+
+def give_state(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> Turn:
+    staging = None
+    try:
+        try:
+            tensors = pack(holders, layout_of(holders))
+            spans, size = lay_out(tensor.nbytes for tensor in tensors)
+            staging = Staging(bridge, size)
+            staging.put(tensors, spans)
+            answer = {"staging": staging.handle, "spans": spans}
+        except Exception as error:
+            answer = {"failure": message_of(error)}
+        return dict(bridge.call("group.state", sync=sync, **answer))
+    finally:
+        if staging is not None:
+            staging.close()
+
+
+def take_state(bridge: Bridge, sync: int, lengths: list[int], holders: Sequence[Holder]) -> None:
+    if not lengths:
+        raise TensorSwapError("UNSUPPORTED_FORMAT", "the state that came is not from Python's sync_state")
+    spans, size = lay_out(lengths)
+    with closing(Staging(bridge, size)) as staging:
+        bridge.call("group.take", sync=sync, staging=staging.handle, spans=spans)
+        bridge.release(sync)
+        states, layout = unpack([staging.bytes_at(span) for span in spans])
+    load(holders, states, layout)
