@@ -22,6 +22,8 @@ export interface SaveRequest extends CallOptions {
   /** The path of an older version. */
   base: string | undefined
   overwrite: boolean
+  /** In place of the peer's own. */
+  onWarning?: ((message: string) => void) | undefined
   borrow(): FileLayout[]
 }
 
@@ -90,7 +92,7 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
   const before = structuredClone(swarm.tally)
   const bytes = files.reduce((sum, file) => sum + file.size, 0)
 
-  const { home, onWarning } = settings
+  const [{ home }, onWarning] = [settings, request.onWarning ?? settings.onWarning]
   const named =
     request.base === undefined ? undefined : await readOlder(request.base, { home, onWarning, signal, hasher: pool })
   const baseKey = swarm.isWithheld ? undefined : baseKeyOf(swarm.secret, manifest.root)
@@ -103,8 +105,8 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
       overwrite: request.overwrite,
       signal,
       timeoutMs: settings.timeoutMs,
-      onWarning: settings.onWarning,
-      onWait: (holder) => settings.onWarning(`waiting for ${holder}, which is fetching into ${dir}`),
+      onWarning,
+      onWait: (holder) => onWarning(`waiting for ${holder}, which is fetching into ${dir}`),
     },
   )
   let isBaseKept = false
