@@ -1,6 +1,7 @@
 // Living within `ulimit -v`, which batch systems such as Slurm and Grid Engine may set. It counts address space that is
 // only reserved, and V8 ends the whole process if it cannot reserve a new thread's, so room is checked beforehand.
 import { readFileSync } from 'node:fs'
+import type http from 'node:http'
 import { Worker, type WorkerOptions } from 'node:worker_threads'
 import { grouped, TensorSwapError } from '../errors.js'
 
@@ -30,6 +31,14 @@ function shortfallFor(threads: number): { capBytes: number; usedBytes: number } 
   if (capBytes === undefined) return undefined
   const usedBytes = 1024 * (numberIn('status', /^VmSize:\s+(\d+) kB/m) ?? 0)
   return usedBytes + threads * THREAD_BYTES + RESERVE_BYTES > capBytes ? { capBytes, usedBytes } : undefined
+}
+
+/**
+ * The HTTP client for a URL. An `import` of node:http reads all its exports, and on Node 22 one of them loads `fetch`,
+ * whose WebAssembly reserves 10 GiB.
+ */
+export function httpFor({ protocol }: URL): Pick<typeof http, 'request' | 'Agent'> {
+  return protocol === 'https:' ? process.getBuiltinModule('node:https') : process.getBuiltinModule('node:http')
 }
 
 /** Whether a thread that only adds speed may start. Those just started reserve later, and a group may need its own. */

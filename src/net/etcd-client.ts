@@ -1,6 +1,5 @@
-import http from 'node:http'
-import https from 'node:https'
 import { messageOf, TensorSwapError } from '../errors.js'
+import { httpFor } from './address-space.js'
 import { EtcdError, readToken } from './etcd-answers.js'
 import { post, type Request, type Server } from './etcd-http.js'
 
@@ -17,7 +16,7 @@ function parseEndpoint(text: string, index: number): Endpoint {
   try {
     const url = new URL(text)
     if (url.protocol === 'http:' || url.protocol === 'https:') {
-      const transport = url.protocol === 'https:' ? https : http
+      const transport = httpFor(url)
       const login = { name: decodeURIComponent(url.username), password: decodeURIComponent(url.password) }
       const agent = new transport.Agent({ keepAlive: true, noDelay: true })
       return { origin: url.origin, login: login.name ? login : undefined, transport, agent }
