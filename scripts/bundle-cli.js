@@ -1,9 +1,10 @@
 // Bundles the command line into dist/command. Node takes longer to find and load libp2p's thousand small modules
-// than to fetch a small model. The library is left as it is, and uses the installed packages. The worker thread, which
-// has none, is bundled for both.
+// than to fetch a small model. The library uses the installed packages, but for Noise. The worker thread, which has
+// none, is bundled for both.
 import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { build, transform } from 'esbuild'
+import { withoutWebAssembly } from './without-webassembly.js'
 
 const outdir = 'dist/command'
 rmSync(outdir, { recursive: true, force: true })
@@ -17,6 +18,7 @@ const { metafile, outputFiles } = await build({
   metafile: true,
   outExtension: { '.js': '.cjs' },
   write: false,
+  plugins: [withoutWebAssembly],
 })
 // esbuild splits only ES modules, so each piece is then turned into the script that bin/bundle.js loads.
 mkdirSync(outdir)
@@ -37,6 +39,18 @@ await build({
   platform: 'node',
   define: { 'import.meta.url': 'bundleUrl' },
   banner: { js: "'use strict'; const bundleUrl = require('node:url').pathToFileURL(__filename).href;" },
+})
+
+const { dependencies } = JSON.parse(readFileSync('package.json', 'utf8'))
+await build({
+  entryPoints: ['dist/net/noise.js'],
+  outfile: 'dist/net/noise.js',
+  allowOverwrite: true,
+  bundle: true,
+  format: 'esm',
+  platform: 'node',
+  external: Object.keys(dependencies).filter((name) => name !== '@chainsafe/libp2p-noise'),
+  plugins: [withoutWebAssembly],
 })
 
 const packages = new Set(
