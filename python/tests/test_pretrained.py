@@ -1,8 +1,11 @@
 import copy
 import json
+import shutil
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -134,3 +137,74 @@ def test_refuses_missing_and_misshapen_weights(tmp_path):
                 ts.from_pretrained(ticket, subfolder="missing", lazy=lazy)
         with pytest.raises(ts.TensorSwapError, match=r"lm_head\.weight is \[512, 64\].*SHAPE_MISMATCH"):
             ts.from_pretrained(ticket, subfolder="misshapen")
+
+
+def test_a_tower_takes_its_own_part_of_the_config(tmp_path):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.CLIPConfig(text_config=sizes | {"hidden_act": "relu", "vocab_size": 64}, vision_config=sizes)
+    transformers.CLIPModel(config).save_pretrained(tmp_path)
+    with shared(tmp_path) as ticket:
+        model = ts.from_pretrained(ticket, "CLIPTextModel")
+    assert torch.equal(output_of(model), output_of(transformers.CLIPTextModel.from_pretrained(tmp_path)))
+
+
+def test_applies_an_adapter_that_lies_beside_the_model(tmp_path):
+    base = save_llama(tmp_path, shard="1GB")
+    without = output_of(base)
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+    peft.get_peft_model(base, lora).save_pretrained(tmp_path)
+    expected = output_of(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+    assert not torch.equal(expected, without)
+    with shared(tmp_path) as ticket:
+        for lazy in (False, True):
+            assert torch.equal(output_of(ts.from_pretrained(ticket, lazy=lazy)), expected)
+        assert torch.equal(output_of(ts.from_pretrained(ticket, exclude="adapter_*")), without)
+        with pytest.raises(ts.TensorSwapError, match="only an adapter"):
+            ts.from_pretrained(ticket, exclude="model.*")
+        with pytest.MonkeyPatch.context() as patch, pytest.raises(ts.TensorSwapError, match="install peft"):
+            patch.setattr(transformers.utils, "is_peft_available", lambda: False)
+            ts.from_pretrained(ticket)
+
+
+def test_takes_the_weights_that_transformers_takes(tmp_path):
+    ordinary = save_llama(tmp_path / "named", shard="1GB")
+    other = {name: tensor + 1 for name, tensor in ordinary.state_dict().items()}
+    for name in ("absent", "variant"):
+        shutil.copytree(tmp_path / "named", tmp_path / name)
+    for name in ("named", "absent"):
+        config = tmp_path / name / "config.json"
+        config.write_text(json.dumps(json.loads(config.read_text()) | {"transformers_weights": "tuned.safetensors"}))
+    for name, file in [("named", "tuned.safetensors"), ("variant", "model.fp16.safetensors")]:
+        (tmp_path / name / "model.safetensors").rename(tmp_path / name / file)
+        save_file(other, tmp_path / name / "model.safetensors")
+    with shared(tmp_path) as ticket:
+        for options in ({"subfolder": "named"}, {"subfolder": "variant", "variant": "fp16"}):
+            assert torch.equal(output_of(ts.from_pretrained(ticket, **options)), output_of(ordinary))
+        with pytest.raises(ts.TensorSwapError, match=r"tuned\.safetensors"):
+            ts.from_pretrained(ticket, subfolder="absent")
+
+
+def test_is_named_after_its_repo_or_a_folder_of_its_small_files(tmp_path):
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    folder = snapshot_download(repo, allow_patterns=[*FILES, "tokenizer*"])
+    assert ts.from_pretrained(f"hf://{repo}", include=FILES[::2], lazy=True).name_or_path == repo
+    with shared(folder) as ticket:
+        model = ts.from_pretrained(ticket, home=tmp_path)
+    kept = Path(model.name_or_path)
+    assert kept.parent == tmp_path / "small-files" and model.config.name_or_path == str(kept)
+    assert not list(kept.glob("*.safetensors"))
+    tokens = [transformers.AutoTokenizer.from_pretrained(each)("A cat sleeps.") for each in (kept, folder)]
+    assert tokens[0] == tokens[1]
+
+
+def test_never_runs_the_repositorys_code(tmp_path):
+    save_llama(tmp_path, shard="1GB")
+    config = tmp_path / "config.json"
+    custom = {"model_type": "own", "auto_map": {"AutoConfig": "own.Config", "AutoModel": "own.Model"}}
+    config.write_text(json.dumps(json.loads(config.read_text()) | custom))
+    (tmp_path / "own.py").write_text("raise SystemExit('it ran')")
+    with shared(tmp_path) as ticket:
+        with pytest.raises(ts.TensorSwapError, match="no model type 'own'"):
+            ts.from_pretrained(ticket, "AutoModel")
+        with pytest.raises(ts.TensorSwapError, match="never run"):
+            ts.from_pretrained(ticket, "AutoModel", model_kwargs={"trust_remote_code": True})

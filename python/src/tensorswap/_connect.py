@@ -26,13 +26,16 @@ def connect(**options: Any) -> Bridge:
     return (_reach_daemon(path) if options.keys() <= {"home"} else None) or _start_child(options)
 
 
+def home_path(given: str | None) -> str:
+    state = os.environ.get("XDG_STATE_HOME", "")
+    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
+    return os.path.abspath(given or variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
+
+
 def socket_path(given: str | None, home: str | None) -> str:
     if given := given or variable("TENSORSWAP_SOCKET"):
         return os.path.abspath(given)
-    state = os.environ.get("XDG_STATE_HOME", "")
-    state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    home = os.path.abspath(home or variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
-    return f"/tmp/tensorswap-{os.getuid()}/{hashlib.sha256(os.fsencode(home)).hexdigest()[:16]}.sock"
+    return f"/tmp/tensorswap-{os.getuid()}/{hashlib.sha256(os.fsencode(home_path(home))).hexdigest()[:16]}.sock"
 
 
 def _reach_daemon(path: str) -> Bridge | None:

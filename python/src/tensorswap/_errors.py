@@ -1,4 +1,6 @@
+import errno
 import re
+from collections.abc import Sequence
 
 # The twin of src/printable.ts, for the messages that are made on this side.
 _MARKS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
@@ -24,3 +26,12 @@ class TensorSwapError(Exception):
 
 class TensorSwapWarning(UserWarning):
     """Something that the peer carried on in spite of."""
+
+
+def disk_error(doing: str, error: OSError) -> TensorSwapError:
+    code = "DISK_FULL" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "IO_ERROR"
+    return TensorSwapError(code, f"cannot {doing}: {error.strerror}")
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

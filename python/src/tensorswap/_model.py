@@ -3,10 +3,10 @@
 import mmap
 import os
 from collections import deque
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from ._bridge import Bridge
 from ._errors import TensorSwapError
@@ -20,6 +20,7 @@ SLOTS = 8
 LARGE_BYTES = 256 << 10
 
 About = dict[str, Any]
+Bytes = TypeVar("Bytes")
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,35 @@ def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
     return taken | {name: [taken[name]] for name in ("include", "exclude") if isinstance(taken[name], str)}
 
 
+class Destination(Protocol[Bytes]):
+    """Where the things that a call yields are put."""
+
+    def allocate(self, size: int) -> Bytes: ...
+
+    def write(self, window: SharedMemory, at: int, into: Bytes, start: int, count: int) -> None:
+        """Has finished with the window when it returns."""
+
+
+class HostMemory:
+    def allocate(self, size: int) -> memoryview:
+        return allocate(size)
+
+    def write(self, window: SharedMemory, at: int, into: memoryview, start: int, count: int) -> None:
+        part = into[start : start + count]
+        if count < LARGE_BYTES or not hasattr(os, "preadv") or os.preadv(window.fd, [part], at) < count:
+            part[:] = memoryview(window.buffer)[at : at + count]
+
+
+HOST = HostMemory()
+
+
 class Model:
     def __init__(self, bridge: Bridge, model: str, **options: Any) -> None:
         opened = bridge.call("weights.open", model=ticket_text(model), **options)
         self.bridge = bridge
         self.root: str = opened["root"]
+        # `org/name`, if the model was named by `hf://`.
+        self.repo: str | None = opened.get("repo")
         self._handle: int = opened["handle"]
         self._idle_windows: deque[SharedMemory] = deque()
 
@@ -72,20 +97,18 @@ class Model:
         }
         return {file["path"]: file["size"] for file in listed["files"]}, tensors
 
-    def read_one(self, call: str, /, **args: Any) -> tuple[About, memoryview]:
-        with closing(self.read(call, slots=2, **args)) as parcels:
+    def read_one(self, call: str, to: Destination[Bytes], /, **args: Any) -> tuple[About, Bytes]:
+        with closing(self.read(call, to, slots=2, **args)) as parcels:
             [parcel] = parcels
         return parcel
 
+    def read_file(self, path: str) -> bytes:
+        return bytes(self.read_one("weights.file", HOST, path=path)[1])
+
     def read(
-        self,
-        call: str,
-        /,
-        place: Callable[[About], memoryview] = lambda about: allocate(about["byteLength"]),
-        slots: int = SLOTS,
-        **args: Any,
-    ) -> Generator[tuple[About, memoryview], None, None]:
-        """Copies each thing that the call yields to where `place` says. The window is reused, and so is never lent."""
+        self, call: str, to: Destination[Bytes], /, slots: int = SLOTS, **args: Any
+    ) -> Generator[tuple[About, Bytes], None, None]:
+        """Copies each thing that the call yields to memory of its own. The window is reused, and so is never lent."""
         bridge = self.bridge
         try:
             window = self._idle_windows.pop()
@@ -98,19 +121,19 @@ class Model:
 
         try:
             fills = deque(ask(slot * SLOT_BYTES) for slot in range(slots))
-            parcels: deque[tuple[About, memoryview]] = deque()
+            parcels: deque[tuple[About, Bytes]] = deque()
             copied = 0
             while True:
                 start, fill = fills.popleft()
                 filled = bridge.wait(fill)
-                parcels.extend((about, place(about)) for about in filled["begun"])
+                parcels.extend((about, to.allocate(about["byteLength"])) for about in filled["begun"])
                 at, end, whole = start, start + filled["bytes"], []
                 while parcels:
-                    data = parcels[0][1]
-                    count = min(len(data) - copied, end - at)
-                    _copy(window, at, data[copied : copied + count])
+                    about, data = parcels[0]
+                    count = min(about["byteLength"] - copied, end - at)
+                    to.write(window, at, data, copied, count)
                     at, copied = at + count, copied + count
-                    if copied < len(data):
+                    if copied < about["byteLength"]:
                         break
                     whole.append(parcels.popleft())
                     copied = 0
@@ -127,8 +150,3 @@ class Model:
     def close(self) -> None:
         self._idle_windows.clear()
         self.bridge.close()
-
-
-def _copy(window: SharedMemory, at: int, into: memoryview) -> None:
-    if len(into) < LARGE_BYTES or not hasattr(os, "preadv") or os.preadv(window.fd, [into], at) < len(into):
-        into[:] = memoryview(window.buffer)[at : at + len(into)]

@@ -1,6 +1,5 @@
 """Fetches a whole checkpoint on a thread, which starts before torch and transformers have been imported."""
 
-import json
 import os
 import threading
 from concurrent.futures import Future
@@ -10,7 +9,8 @@ from typing import Any
 from ._bridge import WAKE_SECONDS
 from ._connect import connect
 from ._errors import TensorSwapError
-from ._model import Model, TensorInfo, allocate, take_open_options
+from ._model import HOST, Model, TensorInfo, take_open_options
+from ._small_files import SmallFiles, fetch_small_files, is_of_adapter
 
 # An import holds the GIL for long stretches, and the bridge should go on fetching. The peer's budget still binds.
 READ_AHEAD = {"highBlocks": 1024, "lowBlocks": 1023, "highBytes": 1 << 30}
@@ -18,10 +18,21 @@ READ_AHEAD = {"highBlocks": 1024, "lowBlocks": 1023, "highBytes": 1 << 30}
 
 @dataclass
 class Checkpoint:
-    config: dict[str, Any]
-    generation_config: dict[str, Any] | None
-    # The memory of each tensor, which is filled later.
-    tensors: dict[str, tuple[TensorInfo, memoryview]]
+    """One folder of a model. `prefix` is its path, and is empty or ends in a slash."""
+
+    prefix: str
+    # `org/name`, for a model that was asked for by its `hf://` name.
+    repo: str | None
+    # The paths of all of the model's files.
+    paths: frozenset[str]
+    small_files: SmallFiles
+    # In the order of their arrival. An adapter's are not among them: it is one of the small files.
+    tensors: dict[str, TensorInfo]
+
+
+def _is_own(name: str, file: str) -> bool:
+    """A further part in a subfolder, such as a dense layer, has its tensors named after that folder."""
+    return not is_of_adapter(file) and not ("/" in file and name.startswith(f"{os.path.dirname(file)}/"))
 
 
 class Prefetch:
@@ -30,7 +41,9 @@ class Prefetch:
         self._changed = threading.Condition()
         self._checkpoint: Checkpoint | None = None
         self._arrived: set[str] = set()
-        self._error: BaseException | None = None
+        self._untaken: dict[str, memoryview] = {}
+        # What ended the fetch, if anything has.
+        self.error: BaseException | None = None
         self._cancelled = Future[None]()
         self._thread = threading.Thread(target=self._run, args=(model, options), name="tensorswap fetch", daemon=True)
         self._thread.start()
@@ -45,6 +58,11 @@ class Prefetch:
         while name not in self._arrived:
             self._pause(name)
 
+    def take(self, name: str) -> memoryview:
+        """A tensor's bytes, once all of them are here. Each is handed over once, and freed with its last user."""
+        self.wait_for(name)
+        return self._untaken.pop(name)
+
     def cancel(self) -> None:
         self._cancelled.cancel()
 
@@ -54,8 +72,8 @@ class Prefetch:
         with self._changed:
             if name in self._arrived or (name is None and self._checkpoint is not None):
                 return
-            if self._error is not None:
-                raise self._error
+            if self.error is not None:
+                raise self.error
             self._changed.wait(WAKE_SECONDS)
 
     def _run(self, text: str, options: dict[str, Any]) -> None:
@@ -66,41 +84,24 @@ class Prefetch:
                 self._fetch(Model(bridge, text, **choice), choice["subfolder"])
         except BaseException as error:
             with self._changed:
-                self._error = error
+                self.error = error
                 self._changed.notify_all()
 
     def _fetch(self, model: Model, subfolder: str | None) -> None:
         files, listed = model.list()
-        folder = f"{os.path.normpath(subfolder)}/" if subfolder else ""
-        tensors = {name: info for name, info in listed.items() if "/" not in info.file.removeprefix(folder)}
-        # Some repositories have the same weights again under other names, as in consolidated.safetensors.
-        tensors = {name: info for name, info in tensors.items() if info.file.startswith(f"{folder}model")} or tensors
-        if not tensors:
-            raise TensorSwapError("NOT_FOUND", f"the model has no safetensors file in {folder or 'its top folder'}")
-        generation = f"{folder}generation_config.json"
-        places = {name: allocate(info.nbytes) for name, info in tensors.items()}
-        checkpoint = Checkpoint(
-            _read_json(model, "config.json"),
-            _read_json(model, generation) if generation in files else None,
-            {name: (info, places[name]) for name, info in tensors.items()},
-        )
+        prefix = f"{os.path.normpath(subfolder or '.')}/".removeprefix("./")
+        wanted = [name for name, info in listed.items() if _is_own(name, info.file.removeprefix(prefix))]
+        small_files = fetch_small_files(model, files, prefix)
+        tensors = {name: listed[name] for name in wanted}
         with self._changed:
-            self._checkpoint = checkpoint
+            self._checkpoint = Checkpoint(prefix, model.repo, frozenset(files), small_files, tensors)
             self._changed.notify_all()
-        del checkpoint
-        pick = list(tensors) if len(tensors) < len(listed) else None
-        stream = model.read("weights.stream", lambda t: places.pop(t["name"]), tensors=pick, backpressure=READ_AHEAD)
-        for about, _ in stream:
+        del small_files
+        if not wanted:
+            return
+        pick = wanted if len(wanted) < len(listed) else None
+        for about, data in model.read("weights.stream", HOST, tensors=pick, backpressure=READ_AHEAD):
             with self._changed:
+                self._untaken[about["name"]] = data
                 self._arrived.add(about["name"])
                 self._changed.notify_all()
-
-
-def _read_json(model: Model, path: str) -> dict[str, Any]:
-    try:
-        value = json.loads(bytes(model.read_one("weights.file", path=path)[1]))
-    except ValueError as error:
-        raise TensorSwapError("UNSUPPORTED_FORMAT", f"the model's {path} is not JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise TensorSwapError("UNSUPPORTED_FORMAT", f"the model's {path} is not a JSON object")
-    return value

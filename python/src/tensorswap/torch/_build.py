@@ -1,78 +1,161 @@
-"""Hands a checkpoint to transformers' own loader, which knows about ties, prefixes, old names and buffers."""
+"""Has transformers load a checkpoint. It reads every setting for itself, and only the reading of weights is ours."""
 
+import json
+import tempfile
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from .._errors import TensorSwapError
+from .._errors import TensorSwapError, some_of
 from .._prefetch import Checkpoint, Prefetch
-from ._dtypes import tensor_over
-from ._pending import move, pending
+from .._small_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_of_adapter, keep_small_files, write_files
+from ._checkpoint_view import INDEX, ReadTensor, checkpoint_view
+from ._dtypes import tensor_over, torch_layout
+from ._pending import Build, Pending, Values
+from ._placing import fill_in_background, move_as_they_arrive, move_without_waiting
 
 
-def _config_of(checkpoint: Checkpoint, model_class: Any, overrides: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The config, and those of `overrides` that it has no use for."""
-    kind = checkpoint.config.get("model_type")
-    config_class = getattr(model_class, "config_class", None)
-    if config_class is None and kind not in transformers.CONFIG_MAPPING:
-        message = f"transformers {transformers.__version__} has no model type {kind!r}; upgrade it, or pass model_class"
-        raise TensorSwapError("UNSUPPORTED_FORMAT", message)
-    config_class = config_class or transformers.CONFIG_MAPPING[str(kind)]
-    config, unused = config_class.from_dict(checkpoint.config, return_unused_kwargs=True, **overrides)
-    return config, unused
+def _settings(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(checkpoint.small_files[name])
+    except ValueError as error:
+        raise TensorSwapError("UNSUPPORTED_FORMAT", f"the model's {name} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise TensorSwapError("UNSUPPORTED_FORMAT", f"the model's {name} is not a JSON object")
+    return value
 
 
-def _class_of(config: Any, given: Any) -> tuple[Any, Any]:
-    """The model's class, and the part of the config that it takes."""
-    if given is None and config.architectures:
-        given = getattr(transformers, config.architectures[0], None)
-        if given is None:
-            message = f"transformers has no class {config.architectures[0]}; upgrade it, or pass model_class"
+def _check_choice(checkpoint: Checkpoint) -> None:
+    """Refuses a model whose weights, for transformers, are in a file that the peer cannot offer."""
+    named = _settings(checkpoint, "config.json").get("transformers_weights")
+    if named and f"{checkpoint.prefix}{named}" not in checkpoint.paths:
+        raise TensorSwapError("NOT_FOUND", f"the config's transformers_weights names {named}, which the model lacks")
+    chosen = next(iter(checkpoint.tensors.values())).file.removeprefix(checkpoint.prefix)
+    is_standard = named or chosen.startswith("model") or INDEX in checkpoint.small_files
+    for pickle in ("pytorch_model.bin", "pytorch_model.bin.index.json"):
+        if not is_standard and checkpoint.prefix + pickle in checkpoint.paths:
+            advice = f"convert it to safetensors, or exclude it to load {chosen}"
+            raise TensorSwapError("UNSUPPORTED_FORMAT", f"the model's weights are in {pickle}; {advice}")
+
+
+def _check_files(checkpoint: Checkpoint) -> None:
+    files, where = checkpoint.small_files, checkpoint.prefix or "its top folder"
+    if ADAPTER_CONFIG in files and not checkpoint.tensors:
+        base = _settings(checkpoint, ADAPTER_CONFIG).get("base_model_name_or_path") or "another model"
+        advice = "load that, save the adapter with `tensorswap get`, and give its folder to `model.load_adapter`"
+        raise TensorSwapError("NOT_FOUND", f"the model is only an adapter for {base}; {advice}")
+    if not checkpoint.tensors:
+        raise TensorSwapError("NOT_FOUND", f"the model has no safetensors file in {where}")
+    if "config.json" not in files:
+        raise TensorSwapError("NOT_FOUND", f"the model has no config.json in {where}")
+    # transformers passes over a generation config that it cannot parse, and generates with other settings.
+    for name in files.keys() & {"config.json", "generation_config.json", ADAPTER_CONFIG}:
+        _settings(checkpoint, name)
+    _check_choice(checkpoint)
+    if ADAPTER_CONFIG in files:
+        without = "or pass exclude='adapter_*' for the model without it"
+        if not any(name in files for name in ADAPTER_WEIGHTS):
+            raise TensorSwapError("NOT_FOUND", f"the model's adapter has no {ADAPTER_WEIGHTS[0]}; add that, {without}")
+        if not transformers.utils.is_peft_available():
+            raise TensorSwapError("UNSUPPORTED_FORMAT", f"the model has an adapter; install peft, {without}")
+
+
+def _class_of(checkpoint: Checkpoint, given: Any) -> Any:
+    config = _settings(checkpoint, "config.json")
+    kind, names = config.get("model_type"), config.get("architectures")
+    advice = "upgrade it, or pass model_class"
+    if given is None and names and not hasattr(transformers, names[0]):
+        raise TensorSwapError("UNSUPPORTED_FORMAT", f"transformers has no class {names[0]}; {advice}")
+    given = given or (getattr(transformers, names[0]) if names else transformers.AutoModel)
+    if mapping := getattr(given, "_model_mapping", None):
+        if kind not in transformers.CONFIG_MAPPING:
+            message = f"transformers {transformers.__version__} has no model type {kind!r}; {advice}"
             raise TensorSwapError("UNSUPPORTED_FORMAT", message)
-    given = given or transformers.AutoModel
-    if not hasattr(given, "_model_mapping"):
-        return given, config
-    if type(config) not in given._model_mapping:
-        raise TensorSwapError("BAD_ARGUMENT", f"{given.__name__} has no class for a {config.model_type} model")
-    found = given._model_mapping[type(config)]
-    if isinstance(found, list | tuple):
-        found = next((each for each in found if each.__name__ in (config.architectures or ())), found[0])
-    return found, config.get_text_config() if found.config_class is config.sub_configs.get("text_config") else config
+        if transformers.CONFIG_MAPPING[kind] not in mapping:
+            raise TensorSwapError("BAD_ARGUMENT", f"{given.__name__} has no class for a {kind} model")
+    return given
 
 
-def _check(name: str, report: dict[str, Any]) -> None:
+def _check_report(name: str, report: dict[str, Any]) -> None:
     if missing := sorted(report["missing_keys"]):
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
-        raise TensorSwapError("NOT_FOUND", f"{name} needs {', '.join(missing[:5])}{more}, which the checkpoint lacks")
+        raise TensorSwapError("NOT_FOUND", f"{name} needs {some_of(missing, 5)}, which the checkpoint lacks")
     for key, has, needs in sorted(report["mismatched_keys"]):
         raise TensorSwapError("SHAPE_MISMATCH", f"{key} is {list(has)}, and {name} needs {list(needs)}")
 
 
-def build(fetch: Prefetch, given: Any, lazy: bool, device: Any, dtype: Any, overrides: dict[str, Any]) -> Any:
+def _reader(fetch: Prefetch, checkpoint: Checkpoint, build: Build | None) -> ReadTensor:
+    """With a `build` it gives pending tensors, and without one it waits."""
+    ranks = {name: rank for rank, name in enumerate(checkpoint.tensors)}
+    tensors = checkpoint.tensors
+
+    def take(name: str) -> torch.Tensor:
+        return tensor_over(fetch.take(name), name, tensors[name].dtype, tensors[name].shape)
+
+    def pending(name: str) -> torch.Tensor:
+        assert build is not None
+        dtype, shape = torch_layout(name, tensors[name].dtype, tensors[name].shape)
+        values = Values(build, ranks[name], partial(fetch.wait_for, name), partial(take, name))
+        return Pending(values, shape, dtype, torch.device("cpu"))
+
+    return take if build is None else pending
+
+
+def _rename(model: Any, old: str, new: str) -> None:
+    """Each part of a composite model, and of its config, has been told the name of the folder."""
+    parts = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
+    configs = [part.config for part in parts]
+    for config in configs:
+        configs += [item for item in vars(config).values() if isinstance(item, transformers.PreTrainedConfig)]
+    for named in (*parts, *configs):
+        if named.name_or_path == old:
+            named.name_or_path = new
+
+
+def _load_adapter(model: Any, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
+    with tempfile.TemporaryDirectory(prefix="tensorswap-") as folder:
+        write_files(Path(folder), {name: data for name, data in checkpoint.small_files.items() if is_of_adapter(name)})
+        report = model.load_adapter(folder, options.get("adapter_name"), ignore_mismatched_sizes=True)
+    _check_report(f"the adapter of {type(model).__name__}", vars(report))
+
+
+def build_model(
+    fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any, dtype: Any, options: dict[str, Any]
+) -> Any:
     device = torch.device(device)
     checkpoint = fetch.take_checkpoint()
-    config, unused = _config_of(checkpoint, given, overrides)
-    model_class, config = _class_of(config, given)
-    state: dict[str, torch.Tensor] = {}
-    for name, (info, data) in checkpoint.tensors.items():
-        tensor = tensor_over(data, name, info.dtype, info.shape)
-        state[name] = pending(tensor, partial(fetch.wait_for, name)) if lazy else tensor
-        if not lazy:
-            fetch.wait_for(name)
-    if checkpoint.generation_config is not None:
-        unused.setdefault("generation_config", transformers.GenerationConfig.from_dict(checkpoint.generation_config))
+    _check_files(checkpoint)
+    model_class = _class_of(checkpoint, given)
+    build = Build() if lazy or device.type != "cpu" else None
     # Mismatches are let through only so that they are reported below, by name.
-    model, report = model_class.from_pretrained(
-        None,
-        config=config,
-        state_dict=state,
-        dtype=dtype,
-        output_loading_info=True,
-        **{**unused, "ignore_mismatched_sizes": True},
-    )
-    _check(model_class.__name__, report)
-    if device.type != "cpu":
-        move(model, device) if lazy else model.to(device)
+    fixed = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
+    with checkpoint_view(checkpoint, _reader(fetch, checkpoint, build)) as folder:
+        try:
+            model, report = model_class.from_pretrained(str(folder), **{"dtype": dtype, **options, **fixed})
+        except Exception:
+            # transformers reports the failure of a weight that it converts with an error of its own.
+            if fetch.error is None:
+                raise
+            raise fetch.error from None
+    _check_report(type(model).__name__, report)
+    own_files = {name: data for name, data in checkpoint.small_files.items() if not is_of_adapter(name)}
+    _rename(model, str(folder), checkpoint.repo or str(keep_small_files(own_files, home)))
+    if ADAPTER_CONFIG in checkpoint.small_files:
+        _load_adapter(model, checkpoint, options)
+    if build is None:
+        fetch.cancel()
+        return model
+
+    # A quantized weight has a class of its own, which knows how to move.
+    if device.type != "cpu" and getattr(model, "hf_quantizer", None) is None:
+        (move_without_waiting if lazy else move_as_they_arrive)(model, device)
+    build.is_over = True
+    if device.type != "cpu" and (not lazy or getattr(model, "hf_quantizer", None) is not None):
+        model.to(device)
+    if lazy:
+        fill_in_background(model, fetch.cancel)
+    else:
+        fetch.cancel()
     return model

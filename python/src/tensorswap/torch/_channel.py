@@ -11,9 +11,11 @@ from typing import Any
 import torch
 
 from .._connect import connect
-from .._errors import TensorSwapError
+from .._errors import TensorSwapError, disk_error
 from .._saved_text import ticket_text
-from ._channel_files import read_folder, write_file
+from ._channel_files import map_tensors, write_file
+from ._update import apply_version
+from ._update_names import Version
 
 
 @dataclass(frozen=True)
@@ -91,38 +93,34 @@ class Update:
     path: Path
     nbytes: int
     wire_bytes: int
+    # The tensors that a loader would take from `path`, or the reason why that is unclear.
+    _listed: list[dict[str, Any]] | TensorSwapError = field(repr=False, compare=False)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Names and tensors. They map the files, so they cost no copy, and writing to them changes no file."""
-        if not self.path.is_dir():
-            raise TensorSwapError("NOT_FOUND", f"version {self.version} has been pruned; use the newest update")
-        return iter(read_folder(self.path).items())
+        return iter(self._open().tensors.items())
 
     def apply_to(self, model: torch.nn.Module, *, strict: bool = True) -> None:
-        """Copies into the model's own tensors, converting dtypes. A version that does not fit changes nothing."""
-        theirs, ours = dict(self.tensors()), model.state_dict(keep_vars=True)
-        ours = {name: tensor for name, tensor in ours.items() if isinstance(tensor, torch.Tensor)}
-        # A checkpoint may hold tied weights under one of their names.
-        filled = {id(ours[name]): name for name in theirs if name in ours}
-        missing = [name for name, tensor in ours.items() if id(tensor) not in filled]
-        unknown = [name for name in theirs if name not in ours]
-        if (strict and (missing or unknown)) or not filled:
-            problems = [f"{what} {_some(names)}" for what, names in [("lacks", missing), ("adds", unknown)] if names]
-            message = f"version {self.version} does not fit the model: it {' and '.join(problems) or 'is empty'}"
-            raise TensorSwapError("NO_MATCH", message)
-        for name in filled.values():
-            if ours[name].is_meta:
-                raise TensorSwapError("BAD_ARGUMENT", f"the model's {name} is on the meta device, and holds nothing")
-            if ours[name].shape != theirs[name].shape:
-                shapes = f"{list(theirs[name].shape)}, and {list(ours[name].shape)} in the model"
-                raise TensorSwapError("SHAPE_MISMATCH", f"{name} of version {self.version} is {shapes}")
-        with torch.no_grad():
-            for name in filled.values():
-                ours[name].copy_(theirs[name])
+        """Loads the version into the model's own tensors, as `load_state_dict` does. A failure changes nothing.
 
+        Either side may be compiled, or wrapped by DDP or PEFT, and the version may be as `save_pretrained` wrote it.
+        """
+        apply_version(self._open(), model, strict)
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    def _open(self) -> Version:
+        pruned = TensorSwapError("NOT_FOUND", f"version {self.version} has been pruned; use the newest update")
+        if not self.path.is_dir():
+            raise pruned
+        if isinstance(self._listed, TensorSwapError):
+            raise self._listed
+        try:
+            tensors = map_tensors(self.path, self._listed)
+        except FileNotFoundError:
+            raise pruned from None
+        except OSError as error:
+            raise disk_error(f"read version {self.version}", error) from None
+        adapter_names = frozenset(about["name"] for about in self._listed if about.get("isAdapter"))
+        return Version(self.version, self.path, tensors, adapter_names)
 
 
 class Follower:
@@ -142,7 +140,12 @@ class Follower:
         """The newest whole version, unless it has been handed over already."""
         if (it := self._bridge.call("channel.poll", handle=self._handle)) is None:
             return None
-        return Update(it["version"], it["root"], it["metadata"], Path(it["path"]), it["bytes"], it["wireBytes"])
+        try:
+            listed = self._bridge.call("weights.local", path=it["path"])["tensors"]
+        except TensorSwapError as error:
+            # The version's files are of use all the same.
+            listed = error
+        return Update(it["version"], it["root"], it["metadata"], Path(it["path"]), it["bytes"], it["wireBytes"], listed)
 
     def __iter__(self) -> "Follower":
         return self

@@ -1,16 +1,15 @@
 """A state dict as a safetensors file, and back."""
 
 import ctypes
-import errno
 import json
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._errors import TensorSwapError
+from .._errors import TensorSwapError, disk_error
 from ._dtypes import DTYPES, tensor_over
 
 _NAMES = {dtype: name for name, dtype in DTYPES.items()}
@@ -51,26 +50,19 @@ def write_file(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
                 if dense.nbytes > 0:
                     file.write((ctypes.c_ubyte * dense.nbytes).from_address(dense.data_ptr()))
     except OSError as error:
-        code = "DISK_FULL" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "IO_ERROR"
-        raise TensorSwapError(code, f"cannot write {path}: {error.strerror}") from None
+        raise disk_error(f"write {path}", error) from None
 
 
-def read_folder(folder: Path) -> dict[str, torch.Tensor]:
-    """The peer has checked every header. A tensor in a subfolder is named as in `unet/conv.weight`."""
+def map_tensors(folder: Path, listed: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    """`listed` is the peer's choice of a folder's tensors, with the place of each in its file."""
+    files: dict[str, memoryview] = {}
     tensors: dict[str, torch.Tensor] = {}
-    for path in sorted(folder.rglob("*.safetensors")):
-        prefix = "".join(f"{part}/" for part in path.relative_to(folder).parts[:-1])
-        with path.open("rb") as file:
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
-        start = 8 + int.from_bytes(data[:8], "little")
-        header = json.loads(bytes(data[8:start]))
-        header.pop("__metadata__", None)
-        for name, about in header.items():
-            if prefix + name in tensors:
-                raise TensorSwapError("AMBIGUOUS_NAME", f"{prefix + name} is in two files of {folder}")
-            first, end = about["data_offsets"]
-            own = data[start + first : start + end]
-            if (start + first) % getattr(DTYPES.get(about["dtype"]), "itemsize", 1):
-                own = memoryview(bytearray(own))
-            tensors[prefix + name] = tensor_over(own, name, about["dtype"], about["shape"])
+    for about in listed:
+        if about["file"] not in files:
+            with (folder / about["file"]).open("rb") as file:
+                files[about["file"]] = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        own = files[about["file"]][about["offset"] : about["offset"] + about["byteLength"]]
+        if about["offset"] % getattr(DTYPES.get(about["dtype"]), "itemsize", 1):
+            own = memoryview(bytearray(own))
+        tensors[about["name"]] = tensor_over(own, about["name"], about["dtype"], about["shape"])
     return tensors

@@ -25,8 +25,8 @@ DTYPES: dict[str, torch.dtype] = {
 }
 
 
-def tensor_over(data: memoryview, name: str, dtype: str, shape: Sequence[int]) -> torch.Tensor:
-    """A tensor that uses `data` as its memory."""
+def torch_layout(name: str, dtype: str, shape: Sequence[int]) -> tuple[torch.dtype, torch.Size]:
+    """The dtype and shape that a tensor of a safetensors file has in torch."""
     if dtype not in DTYPES:
         raise TensorSwapError("UNSUPPORTED_FORMAT", f"{name} is {dtype}, which torch {torch.__version__} does not have")
     if dtype == "F4":
@@ -34,6 +34,12 @@ def tensor_over(data: memoryview, name: str, dtype: str, shape: Sequence[int]) -
         if not shape or shape[-1] % 2:
             raise TensorSwapError("UNSUPPORTED_FORMAT", f"{name} is F4 {list(shape)}; torch needs an even last size")
         shape = [*shape[:-1], shape[-1] // 2]
+    return DTYPES[dtype], torch.Size(shape)
+
+
+def tensor_over(data: memoryview, name: str, dtype: str, shape: Sequence[int]) -> torch.Tensor:
+    """A tensor that uses `data` as its memory."""
+    torch_dtype, size = torch_layout(name, dtype, shape)
     if len(data) == 0:
-        return torch.empty(tuple(shape), dtype=DTYPES[dtype], device="cpu")
-    return torch.frombuffer(data, dtype=DTYPES[dtype]).view(tuple(shape)).detach()
+        return torch.empty(size, dtype=torch_dtype, device="cpu")
+    return torch.frombuffer(data, dtype=torch_dtype).view(size).detach()

@@ -1,6 +1,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .._connect import home_path
 from .._errors import TensorSwapError
 from .._prefetch import Prefetch
 
@@ -14,6 +15,14 @@ SPELLED_OTHERWISE = {
     "revision": "hf://org/name@revision",
     "token": "the variable HF_TOKEN",
 }
+# transformers is given a folder that has just the chosen files, so these would choose a second time.
+NOT_FOR_TRANSFORMERS = {
+    "subfolder": "give it to from_pretrained itself",
+    "variant": "give it to from_pretrained itself",
+    "gguf_file": "weights must be safetensors",
+    "disable_mmap": "the weights are never mapped from a file",
+    "trust_remote_code": "code in the repository is never run, so import the class and pass it as model_class",
+}
 
 
 def from_pretrained(
@@ -26,7 +35,7 @@ def from_pretrained(
     model_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """A transformers model, with no copy on disk. A weight that the checkpoint lacks is an error.
+    """A transformers model, with no copy of its weights on disk. A weight that the checkpoint lacks is an error.
 
     `model_class` is a model class or an auto class, or the name of one; by default it is the one that the config names.
     With `lazy`, this returns while weights are arriving, and each is waited for where it is first used.
@@ -35,17 +44,22 @@ def from_pretrained(
     for name, instead in SPELLED_OTHERWISE.items():
         if name in options:
             raise TensorSwapError("BAD_ARGUMENT", f"from_pretrained has no option {name}; use {instead}")
+    model_kwargs = dict(model_kwargs or {})
+    for name, instead in NOT_FOR_TRANSFORMERS.items():
+        if model_kwargs.get(name):
+            raise TensorSwapError("BAD_ARGUMENT", f"model_kwargs cannot have {name}; {instead}")
+    home = home_path(options.get("home"))
     fetch = Prefetch(model, options)
     try:
         # These take seconds, during which the weights arrive.
         import transformers
 
-        from ._build import build
+        from ._build import build_model
 
         if isinstance(model_class, str) and not hasattr(transformers, model_class):
             raise TensorSwapError("BAD_ARGUMENT", f"transformers has no class {model_class}")
         given = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
-        return build(fetch, given, lazy, device, dtype, dict(model_kwargs or {}))
+        return build_model(fetch, home, given, lazy, device, dtype, model_kwargs)
     except BaseException:
         fetch.cancel()
         raise

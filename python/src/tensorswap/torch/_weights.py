@@ -9,7 +9,7 @@ import torch
 from .._connect import connect
 from .._errors import TensorSwapError
 from .._model import Model, TensorInfo, take_open_options
-from ._dtypes import tensor_over
+from ._destinations import destination_on
 
 Device = torch.device | str | int
 Layers = range | tuple[int, int] | int | str
@@ -47,9 +47,10 @@ def iter_weights(
     choice = take_open_options(options)
     with connect(**options) as bridge:
         opened = Model(bridge, model, **choice)
-        with closing(opened.read("weights.stream", **pick)) as parcels:  # type: ignore[arg-type]
+        to = destination_on(device)
+        with closing(opened.read("weights.stream", to, **pick)) as parcels:  # type: ignore[arg-type]
             for about, data in parcels:
-                yield about["name"], tensor_over(data, about["name"], about["dtype"], about["shape"]).to(device)
+                yield about["name"], to.tensor(about, data)
 
 
 class Weights:
@@ -76,11 +77,11 @@ class Weights:
             if isinstance(dim, int) and name in self.tensors and -len(self.tensors[name].shape) <= dim < 0:
                 dim += len(self.tensors[name].shape)
             cut = {"dim": dim, "start": start, "end": end}
-        about, data = self._model.read_one("weights.tensor", name=name, slice=cut)
-        return tensor_over(data, name, about["dtype"], about["shape"]).to(self._device if device is None else device)
+        to = destination_on(self._device if device is None else torch.device(device))
+        return to.tensor(*self._model.read_one("weights.tensor", to, name=name, slice=cut))
 
     def file(self, path: str) -> bytes:
-        return bytes(self._model.read_one("weights.file", path=path)[1])
+        return self._model.read_file(path)
 
     def close(self) -> None:
         self._close()
