@@ -100,8 +100,16 @@ export function errnoOf(error: unknown): string | undefined {
   return (error as NodeJS.ErrnoException | undefined)?.code
 }
 
+/** How V8 and Node say that the system would give no more memory. */
+const OUT_OF_MEMORY = /allocation failed|out of memory|failed to allocate/i
+
 export function asTensorSwapError(error: unknown): TensorSwapError {
-  return error instanceof TensorSwapError ? error : new TensorSwapError('INTERNAL', messageOf(error), { cause: error })
+  if (error instanceof TensorSwapError) return error
+  if (error instanceof RangeError && OUT_OF_MEMORY.test(error.message)) {
+    const advice = 'free some or read less at once, and if `ulimit -v` caps the address space, raise it'
+    return new TensorSwapError('LIMIT_EXCEEDED', `out of memory (${error.message}); ${advice}`, { cause: error })
+  }
+  return new TensorSwapError('INTERNAL', messageOf(error), { cause: error })
 }
 
 /** A count as error messages spell it: `1,048,576`. */

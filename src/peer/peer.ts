@@ -167,10 +167,8 @@ export class LocalPeer implements api.Peer {
     return this.#lifetime.run(undefined, async () => this.#kept(await this.#started.offers.share(source, options)))
   }
 
-  /** With `known`, this is `openFiles`. */
-  async open(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
-    const model = await this.openFiles(text, options, known)
-    return known === undefined ? withWeightsChosen(model, options) : model
+  async open(text: string, options: api.OpenOptions = {}): Promise<OpenModel> {
+    return withWeightsChosen(await this.openFiles(text, options), options)
   }
 
   /**

@@ -1,15 +1,24 @@
-import { totalmem } from 'node:os'
 import { BLOCK_BYTES, DIGEST_BYTES } from '../dag/cut.js'
 import { throwIfAborted } from '../errors.js'
 import { batches } from './block-io.js'
+import { usableMemoryBytes } from './capabilities.js'
 import { concurrently } from './concurrently.js'
 import type { BlockChecks } from './holding.js'
 
 /** Small enough that a thread's lanes do not wait long behind it. */
 const JOB_BYTES = 16 * BLOCK_BYTES
 
-/** A larger model would only push other files out of the page cache, and then its own first ones. */
-const MAX_CACHED_BYTES = Math.min(totalmem(), process.constrainedMemory() || Number.POSITIVE_INFINITY) / 2
+/** A model of this size fits in any page cache, so the memory need not be measured for it. */
+const SMALL_MODEL_BYTES = 64 * BLOCK_BYTES
+
+let memoryBytes: Promise<number> | undefined
+
+/** A model of over half the memory would only push other files out of the page cache, and then its own first ones. */
+async function isTooLargeToCache(totalBytes: number): Promise<boolean> {
+  if (totalBytes <= SMALL_MODEL_BYTES) return false
+  memoryBytes ??= usableMemoryBytes()
+  return totalBytes > (await memoryBytes) / 2
+}
 
 /** Hashes on other threads. */
 export interface Hasher {
@@ -48,6 +57,7 @@ export async function checkRange(
   blocks: Uint32Array,
   options: HashOptions,
 ): Promise<Uint8Array> {
+  const isUncached = await isTooLargeToCache(model.totalBytes)
   const good = new Uint8Array(blocks.length)
   const lengths = blocks.map((block) => model.lengths[block])
   await inJobs(start, lengths, options, async (first, end, offset) => {
@@ -56,7 +66,7 @@ export async function checkRange(
     for (const [index, block] of some.entries()) digests.set(digestOf(model.digests, block), index * DIGEST_BYTES)
     const wrapped = model.wrapped && Uint8Array.from(some, (block) => model.wrapped?.[block] ?? 0)
     const checks = { digests, lengths: lengths.slice(first, end), wrapped }
-    good.set(await options.hasher.checkFile(path, offset, checks, model.totalBytes > MAX_CACHED_BYTES), first)
+    good.set(await options.hasher.checkFile(path, offset, checks, isUncached), first)
   })
   return good
 }

@@ -43,6 +43,14 @@ let closed: Model
   await crypto.subtle.digest('SHA-256', await model.file('model.safetensors', { onProgress: unset }))
   assert.equal(structuredClone(tensor.data, { transfer: [tensor.data.buffer] }).length, 4)
 
+  await using created = await sharer.createGroup({ minWorkers: 1, etcd: unset, keyFile: unset })
+  await using group = await fetcher.joinGroup(created.ticket, { timeoutMs: unset })
+  const gradient = { dtype: 'F32', shape: [1] as const, data: Float32Array.of(3) } as const
+  assert.equal((await group.allReduce({ gradient }, { op: unset })).contributors.length, 1)
+  const { ticket } = await sharer.publish('policy', 'model', { keep: unset, metadata: unset })
+  await using following = fetcher.follow(ticket, { dir: unset, signal: unset })
+  assert.equal((await following.next()).done, false)
+
   // @ts-expect-error: it would compile if the types had come as `any`.
   tensor.shape satisfies string
   // @ts-expect-error: it would compile if a dtype were any string.

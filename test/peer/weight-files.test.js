@@ -145,7 +145,7 @@ describe('the config', () => {
     const out = scratch()
     await model.save(out)
     await Promise.all([sharer.stop(), model.close()])
-    const alone = await (await startLocalPeer({ timeoutMs: 2000 })).open(share.ticket, {}, model.manifest)
+    const alone = await (await startLocalPeer({ timeoutMs: 2000 })).openFiles(share.ticket, {}, model.manifest)
     await alone.save(out, { layers: { first: 0, last: 0 } })
     expect(readdirSync(out)).toContain('pick-tuned.safetensors')
   })
