@@ -101,8 +101,9 @@ export class Download {
       const files = this.#unfinishedUnder(verdict)
       const unfinished = files.length === 0 ? createHolding(model, 'unfinished', []) : await this.#parts.open(files)
       if (this.#lock instanceof FolderLock) await this.#storeManifest()
-      const isOlder = ({ manifest }: FolderState): boolean => !manifest.root.equals(next.manifest.root)
-      const older = this.#models.filter(isOlder).find((earlier) => succeeds(next, earlier))
+      // A model whose files all have new names may still be a close base for deltas.
+      const others = this.#models.filter(({ manifest }) => !manifest.root.equals(next.manifest.root))
+      const older = others.find((earlier) => succeeds(next, earlier)) ?? others.at(0)
       return {
         older: older && versionIn(dir, older),
         whole: this.#holdingOf(verdict.whole),

@@ -1,10 +1,11 @@
 // The one place that decides whether a file in a destination is ours to replace or remove.
 import type { BigIntStats } from 'node:fs'
+import { readdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { TensorSwapError } from '../errors.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
-import type { FolderState } from './folder-state.js'
+import { type FolderState, STATE_FOLDER } from './folder-state.js'
 import type { HashOptions } from './hasher.js'
 import type { FileLayout } from './holding.js'
 import type { StampedPath } from './journal.js'
@@ -74,6 +75,11 @@ export class Ownership {
       others: [],
       reusable: [],
       notes: [],
+    }
+    // Most fetches go into a new folder, where one look spares one for each file.
+    if ((await readdir(this.#dir)).every((name) => name === STATE_FOLDER) && this.#models.length === 0) {
+      this.#givenUp ??= new Map()
+      return verdict
     }
     const planned = await concurrently(next.files, FILES_AT_ONCE, (file) =>
       this.#judgePlanned({ manifest: next.manifest, file }, overwrite, verdict),

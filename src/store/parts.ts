@@ -1,8 +1,9 @@
 import { constants } from 'node:fs'
-import { lstat, open, rm } from 'node:fs/promises'
+import { type FileHandle, lstat, open, rm } from 'node:fs/promises'
 import { join } from 'node:path'
 import { BLOCK_BYTES } from '../dag/cut.js'
 import type { Manifest } from '../dag/manifest.js'
+import { BATCH_BLOCKS, BlockIo } from './block-io.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { checkSpace } from './destination.js'
 import { changedMeanwhile, ifPresent } from './disk-error.js'
@@ -18,6 +19,11 @@ import { stampOf } from './stamp.js'
 
 /** After a fetch that was slower than this, reading all of it back adds a few percent at most. */
 const READ_BACK_UNDER_BYTES_PER_MS = 20_000
+
+/** Such a part costs less to read back on this thread, while it is open to be synced, than to watch or hand over. */
+function isSmall({ size, blocks }: PlannedFile): boolean {
+  return size <= BLOCK_BYTES && blocks.length <= BATCH_BLOCKS
+}
 
 /** The unfinished files of one fetch, under the folder's `.tensorswap`. */
 export class Parts {
@@ -41,8 +47,7 @@ export class Parts {
     await makeOwnFolder(partsFolder(dir))
     await rm(secondNameIn(partsFolder(dir)), { force: true })
     const isResumed = await concurrently(files, FILES_AT_ONCE, (file) => this.#make(file))
-    // A small part costs less to read back than to watch.
-    const large = files.filter(({ size }) => size > BLOCK_BYTES).sort((a, b) => b.size - a.size)
+    const large = files.filter((file) => !isSmall(file)).sort((a, b) => b.size - a.size)
     await this.#watch.start(large.map(({ path }) => partPath(dir, path)))
     const found = await concurrently(files, FILES_AT_ONCE, async (file, index) =>
       isResumed[index] ? this.#inspect(file) : undefined,
@@ -76,14 +81,15 @@ export class Parts {
   async finish(files: PlannedFile[]): Promise<void> {
     const bytes = files.reduce((sum, { size }) => sum + size, 0)
     const isSlow = bytes < READ_BACK_UNDER_BYTES_PER_MS * (performance.now() - this.#openedAt)
-    await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file))
+    const io = new BlockIo()
+    await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file, io))
     await this.#earlySync.finish()
     await syncFolder(partsFolder(this.#dir))
     // No watch sees a write through a memory mapping, so where there is time none is relied on.
     const untouched = isSlow ? new Set() : await this.#watch.untouched()
     await concurrently(files, FILES_AT_ONCE, async (file) => {
       const path = partPath(this.#dir, file.path)
-      if (untouched.has(path)) return
+      if (isSmall(file) || untouched.has(path)) return
       const found = await this.#inspect(file)
       const isStill = found?.isWhole && stampOf(await lstat(path, { bigint: true })) === found.stamp
       if (!isStill) throw changedMeanwhile(file.path)
@@ -116,14 +122,29 @@ export class Parts {
     return isResumed
   }
 
-  async #sync(file: PlannedFile): Promise<void> {
+  async #sync(file: PlannedFile, io: BlockIo): Promise<void> {
     const handle = await ifPresent(open(partPath(this.#dir, file.path), 'r+'))
     if (handle === undefined) throw changedMeanwhile(file.path)
     try {
-      if ((await handle.stat()).size !== file.size) throw changedMeanwhile(file.path)
       await handle.sync()
+      const isRight = isSmall(file) ? await this.#readsBack(handle, file, io) : (await handle.stat()).size === file.size
+      if (!isRight) throw changedMeanwhile(file.path)
     } finally {
       await handle.close()
     }
+  }
+
+  async #readsBack(handle: FileHandle, { size, prefix, blocks }: PlannedFile, io: BlockIo): Promise<boolean> {
+    // The spare byte shows a part that has grown.
+    const bytes = Buffer.allocUnsafe(size + 1)
+    let length = 0
+    do {
+      const { bytesRead } = await handle.read(bytes, length, bytes.length - length, length)
+      if (bytesRead === 0) break
+      length += bytesRead
+    } while (length < size)
+    const start = prefix?.length ?? 0
+    if (length !== size || (prefix !== undefined && !bytes.subarray(0, start).equals(prefix))) return false
+    return io.mismatches(this.#manifest, [...blocks], bytes.subarray(start, size)).length === 0
   }
 }

@@ -20,6 +20,8 @@ export class Actor {
   heldBy = new Set()
   isDone = false
   #stage
+  /** Whoever keeps files in its destination. */
+  user
 
   /** `isReady` holds a start back, and `succeeded` checks what an exit with 0 has left. */
   constructor(stage, host, command, { name = host.name, env, isReady = () => true, succeeded = () => {} } = {}) {
@@ -44,6 +46,11 @@ export class Actor {
   get child() {
     const child = this.children.at(-1)
     return child?.status === undefined ? child : undefined
+  }
+
+  /** Of all its processes. */
+  get output() {
+    return this.children.map(({ stdout, stderr }) => stdout + stderr).join('\n')
   }
 
   /** Of all its processes. */
@@ -118,6 +125,10 @@ export class Actor {
         return
       }
       if (child.wasKilled) continue
+      if (child.status === 2 && child.events.at(-1)?.code === 'WOULD_OVERWRITE' && this.user) {
+        this.user.moveAway(child.events.at(-1))
+        continue
+      }
       checkFailure(name, child.events.at(-1), stage.plan, child.status)
       if (isCalm) throw new Error(`${name} failed with every fault healed: ${child.events.at(-1).message}`)
       await stage.until('faults to heal', () => stage.active.size === 0)

@@ -4,7 +4,16 @@ import { join } from 'node:path'
 import { Actor } from './actor.js'
 import { inflictAll, isFetching } from './faults.js'
 import { MBIT, newBytes, writeModel } from './models.js'
-import { checkNothingElse, checkWhole, fetchedFiles, HOME_FILES, watchCurrent } from './oracles.js'
+import {
+  checkKept,
+  checkNothingElse,
+  checkNothingWithdrawn,
+  checkWhole,
+  fetchedFiles,
+  HOME_FILES,
+  watchCurrent,
+} from './oracles.js'
+import { User } from './own-files.js'
 
 /** It is slow enough to be running when its follower is killed. */
 const HOOK = `#!/bin/sh
@@ -13,7 +22,7 @@ sleep 1.5
 diff -r -x .tensorswap "$1" "$(dirname "$0")/source$(cat "$1/step")" >> "$0.problems" 2>&1
 rmdir "$0.running"
 `
-const DAEMON_FILES = /^home\/(daemons\/[^/]+\/(holdings|channels)|channels\/[0-9a-f]+\/channel)\.json$/
+const DAEMON_FILES = /^home\/(daemons\/[^/]+\/(holdings|channels|host)|channels\/[0-9a-f]+\/channel)\.json$/
 
 function startFollower(stage, host, ticket, models) {
   const [dir, hook] = [join(host.disk, 'out'), `${host.disk}.hook`]
@@ -21,16 +30,19 @@ function startFollower(stage, host, ticket, models) {
   const step = watchCurrent(dir, models)
   stage.watch(step)
   const args = ['follow', ticket, '-o', dir, '--keep', String(stage.plan.keep), '--exec', hook]
-  return Object.assign(Actor.cli(stage, host, args), { dir, hook, step })
+  const user = stage.suffers(host.name, 'user') ? new User(stage, host) : undefined
+  user?.save('mine.txt')
+  return Object.assign(Actor.cli(stage, host, args), { dir, hook, step, user })
 }
 
 function checkFollower(follower, models, keep) {
-  const { name, dir, hook, host } = follower
+  const { name, dir, hook, host, user } = follower
+  checkKept(dir, user?.files ?? [])
   const problems = existsSync(`${hook}.problems`) && readFileSync(`${hook}.problems`, 'utf8')
   if (problems) throw new Error(`--exec on ${name}: ${problems}`)
   const told = follower.eventsOf('version').map(({ version }) => version)
   if (told.some((number, index) => number < told[index - 1])) throw new Error(`${name} went back: ${told}`)
-  const kept = readdirSync(join(dir, 'versions'))
+  const kept = readdirSync(join(dir, 'versions')).filter((name) => !user?.files.has(`versions/${name}`))
   if (kept.length > keep) throw new Error(`left behind in ${dir}: the versions ${kept}`)
   const allowed = kept.flatMap((number) => {
     const path = join(dir, 'versions', number)
@@ -42,7 +54,7 @@ function checkFollower(follower, models, keep) {
       JSON.parse(readFileSync(`${path}/.tensorswap/state.json`)).root,
     )
   })
-  checkNothingElse(host.disk, ['out/current', 'out/.tensorswap/channel.json', ...allowed])
+  checkNothingElse(host.disk, ['out/current', 'out/.tensorswap/channel.json', ...allowed, ...(user?.places ?? [])])
 }
 
 function checkPublisher({ disk }, models, keep) {
@@ -99,5 +111,6 @@ export async function channel(stage) {
   await daemon.stop('ready')
   for (const follower of followers) checkFollower(follower, models, plan.keep)
   checkPublisher(origin, models, plan.keep)
+  for (const { name, output } of [daemon, ...followers]) checkNothingWithdrawn(name, output)
   return landed
 }

@@ -1,4 +1,15 @@
-import { appendFileSync, readdirSync, readFileSync, rmSync, statSync, truncateSync, writeFileSync } from 'node:fs'
+import {
+  appendFileSync,
+  closeSync,
+  openSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  statSync,
+  truncateSync,
+  writeFileSync,
+  writeSync,
+} from 'node:fs'
 import { join } from 'node:path'
 import { seededBytes } from '../support/random.js'
 import { ifPresent } from './oracles.js'
@@ -8,6 +19,8 @@ import { run } from './stage.js'
 /** So much between two looks is more than pings and handshakes. */
 const FLOWING_BYTES = 8192
 const FLIP_EVERY_BYTES = 200_000
+/** The user saves over this file of the model: a new file in a first fetch, and an edit in an upgrade. */
+export const CONTESTED = 'tuned.safetensors'
 
 /** Drops what matches, and returns a healer that tells whether anything did. */
 function drop({ prefix }, table, rules) {
@@ -50,6 +63,38 @@ function fill(path) {
   }
 }
 
+/** Runs `action` while the victim stands still, so that the fetch cannot end between a look and a write. */
+async function whileStopped(victim, stage, action) {
+  const { child } = victim
+  const isStill = () =>
+    !/\) [RSD] /.test(ifPresent(() => readFileSync(`/proc/${child.process.pid}/stat`, 'utf8')) ?? '')
+  await stage.until(`${victim.name} to stop`, () => !child.process.kill('SIGSTOP') || isStill())
+  const result = action()
+  if (![...stage.active].some((fault) => fault.kind === 'freeze' && fault.victim === victim.name))
+    child.process.kill('SIGCONT')
+  return result
+}
+
+/** A part that ends short of its file, or has a gap, is sure to be written to again before it takes its name. */
+function flipUnfinished(path, wholeBytes) {
+  const bytes = readFileSync(path)
+  const at = bytes.findIndex((byte) => byte !== 0)
+  if (at < 0 || wholeBytes.some((whole) => whole.equals(bytes))) return false
+  const fd = openSync(path, 'r+')
+  writeSync(fd, Buffer.of(bytes[at] ^ 1), 0, 1, at)
+  closeSync(fd)
+  return true
+}
+
+/** Undefined if the process has gone. */
+function prlimit(child, ...flags) {
+  try {
+    return run(['prlimit', '--pid', String(child.process.pid), ...flags]).trim()
+  } catch (error) {
+    if (!/No such process/.test(error.stderr)) throw error
+  }
+}
+
 /** Each inflicts its fault and gives a healer, which returns whether the fault has had an effect. */
 const INFLICT = {
   async kill(victim, fault) {
@@ -89,6 +134,31 @@ const INFLICT = {
     }
     return () => revive() && parts.length > 0
   },
+  emfile(victim) {
+    const { child } = victim
+    const limit = prlimit(child, '--nofile', '--output=SOFT', '--noheadings')
+    // What is open stays open, and nothing more can be.
+    prlimit(child, '--nofile=3:')
+    return () => {
+      if (limit !== undefined && child.status === undefined) prlimit(child, `--nofile=${limit}:`)
+      return /EMFILE/.test(victim.output)
+    }
+  },
+  async user(victim, _, stage) {
+    const { user } = victim
+    const isFollower = stage.plan.scenario === 'channel'
+    const isSaved = await whileStopped(victim, stage, () =>
+      isFollower ? user.save('versions/mine.txt') : !user.isTooLate && user.save(CONTESTED),
+    )
+    return () => isSaved
+  },
+  async tamper(victim, _, stage) {
+    const wholeBytes = [...victim.files.values()]
+    const flipped = await whileStopped(victim, stage, () =>
+      writtenPartsOn(victim.host).filter((path) => flipUnfinished(path, wholeBytes)),
+    )
+    return () => flipped.length > 0
+  },
   lie(victim) {
     writeFileSync(victim.host.lieSwitch, '')
     return () => {
@@ -108,7 +178,7 @@ async function moment(stage, fault, { bytes, baseBytes, isUnderWay, isOver }) {
     before = now
     const isFlowing = now - earlier >= FLOWING_BYTES && now - baseBytes >= (bytes * fault.atPercent) / 100
     const { child } = stage.actors.get(fault.victim) ?? {}
-    const hasTarget = () => fault.kind !== 'damage' || writtenPartsOn(witness.host).length > 0
+    const hasTarget = () => !['damage', 'tamper'].includes(fault.kind) || writtenPartsOn(witness.host).length > 0
     isDue = isFlowing && isUnderWay() && hasTarget() && child?.events.length > 0 && !child.wasKilled
     return isDue || isOver()
   })

@@ -2,9 +2,18 @@
 import { cpSync } from 'node:fs'
 import { join } from 'node:path'
 import { Actor } from './actor.js'
-import { inflictAll, isFetching } from './faults.js'
+import { CONTESTED, inflictAll, isFetching } from './faults.js'
 import { MBIT, newBytes, writeModel } from './models.js'
-import { checkNothingElse, checkWhole, fetchedFiles, HOME_FILES, watchNames } from './oracles.js'
+import {
+  checkKept,
+  checkNothingElse,
+  checkNothingWithdrawn,
+  checkWhole,
+  fetchedFiles,
+  HOME_FILES,
+  watchNames,
+} from './oracles.js'
+import { User } from './own-files.js'
 
 const outOf = (host) => join(host.disk, 'out')
 
@@ -27,14 +36,12 @@ export async function fetch(stage) {
   const { ticket, root } = await sharer.event('sharing')
 
   const gets = hosts.map((host) => {
-    stage.watch(
-      watchNames(
-        outOf(host),
-        models.map((model) => model.files),
-      ),
-    )
+    const user = stage.suffers(host.name, 'user') ? new User(stage, host) : undefined
+    for (const path of ['mine.txt', 'vision/mine.safetensors']) user?.save(path)
+    const own = new Map(user && [[CONTESTED, user.bytesOf(CONTESTED)]])
+    stage.watch(watchNames(outOf(host), [...models.map((model) => model.files), own]))
     const succeeded = () => checkWhole(outOf(host), files)
-    return Actor.cli(stage, host, ['get', ticket, '-o', outOf(host)], { succeeded })
+    return Object.assign(Actor.cli(stage, host, ['get', ticket, '-o', outOf(host)], { succeeded }), { user, files })
   })
   const [witness] = gets
   const landed = await inflictAll(stage, {
@@ -50,10 +57,14 @@ export async function fetch(stage) {
 
   for (const get of gets) await get.done()
   await sharer.stop('sharing')
-  for (const host of hosts) {
+  for (const { name, host, user, output, children } of gets) {
     checkWhole(outOf(host), files)
-    checkNothingElse(host.disk, fetchedFiles('out', files, root))
+    checkNothingElse(host.disk, [...fetchedFiles('out', files, root), ...(user?.places ?? [])])
+    const untold = checkKept(outOf(host), user?.files ?? []).filter((place) => !output.includes(place))
+    if (untold.length > 0 && !children.some(({ wasKilled }) => wasKilled))
+      throw new Error(`${name} did not say that it moved a file to ${untold}`)
   }
+  checkNothingWithdrawn(sharer.name, sharer.output)
   checkNothingElse(origin.disk, [HOME_FILES])
   checkWhole(dir, files)
   checkNothingElse(dir, [...files.keys()])

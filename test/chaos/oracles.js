@@ -4,14 +4,20 @@ import { join } from 'node:path'
 
 /** The codes that any fault, or a busy machine, may cause, and those that need one kind of fault. */
 const ALWAYS = /^(UNREACHABLE|TIMEOUT|REFUSED|DROPPED|COORDINATOR_LOST|ROUND_OUTCOME_UNKNOWN|NO_QUORUM|WORKER_LOST)$/
-const CAUSES = { DISK_FULL: 'disk', BAD_BLOCK: 'lie', BAD_MANIFEST: 'lie' }
+const CAUSES = {
+  DISK_FULL: ['disk'],
+  BAD_BLOCK: ['lie', 'tamper'],
+  BAD_MANIFEST: ['lie'],
+  IO_ERROR: ['emfile'],
+  SOURCE_CHANGED: ['tamper'],
+}
 
 /** Undefined if a file or a process goes while it is being read. */
 export function ifPresent(read) {
   try {
     return read()
   } catch (error) {
-    if (!['ENOENT', 'ESRCH', 'EINVAL'].includes(error.code)) throw error
+    if (!['ENOENT', 'ENOTDIR', 'ESRCH', 'EINVAL'].includes(error.code)) throw error
   }
 }
 
@@ -24,7 +30,7 @@ export function filesUnder(dir) {
 
 export function checkFailure(name, { event, code, message } = {}, { faults }, status = 1) {
   if (status !== 1 || event !== 'error') throw new Error(`${name} ended with ${status} and no named error`)
-  if (!ALWAYS.test(code) && !faults.some(({ kind }) => kind === CAUSES[code]))
+  if (!ALWAYS.test(code) && !faults.some(({ kind }) => CAUSES[code]?.includes(kind)))
     throw new Error(`${name} failed with ${code}, which no fault explains: ${message}`)
 }
 
@@ -34,6 +40,25 @@ export function checkWhole(dir, model) {
     if (!ifPresent(() => readFileSync(join(dir, path)))?.equals(bytes))
       throw new Error(`wrong bytes: ${join(dir, path)} is missing or unlike its source`)
   }
+}
+
+/** Each of the user's files must be where the user put it, or have been moved aside. Gives the places of those that were. */
+export function checkKept(dir, files) {
+  const aside = join(dir, '.tensorswap/moved-aside')
+  return [...files].flatMap(([path, bytes]) => {
+    const holds = (place) => ifPresent(() => readFileSync(place))?.equals(bytes)
+    // A file only ever moves from the first place to the second, so one that moves meanwhile is found.
+    if (holds(join(dir, path))) return []
+    const place = (ifPresent(() => readdirSync(aside)) ?? []).map((name) => join(aside, name, path)).find(holds)
+    if (place === undefined) throw new Error(`lost: the user's ${join(dir, path)}`)
+    return place
+  })
+}
+
+/** No fault changes a source, so whoever serves one may withdraw nothing. */
+export function checkNothingWithdrawn(name, output) {
+  const [line] = /^.*no longer offered.*$/m.exec(output) ?? []
+  if (line !== undefined) throw new Error(`${name} withdrew a file that is unchanged: ${line}`)
 }
 
 /** Gives a function that tells whether a file is new or changed since it was last asked about. */

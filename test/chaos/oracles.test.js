@@ -4,7 +4,9 @@ import { expect, test } from 'vitest'
 import { flipByte, folderOf } from '../support/folders.js'
 import {
   checkFailure,
+  checkKept,
   checkNothingElse,
+  checkNothingWithdrawn,
   checkRounds,
   checkWhole,
   fetchedFiles,
@@ -52,6 +54,22 @@ test.each(['lock-1', 'parts/00', 'state.json.1.tmp', 'other.car'])('a leftover %
   expect(check).toThrow(name)
 })
 
+test("a user's file that is replaced is caught, unless it was moved aside", () => {
+  const [dir, files] = [folderOf({ a: 'mine' }), new Map([['a', Buffer.from('mine')]])]
+  expect(checkKept(dir, files)).toEqual([])
+  folderOf({ a: 'theirs', '.tensorswap/moved-aside/1/a': 'older' }, dir)
+  expect(() => checkKept(dir, files)).toThrow('lost')
+  folderOf({ '.tensorswap/moved-aside/2/a': 'mine' }, dir)
+  expect(checkKept(dir, files)).toEqual([join(dir, '.tensorswap/moved-aside/2/a')])
+})
+
+test('a withdrawal for want of descriptors is caught', () => {
+  checkNothingWithdrawn('origin', 'w cannot be read (EMFILE); it is offered again as soon as it can be')
+  expect(() => checkNothingWithdrawn('origin', 'w cannot be read (EMFILE), and is no longer offered')).toThrow('EMFILE')
+  const changed = { event: 'error', code: 'SOURCE_CHANGED' }
+  expect(() => checkFailure('peer1', changed, { faults: [{ kind: 'emfile' }] })).toThrow('no fault explains')
+})
+
 test('a failure needs a name that the faults explain', () => {
   const [plan, full] = [{ faults: [{ kind: 'disk' }] }, { event: 'error', code: 'DISK_FULL' }]
   checkFailure('peer1', full, plan)
@@ -73,8 +91,8 @@ test.each([
   expect(() => checkRounds([report, { ...report, id: 'b', ...wrong }])).toThrow('round 1')
 })
 
-test('a seed fixes its plan, and 21 in a row have every fault in every scenario', () => {
-  const plans = Array.from({ length: 21 }, (_, seed) => planOf(seed))
+test('a seed fixes its plan, and 30 in a row have every fault in every scenario', () => {
+  const plans = Array.from({ length: 30 }, (_, seed) => planOf(seed))
   expect(planOf(7)).toEqual(plans[7])
   const cells = new Set(plans.map(({ scenario, faults }) => `${scenario} ${faults[0].kind}`))
   expect(cells.size).toBe(Object.values(SCENARIOS).flat().length)

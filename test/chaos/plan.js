@@ -1,15 +1,19 @@
 import { seededRandom } from '../support/random.js'
 
-/** What peers are given while faults may still come. A fault lasts for up to twice as long. */
+/** What peers are given while faults may still come. A fault lasts for up to three times as long. */
 export const TIMEOUT_MS = 2000
 /** What a command is given once all faults are over, when it must succeed however busy the machine is. */
 export const CALM_TIMEOUT_MS = 20_000
 /** A run has hung when nothing starts, ends, is inflicted or is healed for this long. */
 export const HANG_MS = 3 * CALM_TIMEOUT_MS
 
-export const FAULTS = ['kill', 'freeze', 'partition', 'loss', 'disk', 'damage', 'lie']
-/** Rounds write nothing to disk. */
-export const SCENARIOS = { fetch: FAULTS, channel: FAULTS, rounds: ['kill', 'freeze', 'partition', 'loss', 'lie'] }
+export const FAULTS = ['kill', 'freeze', 'partition', 'loss', 'disk', 'damage', 'lie', 'emfile', 'user', 'tamper']
+/** Rounds use no files. */
+export const SCENARIOS = {
+  fetch: FAULTS,
+  channel: FAULTS.filter((kind) => kind !== 'tamper'),
+  rounds: ['kill', 'freeze', 'partition', 'loss', 'lie'],
+}
 
 export function diceOf(seed) {
   const random = seededRandom(`chaos ${seed}`)
@@ -33,7 +37,8 @@ function shapeOf(scenario, { between, chance, pick }) {
 }
 
 function victimsOf(scenario, kind, peers) {
-  if (kind === 'damage') return ['peer1']
+  if (['damage', 'user', 'tamper'].includes(kind)) return ['peer1']
+  if (kind === 'emfile') return ['origin', 'peer1']
   if (kind === 'disk') return scenario === 'channel' ? ['peer1', 'peer1', 'origin'] : ['peer1']
   if (kind === 'lie') return scenario === 'rounds' ? peers : ['origin', 'origin', ...peers.slice(1)]
   return ['origin', ...peers]
@@ -55,6 +60,8 @@ export function planOf(seed) {
   const faults = [...new Set([kinds[Math.floor(seed / names.length) % kinds.length], ...extra])].map((kind) => {
     const victim = pick(victimsOf(scenario, kind, peers))
     const fault = { kind, victim, atPercent: between(10, 80), holdMs: between(TIMEOUT_MS / 4, 2 * TIMEOUT_MS) }
+    // It shows only once a further file or socket is needed.
+    if (kind === 'emfile') fault.holdMs += TIMEOUT_MS
     if (kind === 'loss') fault.percent = between(5, 30)
     if (kind === 'partition' && chance(0.5)) fault.from = pick(['origin', ...peers].filter((name) => name !== victim))
     // A follower rightly waits for ever, and a frozen peer cannot give up.

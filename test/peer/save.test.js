@@ -304,7 +304,7 @@ describe('a pick of tensors', () => {
   })
 
   it.each([
-    [{ layers: { first: 8, last: 9 } }, /no layer 9; it has layers 0-7/],
+    [{ layers: { first: 8, last: 9 } }, /no tensor is in layers 8-9; the model has layers 0-7/],
     [{ tensors: ['lm_head.*', 'lm_haed.*'] }, /no tensor matches 'lm_haed.\*'/],
   ])('that matches nothing is refused: %o', async (save, message) => {
     await expect(saveInto(scratch(), FILES, { save })).rejects.toMatchObject(failure('NO_MATCH', message))
