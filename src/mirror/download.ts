@@ -1,13 +1,15 @@
 // One client's download of a range of a file.
 import type { ServerResponse } from 'node:http'
-import { abortError, throwIfAborted } from '../errors.js'
+import { BLOCK_BYTES } from '../dag/cut.js'
+import { throwIfAborted } from '../errors.js'
 import type { MemoryBudget } from '../exchange/read-ahead.js'
 import type { OpenModel } from '../peer/model.js'
 import { TURN_BYTES, type Turn, Turns } from './turns.js'
 
 /** A snapshot is fetched 8 files at a time, and two such clients fit in the default memory budget. */
 const MAX_CLIENT_BYTES = 16 * 2 ** 20
-/** What is written at once, and so all that a client holds between its turns. */
+const READ_AHEAD_BYTES = MAX_CLIENT_BYTES - TURN_BYTES - BLOCK_BYTES
+/** All that a client can hold outside the budget. */
 const SLICE_BYTES = 64 * 2 ** 10
 
 const turnsByBudget = new WeakMap<MemoryBudget, Turns>()
@@ -25,48 +27,43 @@ export interface DownloadOptions {
 
 class Download {
   readonly #options: DownloadOptions
-  readonly #slice: Buffer
+  readonly #turns: Turns
+  #slice: Buffer | undefined
   /** The next byte to write. */
   #offset: number
+  /** The last write, which may outlast its turn. It resolves once the kernel has the bytes, or the client has gone. */
+  #written = Promise.resolve()
 
   constructor(options: DownloadOptions) {
-    const [start, end] = options.range
+    const { memory } = options.model.swarm.context
     this.#options = options
-    this.#offset = start
-    this.#slice = Buffer.allocUnsafeSlow(Math.min(SLICE_BYTES, end - start))
+    this.#offset = options.range[0]
+    this.#turns = turnsByBudget.get(memory) ?? new Turns(memory)
+    turnsByBudget.set(memory, this.#turns)
   }
 
   /** A turn that has ended is made up for by the next, which reads its blocks again. */
   async run(): Promise<void> {
-    const { model, range, signal } = this.#options
-    const { memory } = model.swarm.context
-    const turns = turnsByBudget.get(memory) ?? new Turns(memory)
-    turnsByBudget.set(memory, turns)
+    const { range, signal } = this.#options
     while (this.#offset < range[1]) {
-      const turn = await turns.take(signal)
-      const { unfinished } = await this.#writeDuring(turn).finally(() => turn.end())
-      await untilAborted(unfinished, signal)
+      const turn = await this.#turns.take(signal)
+      await this.#writeDuring(turn).finally(() => turn.end())
+      await this.#written
       throwIfAborted(signal)
     }
   }
 
-  /** Gives the write that the client had not taken when the turn ended. */
-  async #writeDuring(turn: Turn): Promise<{ unfinished: Promise<void> }> {
-    const { model, path, range, response, onFirstBlock } = this.#options
-    const backpressure = { highBytes: MAX_CLIENT_BYTES - TURN_BYTES }
+  async #writeDuring(turn: Turn): Promise<void> {
+    const { model, path, range, onFirstBlock } = this.#options
+    const backpressure = { highBytes: READ_AHEAD_BYTES }
     const blocks = model.range(path, this.#offset, range[1], { signal: turn.signal, priority: 'high', backpressure })
-    let unfinished = Promise.resolve()
     try {
       for await (const { data } of blocks) {
         if (this.#offset === range[0]) onFirstBlock()
-        for (let at = 0; at < data.length; at += SLICE_BYTES) {
-          // A view would keep its whole block in memory for as long as the client stalls.
-          const part = data.subarray(at, at + SLICE_BYTES)
-          this.#slice.set(part)
-          this.#offset += part.length
-          unfinished = write(response, this.#slice.subarray(0, part.length))
+        for (const start = this.#offset; this.#offset < start + data.length; ) {
+          this.#write(data.subarray(this.#offset - start))
           turn.stalledAt = performance.now()
-          await untilAborted(unfinished, turn.signal)
+          await untilAborted(this.#written, turn.signal)
           turn.stalledAt = undefined
           throwIfAborted(turn.signal)
         }
@@ -74,22 +71,37 @@ class Download {
     } catch (error) {
       if (!turn.signal.aborted) throw error
     }
-    return { unfinished }
+  }
+
+  /** Writing a view keeps its whole block for as long as the client stalls. With no room for that, a slice is copied. */
+  #write(rest: Uint8Array): void {
+    const { response, signal } = this.#options
+    const isPinned = this.#turns.pin()
+    const bytes = isPinned ? rest : this.#copyOfStart(rest)
+    this.#offset += bytes.length
+    const { promise, resolve } = Promise.withResolvers<void>()
+    response.write(bytes, () => resolve())
+    this.#written = untilAborted(promise, signal).then(() => {
+      if (isPinned) this.#turns.unpin()
+    })
+  }
+
+  #copyOfStart(bytes: Uint8Array): Uint8Array {
+    const start = bytes.subarray(0, SLICE_BYTES)
+    this.#slice ??= Buffer.allocUnsafeSlow(SLICE_BYTES)
+    this.#slice.set(start)
+    return this.#slice.subarray(0, start.length)
   }
 }
 
-/** Resolves once the kernel has the bytes. A write that fails closes the response, which aborts the download. */
-function write(response: ServerResponse, bytes: Uint8Array): Promise<void> {
-  return new Promise((resolve) => response.write(bytes, () => resolve()))
-}
-
+/** Resolves when the work does, or when the signal aborts. */
 function untilAborted(work: Promise<void>, signal: AbortSignal): Promise<void> {
-  const { promise, resolve, reject } = Promise.withResolvers<void>()
-  const onAbort = (): void => reject(abortError(signal))
-  if (signal.aborted) onAbort()
-  signal.addEventListener('abort', onAbort)
-  void work.then(resolve)
-  return promise.finally(() => signal.removeEventListener('abort', onAbort))
+  const { promise, resolve } = Promise.withResolvers<void>()
+  const end = (): void => resolve()
+  if (signal.aborted) end()
+  signal.addEventListener('abort', end)
+  void work.then(end)
+  return promise.finally(() => signal.removeEventListener('abort', end))
 }
 
 export function download(options: DownloadOptions): Promise<void> {

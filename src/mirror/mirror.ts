@@ -176,7 +176,11 @@ export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptio
     { requestTimeout: REQUEST_MS, keepAliveTimeout: SILENCE_MS },
     async (request, response) => {
       const ended = new AbortController()
-      response.setHeader('x-content-type-options', 'nosniff').on('close', () => ended.abort())
+      const end = (): void => ended.abort()
+      // A response that is queued behind another on its connection hears nothing of that connection's end.
+      request.socket.setMaxListeners(0).once('close', end)
+      ended.signal.addEventListener('abort', () => request.socket.off('close', end))
+      response.setHeader('x-content-type-options', 'nosniff').on('close', end)
       try {
         // A web page can point a name of its own at loopback, and would then be allowed to read the answers.
         if (isLocal && !isLoopbackHost(request.headers.host?.replace(/:\d+$/, '')))

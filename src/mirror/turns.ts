@@ -10,6 +10,8 @@ const CONTESTED_MS = { stalled: 50, longest: 1000 }
 /** With nobody waiting, a stalled client keeps its blocks this long. Others read further ahead without them. */
 const STALLED_MS = 5000
 const CHECK_EVERY_MS = 25
+/** Stalled clients can tie up this share of the budget at most, in writes of whole blocks. */
+const PINNED_SHARE = 1 / 4
 
 export class Turn {
   /** Since when the client has taken nothing, on the clock of `performance.now()`. Undefined while it keeps up. */
@@ -32,6 +34,7 @@ export class Turns {
   readonly #running = new Set<Turn>()
   /** First come, first served. Each starts its turn when it is called. */
   readonly #waiting = new Set<() => void>()
+  #pinnedBytes = 0
   #timer: NodeJS.Timeout | undefined
 
   constructor(budget: MemoryBudget) {
@@ -70,6 +73,20 @@ export class Turns {
     this.#admit()
     this.#timer ??= setInterval(() => this.#check(), CHECK_EVERY_MS).unref()
     return promise
+  }
+
+  /** Books a block that a write will hold until the client takes it, turn or no turn. Returns false if there is no room. */
+  pin(): boolean {
+    const { limitBytes, freeBytes } = this.#budget
+    if (freeBytes < BLOCK_BYTES || this.#pinnedBytes + BLOCK_BYTES > limitBytes * PINNED_SHARE) return false
+    this.#pinnedBytes += BLOCK_BYTES
+    this.#budget.usedBytes += BLOCK_BYTES
+    return true
+  }
+
+  unpin(): void {
+    this.#pinnedBytes -= BLOCK_BYTES
+    this.#budget.usedBytes -= BLOCK_BYTES
   }
 
   /** One download always runs, even if the peer's other consumers have all of the memory. */

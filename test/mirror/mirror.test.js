@@ -2,6 +2,7 @@ import { execFileSync } from 'node:child_process'
 import { once } from 'node:events'
 import { readdirSync, rmSync } from 'node:fs'
 import { get as httpGet } from 'node:http'
+import { connect } from 'node:net'
 import { hostname } from 'node:os'
 import { basename, join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
@@ -230,6 +231,15 @@ it('shares the memory budget among stalled clients, and gives each the right byt
   expect(Math.max(...seen.map(({ memory }) => memory.usedBytes))).toBeLessThanOrEqual(maxMemoryBytes)
   expect(Math.max(...seen.map(({ streams }) => streams.active))).toBeLessThanOrEqual(4)
   await eventually(() => expect(peer.stats().memory.usedBytes).toBe(0))
+})
+
+it('frees the memory of requests that were queued on a connection that closes', async () => {
+  const { hubUrl, peer } = await startMirror({ 'w.bin': seededBytes(16 * MIB, 'queued') })
+  const socket = connect(new URL(hubUrl).port, '127.0.0.1').pause()
+  socket.write(`GET /${REPO}/resolve/main/w.bin HTTP/1.1\r\nHost: localhost\r\n\r\n`.repeat(3))
+  await eventually(() => expect(peer.stats()).toMatchObject({ backpressure: true, streams: { active: 3 } }))
+  socket.destroy()
+  await eventually(() => expect(peer.stats()).toMatchObject({ memory: { usedBytes: 0 }, streams: { active: 0 } }))
 })
 
 it('answers on loopback only to the names of loopback', async () => {
