@@ -1,8 +1,7 @@
 // Turns an order for a Hub repo into an ordinary one, once it is known where the files are.
 import { join } from 'node:path'
 import type { SignedEntry } from '../net/wire.js'
-import type { CallOptions } from '../peer/api.js'
-import { entryOf, locate } from '../peer/hub/locate.js'
+import { entryOf, type LocateOptions, locate } from '../peer/hub/locate.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { entryAsHeld } from './catalog-entries.js'
 import type { Order } from './messages.js'
@@ -23,7 +22,7 @@ export async function settle(
   peer: LocalPeer,
   { name, include, exclude, ...rest }: Order & { kind: 'hub' },
   modelsFolder: string,
-  options: CallOptions & { signal: AbortSignal },
+  { onWarning, ...options }: Pick<LocateOptions, 'signal' | 'onProgress' | 'onWarning'>,
 ): Promise<Settled> {
   const isWhole = rest.layers === undefined && rest.tensors === undefined
   const fetching = (
@@ -34,7 +33,7 @@ export async function settle(
     path: rest.dir ?? join(modelsFolder, root),
     order: { ...rest, kind: 'fetch', model, include },
   })
-  const found = await locate(peer, name, { ...options, include, exclude })
+  const found = await locate(peer, name, { ...options, include, exclude, onWarning })
   if ('model' in found) {
     const { entry, model } = found
     const { order, ...where } = fetching(entry.root, entry.root)
@@ -42,7 +41,7 @@ export async function settle(
     return { ...where, order: fromTeam, signed: await entryAsHeld(peer, entry, fromTeam), source: model }
   }
   const { dir: path, tree } = found
-  const source = await peer.share(path, { ...options, include: found.include })
+  const source = await peer.share(path, { ...options, include: found.include }, onWarning)
   const { root, ticket } = source
   const signed = tree && isWhole ? await peer.catalog.sign(entryOf(peer, tree, root)) : undefined
   if (rest.dir !== undefined || !isWhole) return { ...fetching(root, ticket), signed, source }

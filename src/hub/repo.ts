@@ -2,6 +2,7 @@
 import { checkPath } from '../dag/names.js'
 import { grouped, TensorSwapError } from '../errors.js'
 import { type CatalogEntry, type CatalogFile, isHex, isWellFormed } from './catalog.js'
+import type { HttpHeaders } from './http-get.js'
 import { type HubCall, request, retrying } from './request.js'
 import { hasValidTimes, type Resolution, type TimedAnswer } from './resolution.js'
 
@@ -34,7 +35,7 @@ export function fieldsOf(value: unknown): Record<string, unknown> {
   return typeof value === 'object' && value !== null ? (value as Record<string, unknown>) : {}
 }
 
-function getJson(call: HubCall, url: string): Promise<{ value: unknown; headers: Headers }> {
+function getJson(call: HubCall, url: string): Promise<{ value: unknown; headers: HttpHeaders }> {
   return retrying(call, async () => {
     const { headers, body } = await request(call, url, call.repo)
     const chunks: Uint8Array[] = []
@@ -76,7 +77,7 @@ export async function commitOf(call: HubCall): Promise<string> {
 }
 
 /** A link that was passed over would end the listing early, so one that cannot be read is an error. */
-function nextPage(call: HubCall, headers: Headers, url: string): string | undefined {
+function nextPage(call: HubCall, headers: HttpHeaders, url: string): string | undefined {
   const links = headers.get('link') ?? ''
   const next = [...links.matchAll(/<([^<>]*)>([^<]*)/g)].find(([, , rest]) =>
     /\brel\s*=\s*["']?[\w ]*\bnext\b/i.test(rest),

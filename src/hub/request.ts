@@ -2,6 +2,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { errnoOf, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { HubEnvironment } from './environment.js'
+import { type HttpHeaders, httpGet } from './http-get.js'
 import type { HubName } from './name.js'
 
 const MAX_REDIRECTS = 10
@@ -31,9 +32,12 @@ export class Setback extends TensorSwapError {
   }
 }
 
-export interface Reply {
+interface Heading {
   status: number
-  headers: Headers
+  headers: HttpHeaders
+}
+
+export interface Reply extends Heading {
   /** Reading it to its end, or leaving the loop, frees the connection. */
   body: AsyncGenerator<Uint8Array>
 }
@@ -46,15 +50,17 @@ interface Wanted {
   token?: string
 }
 
+const isReply = (answer: Heading): answer is Reply => 'body' in answer
+
 /** The environments whose token the Hub has turned down. Each lasts for one look-up of a name. */
 const withoutToken = new WeakSet<HubEnvironment>()
 
-function retryAfterMs(headers: Headers): number {
+function retryAfterMs(headers: HttpHeaders): number {
   const text = headers.get('retry-after') ?? /\bt=(\d+)/.exec(headers.get('ratelimit') ?? '')?.[1] ?? '0'
   return (/^\d+$/.test(text) ? 1000 * Number(text) : Date.parse(text) - Date.now()) || 0
 }
 
-function refusal({ status, headers }: Response, call: HubCall, what: string, hasToken: boolean): TensorSwapError {
+function refusal({ status, headers }: Heading, call: HubCall, what: string, hasToken: boolean): TensorSwapError {
   const { repo, revision, environment } = call
   const code = headers.get('x-error-code')
   const login = hasToken ? 'check that your token may read it' : 'set HF_TOKEN, or run hf auth login'
@@ -95,45 +101,41 @@ export async function request(call: HubCall, url: string, what: string, fromByte
   if (environment.isOffline) throw notInCache(call, what === repo && revision !== 'main' ? `${repo}@${revision}` : what)
   const token = withoutToken.has(environment) ? undefined : await environment.token()
   const reply = await follow(call, { url, what, fromByte, token })
-  if (reply instanceof Response && reply.status === 401 && token !== undefined) {
+  if (reply.status === 401 && token !== undefined) {
     const second = await follow(call, { url, what, fromByte })
-    if (second instanceof Response) throw refusal(reply, call, what, true)
+    if (!isReply(second)) throw refusal(reply, call, what, true)
     if (!withoutToken.has(environment))
       call.onWarning(`the Hub turns down your token, so ${repo} is read without it; run hf auth login for a new one`)
     withoutToken.add(environment)
     return second
   }
-  if (reply instanceof Response) throw refusal(reply, call, what, token !== undefined)
+  if (!isReply(reply)) throw refusal(reply, call, what, token !== undefined)
   return reply
 }
 
 /**
- * Follows redirects, and gives a refusal as the bare response. The token goes to the endpoint's origin alone, and no
+ * Follows redirects, and gives a refusal as its heading alone. The token goes to the endpoint's origin alone, and no
  * message shows a URL, since those of files are signed.
  */
-async function follow(call: HubCall, { url: first, what, fromByte, token }: Wanted): Promise<Reply | Response> {
+async function follow(call: HubCall, { url: first, what, fromByte, token }: Wanted): Promise<Reply | Heading> {
   const { environment, signal, timeoutMs } = call
   const { origin } = new URL(environment.endpoint)
   const cut = new AbortController()
   const either = AbortSignal.any([signal, cut.signal])
   const watched = async <Result>(host: string, action: () => Promise<Result>): Promise<Result> => {
     const timer = setTimeout(() => cut.abort(), timeoutMs)
-    // Once the headers are here, fetch holds its signal only weakly, and a read may outlive an abort.
-    const { promise: ended, reject } = Promise.withResolvers<never>()
-    either.addEventListener('abort', reject)
     try {
       throwIfAborted(signal)
-      return await Promise.race([action(), ended])
+      const result = await action()
+      // A body with no length seems to have ended when its connection is closed from this side.
+      either.throwIfAborted()
+      return result
     } catch (error) {
       throwIfAborted(signal)
-      const { cause } = error as Error
-      const problem = cut.signal.aborted
-        ? `silent for ${timeoutMs / 1000} s`
-        : (errnoOf(cause) ?? messageOf(cause ?? 'no answer'))
+      const problem = cut.signal.aborted ? `silent for ${timeoutMs / 1000} s` : (errnoOf(error) ?? messageOf(error))
       throw new Setback(`cannot get ${what} from ${host}: ${problem}`)
     } finally {
       clearTimeout(timer)
-      either.removeEventListener('abort', reject)
     }
   }
   let url = new URL(first)
@@ -145,24 +147,23 @@ async function follow(call: HubCall, { url: first, what, fromByte, token }: Want
       ...(fromByte > 0 && { range: `bytes=${fromByte}-` }),
       ...(token !== undefined && url.origin === origin && { authorization: `Bearer ${token}` }),
     }
-    const response = await watched(host, () => fetch(url, { headers, redirect: 'manual', signal: either }))
-    const reader = response.body?.getReader()
-    const drop = async (): Promise<void> => reader?.cancel().catch(() => {})
+    const { body: stream, ...heading } = await watched(host, () => httpGet(url, headers, either))
     async function* body(): AsyncGenerator<Uint8Array> {
+      const chunks: AsyncIterator<Uint8Array> = stream[Symbol.asyncIterator]()
       try {
-        while (reader !== undefined) {
-          const { done, value } = await watched(host, () => reader.read())
+        for (;;) {
+          const { done, value } = await watched(host, () => chunks.next())
           if (done) return
           yield value
         }
       } finally {
-        await drop()
+        stream.destroy()
       }
     }
-    if (response.ok) return { status: response.status, headers: response.headers, body: body() }
-    await drop()
-    const location = response.status < 400 ? response.headers.get('location') : null
-    if (location === null || !URL.canParse(location, url.href)) return response
+    if (heading.status < 300) return { ...heading, body: body() }
+    stream.destroy()
+    const location = heading.status < 400 ? heading.headers.get('location') : null
+    if (location === null || !URL.canParse(location, url.href)) return heading
     url = new URL(location, url)
   }
   throw new TensorSwapError('PROTOCOL_ERROR', `the Hub redirects more than ${MAX_REDIRECTS} times for ${what}`)

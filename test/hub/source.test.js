@@ -176,6 +176,12 @@ it('fails on a page, an item or a commit that it cannot account for', async () =
   await expect(peer.open(`${NAME}@${'b'.repeat(40)}`)).rejects.toThrow(`it gives commit ${hub.commit} for bbbb`)
 })
 
+it('does not hang on an answer that changes the protocol', async () => {
+  const faults = [(response) => response.writeHead(101, { connection: 'upgrade', upgrade: 'other' }).end()]
+  const { peer } = await setUp({ intercept: (_, response) => faults.shift()?.(response) })
+  expect([(await peer.open(NAME)).files.size, faults]).toEqual([Object.keys(PICKED).length, []])
+})
+
 it('reads a public repo without a token that has expired, and says so once', async () => {
   const intercept = ({ headers }, response) => headers.authorization && response.writeHead(401).end()
   const { peer } = await setUp({ files: PICKED, intercept, env: { HF_TOKEN: 'hf_expired' } })

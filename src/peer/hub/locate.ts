@@ -18,6 +18,8 @@ export interface LocateOptions extends FileFilter, CallOptions {
   signal: AbortSignal
   /** A glob that narrows the pick, and leaves duplicates out all the same. */
   within?: string
+  /** In place of the peer's own. */
+  onWarning?: HubCall['onWarning']
 }
 
 export interface InCache {
@@ -51,7 +53,8 @@ class Locator {
   readonly #cache: RepoCache
 
   constructor(peer: LocalPeer, text: string, options: LocateOptions) {
-    const { home, timeoutMs, onWarning } = peer.settings
+    const { home, timeoutMs } = peer.settings
+    const { onWarning = peer.settings.onWarning } = options
     this.#peer = peer
     this.#options = options
     this.#call = { ...parseHubName(text), environment: hubEnvironment(), signal: options.signal, timeoutMs, onWarning }

@@ -3,7 +3,7 @@ import assert from 'node:assert/strict'
 import { createHash } from 'node:crypto'
 import { once } from 'node:events'
 import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
-import { createServer } from 'node:net'
+import { createServer, Socket } from 'node:net'
 import { join } from 'node:path'
 import { checkPath } from '../../../dist/dag/names.js'
 import { RepoCache } from '../../../dist/hub/cache.js'
@@ -40,11 +40,17 @@ async function standIn(dir, answer) {
     socket.once('data', (request) => socket.end(answer(String(request).split(' ')[1], ++count)))
   }).listen(0, '127.0.0.1')
   await once(server, 'listening')
-  const endpoint = `http://127.0.0.1:${server.address().port}`
+  const { port } = server.address()
+  const endpoint = `http://127.0.0.1:${port}`
   // A mutant's link or redirect may name any host, and nothing but the stand-in may be contacted.
-  const realFetch = globalThis.fetch
-  globalThis.fetch = (url, init) =>
-    new URL(url).origin === endpoint ? realFetch(url, init) : Promise.reject(new TypeError('fetch failed'))
+  // The guard is on sockets, so that it holds whichever HTTP client is used.
+  const { connect } = Socket.prototype
+  Socket.prototype.connect = function (...args) {
+    const [to] = args.flat()
+    if (to.host === '127.0.0.1' && Number(to.port) === port) return connect.apply(this, args)
+    setImmediate(() => this.destroy(new Error('it is not the stand-in')))
+    return Object.assign(this, { connecting: true })
+  }
   const call = () => {
     count = 0
     const environment = hubEnvironment({ HF_ENDPOINT: endpoint, HF_HOME: join(dir, 'hf'), HF_TOKEN: TOKEN })
@@ -52,7 +58,7 @@ async function standIn(dir, answer) {
     return { repo: 'org/model', revision: 'main', environment, signal, timeoutMs: 5000, tries: 1, onWarning() {} }
   }
   const close = () => {
-    globalThis.fetch = realFetch
+    Socket.prototype.connect = connect
     server.close()
   }
   return { call, close }
@@ -125,6 +131,7 @@ export const HUB = {
     return {
       seeds: [
         '200 OK\r\nlink: </page?cursor=1>; rel="next"\r\ndate: Mon, 19 Feb 2024 10:57:45 GMT',
+        '200 OK\r\nupgrade: other\r\nconnection: upgrade',
         '307 Moved\r\nlocation: /other?signature=secret',
         '401 No\r\nx-error-code: GatedRepo\r\nretry-after: 1\r\nratelimit: "api";r=0;t=55',
       ],
