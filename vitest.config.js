@@ -5,9 +5,9 @@ import { BaseSequencer } from 'vitest/node'
 const SLOW = [
   'test/cli/inspect.test.js',
   'test/examples/examples.test.js',
-  'test/hub/source.test.js',
-  'test/mirror/mirror.test.js',
-  'test/peer/{catalog,coding,faults,finding,limits,share,swarm}.test.js',
+  'test/hub/{cache,source}.test.js',
+  'test/mirror/{mirror,team}.test.js',
+  'test/peer/{catalog,coding,faults,finding,limits,share,swarm,weight-files}.test.js',
   'test/peer/bitswap/fetch.test.js',
   'test/peer/channel/channel.test.js',
 ]

@@ -117,8 +117,10 @@ def _rename(model: Any, old: str, new: str) -> None:
 def _load_adapter(model: Any, checkpoint: Checkpoint, options: dict[str, Any]) -> None:
     with tempfile.TemporaryDirectory(prefix="tensorswap-") as folder:
         write_files(Path(folder), {name: data for name, data in checkpoint.small_files.items() if is_of_adapter(name)})
-        report = model.load_adapter(folder, options.get("adapter_name"), ignore_mismatched_sizes=True)
-    _check_report(f"the adapter of {type(model).__name__}", vars(report))
+        report = model.load_adapter(folder, options.get("adapter_name"))
+    # Early releases of transformers 5 only log what is missing.
+    if report is not None:
+        _check_report(f"the adapter of {type(model).__name__}", vars(report))
 
 
 def build_model(

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 import transformers
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 
 from .._errors import TensorSwapError
@@ -34,6 +33,7 @@ class _StandIn(torch.nn.Module):
     def __init__(self, pretrained: Any, ours: Mapping[str, torch.Tensor]) -> None:
         super().__init__()
         self.config = pretrained.config
+        self.tp_plan = self._tp_plan = None
         self.base_model_prefix = pretrained.base_model_prefix
         for name, tensor in ours.items():
             *path, last = name.split(".")
@@ -70,7 +70,7 @@ def convert(
     checkpoint = {name: _Uncast(tensor) for name, tensor in theirs.items() if name not in extra}
     with _without_progress_bar():
         config = LoadStateDictConfig(dtype=pretrained.dtype, weight_mapping=conversions)
-        report, _ = convert_and_load_state_dict_in_model(stand_in, checkpoint, config)
+        report, _ = transformers.PreTrainedModel._load_pretrained_model(stand_in, checkpoint, None, config)
     for name, has, needs in sorted(report.mismatched_keys):
         raise TensorSwapError(
             "SHAPE_MISMATCH", f"{name} of version {number} is {list(has)}, and {list(needs)} in the model"
