@@ -10,6 +10,8 @@ export interface Base {
   keys: Uint8Array[]
   /** Undefined while it is not to be had. */
   holding(): Holding | undefined
+  /** For an older version that a save was given: stops using it and closes its files, before the save itself is closed. */
+  drop?: () => Promise<void>
 }
 
 /** It shows that its holder may read the model, and admits to nothing, so a fetched folder can keep it. */

@@ -40,10 +40,11 @@ export async function useBase(swarm: Swarm, content: Content, older: OlderVersio
   Atomics.store(content.model.base, 0, holding.id)
   await Promise.race([announce(base), sleep(ANSWER_MS, undefined, { ref: false })])
   for (const neighbour of swarm.neighbours) neighbour.rate()
-  return async () => {
+  base.drop = async () => {
     if (!bases.delete(base)) return
     if (content.fetcher.base === base) void announce(undefined)
     await pool.dropHolding(holding.id)
     await pool.dropModel(table.id)
   }
+  return base.drop
 }

@@ -2,6 +2,7 @@ import { realpath } from 'node:fs/promises'
 import { join } from 'node:path'
 import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError } from '../errors.js'
+import { isSafetensors } from '../safetensors/index-file.js'
 import { onDisk } from './disk-error.js'
 import { type FolderState, readState } from './folder-state.js'
 import type { FileLayout } from './holding.js'
@@ -31,7 +32,11 @@ export async function readOlder(given: string, options: SourceOptions): Promise<
   const state = await readState(path).catch(() => undefined)
   if (state !== undefined) return versionIn(path, state)
   try {
-    return { ...(await readSource(path, { ...options, isVerbatim: true })), baseKey: undefined }
+    const { manifest, layouts } = await readSource(path, { ...options, isVerbatim: true })
+    // Some shards may be missing or broken. If all are broken, the first one's error says why the base is no use.
+    const weights = manifest.files.find((file) => isSafetensors(file.path))
+    if (weights !== undefined && manifest.headers().size === 0) manifest.header(weights.path)
+    return { manifest, layouts, baseKey: undefined }
   } catch (thrown) {
     if (options.signal?.aborted) throw thrown
     options.onWarning(`the base ${given} is not used: ${asTensorSwapError(thrown).message}`)

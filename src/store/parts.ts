@@ -85,14 +85,21 @@ export class Parts {
     await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file, io))
     await this.#earlySync.finish()
     await syncFolder(partsFolder(this.#dir))
+    const large = files.filter((file) => !isSmall(file))
+    const stampNow = async ({ path }: PlannedFile): Promise<string | undefined> => {
+      const stats = await ifPresent(lstat(partPath(this.#dir, path), { bigint: true }))
+      return stats && stampOf(stats)
+    }
+    const stamps = await concurrently(large, FILES_AT_ONCE, stampNow)
     // No watch sees a write through a memory mapping, so where there is time none is relied on.
     const untouched = isSlow ? new Set() : await this.#watch.untouched()
-    await concurrently(files, FILES_AT_ONCE, async (file) => {
-      const path = partPath(this.#dir, file.path)
-      if (isSmall(file) || untouched.has(path)) return
-      const found = await this.#inspect(file)
-      const isStill = found?.isWhole && stampOf(await lstat(path, { bigint: true })) === found.stamp
-      if (!isStill) throw changedMeanwhile(file.path)
+    await concurrently(large, FILES_AT_ONCE, async (file) => {
+      const isWhole = untouched.has(partPath(this.#dir, file.path)) || (await this.#inspect(file))?.isWhole
+      if (!isWhole) throw changedMeanwhile(file.path)
+    })
+    // Reading one part back can take long enough for another to be changed.
+    await concurrently(large, FILES_AT_ONCE, async (file, index) => {
+      if ((await stampNow(file)) !== stamps[index]) throw changedMeanwhile(file.path)
     })
   }
 

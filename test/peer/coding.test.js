@@ -66,7 +66,7 @@ describe('an older version', () => {
   it('in the folder, or named as the base, leaves only a delta to send, in whichever shard', async () => {
     const next = folderOf({
       'one.safetensors': safetensorsFile([NEW[1]]),
-      'two.safetensors': safetensorsFile([NEW[2], NEW[0]]),
+      'model.safetensors': safetensorsFile([NEW[2], NEW[0]]),
     })
     const { base, ticket, expected } = await versions(next)
     const before = digestsOf(base)
