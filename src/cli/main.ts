@@ -4,6 +4,7 @@ import { setImmediate as turn } from 'node:timers/promises'
 import { CommanderError } from 'commander'
 import { asTensorSwapError, isBadInput, TensorSwapError } from '../errors.js'
 import { loggable } from '../printable.js'
+import { hideSecretArguments } from './hide-arguments.js'
 import { Output } from './output.js'
 import { program } from './program.js'
 import { badUsage } from './units.js'
@@ -16,6 +17,7 @@ const RESUMED = ['get', 'share', 'follow']
 const TAKE_GLOBS = ['--include', '--exclude', '--tensors']
 const SEE_HELP = 'see tensorswap <command> --help'
 
+hideSecretArguments()
 const output = new Output(process.argv.includes('--json'))
 const interruption = new AbortController()
 let signalledStatus: number | undefined
