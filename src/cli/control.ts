@@ -159,7 +159,8 @@ function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: St
 
 export async function status(flags: ControlFlags & { watch?: boolean }, { output, signal }: Run): Promise<void> {
   do {
-    const found = await askDaemon(socketOf(flags), { command: 'status' }, signal)
+    const { warnings, ...found } = await askDaemon(socketOf(flags), { command: 'status' }, signal)
+    for (const warning of warnings) output.warn(warning)
     const { peerId, models, bytes } = found
     const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent`
     output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)

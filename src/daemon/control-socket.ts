@@ -7,7 +7,7 @@ import { dirname, resolve } from 'node:path'
 import { createInterface } from 'node:readline'
 import { linesFrom } from '../bridge/lines.js'
 import type { Hello } from '../bridge/messages.js'
-import { asTensorSwapError, errnoOf, TensorSwapError, throwIfAborted } from '../errors.js'
+import { asTensorSwapError, errnoOf, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Progress } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
 import { diskError, ifPresent, onDisk } from '../store/disk-error.js'
@@ -73,12 +73,21 @@ async function bridge(socket: Socket, hello: Hello, { peer, keptFolder, warnings
   warnings.off('warning', warn)
 }
 
+/** A home that cannot be read is when the status is wanted most. */
+async function statusOf(daemon: Daemon): Promise<Results['status']> {
+  const found = await daemon.copies().then(
+    (copies) => ({ copies, warnings: [] }),
+    (error) => ({ copies: [], warnings: [messageOf(error)] }),
+  )
+  return { ...daemon.status(), ...found }
+}
+
 async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string): Promise<void> {
   const reply = (message: Reply): void => void socket.write(`${JSON.stringify(message)}\n`)
   let job: Job | undefined
   const timer = setInterval(() => reply({ type: 'progress', progress: job?.progress }), PROGRESS_EVERY_MS)
   const carryOut = async (request: Request): Promise<Results[keyof Results]> => {
-    if (request.command === 'status') return { ...daemon.status(), copies: await daemon.copies() }
+    if (request.command === 'status') return statusOf(daemon)
     if (request.command === 'peers') return daemon.cluster(request.model)
     if (request.command === 'publish') return daemon.channels.publish(request)
     if (request.command === 'rmChannel') return daemon.channels.remove(request.name).then(() => request.name)

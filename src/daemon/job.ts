@@ -298,7 +298,7 @@ export class Job {
         this.#state = 'fetching'
         this.isChecked = true
       }
-      return model.save(path, { tensors, layers, base, overwrite, signal, onProgress })
+      return model.save(path, { tensors, layers, base, overwrite, signal, onProgress }, this.#asked?.onWarning)
     }
     try {
       const { root, bytes } = await this.#inTurn(save)

@@ -57,6 +57,8 @@ function checkHolding(record: JobRecord, modelsFolder: string): JobRecord {
   if (root !== undefined && !/^[a-z0-9]{1,200}$/i.test(root)) throw new Error('a root is no CID')
   if (name !== undefined) parseHubName(name)
   for (const entry of entries) SignedEntry.decode(Buffer.from(entry, 'base64'))
+  // Such an order is settled afresh, and gets its entry then.
+  if (order.kind === 'hub') return { ...record, entries: undefined }
   if (order.kind === 'fetch' && order.dir === undefined) {
     if (root === undefined) throw new Error('a fetched model has no root')
     // The home may have been moved since, or be mounted elsewhere.

@@ -70,8 +70,8 @@ export interface Results {
   /** The paths that are no longer served. */
   rm: string[]
   rmChannel: string
-  /** `copies` is what else takes space in the home. */
-  status: Status & { copies: StoredCopy[] }
+  /** `copies` is what else takes space in the home, and `warnings` says why, if that cannot be listed. */
+  status: Status & { copies: StoredCopy[]; warnings: string[] }
   publish: PublishResult
   peers: Cluster
 }

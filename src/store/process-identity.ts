@@ -12,9 +12,13 @@ export interface ProcessIdentity {
   started?: string
 }
 
+let knownSpace: string | undefined
+
+/** It is kept once it has been read, so that a passing lack of descriptors cannot make this process seem a stranger. */
 function processSpace(): string {
   try {
-    return `${readFileSync('/proc/sys/kernel/random/boot_id', 'utf8').trim()} ${readlinkSync('/proc/self/ns/pid')}`
+    knownSpace ??= `${readFileSync('/proc/sys/kernel/random/boot_id', 'utf8').trim()} ${readlinkSync('/proc/self/ns/pid')}`
+    return knownSpace
   } catch {
     return hostname()
   }
@@ -45,5 +49,6 @@ export function identityOf(pid: number): ProcessIdentity {
 export function isRunning({ pid, space, started }: ProcessIdentity): boolean | undefined {
   if (space !== processSpace() || !Number.isInteger(pid)) return undefined
   const now = startOf(pid as number)
-  return now !== undefined && (now === '' || now === started)
+  // Either side may have failed to read the start time, and a live process must not be taken for dead then.
+  return now !== undefined && (now === '' || started === '' || now === started)
 }

@@ -2,7 +2,6 @@ import { EventEmitter, once } from 'node:events'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../../errors.js'
 import type { ChannelTicket } from '../../net/ticket.js'
 import type { ChannelStanding } from '../../net/wire.js'
-import { Chore } from '../../store/chore.js'
 import { Lifetime } from '../lifetime.js'
 import { spelledDuration } from '../troubles.js'
 import type { Following, FollowOptions, Version } from './api.js'
@@ -10,6 +9,7 @@ import type { Seat, Surroundings } from './channels.js'
 import type { Circle, Party } from './circle.js'
 import { DEFAULT_KEEP } from './folder.js'
 import type { VersionRecord } from './record.js'
+import { Retention } from './retention.js'
 import { Shelf } from './shelf.js'
 import { isOnOffer, type Staged, Staging } from './staging.js'
 
@@ -29,6 +29,14 @@ export interface FollowerOptions extends FollowOptions {
   inherit?: () => Promise<number | undefined>
 }
 
+/** What a follower has once its folder is open. */
+interface Parts {
+  circle: Circle
+  shelf: Shelf
+  retention: Retention
+  signal: AbortSignal
+}
+
 /** Stages each newest version in the background, and serves those that it keeps. */
 export class Follower implements Following, Party {
   /** Resolves once the folder is this follower's, or it has failed. */
@@ -38,11 +46,7 @@ export class Follower implements Following, Party {
   readonly #options: FollowerOptions
   readonly #lifetime = new Lifetime()
   readonly #news = new EventEmitter().setMaxListeners(0)
-  readonly #staged = new Map<number, Staged>()
-  readonly #pruning = new Chore(
-    () => this.#prune(),
-    (error) => this.#warn(`${error.message}; it is tried again later`),
-  )
+  #retention: Retention | undefined
   #shelf: Shelf | undefined
   #seat: Seat | undefined
   #staging: Staging | undefined
@@ -72,7 +76,7 @@ export class Follower implements Following, Party {
   }
 
   get standing(): ChannelStanding {
-    return { publishing: false, holds: [...this.#staged.keys()], needs: this.#needs }
+    return { publishing: false, holds: [...(this.#retention?.served.keys() ?? [])], needs: this.#needs }
   }
 
   get isOver(): boolean {
@@ -85,8 +89,7 @@ export class Follower implements Following, Party {
   }
 
   async markHandled(number: number): Promise<void> {
-    // A later store makes up for one that fails.
-    if (!this.#isOver) await this.#shelf?.markHandled(number).catch(() => this.#pruning.run())
+    if (!this.#isOver) await this.#shelf?.markHandled(number).catch(() => this.#retention?.prune())
   }
 
   [Symbol.asyncIterator](): this {
@@ -126,13 +129,13 @@ export class Follower implements Following, Party {
     if (version === undefined) return undefined
     this.#ready = undefined
     this.#inUse = version.version
-    void this.#pruning.run()
+    void this.#retention?.prune()
     return version
   }
 
   changed(): void {
     const latest = this.#seat?.circle.latest
-    if (latest !== undefined) this.#shelf?.see(latest).catch(() => this.#pruning.run())
+    if (latest !== undefined) this.#shelf?.see(latest).catch(() => this.#retention?.prune())
     this.#staging?.review()
     this.#news.emit('change')
   }
@@ -146,47 +149,49 @@ export class Follower implements Following, Party {
     return this.close()
   }
 
-  #warn(message: string): void {
-    this.#around.context.settings.onWarning(message)
-  }
-
   async #follow(ticket: ChannelTicket, signal: AbortSignal): Promise<void> {
-    const { dir, overwrite = false } = this.#options
-    const { settings, pool: hasher, warnOnce } = this.#around.context
-    const options = { signal, overwrite, hasher, warnOnce }
+    const { dir, keep = DEFAULT_KEEP, overwrite = false } = this.#options
+    const { settings, pool: hasher } = this.#around.context
+    const options = { signal, overwrite, hasher, onWarning: settings.onWarning }
     const home = settings.home.path
     const shelf = await (dir === undefined ? Shelf.openUnder(home, ticket, options) : Shelf.open(dir, ticket, options))
+    const retention = new Retention(shelf, {
+      keep,
+      inUse: () => this.#inUse || this.#inherited,
+      onDropped: (numbers) => this.#dropped(numbers),
+      onWarning: settings.onWarning,
+    })
     try {
       this.#inherited = await this.#options.inherit?.()
       this.#shelf = shelf
+      this.#retention = retention
       this.#seat = this.#around.sit(ticket, this)
       const { circle } = this.#seat
       if (shelf.seen !== undefined) circle.advance(shelf.seen)
       circle.dial(ticket.peers)
       this.#news.emit('opened')
-      await this.#start(circle, shelf, signal)
-      await this.#keepUp(circle, shelf, signal)
+      await this.#start({ circle, shelf, retention, signal })
+      await this.#keepUp({ circle, shelf, retention, signal })
       // The folder stays locked while the consumer uses the one version.
       await this.#until(() => false, signal)
     } finally {
       this.#seat?.leave()
       this.#seat = undefined
-      // A consumer that had an old version open has most likely let go of it by now.
-      if (this.#pruning.isOverdue) await this.#pruning.run()
       this.#shelf = undefined
-      await this.#pruning.stop()
-      await Promise.allSettled([...this.#staged.values()].map(({ model }) => model.close()))
+      this.#retention = undefined
+      await retention.close()
       await shelf.close()
     }
   }
 
   /** Checks and serves what an earlier run left, and hands it over unless there is something newer to be had. */
-  async #start(circle: Circle, shelf: Shelf, signal: AbortSignal): Promise<void> {
+  async #start(parts: Parts): Promise<void> {
+    const { circle, shelf, retention, signal } = parts
     const { waitMs, onWarning } = this.#around.context.settings
     const hasHeard = (): boolean => circle.standings.length > 1
     const newest = shelf.versions.at(-1)
     const listenMs = this.#options.once ? waitMs : Math.min(waitMs, LISTEN_MS)
-    const found = newest && (await this.#stage(circle, shelf, newest, signal))
+    const found = newest && (await this.#stage(parts, newest))
     if (!(await this.#until(hasHeard, signal, listenMs))) {
       const alone = `no peer of the channel has answered within ${spelledDuration(listenMs)}`
       const error = circle.troubles.explain(alone, 'UNREACHABLE')
@@ -196,18 +201,19 @@ export class Follower implements Following, Party {
     const latest = circle.latest?.number ?? 0
     const isWhole = found !== undefined && !(found instanceof TensorSwapError)
     if (isWhole && (latest === found.version || !isOnOffer(circle, latest))) this.#hand(found)
-    await this.#pruning.run()
+    await retention.prune()
   }
 
-  async #keepUp(circle: Circle, shelf: Shelf, signal: AbortSignal): Promise<void> {
+  async #keepUp(parts: Parts): Promise<void> {
+    const { circle, shelf, retention, signal } = parts
     const isToBeHad = (number: number): boolean => number === shelf.current || isOnOffer(circle, number)
     const isBehind = (): boolean =>
-      circle.latest !== undefined && !this.#staged.has(circle.latest.number) && isToBeHad(circle.latest.number)
+      circle.latest !== undefined && !retention.served.has(circle.latest.number) && isToBeHad(circle.latest.number)
     let retryMs = FIRST_RETRY_MS
     while (!this.#options.once || (this.#ready === undefined && this.#inUse === 0)) {
       await this.#until(isBehind, signal)
       const record = circle.latest as VersionRecord
-      const staged = await this.#stage(circle, shelf, record, signal)
+      const staged = await this.#stage(parts, record)
       if (staged instanceof TensorSwapError) {
         if (circle.latest !== record) continue
         if (retryMs > FIRST_RETRY_MS) {
@@ -220,24 +226,15 @@ export class Follower implements Following, Party {
         continue
       }
       retryMs = FIRST_RETRY_MS
-      await this.#pruning.run()
+      await retention.prune()
       this.#hand(staged)
     }
   }
 
   /** Makes a version whole and current. Returns a failure that may pass, and throws any other. */
-  async #stage(
-    circle: Circle,
-    shelf: Shelf,
-    record: VersionRecord,
-    signal: AbortSignal,
-  ): Promise<Version | TensorSwapError> {
+  async #stage({ circle, shelf, retention, signal }: Parts, record: VersionRecord): Promise<Version | TensorSwapError> {
     const { number } = record
-    const { unfinished = 0 } = shelf
-    shelf.unfinished = Math.max(number, unfinished)
-    // What a fetch of an earlier version has left goes first, to make room.
-    const isAbandoned = unfinished > (shelf.current ?? 0) && unfinished < number
-    await (isAbandoned ? this.#pruning.run() : this.#pruning.idle())
+    await retention.makeRoomFor(number)
     const base = shelf.versions.findLast((each) => each.number < number)?.number
     const staging = new Staging(this.#around, circle, record, base)
     this.#staging = staging
@@ -247,12 +244,13 @@ export class Follower implements Following, Party {
     try {
       const basePath = base === undefined ? undefined : shelf.pathOf(base)
       staged = await staging.run(shelf.pathOf(number), basePath, { ...this.#options, signal })
-      this.#staged.set(number, staged)
+      retention.served.set(number, staged)
       this.#endStaging(circle)
       await shelf.switchTo(record)
+      retention.switched()
       return staged.version
     } catch (thrown) {
-      this.#staged.delete(number)
+      retention.served.delete(number)
       this.#endStaging(circle)
       await staged?.model.close()
       throwIfAborted(signal)
@@ -276,19 +274,9 @@ export class Follower implements Following, Party {
     this.#news.emit('version')
   }
 
-  /** Resolves to whether nothing is left to delete. */
-  async #prune(): Promise<boolean> {
-    const shelf = this.#shelf
-    if (shelf === undefined) return true
-    const spared = [this.#inUse || this.#inherited, shelf.current]
-    const older = shelf.versions.slice(0, -(this.#options.keep ?? DEFAULT_KEEP)).map(({ number }) => number)
-    const surplus = older.filter((number) => !spared.includes(number))
-    if (surplus.includes(this.#ready?.version ?? 0)) this.#ready = undefined
-    const models = surplus.map((number) => this.#staged.get(number)?.model)
-    for (const number of surplus) this.#staged.delete(number)
-    if (surplus.length > 0) this.#seat?.circle.restate()
-    await Promise.all(models.map((model) => model?.close()))
-    return shelf.tidy(surplus)
+  #dropped(numbers: number[]): void {
+    if (numbers.includes(this.#ready?.version ?? 0)) this.#ready = undefined
+    this.#seat?.circle.restate()
   }
 
   /** Resolves to whether the condition has come to hold, rather than the time run out. */

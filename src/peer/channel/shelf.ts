@@ -17,7 +17,7 @@ const MAX_PLACES = 64
 export interface ShelfOptions extends HashOptions {
   signal: AbortSignal
   overwrite: boolean
-  warnOnce(topic: string, message: string): void
+  onWarning(message: string): void
 }
 
 function notOurs(path: string): TensorSwapError {
@@ -45,6 +45,8 @@ export class Shelf {
   readonly #channel: Channel
   readonly #state: StateFolder
   readonly #options: ShelfOptions
+  /** The pruned versions whose folders stay for other programs' files. There may be one for every version. */
+  readonly #left = new Set<number>()
 
   private constructor(dir: string, channel: Channel, state: StateFolder, options: ShelfOptions) {
     this.dir = dir
@@ -118,7 +120,7 @@ export class Shelf {
       const names = await onDisk(`list ${this.dir}`, () => ifPresent(readdir(join(this.dir, VERSIONS))))
       for (const number of (names ?? []).filter((name) => /^[1-9]\d*$/.test(name)).map(Number)) {
         const isWanted = number === this.unfinished || this.versions.some((each) => each.number === number)
-        if (isWanted || number > (this.seen?.number ?? 0)) continue
+        if (isWanted || this.#left.has(number) || number > (this.seen?.number ?? 0)) continue
         if ((await this.#remove(number).catch((error) => void failures.push(error))) === false) isDone = false
       }
     }
@@ -134,16 +136,18 @@ export class Shelf {
 
   /** Resolves to false while a program keeps one of its files open. */
   async #remove(number: number): Promise<boolean> {
-    const [path, { warnOnce }] = [this.pathOf(number), this.#options]
+    const [path, { onWarning }] = [this.pathOf(number), this.#options]
     try {
       const left = await onDisk(`remove ${path}`, () => removeVersion(path, this.#channel, this.#options))
       if (left === 'open') return false
-      if (left.length > 0)
-        warnOnce(`kept ${path}`, `${path} is pruned but for ${spelledPaths(left)}, which another program has written`)
+      if (left?.length === 0) return true
+      if (left !== undefined)
+        onWarning(`${path} is pruned but for ${spelledPaths(left)}, which another program has written`)
     } catch (error) {
       if (!isWrongContent(error)) throw error
-      warnOnce(`kept ${path}`, `${messageOf(error)}; nothing says which files are ours, so delete ${path} yourself`)
+      onWarning(`${messageOf(error)}; nothing says which files are ours, so delete ${path} yourself`)
     }
+    this.#left.add(number)
     return true
   }
 
@@ -159,9 +163,9 @@ export class Shelf {
     if (state.channel !== idOf(this.#channel))
       throw new TensorSwapError('BAD_PATH', `${dir} holds another channel; follow into another folder, or delete it`)
     const read = (text: unknown): VersionRecord => storedVersion(this.#channel, text, this.#state.statePath)
-    this.versions = state.versions.map(read)
+    this.versions = state.versions.map(read).sort((a, b) => a.number - b.number)
     this.seen = state.seen === undefined ? undefined : read(state.seen)
-    this.handled = Number(state.handled) || 0
+    this.handled = Number.isSafeInteger(state.handled) ? (state.handled as number) : 0
     this.unfinished = this.seen?.number
     const newest = this.versions.at(-1)
     if (newest !== undefined) await this.#link(newest.number)

@@ -18,12 +18,14 @@ const MAX_SOURCES = 3
  * A small delta is over before a swarm can share it out, so one follower goes first and the rest take it from
  * followers. Neither the wait nor the sparing lasts longer than this, so a slow follower holds nobody up for long.
  */
-const TURN_MS = 2000
+export const TURN_MS = 2000
 
 /** A whole version, which is served for as long as its model is open. */
 export interface Staged {
   version: Version
   model: Model
+  /** The version that it goes on making deltas against, whose files are open until it is dropped. */
+  base?: { number: number; drop(): Promise<void> } | undefined
 }
 
 /** Whether anyone in the circle holds the version, or is getting it. */
@@ -106,8 +108,13 @@ export class Staging {
       model = await this.#around.peer.openFiles(ticket, { signal }, known)
       const base =
         older !== undefined && (await onDisk(`read ${older}`, () => ifPresent(stat(older)))) ? older : undefined
+      const fetcher = this.#hold.swarm.content?.fetcher
+      // Two versions may have one root, and so one swarm.
+      const earlier = fetcher?.base
       const { bytes, wireBytes } = await model.save(path, { base, signal, onProgress, overwrite })
-      return { model, version: { version: number, root: root.toString(), metadata, path, bytes, wireBytes } }
+      const drop = fetcher?.base === earlier ? undefined : fetcher?.base?.drop
+      const version = { version: number, root: root.toString(), metadata, path, bytes, wireBytes }
+      return { model, version, base: drop && { number: this.#base ?? 0, drop } }
     } catch (error) {
       await model?.close()
       throw error
