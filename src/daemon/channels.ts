@@ -62,6 +62,11 @@ export class DaemonChannels {
     return [...this.#listed.values()].flatMap(({ held }) => held?.publisher.path ?? [])
   }
 
+  /** The name of the open channel whose folder that is. */
+  nameAt(path: string): string | undefined {
+    return [...this.#listed.values()].find(({ held }) => held?.publisher.path === path)?.record.name
+  }
+
   /** Resolves once the list is read. The channels' copies are checked in the background, until that has worked. */
   async restore(): Promise<void> {
     for (const record of await readChannels(this.#list)) {

@@ -236,6 +236,8 @@ export class Daemon {
   }
 
   async #removeCopy(model: string): Promise<string> {
+    const channel = this.channels.nameAt(model)
+    if (channel !== undefined) return this.channels.remove(channel).then(() => model)
     const copy = (await this.copies()).find(({ path }) => path === model || path === this.#models.pathOf(model))
     if (copy === undefined) throw notHeld(model, [...this.#jobs])
     if (copy.kind === 'model') await this.#models.free(copy.path)

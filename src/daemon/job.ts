@@ -230,7 +230,7 @@ export class Job {
     }
     this.#state = 'fetching'
     const { settle } = await import('./hub-order.js')
-    const options = { onProgress, signal: this.#stopped.signal }
+    const options = { onProgress, signal: this.#stopped.signal, onWarning: this.#asked?.onWarning }
     const { order, signed, source, path, root, place } = await settle(
       this.#peer,
       asked,

@@ -72,6 +72,14 @@ test("a model that is on no list is shown and can be removed, and the user's pat
   expect([await daemon.copies(), readFileSync(join(folder, 'notes/a'), 'utf8')]).toEqual([[], 'mine'])
 })
 
+test("a channel that the daemon serves is no mere copy, but its folder's path removes it too", async () => {
+  const { daemon } = await start(scratch())
+  await daemon.channels.publish({ name: 'policy', path: folderOf({ a: '1' }) })
+  expect(await daemon.copies()).toEqual([])
+  await daemon.remove(daemon.channels.paths[0])
+  expect([daemon.status().channels, await daemon.copies()]).toEqual([[], []])
+})
+
 test('add tells its caller what was left out or moved aside, and a request leaves no listener', async () => {
   const [folder, dir] = [scratch(), scratch()]
   const { peer, daemon } = await start(folder)

@@ -109,7 +109,9 @@ export class Channels implements Surroundings {
     if (dir !== undefined && (typeof dir !== 'string' || dir === '')) throw badArgument('dir', 'a path', dir)
     if (keep !== undefined) checkInteger('keep', keep, 1)
     this.#checkRunning()
-    const follower = new Follower(this, parseChannelTicket(text), { ...options, ...own })
+    // A folder under the home has nobody else's files, even where a damaged record no longer says so.
+    const all = { ...options, overwrite: overwrite || dir === undefined, ...own }
+    const follower = new Follower(this, parseChannelTicket(text), all)
     this.#followers.add(follower)
     void follower.ended.then(() => this.#followers.delete(follower))
     return follower
