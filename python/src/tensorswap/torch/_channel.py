@@ -126,8 +126,7 @@ class Update:
 class Follower:
     """Iterating waits for each newest version. They are fetched in the background, whether or not anyone waits."""
 
-    def __init__(self, ticket: str, dir: str | os.PathLike[str] | None, keep: int | None, options: Any) -> None:
-        args = {"ticket": ticket_text(ticket), "dir": dir and os.path.abspath(dir), "keep": keep}
+    def __init__(self, args: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self._is_closed = False
         self._bridge = connect(**options)
         try:
@@ -177,7 +176,16 @@ class Follower:
 
 
 def follow(
-    ticket: str, *, dir: str | os.PathLike[str] | None = None, keep: int | None = None, **options: Any
+    ticket: str,
+    *,
+    dir: str | os.PathLike[str] | None = None,
+    keep: int | None = None,
+    overwrite: bool = False,
+    **options: Any,
 ) -> Follower:
-    """Starts following a channel. Without `dir`, versions are kept under the home."""
-    return Follower(ticket, dir, keep, options)
+    """Starts following a channel. Without `dir`, versions are kept under the home.
+
+    With `overwrite`, files in `dir` that TensorSwap did not write are replaced where they are in the way.
+    """
+    args = {"ticket": ticket_text(ticket), "dir": dir and os.path.abspath(dir), "keep": keep, "overwrite": overwrite}
+    return Follower(args, options)
