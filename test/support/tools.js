@@ -12,6 +12,7 @@ export const PYTHON = tool('python/bin/python', 'python3')
 export const KUBO = tool('kubo/bin/ipfs', 'ipfs')
 export const PROMTOOL = tool('debian/usr/bin/promtool', 'promtool')
 export const ETCD = tool('debian/usr/bin/etcd', 'etcd')
+export const NODE_24 = tool('node24/bin/node', 'node')
 
 /** Runs a Python file that reads JSON on standard input and prints JSON. */
 export function python(script, input) {
