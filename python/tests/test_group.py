@@ -94,10 +94,12 @@ def test_a_mismatch_fails_for_all_and_changes_nothing(pair):
     ],
 )
 def test_a_refused_call_takes_its_turn(pair, tensors, options, says):
-    for error in (failure(pair[0].all_reduce, tensors, **options), failure(pair[1].all_reduce, torch.ones(2))):
-        assert (error.code, says in error.message) == ("BAD_ARGUMENT", True)
     after = [torch.ones(2), torch.full((2,), 10.0)]
-    together(lambda group, tensor: group.all_reduce(tensor), pair, after)
+    errors = [failure(pair[0].all_reduce, tensors, **options)]
+    work = pair[0].all_reduce(after[0], async_op=True)
+    errors.append(failure(pair[1].all_reduce, torch.ones(2)))
+    assert [(error.code, says in error.message) for error in errors] == [("BAD_ARGUMENT", True)] * 2
+    assert pair[1].all_reduce(after[1]) == work.wait()
     assert all(tensor.eq(11).all() for tensor in after)
 
 

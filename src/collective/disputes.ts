@@ -24,7 +24,11 @@ export class Disputes {
     const isMember = (seat: string) => find(record.members, seat) !== undefined
     const amongMembers = record.accusations.filter(({ by, of }) => isMember(by) && isMember(of))
     if (amongMembers.length > 0) {
-      return amongMembers.some((one) => age(one) >= GRACE_MS) ? worst(record, record.members, amongMembers) : undefined
+      const found = worst(record, record.members, amongMembers)
+      // When most workers die at once, a survivor has most broken links. Their leases must get the time to lapse.
+      const mayBeSurvivor = found && isOnlyAccuser(amongMembers, found.seat)
+      const graceMs = GRACE_MS + (mayBeSurvivor ? 2 * this.#timeoutMs : 0)
+      return amongMembers.some((one) => age(one) >= graceMs) ? found : undefined
     }
     // A joiner may be the first to notice that a member has frozen, and the others need the timeout to see it too.
     const due = record.accusations.filter((one) => age(one) >= GRACE_MS + (isMember(one.of) ? this.#timeoutMs : 0))
@@ -33,6 +37,12 @@ export class Disputes {
 }
 
 const keyOf = ({ by, of }: Accusation) => `${by} ${of}`
+
+/** Whether the seat reports broken links, and none of their other ends has reported anything. */
+function isOnlyAccuser(accusations: Accusation[], seat: string): boolean {
+  const accused = accusations.filter(({ by }) => by === seat).map(({ of }) => of)
+  return accused.length > 0 && !accusations.some(({ by, of }) => of === seat || accused.includes(by))
+}
 
 /** The seat with most broken links; among equals one that accuses nobody, and then the latest. */
 function worst(record: GroupRecord, candidates: Seat[], accusations: Accusation[]): Drop | undefined {

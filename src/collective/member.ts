@@ -268,6 +268,7 @@ export class Member implements CoordinatorEvents {
       steps,
       now,
       donation: this.#giving.donation,
+      isLeaving: this.#isLeaving,
       waitingSince: this.#waitingSince,
       shortSince: this.#shortSince,
     }

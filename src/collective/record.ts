@@ -5,6 +5,9 @@ import { furthest, isSummary, type Summary } from './summary.js'
 /** Rises when workers of two releases can no longer be in one group. */
 const FORMAT = 2
 const MAX_REASON_CHARACTERS = 2000
+/** What an envelope's fields hold, less room for the steps that are active at once. */
+const MAX_EPOCH = 2 ** 32
+const MAX_STEP = 2 ** 47
 
 export interface Seat {
   seat: string
@@ -208,8 +211,11 @@ function isSound(record: GroupRecord): boolean {
   const { failure } = record
   return (
     [record.epoch, record.step, record.round, record.totalRounds].every(isCount) &&
+    record.epoch < MAX_EPOCH &&
+    record.step < MAX_STEP &&
     areFlags(record.isFormed, record.isAligned) &&
     [record.members, record.pending].every((seats) => seats.every(isSeat)) &&
+    new Set(seatsOf(record).map(({ seat }) => seat)).size === seatsOf(record).length &&
     record.accusations.every(({ by, of, reason }) => areStrings(by, of, reason)) &&
     record.dropped.every(({ seat, reason }) => areStrings(seat, reason)) &&
     (failure === undefined || (ERROR_CODES.includes(failure.code) && areStrings(failure.message)))

@@ -1,4 +1,5 @@
 import type { Attempt } from './attempt.js'
+import { GRACE_MS } from './disputes.js'
 import type { MemberOptions } from './member-types.js'
 import {
   commitRound,
@@ -23,6 +24,7 @@ export interface View {
   record: GroupRecord
   steps: Steps
   donation: Donation | undefined
+  isLeaving: boolean
   now: number
   /** When the step became the next, or the group last gained a member. */
   waitingSince: number
@@ -52,6 +54,8 @@ export function setbackOf(view: View): GroupRecord | undefined {
   const { call, attempt } = steps
   if (!call) return undefined
   if (call.refusal) {
+    // If the error ends this worker, the others should go on as after any loss, so it first gets a moment to do that.
+    if (!steps.hasLaterCall && !view.isLeaving && now - call.madeAt < GRACE_MS) return undefined
     const { code, message } = call.refusal
     return fail(record, { code, message: `the call of the worker ${options.peerId} was refused: ${message}` })
   }
@@ -61,6 +65,10 @@ export function setbackOf(view: View): GroupRecord | undefined {
   const { minWorkers, waitMs, roundTimeoutMs } = options
   const workers = call.reduce ? record.members.length : workersAfterSync(record)
   if (workers < minWorkers) {
+    if (workersAfterSync(record) >= minWorkers) {
+      const message = `the group needs ${minWorkers} workers, and has ${workers} until syncState lets a joiner in`
+      return fail(record, { code: 'NO_QUORUM', message })
+    }
     if (now - Math.max(call.madeAt, view.shortSince) < waitMs) return undefined
     const message = `the group needs ${minWorkers} workers, and after ${waitMs} ms it has ${workers}`
     return fail(record, { code: 'NO_QUORUM', message })

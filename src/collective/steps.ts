@@ -39,6 +39,10 @@ export class Steps {
     return this.#attempts[0]
   }
 
+  get hasLaterCall(): boolean {
+    return this.#calls.length > 1
+  }
+
   /** Whether the last call that settled was a free sync. */
   get followsSync(): boolean {
     return this.#followsSync

@@ -128,6 +128,16 @@ describe('a refused call', () => {
     }
   })
 
+  test('is no failure for the others if its error ends the worker', () => {
+    const world = groupOf(3, { minWorkers: 2 })
+    const [careless, ...others] = world.workers
+    const calls = reduce(others)
+    careless.refuse()
+    world.pass(100)
+    careless.kill()
+    for (const { contributors } of outcomes(world, calls)) expect(contributors).toEqual(['peer1', 'peer2'])
+  })
+
   test('fails nobody else if it is a free sync, or comes from a joiner', () => {
     const world = groupOf(2)
     const members = [...world.workers]

@@ -110,6 +110,16 @@ test('below the quorum, a sync waits for a replacement', () => {
   expect(outcomes(world, [call])[0].contributors).toEqual(['peer0', 'peer2'])
 })
 
+test('below the quorum, a round fails as soon as a replacement waits for the next sync', () => {
+  const world = groupOf(2)
+  round(world)
+  world.workers[1].kill()
+  const [call] = reduce([world.workers[0]])
+  joinerOf(world).syncState()
+  world.until(() => call.outcome, waitMs / 2)
+  expect(call.outcome).toMatchObject({ code: 'NO_QUORUM', message: expect.stringContaining('lets a joiner in') })
+})
+
 test('a joiner that is never let in gets an error', () => {
   const { world, call } = withJoiner(1)
   expect(Math.abs(world.until(() => call.outcome) - roundTimeoutMs)).toBeLessThan(200)

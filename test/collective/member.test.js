@@ -92,6 +92,12 @@ describe('losses', () => {
     expect([calls[0].outcome.contributors, calls[0].results[0][0]]).toEqual([['peer1', 'peer2'], 5])
   })
 
+  test('the one survivor of several deaths is not dropped for its broken links', () => {
+    const world = groupOf(3, { minWorkers: 1, hasLeases: true })
+    for (const victim of world.workers.slice(1)) victim.kill()
+    expect(round(world, [world.workers[0]])[0].contributors).toEqual(['peer0'])
+  })
+
   test('a frozen worker costs the timeout, and on waking is told that it was dropped', () => {
     const world = groupOf(3, { minWorkers: 2 })
     const [frozen, ...others] = world.workers

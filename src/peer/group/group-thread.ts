@@ -1,5 +1,6 @@
-import { Worker } from 'node:worker_threads'
+import type { Worker } from 'node:worker_threads'
 import { messageOf } from '../../errors.js'
+import { startThread } from '../../net/address-space.js'
 import { builtFile } from '../../net/worker-pool.js'
 import type { FromThread, OwnerCommand, OwnerEvent, PipeCommand, PipeEvent, ToThread } from './thread-messages.js'
 
@@ -18,7 +19,7 @@ export class GroupThread {
   #death: string | undefined
 
   constructor(laneSeed: Uint8Array) {
-    this.#worker = new Worker(builtFile('peer/group/thread.js'), { workerData: { laneSeed }, execArgv: [] })
+    this.#worker = startThread(builtFile('peer/group/thread.js'), { workerData: { laneSeed } })
     this.#worker.on('message', (message: FromThread) => this.#receive(message))
     this.#worker.on('error', (error) => {
       this.#death = messageOf(error)

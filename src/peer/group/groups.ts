@@ -5,6 +5,7 @@ import { deriveKey, SECRET_BYTES } from '../../net/secrets.js'
 import { encodeGroupTicket, parseGroupTicket } from '../../net/ticket.js'
 import { readKeyFile } from '../../store/key-file.js'
 import type { Context } from '../context.js'
+import { disposable } from '../disposable.js'
 import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings } from '../settings.js'
 import type * as api from './api.js'
 import { Doorway } from './doorway.js'
@@ -27,10 +28,6 @@ function etcdUrl(text: string): string {
   const url = /^\w+:\/\//.test(text) ? text : `http://${text}`
   if (URL.canParse(url) && /^https?:/.test(url)) return url
   throw new TensorSwapError('BAD_ARGUMENT', 'an etcd URL must be like http://10.0.0.1:2379')
-}
-
-function created(ticket: string, close: () => Promise<void>): api.CreatedGroup {
-  return { ticket, close, [Symbol.asyncDispose]: close }
 }
 
 /** The groups that a peer coordinates or works in. One thread runs them all. */
@@ -63,9 +60,12 @@ export class Groups {
     const terms = { secret, minWorkers, onFailure, etcd }
     if (etcd.length > 0) {
       await checkEtcd(etcd, settings.waitMs)
-      return created(encodeGroupTicket({ ...terms, peers: [] }), async () => {})
+      return disposable({ ticket: encodeGroupTicket({ ...terms, peers: [] }), close: async () => {} })
     }
-    return created(encodeGroupTicket({ ...terms, peers: [host.contact] }), this.#host(secret).close)
+    return disposable({
+      ticket: encodeGroupTicket({ ...terms, peers: [host.contact] }),
+      close: this.#host(secret).close,
+    })
   }
 
   async join(text: string, options: api.JoinGroupOptions, signal: AbortSignal): Promise<JoinedGroup> {
