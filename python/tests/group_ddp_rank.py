@@ -1,5 +1,6 @@
 """One rank of test_group_training.py, under torchrun."""
 
+import itertools
 import os
 import signal
 import sys
@@ -12,6 +13,7 @@ from ddp import train
 from torch.nn.parallel import DistributedDataParallel
 
 import tensorswap.torch as ts
+from tensorswap.torch import _group_ranks
 
 LOOPBACK = {"listen": "127.0.0.1:0", "lane_port": 0, "timeout": 60}
 
@@ -53,6 +55,11 @@ if rank != 1:
         backward()
 dist.barrier()
 group.leave()
+
+# As after a restart: the store has an earlier run's keys, and each node has its own count of restarts.
+os.environ["TORCHELASTIC_RESTART_COUNT"] = str(rank)
+ts.join(**LOOPBACK).leave()
+_group_ranks._joins = itertools.count(1)
 
 # Rank 0 ends with its last round under way, and nobody calls leave.
 group = ts.join(**LOOPBACK)

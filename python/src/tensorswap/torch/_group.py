@@ -45,8 +45,10 @@ def join(ticket: str | None = None, timeout: float = 30, *, round_timeout: float
         if ranks is not None:
             terms = {"minWorkers": ranks.size, "onFailure": "throw"}
             ticket = ranks.share_ticket(lambda: bridge.call("group.create", **terms)["ticket"])
-        worker = bridge.call("group.join", ticket=ticket, roundTimeoutMs=round_timeout_ms)["handle"]
-        return Group(bridge, worker, ranks)
+        joining = bridge.submit("group.join", ticket=ticket, roundTimeoutMs=round_timeout_ms)
+        if ranks is not None and ticket is not None:
+            ranks.answer_until(ticket, joining.done)
+        return Group(bridge, bridge.wait(joining)["handle"], ranks)
     except BaseException:
         bridge.close()
         raise

@@ -1,6 +1,7 @@
 """How the ranks of a torch job agree on a group: through torch's store, which costs no collective."""
 
 import contextlib
+import hashlib
 import itertools
 import os
 import time
@@ -36,22 +37,39 @@ class Ranks:
                 "join needs a ticket, which `tensorswap group` prints, unless it runs under torchrun "
                 "or after torch.distributed.init_process_group",
             )
-        # torchrun keeps its store when it restarts the ranks.
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"tensorswap/{restart}/{next(_joins)}"
         self._store = store
-        self._ticket, self._left = f"{prefix}/ticket", f"{prefix}/left"
+        self._prefix = f"tensorswap/{next(_joins)}"
+        self._left = ""
         self._timeout = timeout
 
     def share_ticket(self, create: Callable[[], str]) -> str:
-        """`create` runs on rank 0."""
+        """`create` runs on rank 0, which must then call `answer_until`.
+
+        torchrun keeps its store when it restarts the ranks, and its count of restarts differs between nodes. So each
+        rank asks under a key that is new, and cannot be given the ticket of an earlier run.
+        """
         if self.rank == 0:
-            self._store.set(self._ticket, create())
-        elif not self._until(lambda: self._store.check([self._ticket])):
-            raise TensorSwapError(
-                "TIMEOUT", f"rank 0 made no group within {self._timeout:g} s; every rank must call join"
-            )
-        return self._store.get(self._ticket).decode()
+            ticket = create()
+        else:
+            answer = f"{self._prefix}/answer/{os.urandom(16).hex()}"
+            self._store.set(f"{self._prefix}/question/{self.rank}", answer)
+            if not self._until(lambda: self._store.check([answer])):
+                raise TensorSwapError(
+                    "TIMEOUT", f"rank 0 made no group within {self._timeout:g} s; every rank must call join"
+                )
+            ticket = self._store.get(answer).decode()
+        self._left = f"tensorswap/left/{hashlib.sha256(ticket.encode()).hexdigest()}"
+        return ticket
+
+    def answer_until(self, ticket: str, is_joined: Callable[[], bool]) -> None:
+        """Rank 0 gives the ticket to each rank that asks, until its own join has ended, which needs all of them."""
+        answered = set[bytes]()
+        while self.rank == 0 and not is_joined():
+            for question in (f"{self._prefix}/question/{rank}" for rank in range(1, self.size)):
+                if self._store.check([question]) and (answer := self._store.get(question)) not in answered:
+                    self._store.set(answer.decode(), ticket)
+                    answered.add(answer)
+            time.sleep(_POLL_SECONDS)
 
     def outstay_others(self) -> None:
         """Rank 0 coordinates, so it stays until the others have heard how their last round ended."""
