@@ -16,10 +16,10 @@ export function seededFloats(length, seed) {
   return Float32Array.from({ length }, () => 2 * random() - 1)
 }
 
-/** A worker in a process of its own, which runs the script in group-worker.js. */
-export function startWorker(ticket, script, { prefix = [], env } = {}) {
-  const program = fileURLToPath(new URL('group-worker.js', import.meta.url))
-  const child = new Child([...prefix, process.execPath, program, JSON.stringify({ ticket, ...script })], { env })
+/** A worker in a process of its own, which runs a script with one of the programs in this folder. */
+export function startWorker(ticket, script, { prefix = [], env, program = 'group-worker.js' } = {}) {
+  const path = fileURLToPath(new URL(program, import.meta.url))
+  const child = new Child([...prefix, process.execPath, path, JSON.stringify({ ticket, ...script })], { env })
   onTestFinished(() => child.kill())
   return child
 }
