@@ -21,12 +21,11 @@ def digest_of(model: nn.Module, optimizer: torch.optim.Optimizer) -> str:
 
 
 def train(group: ts.Group, steps: int, pause: float) -> None:
-    torch.manual_seed(0)  # the founders are given no state, so they start alike
+    torch.seed()  # each has weights and batches of its own, and the first sync_state makes the weights equal
     model = nn.Sequential(nn.Linear(16, 64), nn.Tanh(), nn.Linear(64, 1))
     optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
     progress = {"step": 0}
-    torch.seed()  # and each draws batches of its own
     while progress["step"] < steps:
         try:
             if group.sync_state(model, optimizer, schedule, progress):
