@@ -68,7 +68,8 @@ test('an upgrade copies the leaves that it has, and removes a file of the old ve
   const { root, node, peer } = await setUp()
   const dir = scratch()
   await expectSaves(await peer.open(root), FILES, dir)
-  const files = { 'renamed.bin': Buffer.concat([FILES['model.safetensors'].subarray(0, 20_000), Buffer.alloc(CHUNK)]) }
+  const renamed = Buffer.concat([FILES['model.safetensors'].subarray(0, 20_000), Buffer.alloc(CHUNK)])
+  const files = { 'config.json': FILES['config.json'], 'renamed.bin': renamed }
   const next = await imported(files, { chunkSize: CHUNK })
   for (const entry of next.stored) node.stored.set(...entry)
   expect(await expectSaves(await peer.open(String(next.root)), files, dir)).toMatchObject({ wireBytes: CHUNK })
