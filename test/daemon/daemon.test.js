@@ -1,4 +1,4 @@
-import { existsSync, readdirSync, readFileSync, rmSync, statSync } from 'node:fs'
+import { existsSync, readFileSync, rmSync, statSync } from 'node:fs'
 import { connect } from 'node:net'
 import { hostname } from 'node:os'
 import { join } from 'node:path'
@@ -118,11 +118,11 @@ it('adopts a fetched folder with no peer, and replaces it with a later version',
   await cliGet(origin.ticket, out)
   await origin.child.kill()
   await daemon.result('add', origin.ticket, '-o', out)
-  const next = await cliShare(folderOf({ other: 'x' }))
+  const next = await cliShare(folderOf({ 'weights.bin': 'later', other: 'x' }))
   await daemon.result('add', next.ticket, '-o', out)
   expect((await daemon.result('status')).models).toMatchObject([{ root: next.root, state: 'held' }])
   await daemon.result('rm', next.root)
-  expect(readdirSync(out).sort()).toEqual(['.tensorswap', 'other'])
+  expect(digestsOf(out)).toEqual({ 'weights.bin': sha256('later'), other: sha256('x') })
 })
 
 it('keeps what it holds when an add fails, and says why with the same code', async () => {
