@@ -60,7 +60,14 @@ def from_pointer(tensor):
     return torch.tensor((ctypes.c_float * 16).from_address(tensor.data_ptr())[:]).view(4, 4)
 
 
+def as_data(tensor):
+    other = torch.empty(0)
+    other.data = tensor
+    return other
+
+
 READS = {
+    "another's data": as_data,
     "operator": lambda t: torch.ones(4, 4) * t,
     "list argument": lambda t: torch.cat([t]),
     "data": lambda t: t.data,
@@ -147,10 +154,13 @@ def done(tensor):
     return future
 
 
-def test_a_module_can_be_compiled_before_its_weights_arrive():
-    compiled = torch.compile(linear(pending_parameter()), backend="aot_eager")
-    for _ in range(2):
-        assert torch.equal(compiled(VALUES), VALUES @ VALUES.T)
+def test_a_model_can_be_compiled_before_its_weights_arrive(tmp_path):
+    expected = LLAMA.make(1)
+    expected.save_pretrained(tmp_path)
+    with serving("share", tmp_path, "--max-upload", "100K") as share:
+        compiled = torch.compile(ts.from_pretrained(share["ticket"], lazy=True), backend="eager")
+        for _ in range(2):
+            assert torch.equal(compiled(IDS).logits, expected(IDS).logits)
 
 
 RANK = """

@@ -72,6 +72,7 @@ def test_loads_sharded_bf16_as_any_class_and_dtype(tmp_path):
         base = ts.from_pretrained(ticket, transformers.AutoModel, lazy=True, dtype=torch.float32)
         expected = transformers.AutoModel.from_pretrained(tmp_path, dtype=torch.float32)
         assert torch.equal(output_of(base), output_of(expected))
+        assert ts.from_pretrained(ticket, model_kwargs={"torch_dtype": torch.float16}).dtype == torch.float16
         moved = ts.from_pretrained(ticket, lazy=True, device="meta")
         assert {tensor.device.type for tensor in [*moved.parameters(), *moved.buffers()]} == {"meta"}
 

@@ -123,9 +123,7 @@ def _load_adapter(model: Any, checkpoint: Checkpoint, options: dict[str, Any]) -
         _check_report(f"the adapter of {type(model).__name__}", vars(report))
 
 
-def build_model(
-    fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any, dtype: Any, options: dict[str, Any]
-) -> Any:
+def build_model(fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any, options: dict[str, Any]) -> Any:
     device = torch.device(device)
     checkpoint = fetch.take_checkpoint()
     _check_files(checkpoint)
@@ -135,7 +133,7 @@ def build_model(
     fixed = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
     with checkpoint_view(checkpoint, _reader(fetch, checkpoint, build)) as folder:
         try:
-            model, report = model_class.from_pretrained(str(folder), **{"dtype": dtype, **options, **fixed})
+            model, report = model_class.from_pretrained(str(folder), **(options | fixed))
         except Exception:
             # transformers reports the failure of a weight that it converts with an error of its own.
             if fetch.error is None:

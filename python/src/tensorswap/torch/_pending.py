@@ -74,6 +74,7 @@ class Pending(torch.Tensor):
         return made
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
@@ -93,6 +94,7 @@ class Pending(torch.Tensor):
             return func(*args, **kwargs)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         for leaf in tree_leaves((args, kwargs)):
             fill(leaf)
@@ -168,3 +170,15 @@ def settle(value: object) -> None:
             return
         if value._backward_hooks is None and value._post_accumulate_grad_hooks is None:
             torch.utils.swap_tensors(value, ordinary(value))
+
+
+def _check_before_set_data(target: torch.Tensor, source: torch.Tensor) -> bool:
+    fill(source)
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        return torch._has_compatible_shallow_copy_type(target, source)
+
+
+# `other.data = pending` would copy the empty pointer, and asks neither of the class's two handlers. It does call this
+# operator first, and only tensors with a `__torch_dispatch__` have this dispatch key.
+_overrides = torch.library.Library("aten", "IMPL")
+_overrides.impl("_has_compatible_shallow_copy_type", _check_before_set_data, "PythonTLSSnapshot")

@@ -15,12 +15,13 @@ SPELLED_OTHERWISE = {
     "revision": "hf://org/name@revision",
     "token": "the variable HF_TOKEN",
 }
-# transformers is given a folder that has just the chosen files, so these would choose a second time.
+# transformers is given a folder of the chosen files, in which the weights' files are empty.
 NOT_FOR_TRANSFORMERS = {
     "subfolder": "give it to from_pretrained itself",
     "variant": "give it to from_pretrained itself",
     "gguf_file": "weights must be safetensors",
     "disable_mmap": "the weights are never mapped from a file",
+    "offload_folder": "offloading to disk reads the weights from files, so get the model first",
     "trust_remote_code": "code in the repository is never run, so import the class and pass it as model_class",
 }
 
@@ -44,7 +45,8 @@ def from_pretrained(
     for name, instead in SPELLED_OTHERWISE.items():
         if name in options:
             raise TensorSwapError("BAD_ARGUMENT", f"from_pretrained has no option {name}; use {instead}")
-    model_kwargs = dict(model_kwargs or {})
+    # "auto" is transformers' default too, and would win over a `torch_dtype` among the keywords.
+    model_kwargs = {**({} if dtype == "auto" else {"dtype": dtype}), **(model_kwargs or {})}
     for name, instead in NOT_FOR_TRANSFORMERS.items():
         if model_kwargs.get(name):
             raise TensorSwapError("BAD_ARGUMENT", f"model_kwargs cannot have {name}; {instead}")
@@ -59,7 +61,7 @@ def from_pretrained(
         if isinstance(model_class, str) and not hasattr(transformers, model_class):
             raise TensorSwapError("BAD_ARGUMENT", f"transformers has no class {model_class}")
         given = getattr(transformers, model_class) if isinstance(model_class, str) else model_class
-        return build_model(fetch, home, given, lazy, device, dtype, model_kwargs)
+        return build_model(fetch, home, given, lazy, device, model_kwargs)
     except BaseException:
         fetch.cancel()
         raise
