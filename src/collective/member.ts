@@ -7,6 +7,7 @@ import { Kind, type Letter, openWorkers } from './envelope.js'
 import type { Frame } from './frame.js'
 import { Giving } from './giving.js'
 import { Joining } from './joining.js'
+import { dropped, left, misfit, notSynced } from './member-errors.js'
 import type { MemberOptions, ReduceCall, State } from './member-types.js'
 import {
   accuse,
@@ -163,7 +164,7 @@ export class Member implements CoordinatorEvents {
       if (this.#isLeaving) refuse()
       else if (this.#isMember || this.#steps.call) this.#steps.add({ ...call, madeAt: this.#now })
       // A joiner has no turn to take until a sync has let it in.
-      else if (!call.isSync || call.refusal) refuse(new TensorSwapError('BAD_ARGUMENT', NOT_SYNCED))
+      else if (!call.isSync || call.refusal) refuse(notSynced())
       else {
         this.#steps.add({ ...call, madeAt: this.#now })
         this.#joining.ready(this.#now)
@@ -233,9 +234,8 @@ export class Member implements CoordinatorEvents {
 
   /** A misfit's later calls get `CLOSED`, since a loop goes on after a `SHAPE_MISMATCH`. */
   #removed({ reason = "the group's record no longer lists it", isMisfit }: Partial<Drop> = {}): void {
-    const message = `this worker does not fit the group that it joined, and has left it: ${reason}`
-    if (isMisfit) this.#steps.close(new TensorSwapError('SHAPE_MISMATCH', message), true)
-    const error = isMisfit ? new TensorSwapError('CLOSED', message) : dropped(reason)
+    if (isMisfit) this.#steps.close(misfit('SHAPE_MISMATCH', reason), true)
+    const error = isMisfit ? misfit('CLOSED', reason) : dropped(reason)
     this.#end(this.#isLeaving && !this.#steps.call ? undefined : error, true)
   }
 
@@ -296,12 +296,4 @@ export class Member implements CoordinatorEvents {
     // Calls made from within `settled` are refused first.
     this.#backlog.push(() => this.#options.actions.ended(error))
   }
-}
-
-const NOT_SYNCED = 'the group had begun when this worker joined, so it must call syncState before allReduce'
-
-const left = () => new TensorSwapError('CLOSED', 'this worker has left the group')
-
-function dropped(reason: string): TensorSwapError {
-  return new TensorSwapError('DROPPED', `this worker was dropped from the group; join and sync again: ${reason}`)
 }

@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto'
 import { setTimeout as sleep } from 'node:timers/promises'
+import { left } from '../../collective/member-errors.js'
 import { abortError, asTensorSwapError, messageOf, TensorSwapError } from '../../errors.js'
 import { type Contact, nameOf } from '../../net/address.js'
 import { deriveKey } from '../../net/secrets.js'
@@ -97,7 +98,7 @@ export class Membership {
 
   leave(): Promise<void> {
     if (this.#over === undefined) this.port.post({ type: 'leave' })
-    this.#over ??= new TensorSwapError('CLOSED', 'this worker has left the group')
+    this.#over ??= left()
     return this.ended
   }
 
@@ -171,7 +172,7 @@ export class Membership {
   }
 
   #end(error: TensorSwapError | undefined): void {
-    const over = error ?? this.#over ?? new TensorSwapError('CLOSED', 'this worker has left the group')
+    const over = error ?? this.#over ?? left()
     this.#over ??= over
     for (const dial of this.#dials.values()) dial.abort()
     for (const call of this.#calls.values()) call.reject(over)
