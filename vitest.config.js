@@ -17,7 +17,7 @@ const INTEROP = [
   'test/interop/**/*.test.js',
   'test/daemon/{daemon,http,peers}.test.js',
   'test/cli/transfer.test.js',
-  'test/compat/{commands,python,sockets}.test.js',
+  'test/compat/{commands,python}.test.js',
 ]
 
 const COMMON = { setupFiles: 'test/support/setup.js', testTimeout: 60_000, hookTimeout: 60_000 }

@@ -7,6 +7,7 @@ import { createServer } from 'node:http'
 import { connect } from 'node:net'
 import { join } from 'node:path'
 import { createInterface } from 'node:readline'
+import { PROTOCOL } from '../../dist/bridge/messages.js'
 import { askDaemon } from '../../dist/daemon/control-socket.js'
 import { createPeer } from '../../dist/index.js'
 import { SECRET_BYTES } from '../../dist/net/secrets.js'
@@ -148,7 +149,7 @@ export class Round {
         if (reply.type === 'ready' || reply.type === 'result') return reply.result
       }
     }
-    await call({ command: 'bridge', protocol: 1 })
+    await call({ command: 'bridge', protocol: PROTOCOL })
     const { handle } = await call({ id: 1, call: 'weights.open', args: { model } })
     assert.equal((await call({ id: 2, call: 'weights.list', args: { handle } })).tensors.length, 8)
     await once(socket.end(), 'close')

@@ -156,7 +156,7 @@ def test_warnings_and_errors_of_the_peer_arrive(monkeypatch):
     with pytest.warns(TensorSwapWarning, match="without the addon"), connect() as bridge:
         with pytest.raises(TensorSwapError, match="BAD_TICKET"):
             Model(bridge, "tswapnonsense")
-        with pytest.raises(TensorSwapError, match=r"too old for the call later\.call"):
+        with pytest.raises(TensorSwapError, match=r"no call later\.call"):
             bridge.call("later.call")
 
 
@@ -172,7 +172,7 @@ def test_bad_options_are_errors(options, problem):
 def test_a_missing_or_old_command_says_how_to_mend_it(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("tensorswap._bridge.PROTOCOL", 99)
-        with pytest.raises(TensorSwapError, match=r"too old for bridge protocol 99.*install a later"):
+        with pytest.raises(TensorSwapError, match=r"speaks bridge protocol 99.*from one release"):
             connect()
     command = tmp_path / "tensorswap"
     monkeypatch.setenv("TENSORSWAP_BIN", str(command))
@@ -180,5 +180,5 @@ def test_a_missing_or_old_command_says_how_to_mend_it(tmp_path, monkeypatch):
         connect()
     command.write_text("#!/bin/sh\necho \"error: unknown command '$1'\" >&2; exit 2")
     command.chmod(0o755)
-    with pytest.raises(TensorSwapError, match=r"too old.*unknown command 'bridge'.*npm link"):
+    with pytest.raises(TensorSwapError, match=r"did not start.*unknown command 'bridge'.*npm link"):
         connect()

@@ -1,8 +1,8 @@
 // What passes between the bridge and a client in another language, each a line of JSON. See docs/python.md.
 import type { ErrorCode } from '../errors.js'
 
-/** A release serves every protocol up to its own, so that an installed client outlives upgrades. */
-export const PROTOCOL = 1
+/** A client must speak exactly this one. Raise it with any change to the calls, here and in `_bridge.py`. */
+export const PROTOCOL = 2
 
 export type Arguments = Record<string, unknown>
 

@@ -20,13 +20,10 @@ export function sendError(socket: Socket, thrown: unknown, id?: number): void {
   send(socket, { type: 'error', id, code, message, retryable })
 }
 
-function tooOld(what: string): TensorSwapError {
-  const mend = 'install a later tensorswap command, and restart any daemon'
-  return new TensorSwapError('UNSUPPORTED_FORMAT', `this release of tensorswap is too old for ${what}; ${mend}`)
-}
-
 export function checkHello({ protocol }: Hello): void {
-  if (checkInteger('the protocol', protocol, 1) > PROTOCOL) throw tooOld(`bridge protocol ${protocol}`)
+  if (checkInteger('the protocol', protocol, 1) === PROTOCOL) return
+  const versions = `the Python package speaks bridge protocol ${protocol}, and this tensorswap speaks ${PROTOCOL}`
+  throw new TensorSwapError('UNSUPPORTED_FORMAT', `${versions}; install both from one release, and restart any daemon`)
 }
 
 /** Calls of one family await one promise, so they start in the order in which they were sent. */
@@ -34,7 +31,7 @@ async function find(call: string): Promise<Call> {
   const [family, name] = call.split('.')
   if (Object.hasOwn(FAMILIES, family) && !loaded.has(family)) loaded.set(family, FAMILIES[family]())
   const calls = (await loaded.get(family))?.calls ?? {}
-  if (!Object.hasOwn(calls, name)) throw tooOld(`the call ${call}`)
+  if (!Object.hasOwn(calls, name)) throw new TensorSwapError('UNSUPPORTED_FORMAT', `there is no call ${call}`)
   return calls[name]
 }
 

@@ -71,6 +71,9 @@ it('prints the same events, serves the same routes and metrics, and stores nothi
   checkEvents(children)
 
   const tree = treeOf(dir, machineOf(dir))
+  // A host name may be short enough to occur anywhere, so it is masked in its own file alone.
+  const host = tree['home/<daemon-folder>/host.json']
+  host.text = `${JSON.stringify({ ...JSON.parse(host.text), host: '<host>', machine: 'another' })}\n`
   const meaning = { roots: models.map(({ root }) => root).sort(), secrets: secretsOf(shared, channel) }
   // A new kind of file, or a new field, gives a new name, and so asks for a further sample.
   disks.get(`layout ${sha256(layoutOf(tree).join('\n')).slice(0, 8)}`, { meaning, tree })
@@ -80,7 +83,7 @@ it('carries on from every sample of what earlier releases stored', async () => {
   expect(disks.entries()).not.toEqual([])
   for (const [, { meaning, tree }] of disks.entries()) {
     const dir = scratch()
-    plant(tree, dir, machineOf(dir))
+    plant(tree, dir, { ...machineOf(dir), host: hostname() })
     const daemon = await daemonIn(dir)
     await eventually(async () => {
       const { models, channels } = await daemon.result('status')

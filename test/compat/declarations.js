@@ -25,7 +25,8 @@ function parse(file) {
         names.set(ours, { from, name: theirs })
         if (verb === 'export') exported.add(ours)
       }
-    } else if (!/^(export \{\}|import '.*');$/.test(statement)) throw new Error(`${file}: cannot read ${statement}`)
+    } else if (!/^((export \{\}|import '.*');|\/\/\/ <reference lib=.*)$/.test(statement))
+      throw new Error(`${file}: cannot read ${statement}`)
   }
   return { names, exported }
 }

@@ -23,7 +23,7 @@ const samples = new Samples('records')
 it('knows every place that stamps a format on a record', () => {
   // A new one needs a sample: here, or from a step in scenario.js.
   const firstFields = foundIn('src', '.ts', /\bformat: FORMAT,\s+(?:\.\.\.)?(?:this\.#)?(\w+)/g)
-  expect(firstFields).toEqual(['fields', 'identityOf', 'journal', 'key', 'root', 'self', 'stamp'])
+  expect(firstFields).toEqual(['epoch', 'fields', 'identityOf', 'journal', 'key', 'root', 'self', 'stamp'])
   expect(foundIn('src', '.ts', /new RecordFile\(.*'([\w.]+)'/g)).toEqual(['channels.json', 'holdings.json'])
 })
 

@@ -45,10 +45,3 @@ it('has the commands, variables, error codes and ports that the report says', ()
     ...Object.values(names).map(String).sort(),
   ])
 })
-
-it('has the types on the control socket and the bridge that the report says', () => {
-  expectReport(
-    'sockets',
-    ['daemon', 'bridge'].flatMap((side) => declarationsOf(`dist/${side}/messages.d.ts`)),
-  )
-})

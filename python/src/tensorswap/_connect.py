@@ -7,12 +7,11 @@ import signal
 import socket
 import subprocess
 import tempfile
-import warnings
 from contextlib import suppress
 from typing import Any
 
 from ._bridge import Bridge
-from ._errors import TensorSwapError, TensorSwapWarning
+from ._errors import TensorSwapError
 from ._saved_text import variable
 
 STOP_SECONDS = 5
@@ -53,14 +52,7 @@ def _reach_daemon(path: str) -> Bridge | None:
         raise TensorSwapError(code, f"cannot reach the daemon at {path}: {error}") from None
     ended = TensorSwapError("UNREACHABLE", f"the daemon at {path} has ended", True)
     bridge = Bridge(connection, os.path.dirname(path), lambda: ended)
-    try:
-        bridge.greet({})
-    except TensorSwapError as error:
-        if error.code not in ("BAD_ARGUMENT", "UNSUPPORTED_FORMAT"):
-            raise
-        message = f"the daemon at {path} is too old for this package and is not used; upgrade and restart it"
-        warnings.warn(message, TensorSwapWarning, stacklevel=4)
-        return None
+    bridge.greet({})
     return bridge
 
 
@@ -106,8 +98,7 @@ def _start_child(options: dict[str, Any]) -> Bridge:
         how = f"status {status}" + (f": {said}" if said else "")
         if has_started:
             return TensorSwapError("UNREACHABLE", f"{command} has ended ({how})", True)
-        problem = "is too old for this package" if status == 2 else "did not start"
-        return TensorSwapError("UNSUPPORTED_FORMAT", f"{command} {problem} ({how}); upgrade it {MEND}")
+        return TensorSwapError("UNSUPPORTED_FORMAT", f"{command} did not start ({how}); install it {MEND}")
 
     def reap() -> None:
         wait()

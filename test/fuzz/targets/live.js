@@ -5,6 +5,7 @@ import { closeSync, mkdirSync } from 'node:fs'
 import { connect } from 'node:net'
 import { join } from 'node:path'
 import { createInterface } from 'node:readline'
+import { PROTOCOL } from '../../../dist/bridge/messages.js'
 import { serveControl } from '../../../dist/daemon/control-socket.js'
 import { Daemon } from '../../../dist/daemon/daemon.js'
 import { LaneListener } from '../../../dist/net/lane-listener.js'
@@ -85,7 +86,7 @@ export const LIVE = {
       () => [],
       (root) => [
         { command: 'status' },
-        { command: 'bridge', protocol: 1 },
+        { command: 'bridge', protocol: PROTOCOL },
         { command: 'add', order: { kind: 'share', path: 'model', include: ['*'], public: false }, newSecret: false },
         { command: 'peers', model: root },
         { command: 'publish', name: 'c', path: 'model', keep: 1, metadata: { step: '1' } },
@@ -96,7 +97,7 @@ export const LIVE = {
     control(
       dir,
       (model) => [
-        { command: 'bridge', protocol: 1 },
+        { command: 'bridge', protocol: PROTOCOL },
         { id: 1, call: 'weights.open', args: { model } },
       ],
       () => [

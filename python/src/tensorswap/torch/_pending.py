@@ -74,7 +74,7 @@ class Pending(torch.Tensor):
         return made
 
     @classmethod
-    @torch.compiler.disable
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
@@ -94,8 +94,8 @@ class Pending(torch.Tensor):
             return func(*args, **kwargs)
 
     @classmethod
-    @torch.compiler.disable
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         for leaf in tree_leaves((args, kwargs)):
             fill(leaf)
         with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunctionSubclass():
