@@ -1,5 +1,6 @@
 // Inputs that once broke a target.
 import { expect, it } from 'vitest'
+import { NO_GROUP } from '../../dist/collective/record.js'
 import { parseRequest } from '../../src/daemon/request.js'
 import { parseTicket } from '../../src/net/ticket.js'
 import { TicketBody } from '../../src/net/wire.js'
@@ -12,17 +13,8 @@ import { TARGETS } from './targets.js'
 const HUGE = '9'.repeat(400)
 const DEEP = '['.repeat(200) + ']'.repeat(200)
 const ticketWith = (peer) => TicketBody.encode({ secret: SECRET, root: MANIFEST.root.bytes, peers: [peer] })
-const seat = { seat: 'a', peerId: 'a', contact: '', budgetBytes: 1, wantsState: false, holds: {} }
-const group = {
-  isFormed: true,
-  epoch: 0,
-  step: 0,
-  round: 0,
-  members: [seat],
-  pending: [],
-  accusations: [],
-  dropped: [],
-}
+const seat = { seat: 'a', peerId: 'a', contact: '', budgetBytes: 1, wantsState: false, holdsFrom: {} }
+const group = { ...NO_GROUP, isFormed: true, members: [seat] }
 
 it.each([
   ['model-ticket', 'a long id', ticketWith({ id: Buffer.alloc(2000, 1), addresses: [] })],
@@ -31,7 +23,7 @@ it.each([
   ['size', 'infinity', HUGE],
   ['rate', 'infinity', HUGE],
   ['layers', 'infinity', `1-${HUGE}`],
-  ['group-record', 'a seat that holds no step', json(group)],
+  ['group-record', 'a seat that holds the state of no seat', json(group)],
   ['group-record', 'deep nesting', json({ ...group, members: [], more: JSON.parse(DEEP) })],
   ['journal', 'a null removal', json({ format: 1, remove: [null], rename: [], state: { root: 'a' } })],
   ['home-key', 'an object', json({ format: 1, key: { toString: 0 } })],

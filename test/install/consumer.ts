@@ -57,3 +57,23 @@ let closed: Model
   assert.ok(tensor.dtype !== 'float32')
 }
 await assert.rejects(closed.tensor('w'), { code: 'CLOSED' })
+
+interface Weights {
+  w: Float32Array
+  half: { dtype: 'BF16'; shape: readonly [1]; data: Uint16Array }
+}
+{
+  await using worker = await createPeer(options)
+  await using created = await worker.createGroup({ minWorkers: 1, etcd: [] as const, keyFile: unset })
+  await using group = await worker.joinGroup(created.ticket, { timeoutMs: unset, signal: unset })
+  let weights: Weights = { w: Float32Array.of(2), half: { dtype: 'BF16', shape: [1], data: Uint16Array.of(0) } }
+  let step = 0
+  const { state } = await group.syncState(() => ({ tensors: weights, metadata: { step } }), { signal: unset })
+  if (state) [weights, step] = [state.tensors, state.metadata.step]
+  const { tensors } = await group.allReduce(weights, { op: unset, weight: unset, into: unset, step })
+  assert.equal(tensors.w[0], 2)
+  const named: ReadonlyMap<string, Float32Array> = new Map([['w', weights.w]])
+  assert.equal((await group.allReduce(named)).tensors.get('w')?.[0], 2)
+  // @ts-expect-error: it would compile if any object were taken for tensors.
+  await assert.rejects(group.allReduce({ w: [1] }), { code: 'BAD_ARGUMENT' })
+}

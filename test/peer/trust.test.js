@@ -49,7 +49,7 @@ it('does not make a private folder public when it is opened by its root alone', 
   const { ticket, root } = await sharer.share(folderOf(BASE))
   await (await (await startPeer()).open(ticket)).save(dir)
   const peer = await startLocalPeer()
-  await (await peer.open(root, {}, await readManifest(dir, root))).save(dir)
+  await (await peer.openFiles(root, {}, await readManifest(dir, root))).save(dir)
   const stranger = await startPeer({ peers: peer.addrs, waitMs: 1000 })
   const opening = stranger.open(root)
   await Promise.all([
