@@ -109,7 +109,7 @@ export class Round {
   async #holding(order, use) {
     const held = await this.#ask({ command: 'add', order, newSecret: false })
     await use(held)
-    assert.deepEqual(await this.#ask({ command: 'rm', root: held.root }), [held.path])
+    assert.deepEqual(await this.#ask({ command: 'rm', root: held.root }), { paths: [held.path], left: [] })
     this.#count('models added and removed')
   }
 

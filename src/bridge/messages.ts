@@ -1,7 +1,10 @@
 // What passes between the bridge and a client in another language, each a line of JSON. See docs/python.md.
 import type { ErrorCode } from '../errors.js'
 
-/** A client must speak exactly this one. Raise it with any change to the calls, here and in `_bridge.py`. */
+/**
+ * A client must speak exactly this one, and so must a command that talks to a daemon. Raise it with any change to the
+ * calls or to the daemon's requests, or to what they do, here and in `_bridge.py`.
+ */
 export const PROTOCOL = 2
 
 export type Arguments = Record<string, unknown>

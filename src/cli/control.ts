@@ -1,14 +1,16 @@
 // The commands that talk to the daemon.
 import { existsSync } from 'node:fs'
-import { resolve } from 'node:path'
+import { relative, resolve } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
-import { askDaemon, socketPath } from '../daemon/control-socket.js'
-import type { ModelStatus, Order, Status } from '../daemon/messages.js'
+import { askDaemon } from '../daemon/control-socket.js'
+import type { ModelStatus, Order, Results, Status } from '../daemon/messages.js'
+import { socketPath } from '../daemon/socket-file.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { isHubName } from '../hub/name.js'
 import type { FileFilter } from '../peer/api.js'
 import type { StoredCopy } from '../peer/channel/stored.js'
 import { defaultHome, Home } from '../store/home.js'
+import { spelledPaths } from '../store/paths.js'
 import { cleanWord } from '../store/saved-text.js'
 import type { Run } from './output.js'
 import { setting } from './peer-flags.js'
@@ -32,6 +34,11 @@ export interface AddFlags extends ControlFlags, FileFilter {
   newSecret?: boolean
   overwrite?: boolean
   ticketFile?: string
+}
+
+interface RemoveFlags extends ControlFlags {
+  channel?: boolean
+  force?: boolean
 }
 
 function homeOf(flags: ControlFlags): string {
@@ -100,35 +107,49 @@ async function heldAs(text: string, signal: AbortSignal): Promise<['path' | 'roo
 
 /** Python and the library leave copies in a home that may never have a daemon, so `rm` frees those without one. */
 function orWithoutDaemon(
-  flags: ControlFlags,
+  flags: RemoveFlags,
   isNamed: (copy: StoredCopy) => boolean,
   signal: AbortSignal,
-): (error: unknown) => Promise<string[]> {
+): (error: unknown) => Promise<Results['rm']> {
   return async (error) => {
     if (asTensorSwapError(error).code !== 'UNREACHABLE') throw error
     const { removeStoredCopy, storedCopies } = await import('../peer/channel/stored.js')
     const home = new Home(homeOf(flags))
     const copies = (await storedCopies(home)).filter(isNamed)
     if (copies.length === 0) throw error
-    for (const copy of copies) await removeStoredCopy(home, copy, signal)
-    return copies.map(({ path }) => path)
+    const hasher = new (await import('../net/worker-pool.js')).WorkerPool()
+    const left: string[] = []
+    try {
+      for (const copy of copies)
+        left.push(...(await removeStoredCopy(home, copy, { hasher, signal, force: flags.force })))
+    } finally {
+      await hasher.stop()
+    }
+    return { paths: copies.map(({ path }) => path), left }
   }
 }
 
-export async function remove(
-  text: string,
-  flags: ControlFlags & { channel?: boolean },
-  { output, signal }: Run,
-): Promise<void> {
+export async function remove(text: string, flags: RemoveFlags, { output, signal }: Run): Promise<void> {
   if (flags.channel) {
     const locally = orWithoutDaemon(flags, ({ name }) => name === text, signal)
     await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal).catch(locally)
+    const advice = 'to shut its holders out, publish under another name'
+    output.warn(
+      `the key of '${text}' is kept, so its ticket opens whatever is published under that name again; ${advice}`,
+    )
     return output.result({ event: 'removed', channel: text }, text)
   }
   const [kind, root] = await heldAs(text, signal)
   const locally = orWithoutDaemon(flags, ({ path }) => path === root, signal)
-  const paths = await askDaemon(socketOf(flags), { command: 'rm', root }, signal).catch(locally)
-  output.result({ event: 'removed', [kind]: root, paths }, root)
+  const request = { command: 'rm', root, force: flags.force } as const
+  const { paths, left } = await askDaemon(socketOf(flags), request, signal).catch(locally)
+  for (const path of paths) {
+    const names = left.filter((file) => file.startsWith(`${path}/`)).map((file) => relative(path, file))
+    if (names.length === 0) continue
+    const advice = `move what you need away and rm that path, or lose it with rm --force ${path}`
+    output.warn(`${path} is freed but for ${spelledPaths(names)}, which TensorSwap did not write; ${advice}`)
+  }
+  output.result({ event: 'removed', [kind]: root, paths, left }, root)
 }
 
 function lineOf(model: ModelStatus): string {
@@ -147,7 +168,7 @@ function channelLine({ name, versions, followers, problem }: Status['channels'][
 
 export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
   const owner = { channel: `the publisher of '${name ?? '?'}'`, follow: 'a follower', model: 'an earlier add' }[kind]
-  return `${spelledSize(bytes)} kept by ${owner}, which rm of this path frees: ${path}`
+  return `${spelledSize(bytes)} kept by ${owner}, which rm of this path frees but for files of yours: ${path}`
 }
 
 function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {

@@ -37,6 +37,7 @@ export function addDaemonCommands(root: Command, run: Run): void {
   client('rm', 'have the daemon stop serving a model, and free what lives under the home')
     .argument('<root>', "the model's root, path or hf:// name, or the path of a copy that status lists")
     .option('--channel', "take the argument as a channel's name, and stop publishing that")
+    .option('--force', 'also delete what you have added to or edited in a copy under the home')
     .action(async (model, flags) => (await import('./control.js')).remove(model, flags, run))
 
   client('status', "print the daemon's models and transfers")

@@ -62,6 +62,11 @@ export class DaemonChannels {
     return [...this.#listed.values()].flatMap(({ held }) => held?.publisher.path ?? [])
   }
 
+  /** A warning for each version that is served with private files in it. */
+  get leaks(): string[] {
+    return [...this.#listed.values()].flatMap(({ held }) => held?.publisher.leaks ?? [])
+  }
+
   /** The name of the open channel whose folder that is. */
   nameAt(path: string): string | undefined {
     return [...this.#listed.values()].find(({ held }) => held?.publisher.path === path)?.record.name
@@ -106,7 +111,7 @@ export class DaemonChannels {
       void earlier?.opening?.stop()
       await earlier?.held?.release()
       this.#log('info', 'published', { channel: name, version: published.version, root: published.root })
-      return { ...published, warnings: [...warnings, ...publisher.takeWarnings()] }
+      return { ...published, warnings: [...warnings, ...publisher.takeWarnings(), ...publisher.leaks] }
     })
   }
 
@@ -127,7 +132,8 @@ export class DaemonChannels {
       const stored = listed?.held ? [] : (await storedCopies(home)).filter((copy) => copy.name === name)
       if (listed === undefined && stored.length === 0)
         throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
-      const frees = stored.map((copy) => () => removeStoredCopy(home, copy, this.#stopped.signal))
+      const options = { hasher: this.#peer.pool, signal: this.#stopped.signal }
+      const frees = stored.map((copy) => async () => void (await removeStoredCopy(home, copy, options)))
       this.#listed.delete(name)
       try {
         await storeAndFree(() => this.#store(), [async () => listed?.held?.publisher.empty(), ...frees])

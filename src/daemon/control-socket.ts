@@ -1,60 +1,24 @@
-import { createHash } from 'node:crypto'
-import { type EventEmitter, once } from 'node:events'
+import type { EventEmitter } from 'node:events'
 import { rmSync } from 'node:fs'
-import { lstat, mkdir, rm } from 'node:fs/promises'
-import { connect, createServer, type Socket } from 'node:net'
-import { dirname, resolve } from 'node:path'
+import type { Socket } from 'node:net'
+import { dirname } from 'node:path'
 import { createInterface } from 'node:readline'
 import { linesFrom } from '../bridge/lines.js'
-import type { Hello } from '../bridge/messages.js'
+import { type Hello, PROTOCOL } from '../bridge/messages.js'
 import { asTensorSwapError, errnoOf, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Progress } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { diskError, ifPresent, onDisk } from '../store/disk-error.js'
+import { diskError } from '../store/disk-error.js'
 import type { Daemon } from './daemon.js'
 import type { Job } from './job.js'
-import type { Reply, Request, Results } from './messages.js'
-import { parseRequest } from './request.js'
+import type { Envelope, Reply, Request, Results } from './messages.js'
+import { checkProtocol, parseRequest } from './request.js'
+import { checkOwner, connectTo, SocketListener } from './socket-file.js'
 
-/** The longest path that a socket can have on both Linux and macOS. A longer one would be cut short silently. */
-const MAX_PATH_BYTES = 103
 const MAX_REQUEST_BYTES = 4 * 2 ** 20
 const PROGRESS_EVERY_MS = 250
 /** Progress also shows that the daemon lives. */
 const SILENCE_MS = 30_000
-
-/** Under /tmp, because a home may be on NFS, and the daemon and its clients may not share an environment. */
-function defaultFolder(): string {
-  return `/tmp/tensorswap-${process.getuid?.()}`
-}
-
-export function socketPath(given: string | undefined, home: string): string {
-  const name = createHash('sha256').update(home).digest('hex').slice(0, 16)
-  const path = resolve(given ?? `${defaultFolder()}/${name}.sock`)
-  if (Buffer.byteLength(path) <= MAX_PATH_BYTES) return path
-  throw new TensorSwapError('BAD_ARGUMENT', `the socket's path ${path} is longer than ${MAX_PATH_BYTES} bytes`)
-}
-
-async function open(path: string): Promise<Socket | undefined> {
-  const socket = connect(path)
-  try {
-    await once(socket, 'connect')
-    return socket
-  } catch (error) {
-    if (errnoOf(error) === 'ENOENT' || errnoOf(error) === 'ECONNREFUSED') return undefined
-    throw diskError(error, `reach the daemon at ${path}`)
-  }
-}
-
-/** Tickets pass over the socket, so it must not be one that another user has put there. */
-async function checkOwner(path: string): Promise<void> {
-  const owner = (await onDisk(`read ${path}`, () => ifPresent(lstat(path))))?.uid
-  if (owner === undefined || owner === process.getuid?.()) return
-  throw new TensorSwapError(
-    'PERMISSION_DENIED',
-    `${path} belongs to another user; run as that user, or name a --socket`,
-  )
-}
 
 /** What the daemon lends to clients of the bridge. */
 export interface Lent {
@@ -79,11 +43,11 @@ async function statusOf(daemon: Daemon): Promise<Results['status']> {
     (copies) => ({ copies, warnings: [] }),
     (error) => ({ copies: [], warnings: [messageOf(error)] }),
   )
-  return { ...daemon.status(), ...found }
+  return { ...daemon.status(), ...found, warnings: [...found.warnings, ...daemon.channels.leaks] }
 }
 
 async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string): Promise<void> {
-  const reply = (message: Reply): void => void socket.write(`${JSON.stringify(message)}\n`)
+  const reply = (message: Reply): void => void socket.write(`${JSON.stringify({ ...message, protocol: PROTOCOL })}\n`)
   let job: Job | undefined
   const timer = setInterval(() => reply({ type: 'progress', progress: job?.progress }), PROGRESS_EVERY_MS)
   const carryOut = async (request: Request): Promise<Results[keyof Results]> => {
@@ -91,8 +55,7 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
     if (request.command === 'peers') return daemon.cluster(request.model)
     if (request.command === 'publish') return daemon.channels.publish(request)
     if (request.command === 'rmChannel') return daemon.channels.remove(request.name).then(() => request.name)
-    if (request.command === 'rm') return daemon.remove(request.root)
-    if (request.command !== 'add') throw new TensorSwapError('BAD_ARGUMENT', 'the daemon is too old for this command')
+    if (request.command === 'rm') return daemon.remove(request.root, request.force === true)
     const onJob = (made: Job): void => {
       job = made
     }
@@ -119,49 +82,27 @@ async function answer(socket: Socket, daemon: Daemon, lent: Lent, path: string):
   }
 }
 
-/** Resolves, once it listens, to a function that stops it. Only the owner can open the socket. */
+/** Resolves, once it listens, to a function that stops it. */
 export async function serveControl(path: string, daemon: Daemon, lent: Lent): Promise<() => void> {
-  const other = await open(path)
-  other?.destroy()
-  if (other !== undefined) throw new TensorSwapError('ADDRESS_UNAVAILABLE', `another daemon is listening at ${path}`)
-  const warn = (error: unknown, doing: string): void => lent.peer.settings.onWarning(diskError(error, doing).message)
+  const { onWarning } = lent.peer.settings
   const forgetKept = (): void => {
     try {
       rmSync(lent.keptFolder, { recursive: true, force: true })
     } catch (error) {
       // The next start or stop tries again.
-      warn(error, `remove ${lent.keptFolder}`)
+      onWarning(diskError(error, `remove ${lent.keptFolder}`).message)
     }
   }
   forgetKept()
-  // A client that goes away, as at Ctrl-C, leaves its work running.
-  const server = createServer(
-    (socket) =>
-      void answer(
-        socket.on('error', () => {}),
-        daemon,
-        lent,
-        path,
-      ),
-  )
-  await onDisk(`listen at ${path}`, async () => {
-    await mkdir(dirname(path), { recursive: true, mode: 0o700 })
-    if (dirname(path) === defaultFolder()) await checkOwner(dirname(path))
-    const stale = await ifPresent(lstat(path))
-    if (stale?.isSocket() === false) throw new TensorSwapError('BAD_PATH', `${path} is in the way of the socket`)
-    await rm(path, { force: true })
-    const umask = process.umask(0o177)
-    try {
-      server.listen(path)
-    } finally {
-      process.umask(umask)
-    }
-    await once(server, 'listening')
-  })
-  // A lack of descriptors fails one client, and not the daemon.
-  server.on('error', (error) => warn(error, `take a client at ${path}`))
+  const onClient = (socket: Socket): void => {
+    // A client that goes away, as at Ctrl-C, leaves its work running.
+    socket.on('error', () => {})
+    void answer(socket, daemon, lent, path)
+  }
+  const listener = new SocketListener(path, onClient, onWarning)
+  await listener.start()
   return () => {
-    server.close()
+    listener.close()
     forgetKept()
   }
 }
@@ -173,7 +114,7 @@ export async function askDaemon<Asked extends Request>(
   onProgress?: (progress: Progress) => void,
 ): Promise<Results[Asked['command']]> {
   await checkOwner(path)
-  const socket = await open(path)
+  const socket = await connectTo(path)
   if (socket === undefined) {
     throw new TensorSwapError(
       'UNREACHABLE',
@@ -186,10 +127,12 @@ export async function askDaemon<Asked extends Request>(
     problem = new TensorSwapError('TIMEOUT', `the daemon at ${path} has said nothing for ${SILENCE_MS / 1000} s`)
     lines.close()
   })
-  socket.write(`${JSON.stringify(request)}\n`)
+  const envelope: Envelope = { command: 'control', protocol: PROTOCOL, request }
+  socket.write(`${JSON.stringify(envelope)}\n`)
   try {
     for await (const line of lines) {
-      const reply: Reply = JSON.parse(line)
+      const reply: Reply & { protocol?: unknown } = JSON.parse(line)
+      checkProtocol(reply.protocol)
       if (reply.type === 'result') return reply.result as Results[Asked['command']]
       if (reply.type === 'error')
         problem = new TensorSwapError(reply.code, reply.message, { retryable: reply.retryable })

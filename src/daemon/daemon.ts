@@ -9,6 +9,7 @@ import { Chore } from '../store/chore.js'
 import { checkSaveDestination } from '../store/destination.js'
 import { storeAndFree } from '../store/durable.js'
 import { slipsIn } from '../store/glob-slips.js'
+import type { Hasher } from '../store/hasher.js'
 import { RecordFile } from '../store/record-file.js'
 import { EntryFinder, orderFor, takes } from './catalog-entries.js'
 import { DaemonChannels } from './channels.js'
@@ -90,6 +91,10 @@ export class Daemon {
     return this.#peer.catalog.version
   }
 
+  get #hashing(): { hasher: Hasher; signal: AbortSignal } {
+    return { hasher: this.#peer.pool, signal: this.#stopped.signal }
+  }
+
   /** Call it once the peer has started. */
   async restore(): Promise<void> {
     this.#load.watch(() => this.#peer.stats().bytes)
@@ -135,7 +140,8 @@ export class Daemon {
       await this.#drop([job], error)
       // Only what this add has made is deleted. If that fails, `status` lists it.
       const { path } = job.record
-      if (!unused.includes(path)) await this.#models.free(path).catch((failure) => this.#warn(failure, job))
+      if (!unused.includes(path))
+        await this.#models.free(path, this.#hashing).catch((failure) => this.#warn(failure, job))
       await this.#storing.run()
       throw error
     }
@@ -176,22 +182,25 @@ export class Daemon {
     return (await Promise.all([job.read(), ...news]))[0]
   }
 
-  /** Only what lives under the home is deleted. It also takes one of the `copies`, by its path or its root. */
-  async remove(model: string): Promise<string[]> {
+  /** Only what it has fetched under the home is deleted. It also takes one of the `copies`, by its path or its root. */
+  async remove(model: string, force = false): Promise<Results['rm']> {
     const jobs = [...this.#jobs].filter(({ record }) => isOf(record, model))
     const paths = [...new Set(jobs.map(({ record }) => record.path))]
-    if (jobs.length === 0) return [await this.#removeCopy(model)]
+    if (jobs.length === 0) return this.#removeCopy(model, force)
     await this.#drop(jobs, new TensorSwapError('CLOSED', 'the model has been removed from the daemon'))
-    await storeAndFree(
-      () => this.#store(),
-      paths.map((path) => () => this.#models.free(path)),
-    ).catch((error) => {
+    const left: string[] = []
+    const frees = paths.map((path) => async () => {
+      const last = jobs.findLast(({ record }) => record.path === path && record.wasHeld)
+      const wasChecked = (name: string): boolean => last?.hasChecked(name) ?? false
+      left.push(...(await this.#models.free(path, { ...this.#hashing, force, wasChecked })))
+    })
+    await storeAndFree(() => this.#store(), frees).catch((error) => {
       // The model is no longer served, and must not come back at a restart. `status` lists any copy that is left.
       void this.#storing.run()
       throw error
     })
     this.#log('info', 'removed', { root: jobs[0].record.root, name: jobs[0].record.name })
-    return paths
+    return { paths, left }
   }
 
   /** What takes space in the home, and is none of this daemon's models or channels. */
@@ -235,15 +244,17 @@ export class Daemon {
     await this.#list.settled()
   }
 
-  async #removeCopy(model: string): Promise<string> {
+  async #removeCopy(model: string, force: boolean): Promise<Results['rm']> {
     const channel = this.channels.nameAt(model)
-    if (channel !== undefined) return this.channels.remove(channel).then(() => model)
+    if (channel !== undefined) return this.channels.remove(channel).then(() => ({ paths: [model], left: [] }))
     const copy = (await this.copies()).find(({ path }) => path === model || path === this.#models.pathOf(model))
     if (copy === undefined) throw notHeld(model, [...this.#jobs])
-    if (copy.kind === 'model') await this.#models.free(copy.path)
-    else await removeStoredCopy(this.#peer.settings.home, copy, this.#stopped.signal)
+    const [{ home }, options] = [this.#peer.settings, { ...this.#hashing, force }]
+    const left = await (copy.kind === 'model'
+      ? this.#models.free(copy.path, options)
+      : removeStoredCopy(home, copy, options))
     this.#log('info', 'removed', { path: copy.path })
-    return copy.path
+    return { paths: [copy.path], left }
   }
 
   /** A file that was reached through a link lies in no job's path, and is then put down to every copy of the model. */

@@ -4,7 +4,7 @@ import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js
 import { SignedEntry } from '../net/wire.js'
 import type { Model, Progress, SaveResult } from '../peer/api.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { readManifest } from '../store/folder-state.js'
+import { readManifest, readState } from '../store/folder-state.js'
 import { unlessWrong } from '../store/record.js'
 import type { Settled } from './hub-order.js'
 import type { JobRecord } from './lists.js'
@@ -63,6 +63,7 @@ export class Job {
   #problem: TensorSwapError | undefined
   #serving: { close(): Promise<void> } | undefined
   #sharedBytes: number | undefined
+  #savedNames: Set<string> | undefined
   #attempt: Promise<unknown> = Promise.resolve()
   #ticket: string | undefined
   #opened = Promise.withResolvers<Model | undefined>()
@@ -128,6 +129,14 @@ export class Job {
     if (this.#stopped.signal.aborted) this.#unlist()
     if (listed.includes(undefined))
       settings.onWarning(`${path} was added under another team's key, so it is in no catalog; add it again`)
+  }
+
+  /** Whether its last save found that file right. */
+  hasChecked(name: string): boolean {
+    const { order, wasHeld = false } = this.record
+    if (order.kind !== 'fetch') return false
+    const isWhole = [order.include, order.exclude, order.tensors, order.layers].every((pick) => pick === undefined)
+    return this.#savedNames?.has(name) ?? (wasHeld && isWhole)
   }
 
   spoil(file: string): void {
@@ -277,6 +286,9 @@ export class Job {
       if (wasHeld && order.dir !== undefined) await checkUnchanged(this.record, { hasher: this.#peer.pool, signal })
       return this.#storedManifest()
     })
+    // Under the home, a model's files are ours even where a lost or damaged record no longer says so.
+    const isUnrecorded = async (): Promise<boolean> => (await unlessWrong(readState(path))) === undefined
+    const overwrite = this.#asked?.overwrite || (order.dir === undefined && (await isUnrecorded()))
     const text = order.isTeams ? this.#peer.catalog.ticketFor(order.model) : order.model
     const model = await this.#peer.openFiles(text, { include, exclude, signal }, stored)
     this.hasOpened = true
@@ -286,8 +298,6 @@ export class Job {
     const waiting = setTimeout(letRead, stored === undefined && order.dir === undefined ? MAX_READER_WAIT_MS : 0)
     // A base is for the first fetch, and may be gone by a restart.
     const base = wasHeld ? undefined : order.base
-    // A folder under the home has nobody else's files, even where a damaged record no longer says so.
-    const overwrite = order.dir === undefined || this.#asked?.overwrite
     const save = (endTurn: () => void): Promise<SaveResult> => {
       // Saving reports no progress until it has hashed what is there.
       const onProgress = (progress: Progress): void => {
@@ -303,6 +313,7 @@ export class Job {
     try {
       const { root, bytes } = await this.#inTurn(save)
       const names = model.savedLayouts.map(({ file }) => file.name)
+      this.#savedNames = new Set(names)
       if (order.dir !== undefined) this.record.stamps = await stampsOf(path, names)
       const offer = await this.#peer.republish(model, order.public ?? false)
       this.#serving = { close: () => offer.close().finally(() => model.close()) }

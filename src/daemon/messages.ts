@@ -1,4 +1,4 @@
-// What passes over the control socket: one request, then replies, each a line of JSON.
+// What passes over the control socket: one request, then replies, each a line of JSON that names its protocol.
 import type { ErrorCode } from '../errors.js'
 import type { FileFilter, PeerStats, Progress, TensorPick } from '../peer/api.js'
 import type { StoredCopy } from '../peer/channel/stored.js'
@@ -16,12 +16,19 @@ export type Order = { public?: boolean } & (
 export type Request =
   | { command: 'add'; order: Order; newSecret: boolean; overwrite?: boolean }
   /** `root` may also be a path or an `hf://` name. */
-  | { command: 'rm'; root: string }
+  | { command: 'rm'; root: string; force?: boolean }
   | { command: 'rmChannel'; name: string }
   | { command: 'status' }
   | PublishRequest
   /** `model` is a ticket or a root, whose size is wanted. */
   | { command: 'peers'; model?: string }
+
+/** A daemon may ignore a field that it does not know, but never a command. So none acts on a request unchecked. */
+export interface Envelope {
+  command: 'control'
+  protocol: number
+  request: Request
+}
 
 export interface Held {
   ticket: string
@@ -67,10 +74,10 @@ export interface Cluster {
 
 export interface Results {
   add: Held & { warnings: string[] }
-  /** The paths that are no longer served. */
-  rm: string[]
+  /** The paths that are no longer served, and the user's files that stay in a copy under the home. */
+  rm: { paths: string[]; left: string[] }
   rmChannel: string
-  /** `copies` is what else takes space in the home, and `warnings` says why, if that cannot be listed. */
+  /** `copies` is what else takes space in the home, and `warnings` says why if that cannot be listed, and names any leak. */
   status: Status & { copies: StoredCopy[]; warnings: string[] }
   publish: PublishResult
   peers: Cluster

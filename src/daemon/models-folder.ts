@@ -1,7 +1,6 @@
-import { rm } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
 import { bytesIn, foldersIn, type StoredCopy } from '../peer/channel/stored.js'
-import { onDisk } from '../store/disk-error.js'
+import { type RemoveOptions, removeFetched } from '../store/remove-fetched.js'
 import type { Job } from './job.js'
 
 /** Where a daemon fetches models that are given no folder. It is the only place from which `rm` deletes one. */
@@ -18,7 +17,7 @@ export class ModelsFolder {
     return join(this.path, root)
   }
 
-  /** The folders that no job has, as a kill in the middle of an `rm` leaves one. */
+  /** The folders that no job has, as when an `rm` was killed or has left the user's files. */
   async unused(): Promise<string[]> {
     return (await foldersIn(this.path)).filter((path) => this.#isUnused(path))
   }
@@ -29,10 +28,9 @@ export class ModelsFolder {
     return copies
   }
 
-  /** Does nothing for a path that lies elsewhere, or that a job has. */
-  async free(path: string): Promise<void> {
-    if (dirname(path) === this.path && this.#isUnused(path))
-      await onDisk(`remove ${path}`, () => rm(path, { recursive: true, force: true }))
+  /** Gives the paths of the user's files that stay. It does nothing for a path that lies elsewhere, or that a job has. */
+  async free(path: string, options: RemoveOptions): Promise<string[]> {
+    return dirname(path) === this.path && this.#isUnused(path) ? removeFetched(path, options) : []
   }
 
   #isUnused(path: string): boolean {

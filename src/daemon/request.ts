@@ -1,13 +1,15 @@
-import type { Hello } from '../bridge/messages.js'
+import { type Hello, PROTOCOL } from '../bridge/messages.js'
 import { TensorSwapError } from '../errors.js'
 import { parseHubName } from '../hub/name.js'
 import { badArgument } from '../peer/settings.js'
 import { isShallow } from '../safetensors/json-reader.js'
-import type { Order, Request } from './messages.js'
+import type { Envelope, Order, Request } from './messages.js'
 
 const FILTER = ['include[]', 'exclude[]']
 /** The strings that each command and each kind of order has. The library checks the options that it is passed. */
 const COMMANDS = new Map([
+  ['add', []],
+  ['status', []],
   ['rm', ['root']],
   ['rmChannel', ['name']],
   ['publish', ['name', 'path', 'keyFile?']],
@@ -42,17 +44,32 @@ export function checkOrder(order: Order): void {
   if (order.kind === 'hub') parseHubName(order.name)
 }
 
+/** A command and a daemon each ask this of the other, since either would silently drop what it does not know. */
+export function checkProtocol(protocol: unknown): void {
+  if (protocol === PROTOCOL) return
+  const advice = 'restart the daemon, so that both are of the release that is installed'
+  throw new TensorSwapError(
+    'UNSUPPORTED_FORMAT',
+    `this command and the running daemon are of different releases, so nothing was done; ${advice}`,
+  )
+}
+
 /** A client's first line. An order is stored before it is acted on, so its form is checked here. */
 export function parseRequest(line: string): Request | Hello {
-  let request: Request | Hello | null = null
+  let first: Envelope | Hello | null = null
   try {
-    request = JSON.parse(line)
+    first = JSON.parse(line)
   } catch {
     // The parser's error quotes the text, which may hold a ticket.
   }
-  if (typeof request?.command !== 'string' || !isShallow(request))
+  if (typeof first?.command !== 'string' || !isShallow(first))
     throw new TensorSwapError('PROTOCOL_ERROR', 'a request is one line of JSON, with a command')
-  checkFields(request, COMMANDS.get(request.command) ?? [])
+  if (first.command === 'bridge') return first
+  checkProtocol(first.protocol)
+  const { request } = first
+  const fields = COMMANDS.get(request?.command)
+  if (fields === undefined) throw new TensorSwapError('PROTOCOL_ERROR', 'the request names no command of the daemon')
+  checkFields(request, fields)
   if (request.command === 'add') checkOrder(request.order)
   return request
 }

@@ -3,6 +3,7 @@ import { connect } from 'node:net'
 import { hostname } from 'node:os'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
+import { PROTOCOL } from '../../src/bridge/messages.js'
 import { parseTicket } from '../../src/net/ticket.js'
 import { awkwardModel, digestsOf, flipByte, folderOf, MIB, sha256 } from '../support/folders.js'
 import { cli, cliGet, cliShare, teamKey } from '../support/peers.js'
@@ -206,7 +207,8 @@ it('outlives a client that has gone before its reply, and warns of peers that it
   const daemon = await startDaemon(scratch(), ['--secret-file', teamKey(), '--peer', other.addrs[0]])
   daemon.child.process.kill('SIGSTOP')
   const client = connect(daemon.socket)
-  await new Promise((written) => client.write('{"command":"status"}\n', written))
+  const envelope = { command: 'control', protocol: PROTOCOL, request: { command: 'status' } }
+  await new Promise((written) => client.write(`${JSON.stringify(envelope)}\n`, written))
   client.destroy()
   daemon.child.process.kill('SIGCONT')
   await daemon.child.until(({ stderr }) => stderr.includes('is not a daemon of this team'))

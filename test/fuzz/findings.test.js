@@ -1,6 +1,7 @@
 // Inputs that once broke a target.
 import { expect, it } from 'vitest'
 import { NO_GROUP } from '../../dist/collective/record.js'
+import { PROTOCOL } from '../../src/bridge/messages.js'
 import { parseRequest } from '../../src/daemon/request.js'
 import { parseTicket } from '../../src/net/ticket.js'
 import { TicketBody } from '../../src/net/wire.js'
@@ -52,13 +53,17 @@ it('an argument that JSON cannot spell is still refused by name', () => {
   expect(badArgument('keep', 'an integer', 1n).message).toBe('keep must be an integer, not a value of type bigint')
 })
 
+const enveloped = (request) => `{"command":"control","protocol":${PROTOCOL},"request":${request}}`
+
 it.each([
   ['null', 'PROTOCOL_ERROR'],
   ['{"command":', 'PROTOCOL_ERROR'],
   [`{"command":"add","order":${DEEP}}`, 'PROTOCOL_ERROR'],
-  ['{"command":"add"}', 'BAD_ARGUMENT'],
-  ['{"command":"add","order":{"kind":"fetch","model":"a","dir":1}}', 'BAD_ARGUMENT'],
-  ['{"command":"publish","name":"a"}', 'BAD_ARGUMENT'],
+  [enveloped('null'), 'PROTOCOL_ERROR'],
+  [enveloped('{"command":"format"}'), 'PROTOCOL_ERROR'],
+  [enveloped('{"command":"add"}'), 'BAD_ARGUMENT'],
+  [enveloped('{"command":"add","order":{"kind":"fetch","model":"a","dir":1}}'), 'BAD_ARGUMENT'],
+  [enveloped('{"command":"publish","name":"a"}'), 'BAD_ARGUMENT'],
 ])('the daemon refuses malformed request %#', (line, code) => {
   expect(() => parseRequest(line)).toThrow(expect.objectContaining({ code }))
 })

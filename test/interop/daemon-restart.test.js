@@ -68,7 +68,8 @@ test("a model that is on no list is shown and can be removed, and the user's pat
   expect(await daemon.copies()).toEqual([{ kind: 'model', path: join(folder, 'models/bafylost'), bytes: 7 }])
   for (const path of ['../notes', join(folder, 'notes'), ''])
     await expect(daemon.remove(path)).rejects.toMatchObject({ code: 'NOT_FOUND' })
-  await daemon.remove('bafylost')
+  expect((await daemon.remove('bafylost')).left).toEqual([join(folder, 'models/bafylost/weights.bin')])
+  await daemon.remove('bafylost', true)
   expect([await daemon.copies(), readFileSync(join(folder, 'notes/a'), 'utf8')]).toEqual([[], 'mine'])
 })
 

@@ -2,6 +2,7 @@
 import { once } from 'node:events'
 import { connect } from 'node:net'
 import { describe, expect, it, onTestFinished } from 'vitest'
+import { PROTOCOL } from '../../src/bridge/messages.js'
 import { encodeRuns } from '../../src/exchange/runs.js'
 import { answer, knock } from '../../src/net/admission.js'
 import { DHT_PROTOCOL } from '../../src/net/names.js'
@@ -266,7 +267,9 @@ it('a daemon names its limits on a control line and on HTTP connections, and goe
   const daemon = await startDaemon(undefined, HTTP)
   const ask = async (bytes) => {
     const socket = connect(daemon.socket).setEncoding('utf8')
-    socket.write(`${'{"command":"status"}'.padEnd(bytes)}\n`)
+    socket.write(
+      `${JSON.stringify({ command: 'control', protocol: PROTOCOL, request: { command: 'status' } }).padEnd(bytes)}\n`,
+    )
     return JSON.parse((await socket.toArray()).join('').trim().split('\n').at(-1))
   }
   expect((await ask(4 * MIB)).type).toBe('result')

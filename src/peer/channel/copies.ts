@@ -13,6 +13,7 @@ import { type Offer, offerFiles } from '../offer.js'
 import type { Surroundings } from './channels.js'
 import { DEFAULT_KEEP, type StateFolder, VERSIONS } from './folder.js'
 import { type Channel, modelSecret, spellVersion, storedVersion, type VersionRecord } from './record.js'
+import { privateFilesIn } from './snapshot.js'
 
 const FOLDER_NAME = /^[0-9a-f]{16}$/
 
@@ -22,6 +23,8 @@ export interface Copy {
   folder: string
   /** Undefined until the copy has been read and found right. */
   offer?: Offer
+  /** A warning, if it holds files that a publish would now leave out. */
+  leak?: string
 }
 
 interface PublisherState {
@@ -225,6 +228,12 @@ export class Copies {
     const { home, onWarning } = settings
     const source = await readSource(this.#dirOf(copy.folder), { home, onWarning, signal, hasher, isVerbatim: true })
     if (!source.manifest.root.equals(copy.record.root)) throw new TensorSwapError('DAMAGED', 'its copy has changed')
+    const found = await privateFilesIn(this.#dirOf(copy.folder), source, home)
+    if (found !== undefined) {
+      const advice = `run tensorswap rm --channel ${this.#name}, publish again, and replace those secrets`
+      copy.leak = `version ${copy.record.number} of '${this.#name}' is served with what a publish would now leave out as private (${found}); ${advice}`
+      this.#warn(copy.leak)
+    }
     copy.offer = await this.#offer(source)
     if (this.#listed.includes(copy)) this.#onServed()
     else await copy.offer.close()

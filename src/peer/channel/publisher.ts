@@ -64,6 +64,11 @@ export class Publisher implements Party {
     return this.#copies.problem
   }
 
+  /** A warning for each stored version that is served with private files in it. */
+  get leaks(): string[] {
+    return this.#copies.listed.flatMap(({ leak }) => leak ?? [])
+  }
+
   get #copies(): Copies {
     if (this.#restored === undefined) throw new TensorSwapError('INTERNAL', 'the publisher has not been opened')
     return this.#restored

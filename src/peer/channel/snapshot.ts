@@ -1,11 +1,14 @@
 import { constants } from 'node:fs'
 import { copyFile, mkdir, open, stat } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
-import { TensorSwapError, throwIfAborted } from '../../errors.js'
+import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { concurrently, FILES_AT_ONCE } from '../../store/concurrently.js'
 import { onDisk } from '../../store/disk-error.js'
 import { syncFolder } from '../../store/durable.js'
+import type { Home } from '../../store/home.js'
+import { spelledPaths } from '../../store/paths.js'
 import { type ScanOptions, type SourceFile, scanSource } from '../../store/scan.js'
+import type { Source } from '../../store/source.js'
 import { stampOf } from '../../store/stamp.js'
 
 /** A publish has neither `--include` nor `--follow-links`, so advice to use them would mislead. */
@@ -42,6 +45,21 @@ export async function snapshot(source: string, dir: string, signal: AbortSignal,
   if (name === undefined) return
   const message = `${name} changed while it was being copied; publish it once it is written`
   throw new TensorSwapError('SOURCE_CHANGED', message)
+}
+
+/** Words for what a snapshot would now leave out of a stored one, or refuse it for. Undefined if there is nothing. */
+export async function privateFilesIn(dir: string, { manifest }: Source, home: Home): Promise<string | undefined> {
+  const names = manifest.files.map(({ path }) => path)
+  try {
+    const taken = new Set((await scanSource(dir, { home, onWarning: () => {} })).files.map(({ name }) => name))
+    const leftOut = names.filter((name) => !taken.has(name))
+    return leftOut.length > 0 ? spelledPaths(leftOut) : undefined
+  } catch (error) {
+    const { code, message } = asTensorSwapError(error)
+    if (code === 'NO_MATCH') return spelledPaths(names)
+    if (code === 'BAD_PATH') return message.split(';')[0]
+    throw error
+  }
 }
 
 /** A checkpoint is written here, so the readers' advice, which is for a download, would mislead. */

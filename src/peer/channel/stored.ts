@@ -1,6 +1,6 @@
 // What publishers and followers keep in a home. It outlives them, so that they can carry on, and so it is listed here.
 import { lstat, readdir, rm } from 'node:fs/promises'
-import { dirname, join } from 'node:path'
+import { basename, dirname, join } from 'node:path'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
 import { storeAndFree } from '../../store/durable.js'
 import { removeIfEmpty } from '../../store/empty-folder.js'
@@ -8,6 +8,7 @@ import { STATE_FOLDER } from '../../store/folder-state.js'
 import type { Home } from '../../store/home.js'
 import { unlessWrong } from '../../store/record.js'
 import { RecordFile } from '../../store/record-file.js'
+import { type RemoveOptions, removeFetched } from '../../store/remove-fetched.js'
 import { sweepCopies } from './copies.js'
 import { CURRENT, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
 
@@ -37,6 +38,15 @@ export async function bytesIn(path: string): Promise<number> {
   return bytes
 }
 
+async function pathsIn(path: string): Promise<string[]> {
+  return ((await onDisk(`list ${path}`, () => ifPresent(readdir(path)))) ?? []).map((name) => join(path, name))
+}
+
+/** What another program has put in a follower's folder, beside its versions. */
+async function addedTo(path: string): Promise<string[]> {
+  return (await pathsIn(path)).filter((each) => ![CURRENT, VERSIONS, STATE_FOLDER].includes(basename(each)))
+}
+
 /** A damaged record's copies are listed with no name, and can still be removed. */
 function recordIn(folder: string): Promise<Record<string, unknown> | undefined> {
   return unlessWrong(new RecordFile(join(folder, STATE_FILE)).read())
@@ -53,29 +63,54 @@ export async function storedCopies(home: Home, served: string[] = []): Promise<S
   }
   for (const channel of await foldersIn(join(home.path, 'follows'))) {
     for (const path of await foldersIn(channel)) {
-      if ((await foldersIn(join(path, VERSIONS))).length > 0)
-        copies.push({ kind: 'follow', path, bytes: await bytesIn(join(path, VERSIONS)) })
+      const kept = [...(await pathsIn(join(path, VERSIONS))), ...(await addedTo(path))]
+      let bytes = 0
+      for (const each of kept) bytes += await bytesIn(each)
+      if (kept.length > 0) copies.push({ kind: 'follow', path, bytes })
     }
   }
   return copies
 }
 
-/** Frees a publisher's or a follower's copies, unless it is running. A publisher's highest number is kept. */
-export async function removeStoredCopy(home: Home, { kind, path }: StoredCopy, signal: AbortSignal): Promise<void> {
+/** Gives the paths of the files that stay, because they are the user's. */
+async function removeFollowed(path: string, options: RemoveOptions): Promise<string[]> {
+  const [current, versions] = [join(path, CURRENT), join(path, VERSIONS)]
+  if ((await ifPresent(lstat(current)))?.isSymbolicLink()) await rm(current)
+  const left: string[] = []
+  for (const each of [...(await pathsIn(versions)), ...(await addedTo(path))]) {
+    const isVersion = dirname(each) === versions && /^[1-9]\d*$/.test(basename(each))
+    // A version is fetched whole, so its save has checked every file.
+    if (isVersion || options.force) left.push(...(await removeFetched(each, { ...options, wasChecked: () => true })))
+    else left.push(each)
+  }
+  await removeIfEmpty(versions)
+  return left
+}
+
+/**
+ * Frees a publisher's or a follower's copies, unless it is running, and gives the paths of the user's files that stay.
+ * A publisher's highest number is kept.
+ */
+export async function removeStoredCopy(
+  home: Home,
+  { kind, path }: StoredCopy,
+  options: RemoveOptions & { signal: AbortSignal },
+): Promise<string[]> {
   const busy = (holder: string): string => `${holder} is using ${path}; remove it once that has ended`
-  const folder = await StateFolder.lock(kind === 'follow' ? join(path, STATE_FOLDER) : path, signal, busy)
+  const folder = await StateFolder.lock(kind === 'follow' ? join(path, STATE_FOLDER) : path, options.signal, busy)
+  let left: string[]
   try {
-    if (kind === 'follow') {
-      for (const own of [join(path, CURRENT), join(path, VERSIONS), folder.statePath])
-        await onDisk(`remove ${own}`, () => rm(own, { recursive: true, force: true }))
-    } else {
+    if (kind !== 'follow') {
       const state = await recordIn(path)
       const store = async (): Promise<void> => state && folder.store({ ...state, versions: [] })
       await storeAndFree(store, [() => sweepCopies(home, path, () => false)])
+      return []
     }
+    left = await onDisk(`remove ${path}`, () => removeFollowed(path, options))
+    await onDisk(`remove ${folder.statePath}`, () => rm(folder.statePath, { force: true }))
   } finally {
     await folder.close()
   }
-  if (kind !== 'follow') return
   for (const emptied of [path, dirname(path)]) await onDisk(`remove ${emptied}`, () => removeIfEmpty(emptied))
+  return left
 }

@@ -85,12 +85,14 @@ export const LIVE = {
       dir,
       () => [],
       (root) => [
-        { command: 'status' },
         { command: 'bridge', protocol: PROTOCOL },
-        { command: 'add', order: { kind: 'share', path: 'model', include: ['*'], public: false }, newSecret: false },
-        { command: 'peers', model: root },
-        { command: 'publish', name: 'c', path: 'model', keep: 1, metadata: { step: '1' } },
-        { command: 'rmChannel', name: 'c' },
+        ...[
+          { command: 'status' },
+          { command: 'add', order: { kind: 'share', path: 'model', include: ['*'], public: false }, newSecret: false },
+          { command: 'peers', model: root },
+          { command: 'publish', name: 'c', path: 'model', keep: 1, metadata: { step: '1' } },
+          { command: 'rmChannel', name: 'c' },
+        ].map((request) => ({ command: 'control', protocol: PROTOCOL, request })),
       ],
     ),
   bridge: (dir) =>
