@@ -209,3 +209,18 @@ def test_never_runs_the_repositorys_code(tmp_path):
             ts.from_pretrained(ticket, "AutoModel")
         with pytest.raises(ts.TensorSwapError, match="never run"):
             ts.from_pretrained(ticket, "AutoModel", model_kwargs={"trust_remote_code": True})
+
+
+def test_a_quantized_model_is_whole_when_a_lazy_load_returns(tmp_path):
+    save_llama(tmp_path, shard="1GB")
+    state = load_file(tmp_path / "model.safetensors")
+    for name in [name for name in state if "_proj" in name]:
+        state[f"{name}_scale_inv"] = torch.full([size // 16 for size in state[name].shape], 0.02)
+        state[name] = (state[name] * 50).to(torch.float8_e4m3fn)
+    save_file(state, tmp_path / "model.safetensors")
+    config, method = tmp_path / "config.json", {"quant_method": "fp8", "weight_block_size": [16, 16]}
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": method}))
+    with shared(tmp_path) as ticket:
+        model = ts.from_pretrained(ticket, lazy=True)
+    assert {type(parameter) for parameter in model.parameters()} == {torch.nn.Parameter}
+    assert torch.equal(output_of(model), output_of(transformers.LlamaForCausalLM.from_pretrained(tmp_path)))

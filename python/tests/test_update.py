@@ -122,9 +122,57 @@ def test_an_adapter_that_would_not_act_as_the_trainers_is_refused(version, tmp_p
     assert_refused(update, adapted(4, modules_to_save=["lm_head"]), "lacks .*lm_head.modules_to_save")
     merged = adapted(4)
     merged.merge_adapter()
-    assert_refused(update, merged, "unmerge it first")
+    for each in (update, version(adapted(3).state_dict())):
+        assert_refused(each, merged, "unmerge it first")
+    assert_refused(update, adapted(4, use_rslora=True), "use_rslora")
+    residual = peft.get_peft_model(LLAMA.make(1), peft.LoraConfig(r=2, init_lora_weights="pissa"))
+    assert_refused(update, residual, "init_lora_weights=None, and the model's has 'pissa'")
+    assert_refused(version(LLAMA.make(2).state_dict()), residual, "changed by pissa", strict=False)
+    update = version(tmp_path)
     for each in (update, version(adapted(3).state_dict())):
         assert_refused(each, LLAMA.make(2), "has an adapter, and the model has no place", strict=False)
+
+
+def test_prompts_and_named_adapters_reach_their_place(version, tmp_path):
+    def make(seed, config):
+        base = LLAMA.make(1)
+        torch.manual_seed(seed)
+        return peft.get_peft_model(base, copy.deepcopy(config), adapter_name="policy").eval()
+
+    prompt = {"task_type": "CAUSAL_LM", "num_virtual_tokens": 3}
+    lora = peft.LoraConfig(r=2, init_lora_weights=False)
+    for at, config in enumerate([peft.PromptTuningConfig(**prompt), peft.PrefixTuningConfig(**prompt), lora]):
+        trainer, live = make(3, config), make(4, config)
+        trainer.save_pretrained(tmp_path / str(at))
+        assert not torch.equal(logits(live), logits(trainer))
+        version(tmp_path / str(at)).apply_to(live)
+        assert torch.equal(logits(live), logits(trainer))
+
+    encoded = peft.PromptEncoderConfig(encoder_hidden_size=8, **prompt)
+    make(3, encoded).save_pretrained(tmp_path / "encoded")
+    assert_refused(version(tmp_path / "encoded"), make(4, encoded), "publish the model's state_dict")
+
+
+def quantized(dtype):
+    model = net(2)
+    model[0].weight = torch.nn.Parameter(torch.ones(4, 4).to(dtype), requires_grad=False)
+    model[0].register_buffer("weight_scale", torch.tensor(0.5))
+    return model
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_quantized_and_float_weights_are_not_cast_into_each_other(dtype, version):
+    for trainer, live in [(net(1), quantized(dtype)), (quantized(dtype), net(1))]:
+        assert_refused(version(trainer.state_dict()), live, "quantized in the same way", strict=False)
+
+
+def test_a_model_that_does_not_load_all_that_it_saves_is_refused(version):
+    def make(seed):
+        model = net(seed)
+        model[1].register_state_dict_post_hook(lambda _, state, at, __: state.update({f"{at}weight.scale": X}))
+        return model
+
+    assert_refused(version(make(1).state_dict()), make(2), r"saves 1\.weight\.scale but does not load", strict=False)
 
 
 def test_a_base_model_and_its_adapter_are_updated_together_or_apart(version, tmp_path):

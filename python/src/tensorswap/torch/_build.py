@@ -28,6 +28,11 @@ def _settings(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
     return value
 
 
+def _all_settings(checkpoint: Checkpoint, options: dict[str, Any]) -> list[dict[str, Any]]:
+    config = _settings(checkpoint, "config.json")
+    return [options, config, *(part for part in config.values() if isinstance(part, dict))]
+
+
 def _check_choice(checkpoint: Checkpoint) -> None:
     """Refuses a model whose weights, for transformers, are in a file that the peer cannot offer."""
     named = _settings(checkpoint, "config.json").get("transformers_weights")
@@ -128,7 +133,9 @@ def build_model(fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any,
     checkpoint = fetch.take_checkpoint()
     _check_files(checkpoint)
     model_class = _class_of(checkpoint, given)
-    build = Build() if lazy or device.type != "cpu" else None
+    # A quantizer gives weights classes of its own, which it can make only from tensors that have their memory.
+    is_quantized = any(each.get("quantization_config") for each in _all_settings(checkpoint, options))
+    build = Build() if (lazy or device.type != "cpu") and not is_quantized else None
     # Mismatches are let through only so that they are reported below, by name.
     fixed = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
     with checkpoint_view(checkpoint, _reader(fetch, checkpoint, build)) as folder:
@@ -144,18 +151,12 @@ def build_model(fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any,
     _rename(model, str(folder), checkpoint.repo or str(keep_small_files(own_files, home)))
     if ADAPTER_CONFIG in checkpoint.small_files:
         _load_adapter(model, checkpoint, options)
-    if build is None:
-        fetch.cancel()
-        return model
-
-    # A quantized weight has a class of its own, which knows how to move.
-    if device.type != "cpu" and getattr(model, "hf_quantizer", None) is None:
-        (move_without_waiting if lazy else move_as_they_arrive)(model, device)
-    build.is_over = True
-    if device.type != "cpu" and (not lazy or getattr(model, "hf_quantizer", None) is not None):
-        model.to(device)
-    if lazy:
+    if build is not None:
+        if device.type != "cpu":
+            (move_without_waiting if lazy else move_as_they_arrive)(model, device)
+        build.is_over = True
+    if build is not None and lazy:
         fill_in_background(model, fetch.cancel)
-    else:
-        fetch.cancel()
-    return model
+        return model
+    fetch.cancel()
+    return model if device.type == "cpu" else model.to(device)

@@ -108,6 +108,18 @@ def _check_copy(number: int, name: str, theirs: torch.Tensor, ours: torch.Tensor
         raise TensorSwapError("UNSUPPORTED_FORMAT", f"{name} of version {number} is {dtypes}") from None
 
 
+def _check_quantization(number: int, match: Match, ours: Mapping[str, Any], satisfied: set[str]) -> None:
+    """A cast to or from a one-byte dtype gives nonsense where those bytes are meant to be read with a scale."""
+    one_sided = {name.rpartition(".")[0] for name in (*match.unknown, *(ours.keys() - satisfied))}
+    for name, theirs in match.tensors.items():
+        own = getattr(ours[name], "dtype", theirs.dtype)
+        narrow, wide = sorted((own, theirs.dtype), key=lambda dtype: dtype.itemsize)
+        has_scale = own in (torch.int8, torch.uint8) or name.rpartition(".")[0] in one_sided
+        if narrow.itemsize == 1 and wide.itemsize > 1 and wide.is_floating_point and has_scale:
+            message = f"{name} of version {number} is {theirs.dtype}, and {own} in the model"
+            raise TensorSwapError("NO_MATCH", f"{message}; both sides must be quantized in the same way")
+
+
 def _check_names(number: int, missing: list[str], unknown: list[str], is_refused: bool) -> None:
     if is_refused:
         problems = [f"{what} {some_of(names)}" for what, names in [("lacks", missing), ("adds", unknown)] if names]
@@ -155,6 +167,7 @@ def _apply(version: Version, model: Module, strict: bool) -> None:
         if getattr(ours[name], "is_meta", False):
             raise TensorSwapError("BAD_ARGUMENT", f"the model's {name} is on the meta device, and holds nothing")
     satisfied = _check_ties(number, match, ours) | match.optional
+    _check_quantization(number, match, ours, satisfied)
 
     prefixes = tuple(custom)
     for_custom = {name: each for name, each in (match.unknown | match.tensors).items() if name.startswith(prefixes)}
@@ -171,6 +184,9 @@ def _apply(version: Version, model: Module, strict: bool) -> None:
         saved = _SavedState(custom.values())
         try:
             missing, unknown = _load_custom(number, model, for_custom)
+            if unread := [name for name in unknown if name in ours]:
+                message = f"the model saves {some_of(unread)} but does not load it, so it cannot be updated in place"
+                raise TensorSwapError("UNSUPPORTED_FORMAT", message)
             missing = [name for name in missing if name not in satisfied]
             has_loaded = bool(copies) or len(unknown) < len(for_custom)
             _check_names(number, missing, unknown, (strict and bool(missing or unknown)) or not has_loaded)

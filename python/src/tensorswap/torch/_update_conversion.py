@@ -62,6 +62,8 @@ def convert(
     """The tensors by the model's names, the names that it has no place for, and those of its own that may be absent."""
     # Extra state has no shape, and is never renamed.
     extra = {name for name in ours if name.endswith("_extra_state") or not isinstance(ours[name], torch.Tensor)}
+    # Nor is what a quantized weight keeps under its own name, as in `weight.absmax`.
+    extra |= {name for name in ours if any(name[:at] in ours for at, mark in enumerate(name) if mark == ".")}
     stand_in = _StandIn(pretrained, {name: tensor for name, tensor in ours.items() if name not in extra})
     conversions = get_model_conversion_mapping(pretrained)
     for conversion in conversions:

@@ -4,12 +4,11 @@ The two sides may be wrapped differently, by `torch.compile`, DDP or PEFT, and a
 has other names than the model that it came from.
 """
 
-import json
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +17,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import TensorSwapError, some_of
 from .._small_files import ADAPTER_CONFIG
+from ._update_adapter import active_adapters, changes_base, check_not_merged, check_settings, saved_names
 
 Tensors = dict[str, torch.Tensor]
 
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _PEFT_WRAPPER = re.compile(r"^base_model\.model\.|(?<![^.])(base_layer|original_module)\.")
 _LORA_WEIGHT = re.compile(r"(^|\.)lora_\w+(\.|$)")
-# With other values of these, the same tensors make another adapter.
-_ADAPTER_SETTINGS = ("peft_type", "lora_alpha", "alpha_pattern", "use_rslora", "use_dora")
 
 
 @dataclass
@@ -36,6 +34,8 @@ class Version:
     folder: Path
     tensors: Tensors
     adapter_names: frozenset[str]
+    # The subfolder that has the adapter, if it is not at the top.
+    adapter_folder: str = ""
 
 
 @dataclass
@@ -90,38 +90,41 @@ def _inside_wrappers(model: torch.nn.Module, is_wanted: Callable[[torch.nn.Modul
     return inner
 
 
-def _check_adapter(version: Version, owner: Any, adapter: str) -> None:
-    if any(getattr(module, "merged", False) is True for module in owner.modules()):
-        raise TensorSwapError("BAD_ARGUMENT", "the model's adapter is merged into its weights; unmerge it first")
-    if (version.folder / ADAPTER_CONFIG).is_file():
-        theirs, ours = json.loads((version.folder / ADAPTER_CONFIG).read_bytes()), owner.peft_config[adapter]
-        for key in theirs.keys() & _ADAPTER_SETTINGS:
-            if (theirs[key] or None) != (getattr(ours, key, None) or None):
-                values = f"{key}={theirs[key]!r}, and the model's has {getattr(ours, key, None)!r}"
-                raise TensorSwapError("NO_MATCH", f"the adapter of version {version.number} has {values}")
+def _with_one_adapter(version: Version, active: list[str]) -> Version:
+    """PEFT saves the adapter `default` at the top of a folder, and each other one in a subfolder of its name."""
+    folders = {name.rpartition("/")[0] for name in version.adapter_names}
+    if not any(folders):
+        return version
+    chosen = next((each for each in (*active, "") if each in folders), None) if len(folders) > 1 else min(folders)
+    if chosen is None:
+        message = f"version {version.number} has the adapters {some_of(sorted(folders))}"
+        raise TensorSwapError("AMBIGUOUS_NAME", f"{message}, and the model's is {some_of(active)}")
+    own = {name.rpartition("/")[2]: name for name in version.adapter_names if name.rpartition("/")[0] == chosen}
+    tensors = {name: tensor for name, tensor in version.tensors.items() if name not in version.adapter_names}
+    tensors |= {short: version.tensors[name] for short, name in own.items()}
+    return replace(version, tensors=tensors, adapter_names=frozenset(own), adapter_folder=chosen)
 
 
-def _match_adapter(version: Version, model: torch.nn.Module, ours: Mapping[str, Any]) -> tuple[Match, set[str]]:
+def _match_adapter(version: Version, owner: Any, ours: Mapping[str, Any]) -> tuple[Match, set[str]]:
     """Places the tensors that are named as PEFT saves an adapter, and returns the names of the active adapter too."""
-    owner = _inside_wrappers(model, lambda module: bool(getattr(module, "peft_config", None)))
     if owner is None or (not version.adapter_names and version.tensors.keys() <= ours.keys()):
         return Match(unknown=version.tensors), set()
-    from peft import get_peft_model_state_dict
-
-    active = owner.active_adapters() if callable(owner.active_adapters) else owner.active_adapters
-    names_by_id = {id(tensor): name for name, tensor in ours.items()}
-    places: dict[str, str] = {}
-    for adapter in active:
-        saved = get_peft_model_state_dict(owner, owner.state_dict(keep_vars=True), adapter, save_embedding_layers=False)
-        places |= {name: names_by_id[id(tensor)] for name, tensor in saved.items() if id(tensor) in names_by_id}
+    active, names_by_id = active_adapters(owner), {id(tensor): name for name, tensor in ours.items()}
+    saved = {name: tensor for adapter in active for name, tensor in saved_names(owner, adapter).items()}
     # Saving drops the adapter's name from a tensor's, which tells an adapter from a model's whole state.
-    saved_only = {unwrapped(name) for name in places} - {unwrapped(name) for name in ours}
+    saved_only = set(map(unwrapped, saved)) - set(map(unwrapped, ours))
     names = version.adapter_names or (version.tensors if saved_only & set(map(unwrapped, version.tensors)) else ())
     if not names:
         return Match(unknown=version.tensors), set()
     if len(active) != 1:
         raise TensorSwapError("AMBIGUOUS_NAME", f"the model has {len(active)} active adapters; make one the active one")
-    _check_adapter(version, owner, active[0])
+    check_settings(
+        version.number, version.folder / version.adapter_folder / ADAPTER_CONFIG, owner.peft_config[active[0]]
+    )
+    if derived := sorted(name for name, tensor in saved.items() if id(tensor) not in names_by_id):
+        message = f"PEFT computes this adapter's {some_of(derived)} as it saves, which cannot be undone in place"
+        raise TensorSwapError("UNSUPPORTED_FORMAT", f"{message}; publish the model's state_dict() instead")
+    places = {name: names_by_id[id(tensor)] for name, tensor in saved.items()}
     match = _by_name({name: version.tensors[name] for name in names}, places)
     match.unknown |= {name: tensor for name, tensor in version.tensors.items() if name not in names}
     return match, set(places.values())
@@ -155,7 +158,11 @@ def _match_model(tensors: Tensors, version: Version, model: torch.nn.Module, our
 
 def match_names(version: Version, model: torch.nn.Module, ours: Mapping[str, Any]) -> Match:
     """`ours` is the model's state dict."""
-    adapter, adapter_places = _match_adapter(version, model, ours)
+    owner = _inside_wrappers(model, lambda module: bool(getattr(module, "peft_config", None)))
+    if owner is not None:
+        check_not_merged(owner)
+        version = _with_one_adapter(version, active_adapters(owner))
+    adapter, adapter_places = _match_adapter(version, owner, ours)
     rest = {name: tensor for name, tensor in ours.items() if name not in adapter.tensors}
     match = _match_model(adapter.unknown, version, model, rest)
     match.tensors |= adapter.tensors
@@ -166,4 +173,8 @@ def match_names(version: Version, model: torch.nn.Module, ours: Mapping[str, Any
     if lost := sorted(name for name in match.unknown if unwrapped(name) in own or _LORA_WEIGHT.search(name)):
         message = f"version {version.number} has an adapter, and the model has no place for its {some_of(lost)}"
         raise TensorSwapError("NO_MATCH", f"{message}; give the model the same adapter first")
+    if owner is not None and not any(map(_LORA_WEIGHT.search, match.tensors)):
+        for method in filter(None, (changes_base(vars(config)) for config in owner.peft_config.values())):
+            message = f"version {version.number} has no adapter, and the model's base weights were changed by {method}"
+            raise TensorSwapError("NO_MATCH", f"{message}; publish the trainer's whole state_dict()")
     return match
