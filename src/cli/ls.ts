@@ -1,5 +1,6 @@
 import { stat } from 'node:fs/promises'
 import { join } from 'node:path'
+import { messageOf } from '../errors.js'
 import { isHubName } from '../hub/name.js'
 import type { Model } from '../peer/api.js'
 import { Listing } from '../peer/listing.js'
@@ -8,6 +9,7 @@ import { isSafetensors } from '../safetensors/index-file.js'
 import { type FolderState, readState } from '../store/folder-state.js'
 import { readIfSame } from '../store/local-copy.js'
 import { pickedFrom } from '../store/pick.js'
+import { type ScanOptions, scanSource } from '../store/scan.js'
 import type { Source } from '../store/source.js'
 import type { Output, Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
@@ -84,6 +86,20 @@ function print(contents: Contents, showTensors: boolean, output: Output): void {
   }
 }
 
+/** People list a folder to see what they are about to give away, so what a share would take besides is named in full. */
+async function warnOfUnlisted(dir: string, { files }: FolderState, options: ScanOptions): Promise<void> {
+  const listed = new Set(files.map(({ path }) => path))
+  try {
+    const unlisted = (await scanSource(dir, options)).files.map(({ name }) => name).filter((name) => !listed.has(name))
+    if (unlisted.length > 0)
+      options.onWarning(
+        `only the fetched model is listed; a share of ${dir} would also take ${unlisted.sort().join(', ')}`,
+      )
+  } catch (error) {
+    options.onWarning(`only the fetched model is listed; a share of ${dir} would fail: ${messageOf(error)}`)
+  }
+}
+
 export async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
   const { output, signal } = run
   const isPath = (await stat(argument).catch(() => undefined)) !== undefined
@@ -100,7 +116,11 @@ export async function ls(argument: string, flags: LsFlags, run: Run): Promise<vo
       return show(await peer.openRepo(text, { signal }, meter.update).finally(meter.stop))
     }
     const state = await readState(argument)
-    if (state !== undefined) return show(await contentsOfFetched(argument, state))
+    if (state !== undefined) {
+      show(await contentsOfFetched(argument, state))
+      const options = { home: peer.settings.home, followLinks: flags.followLinks }
+      return warnOfUnlisted(argument, state, { ...options, onWarning: (message) => output.warn(message) })
+    }
     const meter = output.meter('hashing')
     const options = { signal, followLinks: flags.followLinks, onProgress: meter.update }
     show(await contentsOf(await peer.read(argument, options).finally(meter.stop)))

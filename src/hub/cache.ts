@@ -82,7 +82,7 @@ export class RepoCache {
       const cached = this.#filesOf(tree.commit)
       const { unplaced, lacking, foreign } = await cached.survey(files)
       if (foreign.length > 0) throw cached.inTheWay(foreign)
-      if (options.stage === undefined) this.#checkOnline(lacking)
+      if (options.stage === undefined) await this.#checkOnline(tree.commit, lacking)
       if (unplaced.length === 0) return this.#keepListingIfWritable(tree, files)
       await this.#locked(async () => {
         const { unplaced, lacking } = await cached.survey(files)
@@ -99,18 +99,26 @@ export class RepoCache {
     const wrong = await onDisk(`read the Hub cache ${this.#folder}`, () =>
       this.#filesOf(commit).unlikeTheirBlobs(paths),
     )
-    if (wrong.length === 0) return
-    const problem = `in ${this.snapshot(commit)}, the Hub's hash is not that of ${spelledPaths(wrong)}`
-    throw new TensorSwapError('BAD_CHECKSUM', `${problem}; run this again where the Hub can be reached`)
+    if (wrong.length > 0) throw this.#changed(commit, wrong)
+  }
+
+  #changed(commit: string, paths: string[]): TensorSwapError {
+    const problem = `${spelledPaths(paths)} in ${this.snapshot(commit)} ${paths.length === 1 ? 'fails' : 'fail'} the Hub's hash, through an edit or damage`
+    const advice = 'run this again where the Hub can be reached, or share that folder as it is by its path'
+    return new TensorSwapError('BAD_CHECKSUM', `${problem}; ${advice}`)
   }
 
   #filesOf(commit: string): CachedFiles {
     return new CachedFiles(this.#call, this.#checker, this.snapshot(commit), join(this.#folder, 'blobs'))
   }
 
-  #checkOnline(lacking: RepoFile[]): void {
-    if (lacking.length > 0 && this.#call.environment.isOffline)
-      throw notInCache(this.#call, spelledPaths(lacking.map(({ path }) => path)), lacking.length)
+  async #checkOnline(commit: string, lacking: RepoFile[]): Promise<void> {
+    if (lacking.length === 0 || !this.#call.environment.isOffline) return
+    const [paths, here] = [lacking.map(({ path }) => path), new Set(await this.paths(commit))]
+    const changed = paths.filter((path) => here.has(path))
+    throw changed.length > 0
+      ? this.#changed(commit, changed)
+      : notInCache(this.#call, spelledPaths(paths), paths.length)
   }
 
   /**
@@ -164,7 +172,10 @@ export class RepoCache {
       const partial = `${cached.blob(file)}.tensorswap.incomplete`
       const isStaged = stage !== undefined && (await ifPresent(hasHubHash(staged, file, call.signal)))
       if (isStaged) count(file.size)
-      else await download(call, commit, file, partial, count)
+      else {
+        await this.#checkOnline(commit, [file])
+        await download(call, commit, file, partial, count)
+      }
       await cached.addBlob(file, isStaged ? staged : partial)
     }
     await concurrently(largestFirst, DOWNLOADS_AT_ONCE, (file) =>

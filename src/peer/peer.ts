@@ -142,23 +142,33 @@ export class LocalPeer implements api.Peer {
     })
   }
 
-  /** `onWarning` is told what is left out, in place of the peer's own. */
-  async share(path: string, options: api.ShareOptions = {}, onWarning?: Settings['onWarning']): Promise<api.Share> {
+  /** `onWarning` is told what is left out, in place of the peer's own. `SourceOptions` explains `heldRoot`. */
+  async share(
+    path: string,
+    options: api.ShareOptions = {},
+    onWarning?: Settings['onWarning'],
+    heldRoot?: string,
+  ): Promise<api.Share> {
     checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
     if (isHubName(path)) {
       const { shareFromHub } = await import('./hub/source.js')
       return this.#lifetime.run(options.signal, (signal) => shareFromHub(this, path, { ...options, signal }))
     }
-    return this.offer(await this.read(path, options, onWarning), options)
+    return this.offer(await this.read(path, options, onWarning, heldRoot), options)
   }
 
   /** The first half of `share`. */
-  read(path: string, options: api.ShareOptions, onWarning = this.settings.onWarning): Promise<Source> {
+  read(
+    path: string,
+    options: api.ShareOptions,
+    onWarning = this.settings.onWarning,
+    heldRoot?: string,
+  ): Promise<Source> {
     const { home } = this.settings
     const onSurveyed = (totalBytes: number): ((bytes: number) => void) =>
       progressCounter(totalBytes, options.onProgress)
     return this.#lifetime.run(options.signal, (signal) =>
-      readSource(path, { ...options, home, onWarning, onSurveyed, signal, hasher: this.pool }),
+      readSource(path, { ...options, home, heldRoot, onWarning, onSurveyed, signal, hasher: this.pool }),
     )
   }
 

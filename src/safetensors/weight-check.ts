@@ -2,6 +2,7 @@
 import { grouped, isWrongContent, messageOf, TensorSwapError } from '../errors.js'
 import { dtypeBits } from './dtypes.js'
 import { checkIndex, folderOf, isIndex, isSafetensors } from './index-file.js'
+import { checkPointers, checkShardsAreIndexed } from './load-check.js'
 import { groupBy } from './variants.js'
 import {
   chooseWeightFiles,
@@ -28,7 +29,7 @@ export function checkWeightSets(model: ModelFiles, sets: Iterable<WeightSet>, ch
 }
 
 /** Checks a model that is to be shared, and returns a warning for each fault that does not stop it. */
-export function checkModel(model: ModelFiles, choice: WeightChoice): string[] {
+export function checkModel(model: ModelFiles, choice: WeightChoice, lfsPointers: Set<string>): string[] {
   const paths = new Set(model.paths)
   const sets = chooseWeightFiles(model, choice)
   checkWeightSets(model, sets.values(), choice)
@@ -40,7 +41,9 @@ export function checkModel(model: ModelFiles, choice: WeightChoice): string[] {
     choice,
   )
 
-  const warnings: string[] = []
+  checkShardsAreIndexed(visible, loadsWithout, choice)
+
+  const warnings = checkPointers(model.paths, lfsPointers, loadsWithout)
   const checked = new Set([...sets.values()].flatMap(({ indexes }) => [...indexes.keys()]))
   for (const path of visible.filter((each) => isSafetensors(each) || (isIndex(each) && !checked.has(each)))) {
     try {

@@ -212,22 +212,26 @@ export class Download {
     return this.#next.files.filter((file) => !whole.has(file))
   }
 
-  #recordUnder({ carried, others }: Verdict): StateRecord {
-    const { manifest, files, baseKey } = this.#next
+  #filesUnder({ carried, adopted }: Verdict): PlannedFile[] {
+    return [...this.#next.files, ...carried].map((file) => ({ ...file, isAdopted: adopted.has(file.path) }))
+  }
+
+  #recordUnder(verdict: Verdict): StateRecord {
+    const { manifest, baseKey } = this.#next
     const same = this.#models.find((earlier) => earlier.manifest.root.equals(manifest.root))
-    return recordOf({ manifest, files: [...files, ...carried], baseKey: baseKey ?? same?.baseKey }, others)
+    return recordOf({ manifest, files: this.#filesUnder(verdict), baseKey: baseKey ?? same?.baseKey }, verdict.others)
   }
 
   /** Whether the folder's record lists the same models and files as it would after the switch. */
-  #isRecorded({ carried, others }: Verdict): boolean {
+  #isRecorded(verdict: Verdict): boolean {
     const lines = ({ root, files }: StateRecord): string[] => files.map((file) => root + JSON.stringify(file))
     const listed = (models: FolderState[]): string =>
       models
         .flatMap((model) => lines(recordOf(model)))
         .sort()
         .join()
-    const next = { ...this.#next, files: [...this.#next.files, ...carried] }
-    return this.#models.length > 0 && listed(this.#models) === listed([next, ...others])
+    const next = { ...this.#next, files: this.#filesUnder(verdict) }
+    return this.#models.length > 0 && listed(this.#models) === listed([next, ...verdict.others])
   }
 
   async #storeManifest(): Promise<void> {

@@ -27,6 +27,7 @@ interface FileRecord {
   /** For a file of a pick: its own first bytes, then the runs of the model's blocks that follow. Both in base64. */
   prefix?: string
   blocks?: string
+  adopted?: true
 }
 
 interface ModelRecord {
@@ -34,6 +35,7 @@ interface ModelRecord {
   files: FileRecord[]
   /** In base64. */
   baseKey?: string
+  successor?: string
 }
 
 export interface StateRecord extends ModelRecord {
@@ -48,16 +50,21 @@ export interface FolderState {
   files: PlannedFile[]
   /** It shows other peers that this folder's version may be used as the base of a delta. */
   baseKey?: Uint8Array
+  /** The root of a later version that has been fetched in part. The paths that related the two may be that one's now. */
+  successor?: string
 }
 
-function modelRecordOf({ manifest, files, baseKey }: FolderState): ModelRecord {
+function modelRecordOf({ manifest, files, baseKey, successor }: FolderState): ModelRecord {
   const base64 = (bytes: Uint8Array): string => Buffer.from(bytes).toString('base64')
   return {
     root: manifest.root.toString(),
     baseKey: baseKey && base64(baseKey),
-    files: files.map(({ path, prefix, blocks }) =>
-      prefix === undefined ? { path } : { path, prefix: base64(prefix), blocks: base64(encodeRuns([...blocks])) },
-    ),
+    successor,
+    files: files.map(({ path, prefix, blocks, isAdopted }) => ({
+      path,
+      ...(prefix !== undefined && { prefix: base64(prefix), blocks: base64(encodeRuns([...blocks])) }),
+      ...(isAdopted && { adopted: true }),
+    })),
   }
 }
 
@@ -111,13 +118,15 @@ async function readRecords(dir: string): Promise<ModelRecord[]> {
   throw new TensorSwapError('DAMAGED', `${path} is damaged: its list of other models is malformed`)
 }
 
-async function stateFrom(dir: string, { root, files, baseKey }: ModelRecord, known?: Manifest): Promise<FolderState> {
+async function stateFrom(dir: string, record: ModelRecord, known?: Manifest): Promise<FolderState> {
+  const { root, files, baseKey, successor } = record
   const manifest =
     known?.root.toString() === root ? known : await readManifest(dir, typeof root === 'string' ? root : '')
   if (manifest === undefined) throw new TensorSwapError('DAMAGED', `${manifestPath(dir, root)} is missing`)
   try {
     const key = baseKey === undefined ? undefined : fromBase64(baseKey)
-    return { manifest, files: files.map((file) => plannedFrom(manifest, file)), baseKey: key }
+    const planned = files.map((file) => ({ ...plannedFrom(manifest, file), ...(file.adopted && { isAdopted: true }) }))
+    return { manifest, files: planned, baseKey: key, successor }
   } catch (error) {
     throw new TensorSwapError('DAMAGED', `${statePath(dir)} is damaged: ${messageOf(error)}`, { cause: error })
   }

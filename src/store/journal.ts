@@ -2,7 +2,7 @@ import type { BigIntStats } from 'node:fs'
 import { chmod, chown, lstat, mkdir, mkdtemp, readdir, readFile, rename, rm, rmdir } from 'node:fs/promises'
 import { basename, dirname, join } from 'node:path'
 import { checkPath } from '../dag/names.js'
-import { errnoOf, TensorSwapError } from '../errors.js'
+import { errnoOf, isWrongContent, TensorSwapError } from '../errors.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { ifPresent } from './disk-error.js'
 import { syncFolder, TEMPORARY_SUFFIX, writeAtomically } from './durable.js'
@@ -12,11 +12,13 @@ import {
   manifestPath,
   partPath,
   partsFolder,
+  readManifest,
   STATE_FOLDER,
   type StateRecord,
   statePath,
 } from './folder-state.js'
 import { foldersAbove, isReachedDirectly, linkInTheWay, makeOwnFolder, statsAt } from './paths.js'
+import { pickedAs } from './pick.js'
 import { FORMAT, parseRecord } from './record.js'
 import { stampOf } from './stamp.js'
 
@@ -135,7 +137,9 @@ class Switch {
       // With no part, an earlier run has taken this step.
       if (own === undefined) return
       if (standing.isFile()) await keepMode(part, own, standing)
-      if (!(await this.#mayDelete(path, standing, stamp))) await this.#moveAside(path)
+      // A journal with no such list leaves the choice to the folder's record.
+      const isListed = stamp !== undefined || this.#journal.replace === undefined
+      if (!(isListed && (await this.#mayDelete(path, standing, stamp)))) await this.#moveAside(path)
     }
     await ifPresent(rename(part, target))
   }
@@ -147,15 +151,31 @@ class Switch {
     const target = join(await this.#aside, path)
     await mkdir(dirname(target), { recursive: true })
     await rename(join(dir, path), target)
-    this.#options.onWarning(`${join(dir, path)} was not as TensorSwap had left it, and has been moved to ${target}`)
+    this.#options.onWarning(`${join(dir, path)} was in the way but may be needed, so it has been moved to ${target}`)
     // Its new name must outlast a power cut before a part takes the old one.
     for (let folder = dirname(target); folder.length > dir.length; folder = dirname(folder)) await syncFolder(folder)
   }
 }
 
+/** Keeps the parts of the model's files that are still to come: a fetch that was cut short may be taken up again. */
+async function removeSpentParts(dir: string, { root, files }: StateRecord): Promise<void> {
+  const folder = partsFolder(dir)
+  const names = (await ifPresent(lstat(folder)))?.isDirectory() ? await readdir(folder) : []
+  const ifDamaged = (error: unknown): undefined => {
+    if (!isWrongContent(error)) throw error
+  }
+  const manifest = names.length === 0 ? undefined : await readManifest(dir, root).catch(ifDamaged)
+  const held = new Set(files.map(({ path }) => path))
+  const toCome = (manifest?.files ?? []).flatMap(({ path }) => (held.has(path) ? [] : [path, pickedAs(path)]))
+  const useful = new Set(toCome.filter((path) => !held.has(path)).map((path) => basename(partPath(dir, path))))
+  const spent = names.filter((name) => !useful.has(name))
+  for (const path of spent.length === names.length ? [folder] : spent.map((name) => join(folder, name)))
+    await rm(path, { recursive: true, force: true })
+}
+
 /** Removes the parts, temporary files and manifests that the folder's state has no use for. The caller has the lock. */
 export async function removeLeftovers(dir: string, state: StateRecord): Promise<void> {
-  await rm(partsFolder(dir), { recursive: true, force: true })
+  await removeSpentParts(dir, state)
   const manifests = new Set([state, ...(state.others ?? [])].map(({ root }) => basename(manifestPath(dir, root))))
   for (const name of await readdir(join(dir, STATE_FOLDER))) {
     const isStray = name.endsWith(TEMPORARY_SUFFIX) || (name.endsWith('.car') && !manifests.has(name))

@@ -4,6 +4,7 @@ import { readdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { TensorSwapError } from '../errors.js'
+import { isWeightsFile } from '../safetensors/file-roles.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
 import { type FolderState, STATE_FOLDER } from './folder-state.js'
 import type { HashOptions } from './hasher.js'
@@ -11,7 +12,7 @@ import type { FileLayout } from './holding.js'
 import type { StampedPath } from './journal.js'
 import { spelledPaths, statsAt } from './paths.js'
 import { type Inspection, inspect, leadsToWhole, type PlannedFile } from './planned-file.js'
-import { blockMap, carriedInto, hasSameBytes, type ModelFile, succeeds } from './previous.js'
+import { blockMap, carriedInto, hasSameBytes, type ModelFile, succeededBy } from './previous.js'
 import { findRivals } from './rivals.js'
 import { msUntilSettled, stampOf } from './stamp.js'
 
@@ -19,6 +20,8 @@ import { msUntilSettled, stampOf } from './stamp.js'
 export interface Verdict {
   /** The model's files that are right already, whoever put them there, and the stamp of each. */
   whole: Map<PlannedFile, string>
+  /** The paths of the model's files, whole or carried, that no fetch has written. */
+  adopted: Set<string>
   /** Files that a part may replace. Whatever else stands at a part's name is moved aside. */
   replace: StampedPath[]
   remove: StampedPath[]
@@ -34,9 +37,20 @@ export interface Verdict {
   notes: string[]
 }
 
+/** One model's arrival in the folder. */
+interface Arrival {
+  next: FolderState
+  overwrite: boolean
+  /** The folder's models that it is the next version of. */
+  succeeded: Set<FolderState>
+  /** The paths that the folder's other models have. */
+  othersPaths: Set<string>
+}
+
 /**
- * A file is ours if the folder's record lists it and it still has the recorded bytes. One that is listed and has other
- * bytes was edited, and is never deleted. Any other is the user's, and gives way only to `overwrite`.
+ * A file is ours if a fetch wrote it and it still has the recorded bytes. One that the record lists with other bytes
+ * was edited, and is never deleted. One that was adopted, or that another model has, may be moved aside, and is deleted
+ * only with `overwrite`. Any other is the user's, and gives way only to `overwrite`.
  */
 export class Ownership {
   readonly #dir: string
@@ -59,6 +73,10 @@ export class Ownership {
 
   /** Whether we wrote the file, and it still has those bytes. */
   async isOurs(path: string): Promise<boolean> {
+    return !this.#recorded.get(path)?.file.isAdopted && this.#isUnedited(path)
+  }
+
+  async #isUnedited(path: string): Promise<boolean> {
     const recorded = this.#recorded.get(path)
     const stats = recorded && (await statsAt(this.#dir, path))
     return recorded !== undefined && stats !== undefined && this.#isWhole(recorded, stats)
@@ -68,6 +86,7 @@ export class Ownership {
   async decide(next: FolderState, overwrite: boolean): Promise<Verdict> {
     const verdict: Verdict = {
       whole: new Map(),
+      adopted: new Set(),
       replace: [],
       remove: [],
       moveAside: [],
@@ -81,11 +100,12 @@ export class Ownership {
       this.#givenUp ??= new Map()
       return verdict
     }
-    const planned = await concurrently(next.files, FILES_AT_ONCE, (file) =>
-      this.#judgePlanned({ manifest: next.manifest, file }, overwrite, verdict),
-    )
+    const succeeded = succeededBy(next, this.#models)
+    const othersFiles = this.#models.flatMap((model) => (succeeded.has(model) ? [] : model.files))
+    const arrival = { next, overwrite, succeeded, othersPaths: new Set(othersFiles.map(({ path }) => path)) }
+    const planned = await concurrently(next.files, FILES_AT_ONCE, (file) => this.#judgePlanned(file, arrival, verdict))
     const inTheWay = planned.filter((found) => found !== undefined)
-    const rivals = await this.#judgeOthers(next, verdict)
+    const rivals = await this.#judgeOthers(arrival, verdict)
     if (!overwrite && inTheWay.length + rivals.length > 0) throw wouldOverwrite(this.#dir, inTheWay, rivals)
 
     this.#givenUp ??= new Map([...inTheWay, ...rivals].map(({ path, stamp }) => [path, stamp]))
@@ -93,25 +113,29 @@ export class Ownership {
       this.#givenUp?.get(path) === stamp && !this.#recorded.has(path)
     for (const found of inTheWay) if (isGivenUp(found)) verdict.replace.push(found)
     for (const rival of rivals) {
-      if (isGivenUp(rival) || (await this.isOurs(rival.path))) verdict.remove.push(rival)
+      if (isGivenUp(rival) || (await this.#isUnedited(rival.path))) verdict.remove.push(rival)
       else verdict.moveAside.push(rival.path)
     }
     return verdict
   }
 
   /** Returns what stands at one of the model's names, if that is the user's. */
-  async #judgePlanned(wanted: ModelFile, overwrite: boolean, verdict: Verdict): Promise<StampedPath | undefined> {
-    const { file } = wanted
+  async #judgePlanned(file: PlannedFile, arrival: Arrival, verdict: Verdict): Promise<StampedPath | undefined> {
+    const { next, overwrite, othersPaths } = arrival
+    const wanted = { manifest: next.manifest, file }
     const stats = await statsAt(this.#dir, file.path)
     if (stats === undefined || stats.isDirectory()) return undefined
     const standing = { path: file.path, stamp: stampOf(stats) }
     const recorded = this.#recorded.get(file.path)
     const isSame = recorded && hasSameBytes(recorded, wanted)
-    const isOurs = recorded !== undefined && isSame !== true && (await this.#isWhole(recorded, stats))
+    const isUnedited = recorded !== undefined && isSame !== true && (await this.#isWhole(recorded, stats))
     // Hashing is the cost of this step, so a file is not hashed against the new model where the answer is known.
-    const isKnownToDiffer = recorded ? isOurs && isSame === false : !overwrite && Number(stats.size) !== file.size
+    const isKnownToDiffer = recorded ? isUnedited && isSame === false : !overwrite && Number(stats.size) !== file.size
     const found = isKnownToDiffer ? undefined : await this.#inspect(wanted, stats)
-    if (found?.isWhole) return void verdict.whole.set(file, found.stamp)
+    if (found?.isWhole) {
+      if (recorded?.file.isAdopted || !(isSame || isUnedited)) verdict.adopted.add(file.path)
+      return void verdict.whole.set(file, found.stamp)
+    }
 
     const path = join(this.#dir, file.path)
     const isLinkToSame = stats.isSymbolicLink() && (await this.#leadsToWhole(wanted))
@@ -119,55 +143,75 @@ export class Ownership {
       const blocks = Array.from(file.blocks, (block, leaf) => (isLinkToSame || found?.good[leaf] ? block : -1))
       verdict.reusable.push({ file: { name: file.path, path }, blocks, offsets: file.offsets })
     }
-    if (isOurs || isLinkToSame) verdict.replace.push(standing)
+    const mayGo = overwrite || !(recorded?.file.isAdopted || othersPaths.has(file.path))
+    if ((isUnedited && mayGo) || isLinkToSame) verdict.replace.push(standing)
     else if (recorded === undefined) return standing
     return undefined
   }
 
-  /** Judges the files that were not asked for, and returns the rivals that cannot simply be removed. */
-  async #judgeOthers(next: FolderState, verdict: Verdict): Promise<StampedPath[]> {
+  /** Carries over what is still part of the model, and returns the rest of each earlier model's files. */
+  #leftOfEarlier({ next, succeeded }: Arrival, verdict: Verdict): Map<FolderState, PlannedFile[]> {
     const planned = new Map(next.files.map((file) => [file.path, file]))
     const carry = carriedInto(next)
-    const left: { model: FolderState; isSucceeded: boolean; files: PlannedFile[] }[] = []
+    const left = new Map<FolderState, PlannedFile[]>()
     for (const model of this.#models) {
-      const isSucceeded = succeeds(next, model)
+      const isSucceeded = succeeded.has(model)
       const toNext = blockMap(model.manifest, next.manifest)
       const files: PlannedFile[] = []
       for (const file of model.files) {
         const asked = planned.get(file.path)
-        if (asked !== undefined && verdict.whole.has(asked)) continue
+        const earlier = { manifest: model.manifest, file }
+        if (asked !== undefined && verdict.whole.has(asked)) {
+          // Both models list a file that both have, so that the next version of one does not take it from the other.
+          if (!isSucceeded && hasSameBytes(earlier, { manifest: next.manifest, file: asked })) files.push(file)
+          continue
+        }
         const held = { name: file.path, path: join(this.#dir, file.path) }
         verdict.reusable.push({ file: held, blocks: Array.from(file.blocks, toNext), offsets: file.offsets })
         if (asked !== undefined) continue
-        const carried = isSucceeded ? carry({ manifest: model.manifest, file }) : undefined
+        const carried = isSucceeded ? carry(earlier) : undefined
         if (carried === undefined) files.push(file)
         else verdict.carried.push(carried)
+        if (carried !== undefined && file.isAdopted) verdict.adopted.add(carried.path)
       }
-      left.push({ model, isSucceeded, files })
+      left.set(model, files)
     }
+    return left
+  }
 
+  /** Judges the files that were not asked for, and returns the rivals that cannot simply be removed. */
+  async #judgeOthers(arrival: Arrival, verdict: Verdict): Promise<StampedPath[]> {
+    const { next, succeeded, othersPaths } = arrival
+    const left = this.#leftOfEarlier(arrival, verdict)
+    const nextFiles = [...next.files, ...verdict.carried]
+    const bringsWeights = nextFiles.some(({ path }) => isWeightsFile(path))
     const rivals = new Set(
-      await findRivals(this.#dir, { ...next, files: [...next.files, ...verdict.carried] }, (file) =>
+      await findRivals(this.#dir, { ...next, files: nextFiles }, (file) =>
         this.#leadsToWhole({ manifest: next.manifest, file }),
       ),
     )
-    for (const { model, isSucceeded, files } of left) {
-      const stays = await concurrently(files, FILES_AT_ONCE, async ({ path }) => {
+    for (const [model, files] of left) {
+      const stays = await concurrently(files, FILES_AT_ONCE, async ({ path, isAdopted }) => {
         const stats = await statsAt(this.#dir, path)
         if (stats === undefined) return false
-        const isListed = next.manifest.file(path) !== undefined
-        if (isSucceeded && (!isListed || rivals.has(path)) && (await this.isOurs(path))) {
+        if (othersPaths.has(path)) return !succeeded.has(model) && !rivals.has(path)
+        // Weights give way only to weights, which a fetch of the small files alone does not bring.
+        const awaitsWeights = !bringsWeights && isWeightsFile(path)
+        const isListed = awaitsWeights || next.manifest.file(path) !== undefined
+        if (!awaitsWeights && (!isListed || rivals.has(path)) && (await this.isOurs(path))) {
           verdict.remove.push({ path, stamp: stampOf(stats) })
           rivals.delete(path)
           return false
         }
         if (rivals.has(path)) return false
-        if (!isSucceeded) return true
+        const why = isAdopted ? 'TensorSwap did not write it' : 'it was modified'
         if (isListed) verdict.notes.push(`${path} is from the earlier version, and stays so because it was not picked`)
-        else verdict.notes.push(`${path} is not in this version, but is kept: it was modified`)
+        else verdict.notes.push(`${path} is not in this version, but is kept: ${why}`)
         return isListed
       })
-      if (stays.includes(true)) verdict.others.push({ ...model, files: files.filter((_, index) => stays[index]) })
+      const successor = succeeded.has(model) ? next.manifest.root.toString() : model.successor
+      if (stays.includes(true))
+        verdict.others.push({ ...model, successor, files: files.filter((_, index) => stays[index]) })
     }
 
     const stamped = await concurrently([...rivals], FILES_AT_ONCE, async (path) => {

@@ -23,7 +23,7 @@ function blocksOf(file: ManifestFile, { name, offset, byteLength }: CatalogEntry
 
 /** A safetensors file for each file that the tensors come from, and an index for each folder. */
 export function planPick(manifest: Manifest, entries: CatalogEntry[]): PlannedFile[] {
-  const pickName = (path: string): string => PICK_PREFIX + posix.basename(path)
+  const pickName = (path: string): string => posix.basename(pickedAs(path))
   const planned: PlannedFile[] = []
   for (const [folder, inFolder] of groupBy(entries, ({ file }) => posix.dirname(file))) {
     for (const [path, inFile] of groupBy(inFolder, ({ file }) => file)) {
@@ -37,7 +37,7 @@ export function planPick(manifest: Manifest, entries: CatalogEntry[]): PlannedFi
         metadata,
       )
       const blocks = tensors.flatMap((tensor) => blocksOf(manifest.file(path) as ManifestFile, tensor))
-      planned.push(planPicked(manifest, posix.join(folder, pickName(path)), header, blocks))
+      planned.push(planPicked(manifest, pickedAs(path), header, blocks))
     }
     const shards = new Map(inFolder.map(({ nameInFile, file }) => [nameInFile, pickName(file)]))
     const totalBytes = inFolder.reduce((sum, { byteLength }) => sum + byteLength, 0)
@@ -45,6 +45,11 @@ export function planPick(manifest: Manifest, entries: CatalogEntry[]): PlannedFi
   }
   for (const { path } of planned) checkPath(path)
   return planned
+}
+
+/** Where a pick keeps the tensors that it takes from one of the model's files. */
+export function pickedAs(path: string): string {
+  return posix.join(posix.dirname(path), PICK_PREFIX + posix.basename(path))
 }
 
 /** The model's file that a file of a pick was cut from. */

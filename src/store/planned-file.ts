@@ -13,6 +13,8 @@ export interface PlannedFile {
   prefix?: Uint8Array
   blocks: Uint32Array
   offsets: Float64Array
+  /** In a folder's record: a fetch found the file there with the right bytes, so it is still the user's. */
+  isAdopted?: boolean
 }
 
 export interface Inspection {

@@ -2,6 +2,7 @@
 import { DIGEST_BYTES } from '../dag/cut.js'
 import { DigestIndex } from '../dag/digest-index.js'
 import type { Manifest } from '../dag/manifest.js'
+import { isBoilerplate, weightsAmong } from '../safetensors/file-roles.js'
 import { isSafetensors } from '../safetensors/index-file.js'
 import type { FolderState } from './folder-state.js'
 import { digestOf } from './hasher.js'
@@ -31,14 +32,31 @@ function pathsOf({ files }: FolderState): string[] {
   return files.flatMap(({ path, prefix }) => (prefix === undefined ? [path] : [path, pickedFrom(path)]))
 }
 
-/** Whether `next` takes the place of `earlier`: it is the same model, or needs a path that the earlier one has. */
+/**
+ * Whether `next` takes the place of `earlier`: it is the same model, or has the same kind of weights and needs a path
+ * that the earlier one has. An adapter shares its base's tokenizer, and every repo has a README.
+ */
 export function succeeds(next: FolderState, earlier: FolderState): boolean {
   if (next.manifest.root.equals(earlier.manifest.root)) return true
-  const paths = new Set(pathsOf(next))
+  const [has, had] = [next, earlier].map(({ manifest }) => weightsAmong(manifest.files.map(({ path }) => path)))
+  if (has !== had && !(has === 'model' && had === 'none')) return false
+  const paths = new Set(pathsOf(next).filter((path) => !isBoilerplate(path)))
   const folders = new Set([...paths].flatMap(foldersAbove))
   return pathsOf(earlier).some(
     (path) => folders.has(path) || [path, ...foldersAbove(path)].some((each) => paths.has(each)),
   )
+}
+
+/** Those of a folder's models, the latest first, whose place `next` takes. */
+export function succeededBy(next: FolderState, models: FolderState[]): Set<FolderState> {
+  const roots = new Set<string | undefined>([next.manifest.root.toString()])
+  const succeeded = new Set<FolderState>()
+  for (const model of models) {
+    if (!roots.has(model.successor) && !succeeds(next, model)) continue
+    roots.add(model.manifest.root.toString())
+    succeeded.add(model)
+  }
+  return succeeded
 }
 
 /** Whether two files are known to have the same bytes or different ones. Undefined if they are hashed in unlike ways. */

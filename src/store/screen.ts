@@ -1,21 +1,19 @@
 import type { Dirent } from 'node:fs'
 import { realpath } from 'node:fs/promises'
 import { join, relative, sep } from 'node:path'
-import { grouped, TensorSwapError } from '../errors.js'
-import { isSafetensors } from '../safetensors/index-file.js'
+import { TensorSwapError } from '../errors.js'
+import { isReadByLoaders, isStandardPickle } from '../safetensors/file-roles.js'
 import { groupBy } from '../safetensors/variants.js'
-import { concurrently, FILES_AT_ONCE } from './concurrently.js'
-import { onDisk } from './disk-error.js'
 import { type Filter, literalOf } from './glob.js'
 import { defaultHome } from './home.js'
-import { OWN_KEY, privateKindOf, secretIn } from './private-files.js'
+import { codeForLoaders } from './loader-code.js'
+import { spelledPaths } from './paths.js'
+import { OWN_KEY, privateKindOf } from './private-files.js'
+import { findSecrets, lookInto } from './secret-search.js'
 
-const MAX_NAMED_FILES = 10
 const IDENTITY = 'identity.json'
 /** All that a home holds. It matters only where a model's own files lie beside them. */
 const HOME_ENTRIES = new Set([IDENTITY, 'secrets', 'hashes', 'channels', 'follows', 'daemons'])
-/** A loader would go on without one of these, and give another model than the one that was meant. */
-const NEEDED_BY_LOADERS = /(?:^|\/)(?:\w*config|tokenizer|\w+\.safetensors\.index)\.json$/
 
 interface Named {
   name: string
@@ -29,6 +27,7 @@ export class Screen {
   /** The paths that `include` spells out in full. That is how a user says that a file is meant to be given away. */
   readonly #spelledOut: Set<string>
   readonly #leftOut: { name: string; why: string }[] = []
+  readonly #partlySearched: string[] = []
 
   private constructor(root: string, homes: (string | undefined)[], { include = [] }: Filter) {
     this.#root = root
@@ -46,7 +45,7 @@ export class Screen {
   async outsideHome(folder: string, prefix: string, entries: Dirent[]): Promise<Dirent[]> {
     const identity = entries.find((entry) => entry.name === IDENTITY && entry.isFile())
     const holdsIdentity = async (): Promise<boolean> =>
-      (await onDisk(`read ${prefix}${IDENTITY}`, () => secretIn(prefix + IDENTITY, join(folder, IDENTITY)))) === OWN_KEY
+      (await lookInto({ name: prefix + IDENTITY, path: join(folder, IDENTITY) })).secret === OWN_KEY
     if (!this.#homes.includes(folder) && !(identity !== undefined && (await holdsIdentity()))) return entries
     const own = prefix === '' ? entries.map(({ name }) => name).filter((name) => HOME_ENTRIES.has(name)) : [prefix]
     for (const name of own) this.note(name, "TensorSwap's home")
@@ -65,14 +64,16 @@ export class Screen {
   }
 
   /** Those of the files that hold no secret. `isMeant` names more that are given away whatever they hold. */
-  async withoutSecrets<File extends Named>(files: File[], isMeant: (file: File) => boolean): Promise<File[]> {
-    const secrets = await concurrently(files, FILES_AT_ONCE, async ({ name, path }) =>
-      isSafetensors(name) ? undefined : onDisk(`read ${name}`, () => secretIn(name, path)),
-    )
+  async withoutSecrets(files: Named[], isMeant: (file: Named) => boolean): Promise<Named[]> {
+    const isGivenAway = (file: Named): boolean => this.#spelledOut.has(file.name) || isMeant(file)
+    const findings = await findSecrets(files, isGivenAway)
+    const hasSecretCode = files.some(({ name }, index) => name.endsWith('.py') && findings[index].secret)
+    const code = hasSecretCode ? await codeForLoaders(files) : new Set()
     return files.filter((file, index) => {
-      const [{ name }, why] = [file, secrets[index]]
-      if (why === undefined || this.#spelledOut.has(name) || isMeant(file)) return true
-      if (NEEDED_BY_LOADERS.test(name)) {
+      const [{ name }, { secret: why, isPartial }] = [file, findings[index]]
+      if (why === undefined && isPartial) this.#partlySearched.push(name)
+      if (why === undefined || isGivenAway(file)) return true
+      if (isReadByLoaders(name) || code.has(name) || isStandardPickle(name)) {
         const advice = `take that out of the file, or share it all the same with --include '*' --include '${name}'`
         throw new TensorSwapError('BAD_PATH', `${name} holds ${why}, and the model needs the file; ${advice}`)
       }
@@ -87,10 +88,11 @@ export class Screen {
 
   /** One for each reason. */
   get warnings(): string[] {
-    return [...groupBy(this.#leftOut, ({ why }) => why)].map(([why, files]) => {
-      const names = files.map(({ name }) => name).sort()
-      const more = names.length > MAX_NAMED_FILES ? ` and ${grouped(names.length - MAX_NAMED_FILES)} more` : ''
-      return `left out as private (${why}): ${names.slice(0, MAX_NAMED_FILES).join(', ')}${more}`
-    })
+    const leftOut = [...groupBy(this.#leftOut, ({ why }) => why)].map(
+      ([why, files]) => `left out as private (${why}): ${spelledPaths(files.map(({ name }) => name))}`,
+    )
+    if (this.#partlySearched.length === 0) return leftOut
+    const problem = 'shared, but too large to be searched for secrets except at the start and the end'
+    return [...leftOut, `${problem}: ${spelledPaths(this.#partlySearched)}`]
   }
 }

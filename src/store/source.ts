@@ -2,7 +2,7 @@ import { stat } from 'node:fs/promises'
 import { buildManifest, type HashedFile } from '../dag/build.js'
 import { BLOCK_BYTES, blockLengths, DIGEST_BYTES, partsOf } from '../dag/cut.js'
 import type { Manifest } from '../dag/manifest.js'
-import { messageOf, throwIfAborted } from '../errors.js'
+import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import { isSafetensors } from '../safetensors/index-file.js'
 import { checkModel } from '../safetensors/weight-check.js'
 import { concurrently, FILES_AT_ONCE } from './concurrently.js'
@@ -17,6 +17,8 @@ import { changedWhileRead, SurveyedModel, surveyFiles } from './survey.js'
 
 export interface SourceOptions extends ScanOptions, Omit<HashOptions, 'onHashed'> {
   home: Home
+  /** The root that the source was shared under before. While it has that root, a fault in the model is only a warning. */
+  heldRoot?: string | undefined
   /** Called once the size is known. What it returns is told of bytes as they are hashed. */
   onSurveyed?: (totalBytes: number) => (bytes: number) => void
 }
@@ -42,8 +44,15 @@ export async function readSource(source: string, options: SourceOptions): Promis
   const model = new SurveyedModel(files)
   // A file that the filter leaves out, or that lies beside the one file that is shared, is no sign of a broken model.
   const isWanted = scan.isFolder ? pathFilter(options) : (path: string): boolean => path === files[0].name
-  const warnings = options.isVerbatim ? [] : checkModel(model, await model.withConfigs({ isWanted }))
-  for (const warning of warnings) onWarning(warning)
+  const pointers = new Set(files.filter((file) => file.isLfsPointer).map(({ name }) => name))
+  let fault: TensorSwapError | undefined
+  try {
+    const warnings = options.isVerbatim ? [] : checkModel(model, await model.withConfigs({ isWanted }), pointers)
+    for (const warning of warnings) onWarning(warning)
+  } catch (error) {
+    if (options.heldRoot === undefined || !(error instanceof TensorSwapError)) throw error
+    fault = error
+  }
 
   const onHashed = onSurveyed?.(files.reduce((sum, file) => sum + file.size, 0))
   let cacheFailure: unknown
@@ -71,6 +80,10 @@ export async function readSource(source: string, options: SourceOptions): Promis
   if (cacheFailure !== undefined) onWarning(`${messageOf(cacheFailure)}; the files will be hashed again next time`)
 
   const manifest = buildManifest(hashed)
+  if (fault !== undefined) {
+    if (manifest.root.toString() !== options.heldRoot) throw fault
+    onWarning(`${source} is served as it was before, but ${fault.message}`)
+  }
   const byName = new Map(files.map(({ name, path, stamp }) => [name, { name, path, stamp }]))
   const layouts = manifest.files.map(({ path, blocks, offsets }) => ({
     file: byName.get(path) as FileLayout['file'],

@@ -6,6 +6,7 @@ import { keptHeaderBytes } from '../dag/kept-blocks.js'
 import { grouped, TensorSwapError } from '../errors.js'
 import { type Header, LENGTH_BYTES, parseHeader } from '../safetensors/header.js'
 import { isIndex, isSafetensors, parseIndex } from '../safetensors/index-file.js'
+import { isLfsPointer, MAX_POINTER_BYTES } from '../safetensors/load-check.js'
 import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../safetensors/weight-config.js'
 import {
   configsToRead,
@@ -28,6 +29,8 @@ export interface Surveyed extends SourceFile {
   header?: Header
   /** The file's first blocks that belong in the manifest. */
   keep?: Uint8Array
+  /** Not set for a safetensors file or an index, whose parsers find that out. */
+  isLfsPointer?: boolean
 }
 
 export function changedWhileRead(name: string): TensorSwapError {
@@ -63,7 +66,7 @@ async function survey(file: SourceFile): Promise<Surveyed> {
         throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
       }
       surveyed.keep = await readStart(handle, size, name)
-    }
+    } else if (size <= MAX_POINTER_BYTES) surveyed.isLfsPointer = isLfsPointer(await readStart(handle, size, name))
     return surveyed
   } finally {
     await handle.close()

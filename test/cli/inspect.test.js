@@ -4,7 +4,7 @@ import { describe, expect, it } from 'vitest'
 import { parseSize, parseTime } from '../../src/cli/units.js'
 import { ERROR_CODES } from '../../src/errors.js'
 import { awkwardModel, flipByte, folderOf, MIB, tensorFile } from '../support/folders.js'
-import { cli, cliGet, cliShare } from '../support/peers.js'
+import { cli, cliGet, cliShare, openShared } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
 
@@ -37,6 +37,15 @@ describe('ls', () => {
     expect(source.wants).toEqual([])
     const local = await cli(['ls', folderOf(LAYERED), '--tensors', '--json']).succeeded()
     expect([named(local, 'model'), named(local, 'tensor')]).toEqual([named(remote, 'model'), named(remote, 'tensor')])
+  })
+
+  it('names the files that a share of a fetched folder would take besides', async () => {
+    const [{ model }, out] = [await openShared({ a: '1' }), scratch()]
+    await model.save(out)
+    folderOf({ 'sub/notes.txt': 'mine', '.env.local': '' }, out)
+    const listed = await cli(['ls', out, '--json']).succeeded()
+    expect(named(listed, 'file').map(({ path }) => path)).toEqual(['a'])
+    expect(named(listed, 'warning').at(-1).message).toMatch(/would also take sub\/notes.txt$/)
   })
 
   it('keeps a name with control characters from reaching the terminal', async () => {

@@ -44,6 +44,17 @@ it('takes from a snapshot with no listing only files that are named, and right',
   await expect(peer.share(NAME, { include: ['sub/a.txt'] })).rejects.toMatchObject({ code: 'BAD_CHECKSUM' })
 })
 
+it('tells an edited file from a missing one when offline', async () => {
+  const { peer, snapshot } = await setUp()
+  await peer.share(NAME)
+  vi.stubEnv('HF_HUB_OFFLINE', '1')
+  writeFileSync(join(snapshot, 'config.json'), '{"edited":1}')
+  const message = expect.stringMatching(/^config.json, same.json in .* fail the Hub's hash/)
+  await expect(peer.share(NAME)).rejects.toMatchObject({ code: 'BAD_CHECKSUM', message })
+  for (const name of ['config.json', 'same.json']) rmSync(join(snapshot, name))
+  await expect(peer.share(NAME)).rejects.toThrow(/^config.json, same.json are not in the cache/)
+})
+
 it("prefers the Hub's listing to a partial one of Python's, which it leaves alone", async () => {
   const { hub, peer, folder } = await setUp()
   const partial = JSON.stringify({ format_version: 1, files: { a: { size: 1, blob_id: 'a'.repeat(40) } } })

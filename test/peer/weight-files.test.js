@@ -182,6 +182,12 @@ describe('a source', () => {
   it.each([
     ['shards with no index yet', { [shard(1)]: weights('a'), [shard(3)]: weights('c') }, /00002-of-00003.* 2 of 3/],
     ['the same of a pickle', { [shard(1, 'bin')]: 'a' }, /model-00002-of-00003.bin is missing/],
+    [
+      'all shards, a config and no index',
+      { 'config.json': '{}', ...Object.fromEntries([1, 2, 3].map((n) => [shard(n), weights(`w${n}`)])) },
+      /^model.safetensors.index.json is missing/,
+    ],
+    ['that of pickles', { 'config.json': '{}', 'pytorch_model-1-of-1.bin': 'a' }, /^pytorch_model.bin.index.json is/],
     ['the same in a component', { ...UNET, [`text/${shard(2)}`]: weights('b') }, /text\/model-00001-of-00003/],
     [
       "half of a variant's shards",
@@ -201,7 +207,36 @@ describe('a source', () => {
     await expect((await startPeer()).share(folderOf(files))).rejects.toMatchObject(failure('BAD_INDEX', message))
   })
 
-  it('may be one shard that is asked for, or all shards with no index', async () => {
+  const POINTER = `version https://git-lfs.github.com/spec/v1\noid sha256:${'0'.repeat(64)}\nsize 12345\n`
+
+  it.each([
+    ['pytorch_model.bin', { 'config.json': '{}', 'tf_model.h5': 'real' }],
+    ['llama.gguf', {}],
+    ['tokenizer.json', BASE],
+    ['tokenizer.model', BASE],
+    ['tokenizer/vocab.json', UNET],
+  ])('is refused for a Git LFS pointer as %s', async (name, files) => {
+    const shared = (await startPeer()).share(folderOf({ ...files, [name]: POINTER }))
+    await expect(shared).rejects.toMatchObject(failure('BAD_PATH', new RegExp(`^${name} is a Git LFS pointer`)))
+  })
+
+  it('travels with pointers that no loader reads, and names them', async () => {
+    const names = ['logo.png', 'onnx/tokenizer.json', 'pytorch_model.bin', 'tokenizer.model']
+    const pointers = Object.fromEntries(names.map((name) => [name, POINTER]))
+    const { sharer } = await openShared({ ...BASE, ...pointers, 'tokenizer.json': '{}' })
+    expect(sharer.warnings.flatMap((text) => /^(\S+) is a Git LFS/.exec(text)?.[1] ?? []).sort()).toEqual(names)
+  })
+
+  it('that was shared before is still served with a fault, until it changes', async () => {
+    const [peer, dir] = [await startLocalPeer(), folderOf({ 'pytorch_model.bin': POINTER })]
+    const root = String((await peer.read(dir, { isVerbatim: true })).manifest.root)
+    const warnings = []
+    expect((await peer.share(dir, {}, (text) => warnings.push(text), root)).root).toBe(root)
+    expect(warnings).toEqual([expect.stringMatching(/served as it was before, but pytorch_model.bin is a Git LFS/)])
+    await expect(peer.share(folderOf({ a: '1' }, dir), {}, undefined, root)).rejects.toThrow(/Git LFS/)
+  })
+
+  it('may be one shard that is asked for, or all shards with no index and no config', async () => {
     const [peer, dir] = [await startPeer(), folderOf({ [shard(1)]: weights('a') })]
     const { root } = await peer.share(dir, { include: [shard(1)] })
     expect((await peer.share(join(dir, shard(1)))).root).toBe(root)

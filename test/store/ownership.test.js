@@ -7,6 +7,7 @@ import {
   lstatSync,
   readdirSync,
   readFileSync,
+  rmSync,
   statSync,
   symlinkSync,
 } from 'node:fs'
@@ -168,12 +169,109 @@ describe('a file of ours that was edited', () => {
   })
 
   it('is not one that was only linked to another', async () => {
-    const out = folderOf({ a: 'old' })
-    linkSync(join(out, 'a'), join(out, 'b'))
+    const out = scratch()
     await save(out, { a: 'old', b: 'old' })
+    rmSync(join(out, 'b'))
+    linkSync(join(out, 'a'), join(out, 'b'))
     await save(out, { a: 'new', b: 'new' })
     expect([textsIn(out), warnings]).toEqual([{ a: 'new', b: 'new' }, []])
   })
+})
+
+describe('a file that was adopted', () => {
+  const OWN = { a: 'own', b: 'own', c: 'own' }
+
+  it('is moved aside or kept by an upgrade, however many fetches have found it whole', async () => {
+    const out = folderOf(OWN)
+    await save(out, { ...OWN, written: 'one' })
+    await save(out, { ...OWN, written: 'one' }, { include: ['a'] })
+    await save(out, { ...OWN, written: 'two' })
+    await save(out, { a: 'new', b: 'own' })
+    expect([textsIn(out), movedAside()]).toEqual([{ ...OWN, a: 'new' }, ['own']])
+    expect(warnings).toContain('c is not in this version, but is kept: TensorSwap did not write it')
+    await save(out, { a: 'newer' })
+    expect([textsIn(out), movedAside()]).toEqual([{ ...OWN, a: 'newer' }, ['own']])
+  })
+
+  it('may be one that the user had brought up to date by hand', async () => {
+    const out = scratch()
+    await save(out, { a: 'one' })
+    await save(folderOf({ a: 'two' }, out), { a: 'two' })
+    await save(out, { a: 'three' })
+    expect(movedAside()).toEqual(['two'])
+  })
+
+  it('outlasts a crash in mid-switch', async () => {
+    const out = folderOf(OWN)
+    await save(out, OWN)
+    await saveUntilJournal(out, { a: 'new' })
+    await save(out, { a: 'new' })
+    expect([textsIn(out), movedAside()]).toEqual([{ ...OWN, a: 'new' }, ['own']])
+  })
+
+  it('is refused where it would hide the new weights, and is deleted only with overwrite', async () => {
+    const [out, next] = [folderOf(SINGLE), { ...sharded(8), 'config.json': '{ }' }]
+    await save(out, SINGLE)
+    await expect(save(out, next)).rejects.toMatchObject(refusal(/would take model.safetensors/))
+    await save(out, next, { overwrite: true })
+    expect([textsIn(out), movedAside()]).toEqual([textsIn(folderOf(next)), []])
+  })
+})
+
+describe('a model in the folder', () => {
+  const papers = (text) => ({ 'README.md': text, 'LICENSE.txt': text, '.gitattributes': text, 'img/logo.png': text })
+  const BASE = { ...SINGLE, ...papers('base'), 'tokenizer.json': 'base' }
+  const ADAPTER = { 'adapter_config.json': '{}', 'adapter_model.safetensors': tensorFile({ lora: 8 }) }
+
+  it.each([
+    ['another with the same boilerplate', { ...papers('other'), 'whisper.gguf': 'other' }],
+    ['an adapter', { ...ADAPTER, 'tokenizer.json': 'other', 'training_args.bin': '1', 'embeddings.pt': '1' }],
+    ['a model with no weights', { 'config.json': '{ }', 'tokenizer.json': 'other' }],
+  ])('loses nothing to %s', async (_, other) => {
+    const out = scratch()
+    await save(out, BASE)
+    const before = textsIn(out)
+    await save(out, other)
+    expect(textsIn(out)).toEqual({ ...before, ...textsIn(folderOf(other)) })
+    expect(movedAside().sort()).toEqual(
+      Object.keys(other)
+        .flatMap((path) => before[path] ?? [])
+        .sort(),
+    )
+  })
+
+  it("keeps a file that its adapter had too, when the adapter's leftovers are removed", async () => {
+    const out = scratch()
+    await save(out, BASE)
+    await save(out, { ...ADAPTER, 'tokenizer.json': 'base', 'notes.txt': 'one' })
+    await save(out, ADAPTER)
+    expect(namesIn(out)).toEqual(Object.keys({ ...BASE, ...ADAPTER }).sort())
+    expect(warnings).toEqual([expect.stringMatching(/^removed .*: notes.txt$/)])
+  })
+
+  it('keeps its weights until those of its next version come', async () => {
+    const [out, next] = [scratch(), { ...sharded(8), 'config.json': '{ }' }]
+    await save(out, SINGLE)
+    await save(out, next, { include: ['config.json'] })
+    expect(namesIn(out)).toEqual(Object.keys(SINGLE))
+    await save(out, next)
+    expect([namesIn(out), movedAside()]).toEqual([Object.keys(next).sort(), []])
+  })
+})
+
+it.each([
+  ['whole files', {}],
+  ['a pick', { tensors: ['a'] }],
+])('keeps the parts of %s through a fetch of other files of the model', async (_, options) => {
+  const [out, files] = [scratch(), { ...SINGLE, 'a.txt': 'new' }]
+  const meanwhile = () => folderOf({ 'a.txt': 'own' }, out)
+  const include = options.tensors && ['a.txt']
+  await expect(save(out, files, { ...options, include, meanwhile })).rejects.toMatchObject(refusal(/a.txt/))
+  rmSync(join(out, 'a.txt'))
+  await save(out, files, { include: ['config.json', 'a.txt'] })
+  expect(readdirSync(join(out, '.tensorswap/parts'))).toHaveLength(1)
+  await save(out, files)
+  expect(existsSync(join(out, '.tensorswap/parts'))).toBe(false)
 })
 
 describe('other models in the folder', () => {

@@ -1,5 +1,5 @@
 import { generateKeyPairSync } from 'node:crypto'
-import { symlinkSync } from 'node:fs'
+import { appendFileSync, symlinkSync, truncateSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
 import { Home } from '../../src/store/home.js'
@@ -25,6 +25,13 @@ it('leaves out private files, and names each', async () => {
     'prod.env': 'PASSWORD=x\n',
     '.envrc': 'export PASSWORD=x\n',
     '.netrc': '',
+    '.netrc.bak': '',
+    '.env~': '',
+    '.env_prod': '',
+    '#.env#': '',
+    'prod.env.old': 'PASSWORD=x\n',
+    'escaped.json': JSON.stringify([`ticket:\n${ticket}`]),
+    'key.ipynb': JSON.stringify(pem.split(/(?<=\n)/), null, 1),
     '.bash_history': '',
     ticket: `${ticket}\n`,
     'from-powershell.txt': Buffer.from(`\ufeff${ticket}\r\n`, 'utf16le'),
@@ -42,17 +49,63 @@ it('leaves out private files, and names each', async () => {
   for (const name of [...Object.keys(secrets), '.ssh/', 'alias']) expect(said).toContain(` ${name}`)
 })
 
+it.each(['\\n', '\\t', '\\u0020', '\x1b[1;32m', '\\u001b[0m', '\x1b[K', '%3D', 'token_'])(
+  'finds a token after %j',
+  async (before) => {
+    const files = { hub: `a${before}${TOKEN}`, git: `a${before}ghp_${'aB'.repeat(18)}`, 'w.bin': '1' }
+    expect((await scanned(folderOf(files))).names).toEqual(['w.bin'])
+  },
+)
+
+it('searches large text, but no weights or vocabularies', async () => {
+  const across = `${'\n'.repeat(2 ** 20 - 9)}${TOKEN}\n`
+  const kept = { 'tokenizer.json': across, 'w.bin': across, 'clean.log': 'step\n'.repeat(2 ** 18) }
+  const secrets = {
+    'train.log': `\0${across}${'step\n'.repeat(999)}`,
+    'run.ipynb': JSON.stringify([across]),
+    'powershell.txt': Buffer.from(`\ufeff${across}`, 'utf16le'),
+  }
+  expect(await scanned(folderOf({ ...kept, ...secrets }))).toEqual({
+    names: Object.keys(kept).sort(),
+    said: 'left out as private (it holds a Hugging Face token): powershell.txt, run.ipynb, train.log',
+  })
+})
+
+it('searches both ends of text that is too large, and says that it did no more', async () => {
+  const dir = folderOf({ 'clean.log': '', 'failed.log': '' })
+  for (const name of ['clean.log', 'failed.log']) truncateSync(join(dir, name), 2 ** 30)
+  appendFileSync(join(dir, 'failed.log'), TOKEN)
+  const said = expect.stringMatching(/failed.log\nshared, but too large to be searched .*: clean.log$/)
+  expect(await scanned(dir)).toEqual({ names: ['clean.log'], said })
+})
+
+it('refuses a secret in code that a config has the loader import, and leaves out other code', async () => {
+  const files = {
+    'config.json': JSON.stringify({ auto_map: { AutoModel: 'modeling_x.X' } }),
+    'modeling_x.py': 'from .layers import Block\n',
+    'layers.py': 'from . import (\n  ops,\n)\n',
+    'ops.py': '',
+    'model_index.json': JSON.stringify({ unet: ['my_unet', 'MyUNet'] }),
+    'unet/my_unet.py': '',
+  }
+  for (const name of Object.keys(files).filter((each) => each.endsWith('.py')))
+    await expect(scanned(folderOf({ ...files, [name]: `# ${TOKEN}` }))).rejects.toThrow(`${name} holds a Hugging Face`)
+  expect((await scanned(folderOf({ ...files, 'train.py': TOKEN }))).names).toEqual(Object.keys(files).sort())
+})
+
 it('keeps files that only look private, and says nothing', async () => {
   const { ticket } = await (await startPeer()).share(folderOf({ a: '1' }), { public: true })
   const files = {
     '.env.example': 'HF_TOKEN=\n',
+    '.env_sample': 'A=b\n',
+    'train.py': `rl${TOKEN} = 1`,
     '.gitattributes': '*.bin filter=lfs\n',
     'README.md': `Set HF_TOKEN=hf_${'x'.repeat(34)}, and get tswap1… or the public ${ticket}`,
     'cartpole.env': seededBytes(100, 1),
     'identity.json': '{"name":"a model"}',
     'tokenizer.json': '{"vocab":{"hf_":1,"token":2,"-----BEGIN PRIVATE KEY-----":3}}',
   }
-  expect(await scanned(folderOf(files))).toEqual({ names: Object.keys(files), said: '' })
+  expect(await scanned(folderOf(files))).toEqual({ names: Object.keys(files).sort(), said: '' })
 })
 
 it("leaves out its own home under any name, and another peer's", async () => {
