@@ -69,5 +69,13 @@ with ts.join(ticket, 120, **LOOPBACK) as group:
         last_round, rounds = result.round, result.round - last_round
         if progress["step"] == 8:
             print("settled", flush=True)
+
+    # One site's weights go astray, in a bucket that by now may go alone.
+    model.layers[1].bias.data[0] += site
+    group.sync_state(model, optimizer, progress)
+    with pytest.raises(RuntimeError, match="have drifted apart"):
+        ddp(*batch_of(site, 0)).backward()
+    group.sync_state(model, optimizer, progress)
+    ddp(*batch_of(site, 0)).backward()
 print(f"rounds {rounds}")
 dist.destroy_process_group()

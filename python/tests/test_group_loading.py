@@ -107,7 +107,7 @@ def tie(holders):
         (lambda own: own[0].float(), "and here torch.float32"),
         (lambda own: own[0][1].register_buffer("running_var", torch.ones(4)), "['1.running_var'] is torch.bfloat16"),
         (lambda own: own[0].register_buffer("extra", torch.ones(1)), "Missing key"),
-        (tie, "['0.weight']"),
+        (tie, "['2.weight']"),
         (lambda own: own.__setitem__(1, torch.optim.Adam(own[0].parameters())), "is Mixed.step, and here Adam.step"),
         (lambda own: own.__setitem__(1, Mixed(reversed(list(own[0].parameters())[:-1]))), "['param_groups']"),
         (lambda own: own[2].update(ema=torch.ones(4)), "['ema']"),
@@ -125,3 +125,54 @@ def test_a_state_that_does_not_fit_changes_nothing(change, says):
     assert says in error.message
     assert bits_of(taking) == before
     assert taking[2]["ema"] is ema
+
+
+@pytest.mark.parametrize("giver_format", [torch.channels_last, torch.contiguous_format])
+@pytest.mark.parametrize("taker_format", [torch.channels_last, torch.contiguous_format])
+def test_a_fused_optimizer_steps_alike_in_any_memory_format(giver_format, taker_format):
+    def holders(memory_format):
+        model = torch.nn.Conv2d(4, 8, 2, bias=False).to(memory_format=memory_format)
+        return [model, torch.optim.AdamW(model.parameters(), 0.1, fused=True), {}]
+
+    def step(model, optimizer, _, seed):
+        model.weight.grad = torch.empty_like(model.weight).copy_(seeded(seed, 8, 4, 2, 2))
+        optimizer.step()
+
+    given, taking = holders(giver_format), holders(taker_format)
+    given[2]["ema"] = given[0].weight.detach().clone()
+    step(*given, 1)
+    transfer(given, taking)
+    assert taking[2]["ema"].stride() == given[2]["ema"].stride()
+    step(*given, 2)
+    step(*taking, 2)
+    assert bits_of(taking) == bits_of(given)
+
+
+@pytest.mark.parametrize("has_model", [True, False])
+def test_an_optimizer_with_its_parameters_in_another_order_does_not_fit(has_model):
+    def holders(order):
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2, bias=False), torch.nn.Linear(2, 2, bias=False))
+        if has_model:
+            return [model, torch.optim.AdamW(list(model.parameters())[::order])]
+        return [torch.optim.AdamW(list(model.named_parameters())[::order])]
+
+    transfer(holders(1), holders(1))
+    error = failure(transfer, holders(1), holders(-1))
+    assert (error.code, "0.weight" in error.message, "1.weight" in error.message) == ("SHAPE_MISMATCH", True, True)
+
+
+def test_wrappers_do_not_matter():
+    def wrapped(holders):
+        holders[0][2] = torch.nn.DataParallel(holders[0][2])
+        return [torch.compile(torch.nn.DataParallel(holders[0]), backend="eager"), *holders[1:]]
+
+    for given, taking in [(trained(2), wrapped(trained(1))), (wrapped(trained(2)), trained(1))]:
+        transfer(given, taking)
+        assert bits_of(taking) == bits_of(trained(2))
+
+
+def test_a_part_that_is_called_module_keeps_its_own_weights():
+    given, taking = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    given.module, taking.module = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    transfer([given], [taking])
+    torch.testing.assert_close(taking.state_dict(), given.state_dict(), rtol=0, atol=0)

@@ -51,7 +51,8 @@ async function reduce(group: JoinedGroup, staging: Staging, args: Arguments, sig
     const { op, weight, wire, step } = args as AllReduceOptions<never>
     const options = { op, weight, wire, step, signal, into: named(rooms.map(([room]) => room)) }
     const scope = args.scope === false ? false : String(args.scope ?? '')
-    return { tensors: named(inputs.map((span) => staging.read(span))), options, scope }
+    const fingerprint = args.fingerprint === undefined ? undefined : String(args.fingerprint)
+    return { tensors: named(inputs.map((span) => staging.read(span))), options, scope, fingerprint }
   }
   const { contributors, round, totalRounds } = await group.reduce(request)
   try {
@@ -103,9 +104,10 @@ export const calls: Record<string, Call> = {
   },
 
   /** With a `failure` in place of the summary, the sync fails for all. */
-  summary({ sync: handle, failure, digest, layout, rounds, steps }, client) {
+  summary({ sync: handle, failure, digest, layout, rounds, steps, weights, isFinite: finite }, client) {
     const sync = client.get(handle, Sync)
-    if (failure === undefined) sync.summary.resolve({ digest, layout, rounds, steps } as Summary)
+    if (failure === undefined)
+      sync.summary.resolve({ digest, layout, rounds, steps, weights, isFinite: finite } as Summary)
     else sync.summary.reject(new Error(String(failure)))
     return nextTurn(sync, () => handle)
   },

@@ -11,13 +11,14 @@ interface Description {
   step?: number
   /** A free sync sends nothing, so the call after it says that it was made. */
   followsSync?: true
+  fingerprint?: string
   tensors: [name: string, dtype: string, shape: readonly number[]][]
 }
 
 export function describe(call: ReduceCall | undefined, followsSync = false): string {
   const tensors = call?.inputs.map(({ name, dtype, shape }): Description['tensors'][number] => [name, dtype, shape])
   const terms = { op: call?.op, wire: call?.wire, step: call?.step, followsSync: followsSync || undefined }
-  return JSON.stringify({ ...terms, tensors: tensors ?? [] } satisfies Description)
+  return JSON.stringify({ ...terms, fingerprint: call?.fingerprint, tensors: tensors ?? [] } satisfies Description)
 }
 
 export function digestOf(description: string): Buffer {
@@ -31,7 +32,7 @@ interface Side {
 
 export interface Difference {
   message: string
-  /** One of the two has skipped a call or made one more, so their states may differ too. */
+  /** Their states differ, or may, since one of the two has skipped a call or made one more. */
   isOutOfStep: boolean
 }
 
@@ -45,12 +46,23 @@ export function difference(ours: Side, theirs: Side): Difference {
     }
     const ofPlace = differenceOfPlace(differ)
     const found = ofPlace ? `${ofPlace}; one of them has skipped a call` : differenceOfTerms(differ, sides)
+    if (found === undefined && sides[0].fingerprint !== sides[1].fingerprint)
+      return { message: driftMessage(ours, theirs), isOutOfStep: true }
     const otherwise = `${ours.peerId} and ${theirs.peerId} list their tensors in different orders`
     return { message: `the workers' calls disagree: ${found ?? otherwise}`, isOutOfStep: ofPlace !== undefined }
   } catch {
     const message = `the workers' calls disagree, and ${theirs.peerId} did not describe its own`
     return { message, isOutOfStep: false }
   }
+}
+
+function driftMessage(ours: Side, theirs: Side): string {
+  return (
+    `the parameters of ${ours.peerId} and ${theirs.peerId} have drifted apart, and the next sync_state makes the ` +
+    "members' states equal again. Look for an optimizer step that only some workers take, a scheduler or scaler that " +
+    'sync_state is not given, gradients that are unscaled before they are averaged, a forward pass that changes ' +
+    'weights, or devices that round differently'
+  )
 }
 
 /** Says how the two sides differ in one thing, if they do. */
@@ -69,10 +81,15 @@ function differenceOfTerms(differ: Differ, sides: Description[]): string | undef
     ({ tensors }) => new Map(tensors.map(([name, dtype, shape]) => [name, `${dtype} [${shape.join(', ')}]`])),
   )
   const [here, there] = kinds
-  const name = [...here.keys(), ...there.keys()].find((one) => here.get(one) !== there.get(one)) ?? ''
+  const names = [...here.keys(), ...there.keys()]
+  // A tensor that one side lacks says most, since the shapes of others may follow from it.
+  const lacking = names.find((one) => here.has(one) !== there.has(one))
+  const name = lacking ?? names.find((one) => here.get(one) !== there.get(one)) ?? ''
+  const areGradients = sides.every(({ fingerprint }) => fingerprint !== undefined)
+  const absence = areGradients ? 'missing or frozen (requires_grad=False)' : 'missing'
   return (
     differ('op is', ({ op }) => op) ??
     differ('wire is', ({ wire }) => wire) ??
-    differ(`the tensor ${JSON.stringify(name)} is`, (_, index) => kinds[index].get(name) ?? 'missing')
+    differ(`the tensor ${JSON.stringify(name)} is`, (_, index) => kinds[index].get(name) ?? absence)
   )
 }

@@ -35,6 +35,8 @@ export interface ReduceCall {
   weight: number
   /** The caller's own number for the call, which all members must agree on. */
   step?: number
+  /** Set if the tensors are gradients: a hash of their parameters at the last sync, which all members must agree on. */
+  fingerprint?: string
   /** Keeps this call's int8 residuals apart from those of the same names in other scopes. With `false`, none is kept. */
   scope?: string | false
 }

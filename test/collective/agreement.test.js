@@ -38,6 +38,19 @@ describe('the first sync', () => {
   test.each([
     ['most rounds', [{ rounds: 4, steps: [9] }, { rounds: 5 }, {}], 1],
     ['most steps', [{ steps: [1, 9] }, { steps: [1, 9] }, { steps: [2], layout: 'other' }], 2],
+    ['most steps, however many fresh ones agree', [{ weights: 'w' }, { weights: 'w' }, { steps: [1] }], 2],
+    ['most rounds, even if it is not finite', [{}, { rounds: 1, isFinite: false }], 1],
+    ['finite weights', [{ isFinite: false }, {}], 1],
+    [
+      'finite weights after the same rounds',
+      [...Array(2).fill({ rounds: 1, weights: 'w', isFinite: false, steps: [2] }), { rounds: 1 }],
+      2,
+    ],
+    [
+      'the commonest weights after the same rounds',
+      [{ rounds: 1, steps: [2] }, ...Array(2).fill({ rounds: 1, weights: 'w' })],
+      1,
+    ],
     ['the commonest layout', [{ layout: 'other' }, {}, {}], 1],
     ['the lowest id', [{}, {}, {}], 0],
   ])('gives all the state of the founder with %s', (_, summaries, giver) => {

@@ -25,6 +25,7 @@ export interface ReduceRequest<Tensors> {
   tensors: Tensors
   options: api.AllReduceOptions<Tensors>
   scope?: ReduceCall['scope']
+  fingerprint?: ReduceCall['fingerprint']
 }
 
 function checkSignal({ signal }: api.SyncStateOptions): AbortSignal | undefined {
@@ -47,7 +48,7 @@ function termsOf(options: api.AllReduceOptions<unknown>): Pick<ReduceCall, 'op' 
 }
 
 /** Checks a call and lends its arrays. `unlent` are the results that will come as new arrays from the thread. */
-function prepare({ tensors, options, scope }: ReduceRequest<api.NamedTensors>, loans: Loans) {
+function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.NamedTensors>, loans: Loans) {
   const plains = plainsOf(tensors)
   const terms = termsOf(options)
   const other = plains.find(({ dtype }) => !REDUCIBLE.includes(dtype))
@@ -75,7 +76,7 @@ function prepare({ tensors, options, scope }: ReduceRequest<api.NamedTensors>, l
     }
     return into ?? namedOf(plains, tensors instanceof Map)
   }
-  return { call: { ...terms, scope, inputs, outputs }, signal: checkSignal(options), resultsOf }
+  return { call: { ...terms, scope, fingerprint, inputs, outputs }, signal: checkSignal(options), resultsOf }
 }
 
 /** The others are given the same code, so it must be one after which a group goes on. */

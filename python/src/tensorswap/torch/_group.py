@@ -18,6 +18,7 @@ from .._connect import connect
 from .._errors import TensorSwapError
 from .._saved_text import ticket_text
 from ._group_buckets import Buckets
+from ._group_holders import by_shared_name
 from ._group_loading import layout_of
 from ._group_ranks import Ranks
 from ._group_rounds import Op, Result, Rounds, Terms, Wire
@@ -150,14 +151,16 @@ class Group:
         with self._taking_turn():
             if not isinstance(model, torch.nn.Module):
                 raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
-            parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+            named = by_shared_name(dict(model.named_parameters()))
+            parameters = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
             grads = {name: _dense_gradient(parameter) for name, parameter in parameters.items()}
             layouts = [None if p.grad is None else p.grad.layout for p in parameters.values()]
             # Infinity is the one mark that no weight and no wire can round away.
             rows = [[math.inf if layout == kind else 0 for layout in layouts] for kind in _GRADIENT_LAYOUTS]
             marks = torch.tensor(rows, dtype=torch.float32, device="cpu")
             scope = self._scopes.setdefault(model, f"model {next(self._scope_numbers)}")
-            outcome = self._rounds.start({**grads, _HAS_GRADIENT: marks}, Terms("mean", weight, wire, step, scope))
+            terms = Terms("mean", weight, wire, step, scope)
+            outcome = self._rounds.start({**grads, _HAS_GRADIENT: marks}, terms, list(parameters.values()))
         result = Work(self, outcome).wait()
         for (name, parameter), is_dense, is_sparse in zip(
             parameters.items(), *(~marks.isfinite()).tolist(), strict=True
@@ -177,7 +180,9 @@ class Group:
                 layout_of(holders)
         with self._leaving_if_interrupted():
             self._finish_rounds()
-            outcome = self._sync(holders)
+            outcome, has_compared = self._sync(holders)
+            is_fresh = has_compared or bool(outcome.get("hasAdmitted"))
+            self._rounds.fingerprints.sample(holders, outcome["totalRounds"], is_fresh)
         self._has_synced = True
         self._rounds.tally.rounds = outcome["totalRounds"]
         count_rounds(holders, self._rounds.tally)
@@ -257,16 +262,18 @@ class Group:
             with suppress(TensorSwapError):
                 Work(self, self._rounds.last).wait()
 
-    def _sync(self, holders: Sequence[Holder]) -> Turn:
+    def _sync(self, holders: Sequence[Holder]) -> tuple[Turn, bool]:
+        """The outcome, and whether the members compared their states."""
         turn: Turn = self._bridge.call("group.sync", worker=self._worker)
         if (sync := turn.get("handle")) is None:
-            return turn
+            return turn, False
+        has_compared = turn.get("needs") == "summary"
         try:
             while "needs" in turn:
                 turn = (give_summary if turn["needs"] == "summary" else give_state)(self._bridge, sync, holders)
             if "lengths" in turn:
                 self._take_state(sync, turn["lengths"], holders)
-            return turn
+            return turn, has_compared
         finally:
             self._bridge.release(sync)
 

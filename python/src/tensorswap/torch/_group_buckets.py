@@ -28,7 +28,9 @@ _LAYOUT_BITS = 64
 class Reducer(Protocol):
     """What buckets need of a group. Neither call raises a `TensorSwapError`: a round's error is in its future."""
 
-    def start(self, tensors: Mapping[str, torch.Tensor], op: Op) -> Future[Result]: ...
+    def start(self, tensors: Mapping[str, torch.Tensor], op: Op, parameters: Sequence[torch.Tensor]) -> Future[Result]:
+        """Begins a round for the gradients of `parameters`."""
+
     def finish(self) -> None:
         """Waits for the rounds that are under way."""
 
@@ -90,7 +92,7 @@ class Buckets:
     def add(self, bucket: Bucket, is_last: bool, reducer: Reducer) -> None:
         ids, name = self._agreed.get(bucket.parameters[0], (None, ""))
         if ids == [id(parameter) for parameter in bucket.parameters]:
-            outcome = reducer.start({name: bucket.buffer}, "mean")
+            outcome = reducer.start({name: bucket.buffer}, "mean", bucket.parameters)
             outcome.add_done_callback(lambda done: _settle(bucket, done, bucket.buffer))
         else:
             self._held.append(bucket)
@@ -137,7 +139,8 @@ class Buckets:
             for bucket in buckets:
                 _settle(bucket, outcome, bucket.buffer)
 
-        reducer.start({**gradients, "layout": marks}, "mean").add_done_callback(finish)
+        parameters = [parameter for bucket in buckets for parameter in bucket.parameters]
+        reducer.start({**gradients, "layout": marks}, "mean", parameters).add_done_callback(finish)
 
     def _send_sparse(self, bucket: Bucket, reducer: Reducer) -> None:
         """One round finds the rows that any worker has, and a second averages only those."""
@@ -145,7 +148,7 @@ class Buckets:
         own = bucket.buffer.coalesce()
         own_rows = own.indices()[0]
         marks = torch.zeros(len(own), dtype=torch.bfloat16, device="cpu").index_fill_(0, own_rows.cpu(), 1)
-        counted = reducer.start({f"rows of parameter {place}": marks}, "sum")
+        counted = reducer.start({f"rows of parameter {place}": marks}, "sum", bucket.parameters)
         reducer.finish()
         if (error := counted.exception()) is not None:
             bucket.mean.set_exception(error)
@@ -154,5 +157,5 @@ class Buckets:
         values = own.values().new_zeros(len(rows), *own.shape[1:])
         values[torch.searchsorted(rows, own_rows)] = own.values()
         mean = torch.sparse_coo_tensor(rows[None], values, own.shape, check_invariants=False, is_coalesced=True)
-        outcome = reducer.start({f"parameter {place}": mean.values()}, "mean")
+        outcome = reducer.start({f"parameter {place}": mean.values()}, "mean", bucket.parameters)
         outcome.add_done_callback(lambda done: _settle(bucket, done, mean))

@@ -1,5 +1,5 @@
 # DDP compares the hook's annotations with the classes themselves, so this file must not postpone them.
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
@@ -9,16 +9,17 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from .._errors import TensorSwapError
 from ._group import Group
 from ._group_buckets import Bucket
-from ._group_rounds import Op, Result
+from ._group_rounds import Op, Result, Terms
 
 
 class _GroupReducer:
     def __init__(self, group: Group) -> None:
         self._group = group
 
-    def start(self, tensors: Mapping[str, torch.Tensor], op: Op) -> Future[Result]:
+    def start(self, tensors: Mapping[str, torch.Tensor], op: Op, parameters: Sequence[torch.Tensor]) -> Future[Result]:
         try:
-            return self._group.all_reduce(tensors, op, async_op=True)._outcome
+            with self._group._taking_turn():
+                return self._group._rounds.start(tensors, Terms(op, 1, "exact", None), parameters)
         except TensorSwapError as error:
             # Raised from the hook, it would leave DDP in the middle of a step for good.
             refused = Future[Result]()

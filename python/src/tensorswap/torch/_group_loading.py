@@ -9,31 +9,51 @@ from typing import Any
 import torch
 
 from .._errors import TensorSwapError
-from ._group_state import Holder, Path, Stateful, fingerprint_of, kind_of, leaves_of, problem_with, spelled, unsendable
+from ._group_holders import Path, by_shared_name, optimized_by, parts_of, shared_names
+from ._group_state import (
+    Holder,
+    Stateful,
+    Strides,
+    dense_strides,
+    fingerprint_of,
+    kind_of,
+    leaves_of,
+    problem_with,
+    spelled,
+    unsendable,
+)
 
 
 def layout_of(holders: Sequence[Holder]) -> dict[str, str]:
-    """What loading cannot change, and so must be alike on two workers: parameters, and the rule of each optimizer."""
-    return {"the count of holders": str(len(holders)), **dict(_layout(dict(enumerate(holders)), ()))}
+    """What loading cannot change, and so must be alike on two workers: parameters, and optimizers' rules and orders."""
+    layout = {"the count of holders": str(len(holders))}
+    parts = list(parts_of(holders))
+    tensors = [(path, part) for path, part in parts if isinstance(part, torch.Tensor)]
+    for path, part in parts:
+        if isinstance(part, torch.nn.Module):
+            tensors += (((*path, name), each) for name, each in by_shared_name(dict(part.named_parameters())).items())
+    # A tensor that stands in two places has one name, however the holders are ordered.
+    names = dict(sorted(((id(tensor), spelled(path)) for path, tensor in tensors), reverse=True))
+    for path, part in parts:
+        if isinstance(part, torch.optim.Optimizer):
+            layout[f"the optimizer {spelled(path)}"] = inspect.unwrap(type(part).step).__qualname__
+            # An optimizer loads by position, so another order would give each parameter another's moments.
+            for place, parameter, own_name in optimized_by(part, path):
+                tensors.append((place, parameter))
+                name = names.get(id(parameter), own_name or "in none of the models")
+                layout[f"the optimizer's parameter {spelled(place)}"] = name
+    return layout | dict(_kinds(tensors))
 
 
-def _layout(value: Any, path: Path) -> Iterator[tuple[str, str]]:
-    if isinstance(value, torch.Tensor) and not torch.nn.parameter.is_lazy(value):
-        if problem := problem_with(value):
-            raise unsendable(path, problem)
-        yield spelled(path), kind_of(value)
-    elif isinstance(value, torch.nn.Module):
-        yield from _layout(dict(value.named_parameters()), path)
-    elif isinstance(value, torch.optim.Optimizer):
-        yield f"the optimizer {spelled(path)}", inspect.unwrap(type(value).step).__qualname__
-        groups = {at: dict(enumerate(group["params"])) for at, group in enumerate(value.param_groups)}
-        yield from _layout(groups, (*path, "param_groups"))
-    elif isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from _layout(item, (*path, key))
+def _kinds(tensors: Sequence[tuple[Path, torch.Tensor]]) -> Iterator[tuple[str, str]]:
+    for path, tensor in tensors:
+        if not torch.nn.parameter.is_lazy(tensor):
+            if problem := problem_with(tensor):
+                raise unsendable(path, problem)
+            yield spelled(path), kind_of(tensor)
 
 
-def load(holders: Sequence[Holder], states: Sequence[Any], layout: Mapping[str, str]) -> None:
+def load(holders: Sequence[Holder], states: Sequence[Any], layout: Mapping[str, str], strides: Strides) -> None:
     try:
         own_layout = layout_of(holders)
         _check_alike(layout, own_layout, [key for key in layout if key in own_layout], "and here")
@@ -41,6 +61,7 @@ def load(holders: Sequence[Holder], states: Sequence[Any], layout: Mapping[str, 
         with ExitStack() as undo:
             for at, (holder, state) in enumerate(zip(holders, states, strict=True)):
                 _loaded(holder, state, (at,), undo)
+            _follow_own_parameters(holders, strides)
             got = _fingerprints(holders)
             _check_alike(wanted, got, [*wanted, *got], "and after loading it")
             undo.pop_all()
@@ -48,6 +69,23 @@ def load(holders: Sequence[Holder], states: Sequence[Any], layout: Mapping[str, 
         reason = error.message if isinstance(error, TensorSwapError) else str(error)
         message = f"the group's state does not fit this worker, which has left: {reason}"
         raise TensorSwapError("SHAPE_MISMATCH", message) from error
+
+
+def _follow_own_parameters(holders: Sequence[Holder], strides: Strides) -> None:
+    """A fused optimizer pairs a parameter's elements with its state's in the order in which they lie in memory.
+
+    So a state that lay like the giver's parameter must lie like this worker's, which may be in another memory format.
+    """
+    for path, part in parts_of(holders):
+        for place, parameter, _ in optimized_by(part, path) if isinstance(part, torch.optim.Optimizer) else ():
+            theirs = strides.get(spelled(place))
+            if theirs is None or theirs == dense_strides(parameter):
+                continue
+            state = part.state.get(parameter, {})
+            for key, value in state.items():
+                is_alike = isinstance(value, torch.Tensor) and not value.is_sparse and value.shape == parameter.shape
+                if is_alike and list(value.stride()) == theirs:
+                    state[key] = torch.empty_like(parameter, dtype=value.dtype, device=value.device).copy_(value)
 
 
 def _fingerprints(states: Sequence[Any]) -> dict[str, str]:
@@ -66,6 +104,9 @@ def _loaded(own: Any, came: Any, path: Path, undo: ExitStack) -> Any:
         before = _copied(own.state_dict())
         undo.callback(_load_exactly, own, before)
         _copied(before, lambda tensor: _keep(tensor, undo))
+        if isinstance(own, torch.nn.Module) and isinstance(came, dict):
+            own_names = dict(zip(shared_names(before), before, strict=True))
+            came = {own_names.get(name, name): item for name, item in came.items()}
         _load_exactly(own, came, getattr(before, "_metadata", None))
     elif isinstance(own, torch.Tensor) and isinstance(came, torch.Tensor) and not own.is_sparse:
         if kind_of(own) != kind_of(came):

@@ -3,7 +3,7 @@
 import math
 import queue
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +12,7 @@ import torch
 
 from .._bridge import Bridge
 from .._errors import TensorSwapError
+from ._group_drift import Fingerprints
 from ._group_staging import Span, Staging, StagingPool, lay_out
 from ._group_state import problem_with
 from ._group_sync import Tally
@@ -79,6 +80,7 @@ class Rounds:
     def __init__(self, bridge: Bridge, worker: int) -> None:
         self.last: Future[Result] | None = None
         self.tally = Tally()
+        self.fingerprints = Fingerprints()
         self._bridge = bridge
         self._worker = worker
         self._pool = StagingPool(bridge)
@@ -87,9 +89,13 @@ class Rounds:
         self._thread = threading.Thread(target=self._run, name="tensorswap rounds", daemon=True)
         self._thread.start()
 
-    def start(self, named: Mapping[str, torch.Tensor], terms: Terms) -> Future[Result]:
-        """If it raises, the child has not been called."""
+    def start(
+        self, named: Mapping[str, torch.Tensor], terms: Terms, parameters: Sequence[torch.Tensor] | None = None
+    ) -> Future[Result]:
+        """`parameters` are those whose gradients the round averages. If it raises, the child has not been called."""
         arguments = terms.checked()
+        if parameters is not None:
+            arguments["fingerprint"] = self.fingerprints.of(parameters)
         described = [_describe(name, tensor) for name, tensor in named.items()]
         tensors = list(named.values())
         spans, size = lay_out([tensor.nbytes for tensor in tensors] * 2)
@@ -108,6 +114,7 @@ class Rounds:
                 outcome.set_exception(error)
             else:
                 self.tally.rounds = reply["totalRounds"]
+                self.fingerprints.note_averaged(parameters or ())
                 outcome.set_result(Result(reply["contributors"], reply["round"]))
 
         with self._starting:

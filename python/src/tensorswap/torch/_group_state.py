@@ -9,6 +9,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 
 from .._errors import TensorSwapError
+from ._group_holders import Path, by_shared_name, optimized_by, parts_of
 
 
 @runtime_checkable
@@ -18,8 +19,8 @@ class Stateful(Protocol):
 
 
 Holder = Stateful | MutableMapping[Any, Any]
-Path = tuple[Any, ...]
-"""The keys that lead from the list of holders to a value."""
+Strides = dict[str, list[int]]
+"""How each parameter of a worker's optimizers lies in memory, by its spelled path."""
 
 _SEQUENCES = {"list": list, "tuple": tuple}
 
@@ -71,6 +72,8 @@ def _outline(value: Any, path: Path, on_leaf: Callable[[Path, Any], Any]) -> Any
         # As it lies, since coalescing it would change the order of later sums.
         parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
         return {"sparse": _outline(parts, path, on_leaf)}
+    if isinstance(value, torch.nn.Module):
+        return _outline(by_shared_name(value.state_dict()), path, on_leaf)
     if isinstance(value, Stateful):
         return _outline(value.state_dict(), path, on_leaf)
     if isinstance(value, Mapping):
@@ -112,6 +115,11 @@ def fingerprint_of(leaf: Any) -> str:
     return f"{kind_of(leaf)} with the hash {hashlib.sha256(data).hexdigest()[:32]}"
 
 
+def dense_strides(tensor: torch.Tensor) -> list[int]:
+    """The strides that a clone of it has."""
+    return list(torch.empty_like(tensor, device="meta").stride())
+
+
 def pack(holders: Sequence[Holder], layout: Mapping[str, str]) -> list[torch.Tensor]:
     """The state's tensors, and last its outline, as the bytes of JSON."""
     tensors: list[torch.Tensor] = []
@@ -120,14 +128,21 @@ def pack(holders: Sequence[Holder], layout: Mapping[str, str]) -> list[torch.Ten
         if not isinstance(leaf, torch.Tensor):
             return leaf
         tensors.append(leaf)
-        return {"tensor": [len(tensors) - 1, _name_of(leaf.dtype), list(leaf.shape)]}
+        return {"tensor": [len(tensors) - 1, _name_of(leaf.dtype), list(leaf.shape), dense_strides(leaf)]}
 
-    text = json.dumps({"states": _outline(list(holders), (), listed), "layout": layout})
+    strides = {
+        spelled(place): dense_strides(parameter)
+        for path, part in parts_of(holders)
+        if isinstance(part, torch.optim.Optimizer)
+        for place, parameter, _ in optimized_by(part, path)
+        if parameter.layout == torch.strided and not problem_with(parameter)
+    }
+    text = json.dumps({"states": _outline(list(holders), (), listed), "layout": layout, "strides": strides})
     return [*tensors, torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)]
 
 
-def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str]]:
-    """A state for each holder, and the layout, from the bytes that `pack` gave. No memory is shared with `pieces`."""
+def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str], Strides]:
+    """A state for each holder, the layout and the strides that `pack` gave. No memory is shared with `pieces`."""
 
     def dtype_named(name: str) -> torch.dtype:
         dtype = vars(torch)[name]
@@ -142,9 +157,12 @@ def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str]]:
         if kind == "dtype":
             return dtype_named(body)
         if kind == "tensor":
-            index, name, shape = body
+            index, name, shape, strides = body
             piece, dtype = pieces[index], dtype_named(name)
-            return (piece.view(dtype) if len(piece) else piece.new_empty(0, dtype=dtype)).reshape(shape).clone()
+            values = (piece.view(dtype) if len(piece) else piece.new_empty(0, dtype=dtype)).reshape(shape)
+            # `empty_like` keeps only strides that leave no gap and no overlap, whatever the peer has sent.
+            like = torch.empty_strided(values.shape, strides, dtype=dtype, device="meta")
+            return torch.empty_like(like, device="cpu").copy_(values)
         if kind == "sparse":
             indices, values, shape, is_coalesced = build(body)
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=is_coalesced)
@@ -154,6 +172,6 @@ def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str]]:
 
     try:
         whole = json.loads(bytes(pieces[-1].tolist()))
-        return list(build(whole["states"])), dict(whole["layout"])
+        return list(build(whole["states"])), dict(whole["layout"]), dict(whole["strides"])
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise TensorSwapError("PROTOCOL_ERROR", f"the state that came is malformed: {error!r}") from error

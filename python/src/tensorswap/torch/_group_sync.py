@@ -13,9 +13,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._bridge import Bridge
 from .._errors import TensorSwapError
+from ._group_holders import Path, parameters_of
 from ._group_loading import layout_of, load
 from ._group_staging import Staging, lay_out
-from ._group_state import Holder, Path, fingerprint_of, leaves_of, pack, spelled, unpack
+from ._group_state import Holder, fingerprint_of, leaves_of, pack, spelled, unpack
 
 Turn = dict[str, Any]
 """The bridge's answer to each call of a sync: what it `needs` next, or else the outcome."""
@@ -69,6 +70,15 @@ def _hash(items: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(items, sort_keys=True).encode()).hexdigest()
 
 
+def _weights_of(holders: Sequence[Holder], has_trained: bool) -> dict[str, Any]:
+    """What keeps a worker that has gone astray from giving its state. Only workers that have trained are outvoted."""
+    parameters = parameters_of(holders)
+    facts: dict[str, Any] = {"isFinite": all(bool(parameter.isfinite().all()) for parameter in parameters)}
+    if has_trained and parameters:
+        facts["weights"] = hashlib.sha256("".join(sorted(map(fingerprint_of, parameters))).encode()).hexdigest()
+    return facts
+
+
 def message_of(error: Exception) -> str:
     return error.message if isinstance(error, TensorSwapError) else repr(error)
 
@@ -78,8 +88,9 @@ def give_summary(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> Turn:
         leaves = leaves_of(holders)
         layout = layout_of(holders)
         digest = _hash({**layout, **{spelled(path): fingerprint_of(leaf) for path, leaf in leaves.items()}})
-        summary = {"digest": digest, "layout": _hash(layout), "rounds": _rounds_behind(holders)}
-        summary["steps"] = _steps_of(leaves)
+        rounds = _rounds_behind(holders)
+        summary = {"digest": digest, "layout": _hash(layout), "rounds": rounds, "steps": _steps_of(leaves)}
+        summary |= _weights_of(holders, rounds > 0)
     except Exception as error:
         summary = {"failure": message_of(error)}
     return dict(bridge.call("group.summary", sync=sync, **summary))
@@ -109,5 +120,5 @@ def take_state(bridge: Bridge, sync: int, lengths: list[int], holders: Sequence[
     with closing(Staging(bridge, size)) as staging:
         bridge.call("group.take", sync=sync, staging=staging.handle, spans=spans)
         bridge.release(sync)
-        states, layout = unpack([staging.bytes_at(span) for span in spans])
-    load(holders, states, layout)
+        states, layout, strides = unpack([staging.bytes_at(span) for span in spans])
+    load(holders, states, layout, strides)
