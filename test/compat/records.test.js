@@ -48,6 +48,20 @@ it('finishes the switch that a journal and its parts describe', async () => {
   expect(digestsOf(earlier)).toEqual({ 'unet/a': sha256('new') })
 })
 
+it('remembers which files were adopted, and which version has replaced a model in part', async () => {
+  const dir = folderOf({ 'own.txt': 'own' })
+  const first = await openShared({ 'config.json': '1', 'own.txt': 'own', 'one.gguf': '1' })
+  const second = await openShared({ 'config.json': '2', 'own.txt': 'own', 'two.gguf': '2' })
+  await first.model.save(dir)
+  const small = await second.sharer.open((await second.sharer.share(second.source)).ticket, { exclude: ['*.gguf'] })
+  await small.save(dir)
+  const sample = samples.get('adopted and replaced in part', treeOf(dir))
+  expect(layoutOf(treeOf(dir))).toEqual(layoutOf(sample))
+  const earlier = plant(sample)
+  await (await openShared({ 'config.json': '3', 'three.gguf': '3' })).model.save(earlier)
+  expect(Object.keys(digestsOf(earlier)).sort()).toEqual(['config.json', 'own.txt', 'three.gguf'])
+})
+
 it("waits for another host's lock, and names its holder", async () => {
   const dir = scratch()
   const lock = new FolderLock(dir)
