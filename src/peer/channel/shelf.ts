@@ -45,7 +45,7 @@ export class Shelf {
   readonly #channel: Channel
   readonly #state: StateFolder
   readonly #options: ShelfOptions
-  /** The pruned versions whose folders stay for other programs' files. There may be one for every version. */
+  /** The pruned versions, whose folders are left to other programs' files. There may be one for every version. */
   readonly #left = new Set<number>()
 
   private constructor(dir: string, channel: Channel, state: StateFolder, options: ShelfOptions) {
@@ -121,7 +121,10 @@ export class Shelf {
       for (const number of (names ?? []).filter((name) => /^[1-9]\d*$/.test(name)).map(Number)) {
         const isWanted = number === this.unfinished || this.versions.some((each) => each.number === number)
         if (isWanted || this.#left.has(number) || number > (this.seen?.number ?? 0)) continue
-        if ((await this.#remove(number).catch((error) => void failures.push(error))) === false) isDone = false
+        const isRemoved = await this.#remove(number).catch((error) => void failures.push(error))
+        if (isRemoved === false) isDone = false
+        // It is never fetched again, so whatever appears under its name is another program's, and may be half written.
+        if (isRemoved && dropped.includes(number) && number < (this.current ?? 0)) this.#left.add(number)
       }
     }
     await storeAndFree(() => this.#store(), [sweep])
