@@ -259,8 +259,9 @@ export class Job {
     }
     this.#state = 'hashing'
     const options = { include, exclude, followLinks, newSecret, public: order.public, onProgress }
+    const heldRoot = this.#asked ? undefined : this.record.root
     const share = await this.#inTurn(() =>
-      this.#peer.share(path, { ...options, signal: this.#stopped.signal }, this.#asked?.onWarning),
+      this.#peer.share(path, { ...options, signal: this.#stopped.signal }, this.#asked?.onWarning, heldRoot),
     )
     const { ticket, root, bytes } = share
     this.#serving = share

@@ -34,9 +34,9 @@ export async function removeOwnFiles(dir: string, models: FolderState[], options
   const checkedAtNs = (await ifPresent(lstat(statePath(dir), { bigint: true })))?.mtimeNs ?? 0n
   const ownership = new Ownership(dir, models, options)
   const files = models.flatMap((model) => model.files)
-  await concurrently(files, FILES_AT_ONCE, async ({ path, size }) => {
+  await concurrently(files, FILES_AT_ONCE, async ({ path, size, isAdopted }) => {
     const stats = await statsAt(dir, path)
-    if (stats === undefined) return
+    if (stats === undefined || isAdopted) return
     const isUntouched = stats.isFile() && Number(stats.size) === size && stats.ctimeNs <= checkedAtNs
     if ((isUntouched && options.wasChecked?.(path)) || (await ownership.isOurs(path)))
       await rm(join(dir, path), { force: true })
@@ -91,7 +91,11 @@ async function removeRecorded(dir: string, options: RemoveOptions): Promise<void
       doubt()
     },
   )
-  const models = await readStates(dir, undefined, doubt)
+  // Under the home, a file of the model that was adopted is one that a fetch wrote before its record was lost.
+  const models = (await readStates(dir, undefined, doubt)).map((model) => ({
+    ...model,
+    files: model.files.map((file) => ({ ...file, isAdopted: false })),
+  }))
   const unsure = { ...options, wasChecked: undefined }
   if (!isSure || models.length === 0) await removeOwnFiles(dir, await modelsOfManifests(dir), unsure)
   await removeOwnFiles(dir, models, isSure ? options : unsure)
@@ -102,7 +106,7 @@ async function removeRecorded(dir: string, options: RemoveOptions): Promise<void
   await removeRecords(dir, isShared)
 }
 
-/** Frees a fetched folder, needing no room on its disk, and gives the paths of the files that stay. It can be done twice. */
+/** Frees a fetched folder under the home, even on a full disk, and gives the paths of the files that stay. */
 export function removeFetched(dir: string, options: RemoveOptions): Promise<string[]> {
   return onDisk(`remove ${dir}`, async () => {
     const [stats, records] = [await ifPresent(lstat(dir)), join(dir, STATE_FOLDER)]

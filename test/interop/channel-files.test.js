@@ -61,6 +61,13 @@ test('pruning leaves what another program has added, edited or fetched', async (
   expect(peer.warnings).toEqual([expect.stringMatching(/versions\/1 is pruned but for cache\/compiled, step,/)])
 })
 
+test("pruning leaves a version's file that was there before the fetch", async () => {
+  const { dir, publish, follower } = await following({ keep: 1 })
+  folderOf({ step: readFileSync(join(checkpoint(2), 'step')) }, join(dir, 'versions/2'))
+  for (const step of [2, 3]) await reach(follower, (await publish(step)).version)
+  await eventually(() => expect(readdirSync(join(dir, 'versions/2'))).toEqual(['step']))
+})
+
 test("a user's file at current or in a version's place gives way only to overwrite", async () => {
   const { dir, publish, follow, follower } = await following()
   const current = join(dir, 'current')

@@ -73,6 +73,13 @@ test.each(['state.json', 'journal.json'])('rm knows its own files although %s is
   expect((await daemon.remove(root)).left).toEqual([join(path, 'a')])
 })
 
+test('rm frees a copy whose state was lost and made again', async () => {
+  const { daemon, fetch, root, path } = await holding()
+  rmSync(join(path, '.tensorswap/state.json'))
+  await fetch()
+  expect([(await daemon.remove(root)).left, existsSync(path)]).toEqual([[], false])
+})
+
 test("with no daemon, rm of a follower's copy leaves the user's files, and says so", async () => {
   const [home, publisher] = [scratch(), await startPeer()]
   const peer = await startPeer({ home })
