@@ -8,7 +8,7 @@ const SECRETS: [RegExp, string][] = [
   [TICKET_OR_KEY, '<secret>'],
   // How every ticket goes on after its prefix, which may be the part that was mistyped. No CID is this long.
   [/biq[a-p]\w{52,}/gi, '<secret>'],
-  [/\bhf_[A-Za-z0-9]{30,}/g, '<secret>'],
+  [/hf_[A-Za-z0-9]{30,}/g, '<secret>'],
   [/(?<=https?:\/\/)[^\s:/]{0,256}:\S{1,256}@|(?<![\w.~%-])[\w.~%-]{1,64}:[^\s/@]{1,256}@/gi, '<secret>@'],
 ]
 

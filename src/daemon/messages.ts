@@ -23,7 +23,7 @@ export type Request =
   /** `model` is a ticket or a root, whose size is wanted. */
   | { command: 'peers'; model?: string }
 
-/** A daemon may ignore a field that it does not know, but never a command. So none acts on a request unchecked. */
+/** A request that only a daemon of this protocol may act on. A daemon may ignore an unknown field, but never a command. */
 export interface Envelope {
   command: 'control'
   protocol: number

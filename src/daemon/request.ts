@@ -56,7 +56,7 @@ export function checkProtocol(protocol: unknown): void {
 
 /** A client's first line. An order is stored before it is acted on, so its form is checked here. */
 export function parseRequest(line: string): Request | Hello {
-  let first: Envelope | Hello | null = null
+  let first: Envelope | Request | Hello | null = null
   try {
     first = JSON.parse(line)
   } catch {
@@ -65,8 +65,8 @@ export function parseRequest(line: string): Request | Hello {
   if (typeof first?.command !== 'string' || !isShallow(first))
     throw new TensorSwapError('PROTOCOL_ERROR', 'a request is one line of JSON, with a command')
   if (first.command === 'bridge') return first
-  checkProtocol(first.protocol)
-  const { request } = first
+  if (first.command === 'control') checkProtocol(first.protocol)
+  const request = first.command === 'control' ? first.request : first
   const fields = COMMANDS.get(request?.command)
   if (fields === undefined) throw new TensorSwapError('PROTOCOL_ERROR', 'the request names no command of the daemon')
   checkFields(request, fields)

@@ -14,11 +14,11 @@ import { scratch } from '../support/scratch.js'
 const REFUSAL = { code: 'UNSUPPORTED_FORMAT', message: expect.stringContaining('restart the daemon') }
 const textAt = async (socket) => (await socket.setEncoding('utf8').toArray()).join('')
 
-test('a daemon does nothing for a command of another protocol, or of none', async () => {
+test('a daemon does nothing for a command of another protocol', async () => {
   const daemon = await startDaemon()
   const request = { command: 'add', order: { kind: 'share', path: folderOf({ a: '1' }) }, newSecret: false }
   const others = [PROTOCOL - 1, PROTOCOL + 1].map((protocol) => ({ command: 'control', protocol, request }))
-  for (const line of [request, ...others]) {
+  for (const line of others) {
     const socket = connect(daemon.socket)
     socket.write(`${JSON.stringify(line)}\n`)
     expect(JSON.parse((await textAt(socket)).trim().split('\n').at(-1))).toMatchObject(REFUSAL)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 # The twin of src/printable.ts, for the messages that are made on this side.
 _MARKS = re.compile(r"[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
 _SECRETS = re.compile(
-    r"""ts(?:wap|key)\d\w{12,}(?:[^\s'"]*\w)?(?:\s+[a-z2-7]{16,})*|biq[a-p]\w{52,}|\bhf_[a-z0-9]{30,}""",
+    r"""ts(?:wap|key)\d\w{12,}(?:[^\s'"]*\w)?(?:\s+[a-z2-7]{16,})*|biq[a-p]\w{52,}|hf_[a-z0-9]{30,}""",
     re.ASCII | re.IGNORECASE,
 )
 
