@@ -23,7 +23,7 @@ from tensorswap._model import Model
 bridge = connect()
 model = Model(bridge, sys.argv[1])
 """
-CHECKSUM = OPEN + "print(zlib.crc32(model.read_one('weights.file', path='big')[1]), bridge.shares_memfd)"
+CHECKSUM = OPEN + "print(zlib.crc32(model.read_file('big')), bridge.shares_memfd)"
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_daemon_in_another_pid_namespace_shares_a_file(folder, ticket, tmp_pat
 def test_kill_9_leaves_no_child_even_after_a_fork(ticket, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = """
-model.read_one('weights.file', path='small')
+model.read_file('small')
 if os.fork() == 0:
     try:
         model.list()
@@ -102,7 +102,7 @@ time.sleep(60)
 
 def test_a_daemon_frees_what_a_killed_client_had(ticket, tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORSWAP_HOME", str(tmp_path))
-    code = OPEN + "print(len(model.read_one('weights.file', path='small')[1])); time.sleep(60)"
+    code = OPEN + "print(len(model.read_file('small'))); time.sleep(60)"
     with serving("daemon") as daemon, script(code, ticket) as process:
         assert process.stdout.readline() == "5\n"
         assert children(process.pid) == [] and "memfd:tensorswap" in descriptors(daemon["process"].pid)
@@ -118,9 +118,9 @@ def test_ctrl_c_ends_a_wait_and_spares_the_child(slow_ticket):
 import signal
 signal.signal(signal.SIGINT, signal.default_int_handler)
 try:
-    model.read_one('weights.file', path='small')
+    model.read_file('small')
     print('waiting')
-    model.read_one('weights.file', path='big')
+    model.read_file('big')
 except KeyboardInterrupt:
     print(sorted(model.list()[0]))
 """

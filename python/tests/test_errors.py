@@ -21,7 +21,7 @@ def test_a_ticket_in_the_wrong_place_is_not_shown(tmp_path):
         for call in (
             lambda: Model(bridge, f"@{ticket}"),
             lambda: Model(bridge, ticket[:-1]),
-            lambda: model.read_one("weights.file", path=ticket),
+            lambda: model.read_file(ticket),
             lambda: connect(peer=ticket),
             lambda: connect(secret_file=ticket),
         ):

@@ -8,6 +8,7 @@ import { Child } from '../support/child.js'
 import { awkwardModel, digestsOf, folderOf, MIB } from '../support/folders.js'
 import { snapshot } from '../support/hub.js'
 import { IS_LONG } from '../support/long.js'
+import { fuseFolder } from '../support/mounts.js'
 import { cli, cliGet, cliShare } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
@@ -152,7 +153,8 @@ describe('the destination', () => {
 
 it('does not blame the source while its own disk holds up a write for longer than the timeout', async () => {
   const files = { 'weights.bin': seededBytes(2 * MIB, 1) }
-  const [source, out] = [await ScriptedPeer.start(files, { allowance: 0 }), scratch()]
+  // On a local disk the part stays open, and no lease can be taken on an open file.
+  const [source, out] = [await ScriptedPeer.start(files, { allowance: 0 }), fuseFolder()]
   const program = fileURLToPath(new URL('hold-file.py', import.meta.url))
   const holder = new Child([PYTHON, program, partPath(out, 'weights.bin'), '7'])
   onTestFinished(() => holder.kill())
