@@ -62,7 +62,7 @@ add_altered() {
 from_tarball() {
   quietly npm pack --pack-destination "$work"
   tarball=$(echo "$work"/tensorswap-*.tgz)
-  local expected="(bin/)?package.json|README.md|LICENSE|binding.gyp|$prebuilt|native/[a-z0-9-]+\.(cc|h)|bin/[a-z-]+\.js"
+  local expected="(bin/)?package.json|README.md|CHANGELOG.md|LICENSE|binding.gyp|$prebuilt|native/[a-z0-9-]+\.(cc|h)|bin/[a-z-]+\.js"
   expected+='|scripts/(build-addon|store-bytecode).js|dist/command/[^/]+\.(cjs|txt)|dist/[a-z0-9/-]+\.(c?js|d\.ts)'
   if tar -tzf "$tarball" | grep -Evx "package/($expected)"; then fail 'the tarball holds those stray files'; fi
 
