@@ -74,8 +74,16 @@ it('does not say that an interrupted status carries on', async () => {
 })
 
 it('takes metadata with spaces, quotes or a CR around it', async () => {
-  const { request } = await interrupted(['publish', 'run', '.', '--metadata', 'step = 7\r', '--metadata', `'a="b"'`])
-  expect(request.metadata).toEqual({ step: '7', a: '"b"' })
+  const { request: envelope } = await interrupted([
+    'publish',
+    'run',
+    '.',
+    '--metadata',
+    'step = 7\r',
+    '--metadata',
+    `'a="b"'`,
+  ])
+  expect(envelope.request.metadata).toEqual({ step: '7', a: '"b"' })
 })
 
 it('says where the peers of add are named', async () => {
