@@ -98,7 +98,8 @@ def test_a_read_gets_the_values_or_the_error_of_the_fetch(name):
     assert torch.equal(READS[name](parameter), VALUES)
     parameter.sum().backward()
     assert torch.equal(parameter.grad, torch.ones(4, 4))
-    with pytest.raises((ts.TensorSwapError, RuntimeError), match="the source has gone"):
+    # TorchScript puts its own text in place of the error's.
+    with pytest.raises((ts.TensorSwapError, RuntimeError), match="the source has gone|TorchScript interpreter"):
         READS[name](pending_parameter(never))
 
 

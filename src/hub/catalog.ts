@@ -31,6 +31,8 @@ export interface LookUp {
   isRepoKnown: boolean
   /** Whether some member or named peer could not be asked. */
   isTeamAway: boolean
+  /** The revision's newest entry, where `entries` is empty because only a member that is away has its commit. */
+  ofAbsent?: CatalogEntry
 }
 
 export function isHex(text: unknown, digits: number): text is string {

@@ -170,7 +170,7 @@ export class CatalogDesk implements Door {
     if (isAway && entries.length > 0) {
       // A branch does not go back to an older commit merely because the holder of the newer one is away.
       const [newest] = ofRevision([...entries, ...this.#heardFromAbsent(question)], revision)
-      if (newest.commit !== entries[0].commit) return { entries: [], isRepoKnown, isTeamAway: true }
+      if (newest.commit !== entries[0].commit) return { entries: [], isRepoKnown, isTeamAway: true, ofAbsent: newest }
     }
     this.#remember(found.filter(({ entry }) => entries.includes(entry)))
     const own = new Set(this.#ownOf(question).found.map(({ entry }) => offerKey(entry)))

@@ -155,6 +155,9 @@ describe("main is the Hub's latest answer", () => {
 
   it('and does not go back while the holder of that answer is away', async () => {
     const { hub, first, join } = await setUp()
+    // All of the Hub's answers come within one second of its clock.
+    const date = new Date().toUTCString()
+    hub.intercept = (_, response) => void response.setHeader('date', date)
     const second = await join()
     await second.add()
     moveMain(hub)

@@ -71,8 +71,9 @@ export async function resolveName(peer: LocalPeer, call: HubCall, cache: RepoCac
   if (cached !== undefined && cached.order === undefined)
     cached = newestAnswer(await entriesOf(cached.commit), revision) ?? cached
   const known = [teams, cached].filter((each) => each !== undefined).sort(newestFirst)
+  const earlier = found.ofAbsent === undefined ? known : [...known, found.ofAbsent]
   const asTold = ({ relayed, ...answer }: HubAnswer): Promise<Resolved> =>
-    relayed === undefined ? taking(resolutionAfter(known, answer), 'hub') : taking(relayed, 'mirror')
+    relayed === undefined ? taking(resolutionAfter(earlier, answer), 'hub') : taking(relayed, 'mirror')
   if (known.length === 0) return asTold(await askRevision(call))
 
   const [newest] = known
