@@ -5,11 +5,15 @@ import { BaseSequencer } from 'vitest/node'
 const SLOW = [
   'test/cli/inspect.test.js',
   'test/examples/examples.test.js',
-  'test/hub/{cache,source}.test.js',
+  'test/origin/{cache,source}.test.js',
   'test/mirror/{mirror,team}.test.js',
-  'test/peer/{catalog,coding,faults,finding,limits,share,swarm,weight-files}.test.js',
-  'test/peer/bitswap/fetch.test.js',
-  'test/peer/channel/channel.test.js',
+  'test/model/weight-files.test.js',
+  'test/peer/{limits,share}.test.js',
+  'test/session/finding.test.js',
+  'test/swarm/{coding,faults,swarm}.test.js',
+  'test/team/catalog.test.js',
+  'test/bitswap/fetch.test.js',
+  'test/channel/channel.test.js',
 ]
 /** Its peers have a timeout of 2 s, so it runs with no other file beside it. */
 const CHAOS = 'test/interop/chaos.test.js'

@@ -1,7 +1,7 @@
 import { readdirSync, readFileSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
-import { writeKeyFile } from '../dist/store/key-file.js'
+import { writeKeyFile } from '../dist/store/home/key-file.js'
 import { MIB, median } from './support/bench.js'
 import { Round, standInHub } from './support/churners.js'
 

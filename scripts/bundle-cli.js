@@ -33,8 +33,8 @@ for (const { path, text } of outputFiles) {
 }
 
 await build({
-  entryPoints: ['dist/net/worker.js'],
-  outfile: 'dist/net/worker.cjs',
+  entryPoints: ['dist/worker/thread.js'],
+  outfile: 'dist/worker/thread.cjs',
   bundle: true,
   platform: 'node',
   define: { 'import.meta.url': 'bundleUrl' },
@@ -43,8 +43,8 @@ await build({
 
 const { dependencies } = JSON.parse(readFileSync('package.json', 'utf8'))
 await build({
-  entryPoints: ['dist/net/noise.js'],
-  outfile: 'dist/net/noise.js',
+  entryPoints: ['dist/host/noise.js'],
+  outfile: 'dist/host/noise.js',
   allowOverwrite: true,
   bundle: true,
   format: 'esm',

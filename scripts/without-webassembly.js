@@ -1,4 +1,4 @@
-// An esbuild plugin that leaves Noise's two WebAssembly packages out of a bundle. src/net/noise.ts says why, and calls
+// An esbuild plugin that leaves Noise's two WebAssembly packages out of a bundle. src/host/noise.ts says why, and calls
 // neither. What stands in for them is only what Noise touches as it loads.
 const STAND_IN = `
 export const newInstance = () => undefined

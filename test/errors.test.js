@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { asTensorSwapError } from '../src/errors.js'
+import { asTensorSwapError } from '../dist/errors.js'
 
 test('a lack of memory is told from a bug', () => {
   const codeOf = (allocate) => {

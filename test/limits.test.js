@@ -1,9 +1,9 @@
 import { readFileSync } from 'node:fs'
 import { expect, it } from 'vitest'
-import { BLOCK_BYTES } from '../src/dag/cut.js'
-import * as dagLimits from '../src/dag/limits.js'
-import { MAX_BITSWAP_MESSAGE_BYTES } from '../src/net/bitswap-message.js'
-import { MAX_MESSAGE_BYTES } from '../src/net/message-stream.js'
+import { MAX_BITSWAP_MESSAGE_BYTES } from '../dist/bitswap/message.js'
+import { BLOCK_BYTES } from '../dist/dag/cut.js'
+import * as dagLimits from '../dist/dag/limits.js'
+import { MAX_MESSAGE_BYTES } from '../dist/session/message-stream.js'
 
 const UNITS = { '': 1, bytes: 1, KiB: 2 ** 10, MiB: 2 ** 20, GiB: 2 ** 30 }
 const IMPORTED = { BLOCK_BYTES, MAX_MESSAGE_BYTES, MAX_BITSWAP_MESSAGE_BYTES }

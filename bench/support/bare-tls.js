@@ -4,8 +4,8 @@ import '../../dist/promise-shim.js'
 import { once } from 'node:events'
 import { createServer } from 'node:net'
 import { addon } from '../../dist/kernels/addon.js'
-import { descriptorOf } from '../../dist/net/lane-socket.js'
-import { adoptLane, dialLane, laneKey } from '../../dist/net/lane-tls.js'
+import { descriptorOf } from '../../dist/lane/socket.js'
+import { adoptLane, dialLane, laneKey } from '../../dist/lane/tls.js'
 
 const [bytes, rounds, port] = process.argv.slice(2).map(Number)
 const [seed, identity, piece] = [Buffer.alloc(32), 'bare', Buffer.alloc(256 * 1024)]

@@ -1,8 +1,8 @@
+import type { FollowOptions, Published, PublishOptions } from '../channel/api.js'
+import type { Publishing } from '../channel/channels.js'
+import { Follower } from '../channel/follower.js'
+import type { Publisher } from '../channel/publisher.js'
 import { throwIfAborted } from '../errors.js'
-import type { FollowOptions, Published, PublishOptions } from '../peer/channel/api.js'
-import type { Publishing } from '../peer/channel/channels.js'
-import { Follower } from '../peer/channel/follower.js'
-import type { Publisher } from '../peer/channel/publisher.js'
 import type { Call } from './families.js'
 
 class Held {

@@ -1,6 +1,6 @@
+import { checkInteger } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { checkInteger } from '../peer/settings.js'
 import type { Call } from './families.js'
 
 export interface Closable {

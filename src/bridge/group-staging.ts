@@ -1,7 +1,7 @@
 import { readSync } from 'node:fs'
+import { badArgument, checkInteger } from '../arguments.js'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { addon } from '../kernels/addon.js'
-import { badArgument, checkInteger } from '../peer/settings.js'
 import type { SharedMemory } from './memory.js'
 
 export interface Span {

@@ -1,7 +1,7 @@
 import type { Summary } from '../collective/summary.js'
-import type { JoinedGroup } from '../peer/group/group.js'
-import type { PlainState } from '../peer/group/state.js'
-import type { Outcome } from '../peer/group/thread-messages.js'
+import type { JoinedGroup } from '../group/group.js'
+import type { PlainState } from '../group/state.js'
+import type { Outcome } from '../group/thread-messages.js'
 
 /** What a client must do next in a sync: describe its state, supply it, or else take the outcome. */
 export type Turn = 'summary' | 'state' | Outcome

@@ -1,11 +1,12 @@
 // A client's work in a group. Its tensors lie in shared memory, at the spans that each call names.
+
+import { badArgument } from '../arguments.js'
 import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
-import type { AllReduceOptions, GroupTensor, NamedTensors } from '../peer/group/api.js'
-import type { JoinedGroup, ReduceRequest } from '../peer/group/group.js'
-import { plainStateOf } from '../peer/group/state.js'
-import type { Outcome } from '../peer/group/thread-messages.js'
-import { badArgument } from '../peer/settings.js'
+import type { AllReduceOptions, GroupTensor, NamedTensors } from '../group/api.js'
+import type { JoinedGroup, ReduceRequest } from '../group/group.js'
+import { plainStateOf } from '../group/state.js'
+import type { Outcome } from '../group/thread-messages.js'
 import type { Client } from './client.js'
 import type { Call } from './families.js'
 import { type Span, Staging } from './group-staging.js'

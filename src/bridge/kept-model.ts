@@ -3,12 +3,12 @@ import { randomUUID } from 'node:crypto'
 import { mkdir, rm, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
-import type { Content } from '../peer/content.js'
-import type { OpenModel } from '../peer/model.js'
-import type { Swarm } from '../peer/swarm.js'
+import type { OpenModel } from '../model/model.js'
+import { createHolding } from '../store/blocks/holding.js'
 import { onDisk } from '../store/disk-error.js'
 import { freeSpace } from '../store/file-system.js'
-import { createHolding } from '../store/holding.js'
+import type { Content } from '../swarm/content.js'
+import type { Swarm } from '../swarm/swarm.js'
 
 /** How long blocks stay after the last rank has closed the model, for one that starts late. */
 const LINGER_MS = 300_000
@@ -16,7 +16,7 @@ const LINGER_MS = 300_000
 const kept = new WeakMap<Swarm, KeptModel>()
 
 /** Workers write each verified block to every unfinished holding, and later reads of it are local. */
-async function keepBlocks({ model, stock }: Content, folder: string): Promise<() => Promise<void>> {
+async function keepBlocks({ model, localBlocks }: Content, folder: string): Promise<() => Promise<void>> {
   const path = join(folder, randomUUID())
   const offsets = new Float64Array(model.lengths.length + 1)
   for (const [block, length] of model.lengths.entries()) offsets[block + 1] = offsets[block] + length
@@ -30,8 +30,8 @@ async function keepBlocks({ model, stock }: Content, folder: string): Promise<()
   const file = { name: 'the kept blocks', path, finalPath: path }
   const holding = createHolding(model, 'unfinished', [{ file, blocks: [...model.lengths.keys()], offsets }])
   holding.has.fill(0)
-  await stock.add(holding)
-  return () => stock.remove(holding).finally(() => rm(path, { force: true }))
+  await localBlocks.add(holding)
+  return () => localBlocks.remove(holding).finally(() => rm(path, { force: true }))
 }
 
 class KeptModel {

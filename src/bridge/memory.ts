@@ -1,8 +1,8 @@
 import { constants } from 'node:fs'
 import { type FileHandle, open, readlink, rm } from 'node:fs/promises'
 import { join } from 'node:path'
+import { badArgument, checkInteger } from '../arguments.js'
 import { messageOf, TensorSwapError } from '../errors.js'
-import { badArgument, checkInteger } from '../peer/settings.js'
 import { onDisk } from '../store/disk-error.js'
 import type { Call } from './families.js'
 

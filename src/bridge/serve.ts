@@ -1,6 +1,6 @@
 import type { Socket } from 'node:net'
+import { checkInteger } from '../arguments.js'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
-import { checkInteger } from '../peer/settings.js'
 import { type BridgeHost, Client } from './client.js'
 import { type Call, FAMILIES } from './families.js'
 import { linesFrom } from './lines.js'

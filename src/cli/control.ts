@@ -2,14 +2,14 @@
 import { existsSync } from 'node:fs'
 import { relative, resolve } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
+import type { StoredCopy } from '../channel/stored.js'
 import { askDaemon } from '../daemon/control-socket.js'
 import type { ModelStatus, Order, Results, Status } from '../daemon/messages.js'
 import { socketPath } from '../daemon/socket-file.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
-import { isHubName } from '../hub/name.js'
-import type { FileFilter } from '../peer/api.js'
-import type { StoredCopy } from '../peer/channel/stored.js'
-import { defaultHome, Home } from '../store/home.js'
+import type { FileFilter } from '../model/api.js'
+import { isHubName } from '../origin/hub/name.js'
+import { defaultHome, Home } from '../store/home/home.js'
 import { spelledPaths } from '../store/paths.js'
 import { cleanWord } from '../store/saved-text.js'
 import type { Run } from './output.js'
@@ -113,11 +113,11 @@ function orWithoutDaemon(
 ): (error: unknown) => Promise<Results['rm']> {
   return async (error) => {
     if (asTensorSwapError(error).code !== 'UNREACHABLE') throw error
-    const { removeStoredCopy, storedCopies } = await import('../peer/channel/stored.js')
+    const { removeStoredCopy, storedCopies } = await import('../channel/stored.js')
     const home = new Home(homeOf(flags))
     const copies = (await storedCopies(home)).filter(isNamed)
     if (copies.length === 0) throw error
-    const hasher = new (await import('../net/worker-pool.js')).WorkerPool()
+    const hasher = new (await import('../worker/pool.js')).WorkerPool()
     const left: string[] = []
     try {
       for (const copy of copies)

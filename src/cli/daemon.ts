@@ -6,12 +6,12 @@ import { DaemonFolder } from '../daemon/folder.js'
 import { type HttpServer, MAX_CONNECTIONS } from '../daemon/listen.js'
 import { logTo } from '../daemon/log.js'
 import { asTensorSwapError, type TensorSwapError } from '../errors.js'
+import { parseAddress } from '../host/address.js'
 import { checkMirrorAddress, serveMirror } from '../mirror/mirror.js'
-import { parseAddress } from '../net/address.js'
-import { deriveKey } from '../net/secrets.js'
 import { LocalPeer } from '../peer/peer.js'
-import { Chore } from '../store/chore.js'
-import type { Home } from '../store/home.js'
+import { deriveKey } from '../session/secrets.js'
+import type { Home } from '../store/home/home.js'
+import { RetriedTask } from '../store/retried-task.js'
 import { type ControlFlags, socketOf } from './control.js'
 import type { Run } from './output.js'
 import { type PeerFlags, parseSwitch, peerOptionsOf, setting } from './peer-flags.js'
@@ -70,7 +70,7 @@ export async function daemon(flags: DaemonFlags, { output, signal }: Run): Promi
   const socket = socketOf(flags)
   const httpAddress = setting('http', flags.http, parseAddress)
   const folder = await DaemonFolder.claim(home.path, signal)
-  const settling = new Chore(() => folder.settle(), logFailure)
+  const settling = new RetriedTask(() => folder.settle(), logFailure)
   const running = new Daemon(peer, folder.path, log)
   let closeControl: (() => void) | undefined
   let http: HttpServer | undefined

@@ -1,14 +1,14 @@
 import { setTimeout as sleep } from 'node:timers/promises'
+import { storedCopies } from '../channel/stored.js'
 import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
-import { isHubName, parseHubName } from '../hub/name.js'
+import { nameOf } from '../host/address.js'
+import { DEFAULT_LANE_PORT } from '../host/names.js'
 import { addon, whyNoAddon } from '../kernels/addon.js'
-import { nameOf } from '../net/address.js'
-import { DEFAULT_LANE_PORT } from '../net/names.js'
-import { parseTicket } from '../net/ticket.js'
-import { storedCopies } from '../peer/channel/stored.js'
-import type { Neighbour } from '../peer/neighbour.js'
+import { isHubName, parseHubName } from '../origin/hub/name.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { checkDestination } from '../store/destination.js'
+import { parseTicket } from '../session/ticket.js'
+import { checkDestination } from '../store/fetched/destination.js'
+import type { ModelSession } from '../swarm/model-session.js'
 import { copyLine } from './control.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
@@ -66,7 +66,7 @@ async function checkModel(peer: LocalPeer, text: string, report: Report, signal:
   )
 
   const { swarm } = model
-  const isSettled = ({ lanes }: Neighbour): boolean => lanes.isSettled
+  const isSettled = ({ lanes }: ModelSession): boolean => lanes.isSettled
   for (let waited = 0; waited < LANE_WAIT_MS && ![...swarm.neighbours].every(isSettled); waited += POLL_MS) {
     throwIfAborted(signal)
     await sleep(POLL_MS)
@@ -82,7 +82,8 @@ async function checkModel(peer: LocalPeer, text: string, report: Report, signal:
       report('lane', 'warning', `none (${lanes.failure ?? 'no answer'}); the slower libp2p stream will be used`)
   }
   // Such a node can be asked for one block at a time, so what it lacks shows only in a fetch.
-  if (swarm.partners.size > 0) return report('peer', 'ok', `${counted(swarm.partners.size, 'IPFS node')}, over Bitswap`)
+  if (swarm.bitswapPeers.size > 0)
+    return report('peer', 'ok', `${counted(swarm.bitswapPeers.size, 'IPFS node')}, over Bitswap`)
   const isOffered = (block: number): boolean => [...swarm.neighbours].some(({ source }) => source?.has[block])
   const lacking = swarm.content?.manifest.files.find(({ blocks }) => !blocks.every(isOffered))
   if (lacking !== undefined)
@@ -92,8 +93,8 @@ async function checkModel(peer: LocalPeer, text: string, report: Report, signal:
 /** Downloads nothing. */
 async function checkRepo(peer: LocalPeer, text: string, report: Report, signal: AbortSignal): Promise<void> {
   const [{ hubEnvironment }, { commitOf }] = await Promise.all([
-    import('../hub/environment.js'),
-    import('../hub/repo.js'),
+    import('../origin/hub/environment.js'),
+    import('../origin/hub/repo.js'),
   ])
   const name = parseHubName(text)
   const { entries, isTeamAway } = await peer.catalog.lookUp(name.repo, name.revision, signal)

@@ -1,4 +1,4 @@
-import { writeKeyFile } from '../store/key-file.js'
+import { writeKeyFile } from '../store/home/key-file.js'
 import type { Run } from './output.js'
 
 export async function keygen({ output: path }: { output: string }, { output }: Run): Promise<void> {

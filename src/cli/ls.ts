@@ -1,16 +1,16 @@
 import { stat } from 'node:fs/promises'
 import { join } from 'node:path'
 import { messageOf } from '../errors.js'
-import { isHubName } from '../hub/name.js'
-import type { Model } from '../peer/api.js'
-import { Listing } from '../peer/listing.js'
+import type { Model } from '../model/api.js'
+import { Listing } from '../model/listing.js'
+import { isHubName } from '../origin/hub/name.js'
 import { parseHeader } from '../safetensors/header.js'
 import { isSafetensors } from '../safetensors/index-file.js'
-import { type FolderState, readState } from '../store/folder-state.js'
-import { readIfSame } from '../store/local-copy.js'
-import { pickedFrom } from '../store/pick.js'
-import { type ScanOptions, scanSource } from '../store/scan.js'
-import type { Source } from '../store/source.js'
+import { type FolderState, readState } from '../store/fetched/folder-state.js'
+import { readIfSame } from '../store/fetched/local-copy.js'
+import { pickedFrom } from '../store/fetched/pick.js'
+import { type ScanOptions, scanSource } from '../store/source/scan.js'
+import type { HashedSource } from '../store/source/source.js'
 import type { Output, Run } from './output.js'
 import { type PeerFlags, peerOptionsOf } from './peer-flags.js'
 import { checkIsModel, modelText, parseModel } from './tickets.js'
@@ -26,7 +26,7 @@ interface Contents extends Pick<Model, 'root' | 'tensors'> {
   files: ReadonlyMap<string, { path: string; size: number; cid?: string }>
 }
 
-async function contentsOf({ manifest, layouts }: Source): Promise<Contents> {
+async function contentsOf({ manifest, layouts }: HashedSource): Promise<Contents> {
   const listing = new Listing(manifest, {})
   const paths = new Map(layouts.map(({ file }) => [file.name, file.path]))
   await listing.readConfigs((file) => readIfSame(manifest, file, paths.get(file.path) as string))

@@ -1,8 +1,8 @@
 import { TensorSwapError } from '../errors.js'
-import { parseTicket } from '../net/ticket.js'
-import { WorkerPool } from '../net/worker-pool.js'
-import { progressCounter } from '../peer/progress.js'
-import { findDamage, findShadows, readFetched } from '../store/verify.js'
+import { progressCounter } from '../model/progress.js'
+import { parseTicket } from '../session/ticket.js'
+import { findDamage, findShadows, readFetched } from '../store/fetched/verify.js'
+import { WorkerPool } from '../worker/pool.js'
 import type { Run } from './output.js'
 import { badUsage, counted, spelledSize } from './units.js'
 

@@ -1,12 +1,12 @@
 import { join } from 'node:path'
+import type { Published, PublishOptions } from '../channel/api.js'
+import type { Publishing } from '../channel/channels.js'
+import { removeStoredCopy, storedCopies } from '../channel/stored.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
-import type { Published, PublishOptions } from '../peer/channel/api.js'
-import type { Publishing } from '../peer/channel/channels.js'
-import { removeStoredCopy, storedCopies } from '../peer/channel/stored.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { Chore } from '../store/chore.js'
 import { storeAndFree } from '../store/durable.js'
 import { RecordFile } from '../store/record-file.js'
+import { RetriedTask } from '../store/retried-task.js'
 import { type ChannelRecord, readChannels } from './lists.js'
 import type { Log } from './log.js'
 import type { Turns } from './turns.js'
@@ -36,7 +36,7 @@ interface Listed {
   /** Undefined until it has been opened. */
   held?: Publishing
   problem?: string
-  opening?: Chore
+  opening?: RetriedTask
 }
 
 /** The channels that a daemon publishes, one for each name. A restart opens them again. */
@@ -83,7 +83,7 @@ export class DaemonChannels {
       const open = async (): Promise<void> => {
         if (this.#listed.get(record.name) === listed) listed.held ??= await this.#hold(listed.record)
       }
-      listed.opening = new Chore(() => this.#turns.run(undefined, () => this.#inTurn(record.name, open)), warn)
+      listed.opening = new RetriedTask(() => this.#turns.run(undefined, () => this.#inTurn(record.name, open)), warn)
       this.#listed.set(record.name, listed)
       void listed.opening.run()
     }

@@ -1,9 +1,9 @@
 // What `peers` shows.
 import { multiaddr } from '@multiformats/multiaddr'
-import { nameOf } from '../net/address.js'
-import { parseTicket } from '../net/ticket.js'
+import { nameOf } from '../host/address.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { measureCapabilities } from '../store/capabilities.js'
+import { parseTicket } from '../session/ticket.js'
+import { measureCapabilities } from '../store/machine/capabilities.js'
 import type { Job } from './job.js'
 import type { Cluster, Member } from './messages.js'
 
@@ -22,7 +22,7 @@ export async function membersOf(peer: LocalPeer, folder: string, loadBytesPerSec
     capabilities: await measureCapabilities(folder),
     loadBytesPerSecond,
   }
-  return [self, ...peer.acquaintances().map((each) => ({ ...each, self: false }))]
+  return [self, ...peer.knownPeers().map((each) => ({ ...each, self: false }))]
 }
 
 /** `text` is a ticket or a root. Its manifest is fetched unless one of the jobs has it. */

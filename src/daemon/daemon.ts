@@ -1,16 +1,16 @@
 import { join } from 'node:path'
+import { removeStoredCopy, type StoredCopy, storedCopies } from '../channel/stored.js'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
-import type { CatalogEntry, LookUp } from '../hub/catalog.js'
-import { isHubName, parseHubName } from '../hub/name.js'
-import { parseTicket } from '../net/ticket.js'
-import { removeStoredCopy, type StoredCopy, storedCopies } from '../peer/channel/stored.js'
+import { isHubName, parseHubName } from '../origin/hub/name.js'
 import type { LocalPeer } from '../peer/peer.js'
-import { Chore } from '../store/chore.js'
-import { checkSaveDestination } from '../store/destination.js'
+import { parseTicket } from '../session/ticket.js'
+import type { Hasher } from '../store/blocks/hasher.js'
 import { storeAndFree } from '../store/durable.js'
+import { checkSaveDestination } from '../store/fetched/destination.js'
 import { slipsIn } from '../store/glob-slips.js'
-import type { Hasher } from '../store/hasher.js'
 import { RecordFile } from '../store/record-file.js'
+import { RetriedTask } from '../store/retried-task.js'
+import type { CatalogEntry, LookUp } from '../team/catalog-entry.js'
 import { EntryFinder, orderFor, takes } from './catalog-entries.js'
 import { DaemonChannels } from './channels.js'
 import { membersOf, sizeUp } from './cluster.js'
@@ -59,7 +59,7 @@ export class Daemon {
   readonly #around: JobSurroundings
   readonly #entries: EntryFinder
   /** For news that a restart could work out again, so that a list that cannot be written stops nothing. */
-  readonly #storing = new Chore(
+  readonly #storing = new RetriedTask(
     () => this.#store(),
     ({ code, message }) => this.#log('warning', `${message}; it is tried again later`, { code }),
   )

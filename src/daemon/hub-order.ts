@@ -1,8 +1,8 @@
 // Turns an order for a Hub repo into an ordinary one, once it is known where the files are.
 import { join } from 'node:path'
-import type { SignedEntry } from '../net/wire.js'
-import { entryOf, type LocateOptions, locate } from '../peer/hub/locate.js'
+import { entryOf, type LocateOptions, locate } from '../origin/locate.js'
 import type { LocalPeer } from '../peer/peer.js'
+import type { SignedEntry } from '../session/wire.js'
 import { entryAsHeld } from './catalog-entries.js'
 import type { Order } from './messages.js'
 

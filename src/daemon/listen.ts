@@ -3,8 +3,8 @@ import type { Server } from 'node:http'
 import { type AddressInfo, isIPv6 } from 'node:net'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
-import { hostOf, nameOf, portOf } from '../net/address.js'
-import { limitLog } from '../net/limit-log.js'
+import { hostOf, nameOf, portOf } from '../host/address.js'
+import { limitLog } from '../lane/limit-log.js'
 
 export const MAX_CONNECTIONS = 1024
 

@@ -1,8 +1,8 @@
 // The daemon's two stored lists. A restart acts on them, so their form is checked as a request's is.
 import { isAbsolute, join } from 'node:path'
 import { messageOf, TensorSwapError } from '../errors.js'
-import { parseHubName } from '../hub/name.js'
-import { SignedEntry } from '../net/wire.js'
+import { parseHubName } from '../origin/hub/name.js'
+import { SignedEntry } from '../session/wire.js'
 import type { RecordFile } from '../store/record-file.js'
 import type { Order } from './messages.js'
 import { checkFields, checkOrder } from './request.js'

@@ -1,8 +1,10 @@
 // What passes over the control socket: one request, then replies, each a line of JSON that names its protocol.
+
+import type { StoredCopy } from '../channel/stored.js'
 import type { ErrorCode } from '../errors.js'
-import type { FileFilter, PeerStats, Progress, TensorPick } from '../peer/api.js'
-import type { StoredCopy } from '../peer/channel/stored.js'
-import type { Acquaintance, Report } from '../peer/report.js'
+import type { FileFilter, Progress, TensorPick } from '../model/api.js'
+import type { PeerStats } from '../peer/api.js'
+import type { KnownPeer, Report } from '../swarm/report.js'
 import type { ChannelStatus, PublishRequest, PublishResult } from './channels.js'
 
 export type Order = { public?: boolean } & (
@@ -60,7 +62,7 @@ export interface Status extends Pick<PeerStats, 'bytes' | 'sessions'> {
   channels: ChannelStatus[]
 }
 
-export interface Member extends Acquaintance {
+export interface Member extends KnownPeer {
   /** Whether this is the daemon that was asked. */
   self: boolean
 }

@@ -2,7 +2,7 @@ import { Counter, Gauge, Histogram, Registry } from 'prom-client'
 import { ERROR_CODES, type ErrorCode } from '../errors.js'
 import { LEVELS } from '../exchange/rank.js'
 import type { LocalPeer } from '../peer/peer.js'
-import type { Report } from '../peer/report.js'
+import type { Report } from '../swarm/report.js'
 import type { Daemon } from './daemon.js'
 import { MODEL_STATES } from './messages.js'
 
@@ -66,7 +66,7 @@ export class Metrics {
   readonly #peer: LocalPeer
   readonly #daemon: Daemon
   readonly #histograms = new Registry()
-  readonly #troubles = new Map<ErrorCode, number>()
+  readonly #peerErrors = new Map<ErrorCode, number>()
 
   constructor(peer: LocalPeer, daemon: Daemon) {
     this.#peer = peer
@@ -77,7 +77,7 @@ export class Metrics {
     }
     peer.events.on('block', observer('block_latency_seconds', 'From asking for a block to having it.', BLOCK_BUCKETS_S))
     peer.events.on('ping', observer('round_trip_seconds', 'Round trips of pings to peers.', PING_BUCKETS_S))
-    peer.events.on('trouble', (code) => this.#troubles.set(code, (this.#troubles.get(code) ?? 0) + 1))
+    peer.events.on('trouble', (code) => this.#peerErrors.set(code, (this.#peerErrors.get(code) ?? 0) + 1))
   }
 
   scrape(): Promise<string> {
@@ -97,9 +97,9 @@ export class Metrics {
       .filter(({ state }) => state === 'fetching' || state === 'retrying')
       .reduce((sum, { doneBytes = 0, totalBytes = 0 }) => sum + totalBytes - doneBytes, 0)
     return [
-      ['peer_errors_total', 'Errors in dealings with peers.', byCode(this.#troubles)],
+      ['peer_errors_total', 'Errors in dealings with peers.', byCode(this.#peerErrors)],
       ['model_errors_total', 'Failed attempts to share or fetch a model.', byCode(this.#daemon.failures)],
-      ['peers', 'Peers met lately.', byState(PEER_STATES, this.#peer.acquaintances())],
+      ['peers', 'Peers met lately.', byState(PEER_STATES, this.#peer.knownPeers())],
       ['sessions', 'Open sessions, each with one peer about one model.', sessions],
       ['models', 'Models that the daemon holds or is trying to.', byState(MODEL_STATES, models)],
       ['remaining_bytes', 'Bytes that unfinished fetches still lack.', leftBytes],

@@ -1,6 +1,6 @@
 import { dirname, join } from 'node:path'
-import { bytesIn, foldersIn, type StoredCopy } from '../peer/channel/stored.js'
-import { type RemoveOptions, removeFetched } from '../store/remove-fetched.js'
+import { bytesIn, foldersIn, type StoredCopy } from '../channel/stored.js'
+import { type RemoveOptions, removeFetched } from '../store/fetched/remove.js'
 import type { Job } from './job.js'
 
 /** Where a daemon fetches models that are given no folder. It is the only place from which `rm` deletes one. */

@@ -1,5 +1,5 @@
 // Which peers could hold a model, and in what order. It does no I/O.
-import type { Capabilities } from '../store/capabilities.js'
+import type { Capabilities } from '../store/machine/capabilities.js'
 import type { Member } from './messages.js'
 
 export const STRATEGIES = ['best-fit', 'load-balanced', 'fastest', 'most-memory'] as const

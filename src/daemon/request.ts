@@ -1,7 +1,7 @@
+import { badArgument } from '../arguments.js'
 import { type Hello, PROTOCOL } from '../bridge/messages.js'
 import { TensorSwapError } from '../errors.js'
-import { parseHubName } from '../hub/name.js'
-import { badArgument } from '../peer/settings.js'
+import { parseHubName } from '../origin/hub/name.js'
 import { isShallow } from '../safetensors/json-reader.js'
 import type { Envelope, Order, Request } from './messages.js'
 

@@ -2,11 +2,11 @@
 import { lstat } from 'node:fs/promises'
 import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import type { HashOptions } from '../store/blocks/hasher.js'
 import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
-import type { HashOptions } from '../store/hasher.js'
+import { findDamage, readFetched } from '../store/fetched/verify.js'
 import { stampOf } from '../store/stamp.js'
-import { findDamage, readFetched } from '../store/verify.js'
 import type { JobRecord } from './lists.js'
 
 /** Each file's stamp and then its name, or nothing for one that is not there. */

@@ -3,7 +3,7 @@ import type { ServerResponse } from 'node:http'
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { throwIfAborted } from '../errors.js'
 import type { MemoryBudget } from '../exchange/read-ahead.js'
-import type { OpenModel } from '../peer/model.js'
+import type { OpenModel } from '../model/model.js'
 import { TURN_BYTES, type Turn, Turns } from './turns.js'
 
 /** A snapshot is fetched 8 files at a time, and two such clients fit in the default memory budget. */

@@ -1,6 +1,6 @@
 import { createHash } from 'node:crypto'
-import { answersTo, type CatalogEntry, type CatalogFile, pathsOffered } from '../hub/catalog.js'
-import { newestFirst } from '../hub/resolution.js'
+import { answersTo, type CatalogEntry, type CatalogFile, pathsOffered } from '../team/catalog-entry.js'
+import { newestFirst } from '../team/resolution.js'
 import { leftOut, unknownPath } from './refusal.js'
 
 /** What git itself stores for a file in LFS. */

@@ -1,34 +1,36 @@
 import '../promise-shim.js'
 import { EventEmitter } from 'node:events'
+import { checkKeys } from '../arguments.js'
+import type { Following, FollowOptions, Published, PublishOptions } from '../channel/api.js'
+import type { Channels } from '../channel/channels.js'
 import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
-import { isHubName } from '../hub/name.js'
+import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from '../group/api.js'
+import type { JoinedGroup } from '../group/group.js'
 import { whyNoAddon } from '../kernels/addon.js'
-import { answer, type Link } from '../net/admission.js'
-import { parseTicket } from '../net/ticket.js'
-import { WorkerPool } from '../net/worker-pool.js'
+import type { CallOptions, Model, OpenOptions, Share, ShareOptions } from '../model/api.js'
+import { Lifetime } from '../model/lifetime.js'
+import { Listing } from '../model/listing.js'
+import { OpenModel } from '../model/model.js'
+import { progressCounter } from '../model/progress.js'
+import { isHubName } from '../origin/hub/name.js'
 import { INSPECT, withTicketHidden } from '../printable.js'
+import { answerAdmission, type PeerLink } from '../session/admission.js'
+import { parseTicket } from '../session/ticket.js'
 import { slipsIn } from '../store/glob-slips.js'
-import { readKeyFile } from '../store/key-file.js'
-import { readSource, type Source } from '../store/source.js'
+import { readKeyFile } from '../store/home/key-file.js'
+import { type HashedSource, readSource } from '../store/source/source.js'
+import type { Content } from '../swarm/content.js'
+import type { Offer } from '../swarm/offer.js'
+import type { KnownPeer, PeerEvents, Report } from '../swarm/report.js'
+import type { Swarm } from '../swarm/swarm.js'
+import type { TeamCatalog } from '../team/catalog.js'
+import { WorkerPool } from '../worker/pool.js'
 import type * as api from './api.js'
-import type { CatalogDesk } from './catalog-desk.js'
-import type { Following, FollowOptions, Published, PublishOptions } from './channel/api.js'
-import type { Channels } from './channel/channels.js'
-import type { Content } from './content.js'
 import type { Context } from './context.js'
-import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from './group/api.js'
-import type { JoinedGroup } from './group/group.js'
-import { Lifetime } from './lifetime.js'
-import { Listing } from './listing.js'
-import { OpenModel } from './model.js'
 import { reportOf, statsOf } from './observe.js'
-import type { Offer } from './offer.js'
-import { progressCounter } from './progress.js'
-import type { Acquaintance, PeerEvents, Report } from './report.js'
 import { Running } from './running.js'
-import { checkKeys, type Settings, settingsOf } from './settings.js'
-import type { Swarm } from './swarm.js'
+import { type Settings, settingsOf } from './settings.js'
 
 export interface StartOptions {
   signal?: AbortSignal
@@ -45,7 +47,7 @@ interface Closable {
   close(): Promise<void>
 }
 
-async function withWeightsChosen(model: OpenModel, { signal, variant }: api.OpenOptions): Promise<OpenModel> {
+async function withWeightsChosen(model: OpenModel, { signal, variant }: OpenOptions): Promise<OpenModel> {
   try {
     await model.chooseWeights(signal)
     // The variant decides which files the model has, so one that it lacks is refused here.
@@ -98,7 +100,7 @@ export class LocalPeer implements api.Peer {
     return this.#context.host.lanes.port
   }
 
-  get catalog(): CatalogDesk {
+  get catalog(): TeamCatalog {
     return this.#started.catalog
   }
 
@@ -128,8 +130,8 @@ export class LocalPeer implements api.Peer {
       const teamKey = settings.secretFile === undefined ? undefined : await readKeyFile(settings.secretFile)
       pool.warmUp()
       // libp2p is slow to load, and neither hashing nor bad input should wait for it.
-      const { Host } = await import('../net/host.js')
-      const onLink = (link: Link): void => void this.#admit(link)
+      const { Host } = await import('../host/host.js')
+      const onLink = (link: PeerLink): void => void this.#admit(link)
       const host = await Host.start({ ...settings, identitySeed, isRouter: isDaemon, pool, onLink })
       this.#running = new Running(this, host, teamKey, isDaemon)
       const { context } = this.#running
@@ -145,13 +147,13 @@ export class LocalPeer implements api.Peer {
   /** `onWarning` is told what is left out, in place of the peer's own. `SourceOptions` explains `heldRoot`. */
   async share(
     path: string,
-    options: api.ShareOptions = {},
+    options: ShareOptions = {},
     onWarning?: Settings['onWarning'],
     heldRoot?: string,
-  ): Promise<api.Share> {
+  ): Promise<Share> {
     checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
     if (isHubName(path)) {
-      const { shareFromHub } = await import('./hub/source.js')
+      const { shareFromHub } = await import('../origin/source.js')
       return this.#lifetime.run(options.signal, (signal) => shareFromHub(this, path, { ...options, signal }))
     }
     return this.offer(await this.read(path, options, onWarning, heldRoot), options)
@@ -160,10 +162,10 @@ export class LocalPeer implements api.Peer {
   /** The first half of `share`. */
   read(
     path: string,
-    options: api.ShareOptions,
+    options: ShareOptions,
     onWarning = this.settings.onWarning,
     heldRoot?: string,
-  ): Promise<Source> {
+  ): Promise<HashedSource> {
     const { home } = this.settings
     const onSurveyed = (totalBytes: number): ((bytes: number) => void) =>
       progressCounter(totalBytes, options.onProgress)
@@ -173,11 +175,11 @@ export class LocalPeer implements api.Peer {
   }
 
   /** The second half of `share`. */
-  offer(source: Source, options: api.ShareOptions): Promise<api.Share> {
+  offer(source: HashedSource, options: ShareOptions): Promise<Share> {
     return this.#lifetime.run(undefined, async () => this.#kept(await this.#started.offers.share(source, options)))
   }
 
-  async open(text: string, options: api.OpenOptions = {}): Promise<OpenModel> {
+  async open(text: string, options: OpenOptions = {}): Promise<OpenModel> {
     return withWeightsChosen(await this.openFiles(text, options), options)
   }
 
@@ -185,7 +187,7 @@ export class LocalPeer implements api.Peer {
    * Opens a model for its files and for `save`, so that nothing is fetched but the manifest. Its tensors can be asked
    * about after `chooseWeights`. `known` is the manifest, where the caller has it. The model then opens without any peer.
    */
-  async openFiles(text: string, options: api.OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
+  async openFiles(text: string, options: OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
     checkKeys('open', options, ['signal', 'subfolder', 'variant', 'include', 'exclude'])
     if (isHubName(text)) return this.openRepo(text, options)
     const ticket = parseTicket(text)
@@ -212,16 +214,12 @@ export class LocalPeer implements api.Peer {
   }
 
   /** `open` for an `hf://` name. `onProgress` is told of a download from the Hub. */
-  async openRepo(
-    name: string,
-    options: api.OpenOptions,
-    onProgress?: api.CallOptions['onProgress'],
-  ): Promise<OpenModel> {
-    const { openFromHub } = await import('./hub/source.js')
+  async openRepo(name: string, options: OpenOptions, onProgress?: CallOptions['onProgress']): Promise<OpenModel> {
+    const { openFromHub } = await import('../origin/source.js')
     return this.#lifetime.run(options.signal, (signal) => openFromHub(this, name, { ...options, signal }, onProgress))
   }
 
-  republish(opened: api.Model, isPublic: boolean): Promise<Offer & { ticket: string }> {
+  republish(opened: Model, isPublic: boolean): Promise<Offer & { ticket: string }> {
     return this.#lifetime.run(undefined, async () =>
       this.#kept(await this.#started.offers.republish(opened as OpenModel, isPublic)),
     )
@@ -251,7 +249,7 @@ export class LocalPeer implements api.Peer {
     return statsOf(this.#context, this.swarms)
   }
 
-  acquaintances(): Acquaintance[] {
+  knownPeers(): KnownPeer[] {
     return this.#context.roster.list()
   }
 
@@ -281,9 +279,9 @@ export class LocalPeer implements api.Peer {
     return withTicketHidden({ ...offer, close: () => offer.close().finally(() => this.#opened.delete(offer)) })
   }
 
-  async #admit(link: Link): Promise<void> {
+  async #admit(link: PeerLink): Promise<void> {
     // A dialer that never says hello has had its stream reset, and there is nobody to tell.
-    const admitted = await answer(link, () => this.#running?.doors ?? []).catch(() => undefined)
+    const admitted = await answerAdmission(link, () => this.#running?.admitters ?? []).catch(() => undefined)
     await admitted?.[0].join(admitted[1])
   }
 }

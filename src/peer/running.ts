@@ -1,34 +1,34 @@
+import { Channels } from '../channel/channels.js'
 import { Allowance } from '../exchange/allowance.js'
 import { MemoryBudget } from '../exchange/read-ahead.js'
-import { contactAt } from '../net/address.js'
-import type { Door, Session } from '../net/admission.js'
-import type { Host } from '../net/host.js'
-import type { RelayService } from '../net/relay-service.js'
-import { CatalogDesk } from './catalog-desk.js'
-import { Channels } from './channel/channels.js'
+import type { Groups } from '../group/groups.js'
+import { contactAt } from '../host/address.js'
+import type { Host } from '../host/host.js'
+import type { RelayService } from '../host/relay-service.js'
+import { LoopLimiter } from '../model/loop-limiter.js'
+import { Offers } from '../model/offers.js'
+import type { Admitter, Session } from '../session/admission.js'
+import { Finder } from '../session/finder.js'
+import { Roster } from '../session/roster.js'
+import type { BitswapService } from '../swarm/bitswap-peer.js'
+import { emptyByteCounts } from '../swarm/report.js'
+import { Swarms } from '../swarm/swarms.js'
+import { TeamCatalog } from '../team/catalog.js'
+import { Team } from '../team/team.js'
 import type { Context } from './context.js'
-import { Finder } from './finder.js'
-import type { Groups } from './group/groups.js'
-import { Offers } from './offers.js'
-import type { PublicExchange } from './partner.js'
 import type { LocalPeer } from './peer.js'
-import { emptyTally } from './report.js'
-import { Roster } from './roster.js'
-import { StreamGate } from './stream-gate.js'
-import { Swarms } from './swarms.js'
-import { Team } from './team.js'
 
 /** The parts that a peer has once it is on the network. Groups and Bitswap load when they are first used. */
 export class Running {
   readonly context: Context
-  readonly catalog: CatalogDesk
+  readonly catalog: TeamCatalog
   readonly swarms: Swarms
   readonly offers: Offers
   readonly channels: Channels
   readonly #warned = new Set<string>()
   readonly #teamKey: Uint8Array | undefined
   #relay: RelayService | undefined
-  #bitswap: Promise<PublicExchange> | undefined
+  #bitswap: Promise<BitswapService> | undefined
   #loadingGroups: Promise<Groups> | undefined
   #groups: Groups | undefined
 
@@ -46,34 +46,34 @@ export class Running {
       credit: { limitBytes: settings.maxMemoryBytes, usedBytes: 0 },
       allowance: downloadRate === undefined ? undefined : new Allowance(downloadRate),
       memory: new MemoryBudget(settings.maxMemoryBytes),
-      streams: new StreamGate(settings.maxStreams, settings.timeoutMs),
-      bytes: emptyTally(),
+      streams: new LoopLimiter(settings.maxStreams, settings.timeoutMs),
+      bytes: emptyByteCounts(),
       bases: new Set(),
       teamSecret: (root) => this.swarms.teamSecret(root),
       bitswap: () => {
-        this.#bitswap ??= import('./bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context))
+        this.#bitswap ??= import('../bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context))
         return this.#bitswap
       },
       warnOnce: (topic, message) => this.#warnOnce(topic, message),
     }
     this.context = context
     this.#teamKey = teamKey
-    this.catalog = new CatalogDesk(context, teamKey)
+    this.catalog = new TeamCatalog(context, teamKey)
     this.catalog.isLoading = isDaemon
     this.swarms = new Swarms(context, teamKey)
     this.offers = new Offers(context, this.swarms)
     this.channels = new Channels(peer, context, this.swarms)
   }
 
-  get doors(): (Door & { join(session: Session): Promise<unknown> })[] {
+  get admitters(): (Admitter & { join(session: Session): Promise<unknown> })[] {
     const { swarms, catalog, channels } = this
     const team = catalog.team ? [catalog.team] : []
     const relay = this.#relay ? [this.#relay] : []
-    return [...swarms.all, ...team, ...relay, catalog, ...(this.#groups?.doors ?? []), ...channels.doors]
+    return [...swarms.all, ...team, ...relay, catalog, ...(this.#groups?.admitters ?? []), ...channels.admitters]
   }
 
   async serveRelay(isOpen: boolean): Promise<void> {
-    const { RelayService } = await import('../net/relay-service.js')
+    const { RelayService } = await import('../host/relay-service.js')
     this.#relay = new RelayService(this.context.host, { teamKey: this.#teamKey, isOpen })
     await this.#relay.start()
   }
@@ -83,7 +83,7 @@ export class Running {
   }
 
   groups(): Promise<Groups> {
-    this.#loadingGroups ??= import('./group/groups.js').then(({ Groups }) => {
+    this.#loadingGroups ??= import('../group/groups.js').then(({ Groups }) => {
       this.#groups = new Groups(this.context)
       return this.#groups
     })

@@ -1,16 +1,16 @@
 import { resolve } from 'node:path'
 import type { Multiaddr } from '@multiformats/multiaddr'
+import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings, oneOf } from '../arguments.js'
 import { BLOCK_BYTES } from '../dag/cut.js'
-import { guarded, TensorSwapError } from '../errors.js'
-import { LEVELS } from '../exchange/rank.js'
+import { guarded } from '../errors.js'
 import { DEFAULT_WATERMARKS, type Watermarks } from '../exchange/read-ahead.js'
 import { isCost, isZoneName, type Place } from '../exchange/zones.js'
-import { type Contact, contactAt, parseAddress } from '../net/address.js'
+import { type Contact, contactAt, parseAddress } from '../host/address.js'
+import { watermarksOf } from '../model/options.js'
 import { loggable } from '../printable.js'
-import { defaultHome, Home } from '../store/home.js'
-import type { Backpressure, PeerOptions, Priority } from './api.js'
+import { defaultHome, Home } from '../store/home/home.js'
+import type { PeerOptions } from './api.js'
 
-const MAX_INT32 = 2 ** 31 - 1
 const MIN_BYTES_PER_SECOND = 1000
 
 /** `PeerOptions`, checked and with the defaults filled in. */
@@ -34,62 +34,6 @@ export interface Settings {
   maxStreams: number
   watermarks: Watermarks
   onWarning(message: string): void
-}
-
-/** JSON has no form for a bigint, nor for what is circular or nested too deep. */
-function shown(value: unknown): string {
-  try {
-    return typeof value === 'number' || value === undefined ? String(value) : JSON.stringify(value)
-  } catch {
-    return `a value of type ${typeof value}`
-  }
-}
-
-export function badArgument(name: string, expected: string, got: unknown): TensorSwapError {
-  return new TensorSwapError('BAD_ARGUMENT', `${name} must be ${expected}, not ${shown(got)}`)
-}
-
-export function checkInteger(name: string, value: unknown, least: number, most = Number.MAX_SAFE_INTEGER): number {
-  if (Number.isInteger(value) && (value as number) >= least && (value as number) <= most) return value as number
-  const range = most === Number.MAX_SAFE_INTEGER ? `of at least ${least}` : `from ${least} to ${most}`
-  throw badArgument(name, `an integer ${range}`, value)
-}
-
-export function checkDuration(name: string, value: unknown, least: number): number {
-  if (typeof value === 'number' && value >= least && value <= MAX_INT32) return value
-  throw badArgument(name, `from ${least} to ${MAX_INT32} milliseconds`, value)
-}
-
-export function checkStrings(name: string, value: unknown): string[] {
-  if (Array.isArray(value) && value.every((item) => typeof item === 'string')) return value
-  throw badArgument(name, 'an array of strings', value)
-}
-
-export function oneOf<Value extends string>(name: string, value: unknown, allowed: Value[]): Value {
-  if (allowed.includes(value as Value)) return value as Value
-  throw badArgument(name, `one of ${allowed.join(', ')}`, value)
-}
-
-/** A misspelt option would otherwise be a silent default. */
-export function checkKeys(what: string, options: object, known: readonly string[]): void {
-  if (typeof options !== 'object' || options === null) throw badArgument(`the options of ${what}`, 'an object', options)
-  const unknown = Object.keys(options).find((key) => !known.includes(key))
-  if (unknown === undefined) return
-  throw new TensorSwapError('BAD_ARGUMENT', `${what} has no option '${unknown}'; it takes ${known.join(', ')}`)
-}
-
-export function priorityOf(priority: Priority = 'normal'): number {
-  if (typeof priority === 'number') return checkInteger('priority', priority, -MAX_INT32, MAX_INT32)
-  if (typeof priority === 'string' && Object.hasOwn(LEVELS, priority)) return LEVELS[priority]
-  throw badArgument('priority', `an integer or one of ${Object.keys(LEVELS).join(', ')}`, priority)
-}
-
-export function watermarksOf(given: Backpressure = {}, defaults: Watermarks): Watermarks {
-  checkKeys('backpressure', given, Object.keys(defaults))
-  const highBlocks = checkInteger('backpressure.highBlocks', given.highBlocks ?? defaults.highBlocks, 1)
-  const highBytes = checkInteger('backpressure.highBytes', given.highBytes ?? defaults.highBytes, 0)
-  const low = given.lowBlocks ?? (given.highBlocks === undefined ? defaults.lowBlocks : Math.floor(highBlocks / 3))
-  return { highBlocks, highBytes, lowBlocks: checkInteger('backpressure.lowBlocks', low, 0, highBlocks - 1) }
 }
 
 function placeOf({ zone, egressCostPerGb = 0 }: PeerOptions): Place {

@@ -4,7 +4,7 @@ import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
 import { diskError, ifPresent } from './disk-error.js'
-import { identityOf, isRunning, type ProcessIdentity } from './process-identity.js'
+import { identityOf, isRunning, type ProcessIdentity } from './machine/process-identity.js'
 import { FORMAT } from './record.js'
 
 const PREFIX = 'lock-'

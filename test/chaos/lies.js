@@ -2,7 +2,7 @@
 import '../../dist/promise-shim.js'
 import { existsSync } from 'node:fs'
 import { Kind } from '../../dist/collective/envelope.js'
-import { MessageStream } from '../../dist/net/message-stream.js'
+import { MessageStream } from '../../dist/session/message-stream.js'
 
 /** Past any heading. */
 const PAYLOAD_AT = 2000

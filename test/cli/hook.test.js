@@ -1,6 +1,6 @@
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
-import { Hook } from '../../src/cli/hook.js'
+import { Hook } from '../../dist/cli/hook.js'
 import { folderOf } from '../support/folders.js'
 
 it.each([

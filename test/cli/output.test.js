@@ -1,5 +1,5 @@
 import { expect, it, onTestFinished, vi } from 'vitest'
-import { Output } from '../../src/cli/output.js'
+import { Output } from '../../dist/cli/output.js'
 
 it('measures the rate afresh when the count starts again', () => {
   vi.useFakeTimers({ toFake: ['setInterval', 'clearInterval', 'performance'] })

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest'
-import { parseRate } from '../../src/cli/units.js'
+import { parseRate } from '../../dist/cli/units.js'
 
 it.each([
   ['200Mbit', 25e6],

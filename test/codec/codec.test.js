@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { describe, expect, it } from 'vitest'
-import { addon } from '../../src/kernels/addon.js'
+import { addon } from '../../dist/kernels/addon.js'
 import { normalFloats, nudged } from '../support/floats.js'
 import { MIB } from '../support/folders.js'
 import { seededBytes } from '../support/random.js'

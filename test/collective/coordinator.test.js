@@ -1,8 +1,8 @@
 import { describe, expect, test } from 'vitest'
-import { remoteCoordinator, serveCoordinator } from '../../src/collective/coordinator-link.js'
-import { EmbeddedCoordinator } from '../../src/collective/embedded.js'
-import { compose, Kind } from '../../src/collective/envelope.js'
-import { FramePool } from '../../src/collective/frame.js'
+import { remoteCoordinator, serveCoordinator } from '../../dist/collective/coordinator-link.js'
+import { EmbeddedCoordinator } from '../../dist/collective/embedded.js'
+import { compose, Kind } from '../../dist/collective/envelope.js'
+import { FramePool } from '../../dist/collective/frame.js'
 import { coordinatorSuite, seated } from './coordinator-suite.js'
 
 function overFrames() {

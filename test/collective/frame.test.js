@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest'
-import { ENVELOPE_BYTES, FramePool, MAX_FRAME_BYTES } from '../../src/collective/frame.js'
+import { ENVELOPE_BYTES, FramePool, MAX_FRAME_BYTES } from '../../dist/collective/frame.js'
 
 describe('a frame pool', () => {
   it('gives aligned frames that state their length, and wastes little', () => {

@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest'
-import { compose, Kind } from '../../src/collective/envelope.js'
-import { TensorSwapError } from '../../src/errors.js'
+import { compose, Kind } from '../../dist/collective/envelope.js'
+import { TensorSwapError } from '../../dist/errors.js'
 import { TIMES, World } from '../support/group-simulator.js'
 import { seededBytes } from '../support/random.js'
 import { codes, endOf, groupOf, joinerOf, outcomes, reduce, round, sync } from './groups.js'

@@ -1,5 +1,5 @@
 import { describe, expect, test } from 'vitest'
-import { BEGIN_BYTES, compose, Kind } from '../../src/collective/envelope.js'
+import { BEGIN_BYTES, compose, Kind } from '../../dist/collective/envelope.js'
 import { TIMES } from '../support/group-simulator.js'
 import { codes, endOf, groupOf, outcomes, reduce, round, sync } from './groups.js'
 

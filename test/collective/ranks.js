@@ -1,8 +1,8 @@
-import { FramePool } from '../../src/collective/frame.js'
-import { Reduction } from '../../src/collective/reduction.js'
-import { Residuals } from '../../src/collective/residuals.js'
-import { portable } from '../../src/kernels/floats.js'
-import { bytesOf, FORMATS } from '../../src/kernels/formats.js'
+import { FramePool } from '../../dist/collective/frame.js'
+import { Reduction } from '../../dist/collective/reduction.js'
+import { Residuals } from '../../dist/collective/residuals.js'
+import { portable } from '../../dist/kernels/floats.js'
+import { bytesOf, FORMATS } from '../../dist/kernels/formats.js'
 import { seededRandom } from '../support/random.js'
 
 /** A tensor in a view that is not aligned. */

@@ -1,7 +1,7 @@
 import { crc32 } from 'node:zlib'
 import { makeTable, tableToIPC } from 'apache-arrow'
 import { describe, expect, it } from 'vitest'
-import { ENVELOPE_BYTES } from '../../src/collective/frame.js'
+import { ENVELOPE_BYTES } from '../../dist/collective/frame.js'
 import { seededRandom } from '../support/random.js'
 import { operand, Ranks, valuesOf } from './ranks.js'
 

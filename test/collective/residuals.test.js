@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest'
-import { MAX_IDLE_ROUNDS, Residuals } from '../../src/collective/residuals.js'
+import { MAX_IDLE_ROUNDS, Residuals } from '../../dist/collective/residuals.js'
 import { seededRandom } from '../support/random.js'
 import { operand, Ranks, valuesOf } from './ranks.js'
 

@@ -1,7 +1,7 @@
 import { afterEach, expect, test, vi } from 'vitest'
-import { Attempt } from '../../src/collective/attempt.js'
-import { Disputes } from '../../src/collective/disputes.js'
-import { Inbox } from '../../src/collective/inbox.js'
+import { Attempt } from '../../dist/collective/attempt.js'
+import { Disputes } from '../../dist/collective/disputes.js'
+import { Inbox } from '../../dist/collective/inbox.js'
 import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
 
 const PAIRS = Object.keys(FAULTS).flatMap((fault) => PHASES.map((phase) => `${fault} at ${phase}`))

@@ -1,8 +1,8 @@
 import { PassThrough, Readable } from 'node:stream'
 import { buffer } from 'node:stream/consumers'
 import { expect, it } from 'vitest'
-import { enrol, NO_GROUP, parseRecord } from '../../src/collective/record.js'
-import { GradientStreamSession } from '../../src/gradient/index.js'
+import { enrol, NO_GROUP, parseRecord } from '../../dist/collective/record.js'
+import { GradientStreamSession } from '../../dist/gradient/index.js'
 import { hex, Samples } from './guard.js'
 
 const samples = new Samples('group')

@@ -2,17 +2,17 @@ import { join } from 'node:path'
 import { generateKeyPairFromSeed } from '@libp2p/crypto/keys'
 import { CID } from 'multiformats/cid'
 import { expect, it, vi } from 'vitest'
-import { openEntry, signEntry } from '../../src/hub/catalog.js'
-import { deriveKey, proofOf } from '../../src/net/secrets.js'
-import { SignedEntry } from '../../src/net/wire.js'
-import { ownChannel, signVersion, spellVersion, storedVersion } from '../../src/peer/channel/record.js'
+import { ownChannel, signVersion, spellVersion, storedVersion } from '../../dist/channel/record.js'
+import { deriveKey, proofOf } from '../../dist/session/secrets.js'
+import { SignedEntry } from '../../dist/session/wire.js'
+import { openEntry, signEntry } from '../../dist/team/catalog-entry.js'
 import { folderOf, sha256 } from '../support/folders.js'
 import { startPeer } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { foundIn, hex, Samples, unhex } from './guard.js'
 
-vi.mock('../../src/net/secrets.js', { spy: true })
+vi.mock('../../dist/session/secrets.js', { spy: true })
 
 const samples = new Samples('keys')
 const KEY = new Uint8Array(seededBytes(32, 1))

@@ -1,7 +1,7 @@
 import { expect, it } from 'vitest'
-import { program } from '../../src/cli/program.js'
-import { ERROR_CODES, isBadInput, TensorSwapError } from '../../src/errors.js'
-import * as names from '../../src/net/names.js'
+import { program } from '../../dist/cli/program.js'
+import { ERROR_CODES, isBadInput, TensorSwapError } from '../../dist/errors.js'
+import * as names from '../../dist/host/names.js'
 import { declarationsOf } from './declarations.js'
 import { expectReport, foundIn, textOf } from './guard.js'
 

@@ -2,7 +2,7 @@
 import { mkdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { startDaemon } from '../daemon/start-daemon.js'
-import { NAME, startHub } from '../hub/stand-in.js'
+import { NAME, startHub } from '../origin/stand-in.js'
 import { flipByte, folderOf, tensorFile } from '../support/folders.js'
 import { cli, cliShare } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'

@@ -1,12 +1,12 @@
 import { multiaddr } from '@multiformats/multiaddr'
 import { expect, it } from 'vitest'
-import { ManifestCollector } from '../../src/dag/collect.js'
-import { decodeRuns, encodeRuns } from '../../src/exchange/runs.js'
-import { addon } from '../../src/kernels/addon.js'
-import { binaryText, decodeMessage, encodeMessage, prefixOf } from '../../src/net/bitswap-message.js'
-import { FrameBuffer, FrameReader, METHOD } from '../../src/net/frames.js'
-import * as ticketModule from '../../src/net/ticket.js'
-import * as wireModule from '../../src/net/wire.js'
+import { binaryText, decodeMessage, encodeMessage, prefixOf } from '../../dist/bitswap/message.js'
+import { ManifestCollector } from '../../dist/dag/collect.js'
+import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
+import { addon } from '../../dist/kernels/addon.js'
+import { FrameBuffer, FrameReader, METHOD } from '../../dist/lane/frames.js'
+import * as ticketModule from '../../dist/session/ticket.js'
+import * as wireModule from '../../dist/session/wire.js'
 import { build } from '../dag/models.js'
 import { normalFloats, nudged } from '../support/floats.js'
 import { tensorFile } from '../support/folders.js'
@@ -29,7 +29,7 @@ const unspelled = (value) =>
   JSON.parse(JSON.stringify(value), (_, item) => (/^"0x/.test(JSON.stringify(item)) ? unhex(item.slice(2)) : item))
 
 it('reads and writes every field of wire.proto', () => {
-  const proto = textOf('src/net/wire.proto').replace(/\/\/.*/g, '')
+  const proto = textOf('src/session/wire.proto').replace(/\/\/.*/g, '')
   const messages = new Map(
     [...proto.matchAll(/message (\w+) \{([^}]*)\}/g)].map(([, name, body]) => [
       name,

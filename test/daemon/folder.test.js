@@ -2,13 +2,13 @@ import { existsSync, readdirSync, readFileSync } from 'node:fs'
 import { hostname } from 'node:os'
 import { basename, join } from 'node:path'
 import { expect, it, onTestFinished, vi } from 'vitest'
-import { DaemonFolder } from '../../src/daemon/folder.js'
-import { machineOf } from '../../src/store/machine.js'
+import { DaemonFolder } from '../../dist/daemon/folder.js'
+import { machineOf } from '../../dist/store/machine/identity.js'
 import { folderOf } from '../support/folders.js'
 import { scratch } from '../support/scratch.js'
 
 vi.mock('node:os', async (original) => ({ ...(await original()), hostname: vi.fn() }))
-vi.mock('../../src/store/machine.js', () => ({ machineOf: vi.fn() }))
+vi.mock('../../dist/store/machine/identity.js', () => ({ machineOf: vi.fn() }))
 
 async function claim(home, host, machine) {
   hostname.mockReturnValue(host)

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest'
-import { place, summarise } from '../../src/daemon/placement.js'
+import { place, summarise } from '../../dist/daemon/placement.js'
 
 const MODEL = { bytes: 100, isHeld: false }
 

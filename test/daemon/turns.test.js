@@ -1,7 +1,7 @@
 import { setImmediate as turn } from 'node:timers/promises'
 import { expect, it } from 'vitest'
-import '../../src/promise-shim.js'
-import { Turns } from '../../src/daemon/turns.js'
+import '../../dist/promise-shim.js'
+import { Turns } from '../../dist/daemon/turns.js'
 
 it('runs four checks at a time, in order, but for one that is hurried', async () => {
   const [turns, started, hurry] = [new Turns(), new Map(), new AbortController()]

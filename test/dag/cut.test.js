@@ -1,6 +1,6 @@
 import { expect, test } from 'vitest'
-import { blockLengths, partsOf } from '../../src/dag/cut.js'
-import { parseHeader } from '../../src/safetensors/header.js'
+import { blockLengths, partsOf } from '../../dist/dag/cut.js'
+import { parseHeader } from '../../dist/safetensors/header.js'
 import { rawSafetensorsFile } from '../support/safetensors.js'
 import { MIB } from './models.js'
 

@@ -1,7 +1,7 @@
 import { importer } from 'ipfs-unixfs-importer'
 import { fixedSize } from 'ipfs-unixfs-importer/chunker'
-import { cidOf } from '../../src/dag/address.js'
-import { ManifestCollector } from '../../src/dag/collect.js'
+import { cidOf } from '../../dist/dag/address.js'
+import { ManifestCollector } from '../../dist/dag/collect.js'
 
 export const hexOf = (cid) => Buffer.from(cid.multihash.digest).toString('hex')
 

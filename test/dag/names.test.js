@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { checkPath } from '../../src/dag/names.js'
+import { checkPath } from '../../dist/dag/names.js'
 import { refusal } from './models.js'
 
 const deep = (levels) => Array(levels).fill('a').join('/')

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { EinsumExpression } from '../../src/einsum/index.js'
+import { EinsumExpression } from '../../dist/einsum/index.js'
 import { refusal } from './refusal.js'
 
 const { parse } = EinsumExpression

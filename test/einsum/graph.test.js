@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { describe, expect, test } from 'vitest'
-import { EinsumExpression, EinsumGraph } from '../../src/einsum/index.js'
+import { EinsumExpression, EinsumGraph } from '../../dist/einsum/index.js'
 import { dice } from './generate.js'
 import { refusal } from './refusal.js'
 

@@ -1,6 +1,6 @@
 import { expect, it } from 'vitest'
-import { Allowance } from '../../src/exchange/allowance.js'
-import { LOCAL_TIER } from '../../src/exchange/source.js'
+import { Allowance } from '../../dist/exchange/allowance.js'
+import { LOCAL_TIER } from '../../dist/exchange/source.js'
 import { Rig } from '../support/exchange-rig.js'
 
 const MIB = 2 ** 20

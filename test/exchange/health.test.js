@@ -1,6 +1,6 @@
 import { expect, it } from 'vitest'
-import { Health } from '../../src/exchange/health.js'
-import { crossesZones, tierOf } from '../../src/exchange/zones.js'
+import { Health } from '../../dist/exchange/health.js'
+import { crossesZones, tierOf } from '../../dist/exchange/zones.js'
 
 it('forgives one failure, leaves a peer out after two, and tries it again later', () => {
   const health = new Health()

@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest'
-import { dialsWanted, MAX_NEIGHBOURS, makeRoom, retryMs, WANTED_NEIGHBOURS } from '../../src/exchange/neighbours.js'
+import { dialsWanted, MAX_NEIGHBOURS, makeRoom, retryMs, WANTED_NEIGHBOURS } from '../../dist/exchange/neighbours.js'
 
 const NEW = { ageMs: 500, idleMs: 0, isSpent: false }
 const fullWith = (...standings) => [...new Array(MAX_NEIGHBOURS - standings.length).fill(NEW), ...standings]

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest'
-import { DEFAULT_WATERMARKS, MemoryBudget, ReadAhead } from '../../src/exchange/read-ahead.js'
+import { DEFAULT_WATERMARKS, MemoryBudget, ReadAhead } from '../../dist/exchange/read-ahead.js'
 
 const MIB = 2 ** 20
 

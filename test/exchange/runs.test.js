@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { expect, it } from 'vitest'
-import { decodeRuns, encodeRuns } from '../../src/exchange/runs.js'
+import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
 
 it('writes a run as two varints', () => {
   expect([...encodeRuns([300, 301, 302, 7])]).toEqual([0xac, 0x02, 3, 7, 1])

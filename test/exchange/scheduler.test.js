@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest'
-import { LOCAL_TIER } from '../../src/exchange/source.js'
+import { LOCAL_TIER } from '../../dist/exchange/source.js'
 import { Rig } from '../support/exchange-rig.js'
 
 const MIB = 2 ** 20

@@ -1,6 +1,6 @@
 import { describe, expect, it } from 'vitest'
-import { lifted } from '../../src/exchange/rank.js'
-import { MAX_WANTED_BLOCKS, SendQueue } from '../../src/exchange/send-queue.js'
+import { lifted } from '../../dist/exchange/rank.js'
+import { MAX_WANTED_BLOCKS, SendQueue } from '../../dist/exchange/send-queue.js'
 
 const MIB = 2 ** 20
 const range = (first, count) => Array.from({ length: count }, (_, index) => first + index)

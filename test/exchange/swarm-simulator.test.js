@@ -1,5 +1,5 @@
 import { describe, expect, it } from 'vitest'
-import { MAX_NEIGHBOURS } from '../../src/exchange/neighbours.js'
+import { MAX_NEIGHBOURS } from '../../dist/exchange/neighbours.js'
 import { simulate } from '../support/swarm-simulator.js'
 
 it('gives the same result for the same seed, and another for another', () => {

@@ -2,7 +2,7 @@ import { execFileSync } from 'node:child_process'
 import { crc32 } from 'node:zlib'
 import { Float32, makeTable, Table, tableFromIPC, tableToIPC, vectorFromArray } from 'apache-arrow'
 import { describe, expect, it } from 'vitest'
-import { GradientStreamSession, verifyChecksum } from '../../src/gradient/index.js'
+import { GradientStreamSession, verifyChecksum } from '../../dist/gradient/index.js'
 import { seededRandom } from '../support/random.js'
 import { chunkOf, expectSameBits, failure, randomValues } from './chunks.js'
 

@@ -4,7 +4,7 @@ import { PassThrough, Readable, Writable } from 'node:stream'
 import { buffer } from 'node:stream/consumers'
 import { setImmediate } from 'node:timers/promises'
 import { describe, expect, it, onTestFinished } from 'vitest'
-import { GradientStreamSession } from '../../src/gradient/index.js'
+import { GradientStreamSession } from '../../dist/gradient/index.js'
 import { expectSameBits, failure, framed, randomValues } from './chunks.js'
 
 const session = new GradientStreamSession('s', { chunkElements: 100 })

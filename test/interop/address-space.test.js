@@ -1,7 +1,7 @@
 // Real processes under `ulimit -v`, on this Node and on Node 24.
 import { join } from 'node:path'
 import { describe, expect, it, onTestFinished } from 'vitest'
-import { hubVariables, NAME, startHub } from '../hub/stand-in.js'
+import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { Child, TENSORSWAP } from '../support/child.js'
 import { digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
 import { seededBytes } from '../support/random.js'

@@ -2,13 +2,13 @@
 import { readdirSync, readFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
-import { knock } from '../../src/net/admission.js'
-import { deriveKey } from '../../src/net/secrets.js'
-import { parseChannelTicket, parseTicket } from '../../src/net/ticket.js'
-import { readKeyFile } from '../../src/store/key-file.js'
+import { requestAdmission } from '../../dist/session/admission.js'
+import { deriveKey } from '../../dist/session/secrets.js'
+import { parseChannelTicket, parseTicket } from '../../dist/session/ticket.js'
+import { readKeyFile } from '../../dist/store/home/key-file.js'
 import { eventually, HTTP, startDaemon } from '../daemon/start-daemon.js'
-import { NAME, serve, startHub } from '../hub/stand-in.js'
 import { startMirror } from '../mirror/start-mirror.js'
+import { NAME, serve, startHub } from '../origin/stand-in.js'
 import { flipByte, folderOf, tensorFile } from '../support/folders.js'
 import { HOSTILE, RAW_MARK } from '../support/hostile.js'
 import { cli, cliShare, teamKey } from '../support/peers.js'
@@ -78,8 +78,11 @@ it("a daemon and its clients show a member's names as text, and no secret even w
   const { ticket } = await daemon.result('add', source)
   const channel = await daemon.result('publish', 'c', source, '--metadata', `k=${HOSTILE}`)
   const [key, members] = [await readKeyFile(secretFile), Buffer.from('members')]
-  const door = { keys: [deriveKey(deriveKey(key, 'team', members), 'proof', members)], featuresFor: () => [] }
-  const { stream } = await knock(await dial(await startHost(), parseTicket(ticket).peers[0].addresses[0]), door)
+  const admitter = { keys: [deriveKey(deriveKey(key, 'team', members), 'proof', members)], featuresFor: () => [] }
+  const { stream } = await requestAdmission(
+    await dial(await startHost(), parseTicket(ticket).peers[0].addresses[0]),
+    admitter,
+  )
   stream.send({ place: { zone: HOSTILE } })
   stream.send({ capabilities: { fastPaths: [HOSTILE], gpus: [{ vendor: HOSTILE, model: HOSTILE }] } })
   await eventually(async () => expectText(printed(await daemon.command('peers').ended)))

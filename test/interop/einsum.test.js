@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { EinsumExpression } from '../../src/einsum/index.js'
+import { EinsumExpression } from '../../dist/einsum/index.js'
 import { dice } from '../einsum/generate.js'
 import { python } from '../support/tools.js'
 

@@ -4,7 +4,7 @@ import { createServer as createHttpServer, request as httpRequest } from 'node:h
 import { connect, createServer } from 'node:net'
 import { join } from 'node:path'
 import { describe, expect, onTestFinished, test } from 'vitest'
-import { checkEtcd, etcdCoordinator } from '../../src/net/etcd.js'
+import { checkEtcd, etcdCoordinator } from '../../dist/group/etcd/coordinator.js'
 import { coordinatorSuite, seated, watch } from '../collective/coordinator-suite.js'
 import { startEtcd, startEtcdCluster } from '../support/etcd.js'
 import { folderOf } from '../support/folders.js'

@@ -6,12 +6,12 @@ import { readFileSync } from 'node:fs'
 import { circuitRelayServer } from '@libp2p/circuit-relay-v2'
 import { multiaddr } from '@multiformats/multiaddr'
 import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
-import { answer } from '../../dist/net/admission.js'
-import { FrameBuffer } from '../../dist/net/frames.js'
-import { Host } from '../../dist/net/host.js'
-import { deriveKey } from '../../dist/net/secrets.js'
-import { encodeTicket, parseTicket } from '../../dist/net/ticket.js'
+import { Host } from '../../dist/host/host.js'
+import { FrameBuffer } from '../../dist/lane/frames.js'
 import { LocalPeer } from '../../dist/peer/peer.js'
+import { answerAdmission } from '../../dist/session/admission.js'
+import { deriveKey } from '../../dist/session/secrets.js'
+import { encodeTicket, parseTicket } from '../../dist/session/ticket.js'
 
 const [mode, folder, given] = process.argv.slice(2)
 const say = (event) => console.log(JSON.stringify(event))
@@ -24,7 +24,7 @@ async function serve() {
   const [{ file, blocks, offsets }] = layouts
   const bytes = readFileSync(file.path)
   const secret = given ? parseTicket(given).secret : randomBytes(32)
-  const door = { keys: [deriveKey(secret, 'proof', manifest.root.bytes)], featuresFor: () => [] }
+  const admitter = { keys: [deriveKey(secret, 'proof', manifest.root.bytes)], featuresFor: () => [] }
   const flipped = (block) => {
     const [leaf, frame] = [blocks.indexOf(block), new FrameBuffer()]
     frame.payload.set(bytes.subarray(offsets[leaf], offsets[leaf + 1]))
@@ -32,7 +32,7 @@ async function serve() {
     return frame.seal([block], manifest.lengths[block])
   }
   const host = await listen(async (link) => {
-    const { stream } = (await answer(link, () => [door]))[1]
+    const { stream } = (await answerAdmission(link, () => [admitter]))[1]
     stream.send({ have: { runs: encodeRuns([...manifest.lengths.keys()]) } })
     const message = ({ manifestRequest, want, ping, leaving }) => {
       if (ping !== undefined) stream.send({ pong: ping })

@@ -1,5 +1,5 @@
 import { expect, onTestFinished, test, vi } from 'vitest'
-import { Steps } from '../../src/collective/steps.js'
+import { Steps } from '../../dist/collective/steps.js'
 import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
 import { IS_LONG } from '../support/long.js'
 

@@ -1,7 +1,7 @@
 import { readFileSync, truncateSync } from 'node:fs'
 import { join } from 'node:path'
 import { beforeAll, expect, test } from 'vitest'
-import { parseHeader } from '../../src/safetensors/header.js'
+import { parseHeader } from '../../dist/safetensors/header.js'
 import { startLocalPeer } from '../support/bitswap-peer.js'
 import { awkwardModel, digestsOf, flipByte, folderOf, MIB, sha256 } from '../support/folders.js'
 import { snapshot } from '../support/hub.js'

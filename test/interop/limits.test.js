@@ -2,14 +2,14 @@
 import { once } from 'node:events'
 import { connect } from 'node:net'
 import { describe, expect, it, onTestFinished } from 'vitest'
-import { PROTOCOL } from '../../src/bridge/messages.js'
-import { encodeRuns } from '../../src/exchange/runs.js'
-import { answer, knock } from '../../src/net/admission.js'
-import { DHT_PROTOCOL } from '../../src/net/names.js'
-import { RelayService } from '../../src/net/relay-service.js'
-import { deriveKey } from '../../src/net/secrets.js'
-import { parseChannelTicket, parseGroupTicket, parseTicket } from '../../src/net/ticket.js'
-import { readKeyFile } from '../../src/store/key-file.js'
+import { PROTOCOL } from '../../dist/bridge/messages.js'
+import { encodeRuns } from '../../dist/exchange/runs.js'
+import { DHT_PROTOCOL } from '../../dist/host/names.js'
+import { RelayService } from '../../dist/host/relay-service.js'
+import { answerAdmission, requestAdmission } from '../../dist/session/admission.js'
+import { deriveKey } from '../../dist/session/secrets.js'
+import { parseChannelTicket, parseGroupTicket, parseTicket } from '../../dist/session/ticket.js'
+import { readKeyFile } from '../../dist/store/home/key-file.js'
 import { eventually, HTTP, startDaemon } from '../daemon/start-daemon.js'
 import { file, folder, nest, raw, shard, slotOf } from '../dag/forge.js'
 import { BitswapPeer } from '../support/bitswap-peer.js'
@@ -37,7 +37,8 @@ async function sharing(options, role) {
   const [host, [address]] = [await startHost(), peers[0].addresses]
   return {
     ...{ peer, ticket, warnings, host, address },
-    join: async (features) => (await knock(await dial(host, address), doorOf(secret, root.bytes, features))).stream,
+    join: async (features) =>
+      (await requestAdmission(await dial(host, address), doorOf(secret, root.bytes, features))).stream,
     told: (text) => eventually(() => expect(warnings.join('\n')).toContain(`the limit of ${text} is reached`)),
     async expectServes() {
       const out = scratch()
@@ -71,12 +72,12 @@ async function idle(port, count) {
 }
 
 /** Sessions at one door, as many on each connection as it takes. */
-async function crowd({ host, address }, door, count, greet = () => {}) {
+async function crowd({ host, address }, admitter, count, greet = () => {}) {
   const streams = []
   while (streams.length < count) {
     const connection = await host.connect(address, signal())
     for (let room = 32; room > 0 && streams.length < count; room--) {
-      streams.push((await knock(await host.open(connection, signal()), door)).stream)
+      streams.push((await requestAdmission(await host.open(connection, signal()), admitter)).stream)
       greet(streams.at(-1), streams.length)
     }
   }
@@ -129,7 +130,7 @@ describe('a stranger', () => {
 describe('a relay', () => {
   async function startRelay(limits) {
     const admit = async (link) => {
-      const admitted = await answer(link, () => [service]).catch(() => undefined)
+      const admitted = await answerAdmission(link, () => [service]).catch(() => undefined)
       if (admitted !== undefined) await service.join(admitted[1])
     }
     const [relay, told, secretFile] = [await startHost(admit), [], teamKey()]
@@ -236,10 +237,10 @@ describe('a ticket holder', () => {
   it("has 1,024 links to a group's coordinator, and one more once one has ended", async () => {
     const shared = await sharing()
     const { ticket } = await shared.peer.createGroup({ minWorkers: 1 })
-    const door = doorOf(parseGroupTicket(ticket).secret, 'coordinator')
+    const admitter = doorOf(parseGroupTicket(ticket).secret, 'coordinator')
     const worker = await startPeer()
     const group = await worker.joinGroup(ticket)
-    const streams = await crowd(shared, door, 1024, (stream, count) => stream.send({ seat: `s${count}` }))
+    const streams = await crowd(shared, admitter, 1024, (stream, count) => stream.send({ seat: `s${count}` }))
     expect((await next(streams.at(-1), 'goodbye')).reason).toMatch(/limit of 1,024 links/)
     await shared.told('1,024 links to the workers of one group')
     expect((await group.allReduce({ w: Float32Array.of(2) })).tensors.w[0]).toBe(2)

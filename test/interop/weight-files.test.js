@@ -1,5 +1,5 @@
 import { beforeAll, expect, test } from 'vitest'
-import { toFloat32 } from '../../src/index.js'
+import { toFloat32 } from '../../dist/index.js'
 import { folderOf } from '../support/folders.js'
 import { collect, startPeer } from '../support/peers.js'
 import { safetensorsFile } from '../support/safetensors.js'

@@ -1,6 +1,6 @@
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
-import { addon } from '../../src/kernels/addon.js'
+import { addon } from '../../dist/kernels/addon.js'
 import { Child } from '../support/child.js'
 import { folderOf } from '../support/folders.js'
 

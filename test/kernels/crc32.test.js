@@ -1,7 +1,7 @@
 import { crc32 } from 'node:zlib'
 import { describe, expect, it } from 'vitest'
-import { addon } from '../../src/kernels/addon.js'
-import { copyWithCrc32Portable, crc32Portable } from '../../src/kernels/crc32.js'
+import { addon } from '../../dist/kernels/addon.js'
+import { copyWithCrc32Portable, crc32Portable } from '../../dist/kernels/crc32.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
 const portable = { crc32: crc32Portable, copyWithCrc32: copyWithCrc32Portable }

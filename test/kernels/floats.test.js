@@ -1,7 +1,7 @@
 import { describe, expect, it } from 'vitest'
-import { addon } from '../../src/kernels/addon.js'
-import { portable } from '../../src/kernels/floats.js'
-import { bytesOf, FORMATS } from '../../src/kernels/formats.js'
+import { addon } from '../../dist/kernels/addon.js'
+import { portable } from '../../dist/kernels/floats.js'
+import { bytesOf, FORMATS } from '../../dist/kernels/formats.js'
 import { seededBytes, seededRandom } from '../support/random.js'
 
 const { F32, F16, BF16, INT8 } = FORMATS

@@ -2,7 +2,7 @@ import { once } from 'node:events'
 import { join } from 'node:path'
 import { Worker } from 'node:worker_threads'
 import { describe, expect, it } from 'vitest'
-import { addon } from '../../src/kernels/addon.js'
+import { addon } from '../../dist/kernels/addon.js'
 import { Child } from '../support/child.js'
 import { folderOf } from '../support/folders.js'
 

@@ -2,7 +2,7 @@ import { closeSync, mkdtempSync, openSync, readFileSync, rmSync, writeFileSync, 
 import { tmpdir } from 'node:os'
 import { join } from 'node:path'
 import { afterEach, beforeEach, describe, expect, it } from 'vitest'
-import { addon } from '../../src/kernels/addon.js'
+import { addon } from '../../dist/kernels/addon.js'
 
 describe.runIf(addon)('a mapping', () => {
   let folder, path, fd

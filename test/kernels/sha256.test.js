@@ -2,8 +2,8 @@ import { createHash } from 'node:crypto'
 import { readFileSync } from 'node:fs'
 import fc from 'fast-check'
 import { describe, expect, it } from 'vitest'
-import { addon, whyNoAddon } from '../../src/kernels/addon.js'
-import { hashBlocks, hashBlocksPortable } from '../../src/kernels/sha256.js'
+import { addon, whyNoAddon } from '../../dist/kernels/addon.js'
+import { hashBlocks, hashBlocksPortable } from '../../dist/kernels/sha256.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
 const FLAGS = { hashByShaNi: /\bsha_ni\b/, hashByAvx512: /\bavx512vl\b/, hashByAvx2: /\bavx2\b/ }

@@ -1,13 +1,13 @@
 import { readFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { afterEach, describe, expect, it, onTestFinished, vi } from 'vitest'
-import { serveMirror } from '../../src/mirror/mirror.js'
-import { parseAddress } from '../../src/net/address.js'
+import { parseAddress } from '../../dist/host/address.js'
+import { serveMirror } from '../../dist/mirror/mirror.js'
 import { eventually } from '../daemon/start-daemon.js'
-import { NAME, REPO, startHub, useHub } from '../hub/stand-in.js'
-import { startMember } from '../peer/start-member.js'
+import { NAME, REPO, startHub, useHub } from '../origin/stand-in.js'
 import { folderOf, tensorFile } from '../support/folders.js'
 import { startPeer, teamKey } from '../support/peers.js'
+import { startMember } from '../team/start-member.js'
 
 const PICKED = { 'config.json': '{}', 'model.safetensors': tensorFile({ a: 64 }) }
 const FILES = { ...PICKED, 'pytorch_model.bin': 'pickle' }

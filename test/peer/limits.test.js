@@ -1,8 +1,8 @@
 import { expect, it, vi } from 'vitest'
-import { MAX_NEIGHBOURS } from '../../src/exchange/neighbours.js'
-import { knock } from '../../src/net/admission.js'
-import { deriveKey } from '../../src/net/secrets.js'
-import { parseTicket } from '../../src/net/ticket.js'
+import { MAX_NEIGHBOURS } from '../../dist/exchange/neighbours.js'
+import { requestAdmission } from '../../dist/session/admission.js'
+import { deriveKey } from '../../dist/session/secrets.js'
+import { parseTicket } from '../../dist/session/ticket.js'
 import { digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
 import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
@@ -53,11 +53,11 @@ it('turns a newcomer away once it has its fill of neighbours, and says where els
   const other = await startPeer()
   await other.open(ticket)
   const { root, secret, peers } = parseTicket(ticket)
-  const door = { keys: [deriveKey(secret, 'proof', root.bytes)], featuresFor: () => [] }
+  const admitter = { keys: [deriveKey(secret, 'proof', root.bytes)], featuresFor: () => [] }
   const hosts = await Promise.all(Array.from({ length: MAX_NEIGHBOURS / 4 + 1 }, () => startHost()))
   const heard = await Promise.all(
     [...hosts, ...hosts, ...hosts, ...hosts].map(async (host) => {
-      const { stream } = await knock(await dial(host, peers[0].addresses[0]), door)
+      const { stream } = await requestAdmission(await dial(host, peers[0].addresses[0]), admitter)
       const messages = []
       stream.listen({ message: (message) => messages.push(message), closed: () => {} })
       return messages
@@ -77,7 +77,7 @@ it('marks a peer that takes wants and never answers as unhealthy, and one that l
   const peer = await startLocalPeer({ timeoutMs: 1500 })
   const models = await Promise.all([mute, liar].map(({ ticket }) => peer.open(ticket)))
   const codes = await Promise.all(models.map((model) => model.save(scratch()).catch(({ code }) => code)))
-  const stateOf = ({ host }) => peer.acquaintances().find(({ id }) => id === host.id).state
+  const stateOf = ({ host }) => peer.knownPeers().find(({ id }) => id === host.id).state
   await vi.waitFor(() => expect([mute, liar].map(stateOf)).toEqual(['unhealthy', 'banned']), 5000)
   expect(codes).toEqual(['TIMEOUT', 'BAD_BLOCK'])
 })

@@ -1,8 +1,8 @@
 import { describe, expect, test } from 'vitest'
-import { catalogTensors } from '../../src/safetensors/catalog.js'
-import { encodeHeader } from '../../src/safetensors/encode.js'
-import { parseHeader } from '../../src/safetensors/header.js'
-import { chooseWeightFiles } from '../../src/safetensors/weight-files.js'
+import { catalogTensors } from '../../dist/safetensors/catalog.js'
+import { encodeHeader } from '../../dist/safetensors/encode.js'
+import { parseHeader } from '../../dist/safetensors/header.js'
+import { chooseWeightFiles } from '../../dist/safetensors/weight-files.js'
 import { seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
 

@@ -1,7 +1,7 @@
 import { expect, test } from 'vitest'
-import { encodeHeader, encodeIndex } from '../../src/safetensors/encode.js'
-import { parseHeader } from '../../src/safetensors/header.js'
-import { parseIndex } from '../../src/safetensors/index-file.js'
+import { encodeHeader, encodeIndex } from '../../dist/safetensors/encode.js'
+import { parseHeader } from '../../dist/safetensors/header.js'
+import { parseIndex } from '../../dist/safetensors/index-file.js'
 
 const NAMES = ['z', '10', '2', '__proto__', '', '重み"\n']
 const tensor = (name, byteLength = 2) => ({ name, dtype: 'U8', shape: [byteLength], byteLength })

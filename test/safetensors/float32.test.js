@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { toFloat32 } from '../../src/safetensors/index.js'
+import { toFloat32 } from '../../dist/safetensors/index.js'
 
 test.each([
   ['F32', new Uint8Array(Float32Array.of(1.5, -0).buffer), [1.5, -0]],

@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { checkIndex, isIndex, isSafetensors, parseIndex } from '../../src/safetensors/index-file.js'
+import { checkIndex, isIndex, isSafetensors, parseIndex } from '../../dist/safetensors/index-file.js'
 
 const PATH = 'unet/model.safetensors.index.json'
 const indexOf = (weightMap) => Buffer.from(JSON.stringify({ weight_map: weightMap }))

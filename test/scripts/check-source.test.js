@@ -20,16 +20,16 @@ test('passes imports of earlier layers, and cycles that are only of types or are
 
 test('names every way of breaking the layers', () => {
   const files = {
-    'src/store/value.ts': "import {\n  a,\n  b as c,\n} from '../net/x.js'\n",
-    'src/store/type.ts': "import type { X } from '../net/x.js'\n",
-    'src/store/again.ts': "export * from '../net/x.js'\n",
+    'src/store/value.ts': "import {\n  a,\n  b as c,\n} from '../host/x.js'\n",
+    'src/store/type.ts': "import type { X } from '../host/x.js'\n",
+    'src/store/again.ts': "export * from '../host/x.js'\n",
     'src/store/deep/late.ts': "await import('../../cli/x.js')\n",
     'src/store/computed.ts': 'await import(name)\n',
     'src/store/out.ts': "import '../../bench/x.js'\n",
     'src/dag/io.ts': "import { open } from 'fs/promises'\nsetTimeout(() => Date.now())\n",
     'src/fresh/x.ts': '',
-    'src/net/x.ts': "import './y.js'\n",
-    'src/net/y.ts': "import './x.js'\nexport const idle = 1\nexport const tested = idle\n",
+    'src/host/x.ts': "import './y.js'\n",
+    'src/host/y.ts': "import './x.js'\nexport const idle = 1\nexport const tested = idle\n",
     'test/y.test.js': 'tested\n',
   }
   expect(check(files)).toEqual({
@@ -39,14 +39,14 @@ test('names every way of breaking the layers', () => {
       'src/dag/io.ts uses fs/promises, in a layer that does no I/O',
       'src/dag/io.ts uses setTimeout, in a layer that does no I/O',
       'src/fresh/x.ts is in no layer; give it a place in LAYERS and in docs/design.md',
-      'src/net/x.ts -> src/net/y.ts -> src/net/x.ts is a cycle',
-      'src/net/y.ts exports idle, which no other file uses',
-      'src/store/again.ts imports src/net/x.ts, which is in a later layer',
+      'src/host/x.ts -> src/host/y.ts -> src/host/x.ts is a cycle',
+      'src/host/y.ts exports idle, which no other file uses',
+      'src/store/again.ts imports src/host/x.ts, which is in a later layer',
       'src/store/computed.ts imports a computed name, which cannot be checked',
       'src/store/deep/late.ts imports src/cli/x.ts, which is in a later layer',
       'src/store/out.ts imports bench/x.ts, which is outside src/',
-      'src/store/type.ts imports src/net/x.ts, which is in a later layer',
-      'src/store/value.ts imports src/net/x.ts, which is in a later layer',
+      'src/store/type.ts imports src/host/x.ts, which is in a later layer',
+      'src/store/value.ts imports src/host/x.ts, which is in a later layer',
     ],
   })
 })

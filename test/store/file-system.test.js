@@ -1,6 +1,6 @@
 import { statfs } from 'node:fs/promises'
 import { expect, it, vi } from 'vitest'
-import { freeSpace } from '../../src/store/file-system.js'
+import { freeSpace } from '../../dist/store/file-system.js'
 import { scratch } from '../support/scratch.js'
 
 vi.mock('node:fs/promises', async (original) => {

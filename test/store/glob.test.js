@@ -1,8 +1,8 @@
 import fc from 'fast-check'
 import { expect, it } from 'vitest'
-import { exactly } from '../../src/hub/pick.js'
-import { globMatcher, pathFilter } from '../../src/store/glob.js'
-import { noFileMatches, slipsIn } from '../../src/store/glob-slips.js'
+import { exactly } from '../../dist/origin/hub/pick.js'
+import { globMatcher, pathFilter } from '../../dist/store/glob.js'
+import { noFileMatches, slipsIn } from '../../dist/store/glob-slips.js'
 
 it.each([
   ['*.json', 'a/b/config.json', true],

@@ -2,7 +2,7 @@ import { readdirSync, rmSync, utimesSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { setImmediate as turn } from 'node:timers/promises'
 import { expect, it, onTestFinished, vi } from 'vitest'
-import { FolderLock } from '../../src/store/lock.js'
+import { FolderLock } from '../../dist/store/lock.js'
 import { scratch } from '../support/scratch.js'
 
 const OPTIONS = { timeoutMs: 60_000, onWait: () => {} }

@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest'
-import { parseRecord } from '../../src/store/record.js'
+import { parseRecord } from '../../dist/store/record.js'
 
 it('refuses a record that is too deep to be written out again', () => {
   const text = `{"format":1,"state":${'['.repeat(20_000)}${']'.repeat(20_000)}}`

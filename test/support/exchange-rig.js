@@ -1,5 +1,5 @@
-import { Scheduler } from '../../src/exchange/scheduler.js'
-import { SendQueue } from '../../src/exchange/send-queue.js'
+import { Scheduler } from '../../dist/exchange/scheduler.js'
+import { SendQueue } from '../../dist/exchange/send-queue.js'
 import { seededRandom } from './random.js'
 
 /** The shipping scheduler and send queues, joined by links that exist only on a virtual clock of milliseconds. */

@@ -1,15 +1,15 @@
-import '../../src/promise-shim.js'
+import '../../dist/promise-shim.js'
 import { randomBytes } from 'node:crypto'
 import { EventEmitter, once } from 'node:events'
 import { readFileSync } from 'node:fs'
 import { multiaddr } from '@multiformats/multiaddr'
 import { onTestFinished } from 'vitest'
-import { decodeRuns, encodeRuns } from '../../src/exchange/runs.js'
-import { answer } from '../../src/net/admission.js'
-import { Host } from '../../src/net/host.js'
-import { deriveKey } from '../../src/net/secrets.js'
-import { encodeTicket } from '../../src/net/ticket.js'
-import { LocalPeer } from '../../src/peer/peer.js'
+import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
+import { Host } from '../../dist/host/host.js'
+import { LocalPeer } from '../../dist/peer/peer.js'
+import { answerAdmission } from '../../dist/session/admission.js'
+import { deriveKey } from '../../dist/session/secrets.js'
+import { encodeTicket } from '../../dist/session/ticket.js'
 import { folderOf } from './folders.js'
 import { scratch } from './scratch.js'
 
@@ -62,9 +62,9 @@ export class ScriptedPeer {
       for (const [leaf, block] of blocks.entries())
         peer.blocks[block] = bytes.subarray(offsets[leaf], offsets[leaf + 1])
     }
-    const door = { keys: [deriveKey(secret, 'proof', peer.root.bytes)], featuresFor: () => [] }
+    const admitter = { keys: [deriveKey(secret, 'proof', peer.root.bytes)], featuresFor: () => [] }
     peer.host = await startHost(async (link) => {
-      const admitted = await answer(link, () => [door]).catch(() => undefined)
+      const admitted = await answerAdmission(link, () => [admitter]).catch(() => undefined)
       if (admitted !== undefined) peer.#serve(admitted[1].stream)
     })
     peer.address = peer.host.addresses[0].toString()

@@ -11,7 +11,7 @@ const MAX_LEARNED = 512
 /** An Ed25519 peer id with two IPv4 addresses. */
 const CONTACT = { id: new Uint8Array(38), addresses: [new Uint8Array(8), new Uint8Array(8)] }
 
-/** Whom a peer dials and lets in, as in src/peer/contacts.ts and gossip.ts. */
+/** Whom a peer dials and lets in, as in src/session/contacts.ts and gossip.ts. */
 export class SimulatedContacts {
   #peer
   #network

@@ -20,7 +20,7 @@ export function plain(type, value = true) {
   return { type, bytes: wireBytes({ [type]: value }) }
 }
 
-/** One end of a session, as in src/peer/neighbour.ts and uploader.ts. It is also the flow of blocks to the other end. */
+/** One end of a session, as in src/swarm/model-session.ts and uploader.ts. It is also the flow of blocks to the other end. */
 export class SimulatedNeighbour {
   /** The other end. */
   twin

@@ -1,4 +1,4 @@
-import { Message } from '../../dist/net/wire.js'
+import { Message } from '../../dist/session/wire.js'
 
 /** The clock moves in steps, and every delay is rounded up to one. */
 export const STEP_MS = 10

@@ -7,7 +7,7 @@ import { about, plain } from './swarm-simulator-neighbour.js'
 const TICK_MS = 100
 const CREDIT_BYTES = 2 ** 28
 
-/** A `share` or a `get`, as in src/peer/swarm.ts, gossip.ts and departures.ts, around the shipping scheduler. */
+/** A `share` or a `get`, as in src/swarm/swarm.ts, gossip.ts and departures.ts, around the shipping scheduler. */
 export class SimulatedPeer {
   neighbours = new Set()
   banned = new Set()

@@ -2,7 +2,7 @@
 import assert from 'node:assert/strict'
 import { once } from 'node:events'
 import { createServer } from 'node:http'
-import { checkEtcd, etcdCoordinator } from '../../../dist/net/etcd.js'
+import { checkEtcd, etcdCoordinator } from '../../../dist/group/etcd/coordinator.js'
 import { jsonwise } from '../mutate.js'
 import { isCount, isText, json } from './samples.js'
 

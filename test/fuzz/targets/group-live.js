@@ -12,13 +12,13 @@ import { planOf } from '../../../dist/collective/plan.js'
 import { admit, enrol, parseRecord } from '../../../dist/collective/record.js'
 import { frameBytesOf, seal } from '../../../dist/collective/slice-frame.js'
 import { TensorSwapError } from '../../../dist/errors.js'
-import { knock } from '../../../dist/net/admission.js'
-import { FrameLink } from '../../../dist/net/frame-link.js'
-import { Host } from '../../../dist/net/host.js'
-import { LANES_FEATURE } from '../../../dist/net/names.js'
-import { deriveKey } from '../../../dist/net/secrets.js'
-import { parseGroupTicket } from '../../../dist/net/ticket.js'
-import { Message } from '../../../dist/net/wire.js'
+import { FrameLink } from '../../../dist/group/frame-link.js'
+import { Host } from '../../../dist/host/host.js'
+import { LANES_FEATURE } from '../../../dist/host/names.js'
+import { requestAdmission } from '../../../dist/session/admission.js'
+import { deriveKey } from '../../../dist/session/secrets.js'
+import { parseGroupTicket } from '../../../dist/session/ticket.js'
+import { Message } from '../../../dist/session/wire.js'
 import { itemsOf, listOf, protowise } from '../mutate.js'
 import { SECRET } from './samples.js'
 import { startPeer } from './sessions.js'
@@ -37,12 +37,14 @@ async function setUp(dir) {
   const peer = await startPeer(dir, 'worker')
   const host = await Host.start({ listen: [], announce: [], lanes: false, onLink() {} })
   const enter = async (ticket, salt, features) => {
-    const door = {
+    const admitter = {
       keys: [deriveKey(parseGroupTicket(ticket).secret, 'proof', Buffer.from(salt))],
       featuresFor: () => features,
     }
     const signal = AbortSignal.timeout(20_000)
-    return (await knock(await host.open(await host.connect(multiaddr(peer.addrs[0]), signal), signal), door)).stream
+    return (
+      await requestAdmission(await host.open(await host.connect(multiaddr(peer.addrs[0]), signal), signal), admitter)
+    ).stream
   }
   return { peer, enter, close: () => Promise.all([host.stop(), peer.stop()]) }
 }

@@ -11,7 +11,7 @@ import { frameBytesOf, seal, unseal } from '../../../dist/collective/slice-frame
 import { Reception } from '../../../dist/collective/state-transfer.js'
 import { readValues } from '../../../dist/gradient/arrow-file.js'
 import { GradientStreamSession } from '../../../dist/gradient/index.js'
-import { FrameLink } from '../../../dist/net/frame-link.js'
+import { FrameLink } from '../../../dist/group/frame-link.js'
 import { bytewise, jsonwise, piecesOf } from '../mutate.js'
 import { isCount, isText, json } from './samples.js'
 

@@ -5,15 +5,15 @@ import { mkdirSync, writeFileSync } from 'node:fs'
 import { createServer } from 'node:net'
 import { join } from 'node:path'
 import { multiaddr } from '@multiformats/multiaddr'
+import { ownChannel, signVersion } from '../../../dist/channel/record.js'
 import { encodeRuns } from '../../../dist/exchange/runs.js'
-import { knock } from '../../../dist/net/admission.js'
-import { Host } from '../../../dist/net/host.js'
-import { CODING_FEATURE, LANES_FEATURE } from '../../../dist/net/names.js'
-import { deriveKey } from '../../../dist/net/secrets.js'
-import { contactToWire, parseChannelTicket, parseTicket } from '../../../dist/net/ticket.js'
-import { Message } from '../../../dist/net/wire.js'
-import { ownChannel, signVersion } from '../../../dist/peer/channel/record.js'
+import { Host } from '../../../dist/host/host.js'
+import { CODING_FEATURE, LANES_FEATURE } from '../../../dist/host/names.js'
 import { LocalPeer } from '../../../dist/peer/peer.js'
+import { requestAdmission } from '../../../dist/session/admission.js'
+import { deriveKey } from '../../../dist/session/secrets.js'
+import { contactToWire, parseChannelTicket, parseTicket } from '../../../dist/session/ticket.js'
+import { Message } from '../../../dist/session/wire.js'
 import { itemsOf, listOf, protowise } from '../mutate.js'
 import { CONTACT, MANIFEST, SECRET, WEIGHTS } from './samples.js'
 
@@ -60,7 +60,7 @@ function modelSession(peer, ticket) {
 
 /** An input is the messages of one session. The peer must answer a ping after them, or end the session. */
 async function session(peer, secret, about, seeds) {
-  const door = { keys: [deriveKey(secret, 'proof', about)], featuresFor: () => [LANES_FEATURE, CODING_FEATURE] }
+  const admitter = { keys: [deriveKey(secret, 'proof', about)], featuresFor: () => [LANES_FEATURE, CODING_FEATURE] }
   const sink = createServer((socket) => socket.destroy())
   await once(sink.listen(0, '127.0.0.1'), 'listening')
   const { port } = sink.address()
@@ -83,7 +83,9 @@ async function session(peer, secret, about, seeds) {
   const enter = async () => {
     host ??= await Host.start({ listen: [], announce: [], lanes: false, onLink() {} })
     const signal = AbortSignal.timeout(20_000)
-    return (await knock(await host.open(await host.connect(multiaddr(peer.addrs[0]), signal), signal), door)).stream
+    return (
+      await requestAdmission(await host.open(await host.connect(multiaddr(peer.addrs[0]), signal), signal), admitter)
+    ).stream
   }
   return {
     seeds: seeds.map((messages) => listOf(messages.map((message) => Message.encode(message)))),
@@ -110,7 +112,8 @@ async function session(peer, secret, about, seeds) {
       await answered.promise
       stream.close('done')
       await stream.gone
-      for (const { troubles } of peer.swarms) assert.doesNotMatch(troubles.explain('', 'UNREACHABLE').message, ACCIDENT)
+      for (const { peerErrors } of peer.swarms)
+        assert.doesNotMatch(peerErrors.explain('', 'UNREACHABLE').message, ACCIDENT)
       return isSent
     },
     close: () => Promise.all([host?.stop(), peer.stop(), sink.close()]),

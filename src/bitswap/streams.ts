@@ -1,0 +1,159 @@
+// Each Bitswap stream goes one way. These two keep clear of the traps that `MessageStream` lists.
+import type { Connection, Stream } from '@libp2p/interface'
+import { Uint8ArrayList } from 'uint8arraylist'
+import { grouped } from '../errors.js'
+import type { Pacer } from '../lane/pacer.js'
+import { BITSWAP_PROTOCOL, type BitswapMessage, encodeMessage, MAX_BITSWAP_MESSAGE_BYTES } from './message.js'
+
+const MAX_LENGTH_BYTES = 4
+/** Helia aborts a stream that has been idle for 10 s, and a message sent just then would be lost. */
+const IDLE_MS = 5000
+
+export interface Intake {
+  /** Takes room for a message, and returns what gives it back. Undefined if there is none. */
+  reserve(bytes: number): (() => void) | undefined
+  /** A message is over the limit, and its stream has been reset. */
+  tooLong?(): void
+  /** More has come of a message of `length` bytes. */
+  heard(bytes: number, length: number): void
+  /** The bytes fill a buffer of their own, whose room is kept until this resolves. A rejection ends the stream. */
+  message(bytes: Uint8Array): Promise<void>
+}
+
+export function readMessages(stream: Stream, intake: Intake, timeoutMs: number): void {
+  let [length, lengthBytes] = [0, 0]
+  let partial: { bytes: Uint8Array; filled: number; release(): void; timer: NodeJS.Timeout } | undefined
+  let hasFailed = false
+  const forget = (): void => {
+    clearTimeout(partial?.timer)
+    partial?.release()
+    partial = undefined
+  }
+  const fail = (error: Error): void => {
+    hasFailed = true
+    forget()
+    stream.abort(error)
+  }
+  const takeLength = (byte: number): void => {
+    length += (byte & 0x7f) * 2 ** (7 * lengthBytes++)
+    if (length > MAX_BITSWAP_MESSAGE_BYTES || lengthBytes > MAX_LENGTH_BYTES) {
+      fail(new Error(`a message is over the limit of ${grouped(MAX_BITSWAP_MESSAGE_BYTES)} bytes`))
+      intake.tooLong?.()
+    } else if (byte < 0x80) {
+      if (length > 0) begin(length)
+      length = lengthBytes = 0
+    }
+  }
+  const begin = (size: number): void => {
+    const release = intake.reserve(size)
+    if (release === undefined) fail(new Error('too many messages are on their way'))
+    else {
+      const timer = setTimeout(() => fail(new Error('a message stopped halfway')), timeoutMs).unref()
+      partial = { bytes: new Uint8Array(Buffer.allocUnsafeSlow(size).buffer), filled: 0, release, timer }
+    }
+  }
+  const push = (piece: Uint8Array): void => {
+    for (let at = 0; at < piece.length && !hasFailed; ) {
+      if (partial === undefined) {
+        takeLength(piece[at++])
+        continue
+      }
+      const { bytes, filled, release, timer } = partial
+      const count = Math.min(piece.length - at, bytes.length - filled)
+      bytes.set(piece.subarray(at, at + count), filled)
+      at += count
+      partial.filled += count
+      timer.refresh()
+      intake.heard(count, bytes.length)
+      if (filled + count < bytes.length) return
+      clearTimeout(timer)
+      partial = undefined
+      intake.message(bytes).catch(fail).finally(release)
+    }
+  }
+  stream.addEventListener('message', ({ data }) => {
+    for (const piece of data instanceof Uint8Array ? [data] : data) push(piece)
+  })
+  // What came before the listener is handed over in a microtask, and may be all that there is.
+  stream.addEventListener('close', () => setImmediate(forget))
+  stream.close().catch(fail)
+}
+
+export interface OutboxOptions {
+  /** Any open connection to the peer. */
+  connection(): Connection | undefined
+  timeoutMs: number
+  pacer?: Pacer
+}
+
+/** The stream that carries our messages to one peer. It is opened when needed, and closed when idle. */
+export class Outbox {
+  readonly #options: OutboxOptions
+  #stream: Stream | undefined
+  #idle: NodeJS.Timeout | undefined
+  #isClosed = false
+
+  constructor(options: OutboxOptions) {
+    this.#options = options
+  }
+
+  /** Resolves once there is room for another. Send one at a time. */
+  async send(message: Partial<BitswapMessage>): Promise<void> {
+    const { pacer } = this.#options
+    const bytes = Uint8ArrayList.fromUint8Arrays(encodeMessage(message))
+    clearTimeout(this.#idle)
+    const stream = await this.#open()
+    try {
+      const step = pacer?.pieceBytes ?? bytes.length
+      for (let at = 0; at < bytes.length; at += step) {
+        const piece = bytes.sublist(at, Math.min(at + step, bytes.length))
+        await pacer?.wait(piece.length)
+        stream.send(piece)
+        await this.#drained(stream)
+      }
+    } catch (error) {
+      stream.abort(error as Error)
+      throw error
+    }
+    this.#idle = setTimeout(() => this.#retire(), IDLE_MS).unref()
+  }
+
+  close(): void {
+    this.#isClosed = true
+    clearTimeout(this.#idle)
+    this.#retire()
+  }
+
+  async #open(): Promise<Stream> {
+    if (this.#stream?.writeStatus === 'writable') return this.#stream
+    const connection = this.#isClosed ? undefined : this.#options.connection()
+    if (connection === undefined) throw new Error('the connection closed')
+    this.#stream = await connection.newStream(BITSWAP_PROTOCOL, {
+      signal: AbortSignal.timeout(this.#options.timeoutMs),
+    })
+    const stream = this.#stream
+    if (this.#isClosed) this.#retire()
+    return stream
+  }
+
+  #retire(): void {
+    const stream = this.#stream
+    this.#stream = undefined
+    stream?.close().catch((error) => stream.abort(error))
+    if (stream !== undefined) setTimeout(() => stream.abort(new Error('it was left open')), IDLE_MS).unref()
+  }
+
+  async #drained(stream: Stream): Promise<void> {
+    while (stream.writableNeedsDrain && stream.status === 'open') {
+      const { promise, resolve, reject } = Promise.withResolvers<unknown>()
+      const timer = setTimeout(() => reject(new Error('it stopped reading')), this.#options.timeoutMs).unref()
+      for (const event of ['drain', 'close'] as const) stream.addEventListener(event, resolve)
+      // This ends after the stream has sent its own backlog, which may have filled it again.
+      await promise.finally(() => {
+        clearTimeout(timer)
+        for (const event of ['drain', 'close'] as const) stream.removeEventListener(event, resolve)
+      })
+    }
+    if (stream.status !== 'open') throw new Error('the connection closed')
+  }
+}

@@ -1,0 +1,259 @@
+import { randomBytes } from 'node:crypto'
+import { mkdir, readdir, realpath, rm } from 'node:fs/promises'
+import { join } from 'node:path'
+import { asTensorSwapError, isWrongContent, TensorSwapError, throwIfAborted } from '../errors.js'
+import { Lifetime } from '../model/lifetime.js'
+import { ifPresent, onDisk } from '../store/disk-error.js'
+import { storeAndFree } from '../store/durable.js'
+import { removeIfEmpty } from '../store/empty-folder.js'
+import type { Home } from '../store/home/home.js'
+import { RetriedTask } from '../store/retried-task.js'
+import { cacheName, type HashedSource, readSource } from '../store/source/source.js'
+import { type Offer, offerFiles } from '../swarm/offer.js'
+import type { Surroundings } from './channels.js'
+import { DEFAULT_KEEP, type StateFolder, VERSIONS } from './folder.js'
+import { type Channel, modelSecret, spellVersion, storedVersion, type VersionRecord } from './record.js'
+import { privateFilesIn } from './snapshot.js'
+
+const FOLDER_NAME = /^[0-9a-f]{16}$/
+
+export interface Copy {
+  record: VersionRecord
+  /** Under `versions`. */
+  folder: string
+  /** Undefined until the copy has been read and found right. */
+  offer?: Offer
+  /** A warning, if it holds files that a publish would now leave out. */
+  leak?: string
+}
+
+interface PublisherState {
+  highest: number
+  keep: number
+  copies: Copy[]
+}
+
+/** What a publisher's `channel.json` says. */
+export async function readPublisherState(folder: StateFolder, channel: Channel): Promise<PublisherState> {
+  const { highest, keep, versions } = (await folder.read()) ?? { highest: 0, keep: DEFAULT_KEEP, versions: [] }
+  const damaged = (how: string): TensorSwapError =>
+    new TensorSwapError('DAMAGED', `${folder.statePath} is damaged: ${how}`)
+  if (!Number.isSafeInteger(highest) || !Number.isSafeInteger(keep)) throw damaged('it has no highest number')
+  const copies = (versions as ({ signed?: unknown; folder?: unknown } | null)[]).map((version) => {
+    if (typeof version?.folder !== 'string' || !FOLDER_NAME.test(version.folder))
+      throw damaged('one of its versions has no folder')
+    return { record: storedVersion(channel, version.signed, folder.statePath), folder: version.folder }
+  })
+  return {
+    highest: Math.max(0, highest as number, ...copies.map(({ record }) => record.number)),
+    keep: Math.max(1, keep as number),
+    copies,
+  }
+}
+
+/** Deletes the copies in a publisher's folder that are not wanted, and their cached hashes. One failure spares no other. */
+export function sweepCopies(home: Home, path: string, isWanted: (folder: string) => boolean): Promise<void> {
+  return onDisk(`remove an old version from ${path}`, async () => {
+    const failures: unknown[] = []
+    const remove = async (dir: string): Promise<void> => {
+      const real = await realpath(dir)
+      for (const name of await readdir(real, { recursive: true }))
+        await home.forgetDigests(cacheName({ name, path: join(real, name) }))
+      await rm(dir, { recursive: true, force: true })
+    }
+    for (const folder of (await ifPresent(readdir(join(path, VERSIONS)))) ?? []) {
+      if (FOLDER_NAME.test(folder) && !isWanted(folder))
+        await remove(join(path, VERSIONS, folder)).catch((error) => failures.push(error))
+    }
+    if (failures.length > 0) throw failures[0]
+  })
+}
+
+/** A publisher's own copies of its versions, and their list. They may be the only ones that are left anywhere. */
+export class Copies {
+  highest: number
+  /** Why a version that is listed is not served, while one is not. */
+  problem: string | undefined
+  readonly #name: string
+  readonly #channel: Channel
+  readonly #around: Surroundings
+  readonly #folder: StateFolder
+  readonly #onServed: () => void
+  readonly #lifetime = new Lifetime()
+  /** The folders that are in use although they are no version yet, or no longer. */
+  readonly #inUse = new Set<string>()
+  readonly #serving = new RetriedTask(
+    () => this.#lifetime.run(undefined, (signal) => this.#serveAll(signal)),
+    (error) => this.#warn(`${error.message}; it is kept, and tried again`),
+  )
+  readonly #tidying = new RetriedTask(
+    () => this.#tidy(),
+    (error) => this.#warn(`${error.message}; it is tried again later`),
+  )
+  #keep: number
+  #listed: Copy[]
+
+  /** `onServed` is called whenever a stored copy has been read and found right. */
+  constructor(
+    { name, channel, folder }: { name: string; channel: Channel; folder: StateFolder },
+    state: PublisherState,
+    around: Surroundings,
+    onServed: () => void,
+  ) {
+    this.#name = name
+    this.#channel = channel
+    this.#folder = folder
+    this.#around = around
+    this.#onServed = onServed
+    this.highest = state.highest
+    this.#keep = state.keep
+    this.#listed = state.copies
+  }
+
+  /** Oldest first. */
+  get listed(): Copy[] {
+    return this.#listed.filter(({ folder }) => !this.#inUse.has(folder))
+  }
+
+  get served(): VersionRecord[] {
+    return this.listed.filter(({ offer }) => offer !== undefined).map(({ record }) => record)
+  }
+
+  /** Those that `keep` does not cover. */
+  get older(): Copy[] {
+    return this.listed.slice(0, -this.#keep)
+  }
+
+  /** Serves what an earlier run left. What cannot be read now is served once it can. */
+  async restore(signal: AbortSignal): Promise<void> {
+    const stop = (): void => void this.#stopServing()
+    signal.addEventListener('abort', stop)
+    if (!signal.aborted) await this.#serving.run()
+    signal.removeEventListener('abort', stop)
+    throwIfAborted(signal)
+    await this.tidy()
+  }
+
+  /** `make` fills an empty folder, and signs what it finds there. If anything fails, nothing is left of the version. */
+  async add(make: (dir: string) => Promise<[HashedSource, VersionRecord]>, keep = this.#keep): Promise<VersionRecord> {
+    const folder = randomBytes(8).toString('hex')
+    const dir = this.#dirOf(folder)
+    let offer: Offer | undefined
+    this.#inUse.add(folder)
+    try {
+      await onDisk(`write to ${dir}`, () => mkdir(dir, { recursive: true }))
+      const [source, record] = await make(dir)
+      offer = await this.#offer(source)
+      this.#listed.push({ record, folder, offer })
+      await this.#store(keep)
+      this.#keep = keep
+      this.#inUse.delete(folder)
+      return record
+    } catch (error) {
+      this.#listed = this.#listed.filter((copy) => copy.folder !== folder)
+      await offer?.close()
+      this.#inUse.delete(folder)
+      await this.tidy()
+      throw error
+    }
+  }
+
+  /** Takes them off the list at once. The next `tidy` deletes them. */
+  async drop(copies: Copy[]): Promise<void> {
+    for (const { folder } of copies) this.#inUse.add(folder)
+    this.#listed = this.#listed.filter((copy) => !copies.includes(copy))
+    await Promise.allSettled(copies.map(({ offer }) => offer?.close()))
+    for (const { folder } of copies) this.#inUse.delete(folder)
+  }
+
+  /** Stores the list, and deletes what it does not name. It never rejects: what fails is tried again later. */
+  tidy(): Promise<void> {
+    return this.#tidying.run()
+  }
+
+  /** For a user who asks, so it tells of a failure. */
+  async empty(): Promise<void> {
+    await this.drop(this.listed)
+    await this.tidy()
+    if (this.#tidying.isOverdue) await this.#tidy()
+  }
+
+  async close(): Promise<void> {
+    await this.#stopServing()
+    if (this.#tidying.isOverdue) await this.tidy()
+    await this.#tidying.stop()
+    await Promise.allSettled(this.#listed.map(({ offer }) => offer?.close()))
+    if (this.highest === 0) await onDisk(`write to ${this.#folder.path}`, () => removeIfEmpty(this.#dirOf('')))
+  }
+
+  #stopServing(): Promise<unknown> {
+    return Promise.all([this.#serving.stop(), this.#lifetime.end('the publisher has been closed')])
+  }
+
+  #dirOf(folder: string): string {
+    return join(this.#folder.path, VERSIONS, folder)
+  }
+
+  #warn(message: string): void {
+    this.#around.context.settings.onWarning(message)
+  }
+
+  #offer({ manifest, layouts }: HashedSource): Promise<Offer> {
+    return offerFiles(this.#around.swarms, manifest, layouts, [modelSecret(this.#channel, manifest.root)])
+  }
+
+  async #serveAll(signal: AbortSignal): Promise<void> {
+    let failure: TensorSwapError | undefined
+    for (const copy of this.listed.filter(({ offer }) => offer === undefined)) {
+      try {
+        await this.#serve(copy, signal)
+      } catch (thrown) {
+        throwIfAborted(signal)
+        if (!this.#listed.includes(copy)) continue
+        const { code, message, retryable } = asTensorSwapError(thrown)
+        const version = `version ${copy.record.number} of '${this.#name}'`
+        // A file whose stamp moved while it was read, as a backup can make it, may still be right.
+        if (isWrongContent(thrown) && !retryable) {
+          this.#warn(`${version} can no longer be served: ${message}`)
+          await this.drop([copy]).then(() => this.tidy())
+        } else failure = new TensorSwapError(code, `${version} cannot be served now: ${message}`)
+      }
+    }
+    this.problem = failure?.message
+    if (failure !== undefined) throw failure
+  }
+
+  async #serve(copy: Copy, signal: AbortSignal): Promise<void> {
+    const { pool: hasher, settings } = this.#around.context
+    const { home, onWarning } = settings
+    const source = await readSource(this.#dirOf(copy.folder), { home, onWarning, signal, hasher, isVerbatim: true })
+    if (!source.manifest.root.equals(copy.record.root)) throw new TensorSwapError('DAMAGED', 'its copy has changed')
+    const found = await privateFilesIn(this.#dirOf(copy.folder), source, home)
+    if (found !== undefined) {
+      const advice = `run tensorswap rm --channel ${this.#name}, publish again, and replace those secrets`
+      copy.leak = `version ${copy.record.number} of '${this.#name}' is served with what a publish would now leave out as private (${found}); ${advice}`
+      this.#warn(copy.leak)
+    }
+    copy.offer = await this.#offer(source)
+    if (this.#listed.includes(copy)) this.#onServed()
+    else await copy.offer.close()
+  }
+
+  #tidy(): Promise<void> {
+    // One that is dropped meanwhile is still on the list that is being stored.
+    const wanted = this.#folders()
+    const isWanted = (folder: string): boolean => wanted.includes(folder) || this.#folders().includes(folder)
+    const sweep = (): Promise<void> => sweepCopies(this.#around.context.settings.home, this.#folder.path, isWanted)
+    return storeAndFree(() => this.#store(), [sweep])
+  }
+
+  #folders(): string[] {
+    return [...this.#inUse, ...this.#listed.map(({ folder }) => folder)]
+  }
+
+  /** A channel that has had no version leaves nothing. */
+  async #store(keep = this.#keep): Promise<void> {
+    const versions = this.#listed.map(({ record, folder }) => ({ signed: spellVersion(record), folder }))
+    if (this.highest > 0) await this.#folder.store({ name: this.#name, highest: this.highest, keep, versions })
+  }
+}

@@ -1,0 +1,92 @@
+// A channel's keys, and the signed record of one version.
+import { createPrivateKey, createPublicKey, type KeyObject, sign, verify } from 'node:crypto'
+import { CID } from 'multiformats/cid'
+import { badArgument } from '../arguments.js'
+import { grouped, TensorSwapError } from '../errors.js'
+import { deriveKey } from '../session/secrets.js'
+import type { ChannelTicket } from '../session/ticket.js'
+import { SignedVersion, VersionBody } from '../session/wire.js'
+
+const MAX_METADATA_BYTES = 64 * 1024
+const MAX_BODY_BYTES = MAX_METADATA_BYTES + 256
+const SIGNED_AS = Buffer.from('tensorswap/1 channel version\0')
+const ABOUT = Buffer.from('channel')
+/** The DER that comes before an Ed25519 key's 32 bytes (RFC 8410). */
+const PKCS8 = Buffer.from('302e020100300506032b657004220420', 'hex')
+const SPKI = Buffer.from('302a300506032b6570032100', 'hex')
+
+/** What a ticket gives. */
+export type Channel = Omit<ChannelTicket, 'peers'>
+
+export interface OwnChannel extends Channel {
+  privateKey: KeyObject
+}
+
+export interface VersionRecord {
+  number: number
+  root: CID
+  metadata: Record<string, string>
+  signed: SignedVersion
+}
+
+export function ownChannel(key: Uint8Array): OwnChannel {
+  const der = Buffer.concat([PKCS8, deriveKey(key, 'signing', ABOUT)])
+  const privateKey = createPrivateKey({ key: der, format: 'der', type: 'pkcs8' })
+  const spki = createPublicKey(privateKey).export({ format: 'der', type: 'spki' })
+  return { privateKey, publicKey: new Uint8Array(spki.subarray(SPKI.length)), secret: deriveKey(key, 'ticket', ABOUT) }
+}
+
+/** Names a channel on disk. It reveals neither key. */
+export function idOf({ secret, publicKey }: Channel): string {
+  return Buffer.from(deriveKey(secret, 'channel', publicKey).subarray(0, 16)).toString('hex')
+}
+
+export function modelSecret({ secret }: Channel, root: CID): Uint8Array<ArrayBuffer> {
+  return deriveKey(secret, 'ticket', root.bytes)
+}
+
+export function checkMetadata(metadata: unknown): Record<string, string> {
+  const isPlain = typeof metadata === 'object' && metadata !== null && !(Symbol.iterator in metadata)
+  if (!isPlain) throw badArgument('metadata', 'an object of strings', metadata)
+  for (const [key, value] of Object.entries(metadata))
+    if (typeof value !== 'string') throw badArgument(`metadata.${key}`, 'a string', value)
+  if (Buffer.byteLength(JSON.stringify(metadata)) <= MAX_METADATA_BYTES) return { ...metadata }
+  throw new TensorSwapError('TOO_LARGE', `metadata is over the limit of ${grouped(MAX_METADATA_BYTES)} bytes`)
+}
+
+export function signVersion(channel: OwnChannel, version: Omit<VersionRecord, 'signed'>): VersionRecord {
+  const { number, root, metadata } = version
+  const body = new Uint8Array(VersionBody.encode({ number, root: root.bytes, metadata: JSON.stringify(metadata) }))
+  const signature = new Uint8Array(sign(null, Buffer.concat([SIGNED_AS, body]), channel.privateKey))
+  return { ...version, signed: { body, signature } }
+}
+
+/** Undefined unless the channel's key has signed it and it is well formed. */
+export function verifyVersion({ publicKey }: Channel, signed: SignedVersion): VersionRecord | undefined {
+  if (signed.body.length > MAX_BODY_BYTES) return undefined
+  try {
+    const key = createPublicKey({ key: Buffer.concat([SPKI, publicKey]), format: 'der', type: 'spki' })
+    if (!verify(null, Buffer.concat([SIGNED_AS, signed.body]), key, signed.signature)) return undefined
+    const { number, root, metadata } = VersionBody.decode(signed.body)
+    if (!Number.isSafeInteger(number) || number < 1) return undefined
+    return { number, root: CID.decode(root), metadata: checkMetadata(JSON.parse(metadata)), signed }
+  } catch {
+    return undefined
+  }
+}
+
+export function spellVersion({ signed }: VersionRecord): string {
+  return Buffer.from(SignedVersion.encode(signed)).toString('base64')
+}
+
+/** Reads what `spellVersion` gave, from the file at `path`. */
+export function storedVersion(channel: Channel, text: unknown, path: string): VersionRecord {
+  let record: VersionRecord | undefined
+  try {
+    record = verifyVersion(channel, SignedVersion.decode(Buffer.from(String(text), 'base64')))
+  } catch {
+    // It is told below, as any other record that does not verify.
+  }
+  if (record !== undefined) return record
+  throw new TensorSwapError('DAMAGED', `${path} is damaged: the channel's key has not signed one of its versions`)
+}

@@ -1,0 +1,116 @@
+// What publishers and followers keep in a home. It outlives them, so that they can carry on, and so it is listed here.
+import { lstat, readdir, rm } from 'node:fs/promises'
+import { basename, dirname, join } from 'node:path'
+import { ifPresent, onDisk } from '../store/disk-error.js'
+import { storeAndFree } from '../store/durable.js'
+import { removeIfEmpty } from '../store/empty-folder.js'
+import { STATE_FOLDER } from '../store/fetched/folder-state.js'
+import { type RemoveOptions, removeFetched } from '../store/fetched/remove.js'
+import type { Home } from '../store/home/home.js'
+import { unlessWrong } from '../store/record.js'
+import { RecordFile } from '../store/record-file.js'
+import { sweepCopies } from './copies.js'
+import { CURRENT, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
+
+/** A folder in the home that holds whole models, or parts of them. */
+export interface StoredCopy {
+  /** A publisher's versions, those of a follower that named no folder, or what a daemon once fetched. */
+  kind: 'channel' | 'follow' | 'model'
+  path: string
+  /** A publisher's channel. */
+  name?: string
+  bytes: number
+}
+
+/** Things come and go while they are listed, since another process may be using them. */
+export async function foldersIn(path: string): Promise<string[]> {
+  const entries = await onDisk(`list ${path}`, () => ifPresent(readdir(path, { withFileTypes: true })))
+  return (entries ?? []).filter((entry) => entry.isDirectory()).map(({ name }) => join(path, name))
+}
+
+/** The space that a folder's files take, which for an unfinished one is less than their length. */
+export async function bytesIn(path: string): Promise<number> {
+  const stats = await onDisk(`read ${path}`, () => ifPresent(lstat(path)))
+  if (!stats?.isDirectory()) return Math.min(stats?.size ?? 0, 512 * (stats?.blocks ?? 0))
+  let bytes = 0
+  for (const name of (await onDisk(`list ${path}`, () => ifPresent(readdir(path)))) ?? [])
+    bytes += await bytesIn(join(path, name))
+  return bytes
+}
+
+async function pathsIn(path: string): Promise<string[]> {
+  return ((await onDisk(`list ${path}`, () => ifPresent(readdir(path)))) ?? []).map((name) => join(path, name))
+}
+
+/** What another program has put in a follower's folder, beside its versions. */
+async function addedTo(path: string): Promise<string[]> {
+  return (await pathsIn(path)).filter((each) => ![CURRENT, VERSIONS, STATE_FOLDER].includes(basename(each)))
+}
+
+/** A damaged record's copies are listed with no name, and can still be removed. */
+function recordIn(folder: string): Promise<Record<string, unknown> | undefined> {
+  return unlessWrong(new RecordFile(join(folder, STATE_FILE)).read())
+}
+
+/** `served` are the paths of publishers' folders that the caller lists in its own way. */
+export async function storedCopies(home: Home, served: string[] = []): Promise<StoredCopy[]> {
+  const copies: StoredCopy[] = []
+  for (const path of await foldersIn(join(home.path, 'channels'))) {
+    if (served.includes(path) || (await foldersIn(join(path, VERSIONS))).length === 0) continue
+    const { name } = (await recordIn(path)) ?? {}
+    const bytes = await bytesIn(join(path, VERSIONS))
+    copies.push({ kind: 'channel', path, name: typeof name === 'string' ? name : undefined, bytes })
+  }
+  for (const channel of await foldersIn(join(home.path, 'follows'))) {
+    for (const path of await foldersIn(channel)) {
+      const kept = [...(await pathsIn(join(path, VERSIONS))), ...(await addedTo(path))]
+      let bytes = 0
+      for (const each of kept) bytes += await bytesIn(each)
+      if (kept.length > 0) copies.push({ kind: 'follow', path, bytes })
+    }
+  }
+  return copies
+}
+
+/** Gives the paths of the files that stay, because they are the user's. */
+async function removeFollowed(path: string, options: RemoveOptions): Promise<string[]> {
+  const [current, versions] = [join(path, CURRENT), join(path, VERSIONS)]
+  if ((await ifPresent(lstat(current)))?.isSymbolicLink()) await rm(current)
+  const left: string[] = []
+  for (const each of [...(await pathsIn(versions)), ...(await addedTo(path))]) {
+    const isVersion = dirname(each) === versions && /^[1-9]\d*$/.test(basename(each))
+    // A version is fetched whole, so its save has checked every file.
+    if (isVersion || options.force) left.push(...(await removeFetched(each, { ...options, wasChecked: () => true })))
+    else left.push(each)
+  }
+  await removeIfEmpty(versions)
+  return left
+}
+
+/**
+ * Frees a publisher's or a follower's copies, unless it is running, and gives the paths of the user's files that stay.
+ * A publisher's highest number is kept.
+ */
+export async function removeStoredCopy(
+  home: Home,
+  { kind, path }: StoredCopy,
+  options: RemoveOptions & { signal: AbortSignal },
+): Promise<string[]> {
+  const busy = (holder: string): string => `${holder} is using ${path}; remove it once that has ended`
+  const folder = await StateFolder.lock(kind === 'follow' ? join(path, STATE_FOLDER) : path, options.signal, busy)
+  let left: string[]
+  try {
+    if (kind !== 'follow') {
+      const state = await recordIn(path)
+      const store = async (): Promise<void> => state && folder.store({ ...state, versions: [] })
+      await storeAndFree(store, [() => sweepCopies(home, path, () => false)])
+      return []
+    }
+    left = await onDisk(`remove ${path}`, () => removeFollowed(path, options))
+    await onDisk(`remove ${folder.statePath}`, () => rm(folder.statePath, { force: true }))
+  } finally {
+    await folder.close()
+  }
+  for (const emptied of [path, dirname(path)]) await onDisk(`remove ${emptied}`, () => removeIfEmpty(emptied))
+  return left
+}

@@ -1,0 +1,204 @@
+import { badArgument, checkInteger, checkKeys, oneOf } from '../arguments.js'
+import type { Summary } from '../collective/summary.js'
+import { messageOf, TensorSwapError } from '../errors.js'
+import { allocate } from '../kernels/memory.js'
+import type * as api from './api.js'
+import type { Membership } from './membership.js'
+import { checkFit, noteOf, type PlainState, plainStateOf, receivedState, summaryOf } from './state.js'
+import { byName, isLendable, Loans, namedOf, type Plain, plainsOf, targetsOf } from './tensors.js'
+import type { Failure, Need, Outcome, ReduceCall } from './thread-messages.js'
+
+const REDUCIBLE = ['F32', 'F16', 'BF16']
+
+/** How many committed rounds are behind a peer's state. It outlives a membership, for the next founding. */
+export interface Tally {
+  rounds: number
+}
+
+/** Where a sync gets what it needs of this worker's state. Each is asked for at most once. */
+export interface StateSource {
+  summary(): Promise<Summary>
+  state(): Promise<PlainState>
+}
+
+export interface ReduceRequest<Tensors> {
+  tensors: Tensors
+  options: api.AllReduceOptions<Tensors>
+  scope?: ReduceCall['scope']
+  fingerprint?: ReduceCall['fingerprint']
+}
+
+function checkSignal({ signal }: api.SyncStateOptions): AbortSignal | undefined {
+  if (signal === undefined || signal instanceof AbortSignal) return signal
+  throw badArgument('signal', 'an AbortSignal', signal)
+}
+
+function termsOf(options: api.AllReduceOptions<unknown>): Pick<ReduceCall, 'op' | 'wire' | 'weight' | 'step'> {
+  checkKeys('allReduce', options, ['signal', 'op', 'weight', 'wire', 'into', 'step'])
+  const { op = 'sum', wire = 'exact', weight = 1, step } = options
+  if (
+    typeof weight !== 'number' ||
+    !(weight >= 0) ||
+    !Number.isFinite(Math.fround(weight)) ||
+    (weight > 0 && Math.fround(weight) === 0)
+  )
+    throw badArgument('weight', '0, or a positive number that an f32 can hold', weight)
+  if (step !== undefined) checkInteger('step', step, 0)
+  return { op: oneOf('op', op, ['sum', 'mean']), wire: oneOf('wire', wire, ['exact', 'bf16', 'int8']), weight, step }
+}
+
+/** Checks a call and lends its arrays. `unlent` are the results that will come as new arrays from the thread. */
+function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.NamedTensors>, loans: Loans) {
+  const plains = plainsOf(tensors)
+  const terms = termsOf(options)
+  const other = plains.find(({ dtype }) => !REDUCIBLE.includes(dtype))
+  if (other !== undefined)
+    throw new TensorSwapError(
+      'BAD_ARGUMENT',
+      `the tensor '${other.name}' is ${other.dtype}, and only F32, F16 and BF16 are reduced`,
+    )
+  const { into } = options
+  const targets = into === undefined ? undefined : targetsOf(plains, plainsOf(into))
+  const sorted = plains.toSorted(byName)
+  const unlent: Plain[] = []
+  const inputs = sorted.map((plain) => loans.lend(plain))
+  const outputs = sorted.map((plain) => {
+    // Made here, since V8 frees an array that has come from another thread only in a full collection.
+    const target = targets?.get(plain.name) ?? (isLendable(plain.data) ? allocate(plain.data.length) : undefined)
+    if (target === undefined || !isLendable(target)) return void unlent.push(plain)
+    plain.data = target
+    return loans.token(target)
+  })
+  const resultsOf = (fresh: Uint8Array[]): api.NamedTensors => {
+    for (const [index, plain] of unlent.entries()) {
+      plain.data = fresh[index]
+      targets?.get(plain.name)?.set(plain.data)
+    }
+    return into ?? namedOf(plains, tensors instanceof Map)
+  }
+  return { call: { ...terms, scope, fingerprint, inputs, outputs }, signal: checkSignal(options), resultsOf }
+}
+
+/** The others are given the same code, so it must be one after which a group goes on. */
+function refusalOf(error: unknown): Failure {
+  const isMismatch = error instanceof TensorSwapError && error.code === 'SHAPE_MISMATCH'
+  return { code: isMismatch ? 'SHAPE_MISMATCH' : 'BAD_ARGUMENT', message: messageOf(error) }
+}
+
+/** A worker's calls in one group. The bridge uses those that are not public. */
+export class JoinedGroup implements api.Group {
+  readonly #membership: Membership
+  readonly #tally: Tally
+  /** Until then, the group's rounds say nothing about this worker's state. */
+  #hasSynced = false
+
+  constructor(membership: Membership, tally: Tally) {
+    this.#membership = membership
+    this.#tally = tally
+  }
+
+  async allReduce<Tensors extends api.TensorsByName<Tensors>>(
+    tensors: Tensors,
+    options: api.AllReduceOptions<Tensors> = {},
+  ): Promise<api.AllReduceResult<Tensors>> {
+    const request = { tensors, options } as ReduceRequest<api.NamedTensors>
+    const { results, contributors, round } = await this.reduce(() => request)
+    return { tensors: results as Tensors, contributors, round }
+  }
+
+  async syncState<Tensors extends api.TensorsByName<Tensors>, Metadata>(
+    supply: () => api.WorkerState<Tensors, Metadata> | Promise<api.WorkerState<Tensors, Metadata>>,
+    options: api.SyncStateOptions = {},
+  ): Promise<api.SyncResult<Tensors, Metadata>> {
+    const signal = this.#takingTurn(true, () => {
+      checkKeys('syncState', options, ['signal'])
+      if (typeof supply === 'function') return checkSignal(options)
+      throw new TensorSwapError('BAD_ARGUMENT', 'syncState needs a function that returns { tensors, metadata }')
+    })
+    let supplied: Promise<PlainState> | undefined
+    const state = (): Promise<PlainState> => {
+      supplied ??= (async () => plainStateOf((await supply()) as api.WorkerState))()
+      return supplied
+    }
+    const summary = async (): Promise<Summary> => summaryOf(await state(), this.#tally.rounds)
+    const outcome = await this.sync({ summary, state }, signal)
+    const taken = outcome.state && (await this.#take(outcome.state, state))
+    this.#hasSynced = true
+    this.#tally.rounds = outcome.totalRounds
+    return { state: taken as api.SyncResult<Tensors, Metadata>['state'] }
+  }
+
+  leave(): Promise<void> {
+    return this.#membership.leave()
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.leave()
+  }
+
+  /** If `request` throws, the call is refused like any other that is wrong. */
+  async reduce(request: () => ReduceRequest<api.NamedTensors>): Promise<Outcome & { results: api.NamedTensors }> {
+    const loans = new Loans()
+    try {
+      const { call, signal, resultsOf } = this.#takingTurn(false, () => prepare(request(), loans))
+      const outcome = await this.#membership.call((id) => [{ type: 'allReduce', id, call }, loans.moved], signal)
+      if (this.#hasSynced) this.#tally.rounds = outcome.totalRounds
+      return { ...outcome, results: resultsOf(outcome.outputs) }
+    } finally {
+      loans.takeBack()
+    }
+  }
+
+  async sync(source: StateSource, signal: AbortSignal | undefined): Promise<Outcome> {
+    const { port } = this.#membership
+    const loans = new Loans()
+    let isSettled = false
+    const give = async ({ type, id }: Need): Promise<void> => {
+      if (type === 'needSummary') return port.post({ type: 'summarize', id, summary: await source.summary() })
+      const own = await source.state()
+      if (isSettled) return
+      const state = { metadata: noteOf(own), tensors: own.plains.map((plain) => loans.lend(plain)) }
+      port.post({ type: 'supplyState', id, state }, loans.moved.splice(0))
+    }
+    const onNeed = (need: Need): void =>
+      void give(need).catch((error) => {
+        const [{ id }, failure] = [need, refusalOf(error)]
+        if (need.type === 'needSummary') port.post({ type: 'summarize', id, summary: failure })
+        else port.post({ type: 'supplyState', id, state: failure })
+      })
+    try {
+      return await this.#membership.call((id) => [{ type: 'syncState', id }], signal, onNeed)
+    } finally {
+      isSettled = true
+      loans.takeBack()
+    }
+  }
+
+  /** Takes the turn of a call that this worker cannot make, which then fails for all. */
+  refuse(isSync: boolean, error: unknown): void {
+    this.#membership.refuse(isSync, refusalOf(error))
+  }
+
+  #takingTurn<Value>(isSync: boolean, check: () => Value): Value {
+    try {
+      return check()
+    } catch (error) {
+      this.refuse(isSync, error)
+      throw error
+    }
+  }
+
+  /** The others count this worker as a member by now, so it leaves if it cannot use the state. */
+  async #take(came: NonNullable<Outcome['state']>, own: StateSource['state']): Promise<api.WorkerState> {
+    try {
+      const state = receivedState(came)
+      // A joiner need not have a state yet. One whose callback fails has nothing that could be a misfit.
+      const [supplied] = await Promise.allSettled([own()])
+      if (supplied.status === 'fulfilled') checkFit(supplied.value.plains, came.tensors)
+      return state
+    } catch (error) {
+      await this.leave()
+      throw error
+    }
+  }
+}

@@ -1,0 +1,128 @@
+import { randomBytes } from 'node:crypto'
+import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings } from '../arguments.js'
+import { TensorSwapError } from '../errors.js'
+import { disposable } from '../model/disposable.js'
+import type { Context } from '../peer/context.js'
+import { deriveKey, SECRET_BYTES } from '../session/secrets.js'
+import { encodeGroupTicket, parseGroupTicket } from '../session/ticket.js'
+import { readKeyFile } from '../store/home/key-file.js'
+import type * as api from './api.js'
+import { Doorway } from './doorway.js'
+import { checkEtcd } from './etcd/coordinator.js'
+import { JoinedGroup, type Tally } from './group.js'
+import { GroupThread } from './group-thread.js'
+import { Membership } from './membership.js'
+
+const MAX_WORKERS = 1024
+const ROUND_TIMEOUT_MS = 600_000
+/** Less would take a pause of the scheduler for a death. */
+const MIN_TIMEOUT_MS = 200
+
+interface Hosted {
+  owner: number
+  doorway: Doorway
+  close(): Promise<void>
+}
+
+function etcdUrl(text: string): string {
+  const url = /^\w+:\/\//.test(text) ? text : `http://${text}`
+  if (URL.canParse(url) && /^https?:/.test(url)) return url
+  throw new TensorSwapError('BAD_ARGUMENT', 'an etcd URL must be like http://10.0.0.1:2379')
+}
+
+/** The groups that a peer coordinates or works in. One thread runs them all. */
+export class Groups {
+  readonly #context: Context
+  /** All by the group's secret. */
+  readonly #hosted = new Map<string, Hosted>()
+  readonly #memberships = new Map<string, Membership>()
+  readonly #tallies = new Map<string, Tally>()
+  #thread: GroupThread | undefined
+
+  constructor(context: Context) {
+    this.#context = context
+  }
+
+  get admitters(): Doorway[] {
+    return [...this.#hosted.values(), ...this.#memberships.values()].map(({ doorway }) => doorway)
+  }
+
+  async create(options: api.CreateGroupOptions): Promise<api.CreatedGroup> {
+    checkKeys('createGroup', options, ['signal', 'minWorkers', 'onFailure', 'etcd', 'keyFile'])
+    const { host, settings } = this.#context
+    const { onFailure = 'continue', keyFile } = options
+    const minWorkers = checkInteger('minWorkers', options.minWorkers ?? 2, 1, MAX_WORKERS)
+    if (onFailure !== 'continue' && onFailure !== 'throw')
+      throw badArgument('onFailure', 'continue or throw', onFailure)
+    const etcd = checkStrings('etcd', options.etcd ?? []).map(etcdUrl)
+    const key = keyFile === undefined ? randomBytes(SECRET_BYTES) : await readKeyFile(keyFile)
+    const secret = deriveKey(key, 'ticket', Buffer.from('group'))
+    const terms = { secret, minWorkers, onFailure, etcd }
+    if (etcd.length > 0) {
+      await checkEtcd(etcd, settings.waitMs)
+      return disposable({ ticket: encodeGroupTicket({ ...terms, peers: [] }), close: async () => {} })
+    }
+    return disposable({
+      ticket: encodeGroupTicket({ ...terms, peers: [host.contact] }),
+      close: this.#host(secret).close,
+    })
+  }
+
+  async join(text: string, options: api.JoinGroupOptions, signal: AbortSignal): Promise<JoinedGroup> {
+    checkKeys('joinGroup', options, ['signal', 'timeoutMs', 'waitMs', 'roundTimeoutMs'])
+    const ticket = parseGroupTicket(text)
+    const { settings } = this.#context
+    const timeoutMs = checkDuration('timeoutMs', options.timeoutMs ?? settings.timeoutMs, MIN_TIMEOUT_MS)
+    const ownWaitMs = settings.waitMs === settings.timeoutMs ? timeoutMs : settings.waitMs
+    const timeouts = {
+      timeoutMs,
+      waitMs: checkDuration('waitMs', options.waitMs ?? ownWaitMs, 1),
+      roundTimeoutMs: checkDuration('roundTimeoutMs', options.roundTimeoutMs ?? ROUND_TIMEOUT_MS, 1),
+    }
+    const key = Buffer.from(ticket.secret).toString('hex')
+    const earlier = this.#memberships.get(key)
+    if (earlier !== undefined && !earlier.isOver)
+      throw new TensorSwapError(
+        'BAD_ARGUMENT',
+        'this peer is in that group already; give each worker a peer of its own',
+      )
+    const membership = new Membership(this.#context, this.#useThread(), ticket, timeouts, this.#hosted.get(key)?.owner)
+    this.#memberships.set(key, membership)
+    void membership.ended.then(() => this.#memberships.get(key) === membership && this.#memberships.delete(key))
+    await membership.joined(signal)
+    const tally = this.#tallies.get(key) ?? { rounds: 0 }
+    this.#tallies.set(key, tally)
+    return new JoinedGroup(membership, tally)
+  }
+
+  async stop(): Promise<void> {
+    const reason = new TensorSwapError('CLOSED', 'the peer has been stopped')
+    await Promise.all([...this.#memberships.values()].map((membership) => membership.close(reason)))
+    await Promise.all([...this.#hosted.values()].map(({ close }) => close()))
+    await this.#thread?.stop()
+  }
+
+  #useThread(): GroupThread {
+    this.#thread ??= new GroupThread(this.#context.pool.laneSeed)
+    return this.#thread
+  }
+
+  #host(secret: Uint8Array): Hosted {
+    const key = Buffer.from(secret).toString('hex')
+    if (this.#hosted.has(key))
+      throw new TensorSwapError('BAD_ARGUMENT', "this peer already coordinates that key's group")
+    const thread = this.#useThread()
+    const { promise: ended, resolve } = Promise.withResolvers<void>()
+    const port = thread.openOwner({ type: 'host' }, () => resolve())
+    const hosted: Hosted = {
+      owner: port.id,
+      doorway: new Doorway({ context: this.#context, thread, secret, seat: undefined, owner: port.id }),
+      close: () => {
+        if (this.#hosted.get(key) === hosted && this.#hosted.delete(key)) port.post({ type: 'abort' })
+        return ended
+      },
+    }
+    this.#hosted.set(key, hosted)
+    return hosted
+  }
+}

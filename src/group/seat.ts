@@ -1,0 +1,191 @@
+import type { Coordinator } from '../collective/coordinator.js'
+import { type RemoteCoordinator, remoteCoordinator } from '../collective/coordinator-link.js'
+import type { FramePool } from '../collective/frame.js'
+import { Member } from '../collective/member.js'
+import type { MemberActions } from '../collective/member-types.js'
+import type { Operand } from '../collective/reduction.js'
+import type { Summary } from '../collective/summary.js'
+import { TensorSwapError } from '../errors.js'
+import { addon } from '../kernels/addon.js'
+import { allocate } from '../kernels/memory.js'
+import { etcdCoordinator } from './etcd/coordinator.js'
+import type { FrameLink, LinkHandler } from './frame-link.js'
+import { type Emit, Hosting, type Owner } from './hosting.js'
+import type { Failure, LentTensor, Loan, OwnerCommand, ReduceCall, SeatOptions } from './thread-messages.js'
+
+/** What a call under way uses. */
+class Holdings {
+  /** The results that the caller has given no place, which go to it with the outcome. */
+  readonly fresh: Uint8Array[] = []
+  readonly #borrowed: Uint8Array[] = []
+
+  bytesOf(loan: Loan): Uint8Array {
+    if (typeof loan !== 'number') return loan
+    const view = addon?.borrow(loan) as Uint8Array
+    this.#borrowed.push(view)
+    return view
+  }
+
+  tensorOf(tensor: LentTensor): LentTensor & { data: Uint8Array } {
+    return { ...tensor, data: this.bytesOf(tensor.data) }
+  }
+
+  giveBack(): void {
+    for (const view of this.#borrowed) addon?.giveBack(view)
+  }
+}
+
+function failureOf({ code, message }: TensorSwapError): Failure {
+  return { code, message }
+}
+
+/** One worker's place in one group: it gives the member its links, its coordinator and its calls. */
+export class Seat implements Owner {
+  readonly timeoutMs: number
+  readonly #options: SeatOptions
+  readonly #frames: FramePool
+  readonly #emit: Emit
+  readonly #member: Member
+  /** Two peers that dial each other at once have two. Each sends on its first, and listens to both. */
+  readonly #links = new Map<string, FrameLink[]>()
+  readonly #calls = new Map<number, Holdings>()
+  #coordinator: Coordinator | undefined
+  #hosting: Hosting | undefined
+
+  constructor(options: SeatOptions, frames: FramePool, emit: Emit, ownerAt: (id: number) => Owner | undefined) {
+    const { coordinator, seat, timeoutMs } = options
+    this.timeoutMs = timeoutMs
+    this.#options = options
+    this.#frames = frames
+    this.#emit = emit
+    const roundTripMs = (other: string): number => this.#links.get(other)?.[0].roundTripMs ?? 0
+    this.#member = new Member({ ...options, frames, roundTripMs, actions: this.#actions() })
+    if ('urls' in coordinator) this.#coordinator = etcdCoordinator({ ...coordinator, seat, timeoutMs }, this.#member)
+    if (!('hosted' in coordinator)) return
+    const hosting = ownerAt(coordinator.hosted)
+    if (hosting instanceof Hosting) {
+      this.#hosting = hosting
+      hosting.locals.add(this.#member)
+      this.#coordinator = hosting.coordinator.attach(seat, this.#member)
+    } else this.#member.lost('the group has been closed')
+  }
+
+  handlerFor(seat: string | undefined, link: () => FrameLink): LinkHandler {
+    if (seat === undefined) return this.#coordinatorHandler(link)
+    let isOpen = false
+    return {
+      open: () => {
+        isOpen = true
+        const links = [...(this.#links.get(seat) ?? []), link()]
+        this.#links.set(seat, links)
+        if (links.length === 1) this.#member.linked(seat)
+      },
+      frame: (frame) => this.#member.frame(seat, frame),
+      closed: (reason) => {
+        if (isOpen && this.#unlink(seat)) this.#member.unlinked(seat, reason)
+      },
+    }
+  }
+
+  command(command: OwnerCommand): void {
+    const member = this.#member
+    if (command.type === 'allReduce') this.#allReduce(command.id, command.call)
+    else if (command.type === 'supplyState') this.#supplyState(command.id, command.state)
+    else if (command.type === 'summarize') this.#summarize(command.id, command.summary)
+    else if (command.type === 'refuse') member.refuse(command.id, command.isSync, command.refusal)
+    else if (command.type === 'leave') member.leave()
+    else if (command.type === 'abort') member.lost('this worker has stopped')
+    else if (command.type === 'syncState') {
+      this.#calls.set(command.id, new Holdings())
+      member.syncState(command.id)
+    }
+  }
+
+  tick(elapsedMs: number): void {
+    this.#member.tick(elapsedMs)
+  }
+
+  #allReduce(id: number, call: ReduceCall): void {
+    const held = new Holdings()
+    this.#calls.set(id, held)
+    const inputs = call.inputs.map((input) => held.tensorOf(input)) as Operand[]
+    const outputs = call.outputs.map((token, index) => {
+      if (token !== undefined) return held.bytesOf(token)
+      held.fresh.push(allocate(inputs[index].data.length))
+      return held.fresh[held.fresh.length - 1]
+    })
+    this.#member.allReduce(id, { ...call, inputs, outputs })
+  }
+
+  #summarize(id: number, summary: Summary | Failure): void {
+    if (!this.#calls.has(id)) return
+    this.#member.summarize('code' in summary ? new TensorSwapError(summary.code, summary.message) : summary)
+  }
+
+  /** The call may have ended meanwhile, and the caller taken its memory back. */
+  #supplyState(id: number, state: { tensors: LentTensor[]; metadata: string } | Failure): void {
+    const held = this.#calls.get(id)
+    if (held === undefined) return
+    if ('code' in state) this.#member.supplyState(new TensorSwapError(state.code, state.message))
+    else this.#member.supplyState({ ...state, tensors: state.tensors.map((tensor) => held.tensorOf(tensor)) })
+  }
+
+  /** Returns whether the seat had any link. */
+  #unlink(seat: string): boolean {
+    const links = this.#links.get(seat) ?? []
+    this.#links.delete(seat)
+    for (const link of links) link.close('it is no longer in the group')
+    return links.length > 0
+  }
+
+  #coordinatorHandler(link: () => FrameLink): LinkHandler {
+    const { coordinator } = this.#options
+    let remote: RemoteCoordinator | undefined
+    return {
+      open: () => {
+        const close = (): void => link().close('it has left the group')
+        remote = remoteCoordinator(this.#member, this.#frames, (frame) => link().send(frame), close)
+        this.#coordinator = remote
+      },
+      frame: (frame) => remote?.frame(frame),
+      closed: (reason) => remote?.closed('name' in coordinator ? `${coordinator.name}: ${reason}` : reason),
+    }
+  }
+
+  #actions(): MemberActions {
+    const emit = this.#emit
+    return {
+      propose: (version, record) => {
+        // The embedded coordinator may answer before `attach` has returned.
+        if (this.#coordinator === undefined) queueMicrotask(() => this.#coordinator?.propose(version, record))
+        else this.#coordinator.propose(version, record)
+      },
+      connect: (seat, contact, isFirstToDial) => emit({ type: 'connect', seat, contact, isFirstToDial }),
+      disconnect: (seat) => {
+        this.#unlink(seat)
+        emit({ type: 'disconnect', seat })
+      },
+      send: (seat, frame) => {
+        const link = this.#links.get(seat)?.[0]
+        if (link === undefined) frame.release()
+        else link.send(frame)
+      },
+      joined: () => emit({ type: 'joined' }),
+      needSummary: (id) => emit({ type: 'needSummary', id }),
+      needState: (id) => emit({ type: 'needState', id }),
+      settled: (id, outcome) => {
+        const outputs = this.#calls.get(id)?.fresh ?? []
+        this.#calls.get(id)?.giveBack()
+        this.#calls.delete(id)
+        if (outcome instanceof TensorSwapError) return emit({ type: 'settled', id, outcome: failureOf(outcome) })
+        const moved = outcome.state?.tensors.map(({ data }) => data) ?? outputs
+        emit({ type: 'settled', id, outcome: { ...outcome, outputs } }, moved)
+      },
+      ended: (error) => {
+        this.#hosting?.locals.delete(this.#member)
+        this.#coordinator?.close()
+        emit({ type: 'ended', error: error && failureOf(error) })
+      },
+    }
+  }
+}

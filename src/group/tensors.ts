@@ -1,0 +1,156 @@
+// The caller's named tensors, to the group thread and back in the same forms.
+
+import { badArgument } from '../arguments.js'
+import { grouped, TensorSwapError } from '../errors.js'
+import { addon } from '../kernels/addon.js'
+import { dtypeBits } from '../safetensors/dtypes.js'
+import type { GroupTensor, NamedTensors } from './api.js'
+import type { LentTensor } from './thread-messages.js'
+
+type ViewMaker = new (buffer: ArrayBufferLike) => ArrayBufferView
+
+const DTYPES: Record<string, string> = {
+  Float16Array: 'F16',
+  Float32Array: 'F32',
+  Float64Array: 'F64',
+  Int8Array: 'I8',
+  Int16Array: 'I16',
+  Int32Array: 'I32',
+  BigInt64Array: 'I64',
+  Uint8Array: 'U8',
+  Uint8ClampedArray: 'U8',
+  Uint16Array: 'U16',
+  Uint32Array: 'U32',
+  BigUint64Array: 'U64',
+}
+/** Under this, a copy costs less than a loan. */
+const MIN_LOAN_BYTES = 16 * 1024
+
+/** How a tensor was given: the kind of its array, and whether that stood alone. */
+export interface Form {
+  array: string
+  isBare: boolean
+}
+
+export interface Plain {
+  name: string
+  dtype: string
+  shape: number[]
+  data: Uint8Array
+  form: Form
+}
+
+function arrayNameOf(value: unknown): string | undefined {
+  const name = ArrayBuffer.isView(value) ? (value as Uint8Array)[Symbol.toStringTag] : ''
+  return Object.hasOwn(DTYPES, name) ? name : undefined
+}
+
+function plainOf(name: string, given: GroupTensor): Plain {
+  const isBare = ArrayBuffer.isView(given)
+  const view = isBare ? given : given?.data
+  const array = arrayNameOf(view)
+  const where = `the tensor '${name}'`
+  if (array === undefined)
+    throw new TensorSwapError(
+      'BAD_ARGUMENT',
+      `${where} must be a typed array, or { dtype, shape, data } with one as data`,
+    )
+  const data = new Uint8Array(view.buffer, view.byteOffset, view.byteLength)
+  if (isBare)
+    return { name, dtype: DTYPES[array], shape: [(given as Uint8Array).length], data, form: { array, isBare } }
+  const { dtype, shape } = given
+  const bits = dtypeBits(dtype)
+  if (bits === undefined) throw badArgument(`the dtype of ${where}`, 'one of safetensors, such as F32 or BF16', dtype)
+  if (!Array.isArray(shape) || !shape.every((size) => Number.isSafeInteger(size) && size >= 0))
+    throw badArgument(`the shape of ${where}`, 'an array of sizes', shape)
+  const bytes = shape.reduce((product, size) => product * size, bits / 8)
+  if (bytes === data.length) return { name, dtype, shape: [...shape], data, form: { array, isBare } }
+  const sizes = `needs ${grouped(bytes)} bytes as ${dtype} [${shape.join(', ')}], and has ${grouped(data.length)}`
+  throw new TensorSwapError('SHAPE_MISMATCH', `${where} ${sizes}`)
+}
+
+export const byName = (a: Plain, b: Plain): number => (a.name < b.name ? -1 : 1)
+
+/** In the caller's order. */
+export function plainsOf(tensors: NamedTensors): Plain[] {
+  if (typeof tensors !== 'object' || tensors === null || ArrayBuffer.isView(tensors) || Array.isArray(tensors))
+    throw new TensorSwapError('BAD_ARGUMENT', 'tensors need names, as in { w: values }')
+  const entries = tensors instanceof Map ? [...tensors] : Object.entries(tensors)
+  const plains = entries.map(([name, tensor]) => plainOf(String(name), tensor))
+  if (new Set(plains.map(({ name }) => name)).size === plains.length) return plains
+  throw new TensorSwapError('BAD_ARGUMENT', 'two tensors have the same name')
+}
+
+/** Each `data` must span its own buffer. */
+export function namedOf(plains: Plain[], isMap: boolean): NamedTensors {
+  const entries = plains.map(({ name, dtype, shape, data, form }): [string, GroupTensor] => {
+    const maker = Object.hasOwn(DTYPES, form.array) && (globalThis as Record<string, unknown>)[form.array]
+    const view = maker ? new (maker as ViewMaker)(data.buffer) : new Uint8Array(data.buffer)
+    return [name, form.isBare && maker ? view : { dtype, shape, data: view }]
+  })
+  return isMap ? new Map(entries) : Object.fromEntries(entries)
+}
+
+/** Where each input's result goes, by name. A retry needs the inputs as they were, so no result may lie over one. */
+export function targetsOf(inputs: Plain[], into: Plain[]): Map<string, Uint8Array> {
+  const targets = new Map(into.map((plain) => [plain.name, plain]))
+  const spans = new Map<ArrayBufferLike, { name: string; start: number; end: number; isTarget: boolean }[]>()
+  for (const { name, dtype, data } of inputs) {
+    const target = targets.get(name)
+    if (target?.dtype !== dtype || target.data.length !== data.length)
+      throw new TensorSwapError(
+        'SHAPE_MISMATCH',
+        `into needs a tensor '${name}' of the same dtype and size as the input`,
+      )
+    for (const view of data.length > 0 ? [data, target.data] : []) {
+      if (!spans.has(view.buffer)) spans.set(view.buffer, [])
+      spans
+        .get(view.buffer)
+        ?.push({ name, start: view.byteOffset, end: view.byteOffset + view.length, isTarget: view !== data })
+    }
+  }
+  for (const ofBuffer of spans.values()) {
+    let [anyEnd, targetEnd] = [0, 0]
+    for (const { name, start, end, isTarget } of ofBuffer.sort((a, b) => a.start - b.start)) {
+      if (start < (isTarget ? anyEnd : targetEnd))
+        throw new TensorSwapError(
+          'BAD_ARGUMENT',
+          `into must share no memory with the inputs or itself, and does at '${name}'`,
+        )
+      anyEnd = Math.max(anyEnd, end)
+      if (isTarget) targetEnd = Math.max(targetEnd, end)
+    }
+  }
+  return new Map(into.map(({ name, data }) => [name, data]))
+}
+
+/** Memory that its owner can shrink is not lent. */
+export function isLendable({ length, buffer }: Uint8Array): boolean {
+  return addon !== undefined && length >= MIN_LOAN_BYTES && !(buffer as { resizable?: boolean }).resizable
+}
+
+/** Bytes that the group thread may use until `takeBack`. It keeps them alive meanwhile. */
+export class Loans {
+  /** Copies, whose buffers go to the thread. */
+  readonly moved: Uint8Array[] = []
+  readonly #lent = new Map<number, Uint8Array>()
+
+  lend({ name, dtype, shape, data }: Omit<Plain, 'form'>): LentTensor {
+    if (isLendable(data)) return { name, dtype, shape, data: this.token(data) }
+    const copy = new Uint8Array(data)
+    this.moved.push(copy)
+    return { name, dtype, shape, data: copy }
+  }
+
+  /** It needs the addon. */
+  token(data: Uint8Array): number {
+    const token = addon?.lend(data) as number
+    this.#lent.set(token, data)
+    return token
+  }
+
+  takeBack(): void {
+    for (const token of this.#lent.keys()) addon?.takeBack(token)
+    this.#lent.clear()
+  }
+}

@@ -1,0 +1,184 @@
+import '../promise-shim.js'
+import { setMaxListeners } from 'node:events'
+import { isIP } from 'node:net'
+import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
+import { type Connection, type Libp2p, type Stream, start, stop, type Upgrader } from '@libp2p/interface'
+import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
+import { TensorSwapError } from '../errors.js'
+import { type LimitLog, limitLog } from '../lane/limit-log.js'
+import { LaneListener } from '../lane/listener.js'
+import type { PeerLink } from '../session/admission.js'
+import { MessageStream } from '../session/message-stream.js'
+import type { WorkerPool } from '../worker/pool.js'
+import { type Contact, hostOf, isLoopback, isRelayed, nameOf, withoutId } from './address.js'
+import type { CircuitTransport, Reservation, ReservationOptions } from './circuit.js'
+import { GonePeers } from './gone-peers.js'
+import { type ListenOptions, listenOn } from './listen.js'
+import { PROTOCOL } from './names.js'
+import type { Components, ServiceHost } from './services.js'
+import { UnadmittedConnections } from './unadmitted-connections.js'
+
+const RELEASE_EVERY_MS = 2000
+const MAX_STREAMS_PER_CONNECTION = 32
+
+export interface HostOptions extends ListenOptions {
+  /** Without one, the identity is fresh. */
+  identitySeed?: Uint8Array
+  /** Whether it answers DHT queries, which it tells whoever knocks. */
+  isRouter: boolean
+  pool: WorkerPool
+  onLink(link: PeerLink): void
+  onWarning?(message: string): void
+}
+
+/** This process on the network: its libp2p node and its lane port. */
+export class Host implements ServiceHost {
+  readonly lanes: LaneListener
+  readonly unadmitted: UnadmittedConnections
+  readonly tellOfLimit: LimitLog
+  node!: Libp2p
+  gonePeers!: GonePeers
+  readonly #options: HostOptions
+  readonly #stopping = new AbortController()
+  readonly #reservations: Reservation[] = []
+  #identifying: Promise<void> | undefined
+  #circuits: Promise<CircuitTransport> | undefined
+
+  private constructor(options: HostOptions) {
+    this.#options = options
+    this.tellOfLimit = limitLog((message) => options.onWarning?.(message))
+    this.unadmitted = new UnadmittedConnections(this.tellOfLimit)
+    this.lanes = new LaneListener(options.pool, this.tellOfLimit)
+    setMaxListeners(0, this.stopped)
+  }
+
+  static async start(options: HostOptions): Promise<Host> {
+    const host = new Host(options)
+    const { identitySeed } = options
+    const key = await (identitySeed ? generateKeyPairFromSeed('Ed25519', identitySeed) : generateKeyPair('Ed25519'))
+    await listenOn(key, host, options, (node) => {
+      host.node = node
+      host.gonePeers = new GonePeers(node)
+      // The library's own limit says nothing, so it is set above ours.
+      const terms = { runOnLimitedConnection: true, maxInboundStreams: 2 * MAX_STREAMS_PER_CONNECTION }
+      return node.handle(PROTOCOL, (stream, connection) => host.#take(stream, connection), terms)
+    })
+    return host
+  }
+
+  get id(): string {
+    return this.node.peerId.toString()
+  }
+
+  get components(): Components {
+    return (this.node as Libp2p & { components: Components }).components
+  }
+
+  get stopped(): AbortSignal {
+    return this.#stopping.signal
+  }
+
+  /** What others should dial, each with this peer's id. Loopback is left out unless there is nothing else. */
+  get addresses(): Multiaddr[] {
+    const all = this.node.getMultiaddrs().filter((address) => !isRelayed(address))
+    const isChosen = this.#options.listen?.some(isLoopback) || this.#options.announce.length > 0
+    return [
+      ...(isChosen || all.every(isLoopback) ? all : all.filter((address) => !isLoopback(address))),
+      ...this.#reservations.map(({ address }) => multiaddr(`${address}/p2p/${this.id}`)),
+    ]
+  }
+
+  get contact(): Contact {
+    return { id: this.id, addresses: this.addresses.map(withoutId) }
+  }
+
+  /** Always a new connection, so that dialling again is a cure for a dead one. A relay must be told the `id`. */
+  async connect(address: Multiaddr, signal: AbortSignal, id?: string): Promise<Connection> {
+    if (!isRelayed(address)) return this.node.dial(address, { signal, force: true })
+    if (id === undefined) throw new Error("an address through a relay must end in the peer's id")
+    const upgrader = this.components.upgrader as Upgrader
+    // libp2p's own dial would take any connection to that id that is open or being made.
+    return (await this.#useCircuits()).dial(multiaddr(`${address}/p2p/${id}`), { signal, upgrader })
+  }
+
+  /** The connection goes with the link. If this fails, it is still the caller's. */
+  async open(connection: Connection, signal: AbortSignal): Promise<PeerLink> {
+    return this.#link(await connection.newStream(PROTOCOL, { signal, runOnLimitedConnection: true }), connection)
+  }
+
+  /** Resolves once others can dial this peer through the relay. */
+  async reserve(relay: Multiaddr, options: ReservationOptions, signal: AbortSignal): Promise<void> {
+    const [{ Reservation }, circuits] = await Promise.all([
+      import('./circuit.js'),
+      this.#useCircuits(),
+      this.identify(),
+    ])
+    const reservation = new Reservation(this, circuits, relay, options)
+    await reservation.make(signal)
+    this.#reservations.push(reservation)
+  }
+
+  async extend<Needs, Service>(name: string, make: (components: Needs) => Service): Promise<Service> {
+    const service = make(this.components as Needs)
+    this.components[name] = service
+    await start(service)
+    if (!this.stopped.aborted) return service
+    await stop(service)
+    throw new TensorSwapError('CLOSED', 'the peer has been stopped')
+  }
+
+  /** Starts libp2p's identify and ping, which its other services and other IPFS nodes expect. */
+  identify(): Promise<void> {
+    this.#identifying ??= (async () => {
+      const [{ identify }, { ping }] = await Promise.all([import('@libp2p/identify'), import('@libp2p/ping')])
+      await Promise.all([this.extend('identify', identify()), this.extend('ping', ping())])
+    })()
+    return this.#identifying
+  }
+
+  async stop(): Promise<void> {
+    this.#stopping.abort()
+    this.lanes.close()
+    await this.node.stop()
+  }
+
+  #useCircuits(): Promise<CircuitTransport> {
+    this.#circuits ??= import('./circuit.js').then(({ addCircuitTransport }) => addCircuitTransport(this))
+    return this.#circuits
+  }
+
+  /** The DHT and relays use whichever connection to a peer is open, and are let finish. */
+  #release(connection: Connection): void {
+    if (connection.status !== 'open') return
+    const isInUse = connection.streams.some(({ status }) => status === 'open')
+    if (isInUse) setTimeout(() => this.#release(connection), RELEASE_EVERY_MS).unref()
+    else connection.close().catch((error) => connection.abort(error))
+  }
+
+  #take(stream: Stream, connection: Connection): void {
+    if (connection.streams.filter(({ protocol }) => protocol === PROTOCOL).length <= MAX_STREAMS_PER_CONNECTION) {
+      this.#options.onLink(this.#link(stream, connection))
+      return
+    }
+    stream.abort(new Error('there are too many streams'))
+    this.tellOfLimit(MAX_STREAMS_PER_CONNECTION, 'streams on one connection', 'further ones are reset')
+  }
+
+  #link(raw: Stream, connection: Connection): PeerLink {
+    const stream = new MessageStream(raw)
+    void stream.gone.then(() => this.#release(connection))
+    const host = hostOf(connection.remoteAddr) ?? ''
+    const { limits } = connection
+    return {
+      stream,
+      localId: this.id,
+      remoteId: connection.remotePeer.toString(),
+      remoteIp: !isRelayed(connection.remoteAddr) && isIP(host) ? host : undefined,
+      name: nameOf(connection.remoteAddr),
+      isDialer: raw.direction === 'outbound',
+      isRouter: this.#options.isRouter,
+      admitted: () => this.unadmitted.admitted(connection, stream.gone),
+      cap: limits && { bytes: limits.bytes === undefined ? undefined : Number(limits.bytes), seconds: limits.seconds },
+    }
+  }
+}

@@ -1,0 +1,121 @@
+// Binding the libp2p port and the lane port.
+
+import type { Libp2p, PrivateKey } from '@libp2p/interface'
+import { tcp } from '@libp2p/tcp'
+import { yamux } from '@libp2p/yamux'
+import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
+import { createLibp2p } from 'libp2p'
+import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
+import type { LimitLog } from '../lane/limit-log.js'
+import type { LaneListener } from '../lane/listener.js'
+import { hostOf, MAX_ADDRESS_BYTES, nameOf, resolveName } from './address.js'
+import { DEFAULT_LANE_PORT, DEFAULT_PORT } from './names.js'
+import { noise } from './noise.js'
+import type { UnadmittedConnections } from './unadmitted-connections.js'
+
+const MAX_CONNECTIONS = 8192
+
+/** The parts of the host that take connections. */
+interface Listeners {
+  lanes: LaneListener
+  unadmitted: UnadmittedConnections
+  tellOfLimit: LimitLog
+}
+
+export interface ListenOptions {
+  /** Undefined for all interfaces, on the default port if it is free. */
+  listen: Multiaddr[] | undefined
+  announce: Multiaddr[]
+  lanes: boolean
+  lanePort: number | undefined
+}
+
+function cannotListen(where: string, error: unknown): TensorSwapError {
+  const causes: Record<string, string> = {
+    EADDRINUSE: 'the port is taken',
+    EADDRNOTAVAIL: 'this machine has no such address',
+    EACCES: 'permission denied',
+  }
+  const code = errnoOf(error) ?? /\bE[A-Z]{4,}\b/.exec(messageOf(error))?.[0]
+  const message = `cannot listen on ${where}: ${causes[code ?? ''] ?? code ?? messageOf(error)}`
+  return new TensorSwapError('ADDRESS_UNAVAILABLE', message, { cause: error })
+}
+
+function everywhere(port: number): Multiaddr[] {
+  return [multiaddr(`/ip4/0.0.0.0/tcp/${port}`), multiaddr(`/ip6/::/tcp/${port}`)]
+}
+
+async function listenForLanes(
+  lanes: LaneListener,
+  [first, ...others]: string[],
+  options: ListenOptions,
+): Promise<void> {
+  const { lanePort, listen } = options
+  if (first === undefined) return
+  if (lanePort !== undefined) await lanes.listen(first, lanePort)
+  else await lanes.listen(first, DEFAULT_LANE_PORT).catch(() => lanes.listen(first, 0))
+  for (const host of others) {
+    await lanes.listen(host, lanes.port).catch((error) => {
+      // Unless the user named both, a lane that cannot be dialled here is opened from this side instead.
+      if (listen !== undefined && lanePort !== undefined) throw error
+    })
+  }
+}
+
+/** `prepare` is given each node before it listens. There may be two, if the default port is taken. */
+export async function listenOn(
+  privateKey: PrivateKey,
+  { lanes, unadmitted, tellOfLimit }: Listeners,
+  options: ListenOptions,
+  prepare: (node: Libp2p) => Promise<void>,
+): Promise<void> {
+  const { listen, announce } = options
+  const start = async (addresses: Multiaddr[]): Promise<Libp2p> => {
+    const node = await createLibp2p({
+      start: false,
+      privateKey,
+      addresses: { listen: addresses.map(String), announce: announce.map(String) },
+      transports: [tcp()],
+      connectionEncrypters: [noise()],
+      streamMuxers: [yamux()],
+      connectionManager: {
+        maxConnections: MAX_CONNECTIONS,
+        // These two turn away whoever comes last, and say nothing. `UnadmittedConnections` does their job.
+        inboundConnectionThreshold: Number.MAX_SAFE_INTEGER,
+        maxIncomingPendingConnections: Number.MAX_SAFE_INTEGER,
+      },
+      connectionGater: {
+        denyInboundConnection: (socket) => {
+          unadmitted.accepted(socket)
+          return false
+        },
+        filterMultiaddrForPeer: (_, address) => address.bytes.length <= MAX_ADDRESS_BYTES,
+      },
+      // Sessions have their own pings. One late ping of the monitor's would abort a busy connection.
+      connectionMonitor: { enabled: false },
+    })
+    node.addEventListener('connection:open', () => {
+      if (node.getConnections().length >= MAX_CONNECTIONS)
+        tellOfLimit(MAX_CONNECTIONS, 'connections', 'further ones are closed')
+    })
+    await prepare(node)
+    await node.start()
+    return node
+  }
+  let addresses = everywhere(0)
+  let node: Libp2p
+  try {
+    if (listen !== undefined) addresses = (await Promise.all(listen.map(resolveName))).map(([first]) => first)
+    node = await (listen ? start(addresses) : start(everywhere(DEFAULT_PORT)).catch(() => start(addresses)))
+  } catch (error) {
+    throw cannotListen((listen ?? addresses).map(nameOf).join(' and '), error)
+  }
+  try {
+    const hosts = new Set(addresses.map((address) => hostOf(address) ?? ''))
+    if (options.lanes) await listenForLanes(lanes, [...hosts], options)
+  } catch (error) {
+    lanes.close()
+    await node.stop()
+    throw cannotListen(`the lane port ${options.lanePort ?? ''}`.trim(), error)
+  }
+}

@@ -1,0 +1,128 @@
+import { grouped, TensorSwapError } from '../errors.js'
+import { BATCH_BLOCKS, BATCH_BYTES } from '../store/blocks/block-io.js'
+
+const PLAIN_BLOCKS = 1
+const CODED_BLOCKS = 2
+const FIXED_BYTES = 8
+const CODED_ENTRY_BYTES = 12
+/** Room for the longest heading, rounded up so that the payload after it starts on a page. */
+const HEADING_BYTES = Math.ceil((FIXED_BYTES + CODED_ENTRY_BYTES * BATCH_BLOCKS) / 4096) * 4096
+
+/** A delta's method is this plus the number of the base's block. */
+export const METHOD = { plain: 0, floats: 1, delta: 2 }
+
+export interface CodedBlock {
+  block: number
+  /** As coded. */
+  length: number
+  method: number
+}
+
+function malformed(problem: string): TensorSwapError {
+  return new TensorSwapError('PROTOCOL_ERROR', `a frame ${problem}`)
+}
+
+/** One outgoing frame. The payload is read into place, and the heading is then written just before it. */
+export class FrameBuffer {
+  readonly #bytes = Buffer.allocUnsafeSlow(HEADING_BYTES + BATCH_BYTES)
+  readonly payload: Uint8Array = this.#bytes.subarray(HEADING_BYTES)
+
+  seal(blocks: number[], payloadBytes: number): Uint8Array {
+    return this.#seal(PLAIN_BLOCKS, blocks.length, blocks, payloadBytes)
+  }
+
+  sealCoded(entries: CodedBlock[], payloadBytes: number): Uint8Array {
+    const words = entries.flatMap(({ block, length, method }) => [block, length, method])
+    return this.#seal(CODED_BLOCKS, entries.length, words, payloadBytes)
+  }
+
+  #seal(kind: number, count: number, words: number[], payloadBytes: number): Uint8Array {
+    const start = HEADING_BYTES - FIXED_BYTES - 4 * words.length
+    this.#bytes.writeUInt16LE(kind, start)
+    this.#bytes.writeUInt16LE(count, start + 2)
+    this.#bytes.writeUInt32LE(payloadBytes, start + 4)
+    for (const [index, word] of words.entries()) this.#bytes.writeUInt32LE(word, start + FIXED_BYTES + 4 * index)
+    return this.#bytes.subarray(start, HEADING_BYTES + payloadBytes)
+  }
+}
+
+export interface FrameSink {
+  /** The model's block lengths, or undefined while no frame is expected. */
+  lengths(): Uint32Array | undefined
+  /** Returns whether it kept the payload's buffer. If not, the next frame goes into it. */
+  frame(blocks: number[], payload: Uint8Array, coded: CodedBlock[] | undefined): boolean
+  /** A buffer of `BATCH_BYTES`. */
+  buffer(): Uint8Array
+}
+
+/** Puts frames together from bytes cut anywhere, and checks each heading before it takes the payload. */
+export class FrameReader {
+  readonly #sink: FrameSink
+  readonly #heading = Buffer.alloc(HEADING_BYTES)
+  #payload: Uint8Array | undefined
+  #blocks: number[] = []
+  #coded: CodedBlock[] | undefined
+  #stage: 'fixed' | 'blocks' | 'payload' = 'fixed'
+  #target: Uint8Array = this.#heading.subarray(0, FIXED_BYTES)
+  #filled = 0
+
+  constructor(sink: FrameSink) {
+    this.#sink = sink
+  }
+
+  /** Where the next bytes belong. Those that are put at its start are then pushed without a copy. */
+  space(): Uint8Array {
+    return this.#target.subarray(this.#filled)
+  }
+
+  push(bytes: Uint8Array): void {
+    for (let at = 0; at < bytes.length; ) {
+      const count = Math.min(bytes.length - at, this.#target.length - this.#filled)
+      if (bytes.buffer !== this.#target.buffer) this.#target.set(bytes.subarray(at, at + count), this.#filled)
+      at += count
+      this.#filled += count
+      while (this.#filled === this.#target.length) {
+        this.#filled = 0
+        this.#target = this.#advance()
+      }
+    }
+  }
+
+  #advance(): Uint8Array {
+    const heading = this.#heading
+    if (this.#stage === 'payload') {
+      if (this.#sink.frame(this.#blocks, this.#target, this.#coded)) this.#payload = undefined
+      this.#stage = 'fixed'
+      return heading.subarray(0, FIXED_BYTES)
+    }
+    const [kind, count, payloadBytes] = [heading.readUInt16LE(0), heading.readUInt16LE(2), heading.readUInt32LE(4)]
+    const entryBytes = kind === CODED_BLOCKS ? CODED_ENTRY_BYTES : 4
+    if (this.#stage === 'fixed') {
+      if (kind !== PLAIN_BLOCKS && kind !== CODED_BLOCKS) throw malformed(`is of the unknown kind ${kind}`)
+      if (count === 0 || count > BATCH_BLOCKS) throw malformed(`has ${grouped(count)} blocks`)
+      if (payloadBytes > BATCH_BYTES) throw malformed(`has ${grouped(payloadBytes)} bytes`)
+      this.#stage = 'blocks'
+      return heading.subarray(FIXED_BYTES, FIXED_BYTES + entryBytes * count)
+    }
+    const lengths = this.#sink.lengths()
+    if (lengths === undefined) throw malformed('came before anything was wanted')
+    const word = (index: number, field: number): number =>
+      heading.readUInt32LE(FIXED_BYTES + entryBytes * index + 4 * field)
+    this.#blocks = Array.from({ length: count }, (_, index) => word(index, 0))
+    if (this.#blocks.some((block) => block >= lengths.length)) throw malformed('names a block that the model lacks')
+    const plainBytes = this.#blocks.reduce((sum, block) => sum + lengths[block], 0)
+    this.#coded =
+      kind === CODED_BLOCKS
+        ? this.#blocks.map((block, index) => ({ block, length: word(index, 1), method: word(index, 2) }))
+        : undefined
+    const fits = ({ block, length, method }: CodedBlock): boolean =>
+      method === METHOD.plain ? length === lengths[block] : length < lengths[block]
+    const sentBytes = this.#coded?.reduce((sum, { length }) => sum + length, 0) ?? plainBytes
+    if (sentBytes !== payloadBytes || this.#coded?.every(fits) === false)
+      throw malformed('is not as long as its blocks')
+    if (plainBytes > BATCH_BYTES) throw malformed(`stands for ${grouped(plainBytes)} bytes`)
+    this.#stage = 'payload'
+    this.#payload ??= this.#sink.buffer()
+    return this.#payload.subarray(0, payloadBytes)
+  }
+}

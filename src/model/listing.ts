@@ -1,0 +1,251 @@
+import { badArgument, checkInteger, checkKeys, checkStrings } from '../arguments.js'
+import type { Manifest, ManifestFile } from '../dag/manifest.js'
+import { TensorSwapError } from '../errors.js'
+import { ambiguousName, type Catalog, type CatalogEntry, catalogTensors } from '../safetensors/catalog.js'
+import { isIndex, isSafetensors } from '../safetensors/index-file.js'
+import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../safetensors/weight-config.js'
+import { chooseWeightFiles, configsToRead, ifWellFormed, type WeightChoice } from '../safetensors/weight-files.js'
+import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
+import { globMatcher, pathFilter } from '../store/glob.js'
+import { noFileMatches } from '../store/glob-slips.js'
+import type { FileMetadata, OpenOptions, TensorMetadata, TensorPick } from './api.js'
+
+export interface Listed extends CatalogEntry {
+  /** Its place in computation order. */
+  order: number
+}
+
+interface Tensors {
+  entries: Listed[]
+  byName: Map<string, Listed>
+  ambiguous: Catalog['ambiguous']
+  /** Of the whole model, whichever files are left out. It is -1 if no layer is numbered. */
+  lastLayer: number
+}
+
+export function isPicking(pick: TensorPick): boolean {
+  return pick.layers !== undefined || pick.tensors !== undefined
+}
+
+/** As a path in the model. Undefined for the top. */
+export function subfolderOf({ subfolder }: OpenOptions): string | undefined {
+  if (typeof (subfolder ?? '') !== 'string') throw badArgument('subfolder', 'a string', subfolder)
+  return subfolder?.replace(/^\.\/|\/+$/g, '') || undefined
+}
+
+/** The files and tensors of a model that a caller has opened. Tensors are worked out when first asked about. */
+export class Listing {
+  readonly manifest: Manifest
+  /** Whether `include` named the files, so that they are wanted beside a pick of tensors. */
+  readonly hasInclude: boolean
+  readonly #wanted: ManifestFile[]
+  readonly #choice: WeightChoice
+  /** For a save, an `include` that names no weights only adds files to the pick, which is then made from all. */
+  readonly #savedChoice: WeightChoice
+  readonly #hasWeights: boolean
+  readonly #configs = new Map<string, WeightConfig>()
+  #decidingConfigs: string[] | undefined
+  #files: ManifestFile[] | undefined
+  #catalog: Tensors | undefined
+  #metadata: Map<string, TensorMetadata> | undefined
+  #byCid: Map<string | undefined, string> | undefined
+
+  /** `isHeld` narrows the model to the files that a folder has of it. */
+  constructor(manifest: Manifest, options: OpenOptions, isHeld: (path: string) => boolean = () => true) {
+    if (typeof (options.variant ?? '') !== 'string') throw badArgument('variant', 'a string', options.variant)
+    const subfolder = subfolderOf(options)
+    const inFolder = manifest.files.filter(({ path }) => subfolder === undefined || path.startsWith(`${subfolder}/`))
+    if (inFolder.length === 0 && subfolder !== undefined) {
+      const folders = new Set(
+        manifest.files.filter(({ path }) => path.includes('/')).map(({ path }) => path.split('/')[0]),
+      )
+      throw new TensorSwapError(
+        'NO_MATCH',
+        `the model has no folder ${subfolder}; it has ${[...folders].slice(0, 20).join(', ') || 'none'}`,
+      )
+    }
+    const passes = pathFilter(options)
+    const isWanted = (path: string): boolean => passes(path) && isHeld(path)
+    this.manifest = manifest
+    this.hasInclude = (options.include?.length ?? 0) > 0
+    this.#wanted = inFolder.filter(({ path }) => isWanted(path))
+    if (this.#wanted.length === 0 && inFolder.length > 0)
+      throw noFileMatches(
+        options,
+        inFolder.map(({ path }) => path),
+      )
+    const choice = { subfolder, variant: options.variant, configs: this.#configs }
+    const includes = options.include?.map((glob) => pathFilter({ include: [glob] }))
+    this.#choice = { ...choice, isWanted, includes }
+    this.#hasWeights = this.#wanted.some(({ path }) => isSafetensors(path))
+    this.#savedChoice = this.#hasWeights
+      ? this.#choice
+      : { ...choice, isWanted: pathFilter({ exclude: options.exclude }) }
+  }
+
+  /**
+   * Reads the configs that decide which files are the weights, and must come before any question about tensors. An
+   * ordinary model has no such config. `read` gives undefined for a file that cannot be had.
+   */
+  async readConfigs(read: (file: ManifestFile) => Promise<Uint8Array | undefined>, isToSave = false): Promise<void> {
+    if (!this.#hasWeights && !isToSave) return
+    const paths = this.#configPaths.filter((path) => !this.#configs.has(path))
+    const readOne = async (path: string): Promise<void> => {
+      const file = this.manifest.file(path) as ManifestFile
+      const bytes = file.size > MAX_CONFIG_BYTES ? undefined : await read(file)
+      this.#configs.set(path, bytes === undefined ? {} : parseWeightConfig(bytes))
+    }
+    await concurrently(paths, FILES_AT_ONCE, readOne)
+  }
+
+  /** With a variant, the weights of other variants are left out. */
+  get files(): ManifestFile[] {
+    if (this.#choice.variant === undefined) return this.#wanted
+    if (this.#files !== undefined) return this.#files
+    const used = new Set([...this.entries.map(({ file }) => file), ...[...this.#tensors().ambiguous.values()].flat()])
+    const isUsedIndex = (path: string): boolean =>
+      [...(this.manifest.indexes().get(path)?.values() ?? [])].some((shard) => used.has(shard))
+    this.#files = this.#wanted.filter(({ path }) =>
+      isSafetensors(path) ? used.has(path) : !isIndex(path) || isUsedIndex(path),
+    )
+    return this.#files
+  }
+
+  /** In computation order. */
+  get entries(): Listed[] {
+    return this.#tensors().entries
+  }
+
+  get fileMetadata(): Map<string, FileMetadata> {
+    return new Map(this.files.map(({ path, size, cid }) => [path, { path, size, cid: cid.toString() }]))
+  }
+
+  get tensorMetadata(): Map<string, TensorMetadata> {
+    this.#metadata ??= new Map(
+      this.entries.map((entry) => {
+        const { name, dtype, shape, byteLength, file, layer, offset } = entry
+        const cid = this.manifest.rangeCid(this.fileOf(entry), offset, byteLength)
+        return [name, { dtype, shape: [...shape], byteLength, cid, file, layer }]
+      }),
+    )
+    return this.#metadata
+  }
+
+  fileOf(entry: CatalogEntry): ManifestFile {
+    return this.manifest.file(entry.file) as ManifestFile
+  }
+
+  /** A path is looked for in the subfolder first. */
+  file(path: string): ManifestFile {
+    const { subfolder } = this.#choice
+    const file =
+      (subfolder === undefined ? undefined : this.manifest.file(`${subfolder}/${path}`)) ?? this.manifest.file(path)
+    if (file === undefined) throw new TensorSwapError('NOT_FOUND', `the model has no file ${path}`)
+    return file
+  }
+
+  /** Undefined if the model has no such tensor. Throws if it has several. */
+  find(name: string): Listed | undefined {
+    const { byName, ambiguous } = this.#tensors()
+    const files = ambiguous.get(name)
+    if (files === undefined) return byName.get(name)
+    throw ambiguousName(name, files)
+  }
+
+  tensor(nameOrCid: string): Listed {
+    if (typeof nameOrCid !== 'string') throw badArgument("a tensor's name", 'a string', nameOrCid)
+    const entry = this.find(nameOrCid) ?? this.#findByCid(nameOrCid)
+    if (entry !== undefined) return entry
+    const near = this.entries.find(
+      ({ name }) => name.endsWith(`.${nameOrCid}`) || name.endsWith(`/${nameOrCid}`) || nameOrCid.endsWith(`.${name}`),
+    )
+    const hint = near
+      ? `; it has ${near.name}`
+      : nameOrCid.endsWith('lm_head.weight')
+        ? '; a head that is tied to the embeddings is not stored'
+        : ''
+    throw new TensorSwapError('NOT_FOUND', `the model has no tensor ${nameOrCid}${hint}`)
+  }
+
+  /** In computation order. Each glob must match something, and the range must lie within the model's layers. */
+  pick(pick: TensorPick): Listed[] {
+    return this.#pickFrom(this.#tensors(), pick)
+  }
+
+  pickToSave(pick: TensorPick): Listed[] {
+    return this.#pickFrom(this.#hasWeights ? this.#tensors() : this.#list(this.#savedChoice), pick)
+  }
+
+  #pickFrom({ entries, ambiguous, lastLayer }: Tensors, pick: TensorPick): Listed[] {
+    const globs = checkStrings('tensors', pick.tensors ?? [])
+    const matchers = globs.map(globMatcher)
+    for (const [name, files] of ambiguous)
+      if (globs.length === 0 || matchers.some((matches) => matches(name))) throw ambiguousName(name, files)
+    if (!isPicking(pick)) return entries
+    if (entries.length === 0) throw new TensorSwapError('NO_MATCH', 'no safetensors file is left to pick tensors from')
+
+    const tests = matchers.map((matches, index) => ({
+      takes: (entry: Listed) => entry.name === globs[index] || matches(entry.name),
+      problem: `no tensor matches '${globs[index]}'`,
+    }))
+    if (pick.layers !== undefined) {
+      checkKeys('layers', pick.layers, ['first', 'last'])
+      const first = checkInteger('layers.first', pick.layers.first, 0)
+      const last = checkInteger('layers.last', pick.layers.last, first)
+      if (last > lastLayer) {
+        const has = lastLayer < 0 ? 'no numbered layer' : `layers 0-${lastLayer}`
+        const beyond = Math.max(first, lastLayer + 1)
+        const lacking = beyond === last ? `layer ${last}` : `layers ${beyond}-${last}`
+        throw new TensorSwapError('NO_MATCH', `no tensor is in ${lacking}; the model has ${has}`)
+      }
+      tests.push({
+        takes: ({ layer = -1 }) => layer >= first && layer <= last,
+        problem: `no tensor of layers ${first}-${last} is in the files that are left; widen include or exclude`,
+      })
+    }
+    const idle = tests.find(({ takes }) => !entries.some(takes))
+    if (idle !== undefined || tests.length === 0)
+      throw new TensorSwapError('NO_MATCH', idle?.problem ?? 'no tensor is picked')
+    return entries.filter((entry) => tests.some(({ takes }) => takes(entry)))
+  }
+
+  #findByCid(cid: string): Listed | undefined {
+    if (!/^baf[a-z2-7]{50,}$/.test(cid)) return undefined
+    this.#byCid ??= new Map([...this.tensorMetadata].reverse().map(([name, metadata]) => [metadata.cid, name]))
+    const name = this.#byCid.get(cid)
+    return name === undefined ? undefined : this.find(name)
+  }
+
+  get #configPaths(): string[] {
+    this.#decidingConfigs ??= configsToRead(this.manifest, this.#savedChoice)
+    return this.#decidingConfigs
+  }
+
+  #tensors(): Tensors {
+    this.#catalog ??= this.#list(this.#choice)
+    return this.#catalog
+  }
+
+  #list(choice: WeightChoice): Tensors {
+    const { manifest } = this
+    const { subfolder, variant, configs, isWanted = () => true } = choice
+    const top = subfolder === undefined ? '' : `${subfolder}/`
+    const files = manifest.paths.filter((path) => isSafetensors(path) && path.startsWith(top))
+    if (!files.some(isWanted)) return { entries: [], byName: new Map(), ambiguous: new Map(), lastLayer: -1 }
+    const unread = this.#configPaths.find((path) => !this.#configs.has(path))
+    if (unread !== undefined) throw new TensorSwapError('INTERNAL', `tensors were listed before ${unread} was read`)
+
+    const catalogOf = (given: WeightChoice): Catalog => catalogTensors(manifest, chooseWeightFiles(manifest, given))
+    const { tensors, ambiguous } = catalogOf(choice)
+    // Layers keep the numbers that they have in the whole model, whichever shards are left out.
+    const whole = files.every(isWanted)
+      ? []
+      : (ifWellFormed(() => catalogOf({ subfolder, variant, configs }))?.tensors ?? [])
+    const layers = new Map(whole.map(({ name, layer }) => [name, layer]))
+    const entries = tensors.map((entry, order) =>
+      Object.assign(entry, { order, layer: layers.get(entry.name) ?? entry.layer }),
+    )
+    const lastLayer = [...whole, ...entries].reduce((most, { layer = -1 }) => Math.max(most, layer), -1)
+    return { entries, byName: new Map(entries.map((entry) => [entry.name, entry])), ambiguous, lastLayer }
+  }
+}

@@ -1,0 +1,253 @@
+import { join, resolve } from 'node:path'
+import { badArgument, checkDuration, checkKeys, checkStrings } from '../arguments.js'
+import type { Manifest, ManifestFile } from '../dag/manifest.js'
+import type { EinsumGraph } from '../einsum/index.js'
+import type { Contact } from '../host/address.js'
+import { INSPECT } from '../printable.js'
+import { isIndex, isSafetensors } from '../safetensors/index-file.js'
+import { borrowedLayouts } from '../store/blocks/borrow.js'
+import type { FileLayout } from '../store/blocks/holding.js'
+import { readIfSame } from '../store/fetched/local-copy.js'
+import { planPick } from '../store/fetched/pick.js'
+import { type PlannedFile, planWhole } from '../store/fetched/planned-file.js'
+import type { Content } from '../swarm/content.js'
+import type { Swarm } from '../swarm/swarm.js'
+import type * as api from './api.js'
+import { Assembly, contiguous, sliced } from './assembly.js'
+import { leavable } from './disposable.js'
+import { feed } from './feed.js'
+import { Lifetime } from './lifetime.js'
+import { isPicking, type Listed, type Listing } from './listing.js'
+import { assemblyOf, type Plan, planChunks, planLayers, planRange, planSteps, planStream } from './loops.js'
+import { priorityOf, watermarksOf } from './options.js'
+import { type Saved, save } from './save.js'
+import { type Target, TensorCalls } from './tensor-calls.js'
+
+const FETCH_OPTIONS = ['signal', 'onProgress', 'priority']
+const LOOP_OPTIONS = [...FETCH_OPTIONS, 'backpressure']
+const STREAM_OPTIONS = [...LOOP_OPTIONS, 'order', 'tensors', 'layers']
+
+/** What a model is given by the peer that has opened it. */
+export interface Origin {
+  /** Those of its ticket. */
+  peers: Contact[]
+  /** Where other models on this machine have its blocks, as far as they may lend them. */
+  borrow(): FileLayout[]
+  release(): Promise<void>
+}
+
+/** A model that a caller has opened. */
+export class OpenModel implements api.Model {
+  readonly root: string
+  readonly swarm: Swarm
+  readonly #content: Content
+  readonly #listing: Listing
+  readonly #origin: Origin
+  readonly #lifetime = new Lifetime()
+  readonly #calls: TensorCalls
+  /** The folders saved to, which are served until the model closes. */
+  readonly #saved = new Map<string, Saved>()
+  #files: Map<string, api.FileMetadata> | undefined
+  #closing: Promise<void> | undefined
+
+  constructor(swarm: Swarm, content: Content, listing: Listing, origin: Origin) {
+    this.root = swarm.root.toString()
+    this.swarm = swarm
+    this.#content = content
+    this.#listing = listing
+    this.#origin = origin
+    this.#calls = new TensorCalls(content.fetcher, swarm.context.memory)
+  }
+
+  /** Its swarm holds the secret. */
+  [INSPECT](): object {
+    return { root: this.root }
+  }
+
+  get manifest(): Manifest {
+    return this.#content.manifest
+  }
+
+  get peers(): Contact[] {
+    return this.#origin.peers
+  }
+
+  get savedLayouts(): FileLayout[] {
+    return [...this.#saved.values()].flatMap(({ holding }) => borrowedLayouts(holding, (block) => block))
+  }
+
+  get files(): ReadonlyMap<string, api.FileMetadata> {
+    this.#files ??= this.#listing.fileMetadata
+    return this.#files
+  }
+
+  get tensors(): ReadonlyMap<string, api.TensorMetadata> {
+    return this.#listing.tensorMetadata
+  }
+
+  async file(path: string, options: api.FetchOptions = {}): Promise<Uint8Array<ArrayBuffer>> {
+    checkKeys('file', options, FETCH_OPTIONS)
+    return this.#fetchFile(this.#listing.file(path), options)
+  }
+
+  /** Must come before any question about tensors. It fetches nothing unless a config decides between rival weights. */
+  async chooseWeights(signal?: AbortSignal): Promise<void> {
+    await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
+  }
+
+  async #fetchFile(file: ManifestFile, options: api.FetchOptions): Promise<Uint8Array<ArrayBuffer>> {
+    const target = {
+      name: file.path,
+      order: 0,
+      assembly: () => new Assembly(file.path, file, contiguous(0, file.size)),
+    }
+    const call = { ...options, target, isWhole: false, priority: priorityOf(options.priority), dependsOn: [] }
+    return this.#lifetime.run(options.signal, (signal) =>
+      this.#calls.fetch({ ...call, deadline: Number.POSITIVE_INFINITY, signal }),
+    )
+  }
+
+  async tensor(nameOrCid: string, options: api.TensorOptions = {}): Promise<api.Tensor> {
+    checkKeys('tensor', options, [...FETCH_OPTIONS, 'deadlineMs', 'slice', 'dependsOn'])
+    const { deadlineMs, slice, dependsOn = [], onProgress } = options
+    const deadline =
+      deadlineMs === undefined
+        ? Number.POSITIVE_INFINITY
+        : performance.now() + checkDuration('deadlineMs', deadlineMs, -(2 ** 31))
+    const entry = this.#listing.tensor(nameOrCid)
+    const part = slice === undefined ? undefined : sliced(entry, slice)
+    const target = this.#targetOf(entry)
+    if (part !== undefined) target.assembly = () => new Assembly(entry.name, this.#listing.fileOf(entry), part.region)
+    const needs = new Set(checkStrings('dependsOn', dependsOn).map((name) => this.#listing.tensor(name)))
+    const call = { target, isWhole: part === undefined, priority: priorityOf(options.priority), deadline, onProgress }
+    const data = await this.#lifetime.run(options.signal, (signal) =>
+      this.#calls.fetch({ ...call, dependsOn: [...needs].map((need) => this.#targetOf(need)), signal }),
+    )
+    const lateMs = performance.now() - deadline
+    const tensor = { name: entry.name, dtype: entry.dtype, shape: part?.shape ?? [...entry.shape], data }
+    return lateMs > 0 ? { ...tensor, lateMs } : tensor
+  }
+
+  stream(options: api.StreamOptions = {}): AsyncGenerator<api.Tensor, void> {
+    return this.#loop('stream', options, STREAM_OPTIONS, () => planStream(this.#listing, options))
+  }
+
+  layers(options: api.StreamOptions = {}): AsyncGenerator<api.Layer, void> {
+    return this.#loop('layers', options, STREAM_OPTIONS, () => planLayers(this.#listing, options))
+  }
+
+  chunks(nameOrCid: string, options: api.LoopOptions = {}): AsyncGenerator<api.Chunk, void> {
+    return this.#loop('chunks', options, LOOP_OPTIONS, () => planChunks(this.#listing, nameOrCid))
+  }
+
+  /** A half-open range of a file in order, a block at a time. It is not part of the public API. */
+  range(path: string, start: number, end: number, options: api.LoopOptions = {}): AsyncGenerator<api.Chunk, void> {
+    return this.#loop('range', options, LOOP_OPTIONS, () => planRange(this.#listing, path, start, end))
+  }
+
+  steps(graph: EinsumGraph, options: api.LoopOptions = {}): AsyncGenerator<api.Step, void> {
+    return this.#loop('steps', options, LOOP_OPTIONS, () => {
+      const plan = planSteps(this.#listing, graph)
+      if (plan.totalBytes === 0)
+        this.swarm.context.settings.onWarning("no input of the graph is one of the model's tensors")
+      return plan
+    })
+  }
+
+  /** `onWarning` is told what is removed or moved aside, in place of the peer's own. */
+  async save(
+    dir: string,
+    options: api.SaveOptions = {},
+    onWarning?: (message: string) => void,
+  ): Promise<api.SaveResult> {
+    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
+    const { base } = options
+    if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
+    if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
+    if (isPicking(options)) {
+      const read = async (file: ManifestFile): Promise<Uint8Array> =>
+        (await readIfSame(this.manifest, file, join(dir, file.path))) ??
+        this.#fetchFile(file, { signal: options.signal })
+      await this.#listing.readConfigs(read, true)
+    }
+    const request = {
+      dir,
+      base: base !== undefined && resolve(base) === resolve(dir) ? undefined : base,
+      files: this.#planFiles(options),
+      overwrite: options.overwrite === true,
+      priority: priorityOf(options.priority),
+      onProgress: options.onProgress,
+      borrow: this.#origin.borrow,
+      onWarning,
+    }
+    return this.#lifetime.run(options.signal, async (signal) => {
+      await this.#forgetSaved(dir)
+      const [result, saved] = await save(this.swarm, this.#content, { ...request, signal })
+      const forgetting = this.#forgetSaved(dir)
+      this.#saved.set(resolve(dir), saved)
+      await forgetting
+      return result
+    })
+  }
+
+  close(): Promise<void> {
+    this.#closing ??= (async () => {
+      await this.#lifetime.end('the model has been closed')
+      this.#calls.close()
+      await Promise.all([...this.#saved.keys()].map((dir) => this.#forgetSaved(dir)))
+      await this.#origin.release()
+    })()
+    return this.#closing
+  }
+
+  [Symbol.asyncDispose](): Promise<void> {
+    return this.close()
+  }
+
+  async #forgetSaved(dir: string): Promise<void> {
+    const saved = this.#saved.get(resolve(dir))
+    this.#saved.delete(resolve(dir))
+    await saved?.close()
+  }
+
+  #planFiles(pick: api.TensorPick): PlannedFile[] {
+    const listing = this.#listing
+    if (!isPicking(pick)) return listing.files.map(planWhole)
+    const beside = listing.files.filter(({ path }) => listing.hasInclude && !isSafetensors(path) && !isIndex(path))
+    return [...planPick(listing.manifest, listing.pickToSave(pick)), ...beside.map(planWhole)]
+  }
+
+  #targetOf(entry: Listed): Target {
+    return { name: entry.name, order: entry.order, assembly: () => assemblyOf(this.#listing, entry) }
+  }
+
+  #loop<Value>(
+    name: string,
+    options: api.LoopOptions,
+    known: string[],
+    plan: () => Plan<Value>,
+  ): AsyncGenerator<Value, void> {
+    return leavable((left) => this.#feed(name, options, known, plan, left))
+  }
+
+  async *#feed<Value>(
+    name: string,
+    options: api.LoopOptions,
+    known: string[],
+    plan: () => Plan<Value>,
+    left: AbortSignal,
+  ): AsyncGenerator<Value, void> {
+    checkKeys(name, options, known)
+    const { context } = this.swarm
+    const priority = priorityOf(options.priority)
+    const watermarks = watermarksOf(options.backpressure, context.settings.watermarks)
+    const { signal, release } = this.#lifetime.link(options.signal, left)
+    try {
+      const { items, totalBytes } = plan()
+      const { fetcher } = this.#content
+      yield* feed(items, { context, fetcher, priority, watermarks, totalBytes, signal, onProgress: options.onProgress })
+    } finally {
+      release()
+    }
+  }
+}

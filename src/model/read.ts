@@ -1,0 +1,68 @@
+import type { TensorSwapError } from '../errors.js'
+import type { Demand } from '../exchange/demand.js'
+import type { Fetcher, Sink } from '../swarm/fetcher.js'
+import type { Assembly } from './assembly.js'
+
+/** One leaf's share of an assembly. */
+export interface Piece {
+  assembly: Assembly
+  leaf: number
+}
+
+export interface Urgency {
+  priority: number
+  /** On the clock of `performance.now()`; infinite if there is none. */
+  deadline: number
+  order: number
+}
+
+export interface ReadEvents<Own extends Piece> {
+  arrived(piece: Own, bytes: number): void
+  done(): void
+  fail(error: TensorSwapError): void
+}
+
+/** Some pieces on their way into memory. */
+export class Read<Own extends Piece = Piece> {
+  readonly #fetcher: Fetcher
+  readonly #sink: Sink
+  readonly #missing = new Map<number, Own[]>()
+  #demand: Demand<Sink>
+
+  constructor(fetcher: Fetcher, pieces: Own[], urgency: Urgency, events: ReadEvents<Own>) {
+    this.#fetcher = fetcher
+    for (const piece of pieces) {
+      const block = piece.assembly.file.blocks[piece.leaf]
+      const sharing = this.#missing.get(block)
+      if (sharing === undefined) this.#missing.set(block, [piece])
+      else sharing.push(piece)
+    }
+    const take = (block: number, bytes: Uint8Array | undefined): boolean => {
+      if (bytes === undefined) return false
+      for (const piece of this.#missing.get(block) ?? []) events.arrived(piece, piece.assembly.put(piece.leaf, bytes))
+      return this.#missing.delete(block)
+    }
+    this.#sink = { take, done: events.done, fail: events.fail }
+    this.#demand = this.#ask(urgency)
+  }
+
+  /** The new demand is made before the old is cancelled, so that blocks in flight stay in flight. */
+  rerank(urgency: Urgency): void {
+    if (!this.#fetcher.scheduler.demands.has(this.#demand)) return
+    const old = this.#demand
+    this.#demand = this.#ask(urgency)
+    this.#fetcher.cancel(old)
+  }
+
+  cancel(): void {
+    this.#fetcher.cancel(this.#demand)
+  }
+
+  #ask(urgency: Urgency): Demand<Sink> {
+    return this.#fetcher.demand({ ...urgency, blocks: [...this.#missing.keys()], bulk: false, tag: this.#sink })
+  }
+}
+
+export function piecesOf(assembly: Assembly): Piece[] {
+  return assembly.leaves.map((leaf) => ({ assembly, leaf }))
+}

@@ -1,0 +1,57 @@
+// A commit's list of files in the Hub cache, which tells a partial snapshot from a whole one.
+import { mkdir, readFile, stat } from 'node:fs/promises'
+import { dirname, join } from 'node:path'
+import { checkPath } from '../../dag/names.js'
+import { ifPresent, onDisk } from '../../store/disk-error.js'
+import { writeAtomically } from '../../store/durable.js'
+import { isWellFormed } from '../../team/catalog-entry.js'
+import { contradictionIn, fieldsOf, type RepoFile } from './repo.js'
+
+const FORMAT_VERSION = 1
+/** Both hold huggingface_hub's format. It reads only the first. */
+const FOLDERS = { python: 'trees', own: 'tensorswap-trees' }
+
+export type Keeper = keyof typeof FOLDERS
+
+function listingPath(repoFolder: string, keeper: Keeper, commit: string): string {
+  return join(repoFolder, FOLDERS[keeper], `${commit}.json`)
+}
+
+/** Undefined if the text is damaged or of another format. Python also takes such a listing for none. */
+function parseListing(text: string): RepoFile[] | undefined {
+  try {
+    const listing = fieldsOf(JSON.parse(text))
+    const files = Object.entries(fieldsOf(listing.files)).map(([path, info]) => {
+      checkPath(path)
+      const { size, blob_id: gitOid, lfs_sha256: lfsSha256, lfs_size: lfsSize } = fieldsOf(info)
+      return { path, size: lfsSize ?? size, gitOid, ...(lfsSha256 ? { lfsSha256 } : {}) } as RepoFile
+    })
+    const isSound = files.length > 0 && files.every(isWellFormed) && contradictionIn(files) === undefined
+    return listing.format_version === FORMAT_VERSION && isSound ? files : undefined
+  } catch {
+    return undefined
+  }
+}
+
+export async function readListing(repoFolder: string, keeper: Keeper, commit: string): Promise<RepoFile[] | undefined> {
+  const path = listingPath(repoFolder, keeper, commit)
+  const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
+  return text === undefined ? undefined : parseListing(text)
+}
+
+/** A listing of Python's stays as it is, since it has hashes that ours lacks. */
+export async function writeListing(
+  repoFolder: string,
+  keeper: Keeper,
+  commit: string,
+  files: RepoFile[],
+): Promise<void> {
+  const path = listingPath(repoFolder, keeper, commit)
+  if (await (keeper === 'python' ? ifPresent(stat(path)) : readListing(repoFolder, keeper, commit))) return
+  const rows = files.map(({ path, size, gitOid, lfsSha256 }) => [
+    path,
+    { size, blob_id: gitOid, ...(lfsSha256 && { lfs_sha256: lfsSha256, lfs_size: size }) },
+  ])
+  await mkdir(dirname(path), { recursive: true })
+  await writeAtomically(path, JSON.stringify({ format_version: FORMAT_VERSION, files: Object.fromEntries(rows) }))
+}

@@ -1,0 +1,56 @@
+import { escapeGlob, type Filter, pathFilter } from '../../store/glob.js'
+import { noFileMatches } from '../../store/glob-slips.js'
+import { duplicatesAmong } from './duplicates.js'
+
+/** No share takes these. */
+const NEVER = /(^|\/)\.(git|cache|env)(\/|$)/
+const MAX_PATHS_SHOWN = 20
+
+export interface PickOptions extends Filter {
+  /** A glob that narrows the pick, and leaves duplicates out all the same. */
+  within?: string
+  /** A converted file may be named after its repo. */
+  repo?: string
+}
+
+export interface RepoPick {
+  picked: Set<string>
+  /** Says what the globs take and the pick leaves out. */
+  warnings: string[]
+}
+
+/** As many of the paths as a message can bear. */
+export function spelledPaths(paths: string[]): string {
+  const more = paths.length - MAX_PATHS_SHOWN
+  return paths.slice(0, MAX_PATHS_SHOWN).join(', ') + (more > 0 ? ` and ${more} more` : '')
+}
+
+/** With no `include`, weights that are also taken as safetensors are left out. */
+export function pickFiles(paths: string[], options: PickOptions): RepoPick {
+  const { repo = '', include } = options
+  const within = { include: [options.within ?? '*'] }
+  const inFolder = paths.filter(pathFilter(within))
+  if (inFolder.length === 0) throw noFileMatches(within, paths)
+  const matching = inFolder.filter(pathFilter(options))
+  const picked = new Set(matching.filter((path) => !NEVER.test(path)))
+  const unshared = matching.filter((path) => !picked.has(path))
+  const duplicates = include?.length ? [] : [...duplicatesAmong(picked, paths, repo)]
+  for (const path of duplicates) picked.delete(path)
+  if (picked.size === 0) throw noFileMatches({ ...options, include: include ?? within.include }, inFolder)
+  const warning = (left: string[], why: string): string[] =>
+    left.length === 0 ? [] : [`left out of ${repo}, ${why}: ${spelledPaths(left)}`]
+  const warnings = [
+    ...warning(duplicates, "as other forms of its safetensors weights (--include '*' takes them)"),
+    ...warning(unshared, 'since no model has files of such names'),
+  ]
+  return { picked, warnings }
+}
+
+export function pickPaths(paths: string[], options: PickOptions): Set<string> {
+  return pickFiles(paths, options).picked
+}
+
+/** Globs that match these paths and no other. */
+export function exactly(paths: Iterable<string>): string[] {
+  return [...paths].map(escapeGlob)
+}

@@ -1,0 +1,92 @@
+import { TensorSwapError } from '../errors.js'
+import type { MessageStream } from './message-stream.js'
+import { includesProof, proofOf } from './secrets.js'
+import type { Hello } from './wire.js'
+
+const HELLO_MS = 10_000
+
+/** A stream to a peer whose id Noise has proved. */
+export interface PeerLink {
+  stream: MessageStream
+  localId: string
+  remoteId: string
+  /** Where lanes are dialled. Undefined if the connection is not direct. */
+  remoteIp: string | undefined
+  /** The address, as messages show it. */
+  name: string
+  isDialer: boolean
+  /** Whether this side answers DHT queries. */
+  isRouter: boolean
+  /** What a relay in between still allows, if it sets a limit. */
+  cap: { bytes: number | undefined; seconds: number | undefined } | undefined
+  /** Takes its connection out of the strangers' count. */
+  admitted(): void
+}
+
+/** A link on which both sides have proved a secret. */
+export interface Session extends PeerLink {
+  /** The optional features that both sides have. */
+  features: ReadonlySet<string>
+  /** What the other side's hello said of it. */
+  remote: { isNeedy: boolean; isRouter: boolean }
+}
+
+/** Something that peers can be admitted to. */
+export interface Admitter {
+  /** A proof key for each secret that admits. */
+  readonly keys: Uint8Array[]
+  /** Whether this side wants blocks and has nowhere to get them. */
+  readonly isNeedy?: boolean
+  featuresFor(peerId: string): string[]
+}
+
+/** The same whether the model is not here or the secret is wrong. */
+export class Refusal extends TensorSwapError {
+  readonly isRouter: boolean
+
+  constructor(isRouter: boolean) {
+    super('REFUSED', 'it does not share this model, or has a different secret for it')
+    this.isRouter = isRouter
+  }
+}
+
+function sessionOf(link: PeerLink, ours: string[], { features, needy, router }: Hello): Session {
+  const shared = new Set(ours.filter((feature) => features.includes(feature)))
+  return { ...link, features: shared, remote: { isNeedy: needy, isRouter: router } }
+}
+
+/** The dialer's side. It names no root: only a peer that has the secret can tell what is asked for. */
+export async function requestAdmission(link: PeerLink, admitter: Admitter): Promise<Session> {
+  const { stream, localId, remoteId } = link
+  const proofs = admitter.keys.map((key) => proofOf(key, 'dialer', localId, remoteId))
+  const features = admitter.featuresFor(remoteId)
+  stream.send({ hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter } })
+  const { hello, goodbye } = await stream.first(HELLO_MS)
+  if (hello && admitter.keys.some((key) => includesProof(hello.proofs, proofOf(key, 'listener', localId, remoteId)))) {
+    return sessionOf(link, features, hello)
+  }
+  stream.close('refused')
+  throw new Refusal(goodbye?.router ?? false)
+}
+
+/** The listener's side. Undefined if the dialer was turned away. */
+export async function answerAdmission<Found extends Admitter>(
+  link: PeerLink,
+  admitters: () => Found[],
+): Promise<[Found, Session] | undefined> {
+  const { stream, localId, remoteId } = link
+  const { hello } = await stream.first(HELLO_MS)
+  for (const admitter of admitters()) {
+    const key =
+      hello && admitter.keys.find((key) => includesProof(hello.proofs, proofOf(key, 'dialer', remoteId, localId)))
+    if (hello === undefined || key === undefined) continue
+    const features = admitter.featuresFor(remoteId)
+    const proofs = [proofOf(key, 'listener', remoteId, localId)]
+    stream.send({ hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter } })
+    link.admitted()
+    return [admitter, sessionOf(link, features, hello)]
+  }
+  stream.send({ goodbye: { reason: 'refused', router: link.isRouter } })
+  stream.close('refused')
+  return undefined
+}

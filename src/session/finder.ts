@@ -1,0 +1,108 @@
+import { setTimeout as sleep } from 'node:timers/promises'
+import type { Multiaddr } from '@multiformats/multiaddr'
+import { type Contact, causeOf, nameOf, resolveName, withoutId } from '../host/address.js'
+import type { Dht } from '../host/dht.js'
+import type { Host } from '../host/host.js'
+import { sample } from '../host/sample.js'
+import type { Settings } from '../peer/settings.js'
+import { isSelfDial } from './reach.js'
+
+const MAX_ROUTERS = 16
+const MAX_NEARBY = 512
+const DIAL_MS = 10_000
+const FIRST_JOIN_MS = 250
+/** Daemons that start together miss each other at first. */
+const TELL_FROM_MS = 2000
+const LAST_JOIN_MS = 30_000
+const LAST_JOIN_ALONE_MS = 2000
+
+/** The ways of finding peers that all of a peer's models share: the DHT and mDNS. */
+export class Finder {
+  /** Peers that mDNS has found, by id. */
+  readonly nearby = new Map<string, Contact>()
+  readonly isRouter: boolean
+  readonly #host: Host
+  readonly #settings: Settings
+  readonly #teamKey: Uint8Array | undefined
+  readonly #routers = new Map<string, Required<Contact>>()
+  #starting: Promise<Dht> | undefined
+  #dht: Dht | undefined
+  #metCount = 0
+
+  constructor(host: Host, settings: Settings, teamKey: Uint8Array | undefined, isRouter: boolean) {
+    this.#host = host
+    this.#settings = settings
+    this.#teamKey = teamKey
+    this.isRouter = isRouter
+  }
+
+  /** Whether there is a DHT to ask. */
+  get hasRouters(): boolean {
+    return this.#routers.size > 0 || (this.#dht?.routerCount ?? 0) > 0
+  }
+
+  /** Changes when the DHT has grown or shrunk so much that records may be in the wrong places. */
+  get generation(): number {
+    return this.#metCount + Math.floor(2 * Math.log2(1 + (this.#dht?.routerCount ?? 0)))
+  }
+
+  async start(signal: AbortSignal): Promise<void> {
+    const host = this.#host
+    const { via, waitMs, onWarning, mdns } = this.#settings
+    if (this.isRouter) void this.#keepJoined(await this.dht())
+    await Promise.all(via.map((relay) => host.reserve(relay, { teamKey: this.#teamKey, waitMs, onWarning }, signal)))
+    if (!mdns) return
+    await (await import('../host/mdns.js')).startMdns(host, (contact) => {
+      this.nearby.delete(contact.id)
+      this.nearby.set(contact.id, contact)
+      if (this.nearby.size > MAX_NEARBY) this.nearby.delete(this.nearby.keys().next().value as string)
+    })
+  }
+
+  /** A peer that was dialled has said that it is a router. */
+  met(router: Required<Contact>): void {
+    if (!this.#routers.delete(router.id)) this.#metCount++
+    this.#routers.set(router.id, router)
+    if (this.#routers.size > MAX_ROUTERS) this.#routers.delete(this.#routers.keys().next().value as string)
+  }
+
+  /** It is loaded at its first use, since most transfers end without needing it. */
+  async dht(): Promise<Dht> {
+    this.#starting ??= import('../host/dht.js').then(({ Dht }) => Dht.start(this.#host, this.isRouter))
+    const dht = await this.#starting
+    this.#dht = dht
+    // One router is enough to start with. With none, queries find nothing, and are made again later.
+    await Promise.any([...this.#routers.values()].map((router) => dht.meet(router))).catch(() => {})
+    return dht
+  }
+
+  /** A router dials the peers that it was given, with or without a model. Identify then tells each what the other is. */
+  async #keepJoined(dht: Dht): Promise<void> {
+    const { node, stopped } = this.#host
+    const { peers, via } = this.#settings
+    const warned = new Set<string>()
+    const warn = (address: Multiaddr, error: unknown): undefined => {
+      if (warned.has(`${address}`) || stopped.aborted || isSelfDial(error)) return
+      warned.add(`${address}`)
+      this.#settings.onWarning(
+        `cannot reach ${nameOf(address)}: ${causeOf(error)}; it is dialled again until it answers`,
+      )
+    }
+    for (let waitMs = FIRST_JOIN_MS; !stopped.aborted; waitMs = Math.min(2 * waitMs, LAST_JOIN_MS)) {
+      const named = [...peers, ...this.nearby.values()].flatMap(({ addresses }) => addresses).concat(via.map(withoutId))
+      const found = await Promise.all(
+        named.map((address) => resolveName(address).catch((error) => warn(address, error) ?? [])),
+      )
+      const connected = new Set(node.getConnections().map(({ remoteAddr }) => `${withoutId(remoteAddr)}`))
+      const others = sample(found.flat(), MAX_ROUTERS).filter((address) => !connected.has(`${address}`))
+      for (const address of others) {
+        node.dial(address, { signal: AbortSignal.timeout(DIAL_MS) }).catch((error) => {
+          if (waitMs >= TELL_FROM_MS && dht.routerCount === 0) warn(address, error)
+        })
+      }
+      await sleep(dht.routerCount > 0 ? waitMs : Math.min(waitMs, LAST_JOIN_ALONE_MS), undefined, {
+        signal: stopped,
+      }).catch(() => {})
+    }
+  }
+}

@@ -1,0 +1,71 @@
+import { type ErrorCode, TensorSwapError } from '../errors.js'
+
+/** When several things have gone wrong, the error takes the code that comes first here. */
+const MOST_TELLING: ErrorCode[] = [
+  'BAD_BLOCK',
+  'BAD_MANIFEST',
+  'UNSUPPORTED_FORMAT',
+  'LIMIT_EXCEEDED',
+  'SOURCE_CHANGED',
+  'TIMEOUT',
+  'REFUSED',
+]
+const MAX_KEPT = 64
+const MAX_SHOWN = 6
+const MAX_TEXT_LENGTH = 400
+
+interface Note {
+  code: ErrorCode
+  peer: string
+  text: string
+}
+
+/** What has gone wrong with which peer, kept so that an error can name the cause and not just the wait. */
+export class PeerErrors {
+  readonly #notes = new Map<string, Note>()
+  readonly #onNote: (code: ErrorCode, peer: string, isError: boolean) => void
+
+  constructor(onNote: (code: ErrorCode, peer: string, isError: boolean) => void = () => {}) {
+    this.#onNote = onNote
+  }
+
+  /** `isError` is false for what only matters if something else fails, such as a peer that has left. */
+  note(peer: string, code: ErrorCode, problem: string, isError = code !== 'REFUSED'): void {
+    this.#onNote(code, peer, isError)
+    const key = `${code} ${peer}`
+    this.#notes.delete(key)
+    this.#notes.set(key, { code, peer, text: `${peer}: ${problem}`.slice(0, MAX_TEXT_LENGTH) })
+    if (this.#notes.size > MAX_KEPT) this.#notes.delete(this.#notes.keys().next().value as string)
+  }
+
+  /** Blocks are coming, so earlier trouble in reaching peers explains nothing that follows. */
+  forgetPassing(): void {
+    for (const [key, { code }] of this.#notes) {
+      if (code === 'UNREACHABLE' || code === 'TIMEOUT' || code === 'REFUSED') this.#notes.delete(key)
+    }
+  }
+
+  /** The peer has been reached, or is no longer wanted. */
+  forget(id: string): void {
+    for (const [key, { peer }] of this.#notes) if (peer.endsWith(`(${id})`)) this.#notes.delete(key)
+  }
+
+  explain(what: string, otherwise: ErrorCode): TensorSwapError {
+    const rank = (code: ErrorCode): number =>
+      MOST_TELLING.includes(code) ? MOST_TELLING.indexOf(code) : MOST_TELLING.length
+    // A peer that has refused us has answered, however slowly.
+    const isStale = ({ code, peer }: Note): boolean => code === 'UNREACHABLE' && this.#notes.has(`REFUSED ${peer}`)
+    const notes = [...this.#notes.values()].filter((note) => !isStale(note)).sort((a, b) => rank(a.code) - rank(b.code))
+    const code = notes.length > 0 && rank(notes[0].code) < rank(otherwise) ? notes[0].code : otherwise
+    return new TensorSwapError(code, [what, ...notes.slice(0, MAX_SHOWN).map(({ text }) => text)].join('; '))
+  }
+}
+
+export function spelledDuration(ms: number): string {
+  return `${Number((ms / 1000).toPrecision(3))} s`
+}
+
+/** A peer as messages name it. */
+export function peerName(address: string, id: string | undefined): string {
+  return id === undefined ? address : `${address} (${id})`
+}

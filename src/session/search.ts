@@ -1,0 +1,105 @@
+import { WANTED_NEIGHBOURS } from '../exchange/neighbours.js'
+import { sample } from '../host/sample.js'
+import type { Context } from '../peer/context.js'
+import type { Contacts } from './contacts.js'
+import { deriveKey } from './secrets.js'
+
+const FIRST_SEARCH_MS = 250
+const LAST_SEARCH_MS = 5000
+const FIRST_ANNOUNCE_MS = 1000
+/** A router keeps its own records, so they outlive those that it gave to others. Any other peer's die with a router. */
+const LAST_ANNOUNCE_MS = { router: 600_000, other: 20_000 }
+
+/** Something done again and again, one at a time, at intervals that double. */
+class Repeated {
+  /** How many times it has ended since the last reset. */
+  count = 0
+  #dueAt = 0
+  #isRunning = false
+
+  reset(): void {
+    this.count = 0
+    this.#dueAt = 0
+  }
+
+  /** A run that fails is as good as one that finds nothing. */
+  runIfDue(now: number, firstMs: number, lastMs: number, action: () => Promise<void>): void {
+    if (this.#isRunning || now < this.#dueAt) return
+    this.#isRunning = true
+    const again = (): void => {
+      this.#dueAt = performance.now() + Math.min(firstMs * 2 ** this.count++, lastMs)
+      this.#isRunning = false
+    }
+    action().then(again, again)
+  }
+}
+
+/** Finds the peers of one secret through the DHT and mDNS, and lets them find this one. */
+export class Search {
+  readonly #context: Context
+  readonly #contacts: Contacts
+  /** Only those who have the secret can compute it, or tell what it stands for. */
+  readonly #key: Uint8Array
+  readonly #lookups = new Repeated()
+  readonly #scans = new Repeated()
+  readonly #announcements = new Repeated()
+  #generation = 0
+  #nearbyCount = 0
+  #hasAnnounced = false
+  #isClosed = false
+
+  constructor(context: Context, contacts: Contacts, secret: Uint8Array, about: Uint8Array) {
+    this.#context = context
+    this.#contacts = contacts
+    this.#key = deriveKey(secret, 'dht', about)
+  }
+
+  /** Whether looking on is in vain. Where the user has named routers or turned on mDNS, a source may yet appear. */
+  get isExhausted(): boolean {
+    const { finder, settings } = this.#context
+    return !settings.mdns && (!finder.hasRouters || (settings.peers.length === 0 && this.#lookups.count > 0))
+  }
+
+  /** Call it at each tick while more peers are wanted. The DHT is asked only if `isNeedy`. */
+  seek(now: number, isNeedy: boolean): void {
+    const { finder } = this.#context
+    if (finder.nearby.size !== this.#nearbyCount) this.#scans.reset()
+    this.#nearbyCount = finder.nearby.size
+    if (isNeedy || this.#scans.count === 0) {
+      this.#scans.runIfDue(now, 2 * FIRST_SEARCH_MS, LAST_SEARCH_MS, async () => {
+        for (const contact of sample(finder.nearby.values(), 2 * WANTED_NEIGHBOURS)) this.#contacts.learn(contact)
+      })
+    }
+    if (!isNeedy) this.#lookups.reset()
+    else if (finder.hasRouters || finder.isRouter) {
+      this.#lookups.runIfDue(now, FIRST_SEARCH_MS, LAST_SEARCH_MS, async () => {
+        for await (const contact of (await finder.dht()).find(this.#key)) this.#contacts.learn(contact)
+      })
+    }
+  }
+
+  /** Call it at each tick while there is something to find here. */
+  announce(now: number): void {
+    const { finder, host } = this.#context
+    if (!finder.hasRouters && !finder.isRouter) return
+    if (this.#generation !== finder.generation) this.#announcements.reset()
+    this.#generation = finder.generation
+    const lastMs = LAST_ANNOUNCE_MS[finder.isRouter ? 'router' : 'other']
+    this.#announcements.runIfDue(now, FIRST_ANNOUNCE_MS, lastMs, async () => {
+      if (host.addresses.length === 0) return
+      const dht = await finder.dht()
+      this.#hasAnnounced = true
+      if (!this.#isClosed) await dht.announce(this.#key)
+    })
+  }
+
+  close(): void {
+    this.#isClosed = true
+    if (!this.#hasAnnounced) return
+    // If this fails the record expires, and until then its finders are refused.
+    this.#context.finder
+      .dht()
+      .then((dht) => dht.withdraw(this.#key))
+      .catch(() => {})
+  }
+}

@@ -1,0 +1,258 @@
+import { lstat, open, readFile, realpath, rmdir } from 'node:fs/promises'
+import { join } from 'node:path'
+import { encodeCar } from '../../dag/car.js'
+import { errnoOf, TensorSwapError } from '../../errors.js'
+import type { HashOptions } from '../blocks/hasher.js'
+import { createHolding, type Holding, type ModelTable } from '../blocks/holding.js'
+import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
+import { changedMeanwhile, diskError, ifPresent, onDisk } from '../disk-error.js'
+import { writeAtomically } from '../durable.js'
+import { FolderLock, type LockOptions } from '../lock.js'
+import { spelledPaths } from '../paths.js'
+import { stampOf } from '../stamp.js'
+import { checkWayIsClear, makeFolder } from './destination.js'
+import { checkNames, respellings } from './disk-names.js'
+import {
+  type FolderState,
+  journalPath,
+  manifestPath,
+  readStates,
+  recordOf,
+  STATE_FOLDER,
+  type StateRecord,
+  statePath,
+} from './folder-state.js'
+import { commit, finishInterruptedCommit, removeLeftovers, type SwitchOptions } from './journal.js'
+import { type OlderVersion, versionIn } from './older.js'
+import { Ownership, type Verdict } from './ownership.js'
+import { Parts } from './parts.js'
+import type { PlannedFile } from './planned-file.js'
+import { succeeds } from './previous.js'
+
+export interface DownloadOptions extends HashOptions, LockOptions {
+  model: ModelTable
+  overwrite: boolean
+  onWarning: (message: string) => void
+}
+
+export interface Survey {
+  whole: Holding
+  unfinished: Holding
+  old: Holding
+  older: OlderVersion | undefined
+}
+
+/** Makes the folder and takes its lock. Gives its real path. */
+async function lockFolder(given: string, options: LockOptions): Promise<[string, FolderLock]> {
+  for (let isFirst = true; ; isFirst = false) {
+    const dir = await makeFolder(given)
+    const lock = new FolderLock(join(dir, STATE_FOLDER))
+    try {
+      await lock.acquire(options)
+      return [dir, lock]
+    } catch (error) {
+      // The holder that was waited for takes `.tensorswap` away with it if it was refused.
+      if (!isFirst || errnoOf(error) !== 'ENOENT') throw error
+    }
+  }
+}
+
+/** One model on its way into one folder. It holds the folder's lock from `begin` until `close`. */
+export class Download {
+  readonly #dir: string
+  readonly #next: FolderState
+  readonly #options: DownloadOptions
+  /** In place of the lock, why the folder cannot be written. It can then only be found whole. */
+  readonly #lock: FolderLock | TensorSwapError
+  readonly #parts: Parts
+  #models: FolderState[] = []
+  #ownership: Ownership
+  #whole = new Map<PlannedFile, string>()
+
+  private constructor(dir: string, next: FolderState, options: DownloadOptions, lock: FolderLock | TensorSwapError) {
+    this.#dir = dir
+    this.#next = next
+    this.#options = options
+    this.#lock = lock
+    this.#parts = new Parts(dir, next.manifest, options)
+    this.#ownership = new Ownership(dir, [], options)
+  }
+
+  static async begin(given: string, next: FolderState, options: DownloadOptions): Promise<Download> {
+    try {
+      const [dir, lock] = await lockFolder(given, options)
+      return new Download(dir, next, options, lock)
+    } catch (thrown) {
+      const error = diskError(thrown, `write to ${given}`)
+      const isUnwritable = error.code === 'PERMISSION_DENIED' || error.code === 'DISK_FULL'
+      const dir = isUnwritable ? await onDisk(`read ${given}`, () => ifPresent(realpath(given))) : undefined
+      if (dir === undefined) throw error
+      return new Download(dir, next, options, error)
+    }
+  }
+
+  /** Hashes what is already there. The blocks that `unfinished` lacks are all that is left to get. */
+  survey(): Promise<Survey> {
+    return onDisk(`write to ${this.#dir}`, async () => {
+      const [dir, next, { model }] = [this.#dir, this.#next, this.#options]
+      await this.#readFolder()
+      const verdict = await this.#decide()
+      this.#whole = verdict.whole
+      const files = this.#unfinishedUnder(verdict)
+      const unfinished = files.length === 0 ? createHolding(model, 'unfinished', []) : await this.#parts.open(files)
+      if (this.#lock instanceof FolderLock) await this.#storeManifest()
+      // A model whose files all have new names may still be a close base for deltas.
+      const others = this.#models.filter(({ manifest }) => !manifest.root.equals(next.manifest.root))
+      const older = others.find((earlier) => succeeds(next, earlier)) ?? others.at(0)
+      return {
+        older: older && versionIn(dir, older),
+        whole: this.#holdingOf(verdict.whole),
+        unfinished,
+        old: createHolding(model, 'old', verdict.reusable),
+      }
+    })
+  }
+
+  /** A worker has written this block of the unfinished holding. */
+  wrote(unfinished: Holding, block: number): void {
+    this.#parts.wrote(unfinished, block)
+  }
+
+  /** Call it once no block is lacking. Syncs the files, gives them their names, and returns where the blocks now are. */
+  commit(): Promise<Holding> {
+    return onDisk(`write to ${this.#dir}`, async () => {
+      const [dir, { files }, lock] = [this.#dir, this.#next, this.#lock]
+      if (!(lock instanceof FolderLock)) return this.#holdingOf(this.#whole)
+      await lock.check()
+      const fetched = files.filter((file) => !this.#whole.has(file))
+      if (fetched.length > 0) await this.#parts.finish(fetched)
+      // A file that was found whole is synced too: whatever put it there may not have.
+      await concurrently([...this.#whole.keys()], FILES_AT_ONCE, ({ path }) => this.#syncWhole(path))
+      const verdict = await this.#decide()
+      const changed = [...this.#whole.keys()].find((file) => !verdict.whole.has(file))
+      if (changed !== undefined) throw changedMeanwhile(changed.path)
+      await lock.check()
+      for (const note of verdict.notes) this.#options.onWarning(note)
+      await this.#switchTo(verdict, fetched)
+      const stamps = new Map(verdict.whole)
+      await concurrently(fetched, FILES_AT_ONCE, async (file) => {
+        stamps.set(file, stampOf(await lstat(join(dir, file.path), { bigint: true })))
+      })
+      return this.#holdingOf(stamps)
+    })
+  }
+
+  close(): Promise<void> {
+    return onDisk(`write to ${this.#dir}`, async () => {
+      const lock = this.#lock
+      if (!(lock instanceof FolderLock)) return
+      await this.#parts.close().finally(() => lock.release())
+      // A refused fetch leaves the folder as it found it. After any other this fails, since there is something to keep.
+      await rmdir(join(this.#dir, STATE_FOLDER)).catch(() => {})
+    })
+  }
+
+  get #switchOptions(): SwitchOptions {
+    return { isOurs: (path) => this.#ownership.isOurs(path), onWarning: this.#options.onWarning }
+  }
+
+  /** Learns which files are ours, once any switch that was cut short is finished. */
+  async #readFolder(): Promise<void> {
+    const [dir, { manifest, files }, lock] = [this.#dir, this.#next, this.#lock]
+    const paths = files.map(({ path }) => path)
+    const read = async (): Promise<void> => {
+      const models = await readStates(dir, manifest, (problem) =>
+        this.#options.onWarning(`${problem}; files of an earlier version, if any, are taken to be your own`),
+      )
+      const earlier = models.flatMap((each) => each.files.map(({ path }) => path))
+      const spelled = lock instanceof FolderLock ? await respellings(dir, earlier, paths) : new Map<string, string>()
+      const respell = (file: PlannedFile): PlannedFile => ({ ...file, path: spelled.get(file.path) ?? file.path })
+      this.#models = models.map((each) => ({ ...each, files: each.files.map(respell) }))
+      this.#ownership = new Ownership(dir, this.#models, this.#options)
+    }
+    if (lock instanceof FolderLock) await checkNames(dir, paths)
+    else if (await ifPresent(lstat(journalPath(dir)))) throw lock
+    await read()
+    if (await finishInterruptedCommit(dir, this.#switchOptions)) await read()
+  }
+
+  /** Throws unless the switch can be made. */
+  async #decide(): Promise<Verdict> {
+    const lock = this.#lock
+    const verdict = await this.#ownership.decide(this.#next, this.#options.overwrite)
+    const files = this.#unfinishedUnder(verdict)
+    const leaving = [...verdict.remove.map(({ path }) => path), ...verdict.moveAside]
+    const changing = [...files.map(({ path }) => path), ...leaving]
+    if (lock instanceof FolderLock) {
+      if (changing.length > 0) await checkWayIsClear(this.#dir, files, leaving)
+    } else if (changing.length > 0) {
+      const message = `${lock.message}; the copy there differs from the model in ${spelledPaths(changing)}`
+      throw verdict.whole.size === 0 ? lock : new TensorSwapError(lock.code, message)
+    } else if (lock.code === 'DISK_FULL' && !this.#isRecorded(verdict)) throw lock
+    return verdict
+  }
+
+  async #switchTo(verdict: Verdict, fetched: PlannedFile[]): Promise<void> {
+    const { remove, replace, moveAside, whole } = verdict
+    const rename = fetched.filter((file) => !whole.has(file)).map(({ path }) => path)
+    const state = this.#recordUnder(verdict)
+    if (rename.length + remove.length + moveAside.length > 0 || !this.#isRecorded(verdict))
+      return commit(this.#dir, { remove, rename, replace, moveAside, state }, this.#switchOptions)
+    // A whole copy can be served from a full disk. All that may be new is the key, which only lets deltas be asked for.
+    const [path, text] = [statePath(this.#dir), `${JSON.stringify(state)}\n`]
+    if ((await readFile(path, 'utf8')) !== text) {
+      await writeAtomically(path, text).catch((error) => {
+        if (diskError(error, `write ${path}`).code !== 'DISK_FULL') throw error
+      })
+    }
+    await removeLeftovers(this.#dir, state)
+  }
+
+  #unfinishedUnder({ whole }: Verdict): PlannedFile[] {
+    return this.#next.files.filter((file) => !whole.has(file))
+  }
+
+  #filesUnder({ carried, adopted }: Verdict): PlannedFile[] {
+    return [...this.#next.files, ...carried].map((file) => ({ ...file, isAdopted: adopted.has(file.path) }))
+  }
+
+  #recordUnder(verdict: Verdict): StateRecord {
+    const { manifest, baseKey } = this.#next
+    const same = this.#models.find((earlier) => earlier.manifest.root.equals(manifest.root))
+    return recordOf({ manifest, files: this.#filesUnder(verdict), baseKey: baseKey ?? same?.baseKey }, verdict.others)
+  }
+
+  /** Whether the folder's record lists the same models and files as it would after the switch. */
+  #isRecorded(verdict: Verdict): boolean {
+    const lines = ({ root, files }: StateRecord): string[] => files.map((file) => root + JSON.stringify(file))
+    const listed = (models: FolderState[]): string =>
+      models
+        .flatMap((model) => lines(recordOf(model)))
+        .sort()
+        .join()
+    const next = { ...this.#next, files: this.#filesUnder(verdict) }
+    return this.#models.length > 0 && listed(this.#models) === listed([next, ...verdict.others])
+  }
+
+  async #storeManifest(): Promise<void> {
+    const { manifest } = this.#next
+    const [path, bytes] = [manifestPath(this.#dir, manifest.root.toString()), encodeCar(manifest)]
+    if (!(await ifPresent(readFile(path)))?.equals(bytes)) await writeAtomically(path, bytes)
+  }
+
+  async #syncWhole(path: string): Promise<void> {
+    const handle = await ifPresent(open(join(this.#dir, path)))
+    if (handle === undefined) throw changedMeanwhile(path)
+    await handle.sync().finally(() => handle.close())
+  }
+
+  #holdingOf(stamps: Map<PlannedFile, string>): Holding {
+    const layouts = this.#next.files
+      .filter((file) => stamps.has(file))
+      .map((file) => {
+        const { path: name, blocks, offsets } = file
+        return { file: { name, path: join(this.#dir, name), stamp: stamps.get(file) }, blocks, offsets }
+      })
+    return createHolding(this.#options.model, 'whole', layouts)
+  }
+}

@@ -1,0 +1,82 @@
+import { lstat, open, realpath } from 'node:fs/promises'
+import type { Manifest, ManifestFile } from '../../dag/manifest.js'
+import { errnoOf } from '../../errors.js'
+import { checkRange, type HashOptions } from '../blocks/hasher.js'
+import { ifPresent, onDisk } from '../disk-error.js'
+import { stampOf } from '../stamp.js'
+
+/** A file of a fetched folder: some bytes of our own, if it is part of a pick, and then blocks of the model. */
+export interface PlannedFile {
+  path: string
+  size: number
+  /** Undefined for one of the model's own files. */
+  prefix?: Uint8Array
+  blocks: Uint32Array
+  offsets: Float64Array
+  /** In a folder's record: a fetch found the file there with the right bytes, so it is still the user's. */
+  isAdopted?: boolean
+}
+
+export interface Inspection {
+  size: number
+  stamp: string
+  /** Set for each of the planned file's blocks that is in its place. */
+  good: Uint8Array
+  isPrefixGood: boolean
+  isWhole: boolean
+}
+
+export function planWhole({ path, size, blocks, offsets }: ManifestFile): PlannedFile {
+  return { path, size, blocks, offsets }
+}
+
+export function planPicked(manifest: Manifest, path: string, prefix: Uint8Array, blocks: number[]): PlannedFile {
+  const offsets = new Float64Array(blocks.length + 1)
+  offsets[0] = prefix.length
+  for (const [leaf, block] of blocks.entries()) offsets[leaf + 1] = offsets[leaf] + manifest.lengths[block]
+  return { path, size: offsets[blocks.length], prefix, blocks: Uint32Array.from(blocks), offsets }
+}
+
+async function startsWith(path: string, prefix: Uint8Array): Promise<boolean> {
+  const handle = await open(path, 'r')
+  try {
+    const { buffer, bytesRead } = await handle.read(Buffer.alloc(prefix.length), 0, prefix.length, 0)
+    return bytesRead === prefix.length && buffer.equals(prefix)
+  } finally {
+    await handle.close()
+  }
+}
+
+/** Hashes what is at `path` against the plan. Undefined if no regular file is there; a link does not count. */
+export function inspect(
+  manifest: Manifest,
+  file: PlannedFile,
+  path: string,
+  options: HashOptions,
+): Promise<Inspection | undefined> {
+  return onDisk(`read ${path}`, async () => {
+    const stats = await ifPresent(lstat(path, { bigint: true }))
+    if (!stats?.isFile()) return undefined
+    const size = Number(stats.size)
+    const present = file.blocks.filter((_, leaf) => file.offsets[leaf + 1] <= size)
+    const good = new Uint8Array(file.blocks.length)
+    good.set(await checkRange(path, file.offsets[0], manifest, present, options))
+    const isPrefixGood = file.prefix === undefined || (await startsWith(path, file.prefix))
+    const isWhole = size === file.size && isPrefixGood && !good.includes(0)
+    return { size, stamp: stampOf(stats), good, isPrefixGood, isWhole }
+  })
+}
+
+/** Whether whoever opens `path`, through any link, reads the planned bytes. */
+export async function leadsToWhole(
+  manifest: Manifest,
+  file: PlannedFile,
+  path: string,
+  options: HashOptions,
+): Promise<boolean> {
+  const target = await ifPresent(realpath(path)).catch((error) => {
+    if (errnoOf(error) !== 'ELOOP') throw error
+  })
+  if (!target || (await ifPresent(lstat(target)))?.size !== file.size) return false
+  return (await inspect(manifest, file, target, options))?.isWhole === true
+}

@@ -1,0 +1,28 @@
+import { TensorSwapError } from '../../errors.js'
+import { ambiguousName, type CatalogEntry, catalogTensors } from '../../safetensors/catalog.js'
+import { isIndex, isSafetensors } from '../../safetensors/index-file.js'
+import { checkWeightSets } from '../../safetensors/weight-check.js'
+import { chooseWeightFiles, type WeightChoice } from '../../safetensors/weight-files.js'
+import { scanSource } from './scan.js'
+import { SurveyedModel, surveyFiles } from './survey.js'
+
+/** All that the choice of weights looks at. Nothing else in the folder can then stop a load. */
+const LOOKED_AT = ['*.safetensors', '*.safetensors.index*.json', '*config.json', '*model_index.json']
+
+/** The tensors that a loader would take from a folder or a file on this machine. Nothing is hashed. */
+export async function readLocalWeights(
+  path: string,
+  options: Pick<WeightChoice, 'subfolder' | 'variant'>,
+): Promise<CatalogEntry[]> {
+  // Nothing leaves the machine, so links lead where they may, and no file is private.
+  const scan = await scanSource(path, { include: LOOKED_AT, followLinks: true, isVerbatim: true, onWarning: () => {} })
+  if (!scan.files.some(({ name }) => isSafetensors(name) || isIndex(name)))
+    throw new TensorSwapError('NO_MATCH', `${path} holds no safetensors file`)
+  const model = new SurveyedModel(await surveyFiles(scan.files))
+  const choice = await model.withConfigs(options)
+  const sets = chooseWeightFiles(model, choice)
+  checkWeightSets(model, sets.values(), { isWanted: () => scan.isFolder })
+  const { tensors, ambiguous } = catalogTensors(model, sets)
+  for (const [name, files] of ambiguous) throw ambiguousName(name, files)
+  return tensors
+}

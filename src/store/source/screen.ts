@@ -1,0 +1,98 @@
+import type { Dirent } from 'node:fs'
+import { realpath } from 'node:fs/promises'
+import { join, relative, sep } from 'node:path'
+import { TensorSwapError } from '../../errors.js'
+import { isReadByLoaders, isStandardPickle } from '../../safetensors/file-roles.js'
+import { groupBy } from '../../safetensors/variants.js'
+import { type Filter, literalOf } from '../glob.js'
+import { defaultHome } from '../home/home.js'
+import { spelledPaths } from '../paths.js'
+import { codeForLoaders } from './loader-code.js'
+import { OWN_KEY, privateKindOf } from './private-files.js'
+import { findSecrets, lookInto } from './secret-search.js'
+
+const IDENTITY = 'identity.json'
+/** All that a home holds. It matters only where a model's own files lie beside them. */
+const HOME_ENTRIES = new Set([IDENTITY, 'secrets', 'hashes', 'channels', 'follows', 'daemons'])
+
+interface Named {
+  name: string
+  path: string
+}
+
+/** Keeps secrets out of one share, and remembers what it has left out. */
+export class Screen {
+  readonly #root: string
+  readonly #homes: (string | undefined)[]
+  /** The paths that `include` spells out in full. That is how a user says that a file is meant to be given away. */
+  readonly #spelledOut: Set<string>
+  readonly #leftOut: { name: string; why: string }[] = []
+  readonly #partlySearched: string[] = []
+
+  private constructor(root: string, homes: (string | undefined)[], { include = [] }: Filter) {
+    this.#root = root
+    this.#homes = homes
+    this.#spelledOut = new Set(include.map(literalOf).filter((path) => path !== undefined))
+  }
+
+  static async of(root: string, home: string | undefined, filter: Filter): Promise<Screen> {
+    // A home that cannot be reached cannot be walked into either.
+    const homes = [home ?? defaultHome(), defaultHome()].map((path) => realpath(path).catch(() => undefined))
+    return new Screen(root, await Promise.all(homes), filter)
+  }
+
+  /** Those of a folder's entries that are no part of a home: this peer's, or that of a peer with another `--home`. */
+  async outsideHome(folder: string, prefix: string, entries: Dirent[]): Promise<Dirent[]> {
+    const identity = entries.find((entry) => entry.name === IDENTITY && entry.isFile())
+    const holdsIdentity = async (): Promise<boolean> =>
+      (await lookInto({ name: prefix + IDENTITY, path: join(folder, IDENTITY) })).secret === OWN_KEY
+    if (!this.#homes.includes(folder) && !(identity !== undefined && (await holdsIdentity()))) return entries
+    const own = prefix === '' ? entries.map(({ name }) => name).filter((name) => HOME_ENTRIES.has(name)) : [prefix]
+    for (const name of own) this.note(name, "TensorSwap's home")
+    return prefix === '' ? entries.filter(({ name }) => !HOME_ENTRIES.has(name)) : []
+  }
+
+  /** Whether an entry is left out for its name, or for the name of what it links to. A folder's `name` ends in a slash. */
+  leavesOut({ name, path }: Named): boolean {
+    const names = [...name.split('/'), ...relative(this.#root, path).split(sep)]
+    const why = names.map(privateKindOf).find((kind) => kind !== undefined)
+    const isMeant = (): boolean =>
+      name.endsWith('/') ? [...this.#spelledOut].some((each) => each.startsWith(name)) : this.#spelledOut.has(name)
+    if (why === undefined || isMeant()) return false
+    this.note(name, why)
+    return true
+  }
+
+  /** Those of the files that hold no secret. `isMeant` names more that are given away whatever they hold. */
+  async withoutSecrets(files: Named[], isMeant: (file: Named) => boolean): Promise<Named[]> {
+    const isGivenAway = (file: Named): boolean => this.#spelledOut.has(file.name) || isMeant(file)
+    const findings = await findSecrets(files, isGivenAway)
+    const hasSecretCode = files.some(({ name }, index) => name.endsWith('.py') && findings[index].secret)
+    const code = hasSecretCode ? await codeForLoaders(files) : new Set()
+    return files.filter((file, index) => {
+      const [{ name }, { secret: why, isPartial }] = [file, findings[index]]
+      if (why === undefined && isPartial) this.#partlySearched.push(name)
+      if (why === undefined || isGivenAway(file)) return true
+      if (isReadByLoaders(name) || code.has(name) || isStandardPickle(name)) {
+        const advice = `take that out of the file, or share it all the same with --include '*' --include '${name}'`
+        throw new TensorSwapError('BAD_PATH', `${name} holds ${why}, and the model needs the file; ${advice}`)
+      }
+      this.note(name, `it holds ${why}`)
+      return false
+    })
+  }
+
+  note(name: string, why: string): void {
+    this.#leftOut.push({ name, why })
+  }
+
+  /** One for each reason. */
+  get warnings(): string[] {
+    const leftOut = [...groupBy(this.#leftOut, ({ why }) => why)].map(
+      ([why, files]) => `left out as private (${why}): ${spelledPaths(files.map(({ name }) => name))}`,
+    )
+    if (this.#partlySearched.length === 0) return leftOut
+    const problem = 'shared, but too large to be searched for secrets except at the start and the end'
+    return [...leftOut, `${problem}: ${spelledPaths(this.#partlySearched)}`]
+  }
+}

@@ -1,0 +1,94 @@
+import { stat } from 'node:fs/promises'
+import { buildManifest, type HashedFile } from '../../dag/build.js'
+import { BLOCK_BYTES, blockLengths, DIGEST_BYTES, partsOf } from '../../dag/cut.js'
+import type { Manifest } from '../../dag/manifest.js'
+import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
+import { isSafetensors } from '../../safetensors/index-file.js'
+import { checkModel } from '../../safetensors/weight-check.js'
+import { type HashOptions, hashRange } from '../blocks/hasher.js'
+import type { FileLayout } from '../blocks/holding.js'
+import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
+import { onDisk } from '../disk-error.js'
+import { pathFilter } from '../glob.js'
+import type { Home } from '../home/home.js'
+import { stampOf, watchWrites } from '../stamp.js'
+import { type ScanOptions, type SourceFile, scanSource } from './scan.js'
+import { changedWhileRead, SurveyedModel, surveyFiles } from './survey.js'
+
+export interface SourceOptions extends ScanOptions, Omit<HashOptions, 'onHashed'> {
+  home: Home
+  /** The root that the source was shared under before. While it has that root, a fault in the model is only a warning. */
+  heldRoot?: string | undefined
+  /** Called once the size is known. What it returns is told of bytes as they are hashed. */
+  onSurveyed?: (totalBytes: number) => (bytes: number) => void
+}
+
+/** A folder or file on this machine, read as a model. */
+export interface HashedSource {
+  /** With every link resolved. */
+  path: string
+  manifest: Manifest
+  layouts: FileLayout[]
+}
+
+/** One file's bytes are cut in two ways, depending on the name that they go by. */
+export function cacheName(file: SourceFile): string {
+  return `${isSafetensors(file.name) ? 'tensors' : 'plain'}:${file.path}`
+}
+
+/** Reads a source's headers and hashes its blocks, or takes their hashes from the home. It writes only to the home. */
+export async function readSource(source: string, options: SourceOptions): Promise<HashedSource> {
+  const { home, signal, onSurveyed, onWarning } = options
+  const scan = await scanSource(source, options)
+  const files = await surveyFiles(scan.files)
+  const model = new SurveyedModel(files)
+  // A file that the filter leaves out, or that lies beside the one file that is shared, is no sign of a broken model.
+  const isWanted = scan.isFolder ? pathFilter(options) : (path: string): boolean => path === files[0].name
+  const pointers = new Set(files.filter((file) => file.isLfsPointer).map(({ name }) => name))
+  let fault: TensorSwapError | undefined
+  try {
+    const warnings = options.isVerbatim ? [] : checkModel(model, await model.withConfigs({ isWanted }), pointers)
+    for (const warning of warnings) onWarning(warning)
+  } catch (error) {
+    if (options.heldRoot === undefined || !(error instanceof TensorSwapError)) throw error
+    fault = error
+  }
+
+  const onHashed = onSurveyed?.(files.reduce((sum, file) => sum + file.size, 0))
+  let cacheFailure: unknown
+  const hashed = await concurrently(files, FILES_AT_ONCE, async (file): Promise<HashedFile> => {
+    throwIfAborted(signal)
+    const parts = partsOf(file.size, file.header)
+    const lengths = blockLengths(parts)
+    const isWorthCaching = file.size > BLOCK_BYTES
+    // The suffix tells these hashes from any that were taken while writes could go unseen.
+    const cacheStamp = `${file.stamp}:watched`
+    let digests = isWorthCaching ? await home.cachedDigests(cacheName(file), cacheStamp) : undefined
+    const isCached = digests?.length === lengths.length * DIGEST_BYTES
+    const isToCache = isWorthCaching && !isCached && (await onDisk(`read ${file.name}`, () => watchWrites(file.path)))
+    if (digests === undefined || !isCached) digests = await hashRange(file.path, 0, lengths, { ...options, onHashed })
+    else onHashed?.(file.size)
+    const after = await onDisk(`read ${file.name}`, () => stat(file.path, { bigint: true }))
+    if (stampOf(after) !== file.stamp) throw changedWhileRead(file.name)
+    if (isToCache) {
+      await home.cacheDigests(cacheName(file), cacheStamp, digests).catch((error) => {
+        cacheFailure = error
+      })
+    }
+    return { path: file.name, parts, digests, keep: file.keep }
+  })
+  if (cacheFailure !== undefined) onWarning(`${messageOf(cacheFailure)}; the files will be hashed again next time`)
+
+  const manifest = buildManifest(hashed)
+  if (fault !== undefined) {
+    if (manifest.root.toString() !== options.heldRoot) throw fault
+    onWarning(`${source} is served as it was before, but ${fault.message}`)
+  }
+  const byName = new Map(files.map(({ name, path, stamp }) => [name, { name, path, stamp }]))
+  const layouts = manifest.files.map(({ path, blocks, offsets }) => ({
+    file: byName.get(path) as FileLayout['file'],
+    blocks,
+    offsets,
+  }))
+  return { path: scan.path, manifest, layouts }
+}

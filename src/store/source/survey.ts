@@ -1,0 +1,112 @@
+// What is read of a source's files before they are hashed: their sizes, headers, indexes and configs.
+import { type FileHandle, open, readFile } from 'node:fs/promises'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { BLOCK_BYTES } from '../../dag/cut.js'
+import { keptHeaderBytes } from '../../dag/kept-blocks.js'
+import { grouped, TensorSwapError } from '../../errors.js'
+import { type Header, LENGTH_BYTES, parseHeader } from '../../safetensors/header.js'
+import { isIndex, isSafetensors, parseIndex } from '../../safetensors/index-file.js'
+import { isLfsPointer, MAX_POINTER_BYTES } from '../../safetensors/load-check.js'
+import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../../safetensors/weight-config.js'
+import {
+  configsToRead,
+  ifWellFormed,
+  type ModelFiles,
+  type WeightChoice,
+  type WeightMap,
+} from '../../safetensors/weight-files.js'
+import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
+import { onDisk } from '../disk-error.js'
+import { msUntilSettled, stampOf } from '../stamp.js'
+import type { SourceFile } from './scan.js'
+
+const MAX_INDEX_BYTES = 256 * BLOCK_BYTES
+
+export interface Surveyed extends SourceFile {
+  size: number
+  stamp: string
+  /** Undefined for a malformed safetensors file too, which is then cut as a plain file. */
+  header?: Header
+  /** The file's first blocks that belong in the manifest. */
+  keep?: Uint8Array
+  /** Not set for a safetensors file or an index, whose parsers find that out. */
+  isLfsPointer?: boolean
+}
+
+export function changedWhileRead(name: string): TensorSwapError {
+  return new TensorSwapError('SOURCE_CHANGED', `${name} changed while it was being read; try again once it is written`)
+}
+
+async function readStart(handle: FileHandle, length: number, name: string): Promise<Uint8Array> {
+  const bytes = new Uint8Array(length)
+  for (let done = 0; done < length; ) {
+    const { bytesRead } = await handle.read(bytes, done, length - done, done)
+    if (bytesRead === 0) throw changedWhileRead(name)
+    done += bytesRead
+  }
+  return bytes
+}
+
+async function survey(file: SourceFile): Promise<Surveyed> {
+  const handle = await open(file.path, 'r')
+  try {
+    const stats = await handle.stat({ bigint: true })
+    const waitMs = msUntilSettled(stats)
+    if (waitMs > 0) await sleep(waitMs)
+    const surveyed: Surveyed = { ...file, size: Number(stats.size), stamp: stampOf(stats) }
+    const { name, size } = surveyed
+    if (isSafetensors(name)) {
+      const length = keptHeaderBytes(await readStart(handle, Math.min(size, LENGTH_BYTES), name), size)
+      const head = await readStart(handle, length, name)
+      surveyed.header = ifWellFormed(() => parseHeader(head, { fileName: name, fileSize: size }))
+      const wholeBlocks = Math.min(size, Math.ceil(length / BLOCK_BYTES) * BLOCK_BYTES)
+      surveyed.keep = surveyed.header === undefined ? await readStart(handle, wholeBlocks, name) : head
+    } else if (isIndex(name)) {
+      if (size > MAX_INDEX_BYTES) {
+        throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
+      }
+      surveyed.keep = await readStart(handle, size, name)
+    } else if (size <= MAX_POINTER_BYTES) surveyed.isLfsPointer = isLfsPointer(await readStart(handle, size, name))
+    return surveyed
+  } finally {
+    await handle.close()
+  }
+}
+
+export function surveyFiles(files: SourceFile[]): Promise<Surveyed[]> {
+  return concurrently(files, FILES_AT_ONCE, (file) => onDisk(`read ${file.name}`, () => survey(file)))
+}
+
+/** Surveyed files as a model to choose weights from. */
+export class SurveyedModel implements ModelFiles {
+  readonly paths: string[]
+  readonly #files: Map<string, Surveyed>
+  readonly #indexes = new Map<string, WeightMap>()
+
+  constructor(files: Surveyed[]) {
+    this.#files = new Map(files.map((file) => [file.name, file]))
+    this.paths = [...this.#files.keys()]
+  }
+
+  header(path: string): Header {
+    const { header, keep, size } = this.#files.get(path) as Surveyed
+    return header ?? parseHeader(keep as Uint8Array, { fileName: path, fileSize: size })
+  }
+
+  index(path: string): WeightMap {
+    const weightMap = this.#indexes.get(path) ?? parseIndex(this.#files.get(path)?.keep as Uint8Array, path)
+    this.#indexes.set(path, weightMap)
+    return weightMap
+  }
+
+  /** The choice, with the configs that it depends on. */
+  async withConfigs(choice: WeightChoice): Promise<WeightChoice> {
+    const configs = new Map<string, WeightConfig>()
+    for (const name of configsToRead(this, choice)) {
+      const { path, size } = this.#files.get(name) as Surveyed
+      if (size <= MAX_CONFIG_BYTES)
+        configs.set(name, parseWeightConfig(await onDisk(`read ${name}`, () => readFile(path))))
+    }
+    return { ...choice, configs }
+  }
+}

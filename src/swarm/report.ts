@@ -1,0 +1,76 @@
+// What a peer can tell its operator.
+
+import type { ErrorCode } from '../errors.js'
+import type { Level } from '../exchange/rank.js'
+import { costOf, crossesZones, type Place } from '../exchange/zones.js'
+import type { Capabilities } from '../store/machine/capabilities.js'
+import type { Transport } from './block-lanes.js'
+
+export interface KnownPeer {
+  id: string
+  address: string
+  state: 'healthy' | 'unhealthy' | 'banned' | 'gone'
+  /** How fast it has sent to us. */
+  bytesPerSecond?: number
+  delayMs?: number
+  errorRate: number
+  sessions: number
+  zone?: string
+  egressCost?: number
+  /** These two are known of the team's daemons alone. */
+  capabilities?: Capabilities
+  loadBytesPerSecond?: number
+}
+
+/** Block bytes since the peer started. */
+export interface ByteCounts {
+  received: Record<Transport, number>
+  sent: number
+  reused: number
+  crossZone: { receivedBytes: number; sentBytes: number; receivedCost: number; sentCost: number }
+}
+
+export function emptyByteCounts(): ByteCounts {
+  const crossZone = { receivedBytes: 0, sentBytes: 0, receivedCost: 0, sentCost: 0 }
+  return { received: { lane: 0, stream: 0, bitswap: 0 }, sent: 0, reused: 0, crossZone }
+}
+
+export function countReceived(tally: ByteCounts, transport: Transport, bytes: number, from: Place, here: Place): void {
+  tally.received[transport] += bytes
+  if (!crossesZones(from, here)) return
+  tally.crossZone.receivedBytes += bytes
+  tally.crossZone.receivedCost += costOf(bytes, from)
+}
+
+export function countSent(tally: ByteCounts, bytes: number, here: Place, to: Place): void {
+  tally.sent += bytes
+  if (!crossesZones(here, to)) return
+  tally.crossZone.sentBytes += bytes
+  tally.crossZone.sentCost += costOf(bytes, here)
+}
+
+export function totalReceived({ received }: ByteCounts): number {
+  return received.lane + received.stream + received.bitswap
+}
+
+export interface ModelReport {
+  root: string
+  sessions: number
+  heldBytes: number
+  totalBytes: number
+  wants: Record<Level, { waiting: number; bound: number; lost: number }>
+}
+
+export interface Report extends ByteCounts {
+  credit: { usedBytes: number; limitBytes: number }
+  memory: { usedBytes: number; limitBytes: number }
+  /** A root appears once for each secret that it is held under. */
+  models: ModelReport[]
+}
+
+export interface PeerEvents {
+  block: [latencyMs: number]
+  ping: [roundTripMs: number]
+  trouble: [code: ErrorCode]
+  spoiled: [root: string, path: string]
+}

@@ -1,0 +1,104 @@
+// A catalog entry: what a Hub repo held at one commit, and the root under which the team has it.
+import type { PrivateKey } from '@libp2p/interface'
+import { checkPath } from '../dag/names.js'
+import { isShallow } from '../safetensors/json-reader.js'
+import { parseRoot } from '../session/ticket.js'
+import type { SignedEntry } from '../session/wire.js'
+import { hasValidTimes, newestFirst, type Resolution } from './resolution.js'
+
+export interface CatalogFile {
+  path: string
+  size: number
+  gitOid: string
+  lfsSha256?: string
+  /** False if it is in the repo, and left out of the root. */
+  held: boolean
+}
+
+export interface CatalogEntry extends Resolution {
+  repo: string
+  /** Names that led to this commit, such as `main`. */
+  refs: string[]
+  root: string
+  files: CatalogFile[]
+  /** Files of the root that the entry's holders did not take. */
+  lacks?: string[]
+}
+
+export interface LookUp {
+  /** Those of the revision's one commit, this peer's own first. There are several if different picks were added. */
+  entries: CatalogEntry[]
+  isRepoKnown: boolean
+  /** Whether some member or named peer could not be asked. */
+  isTeamAway: boolean
+  /** The revision's newest entry, where `entries` is empty because only a member that is away has its commit. */
+  ofAbsent?: CatalogEntry
+}
+
+export function isHex(text: unknown, digits: number): text is string {
+  return typeof text === 'string' && text.length === digits && /^[0-9a-f]*$/.test(text)
+}
+
+/** The hashes become file names in the cache, so they are checked like paths. */
+export function isWellFormed({ size, gitOid, lfsSha256 }: Omit<CatalogFile, 'held'>): boolean {
+  const isSize = Number.isSafeInteger(size) && size >= 0
+  return isSize && isHex(gitOid, 40) && (lfsSha256 === undefined || isHex(lfsSha256, 64))
+}
+
+export function pathsInRoot({ files }: CatalogEntry): string[] {
+  return files.flatMap(({ path, held }) => (held ? [path] : []))
+}
+
+/** The files that the entry's holders can supply. */
+export function pathsOffered(entry: CatalogEntry): Set<string> {
+  const lacking = new Set(entry.lacks)
+  return new Set(pathsInRoot(entry).filter((path) => !lacking.has(path)))
+}
+
+/** The same for two entries that offer the same files under the same root. */
+export function offerKey({ root, lacks = [] }: CatalogEntry): string {
+  return [root, ...lacks].join('\0')
+}
+
+export function answersTo({ commit, refs }: CatalogEntry, revision: string): boolean {
+  return isHex(revision, 40) ? commit === revision : refs.includes(revision)
+}
+
+/** Of the entries of one repo, those of the commit that the revision last led to, one for each offer. */
+export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEntry[] {
+  const newest = entries.toSorted(newestFirst)
+  const ofCommit = newest.filter(({ commit }) => commit === newest.find((each) => answersTo(each, revision))?.commit)
+  return ofCommit.filter((entry) => {
+    const twins = ofCommit.filter((other) => offerKey(other) === offerKey(entry))
+    return entry === (twins.find((twin) => answersTo(twin, revision)) ?? twins[0])
+  })
+}
+
+/** `teamTag` follows from the team's key, so an entry means nothing to another team. */
+function signedBytes(body: Uint8Array, teamTag: Uint8Array): Uint8Array {
+  return Buffer.concat([Buffer.from('tensorswap/1 catalog entry'), teamTag, body])
+}
+
+export async function signEntry(entry: CatalogEntry, key: PrivateKey, teamTag: Uint8Array): Promise<SignedEntry> {
+  const body = Buffer.from(JSON.stringify(entry))
+  const signature = Buffer.from(await key.sign(signedBytes(body, teamTag)))
+  return { body, signer: Buffer.from(key.publicKey.raw), signature }
+}
+
+/** Undefined unless it is well formed, and was signed within this team. */
+export async function openEntry(signed: SignedEntry, teamTag: Uint8Array): Promise<CatalogEntry | undefined> {
+  const { publicKeyFromRaw } = await import('@libp2p/crypto/keys')
+  const { body, signer, signature } = signed
+  try {
+    if (signer.length !== 32 || !(await publicKeyFromRaw(signer).verify(signedBytes(body, teamTag), signature))) return
+    const entry: CatalogEntry = JSON.parse(Buffer.from(body).toString())
+    const { repo, commit, refs, resolvedAt, order, root, files, lacks } = entry
+    if (!isShallow(files)) return
+    for (const { path } of files) checkPath(path)
+    const areNames = [[repo], refs, lacks ?? []].every((names) => names.every((name) => typeof name === 'string'))
+    if (!areNames || !isHex(commit, 40) || !hasValidTimes(entry) || !files.every(isWellFormed)) return
+    return { repo, commit, refs, resolvedAt, order, root: parseRoot(root).toString(), files, lacks: lacks ?? undefined }
+  } catch {
+    return undefined
+  }
+}

@@ -1,0 +1,54 @@
+// A worker's share of Bitswap, where a block travels as the whole leaf that its CID names, and with no number.
+import { DIGEST_BYTES } from '../dag/cut.js'
+import { DigestIndex } from '../dag/digest-index.js'
+import { findWrapping, unwrap } from '../dag/wrapped-leaf.js'
+import { hashBlocks } from '../kernels/sha256.js'
+import { type BlockIo, changedFile, type Fault } from '../store/blocks/block-io.js'
+import type { ModelTable } from '../store/blocks/holding.js'
+import type { Absorbed } from './messages.js'
+
+const indexes = new WeakMap<ModelTable, DigestIndex>()
+
+export function indexOf(model: ModelTable): DigestIndex {
+  const index = indexes.get(model) ?? new DigestIndex(model.digests)
+  indexes.set(model, index)
+  return index
+}
+
+export function absorb(io: BlockIo, modelIds: number[], leaves: Uint8Array[]): Absorbed {
+  const absorbed: Absorbed = { leaves, digests: new Uint8Array(leaves.length * DIGEST_BYTES), found: [] }
+  const models = modelIds.flatMap((id) => io.models.get(id) ?? [])
+  for (const [index, leaf] of leaves.entries()) {
+    const digest = absorbed.digests.subarray(index * DIGEST_BYTES)
+    hashBlocks(Uint32Array.of(leaf.length), digest, leaf)
+    for (const model of models) {
+      const block = indexOf(model).find(digest)
+      if (block === undefined) continue
+      const data = model.wrapped?.[block] ? unwrap(leaf, model.lengths[block]) : leaf
+      const isUsable = data?.length === model.lengths[block]
+      const delivery = isUsable ? { blocks: [block], data, failures: io.write(model, [block], data) } : undefined
+      absorbed.found.push({ index, modelId: model.id, block, delivery })
+    }
+  }
+  return absorbed
+}
+
+/** It is hashed whatever the file's stamp, since a Bitswap peer cannot tell us of a block that was wrong. */
+export function readLeaf(io: BlockIo, holdingId: number, block: number): Uint8Array | Fault | undefined {
+  const holding = io.holdings.get(holdingId)
+  const model = io.models.get(holding?.modelId ?? -1)
+  if (holding === undefined || model === undefined) return undefined
+  const content = new Uint8Array(model.lengths[block])
+  const read = io.read(model, holding, [block], content)
+  if ('reason' in read) return read
+  if (!model.wrapped?.[block])
+    return io.mismatches(model, [block], content).length === 0 ? content : changedFile(holding, block)
+  const wrapping = findWrapping(content, model.digests, block)
+  if (wrapping === undefined) return changedFile(holding, block)
+  const [head, tail] = wrapping
+  const leaf = new Uint8Array(head.length + content.length + tail.length)
+  leaf.set(head)
+  leaf.set(content, head.length)
+  leaf.set(tail, head.length + content.length)
+  return leaf
+}

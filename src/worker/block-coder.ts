@@ -1,0 +1,92 @@
+import { elementBytesOf } from '../codec/block-map.js'
+import { BLOCK_BYTES } from '../dag/cut.js'
+import { TensorSwapError } from '../errors.js'
+import { addon } from '../kernels/addon.js'
+import { type CodedBlock, type FrameBuffer, METHOD } from '../lane/frames.js'
+import type { BlockIo } from '../store/blocks/block-io.js'
+import type { ModelTable } from '../store/blocks/holding.js'
+import type { CodingPlan } from './messages.js'
+
+/** A smaller block's table of codes would eat what coding saves. */
+const MIN_FLOATS_BYTES = 4096
+/** A larger delta would not beat float coding, and the encoder gives up there. */
+const MAX_DELTA_SHARE = 0.6
+/** What a coded frame's heading takes for each block, beyond a plain one's. */
+const EXTRA_HEADING_BYTES = 8
+
+/** One worker's coding and decoding of blocks. They are named and verified by their plain bytes all the same. */
+export class BlockCoder {
+  readonly #io: BlockIo
+  #base: Uint8Array | undefined
+
+  constructor(io: BlockIo) {
+    this.#io = io
+  }
+
+  /** The blocks as a coded frame in `into`, or undefined if that is no smaller. */
+  encode(
+    model: ModelTable,
+    blocks: number[],
+    plain: Uint8Array,
+    plan: CodingPlan,
+    into: FrameBuffer,
+  ): [Uint8Array, number] | undefined {
+    let [read, written] = [0, 0]
+    const spans = blocks.map((block): [CodedBlock, number, number] => {
+      const bytes = plain.subarray(read, read + model.lengths[block])
+      const coded = this.#encodeBlock(block, bytes, plan, into.payload.subarray(written, written + bytes.length))
+      const span: [CodedBlock, number, number] = [coded, read, written]
+      read += bytes.length
+      written += coded.length
+      return span
+    })
+    if (written + EXTRA_HEADING_BYTES * blocks.length >= read) return undefined
+    for (const [{ method, length }, from, to] of spans) {
+      if (method === METHOD.plain) into.payload.set(plain.subarray(from, from + length), to)
+    }
+    const entries = spans.map(([entry]) => entry)
+    return [into.sealCoded(entries, written), written]
+  }
+
+  /** Puts each block's plain bytes in `into`, unverified. A delta that cannot be applied leaves whatever it leaves. */
+  decode(model: ModelTable, entries: CodedBlock[], payload: Uint8Array, into: Uint8Array): void {
+    let [read, written] = [0, 0]
+    for (const { block, length, method } of entries) {
+      const [coded, plain] = [
+        payload.subarray(read, read + length),
+        into.subarray(written, written + model.lengths[block]),
+      ]
+      read += length
+      written += plain.length
+      if (method === METHOD.plain) plain.set(coded)
+      else if (method >= METHOD.delta) {
+        if (this.#readBase(model.base[0], method - METHOD.delta, plain)) addon?.applyDelta(coded, plain)
+      } else if (!addon?.decodeFloats(coded, plain))
+        throw new TensorSwapError('PROTOCOL_ERROR', 'a coded block is malformed')
+    }
+  }
+
+  #encodeBlock(block: number, plain: Uint8Array, { formats, floats, base }: CodingPlan, room: Uint8Array): CodedBlock {
+    const [format, baseBlock] = [formats[block], base?.blocks[block] ?? -1]
+    if (base !== undefined && baseBlock >= 0) {
+      this.#base ??= new Uint8Array(BLOCK_BYTES)
+      const old = this.#base.subarray(0, plain.length)
+      const most = room.subarray(0, plain.length * MAX_DELTA_SHARE)
+      const length =
+        this.#readBase(base.holdingId, baseBlock, old) && addon?.encodeDelta(plain, old, elementBytesOf(format), most)
+      if (length) return { block, length, method: METHOD.delta + baseBlock }
+    }
+    const length = floats && format > 0 && plain.length >= MIN_FLOATS_BYTES && addon?.encodeFloats(plain, format, room)
+    return length && length < plain.length
+      ? { block, length, method: METHOD.floats }
+      : { block, length: plain.length, method: METHOD.plain }
+  }
+
+  /** A base is not hashed: if it is wrong at either end, so is the result, and that is. */
+  #readBase(holdingId: number, block: number, into: Uint8Array): boolean {
+    const holding = this.#io.holdings.get(holdingId)
+    const model = this.#io.models.get(holding?.modelId ?? -1)
+    if (!holding?.has[block] || model?.lengths[block] !== into.length) return false
+    return !('reason' in this.#io.read(model, holding, [block], into))
+  }
+}

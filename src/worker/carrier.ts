@@ -1,0 +1,206 @@
+import { BLOCK_BYTES } from '../dag/cut.js'
+import { messageOf } from '../errors.js'
+import { waysOf } from '../kernels/sha256.js'
+import { type CodedBlock, FrameBuffer, FrameReader, METHOD } from '../lane/frames.js'
+import type { Pacer } from '../lane/pacer.js'
+import { BATCH_BYTES, type BlockIo, batches } from '../store/blocks/block-io.js'
+import type { ModelTable } from '../store/blocks/holding.js'
+import type { BlockCoder } from './block-coder.js'
+import type { Deliverer } from './deliverer.js'
+import type { CodingPlan, LaneEvent } from './messages.js'
+
+/** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
+const HEARD_EVERY_MS = 50
+
+export interface Wire {
+  /** The bytes may be overwritten once `done` has been called. */
+  write(bytes: Uint8Array, done: () => void): void
+  close(): void
+}
+
+export interface CarrierContext {
+  io: BlockIo
+  deliverer: Deliverer
+  coder: BlockCoder
+  pacer: Pacer | undefined
+  /** How many blocks are hashed side by side. */
+  hashWays: number
+  emit(event: LaneEvent): void
+}
+
+interface PlainFrame {
+  blocks: number[]
+  payload: Uint8Array
+}
+
+/** A worker's end of one lane: it reads and frames what it is told to send, and verifies and delivers what comes. */
+export class Carrier {
+  modelId = -1
+  readonly #wire: Wire
+  readonly #context: CarrierContext
+  readonly #reader: FrameReader
+  #frame: FrameBuffer | undefined
+  #codedFrame: FrameBuffer | undefined
+  #sending: Promise<void> = Promise.resolve()
+  #heardBytes = 0
+  #heardAt = 0
+  /** Blocks that are on the disk, of which the main thread has yet to hear. */
+  #written: number[] = []
+  readonly #unverified: PlainFrame[] = []
+  #isClosed = false
+
+  constructor(wire: Wire, context: CarrierContext) {
+    this.#wire = wire
+    this.#context = context
+    this.#reader = new FrameReader({
+      lengths: () => this.#model?.lengths,
+      buffer: () => context.deliverer.buffer(),
+      frame: (blocks, payload, coded) => (coded ? this.#receiveCoded(coded, payload) : this.#receive(blocks, payload)),
+    })
+  }
+
+  get #model(): ModelTable | undefined {
+    return this.#context.io.models.get(this.modelId)
+  }
+
+  space(): Uint8Array | undefined {
+    return this.#isClosed ? undefined : this.#reader.space()
+  }
+
+  push(bytes: Uint8Array): void {
+    if (this.#isClosed) return
+    this.#heardBytes += bytes.length
+    try {
+      this.#reader.push(bytes)
+    } catch (error) {
+      this.close(messageOf(error))
+    }
+    if (this.#heardBytes > 0 && Date.now() - this.#heardAt > HEARD_EVERY_MS) this.#emitHeard({})
+  }
+
+  send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): void {
+    this.#sending = this.#sending.then(() => this.#send(holdingId, blocks, coding))
+  }
+
+  close(reason: string, badBlock?: number): void {
+    this.#settle()
+    if (this.#isClosed) return
+    this.#isClosed = true
+    this.#wire.close()
+    this.#context.emit({ type: 'closed', reason, badBlock })
+  }
+
+  /**
+   * Frames that the socket already holds share one message, since waking the main thread costs as much as hashing half a
+   * block. Where one frame cannot fill the hash's ways, they share a hashing too. None waits for bytes yet to come.
+   */
+  #receive(blocks: number[], payload: Uint8Array): boolean {
+    const model = this.#model
+    if (model === undefined || this.#isClosed) return false
+    const { hashWays } = this.#context
+    if (this.#unverified.length === 0 && this.#written.length === 0) setImmediate(() => this.#settle())
+    const count = this.#unverified.push({ blocks, payload })
+    const ways = waysOf(this.#unverified.flatMap((frame) => frame.blocks.map((block) => model.lengths[block])))
+    // One block too many would take a whole pass of its own.
+    if (count >= hashWays || ways + BATCH_BYTES / BLOCK_BYTES > hashWays) this.#verify()
+    return true
+  }
+
+  /** Delivers the frames before the first that has a wrong block. */
+  #verify(): void {
+    const [model, frames] = [this.#model, this.#unverified.splice(0)]
+    if (model === undefined || frames.length === 0) return
+    const all = frames.flatMap(({ blocks }) => blocks)
+    const [wrong] = this.#context.io.mismatches(model, all, ...frames.map(({ payload }) => payload))
+    let end = 0
+    for (const frame of frames) {
+      end += frame.blocks.length
+      if (wrong < end) break
+      this.#deliver(model, frame)
+    }
+    if (wrong !== undefined) this.close('a block failed its hash', all[wrong])
+  }
+
+  #deliver(model: ModelTable, { blocks, payload }: PlainFrame): void {
+    const { deliverer } = this.#context
+    const delivery = deliverer.deliver(model, blocks, payload)
+    if (delivery.data !== payload) deliverer.recycle(payload.buffer)
+    if (delivery.data === undefined && delivery.failures.length === 0) this.#written.push(...blocks)
+    else this.#emitHeard({ delivery })
+  }
+
+  #settle(): void {
+    this.#verify()
+    if (this.#written.length > 0) this.#emitHeard({ delivery: { blocks: this.#written.splice(0), failures: [] } })
+  }
+
+  /** A delta that fails may only show that a base is damaged, so it is nobody's fault. */
+  #receiveCoded(entries: CodedBlock[], payload: Uint8Array): boolean {
+    const model = this.#model
+    if (model === undefined || this.#isClosed) return false
+    const { io, coder, deliverer } = this.#context
+    const plain = deliverer.buffer()
+    coder.decode(model, entries, payload, plain)
+    const all = entries.map(({ block }) => block)
+    const wrong = new Set(io.mismatches(model, all, plain))
+    const lie = entries.find(({ method }, index) => wrong.has(index) && method < METHOD.delta)
+    if (lie !== undefined) {
+      this.close('a block failed its hash', lie.block)
+      return false
+    }
+    let [read, kept] = [0, 0]
+    for (const [index, block] of all.entries()) {
+      const length = model.lengths[block]
+      if (!wrong.has(index) && kept < read) plain.copyWithin(kept, read, read + length)
+      if (!wrong.has(index)) kept += length
+      read += length
+    }
+    const [blocks, failedDeltas] = [false, true].map((isWrong) =>
+      all.filter((_, index) => wrong.has(index) === isWrong),
+    )
+    const delivery = deliverer.deliver(model, blocks, plain.subarray(0, kept))
+    if (delivery.data?.buffer !== plain.buffer) deliverer.recycle(plain.buffer)
+    this.#emitHeard({ delivery: { ...delivery, coded: { bytes: payload.length, failedDeltas } } })
+    return false
+  }
+
+  #emitHeard(rest: Pick<LaneEvent & { type: 'heard' }, 'delivery'>): void {
+    this.#context.emit({ type: 'heard', bytes: this.#heardBytes, ...rest })
+    this.#heardBytes = 0
+    this.#heardAt = Date.now()
+  }
+
+  async #send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): Promise<void> {
+    const { io, coder, emit } = this.#context
+    const model = this.#model
+    if (model === undefined) return
+    this.#frame ??= new FrameBuffer()
+    let sendingBytes = 0
+    for (const [first, end, bytes] of batches(blocks.map((block) => model.lengths[block]))) {
+      if (this.#isClosed) return
+      const batch = blocks.slice(first, end)
+      const holding = io.holdings.get(holdingId)
+      const fault = holding && io.readToSend(model, holding, batch, this.#frame.payload)
+      if (holding === undefined || fault !== undefined) {
+        emit({ type: 'sending', bytes: sendingBytes })
+        return emit({ type: 'sent', unsent: blocks.slice(first), fault })
+      }
+      if (coding !== undefined) this.#codedFrame ??= new FrameBuffer()
+      const coded = coding && coder.encode(model, batch, this.#frame.payload, coding, this.#codedFrame as FrameBuffer)
+      sendingBytes += coded?.[1] ?? bytes
+      if (end === blocks.length) emit({ type: 'sending', bytes: sendingBytes })
+      await this.#write(coded?.[0] ?? this.#frame.seal(batch, bytes))
+    }
+    emit({ type: 'sent', unsent: [] })
+  }
+
+  async #write(frame: Uint8Array): Promise<void> {
+    const { pacer } = this.#context
+    const pieceBytes = pacer?.pieceBytes ?? frame.length
+    for (let at = 0; at < frame.length && !this.#isClosed; at += pieceBytes) {
+      const piece = frame.subarray(at, at + pieceBytes)
+      if (pacer !== undefined) await pacer.wait(piece.length)
+      await new Promise<void>((done) => this.#wire.write(piece, done))
+    }
+  }
+}

@@ -1,0 +1,53 @@
+import { HASH_WAYS } from '../kernels/sha256.js'
+import { BATCH_BYTES, type BlockIo, batches, changedFile } from '../store/blocks/block-io.js'
+import type { ModelTable } from '../store/blocks/holding.js'
+import type { Copied, Delivery } from './messages.js'
+
+const MAX_SPARE_BUFFERS = Math.max(4, HASH_WAYS)
+
+/** Takes one worker's verified blocks to the disk and to the main thread. */
+export class Deliverer {
+  readonly #io: BlockIo
+  readonly #spare: Uint8Array[] = []
+
+  constructor(io: BlockIo) {
+    this.#io = io
+  }
+
+  buffer(): Uint8Array {
+    return this.#spare.pop() ?? new Uint8Array(BATCH_BYTES)
+  }
+
+  recycle(buffer: ArrayBufferLike): void {
+    if (this.#spare.length < MAX_SPARE_BUFFERS) this.#spare.push(new Uint8Array(buffer))
+  }
+
+  /** A payload that fills most of its buffer goes with the buffer; a smaller one is copied out of it. */
+  deliver(model: ModelTable, blocks: number[], payload: Uint8Array): Delivery {
+    const failures = this.#io.write(model, blocks, payload)
+    if (!blocks.some((block) => model.toMemory[block])) return { blocks, failures }
+    return { blocks, failures, data: payload.length > BATCH_BYTES * 0.75 ? payload : payload.slice() }
+  }
+
+  copy(holdingId: number, blocks: number[]): Copied {
+    const copied: Copied = { deliveries: [], faults: [] }
+    const holding = this.#io.holdings.get(holdingId)
+    const model = this.#io.models.get(holding?.modelId ?? -1)
+    if (holding === undefined || model === undefined) return copied
+
+    const copyBatch = (batch: number[], bytes: number): void => {
+      const buffer = this.buffer()
+      const read = this.#io.read(model, holding, batch, buffer)
+      const isGood = !('reason' in read) && this.#io.mismatches(model, batch, buffer).length === 0
+      const delivery = isGood ? this.deliver(model, batch, buffer.subarray(0, bytes)) : undefined
+      if (delivery?.data?.buffer !== buffer.buffer) this.recycle(buffer.buffer)
+      if (delivery !== undefined) copied.deliveries.push(delivery)
+      else if (batch.length === 1) copied.faults.push('reason' in read ? read : changedFile(holding, batch[0]))
+      else for (const block of batch) copyBatch([block], model.lengths[block])
+    }
+    for (const [first, end, bytes] of batches(blocks.map((block) => model.lengths[block]))) {
+      copyBatch(blocks.slice(first, end), bytes)
+    }
+    return copied
+  }
+}

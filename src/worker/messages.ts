@@ -1,0 +1,95 @@
+import type { ErrorCode } from '../errors.js'
+import type { Accepted } from '../lane/listener.js'
+import type { Pace } from '../lane/pacer.js'
+import type { LaneAddress } from '../lane/socket.js'
+import type { Fault, WriteFailure } from '../store/blocks/block-io.js'
+import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
+import type { WriteClock } from '../store/blocks/write-clock.js'
+
+/** What every worker starts with. */
+export interface WorkerData {
+  laneSeed: Uint8Array
+  uploadPace: Pace | undefined
+  writeClock: WriteClock
+}
+
+/** Blocks that have been verified, and written wherever they were lacking. */
+export interface Delivery {
+  blocks: number[]
+  /** Their bytes, back to back, if any of them is wanted in memory. */
+  data?: Uint8Array
+  failures: WriteFailure[]
+  /** For a coded frame: its payload's length, and those of its blocks that are not in `blocks`. */
+  coded?: { bytes: number; failedDeltas: number[] }
+}
+
+/** How a sender may code blocks. The arrays have an entry for each of the model's blocks, and are shared. */
+export interface CodingPlan {
+  formats: Uint8Array
+  floats: boolean
+  /** The holding that the receiver has a copy of, and which of its blocks to make a delta against, or -1. */
+  base: { holdingId: number; blocks: Int32Array } | undefined
+}
+
+export interface Copied {
+  deliveries: Delivery[]
+  /** Why some of the blocks are in no delivery. */
+  faults: Fault[]
+}
+
+/** Blocks as Bitswap carries them, after a worker has hashed them. */
+export interface Absorbed {
+  /** The same bytes, handed back. */
+  leaves: Uint8Array[]
+  /** The SHA-256 of each, end to end. */
+  digests: Uint8Array
+  /** Those that are blocks of the models. There is no delivery for a leaf in an unusual encoding. */
+  found: { index: number; modelId: number; block: number; delivery: Delivery | undefined }[]
+}
+
+/** What a worker does on request and answers. */
+export interface WorkerCalls {
+  addModel(model: ModelTable): void
+  dropModel(id: number): void
+  addHolding(holding: Holding): void
+  dropHolding(id: number): void
+  closeFiles(holdingId: number): void
+  hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
+  checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array
+  /** Hashes leaves, which all lie in one buffer, and delivers those that are blocks of these models. */
+  absorb(modelIds: number[], leaves: Uint8Array[]): Absorbed
+  /** The verified leaf of each block, or why it cannot be had. Undefined once the holding has gone. */
+  readLeaves(holdingId: number, blocks: number[]): (Uint8Array | Fault | undefined)[]
+  /** Delivers blocks from a holding as if a peer had sent them. */
+  copy(holdingId: number, blocks: number[]): Copied
+}
+
+export type LaneCommand =
+  | { type: 'dial'; modelId: number; address: LaneAddress }
+  | ({ type: 'accept'; modelId: number } & Accepted)
+  /** Makes a lane whose bytes pass through the main thread, by `feed` and `write`. */
+  | { type: 'relay'; modelId: number }
+  | { type: 'feed'; bytes: Uint8Array }
+  | { type: 'written' }
+  | { type: 'send'; holdingId: number; blocks: number[]; coding: CodingPlan | undefined }
+  | { type: 'close' }
+
+export type LaneEvent =
+  | { type: 'open' }
+  | { type: 'heard'; bytes: number; delivery?: Delivery }
+  | { type: 'write'; bytes: Uint8Array }
+  /** The last frame of a `send` is about to go. The bytes are those of all its payloads, as coded. */
+  | { type: 'sending'; bytes: number }
+  /** Answers a `send`. */
+  | { type: 'sent'; unsent: number[]; fault?: Fault }
+  | { type: 'closed'; reason: string; badBlock?: number }
+
+export type ToWorker =
+  | { type: 'call'; id: number; method: keyof WorkerCalls; args: unknown[] }
+  /** Hands back the buffer of a delivery. */
+  | { type: 'recycle'; buffer: ArrayBuffer }
+  | (LaneCommand & { lane: number })
+
+export type FromWorker =
+  | { type: 'result'; id: number; value?: unknown; error?: { code: ErrorCode; message: string } }
+  | (LaneEvent & { lane: number })

@@ -1,0 +1,262 @@
+import { randomBytes } from 'node:crypto'
+import { availableParallelism } from 'node:os'
+import type { EventLoopUtilization } from 'node:perf_hooks'
+import type { Worker } from 'node:worker_threads'
+import { messageOf, TensorSwapError } from '../errors.js'
+import { createPace, Pacer } from '../lane/pacer.js'
+import { BATCH_BYTES } from '../store/blocks/block-io.js'
+import type { Hasher } from '../store/blocks/hasher.js'
+import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
+import { createWriteClock, isWriteSlow } from '../store/blocks/write-clock.js'
+import { hasSpareRoom, startThread } from './address-space.js'
+import type {
+  Absorbed,
+  Copied,
+  Delivery,
+  FromWorker,
+  LaneCommand,
+  LaneEvent,
+  ToWorker,
+  WorkerCalls,
+  WorkerData,
+} from './messages.js'
+
+const MAX_THREADS = 8
+const SAMPLE_LOAD_MS = 250
+const LOAD = { busyOver: 0.9, freeUnder: 0.7 }
+
+/** A thread's entry. This module lies two folders deep in the source, in the build and in the command's bundle. */
+export function builtFile(path: string): URL {
+  return new URL(`../../dist/${path}`, import.meta.url)
+}
+
+/** The main thread's handle on a lane. */
+export interface LanePort {
+  onEvent: (event: LaneEvent) => void
+  post(command: LaneCommand): void
+}
+
+/** The buffer of a message that is moved to the worker, and not copied. */
+function bulkOf(message: ToWorker): ArrayBufferLike | undefined {
+  if (message.type === 'feed') return message.bytes.buffer
+  if (message.type === 'recycle') return message.buffer
+  if (message.type === 'call' && message.method === 'absorb') return (message.args[1] as Uint8Array[])[0]?.buffer
+  return undefined
+}
+
+type CommonData = Omit<WorkerData, 'writeClock'>
+
+class Thread {
+  readonly lanes = new Map<number, LanePort>()
+  readonly calls = new Map<number, { resolve(value: never): void; reject(error: Error): void }>()
+  readonly writeClock = createWriteClock()
+  readonly #worker: Worker
+  #lastCall = 0
+  #sampled: EventLoopUtilization | undefined
+
+  constructor(common: CommonData, onDeath: () => void) {
+    const workerData: WorkerData = { ...common, writeClock: this.writeClock }
+    // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
+    const resourceLimits = { maxYoungGenerationSizeMb: 6 }
+    this.#worker = startThread(builtFile('worker/thread.cjs'), { workerData, resourceLimits })
+    this.#worker.on('message', (message: FromWorker) => this.#receive(message))
+    let cause: unknown
+    this.#worker.on('error', (error) => {
+      cause = error
+    })
+    // A thread can also end with no error, and whoever waits on it must not wait for ever.
+    this.#worker.on('exit', (status) => {
+      onDeath()
+      const why = cause === undefined ? `it ended with status ${status}` : messageOf(cause)
+      this.#fail(new TensorSwapError('INTERNAL', `a worker thread failed: ${why}`, { cause }))
+    })
+  }
+
+  /** The share of the time since the last call in which it was not waiting for an event. */
+  sampleLoad(): number {
+    const { performance } = this.#worker
+    const [before, now] = [this.#sampled, performance.eventLoopUtilization()]
+    this.#sampled = now
+    return before === undefined ? 0 : performance.eventLoopUtilization(now, before).utilization || 0
+  }
+
+  post(message: ToWorker): void {
+    const moved = bulkOf(message)
+    this.#worker.postMessage(message, moved ? [moved as ArrayBuffer] : [])
+  }
+
+  call<Method extends keyof WorkerCalls>(
+    method: Method,
+    ...args: Parameters<WorkerCalls[Method]>
+  ): Promise<ReturnType<WorkerCalls[Method]>> {
+    return new Promise((resolve, reject) => {
+      this.calls.set(++this.#lastCall, { resolve, reject })
+      this.post({ type: 'call', id: this.#lastCall, method, args })
+    })
+  }
+
+  recycle(delivery: Delivery | undefined): void {
+    const buffer = delivery?.data?.buffer as ArrayBuffer | undefined
+    if (buffer?.byteLength === BATCH_BYTES) this.post({ type: 'recycle', buffer })
+  }
+
+  async stop(): Promise<void> {
+    this.#fail(stopped())
+    await this.#worker.terminate()
+  }
+
+  #receive(message: FromWorker): void {
+    if (message.type === 'result') {
+      const call = this.calls.get(message.id)
+      this.calls.delete(message.id)
+      if (message.error === undefined) call?.resolve(message.value as never)
+      else call?.reject(new TensorSwapError(message.error.code, message.error.message))
+      return
+    }
+    const lane = this.lanes.get(message.lane)
+    if (message.type === 'closed') this.lanes.delete(message.lane)
+    lane?.onEvent(message)
+    if (message.type === 'heard') this.recycle(message.delivery)
+  }
+
+  #fail(error: TensorSwapError): void {
+    for (const call of this.calls.values()) call.reject(error)
+    for (const lane of this.lanes.values()) lane.onEvent({ type: 'closed', reason: error.message })
+    this.calls.clear()
+    this.lanes.clear()
+  }
+}
+
+function stopped(): TensorSwapError {
+  return new TensorSwapError('CLOSED', 'the peer has been stopped')
+}
+
+/** The threads that hash, read, write and run lanes. They start as they are needed, at most one a core. */
+export class WorkerPool implements Hasher {
+  readonly maxThreads = Math.min(availableParallelism(), MAX_THREADS)
+  readonly laneSeed: Uint8Array = randomBytes(32)
+  /** For what the main thread sends itself. Undefined without a limit. */
+  readonly uploadPacer: Pacer | undefined
+  readonly #workerData: CommonData
+  readonly #threads = new Set<Thread>()
+  readonly #models = new Map<number, ModelTable>()
+  readonly #holdings = new Map<number, Holding>()
+  /** Under `maxThreads` once the address space has had no room for another. */
+  #threadLimit = this.maxThreads
+  #lastLane = 0
+  #load = { isBusy: false, sampledAt: 0 }
+  #isStopped = false
+
+  constructor(maxUploadBytesPerSecond?: number) {
+    const uploadPace = maxUploadBytesPerSecond === undefined ? undefined : createPace(maxUploadBytesPerSecond)
+    this.uploadPacer = uploadPace && new Pacer(uploadPace)
+    this.#workerData = { laneSeed: this.laneSeed, uploadPace }
+  }
+
+  /** Whether some thread has lately had no time to spare, for the processor or the disk. */
+  get isBusy(): boolean {
+    const now = performance.now()
+    if (now - this.#load.sampledAt >= SAMPLE_LOAD_MS) {
+      const load = Math.max(0, ...[...this.#threads].map((thread) => thread.sampleLoad()))
+      this.#load = { isBusy: load > (this.#load.isBusy ? LOAD.freeUnder : LOAD.busyOver), sampledAt: now }
+    }
+    return this.#load.isBusy
+  }
+
+  /** Whether some thread is in a long write, to a slow disk or of a block with many places, and so reads no lane. */
+  get isHeldUp(): boolean {
+    return [...this.#threads].some(({ writeClock }) => isWriteSlow(writeClock))
+  }
+
+  /** Starts the first thread ahead of need. */
+  warmUp(): void {
+    if (this.#threads.size === 0) this.#start()
+  }
+
+  hashFile(path: string, offset: number, lengths: Uint32Array): Promise<Uint8Array> {
+    return this.#leastBusy((thread) => thread.calls.size).call('hashFile', path, offset, lengths)
+  }
+
+  checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Promise<Uint8Array> {
+    return this.#leastBusy((thread) => thread.calls.size).call('checkFile', path, offset, checks, isUncached)
+  }
+
+  /** The one buffer that the leaves lie in goes to a worker, and comes back in the result. */
+  async absorb(modelIds: number[], leaves: Uint8Array[]): Promise<Absorbed> {
+    return this.#leastBusy((thread) => thread.calls.size).call('absorb', modelIds, leaves)
+  }
+
+  async readLeaves(holding: Holding, blocks: number[]): Promise<ReturnType<WorkerCalls['readLeaves']>> {
+    return this.#leastBusy((thread) => thread.calls.size).call('readLeaves', holding.id, blocks)
+  }
+
+  /** The deliveries' bytes are valid only while `use` runs. */
+  async copy(holding: Holding, blocks: number[], use: (copied: Copied) => void): Promise<void> {
+    const thread = this.#leastBusy(({ calls }) => calls.size)
+    const copied = await thread.call('copy', holding.id, blocks)
+    use(copied)
+    for (const delivery of copied.deliveries) thread.recycle(delivery)
+  }
+
+  /** These four resolve once every thread knows. */
+  async addModel(model: ModelTable): Promise<void> {
+    this.#models.set(model.id, model)
+    await Promise.all([...this.#threads].map((thread) => thread.call('addModel', model)))
+  }
+
+  async dropModel(id: number): Promise<void> {
+    this.#models.delete(id)
+    await Promise.all([...this.#threads].map((thread) => thread.call('dropModel', id)))
+  }
+
+  async addHolding(holding: Holding): Promise<void> {
+    this.#holdings.set(holding.id, holding)
+    await Promise.all([...this.#threads].map((thread) => thread.call('addHolding', holding)))
+  }
+
+  async dropHolding(id: number): Promise<void> {
+    this.#holdings.delete(id)
+    await Promise.all([...this.#threads].map((thread) => thread.call('dropHolding', id)))
+  }
+
+  /** Has every thread close the holding's files, which is when a network file system reports failed writes. */
+  async flush(holding: Holding): Promise<void> {
+    await Promise.all([...this.#threads].map((thread) => thread.call('closeFiles', holding.id)))
+  }
+
+  /** The bytes of a `heard` event's delivery are valid only while `onEvent` runs. */
+  openLane(first: LaneCommand, onEvent: LanePort['onEvent']): LanePort {
+    const thread = this.#leastBusy(({ lanes }) => lanes.size)
+    const lane = ++this.#lastLane
+    const port: LanePort = { onEvent, post: (command) => thread.post({ ...command, lane }) }
+    thread.lanes.set(lane, port)
+    port.post(first)
+    return port
+  }
+
+  async stop(): Promise<void> {
+    this.#isStopped = true
+    const threads = [...this.#threads]
+    this.#threads.clear()
+    await Promise.all(threads.map((thread) => thread.stop()))
+  }
+
+  #leastBusy(load: (thread: Thread) => number): Thread {
+    const [least] = [...this.#threads].sort((a, b) => load(a) - load(b))
+    if (least === undefined) return this.#start()
+    if (load(least) === 0 || this.#threads.size >= this.#threadLimit) return least
+    if (hasSpareRoom(this.#threads.size)) return this.#start()
+    this.#threadLimit = this.#threads.size
+    return least
+  }
+
+  #start(): Thread {
+    if (this.#isStopped) throw stopped()
+    const thread = new Thread(this.#workerData, () => this.#threads.delete(thread))
+    this.#threads.add(thread)
+    // These need no answer: whatever the thread is asked next comes after them.
+    for (const model of this.#models.values()) thread.post({ type: 'call', id: 0, method: 'addModel', args: [model] })
+    for (const held of this.#holdings.values()) thread.post({ type: 'call', id: 0, method: 'addHolding', args: [held] })
+    return thread
+  }
+}

@@ -1,0 +1,139 @@
+// The entry of a worker thread. It imports little, because a fetch waits for it to start.
+import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
+import { asTensorSwapError } from '../errors.js'
+import { HASH_WAYS } from '../kernels/sha256.js'
+import { Pacer } from '../lane/pacer.js'
+import type { LaneHandler, LaneSocket } from '../lane/socket.js'
+import { adoptLane, dialLane } from '../lane/tls.js'
+import { BlockIo } from '../store/blocks/block-io.js'
+import { absorb, readLeaf } from './bitswap-leaves.js'
+import { BlockCoder } from './block-coder.js'
+import { Carrier, type Wire } from './carrier.js'
+import { Deliverer } from './deliverer.js'
+import type {
+  Absorbed,
+  Copied,
+  FromWorker,
+  LaneCommand,
+  LaneEvent,
+  ToWorker,
+  WorkerCalls,
+  WorkerData,
+} from './messages.js'
+
+interface Lane {
+  carrier: Carrier
+  /** For a relayed lane: ends the write that is with the main thread. */
+  written?: () => void
+}
+
+const port = parentPort as MessagePort
+const { laneSeed, uploadPace, writeClock }: WorkerData = workerData
+const pacer = uploadPace && new Pacer(uploadPace)
+const io = new BlockIo(writeClock)
+const deliverer = new Deliverer(io)
+const coder = new BlockCoder(io)
+const lanes = new Map<number, Lane>()
+
+const calls: WorkerCalls = {
+  addModel: (model) => void io.models.set(model.id, model),
+  dropModel: (id) => void io.models.delete(id),
+  addHolding: (holding) => void io.holdings.set(holding.id, holding),
+  dropHolding: (id) => io.release(id),
+  closeFiles: (id) => io.closeFiles(id),
+  hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
+  checkFile: (path, offset, checks, isUncached) => io.checkFile(path, offset, checks, isUncached),
+  absorb: (modelIds, leaves) => absorb(io, modelIds, leaves),
+  readLeaves: (holdingId, blocks) => blocks.map((block) => readLeaf(io, holdingId, block)),
+  copy: (holdingId, blocks) => deliverer.copy(holdingId, blocks),
+}
+
+function post(message: FromWorker, moved: (Uint8Array | undefined)[] = []): void {
+  port.postMessage(
+    message,
+    moved.flatMap((bytes) => (bytes === undefined ? [] : [bytes.buffer as ArrayBuffer])),
+  )
+}
+
+function emit(lane: number, event: LaneEvent): void {
+  if (event.type === 'closed') lanes.delete(lane)
+  post({ ...event, lane }, [
+    event.type === 'heard' ? event.delivery?.data : event.type === 'write' ? event.bytes : undefined,
+  ])
+}
+
+function addLane(id: number, modelId: number, wire: Wire): Lane {
+  const lane = {
+    carrier: new Carrier(wire, { io, deliverer, coder, pacer, hashWays: HASH_WAYS, emit: (event) => emit(id, event) }),
+  }
+  lane.carrier.modelId = modelId
+  lanes.set(id, lane)
+  return lane
+}
+
+function addSocketLane(id: number, modelId: number, open: (handler: LaneHandler) => LaneSocket): void {
+  const { carrier } = addLane(id, modelId, {
+    write: (bytes, done) => socket.write(bytes, done),
+    close: () => socket.destroy(),
+  })
+  const socket = open({
+    open: () => emit(id, { type: 'open' }),
+    space: () => carrier.space(),
+    push: (bytes) => carrier.push(bytes),
+    closed: (problem) => carrier.close(problem ?? 'the other end closed it'),
+  })
+}
+
+function command(id: number, message: LaneCommand): void {
+  const lane = lanes.get(id)
+  switch (message.type) {
+    case 'dial':
+      addSocketLane(id, message.modelId, (handler) => dialLane(message.address, handler))
+      break
+    case 'accept':
+      addSocketLane(id, message.modelId, (handler) => adoptLane(message, laneSeed, handler))
+      break
+    case 'relay': {
+      const write = (bytes: Uint8Array, done: () => void): void => {
+        relayed.written = done
+        emit(id, { type: 'write', bytes: new Uint8Array(bytes) })
+      }
+      const relayed = addLane(id, message.modelId, { write, close: () => {} })
+      break
+    }
+    case 'feed':
+      lane?.carrier.push(message.bytes)
+      break
+    case 'written':
+      lane?.written?.()
+      break
+    case 'send':
+      lane?.carrier.send(message.holdingId, message.blocks, message.coding)
+      break
+    case 'close':
+      lane?.carrier.close('closed')
+  }
+}
+
+/** The bytes of a result that are moved to the main thread, and not copied. */
+function bulkOf(method: keyof WorkerCalls, value: unknown): (Uint8Array | undefined)[] {
+  if (method === 'copy') return (value as Copied).deliveries.map((delivery) => delivery.data)
+  if (method === 'absorb') return (value as Absorbed).leaves.slice(0, 1)
+  return method === 'readLeaves' ? (value as unknown[]).filter((leaf) => leaf instanceof Uint8Array) : []
+}
+
+function call(id: number, method: keyof WorkerCalls, args: unknown[]): void {
+  try {
+    const value = (calls[method] as (...args: unknown[]) => unknown)(...args)
+    post({ type: 'result', id, value }, bulkOf(method, value))
+  } catch (error) {
+    const { code, message } = asTensorSwapError(error)
+    post({ type: 'result', id, error: { code, message } })
+  }
+}
+
+port.on('message', (message: ToWorker) => {
+  if (message.type === 'call') call(message.id, message.method, message.args)
+  else if (message.type === 'recycle') deliverer.recycle(message.buffer)
+  else command(message.lane, message)
+})
