@@ -1,4 +1,7 @@
-"""Weights and gradients on a CUDA device, each beside what torch or safetensors does. docs/benchmarks.md has the method."""
+"""Weights and gradients on a CUDA device, each beside what torch or safetensors does.
+
+docs/reference/benchmarks.md has the method.
+"""
 
 import json
 import os

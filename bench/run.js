@@ -1,4 +1,4 @@
-// Usage: npm run bench [-- [--draw] name…]. Exits 1 if a target is missed. docs/benchmarks.md has the method.
+// Usage: npm run bench [-- [--draw] name…]. Exits 1 if a target is missed. docs/reference/benchmarks.md has the method.
 import { mkdtempSync, rmSync } from 'node:fs'
 import { cpus, tmpdir } from 'node:os'
 import { join } from 'node:path'

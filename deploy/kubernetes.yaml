@@ -1,4 +1,4 @@
-# One daemon on every node. docs/operating.md says how to make the image and the Secret.
+# One daemon on every node. docs/guides/operating.md says how to make the image and the Secret.
 apiVersion: v1
 kind: Service
 metadata:

@@ -1,4 +1,4 @@
-// Lossless coding of one block of weights. docs/coding.md has the formats. Nothing here knows of Node, so that the
+// Lossless coding of one block of weights. docs/formats/coding.md has the formats. Nothing here knows of Node, so that the
 // decoders can be fuzzed on their own.
 #pragma once
 

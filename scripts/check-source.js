@@ -1,4 +1,4 @@
-// Checks what Biome cannot: the direction of imports (docs/design.md, "Layers"), and exports that nothing uses.
+// Checks what Biome cannot: the direction of imports (docs/internals/design.md, "Layers"), and exports that nothing uses.
 // It reads text, which is enough once Biome has formatted it. Usage: node scripts/check-source.js [repository]
 import { existsSync, readdirSync, readFileSync } from 'node:fs'
 import { join, posix } from 'node:path'
@@ -56,7 +56,7 @@ function importsOf(path) {
 }
 
 function* layerProblems(path) {
-  if (rankOf(path) < 0) return yield 'is in no layer; give it a place in LAYERS and in docs/design.md'
+  if (rankOf(path) < 0) return yield 'is in no layer; give it a place in LAYERS and in docs/internals/design.md'
   const targets = importsOf(path).map(({ target }) => target)
   if (targets.includes(undefined)) yield 'imports a computed name, which cannot be checked'
   const named = targets.filter((target) => target !== undefined)

@@ -16,7 +16,7 @@ function constantIn(source, name) {
   return Function(`return ${expression.replace(/\b[A-Z][A-Z_]+\b/g, (other) => constantIn(source, other))}`)()
 }
 
-const rows = read('docs/limits.md')
+const rows = read('docs/reference/limits.md')
   .split('\n')
   .filter((line) => /^\| (?!Limit \||\*\*)/.test(line))
   .map((line) => {
@@ -25,11 +25,11 @@ const rows = read('docs/limits.md')
     return { file, name, value: Number(count.replaceAll(',', '')) * UNITS[unit] }
   })
 
-it('docs/limits.md gives the value of each constant that it names', () => {
+it('docs/reference/limits.md gives the value of each constant that it names', () => {
   expect(rows.map((row) => ({ ...row, value: constantIn(read(`src/${row.file}`), row.name) }))).toEqual(rows)
 })
 
-it("docs/limits.md has all of the DAG's limits", () => {
+it("docs/reference/limits.md has all of the DAG's limits", () => {
   const names = Object.keys(dagLimits).filter((name) => name.startsWith('MAX_'))
   expect(rows.map(({ name }) => name)).toEqual(expect.arrayContaining(names))
 })

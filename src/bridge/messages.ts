@@ -1,4 +1,4 @@
-// What passes between the bridge and a client in another language, each a line of JSON. See docs/python.md.
+// What passes between the bridge and a client in another language, each a line of JSON. See docs/reference/python.md.
 import type { ErrorCode } from '../errors.js'
 
 /**

@@ -2,7 +2,7 @@ import { TensorSwapError } from '../errors.js'
 import { DIGEST_BYTES } from './description.js'
 import { ENVELOPE_BYTES, type Frame, type FramePool } from './frame.js'
 
-/** Byte 4 of a frame. The link itself has 0. See docs/rounds.md. */
+/** Byte 4 of a frame. The link itself has 0. See docs/internals/rounds.md. */
 export const Kind = {
   begin: 1,
   chunk: 2,

@@ -32,7 +32,7 @@ const MAX_CORRUPT_CHUNKS = 3
 /** How long the leader holds commits back for a joiner, whose proposals would else always be out of date. */
 const GIVE_WAY_MS = 500
 
-/** One worker's seat in a group. It does no I/O and has no clock. See docs/rounds.md. */
+/** One worker's seat in a group. It does no I/O and has no clock. See docs/internals/rounds.md. */
 export class Member implements CoordinatorEvents {
   readonly #options: MemberOptions
   readonly #contacts: Contacts

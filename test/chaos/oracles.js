@@ -114,7 +114,7 @@ export function watchCurrent(dir, models) {
   }
 }
 
-/** What docs/storage.md says that a finished `get` leaves. */
+/** What docs/formats/storage.md says that a finished `get` leaves. */
 export function fetchedFiles(dir, model, root) {
   return [...model.keys(), '.tensorswap/state.json', `.tensorswap/${root}.car`].map((path) => `${dir}/${path}`)
 }

@@ -1,4 +1,4 @@
-// npm run chaos. See docs/faults.md.
+// npm run chaos. See docs/contributing/faults.md.
 import { setMaxListeners } from 'node:events'
 import { availableParallelism } from 'node:os'
 import { InvalidArgumentError, program } from 'commander'

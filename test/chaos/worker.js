@@ -1,4 +1,4 @@
-// A training loop that carries on through errors as docs/gradients.md says to, until SIGTERM.
+// A training loop that carries on through errors as docs/guides/gradients.md says to, until SIGTERM.
 import { createHash, randomInt } from 'node:crypto'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { createPeer } from '../../dist/index.js'

@@ -171,6 +171,6 @@ describe('bad input', () => {
 })
 
 it('has every error code in the docs', () => {
-  const docs = readFileSync(new URL('../../docs/command-line.md', import.meta.url), 'utf8')
+  const docs = readFileSync(new URL('../../docs/reference/command-line.md', import.meta.url), 'utf8')
   expect(ERROR_CODES.filter((code) => !docs.includes(`\`${code}\``))).toEqual([])
 })

@@ -1,4 +1,4 @@
-// Decoders written from docs/coding.md, a bit at a time.
+// Decoders written from docs/formats/coding.md, a bit at a time.
 
 function decodeSymbols(coded, count) {
   const lengths = Array.from({ length: 256 }, (_, symbol) => (coded[symbol >> 1] >> (4 * (symbol & 1))) & 15)

@@ -1,4 +1,4 @@
-// What the guards share. docs/releasing.md says how they are updated.
+// What the guards share. docs/contributing/releasing.md says how they are updated.
 import { existsSync, readdirSync, readFileSync, writeFileSync } from 'node:fs'
 import { expect } from 'vitest'
 

@@ -1,4 +1,4 @@
-// docs/fuzzing.md describes the options.
+// docs/contributing/fuzzing.md describes the options.
 import '../../dist/promise-shim.js'
 import { randomInt } from 'node:crypto'
 import { mkdirSync, mkdtempSync, readFileSync, realpathSync, rmSync, writeFileSync } from 'node:fs'

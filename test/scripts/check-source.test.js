@@ -38,7 +38,7 @@ test('names every way of breaking the layers', () => {
       'src/dag/io.ts uses Date, in a layer that does no I/O',
       'src/dag/io.ts uses fs/promises, in a layer that does no I/O',
       'src/dag/io.ts uses setTimeout, in a layer that does no I/O',
-      'src/fresh/x.ts is in no layer; give it a place in LAYERS and in docs/design.md',
+      'src/fresh/x.ts is in no layer; give it a place in LAYERS and in docs/internals/design.md',
       'src/host/x.ts -> src/host/y.ts -> src/host/x.ts is a cycle',
       'src/host/y.ts exports idle, which no other file uses',
       'src/store/again.ts imports src/host/x.ts, which is in a later layer',

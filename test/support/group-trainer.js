@@ -1,4 +1,4 @@
-// The loop of docs/gradients.md, which joins again when it has lost the group. SIGUSR2 has it make its next mistake,
+// The loop of docs/guides/gradients.md, which joins again when it has lost the group. SIGUSR2 has it make its next mistake,
 // and SIGTERM has all the workers stop after the same round.
 import { createHash, randomInt } from 'node:crypto'
 import { setTimeout as sleep } from 'node:timers/promises'

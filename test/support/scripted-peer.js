@@ -25,7 +25,7 @@ export async function dial(host, address) {
   return host.open(await host.connect(address, signal), signal)
 }
 
-/** One frame, laid out from docs/protocol.md. */
+/** One frame, laid out from docs/formats/protocol.md. */
 export function frameOf(blocks, payload) {
   const heading = Buffer.alloc(8 + 4 * blocks.length)
   heading.writeUInt16LE(1, 0)

@@ -3,7 +3,7 @@ import { seededRandom } from './random.js'
 import { Network } from './swarm-simulator-network.js'
 import { SimulatedPeer } from './swarm-simulator-peer.js'
 
-/** docs/simulator.md says what each means. */
+/** docs/contributing/simulator.md says what each means. */
 const DEFAULTS = {
   seed: 1,
   receivers: 8,

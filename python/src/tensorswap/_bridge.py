@@ -1,4 +1,4 @@
-"""One connection to the process that runs the peer. docs/python.md describes what passes over it."""
+"""One connection to the process that runs the peer. docs/reference/python.md describes what passes over it."""
 
 import atexit
 import itertools

@@ -1,4 +1,4 @@
-"""Publishing and following a channel. docs/channels.md describes it."""
+"""Publishing and following a channel. docs/guides/channels.md describes it."""
 
 import atexit
 import os

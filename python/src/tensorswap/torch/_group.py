@@ -1,4 +1,4 @@
-"""Training in a group. docs/python-training.md describes the calls."""
+"""Training in a group. docs/guides/python-training.md describes the calls."""
 
 import atexit
 import itertools
