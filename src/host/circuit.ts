@@ -7,6 +7,7 @@ import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import { Refusal, requestAdmission, type Session } from '../session/admission.js'
 import { causeOf, nameOf, resolveName, withoutId } from './address.js'
+import type { PeerStream } from './peer-stream.js'
 import { keepOpen, relayAdmitter } from './relay-admitter.js'
 import type { ServiceHost } from './services.js'
 
@@ -34,7 +35,8 @@ export async function addCircuitTransport(host: ServiceHost): Promise<CircuitTra
 
 export interface ReservationOptions {
   /** It is proved to the relay, which by default gives places only to its team. */
-  teamKey: Uint8Array | undefined
+  teamKey?: Uint8Array | undefined
+  proveTeam?: ((stream: PeerStream) => Promise<boolean>) | undefined
   /** How long the first reservation is tried for. */
   waitMs: number
   onWarning(message: string): void
@@ -50,6 +52,7 @@ export class Reservation {
   readonly #options: ReservationOptions
   /** The session in which this peer proved the team's key. */
   #session: Session | undefined
+  #proof: PeerStream | undefined
 
   constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr, options: ReservationOptions) {
     this.#options = options
@@ -89,7 +92,7 @@ export class Reservation {
   #refusalIn(error: unknown): string | undefined {
     if (isUnsupported(error)) return 'it does not relay; run its daemon with --relay'
     if (!messageOf(error).includes('status PERMISSION_DENIED')) return undefined
-    const key = this.#options.teamKey === undefined ? 'no key' : 'another key'
+    const key = (this.#options.teamKey ?? this.#options.proveTeam) === undefined ? 'no key' : 'another key'
     return (
       `it gives places only to its team, and this peer has ${key}; give both the same --secret-file, ` +
       'or run its daemon with --relay-open. Fetching with a ticket needs no --via'
@@ -120,7 +123,17 @@ export class Reservation {
 
   /** Proves the team's key, if there is one, and says whether the relay refused it. */
   async #isTurnedAway(connection: Connection, signal: AbortSignal): Promise<boolean> {
-    const { teamKey } = this.#options
+    const { teamKey, proveTeam } = this.#options
+    if (proveTeam !== undefined) {
+      this.#proof?.raw.abort(new Error('it is replaced'))
+      try {
+        this.#proof = await this.#host.openStream(connection, signal)
+        return !(await proveTeam(this.#proof))
+      } catch (error) {
+        if (isUnsupported(error)) return false
+        throw error
+      }
+    }
     if (teamKey === undefined) return false
     this.#session?.stream.abort('it is replaced')
     try {

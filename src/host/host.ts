@@ -15,6 +15,7 @@ import type { CircuitTransport, Reservation, ReservationOptions } from './circui
 import { GonePeers } from './gone-peers.js'
 import { type ListenOptions, listenOn } from './listen.js'
 import { PROTOCOL } from './names.js'
+import type { PeerStream } from './peer-stream.js'
 import type { Components, ServiceHost } from './services.js'
 import { UnadmittedConnections } from './unadmitted-connections.js'
 
@@ -26,8 +27,12 @@ export interface HostOptions extends ListenOptions {
   identitySeed?: Uint8Array
   /** Whether it answers DHT queries, which it tells whoever knocks. */
   isRouter: boolean
-  pool: WorkerPool
-  onLink(link: PeerLink): void
+  pool?: WorkerPool
+  lanes?: boolean
+  laneListener?: LaneListener
+  onLink?(link: PeerLink): void
+  onStream?(stream: PeerStream): void
+  tellOfLimit?: LimitLog
   onWarning?(message: string): void
 }
 
@@ -46,9 +51,9 @@ export class Host implements ServiceHost {
 
   private constructor(options: HostOptions) {
     this.#options = options
-    this.tellOfLimit = limitLog((message) => options.onWarning?.(message))
+    this.tellOfLimit = options.tellOfLimit ?? limitLog((message) => options.onWarning?.(message))
     this.unadmitted = new UnadmittedConnections(this.tellOfLimit)
-    this.lanes = new LaneListener(options.pool, this.tellOfLimit)
+    this.lanes = options.laneListener ?? new LaneListener(options.pool as WorkerPool, this.tellOfLimit)
     setMaxListeners(0, this.stopped)
   }
 
@@ -56,13 +61,18 @@ export class Host implements ServiceHost {
     const host = new Host(options)
     const { identitySeed } = options
     const key = await (identitySeed ? generateKeyPairFromSeed('Ed25519', identitySeed) : generateKeyPair('Ed25519'))
-    await listenOn(key, host, options, (node) => {
-      host.node = node
-      host.gonePeers = new GonePeers(node)
-      // The library's own limit says nothing, so it is set above ours.
-      const terms = { runOnLimitedConnection: true, maxInboundStreams: 2 * MAX_STREAMS_PER_CONNECTION }
-      return node.handle(PROTOCOL, (stream, connection) => host.#take(stream, connection), terms)
-    })
+    await listenOn(
+      key,
+      host,
+      { ...options, laneListener: options.lanes ? host.lanes : options.laneListener },
+      (node) => {
+        host.node = node
+        host.gonePeers = new GonePeers(node)
+        // The library's own limit says nothing, so it is set above ours.
+        const terms = { runOnLimitedConnection: true, maxInboundStreams: 2 * MAX_STREAMS_PER_CONNECTION }
+        return node.handle(PROTOCOL, (stream, connection) => host.#take(stream, connection), terms)
+      },
+    )
     return host
   }
 
@@ -103,7 +113,11 @@ export class Host implements ServiceHost {
 
   /** The connection goes with the link. If this fails, it is still the caller's. */
   async open(connection: Connection, signal: AbortSignal): Promise<PeerLink> {
-    return this.#link(await connection.newStream(PROTOCOL, { signal, runOnLimitedConnection: true }), connection)
+    return this.#link(await this.openStream(connection, signal))
+  }
+
+  async openStream(connection: Connection, signal: AbortSignal): Promise<PeerStream> {
+    return this.#describe(await connection.newStream(PROTOCOL, { signal, runOnLimitedConnection: true }), connection)
   }
 
   /** Resolves once others can dial this peer through the relay. */
@@ -157,27 +171,35 @@ export class Host implements ServiceHost {
 
   #take(stream: Stream, connection: Connection): void {
     if (connection.streams.filter(({ protocol }) => protocol === PROTOCOL).length <= MAX_STREAMS_PER_CONNECTION) {
-      this.#options.onLink(this.#link(stream, connection))
+      this.#options.onLink?.(this.#link(this.#describe(stream, connection)))
+      this.#options.onStream?.(this.#describe(stream, connection))
       return
     }
     stream.abort(new Error('there are too many streams'))
     this.tellOfLimit(MAX_STREAMS_PER_CONNECTION, 'streams on one connection', 'further ones are reset')
   }
 
-  #link(raw: Stream, connection: Connection): PeerLink {
+  #link({ raw, release, ...facts }: PeerStream): PeerLink {
     const stream = new MessageStream(raw)
-    void stream.gone.then(() => this.#release(connection))
+    void stream.gone.then(release)
+    return { ...facts, stream }
+  }
+
+  #describe(raw: Stream, connection: Connection): PeerStream {
+    const gone = Promise.withResolvers<void>()
+    void gone.promise.then(() => this.#release(connection))
     const host = hostOf(connection.remoteAddr) ?? ''
     const { limits } = connection
     return {
-      stream,
+      raw,
+      release: gone.resolve,
       localId: this.id,
       remoteId: connection.remotePeer.toString(),
       remoteIp: !isRelayed(connection.remoteAddr) && isIP(host) ? host : undefined,
       name: nameOf(connection.remoteAddr),
       isDialer: raw.direction === 'outbound',
       isRouter: this.#options.isRouter,
-      admitted: () => this.unadmitted.admitted(connection, stream.gone),
+      admitted: () => this.unadmitted.admitted(connection, gone.promise),
       cap: limits && { bytes: limits.bytes === undefined ? undefined : Number(limits.bytes), seconds: limits.seconds },
     }
   }

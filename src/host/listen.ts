@@ -7,7 +7,6 @@ import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { createLibp2p } from 'libp2p'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
 import type { LimitLog } from '../lane/limit-log.js'
-import type { LaneListener } from '../lane/listener.js'
 import { hostOf, MAX_ADDRESS_BYTES, nameOf, resolveName } from './address.js'
 import { DEFAULT_LANE_PORT, DEFAULT_PORT } from './names.js'
 import { noise } from './noise.js'
@@ -17,16 +16,23 @@ const MAX_CONNECTIONS = 8192
 
 /** The parts of the host that take connections. */
 interface Listeners {
-  lanes: LaneListener
   unadmitted: UnadmittedConnections
   tellOfLimit: LimitLog
+}
+
+/** What the host needs of the lane listener to bind it to the same interfaces as libp2p. */
+export interface LaneServer {
+  readonly port: number
+  listen(host: string, port: number): Promise<void>
+  close(): void
 }
 
 export interface ListenOptions {
   /** Undefined for all interfaces, on the default port if it is free. */
   listen: Multiaddr[] | undefined
   announce: Multiaddr[]
-  lanes: boolean
+  /** Without one there is no lane port. The host closes it when it stops. */
+  laneListener?: LaneServer
   lanePort: number | undefined
 }
 
@@ -45,11 +51,7 @@ function everywhere(port: number): Multiaddr[] {
   return [multiaddr(`/ip4/0.0.0.0/tcp/${port}`), multiaddr(`/ip6/::/tcp/${port}`)]
 }
 
-async function listenForLanes(
-  lanes: LaneListener,
-  [first, ...others]: string[],
-  options: ListenOptions,
-): Promise<void> {
+async function listenForLanes(lanes: LaneServer, [first, ...others]: string[], options: ListenOptions): Promise<void> {
   const { lanePort, listen } = options
   if (first === undefined) return
   if (lanePort !== undefined) await lanes.listen(first, lanePort)
@@ -65,11 +67,11 @@ async function listenForLanes(
 /** `prepare` is given each node before it listens. There may be two, if the default port is taken. */
 export async function listenOn(
   privateKey: PrivateKey,
-  { lanes, unadmitted, tellOfLimit }: Listeners,
+  { unadmitted, tellOfLimit }: Listeners,
   options: ListenOptions,
   prepare: (node: Libp2p) => Promise<void>,
 ): Promise<void> {
-  const { listen, announce } = options
+  const { listen, announce, laneListener } = options
   const start = async (addresses: Multiaddr[]): Promise<Libp2p> => {
     const node = await createLibp2p({
       start: false,
@@ -112,9 +114,9 @@ export async function listenOn(
   }
   try {
     const hosts = new Set(addresses.map((address) => hostOf(address) ?? ''))
-    if (options.lanes) await listenForLanes(lanes, [...hosts], options)
+    if (laneListener) await listenForLanes(laneListener, [...hosts], options)
   } catch (error) {
-    lanes.close()
+    laneListener?.close()
     await node.stop()
     throw cannotListen(`the lane port ${options.lanePort ?? ''}`.trim(), error)
   }

@@ -27,7 +27,8 @@ interface ServerWithStore extends Server {
 }
 
 export interface RelayOptions {
-  teamKey: Uint8Array | undefined
+  teamKey?: Uint8Array | undefined
+  isMember?(peerId: string): boolean
   /** Whether peers outside the team get places too. */
   isOpen: boolean
   limits?: typeof LIMITS
@@ -42,12 +43,14 @@ function circuitsFrom(connections: Connection[]): number {
 export class RelayService implements Admitter {
   readonly keys: Uint8Array[]
   readonly #host: ServiceHost
+  readonly #hasMember: (id: string) => boolean
   readonly #limits: typeof LIMITS
   readonly #server: ServerWithStore
   /** How many sessions each member has open, by its id. */
   readonly #members = new Map<string, number>()
 
-  constructor(host: ServiceHost, { teamKey, isOpen, limits = LIMITS }: RelayOptions) {
+  constructor(host: ServiceHost, { teamKey, isMember, isOpen, limits = LIMITS }: RelayOptions) {
+    this.#hasMember = isMember ?? ((id) => this.#members.has(id))
     this.keys = relayAdmitter(teamKey).keys
     this.#host = host
     this.#limits = limits
@@ -90,7 +93,7 @@ export class RelayService implements Admitter {
   }
 
   #isMember(peer: PeerId): boolean {
-    return this.#members.has(peer.toString())
+    return this.#hasMember(peer.toString())
   }
 
   /** Whether the peer may have a place. A member is not held to its address's share, and may displace an outsider. */

@@ -6,6 +6,7 @@ import type { Multiaddr } from '@multiformats/multiaddr'
 import type { LimitLog } from '../lane/limit-log.js'
 import type { PeerLink } from '../session/admission.js'
 import type { GonePeers } from './gone-peers.js'
+import type { PeerStream } from './peer-stream.js'
 
 /** libp2p's registry of parts, through which a service finds the others. */
 export type Components = Record<string, unknown> & { transportManager: TransportManager }
@@ -25,6 +26,7 @@ export interface ServiceHost {
   identify(): Promise<void>
   connect(address: Multiaddr, signal: AbortSignal, id?: string): Promise<Connection>
   open(connection: Connection, signal: AbortSignal): Promise<PeerLink>
+  openStream(connection: Connection, signal: AbortSignal): Promise<PeerStream>
 }
 
 /** The same components, for a service that should give out the addresses that tickets carry. */
