@@ -53,6 +53,16 @@ export function totalReceived({ received }: ByteCounts): number {
   return received.lane + received.stream + received.bitswap
 }
 
+/** One session of a swarm. */
+export interface SessionReport {
+  name: string
+  roundTripMs: number
+  /** A flag for each block that the other peer has. Undefined until the manifest is known. */
+  has: Uint8Array | undefined
+  heldBlocks: number
+  lanes: { count: number; isSettled: boolean; failure: string | undefined }
+}
+
 export interface ModelReport {
   root: string
   sessions: number

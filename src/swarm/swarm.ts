@@ -14,6 +14,7 @@ import { deriveKey, isPublic } from '../session/secrets.js'
 import { startTicks } from '../session/ticks.js'
 import type { ManifestPart } from '../session/wire.js'
 import { type Holding, newModelId } from '../store/blocks/holding.js'
+import type { OlderVersion } from '../store/fetched/older.js'
 import { type Base, baseKeyOf } from './bases.js'
 import type { PublicSwarm } from './bitswap-peer.js'
 import { BitswapPeers } from './bitswap-peers.js'
@@ -24,8 +25,9 @@ import { Departures } from './departures.js'
 import { ManifestRequest } from './manifest-transfer.js'
 import { ModelSession } from './model-session.js'
 import type { Neighbourhood } from './neighbourhood.js'
-import { countReceived, emptyByteCounts } from './report.js'
+import { countReceived, emptyByteCounts, type ModelReport, type SessionReport } from './report.js'
 import { SourceWait } from './source-wait.js'
+import { useBase } from './use-base.js'
 import { giveUpOnWithdrawn } from './withdrawn.js'
 
 const TICK_MS = 100
@@ -95,6 +97,44 @@ export class Swarm implements Admitter, Neighbourhood, PublicSwarm {
     this.#search = new Search(context, this.contacts, secret, root.bytes)
     this.#wait = new SourceWait(context, root, this.peerErrors)
     this.#timer = startTicks(TICK_MS, (now, elapsedMs) => this.#tick(now, elapsedMs))
+  }
+
+  /** The number of peers that this model is exchanged with now, over either protocol. */
+  get sessionCount(): number {
+    return this.neighbours.size + this.bitswapPeers.size
+  }
+
+  sessions(): SessionReport[] {
+    return [...this.neighbours].map(({ name, source, lanes: { count, isSettled, failure } }) => ({
+      name,
+      roundTripMs: source?.roundTripMs ?? 0,
+      has: source?.has,
+      heldBlocks: source?.count ?? 0,
+      lanes: { count, isSettled, failure },
+    }))
+  }
+
+  /** Undefined until the manifest is known. */
+  report(): ModelReport | undefined {
+    if (this.content === undefined) return undefined
+    const { model, offered, fetcher } = this.content
+    return {
+      root: this.root.toString(),
+      sessions: this.sessionCount,
+      heldBytes: model.lengths.reduce((sum, length, block) => sum + length * offered[block], 0),
+      totalBytes: model.lengths.reduce((sum, length) => sum + length, 0),
+      wants: fetcher.scheduler.census(),
+    }
+  }
+
+  /** Resolves once no neighbour has this peer as its only source. The caller bounds the wait. */
+  askToLeave(): Promise<void> {
+    return this.departures.askToLeave()
+  }
+
+  /** Asks for deltas against an older version, until the returned function is called. */
+  useBase(content: Content, older: OlderVersion): Promise<() => Promise<void>> {
+    return useBase(this, content, older)
   }
 
   get isNeedy(): boolean {
