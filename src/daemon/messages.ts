@@ -4,7 +4,8 @@ import type { StoredCopy } from '../channel/stored.js'
 import type { ErrorCode } from '../errors.js'
 import type { FileFilter, Progress, TensorPick } from '../model/api.js'
 import type { PeerStats } from '../peer/api.js'
-import type { KnownPeer, Report } from '../swarm/report.js'
+import type { KnownPeer } from '../session/roster.js'
+import type { Report } from '../swarm/report.js'
 import type { ChannelStatus, PublishRequest, PublishResult } from './channels.js'
 
 export type Order = { public?: boolean } & (

@@ -1,7 +1,7 @@
 import { TensorSwapError } from '../errors.js'
 import type { MessageStream } from './message-stream.js'
 import { includesProof, proofOf } from './secrets.js'
-import type { Hello } from './wire.js'
+import { AdmissionMessage, type Hello } from './wire.js'
 
 const HELLO_MS = 10_000
 
@@ -37,7 +37,8 @@ export interface Admitter {
   readonly keys: Uint8Array[]
   /** Whether this side wants blocks and has nowhere to get them. */
   readonly isNeedy?: boolean
-  featuresFor(peerId: string): string[]
+  /** The optional features that this side offers to that peer. */
+  featuresFor?(peerId: string): string[]
 }
 
 /** The same whether the model is not here or the secret is wrong. */
@@ -59,9 +60,11 @@ function sessionOf(link: PeerLink, ours: string[], { features, needy, router }: 
 export async function requestAdmission(link: PeerLink, admitter: Admitter): Promise<Session> {
   const { stream, localId, remoteId } = link
   const proofs = admitter.keys.map((key) => proofOf(key, 'dialer', localId, remoteId))
-  const features = admitter.featuresFor(remoteId)
-  stream.send({ hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter } })
-  const { hello, goodbye } = await stream.first(HELLO_MS)
+  const features = admitter.featuresFor?.(remoteId) ?? []
+  stream.send(AdmissionMessage, {
+    hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter },
+  })
+  const { hello, goodbye } = await stream.first(AdmissionMessage, HELLO_MS)
   if (hello && admitter.keys.some((key) => includesProof(hello.proofs, proofOf(key, 'listener', localId, remoteId)))) {
     return sessionOf(link, features, hello)
   }
@@ -75,18 +78,20 @@ export async function answerAdmission<Found extends Admitter>(
   admitters: () => Found[],
 ): Promise<[Found, Session] | undefined> {
   const { stream, localId, remoteId } = link
-  const { hello } = await stream.first(HELLO_MS)
+  const { hello } = await stream.first(AdmissionMessage, HELLO_MS)
   for (const admitter of admitters()) {
     const key =
       hello && admitter.keys.find((key) => includesProof(hello.proofs, proofOf(key, 'dialer', remoteId, localId)))
     if (hello === undefined || key === undefined) continue
-    const features = admitter.featuresFor(remoteId)
+    const features = admitter.featuresFor?.(remoteId) ?? []
     const proofs = [proofOf(key, 'listener', remoteId, localId)]
-    stream.send({ hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter } })
+    stream.send(AdmissionMessage, {
+      hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter },
+    })
     link.admitted()
     return [admitter, sessionOf(link, features, hello)]
   }
-  stream.send({ goodbye: { reason: 'refused', router: link.isRouter } })
+  stream.send(AdmissionMessage, { goodbye: { reason: 'refused', router: link.isRouter } })
   stream.close('refused')
   return undefined
 }

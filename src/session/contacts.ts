@@ -4,10 +4,9 @@ import type { Multiaddr } from '@multiformats/multiaddr'
 import { retryMs } from '../exchange/neighbours.js'
 import type { Contact } from '../host/address.js'
 import { sample } from '../host/sample.js'
-import type { Context } from '../peer/context.js'
 import type { Admitter, Session } from './admission.js'
 import type { PeerErrors } from './peer-errors.js'
-import { dismiss, type ForeignPeer, hasRefused, reach } from './reach.js'
+import { type Dialer, dismiss, type ForeignPeer, hasRefused, reach } from './reach.js'
 
 const FIRST_RETRY_MS = 100
 const LAST_RETRY_MS = 2000
@@ -20,7 +19,8 @@ const MAX_LEARNED = 512
 export type Ending = 'full' | undefined
 
 export interface ContactsOptions {
-  context: Context
+  dialer?: Dialer
+  context?: Dialer
   admitter: Admitter
   peerErrors: PeerErrors
   isBanned(id: string): boolean
@@ -46,7 +46,7 @@ export class Contacts {
   readonly #closed = new AbortController()
 
   constructor(options: ContactsOptions) {
-    this.#options = options
+    this.#options = { ...options, dialer: options.dialer ?? options.context }
     setMaxListeners(0, this.#closed.signal)
   }
 
@@ -72,14 +72,14 @@ export class Contacts {
   /** `isNamed`: by the user, and not by a ticket. Only such a peer may be a plain IPFS node. */
   add(contact: Contact, isNamed = false): void {
     const key = contact.addresses.join()
-    if (key === '' || this.#hope.has(key) || contact.id === this.#options.context.host.id) return
+    if (key === '' || this.#hope.has(key) || contact.id === this.#options.dialer?.host.id) return
     this.#hope.set(key, true)
     void this.#keep(key, contact, isNamed)
   }
 
   learn(contact: Contact): void {
     const { id, addresses } = contact
-    if (id === this.#options.context.host.id || addresses.length === 0 || this.#hope.has(addresses.join())) return
+    if (id === this.#options.dialer?.host.id || addresses.length === 0 || this.#hope.has(addresses.join())) return
     if (this.#learned.size < MAX_LEARNED) this.#learned.set(id ?? addresses.join(), contact)
   }
 
@@ -151,10 +151,10 @@ export class Contacts {
   }
 
   #reach(contact: Contact, takesStrangers: boolean): ReturnType<typeof reach> {
-    const { context, admitter, peerErrors } = this.#options
+    const { dialer, admitter, peerErrors } = this.#options
     const onAddresses = (addresses: Multiaddr[]): void => {
       if (contact.id === undefined) for (const address of addresses) this.learn({ addresses: [address] })
     }
-    return reach({ context, admitter, peerErrors, contact, takesStrangers, signal: this.#closed.signal, onAddresses })
+    return reach({ dialer, admitter, peerErrors, contact, takesStrangers, signal: this.#closed.signal, onAddresses })
   }
 }

@@ -4,7 +4,6 @@ import { type Contact, causeOf, nameOf, resolveName, withoutId } from '../host/a
 import type { Dht } from '../host/dht.js'
 import type { Host } from '../host/host.js'
 import { sample } from '../host/sample.js'
-import type { Settings } from '../peer/settings.js'
 import { isSelfDial } from './reach.js'
 
 const MAX_ROUTERS = 16
@@ -16,22 +15,32 @@ const TELL_FROM_MS = 2000
 const LAST_JOIN_MS = 30_000
 const LAST_JOIN_ALONE_MS = 2000
 
+export interface FinderSettings {
+  /** The peers that the user has named. */
+  readonly peers: Contact[]
+  /** The relays through which this peer can be dialled. */
+  readonly via: Multiaddr[]
+  readonly mdns: boolean
+  readonly waitMs: number
+  onWarning(message: string): void
+}
+
 /** The ways of finding peers that all of a peer's models share: the DHT and mDNS. */
 export class Finder {
   /** Peers that mDNS has found, by id. */
   readonly nearby = new Map<string, Contact>()
   readonly isRouter: boolean
-  readonly #host: Host
-  readonly #settings: Settings
+  readonly host: Host
+  readonly settings: FinderSettings
   readonly #teamKey: Uint8Array | undefined
   readonly #routers = new Map<string, Required<Contact>>()
   #starting: Promise<Dht> | undefined
   #dht: Dht | undefined
   #metCount = 0
 
-  constructor(host: Host, settings: Settings, teamKey: Uint8Array | undefined, isRouter: boolean) {
-    this.#host = host
-    this.#settings = settings
+  constructor(host: Host, settings: FinderSettings, teamKey: Uint8Array | undefined, isRouter: boolean) {
+    this.host = host
+    this.settings = settings
     this.#teamKey = teamKey
     this.isRouter = isRouter
   }
@@ -47,8 +56,8 @@ export class Finder {
   }
 
   async start(signal: AbortSignal): Promise<void> {
-    const host = this.#host
-    const { via, waitMs, onWarning, mdns } = this.#settings
+    const host = this.host
+    const { via, waitMs, onWarning, mdns } = this.settings
     if (this.isRouter) void this.#keepJoined(await this.dht())
     await Promise.all(via.map((relay) => host.reserve(relay, { teamKey: this.#teamKey, waitMs, onWarning }, signal)))
     if (!mdns) return
@@ -68,7 +77,7 @@ export class Finder {
 
   /** It is loaded at its first use, since most transfers end without needing it. */
   async dht(): Promise<Dht> {
-    this.#starting ??= import('../host/dht.js').then(({ Dht }) => Dht.start(this.#host, this.isRouter))
+    this.#starting ??= import('../host/dht.js').then(({ Dht }) => Dht.start(this.host, this.isRouter))
     const dht = await this.#starting
     this.#dht = dht
     // One router is enough to start with. With none, queries find nothing, and are made again later.
@@ -78,13 +87,13 @@ export class Finder {
 
   /** A router dials the peers that it was given, with or without a model. Identify then tells each what the other is. */
   async #keepJoined(dht: Dht): Promise<void> {
-    const { node, stopped } = this.#host
-    const { peers, via } = this.#settings
+    const { node, stopped } = this.host
+    const { peers, via } = this.settings
     const warned = new Set<string>()
     const warn = (address: Multiaddr, error: unknown): undefined => {
       if (warned.has(`${address}`) || stopped.aborted || isSelfDial(error)) return
       warned.add(`${address}`)
-      this.#settings.onWarning(
+      this.settings.onWarning(
         `cannot reach ${nameOf(address)}: ${causeOf(error)}; it is dialled again until it answers`,
       )
     }

@@ -1,29 +1,12 @@
-import type { Multiaddr } from '@multiformats/multiaddr'
 import { MAX_PEERS_TOLD, SEEK_EVERY_MS } from '../exchange/neighbours.js'
 import { flagged } from '../exchange/runs.js'
-import { type Contact, hostOf, isLoopback, isLoopbackHost, portOf } from '../host/address.js'
+import type { Contact } from '../host/address.js'
 import { sample } from '../host/sample.js'
 import type { ModelSession } from '../swarm/model-session.js'
 import type { Session } from './admission.js'
 import type { Contacts } from './contacts.js'
-import { contactFromWire, contactToWire } from './ticket.js'
+import { tell, usable } from './peer-lists.js'
 import type { TicketPeer } from './wire.js'
-
-const MAX_ADDRESSES = 8
-
-/** A loopback address means something only on the host that it came from. */
-export function usable(peer: TicketPeer, from: Session): Contact {
-  const { id, addresses } = contactFromWire({ ...peer, addresses: peer.addresses.slice(0, MAX_ADDRESSES) })
-  const isSameHost = isLoopbackHost(from.remoteIp)
-  const isDialable = (address: Multiaddr): boolean =>
-    hostOf(address) !== undefined && portOf(address) > 0 && (isSameHost || !isLoopback(address))
-  return { id, addresses: addresses.filter(isDialable) }
-}
-
-export function tell({ stream }: Session, contacts: Contact[]): void {
-  const peers = contacts.filter(({ addresses }) => addresses.length > 0).map(contactToWire)
-  if (peers.length > 0) stream.send({ peers: { peers } })
-}
 
 /** What one model's neighbours are told of each other: where they are, and which blocks they have asked us for. */
 export class Gossip {

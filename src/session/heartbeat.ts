@@ -1,11 +1,25 @@
-import { isCost, isZoneName } from '../exchange/zones.js'
-import { nameOf } from '../host/address.js'
-import type { Context } from '../peer/context.js'
+import { isCost, isZoneName, type Place } from '../exchange/zones.js'
+import { type Contact, nameOf } from '../host/address.js'
 import type { Session } from './admission.js'
-import { usable } from './gossip.js'
-import type { PeerRecord } from './roster.js'
+import { usable } from './peer-lists.js'
+import type { PeerRecord, Roster } from './roster.js'
 import { contactToWire } from './ticket.js'
-import type { Message } from './wire.js'
+import { HeartbeatMessage, type Message } from './wire.js'
+
+/** What a heartbeat needs of the local peer. */
+export interface HeartbeatPeer {
+  readonly host: { readonly contact: Contact }
+  readonly roster: Roster
+  readonly settings: { readonly place: Place }
+  readonly events: { emit(name: 'ping', roundTripMs: number): unknown }
+}
+
+export interface HeartbeatListener {
+  /** The other side has said where it can be dialled. */
+  located?(contact: Contact): void
+  /** Its round trip, its health or its zone may have changed. */
+  changed?(): void
+}
 
 /** What every session begins with and keeps up: each side says where it is, and pings. It feeds the peer's record. */
 export class Heartbeat {
@@ -14,18 +28,37 @@ export class Heartbeat {
   roundTripMs = 0
   /** How long nothing has been heard, while this process was running. */
   quietMs = 0
+  listener: HeartbeatListener
   readonly #session: Session
-  readonly #context: Context
+  readonly #context: HeartbeatPeer
   readonly #everyMs: number
   #ping = { id: 0, sentAt: 0 }
   #hasPong = false
   #misses = 0
 
-  constructor(session: Session, context: Context, everyMs: number) {
+  constructor(session: Session, context: HeartbeatPeer, everyMs: number, listener: HeartbeatListener = {}) {
+    this.listener = listener
     this.#session = session
     this.#context = context
     this.#everyMs = everyMs
     this.record = context.roster.enrol(session.remoteId, session.name, session.stream.gone)
+    const { stream } = session
+    stream.onAny(() => this.heard())
+    stream.on(HeartbeatMessage, {
+      ping: (id) => stream.send(HeartbeatMessage, { pong: id }),
+      pong: (pong) => {
+        this.receive({ pong })
+        this.listener.changed?.()
+      },
+      place: (place) => {
+        this.receive({ place })
+        this.listener.changed?.()
+      },
+      here: (here) => {
+        this.receive({ here })
+        this.listener.located?.({ ...usable(here, session), id: session.remoteId })
+      },
+    })
     this.#sendPing(performance.now())
     const { place } = context.settings
     if (place.zone !== undefined || place.egressCostPerGb > 0) session.stream.send({ place })

@@ -1,7 +1,9 @@
 import type { Stream } from '@libp2p/interface'
+import * as varint from 'uint8-varint'
 import { Uint8ArrayList } from 'uint8arraylist'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
-import { Message } from './wire.js'
+import { LaneMessage } from '../lane/wire.js'
+import { GoodbyeMessage, Message } from './wire.js'
 
 export const MAX_MESSAGE_BYTES = 4 * 1024 * 1024
 /** The limit until the other side is admitted. */
@@ -13,16 +15,21 @@ const CLOSE_MS = 1000
 /** Control messages, and news of a slow link's progress, get through between pieces of this size. */
 const FRAMES_PIECE_BYTES = 256 * 1024
 
-export interface MessageHandler {
-  message(message: Message): void
-  closed(reason: string): void
+/** A generated `…Message` type of some wire.proto. Each of its fields is one kind of message. */
+export interface MessageFamily<Kinds> {
+  encode(message: Partial<Kinds>): Uint8Array
+  decode(bytes: Uint8Array): Kinds
 }
 
-function lengthPrefix(length: number): Uint8Array {
-  const bytes: number[] = []
-  let rest = length
-  for (; rest >= 0x80; rest >>>= 7) bytes.push((rest & 0x7f) | 0x80)
-  return Uint8Array.of(...bytes, rest)
+/** A message of one kind, such as `{ ping: 1 }`. */
+export type OneOf<Kinds> = { [Kind in keyof Kinds]-?: Required<Pick<Kinds, Kind>> }[keyof Kinds]
+
+/** A handler for every kind of a family. */
+export type Handlers<Kinds> = { [Kind in keyof Kinds]-?: (body: NonNullable<Kinds[Kind]>) => void }
+
+interface Reader {
+  message(bytes: Uint8Array): void
+  closed(reason: string): void
 }
 
 /**
@@ -32,7 +39,10 @@ function lengthPrefix(length: number): Uint8Array {
 export class MessageStream {
   readonly #stream: Stream
   readonly #unread = new Uint8ArrayList()
-  #handler: MessageHandler | undefined
+  /** One for each family that is handled. It returns whether the message was of its family. */
+  readonly #families = new Map<unknown, (bytes: Uint8Array) => boolean>()
+  readonly #watchers: (() => void)[] = []
+  #reader: Reader | undefined
   #maxBytes = MAX_FIRST_MESSAGE_BYTES
   #closedBecause: string | undefined
   #drainWaiters: (() => void)[] = []
@@ -43,7 +53,7 @@ export class MessageStream {
     stream.addEventListener('message', ({ data }) => {
       if (this.#closedBecause !== undefined) return
       this.#unread.append(data)
-      if (this.#handler === undefined && this.#unread.length > 2 * MAX_MESSAGE_BYTES)
+      if (this.#reader === undefined && this.#unread.length > 2 * MAX_MESSAGE_BYTES)
         this.abort('it sent too much too soon')
       this.#dispatch()
     })
@@ -71,15 +81,19 @@ export class MessageStream {
   }
 
   /** The next message alone. Later ones wait for `listen`. */
-  first(timeoutMs: number): Promise<Message> {
+  first(timeoutMs: number): Promise<Message>
+  first<Kinds>(family: MessageFamily<Kinds>, timeoutMs: number): Promise<Kinds>
+  first<Kinds>(given: MessageFamily<Kinds> | number, timeoutMs = given as number): Promise<Kinds> {
+    const family = (typeof given === 'number' ? Message : given) as MessageFamily<Kinds>
     return new Promise((resolve, reject) => {
       const timer = setTimeout(() => this.abort('it did not answer'), timeoutMs)
       const settle = (): void => {
         clearTimeout(timer)
-        this.#handler = undefined
+        this.#reader = undefined
       }
       this.#use({
-        message: (message) => {
+        message: (bytes) => {
+          const message = family.decode(bytes)
           settle()
           resolve(message)
         },
@@ -91,18 +105,53 @@ export class MessageStream {
     })
   }
 
-  /** An error that the handler throws ends the stream, with its message as the reason. A limit is named to both sides. */
-  listen(handler: MessageHandler): void {
+  /**
+   * Registers a handler for each kind of a family, in place of any earlier ones. Kinds of other families are ignored.
+   * An error that a handler throws ends the stream, with its message as the reason.
+   * If it is LIMIT_EXCEEDED, the other side is told too.
+   */
+  on<Kinds extends object>(family: MessageFamily<Kinds>, handlers: NoInfer<Handlers<Kinds>>): void {
+    this.#families.set(family, (bytes) => {
+      const message = family.decode(bytes)
+      const [kind] = Object.keys(message) as (keyof Kinds)[]
+      if (kind !== undefined) handlers[kind](message[kind] as NonNullable<Kinds[keyof Kinds]>)
+      return kind !== undefined
+    })
+  }
+
+  off(family: MessageFamily<unknown>): void {
+    this.#families.delete(family)
+  }
+
+  /** Calls `watcher` for every message, of a known kind or not, before its handler. */
+  onAny(watcher: () => void): void {
+    this.#watchers.push(watcher)
+  }
+
+  /** Starts to deliver messages, so register their handlers first. A later call replaces `closed`. */
+  listen(
+    closed: ((reason: string) => void) | { message(message: Message): void; closed(reason: string): void } = () => {},
+  ): void {
     this.#maxBytes = MAX_MESSAGE_BYTES
-    this.#use(handler)
+    if (typeof closed !== 'function') {
+      this.#use({ message: (bytes) => closed.message(Message.decode(bytes)), closed: closed.closed })
+      return
+    }
+    const message = (bytes: Uint8Array): void => {
+      for (const watcher of this.#watchers) watcher()
+      for (const handle of this.#families.values()) if (handle(bytes)) return
+    }
+    this.#use({ message, closed })
   }
 
   /** Does nothing once the stream has closed. */
-  send(message: Partial<Message>): void {
+  send(message: Partial<Message>): void
+  send<Kinds>(family: MessageFamily<Kinds>, message: NoInfer<OneOf<Kinds>>): void
+  send<Kinds>(family: MessageFamily<Kinds> | Partial<Message>, message?: OneOf<Kinds>): void {
     if (!this.isOpen) return
-    const bytes = Message.encode(message)
+    const bytes = 'encode' in family ? family.encode(message as Partial<Kinds>) : Message.encode(family)
     try {
-      this.#stream.send(new Uint8ArrayList(lengthPrefix(bytes.length), bytes))
+      this.#stream.send(new Uint8ArrayList(varint.encode(bytes.length), bytes))
     } catch (error) {
       this.abort(`the connection broke (${messageOf(error)})`)
     }
@@ -113,7 +162,7 @@ export class MessageStream {
   async sendFrames(bytes: Uint8Array): Promise<void> {
     for (let at = 0; at < bytes.length; at += FRAMES_PIECE_BYTES) {
       await this.drained()
-      this.send({ frames: bytes.subarray(at, at + FRAMES_PIECE_BYTES) as Uint8Array<ArrayBuffer> })
+      this.send(LaneMessage, { frames: bytes.subarray(at, at + FRAMES_PIECE_BYTES) as Uint8Array<ArrayBuffer> })
     }
   }
 
@@ -141,12 +190,12 @@ export class MessageStream {
     this.#gone.resolve()
   }
 
-  #use(handler: MessageHandler): void {
-    this.#handler = handler
+  #use(reader: Reader): void {
+    this.#reader = reader
     const closedBecause = this.#closedBecause
     // The other side may have said its last words, and gone, before anyone was listening.
     this.#dispatch(closedBecause)
-    if (closedBecause !== undefined) this.#handler?.closed(closedBecause)
+    if (closedBecause !== undefined) this.#reader?.closed(closedBecause)
   }
 
   #end(reason: string): boolean {
@@ -154,8 +203,8 @@ export class MessageStream {
     this.#closedBecause = reason
     this.#wakeIfDrained()
     // Never from inside a call that the handler itself is making.
-    const handler = this.#handler
-    queueMicrotask(() => handler?.closed(reason))
+    const reader = this.#reader
+    queueMicrotask(() => reader?.closed(reason))
     return true
   }
 
@@ -166,15 +215,15 @@ export class MessageStream {
 
   #dispatch(closedBecause?: string): void {
     try {
-      while (this.#handler !== undefined && this.#closedBecause === closedBecause) {
+      while (this.#reader !== undefined && this.#closedBecause === closedBecause) {
         const bytes = this.#takeMessage()
         if (bytes === undefined) return
-        this.#handler.message(Message.decode(bytes))
+        this.#reader.message(bytes)
       }
     } catch (error) {
       const reason = `it broke the protocol: ${messageOf(error)}`
       if (this.isOpen && error instanceof TensorSwapError && error.code === 'LIMIT_EXCEEDED') {
-        this.send({ goodbye: { reason: error.message } })
+        this.send(GoodbyeMessage, { goodbye: { reason: error.message } })
         this.close(reason)
       } else this.abort(reason)
     }

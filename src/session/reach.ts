@@ -4,8 +4,8 @@ import type { Connection } from '@libp2p/interface'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { type ErrorCode, grouped, messageOf, TensorSwapError } from '../errors.js'
 import { type Contact, causeOf, isRelayed, nameOf, resolveName } from '../host/address.js'
+import type { Host } from '../host/host.js'
 import { sample } from '../host/sample.js'
-import type { Context } from '../peer/context.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
 import { type Admitter, type PeerLink, Refusal, requestAdmission, type Session } from './admission.js'
 import { type PeerErrors, peerName } from './peer-errors.js'
@@ -26,8 +26,15 @@ export interface ForeignPeer {
   name: string
 }
 
+/** What dialling needs of the local peer. */
+export interface Dialer {
+  readonly host: Host
+  readonly finder: { met(router: Required<Contact>): void }
+}
+
 export interface Attempt {
-  context: Context
+  dialer?: Dialer
+  context?: Dialer
   admitter: Admitter
   peerErrors: PeerErrors
   contact: Contact
@@ -64,7 +71,7 @@ export function spelledCap({ bytes, seconds }: NonNullable<PeerLink['cap']>): st
 }
 
 async function dial(address: Multiaddr, attempt: Attempt, signal: AbortSignal): Promise<Session | ForeignPeer> {
-  const { host, finder } = attempt.context
+  const { host, finder } = (attempt.dialer ?? attempt.context) as Dialer
   const connection = await host.connect(address, signal, attempt.contact.id)
   const remoteId = connection.remotePeer.toString()
   const link = await host.open(connection, signal).catch((error: Error) => {

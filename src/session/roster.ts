@@ -1,10 +1,25 @@
 import { Health } from '../exchange/health.js'
 import { NOWHERE, type Place } from '../exchange/zones.js'
 import type { Capabilities } from '../store/machine/capabilities.js'
-import type { KnownPeer } from '../swarm/report.js'
 
 /** Peers with no session are remembered up to here, and the longest gone is forgotten first. */
 const MAX_GONE = 256
+
+export interface KnownPeer {
+  id: string
+  address: string
+  state: 'healthy' | 'unhealthy' | 'banned' | 'gone'
+  /** How fast it has sent to us. */
+  bytesPerSecond?: number
+  delayMs?: number
+  errorRate: number
+  sessions: number
+  zone?: string
+  egressCost?: number
+  /** These two are known of the team's daemons alone. */
+  capabilities?: Capabilities
+  loadBytesPerSecond?: number
+}
 
 /** What is known of another peer, over all its sessions. */
 export class PeerRecord {

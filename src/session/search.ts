@@ -1,7 +1,7 @@
 import { WANTED_NEIGHBOURS } from '../exchange/neighbours.js'
 import { sample } from '../host/sample.js'
-import type { Context } from '../peer/context.js'
 import type { Contacts } from './contacts.js'
+import type { Finder } from './finder.js'
 import { deriveKey } from './secrets.js'
 
 const FIRST_SEARCH_MS = 250
@@ -36,7 +36,7 @@ class Repeated {
 
 /** Finds the peers of one secret through the DHT and mDNS, and lets them find this one. */
 export class Search {
-  readonly #context: Context
+  readonly #finder: Finder
   readonly #contacts: Contacts
   /** Only those who have the secret can compute it, or tell what it stands for. */
   readonly #key: Uint8Array
@@ -48,21 +48,22 @@ export class Search {
   #hasAnnounced = false
   #isClosed = false
 
-  constructor(context: Context, contacts: Contacts, secret: Uint8Array, about: Uint8Array) {
-    this.#context = context
+  constructor(finder: Finder | { finder: Finder }, contacts: Contacts, secret: Uint8Array, about: Uint8Array) {
+    this.#finder = 'finder' in finder ? finder.finder : finder
     this.#contacts = contacts
     this.#key = deriveKey(secret, 'dht', about)
   }
 
   /** Whether looking on is in vain. Where the user has named routers or turned on mDNS, a source may yet appear. */
   get isExhausted(): boolean {
-    const { finder, settings } = this.#context
+    const finder = this.#finder
+    const { settings } = finder
     return !settings.mdns && (!finder.hasRouters || (settings.peers.length === 0 && this.#lookups.count > 0))
   }
 
   /** Call it at each tick while more peers are wanted. The DHT is asked only if `isNeedy`. */
   seek(now: number, isNeedy: boolean): void {
-    const { finder } = this.#context
+    const finder = this.#finder
     if (finder.nearby.size !== this.#nearbyCount) this.#scans.reset()
     this.#nearbyCount = finder.nearby.size
     if (isNeedy || this.#scans.count === 0) {
@@ -80,13 +81,13 @@ export class Search {
 
   /** Call it at each tick while there is something to find here. */
   announce(now: number): void {
-    const { finder, host } = this.#context
+    const finder = this.#finder
     if (!finder.hasRouters && !finder.isRouter) return
     if (this.#generation !== finder.generation) this.#announcements.reset()
     this.#generation = finder.generation
     const lastMs = LAST_ANNOUNCE_MS[finder.isRouter ? 'router' : 'other']
     this.#announcements.runIfDue(now, FIRST_ANNOUNCE_MS, lastMs, async () => {
-      if (host.addresses.length === 0) return
+      if (finder.host.addresses.length === 0) return
       const dht = await finder.dht()
       this.#hasAnnounced = true
       if (!this.#isClosed) await dht.announce(this.#key)
@@ -97,7 +98,7 @@ export class Search {
     this.#isClosed = true
     if (!this.#hasAnnounced) return
     // If this fails the record expires, and until then its finders are refused.
-    this.#context.finder
+    this.#finder
       .dht()
       .then((dht) => dht.withdraw(this.#key))
       .catch(() => {})

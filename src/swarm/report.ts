@@ -3,24 +3,7 @@
 import type { ErrorCode } from '../errors.js'
 import type { Level } from '../exchange/rank.js'
 import { costOf, crossesZones, type Place } from '../exchange/zones.js'
-import type { Capabilities } from '../store/machine/capabilities.js'
 import type { Transport } from './block-lanes.js'
-
-export interface KnownPeer {
-  id: string
-  address: string
-  state: 'healthy' | 'unhealthy' | 'banned' | 'gone'
-  /** How fast it has sent to us. */
-  bytesPerSecond?: number
-  delayMs?: number
-  errorRate: number
-  sessions: number
-  zone?: string
-  egressCost?: number
-  /** These two are known of the team's daemons alone. */
-  capabilities?: Capabilities
-  loadBytesPerSecond?: number
-}
 
 /** Block bytes since the peer started. */
 export interface ByteCounts {
