@@ -1,27 +1,36 @@
 // The public types of channels.
 import type { CallOptions } from '../model/api.js'
 
+/** The options of `peer.publish`. */
 export interface PublishOptions extends CallOptions {
-  /** Signed with the version. At most 64 KiB as JSON. */
+  /** Labels that are signed with the version and reach its followers. At most 64 KiB as JSON. */
   metadata?: Readonly<Record<string, string>> | undefined
-  /** How many versions to go on serving. Default: 2. */
+  /** How many of the latest versions to go on serving. Default: 2. */
   keep?: number | undefined
-  /** A key from `tensorswap keygen`. With the name, it gives the same channel from any machine. */
+  /**
+   * A key from `tensorswap keygen`. The same key and name give the same channel on any machine. Default: a key in the
+   * home.
+   */
   keyFile?: string | undefined
-  /** It must be above every earlier one. Default: the highest that is known, plus one. */
+  /** The version's number, which must be above every earlier one. Default: the highest that is known, plus one. */
   number?: number | undefined
 }
 
+/** A version that has been published. */
 export interface Published {
+  /** The channel's ticket, which is the same for all its versions. */
   ticket: string
+  /** The version's number. */
   version: number
+  /** The CID that names the version's contents. */
   root: string
 }
 
+/** The options of `peer.follow`. */
 export interface FollowOptions extends CallOptions {
-  /** Where versions are kept, with the link `current` at the newest. Default: under the home. */
+  /** The folder that keeps the versions. Its link `current` points to the newest. Default: a folder under the home. */
   dir?: string | undefined
-  /** How many whole versions stay on disk, beside the one in use. Default: 2. */
+  /** How many whole versions stay on disk, in addition to the one in use. Default: 2. */
   keep?: number | undefined
   /**
    * Replace files in `dir` that TensorSwap did not write, where `current` or a version's own files belong. Without it,
@@ -30,21 +39,47 @@ export interface FollowOptions extends CallOptions {
   overwrite?: boolean | undefined
 }
 
+/** A version of a channel that is whole and verified on this machine. */
 export interface Version {
+  /** The version's number. */
   version: number
+  /** The CID that names the version's contents. */
   root: string
+  /** The labels that the publisher gave it. */
   metadata: Record<string, string>
-  /** A folder, which stays until the follower has handed over a later version. */
+  /** The folder with the version's files. It stays until the follower has returned a later version. */
   path: string
+  /** The size of those files. */
   bytes: number
-  /** Block bytes that came from peers for it. */
+  /** The block bytes that came from peers for this version. */
   wireBytes: number
 }
 
-/** Yields the newest whole version that it has not yet handed over. Leaving the loop closes it. */
+/**
+ * A channel that is being followed. A `for await` loop gets the newest whole version each time, so a slow loop skips
+ * versions. Leaving the loop closes it.
+ */
 export interface Following extends AsyncIterableIterator<Version> {
-  /** The same without waiting: undefined if there is none. */
+  /**
+   * Returns the newest whole version without waiting, or undefined if there is none that has not been returned yet.
+   *
+   * @example
+   * ```ts
+   * const following = peer.follow(ticket)
+   * setInterval(() => console.log(following.poll()?.path ?? 'nothing new'), 1000)
+   * ```
+   */
   poll(): Version | undefined
+  /**
+   * Stops following, and ends a loop that is waiting. The versions stay on disk.
+   *
+   * @example
+   * ```ts
+   * const following = peer.follow(ticket)
+   * process.once('SIGTERM', () => following.close())
+   * for await (const { path } of following) console.log(path)
+   * ```
+   */
   close(): Promise<void>
   /** The same as `close`, for `await using`. */
   [Symbol.asyncDispose](): Promise<void>

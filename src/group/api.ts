@@ -1,9 +1,11 @@
 /// <reference lib="esnext.disposable" preserve="true" />
 // The public types of groups. Everything here is a promise to users.
 
+/** The options of `peer.createGroup`. */
 export interface CreateGroupOptions {
+  /** Aborts the call. */
   signal?: AbortSignal | undefined
-  /** No round runs with fewer. Default: 2. */
+  /** No round runs with fewer workers than this. Default: 2. */
   minWorkers?: number | undefined
   /** When a worker is lost, `continue` has the survivors redo the round and `throw` fails it. Default: `continue`. */
   onFailure?: 'continue' | 'throw' | undefined
@@ -13,13 +15,25 @@ export interface CreateGroupOptions {
   keyFile?: string | undefined
 }
 
+/** A group that this peer has made. The end of an `await using` block closes it. */
 export interface CreatedGroup extends AsyncDisposable {
+  /** What a worker gives to `joinGroup`. Whoever has it can join. */
   ticket: string
-  /** Stops coordinating, which ends the group unless etcd has it. The end of an `await using` block calls it. */
+  /**
+   * Stops coordinating. That ends the group, unless etcd coordinates it.
+   *
+   * @example
+   * ```ts
+   * const created = await peer.createGroup()
+   * process.once('SIGTERM', () => created.close())
+   * ```
+   */
   close(): Promise<void>
 }
 
+/** The options of `peer.joinGroup`. */
 export interface JoinGroupOptions {
+  /** Aborts the call. */
   signal?: AbortSignal | undefined
   /** How long a worker or the coordinator may be silent. Default: the peer's. */
   timeoutMs?: number | undefined
@@ -29,32 +43,41 @@ export interface JoinGroupOptions {
   roundTimeoutMs?: number | undefined
 }
 
-/** A typed array alone is a vector of its own type. */
+/** A tensor as a group takes it. A typed array alone counts as a vector of its own element type. */
 export type GroupTensor = ArrayBufferView | { dtype: string; shape: readonly number[]; data: ArrayBufferView }
 
+/** Tensors by name, in an object or a Map. */
 export type NamedTensors = Record<string, GroupTensor> | Map<string, GroupTensor>
 
 /** What the calls take: `NamedTensors`, a `ReadonlyMap`, or an interface whose every property is a tensor. */
 export type TensorsByName<Tensors> =
   ReadonlyMap<string, GroupTensor> | (object & { readonly [Name in keyof Tensors]: GroupTensor })
 
+/** The options of `group.allReduce`. */
 export interface AllReduceOptions<Tensors> {
   /** Aborting leaves the group, since the others cannot go on without this worker's answer. */
   signal?: AbortSignal | undefined
-  /** Default: `sum`. */
+  /** How the workers' tensors are combined. Default: `sum`. */
   op?: 'sum' | 'mean' | undefined
-  /** This worker's inputs are multiplied by it, and `mean` divides by the sum of all. Default: 1. */
+  /** This worker's inputs are multiplied by it, and `mean` divides by the sum of all weights. Default: 1. */
   weight?: number | undefined
-  /** `bf16` halves the bytes of f32, and `int8` quarters them, with error feedback. Default: `exact`. */
+  /**
+   * How values travel. `bf16` halves the bytes of f32. `int8` quarters them, and adds what rounding lost to the next
+   * round. Default: `exact`.
+   */
   wire?: 'exact' | 'bf16' | 'int8' | undefined
   /** The caller's own number for this call, such as its training step. If workers give different ones, all get an error. */
   step?: number | undefined
-  /** Arrays for the results, in place of new ones, apart from the inputs. If the call fails they hold anything. */
+  /**
+   * Arrays that receive the results, in place of new ones. They must not overlap the inputs. If the call fails, their
+   * contents are undefined.
+   */
   into?: Tensors | undefined
 }
 
+/** The outcome of a round that has committed. */
 export interface AllReduceResult<Tensors> {
-  /** New arrays unless `into` was given, under the same names and in the same forms. Every worker has the same bits. */
+  /** The results, under the same names and in the same forms as the inputs. Every worker gets the same bits. */
   tensors: Tensors
   /** The peer ids of the workers that were counted. */
   contributors: string[]
@@ -62,36 +85,75 @@ export interface AllReduceResult<Tensors> {
   round: number
 }
 
+/** What a worker needs in order to train in step with the others. */
 export interface WorkerState<Tensors = NamedTensors, Metadata = unknown> {
+  /** Tensors of any dtype, such as the weights and the optimizer's moments. */
   tensors: Tensors
-  /** Anything that JSON can hold. Of founders with as many rounds, the one with the highest `step` here gives its state. */
+  /**
+   * Anything that JSON can hold. Among founders that have been through equally many rounds, its `step` helps to choose
+   * whose state the others take.
+   */
   metadata?: Metadata | undefined
 }
 
+/** The options of `group.syncState`. */
 export interface SyncStateOptions {
   /** Aborting leaves the group. */
   signal?: AbortSignal | undefined
 }
 
+/** The outcome of `group.syncState`. */
 export interface SyncResult<Tensors, Metadata = unknown> {
-  /** Set for a joiner, and for a member whose state differed. It is in the forms that the giver used, and replaces this worker's. */
+  /**
+   * The state that this worker must use in place of its own, in the forms that the sender used. It is set for a worker
+   * that has just joined, and for one whose state differed.
+   */
   state: { tensors: Tensors; metadata: Metadata } | undefined
 }
 
+/**
+ * One worker's membership of a group, from `peer.joinGroup`. Every worker must make the same calls in the same order.
+ * The end of an `await using` block leaves the group.
+ */
 export interface Group extends AsyncDisposable {
   /**
-   * The inputs are read where they lie, so leave them be until it settles. Several calls may be under way at once.
-   * A call that is refused still takes its turn, and that round fails for all.
+   * Sums or averages tensors over all workers, in one round. The inputs are not copied, so do not change them until the
+   * call settles. Several calls may be under way at once. A call with a bad argument fails that round for all workers.
+   *
+   * @example
+   * ```ts
+   * const gradients = { weight: Float32Array.of(0.5, -1), bias: Float32Array.of(2) }
+   * const { tensors, contributors } = await group.allReduce(gradients, { op: 'mean', weight: 32 })
+   * console.log(tensors.bias[0], `from ${contributors.length} workers`)
+   * ```
    */
   allReduce<Tensors extends TensorsByName<Tensors>>(
     tensors: Tensors,
     options?: AllReduceOptions<Tensors>,
   ): Promise<AllReduceResult<Tensors>>
-  /** Every worker calls it between steps. `supply` runs only when workers compare their states, give one or take one. */
+  /**
+   * Makes the founders' states equal, and lets waiting workers in. Every worker calls it between steps. `supply` runs
+   * only when workers compare their states, or this worker sends or receives one.
+   *
+   * @example
+   * ```ts
+   * let [weights, step] = [{ bias: new Float32Array(2) }, 0]
+   * const { state } = await group.syncState(() => ({ tensors: weights, metadata: { step } }))
+   * if (state) [weights, step] = [state.tensors, state.metadata.step]
+   * ```
+   */
   syncState<Tensors extends TensorsByName<Tensors>, Metadata = unknown>(
     supply: () => WorkerState<Tensors, Metadata> | Promise<WorkerState<Tensors, Metadata>>,
     options?: SyncStateOptions,
   ): Promise<SyncResult<Tensors, Metadata>>
-  /** Lets calls that are under way finish first, and is no failure for the others. The end of an `await using` block calls it. */
+  /**
+   * Leaves the group, once the calls that are under way have finished. The others do not count it as a failure.
+   *
+   * @example
+   * ```ts
+   * await group.leave()
+   * await peer.stop()
+   * ```
+   */
   leave(): Promise<void>
 }

@@ -5,77 +5,159 @@ import type { Following, FollowOptions, Published, PublishOptions } from '../cha
 import type { CreatedGroup, CreateGroupOptions, Group, JoinGroupOptions } from '../group/api.js'
 import type { Backpressure, Model, OpenOptions, Share, ShareOptions } from '../model/api.js'
 
+/** The options of `createPeer`. An unknown option is a `BAD_ARGUMENT` error, here and in every other call. */
 export interface PeerOptions {
-  /** Where secrets and cached hashes live. Default: `$XDG_STATE_HOME/tensorswap`. */
+  /** The folder that keeps secrets and cached hashes. Default: `$XDG_STATE_HOME/tensorswap`. */
   home?: string | undefined
-  /** Multiaddrs or `host:port`. Default: all interfaces, on port 7447 if it is free. Empty: dial out only. */
+  /**
+   * Multiaddrs or `host:port`. With `[]`, the peer only dials out. Default: all interfaces, on port 7447 if it is free.
+   */
   listen?: readonly string[] | undefined
-  /** The addresses to put in tickets, in place of those listened on. */
+  /** The addresses to put in tickets, for a host behind port forwarding. Default: those that it listens on. */
   announce?: readonly string[] | undefined
   /** Peers to dial for every model, beyond those in its ticket. */
   peers?: readonly string[] | undefined
-  /** Relays to be reachable through. They go into tickets. */
+  /** Relays through which others can reach this peer. They go into its tickets. */
   via?: readonly string[] | undefined
-  /** Whether to find peers on the local network, and be found. Default: false. */
+  /** Whether to find peers on the local network, and be found by them. Default: false. */
   mdns?: boolean | undefined
-  /** A key from `tensorswap keygen`. Peers with the same one admit each other, so a root is enough. */
+  /**
+   * The team's key file, from `tensorswap keygen`. Peers with the same key admit each other, so they need no tickets.
+   */
   secretFile?: string | undefined
-  /** Whether weights are coded on the wire. `auto`, the default, does so while that is faster. */
+  /** Whether weights are compressed on the wire. Default: `auto`, which compresses while that is faster. */
   compress?: 'auto' | 'on' | 'off' | undefined
-  /** Whether bulk bytes may take lanes. Default: true. */
+  /** Whether bulk bytes may use lanes, which are TLS connections beside the libp2p one. Default: true. */
   lanes?: boolean | undefined
-  /** Default: 7448 if it is free. */
+  /** The port on which lanes are accepted. Default: 7448 if it is free. */
   lanePort?: number | undefined
   /** How long peers may be silent in mid-transfer. Default: 30,000. */
   timeoutMs?: number | undefined
   /** How long to wait for a first source. Default: `timeoutMs`. */
   waitMs?: number | undefined
-  /** The most that is fetched ahead of all consumers together. Default: 256 MiB. */
+  /** The most bytes that are fetched ahead of all consumers together. Default: 256 MiB. */
   maxMemoryBytes?: number | undefined
-  /** Limits on block bytes, over all models and peers. Default: none. */
+  /** A limit on the block bytes sent, over all models and peers. Default: none. */
   maxUploadBytesPerSecond?: number | undefined
+  /** A limit on the block bytes received, over all models and peers. Default: none. */
   maxDownloadBytesPerSecond?: number | undefined
-  /** Sources in the same zone are preferred, unless a deadline is at risk. */
+  /** Where this peer is, such as `us-east-1a`. Sources in the same zone are preferred, unless a deadline is at risk. */
   zone?: string | undefined
-  /** What a GB costs that this peer sends out of its zone. Among other zones, cheaper sources are preferred. */
+  /** What this peer pays to send a GB out of its zone. Among sources in other zones, cheaper ones are preferred. */
   egressCostPerGb?: number | undefined
   /** How many loops over `stream`, `layers`, `chunks` and `steps` run at once. Further ones queue. Default: 16. */
   maxStreams?: number | undefined
+  /** How far each of those loops reads ahead, unless the loop has its own setting. */
   backpressure?: Backpressure | undefined
-  /** Default: `process.emitWarning`. */
+  /** Told of trouble that the peer carries on through, such as a changed file. Default: `process.emitWarning`. */
   onWarning?: ((message: string) => void) | undefined
 }
 
+/** What a peer is doing at one moment. */
 export interface PeerStats {
-  /** Sessions with other peers, and their lanes. */
+  /** The number of open sessions with other peers. */
   sessions: number
+  /** The number of lanes that those sessions have open. */
   lanes: number
-  /** Blocks that have been asked for and have not arrived. */
+  /** The number of blocks that have been asked for and have not arrived. */
   wants: number
+  /** The loops that are running, and those that wait because of `maxStreams`. */
   streams: { active: number; queued: number }
-  /** Block bytes, since the peer started. */
+  /** The block bytes moved since the peer started. */
   bytes: { received: number; sent: number }
+  /** How much of `maxMemoryBytes` is in use. */
   memory: { usedBytes: number; limitBytes: number }
   /** Whether any loop has stopped asking because its consumer is behind. */
   backpressure: boolean
 }
 
-/** `await using` stops it. */
+/** A running peer, from `createPeer`. The end of an `await using` block stops it. */
 export interface Peer extends AsyncDisposable {
+  /** Its libp2p peer id, which is new each time that a peer starts. */
   readonly id: string
   /** Multiaddrs that others can dial, each ending in the id. */
   readonly addrs: string[]
+  /**
+   * Hashes a folder, a file or an `hf://` repo, and serves it until the share is closed or the peer stops.
+   *
+   * @example
+   * ```ts
+   * const share = await peer.share('./smollm2', { exclude: ['*.md'] })
+   * console.log(share.ticket) // whoever has it can fetch the model
+   * ```
+   */
   share(path: string, options?: ShareOptions): Promise<Share>
-  /** Fetches the manifest, and a `config.json` only where that decides between rival weight files. */
+  /**
+   * Opens a model by its ticket, its root or an `hf://` name. From peers it fetches only the manifest, and a
+   * `config.json` where that decides which files are the weights. From the Hub it downloads the selected files.
+   *
+   * @example
+   * ```ts
+   * const model = await peer.open(ticket)
+   * for (const [name, { dtype, shape }] of model.tensors) console.log(name, dtype, shape)
+   * ```
+   */
   open(ticket: string, options?: OpenOptions): Promise<Model>
-  /** Makes a copy of a folder or a file the channel's next version, and serves it. */
+  /**
+   * Copies a folder or a file, and makes the copy the next version of the channel `name`. The peer serves the channel
+   * until it stops. The source may be overwritten once the call has resolved.
+   *
+   * @example
+   * ```ts
+   * const { ticket, version } = await peer.publish('policy', './checkpoint', { metadata: { step: '7' } })
+   * console.log(`version ${version} of ${ticket}`) // every version has the same ticket
+   * ```
+   */
   publish(name: string, source: string, options?: PublishOptions): Promise<Published>
-  /** Fetches a channel's versions in the background, from this call on. */
+  /**
+   * Starts to fetch a channel's versions in the background, and returns at once.
+   *
+   * @example
+   * ```ts
+   * for await (const { version, path } of peer.follow(ticket, { dir: '/srv/policy' })) {
+   *   console.log(`version ${version} is in ${path}`)
+   * }
+   * ```
+   */
   follow(ticket: string, options?: FollowOptions): Following
+  /**
+   * Makes a training group, which this peer coordinates unless `etcd` is given. To be a worker too, call `joinGroup`.
+   *
+   * @example
+   * ```ts
+   * const { ticket } = await peer.createGroup({ minWorkers: 2 })
+   * console.log(ticket) // give it to each worker
+   * ```
+   */
   createGroup(options?: CreateGroupOptions): Promise<CreatedGroup>
-  /** Resolves once the group has `minWorkers`. */
+  /**
+   * Joins a group as a worker, and resolves once the group has `minWorkers`. Each worker needs a peer of its own.
+   *
+   * @example
+   * ```ts
+   * const group = await peer.joinGroup(ticket, { waitMs: 600_000 })
+   * await group.allReduce({ bias: Float32Array.of(1, 2) })
+   * await group.leave()
+   * ```
+   */
   joinGroup(ticket: string, options?: JoinGroupOptions): Promise<Group>
+  /**
+   * Returns the peer's counters as they are now.
+   *
+   * @example
+   * ```ts
+   * const { bytes, sessions } = peer.stats()
+   * console.log(`${bytes.received} bytes received, ${sessions} sessions open`)
+   * ```
+   */
   stats(): PeerStats
-  /** Closes every share, model, channel and group, after which the process can exit. */
+  /**
+   * Closes every share, model, channel and group, after which the process can exit. Running calls fail with `CLOSED`.
+   *
+   * @example
+   * ```ts
+   * process.once('SIGTERM', () => peer.stop())
+   * ```
+   */
   stop(): Promise<void>
 }

@@ -2,7 +2,19 @@
 import type * as api from './api.js'
 import { LocalPeer } from './peer.js'
 
-/** Starts a peer, which listens until `stop`. */
+/**
+ * Starts a peer, which listens until `stop()`. Unlike the command, it reads no option from a `TENSORSWAP_*` variable.
+ *
+ * @example
+ * ```ts
+ * import { createPeer } from 'tensorswap'
+ *
+ * const peer = await createPeer({ listen: [] }) // opens no port, and only dials out
+ * const model = await peer.open(ticket)
+ * await model.save('/models/smollm2')
+ * await peer.stop()
+ * ```
+ */
 export async function createPeer(options: api.PeerOptions = {}): Promise<api.Peer> {
   const peer = new LocalPeer(options)
   try {
