@@ -1,7 +1,7 @@
 import { stat } from 'node:fs/promises'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
-import { sample } from '../host/sample.js'
 import type { Model } from '../model/api.js'
+import { sample } from '../session/sample.js'
 import { encodeTicket } from '../session/ticket.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { readManifest } from '../store/fetched/folder-state.js'

@@ -1,26 +1,20 @@
 import { TensorSwapError } from '../errors.js'
-import type { MessageStream } from './message-stream.js'
+import type { ConnectionFacts, PeerStream } from '../host/peer-stream.js'
+import { MessageStream } from './message-stream.js'
 import { includesProof, proofOf } from './secrets.js'
 import { AdmissionMessage, type Hello } from './wire.js'
 
 const HELLO_MS = 10_000
 
-/** A stream to a peer whose id Noise has proved. */
-export interface PeerLink {
+/** A stream of messages to a peer that has not yet been admitted. */
+export interface PeerLink extends ConnectionFacts {
   stream: MessageStream
-  localId: string
-  remoteId: string
-  /** Where lanes are dialled. Undefined if the connection is not direct. */
-  remoteIp: string | undefined
-  /** The address, as messages show it. */
-  name: string
-  isDialer: boolean
-  /** Whether this side answers DHT queries. */
-  isRouter: boolean
-  /** What a relay in between still allows, if it sets a limit. */
-  cap: { bytes: number | undefined; seconds: number | undefined } | undefined
-  /** Takes its connection out of the strangers' count. */
-  admitted(): void
+}
+
+export function linkOf({ raw, release, ...facts }: PeerStream): PeerLink {
+  const stream = new MessageStream(raw)
+  void stream.gone.then(release)
+  return { ...facts, stream }
 }
 
 /** A link on which both sides have proved a secret. */

@@ -3,10 +3,10 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { retryMs } from '../exchange/neighbours.js'
 import type { Contact } from '../host/address.js'
-import { sample } from '../host/sample.js'
 import type { Admitter, Session } from './admission.js'
 import type { PeerErrors } from './peer-errors.js'
 import { type Dialer, dismiss, type ForeignPeer, hasRefused, reach } from './reach.js'
+import { sample } from './sample.js'
 
 const FIRST_RETRY_MS = 100
 const LAST_RETRY_MS = 2000

@@ -3,8 +3,10 @@ import type { Multiaddr } from '@multiformats/multiaddr'
 import { type Contact, causeOf, nameOf, resolveName, withoutId } from '../host/address.js'
 import type { Dht } from '../host/dht.js'
 import type { Host } from '../host/host.js'
-import { sample } from '../host/sample.js'
+import type { PeerStream } from '../host/peer-stream.js'
 import { isSelfDial } from './reach.js'
+import { proveTeamToRelay } from './relay-admitter.js'
+import { sample } from './sample.js'
 
 const MAX_ROUTERS = 16
 const MAX_NEARBY = 512
@@ -59,7 +61,9 @@ export class Finder {
     const host = this.host
     const { via, waitMs, onWarning, mdns } = this.settings
     if (this.isRouter) void this.#keepJoined(await this.dht())
-    await Promise.all(via.map((relay) => host.reserve(relay, { teamKey: this.#teamKey, waitMs, onWarning }, signal)))
+    const teamKey = this.#teamKey
+    const proveTeam = teamKey && ((stream: PeerStream) => proveTeamToRelay(stream, teamKey))
+    await Promise.all(via.map((relay) => host.reserve(relay, { proveTeam, waitMs, onWarning }, signal)))
     if (!mdns) return
     await (await import('../host/mdns.js')).startMdns(host, (contact) => {
       this.nearby.delete(contact.id)

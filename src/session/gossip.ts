@@ -1,11 +1,11 @@
 import { MAX_PEERS_TOLD, SEEK_EVERY_MS } from '../exchange/neighbours.js'
 import { flagged } from '../exchange/runs.js'
 import type { Contact } from '../host/address.js'
-import { sample } from '../host/sample.js'
 import type { ModelSession } from '../swarm/model-session.js'
 import type { Session } from './admission.js'
 import type { Contacts } from './contacts.js'
 import { tell, usable } from './peer-lists.js'
+import { sample } from './sample.js'
 import type { TicketPeer } from './wire.js'
 
 /** What one model's neighbours are told of each other: where they are, and which blocks they have asked us for. */

@@ -5,10 +5,10 @@ import type { Multiaddr } from '@multiformats/multiaddr'
 import { type ErrorCode, grouped, messageOf, TensorSwapError } from '../errors.js'
 import { type Contact, causeOf, isRelayed, nameOf, resolveName } from '../host/address.js'
 import type { Host } from '../host/host.js'
-import { sample } from '../host/sample.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
-import { type Admitter, type PeerLink, Refusal, requestAdmission, type Session } from './admission.js'
+import { type Admitter, linkOf, type PeerLink, Refusal, requestAdmission, type Session } from './admission.js'
 import { type PeerErrors, peerName } from './peer-errors.js'
+import { sample } from './sample.js'
 
 const DIAL_MS = 10_000
 /** A peer's addresses are tried side by side, this far apart, so that a dead one costs little. */
@@ -74,7 +74,7 @@ async function dial(address: Multiaddr, attempt: Attempt, signal: AbortSignal): 
   const { host, finder } = (attempt.dialer ?? attempt.context) as Dialer
   const connection = await host.connect(address, signal, attempt.contact.id)
   const remoteId = connection.remotePeer.toString()
-  const link = await host.open(connection, signal).catch((error: Error) => {
+  const link = await host.openStream(connection, signal).then(linkOf, (error: Error) => {
     const isStranger = error.name === 'UnsupportedProtocolError'
     if (isStranger && attempt.takesStrangers) return undefined
     connection.abort(error)

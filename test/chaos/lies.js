@@ -15,10 +15,10 @@ function flipped(bytes, at = bytes.length - 1) {
 
 function lie(falsify) {
   const { send } = MessageStream.prototype
-  MessageStream.prototype.send = function (message) {
+  MessageStream.prototype.send = function (family, message) {
     const lie = existsSync(process.env.LIE_SWITCH) && falsify(message)
     if (lie) console.log(JSON.stringify({ event: 'lied', about: Object.keys(lie)[0] }))
-    send.call(this, lie || message)
+    send.call(this, family, lie || message)
   }
 }
 

@@ -11,6 +11,7 @@ import { startMirror } from '../mirror/start-mirror.js'
 import { NAME, serve, startHub } from '../origin/stand-in.js'
 import { flipByte, folderOf, tensorFile } from '../support/folders.js'
 import { HOSTILE, RAW_MARK } from '../support/hostile.js'
+import { AnyMessage } from '../support/messages.js'
 import { cli, cliShare, teamKey } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
 import { dial, ScriptedPeer, startHost } from '../support/scripted-peer.js'
@@ -57,7 +58,7 @@ it("a model's names stay text in ls, verify and a failed get, and whole in JSON"
 
 it("a peer's reason for leaving stays text", async () => {
   const source = await ScriptedPeer.start({ a: 'a' }, { entries: [] })
-  const leave = () => source.sessions.map((stream) => stream.send({ goodbye: { reason: HOSTILE } }))
+  const leave = () => source.sessions.map((stream) => stream.send(AnyMessage, { goodbye: { reason: HOSTILE } }))
   source.sessions.push = (stream) => Array.prototype.push.call(source.sessions, stream) && leave()
   expectText(printed(await cli(['doctor', source.ticket, '--wait', '2s']).ended))
 })
@@ -78,13 +79,13 @@ it("a daemon and its clients show a member's names as text, and no secret even w
   const { ticket } = await daemon.result('add', source)
   const channel = await daemon.result('publish', 'c', source, '--metadata', `k=${HOSTILE}`)
   const [key, members] = [await readKeyFile(secretFile), Buffer.from('members')]
-  const admitter = { keys: [deriveKey(deriveKey(key, 'team', members), 'proof', members)], featuresFor: () => [] }
+  const admitter = { keys: [deriveKey(deriveKey(key, 'team', members), 'proof', members)] }
   const { stream } = await requestAdmission(
     await dial(await startHost(), parseTicket(ticket).peers[0].addresses[0]),
     admitter,
   )
-  stream.send({ place: { zone: HOSTILE } })
-  stream.send({ capabilities: { fastPaths: [HOSTILE], gpus: [{ vendor: HOSTILE, model: HOSTILE }] } })
+  stream.send(AnyMessage, { place: { zone: HOSTILE } })
+  stream.send(AnyMessage, { capabilities: { fastPaths: [HOSTILE], gpus: [{ vendor: HOSTILE, model: HOSTILE }] } })
   await eventually(async () => expectText(printed(await daemon.command('peers').ended)))
 
   const out = scratch()

@@ -7,6 +7,7 @@ import { encodeRuns } from '../../dist/exchange/runs.js'
 import { DHT_PROTOCOL } from '../../dist/host/names.js'
 import { RelayService } from '../../dist/host/relay-service.js'
 import { answerAdmission, requestAdmission } from '../../dist/session/admission.js'
+import { RelayAdmitter } from '../../dist/session/relay-admitter.js'
 import { deriveKey } from '../../dist/session/secrets.js'
 import { parseChannelTicket, parseGroupTicket, parseTicket } from '../../dist/session/ticket.js'
 import { readKeyFile } from '../../dist/store/home/key-file.js'
@@ -15,13 +16,14 @@ import { file, folder, nest, raw, shard, slotOf } from '../dag/forge.js'
 import { BitswapPeer } from '../support/bitswap-peer.js'
 import { digestsOf, folderOf, MIB } from '../support/folders.js'
 import { IS_LONG } from '../support/long.js'
+import { AnyMessage, listenToAll } from '../support/messages.js'
 import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { dial, ScriptedPeer, startHost } from '../support/scripted-peer.js'
 
 const FILES = { weights: seededBytes(MIB + 1, 'weights') }
-const doorOf = (secret, about, features = []) => ({
+const admitterOf = (secret, about, features = []) => ({
   keys: [deriveKey(secret, 'proof', Buffer.from(about))],
   featuresFor: () => features,
 })
@@ -38,7 +40,7 @@ async function sharing(options, role) {
   return {
     ...{ peer, ticket, warnings, host, address },
     join: async (features) =>
-      (await requestAdmission(await dial(host, address), doorOf(secret, root.bytes, features))).stream,
+      (await requestAdmission(await dial(host, address), admitterOf(secret, root.bytes, features))).stream,
     told: (text) => eventually(() => expect(warnings.join('\n')).toContain(`the limit of ${text} is reached`)),
     async expectServes() {
       const out = scratch()
@@ -50,7 +52,11 @@ async function sharing(options, role) {
 
 function next(stream, field) {
   return new Promise((resolve) =>
-    stream.listen({ message: (message) => message[field] && resolve(message[field]), closed: () => resolve() }),
+    listenToAll(
+      stream,
+      (message) => message[field] && resolve(message[field]),
+      () => resolve(),
+    ),
   )
 }
 
@@ -110,7 +116,7 @@ describe('a stranger', () => {
     expect(warnings).toEqual([])
     await host.open(connection, signal()).catch(() => {})
     await told('32 streams on one connection')
-    links[0].stream.send({ frames: Buffer.alloc(4096) })
+    links[0].stream.send(AnyMessage, { frames: Buffer.alloc(4096) })
     expect((await next(links[0].stream, 'goodbye')).reason).toBe('a message is over the limit of 4,096 bytes')
   })
 
@@ -130,13 +136,14 @@ describe('a stranger', () => {
 describe('a relay', () => {
   async function startRelay(limits) {
     const admit = async (link) => {
-      const admitted = await answerAdmission(link, () => [service]).catch(() => undefined)
-      if (admitted !== undefined) await service.join(admitted[1])
+      const admitted = await answerAdmission(link, () => [members]).catch(() => undefined)
+      if (admitted !== undefined) await members.join(admitted[1])
     }
     const [relay, told, secretFile] = [await startHost(admit), [], teamKey()]
     relay.tellOfLimit = (limit, what) => told.push(`${limit} ${what}`)
+    const members = new RelayAdmitter(await readKeyFile(secretFile))
     const service = new RelayService(relay, {
-      teamKey: await readKeyFile(secretFile),
+      isMember: (id) => members.has(id),
       isOpen: true,
       limits: { reservationsPerAddress: 9, reservations: 9, circuitsPerAddress: 9, circuits: 9, ...limits },
     })
@@ -237,10 +244,12 @@ describe('a ticket holder', () => {
   it("has 1,024 links to a group's coordinator, and one more once one has ended", async () => {
     const shared = await sharing()
     const { ticket } = await shared.peer.createGroup({ minWorkers: 1 })
-    const admitter = doorOf(parseGroupTicket(ticket).secret, 'coordinator')
+    const admitter = admitterOf(parseGroupTicket(ticket).secret, 'coordinator')
     const worker = await startPeer()
     const group = await worker.joinGroup(ticket)
-    const streams = await crowd(shared, admitter, 1024, (stream, count) => stream.send({ seat: `s${count}` }))
+    const streams = await crowd(shared, admitter, 1024, (stream, count) =>
+      stream.send(AnyMessage, { seat: `s${count}` }),
+    )
     expect((await next(streams.at(-1), 'goodbye')).reason).toMatch(/limit of 1,024 links/)
     await shared.told('1,024 links to the workers of one group')
     expect((await group.allReduce({ w: Float32Array.of(2) })).tensors.w[0]).toBe(2)
@@ -252,11 +261,11 @@ describe('a ticket holder', () => {
     const secretFile = teamKey()
     const shared = await sharing({ secretFile }, { isDaemon: true })
     const { secret, publicKey } = parseChannelTicket((await shared.peer.publish('c', folderOf(FILES))).ticket)
-    await crowd(shared, doorOf(secret, publicKey), 1025)
+    await crowd(shared, admitterOf(secret, publicKey), 1025)
     await shared.told('1,024 sessions of one channel')
     await crowd(
       shared,
-      doorOf(deriveKey(await readKeyFile(secretFile), 'team', Buffer.from('members')), 'members'),
+      admitterOf(deriveKey(await readKeyFile(secretFile), 'team', Buffer.from('members')), 'members'),
       1025,
     )
     await shared.told("1,024 sessions with the team's daemons")

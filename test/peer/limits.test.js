@@ -4,6 +4,7 @@ import { requestAdmission } from '../../dist/session/admission.js'
 import { deriveKey } from '../../dist/session/secrets.js'
 import { parseTicket } from '../../dist/session/ticket.js'
 import { digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
+import { listenToAll } from '../support/messages.js'
 import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
@@ -53,13 +54,13 @@ it('turns a newcomer away once it has its fill of neighbours, and says where els
   const other = await startPeer()
   await other.open(ticket)
   const { root, secret, peers } = parseTicket(ticket)
-  const admitter = { keys: [deriveKey(secret, 'proof', root.bytes)], featuresFor: () => [] }
+  const admitter = { keys: [deriveKey(secret, 'proof', root.bytes)] }
   const hosts = await Promise.all(Array.from({ length: MAX_NEIGHBOURS / 4 + 1 }, () => startHost()))
   const heard = await Promise.all(
     [...hosts, ...hosts, ...hosts, ...hosts].map(async (host) => {
       const { stream } = await requestAdmission(await dial(host, peers[0].addresses[0]), admitter)
       const messages = []
-      stream.listen({ message: (message) => messages.push(message), closed: () => {} })
+      listenToAll(stream, (message) => messages.push(message))
       return messages
     }),
   )

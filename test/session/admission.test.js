@@ -8,6 +8,7 @@ import { requestAdmission } from '../../dist/session/admission.js'
 import { deriveKey, proofOf } from '../../dist/session/secrets.js'
 import { encodeTicket, parseTicket } from '../../dist/session/ticket.js'
 import { folderOf } from '../support/folders.js'
+import { AnyMessage, listenToAll } from '../support/messages.js'
 import { cliShare, startPeer } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { dial, startHost } from '../support/scripted-peer.js'
@@ -31,7 +32,11 @@ async function shared(env) {
 function everythingFrom(stream) {
   const messages = []
   return new Promise((resolve) =>
-    stream.listen({ message: (message) => messages.push(message), closed: () => resolve(messages) }),
+    listenToAll(
+      stream,
+      (message) => messages.push(message),
+      () => resolve(messages),
+    ),
   )
 }
 
@@ -71,7 +76,7 @@ describe('a peer with the root but not the secret', () => {
     ]
     for (const opening of openings) {
       const link = await dial()
-      for (const message of [opening(link), { manifestRequest: true }, WANT]) link.stream.send(message)
+      for (const message of [opening(link), { manifestRequest: true }, WANT]) link.stream.send(AnyMessage, message)
       expect(await everythingFrom(link.stream)).toEqual([{ goodbye: { reason: 'refused', router: false } }])
     }
   })
@@ -80,7 +85,7 @@ describe('a peer with the root but not the secret', () => {
     const { dial, key, lanePort } = await shared(env)
     const { stream } = await requestAdmission(await dial(), { keys: [key], featuresFor: () => ['lanes'] })
     const offer = await new Promise((resolve) =>
-      stream.listen({ message: ({ laneOffer }) => laneOffer && resolve(laneOffer), closed() {} }),
+      listenToAll(stream, ({ laneOffer }) => laneOffer && resolve(laneOffer)),
     )
     const [laneKey] = offer.keys
 
@@ -89,11 +94,11 @@ describe('a peer with the root but not the secret', () => {
     expect(await bytesUntilClosed(connectTcp(lanePort, '127.0.0.1').end('GET / HTTP/1.1\r\n\r\n'))).toBeLessThan(8)
 
     const lane = await dialLane(lanePort, laneKey)
-    stream.send(WANT)
+    stream.send(AnyMessage, WANT)
     const [frame] = await once(lane, 'data')
     expect(frame.subarray(12)).toEqual(seededBytes(5000, 1))
     const replay = await dialLane(lanePort, laneKey)
-    stream.send(WANT)
+    stream.send(AnyMessage, WANT)
     expect(replay === undefined ? 0 : await bytesUntilClosed(replay)).toBe(0)
     lane.destroy()
   })
@@ -112,9 +117,11 @@ describe('a peer with the root but not the secret', () => {
 
 describe('a session', () => {
   it('is refused by a dialer when the listener cannot prove the secret', async () => {
-    const impostor = await startHost(async ({ stream }) => stream.send(await stream.first(10_000)))
+    const impostor = await startHost(async ({ stream }) =>
+      stream.send(AnyMessage, await stream.first(AnyMessage, 10_000)),
+    )
     const link = await dial(await startHost(), impostor.contact.addresses[0])
-    await expect(requestAdmission(link, { keys: [randomBytes(32)], featuresFor: () => [] })).rejects.toMatchObject({
+    await expect(requestAdmission(link, { keys: [randomBytes(32)] })).rejects.toMatchObject({
       code: 'REFUSED',
     })
   })
@@ -130,16 +137,15 @@ describe('a session', () => {
 
   it('reaches no block outside its root', async () => {
     const { dial, key } = await shared()
-    const { stream } = await requestAdmission(await dial(), { keys: [key], featuresFor: () => [] })
-    stream.send({ want: { runs: encodeRuns([1]) } })
+    const { stream } = await requestAdmission(await dial(), { keys: [key] })
+    stream.send(AnyMessage, { want: { runs: encodeRuns([1]) } })
     expect((await everythingFrom(stream)).filter(({ frames }) => frames)).toEqual([])
   })
 
   it('is had by twenty dialers from one address at once', async () => {
     const { peers, key } = await shared()
     const hosts = await Promise.all(Array.from({ length: 20 }, () => startHost()))
-    const join = async (host) =>
-      requestAdmission(await dial(host, peers[0].addresses[0]), { keys: [key], featuresFor: () => [] })
+    const join = async (host) => requestAdmission(await dial(host, peers[0].addresses[0]), { keys: [key] })
     const sessions = await Promise.all(hosts.map(join))
     expect(new Set(sessions.map(({ localId }) => localId)).size).toBe(20)
   })

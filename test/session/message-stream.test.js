@@ -1,4 +1,5 @@
 import { expect, it } from 'vitest'
+import { AnyMessage, listenToAll } from '../support/messages.js'
 import { seededBytes } from '../support/random.js'
 import { dial, startHost } from '../support/scripted-peer.js'
 
@@ -9,7 +10,7 @@ async function pair() {
   return [stream, (await promise).stream, listener]
 }
 
-const closeReason = (stream, message = () => {}) => new Promise((closed) => stream.listen({ message, closed }))
+const closeReason = (stream, message = () => {}) => new Promise((closed) => listenToAll(stream, message, closed))
 
 it('waits for room every time, not just the first, so a fast sender queues little', async () => {
   const [sender, receiver] = await pair()
@@ -17,7 +18,7 @@ it('waits for room every time, not just the first, so a fast sender queues littl
   let [sent, received, lead] = [0, 0, 0]
   const closed = closeReason(receiver, () => ++received === 64 && receiver.close('all came'))
   while (sent < 64) {
-    sender.send({ frames })
+    sender.send(AnyMessage, { frames })
     lead = Math.max(lead, ++sent - received)
     await sender.drained()
   }
@@ -27,7 +28,7 @@ it('waits for room every time, not just the first, so a fast sender queues littl
 
 it('stops waiting for room when the connection goes', async () => {
   const [sender, , listener] = await pair()
-  for (let count = 0; count < 8; count++) sender.send({ frames: seededBytes(2 ** 20, 1) })
+  for (let count = 0; count < 8; count++) sender.send(AnyMessage, { frames: seededBytes(2 ** 20, 1) })
   const waiting = sender.drained()
   await listener.stop()
   await waiting
@@ -39,21 +40,21 @@ it('gives up on a side that lets too much pile up', async () => {
   const [sender] = await pair()
   const closed = closeReason(sender)
   const frames = seededBytes(2 ** 20, 1)
-  for (let count = 0; count < 40; count++) sender.send({ frames })
+  for (let count = 0; count < 40; count++) sender.send(AnyMessage, { frames })
   expect(await closed).toBe('it stopped reading')
 })
 
 it('enforces its own timeout', async () => {
   const [stream] = await pair()
-  await expect(stream.first(50)).rejects.toThrow('it did not answer')
+  await expect(stream.first(AnyMessage, 50)).rejects.toThrow('it did not answer')
 })
 
 it('takes only a small message before admission, and a bounded one after', async () => {
   const [early, gate] = await pair()
-  early.send({ frames: seededBytes(5000, 1) })
-  await expect(gate.first(20_000)).rejects.toThrow(/over the limit of 4,096 bytes/)
+  early.send(AnyMessage, { frames: seededBytes(5000, 1) })
+  await expect(gate.first(AnyMessage, 20_000)).rejects.toThrow(/over the limit of 4,096 bytes/)
   const [late, admitted] = await pair()
-  late.send({ frames: seededBytes(4 * 2 ** 20, 1) })
+  late.send(AnyMessage, { frames: seededBytes(4 * 2 ** 20, 1) })
   expect(await closeReason(admitted)).toMatch(/over the limit of 4,194,304 bytes/)
 })
 
@@ -61,7 +62,7 @@ it('delivers what was sent before a close', async () => {
   const [sender, receiver] = await pair()
   const pings = []
   const closed = closeReason(receiver, ({ ping }) => pings.push(ping))
-  for (const ping of [0, 1, 2]) sender.send({ ping })
+  for (const ping of [0, 1, 2]) sender.send(AnyMessage, { ping })
   sender.close('done')
   await closed
   expect(pings).toEqual([0, 1, 2])

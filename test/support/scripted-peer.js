@@ -7,22 +7,27 @@ import { onTestFinished } from 'vitest'
 import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
 import { Host } from '../../dist/host/host.js'
 import { LocalPeer } from '../../dist/peer/peer.js'
-import { answerAdmission } from '../../dist/session/admission.js'
+import { answerAdmission, linkOf } from '../../dist/session/admission.js'
 import { deriveKey } from '../../dist/session/secrets.js'
 import { encodeTicket } from '../../dist/session/ticket.js'
 import { folderOf } from './folders.js'
+import { AnyMessage, listenToAll } from './messages.js'
 import { scratch } from './scratch.js'
 
 /** A libp2p node on loopback, with no lanes, that stops with the test. */
 export async function startHost(onLink = () => {}) {
-  const host = await Host.start({ listen: [multiaddr('/ip4/127.0.0.1/tcp/0')], announce: [], lanes: false, onLink })
+  const host = await Host.start({
+    listen: [multiaddr('/ip4/127.0.0.1/tcp/0')],
+    announce: [],
+    onStream: (stream) => onLink(linkOf(stream)),
+  })
   onTestFinished(() => host.stop())
   return host
 }
 
 export async function dial(host, address) {
   const signal = AbortSignal.timeout(20_000)
-  return host.open(await host.connect(address, signal), signal)
+  return linkOf(await host.openStream(await host.connect(address, signal), signal))
 }
 
 /** One frame, laid out from docs/formats/protocol.md. */
@@ -62,7 +67,7 @@ export class ScriptedPeer {
       for (const [leaf, block] of blocks.entries())
         peer.blocks[block] = bytes.subarray(offsets[leaf], offsets[leaf + 1])
     }
-    const admitter = { keys: [deriveKey(secret, 'proof', peer.root.bytes)], featuresFor: () => [] }
+    const admitter = { keys: [deriveKey(secret, 'proof', peer.root.bytes)] }
     peer.host = await startHost(async (link) => {
       const admitted = await answerAdmission(link, () => [admitter]).catch(() => undefined)
       if (admitted !== undefined) peer.#serve(admitted[1].stream)
@@ -85,19 +90,19 @@ export class ScriptedPeer {
   send(block) {
     this.held.delete(block)
     this.sent.push(block)
-    this.sessions.at(-1).send({ frames: frameOf([block], this.tamper(this.blocks[block], block)) })
+    this.sessions.at(-1).send(AnyMessage, { frames: frameOf([block], this.tamper(this.blocks[block], block)) })
   }
 
   #serve(stream) {
     this.sessions.push(stream)
     this.held.clear()
-    stream.send({ have: { runs: encodeRuns([...this.blocks.keys()]) } })
+    stream.send(AnyMessage, { have: { runs: encodeRuns([...this.blocks.keys()]) } })
     const message = ({ manifestRequest, want, cancel, ping, leaving }) => {
       const blocks = decodeRuns((want ?? cancel)?.runs ?? new Uint8Array(), this.blocks.length)
-      if (leaving) stream.send({ release: true })
-      if (ping !== undefined) stream.send({ pong: ping })
+      if (leaving) stream.send(AnyMessage, { release: true })
+      if (ping !== undefined) stream.send(AnyMessage, { pong: ping })
       if (manifestRequest && this.entries.length > 0)
-        stream.send({ manifestPart: { entries: this.entries, last: true } })
+        stream.send(AnyMessage, { manifestPart: { entries: this.entries, last: true } })
       if (want) this.wants.push({ ...want, blocks })
       if (cancel) this.cancelled.push(...blocks)
       for (const block of blocks) {
@@ -107,7 +112,7 @@ export class ScriptedPeer {
       this.#pump()
       this.#news.emit('news')
     }
-    stream.listen({ message, closed: () => this.#news.emit('news') })
+    listenToAll(stream, message, () => this.#news.emit('news'))
   }
 
   async #pump() {

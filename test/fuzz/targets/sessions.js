@@ -10,10 +10,10 @@ import { encodeRuns } from '../../../dist/exchange/runs.js'
 import { Host } from '../../../dist/host/host.js'
 import { CODING_FEATURE, LANES_FEATURE } from '../../../dist/host/names.js'
 import { LocalPeer } from '../../../dist/peer/peer.js'
-import { requestAdmission } from '../../../dist/session/admission.js'
+import { linkOf, requestAdmission } from '../../../dist/session/admission.js'
 import { deriveKey } from '../../../dist/session/secrets.js'
 import { contactToWire, parseChannelTicket, parseTicket } from '../../../dist/session/ticket.js'
-import { Message } from '../../../dist/session/wire.js'
+import { AnyMessage, listenToAll } from '../../support/messages.js'
 import { itemsOf, listOf, protowise } from '../mutate.js'
 import { CONTACT, MANIFEST, SECRET, WEIGHTS } from './samples.js'
 
@@ -81,14 +81,17 @@ async function session(peer, secret, about, seeds) {
   }
   let host
   const enter = async () => {
-    host ??= await Host.start({ listen: [], announce: [], lanes: false, onLink() {} })
+    host ??= await Host.start({ listen: [], announce: [], onStream() {} })
     const signal = AbortSignal.timeout(20_000)
     return (
-      await requestAdmission(await host.open(await host.connect(multiaddr(peer.addrs[0]), signal), signal), admitter)
+      await requestAdmission(
+        linkOf(await host.openStream(await host.connect(multiaddr(peer.addrs[0]), signal), signal)),
+        admitter,
+      )
     ).stream
   }
   return {
-    seeds: seeds.map((messages) => listOf(messages.map((message) => Message.encode(message)))),
+    seeds: seeds.map((messages) => listOf(messages.map((message) => AnyMessage.encode(message)))),
     mutate: protowise,
     cost: 20,
     async read(bytes) {
@@ -99,16 +102,16 @@ async function session(peer, secret, about, seeds) {
         return enter()
       })
       const answered = Promise.withResolvers()
-      stream.listen({ message: ({ pong }) => pong === LAST_PING && answered.resolve(''), closed: answered.resolve })
+      listenToAll(stream, ({ pong }) => pong === LAST_PING && answered.resolve(''), answered.resolve)
       let isSent = true
       for (const item of itemsOf(bytes).slice(0, 100)) {
         try {
-          stream.send(tamed(Message.decode(item)))
+          stream.send(AnyMessage, tamed(AnyMessage.decode(item)))
         } catch {
           isSent = false
         }
       }
-      stream.send({ ping: LAST_PING })
+      stream.send(AnyMessage, { ping: LAST_PING })
       await answered.promise
       stream.close('done')
       await stream.gone

@@ -9,9 +9,9 @@ import { checkPath } from '../../../dist/dag/names.js'
 import { decodeRuns, encodeRuns } from '../../../dist/exchange/runs.js'
 import { FrameBuffer, FrameReader } from '../../../dist/lane/frames.js'
 import { MessageStream } from '../../../dist/session/message-stream.js'
-import { Message } from '../../../dist/session/wire.js'
 import { BATCH_BYTES } from '../../../dist/store/blocks/block-io.js'
 import { ofRevision, openEntry } from '../../../dist/team/catalog-entry.js'
+import { AnyMessage, listenToAll } from '../../support/messages.js'
 import { bytewise, delimited, jsonwise, piecesOf, protowise } from '../mutate.js'
 import { isCount, isText, json, MANIFEST, SECRET } from './samples.js'
 
@@ -69,8 +69,10 @@ export const WIRE = {
     },
   }),
   'message-framing': framing(
-    Buffer.concat([{ ping: 1 }, { noLane: 'x'.repeat(200) }, {}].map((message) => delimited(Message.encode(message)))),
-    (feed, take) => new MessageStream(feed).listen({ message: (one) => take(Message.encode(one)), closed() {} }),
+    Buffer.concat(
+      [{ ping: 1 }, { noLane: 'x'.repeat(200) }, {}].map((message) => delimited(AnyMessage.encode(message))),
+    ),
+    (feed, take) => listenToAll(new MessageStream(feed), (one) => take(AnyMessage.encode(one))),
   ),
   'bitswap-framing': framing(Buffer.concat([...encodeMessage(BITSWAP), ...encodeMessage(BITSWAP)]), (feed, take) =>
     readMessages(feed, { reserve: () => () => {}, heard() {}, message: async (bytes) => take(bytes) }, 60_000),
