@@ -1,17 +1,27 @@
 import type { FollowOptions, Published, PublishOptions } from '../channel/api.js'
 import type { Publishing } from '../channel/channels.js'
-import { Follower } from '../channel/follower.js'
+import type { Follower } from '../channel/follower.js'
 import type { Publisher } from '../channel/publisher.js'
 import { throwIfAborted } from '../errors.js'
-import type { Call } from './families.js'
+import type { Calls, OnHandle } from './client.js'
+import { type TicketArgument, ticketText } from './ticket-argument.js'
 
-class Held {
+class PublisherHandle {
   readonly publisher: Publisher
   readonly close: () => Promise<void>
 
   constructor({ publisher, release }: Publishing) {
     this.publisher = publisher
     this.close = release
+  }
+}
+
+class FollowerHandle {
+  readonly follower: Follower
+  readonly close = (): Promise<void> => this.follower.close()
+
+  constructor(follower: Follower) {
+    this.follower = follower
   }
 }
 
@@ -47,39 +57,38 @@ class Draft {
   }
 }
 
-// The library checks each option, so they are passed on as they come.
-export const calls: Record<string, Call> = {
-  async open({ name, keyFile }, client) {
-    const held = new Held(await client.peer.channels.hold(name as string, keyFile as string | undefined))
+export const calls: Calls = {
+  async open({ name, keyFile }: { name: string; keyFile?: string }, client) {
+    const held = new PublisherHandle(await client.peer.channels.hold(name, keyFile))
     return { handle: client.keep(held), ticket: held.publisher.ticket }
   },
 
-  publish: ({ handle, path, ...options }, client, signal) =>
-    client.get(handle, Held).publisher.publish(path as string, { ...(options as PublishOptions), signal }),
+  publish: ({ handle, path, ...options }: OnHandle & { path: string } & PublishOptions, client, signal) =>
+    client.get(handle, PublisherHandle).publisher.publish(path, { ...options, signal }),
 
-  async draft({ handle, ...options }, client) {
-    const draft = new Draft(client.get(handle, Held).publisher, options as PublishOptions)
+  async draft({ handle, ...options }: OnHandle & PublishOptions, client) {
+    const draft = new Draft(client.get(handle, PublisherHandle).publisher, options)
     return { handle: client.keep(draft), path: await draft.path }
   },
 
-  commit: ({ handle }, client) => client.get(handle, Draft).commit(),
+  commit: ({ handle }: OnHandle, client) => client.get(handle, Draft).commit(),
 
-  drain: ({ handle }, client, signal) => client.get(handle, Held).publisher.drain(signal),
+  drain: ({ handle }: OnHandle, client, signal) => client.get(handle, PublisherHandle).publisher.drain(signal),
 
-  async follow({ ticket, ...options }, client) {
-    const follower = client.peer.channels.follow(ticket as string, options as FollowOptions)
-    const handle = client.keep(follower)
+  async follow({ ticket, ...options }: { ticket: TicketArgument } & FollowOptions, client) {
+    const follower = client.peer.channels.follow(ticketText(ticket), options)
+    const handle = client.keep(new FollowerHandle(follower))
     await follower.opened
     follower.check()
     return { handle }
   },
 
-  /** It hands nothing over, so cancelling it loses no version. */
-  async wait({ handle }, client, signal) {
-    const follower = client.get(handle, Follower)
+  /** Waits for a version but leaves it for `poll` to take, so that cancelling the wait loses no version. */
+  async wait({ handle }: OnHandle, client, signal) {
+    const { follower } = client.get(handle, FollowerHandle)
     await follower.whenReady(signal)
     return { isOver: follower.isOver }
   },
 
-  poll: ({ handle }, client) => client.get(handle, Follower).poll(),
+  poll: ({ handle }: OnHandle, client) => client.get(handle, FollowerHandle).follower.poll(),
 }

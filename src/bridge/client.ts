@@ -1,28 +1,44 @@
 import { checkInteger } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
 import type { LocalPeer } from '../peer/peer.js'
-import type { Call } from './families.js'
 
-export interface Closable {
+/**
+ * The handler of one call. It declares the type of its own arguments, which arrive as the client sent them: the handler
+ * checks those that it uses, and the library those that it is passed. `signal` fires when the client cancels the call
+ * or goes away, and `report` sends progress. The result is sent as JSON.
+ */
+export type Call = (args: never, client: Client, signal: AbortSignal, report: (progress: unknown) => void) => unknown
+
+export type Calls = Record<string, Call>
+
+/** The arguments of a call that acts on something which an earlier call opened. */
+export interface OnHandle {
+  handle: number
+}
+
+interface Closable {
   close(): unknown
 }
 
 /** What the process that runs the peer gives to each of its clients. */
 export interface BridgeHost {
   peer: LocalPeer
+  onWarning(message: string): void
   /** Where clients that cannot share a memfd put files in its place. */
   sharedFolder: string
   /** Whether the peer outlives the client and has others. */
   isDaemon: boolean
   /** Where a daemon keeps blocks that other clients may ask for. */
   keptFolder?: string
+  /** Calls that only this host answers, by their full names. */
+  calls?: ReadonlyMap<string, Call>
 }
 
-/** One connection's peer, and what it has open, each under a number. */
+/** One connection: the peer that serves it, and the things that it has open, each under a numbered handle. */
 export class Client {
   readonly host: BridgeHost
   readonly peer: LocalPeer
-  readonly #held = new Map<unknown, Closable>()
+  readonly #held = new Map<number, Closable>()
   #lastHandle = 0
 
   constructor(host: BridgeHost) {
@@ -36,24 +52,24 @@ export class Client {
     return this.#lastHandle
   }
 
-  get<Thing extends Closable>(handle: unknown, kind: abstract new (...args: never[]) => Thing): Thing {
+  get<Thing extends Closable>(handle: number, kind: abstract new (...args: never[]) => Thing): Thing {
     const thing = this.#held.get(checkInteger('a handle', handle, 0))
     if (thing instanceof kind) return thing
     throw new TensorSwapError('CLOSED', `handle ${handle} has been closed, or is not of the kind that this call takes`)
   }
 
-  async release(handle: unknown): Promise<void> {
+  async release(handle: number): Promise<void> {
     const thing = this.#held.get(handle)
     this.#held.delete(handle)
     await thing?.close()
   }
 
-  /** Newest first, since later things are built on earlier ones. */
+  /** Closes the newest first, since later things are built on earlier ones. */
   async close(onError: (error: unknown) => void): Promise<void> {
     for (const handle of [...this.#held.keys()].reverse()) await this.release(handle).catch(onError)
   }
 }
 
-export const calls: Record<string, Call> = {
-  close: ({ handle }, client) => client.release(handle),
+export const calls: Calls = {
+  close: ({ handle }: OnHandle, client) => client.release(handle),
 }

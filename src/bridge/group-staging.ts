@@ -9,11 +9,11 @@ export interface Span {
   length: number
 }
 
-/** A client's shared memory as arrays: the memory itself with the addon, and else copies. */
+/** Gives a client's shared memory as arrays. With the addon they are views of that memory, and without it copies. */
 export class Staging {
   readonly #memory: SharedMemory
   readonly #mapping: Uint8Array | undefined
-  /** The client's handle counts as one. The group thread may read the mapping until a call has settled. */
+  /** The client's handle and each running call count as users, since the group's thread may still read the mapping. */
   #users = 1
 
   constructor(memory: SharedMemory) {
@@ -43,9 +43,9 @@ export class Staging {
     }
   }
 
-  /** It does not yield, so that calls reach the group in the order in which they came. */
+  /** It is synchronous, so that calls reach the group in the order in which they came. */
   read(span: Span): Uint8Array {
-    const bytes = this.room(span)
+    const bytes = this.outputArray(span)
     for (let done = 0; this.#mapping === undefined && done < bytes.length; ) {
       const count = readSync(this.#memory.fd, bytes, done, Math.min(bytes.length - done, 2 ** 30), span.offset + done)
       if (count === 0) throw new TensorSwapError('IO_ERROR', 'the client has shrunk its shared memory')
@@ -55,7 +55,7 @@ export class Staging {
   }
 
   /** An array to fill and then pass to `write`, which may spare that a copy. */
-  room({ offset, length }: Span): Uint8Array {
+  outputArray({ offset, length }: Span): Uint8Array {
     return this.#mapping?.subarray(offset, offset + length) ?? new Uint8Array(length)
   }
 

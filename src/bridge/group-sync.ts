@@ -4,17 +4,17 @@ import type { PlainState } from '../group/state.js'
 import type { Outcome } from '../group/thread-messages.js'
 
 /** What a client must do next in a sync: describe its state, supply it, or else take the outcome. */
-export type Turn = 'summary' | 'state' | Outcome
+type SyncStep = 'summary' | 'state' | Outcome
 
 /** One `syncState` of a client, which takes a further call for each thing that is needed of its state. */
-export class Sync {
+export class StateSync {
   readonly summary = Promise.withResolvers<Summary>()
   readonly state = Promise.withResolvers<PlainState>()
   readonly outcome: Promise<Outcome>
-  #needed = Promise.withResolvers<Turn>()
+  #needed = Promise.withResolvers<SyncStep>()
 
   constructor(group: JoinedGroup, signal: AbortSignal) {
-    const asking = <Value>(need: Turn, answer: Promise<Value>) => {
+    const asking = <Value>(need: SyncStep, answer: Promise<Value>) => {
       return (): Promise<Value> => {
         this.#needed.resolve(need)
         return answer
@@ -24,11 +24,11 @@ export class Sync {
     this.outcome = group.sync(source, signal)
   }
 
-  /** The state is needed only after the summary has been given, so no need comes between two turns. */
-  async next(): Promise<Turn> {
-    const turn = await Promise.race([this.#needed.promise, this.outcome])
+  /** The state is needed only after the summary has been given, so nothing is asked for between two calls of this. */
+  async next(): Promise<SyncStep> {
+    const step = await Promise.race([this.#needed.promise, this.outcome])
     this.#needed = Promise.withResolvers()
-    return turn
+    return step
   }
 
   close(): void {}

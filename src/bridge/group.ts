@@ -3,18 +3,33 @@
 import { badArgument } from '../arguments.js'
 import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
-import type { AllReduceOptions, GroupTensor, NamedTensors } from '../group/api.js'
+import type { AllReduceOptions, CreateGroupOptions, GroupTensor, NamedTensors } from '../group/api.js'
 import type { JoinedGroup, ReduceRequest } from '../group/group.js'
 import { plainStateOf } from '../group/state.js'
 import type { Outcome } from '../group/thread-messages.js'
-import type { Client } from './client.js'
-import type { Call } from './families.js'
+import type { Calls, Client } from './client.js'
 import { type Span, Staging } from './group-staging.js'
-import { Sync } from './group-sync.js'
+import { StateSync } from './group-sync.js'
 import { SharedMemory } from './memory.js'
-import type { Arguments } from './messages.js'
+import { type TicketArgument, ticketText } from './ticket-argument.js'
 
-class Worker {
+/** The handles that calls name: of the joined group, of a `Staging`, and of a `StateSync`. */
+type Handles<Name extends 'worker' | 'staging' | 'sync'> = Record<Name, number>
+
+interface ReduceArguments
+  extends Handles<'worker' | 'staging'>,
+    Pick<AllReduceOptions<never>, 'op' | 'weight' | 'wire' | 'step'> {
+  tensors: { name: string; dtype: string; shape: number[] }[]
+  inputs: Span[]
+  results: Span[]
+  scope?: string | false
+  fingerprint?: string
+}
+
+/** A client that cannot give what a sync needs sends the reason as `failure`, and the sync then fails for all members. */
+type SyncArguments = Handles<'sync'> & { failure?: string }
+
+class GroupHandle {
   readonly group: JoinedGroup
   hasLeft = false
 
@@ -22,7 +37,7 @@ class Worker {
     this.group = group
   }
 
-  /** The client has died or given up. A peer that stopped in good order would hide that loss from the others. */
+  /** If the client died or gave up without leaving, exit at once: an orderly stop would hide the loss from the others. */
   close(): void {
     if (!this.hasLeft) process.exit(0)
   }
@@ -33,31 +48,36 @@ function ownPeer(client: Client): Client['peer'] {
   throw new TensorSwapError('BAD_ARGUMENT', 'a worker needs a peer of its own, so it cannot use the daemon')
 }
 
-/** None if the state is not in the form that the call `state` gives, which the client then refuses. */
+/** The pieces of a received state. There are none unless a client sent it with `group.state`; the client then refuses it. */
 function piecesOf({ state }: Outcome): Uint8Array[] {
   const tensors = state?.tensors ?? []
   return tensors.every(({ name }, at) => name === String(at)) ? tensors.map(({ data }) => data) : []
 }
 
-async function reduce(group: JoinedGroup, staging: Staging, args: Arguments, signal: AbortSignal): Promise<unknown> {
-  let rooms: [Uint8Array, Span][] = []
+async function reduce(
+  group: JoinedGroup,
+  staging: Staging,
+  args: ReduceArguments,
+  signal: AbortSignal,
+): Promise<unknown> {
+  let outputs: [Uint8Array, Span][] = []
   const request = (): ReduceRequest<NamedTensors> => {
     const [inputs, results] = [staging.spansOf(args.inputs), staging.spansOf(args.results)]
-    const kinds = args.tensors as { name: string; dtype: string; shape: number[] }[]
+    const kinds = args.tensors
     if (!Array.isArray(kinds) || kinds.length !== inputs.length || kinds.length !== results.length)
       throw badArgument('tensors', 'an array with an input and a result for each', kinds)
     const named = (arrays: Uint8Array[]): Map<string, GroupTensor> =>
       new Map(kinds.map(({ name, dtype, shape }, at) => [name, { dtype, shape, data: arrays[at] }]))
-    rooms = results.map((span) => [staging.room(span), span])
-    const { op, weight, wire, step } = args as AllReduceOptions<never>
-    const options = { op, weight, wire, step, signal, into: named(rooms.map(([room]) => room)) }
+    outputs = results.map((span) => [staging.outputArray(span), span])
+    const { op, weight, wire, step } = args
+    const options = { op, weight, wire, step, signal, into: named(outputs.map(([output]) => output)) }
     const scope = args.scope === false ? false : String(args.scope ?? '')
     const fingerprint = args.fingerprint === undefined ? undefined : String(args.fingerprint)
     return { tensors: named(inputs.map((span) => staging.read(span))), options, scope, fingerprint }
   }
   const { contributors, round, totalRounds } = await group.reduce(request)
   try {
-    for (const [room, span] of rooms) await staging.write(room, span)
+    for (const [output, span] of outputs) await staging.write(output, span)
   } catch (error) {
     // The others have this round's result, so a worker that lacks it must not go on with them.
     await group.leave()
@@ -66,71 +86,69 @@ async function reduce(group: JoinedGroup, staging: Staging, args: Arguments, sig
   return { contributors, round, totalRounds }
 }
 
-/** With `needs`, the call of that name must follow. With `lengths` a state has come, and `take` must follow. */
-async function nextTurn(sync: Sync, handleOf: () => unknown): Promise<unknown> {
-  const turn = await sync.next()
-  if (typeof turn === 'string') return { needs: turn, handle: handleOf() }
-  const { totalRounds, hasAdmitted, state } = turn
-  const taking = state && { lengths: piecesOf(turn).map(({ length }) => length), handle: handleOf() }
+/** If the result has `needs`, the client makes the call of that name next. If it has `lengths`, a state has come for `take`. */
+async function nextStep(sync: StateSync, handleOf: () => number): Promise<unknown> {
+  const step = await sync.next()
+  if (typeof step === 'string') return { needs: step, handle: handleOf() }
+  const { totalRounds, hasAdmitted, state } = step
+  const taking = state && { lengths: piecesOf(step).map(({ length }) => length), handle: handleOf() }
   return { totalRounds, hasAdmitted, ...taking }
 }
 
-export const calls: Record<string, Call> = {
+export const calls: Calls = {
   /** The group lasts as long as the peer. */
-  async create({ minWorkers, onFailure }, client, signal) {
-    const options = { minWorkers: minWorkers as number, onFailure: onFailure as 'throw', signal }
-    return { ticket: (await ownPeer(client).createGroup(options)).ticket }
+  async create({ minWorkers, onFailure }: CreateGroupOptions, client, signal) {
+    return { ticket: (await ownPeer(client).createGroup({ minWorkers, onFailure, signal })).ticket }
   },
 
-  async join({ ticket, roundTimeoutMs }, client, signal) {
-    const options = { roundTimeoutMs: roundTimeoutMs as number | undefined, signal }
-    return { handle: client.keep(new Worker(await ownPeer(client).joinGroup(ticket as string, options))) }
+  async join({ ticket, roundTimeoutMs }: { ticket: TicketArgument; roundTimeoutMs?: number }, client, signal) {
+    const group = await ownPeer(client).joinGroup(ticketText(ticket), { roundTimeoutMs, signal })
+    return { handle: client.keep(new GroupHandle(group)) }
   },
 
-  stage: ({ memory }, client) => ({ handle: client.keep(new Staging(client.get(memory, SharedMemory))) }),
+  stage: ({ memory }: { memory: number }, client) => ({
+    handle: client.keep(new Staging(client.get(memory, SharedMemory))),
+  }),
 
-  reduce(args, client, signal) {
+  reduce(args: ReduceArguments, client, signal) {
     const staging = client.get(args.staging, Staging)
-    return staging.use(() => reduce(client.get(args.worker, Worker).group, staging, args, signal))
+    return staging.use(() => reduce(client.get(args.worker, GroupHandle).group, staging, args, signal))
   },
 
-  /** Takes the turn of a call that the client has refused. */
-  refuse({ worker, isSync, message }, client) {
-    client.get(worker, Worker).group.refuse(isSync === true, String(message))
+  /** The client has refused a call of its own. The group is told, so that the members stay in step. */
+  refuse({ worker, isSync, message }: Handles<'worker'> & { isSync?: boolean; message: string }, client) {
+    client.get(worker, GroupHandle).group.refuse(isSync === true, String(message))
   },
 
-  sync({ worker }, client, signal) {
-    const sync = new Sync(client.get(worker, Worker).group, signal)
-    return nextTurn(sync, () => client.keep(sync))
+  sync({ worker }: Handles<'worker'>, client, signal) {
+    const sync = new StateSync(client.get(worker, GroupHandle).group, signal)
+    return nextStep(sync, () => client.keep(sync))
   },
 
-  /** With a `failure` in place of the summary, the sync fails for all. */
-  summary({ sync: handle, failure, digest, layout, rounds, steps, weights, isFinite: finite }, client) {
-    const sync = client.get(handle, Sync)
-    if (failure === undefined)
-      sync.summary.resolve({ digest, layout, rounds, steps, weights, isFinite: finite } as Summary)
+  summary({ sync: handle, failure, ...summary }: SyncArguments & Summary, client) {
+    const sync = client.get(handle, StateSync)
+    if (failure === undefined) sync.summary.resolve(summary)
     else sync.summary.reject(new Error(String(failure)))
-    return nextTurn(sync, () => handle)
+    return nextStep(sync, () => handle)
   },
 
-  /** With a `failure` in place of the state, the sync fails for all. */
-  state(args, client) {
-    const sync = client.get(args.sync, Sync)
+  state(args: SyncArguments & Handles<'staging'> & { spans: Span[] }, client) {
+    const sync = client.get(args.sync, StateSync)
     if (args.failure !== undefined) {
       sync.state.reject(new Error(String(args.failure)))
-      return nextTurn(sync, () => args.sync)
+      return nextStep(sync, () => args.sync)
     }
     const staging = client.get(args.staging, Staging)
     return staging.use(() => {
       const pieces = async () =>
         staging.spansOf(args.spans).map((span, at) => [String(at), staging.read(span)] as const)
       sync.state.resolve(pieces().then((entries) => plainStateOf({ tensors: new Map(entries) })))
-      return nextTurn(sync, () => args.sync)
+      return nextStep(sync, () => args.sync)
     })
   },
 
-  async take(args, client) {
-    const { outcome } = client.get(args.sync, Sync)
+  async take(args: Handles<'sync' | 'staging'> & { spans: Span[] }, client) {
+    const { outcome } = client.get(args.sync, StateSync)
     const staging = client.get(args.staging, Staging)
     await staging.use(async () => {
       const [pieces, spans] = [piecesOf(await outcome), staging.spansOf(args.spans)]
@@ -139,8 +157,8 @@ export const calls: Record<string, Call> = {
     })
   },
 
-  async leave(args, client) {
-    const worker = client.get(args.worker, Worker)
+  async leave(args: Handles<'worker'>, client) {
+    const worker = client.get(args.worker, GroupHandle)
     await worker.group.leave()
     worker.hasLeft = true
   },

@@ -1,25 +1,51 @@
 import type { Socket } from 'node:net'
-import { createInterface, type Interface } from 'node:readline'
-import { grouped } from '../errors.js'
-import type { BridgeMessage } from './messages.js'
+import { createInterface } from 'node:readline'
+import { asTensorSwapError, grouped, TensorSwapError } from '../errors.js'
+import type { BridgeMessage, ClientMessage, Hello } from './messages.js'
 
-/** A client's lines. One that passes `maxBytes` is answered with an error, and ends the connection. */
-export function linesFrom(socket: Socket, maxBytes: number): Interface {
-  // It passes on the socket's errors, also once it has closed.
-  const lines = createInterface({ input: socket }).on('error', () => {})
-  let lineBytes = 0
+const MAX_HELLO_BYTES = 4 * 2 ** 20
+const MAX_LINE_BYTES = 256 * 2 ** 20
+
+export function send(socket: Socket, message: Hello | ClientMessage | BridgeMessage): void {
+  if (socket.writable) socket.write(`${JSON.stringify(message)}\n`)
+}
+
+export function sendError(socket: Socket, thrown: unknown, id?: number): void {
+  const { code, message, retryable } = asTensorSwapError(thrown)
+  send(socket, { type: 'error', id, code, message, retryable })
+}
+
+function parseLine(line: string): object {
+  try {
+    const message: unknown = JSON.parse(line)
+    if (typeof message === 'object' && message !== null) return message
+  } catch {
+    // The parser's error quotes the text, which may hold a ticket.
+  }
+  throw new TensorSwapError('PROTOCOL_ERROR', 'a request is one line of JSON that holds an object')
+}
+
+/**
+ * The objects that a client sends, until it goes away. It throws at a line that is malformed or too long.
+ * `split2` has such a limit built in, but takes quadratic time: seconds for a line of 16 MiB.
+ */
+export async function* messagesFrom(socket: Socket): AsyncGenerator<object, undefined> {
+  const lines = createInterface({ input: socket })
+  let [lineBytes, maxBytes] = [0, MAX_HELLO_BYTES]
   const count = (bytes: Buffer): void => {
     const end = bytes.indexOf('\n')
-    if (lineBytes + (end < 0 ? bytes.length : end) <= maxBytes) {
-      lineBytes = end < 0 ? lineBytes + bytes.length : bytes.length - bytes.lastIndexOf('\n') - 1
-      return
-    }
-    const message = `a line is over the limit of ${grouped(maxBytes)} bytes`
-    const refusal: BridgeMessage = { type: 'error', code: 'LIMIT_EXCEEDED', message, retryable: false }
-    lines.close()
-    // What the client is still writing is discarded, so that it gets as far as reading the answer.
-    socket.resume().end(`${JSON.stringify(refusal)}\n`)
+    lineBytes += end < 0 ? bytes.length : end
+    if (lineBytes > maxBytes) lines.close()
+    else if (end >= 0) [lineBytes, maxBytes] = [bytes.length - bytes.lastIndexOf('\n') - 1, MAX_LINE_BYTES]
   }
-  socket.prependListener('data', count)
-  return lines.once('close', () => socket.off('data', count))
+  // The interface repeats the socket's errors, even after it has closed. All of them mean that the client has gone.
+  lines.on('error', () => lines.close()).once('close', () => socket.off('data', count))
+  socket.prependListener('data', count).once('close', () => lines.close())
+  try {
+    for await (const line of lines) yield parseLine(line)
+  } finally {
+    lines.close()
+  }
+  if (lineBytes > maxBytes)
+    throw new TensorSwapError('LIMIT_EXCEEDED', `a line is over the limit of ${grouped(maxBytes)} bytes`)
 }

@@ -4,7 +4,7 @@ import { join } from 'node:path'
 import { badArgument, checkInteger } from '../arguments.js'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { onDisk } from '../store/disk-error.js'
-import type { Call } from './families.js'
+import type { Calls } from './client.js'
 
 /** Memory that a client has made and shares with this process. */
 export class SharedMemory {
@@ -22,7 +22,7 @@ export class SharedMemory {
   }
 
   async write(bytes: Uint8Array, offset: number): Promise<void> {
-    this.#check(offset, bytes.length)
+    checkInteger(`the offset of ${bytes.length} bytes in shared memory`, offset, 0, this.byteLength - bytes.length)
     await onDisk('write to shared memory', async () => {
       for (let done = 0; done < bytes.length; ) {
         done += (await this.#file.write(bytes, done, Math.min(bytes.length - done, 2 ** 30), offset + done))
@@ -34,13 +34,9 @@ export class SharedMemory {
   close(): Promise<void> {
     return this.#file.close()
   }
-
-  #check(offset: number, length: number): void {
-    checkInteger(`the offset of ${length} bytes in shared memory`, offset, 0, this.byteLength - length)
-  }
 }
 
-/** The pid may be of another namespace and the descriptor may have been reused, so the name is what counts. */
+/** The pid may belong to another namespace and the descriptor may have been reused, so the memfd's name is checked. */
 async function openMemfd(path: string, name: string): Promise<FileHandle> {
   const isNamed = async (link: string): Promise<boolean> => (await readlink(link)).includes(`memfd:${name}`)
   if (await isNamed(path)) {
@@ -57,8 +53,8 @@ async function openFile(path: string): Promise<FileHandle> {
   return file
 }
 
-export const calls: Record<string, Call> = {
-  async attach({ name, pid, fd }, client) {
+export const calls: Calls = {
+  async attach({ name, pid, fd }: { name: string; pid?: number; fd?: number }, client) {
     if (typeof name !== 'string' || !/^tensorswap-[0-9a-f]{32}$/.test(name))
       throw badArgument('the name of shared memory', 'tensorswap- and 32 hex digits', name)
     const opening =

@@ -1,15 +1,13 @@
-// What passes between the bridge and a client in another language, each a line of JSON. See docs/reference/python.md.
+// The lines of JSON that pass between a peer's process and its clients: the Python package, and the commands that talk
+// to a daemon. See docs/formats/bridge.md.
 import type { ErrorCode } from '../errors.js'
 
-/**
- * A client must speak exactly this one, and so must a command that talks to a daemon. Raise it with any change to the
- * calls or to the daemon's requests, or to what they do, here and in `_bridge.py`.
- */
-export const PROTOCOL = 2
+/** Both sides must speak the same one. Raise it, here and in `_bridge.py`, with any change to a call or to what it does. */
+export const PROTOCOL = 3
 
 export type Arguments = Record<string, unknown>
 
-/** The client's first line. It sends no other until this one is answered. */
+/** The client's first line. Its form is the same in every release, so that unlike releases can refuse each other. */
 export interface Hello {
   command: 'bridge'
   protocol: number
@@ -21,8 +19,9 @@ export type ClientMessage = { id: number; call: string; args?: Arguments } | { c
 
 export type BridgeMessage =
   | { type: 'ready'; protocol: number }
+  | { type: 'progress'; id: number; progress: unknown }
   | { type: 'result'; id: number; result: unknown }
-  /** With no `id`, it answers the hello. */
+  /** An error with no `id` refuses the hello or a malformed line, and ends the connection. */
   | { type: 'error'; id?: number; code: ErrorCode; message: string; retryable: boolean }
   | { type: 'warning'; message: string }
   | { type: 'alive' }

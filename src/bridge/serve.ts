@@ -1,81 +1,100 @@
+// The server of the one RPC that both the daemon's control socket and Python's own child speak.
 import type { Socket } from 'node:net'
-import { checkInteger } from '../arguments.js'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
-import { type BridgeHost, Client } from './client.js'
-import { type Call, FAMILIES } from './families.js'
-import { linesFrom } from './lines.js'
-import { type Arguments, type BridgeMessage, type ClientMessage, type Hello, PROTOCOL } from './messages.js'
+import { type BridgeHost, type Call, type Calls, Client } from './client.js'
+import { messagesFrom, send, sendError } from './lines.js'
+import { type Arguments, type ClientMessage, type Hello, PROTOCOL } from './messages.js'
 
 const ALIVE_EVERY_MS = 5000
-const MAX_LINE_BYTES = 256 * 2 ** 20
 
-const loaded = new Map<string, ReturnType<(typeof FAMILIES)[string]>>()
+/** The call `weights.open` is `calls.open` of the module listed as `weights`. A module loads when it is first called. */
+const CALL_MODULES = new Map<string, () => Promise<{ calls: Calls }>>([
+  ['channel', () => import('./channel.js')],
+  ['group', () => import('./group.js')],
+  ['handle', () => import('./client.js')],
+  ['memory', () => import('./memory.js')],
+  ['weights', () => import('./weights.js')],
+])
 
-export function send(socket: Socket, message: BridgeMessage): void {
-  if (socket.writable) socket.write(`${JSON.stringify(message)}\n`)
-}
+/** Calls to one module all await the same promise, so they start in the order in which they were sent. */
+const loading = new Map<string, Promise<{ calls: Calls }> | undefined>()
 
-export function sendError(socket: Socket, thrown: unknown, id?: number): void {
-  const { code, message, retryable } = asTensorSwapError(thrown)
-  send(socket, { type: 'error', id, code, message, retryable })
-}
-
-export function checkHello({ protocol }: Hello): void {
-  if (checkInteger('the protocol', protocol, 1) === PROTOCOL) return
-  const versions = `the Python package speaks bridge protocol ${protocol}, and this tensorswap speaks ${PROTOCOL}`
-  throw new TensorSwapError('UNSUPPORTED_FORMAT', `${versions}; install both from one release, and restart any daemon`)
-}
-
-/** Calls of one family await one promise, so they start in the order in which they were sent. */
-async function find(call: string): Promise<Call> {
-  const [family, name] = call.split('.')
-  if (Object.hasOwn(FAMILIES, family) && !loaded.has(family)) loaded.set(family, FAMILIES[family]())
-  const calls = (await loaded.get(family))?.calls ?? {}
-  if (!Object.hasOwn(calls, name)) throw new TensorSwapError('UNSUPPORTED_FORMAT', `there is no call ${call}`)
+async function loadCall(fullName: string, signal: AbortSignal): Promise<Call> {
+  const [module, name] = fullName.split('.')
+  if (CALL_MODULES.has(module) && !loading.has(module)) loading.set(module, CALL_MODULES.get(module)?.())
+  const calls = (await loading.get(module))?.calls ?? {}
+  if (!Object.hasOwn(calls, name)) throw new TensorSwapError('PROTOCOL_ERROR', `there is no call ${fullName}`)
+  throwIfAborted(signal)
   return calls[name]
 }
 
-/** Answers a client whose hello has been checked. Resolves once it has gone and all that it had open is closed. */
-export async function serveBridge(socket: Socket, host: BridgeHost): Promise<void> {
+function checkHello({ command, protocol }: Partial<Hello>): void {
+  if (command === 'bridge' && protocol === PROTOCOL) return
+  if (!Number.isInteger(protocol) || protocol === PROTOCOL)
+    throw new TensorSwapError('PROTOCOL_ERROR', "a client's first line is a hello that names its protocol")
+  const versions = `the client speaks bridge protocol ${protocol} and this tensorswap speaks ${PROTOCOL}`
+  const advice = 'install the command and the Python package from one release, and restart the daemon if one runs'
+  throw new TensorSwapError('UNSUPPORTED_FORMAT', `${versions}, so nothing was done; ${advice}`)
+}
+
+/** Runs a client's calls side by side. Resolves once the client has gone and all that it had open is closed. */
+async function serveCalls(socket: Socket, messages: AsyncIterable<object>, host: BridgeHost): Promise<void> {
   const client = new Client(host)
   const running = new Map<number, { controller: AbortController; ended: Promise<void> }>()
-  const start = (id: number, call: string, args: Arguments = {}): void => {
-    if (typeof call !== 'string' || typeof args !== 'object' || args === null)
-      throw new TensorSwapError('PROTOCOL_ERROR', 'a call has a name, and an object of arguments')
-    if (running.has(checkInteger("a call's id", id, 0)))
-      throw new TensorSwapError('PROTOCOL_ERROR', `call ${id} is already running`)
-    const controller = new AbortController()
-    const ended = find(call)
-      .then((carryOut) => {
-        throwIfAborted(controller.signal)
-        return carryOut(args, client, controller.signal)
-      })
-      .then((result = null) => send(socket, { type: 'result', id, result }))
-      .catch((error) => sendError(socket, error, id))
-      .finally(() => running.delete(id))
-    running.set(id, { controller, ended })
+  const answer = async (id: number, name: string, args: Arguments, signal: AbortSignal): Promise<void> => {
+    try {
+      const call = host.calls?.get(name) ?? (await loadCall(name, signal))
+      const report = (progress: unknown): void => send(socket, { type: 'progress', id, progress })
+      send(socket, { type: 'result', id, result: (await call(args as never, client, signal, report)) ?? null })
+    } catch (error) {
+      sendError(socket, error, id)
+    }
   }
-  const timer = setInterval(() => socket.writableLength === 0 && send(socket, { type: 'alive' }), ALIVE_EVERY_MS)
-  const lines = linesFrom(socket, MAX_LINE_BYTES)
-  socket.once('close', () => lines.close())
-  send(socket, { type: 'ready', protocol: PROTOCOL })
+  const start = (id: number, name: string, args: Arguments = {}): void => {
+    if (!Number.isSafeInteger(id) || id < 0 || typeof name !== 'string' || typeof args !== 'object' || args === null)
+      throw new TensorSwapError(
+        'PROTOCOL_ERROR',
+        'a call has a whole number as its id, a name, and an object of arguments',
+      )
+    if (running.has(id)) throw new TensorSwapError('PROTOCOL_ERROR', `call ${id} is already running`)
+    const controller = new AbortController()
+    running.set(id, { controller, ended: answer(id, name, args, controller.signal).finally(() => running.delete(id)) })
+  }
   try {
-    for await (const line of socket.readable ? lines : []) {
-      const message: ClientMessage = JSON.parse(line)
+    for await (const message of messages as AsyncIterable<ClientMessage>) {
       if ('cancel' in message) running.get(message.cancel)?.controller.abort('the call was cancelled')
       else start(message.id, message.call, message.args)
     }
   } catch (error) {
-    sendError(
-      socket,
-      new TensorSwapError('PROTOCOL_ERROR', `bad line from a client: ${asTensorSwapError(error).message}`),
-    )
+    sendError(socket, error)
   }
-  clearInterval(timer)
   for (const { controller } of running.values()) controller.abort('the client has gone')
-  const warn = (error: unknown): void => host.peer.settings.onWarning(asTensorSwapError(error).message)
+  const warn = (error: unknown): void => host.onWarning(asTensorSwapError(error).message)
   // Some calls end only when what they wait on closes, and some open one thing more as they end.
   await Promise.all([client.close(warn), ...[...running.values()].map(({ ended }) => ended)])
   await client.close(warn)
-  socket.end()
+}
+
+/** Serves one connection to its end. `hostFor` is given the options of the client's hello, and may refuse them. */
+export async function serveBridge(
+  socket: Socket,
+  hostFor: (options: Arguments) => BridgeHost | Promise<BridgeHost>,
+): Promise<void> {
+  const messages = messagesFrom(socket)
+  const timer = setInterval(() => socket.writableLength === 0 && send(socket, { type: 'alive' }), ALIVE_EVERY_MS)
+  try {
+    const hello: Partial<Hello> | undefined = (await messages.next()).value
+    if (hello === undefined) return
+    checkHello(hello)
+    const host = await hostFor(hello.options ?? {})
+    send(socket, { type: 'ready', protocol: PROTOCOL })
+    await serveCalls(socket, messages, host)
+  } catch (error) {
+    sendError(socket, error)
+  } finally {
+    clearInterval(timer)
+    await messages.return(undefined)
+    // Whatever the client is still writing is discarded, so that it gets as far as reading an error.
+    socket.resume().end()
+  }
 }

@@ -4,13 +4,13 @@ import type { OpenModel } from '../model/model.js'
 import { isHubName, parseHubName } from '../origin/hub/name.js'
 import { isAdapterFile } from '../safetensors/weight-files.js'
 import { readLocalWeights } from '../store/source/local-weights.js'
-import type { Client } from './client.js'
-import type { Call } from './families.js'
+import type { Calls, Client, OnHandle } from './client.js'
 import { keepModel } from './kept-model.js'
 import { SharedMemory } from './memory.js'
-import { Outflow, type Parcel } from './outflow.js'
+import { type FlowItem, TensorFlow } from './tensor-flow.js'
+import { type TicketArgument, ticketText } from './ticket-argument.js'
 
-class Weights {
+class ModelHandle {
   readonly model: OpenModel
   readonly close: () => Promise<void>
 
@@ -20,14 +20,21 @@ class Weights {
   }
 }
 
-type Reading = (model: OpenModel, signal: AbortSignal) => AsyncIterator<Parcel>
-
-function flow(client: Client, handle: unknown, read: Reading): { handle: number } {
-  const { model } = client.get(handle, Weights)
-  return { handle: client.keep(new Outflow((signal) => read(model, signal))) }
+/** Up to `bytes` of the flow `handle` are written at `offset` of the shared memory `memory`. */
+interface FillArguments extends OnHandle {
+  memory: number
+  offset: number
+  bytes: number
 }
 
-function marked<Tensor extends { file: string }>(tensor: Tensor): Tensor & { isAdapter?: true } {
+type Reading = (model: OpenModel, signal: AbortSignal) => AsyncIterator<FlowItem>
+
+function openFlow(client: Client, handle: number, read: Reading): { handle: number } {
+  const { model } = client.get(handle, ModelHandle)
+  return { handle: client.keep(new TensorFlow((signal) => read(model, signal))) }
+}
+
+function withAdapterFlag<Tensor extends { file: string }>(tensor: Tensor): Tensor & { isAdapter?: true } {
   return isAdapterFile(tensor.file) ? { ...tensor, isAdapter: true } : tensor
 }
 
@@ -37,53 +44,60 @@ function optionalText(name: string, value: unknown): string | undefined {
   return value
 }
 
-// The library checks each option, so they are passed on as they come.
-export const calls: Record<string, Call> = {
-  async open({ model: text, keep, ...options }, client, signal) {
+export const calls: Calls = {
+  async open(
+    { model: given, keep, ...options }: { model: TicketArgument; keep?: boolean } & OpenOptions,
+    client,
+    signal,
+  ) {
+    const text = ticketText(given)
     if (typeof text !== 'string') throw badArgument('the model', 'a ticket, a root or an hf:// name', text)
     const repo = isHubName(text) ? parseHubName(text).repo : undefined
-    const model = await client.peer.open(text, { ...(options as OpenOptions), signal })
+    const model = await client.peer.open(text, { ...options, signal })
     const { keptFolder } = client.host
     const close = keep && keptFolder !== undefined ? await keepModel(model, keptFolder) : () => model.close()
-    return { handle: client.keep(new Weights(model, close)), root: model.root, repo }
+    return { handle: client.keep(new ModelHandle(model, close)), root: model.root, repo }
   },
 
-  list({ handle }, client) {
-    const { files, tensors } = client.get(handle, Weights).model
-    return { files: [...files.values()], tensors: [...tensors].map(([name, about]) => marked({ name, ...about })) }
+  list({ handle }: OnHandle, client) {
+    const { files, tensors } = client.get(handle, ModelHandle).model
+    return {
+      files: [...files.values()],
+      tensors: [...tensors].map(([name, about]) => withAdapterFlag({ name, ...about })),
+    }
   },
 
-  async local({ path, subfolder, variant }) {
+  async local({ path, subfolder, variant }: { path: string; subfolder?: string; variant?: string }) {
     if (typeof path !== 'string') throw badArgument('the path', 'a string', path)
     const choice = { subfolder: optionalText('subfolder', subfolder), variant: optionalText('variant', variant) }
     const tensors = await readLocalWeights(path, choice)
     return {
       tensors: tensors.map(({ name, file, dtype, shape, offset, byteLength }) =>
-        marked({ name, file, dtype, shape, offset, byteLength }),
+        withAdapterFlag({ name, file, dtype, shape, offset, byteLength }),
       ),
     }
   },
 
-  stream: ({ handle, ...options }, client) =>
-    flow(client, handle, (model, signal) => model.stream({ ...(options as StreamOptions), signal })),
+  stream: ({ handle, ...options }: OnHandle & StreamOptions, client) =>
+    openFlow(client, handle, (model, signal) => model.stream({ ...options, signal })),
 
-  tensor: ({ handle, name, ...options }, client) =>
-    flow(client, handle, async function* (model, signal) {
-      yield await model.tensor(name as string, { ...(options as TensorOptions), signal })
+  tensor: ({ handle, name, ...options }: OnHandle & { name: string } & TensorOptions, client) =>
+    openFlow(client, handle, async function* (model, signal) {
+      yield await model.tensor(name, { ...options, signal })
     }),
 
-  file: ({ handle, path }, client) =>
-    flow(client, handle, async function* (model, signal) {
-      yield { data: await model.file(path as string, { signal, priority: 'high' }) }
+  file: ({ handle, path }: OnHandle & { path: string }, client) =>
+    openFlow(client, handle, async function* (model, signal) {
+      yield { data: await model.file(path, { signal, priority: 'high' }) }
     }),
 
-  fill({ handle, memory: memoryHandle, offset, bytes }, client, signal) {
-    const [outflow, memory] = [client.get(handle, Outflow), client.get(memoryHandle, SharedMemory)]
+  fill({ handle, memory: memoryHandle, offset, bytes }: FillArguments, client, signal) {
+    const [flow, memory] = [client.get(handle, TensorFlow), client.get(memoryHandle, SharedMemory)]
     const start = checkInteger('offset', offset, 0, memory.byteLength)
     const room = checkInteger('bytes', bytes, 1, memory.byteLength - start)
     // The bytes that a cancelled fill took are lost, so the rest are of no use.
     const { promise, reject } = Promise.withResolvers<never>()
     signal.addEventListener('abort', () => client.release(handle).catch(reject))
-    return Promise.race([outflow.fill(memory, start, room), promise])
+    return Promise.race([flow.fill(memory, start, room), promise])
   },
 }

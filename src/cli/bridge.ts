@@ -1,14 +1,13 @@
 // The hidden command that the Python package starts when it uses no daemon. It inherits its socket.
-import { once } from 'node:events'
 import { fstat } from 'node:fs'
 import { Socket } from 'node:net'
 import { tmpdir } from 'node:os'
-import { createInterface } from 'node:readline'
 import { promisify } from 'node:util'
 import { Command } from 'commander'
 import { badArgument } from '../arguments.js'
-import type { Arguments, Hello } from '../bridge/messages.js'
-import { checkHello, send, sendError, serveBridge } from '../bridge/serve.js'
+import { send } from '../bridge/lines.js'
+import type { Arguments } from '../bridge/messages.js'
+import { serveBridge } from '../bridge/serve.js'
 import { LocalPeer } from '../peer/peer.js'
 import type { Run } from './output.js'
 import { type PeerFlags, peerOptionsOf, repeated, withPeerFlags } from './peer-flags.js'
@@ -45,13 +44,8 @@ function flagsOf(keywords: Arguments): PeerFlags {
 
 export async function bridge(descriptor: string, { signal }: Run): Promise<void> {
   const fd = Number(descriptor)
-  if (
-    !(await promisify(fstat)(fd).then(
-      (stats) => stats.isSocket(),
-      () => false,
-    ))
-  )
-    throw badUsage('bridge is for the Python package, which starts it on a socket')
+  const stats = await promisify(fstat)(fd).catch(() => undefined)
+  if (!stats?.isSocket()) throw badUsage('bridge is for the Python package, which starts it on a socket')
   const socket = new Socket({ fd, readable: true, writable: true }).on('error', () => {})
   const gone = new AbortController()
   const leave = (): void => {
@@ -66,19 +60,11 @@ export async function bridge(descriptor: string, { signal }: Run): Promise<void>
   setInterval(() => process.ppid !== parent && leave(), CHECK_PARENT_MS)
 
   let peer: LocalPeer | undefined
-  try {
-    const lines = createInterface({ input: socket }).on('error', () => {})
-    const hello: Hello = JSON.parse((await once(lines, 'line', { signal: gone.signal }))[0])
-    lines.close()
-    socket.resume()
-    checkHello(hello)
-    const onWarning = (message: string): void => send(socket, { type: 'warning', message })
-    peer = new LocalPeer({ ...peerOptionsOf(flagsOf(hello.options ?? {})), onWarning })
+  const onWarning = (message: string): void => send(socket, { type: 'warning', message })
+  await serveBridge(socket, async (options) => {
+    peer = new LocalPeer({ ...peerOptionsOf(flagsOf(options)), onWarning })
     await peer.start({ signal: gone.signal })
-    await serveBridge(socket, { peer, sharedFolder: tmpdir(), isDaemon: false })
-  } catch (error) {
-    sendError(socket, error)
-  } finally {
-    await peer?.stop()
-  }
+    return { peer, onWarning, sharedFolder: tmpdir(), isDaemon: false }
+  })
+  await peer?.stop()
 }

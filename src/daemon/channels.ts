@@ -1,5 +1,5 @@
 import { join } from 'node:path'
-import type { Published, PublishOptions } from '../channel/api.js'
+import type { Published } from '../channel/api.js'
 import type { Publishing } from '../channel/channels.js'
 import { removeStoredCopy, storedCopies } from '../channel/stored.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
@@ -9,27 +9,8 @@ import { RecordFile } from '../store/record-file.js'
 import { RetriedTask } from '../store/retried-task.js'
 import { type ChannelRecord, readChannels } from './lists.js'
 import type { Log } from './log.js'
+import type { ChannelStatus, PublishRequest, PublishResult } from './messages.js'
 import type { Turns } from './turns.js'
-
-export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgress'> {
-  command: 'publish'
-  name: string
-  path: string
-}
-
-export interface PublishResult extends Published {
-  /** What was left out, and what else the publisher has had to say since the last result. */
-  warnings: string[]
-}
-
-export interface ChannelStatus {
-  name: string
-  /** The numbers that are served. */
-  versions: number[]
-  followers: number
-  /** Why it, or one of its versions, is not served now. */
-  problem?: string
-}
 
 interface Listed {
   record: ChannelRecord

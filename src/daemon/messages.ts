@@ -1,36 +1,50 @@
-// What passes over the control socket: one request, then replies, each a line of JSON that names its protocol.
+// The arguments and results of the daemon's calls. bridge/messages.ts has the lines that carry them.
 
+import type { Published, PublishOptions } from '../channel/api.js'
 import type { StoredCopy } from '../channel/stored.js'
-import type { ErrorCode } from '../errors.js'
 import type { FileFilter, Progress, TensorPick } from '../model/api.js'
 import type { PeerStats } from '../peer/api.js'
 import type { KnownPeer } from '../session/roster.js'
 import type { Report } from '../swarm/report.js'
-import type { ChannelStatus, PublishRequest, PublishResult } from './channels.js'
 
+/** What `add` tells the daemon to hold. */
 export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
-  /** With no `dir`, the model lives under the home. With `isTeams`, it is a root from the catalog. */
+  /** With no `dir`, the model lives under the home. `isTeams` says that `model` is a root from the team's catalog. */
   | ({ kind: 'fetch'; model: string; dir?: string; base?: string; isTeams?: boolean } & FileFilter & TensorPick)
   /** `name` is `hf://…`. Once it is held, it is stored as one of the other kinds. */
   | ({ kind: 'hub'; name: string; dir?: string; base?: string } & FileFilter & TensorPick)
 )
 
-export type Request =
-  | { command: 'add'; order: Order; newSecret: boolean; overwrite?: boolean }
-  /** `root` may also be a path or an `hf://` name. */
-  | { command: 'rm'; root: string; force?: boolean }
-  | { command: 'rmChannel'; name: string }
-  | { command: 'status' }
-  | PublishRequest
-  /** `model` is a ticket or a root, whose size is wanted. */
-  | { command: 'peers'; model?: string }
+export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgress'> {
+  name: string
+  path: string
+}
 
-/** A request that only a daemon of this protocol may act on. A daemon may ignore an unknown field, but never a command. */
-export interface Envelope {
-  command: 'control'
-  protocol: number
-  request: Request
+/** The arguments of each command. To add one, add it here and to `Results`, and give it a handler in calls.ts. */
+export interface Requests {
+  add: { order: Order; newSecret: boolean; overwrite?: boolean }
+  /** `root` may also be a path or an `hf://` name. */
+  rm: { root: string; force?: boolean }
+  rmChannel: { name: string }
+  status: object
+  publish: PublishRequest
+  /** `model` is a ticket or a root, whose size is wanted. */
+  peers: { model?: string }
+}
+
+export interface PublishResult extends Published {
+  /** What was left out, and what else the publisher has had to say since the last result. */
+  warnings: string[]
+}
+
+export interface ChannelStatus {
+  name: string
+  /** The numbers that are served. */
+  versions: number[]
+  followers: number
+  /** Why it, or one of its versions, is not served now. */
+  problem?: string
 }
 
 export interface Held {
@@ -80,13 +94,11 @@ export interface Results {
   /** The paths that are no longer served, and the user's files that stay in a copy under the home. */
   rm: { paths: string[]; left: string[] }
   rmChannel: string
-  /** `copies` is what else takes space in the home, and `warnings` says why if that cannot be listed, and names any leak. */
+  /**
+   * `copies` is what else takes space in the home. `warnings` says why if that cannot be listed, and names each version
+   * that is served with private files in it.
+   */
   status: Status & { copies: StoredCopy[]; warnings: string[] }
   publish: PublishResult
   peers: Cluster
 }
-
-export type Reply =
-  | { type: 'progress'; progress: Progress | undefined }
-  | { type: 'result'; result: Results[keyof Results] }
-  | { type: 'error'; code: ErrorCode; message: string; retryable: boolean }

@@ -207,8 +207,8 @@ it('outlives a client that has gone before its reply, and warns of peers that it
   const daemon = await startDaemon(scratch(), ['--secret-file', teamKey(), '--peer', other.addrs[0]])
   daemon.child.process.kill('SIGSTOP')
   const client = connect(daemon.socket)
-  const envelope = { command: 'control', protocol: PROTOCOL, request: { command: 'status' } }
-  await new Promise((written) => client.write(`${JSON.stringify(envelope)}\n`, written))
+  const lines = `{"command":"bridge","protocol":${PROTOCOL}}\n{"id":0,"call":"daemon.status"}\n`
+  await new Promise((written) => client.write(lines, written))
   client.destroy()
   daemon.child.process.kill('SIGCONT')
   await daemon.child.until(({ stderr }) => stderr.includes('is not a daemon of this team'))

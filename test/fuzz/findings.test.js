@@ -1,9 +1,7 @@
 // Inputs that once broke a target.
 import { expect, it } from 'vitest'
 import { badArgument } from '../../dist/arguments.js'
-import { PROTOCOL } from '../../dist/bridge/messages.js'
 import { NO_GROUP } from '../../dist/collective/record.js'
-import { parseRequest } from '../../dist/daemon/request.js'
 import { parseTicket } from '../../dist/session/ticket.js'
 import { TicketBody } from '../../dist/session/wire.js'
 import { scratch } from '../support/scratch.js'
@@ -51,19 +49,4 @@ it('a long word is not decoded as base58', () => {
 
 it('an argument that JSON cannot spell is still refused by name', () => {
   expect(badArgument('keep', 'an integer', 1n).message).toBe('keep must be an integer, not a value of type bigint')
-})
-
-const enveloped = (request) => `{"command":"control","protocol":${PROTOCOL},"request":${request}}`
-
-it.each([
-  ['null', 'PROTOCOL_ERROR'],
-  ['{"command":', 'PROTOCOL_ERROR'],
-  [`{"command":"add","order":${DEEP}}`, 'PROTOCOL_ERROR'],
-  [enveloped('null'), 'PROTOCOL_ERROR'],
-  [enveloped('{"command":"format"}'), 'PROTOCOL_ERROR'],
-  [enveloped('{"command":"add"}'), 'BAD_ARGUMENT'],
-  [enveloped('{"command":"add","order":{"kind":"fetch","model":"a","dir":1}}'), 'BAD_ARGUMENT'],
-  [enveloped('{"command":"publish","name":"a"}'), 'BAD_ARGUMENT'],
-])('the daemon refuses malformed request %#', (line, code) => {
-  expect(() => parseRequest(line)).toThrow(expect.objectContaining({ code }))
 })

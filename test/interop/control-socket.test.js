@@ -14,29 +14,65 @@ import { scratch } from '../support/scratch.js'
 const REFUSAL = { code: 'UNSUPPORTED_FORMAT', message: expect.stringContaining('restart the daemon') }
 const textAt = async (socket) => (await socket.setEncoding('utf8').toArray()).join('')
 
-test('a daemon does nothing for a command of another protocol', async () => {
-  const daemon = await startDaemon()
-  const request = { command: 'add', order: { kind: 'share', path: folderOf({ a: '1' }) }, newSecret: false }
-  const others = [PROTOCOL - 1, PROTOCOL + 1].map((protocol) => ({ command: 'control', protocol, request }))
-  for (const line of others) {
-    const socket = connect(daemon.socket)
-    socket.write(`${JSON.stringify(line)}\n`)
-    expect(JSON.parse((await textAt(socket)).trim().split('\n').at(-1))).toMatchObject(REFUSAL)
+const HELLO = JSON.stringify({ command: 'bridge', protocol: PROTOCOL })
+
+/** Sends the lines in one write, and gives the first error or result that comes back. */
+async function answerTo(path, ...lines) {
+  const socket = connect(path)
+  socket.write(`${lines.join('\n')}\n`)
+  onTestFinished(() => void socket.destroy())
+  for await (const line of createInterface({ input: socket })) {
+    if (['error', 'result'].includes(JSON.parse(line).type)) return JSON.parse(line)
   }
+}
+
+test('a daemon does nothing for a client of another protocol', async () => {
+  const daemon = await startDaemon()
+  const args = { order: { kind: 'share', path: folderOf({ a: '1' }) }, newSecret: false }
+  const add = JSON.stringify({ id: 0, call: 'daemon.add', args })
+  for (const protocol of [PROTOCOL - 1, PROTOCOL + 1])
+    expect(await answerTo(daemon.socket, JSON.stringify({ command: 'bridge', protocol }), add)).toMatchObject(REFUSAL)
   expect((await daemon.result('status')).models).toEqual([])
 })
 
-test.each([undefined, PROTOCOL + 1])('a command refuses a daemon whose protocol is %s', async (protocol) => {
-  const [path, commands] = [join(scratch(), 'sock'), []]
+test('a command shows the refusal of a daemon of another protocol', async () => {
+  const path = join(scratch(), 'sock')
   const server = createServer(async (socket) => {
-    const [line] = await once(createInterface({ input: socket }), 'line')
-    commands.push(JSON.parse(line).command)
-    socket.end(`${JSON.stringify({ type: 'error', code: 'BAD_ARGUMENT', message: 'no such command', protocol })}\n`)
+    await once(createInterface({ input: socket }), 'line')
+    socket.end(`${JSON.stringify({ type: 'error', code: 'UNSUPPORTED_FORMAT', message: 'restart the daemon' })}\n`)
   })
   await once(server.listen(path), 'listening')
   onTestFinished(() => void server.close())
   const { events } = await cli(['add', folderOf({ a: '1' }), '--socket', path, '--json']).ended
-  expect([events.at(-1), commands]).toMatchObject([REFUSAL, ['control']])
+  expect(events.at(-1)).toMatchObject(REFUSAL)
+})
+
+test('a daemon refuses malformed lines and requests, and quotes none of them', async () => {
+  const daemon = await startDaemon()
+  const call = (name, args) => [HELLO, `{"id":0,"call":"daemon.${name}","args":${args}}`]
+  const cases = [
+    [['null'], 'PROTOCOL_ERROR'],
+    [['{"command":private'], 'PROTOCOL_ERROR'],
+    [['{"id":0,"call":"daemon.status"}'], 'PROTOCOL_ERROR'],
+    [[HELLO, 'private'], 'PROTOCOL_ERROR'],
+    [[HELLO, '{"call":"daemon.status"}'], 'PROTOCOL_ERROR'],
+    [call('add', 'null'), 'PROTOCOL_ERROR'],
+    [call('add', `{"order":${'['.repeat(20_000)}${']'.repeat(20_000)}}`), 'PROTOCOL_ERROR'],
+    [call('format', '{}'), 'PROTOCOL_ERROR'],
+    [call('add', '{}'), 'BAD_ARGUMENT'],
+    [call('add', '{"order":{"kind":"fetch","model":"private","dir":1}}'), 'BAD_ARGUMENT'],
+    [call('publish', '{"name":"private"}'), 'BAD_ARGUMENT'],
+  ]
+  for (const [lines, code] of cases) {
+    const message = expect.not.stringContaining('private')
+    expect(await answerTo(daemon.socket, ...lines), lines.join().slice(0, 99)).toMatchObject({ code, message })
+  }
+})
+
+test('only the hello is held to 4 MiB', async () => {
+  const { socket } = await startDaemon()
+  const status = '{"id":0,"call":"daemon.status"}'.padEnd(5 * 2 ** 20)
+  expect((await answerTo(socket, HELLO, status)).type).toBe('result')
 })
 
 test('a daemon puts a deleted socket back, and removes it when it stops', async () => {

@@ -277,12 +277,10 @@ it('a daemon names its limits on a control line and on HTTP connections, and goe
   const daemon = await startDaemon(undefined, HTTP)
   const ask = async (bytes) => {
     const socket = connect(daemon.socket).setEncoding('utf8')
-    socket.write(
-      `${JSON.stringify({ command: 'control', protocol: PROTOCOL, request: { command: 'status' } }).padEnd(bytes)}\n`,
-    )
-    return JSON.parse((await socket.toArray()).join('').trim().split('\n').at(-1))
+    socket.write(`${JSON.stringify({ command: 'bridge', protocol: PROTOCOL }).padEnd(bytes)}\n`)
+    for await (const text of socket) return JSON.parse(text.split('\n')[0])
   }
-  expect((await ask(4 * MIB)).type).toBe('result')
+  expect((await ask(4 * MIB)).type).toBe('ready')
   expect(await ask(4 * MIB + 1)).toMatchObject({
     code: 'LIMIT_EXCEEDED',
     message: expect.stringContaining('4,194,304'),

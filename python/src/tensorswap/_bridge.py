@@ -1,4 +1,4 @@
-"""One connection to the process that runs the peer. docs/reference/python.md describes what passes over it."""
+"""One connection to the process that runs the peer. docs/formats/bridge.md describes what passes over it."""
 
 import atexit
 import itertools
@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from ._errors import TensorSwapError, TensorSwapWarning
 
-PROTOCOL = 2
+PROTOCOL = 3
 # The bridge says that it is alive every 5 s.
 SILENCE_SECONDS = 60
 # A signal that lands on another thread does not wake the main one, so no wait is longer than this.

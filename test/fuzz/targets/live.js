@@ -80,20 +80,24 @@ export const LIVE = {
       close: () => listener.close(),
     }
   },
-  control: (dir) =>
+  'bridge-hello': (dir) =>
     control(
       dir,
       () => [],
-      (root) => [
-        { command: 'bridge', protocol: PROTOCOL },
-        ...[
+      () => [{ command: 'bridge', protocol: PROTOCOL }],
+    ),
+  control: (dir) =>
+    control(
+      dir,
+      () => [{ command: 'bridge', protocol: PROTOCOL }],
+      (root) =>
+        [
           { command: 'status' },
           { command: 'add', order: { kind: 'share', path: 'model', include: ['*'], public: false }, newSecret: false },
           { command: 'peers', model: root },
           { command: 'publish', name: 'c', path: 'model', keep: 1, metadata: { step: '1' } },
           { command: 'rmChannel', name: 'c' },
-        ].map((request) => ({ command: 'control', protocol: PROTOCOL, request })),
-      ],
+        ].map(({ command, ...args }) => ({ id: 1, call: `daemon.${command}`, args })),
     ),
   bridge: (dir) =>
     control(

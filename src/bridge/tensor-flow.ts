@@ -1,30 +1,31 @@
 import { setImmediate as nextTurn } from 'node:timers/promises'
 import type { SharedMemory } from './memory.js'
 
-export interface Parcel {
+/** A tensor or a file. Its other fields are sent to the client as they are. */
+export interface FlowItem {
   data: Uint8Array
 }
 
 export interface Filled {
-  /** The parcels that begin in this fill, each with its `byteLength` in place of its data. */
+  /** The items that begin in this fill, each with its `byteLength` in place of its data. */
   begun: object[]
   bytes: number
   done: boolean
 }
 
-/** Parcels on their way to a client, as one run of bytes that it draws through shared memory a piece at a time. */
-export class Outflow {
+/** Tensors or files on their way to a client, as one run of bytes that the client reads through shared memory in pieces. */
+export class TensorFlow {
   readonly #stopped = new AbortController()
-  readonly #parcels: AsyncIterator<Parcel>
-  #next: Promise<IteratorResult<Parcel>> | undefined
+  readonly #items: AsyncIterator<FlowItem>
+  #next: Promise<IteratorResult<FlowItem>> | undefined
   #rest: Uint8Array = new Uint8Array()
   #last: Promise<unknown> = Promise.resolve()
 
-  constructor(open: (signal: AbortSignal) => AsyncIterator<Parcel>) {
-    this.#parcels = open(this.#stopped.signal)
+  constructor(open: (signal: AbortSignal) => AsyncIterator<FlowItem>) {
+    this.#items = open(this.#stopped.signal)
   }
 
-  /** Fills run in the order of the calls. Each waits for its first parcel, and adds only those that are at hand. */
+  /** Fills run in the order of the calls. Each waits for its first item, and adds only those that are ready. */
   fill(memory: SharedMemory, offset: number, room: number): Promise<Filled> {
     const filling = this.#last.then(() => this.#fill(memory, offset, room))
     this.#last = filling
@@ -34,7 +35,7 @@ export class Outflow {
   async close(): Promise<void> {
     this.#stopped.abort('the client has stopped reading')
     await Promise.allSettled([this.#last, this.#next])
-    await this.#parcels.return?.()
+    await this.#items.return?.()
   }
 
   async #fill(memory: SharedMemory, offset: number, room: number): Promise<Filled> {
@@ -43,7 +44,7 @@ export class Outflow {
     let turn: Promise<undefined> | undefined
     while (filled.bytes < room) {
       if (this.#rest.length === 0) {
-        this.#next ??= this.#parcels.next()
+        this.#next ??= this.#items.next()
         if (parts.length > 0) turn ??= nextTurn(undefined)
         // A failure is left for the next fill, so that what came before it is delivered.
         const next = await (turn ? Promise.race([this.#next.catch(() => undefined), turn]) : this.#next)

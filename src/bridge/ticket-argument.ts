@@ -1,0 +1,10 @@
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
+
+/** A ticket as text, or the bytes of the file that holds it, in base64. A daemon may not see its client's files. */
+export type TicketArgument = string | { fileBytes: string }
+
+/** An argument of the wrong type comes back unchanged, for the library to refuse. */
+export function ticketText(given: TicketArgument): string {
+  const isFile = typeof given === 'object' && typeof given?.fileBytes === 'string'
+  return isFile ? legacyHookDecode(Buffer.from(given.fileBytes, 'base64')) : (given as string)
+}

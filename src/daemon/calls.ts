@@ -1,0 +1,76 @@
+// What the daemon does for each command on its control socket.
+import type { Call } from '../bridge/client.js'
+import { messageOf, TensorSwapError } from '../errors.js'
+import type { Progress } from '../model/api.js'
+import { isShallow } from '../safetensors/json-reader.js'
+import type { Daemon } from './daemon.js'
+import type { Job } from './job.js'
+import type { Requests, Results } from './messages.js'
+import { checkFields, checkOrder } from './request.js'
+
+const PROGRESS_EVERY_MS = 250
+
+/** None takes a signal: a command that goes away, as at Ctrl-C, leaves its work running. */
+type Handlers = {
+  [Command in keyof Requests]: (
+    request: Requests[Command],
+    report: (progress: Progress) => void,
+  ) => Promise<Results[Command]>
+}
+
+function handlersOf(daemon: Daemon): Handlers {
+  return {
+    async add({ order, newSecret, overwrite }, report) {
+      checkOrder(order)
+      let job: Job | undefined
+      const timer = setInterval(() => job?.progress && report(job.progress), PROGRESS_EVERY_MS)
+      const onJob = (made: Job): void => {
+        job = made
+      }
+      return daemon.add(order, newSecret, onJob, overwrite === true).finally(() => clearInterval(timer))
+    },
+
+    rm(request) {
+      checkFields(request, ['root'])
+      return daemon.remove(request.root, request.force === true)
+    },
+
+    async rmChannel(request) {
+      checkFields(request, ['name'])
+      await daemon.channels.remove(request.name)
+      return request.name
+    },
+
+    /** It answers even if the home cannot be read, which is when the status is wanted most. */
+    async status() {
+      const found = await daemon.copies().then(
+        (copies) => ({ copies, warnings: [] }),
+        (error) => ({ copies: [], warnings: [messageOf(error)] }),
+      )
+      return { ...daemon.status(), ...found, warnings: [...found.warnings, ...daemon.channels.leaks] }
+    },
+
+    publish(request) {
+      checkFields(request, ['name', 'path', 'keyFile?'])
+      return daemon.channels.publish(request)
+    },
+
+    peers(request) {
+      checkFields(request, ['model?'])
+      return daemon.cluster(request.model)
+    },
+  }
+}
+
+/** The handlers as the bridge's calls `daemon.add`, `daemon.rm` and so on. */
+export function daemonCalls(daemon: Daemon): Map<string, Call> {
+  const calls = new Map<string, Call>()
+  for (const [command, handle] of Object.entries(handlersOf(daemon))) {
+    calls.set(`daemon.${command}`, (request, _client, _signal, report) => {
+      // A request is stored before it is acted on, and writing out a deep one would overflow the stack.
+      if (!isShallow(request)) throw new TensorSwapError('PROTOCOL_ERROR', 'the request is nested too deeply')
+      return handle(request, report)
+    })
+  }
+  return calls
+}
