@@ -1,4 +1,5 @@
 // The messages of Bitswap 1.2.0. A CID is a string with a character for each of its bytes, which a `Map` can look up.
+import * as varint from 'uint8-varint'
 import { DAG_PB } from '../dag/address.js'
 import { DIGEST_BYTES } from '../dag/cut.js'
 import { bytesTag, fieldBytes, numberTag, Reader, varintBytes, Writer } from '../dag/protobuf.js'
@@ -7,7 +8,7 @@ import { TensorSwapError } from '../errors.js'
 export const BITSWAP_PROTOCOL = '/ipfs/bitswap/1.2.0'
 export const MAX_BITSWAP_MESSAGE_BYTES = 4 * 1024 * 1024
 export const MAX_PRIORITY = 2 ** 31 - 1
-/** Of each kind in one message. Further ones are dropped, as Kubo drops wants, and their sender asks again. */
+/** The most wants, blocks or presences that are read from one message. Further ones are dropped, and sent again later. */
 const MAX_ITEMS = 8192
 const MAX_CID_BYTES = 128
 
@@ -53,7 +54,7 @@ export function digestIn(cid: string): string | undefined {
   return isSha256 ? cid.slice(-DIGEST_BYTES) : undefined
 }
 
-/** A CIDv0 leaves its version and codec unsaid, but its prefix does not. */
+/** The CID without its digest. A CIDv0 has no bytes for its version and codec, but a block's prefix must state them. */
 export function prefixOf(cid: string): string {
   const prefix = cid.slice(0, -DIGEST_BYTES)
   return prefix === SHA2_256 ? String.fromCharCode(0, DAG_PB) + prefix : prefix
@@ -81,7 +82,7 @@ function nested(tag: number, fields: Field[]): Field[] {
   return [[tag, bytesOf(fields)], ...fields]
 }
 
-/** The message after its length, in pieces. The blocks' bytes are not copied. */
+/** Encodes the message with its length prefix, in pieces. The blocks' bytes are not copied. */
 export function encodeMessage({
   wants = [],
   isFull,
@@ -113,9 +114,7 @@ export function encodeMessage({
     pieces.push(written([[MESSAGE.payload, bytesOf(heading) + data.length], ...heading]), data)
   }
   const length = pieces.reduce((sum, piece) => sum + piece.length, 0)
-  const prefix = new Writer(varintBytes(length))
-  prefix.varint(length)
-  return [prefix.bytes, ...pieces]
+  return [varint.encode(length), ...pieces]
 }
 
 /** Calls `take` with each tag, and skips the fields for which it returns false. */

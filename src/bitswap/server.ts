@@ -1,36 +1,45 @@
 import type { Connection } from '@libp2p/interface'
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { Heap } from '../exchange/heap.js'
-import type { Context } from '../peer/context.js'
+import type { Host } from '../host/host.js'
+import type { WorkerPool } from '../worker/pool.js'
 import { type BitswapMessage, prefixOf, type WantEntry } from './message.js'
-import { Shelf, type Shelved } from './shelf.js'
-import { Outbox } from './streams.js'
+import { type PublicBlock, PublicBlocks } from './public-blocks.js'
+import { MessageSender } from './streams.js'
 
-/** For each peer. Further wants are dropped, as Kubo drops them at half this. */
+/** A peer's wants past this many are dropped. Kubo does the same at half this number. */
 export const MAX_QUEUED_WANTS = 2048
-/** Replies being read or sent at once, each of about a block, and at most one for each peer. */
+/** How many replies are read or sent at once. Each is about a block long, and a peer has at most one. */
 const MAX_REPLIES = 64
 const MAX_ANSWERS_PER_REPLY = 256
 
-type Queued = WantEntry & { arrival: number }
+export interface BitswapServerOptions {
+  host: Pick<Host, 'node' | 'tellOfLimit'>
+  pool: WorkerPool
+  /** The peer's running totals. */
+  bytes: { sent: number }
+  settings: { timeoutMs: number }
+}
+
+type QueuedWant = WantEntry & { arrival: number }
 
 /** One peer's wants, most pressing first. */
-class Asker {
-  readonly outbox: Outbox
+class PeerWants {
+  readonly sender: MessageSender
   isBeingAnswered = false
-  readonly #wants = new Map<string, Queued>()
-  readonly #queue = new Heap<Queued>((a, b) => b.priority - a.priority || a.arrival - b.arrival)
+  readonly #wants = new Map<string, QueuedWant>()
+  readonly #queue = new Heap<QueuedWant>((a, b) => b.priority - a.priority || a.arrival - b.arrival)
   #arrivals = 0
 
-  constructor(outbox: Outbox) {
-    this.outbox = outbox
+  constructor(sender: MessageSender) {
+    this.sender = sender
   }
 
   get next(): WantEntry | undefined {
     return this.#queue.first
   }
 
-  /** False if there is no room for it. */
+  /** Returns false if the queue is full. */
   add(entry: WantEntry): boolean {
     const known = this.#wants.get(entry.cid)
     if (known?.kind === 'block' && entry.kind === 'have') return true
@@ -54,94 +63,94 @@ class Asker {
   }
 }
 
-/** Answers Bitswap wants. Peers take turns, a reply each, so a priority orders one peer's wants and no more. */
-export class Server {
-  readonly shelf: Shelf
-  readonly #context: Context
-  readonly #askers = new Map<string, Asker>()
-  /** Those that wait for a turn, in order. */
-  readonly #line = new Set<Asker>()
+/** Answers Bitswap wants. Peers take turns of one reply each, so a priority only orders one peer's own wants. */
+export class BitswapServer {
+  readonly publicBlocks: PublicBlocks
+  readonly #options: BitswapServerOptions
+  readonly #peers = new Map<string, PeerWants>()
+  /** The peers that wait for a turn, in order. */
+  readonly #waiting = new Set<PeerWants>()
   #replies = 0
 
-  constructor(context: Context) {
-    this.#context = context
-    this.shelf = new Shelf(context.pool)
+  constructor(options: BitswapServerOptions) {
+    this.#options = options
+    this.publicBlocks = new PublicBlocks(options.pool)
   }
 
   receive(connection: Connection, { wants, isFull }: BitswapMessage): void {
     if ((wants.length === 0 && !isFull) || connection.status !== 'open') return
-    const asker = this.#askerOn(connection)
-    if (isFull) asker.clear()
+    const peer = this.#wantsOf(connection)
+    if (isFull) peer.clear()
     for (const want of wants) {
-      if (!asker.add(want))
-        this.#context.host.tellOfLimit(MAX_QUEUED_WANTS, 'Bitswap wants from one peer', 'further ones are dropped')
+      if (!peer.add(want))
+        this.#options.host.tellOfLimit(MAX_QUEUED_WANTS, 'Bitswap wants from one peer', 'further ones are dropped')
     }
-    this.#offerTurn(asker)
+    this.#offerTurn(peer)
   }
 
-  /** The peer has no connection left. */
+  /** Drops the wants of a peer that has no connection left. */
   forget(id: string): void {
-    const asker = this.#askers.get(id)
-    this.#askers.delete(id)
-    asker?.clear()
-    asker?.outbox.close()
+    const peer = this.#peers.get(id)
+    this.#peers.delete(id)
+    peer?.clear()
+    peer?.sender.close()
   }
 
   stop(): void {
-    for (const id of this.#askers.keys()) this.forget(id)
+    for (const id of this.#peers.keys()) this.forget(id)
   }
 
-  #askerOn({ remotePeer }: Connection): Asker {
-    const { host, pool, settings } = this.#context
+  #wantsOf({ remotePeer }: Connection): PeerWants {
+    const { host, pool, settings } = this.#options
     const connection = (): Connection | undefined =>
       host.node.getConnections(remotePeer).find(({ status }) => status === 'open')
     const id = remotePeer.toString()
-    const asker =
-      this.#askers.get(id) ??
-      new Asker(new Outbox({ connection, timeoutMs: settings.timeoutMs, pacer: pool.uploadPacer }))
-    this.#askers.set(id, asker)
-    return asker
+    const peer =
+      this.#peers.get(id) ??
+      new PeerWants(new MessageSender({ connection, timeoutMs: settings.timeoutMs, pacer: pool.uploadPacer }))
+    this.#peers.set(id, peer)
+    return peer
   }
 
-  #offerTurn(asker: Asker): void {
-    if (!asker.isBeingAnswered && asker.next !== undefined) this.#line.add(asker)
-    for (const first of this.#line) {
+  #offerTurn(peer: PeerWants): void {
+    if (!peer.isBeingAnswered && peer.next !== undefined) this.#waiting.add(peer)
+    for (const first of this.#waiting) {
       if (this.#replies >= MAX_REPLIES) return
-      this.#line.delete(first)
+      this.#waiting.delete(first)
       void this.#takeTurn(first)
     }
   }
 
-  async #takeTurn(asker: Asker): Promise<void> {
+  async #takeTurn(peer: PeerWants): Promise<void> {
     this.#replies++
-    asker.isBeingAnswered = true
-    // A peer that cannot be answered is owed nothing. If it is still there, it asks again.
-    await this.#reply(asker).catch(() => asker.clear())
+    peer.isBeingAnswered = true
+    // If a reply fails, the peer's wants are dropped. A peer that is still there will send them again.
+    await this.#reply(peer).catch(() => peer.clear())
     this.#replies--
-    asker.isBeingAnswered = false
-    this.#offerTurn(asker)
+    peer.isBeingAnswered = false
+    this.#offerTurn(peer)
   }
 
-  async #reply(asker: Asker): Promise<void> {
+  async #reply(peer: PeerWants): Promise<void> {
     const { presences, blocks }: Pick<BitswapMessage, 'presences' | 'blocks'> = { presences: [], blocks: [] }
-    const toSend: { want: WantEntry; item: Shelved }[] = []
+    const toSend: { want: WantEntry; item: PublicBlock }[] = []
     let bytes = 0
-    for (let want = asker.next; want !== undefined; want = asker.next) {
+    for (let want = peer.next; want !== undefined; want = peer.next) {
       if (bytes >= BLOCK_BYTES || toSend.length + presences.length >= MAX_ANSWERS_PER_REPLY) break
-      const item = this.shelf.find(want.cid)
-      asker.delete(want.cid)
+      const item = this.publicBlocks.find(want.cid)
+      peer.delete(want.cid)
       if (item !== undefined && want.kind === 'block') {
         toSend.push({ want, item })
         bytes += item.length
       } else if (item !== undefined || want.sendDontHave) presences.push({ cid: want.cid, isHeld: item !== undefined })
     }
-    for (const [index, data] of (await this.shelf.read(toSend.map(({ item }) => item))).entries()) {
+    for (const [index, data] of (await this.publicBlocks.read(toSend.map(({ item }) => item))).entries()) {
       const { cid, sendDontHave } = toSend[index].want
       if (data !== undefined) blocks.push({ prefix: prefixOf(cid), data })
       else if (sendDontHave) presences.push({ cid, isHeld: false })
     }
     if (blocks.length + presences.length === 0) return
-    this.#context.bytes.sent += blocks.reduce((sum, { data }) => sum + data.length, 0)
-    await asker.outbox.send({ blocks, presences })
+    this.#options.bytes.sent += blocks.reduce((sum, { data }) => sum + data.length, 0)
+    await peer.sender.send({ blocks, presences })
   }
 }

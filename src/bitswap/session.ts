@@ -6,30 +6,40 @@ import { spelledDuration } from '../session/peer-errors.js'
 import type { BitswapPeer, PublicSwarm } from '../swarm/bitswap-peer.js'
 import type { Content } from '../swarm/content.js'
 import type { Delivery } from '../worker/messages.js'
-import { ManifestPull } from './manifest-pull.js'
+import type { BitswapClient, WantOwner } from './client.js'
+import { ManifestFetch } from './manifest-fetch.js'
 import { binaryText, digestIn, MAX_BITSWAP_MESSAGE_BYTES, MAX_PRIORITY } from './message.js'
-import type { Remote, Wanter } from './remote.js'
 import { BitswapSource } from './source.js'
 
 /** How often a peer is asked again for what it lacked. */
 const RETRY_MS = 1000
 
+export interface BitswapSessionOptions {
+  swarm: PublicSwarm
+  client: BitswapClient
+  connection: Connection
+  /** The peer, as messages name it. */
+  name: string
+  settings: { timeoutMs: number; onWarning(message: string): void }
+}
+
 /** One model fetched from one Bitswap peer: first the manifest, or proof that it has the root, and then blocks. */
-export class BitswapSession implements BitswapPeer, Wanter {
+export class BitswapSession implements BitswapPeer, WantOwner {
   readonly connection: Connection
   readonly #swarm: PublicSwarm
-  readonly #remote: Remote
+  readonly #client: BitswapClient
   readonly #name: string
+  readonly #settings: BitswapSessionOptions['settings']
   readonly #root: string
   readonly #gone = Promise.withResolvers<void>()
   /** The CIDs of manifest entries by digest: those that are wanted, and those that it lacked. */
   readonly #asked = new Map<string, string>()
   readonly #lacking = new Map<string, string>()
-  #pull: ManifestPull | undefined
-  #supply: BitswapSource | undefined
+  #manifestFetch: ManifestFetch | undefined
+  #supplier: BitswapSource | undefined
   #hasRoot = false
   #rootAskedAt = 0
-  /** How long the root took to come, which is all that the window has to go by. */
+  /** How long the root took to come. It is the only measure of the round trip, from which the scheduler sizes its window. */
   #roundTripMs = 0
   #hasLeft = false
   #takenBytes = 0
@@ -37,20 +47,21 @@ export class BitswapSession implements BitswapPeer, Wanter {
   #silentMs = 0
   #retriedAgoMs = 0
 
-  constructor(swarm: PublicSwarm, remote: Remote, connection: Connection, name: string) {
+  constructor({ swarm, client, connection, name, settings }: BitswapSessionOptions) {
+    this.#settings = settings
     this.connection = connection
     this.#swarm = swarm
-    this.#remote = remote
+    this.#client = client
     this.#name = name
     this.#root = binaryText(swarm.root.bytes)
-    remote.join(this)
+    client.join(this)
     connection.addEventListener('close', ({ error }) =>
       this.drop(
         'UNREACHABLE',
         error === undefined ? 'the connection closed' : `the connection broke (${messageOf(error)})`,
       ),
     )
-    // Never from inside the call that makes it, since the swarm cannot tell it to leave yet.
+    // It starts after the constructor has returned, because until then the swarm cannot tell it to leave.
     queueMicrotask(() => this.#begin())
   }
 
@@ -63,58 +74,58 @@ export class BitswapSession implements BitswapPeer, Wanter {
   }
 
   get modelId(): number | undefined {
-    return this.#supply?.content.model.id
+    return this.#supplier?.content.model.id
   }
 
   get isWaiting(): boolean {
-    return this.#asked.size > 0 || (this.#supply?.source.flights.size ?? 0) > 0
+    return this.#asked.size > 0 || (this.#supplier?.source.flights.size ?? 0) > 0
   }
 
   start(content: Content): void {
-    if (this.#hasLeft || this.#supply !== undefined) return
+    if (this.#hasLeft || this.#supplier !== undefined) return
     this.#stopAsking()
     const silent = (): void => this.#dropSilent()
-    this.#supply = new BitswapSource({ name: this.#name, content, remote: this.#remote, wanter: this, silent })
-    if (this.#hasRoot) this.#supply.open(this.#roundTripMs)
+    this.#supplier = new BitswapSource({ name: this.#name, content, client: this.#client, owner: this, silent })
+    if (this.#hasRoot) this.#supplier.open(this.#roundTripMs)
     else this.#ask(this.#root)
   }
 
   tick(now: number, elapsedMs: number): void {
     if (this.#hasLeft) return
-    this.#remote.tick(now)
+    this.#client.tick(now)
     this.#retriedAgoMs += elapsedMs
     if (this.#retriedAgoMs >= RETRY_MS) {
       this.#retriedAgoMs = 0
       for (const cid of this.#lacking.values()) this.#ask(cid)
       this.#lacking.clear()
-      this.#supply?.probe()
+      this.#supplier?.probe()
     }
     this.#silentMs = this.#asked.size > 0 ? this.#silentMs + elapsedMs : 0
-    if (this.#silentMs >= this.#swarm.context.settings.timeoutMs / 2) this.#dropSilent()
+    if (this.#silentMs >= this.#settings.timeoutMs / 2) this.#dropSilent()
   }
 
   leave(): void {
     if (this.#hasLeft) return
     this.#hasLeft = true
     this.#stopAsking()
-    this.#supply?.close()
-    this.#remote.leave(this)
+    this.#supplier?.close()
+    this.#client.leave(this)
     // Nothing that is still on its way matters, and a silent peer would keep a graceful close waiting.
     this.connection.abort(new Error('it is no longer needed'))
     this.#gone.resolve()
   }
 
   heard(bytes: number): void {
-    if (this.#supply !== undefined)
-      this.#supply.content.fetcher.scheduler.heard(this.#supply.source, bytes, performance.now())
-    // Bytes that never end in an entry count as progress only for as long as one message could be.
+    if (this.#supplier !== undefined)
+      this.#supplier.content.fetcher.scheduler.heard(this.#supplier.source, bytes, performance.now())
+    // Bytes that never complete a manifest entry count as progress only up to the size of one message.
     if (this.#asked.size === 0 || this.#partialBytes > MAX_BITSWAP_MESSAGE_BYTES) return
     this.#partialBytes += bytes
     this.#silentMs = 0
   }
 
   deliver(block: number, delivery: Delivery | undefined): void {
-    const { content, source } = this.#supply as BitswapSource
+    const { content, source } = this.#supplier as BitswapSource
     if (delivery === undefined) {
       const { code, message } = content.manifest.wrapped?.[block]
         ? unusualLeaf()
@@ -135,7 +146,7 @@ export class BitswapSession implements BitswapPeer, Wanter {
       this.#swarm.peerErrors.note(this.#name, 'UNREACHABLE', `it is an IPFS node that ${what} ${this.#swarm.root}`)
     }
     if (cid === undefined) {
-      this.#supply?.answered(digest, answer !== false)
+      this.#supplier?.answered(digest, answer !== false)
       return
     }
     this.#asked.delete(digest)
@@ -145,7 +156,7 @@ export class BitswapSession implements BitswapPeer, Wanter {
   }
 
   ban(code: ErrorCode, problem: string): void {
-    if (code === 'BAD_BLOCK' && !this.#hasLeft) this.#swarm.context.settings.onWarning(`${this.#name}: ${problem}`)
+    if (code === 'BAD_BLOCK' && !this.#hasLeft) this.#settings.onWarning(`${this.#name}: ${problem}`)
     this.#swarm.ban(this.connection.remotePeer.toString(), this.#name, code, problem)
     this.leave()
   }
@@ -159,7 +170,7 @@ export class BitswapSession implements BitswapPeer, Wanter {
     if (this.connection.status !== 'open') this.drop('UNREACHABLE', 'the connection closed')
     if (this.#hasLeft || this.#swarm.content !== undefined) return
     this.#orBan(() => {
-      this.#pull = new ManifestPull(this.#swarm.root, (cid) => this.#ask(cid))
+      this.#manifestFetch = new ManifestFetch(this.#swarm.root, (cid) => this.#ask(cid))
       this.#ask(this.#root)
     })
   }
@@ -168,16 +179,16 @@ export class BitswapSession implements BitswapPeer, Wanter {
     if (!this.#hasRoot) {
       this.#hasRoot = true
       this.#roundTripMs = performance.now() - this.#rootAskedAt
-      this.#supply?.open(this.#roundTripMs)
+      this.#supplier?.open(this.#roundTripMs)
       this.#swarm.met()
     }
-    if (this.#pull === undefined) return
+    if (this.#manifestFetch === undefined) return
     this.#takenBytes += Math.max(answer.length, this.#partialBytes)
     this.#partialBytes = 0
     this.#orBan(() => {
-      const manifest = this.#pull?.take(answer)
+      const manifest = this.#manifestFetch?.take(answer)
       if (manifest === undefined) return
-      this.#pull = undefined
+      this.#manifestFetch = undefined
       this.#swarm.adopt(manifest).catch((error) => this.drop(asTensorSwapError(error).code, messageOf(error)))
     })
   }
@@ -193,18 +204,18 @@ export class BitswapSession implements BitswapPeer, Wanter {
   #ask(cid: string): void {
     if (cid === this.#root) this.#rootAskedAt = performance.now()
     this.#asked.set(digestIn(cid) as string, cid)
-    this.#remote.want(this, cid, 'block', MAX_PRIORITY)
+    this.#client.want(this, cid, 'block', MAX_PRIORITY)
   }
 
   #stopAsking(): void {
-    for (const digest of this.#asked.keys()) this.#remote.cancel(this, digest)
+    for (const digest of this.#asked.keys()) this.#client.cancel(this, digest)
     this.#asked.clear()
     this.#lacking.clear()
-    this.#pull = undefined
+    this.#manifestFetch = undefined
   }
 
   #dropSilent(): void {
-    const waited = spelledDuration(this.#swarm.context.settings.timeoutMs / 2)
+    const waited = spelledDuration(this.#settings.timeoutMs / 2)
     this.drop('TIMEOUT', `it took Bitswap wants and sent nothing for ${waited}, which is half the timeout`)
   }
 }

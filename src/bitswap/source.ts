@@ -7,15 +7,15 @@ import { batches } from '../store/blocks/block-io.js'
 import { digestOf } from '../store/blocks/hasher.js'
 import type { Content } from '../swarm/content.js'
 import type { Sink, Supplier } from '../swarm/fetcher.js'
+import type { BitswapClient, WantOwner } from './client.js'
 import { binaryText } from './message.js'
-import type { Remote, Wanter } from './remote.js'
 
 /** How many of the blocks that the peer lacked are asked about in one go. */
 const PROBES = 256
 const ORDERS = 2 ** 20
 const LEVELS = { lowest: -1023, highest: 1023 }
 
-/** Bitswap has one int32 for all of a rank. The scheduler has already lifted the priority for the deadline. */
+/** Packs a want's priority and order into Bitswap's one int32. The scheduler has already raised it for any deadline. */
 function priorityOf({ priority, order }: Want): number {
   const level = Math.min(Math.max(priority, LEVELS.lowest), LEVELS.highest) - LEVELS.lowest
   return level * ORDERS + Math.max(1, ORDERS - 1 - order)
@@ -24,8 +24,8 @@ function priorityOf({ priority, order }: Want): number {
 export interface BitswapSourceOptions {
   name: string
   content: Content
-  remote: Remote
-  wanter: Wanter
+  client: BitswapClient
+  owner: WantOwner
   silent(): void
 }
 
@@ -35,7 +35,7 @@ export class BitswapSource implements Supplier {
   readonly content: Content
   readonly source: Source<Sink>
   readonly #options: BitswapSourceOptions
-  /** By digest. A probe has the priority 0. */
+  /** The blocks that are wanted, by digest. Priority 0 marks a probe, which only asks whether the peer has the block. */
   readonly #asked = new Map<string, { block: number; priority: number }>()
   /** Blocks that it lacked and that are not being asked about, the longest ago first. */
   readonly #lacking = new Set<number>()
@@ -47,7 +47,7 @@ export class BitswapSource implements Supplier {
     this.source = options.content.fetcher.addSupplier(this)
   }
 
-  /** The peer has the root. */
+  /** Called once the peer has shown that it has the root. */
   open(roundTripMs: number): void {
     this.source.roundTripMs = roundTripMs
     this.#gained(this.source.has.keys())
@@ -91,7 +91,7 @@ export class BitswapSource implements Supplier {
       // A peer that has one of them now may well have the rest.
       this.probe(2)
     } else if (this.source.flights.has(block)) {
-      // It came for another model, and was with a worker before this one had started.
+      // The block came for another model, and a worker handled it before this model was known, so it is asked for again.
       this.#ask(block, priority)
     }
   }
@@ -111,7 +111,7 @@ export class BitswapSource implements Supplier {
     this.content.fetcher.pollSoon()
   }
 
-  /** Leaves that came with the manifest are not fetched twice. */
+  /** Delivers leaves that came with the manifest as if the peer had just sent them, so that they are not fetched twice. */
   #replay(leaves: Uint8Array[], bytes: number): void {
     const buffer = new Uint8Array(bytes)
     let end = 0
@@ -122,17 +122,17 @@ export class BitswapSource implements Supplier {
     })
     const { fetcher } = this.content
     fetcher.scheduler.heard(this.source, bytes, performance.now())
-    this.#options.remote.absorb(copies).catch((error) => fetcher.failAll(asTensorSwapError(error)))
+    this.#options.client.receiveLeaves(copies).catch((error) => fetcher.failAll(asTensorSwapError(error)))
   }
 
   #ask(block: number, priority: number): void {
-    const { remote, wanter } = this.#options
+    const { client, owner } = this.#options
     const digest = this.#digestOf(block)
     const codec = this.content.manifest.wrapped?.[block] ? DAG_PB : RAW
     const isV0 = codec === DAG_PB && this.content.manifest.root.version === 0
     this.#asked.set(digest, { block, priority })
-    remote.want(
-      wanter,
+    client.want(
+      owner,
       `${isV0 ? '' : String.fromCharCode(1, codec)}\x12\x20${digest}`,
       priority ? 'block' : 'have',
       priority,
@@ -140,7 +140,7 @@ export class BitswapSource implements Supplier {
   }
 
   #cancel(digest: string): void {
-    if (this.#asked.delete(digest)) this.#options.remote.cancel(this.#options.wanter, digest)
+    if (this.#asked.delete(digest)) this.#options.client.cancel(this.#options.owner, digest)
   }
 
   #digestOf(block: number): string {

@@ -1,5 +1,7 @@
-// Each Bitswap stream goes one way. These two keep clear of the traps that `MessageStream` lists.
+// Reading and writing Bitswap's streams, each of which carries messages in one direction. Both avoid the faults of
+// libp2p's streams that session/message-stream.ts lists.
 import type { Connection, Stream } from '@libp2p/interface'
+import * as varint from 'uint8-varint'
 import { Uint8ArrayList } from 'uint8arraylist'
 import { grouped } from '../errors.js'
 import type { Pacer } from '../lane/pacer.js'
@@ -9,19 +11,19 @@ const MAX_LENGTH_BYTES = 4
 /** Helia aborts a stream that has been idle for 10 s, and a message sent just then would be lost. */
 const IDLE_MS = 5000
 
-export interface Intake {
-  /** Takes room for a message, and returns what gives it back. Undefined if there is none. */
+export interface MessageReceiver {
+  /** Reserves memory for a message, and returns the function that releases it, or undefined if there is no room. */
   reserve(bytes: number): (() => void) | undefined
   /** A message is over the limit, and its stream has been reset. */
   tooLong?(): void
   /** More has come of a message of `length` bytes. */
   heard(bytes: number, length: number): void
-  /** The bytes fill a buffer of their own, whose room is kept until this resolves. A rejection ends the stream. */
+  /** The bytes fill a buffer of their own, which stays reserved until this resolves. A rejection ends the stream. */
   message(bytes: Uint8Array): Promise<void>
 }
 
-export function readMessages(stream: Stream, intake: Intake, timeoutMs: number): void {
-  let [length, lengthBytes] = [0, 0]
+export function readMessages(stream: Stream, receiver: MessageReceiver, timeoutMs: number): void {
+  const prefix: number[] = []
   let partial: { bytes: Uint8Array; filled: number; release(): void; timer: NodeJS.Timeout } | undefined
   let hasFailed = false
   const forget = (): void => {
@@ -35,17 +37,16 @@ export function readMessages(stream: Stream, intake: Intake, timeoutMs: number):
     stream.abort(error)
   }
   const takeLength = (byte: number): void => {
-    length += (byte & 0x7f) * 2 ** (7 * lengthBytes++)
-    if (length > MAX_BITSWAP_MESSAGE_BYTES || lengthBytes > MAX_LENGTH_BYTES) {
+    const isLast = byte < 0x80
+    if (prefix.push(byte) < MAX_LENGTH_BYTES && !isLast) return
+    const length = isLast ? varint.decode(Uint8Array.from(prefix.splice(0))) : Number.POSITIVE_INFINITY
+    if (length > MAX_BITSWAP_MESSAGE_BYTES) {
       fail(new Error(`a message is over the limit of ${grouped(MAX_BITSWAP_MESSAGE_BYTES)} bytes`))
-      intake.tooLong?.()
-    } else if (byte < 0x80) {
-      if (length > 0) begin(length)
-      length = lengthBytes = 0
-    }
+      receiver.tooLong?.()
+    } else if (length > 0) begin(length)
   }
   const begin = (size: number): void => {
-    const release = intake.reserve(size)
+    const release = receiver.reserve(size)
     if (release === undefined) fail(new Error('too many messages are on their way'))
     else {
       const timer = setTimeout(() => fail(new Error('a message stopped halfway')), timeoutMs).unref()
@@ -64,22 +65,22 @@ export function readMessages(stream: Stream, intake: Intake, timeoutMs: number):
       at += count
       partial.filled += count
       timer.refresh()
-      intake.heard(count, bytes.length)
+      receiver.heard(count, bytes.length)
       if (filled + count < bytes.length) return
       clearTimeout(timer)
       partial = undefined
-      intake.message(bytes).catch(fail).finally(release)
+      receiver.message(bytes).catch(fail).finally(release)
     }
   }
   stream.addEventListener('message', ({ data }) => {
     for (const piece of data instanceof Uint8Array ? [data] : data) push(piece)
   })
-  // What came before the listener is handed over in a microtask, and may be all that there is.
+  // Bytes that arrived before the listener was added are handed over in a microtask, possibly after the stream has closed.
   stream.addEventListener('close', () => setImmediate(forget))
   stream.close().catch(fail)
 }
 
-export interface OutboxOptions {
+export interface MessageSenderOptions {
   /** Any open connection to the peer. */
   connection(): Connection | undefined
   timeoutMs: number
@@ -87,17 +88,17 @@ export interface OutboxOptions {
 }
 
 /** The stream that carries our messages to one peer. It is opened when needed, and closed when idle. */
-export class Outbox {
-  readonly #options: OutboxOptions
+export class MessageSender {
+  readonly #options: MessageSenderOptions
   #stream: Stream | undefined
   #idle: NodeJS.Timeout | undefined
   #isClosed = false
 
-  constructor(options: OutboxOptions) {
+  constructor(options: MessageSenderOptions) {
     this.#options = options
   }
 
-  /** Resolves once there is room for another. Send one at a time. */
+  /** Resolves once the stream has room for another message. Wait for that before sending the next. */
   async send(message: Partial<BitswapMessage>): Promise<void> {
     const { pacer } = this.#options
     const bytes = Uint8ArrayList.fromUint8Arrays(encodeMessage(message))

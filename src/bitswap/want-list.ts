@@ -3,7 +3,7 @@ import { digestIn, type WantEntry } from './message.js'
 
 /** Kubo and Helia drop a peer's wants past this many, and say nothing. */
 const MAX_SENT_WANTS = 1024
-/** Replies overtake each other on their separate streams, so one is missed only after this long. */
+/** Replies overtake each other on their separate streams, so an overtaken want counts as lost only after this long. */
 const OVERTAKEN_MS = 5000
 
 interface Want<Owner> {
@@ -16,27 +16,27 @@ interface Want<Owner> {
   overtakenMs: number
 }
 
-/** All that this peer wants from one Bitswap peer, by digest. The other side keeps one list for all our models. It does no I/O. */
+/** All that this peer wants from one Bitswap peer, by digest. It covers all our models, as that peer's copy of it does. */
 export class WantList<Owner> {
   readonly #wants = new Map<string, Want<Owner>>()
   readonly #waiting = new Heap<Want<Owner>>((a, b) => b.priority - a.priority || a.turn - b.turn)
   readonly #sent = new Set<Want<Owner>>()
   readonly #staleMs: number
-  readonly #onWithdrawn: (digest: string) => void
+  readonly #onCancelled: (digest: string) => void
   #cancels: string[] = []
   #turns = 0
   #lastAnswered: Pick<Want<Owner>, 'priority' | 'turn'> | undefined
   #quietMs = 0
   #patienceMs: number
 
-  /** `onWithdrawn` hears of each want that has ended after it was sent, for which a block may yet come. */
-  constructor(staleMs: number, onWithdrawn: (digest: string) => void) {
+  /** `onCancelled` hears of each want that has ended after it was sent, for which a block may yet come. */
+  constructor(staleMs: number, onCancelled: (digest: string) => void) {
     this.#staleMs = staleMs
     this.#patienceMs = staleMs
-    this.#onWithdrawn = onWithdrawn
+    this.#onCancelled = onCancelled
   }
 
-  /** A want that is there already is only ever raised. */
+  /** Adding a want that is already listed can raise its priority or turn a `have` into a `block`, but never the reverse. */
   add(owner: Owner, cid: string, kind: 'block' | 'have', priority: number): void {
     const digest = digestIn(cid) as string
     const known = this.#wants.get(digest)
@@ -69,7 +69,7 @@ export class WantList<Owner> {
     return [...want.owners]
   }
 
-  /** A block is on its way. */
+  /** Reports that bytes of a block are arriving, so the peer is not silent. */
   heard(): void {
     this.#quietMs = 0
   }
@@ -122,6 +122,6 @@ export class WantList<Owner> {
     this.#waiting.delete(want)
     if (!this.#sent.delete(want)) return
     this.#cancels.push(want.cid)
-    this.#onWithdrawn(digestIn(want.cid) as string)
+    this.#onCancelled(digestIn(want.cid) as string)
   }
 }

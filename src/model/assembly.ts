@@ -6,7 +6,7 @@ import type { CatalogEntry } from '../safetensors/catalog.js'
 import { dtypeBits } from '../safetensors/dtypes.js'
 import type { TensorOptions } from './api.js'
 
-/** 4 GiB on Node 20. Later versions allow more. */
+/** This is 4 GiB on Node 20. Later versions allow more. */
 const MAX_ARRAY_BYTES = constants.MAX_LENGTH
 /** A shorter run is copied a byte at a time, which beats making a view of it. */
 const SHORT_RUN_BYTES = 32
@@ -64,7 +64,7 @@ export function sliced(
   return { region, shape: shape.with(dim, end - start) }
 }
 
-/** Gathers a region's bytes from the blocks that cover it, in any order. The memory is taken when the first comes. */
+/** Gathers a region's bytes from the blocks that cover it, in any order. Its memory is allocated with the first block. */
 export class Assembly {
   readonly file: ManifestFile
   readonly byteLength: number
@@ -97,7 +97,7 @@ export class Assembly {
     return this.#data
   }
 
-  /** Returns how many of the block's bytes belong to the region. */
+  /** Copies in the block's bytes that belong to the region, and returns their number. */
   put(leaf: number, bytes: Uint8Array): number {
     const { offset, runBytes, strideBytes, count } = this.#region
     const { data } = this

@@ -9,9 +9,11 @@ export function disposable<Value extends { close(): Promise<void> }>(value: Valu
 
 /**
  * A generator queues `return` behind a `next` that is pending, so leaving a loop would wait for the very fetch that
- * it should cancel. This one aborts `left` first, and the pending `next` then finds the loop done.
+ * it should cancel. The generator returned here aborts the signal `left` first, and a pending `next` then reports done.
  */
-export function leavable<Value>(run: (left: AbortSignal) => AsyncGenerator<Value, void>): AsyncGenerator<Value, void> {
+export function abortOnReturn<Value>(
+  run: (left: AbortSignal) => AsyncGenerator<Value, void>,
+): AsyncGenerator<Value, void> {
   const left = new AbortController()
   const inner = run(left.signal)
   const [next, finish, fail] = [inner.next.bind(inner), inner.return.bind(inner), inner.throw.bind(inner)]

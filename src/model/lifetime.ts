@@ -6,7 +6,7 @@ export class Lifetime {
   readonly #ended = new AbortController()
   readonly #running = new Set<Promise<unknown>>()
 
-  /** A signal that follows the caller's, this lifetime and any `others`, until it is released. */
+  /** Makes a signal that aborts with the caller's, with this lifetime or with any of `others`, until it is released. */
   link(given: AbortSignal | undefined, ...others: AbortSignal[]): { signal: AbortSignal; release(): void } {
     if (given !== undefined && !(given instanceof AbortSignal)) throw badArgument('signal', 'an AbortSignal', given)
     const sources = [this.#ended.signal, given, ...others].filter((source) => source !== undefined)
@@ -46,8 +46,9 @@ function abortFollowers(this: AbortSignal): void {
 }
 
 /**
- * One listener a signal: Node searches a signal's listeners each time one is added, and warns past ten. It goes with
- * the last follower, because Node 20 never frees a signal from `AbortSignal.any` that has a listener.
+ * All followers of a signal share one listener, because Node searches a signal's listeners each time one is added, and
+ * warns past ten. The listener is removed with the last follower, because Node 20 never frees a signal from
+ * `AbortSignal.any` that has one.
  */
 function follow(signal: AbortSignal, follower: AbortController): () => void {
   const set = followers.get(signal) ?? new Set()

@@ -1,3 +1,4 @@
+import pMap from 'p-map'
 import { badArgument, checkInteger, checkKeys, checkStrings } from '../arguments.js'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
@@ -5,21 +6,21 @@ import { ambiguousName, type Catalog, type CatalogEntry, catalogTensors } from '
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
 import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../safetensors/weight-config.js'
 import { chooseWeightFiles, configsToRead, ifWellFormed, type WeightChoice } from '../safetensors/weight-files.js'
-import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
+import { FILES_AT_ONCE } from '../store/file-batches.js'
 import { globMatcher, pathFilter } from '../store/glob.js'
 import { noFileMatches } from '../store/glob-slips.js'
 import type { FileMetadata, OpenOptions, TensorMetadata, TensorPick } from './api.js'
 
-export interface Listed extends CatalogEntry {
+export interface ListedTensor extends CatalogEntry {
   /** Its place in computation order. */
   order: number
 }
 
-interface Tensors {
-  entries: Listed[]
-  byName: Map<string, Listed>
+interface TensorTable {
+  entries: ListedTensor[]
+  byName: Map<string, ListedTensor>
   ambiguous: Catalog['ambiguous']
-  /** Of the whole model, whichever files are left out. It is -1 if no layer is numbered. */
+  /** The highest layer number in the whole model, even if some files are left out. It is -1 if no layer is numbered. */
   lastLayer: number
 }
 
@@ -27,7 +28,7 @@ export function isPicking(pick: TensorPick): boolean {
   return pick.layers !== undefined || pick.tensors !== undefined
 }
 
-/** As a path in the model. Undefined for the top. */
+/** The `subfolder` option as a path in the model, or undefined for the model's top folder. */
 export function subfolderOf({ subfolder }: OpenOptions): string | undefined {
   if (typeof (subfolder ?? '') !== 'string') throw badArgument('subfolder', 'a string', subfolder)
   return subfolder?.replace(/^\.\/|\/+$/g, '') || undefined
@@ -40,17 +41,17 @@ export class Listing {
   readonly hasInclude: boolean
   readonly #wanted: ManifestFile[]
   readonly #choice: WeightChoice
-  /** For a save, an `include` that names no weights only adds files to the pick, which is then made from all. */
+  /** The choice that `save` uses. If `include` names no weights, it only adds files, and tensors are picked from all. */
   readonly #savedChoice: WeightChoice
   readonly #hasWeights: boolean
   readonly #configs = new Map<string, WeightConfig>()
   #decidingConfigs: string[] | undefined
   #files: ManifestFile[] | undefined
-  #catalog: Tensors | undefined
+  #catalog: TensorTable | undefined
   #metadata: Map<string, TensorMetadata> | undefined
   #byCid: Map<string | undefined, string> | undefined
 
-  /** `isHeld` narrows the model to the files that a folder has of it. */
+  /** `isHeld` narrows the listing to the files that a local folder holds. */
   constructor(manifest: Manifest, options: OpenOptions, isHeld: (path: string) => boolean = () => true) {
     if (typeof (options.variant ?? '') !== 'string') throw badArgument('variant', 'a string', options.variant)
     const subfolder = subfolderOf(options)
@@ -87,15 +88,15 @@ export class Listing {
    * Reads the configs that decide which files are the weights, and must come before any question about tensors. An
    * ordinary model has no such config. `read` gives undefined for a file that cannot be had.
    */
-  async readConfigs(read: (file: ManifestFile) => Promise<Uint8Array | undefined>, isToSave = false): Promise<void> {
-    if (!this.#hasWeights && !isToSave) return
+  async readConfigs(read: (file: ManifestFile) => Promise<Uint8Array | undefined>, isForSave = false): Promise<void> {
+    if (!this.#hasWeights && !isForSave) return
     const paths = this.#configPaths.filter((path) => !this.#configs.has(path))
     const readOne = async (path: string): Promise<void> => {
       const file = this.manifest.file(path) as ManifestFile
       const bytes = file.size > MAX_CONFIG_BYTES ? undefined : await read(file)
       this.#configs.set(path, bytes === undefined ? {} : parseWeightConfig(bytes))
     }
-    await concurrently(paths, FILES_AT_ONCE, readOne)
+    await pMap(paths, readOne, { concurrency: FILES_AT_ONCE })
   }
 
   /** With a variant, the weights of other variants are left out. */
@@ -111,8 +112,8 @@ export class Listing {
     return this.#files
   }
 
-  /** In computation order. */
-  get entries(): Listed[] {
+  /** The tensors, in computation order. */
+  get entries(): ListedTensor[] {
     return this.#tensors().entries
   }
 
@@ -144,15 +145,15 @@ export class Listing {
     return file
   }
 
-  /** Undefined if the model has no such tensor. Throws if it has several. */
-  find(name: string): Listed | undefined {
+  /** Returns undefined if the model has no such tensor, and throws if several files have one of that name. */
+  find(name: string): ListedTensor | undefined {
     const { byName, ambiguous } = this.#tensors()
     const files = ambiguous.get(name)
     if (files === undefined) return byName.get(name)
     throw ambiguousName(name, files)
   }
 
-  tensor(nameOrCid: string): Listed {
+  tensor(nameOrCid: string): ListedTensor {
     if (typeof nameOrCid !== 'string') throw badArgument("a tensor's name", 'a string', nameOrCid)
     const entry = this.find(nameOrCid) ?? this.#findByCid(nameOrCid)
     if (entry !== undefined) return entry
@@ -167,16 +168,16 @@ export class Listing {
     throw new TensorSwapError('NOT_FOUND', `the model has no tensor ${nameOrCid}${hint}`)
   }
 
-  /** In computation order. Each glob must match something, and the range must lie within the model's layers. */
-  pick(pick: TensorPick): Listed[] {
+  /** The picked tensors in computation order. Each glob must match one, and the layers must all be in the model. */
+  pick(pick: TensorPick): ListedTensor[] {
     return this.#pickFrom(this.#tensors(), pick)
   }
 
-  pickToSave(pick: TensorPick): Listed[] {
+  pickToSave(pick: TensorPick): ListedTensor[] {
     return this.#pickFrom(this.#hasWeights ? this.#tensors() : this.#list(this.#savedChoice), pick)
   }
 
-  #pickFrom({ entries, ambiguous, lastLayer }: Tensors, pick: TensorPick): Listed[] {
+  #pickFrom({ entries, ambiguous, lastLayer }: TensorTable, pick: TensorPick): ListedTensor[] {
     const globs = checkStrings('tensors', pick.tensors ?? [])
     const matchers = globs.map(globMatcher)
     for (const [name, files] of ambiguous)
@@ -185,7 +186,7 @@ export class Listing {
     if (entries.length === 0) throw new TensorSwapError('NO_MATCH', 'no safetensors file is left to pick tensors from')
 
     const tests = matchers.map((matches, index) => ({
-      takes: (entry: Listed) => entry.name === globs[index] || matches(entry.name),
+      takes: (entry: ListedTensor) => entry.name === globs[index] || matches(entry.name),
       problem: `no tensor matches '${globs[index]}'`,
     }))
     if (pick.layers !== undefined) {
@@ -203,13 +204,13 @@ export class Listing {
         problem: `no tensor of layers ${first}-${last} is in the files that are left; widen include or exclude`,
       })
     }
-    const idle = tests.find(({ takes }) => !entries.some(takes))
-    if (idle !== undefined || tests.length === 0)
-      throw new TensorSwapError('NO_MATCH', idle?.problem ?? 'no tensor is picked')
+    const unmatched = tests.find(({ takes }) => !entries.some(takes))
+    if (unmatched !== undefined || tests.length === 0)
+      throw new TensorSwapError('NO_MATCH', unmatched?.problem ?? 'no tensor is picked')
     return entries.filter((entry) => tests.some(({ takes }) => takes(entry)))
   }
 
-  #findByCid(cid: string): Listed | undefined {
+  #findByCid(cid: string): ListedTensor | undefined {
     if (!/^baf[a-z2-7]{50,}$/.test(cid)) return undefined
     this.#byCid ??= new Map([...this.tensorMetadata].reverse().map(([name, metadata]) => [metadata.cid, name]))
     const name = this.#byCid.get(cid)
@@ -221,12 +222,12 @@ export class Listing {
     return this.#decidingConfigs
   }
 
-  #tensors(): Tensors {
+  #tensors(): TensorTable {
     this.#catalog ??= this.#list(this.#choice)
     return this.#catalog
   }
 
-  #list(choice: WeightChoice): Tensors {
+  #list(choice: WeightChoice): TensorTable {
     const { manifest } = this
     const { subfolder, variant, configs, isWanted = () => true } = choice
     const top = subfolder === undefined ? '' : `${subfolder}/`

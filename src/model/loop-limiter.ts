@@ -28,12 +28,12 @@ export class LoopLimiter {
     return this.#queue.size
   }
 
-  /** A running loop has got somewhere, so those that wait have reason to. */
-  moved(): void {
+  /** Reports that a running loop has made progress, which restarts the timeout of the queued ones. */
+  noteProgress(): void {
     this.#movedAt = performance.now()
   }
 
-  /** Once it has resolved, the caller must `leave`. */
+  /** Resolves when the loop may run. The caller must then call `leave` when the loop ends. */
   async enter(priority: number, signal: AbortSignal): Promise<void> {
     if (this.active < this.#limit) {
       this.active++
@@ -66,7 +66,7 @@ export class LoopLimiter {
   }
 
   leave(): void {
-    this.moved()
+    this.noteProgress()
     const next = this.#queue.first
     if (next === undefined) this.active--
     else if (this.#queue.delete(next)) next.admit()

@@ -2,6 +2,7 @@ import { join, resolve } from 'node:path'
 import { badArgument, checkDuration, checkKeys, checkStrings } from '../arguments.js'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
+import type { MemoryBudget, Watermarks } from '../exchange/read-ahead.js'
 import type { Contact } from '../host/address.js'
 import { INSPECT } from '../printable.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
@@ -14,26 +15,47 @@ import type { Content } from '../swarm/content.js'
 import type { Swarm } from '../swarm/swarm.js'
 import type * as api from './api.js'
 import { Assembly, contiguous, sliced } from './assembly.js'
-import { leavable } from './disposable.js'
-import { feed } from './feed.js'
+import { abortOnReturn } from './disposable.js'
 import { Lifetime } from './lifetime.js'
-import { isPicking, type Listed, type Listing } from './listing.js'
-import { assemblyOf, type Plan, planChunks, planLayers, planRange, planSteps, planStream } from './loops.js'
+import { isPicking, type ListedTensor, type Listing } from './listing.js'
+import { runLoop } from './loop.js'
+import type { LoopLimiter } from './loop-limiter.js'
+import { assemblyOf, type LoopPlan, planChunks, planLayers, planRange, planSteps, planStream } from './loop-plans.js'
 import { priorityOf, watermarksOf } from './options.js'
-import { type Saved, save } from './save.js'
-import { type Target, TensorCalls } from './tensor-calls.js'
+import { type SavedFolder, type SaveResources, save } from './save.js'
+import { type ReadTarget, TensorCalls } from './tensor-calls.js'
 
 const FETCH_OPTIONS = ['signal', 'onProgress', 'priority']
 const LOOP_OPTIONS = [...FETCH_OPTIONS, 'backpressure']
 const STREAM_OPTIONS = [...LOOP_OPTIONS, 'order', 'tensors', 'layers']
 
-/** What a model is given by the peer that has opened it. */
-export interface Origin {
-  /** Those of its ticket. */
+/** What all the open models of one peer share. */
+export interface ModelResources extends SaveResources {
+  memory: MemoryBudget
+  loops: LoopLimiter
+  settings: SaveResources['settings'] & { watermarks: Watermarks; onWarning(message: string): void }
+}
+
+/** An open model's use of its swarm. */
+export interface SwarmLease {
+  /** The peers that the ticket names. */
   peers: Contact[]
-  /** Where other models on this machine have its blocks, as far as they may lend them. */
+  /** Where other models on this machine hold blocks that this one may copy. */
   borrow(): FileLayout[]
   release(): Promise<void>
+}
+
+/** Reads the configs that choose the model's weight files, and closes the model if that fails. */
+export async function withWeightsChosen(model: OpenModel, { signal, variant }: api.OpenOptions): Promise<OpenModel> {
+  try {
+    await model.chooseWeights(signal)
+    // The variant decides which files the model has, so one that it lacks is refused here.
+    if (variant !== undefined) void model.files
+    return model
+  } catch (error) {
+    await model.close()
+    throw error
+  }
 }
 
 /** A model that a caller has opened. */
@@ -42,24 +64,32 @@ export class OpenModel implements api.Model {
   readonly swarm: Swarm
   readonly #content: Content
   readonly #listing: Listing
-  readonly #origin: Origin
+  readonly #lease: SwarmLease
+  readonly #resources: ModelResources
   readonly #lifetime = new Lifetime()
   readonly #calls: TensorCalls
   /** The folders saved to, which are served until the model closes. */
-  readonly #saved = new Map<string, Saved>()
+  readonly #saved = new Map<string, SavedFolder>()
   #files: Map<string, api.FileMetadata> | undefined
   #closing: Promise<void> | undefined
 
-  constructor(swarm: Swarm, content: Content, listing: Listing, origin: Origin) {
+  constructor(
+    swarm: Swarm,
+    content: Content,
+    listing: Listing,
+    lease: SwarmLease,
+    resources: ModelResources = { ...swarm.context, loops: swarm.context.streams },
+  ) {
     this.root = swarm.root.toString()
     this.swarm = swarm
     this.#content = content
     this.#listing = listing
-    this.#origin = origin
-    this.#calls = new TensorCalls(content.fetcher, swarm.context.memory)
+    this.#lease = lease
+    this.#resources = resources
+    this.#calls = new TensorCalls(content.fetcher, resources.memory)
   }
 
-  /** Its swarm holds the secret. */
+  /** Logging a model must not print its swarm, which holds the secret. */
   [INSPECT](): object {
     return { root: this.root }
   }
@@ -69,7 +99,7 @@ export class OpenModel implements api.Model {
   }
 
   get peers(): Contact[] {
-    return this.#origin.peers
+    return this.#lease.peers
   }
 
   get savedLayouts(): FileLayout[] {
@@ -90,7 +120,7 @@ export class OpenModel implements api.Model {
     return this.#fetchFile(this.#listing.file(path), options)
   }
 
-  /** Must come before any question about tensors. It fetches nothing unless a config decides between rival weights. */
+  /** Must be called before any question about tensors. It fetches a config only if the model has several sets of weights. */
   async chooseWeights(signal?: AbortSignal): Promise<void> {
     await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
   }
@@ -149,16 +179,16 @@ export class OpenModel implements api.Model {
     return this.#loop('steps', options, LOOP_OPTIONS, () => {
       const plan = planSteps(this.#listing, graph)
       if (plan.totalBytes === 0)
-        this.swarm.context.settings.onWarning("no input of the graph is one of the model's tensors")
+        this.#resources.settings.onWarning("no input of the graph is one of the model's tensors")
       return plan
     })
   }
 
-  /** `onWarning` is told what is removed or moved aside, in place of the peer's own. */
+  /** `onWarning` is told of files that are removed or moved aside. */
   async save(
     dir: string,
     options: api.SaveOptions = {},
-    onWarning?: (message: string) => void,
+    onWarning = this.#resources.settings.onWarning,
   ): Promise<api.SaveResult> {
     checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
     const { base } = options
@@ -177,12 +207,12 @@ export class OpenModel implements api.Model {
       overwrite: options.overwrite === true,
       priority: priorityOf(options.priority),
       onProgress: options.onProgress,
-      borrow: this.#origin.borrow,
+      borrow: this.#lease.borrow,
       onWarning,
     }
     return this.#lifetime.run(options.signal, async (signal) => {
       await this.#forgetSaved(dir)
-      const [result, saved] = await save(this.swarm, this.#content, { ...request, signal })
+      const [result, saved] = await save(this.swarm, this.#content, { ...request, signal }, this.#resources)
       const forgetting = this.#forgetSaved(dir)
       this.#saved.set(resolve(dir), saved)
       await forgetting
@@ -195,7 +225,7 @@ export class OpenModel implements api.Model {
       await this.#lifetime.end('the model has been closed')
       this.#calls.close()
       await Promise.all([...this.#saved.keys()].map((dir) => this.#forgetSaved(dir)))
-      await this.#origin.release()
+      await this.#lease.release()
     })()
     return this.#closing
   }
@@ -217,7 +247,7 @@ export class OpenModel implements api.Model {
     return [...planPick(listing.manifest, listing.pickToSave(pick)), ...beside.map(planWhole)]
   }
 
-  #targetOf(entry: Listed): Target {
+  #targetOf(entry: ListedTensor): ReadTarget {
     return { name: entry.name, order: entry.order, assembly: () => assemblyOf(this.#listing, entry) }
   }
 
@@ -225,27 +255,36 @@ export class OpenModel implements api.Model {
     name: string,
     options: api.LoopOptions,
     known: string[],
-    plan: () => Plan<Value>,
+    plan: () => LoopPlan<Value>,
   ): AsyncGenerator<Value, void> {
-    return leavable((left) => this.#feed(name, options, known, plan, left))
+    return abortOnReturn((left) => this.#runLoop(name, options, known, plan, left))
   }
 
-  async *#feed<Value>(
+  async *#runLoop<Value>(
     name: string,
     options: api.LoopOptions,
     known: string[],
-    plan: () => Plan<Value>,
+    plan: () => LoopPlan<Value>,
     left: AbortSignal,
   ): AsyncGenerator<Value, void> {
     checkKeys(name, options, known)
-    const { context } = this.swarm
+    const { memory, loops, settings } = this.#resources
     const priority = priorityOf(options.priority)
-    const watermarks = watermarksOf(options.backpressure, context.settings.watermarks)
+    const watermarks = watermarksOf(options.backpressure, settings.watermarks)
     const { signal, release } = this.#lifetime.link(options.signal, left)
     try {
       const { items, totalBytes } = plan()
       const { fetcher } = this.#content
-      yield* feed(items, { context, fetcher, priority, watermarks, totalBytes, signal, onProgress: options.onProgress })
+      yield* runLoop(items, {
+        memory,
+        loops,
+        fetcher,
+        priority,
+        watermarks,
+        totalBytes,
+        signal,
+        onProgress: options.onProgress,
+      })
     } finally {
       release()
     }

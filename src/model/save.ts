@@ -1,3 +1,5 @@
+// `model.save`, which is also what `tensorswap get` runs. It finds what the folder already has, asks the swarm's fetcher
+// for the other blocks, and puts the files in place. Worker threads verify and write the blocks (worker/worker-lane.ts).
 import { abortError, throwIfAborted } from '../errors.js'
 import { UNORDERED } from '../exchange/rank.js'
 import { createHolding, type FileLayout, fileWith, type Holding, lacks, placeCount } from '../store/blocks/holding.js'
@@ -5,14 +7,24 @@ import { changedMeanwhile } from '../store/disk-error.js'
 import { Download } from '../store/fetched/download.js'
 import { readOlder } from '../store/fetched/older.js'
 import type { PlannedFile } from '../store/fetched/planned-file.js'
+import type { Home } from '../store/home/home.js'
 import { baseKeyOf } from '../swarm/bases.js'
 import type { Transport } from '../swarm/block-lanes.js'
 import type { Content } from '../swarm/content.js'
 import { totalReceived } from '../swarm/report.js'
 import type { Swarm } from '../swarm/swarm.js'
-import { reusableIn, useBase } from '../swarm/use-base.js'
+import { reusableIn } from '../swarm/use-base.js'
+import type { WorkerPool } from '../worker/pool.js'
 import type { CallOptions, SaveResult } from './api.js'
 import { progressCounter } from './progress.js'
+
+/** What a save needs of the peer. */
+export interface SaveResources {
+  pool: WorkerPool
+  /** The peer's running totals. */
+  bytes: { reused: number }
+  settings: { home: Home; timeoutMs: number; lanes: boolean }
+}
 
 export interface SaveRequest extends CallOptions {
   dir: string
@@ -22,23 +34,23 @@ export interface SaveRequest extends CallOptions {
   /** The path of an older version. */
   base: string | undefined
   overwrite: boolean
-  /** In place of the peer's own. */
-  onWarning?: ((message: string) => void) | undefined
+  onWarning(message: string): void
+  /** Where other models on this machine hold blocks that this one may copy. */
   borrow(): FileLayout[]
 }
 
-/** A saved folder, and the base that it can still send deltas against. */
-export interface Saved {
+/** A folder that has been saved. Its blocks are served, also as deltas against its base, until it is closed. */
+export interface SavedFolder {
   holding: Holding
   close(): Promise<void>
 }
 
-function lacking(holding: Holding): number[] {
+function lackingBlocks(holding: Holding): number[] {
   return [...holding.has.keys()].filter((block) => lacks(holding, block))
 }
 
-/** Gets the blocks that the holding lacks, and returns how many of the files' bytes came from other peers. */
-async function fill(
+/** Fetches the blocks that the holding lacks, and returns how many of the files' bytes came from other peers. */
+async function fetchLacking(
   swarm: Swarm,
   content: Content,
   download: Download,
@@ -51,13 +63,13 @@ async function fill(
   const bytesOf = (block: number): number => model.lengths[block] * placeCount(holding, block)
   const count = progressCounter(totalBytes, request.onProgress)
   const bytesOfAll = (blocks: number[]): number => blocks.reduce((sum, block) => sum + bytesOf(block), 0)
-  const lackedAtFirst = lacking(holding)
-  // A caller takes the first count to mean that the disk has been hashed, so it does not wait for a source.
+  const lackedAtFirst = lackingBlocks(holding)
+  // Callers take the first progress report to mean that the disk has been checked, so it comes before the wait for a source.
   count(totalBytes - bytesOfAll(lackedAtFirst))
   if (lackedAtFirst.some((block) => localBlocks.copiedFrom(block) === undefined)) await swarm.firstSource(signal)
   throwIfAborted(signal)
   // Another call's fetch may have written some meanwhile.
-  const blocks = lacking(holding)
+  const blocks = lackingBlocks(holding)
   if (blocks.length < lackedAtFirst.length) count(bytesOfAll(lackedAtFirst) - bytesOfAll(blocks))
 
   let fetchedBytes = 0
@@ -84,16 +96,21 @@ async function fill(
 }
 
 /** Puts files of the model in a folder, serving their blocks meanwhile. They go on being served until closed. */
-export async function save(swarm: Swarm, content: Content, request: SaveRequest): Promise<[SaveResult, Saved]> {
-  const { pool, settings } = swarm.context
+export async function save(
+  swarm: Swarm,
+  content: Content,
+  request: SaveRequest,
+  resources: SaveResources,
+): Promise<[SaveResult, SavedFolder]> {
+  const { pool, settings } = resources
   const { manifest, model, localBlocks } = content
-  const { dir, files, signal } = request
+  const { dir, files, signal, onWarning } = request
   const startedAt = performance.now()
   const before = structuredClone(swarm.tally)
   const bytes = files.reduce((sum, file) => sum + file.size, 0)
 
-  const [{ home }, onWarning] = [settings, request.onWarning ?? settings.onWarning]
-  const named =
+  const { home } = settings
+  const givenBase =
     request.base === undefined ? undefined : await readOlder(request.base, { home, onWarning, signal, hasher: pool })
   const baseKey = swarm.isWithheld ? undefined : baseKeyOf(swarm.secret, manifest.root)
   const download = await Download.begin(
@@ -114,22 +131,22 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
   let dropBase = async (): Promise<void> => {}
   try {
     const { whole, unfinished, old, older } = await download.survey()
-    const isNeedy = lacking(unfinished).length > 0
+    const isIncomplete = lackingBlocks(unfinished).length > 0
     const borrowed = createHolding(
       model,
       'old',
-      isNeedy ? [...(named ? reusableIn(named, content) : []), ...request.borrow()] : [],
+      isIncomplete ? [...(givenBase ? reusableIn(givenBase, content) : []), ...request.borrow()] : [],
     )
-    const base = named ?? older
-    if (isNeedy && base !== undefined) dropBase = await useBase(swarm, content, base)
+    const base = givenBase ?? older
+    if (isIncomplete && base !== undefined) dropBase = await swarm.useBase(content, base)
     holdings = [whole, unfinished, old, borrowed]
     await Promise.all(holdings.map((holding) => localBlocks.add(holding)))
-    const fetchedBytes = await fill(swarm, content, download, unfinished, request, bytes)
+    const fetchedBytes = await fetchLacking(swarm, content, download, unfinished, request, bytes)
     await localBlocks.remove(old)
-    // A folder's own earlier version is about to be replaced.
-    if (named === undefined) await dropBase()
+    // If the base is the folder's own earlier version, the commit below replaces it.
+    if (givenBase === undefined) await dropBase()
     await pool.flush(unfinished)
-    const [spoiled] = lacking(unfinished)
+    const [spoiled] = lackingBlocks(unfinished)
     if (spoiled !== undefined) throw changedMeanwhile(unfinished.files[fileWith(unfinished, spoiled)].name)
     throwIfAborted(signal)
     const saved = await download.commit()
@@ -148,13 +165,13 @@ export async function save(swarm: Swarm, content: Content, request: SaveRequest)
       crossZoneBytes: crossZone.receivedBytes - before.crossZone.receivedBytes,
       egressCost: crossZone.receivedCost - before.crossZone.receivedCost,
     }
-    swarm.context.bytes.reused += result.reusedBytes
+    resources.bytes.reused += result.reusedBytes
     isBaseKept = true
     const close = (): Promise<void> => dropBase().finally(() => localBlocks.remove(saved))
     return [result, { holding: saved, close }]
   } finally {
-    // No thread may still be writing when the parts are closed and the next holder of the lock starts. One thread's
-    // failure ends the wait for the others, so they are waited for once more.
+    // No worker may still be writing when the partial files are closed and the folder's lock is released. `remove`
+    // rejects as soon as one worker fails, so a second call waits for the others.
     const remove = (holding: Holding): Promise<void> =>
       localBlocks.remove(holding).catch(() => localBlocks.remove(holding))
     await Promise.allSettled([...holdings.map(remove), isBaseKept || dropBase()])

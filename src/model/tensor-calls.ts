@@ -3,47 +3,49 @@ import type { MemoryBudget } from '../exchange/read-ahead.js'
 import type { Fetcher } from '../swarm/fetcher.js'
 import type { CallOptions } from './api.js'
 import type { Assembly } from './assembly.js'
+import { BlockRead, piecesOf, type Urgency } from './block-read.js'
 import { progressCounter } from './progress.js'
-import { piecesOf, Read, type Urgency } from './read.js'
 
-/** Dependencies that nobody has asked for yet may fill this share of the budget. The rest is for loops. */
+/** Dependencies that no caller has asked for yet may fill this share of the memory budget. The rest is for loops. */
 const KEPT_SHARE = 0.5
 
-export interface Target {
+/** A tensor, a slice of one or a file that is read into memory. */
+export interface ReadTarget {
   name: string
   /** Its place in computation order. */
   order: number
   assembly(): Assembly
 }
 
-export interface Call extends CallOptions {
-  target: Target
-  /** Whether the target is a whole tensor, which can stand for its name as a dependency. */
+/** One call of `model.tensor` or `model.file`. */
+export interface TensorCall extends CallOptions {
+  target: ReadTarget
+  /** Whether the target is a whole tensor. Only a whole one satisfies a dependency on its name. */
   isWhole: boolean
   priority: number
   deadline: number
-  dependsOn: Target[]
+  dependsOn: ReadTarget[]
   signal: AbortSignal
 }
 
 /** One tensor that a caller awaits, or that another such tensor depends on. */
-class Node {
-  readonly target: Target
+class PendingTensor {
+  readonly target: ReadTarget
   readonly assembly: Assembly
-  readonly needs = new Set<Node>()
-  readonly neededBy = new Set<Node>()
-  caller: (Call & { count(bytes: number): void; settle(error?: TensorSwapError): void }) | undefined
-  read: Read | undefined
+  readonly needs = new Set<PendingTensor>()
+  readonly neededBy = new Set<PendingTensor>()
+  caller: (TensorCall & { count(bytes: number): void; settle(error?: TensorSwapError): void }) | undefined
+  read: BlockRead | undefined
   urgency: Urgency | undefined
   arrivedBytes = 0
   hasArrived = false
 
-  constructor(target: Target) {
+  constructor(target: ReadTarget) {
     this.target = target
     this.assembly = target.assembly()
   }
 
-  /** The most pressing of its caller's wishes and its dependents', and ahead of those dependents in order. */
+  /** The highest priority, earliest deadline and earliest order of its own caller and of the tensors that depend on it. */
   inheritedUrgency(): Urgency {
     const { priority = Number.NEGATIVE_INFINITY, deadline = Number.POSITIVE_INFINITY } = this.caller ?? {}
     const urgency = { priority, deadline, order: this.target.order }
@@ -60,8 +62,8 @@ class Node {
 export class TensorCalls {
   readonly #fetcher: Fetcher
   readonly #memory: MemoryBudget
-  readonly #pending = new Map<string, Node>()
-  /** Tensors that a caller has been given, and which so satisfy a dependency. */
+  readonly #pending = new Map<string, PendingTensor>()
+  /** Tensors that have been returned to a caller. A later dependency on one of them is already satisfied. */
   readonly #delivered = new Set<string>()
   /** Dependencies that have arrived before anyone asked for them, oldest first. */
   readonly #kept = new Map<string, Uint8Array<ArrayBuffer>>()
@@ -73,13 +75,13 @@ export class TensorCalls {
   }
 
   /** Resolves once the target and all that it depends on are here. */
-  fetch(call: Call): Promise<Uint8Array<ArrayBuffer>> {
+  fetch(call: TensorCall): Promise<Uint8Array<ArrayBuffer>> {
     const { target, isWhole, signal } = call
     const known = isWhole ? this.#pending.get(target.name) : undefined
-    const node = known !== undefined && known.caller === undefined ? known : new Node(target)
+    const node = known !== undefined && known.caller === undefined ? known : new PendingTensor(target)
     const needs = call.dependsOn
       .filter(({ name }) => name === target.name || !(this.#delivered.has(name) || this.#kept.has(name)))
-      .map((need) => (need.name === target.name ? node : (this.#pending.get(need.name) ?? new Node(need))))
+      .map((need) => (need.name === target.name ? node : (this.#pending.get(need.name) ?? new PendingTensor(need))))
     if (needs.includes(node) || (node.neededBy.size > 0 && reaches(needs, node))) {
       throw new TensorSwapError('BAD_GRAPH', `${target.name} depends on itself, through dependsOn`)
     }
@@ -122,7 +124,7 @@ export class TensorCalls {
   }
 
   /** Passes changes of urgency down the dependencies, and drops what nobody needs any more. */
-  #update(changed: Node[]): void {
+  #update(changed: PendingTensor[]): void {
     const stack = changed.toReversed()
     for (let node = stack.pop(); node !== undefined; node = stack.pop()) {
       if (node.caller === undefined && node.neededBy.size === 0) {
@@ -139,8 +141,8 @@ export class TensorCalls {
     }
   }
 
-  #read(node: Node, urgency: Urgency): Read {
-    return new Read(this.#fetcher, piecesOf(node.assembly), urgency, {
+  #read(node: PendingTensor, urgency: Urgency): BlockRead {
+    return new BlockRead(this.#fetcher, piecesOf(node.assembly), urgency, {
       arrived: (_, bytes) => {
         node.arrivedBytes += bytes
         node.caller?.count(bytes)
@@ -153,7 +155,7 @@ export class TensorCalls {
     })
   }
 
-  #complete(first: Node): void {
+  #complete(first: PendingTensor): void {
     const stack = [first]
     for (let node = stack.pop(); node !== undefined; node = stack.pop()) {
       if (!node.hasArrived || node.needs.size > 0 || (node.caller === undefined && node.neededBy.size === 0)) continue
@@ -165,7 +167,7 @@ export class TensorCalls {
     }
   }
 
-  #fail(first: Node, error: TensorSwapError): void {
+  #fail(first: PendingTensor, error: TensorSwapError): void {
     const failed = new Set([first])
     for (const node of failed) for (const dependent of node.neededBy) failed.add(dependent)
     const needs = [...failed].flatMap((node) => [...node.needs])
@@ -176,7 +178,7 @@ export class TensorCalls {
     this.#update(needs)
   }
 
-  #remove(node: Node): void {
+  #remove(node: PendingTensor): void {
     node.read?.cancel()
     if (this.#pending.get(node.target.name) === node) this.#pending.delete(node.target.name)
     for (const need of node.needs) need.neededBy.delete(node)
@@ -206,7 +208,7 @@ export class TensorCalls {
   }
 }
 
-function reaches(from: Node[], to: Node): boolean {
+function reaches(from: PendingTensor[], to: PendingTensor): boolean {
   const seen = new Set(from)
   for (const node of seen) for (const need of node.needs) seen.add(need)
   return seen.has(to)

@@ -5,7 +5,7 @@ import { open, rm } from 'node:fs/promises'
 import { BLOCK_BYTES } from '../../dag/cut.js'
 import { TensorSwapError, throwIfAborted } from '../../errors.js'
 import { fileUrl, type RepoFile } from './repo.js'
-import { type HubCall, request, retrying, Setback } from './request.js'
+import { type RepoAccess, request, retrying, TransientError } from './request.js'
 
 /** The Hub's ETag, and the file's name among the cache's blobs. */
 export function blobName({ lfsSha256, gitOid }: RepoFile): string {
@@ -29,9 +29,9 @@ export async function hasHubHash(path: string, file: RepoFile, signal: AbortSign
   return (await hashOf(path, file, signal)).digest('hex') === blobName(file)
 }
 
-/** Carries on from what `path` holds. Once it resolves, that is the whole file, checked and synced. */
+/** Downloads a file to `path`, resuming from what is there. When it resolves, the file is whole, checked and synced. */
 export async function download(
-  call: HubCall,
+  access: RepoAccess,
   commit: string,
   file: RepoFile,
   path: string,
@@ -40,7 +40,7 @@ export async function download(
   const handle = await open(path, 'a')
   try {
     let done = (await handle.stat()).size
-    let hash = await hashOf(path, file, call.signal)
+    let hash = await hashOf(path, file, access.signal)
     const wasResumed = done > 0
     count(done)
     const startOver = async (): Promise<void> => {
@@ -51,7 +51,7 @@ export async function download(
     }
     const fetchRest = async (): Promise<void> => {
       if (done >= file.size) return
-      const { status, body } = await request(call, fileUrl(call, commit, file.path), file.path, done)
+      const { status, body } = await request(access, fileUrl(access, commit, file.path), file.path, done)
       if (status !== 206) await startOver()
       let unwritten: Uint8Array[] = []
       let written = done
@@ -73,18 +73,18 @@ export async function download(
       } finally {
         await flush()
       }
-      if (done < file.size) throw new Setback(`the Hub sent only part of ${file.path}`)
+      if (done < file.size) throw new TransientError(`the Hub sent only part of ${file.path}`)
     }
     const isRight = async (): Promise<boolean> => {
-      await retrying(call, fetchRest, () => done)
+      await retrying(access, fetchRest, () => done)
       return done === file.size && hash.digest('hex') === blobName(file)
     }
-    // What an earlier run left may be what is wrong.
+    // If a resumed file has the wrong hash, the earlier run's bytes may be at fault, so it is downloaded once more.
     if ((await isRight()) || (wasResumed && (await startOver().then(isRight)))) return await handle.sync()
     await rm(path)
     throw new TensorSwapError(
       'BAD_CHECKSUM',
-      `${file.path} of ${call.repo} does not have the hash that the Hub gives for it`,
+      `${file.path} of ${access.repo} does not have the hash that the Hub gives for it`,
     )
   } finally {
     await handle.close()

@@ -3,23 +3,24 @@ import { existsSync, readFileSync } from 'node:fs'
 import { readFile } from 'node:fs/promises'
 import { homedir, userInfo } from 'node:os'
 import { join, resolve } from 'node:path'
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { TensorSwapError } from '../../errors.js'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
-import { cleanValue, decodeText } from '../../store/saved-text.js'
+import { cleanValue } from '../../store/saved-text.js'
 
 const PASSWD = '/etc/passwd'
 
 export interface HubEnvironment {
-  /** With no slash at its end. */
+  /** The Hub's URL, with no slash at its end. */
   endpoint: string
   cache: string
   isOffline: boolean
-  /** Otherwise a snapshot holds the files themselves. */
+  /** Whether a snapshot links to blobs. Otherwise it holds the files themselves. */
   usesSymlinks: boolean
   token(): Promise<string | undefined>
 }
 
-/** Node can look up only its own user. */
+/** Node can look up only its own user, so other users' homes are read from /etc/passwd. */
 function homeOf(user: string): string {
   if (user === '') return homedir()
   const accounts = existsSync(PASSWD) ? readFileSync(PASSWD, 'utf8').split('\n') : []
@@ -56,8 +57,8 @@ export function hubEnvironment(variables = process.env): HubEnvironment {
     const path = pathOf(env.HF_TOKEN_PATH || join(home, 'token'))
     const given = env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN
     const saved = given ? undefined : await onDisk(`read ${path}`, () => ifPresent(readFile(path)))
-    const text = saved === undefined ? given : cleanValue(decodeText(saved))
-    // Left to fetch, a bad header is quoted in the error.
+    const text = saved === undefined ? given : cleanValue(legacyHookDecode(saved))
+    // The token is checked here, because an HTTP client's error for a bad header may quote it.
     if (!text || /^[!-~]+$/.test(text)) return text || undefined
     throw new TensorSwapError('BAD_ARGUMENT', `${given ? 'HF_TOKEN' : path} holds characters that no token has`)
   }

@@ -2,12 +2,12 @@ import { escapeGlob, type Filter, pathFilter } from '../../store/glob.js'
 import { noFileMatches } from '../../store/glob-slips.js'
 import { duplicatesAmong } from './duplicates.js'
 
-/** No share takes these. */
-const NEVER = /(^|\/)\.(git|cache|env)(\/|$)/
+/** `share` always leaves these paths out. */
+const NEVER_SHARED = /(^|\/)\.(git|cache|env)(\/|$)/
 const MAX_PATHS_SHOWN = 20
 
 export interface PickOptions extends Filter {
-  /** A glob that narrows the pick, and leaves duplicates out all the same. */
+  /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string
   /** A converted file may be named after its repo. */
   repo?: string
@@ -15,11 +15,11 @@ export interface PickOptions extends Filter {
 
 export interface RepoPick {
   picked: Set<string>
-  /** Says what the globs take and the pick leaves out. */
+  /** They name the files that match the globs but are left out. */
   warnings: string[]
 }
 
-/** As many of the paths as a message can bear. */
+/** Lists the paths for a message, and cuts a long list short. */
 export function spelledPaths(paths: string[]): string {
   const more = paths.length - MAX_PATHS_SHOWN
   return paths.slice(0, MAX_PATHS_SHOWN).join(', ') + (more > 0 ? ` and ${more} more` : '')
@@ -32,7 +32,7 @@ export function pickFiles(paths: string[], options: PickOptions): RepoPick {
   const inFolder = paths.filter(pathFilter(within))
   if (inFolder.length === 0) throw noFileMatches(within, paths)
   const matching = inFolder.filter(pathFilter(options))
-  const picked = new Set(matching.filter((path) => !NEVER.test(path)))
+  const picked = new Set(matching.filter((path) => !NEVER_SHARED.test(path)))
   const unshared = matching.filter((path) => !picked.has(path))
   const duplicates = include?.length ? [] : [...duplicatesAmong(picked, paths, repo)]
   for (const path of duplicates) picked.delete(path)

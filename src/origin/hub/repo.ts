@@ -1,10 +1,10 @@
-// What the Hub says of a repo.
+// The Hub's API for one repo: which commit a revision means, and which files a commit has.
 import { checkPath } from '../../dag/names.js'
 import { grouped, TensorSwapError } from '../../errors.js'
 import { type CatalogEntry, type CatalogFile, isHex, isWellFormed } from '../../team/catalog-entry.js'
 import { hasValidTimes, type Resolution, type TimedAnswer } from '../../team/resolution.js'
 import type { HttpHeaders } from './http-get.js'
-import { type HubCall, request, retrying } from './request.js'
+import { type RepoAccess, request, retrying } from './request.js'
 
 const MAX_PAGE_BYTES = 64 * 2 ** 20
 const MAX_PAGES = 1000
@@ -14,16 +14,16 @@ const MAX_FILES = 100_000
 export type RepoFile = Omit<CatalogFile, 'held'>
 
 /** Every file of a repo at one commit. */
-export interface Tree extends Omit<CatalogEntry, 'root' | 'files' | 'lacks'> {
+export interface RepoTree extends Omit<CatalogEntry, 'root' | 'files' | 'lacks'> {
   files: RepoFile[]
 }
 
 export interface HubAnswer extends TimedAnswer {
   /** Set if the endpoint is a team's mirror, which only repeats what the Hub once said. */
-  relayed?: Resolution
+  fromMirror?: Resolution
 }
 
-function unlikeHub({ environment, repo }: HubCall, problem: string): TensorSwapError {
+function notLikeHub({ environment, repo }: RepoAccess, problem: string): TensorSwapError {
   return new TensorSwapError(
     'PROTOCOL_ERROR',
     `${environment.endpoint} does not answer as the Hub does for ${repo}: ${problem}`,
@@ -35,20 +35,20 @@ export function fieldsOf(value: unknown): Record<string, unknown> {
   return typeof value === 'object' && value !== null ? (value as Record<string, unknown>) : {}
 }
 
-function getJson(call: HubCall, url: string): Promise<{ value: unknown; headers: HttpHeaders }> {
-  return retrying(call, async () => {
-    const { headers, body } = await request(call, url, call.repo)
+function getJson(access: RepoAccess, url: string): Promise<{ value: unknown; headers: HttpHeaders }> {
+  return retrying(access, async () => {
+    const { headers, body } = await request(access, url, access.repo)
     const chunks: Uint8Array[] = []
     let bytes = 0
     for await (const chunk of body) {
       chunks.push(chunk)
       bytes += chunk.length
-      if (bytes > MAX_PAGE_BYTES) throw unlikeHub(call, 'its answer does not end')
+      if (bytes > MAX_PAGE_BYTES) throw notLikeHub(access, 'its answer does not end')
     }
     try {
       return { value: JSON.parse(Buffer.concat(chunks).toString()), headers }
     } catch {
-      throw unlikeHub(call, 'its answer is not JSON')
+      throw notLikeHub(access, 'its answer is not JSON')
     }
   })
 }
@@ -57,46 +57,47 @@ function timeOf(text: unknown): number | undefined {
   return (typeof text === 'string' && Date.parse(text)) || undefined
 }
 
-export async function askRevision(call: HubCall): Promise<HubAnswer> {
-  const { environment, repo, revision } = call
+export async function askRevision(access: RepoAccess): Promise<HubAnswer> {
+  const { environment, repo, revision } = access
   const url = `${environment.endpoint}/api/models/${repo}/revision/${encodeURIComponent(revision)}`
-  const { value, headers } = await getJson(call, url)
+  const { value, headers } = await getJson(access, url)
   const { sha: commit, lastModified, tensorswap } = fieldsOf(value)
-  if (!isHex(commit, 40)) throw unlikeHub(call, 'it names no commit')
-  if (isHex(revision, 40) && commit !== revision) throw unlikeHub(call, `it gives commit ${commit} for ${revision}`)
+  if (!isHex(commit, 40)) throw notLikeHub(access, 'it names no commit')
+  if (isHex(revision, 40) && commit !== revision) throw notLikeHub(access, `it gives commit ${commit} for ${revision}`)
   if (tensorswap === undefined)
     return { commit, answeredAt: timeOf(headers.get('date')), committedAt: timeOf(lastModified) }
   const { resolvedAt, order } = fieldsOf(tensorswap)
-  const relayed = { commit, resolvedAt, order } as Resolution
-  if (!hasValidTimes(relayed)) throw unlikeHub(call, 'it does not say when it learned of the commit')
-  return { commit, relayed }
+  const fromMirror = { commit, resolvedAt, order } as Resolution
+  if (!hasValidTimes(fromMirror)) throw notLikeHub(access, 'it does not say when it learned of the commit')
+  return { commit, fromMirror }
 }
 
-export async function commitOf(call: HubCall): Promise<string> {
-  return (await askRevision(call)).commit
+export async function commitOf(access: RepoAccess): Promise<string> {
+  return (await askRevision(access)).commit
 }
 
-/** A link that was passed over would end the listing early, so one that cannot be read is an error. */
-function nextPage(call: HubCall, headers: HttpHeaders, url: string): string | undefined {
+/** Ignoring a link would cut the listing short, so one that cannot be read is an error. */
+function nextPage(access: RepoAccess, headers: HttpHeaders, url: string): string | undefined {
   const links = headers.get('link') ?? ''
   const next = [...links.matchAll(/<([^<>]*)>([^<]*)/g)].find(([, , rest]) =>
     /\brel\s*=\s*["']?[\w ]*\bnext\b/i.test(rest),
   )
   if (next !== undefined && URL.canParse(next[1], url)) return new URL(next[1], url).href
-  if (/\bnext\b/i.test(links)) throw unlikeHub(call, 'its link to the next page cannot be read')
+  if (/\bnext\b/i.test(links)) throw notLikeHub(access, 'its link to the next page cannot be read')
   return undefined
 }
 
-/** Undefined for a folder. */
-async function fileOf(call: HubCall, commit: string, item: unknown): Promise<RepoFile | undefined> {
+/** Reads one item of a listing. It returns undefined for a folder. */
+async function fileOf(access: RepoAccess, commit: string, item: unknown): Promise<RepoFile | undefined> {
   const { type, path, size, oid, lfs } = fieldsOf(item)
   if (type === 'directory') return undefined
-  if (type !== 'file' || typeof path !== 'string') throw unlikeHub(call, 'it lists what is neither a file nor a folder')
+  if (type !== 'file' || typeof path !== 'string')
+    throw notLikeHub(access, 'it lists what is neither a file nor a folder')
   checkPath(path)
   const large = fieldsOf(lfs)
   // The Hub masks the hashes of a gated repo, and a request for the file tells why.
   if (typeof large.oid === 'string' && large.oid.includes('*')) {
-    const { body } = await retrying(call, () => request(call, fileUrl(call, commit, path), path))
+    const { body } = await retrying(access, () => request(access, fileUrl(access, commit, path), path))
     for await (const _chunk of body) break
   }
   const file = {
@@ -105,11 +106,11 @@ async function fileOf(call: HubCall, commit: string, item: unknown): Promise<Rep
     gitOid: oid,
     ...(lfs ? { lfsSha256: large.oid ?? '' } : {}),
   } as RepoFile
-  if (!isWellFormed(file)) throw unlikeHub(call, `it gives no size or hash for ${path}`)
+  if (!isWellFormed(file)) throw notLikeHub(access, `it gives no size or hash for ${path}`)
   return file
 }
 
-/** Why these cannot be the files of one commit, if they cannot. */
+/** Says why these cannot be the files of one commit, or returns undefined if they can. */
 export function contradictionIn(files: RepoFile[]): string | undefined {
   const paths = new Set<string>()
   const sizes = new Map<string, number>()
@@ -125,26 +126,26 @@ export function contradictionIn(files: RepoFile[]): string | undefined {
   return undefined
 }
 
-export async function filesAt(call: HubCall, commit: string): Promise<RepoFile[]> {
+export async function filesAt(access: RepoAccess, commit: string): Promise<RepoFile[]> {
   const files: RepoFile[] = []
   let url: string | undefined =
-    `${call.environment.endpoint}/api/models/${call.repo}/tree/${commit}?recursive=true&expand=false`
+    `${access.environment.endpoint}/api/models/${access.repo}/tree/${commit}?recursive=true&expand=false`
   for (let pages = 1; url !== undefined; pages++) {
-    if (pages > MAX_PAGES) throw unlikeHub(call, 'its pages do not end')
-    const { value, headers } = await getJson(call, url)
-    if (!Array.isArray(value)) throw unlikeHub(call, 'its listing is not a list')
+    if (pages > MAX_PAGES) throw notLikeHub(access, 'its pages do not end')
+    const { value, headers } = await getJson(access, url)
+    if (!Array.isArray(value)) throw notLikeHub(access, 'its listing is not a list')
     for (const item of value) {
-      const file = await fileOf(call, commit, item)
+      const file = await fileOf(access, commit, item)
       if (file !== undefined && files.push(file) > MAX_FILES)
-        throw new TensorSwapError('LIMIT_EXCEEDED', `${call.repo} has more than ${grouped(MAX_FILES)} files`)
+        throw new TensorSwapError('LIMIT_EXCEEDED', `${access.repo} has more than ${grouped(MAX_FILES)} files`)
     }
-    url = nextPage(call, headers, url)
+    url = nextPage(access, headers, url)
   }
   const contradiction = contradictionIn(files)
-  if (contradiction !== undefined) throw unlikeHub(call, contradiction)
+  if (contradiction !== undefined) throw notLikeHub(access, contradiction)
   return files
 }
 
-export function fileUrl({ environment, repo }: HubCall, commit: string, path: string): string {
+export function fileUrl({ environment, repo }: RepoAccess, commit: string, path: string): string {
   return `${environment.endpoint}/${repo}/resolve/${commit}/${path.split('/').map(encodeURIComponent).join('/')}`
 }

@@ -12,18 +12,19 @@ const FIRST_RETRY_MS = 250
 const MAX_RETRY_AFTER_MS = 330_000
 const TELL_OF_WAIT_MS = 3000
 
-export interface HubCall extends HubName {
+/** The repo and revision to ask the Hub about, and how to ask. */
+export interface RepoAccess extends HubName {
   environment: HubEnvironment
   signal: AbortSignal
   /** How long the Hub may be silent. */
   timeoutMs: number
-  /** How many tries in a row may get nowhere. */
+  /** How many tries in a row may fail without progress. */
   tries?: number
   onWarning(message: string): void
 }
 
 /** A failure that is worth another try. */
-export class Setback extends TensorSwapError {
+export class TransientError extends TensorSwapError {
   readonly afterMs: number
 
   constructor(message: string, afterMs = 0) {
@@ -32,25 +33,25 @@ export class Setback extends TensorSwapError {
   }
 }
 
-interface Heading {
+interface ReplyHead {
   status: number
   headers: HttpHeaders
 }
 
-export interface Reply extends Heading {
+export interface Reply extends ReplyHead {
   /** Reading it to its end, or leaving the loop, frees the connection. */
   body: AsyncGenerator<Uint8Array>
 }
 
-interface Wanted {
+interface HubRequest {
   url: string
-  /** Names it in messages. */
+  /** The repo or file that is asked for, as messages name it. */
   what: string
   fromByte: number
   token?: string
 }
 
-const isReply = (answer: Heading): answer is Reply => 'body' in answer
+const isReply = (answer: ReplyHead): answer is Reply => 'body' in answer
 
 /** The environments whose token the Hub has turned down. Each lasts for one look-up of a name. */
 const withoutToken = new WeakSet<HubEnvironment>()
@@ -60,13 +61,13 @@ function retryAfterMs(headers: HttpHeaders): number {
   return (/^\d+$/.test(text) ? 1000 * Number(text) : Date.parse(text) - Date.now()) || 0
 }
 
-function refusal({ status, headers }: Heading, call: HubCall, what: string, hasToken: boolean): TensorSwapError {
-  const { repo, revision, environment } = call
+function refusal({ status, headers }: ReplyHead, access: RepoAccess, what: string, hasToken: boolean): TensorSwapError {
+  const { repo, revision, environment } = access
   const code = headers.get('x-error-code')
   const login = hasToken ? 'check that your token may read it' : 'set HF_TOKEN, or run hf auth login'
   const at = revision === 'main' ? '' : ` at the revision ${revision}`
   if (status === 408 || status === 429 || status >= 500)
-    return new Setback(
+    return new TransientError(
       `the Hub answers ${status} for ${what}`,
       status === 429 || status === 503 ? retryAfterMs(headers) : 0,
     )
@@ -88,37 +89,41 @@ function refusal({ status, headers }: Heading, call: HubCall, what: string, hasT
   return new TensorSwapError('REFUSED', `the Hub answers ${status} for ${what}${advice}`)
 }
 
-/** For `count` things that only the Hub could supply, when it cannot be asked. */
-export function notInCache({ environment }: HubCall, what: string, count = 1): TensorSwapError {
+/** The error for `count` things that only the Hub could supply, when it cannot be asked. */
+export function notInCache({ environment }: RepoAccess, what: string, count = 1): TensorSwapError {
   const problem = `${what} ${count === 1 ? 'is' : 'are'} not in the cache at ${environment.cache}`
   if (environment.isOffline) return new TensorSwapError('NOT_FOUND', `${problem}, and HF_HUB_OFFLINE is set`)
   return new TensorSwapError('UNREACHABLE', `${problem}, and the Hub cannot be reached`)
 }
 
-/** One try. The Hub turns down an expired token even for a public repo, so that is then asked for with none. */
-export async function request(call: HubCall, url: string, what: string, fromByte = 0): Promise<Reply> {
-  const { environment, repo, revision } = call
-  if (environment.isOffline) throw notInCache(call, what === repo && revision !== 'main' ? `${repo}@${revision}` : what)
+/** Makes one try. The Hub turns down an expired token even for a public repo, so after a 401 it asks without the token. */
+export async function request(access: RepoAccess, url: string, what: string, fromByte = 0): Promise<Reply> {
+  const { environment, repo, revision } = access
+  if (environment.isOffline)
+    throw notInCache(access, what === repo && revision !== 'main' ? `${repo}@${revision}` : what)
   const token = withoutToken.has(environment) ? undefined : await environment.token()
-  const reply = await follow(call, { url, what, fromByte, token })
+  const reply = await follow(access, { url, what, fromByte, token })
   if (reply.status === 401 && token !== undefined) {
-    const second = await follow(call, { url, what, fromByte })
-    if (!isReply(second)) throw refusal(reply, call, what, true)
+    const second = await follow(access, { url, what, fromByte })
+    if (!isReply(second)) throw refusal(reply, access, what, true)
     if (!withoutToken.has(environment))
-      call.onWarning(`the Hub turns down your token, so ${repo} is read without it; run hf auth login for a new one`)
+      access.onWarning(`the Hub turns down your token, so ${repo} is read without it; run hf auth login for a new one`)
     withoutToken.add(environment)
     return second
   }
-  if (!isReply(reply)) throw refusal(reply, call, what, token !== undefined)
+  if (!isReply(reply)) throw refusal(reply, access, what, token !== undefined)
   return reply
 }
 
 /**
- * Follows redirects, and gives a refusal as its heading alone. The token goes to the endpoint's origin alone, and no
+ * Follows redirects, and returns a refusal without its body. The token goes to the endpoint's origin alone, and no
  * message shows a URL, since those of files are signed.
  */
-async function follow(call: HubCall, { url: first, what, fromByte, token }: Wanted): Promise<Reply | Heading> {
-  const { environment, signal, timeoutMs } = call
+async function follow(
+  access: RepoAccess,
+  { url: first, what, fromByte, token }: HubRequest,
+): Promise<Reply | ReplyHead> {
+  const { environment, signal, timeoutMs } = access
   const { origin } = new URL(environment.endpoint)
   const cut = new AbortController()
   const either = AbortSignal.any([signal, cut.signal])
@@ -133,7 +138,7 @@ async function follow(call: HubCall, { url: first, what, fromByte, token }: Want
     } catch (error) {
       throwIfAborted(signal)
       const problem = cut.signal.aborted ? `silent for ${timeoutMs / 1000} s` : (errnoOf(error) ?? messageOf(error))
-      throw new Setback(`cannot get ${what} from ${host}: ${problem}`)
+      throw new TransientError(`cannot get ${what} from ${host}: ${problem}`)
     } finally {
       clearTimeout(timer)
     }
@@ -147,7 +152,7 @@ async function follow(call: HubCall, { url: first, what, fromByte, token }: Want
       ...(fromByte > 0 && { range: `bytes=${fromByte}-` }),
       ...(token !== undefined && url.origin === origin && { authorization: `Bearer ${token}` }),
     }
-    const { body: stream, ...heading } = await watched(host, () => httpGet(url, headers, either))
+    const { body: stream, ...head } = await watched(host, () => httpGet(url, headers, either))
     async function* body(): AsyncGenerator<Uint8Array> {
       const chunks: AsyncIterator<Uint8Array> = stream[Symbol.asyncIterator]()
       try {
@@ -160,34 +165,37 @@ async function follow(call: HubCall, { url: first, what, fromByte, token }: Want
         stream.destroy()
       }
     }
-    if (heading.status < 300) return { ...heading, body: body() }
+    if (head.status < 300) return { ...head, body: body() }
     stream.destroy()
-    const location = heading.status < 400 ? heading.headers.get('location') : null
-    if (location === null || !URL.canParse(location, url.href)) return heading
+    const location = head.status < 400 ? head.headers.get('location') : null
+    if (location === null || !URL.canParse(location, url.href)) return head
     url = new URL(location, url)
   }
   throw new TensorSwapError('PROTOCOL_ERROR', `the Hub redirects more than ${MAX_REDIRECTS} times for ${what}`)
 }
 
-/** A try after which `reached` is higher than ever does not count. */
+/**
+ * Tries again after each `TransientError`. A try that raises `reached` starts the count and the back-off over, and the
+ * Hub may name the wait. p-retry can do neither.
+ */
 export async function retrying<Result>(
-  call: HubCall,
+  access: RepoAccess,
   action: () => Promise<Result>,
   reached = () => 0,
 ): Promise<Result> {
-  const { signal, tries = TRIES } = call
+  const { signal, tries = TRIES } = access
   for (let failures = 0, furthest = reached(); ; ) {
     try {
       return await action()
     } catch (error) {
-      if (!(error instanceof Setback)) throw error
+      if (!(error instanceof TransientError)) throw error
       failures = reached() > furthest ? 1 : failures + 1
       furthest = Math.max(furthest, reached())
       const waitMs = Math.max(error.afterMs, FIRST_RETRY_MS * 2 ** (failures - 1))
       const wait = `${Math.ceil(waitMs / 1000)} s`
-      if (waitMs > MAX_RETRY_AFTER_MS) throw new Setback(`${error.message}, and asks for a wait of ${wait}`)
+      if (waitMs > MAX_RETRY_AFTER_MS) throw new TransientError(`${error.message}, and asks for a wait of ${wait}`)
       if (failures >= tries) throw error
-      if (waitMs >= TELL_OF_WAIT_MS) call.onWarning(`${error.message}; trying again in ${wait}`)
+      if (waitMs >= TELL_OF_WAIT_MS) access.onWarning(`${error.message}; trying again in ${wait}`)
       await sleep(waitMs, undefined, { signal }).catch(() => throwIfAborted(signal))
     }
   }

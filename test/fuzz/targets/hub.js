@@ -6,8 +6,8 @@ import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'nod
 import { createServer, Socket } from 'node:net'
 import { join } from 'node:path'
 import { checkPath } from '../../../dist/dag/names.js'
-import { RepoCache } from '../../../dist/origin/hub/cache.js'
-import { readListing } from '../../../dist/origin/hub/cached-listing.js'
+import { RepoCache } from '../../../dist/origin/hub/cache/repo-cache.js'
+import { readListing } from '../../../dist/origin/hub/cache/listing.js'
 import { hubEnvironment } from '../../../dist/origin/hub/environment.js'
 import { pickPaths } from '../../../dist/origin/hub/pick.js'
 import { askRevision, filesAt } from '../../../dist/origin/hub/repo.js'
@@ -87,7 +87,7 @@ export const HUB = {
         body = bytes
         const answer = await askRevision(call())
         assert.match(answer.commit, /^[0-9a-f]{40}$/)
-        assert(hasValidTimes(answer.relayed ?? resolutionAfter([], answer)))
+        assert(hasValidTimes(answer.fromMirror ?? resolutionAfter([], answer)))
       },
     }
   },

@@ -3,7 +3,7 @@ import type { Demand } from '../exchange/demand.js'
 import type { Fetcher, Sink } from '../swarm/fetcher.js'
 import type { Assembly } from './assembly.js'
 
-/** One leaf's share of an assembly. */
+/** The part of an assembly that lies in one block. `leaf` is the block's position in its file. */
 export interface Piece {
   assembly: Assembly
   leaf: number
@@ -16,20 +16,20 @@ export interface Urgency {
   order: number
 }
 
-export interface ReadEvents<Own extends Piece> {
+export interface BlockReadEvents<Own extends Piece> {
   arrived(piece: Own, bytes: number): void
   done(): void
   fail(error: TensorSwapError): void
 }
 
-/** Some pieces on their way into memory. */
-export class Read<Own extends Piece = Piece> {
+/** One demand on the fetcher for the blocks of some pieces. It copies each block into its assemblies as it arrives. */
+export class BlockRead<Own extends Piece = Piece> {
   readonly #fetcher: Fetcher
   readonly #sink: Sink
   readonly #missing = new Map<number, Own[]>()
   #demand: Demand<Sink>
 
-  constructor(fetcher: Fetcher, pieces: Own[], urgency: Urgency, events: ReadEvents<Own>) {
+  constructor(fetcher: Fetcher, pieces: Own[], urgency: Urgency, events: BlockReadEvents<Own>) {
     this.#fetcher = fetcher
     for (const piece of pieces) {
       const block = piece.assembly.file.blocks[piece.leaf]

@@ -1,31 +1,32 @@
-// A branch or tag in the Hub cache. Python's clients follow it when they are offline, so it must never go back.
+// A branch or tag in the Hub cache. Python's clients follow it when they are offline, so it must never move to an older commit.
 import { mkdir, readFile } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
-import { messageOf } from '../../errors.js'
-import { ifPresent, onDisk } from '../../store/disk-error.js'
-import { writeAtomically } from '../../store/durable.js'
-import type { Home } from '../../store/home/home.js'
-import { cleanValue, decodeText } from '../../store/saved-text.js'
-import { isHex } from '../../team/catalog-entry.js'
-import type { Resolution } from '../../team/resolution.js'
-import type { HubCall } from './request.js'
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
+import { messageOf } from '../../../errors.js'
+import { ifPresent, onDisk } from '../../../store/disk-error.js'
+import { writeAtomically } from '../../../store/durable.js'
+import type { Home } from '../../../store/home/home.js'
+import { cleanValue } from '../../../store/saved-text.js'
+import { isHex } from '../../../team/catalog-entry.js'
+import type { Resolution } from '../../../team/resolution.js'
+import type { RepoAccess } from '../request.js'
 
 export class CachedRef {
-  readonly #call: HubCall
+  readonly #access: RepoAccess
   readonly #home: Home
   readonly #path: string
   /** What the file held at `read`. */
   #text: string | undefined
 
-  constructor(call: HubCall, home: Home, repoFolder: string) {
-    this.#call = call
+  constructor(access: RepoAccess, home: Home, repoFolder: string) {
+    this.#access = access
     this.#home = home
-    this.#path = join(repoFolder, 'refs', call.revision)
+    this.#path = join(repoFolder, 'refs', access.revision)
   }
 
   /** Call it before the Hub is asked. A ref that another program has written has no known time or order. */
   async read(): Promise<Resolution | undefined> {
-    const { revision } = this.#call
+    const { revision } = this.#access
     if (isHex(revision, 40)) return { commit: revision, resolvedAt: 0 }
     const commit = await this.#readText()
     this.#text = commit
@@ -35,11 +36,11 @@ export class CachedRef {
   }
 
   /**
-   * Only an answer that the Hub has just given moves the ref; any other may merely create it. One that has changed since
-   * `read` stays too, because whoever changed it may have asked later. The files are whole even if this fails.
+   * Only an answer that the Hub has just given moves the ref, and any other answer can only create it. A ref that has
+   * changed since `read` is left alone, because whoever changed it may have asked later. A failure is only a warning.
    */
   async write({ commit, resolvedAt, order }: Resolution, isFromHub: boolean): Promise<void> {
-    if (isHex(this.#call.revision, 40)) return
+    if (isHex(this.#access.revision, 40)) return
     try {
       const text = await this.#readText()
       if (text !== commit) {
@@ -52,12 +53,12 @@ export class CachedRef {
       const note = Buffer.from(JSON.stringify({ commit, resolvedAt, order }))
       await this.#home.cacheDigests(`ref:${this.#path}`, commit, note)
     } catch (error) {
-      this.#call.onWarning(`where ${this.#call.revision} leads is not kept for offline use: ${messageOf(error)}`)
+      this.#access.onWarning(`where ${this.#access.revision} leads is not kept for offline use: ${messageOf(error)}`)
     }
   }
 
   async #readText(): Promise<string | undefined> {
     const bytes = await onDisk(`read ${this.#path}`, () => ifPresent(readFile(this.#path)))
-    return bytes && cleanValue(decodeText(bytes))
+    return bytes && cleanValue(legacyHookDecode(bytes))
   }
 }

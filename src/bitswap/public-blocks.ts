@@ -6,12 +6,12 @@ import type { WorkerPool } from '../worker/pool.js'
 import { binaryText, digestIn } from './message.js'
 
 /** A manifest entry, or a block on disk. */
-export type Shelved = Uint8Array | { content: Content; holding: Holding; block: number; length: number }
+export type PublicBlock = Uint8Array | { content: Content; holding: Holding; block: number; length: number }
 
-/** The public models, by digest. Nothing else can be reached over Bitswap. */
-export class Shelf {
+/** Finds and reads the blocks of the public models by CID. Nothing else can be reached over Bitswap. */
+export class PublicBlocks {
   readonly #pool: WorkerPool
-  /** The entries are listed when first asked for. */
+  /** A model's manifest entries are indexed at the first want. */
   readonly #models = new Set<{ content: Content; entries?: Map<string, Uint8Array> }>()
 
   constructor(pool: WorkerPool) {
@@ -24,7 +24,7 @@ export class Shelf {
     return () => void this.#models.delete(model)
   }
 
-  find(cid: string): Shelved | undefined {
+  find(cid: string): PublicBlock | undefined {
     const digest = digestIn(cid)
     if (digest === undefined) return undefined
     for (const model of this.#models) {
@@ -40,8 +40,8 @@ export class Shelf {
     return undefined
   }
 
-  /** The bytes of each, or undefined where a file no longer gives them. */
-  async read(items: Shelved[]): Promise<(Uint8Array | undefined)[]> {
+  /** Returns the bytes of each block, or undefined where its file has changed or gone. */
+  async read(items: PublicBlock[]): Promise<(Uint8Array | undefined)[]> {
     const leaves = items.map((item) => (item instanceof Uint8Array ? item : undefined))
     const onDisk = items.flatMap((item, index) => (item instanceof Uint8Array ? [] : [{ ...item, index }]))
     for (const holding of new Set(onDisk.map((item) => item.holding))) {
@@ -59,7 +59,7 @@ export class Shelf {
   }
 }
 
-/** An empty file links the empty block, which has no number. */
+/** The manifest's entries by digest. The empty block is among them, since an empty file links it and it has no number. */
 function entriesOf({ manifest }: Content): Map<string, Uint8Array> {
   const entries = new Map<string, Uint8Array>([[keyOf(EMPTY_BLOCK), new Uint8Array(0)]])
   for (const { cid, bytes } of manifest.entries()) entries.set(binaryText(cid.multihash.digest), bytes)

@@ -1,49 +1,49 @@
 // One repo in huggingface_hub's cache.
 import { mkdir, readdir, rm, stat } from 'node:fs/promises'
 import { join } from 'node:path'
-import { asTensorSwapError, TensorSwapError } from '../../errors.js'
-import { concurrently } from '../../store/concurrently.js'
-import { ifPresent, onDisk } from '../../store/disk-error.js'
-import type { Home } from '../../store/home/home.js'
-import { FolderLock } from '../../store/lock.js'
-import { blobName, download, hasHubHash } from './blob.js'
-import { CachedFiles } from './cached-files.js'
-import { type Keeper, readListing, writeListing } from './cached-listing.js'
-import { CachedRef } from './cached-ref.js'
+import { asTensorSwapError, TensorSwapError } from '../../../errors.js'
+import { ifPresent, onDisk } from '../../../store/disk-error.js'
+import { pMapDrained } from '../../../store/file-batches.js'
+import type { Home } from '../../../store/home/home.js'
+import { FolderLock } from '../../../store/lock.js'
+import { blobName, download, hasHubHash } from '../blob.js'
+import { pickPaths, spelledPaths } from '../pick.js'
+import type { RepoFile, RepoTree } from '../repo.js'
+import { notInCache, type RepoAccess } from '../request.js'
 import { HashChecker } from './hash-checker.js'
-import { pickPaths, spelledPaths } from './pick.js'
-import type { RepoFile, Tree } from './repo.js'
-import { type HubCall, notInCache } from './request.js'
+import { type ListingOwner, readListing, writeListing } from './listing.js'
+import { CachedRef } from './ref.js'
+import { CachedSnapshot } from './snapshot.js'
 
 const DOWNLOADS_AT_ONCE = 8
 
 export interface FillOptions {
-  /** Is told how many bytes are to be fetched, and returns a function that counts them as they come. */
-  onSurveyed: (totalBytes: number) => (bytes: number) => void
+  /** It is told how many bytes are to be fetched, and returns a function that counts them as they come. */
+  startProgress: (totalBytes: number) => (bytes: number) => void
   /** Puts files in a folder by some other way than the Hub. What it leaves out, or gets wrong, is downloaded. */
   stage?: (dir: string, files: RepoFile[]) => Promise<void>
 }
 
 /**
- * Python's locks are flocks, which Node cannot take. Nothing rests on them: a partial file has a name that Python never
+ * huggingface_hub's locks are flocks, which Node cannot take. They are not needed: a partial file has a name that Python never
  * writes, and every blob, link and ref appears whole.
  */
 export class RepoCache {
   readonly ref: CachedRef
-  readonly #call: HubCall
+  readonly #access: RepoAccess
   readonly #home: Home
   readonly #checker: HashChecker
   readonly #folder: string
   readonly #locks: string
 
-  constructor(call: HubCall, home: Home) {
-    const name = `models--${call.repo.replace('/', '--')}`
-    this.#call = call
+  constructor(access: RepoAccess, home: Home) {
+    const name = `models--${access.repo.replace('/', '--')}`
+    this.#access = access
     this.#home = home
-    this.#checker = new HashChecker(home, call.signal)
-    this.#folder = join(call.environment.cache, name)
-    this.#locks = join(call.environment.cache, '.locks', name)
-    this.ref = new CachedRef(call, home, this.#folder)
+    this.#checker = new HashChecker(home, access.signal)
+    this.#folder = join(access.environment.cache, name)
+    this.#locks = join(access.environment.cache, '.locks', name)
+    this.ref = new CachedRef(access, home, this.#folder)
   }
 
   snapshot(commit: string): string {
@@ -60,10 +60,10 @@ export class RepoCache {
     })
   }
 
-  /** The commit's files, as that program has recorded them. */
-  async listing(keeper: Keeper, commit: string): Promise<RepoFile[] | undefined> {
-    const files = await readListing(this.#folder, keeper, commit)
-    if (files !== undefined || keeper === 'python') return files
+  /** The commit's files, as TensorSwap (`own`) or huggingface_hub (`python`) has recorded them. */
+  async listing(owner: ListingOwner, commit: string): Promise<RepoFile[] | undefined> {
+    const files = await readListing(this.#folder, owner, commit)
+    if (files !== undefined || owner === 'python') return files
     const bytes = await this.#home.cachedDigests(`tree:${this.snapshot(commit)}`, commit)
     return bytes && JSON.parse(Buffer.from(bytes).toString())
   }
@@ -71,21 +71,21 @@ export class RepoCache {
   /** Whether the cache has the right contents of all the files. */
   hasAll(commit: string, files: RepoFile[]): Promise<boolean> {
     return onDisk(`read the Hub cache ${this.#folder}`, async () => {
-      const { lacking, foreign } = await this.#filesOf(commit).survey(files)
+      const { lacking, foreign } = await this.#filesOf(commit).check(files)
       return lacking.length + foreign.length === 0
     })
   }
 
-  /** It needs no write to a cache that has the files already, so that may be read-only. */
-  fill(tree: Tree, files: RepoFile[], options: FillOptions): Promise<void> {
+  /** Puts the files in the snapshot. A cache that has them all already may be read-only. */
+  fill(tree: RepoTree, files: RepoFile[], options: FillOptions): Promise<void> {
     return onDisk(`write to the Hub cache ${this.#folder}`, async () => {
       const cached = this.#filesOf(tree.commit)
-      const { unplaced, lacking, foreign } = await cached.survey(files)
+      const { unplaced, lacking, foreign } = await cached.check(files)
       if (foreign.length > 0) throw cached.inTheWay(foreign)
       if (options.stage === undefined) await this.#checkOnline(tree.commit, lacking)
       if (unplaced.length === 0) return this.#keepListingIfWritable(tree, files)
       await this.#locked(async () => {
-        const { unplaced, lacking } = await cached.survey(files)
+        const { unplaced, lacking } = await cached.check(files)
         const fetched = [...new Map(lacking.map((file) => [blobName(file), file])).values()]
         await this.#fetch(tree.commit, cached, fetched, options)
         await this.#keepListing(tree, files)
@@ -94,10 +94,10 @@ export class RepoCache {
     })
   }
 
-  /** For a snapshot with no listing. A link names its blob's hash, so at least the files that are linked are checked. */
+  /** Checks a snapshot that has no listing. A link names its blob's hash, so at least the linked files can be checked. */
   async checkUnlisted(commit: string, paths: string[]): Promise<void> {
     const wrong = await onDisk(`read the Hub cache ${this.#folder}`, () =>
-      this.#filesOf(commit).unlikeTheirBlobs(paths),
+      this.#filesOf(commit).withChangedBlobs(paths),
     )
     if (wrong.length > 0) throw this.#changed(commit, wrong)
   }
@@ -108,24 +108,24 @@ export class RepoCache {
     return new TensorSwapError('BAD_CHECKSUM', `${problem}; ${advice}`)
   }
 
-  #filesOf(commit: string): CachedFiles {
-    return new CachedFiles(this.#call, this.#checker, this.snapshot(commit), join(this.#folder, 'blobs'))
+  #filesOf(commit: string): CachedSnapshot {
+    return new CachedSnapshot(this.#access, this.#checker, this.snapshot(commit), join(this.#folder, 'blobs'))
   }
 
   async #checkOnline(commit: string, lacking: RepoFile[]): Promise<void> {
-    if (lacking.length === 0 || !this.#call.environment.isOffline) return
+    if (lacking.length === 0 || !this.#access.environment.isOffline) return
     const [paths, here] = [lacking.map(({ path }) => path), new Set(await this.paths(commit))]
     const changed = paths.filter((path) => here.has(path))
     throw changed.length > 0
       ? this.#changed(commit, changed)
-      : notInCache(this.#call, spelledPaths(paths), paths.length)
+      : notInCache(this.#access, spelledPaths(paths), paths.length)
   }
 
   /**
-   * Python is given the listing too, so that offline it takes no partial snapshot for a whole one. It is not given it
-   * where only duplicates are missing, since it would then refuse a snapshot that has all of the model.
+   * The listing is written for huggingface_hub too, so that offline it does not take a partial snapshot for a whole one.
+   * That is skipped if only duplicate weights are missing, since it would then refuse a snapshot that has the whole model.
    */
-  async #keepListing({ repo, commit, files: all }: Tree, picked: RepoFile[]): Promise<void> {
+  async #keepListing({ repo, commit, files: all }: RepoTree, picked: RepoFile[]): Promise<void> {
     await writeListing(this.#folder, 'own', commit, all)
     const here = new Set([...(await this.paths(commit)), ...picked.map(({ path }) => path)])
     const paths = all.map(({ path }) => path)
@@ -135,7 +135,7 @@ export class RepoCache {
       await writeListing(this.#folder, 'python', commit, all)
   }
 
-  async #keepListingIfWritable(tree: Tree, picked: RepoFile[]): Promise<void> {
+  async #keepListingIfWritable(tree: RepoTree, picked: RepoFile[]): Promise<void> {
     try {
       await onDisk(`write to the Hub cache ${this.#folder}`, () => this.#keepListing(tree, picked))
     } catch (error) {
@@ -147,7 +147,7 @@ export class RepoCache {
   }
 
   async #locked(action: () => Promise<void>): Promise<void> {
-    const { signal, timeoutMs, repo, onWarning } = this.#call
+    const { signal, timeoutMs, repo, onWarning } = this.#access
     await mkdir(this.#locks, { recursive: true })
     const lock = new FolderLock(this.#locks)
     await lock.acquire({
@@ -158,32 +158,31 @@ export class RepoCache {
     await action().finally(() => lock.release())
   }
 
-  async #fetch(commit: string, cached: CachedFiles, files: RepoFile[], options: FillOptions): Promise<void> {
-    const { stage, onSurveyed } = options
+  async #fetch(commit: string, cached: CachedSnapshot, files: RepoFile[], options: FillOptions): Promise<void> {
+    const { stage, startProgress } = options
     const largestFirst = files.toSorted((a, b) => b.size - a.size)
     const staging = join(this.#locks, 'staging')
     if (files.length > 0) await stage?.(staging, largestFirst)
     await mkdir(join(this.#folder, 'blobs'), { recursive: true })
-    const count = onSurveyed(files.reduce((sum, { size }) => sum + size, 0))
+    const count = startProgress(files.reduce((sum, { size }) => sum + size, 0))
     const failed = new AbortController()
-    const call = { ...this.#call, signal: AbortSignal.any([this.#call.signal, failed.signal]) }
+    const access = { ...this.#access, signal: AbortSignal.any([this.#access.signal, failed.signal]) }
     const fetchOne = async (file: RepoFile): Promise<void> => {
       const staged = join(staging, file.path)
       const partial = `${cached.blob(file)}.tensorswap.incomplete`
-      const isStaged = stage !== undefined && (await ifPresent(hasHubHash(staged, file, call.signal)))
+      const isStaged = stage !== undefined && (await ifPresent(hasHubHash(staged, file, access.signal)))
       if (isStaged) count(file.size)
       else {
         await this.#checkOnline(commit, [file])
-        await download(call, commit, file, partial, count)
+        await download(access, commit, file, partial, count)
       }
       await cached.addBlob(file, isStaged ? staged : partial)
     }
-    await concurrently(largestFirst, DOWNLOADS_AT_ONCE, (file) =>
-      fetchOne(file).catch((error) => {
-        failed.abort(error)
-        throw failed.signal.reason
-      }),
-    )
+    const abortOthers = (error: unknown): never => {
+      failed.abort(error)
+      throw failed.signal.reason
+    }
+    await pMapDrained(largestFirst, (file) => fetchOne(file).catch(abortOthers), { concurrency: DOWNLOADS_AT_ONCE })
     await rm(staging, { recursive: true, force: true })
   }
 }

@@ -5,7 +5,7 @@ import type { Manifest } from '../dag/manifest.js'
 import { binaryText } from './message.js'
 
 /** A manifest that is fetched an entry at a time, by CID: the nodes as they are linked, and then the headers' leaves. */
-export class ManifestPull {
+export class ManifestFetch {
   readonly #collector: ManifestCollector
   readonly #want: (cid: string) => void
   #awaited = 1

@@ -1,23 +1,23 @@
 // A commit's list of files in the Hub cache, which tells a partial snapshot from a whole one.
 import { mkdir, readFile, stat } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
-import { checkPath } from '../../dag/names.js'
-import { ifPresent, onDisk } from '../../store/disk-error.js'
-import { writeAtomically } from '../../store/durable.js'
-import { isWellFormed } from '../../team/catalog-entry.js'
-import { contradictionIn, fieldsOf, type RepoFile } from './repo.js'
+import { checkPath } from '../../../dag/names.js'
+import { ifPresent, onDisk } from '../../../store/disk-error.js'
+import { writeAtomically } from '../../../store/durable.js'
+import { isWellFormed } from '../../../team/catalog-entry.js'
+import { contradictionIn, fieldsOf, type RepoFile } from '../repo.js'
 
 const FORMAT_VERSION = 1
-/** Both hold huggingface_hub's format. It reads only the first. */
+/** Both folders use huggingface_hub's format, and it reads only the first. */
 const FOLDERS = { python: 'trees', own: 'tensorswap-trees' }
 
-export type Keeper = keyof typeof FOLDERS
+export type ListingOwner = keyof typeof FOLDERS
 
-function listingPath(repoFolder: string, keeper: Keeper, commit: string): string {
-  return join(repoFolder, FOLDERS[keeper], `${commit}.json`)
+function listingPath(repoFolder: string, owner: ListingOwner, commit: string): string {
+  return join(repoFolder, FOLDERS[owner], `${commit}.json`)
 }
 
-/** Undefined if the text is damaged or of another format. Python also takes such a listing for none. */
+/** Returns undefined if the text is damaged or of another format. huggingface_hub ignores such a listing too. */
 function parseListing(text: string): RepoFile[] | undefined {
   try {
     const listing = fieldsOf(JSON.parse(text))
@@ -33,21 +33,25 @@ function parseListing(text: string): RepoFile[] | undefined {
   }
 }
 
-export async function readListing(repoFolder: string, keeper: Keeper, commit: string): Promise<RepoFile[] | undefined> {
-  const path = listingPath(repoFolder, keeper, commit)
+export async function readListing(
+  repoFolder: string,
+  owner: ListingOwner,
+  commit: string,
+): Promise<RepoFile[] | undefined> {
+  const path = listingPath(repoFolder, owner, commit)
   const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
   return text === undefined ? undefined : parseListing(text)
 }
 
-/** A listing of Python's stays as it is, since it has hashes that ours lacks. */
+/** An existing listing of huggingface_hub's is left as it is, since it has hashes that ours lacks. */
 export async function writeListing(
   repoFolder: string,
-  keeper: Keeper,
+  owner: ListingOwner,
   commit: string,
   files: RepoFile[],
 ): Promise<void> {
-  const path = listingPath(repoFolder, keeper, commit)
-  if (await (keeper === 'python' ? ifPresent(stat(path)) : readListing(repoFolder, keeper, commit))) return
+  const path = listingPath(repoFolder, owner, commit)
+  if (await (owner === 'python' ? ifPresent(stat(path)) : readListing(repoFolder, owner, commit))) return
   const rows = files.map(({ path, size, gitOid, lfsSha256 }) => [
     path,
     { size, blob_id: gitOid, ...(lfsSha256 && { lfs_sha256: lfsSha256, lfs_size: size }) },

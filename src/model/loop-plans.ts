@@ -5,39 +5,39 @@ import { blockAt, type ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
 import type { Chunk, Layer, Step, StreamOptions, Tensor } from './api.js'
 import { Assembly, checkFitsInArray, contiguous } from './assembly.js'
-import type { Item } from './feed.js'
-import type { Listed, Listing } from './listing.js'
+import type { ListedTensor, Listing } from './listing.js'
+import type { LoopItem } from './loop.js'
 
-export interface Plan<Value> {
+export interface LoopPlan<Value> {
   totalBytes: number
-  items: Iterator<Item<Value>>
+  items: Iterator<LoopItem<Value>>
 }
 
-export function assemblyOf(listing: Listing, entry: Listed): Assembly {
+export function assemblyOf(listing: Listing, entry: ListedTensor): Assembly {
   return new Assembly(entry.name, listing.fileOf(entry), contiguous(entry.offset, entry.byteLength))
 }
 
-function tensorOf({ name, dtype, shape }: Listed, { data }: Assembly): Tensor {
+function tensorOf({ name, dtype, shape }: ListedTensor, { data }: Assembly): Tensor {
   return { name, dtype, shape: [...shape], data }
 }
 
 /** A tensor that no array can hold is refused here, before the loop has fetched anything. */
-function planOf<Value>(entries: Listed[], items: Iterator<Item<Value>>): Plan<Value> {
+function planOf<Value>(entries: ListedTensor[], items: Iterator<LoopItem<Value>>): LoopPlan<Value> {
   for (const { name, byteLength } of entries) checkFitsInArray(name, byteLength)
   return { totalBytes: entries.reduce((sum, { byteLength }) => sum + byteLength, 0), items }
 }
 
-/** Under the caller's own order, the places in computation order are dealt out again, so that they still ascend. */
-function ordered(listing: Listing, options: StreamOptions): Listed[] {
+/** With the caller's own `order`, the tensors are numbered again, so that the scheduler fetches them in that order. */
+function ordered(listing: Listing, options: StreamOptions): ListedTensor[] {
   const picked = listing.pick(options)
   if (options.order === undefined) return picked
   const first = checkStrings('order', options.order).map((name) => listing.tensor(name))
   return [...new Set([...first, ...picked])].map((entry, order) => ({ ...entry, order }))
 }
 
-export function planStream(listing: Listing, options: StreamOptions): Plan<Tensor> {
+export function planStream(listing: Listing, options: StreamOptions): LoopPlan<Tensor> {
   const entries = ordered(listing, options)
-  function* items(): Generator<Item<Tensor>> {
+  function* items(): Generator<LoopItem<Tensor>> {
     for (const entry of entries) {
       const assembly = assemblyOf(listing, entry)
       yield { assemblies: [assembly], order: entry.order, finish: () => tensorOf(entry, assembly) }
@@ -46,11 +46,11 @@ export function planStream(listing: Listing, options: StreamOptions): Plan<Tenso
   return planOf(entries, items())
 }
 
-export function planLayers(listing: Listing, options: StreamOptions): Plan<Layer> {
+export function planLayers(listing: Listing, options: StreamOptions): LoopPlan<Layer> {
   const entries = ordered(listing, options)
-  const groups = new Map<string, Listed[]>(entries.map(({ group }) => [group, []]))
+  const groups = new Map<string, ListedTensor[]>(entries.map(({ group }) => [group, []]))
   for (const entry of entries) groups.get(entry.group)?.push(entry)
-  function* items(): Generator<Item<Layer>> {
+  function* items(): Generator<LoopItem<Layer>> {
     for (const [name, group] of groups) {
       const assemblies = group.map((entry) => assemblyOf(listing, entry))
       const finish = (): Layer => ({
@@ -63,8 +63,8 @@ export function planLayers(listing: Listing, options: StreamOptions): Plan<Layer
   return planOf(entries, items())
 }
 
-function planBlocks(name: string, file: ManifestFile, start: number, end: number, order: number): Plan<Chunk> {
-  function* items(): Generator<Item<Chunk>> {
+function planBlocks(name: string, file: ManifestFile, start: number, end: number, order: number): LoopPlan<Chunk> {
+  function* items(): Generator<LoopItem<Chunk>> {
     for (let at = start; at < end; ) {
       const next = Math.min(file.offsets[blockAt(file, at) + 1], end)
       const assembly = new Assembly(name, file, contiguous(at, next - at))
@@ -76,12 +76,12 @@ function planBlocks(name: string, file: ManifestFile, start: number, end: number
   return { totalBytes: end - start, items: items() }
 }
 
-export function planChunks(listing: Listing, nameOrCid: string): Plan<Chunk> {
+export function planChunks(listing: Listing, nameOrCid: string): LoopPlan<Chunk> {
   const entry = listing.tensor(nameOrCid)
   return planBlocks(entry.name, listing.fileOf(entry), entry.offset, entry.offset + entry.byteLength, entry.order)
 }
 
-export function planRange(listing: Listing, path: string, start: number, end: number): Plan<Chunk> {
+export function planRange(listing: Listing, path: string, start: number, end: number): LoopPlan<Chunk> {
   const file = listing.file(path)
   checkInteger(`the start of a range of ${path}`, start, 0, file.size)
   checkInteger(`the end of a range of ${path}`, end, start, file.size)
@@ -89,10 +89,10 @@ export function planRange(listing: Listing, path: string, start: number, end: nu
 }
 
 /** A weight that several steps use is fetched for the first, and held until the last. */
-export function planSteps(listing: Listing, graph: EinsumGraph): Plan<Step> {
+export function planSteps(listing: Listing, graph: EinsumGraph): LoopPlan<Step> {
   if (typeof graph?.topologicalOrder !== 'function') throw badArgument('the graph', 'an EinsumGraph', graph)
   const steps = graph.topologicalOrder()
-  const weights = new Map<string, Listed>()
+  const weights = new Map<string, ListedTensor>()
   for (const name of graph.fetchOrder()) {
     const entry = listing.find(name)
     if (entry !== undefined) weights.set(name, entry)
@@ -102,10 +102,10 @@ export function planSteps(listing: Listing, graph: EinsumGraph): Plan<Step> {
   const unasked = new Map(weights)
   const held = new Map<string, Tensor>()
 
-  function* items(): Generator<Item<Step>> {
+  function* items(): Generator<LoopItem<Step>> {
     for (const [index, { output, expression, inputs }] of steps.entries()) {
       const order = weights.size - unasked.size
-      const fresh = inputs.filter((name) => unasked.delete(name)).map((name) => weights.get(name) as Listed)
+      const fresh = inputs.filter((name) => unasked.delete(name)).map((name) => weights.get(name) as ListedTensor)
       const assemblies = fresh.map((entry) => assemblyOf(listing, entry))
       const finish = (): Step => {
         for (const [at, entry] of fresh.entries()) held.set(entry.name, tensorOf(entry, assemblies[at]))

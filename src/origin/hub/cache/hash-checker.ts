@@ -1,13 +1,13 @@
 import { stat } from 'node:fs/promises'
-import { ifPresent } from '../../store/disk-error.js'
-import type { Home } from '../../store/home/home.js'
-import { stampOf, watchWrites } from '../../store/stamp.js'
-import { blobName, hasHubHash } from './blob.js'
-import type { RepoFile } from './repo.js'
+import { ifPresent } from '../../../store/disk-error.js'
+import type { Home } from '../../../store/home/home.js'
+import { stampOf, watchWrites } from '../../../store/stamp.js'
+import { blobName, hasHubHash } from '../blob.js'
+import type { RepoFile } from '../repo.js'
 
 /**
  * Checks cached files against the Hub's hashes, since Python checks only lengths. A file is hashed once, and the home
- * remembers that. One that could change unseen is hashed once by each checker.
+ * remembers the result. A file that could change without changing its stamp is hashed once by each checker.
  */
 export class HashChecker {
   readonly #home: Home
@@ -29,7 +29,7 @@ export class HashChecker {
     return result
   }
 
-  /** For a file that was checked as it was written. */
+  /** Records a file as right because it was checked while it was written. */
   async noteRight(path: string, file: RepoFile): Promise<void> {
     const stamp = stampOf(await stat(path, { bigint: true }))
     this.#results.set(keyOf(path, stamp, file), Promise.resolve(true))

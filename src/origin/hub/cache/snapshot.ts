@@ -14,53 +14,54 @@ import {
   symlink,
 } from 'node:fs/promises'
 import { basename, dirname, join, relative, resolve } from 'node:path'
-import { errnoOf, TensorSwapError } from '../../errors.js'
-import { concurrently } from '../../store/concurrently.js'
-import { ifPresent } from '../../store/disk-error.js'
-import { isHex } from '../../team/catalog-entry.js'
-import { blobName } from './blob.js'
+import pMap from 'p-map'
+import { errnoOf, TensorSwapError } from '../../../errors.js'
+import { ifPresent } from '../../../store/disk-error.js'
+import { pMapDrained } from '../../../store/file-batches.js'
+import { isHex } from '../../../team/catalog-entry.js'
+import { blobName } from '../blob.js'
+import { spelledPaths } from '../pick.js'
+import type { RepoFile } from '../repo.js'
+import type { RepoAccess } from '../request.js'
 import type { HashChecker } from './hash-checker.js'
-import { spelledPaths } from './pick.js'
-import type { RepoFile } from './repo.js'
-import type { HubCall } from './request.js'
 
-const FILES_AT_ONCE = 8
+const BATCH = { concurrency: 8 }
 /** How file systems with no symbolic links refuse one. */
 const NO_SYMLINKS = new Set(['EPERM', 'ENOTSUP', 'ENOSYS'])
 
-export interface Survey {
-  /** Not in the snapshot with the right contents, and free to be put there. */
+export interface SnapshotState {
+  /** Files that are not in the snapshot with the right contents, and may be put there. */
   unplaced: RepoFile[]
-  /** Those of them that have no right blob either. */
+  /** The unplaced files that have no blob with the right contents either, and so must be fetched. */
   lacking: RepoFile[]
-  /** Something else stands at their paths, such as a file that the user has put there. */
+  /** Files whose path in the snapshot holds something else, such as a file that the user has put there. */
   foreign: RepoFile[]
 }
 
-type State = 'placed' | 'unplaced' | 'lacking' | 'foreign'
+type FileState = 'placed' | 'unplaced' | 'lacking' | 'foreign'
 
-export class CachedFiles {
-  readonly #call: HubCall
+export class CachedSnapshot {
+  readonly #access: RepoAccess
   readonly #checker: HashChecker
   readonly #snapshot: string
   readonly #blobs: string
   #usesLinks: boolean
 
-  constructor(call: HubCall, checker: HashChecker, snapshot: string, blobs: string) {
-    this.#call = call
+  constructor(access: RepoAccess, checker: HashChecker, snapshot: string, blobs: string) {
+    this.#access = access
     this.#checker = checker
     this.#snapshot = snapshot
     this.#blobs = blobs
-    this.#usesLinks = call.environment.usesSymlinks
+    this.#usesLinks = access.environment.usesSymlinks
   }
 
   blob(file: RepoFile): string {
     return join(this.#blobs, blobName(file))
   }
 
-  async survey(files: RepoFile[]): Promise<Survey> {
-    const states = await concurrently(files, FILES_AT_ONCE, (file) => this.#stateOf(file))
-    const having = (...wanted: State[]): RepoFile[] => files.filter((_, index) => wanted.includes(states[index]))
+  async check(files: RepoFile[]): Promise<SnapshotState> {
+    const states = await pMap(files, (file) => this.#stateOf(file), BATCH)
+    const having = (...wanted: FileState[]): RepoFile[] => files.filter((_, index) => wanted.includes(states[index]))
     return { unplaced: having('unplaced', 'lacking'), lacking: having('lacking'), foreign: having('foreign') }
   }
 
@@ -69,25 +70,28 @@ export class CachedFiles {
     return new TensorSwapError('WOULD_OVERWRITE', `${problem}; move that away, or set HF_HUB_CACHE to another folder`)
   }
 
-  /** Those of the paths that link to a blob whose name is not its hash. */
-  async unlikeTheirBlobs(paths: string[]): Promise<string[]> {
-    const areRight = await concurrently(paths, FILES_AT_ONCE, async (path) => {
+  /** Returns the paths that link to a blob whose contents no longer have the hash in its name. */
+  async withChangedBlobs(paths: string[]): Promise<string[]> {
+    const isRight = async (path: string): Promise<boolean> => {
       const blob = await this.#linkedBlob(join(this.#snapshot, path))
       if (blob === undefined) return true
       const [name, { size }] = [basename(blob), await stat(blob)]
       return this.#checker.isRight(blob, { path, size, gitOid: name, ...(isHex(name, 64) && { lfsSha256: name }) })
-    })
+    }
+    const areRight = await pMap(paths, isRight, BATCH)
     return paths.filter((_, index) => !areRight[index])
   }
 
-  /** `checked` is the whole file. A wrong blob may be one that was edited through its link, so it is kept. */
+  /** Makes the verified file at `checked` the blob. A wrong blob is moved aside, since a user may have edited it. */
   async addBlob(file: RepoFile, checked: string): Promise<void> {
     const blob = this.blob(file)
     if ((await ifPresent(stat(blob))) !== undefined) {
       if (await this.#checker.isRight(blob, file)) return rm(checked)
       const aside = `${blob}.changed-${randomBytes(4).toString('hex')}`
       await rename(blob, aside)
-      this.#call.onWarning(`the cached ${file.path} of ${this.#call.repo} was not the Hub's, and is moved to ${aside}`)
+      this.#access.onWarning(
+        `the cached ${file.path} of ${this.#access.repo} was not the Hub's, and is moved to ${aside}`,
+      )
     }
     await rename(checked, blob)
     await this.#checker.noteRight(blob, file)
@@ -99,7 +103,7 @@ export class CachedFiles {
     // Files with the same contents are copied from a blob before it moves.
     for (const isMovable of [false, true]) {
       const these = files.filter((file) => movable.has(file) === isMovable)
-      await concurrently(these, FILES_AT_ONCE, (file) => this.#place(file, isMovable))
+      await pMapDrained(these, (file) => this.#place(file, isMovable), BATCH)
     }
   }
 
@@ -134,7 +138,7 @@ export class CachedFiles {
     }
   }
 
-  async #stateOf(file: RepoFile): Promise<State> {
+  async #stateOf(file: RepoFile): Promise<FileState> {
     const [path, blob] = [join(this.#snapshot, file.path), this.blob(file)]
     const isFree = (await ifPresent(lstat(path))) === undefined
     if (isFree) return (await this.#checker.isRight(blob, file)) ? 'unplaced' : 'lacking'

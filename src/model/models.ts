@@ -1,0 +1,86 @@
+import type { Manifest } from '../dag/manifest.js'
+import { withTicketHidden } from '../printable.js'
+import type { Ticket } from '../session/ticket.js'
+import { slipsIn } from '../store/glob-slips.js'
+import type { HashedSource } from '../store/source/source.js'
+import type { Content } from '../swarm/content.js'
+import type { Offer } from '../swarm/offer.js'
+import type { Swarms } from '../swarm/swarms.js'
+import type { OpenOptions, Share, ShareOptions } from './api.js'
+import { Listing } from './listing.js'
+import { LoopLimiter } from './loop-limiter.js'
+import { type ModelResources, OpenModel } from './model.js'
+import { Offers, type OffersOptions } from './offers.js'
+
+export interface ModelsOptions extends Omit<ModelResources, 'loops'> {
+  swarms: Swarms
+  host: OffersOptions['host']
+  settings: ModelResources['settings'] & { maxStreams: number }
+}
+
+/** The entry point of this folder: the models that one peer has open or shares. */
+export class Models {
+  readonly loops: LoopLimiter
+  readonly #swarms: Swarms
+  readonly #resources: ModelResources
+  readonly #offers: Offers
+  readonly #unclosed = new Set<{ close(): Promise<void> }>()
+
+  constructor({ swarms, host, pool, memory, bytes, settings }: ModelsOptions) {
+    this.loops = new LoopLimiter(settings.maxStreams, settings.timeoutMs)
+    this.#swarms = swarms
+    this.#resources = { pool, memory, bytes, settings, loops: this.loops }
+    this.#offers = new Offers({ host, settings }, swarms)
+  }
+
+  /**
+   * Joins the ticket's swarm and fetches only the manifest, which is enough for `files` and `save`. Tensors can be asked
+   * about after `chooseWeights`. If the caller already has the manifest and passes it as `known`, no peer is needed.
+   */
+  async open(ticket: Ticket, options: OpenOptions & { signal: AbortSignal }, known?: Manifest): Promise<OpenModel> {
+    const { swarm, release } = await this.#swarms.join(ticket, known, options.signal)
+    try {
+      const content = swarm.content as Content
+      const listing = new Listing(content.manifest, options)
+      const paths = content.manifest.files.map(({ path }) => path)
+      for (const warning of slipsIn(options, paths)) this.#resources.settings.onWarning(warning)
+      const lease = {
+        peers: ticket.peers,
+        borrow: () => this.#swarms.borrowable(swarm),
+        release: () => release().finally(() => this.#unclosed.delete(model)),
+      }
+      const model: OpenModel = new OpenModel(swarm, content, listing, lease, this.#resources)
+      this.#unclosed.add(model)
+      return model
+    } catch (error) {
+      await release()
+      throw error
+    }
+  }
+
+  async share(source: HashedSource, options: ShareOptions): Promise<Share> {
+    return this.#track(await this.#offers.share(source, options))
+  }
+
+  async republish(model: OpenModel, isPublic: boolean): Promise<Offer & { ticket: string }> {
+    return this.#track(await this.#offers.republish(model, isPublic))
+  }
+
+  /** The files of a model that is shared or open. */
+  pathsOf(root: string): string[] {
+    const swarm = this.#swarms.all.find((each) => each.content !== undefined && each.root.toString() === root)
+    return swarm?.content?.manifest.files.map(({ path }) => path) ?? []
+  }
+
+  /** Closes every model and share, and then throws the first failure, if there was one. */
+  async close(): Promise<void> {
+    const results = await Promise.allSettled([...this.#unclosed].map((each) => each.close()))
+    for (const result of results) if (result.status === 'rejected') throw result.reason
+  }
+
+  /** Returns a copy of the offer that `close` will close too, and whose ticket is left out when it is logged. */
+  #track<Tracked extends Offer & { ticket: string }>(offer: Tracked): Tracked {
+    this.#unclosed.add(offer)
+    return withTicketHidden({ ...offer, close: () => offer.close().finally(() => this.#unclosed.delete(offer)) })
+  }
+}
