@@ -5,7 +5,7 @@ import { join, posix } from 'node:path'
 
 /** Everything directly in src/. Each imports only from those before it. */
 const LAYERS = [
-  ...['printable.ts', 'errors.ts', 'arguments.ts', 'promise-shim.ts', 'kernels'],
+  ...['printable.ts', 'errors.ts', 'limit-log.ts', 'arguments.ts', 'promise-shim.ts', 'kernels'],
   ...['safetensors', 'einsum', 'dag', 'gradient', 'codec', 'exchange', 'collective'],
   ...['store', 'lane', 'worker', 'host', 'session', 'swarm', 'model'],
   ...['bitswap', 'team', 'origin', 'channel', 'group', 'peer'],
@@ -13,10 +13,13 @@ const LAYERS = [
 ]
 /** The layers before this one do no I/O and read no clock. */
 const FIRST_WITH_IO = 'store'
-const PURE_PACKAGES = /^(node:(buffer|crypto|path|zlib)$|multiformats\/|@multiformats\/murmur3$|apache-arrow(\/|$))/
+const PURE_PACKAGES =
+  /^(node:(buffer|crypto|path|zlib)|multiformats|@multiformats\/murmur3|apache-arrow|@exodus\/bytes|uint8-varint|flatbuffers|lru-cache)(\/|$)/
 const IO_GLOBALS =
   /(?<![\w.#])(set(?:Timeout|Interval|Immediate)|Date|performance|process|console|fetch|globalThis)(?=\(|\.\w)/g
 const EXCEPTIONS = {
+  // It spaces out warnings in time.
+  'src/limit-log.ts': ['performance'],
   // These two load code.
   'src/kernels/addon.ts': ['node:fs', 'node:module', 'node:url', 'process'],
   'src/gradient/arrow-metadata.ts': ['node:module'],
