@@ -1,40 +1,25 @@
 import { badArgument, checkInteger, checkKeys } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
-import type { Context } from '../peer/context.js'
-import type { LocalPeer } from '../peer/peer.js'
 import { deriveKey } from '../session/secrets.js'
 import { parseChannelTicket } from '../session/ticket.js'
 import { readKeyFile } from '../store/home/key-file.js'
-import type { Swarms } from '../swarm/swarms.js'
 import type { FollowOptions, Published, PublishOptions } from './api.js'
-import { Follower, type FollowerOptions } from './follower.js'
-import { ChannelMesh, type Party } from './mesh.js'
-import { Publisher } from './publisher.js'
-import { type Channel, idOf, ownChannel } from './record.js'
+import { Follower, type FollowerOptions, type FollowerPeer } from './follower.js'
+import { type ChannelMesh, ChannelMeshes, type ChannelMeshPeer } from './mesh.js'
+import { Publisher, type PublisherPeer } from './publisher.js'
+import { idOf, ownChannel } from './record.js'
 
 const NAME = /^[\p{L}\p{N}][\p{L}\p{N}._/-]{0,127}$/u
 
-/** A party's place in a circle, which closes with the last of them. */
-export interface Seat {
-  circle: ChannelMesh
-  leave(): void
-}
+export type ChannelsOptions = ChannelMeshPeer & PublisherPeer & FollowerPeer
 
-/** What publishers and followers are given by their peer. */
-export interface Surroundings {
-  readonly peer: LocalPeer
-  readonly context: Context
-  readonly swarms: Swarms
-  sit(channel: Channel, party: Party): Seat
-}
-
-/** A use of a publisher, which closes with the last of them. */
+/** One caller's hold on a publisher. The publisher closes when the last hold is released. */
 export interface Publishing {
   publisher: Publisher
   release(): Promise<void>
 }
 
-interface Opened {
+interface OpenPublisher {
   publisher: Publisher
   opened: Promise<void>
   users: number
@@ -42,24 +27,21 @@ interface Opened {
 }
 
 /** The channels that a peer publishes or follows. */
-export class Channels implements Surroundings {
-  readonly peer: LocalPeer
-  readonly context: Context
-  readonly swarms: Swarms
-  /** Both by the channel's id. */
-  readonly #circles = new Map<string, ChannelMesh>()
-  readonly #publishers = new Map<string, Opened>()
+export class Channels {
+  readonly #peer: PublisherPeer & FollowerPeer
+  readonly #meshes: ChannelMeshes
+  /** By the channel's id. */
+  readonly #publishers = new Map<string, OpenPublisher>()
   readonly #followers = new Set<Follower>()
   #isStopped = false
 
-  constructor(peer: LocalPeer, context: Context, swarms: Swarms) {
-    this.peer = peer
-    this.context = context
-    this.swarms = swarms
+  constructor(options: ChannelsOptions) {
+    this.#peer = options
+    this.#meshes = new ChannelMeshes(options)
   }
 
   get admitters(): ChannelMesh[] {
-    return [...this.#circles.values()]
+    return this.#meshes.all
   }
 
   /** The channel is then served until the peer stops. A publish that fails opens none. */
@@ -76,18 +58,18 @@ export class Channels implements Surroundings {
   async hold(name: string, keyFile: string | undefined): Promise<Publishing> {
     if (typeof name !== 'string' || !NAME.test(name))
       throw badArgument("a channel's name", 'up to 128 letters, digits and marks out of . _ - /', name)
-    // A source's name is an absolute path, so none is the same as this.
+    // The home names its other keys by absolute paths, so this name cannot clash with one.
     const key = await (keyFile === undefined
-      ? this.context.settings.home.sourceKey(`channel ${name}`, false)
+      ? this.#peer.settings.home.sourceKey(`channel ${name}`, false)
       : readKeyFile(keyFile))
     const channel = ownChannel(deriveKey(key, 'channel', Buffer.from(name)))
     const id = idOf(channel)
-    // One that is closing still has the folder.
+    // A publisher that is closing still has the folder locked.
     while (this.#publishers.get(id)?.users === 0) await Promise.allSettled([this.#publishers.get(id)?.closed])
     this.#checkRunning()
     const known = this.#publishers.get(id)
-    const publisher = known?.publisher ?? new Publisher(name, channel, this)
-    const entry: Opened = known ?? { publisher, opened: publisher.open(keyFile !== undefined), users: 0 }
+    const publisher = known?.publisher ?? new Publisher(name, channel, this.#peer, this.#meshes)
+    const entry: OpenPublisher = known ?? { publisher, opened: publisher.open(keyFile !== undefined), users: 0 }
     this.#publishers.set(id, entry)
     entry.users++
     const release = async (): Promise<void> => {
@@ -109,33 +91,18 @@ export class Channels implements Surroundings {
     if (dir !== undefined && (typeof dir !== 'string' || dir === '')) throw badArgument('dir', 'a path', dir)
     if (keep !== undefined) checkInteger('keep', keep, 1)
     this.#checkRunning()
-    // A folder under the home has nobody else's files, even where a damaged record no longer says so.
+    // Only follows write under the home, so files there may be replaced even if a damaged record does not list them.
     const all = { ...options, overwrite: overwrite || dir === undefined, ...own }
-    const follower = new Follower(this, parseChannelTicket(text), all)
+    const follower = new Follower(this.#peer, this.#meshes, parseChannelTicket(text), all)
     this.#followers.add(follower)
     void follower.ended.then(() => this.#followers.delete(follower))
     return follower
   }
 
-  sit(channel: Channel, party: Party): Seat {
-    const id = idOf(channel)
-    const circle = this.#circles.get(id) ?? new ChannelMesh(this.context, channel)
-    this.#circles.set(id, circle)
-    circle.parties.add(party)
-    if (circle.latest !== undefined) party.heard?.(circle.latest)
-    circle.restate()
-    const leave = (): void => {
-      circle.parties.delete(party)
-      if (circle.parties.size > 0) circle.restate()
-      else if (this.#circles.delete(id)) circle.close()
-    }
-    return { circle, leave }
-  }
-
   async stop(): Promise<void> {
     this.#isStopped = true
     const publishers = [...this.#publishers.values()].map(({ publisher }) => publisher)
-    await Promise.allSettled([...this.#followers, ...publishers].map((party) => party.close()))
+    await Promise.allSettled([...this.#followers, ...publishers].map((each) => each.close()))
   }
 
   #checkRunning(): void {

@@ -3,6 +3,7 @@ import { mkdir, readdir, realpath, rm } from 'node:fs/promises'
 import { join } from 'node:path'
 import { asTensorSwapError, isWrongContent, TensorSwapError, throwIfAborted } from '../errors.js'
 import { Lifetime } from '../model/lifetime.js'
+import type { HashOptions } from '../store/blocks/hasher.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { storeAndFree } from '../store/durable.js'
 import { removeIfEmpty } from '../store/empty-folder.js'
@@ -10,18 +11,26 @@ import type { Home } from '../store/home/home.js'
 import { RetriedTask } from '../store/retried-task.js'
 import { cacheName, type HashedSource, readSource } from '../store/source/source.js'
 import { type Offer, offerFiles } from '../swarm/offer.js'
-import type { Surroundings } from './channels.js'
+import type { Swarms } from '../swarm/swarms.js'
 import { DEFAULT_KEEP, type StateFolder, VERSIONS } from './folder.js'
 import { type Channel, modelSecret, spellVersion, storedVersion, type VersionRecord } from './record.js'
 import { privateFilesIn } from './snapshot.js'
 
 const FOLDER_NAME = /^[0-9a-f]{16}$/
 
-export interface Copy {
+/** What a publisher's copies need of the local peer. */
+export interface CopiesPeer {
+  readonly settings: { readonly home: Home; onWarning(message: string): void }
+  readonly pool: HashOptions['hasher']
+  readonly swarms: Swarms
+}
+
+/** The publisher's own copy of one version. */
+export interface PublishedCopy {
   record: VersionRecord
-  /** Under `versions`. */
+  /** The name of its folder under `versions`. */
   folder: string
-  /** Undefined until the copy has been read and found right. */
+  /** Undefined until the copy has been read, and found to match its root. */
   offer?: Offer
   /** A warning, if it holds files that a publish would now leave out. */
   leak?: string
@@ -30,7 +39,7 @@ export interface Copy {
 interface PublisherState {
   highest: number
   keep: number
-  copies: Copy[]
+  copies: PublishedCopy[]
 }
 
 /** What a publisher's `channel.json` says. */
@@ -51,7 +60,7 @@ export async function readPublisherState(folder: StateFolder, channel: Channel):
   }
 }
 
-/** Deletes the copies in a publisher's folder that are not wanted, and their cached hashes. One failure spares no other. */
+/** Deletes the copies in a publisher's folder that are not wanted, and their cached hashes. It goes on after a failure. */
 export function sweepCopies(home: Home, path: string, isWanted: (folder: string) => boolean): Promise<void> {
   return onDisk(`remove an old version from ${path}`, async () => {
     const failures: unknown[] = []
@@ -70,17 +79,17 @@ export function sweepCopies(home: Home, path: string, isWanted: (folder: string)
 }
 
 /** A publisher's own copies of its versions, and their list. They may be the only ones that are left anywhere. */
-export class Copies {
+export class PublishedCopies {
   highest: number
   /** Why a version that is listed is not served, while one is not. */
   problem: string | undefined
   readonly #name: string
   readonly #channel: Channel
-  readonly #around: Surroundings
+  readonly #peer: CopiesPeer
   readonly #folder: StateFolder
   readonly #onServed: () => void
   readonly #lifetime = new Lifetime()
-  /** The folders that are in use although they are no version yet, or no longer. */
+  /** Folders that must not be deleted yet: a version that is being written, or one whose offer is still closing. */
   readonly #inUse = new Set<string>()
   readonly #serving = new RetriedTask(
     () => this.#lifetime.run(undefined, (signal) => this.#serveAll(signal)),
@@ -91,19 +100,19 @@ export class Copies {
     (error) => this.#warn(`${error.message}; it is tried again later`),
   )
   #keep: number
-  #listed: Copy[]
+  #listed: PublishedCopy[]
 
-  /** `onServed` is called whenever a stored copy has been read and found right. */
+  /** `onServed` is called whenever a stored copy has been read, and found to match its root. */
   constructor(
     { name, channel, folder }: { name: string; channel: Channel; folder: StateFolder },
     state: PublisherState,
-    around: Surroundings,
+    peer: CopiesPeer,
     onServed: () => void,
   ) {
     this.#name = name
     this.#channel = channel
     this.#folder = folder
-    this.#around = around
+    this.#peer = peer
     this.#onServed = onServed
     this.highest = state.highest
     this.#keep = state.keep
@@ -111,7 +120,7 @@ export class Copies {
   }
 
   /** Oldest first. */
-  get listed(): Copy[] {
+  get listed(): PublishedCopy[] {
     return this.#listed.filter(({ folder }) => !this.#inUse.has(folder))
   }
 
@@ -119,8 +128,8 @@ export class Copies {
     return this.listed.filter(({ offer }) => offer !== undefined).map(({ record }) => record)
   }
 
-  /** Those that `keep` does not cover. */
-  get older(): Copy[] {
+  /** The copies that are older than the newest `keep`. */
+  get older(): PublishedCopy[] {
     return this.listed.slice(0, -this.#keep)
   }
 
@@ -159,7 +168,7 @@ export class Copies {
   }
 
   /** Takes them off the list at once. The next `tidy` deletes them. */
-  async drop(copies: Copy[]): Promise<void> {
+  async drop(copies: PublishedCopy[]): Promise<void> {
     for (const { folder } of copies) this.#inUse.add(folder)
     this.#listed = this.#listed.filter((copy) => !copies.includes(copy))
     await Promise.allSettled(copies.map(({ offer }) => offer?.close()))
@@ -171,7 +180,7 @@ export class Copies {
     return this.#tidying.run()
   }
 
-  /** For a user who asks, so it tells of a failure. */
+  /** Deletes every copy. A user has asked for this, so unlike `tidy` it rejects on a failure. */
   async empty(): Promise<void> {
     await this.drop(this.listed)
     await this.tidy()
@@ -195,11 +204,11 @@ export class Copies {
   }
 
   #warn(message: string): void {
-    this.#around.context.settings.onWarning(message)
+    this.#peer.settings.onWarning(message)
   }
 
   #offer({ manifest, layouts }: HashedSource): Promise<Offer> {
-    return offerFiles(this.#around.swarms, manifest, layouts, [modelSecret(this.#channel, manifest.root)])
+    return offerFiles(this.#peer.swarms, manifest, layouts, [modelSecret(this.#channel, manifest.root)])
   }
 
   async #serveAll(signal: AbortSignal): Promise<void> {
@@ -223,8 +232,8 @@ export class Copies {
     if (failure !== undefined) throw failure
   }
 
-  async #serve(copy: Copy, signal: AbortSignal): Promise<void> {
-    const { pool: hasher, settings } = this.#around.context
+  async #serve(copy: PublishedCopy, signal: AbortSignal): Promise<void> {
+    const { pool: hasher, settings } = this.#peer
     const { home, onWarning } = settings
     const source = await readSource(this.#dirOf(copy.folder), { home, onWarning, signal, hasher, isVerbatim: true })
     if (!source.manifest.root.equals(copy.record.root)) throw new TensorSwapError('DAMAGED', 'its copy has changed')
@@ -240,10 +249,10 @@ export class Copies {
   }
 
   #tidy(): Promise<void> {
-    // One that is dropped meanwhile is still on the list that is being stored.
+    // A copy that is dropped meanwhile is still on the list that is being stored, so it stays until the next time.
     const wanted = this.#folders()
     const isWanted = (folder: string): boolean => wanted.includes(folder) || this.#folders().includes(folder)
-    const sweep = (): Promise<void> => sweepCopies(this.#around.context.settings.home, this.#folder.path, isWanted)
+    const sweep = (): Promise<void> => sweepCopies(this.#peer.settings.home, this.#folder.path, isWanted)
     return storeAndFree(() => this.#store(), [sweep])
   }
 
@@ -251,7 +260,7 @@ export class Copies {
     return [...this.#inUse, ...this.#listed.map(({ folder }) => folder)]
   }
 
-  /** A channel that has had no version leaves nothing. */
+  /** Nothing is written for a channel that has never had a version. */
   async #store(keep = this.#keep): Promise<void> {
     const versions = this.#listed.map(({ record, folder }) => ({ signed: spellVersion(record), folder }))
     if (this.highest > 0) await this.#folder.store({ name: this.#name, highest: this.highest, keep, versions })

@@ -3,53 +3,65 @@ import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js
 import { Lifetime } from '../model/lifetime.js'
 import { spelledDuration } from '../session/peer-errors.js'
 import type { ChannelTicket } from '../session/ticket.js'
-import type { ChannelStanding } from '../session/wire.js'
+import type { HashOptions } from '../store/blocks/hasher.js'
 import type { Following, FollowOptions, Version } from './api.js'
-import type { Seat, Surroundings } from './channels.js'
 import { DEFAULT_KEEP } from './folder.js'
-import type { ChannelMesh, Party } from './mesh.js'
+import { FollowerFolder } from './follower-folder.js'
+import type { ChannelMesh, ChannelMeshes, Participant } from './mesh.js'
 import type { VersionRecord } from './record.js'
 import { Retention } from './retention.js'
-import { Shelf } from './shelf.js'
-import { isOnOffer, type Staged, Staging } from './staging.js'
+import { type FetchedVersion, VersionFetch, type VersionFetchPeer } from './version-fetch.js'
+import type { ChannelStanding } from './wire.js'
 
 /** How long a start waits to hear of a newer version, before it settles for the one on disk. */
 const LISTEN_MS = 5000
 const FIRST_RETRY_MS = 250
 const LAST_RETRY_MS = 5000
-/** Beside those that are `retryable`: what another peer or another version may mend, and a lack of descriptors. */
-const PASSING = /^(REFUSED|PROTOCOL_ERROR|BAD_MANIFEST|LIMIT_EXCEEDED|IO_ERROR)$/
+/** Codes that are not `retryable`, yet may pass with another peer, another version or a free file descriptor. */
+const TRANSIENT_CODES = /^(REFUSED|PROTOCOL_ERROR|BAD_MANIFEST|LIMIT_EXCEEDED|IO_ERROR)$/
+
+/** What a follower needs of the local peer. */
+export interface FollowerPeer extends VersionFetchPeer {
+  readonly settings: {
+    readonly home: { readonly path: string }
+    readonly waitMs: number
+    onWarning(message: string): void
+  }
+  readonly pool: HashOptions['hasher']
+  warnOnce(topic: string, message: string): void
+}
 
 export interface FollowerOptions extends FollowOptions {
   /** End after one version, and fail rather than wait for ever on peers that are not there. */
   once?: boolean
   /** Called as `current` switches, whatever the consumer is doing. */
   onVersion?: (version: Version) => void
-  /** Called once the folder is locked. The version that it names is still in use, and stays until the first poll. */
+  /** Called once the folder is locked. It names a version that an earlier run left in use, which stays until a poll. */
   inherit?: () => Promise<number | undefined>
 }
 
 /** What a follower has once its folder is open. */
-interface Parts {
-  circle: ChannelMesh
-  shelf: Shelf
+interface FollowerParts {
+  mesh: ChannelMesh
+  folder: FollowerFolder
   retention: Retention
   signal: AbortSignal
 }
 
-/** Stages each newest version in the background, and serves those that it keeps. */
-export class Follower implements Following, Party {
-  /** Resolves once the folder is this follower's, or it has failed. */
+/** Fetches each newest version in the background, hands it to the consumer, and serves the versions that it keeps. */
+export class Follower implements Following, Participant {
+  /** Resolves once this follower has locked its folder, or has failed. */
   readonly opened: Promise<void>
   readonly ended: Promise<void>
-  readonly #around: Surroundings
+  readonly #peer: FollowerPeer
+  readonly #meshes: ChannelMeshes
   readonly #options: FollowerOptions
   readonly #lifetime = new Lifetime()
   readonly #news = new EventEmitter().setMaxListeners(0)
   #retention: Retention | undefined
-  #shelf: Shelf | undefined
-  #seat: Seat | undefined
-  #staging: Staging | undefined
+  #folder: FollowerFolder | undefined
+  #mesh: ChannelMesh | undefined
+  #activeFetch: VersionFetch | undefined
   #needs: number[] = []
   #ready: Version | undefined
   #inUse = 0
@@ -57,8 +69,9 @@ export class Follower implements Following, Party {
   #failure: TensorSwapError | undefined
   #isOver = false
 
-  constructor(around: Surroundings, ticket: ChannelTicket, options: FollowerOptions) {
-    this.#around = around
+  constructor(peer: FollowerPeer, meshes: ChannelMeshes, ticket: ChannelTicket, options: FollowerOptions) {
+    this.#peer = peer
+    this.#meshes = meshes
     this.#options = options
     this.opened = once(this.#news, 'opened').then(() => {})
     this.ended = this.#lifetime
@@ -85,11 +98,11 @@ export class Follower implements Following, Party {
 
   /** The highest number given to `markHandled`, in this run or an earlier one. */
   get handled(): number {
-    return this.#shelf?.handled ?? 0
+    return this.#folder?.handled ?? 0
   }
 
   async markHandled(number: number): Promise<void> {
-    if (!this.#isOver) await this.#shelf?.markHandled(number).catch(() => this.#retention?.prune())
+    if (!this.#isOver) await this.#folder?.markHandled(number).catch(() => this.#retention?.prune())
   }
 
   [Symbol.asyncIterator](): this {
@@ -134,9 +147,9 @@ export class Follower implements Following, Party {
   }
 
   changed(): void {
-    const latest = this.#seat?.circle.latest
-    if (latest !== undefined) this.#shelf?.see(latest).catch(() => this.#retention?.prune())
-    this.#staging?.review()
+    const latest = this.#mesh?.latest
+    if (latest !== undefined) this.#folder?.see(latest).catch(() => this.#retention?.prune())
+    this.#activeFetch?.review()
     this.#news.emit('change')
   }
 
@@ -151,11 +164,13 @@ export class Follower implements Following, Party {
 
   async #follow(ticket: ChannelTicket, signal: AbortSignal): Promise<void> {
     const { dir, keep = DEFAULT_KEEP, overwrite = false } = this.#options
-    const { settings, pool: hasher } = this.#around.context
+    const { settings, pool: hasher } = this.#peer
     const options = { signal, overwrite, hasher, onWarning: settings.onWarning }
     const home = settings.home.path
-    const shelf = await (dir === undefined ? Shelf.openUnder(home, ticket, options) : Shelf.open(dir, ticket, options))
-    const retention = new Retention(shelf, {
+    const folder = await (dir === undefined
+      ? FollowerFolder.openUnder(home, ticket, options)
+      : FollowerFolder.open(dir, ticket, options))
+    const retention = new Retention(folder, {
       keep,
       inUse: () => this.#inUse || this.#inherited,
       onDropped: (numbers) => this.#dropped(numbers),
@@ -163,112 +178,115 @@ export class Follower implements Following, Party {
     })
     try {
       this.#inherited = await this.#options.inherit?.()
-      this.#shelf = shelf
+      this.#folder = folder
       this.#retention = retention
-      this.#seat = this.#around.sit(ticket, this)
-      const { circle } = this.#seat
-      if (shelf.seen !== undefined) circle.advance(shelf.seen)
-      circle.dial(ticket.peers)
+      const mesh = this.#meshes.join(ticket, this)
+      this.#mesh = mesh
+      if (folder.seen !== undefined) mesh.advance(folder.seen)
+      mesh.dial(ticket.peers)
       this.#news.emit('opened')
-      await this.#start({ circle, shelf, retention, signal })
-      await this.#keepUp({ circle, shelf, retention, signal })
+      await this.#start({ mesh, folder, retention, signal })
+      await this.#keepUp({ mesh, folder, retention, signal })
       // The folder stays locked while the consumer uses the one version.
       await this.#until(() => false, signal)
     } finally {
-      this.#seat?.leave()
-      this.#seat = undefined
-      this.#shelf = undefined
+      this.#meshes.leave(this)
+      this.#mesh = undefined
+      this.#folder = undefined
       this.#retention = undefined
       await retention.close()
-      await shelf.close()
+      await folder.close()
     }
   }
 
-  /** Checks and serves what an earlier run left, and hands it over unless there is something newer to be had. */
-  async #start(parts: Parts): Promise<void> {
-    const { circle, shelf, retention, signal } = parts
-    const { waitMs, onWarning } = this.#around.context.settings
-    const hasHeard = (): boolean => circle.standings.length > 1
-    const newest = shelf.versions.at(-1)
+  /** Checks and serves what an earlier run left, and hands it over unless a peer offers a newer version. */
+  async #start(parts: FollowerParts): Promise<void> {
+    const { mesh, folder, retention, signal } = parts
+    const { waitMs, onWarning } = this.#peer.settings
+    const hasHeard = (): boolean => mesh.standings.length > 1
+    const newest = folder.versions.at(-1)
     const listenMs = this.#options.once ? waitMs : Math.min(waitMs, LISTEN_MS)
-    const found = newest && (await this.#stage(parts, newest))
+    const found = newest && (await this.#fetchVersion(parts, newest))
     if (!(await this.#until(hasHeard, signal, listenMs))) {
       const alone = `no peer of the channel has answered within ${spelledDuration(listenMs)}`
-      const error = circle.peerErrors.explain(alone, 'UNREACHABLE')
+      const error = mesh.peerErrors.explain(alone, 'UNREACHABLE')
       if (this.#options.once) throw error
       onWarning(`${error.message}; still trying`)
     }
-    const latest = circle.latest?.number ?? 0
+    const latest = mesh.latest?.number ?? 0
     const isWhole = found !== undefined && !(found instanceof TensorSwapError)
-    if (isWhole && (latest === found.version || !isOnOffer(circle, latest))) this.#hand(found)
+    if (isWhole && (latest === found.version || !mesh.isOnOffer(latest))) this.#handOver(found)
     await retention.prune()
   }
 
-  async #keepUp(parts: Parts): Promise<void> {
-    const { circle, shelf, retention, signal } = parts
-    const isToBeHad = (number: number): boolean => number === shelf.current || isOnOffer(circle, number)
+  async #keepUp(parts: FollowerParts): Promise<void> {
+    const { mesh, folder, retention, signal } = parts
+    const isAvailable = (number: number): boolean => number === folder.current || mesh.isOnOffer(number)
     const isBehind = (): boolean =>
-      circle.latest !== undefined && !retention.served.has(circle.latest.number) && isToBeHad(circle.latest.number)
+      mesh.latest !== undefined && !retention.served.has(mesh.latest.number) && isAvailable(mesh.latest.number)
     let retryMs = FIRST_RETRY_MS
     while (!this.#options.once || (this.#ready === undefined && this.#inUse === 0)) {
       await this.#until(isBehind, signal)
-      const record = circle.latest as VersionRecord
-      const staged = await this.#stage(parts, record)
-      if (staged instanceof TensorSwapError) {
-        if (circle.latest !== record) continue
+      const record = mesh.latest as VersionRecord
+      const fetched = await this.#fetchVersion(parts, record)
+      if (fetched instanceof TensorSwapError) {
+        if (mesh.latest !== record) continue
         if (retryMs > FIRST_RETRY_MS) {
-          if (this.#options.once) throw staged
-          const message = `version ${record.number} is not here yet: ${staged.message}; still trying`
-          this.#around.context.warnOnce(`${record.root} ${staged.code}`, message)
+          if (this.#options.once) throw fetched
+          const message = `version ${record.number} is not here yet: ${fetched.message}; still trying`
+          this.#peer.warnOnce(`${record.root} ${fetched.code}`, message)
         }
-        await this.#until(() => circle.latest !== record, signal, retryMs)
+        await this.#until(() => mesh.latest !== record, signal, retryMs)
         retryMs = Math.min(2 * retryMs, LAST_RETRY_MS)
         continue
       }
       retryMs = FIRST_RETRY_MS
       await retention.prune()
-      this.#hand(staged)
+      this.#handOver(fetched)
     }
   }
 
   /** Makes a version whole and current. Returns a failure that may pass, and throws any other. */
-  async #stage({ circle, shelf, retention, signal }: Parts, record: VersionRecord): Promise<Version | TensorSwapError> {
+  async #fetchVersion(
+    { mesh, folder, retention, signal }: FollowerParts,
+    record: VersionRecord,
+  ): Promise<Version | TensorSwapError> {
     const { number } = record
     await retention.makeRoomFor(number)
-    const base = shelf.versions.findLast((each) => each.number < number)?.number
-    const staging = new Staging(this.#around, circle, record, base)
-    this.#staging = staging
+    const base = folder.versions.findLast((each) => each.number < number)?.number
+    const attempt = new VersionFetch(this.#peer, mesh, record, base)
+    this.#activeFetch = attempt
     this.#needs = base === undefined ? [number] : [number, base]
-    circle.restate()
-    let staged: Staged | undefined
+    mesh.sendStanding()
+    let fetched: FetchedVersion | undefined
     try {
-      const basePath = base === undefined ? undefined : shelf.pathOf(base)
-      staged = await staging.run(shelf.pathOf(number), basePath, { ...this.#options, signal })
-      retention.served.set(number, staged)
-      this.#endStaging(circle)
-      await shelf.switchTo(record)
+      const basePath = base === undefined ? undefined : folder.pathOf(base)
+      fetched = await attempt.run(folder.pathOf(number), basePath, { ...this.#options, signal })
+      retention.served.set(number, fetched)
+      this.#endFetch(mesh)
+      await folder.switchTo(record)
       retention.switched()
-      return staged.version
+      return fetched.version
     } catch (thrown) {
       retention.served.delete(number)
-      this.#endStaging(circle)
-      await staged?.model.close()
+      this.#endFetch(mesh)
+      await fetched?.model.close()
       throwIfAborted(signal)
       const error = asTensorSwapError(thrown)
       // An old version that cannot be deleted yet may be what fills the disk.
-      const isRoomToCome = error.code === 'DISK_FULL' && shelf.hasOpenLeftovers
-      if (staging.isOvertaken || error.retryable || PASSING.test(error.code) || isRoomToCome) return error
+      const isRoomToCome = error.code === 'DISK_FULL' && folder.hasOpenLeftovers
+      if (attempt.isOvertaken || error.retryable || TRANSIENT_CODES.test(error.code) || isRoomToCome) return error
       throw error
     }
   }
 
-  #endStaging(circle: ChannelMesh): void {
-    this.#staging = undefined
+  #endFetch(mesh: ChannelMesh): void {
+    this.#activeFetch = undefined
     this.#needs = []
-    circle.restate()
+    mesh.sendStanding()
   }
 
-  #hand(version: Version): void {
+  #handOver(version: Version): void {
     this.#ready = version
     this.#options.onVersion?.(version)
     this.#news.emit('version')
@@ -276,7 +294,7 @@ export class Follower implements Following, Party {
 
   #dropped(numbers: number[]): void {
     if (numbers.includes(this.#ready?.version ?? 0)) this.#ready = undefined
-    this.#seat?.circle.restate()
+    this.#mesh?.sendStanding()
   }
 
   /** Resolves to whether the condition has come to hold, rather than the time run out. */

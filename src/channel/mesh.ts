@@ -1,215 +1,207 @@
-import { MAX_PEERS_TOLD } from '../exchange/neighbours.js'
 import type { Contact } from '../host/address.js'
-import type { Context } from '../peer/context.js'
-import type { Admitter, Session } from '../session/admission.js'
-import { Contacts, type ContactsOptions } from '../session/contacts.js'
-import { Heartbeat } from '../session/heartbeat.js'
+import type { Session } from '../session/admission.js'
+import { Mesh, type MeshPeer, type MeshSession } from '../session/mesh.js'
 import { PeerErrors } from '../session/peer-errors.js'
-import { tell, usable } from '../session/peer-lists.js'
-import { sample } from '../session/sample.js'
-import { Search } from '../session/search.js'
-import { deriveKey } from '../session/secrets.js'
-import { startTicks } from '../session/ticks.js'
-import type { ChannelStanding, Message, SignedVersion } from '../session/wire.js'
-import { type Channel, type VersionRecord, verifyVersion } from './record.js'
+import { type Channel, idOf, type VersionRecord, verifyVersion } from './record.js'
+import { ChannelMessage, type ChannelStanding, type SignedVersion } from './wire.js'
 
 const TICK_MS = 100
 const PING_EVERY_MS = 5000
-const QUIET_LIMIT_MS = 60_000
-const RECALL_EVERY_MS = 2000
-const MAX_MEMBERS = 1024
+const REDIAL_EVERY_MS = 2000
 /** Enough for announcements to get round when the publisher cannot reach everyone. */
-const WANTED_MEMBERS = 6
-export const MAX_LISTED = 64
+const WANTED_SESSIONS = 6
+/** How many version numbers each list of a standing may have. */
+export const MAX_STANDING_VERSIONS = 64
+
+export interface ChannelMeshPeer extends MeshPeer {
+  warnOnce(topic: string, message: string): void
+}
 
 /** A publisher or a follower in this process. */
-export interface Party {
+export interface Participant {
+  /** Whether it publishes, which versions it holds, and which it needs for a fetch. */
   readonly standing: ChannelStanding
   /** The newest version, or anyone's standing, may have changed. */
   changed(): void
-  /** A member has announced a version, which may be an old one. */
+  /** Another peer has announced a version, which may be an old one. */
   heard?(record: VersionRecord): void
 }
 
-export interface Member {
-  session: Session
-  heartbeat: Heartbeat
-  contact?: Contact
+interface RemoteState {
   standing?: ChannelStanding
-  /** The highest number that has passed between the two, either way. */
-  told: number
+  /** The highest version that either side has announced on this session. */
+  announced: number
 }
 
-/** The sessions of one channel. They carry no model: only signed versions, and who holds and needs which. */
-export class ChannelMesh implements Admitter {
-  readonly keys: Uint8Array[]
-  readonly channel: Channel
-  readonly parties = new Set<Party>()
-  readonly members = new Set<Member>()
-  readonly peerErrors = new PeerErrors()
-  latest: VersionRecord | undefined
-  readonly #context: Context
-  readonly #contacts: Contacts
-  /** The ticket's addresses without its ids. `#contacts` would take them for peers that it dials already. */
-  readonly #anyIds: Contacts
-  readonly #search: Search
-  readonly #timer: NodeJS.Timeout
-  readonly #ticketPeers: Contact[] = []
-  #recalledAt = performance.now()
+export type ChannelSession = MeshSession<RemoteState>
 
-  constructor(context: Context, channel: Channel) {
-    this.keys = [deriveKey(channel.secret, 'proof', channel.publicKey)]
+function bounded({ publishing, holds, needs }: ChannelStanding): ChannelStanding {
+  return { publishing, holds: holds.slice(-MAX_STANDING_VERSIONS), needs: needs.slice(-MAX_STANDING_VERSIONS) }
+}
+
+/** The sessions of one channel. They carry signed versions, and each peer's standing: what it holds and needs. */
+export class ChannelMesh extends Mesh<RemoteState> {
+  readonly channel: Channel
+  readonly participants = new Set<Participant>()
+  latest: VersionRecord | undefined
+  readonly #peer: ChannelMeshPeer
+  readonly #ticketPeers: Contact[] = []
+  /** Dials the ticket's addresses without their ids. `contacts` would skip them, as peers that it dials already. */
+  readonly #byAddress = this.newContacts()
+  #redialledAt = performance.now()
+
+  constructor(peer: ChannelMeshPeer, channel: Channel) {
+    super(peer, {
+      secret: channel.secret,
+      about: channel.publicKey,
+      peerErrors: new PeerErrors(),
+      tickMs: TICK_MS,
+      pingEveryMs: PING_EVERY_MS,
+      whenFull: ['sessions of one channel', 'newcomers are sent to other followers'],
+      closeReason: 'it has left the channel',
+    })
     this.channel = channel
-    this.#context = context
-    const options: ContactsOptions = {
-      context,
-      admitter: this,
-      peerErrors: this.peerErrors,
-      isBanned: () => false,
-      isConnected: (id) => [...this.members].some(({ session }) => session.remoteId === id),
-      join: (session) => this.join(session),
-    }
-    this.#contacts = new Contacts(options)
-    this.#anyIds = new Contacts(options)
-    this.#search = new Search(context, this.#contacts, channel.secret, channel.publicKey)
-    for (const contact of context.named) this.#contacts.add(contact)
-    this.#timer = startTicks(TICK_MS, (now, elapsedMs) => this.#tick(now, elapsedMs))
+    this.#peer = peer
   }
 
   /** Followers that have only each other keep looking, since the publisher may be back somewhere else. */
   get isNeedy(): boolean {
-    if (this.#standing.publishing) return this.members.size === 0
-    return ![...this.members].some(({ standing }) => standing?.publishing)
+    if (this.#ownStanding.publishing) return this.sessions.size === 0
+    return ![...this.sessions].some(({ state }) => state.standing?.publishing)
   }
 
-  /** Of the members that have given theirs, and of the parties here. */
+  /** The standings of the other peers that have sent one, and of the participants here. */
   get standings(): ChannelStanding[] {
-    return [...this.members, ...this.parties].flatMap(({ standing }) => standing ?? [])
+    const remote = [...this.sessions].map(({ state }) => state)
+    return [...remote, ...this.participants].flatMap(({ standing }) => standing ?? [])
   }
 
-  get #standing(): ChannelStanding {
-    const all = [...this.parties].map(({ standing }) => standing)
-    return {
+  get #ownStanding(): ChannelStanding {
+    const all = [...this.participants].map(({ standing }) => standing)
+    return bounded({
       publishing: all.some(({ publishing }) => publishing),
-      holds: all.flatMap(({ holds }) => holds).slice(-MAX_LISTED),
-      needs: all.flatMap(({ needs }) => needs).slice(-MAX_LISTED),
-    }
+      holds: all.flatMap(({ holds }) => holds),
+      needs: all.flatMap(({ needs }) => needs),
+    })
   }
 
-  featuresFor(): string[] {
-    return []
+  /** Whether any peer of the channel holds the version, or is fetching it. */
+  isOnOffer(number: number): boolean {
+    return this.standings.some(({ holds, needs }) => holds.includes(number) || needs.includes(number))
   }
 
   dial(peers: Contact[]): void {
     this.#ticketPeers.push(...peers)
-    for (const contact of peers) this.#contacts.add(contact)
-  }
-
-  async join(session: Session): Promise<'full' | undefined> {
-    const { stream } = session
-    if (this.members.size >= MAX_MEMBERS) {
-      this.#context.host.tellOfLimit(MAX_MEMBERS, 'sessions of one channel', 'newcomers are sent to other followers')
-      this.#tellOfOthers(session)
-      stream.close('full')
-      return 'full'
-    }
-    const member: Member = { session, heartbeat: new Heartbeat(session, this.#context, PING_EVERY_MS), told: 0 }
-    this.members.add(member)
-    this.#announceTo(member)
-    stream.send({ standing: this.#standing })
-    const closed = (): void => {
-      this.members.delete(member)
-      this.#changed()
-    }
-    stream.listen({ message: (message) => this.#receive(member, message), closed })
-    await stream.gone
-    return undefined
+    for (const contact of peers) this.contacts.add(contact)
   }
 
   /** Takes a verified version and passes it on, unless one as high is known. */
   advance(record: VersionRecord): void {
     if (record.number <= (this.latest?.number ?? 0)) return
     this.latest = record
-    for (const member of this.members) this.#announceTo(member)
+    for (const { session, state } of this.sessions) this.#sendLatest(session, state)
     this.#changed()
   }
 
-  /** Call it when a party's standing has changed. */
-  restate(): void {
-    const standing = this.#standing
-    for (const { session } of this.members) session.stream.send({ standing })
+  /** Call it when a participant's standing has changed. It tells the other peers, and every participant. */
+  sendStanding(): void {
+    const standing = this.#ownStanding
+    for (const { session } of this.sessions) session.stream.send(ChannelMessage, { standing })
     this.#changed()
   }
 
-  close(): void {
-    clearInterval(this.#timer)
-    this.#contacts.close()
-    this.#anyIds.close()
-    this.#search.close()
-    for (const { session } of this.members) session.stream.close('it has left the channel')
+  override close(): void {
+    this.#byAddress.close()
+    super.close()
+  }
+
+  protected start(session: Session): RemoteState {
+    const state: RemoteState = { announced: 0 }
+    session.stream.on(ChannelMessage, {
+      version: (signed) => this.#receiveVersion(session, state, signed),
+      standing: (standing) => {
+        state.standing = bounded(standing)
+        this.#changed()
+      },
+    })
+    this.#sendLatest(session, state)
+    session.stream.send(ChannelMessage, { standing: this.#ownStanding })
+    return state
+  }
+
+  protected ended(): void {
+    this.#changed()
+  }
+
+  protected tick(now: number): void {
+    const { isNeedy } = this
+    if (isNeedy && now - this.#redialledAt >= REDIAL_EVERY_MS) {
+      this.#redialledAt = now
+      // A publisher that is back at the same address may have another id.
+      for (const address of this.#ticketPeers.flatMap(({ addresses }) => addresses))
+        this.#byAddress.learn({ addresses: [address] })
+      this.#byAddress.widen(WANTED_SESSIONS - this.#byAddress.dialingCount)
+    }
+    this.search.seek(now, isNeedy)
+    this.contacts.widen(WANTED_SESSIONS - (isNeedy ? 0 : this.sessions.size) - this.contacts.dialingCount)
   }
 
   #changed(): void {
-    for (const party of this.parties) party.changed()
+    for (const participant of this.participants) participant.changed()
   }
 
-  #tellOfOthers(session: Session): void {
-    const others = [...this.members].flatMap(({ contact }) => contact ?? [])
-    tell(session, sample(others, MAX_PEERS_TOLD))
+  #sendLatest({ stream }: Session, state: RemoteState): void {
+    if (this.latest === undefined || this.latest.number <= state.announced) return
+    state.announced = this.latest.number
+    stream.send(ChannelMessage, { version: this.latest.signed })
   }
 
-  #announceTo(member: Member): void {
-    if (this.latest === undefined || this.latest.number <= member.told) return
-    member.told = this.latest.number
-    member.session.stream.send({ version: this.latest.signed })
-  }
-
-  #receive(member: Member, message: Message): void {
-    const { session, heartbeat } = member
-    const { version, standing, here, peers } = message
-    if (heartbeat.receive(message)) return
-    if (version !== undefined) this.#receiveVersion(member, version)
-    else if (here !== undefined && member.contact === undefined) {
-      // Of two that join together, the later to say where it is learns of the other.
-      this.#tellOfOthers(session)
-      member.contact = { ...usable(here, session), id: session.remoteId }
-    } else if (standing !== undefined) {
-      const { publishing, holds, needs } = standing
-      member.standing = { publishing, holds: holds.slice(-MAX_LISTED), needs: needs.slice(-MAX_LISTED) }
-      this.#changed()
-    }
-    for (const peer of peers?.peers.slice(0, MAX_PEERS_TOLD) ?? []) this.#contacts.learn(usable(peer, session))
-  }
-
-  #receiveVersion(member: Member, signed: SignedVersion): void {
-    const { name, stream } = member.session
+  #receiveVersion({ name, remoteIp, stream }: Session, state: RemoteState, signed: SignedVersion): void {
     const record = verifyVersion(this.channel, signed)
     if (record === undefined) {
       const problem = `${name} announced a version that the channel's key has not signed, and was dropped`
-      this.#context.warnOnce(`forged ${member.session.remoteIp}`, problem)
+      this.#peer.warnOnce(`forged ${remoteIp}`, problem)
       stream.abort('it announced a forged version')
       return
     }
-    member.told = Math.max(member.told, record.number)
-    for (const party of this.parties) party.heard?.(record)
+    state.announced = Math.max(state.announced, record.number)
+    for (const participant of this.participants) participant.heard?.(record)
     this.advance(record)
   }
+}
 
-  #tick(now: number, elapsedMs: number): void {
-    for (const { session, heartbeat } of this.members) {
-      heartbeat.tick(now, elapsedMs)
-      if (heartbeat.quietMs > QUIET_LIMIT_MS) session.stream.abort('it answers no ping')
+/** A peer's meshes, one for each channel. Each opens with its first participant, and closes with its last. */
+export class ChannelMeshes {
+  readonly #peer: ChannelMeshPeer
+  readonly #byChannelId = new Map<string, ChannelMesh>()
+
+  constructor(peer: ChannelMeshPeer) {
+    this.#peer = peer
+  }
+
+  get all(): ChannelMesh[] {
+    return [...this.#byChannelId.values()]
+  }
+
+  join(channel: Channel, participant: Participant): ChannelMesh {
+    const id = idOf(channel)
+    const mesh = this.#byChannelId.get(id) ?? new ChannelMesh(this.#peer, channel)
+    this.#byChannelId.set(id, mesh)
+    mesh.participants.add(participant)
+    if (mesh.latest !== undefined) participant.heard?.(mesh.latest)
+    mesh.sendStanding()
+    return mesh
+  }
+
+  /** Does nothing for a participant that has not joined. */
+  leave(participant: Participant): void {
+    for (const [id, mesh] of this.#byChannelId) {
+      if (!mesh.participants.delete(participant)) continue
+      if (mesh.participants.size > 0) mesh.sendStanding()
+      else {
+        this.#byChannelId.delete(id)
+        mesh.close()
+      }
     }
-    const { isNeedy } = this
-    if (isNeedy && now - this.#recalledAt >= RECALL_EVERY_MS) {
-      this.#recalledAt = now
-      // A publisher that is back at the same address may have another id.
-      for (const address of this.#ticketPeers.flatMap(({ addresses }) => addresses))
-        this.#anyIds.learn({ addresses: [address] })
-      this.#anyIds.widen(WANTED_MEMBERS - this.#anyIds.dialingCount)
-    }
-    this.#search.seek(now, isNeedy)
-    this.#search.announce(now)
-    this.#contacts.widen(WANTED_MEMBERS - (isNeedy ? 0 : this.members.size) - this.#contacts.dialingCount)
   }
 }

@@ -2,53 +2,65 @@ import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { checkInteger } from '../arguments.js'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
+import type { Contact } from '../host/address.js'
+import type { CallOptions } from '../model/api.js'
 import { Lifetime } from '../model/lifetime.js'
 import { encodeChannelTicket } from '../session/ticket.js'
-import type { ChannelStanding } from '../session/wire.js'
 import type { HashedSource } from '../store/source/source.js'
 import type { Published, PublishOptions } from './api.js'
-import type { Seat, Surroundings } from './channels.js'
-import { Copies, type Copy, readPublisherState } from './copies.js'
+import { type CopiesPeer, PublishedCopies, type PublishedCopy, readPublisherState } from './copies.js'
 import { StateFolder } from './folder.js'
-import { MAX_LISTED, type Party } from './mesh.js'
+import { type ChannelMesh, type ChannelMeshes, MAX_STANDING_VERSIONS, type Participant } from './mesh.js'
 import * as records from './record.js'
 import { asUnfinished, snapshot, syncFiles } from './snapshot.js'
+import type { ChannelStanding } from './wire.js'
 
-/** Beyond `keep`: a version that a follower is fetching, and its base. */
+/** How many old versions stay beyond `keep` for followers: one that is being fetched, and the base of its delta. */
 const MAX_SPARED = 2
-/** A follower that has lost its publisher dials again within this time. */
+/** How long to wait for followers to report a higher version. One that has lost its publisher dials within this time. */
 const LISTEN_MS = 3500
-/** Once one follower has spoken, those that were dialled with it have this long. */
+/** How much longer to wait for the other followers, once the first has reported its version. */
 const LISTEN_ON_MS = 200
 const DRAIN_TICK_MS = 50
 
-/** The one who advances a channel. It serves its own copies of the latest versions. */
-export class Publisher implements Party {
+/** What a publisher needs of the local peer. */
+export interface PublisherPeer extends CopiesPeer {
+  readonly settings: CopiesPeer['settings'] & { readonly timeoutMs: number }
+  readonly host: { readonly contact: Contact }
+  /** Scans and hashes a folder, as `share` does. */
+  read(path: string, options: CallOptions): Promise<HashedSource>
+  warnOnce(topic: string, message: string): void
+}
+
+/** Signs and announces a channel's new versions, and serves its own copies of the latest ones. */
+export class Publisher implements Participant {
   /** Its folder in the home. */
   readonly path: string
   readonly #name: string
   readonly #channel: records.OwnChannel
-  readonly #around: Surroundings
+  readonly #peer: PublisherPeer
+  readonly #meshes: ChannelMeshes
   readonly #lifetime = new Lifetime()
   readonly #heard = Promise.withResolvers<void>()
   #folder: StateFolder | undefined
-  #restored: Copies | undefined
-  #seat: Seat | undefined
+  #restored: PublishedCopies | undefined
+  #mesh: ChannelMesh | undefined
   #warning: string | undefined
   #listened: Promise<unknown> | undefined
   #queue: Promise<unknown> = Promise.resolve()
   #pruned: Promise<void> | undefined
   #closing: Promise<void> | undefined
 
-  constructor(name: string, channel: records.OwnChannel, around: Surroundings) {
+  constructor(name: string, channel: records.OwnChannel, peer: PublisherPeer, meshes: ChannelMeshes) {
     this.#name = name
     this.#channel = channel
-    this.#around = around
-    this.path = join(around.context.settings.home.path, 'channels', records.idOf(channel))
+    this.#peer = peer
+    this.#meshes = meshes
+    this.path = join(peer.settings.home.path, 'channels', records.idOf(channel))
   }
 
   get ticket(): string {
-    return encodeChannelTicket({ ...this.#channel, peers: [this.#around.context.host.contact] })
+    return encodeChannelTicket({ ...this.#channel, peers: [this.#peer.host.contact] })
   }
 
   get standing(): ChannelStanding {
@@ -56,7 +68,7 @@ export class Publisher implements Party {
   }
 
   get followerCount(): number {
-    return this.#seat?.circle.standings.filter(({ publishing }) => !publishing).length ?? 0
+    return this.#mesh?.standings.filter(({ publishing }) => !publishing).length ?? 0
   }
 
   /** Why a version that it keeps is not served, while one is not. */
@@ -69,7 +81,7 @@ export class Publisher implements Party {
     return this.#copies.listed.flatMap(({ leak }) => leak ?? [])
   }
 
-  get #copies(): Copies {
+  get #copies(): PublishedCopies {
     if (this.#restored === undefined) throw new TensorSwapError('INTERNAL', 'the publisher has not been opened')
     return this.#restored
   }
@@ -82,9 +94,9 @@ export class Publisher implements Party {
       const folder = await StateFolder.lock(this.path, signal, busy)
       this.#folder = folder
       const state = await readPublisherState(folder, channel)
-      this.#restored = new Copies({ name, channel, folder }, state, this.#around, () => this.#announce())
+      this.#restored = new PublishedCopies({ name, channel, folder }, state, this.#peer, () => this.#announce())
       await this.#copies.restore(signal)
-      this.#seat = this.#around.sit(channel, this)
+      this.#mesh = this.#meshes.join(channel, this)
       this.#announce()
       if (!mayHaveMoved) return
       const heard = this.#heard.promise.then(() => sleep(LISTEN_ON_MS))
@@ -93,12 +105,8 @@ export class Publisher implements Party {
   }
 
   /** `onWarning` is told which files are left out. */
-  publish(
-    source: string,
-    options: PublishOptions,
-    onWarning = this.#around.context.settings.onWarning,
-  ): Promise<Published> {
-    const { home } = this.#around.context.settings
+  publish(source: string, options: PublishOptions, onWarning = this.#peer.settings.onWarning): Promise<Published> {
+    const { home } = this.#peer.settings
     return this.publishWritten((dir, signal) => snapshot(source, dir, signal, { home, onWarning }), options)
   }
 
@@ -108,12 +116,13 @@ export class Publisher implements Party {
     options: PublishOptions,
   ): Promise<Published> {
     const metadata = records.checkMetadata(options.metadata ?? {})
-    const keep = options.keep === undefined ? undefined : checkInteger('keep', options.keep, 1, MAX_LISTED - MAX_SPARED)
+    const keep =
+      options.keep === undefined ? undefined : checkInteger('keep', options.keep, 1, MAX_STANDING_VERSIONS - MAX_SPARED)
     if (options.number !== undefined) checkInteger('number', options.number, 1)
     return this.#inTurn(options.signal, async (signal) => {
       const make = async (dir: string): Promise<[HashedSource, records.VersionRecord]> => {
         await write(dir, signal)
-        const source = await this.#around.peer.read(dir, { signal, onProgress: options.onProgress }).catch(asUnfinished)
+        const source = await this.#peer.read(dir, { signal, onProgress: options.onProgress }).catch(asUnfinished)
         await syncFiles(
           dir,
           source.layouts.map(({ file }) => file),
@@ -121,7 +130,10 @@ export class Publisher implements Party {
         if (options.number === undefined) await this.#listened
         throwIfAborted(signal)
         const { root } = source.manifest
-        return [source, records.signVersion(this.#channel, { number: this.#take(options.number), root, metadata })]
+        return [
+          source,
+          records.signVersion(this.#channel, { number: this.#takeNumber(options.number), root, metadata }),
+        ]
       }
       const { number, root } = await this.#copies.add(make, keep)
       this.#announce()
@@ -132,21 +144,17 @@ export class Publisher implements Party {
 
   /** Frees its copies. The highest number is kept, so that the channel can be carried on. */
   empty(): Promise<void> {
-    return this.#inTurn(undefined, () => this.#copies.empty().finally(() => this.#seat?.circle.restate()))
+    return this.#inTurn(undefined, () => this.#copies.empty().finally(() => this.#mesh?.sendStanding()))
   }
 
-  /** Resolves once no connected follower lacks the newest version, or none of its versions has been sent for the timeout. */
+  /** Resolves once every connected follower holds the newest version, or no byte has been sent for the timeout. */
   drain(given: AbortSignal): Promise<void> {
-    const { timeoutMs } = this.#around.context.settings
+    const { timeoutMs } = this.#peer.settings
     return this.#inTurn(given, async (signal) => {
       const newest = this.#copies.served.at(-1)?.number ?? 0
       const isLacking = ({ holds }: ChannelStanding): boolean => Math.max(0, ...holds) < newest
       let [sentBytes, movedAt] = [this.#sentBytes(), performance.now()]
-      while (
-        !signal.aborted &&
-        performance.now() - movedAt < timeoutMs &&
-        this.#seat?.circle.standings.some(isLacking)
-      ) {
+      while (!signal.aborted && performance.now() - movedAt < timeoutMs && this.#mesh?.standings.some(isLacking)) {
         await sleep(DRAIN_TICK_MS)
         if (this.#sentBytes() > sentBytes) movedAt = performance.now()
         sentBytes = this.#sentBytes()
@@ -164,7 +172,7 @@ export class Publisher implements Party {
     const ignored = last === undefined ? '' : `, so it ignores version ${last}`
     this.#copies.highest = number
     this.#warning = `${ahead}${ignored}; numbering goes on from ${number + 1}`
-    this.#around.context.warnOnce(this.#warning, this.#warning)
+    this.#peer.warnOnce(this.#warning, this.#warning)
     void this.#copies.tidy()
   }
 
@@ -179,34 +187,34 @@ export class Publisher implements Party {
     const surplus = this.#closing === undefined ? this.#surplus() : []
     if (surplus.length === 0) return
     this.#pruned = this.#copies.drop(surplus).then(() => this.#copies.tidy())
-    this.#seat?.circle.restate()
+    this.#mesh?.sendStanding()
   }
 
   close(): Promise<void> {
     this.#closing ??= (async () => {
       await this.#lifetime.end('the publisher has been closed')
-      this.#seat?.leave()
+      this.#meshes.leave(this)
       await this.#pruned
       await Promise.resolve(this.#restored?.close()).finally(() => this.#folder?.close())
     })()
     return this.#closing
   }
 
-  /** Restating also prunes, since it tells every party of a change. */
+  /** This also prunes old versions, because `sendStanding` calls `changed`. */
   #announce(): void {
     const newest = this.#copies.served.at(-1)
-    if (newest !== undefined) this.#seat?.circle.advance(newest)
-    this.#seat?.circle.restate()
+    if (newest !== undefined) this.#mesh?.advance(newest)
+    this.#mesh?.sendStanding()
   }
 
-  /** The peer may be a daemon, whose other traffic is no sign that this channel's followers are getting on. */
+  /** Counts this channel's versions only, since a daemon's other traffic says nothing of these followers' progress. */
   #sentBytes(): number {
     const secrets = this.#copies.served.map(({ root }) => Buffer.from(records.modelSecret(this.#channel, root)))
-    const own = this.#around.swarms.all.filter((swarm) => secrets.some((secret) => secret.equals(swarm.secret)))
+    const own = this.#peer.swarms.all.filter((swarm) => secrets.some((secret) => secret.equals(swarm.secret)))
     return own.reduce((sum, { tally }) => sum + tally.sent, 0)
   }
 
-  #take(number = this.#copies.highest + 1): number {
+  #takeNumber(number = this.#copies.highest + 1): number {
     const { highest } = this.#copies
     if (number <= highest) {
       const message = `'${this.#name}' has reached version ${highest}, so followers would ignore the number ${number}`
@@ -216,10 +224,10 @@ export class Publisher implements Party {
     return number
   }
 
-  #surplus(): Copy[] {
+  #surplus(): PublishedCopy[] {
     const { older } = this.#copies
     if (older.length === 0) return []
-    const needed = new Set(this.#seat?.circle.standings.flatMap(({ needs }) => needs))
+    const needed = new Set(this.#mesh?.standings.flatMap(({ needs }) => needs))
     // The oldest are spared first: their fetches are the furthest along.
     const spared = older.filter(({ record }) => needed.has(record.number)).slice(0, MAX_SPARED)
     return older.filter((copy) => !spared.includes(copy))

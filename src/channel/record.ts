@@ -5,7 +5,7 @@ import { badArgument } from '../arguments.js'
 import { grouped, TensorSwapError } from '../errors.js'
 import { deriveKey } from '../session/secrets.js'
 import type { ChannelTicket } from '../session/ticket.js'
-import { SignedVersion, VersionBody } from '../session/wire.js'
+import { SignedVersion, VersionBody } from './wire.js'
 
 const MAX_METADATA_BYTES = 64 * 1024
 const MAX_BODY_BYTES = MAX_METADATA_BYTES + 256
@@ -15,7 +15,7 @@ const ABOUT = Buffer.from('channel')
 const PKCS8 = Buffer.from('302e020100300506032b657004220420', 'hex')
 const SPKI = Buffer.from('302a300506032b6570032100', 'hex')
 
-/** What a ticket gives. */
+/** A channel's secret and public key, as its ticket gives them. */
 export type Channel = Omit<ChannelTicket, 'peers'>
 
 export interface OwnChannel extends Channel {
@@ -85,7 +85,7 @@ export function storedVersion(channel: Channel, text: unknown, path: string): Ve
   try {
     record = verifyVersion(channel, SignedVersion.decode(Buffer.from(String(text), 'base64')))
   } catch {
-    // It is told below, as any other record that does not verify.
+    // A record that does not decode gets the same error as one that does not verify.
   }
   if (record !== undefined) return record
   throw new TensorSwapError('DAMAGED', `${path} is damaged: the channel's key has not signed one of its versions`)

@@ -10,7 +10,7 @@ import { isDeletedButOpen, removeOwnFiles, removeRecords, sweepFolders } from '.
 import { baseKeyOf } from '../swarm/bases.js'
 import { type Channel, modelSecret } from './record.js'
 
-/** Once it is over: the files that stay because they are not ours. Until then, a program has a deleted file open. */
+/** The files that stay because they are not ours, or `open` while a program still has a deleted file open. */
 export type Removed = string[] | 'open'
 
 /** Only a fetch under the channel's secret stores this key. */

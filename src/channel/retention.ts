@@ -1,8 +1,8 @@
 import { RetriedTask } from '../store/retried-task.js'
-import type { Shelf } from './shelf.js'
-import { type Staged, TURN_MS } from './staging.js'
+import type { FollowerFolder } from './follower-folder.js'
+import { type FetchedVersion, TURN_MS } from './version-fetch.js'
 
-/** How long after a switch the other followers may still want the delta from this one. */
+/** How long after `current` has moved the other followers may still want the delta from this follower. */
 const PASS_ON_MS = 2 * TURN_MS
 
 export interface RetentionOptions {
@@ -16,8 +16,8 @@ export interface RetentionOptions {
 
 /** The versions that a follower serves, and the pruning of those that it no longer keeps. No failure here ends a follow. */
 export class Retention {
-  readonly served = new Map<number, Staged>()
-  readonly #shelf: Shelf
+  readonly served = new Map<number, FetchedVersion>()
+  readonly #folder: FollowerFolder
   readonly #options: RetentionOptions
   readonly #pruning = new RetriedTask(
     () => this.#prune(),
@@ -25,20 +25,20 @@ export class Retention {
   )
   #passOnUntil = 0
 
-  constructor(shelf: Shelf, options: RetentionOptions) {
-    this.#shelf = shelf
+  constructor(folder: FollowerFolder, options: RetentionOptions) {
+    this.#folder = folder
     this.#options = options
   }
 
-  /** It also stores the shelf's state, and so makes up for a store that has failed. It never rejects. */
+  /** Deletes surplus versions. It also stores the folder's state, which repairs a failed store. It never rejects. */
   prune(): Promise<void> {
     return this.#pruning.run()
   }
 
   /** Call it before a version is fetched. What is left of earlier versions and their fetches goes first, to make room. */
   makeRoomFor(number: number): Promise<void> {
-    const { unfinished = 0, current = 0 } = this.#shelf
-    this.#shelf.unfinished = Math.max(number, unfinished)
+    const { unfinished = 0, current = 0 } = this.#folder
+    this.#folder.unfinished = Math.max(number, unfinished)
     this.#passOnUntil = 0
     const isAbandoned = unfinished > current && unfinished < number
     return isAbandoned || this.#pruning.isOverdue ? this.prune() : this.#pruning.idle()
@@ -51,9 +51,9 @@ export class Retention {
 
   async close(): Promise<void> {
     await this.#pruning.idle()
-    const staged = [...this.served.values()]
+    const fetched = [...this.served.values()]
     this.served.clear()
-    await Promise.allSettled(staged.map(({ model }) => model.close()))
+    await Promise.allSettled(fetched.map(({ model }) => model.close()))
     // Whatever had an old version open has most likely let go of it by now.
     if (this.#pruning.isOverdue) await this.prune()
     await this.#pruning.stop()
@@ -62,25 +62,25 @@ export class Retention {
   /** Resolves to whether nothing is left to delete. */
   async #prune(): Promise<boolean> {
     const { keep, inUse, onDropped } = this.#options
-    const numbers = this.#shelf.versions.map(({ number }) => number)
-    const surplus = numbers.slice(0, -keep).filter((number) => number !== inUse() && number !== this.#shelf.current)
+    const numbers = this.#folder.versions.map(({ number }) => number)
+    const surplus = numbers.slice(0, -keep).filter((number) => number !== inUse() && number !== this.#folder.current)
     const models = surplus.map((number) => this.served.get(number)?.model)
     for (const number of surplus) this.served.delete(number)
     if (surplus.length > 0) onDropped(surplus)
     await Promise.all(models.map((model) => model?.close()))
     const areBasesClosed = await this.#closeBases(numbers.filter((number) => !surplus.includes(number)))
-    return (await this.#shelf.tidy(surplus)) && areBasesClosed
+    return (await this.#folder.tidy(surplus)) && areBasesClosed
   }
 
   /** A deleted file takes its space for as long as it is open. Resolves to whether no such base is left. */
   async #closeBases(kept: number[]): Promise<boolean> {
     let isDone = true
-    for (const [number, staged] of this.served) {
-      if (staged.base === undefined || kept.includes(staged.base.number)) continue
-      if (number === this.#shelf.current && performance.now() < this.#passOnUntil) isDone = false
+    for (const [number, fetched] of this.served) {
+      if (fetched.base === undefined || kept.includes(fetched.base.number)) continue
+      if (number === this.#folder.current && performance.now() < this.#passOnUntil) isDone = false
       else {
-        await staged.base.drop()
-        staged.base = undefined
+        await fetched.base.drop()
+        fetched.base = undefined
       }
     }
     return isDone

@@ -1,15 +1,18 @@
 import { constants } from 'node:fs'
 import { copyFile, mkdir, open, stat } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
+import pMap from 'p-map'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
-import { concurrently, FILES_AT_ONCE } from '../store/concurrently.js'
 import { onDisk } from '../store/disk-error.js'
 import { syncFolder } from '../store/durable.js'
+import { FILES_AT_ONCE, pMapDrained } from '../store/file-batches.js'
 import type { Home } from '../store/home/home.js'
 import { spelledPaths } from '../store/paths.js'
 import { type ScanOptions, type SourceFile, scanSource } from '../store/source/scan.js'
 import type { HashedSource } from '../store/source/source.js'
 import { stampOf } from '../store/stamp.js'
+
+const BATCHED = { concurrency: FILES_AT_ONCE }
 
 /** A publish has neither `--include` nor `--follow-links`, so advice to use them would mislead. */
 function withoutShareFlags(error: unknown): never {
@@ -20,22 +23,20 @@ function withoutShareFlags(error: unknown): never {
   throw new TensorSwapError(error.code, message)
 }
 
-/** Copies the files that `share` would take of a folder or a file into `dir`, sharing their extents where the disk can. */
+/** PublishedCopies the files that `share` would take of a folder or a file into `dir`, sharing their extents where the disk can. */
 export async function snapshot(source: string, dir: string, signal: AbortSignal, options: ScanOptions): Promise<void> {
   const { files } = await scanSource(source, options).catch(withoutShareFlags)
-  const stamps = (): Promise<string[]> =>
-    concurrently(files, FILES_AT_ONCE, ({ name, path }) =>
-      onDisk(`read ${name}`, async () => stampOf(await stat(path, { bigint: true }))),
-    )
-  const before = await stamps()
-  await concurrently(files, FILES_AT_ONCE, ({ name, path }) =>
+  const stamp = ({ name, path }: SourceFile): Promise<string> =>
+    onDisk(`read ${name}`, async () => stampOf(await stat(path, { bigint: true })))
+  const copy = ({ name, path }: SourceFile): Promise<void> =>
     onDisk(`copy ${name} to ${dir}`, async () => {
       throwIfAborted(signal)
       await mkdir(dirname(join(dir, name)), { recursive: true })
       await copyFile(path, join(dir, name), constants.COPYFILE_FICLONE)
-    }),
-  )
-  const changed = (await stamps()).findIndex((stamp, index) => stamp !== before[index])
+    })
+  const before = await pMap(files, stamp, BATCHED)
+  await pMapDrained(files, copy, BATCHED)
+  const changed = (await pMap(files, stamp, BATCHED)).findIndex((after, index) => after !== before[index])
   // A trainer that is still saving adds files, too. Whatever is left out has been told once already.
   const copied = new Set(files.map(({ name }) => name))
   const added = (await scanSource(source, { ...options, onWarning: () => {} })).files.find(
@@ -47,7 +48,7 @@ export async function snapshot(source: string, dir: string, signal: AbortSignal,
   throw new TensorSwapError('SOURCE_CHANGED', message)
 }
 
-/** Words for what a snapshot would now leave out of a stored one, or refuse it for. Undefined if there is nothing. */
+/** Describes the files of a stored version that a publish would now leave out or refuse. Undefined if there are none. */
 export async function privateFilesIn(dir: string, { manifest }: HashedSource, home: Home): Promise<string | undefined> {
   const names = manifest.files.map(({ path }) => path)
   try {
@@ -62,7 +63,7 @@ export async function privateFilesIn(dir: string, { manifest }: HashedSource, ho
   }
 }
 
-/** A checkpoint is written here, so the readers' advice, which is for a download, would mislead. */
+/** Rewords an error that says to download a file again, since a published checkpoint was written on this machine. */
 export function asUnfinished(error: unknown): never {
   if (!(error instanceof TensorSwapError) || !/^BAD_(SAFETENSORS|INDEX)$/.test(error.code)) throw error
   const advice = 'publish it once it is wholly written'
@@ -74,10 +75,11 @@ export function asUnfinished(error: unknown): never {
 
 export function syncFiles(dir: string, files: SourceFile[]): Promise<void> {
   return onDisk(`write to ${dir}`, async () => {
-    await concurrently(files, FILES_AT_ONCE, async ({ path }) => {
+    const sync = async ({ path }: SourceFile): Promise<void> => {
       const file = await open(path)
       await file.sync().finally(() => file.close())
-    })
+    }
+    await pMap(files, sync, BATCHED)
     for (const folder of new Set([...files.map(({ path }) => dirname(path)), dir, dirname(dir)]))
       await syncFolder(folder)
   })

@@ -1,4 +1,4 @@
-// What publishers and followers keep in a home. It outlives them, so that they can carry on, and so it is listed here.
+// Lists and removes the versions that publishers and followers leave in a home, so that a later run can carry on.
 import { lstat, readdir, rm } from 'node:fs/promises'
 import { basename, dirname, join } from 'node:path'
 import { ifPresent, onDisk } from '../store/disk-error.js'

@@ -62,7 +62,12 @@ export class Running {
     this.catalog.isLoading = isDaemon
     this.swarms = new Swarms(context, teamKey)
     this.offers = new Offers(context, this.swarms)
-    this.channels = new Channels(peer, context, this.swarms)
+    this.channels = new Channels({
+      ...context,
+      swarms: this.swarms,
+      read: (path, options) => peer.read(path, options),
+      openFiles: (ticket, options, known) => peer.openFiles(ticket, options, known),
+    })
   }
 
   get admitters(): (Admitter & { join(session: Session): Promise<unknown> })[] {

@@ -21,21 +21,21 @@ export function linkOf({ raw, release, ...facts }: PeerStream): PeerLink {
 export interface Session extends PeerLink {
   /** The optional features that both sides have. */
   features: ReadonlySet<string>
-  /** What the other side's hello said of it. */
+  /** What the other side said of itself in its hello. */
   remote: { isNeedy: boolean; isRouter: boolean }
 }
 
-/** Something that peers can be admitted to. */
+/** Something that peers are admitted to by proving a secret: a model, a team, a channel, a group or a relay. */
 export interface Admitter {
   /** A proof key for each secret that admits. */
   readonly keys: Uint8Array[]
-  /** Whether this side wants blocks and has nowhere to get them. */
+  /** Whether this side wants blocks and has no peer to get them from. A full peer makes room for such a one. */
   readonly isNeedy?: boolean
   /** The optional features that this side offers to that peer. */
   featuresFor?(peerId: string): string[]
 }
 
-/** The same whether the model is not here or the secret is wrong. */
+/** It is the same for a missing model and for a wrong secret, so that a stranger cannot learn what a peer holds. */
 export class Refusal extends TensorSwapError {
   readonly isRouter: boolean
 

@@ -1,5 +1,6 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Multiaddr } from '@multiformats/multiaddr'
+import { LRUCache } from 'lru-cache'
 import { type Contact, causeOf, nameOf, resolveName, withoutId } from '../host/address.js'
 import type { Dht } from '../host/dht.js'
 import type { Host } from '../host/host.js'
@@ -12,8 +13,8 @@ const MAX_ROUTERS = 16
 const MAX_NEARBY = 512
 const DIAL_MS = 10_000
 const FIRST_JOIN_MS = 250
-/** Daemons that start together miss each other at first. */
-const TELL_FROM_MS = 2000
+/** Daemons that start together miss each other at first, so there is no warning until the wait has grown to this. */
+const WARN_FROM_MS = 2000
 const LAST_JOIN_MS = 30_000
 const LAST_JOIN_ALONE_MS = 2000
 
@@ -30,19 +31,19 @@ export interface FinderSettings {
 /** The ways of finding peers that all of a peer's models share: the DHT and mDNS. */
 export class Finder {
   /** Peers that mDNS has found, by id. */
-  readonly nearby = new Map<string, Contact>()
+  readonly nearby = new LRUCache<string, Contact>({ max: MAX_NEARBY })
   readonly isRouter: boolean
-  readonly host: Host
-  readonly settings: FinderSettings
+  readonly #host: Host
+  readonly #settings: FinderSettings
   readonly #teamKey: Uint8Array | undefined
-  readonly #routers = new Map<string, Required<Contact>>()
+  readonly #routers = new LRUCache<string, Required<Contact>>({ max: MAX_ROUTERS })
   #starting: Promise<Dht> | undefined
   #dht: Dht | undefined
   #metCount = 0
 
   constructor(host: Host, settings: FinderSettings, teamKey: Uint8Array | undefined, isRouter: boolean) {
-    this.host = host
-    this.settings = settings
+    this.#host = host
+    this.#settings = settings
     this.#teamKey = teamKey
     this.isRouter = isRouter
   }
@@ -52,36 +53,43 @@ export class Finder {
     return this.#routers.size > 0 || (this.#dht?.routerCount ?? 0) > 0
   }
 
+  /** Whether others have an address at which to dial this peer. */
+  get isDialable(): boolean {
+    return this.#host.addresses.length > 0
+  }
+
+  /** Whether a peer may yet be found. Where the user has named routers or turned on mDNS, one may appear at any time. */
+  mayFindMore(hasAskedDht: boolean): boolean {
+    const { mdns, peers } = this.#settings
+    return mdns || (this.hasRouters && (peers.length > 0 || !hasAskedDht))
+  }
+
   /** Changes when the DHT has grown or shrunk so much that records may be in the wrong places. */
   get generation(): number {
     return this.#metCount + Math.floor(2 * Math.log2(1 + (this.#dht?.routerCount ?? 0)))
   }
 
   async start(signal: AbortSignal): Promise<void> {
-    const host = this.host
-    const { via, waitMs, onWarning, mdns } = this.settings
+    const host = this.#host
+    const { via, waitMs, onWarning, mdns } = this.#settings
     if (this.isRouter) void this.#keepJoined(await this.dht())
     const teamKey = this.#teamKey
     const proveTeam = teamKey && ((stream: PeerStream) => proveTeamToRelay(stream, teamKey))
     await Promise.all(via.map((relay) => host.reserve(relay, { proveTeam, waitMs, onWarning }, signal)))
     if (!mdns) return
-    await (await import('../host/mdns.js')).startMdns(host, (contact) => {
-      this.nearby.delete(contact.id)
-      this.nearby.set(contact.id, contact)
-      if (this.nearby.size > MAX_NEARBY) this.nearby.delete(this.nearby.keys().next().value as string)
-    })
+    const { startMdns } = await import('../host/mdns.js')
+    await startMdns(host, (contact) => this.nearby.set(contact.id, contact))
   }
 
-  /** A peer that was dialled has said that it is a router. */
+  /** Notes a peer that has said that it is a router, which means that it answers DHT queries. */
   met(router: Required<Contact>): void {
-    if (!this.#routers.delete(router.id)) this.#metCount++
+    if (!this.#routers.has(router.id)) this.#metCount++
     this.#routers.set(router.id, router)
-    if (this.#routers.size > MAX_ROUTERS) this.#routers.delete(this.#routers.keys().next().value as string)
   }
 
-  /** It is loaded at its first use, since most transfers end without needing it. */
+  /** The DHT is loaded at its first use, since most transfers end without needing it. */
   async dht(): Promise<Dht> {
-    this.#starting ??= import('../host/dht.js').then(({ Dht }) => Dht.start(this.host, this.isRouter))
+    this.#starting ??= import('../host/dht.js').then(({ Dht }) => Dht.start(this.#host, this.isRouter))
     const dht = await this.#starting
     this.#dht = dht
     // One router is enough to start with. With none, queries find nothing, and are made again later.
@@ -89,15 +97,15 @@ export class Finder {
     return dht
   }
 
-  /** A router dials the peers that it was given, with or without a model. Identify then tells each what the other is. */
+  /** A router keeps dialling the named peers, even with no model. libp2p's identify then adds each to the other's table. */
   async #keepJoined(dht: Dht): Promise<void> {
-    const { node, stopped } = this.host
-    const { peers, via } = this.settings
+    const { node, stopped } = this.#host
+    const { peers, via } = this.#settings
     const warned = new Set<string>()
     const warn = (address: Multiaddr, error: unknown): undefined => {
       if (warned.has(`${address}`) || stopped.aborted || isSelfDial(error)) return
       warned.add(`${address}`)
-      this.settings.onWarning(
+      this.#settings.onWarning(
         `cannot reach ${nameOf(address)}: ${causeOf(error)}; it is dialled again until it answers`,
       )
     }
@@ -110,7 +118,7 @@ export class Finder {
       const others = sample(found.flat(), MAX_ROUTERS).filter((address) => !connected.has(`${address}`))
       for (const address of others) {
         node.dial(address, { signal: AbortSignal.timeout(DIAL_MS) }).catch((error) => {
-          if (waitMs >= TELL_FROM_MS && dht.routerCount === 0) warn(address, error)
+          if (waitMs >= WARN_FROM_MS && dht.routerCount === 0) warn(address, error)
         })
       }
       await sleep(dht.routerCount > 0 ? waitMs : Math.min(waitMs, LAST_JOIN_ALONE_MS), undefined, {

@@ -12,7 +12,7 @@ const MAX_FIRST_MESSAGE_BYTES = 4096
 const MAX_UNSENT_BYTES = 8 * MAX_MESSAGE_BYTES
 const MAX_PREFIX_BYTES = 4
 const CLOSE_MS = 1000
-/** Control messages, and news of a slow link's progress, get through between pieces of this size. */
+/** Frames are cut into pieces of this size, so that other messages get through and a slow link shows progress. */
 const FRAMES_PIECE_BYTES = 256 * 1024
 
 /** A generated `…Message` type of some wire.proto. Each of its fields is one kind of message. */
@@ -80,7 +80,7 @@ export class MessageStream {
     return this.#gone.promise
   }
 
-  /** The next message alone. Later ones wait for `listen`. */
+  /** Reads just the next message, which is `{}` if it is of another family. Later ones wait for `listen`. */
   first(timeoutMs: number): Promise<Message>
   first<Kinds>(family: MessageFamily<Kinds>, timeoutMs: number): Promise<Kinds>
   first<Kinds>(given: MessageFamily<Kinds> | number, timeoutMs = given as number): Promise<Kinds> {
@@ -158,7 +158,7 @@ export class MessageStream {
     if (this.#stream.writeBufferLength > MAX_UNSENT_BYTES) this.abort('it stopped reading')
   }
 
-  /** Sends what would have taken a lane, as fast as the other side reads. */
+  /** Sends a lane's frames over this stream, as fast as the other side reads. */
   async sendFrames(bytes: Uint8Array): Promise<void> {
     for (let at = 0; at < bytes.length; at += FRAMES_PIECE_BYTES) {
       await this.drained()
@@ -172,7 +172,7 @@ export class MessageStream {
     return new Promise((resolve) => this.#drainWaiters.push(resolve))
   }
 
-  /** Lets what has been sent get out first, for a moment. */
+  /** Gives the messages that are queued a moment to get out, and then resets the stream. */
   close(reason: string): void {
     if (!this.#end(reason)) return
     const timer = setTimeout(() => this.#reset(reason), CLOSE_MS).unref()
@@ -193,7 +193,7 @@ export class MessageStream {
   #use(reader: Reader): void {
     this.#reader = reader
     const closedBecause = this.#closedBecause
-    // The other side may have said its last words, and gone, before anyone was listening.
+    // The other side may have sent its last messages, and closed, before anyone was listening.
     this.#dispatch(closedBecause)
     if (closedBecause !== undefined) this.#reader?.closed(closedBecause)
   }
@@ -202,7 +202,7 @@ export class MessageStream {
     if (!this.isOpen) return false
     this.#closedBecause = reason
     this.#wakeIfDrained()
-    // Never from inside a call that the handler itself is making.
+    // Deferred, so that a handler which closes the stream is not called back in the middle of its own work.
     const reader = this.#reader
     queueMicrotask(() => reader?.closed(reason))
     return true

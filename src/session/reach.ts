@@ -13,7 +13,7 @@ import { sample } from './sample.js'
 const DIAL_MS = 10_000
 /** A peer's addresses are tried side by side, this far apart, so that a dead one costs little. */
 const STAGGER_MS = 100
-/** A relay is slow and carries no lane, so direct addresses get a start. */
+/** A relay is slow and carries no lane, so direct addresses get this head start. */
 const RELAY_LATER_MS = 500
 const MAX_DIALS_PER_NAME = 8
 /** Under this, a circuit may end before it has carried one frame. */
@@ -38,10 +38,10 @@ export interface Attempt {
   admitter: Admitter
   peerErrors: PeerErrors
   contact: Contact
-  /** Whether a stranger will do. */
+  /** Whether a `ForeignPeer`, such as an IPFS node, is accepted too. */
   takesStrangers: boolean
   signal: AbortSignal
-  /** Given what a name with several addresses resolves to. They may be as many peers. */
+  /** Called when a DNS name resolves to several addresses, since each may be a different peer. */
   onAddresses(addresses: Multiaddr[]): void
 }
 
@@ -55,12 +55,12 @@ export class DeadEnd extends TensorSwapError {
   }
 }
 
-/** An address in a ticket may be private, and lead to a stranger here. Only the peer's own word is final. */
+/** Whether the wanted peer itself refused. A private address in a ticket may lead to another machine from here. */
 export function hasRefused({ id }: Contact, errors: unknown[]): boolean {
   return errors.some((error) => error instanceof DeadEnd && error.peerId === (id ?? error.peerId))
 }
 
-/** A name for a whole fleet leads to this peer too. */
+/** A DNS name for a whole fleet resolves to this peer too. */
 export function isSelfDial(error: unknown): boolean {
   return /dial self/i.test(messageOf(error))
 }
@@ -75,10 +75,10 @@ async function dial(address: Multiaddr, attempt: Attempt, signal: AbortSignal): 
   const connection = await host.connect(address, signal, attempt.contact.id)
   const remoteId = connection.remotePeer.toString()
   const link = await host.openStream(connection, signal).then(linkOf, (error: Error) => {
-    const isStranger = error.name === 'UnsupportedProtocolError'
-    if (isStranger && attempt.takesStrangers) return undefined
+    const isForeign = error.name === 'UnsupportedProtocolError'
+    if (isForeign && attempt.takesStrangers) return undefined
     connection.abort(error)
-    throw isStranger ? new DeadEnd('REFUSED', 'it is not a TensorSwap peer', remoteId) : error
+    throw isForeign ? new DeadEnd('REFUSED', 'it is not a TensorSwap peer', remoteId) : error
   })
   if (link === undefined) return { connection, remoteId, name: peerName(nameOf(address), remoteId) }
   if (link.cap?.bytes !== undefined && link.cap.bytes < MIN_CAP_BYTES) {

@@ -1,3 +1,4 @@
+import { LRUCache } from 'lru-cache'
 import { Health } from '../exchange/health.js'
 import { NOWHERE, type Place } from '../exchange/zones.js'
 import type { Capabilities } from '../store/machine/capabilities.js'
@@ -16,7 +17,7 @@ export interface KnownPeer {
   sessions: number
   zone?: string
   egressCost?: number
-  /** These two are known of the team's daemons alone. */
+  /** These two are known only for the daemons of our team. */
   capabilities?: Capabilities
   loadBytesPerSecond?: number
 }
@@ -29,28 +30,31 @@ export class PeerRecord {
   place: Place = NOWHERE
   /** Whether it is banned from some model. */
   isBanned = false
+  /** What it has reported, if it is a daemon of our team. */
   team: { capabilities: Capabilities; loadBytesPerSecond: number } | undefined
 }
 
 /** Every peer that has been admitted lately. */
 export class Roster {
   readonly #records = new Map<string, PeerRecord>()
-  readonly #gone = new Set<string>()
+  /** The ids of the peers that have no session. */
+  readonly #gone = new LRUCache<string, true>({
+    max: MAX_GONE,
+    dispose: (_, id, reason) => reason === 'evict' && this.#records.delete(id),
+  })
 
   get(id: string): PeerRecord | undefined {
     return this.#records.get(id)
   }
 
-  /** Counts a session until `gone` resolves. */
+  /** Returns the peer's record, and counts one more session in it until `gone` resolves. */
   enrol(id: string, address: string, gone: Promise<void>): PeerRecord {
     const record = this.#records.get(id) ?? new PeerRecord()
     this.#records.set(id, record)
     this.#gone.delete(id)
     if (record.sessions++ === 0) record.address = address
     void gone.then(() => {
-      if (--record.sessions === 0) this.#gone.add(id)
-      const [oldest] = this.#gone
-      if (this.#gone.size > MAX_GONE && this.#gone.delete(oldest)) this.#records.delete(oldest)
+      if (--record.sessions === 0) this.#gone.set(id, true)
     })
     return record
   }

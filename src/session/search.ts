@@ -7,11 +7,11 @@ import { deriveKey } from './secrets.js'
 const FIRST_SEARCH_MS = 250
 const LAST_SEARCH_MS = 5000
 const FIRST_ANNOUNCE_MS = 1000
-/** A router keeps its own records, so they outlive those that it gave to others. Any other peer's die with a router. */
+/** A router stores its own records too. Any other peer's records are lost when a router stops, so it renews them often. */
 const LAST_ANNOUNCE_MS = { router: 600_000, other: 20_000 }
 
 /** Something done again and again, one at a time, at intervals that double. */
-class Repeated {
+class RepeatedAction {
   /** How many times it has ended since the last reset. */
   count = 0
   #dueAt = 0
@@ -22,7 +22,7 @@ class Repeated {
     this.#dueAt = 0
   }
 
-  /** A run that fails is as good as one that finds nothing. */
+  /** A run that fails counts as one that found nothing, and is repeated in the same way. */
   runIfDue(now: number, firstMs: number, lastMs: number, action: () => Promise<void>): void {
     if (this.#isRunning || now < this.#dueAt) return
     this.#isRunning = true
@@ -40,9 +40,9 @@ export class Search {
   readonly #contacts: Contacts
   /** Only those who have the secret can compute it, or tell what it stands for. */
   readonly #key: Uint8Array
-  readonly #lookups = new Repeated()
-  readonly #scans = new Repeated()
-  readonly #announcements = new Repeated()
+  readonly #lookups = new RepeatedAction()
+  readonly #scans = new RepeatedAction()
+  readonly #announcements = new RepeatedAction()
   #generation = 0
   #nearbyCount = 0
   #hasAnnounced = false
@@ -54,11 +54,9 @@ export class Search {
     this.#key = deriveKey(secret, 'dht', about)
   }
 
-  /** Whether looking on is in vain. Where the user has named routers or turned on mDNS, a source may yet appear. */
+  /** Whether further searching can find no one. */
   get isExhausted(): boolean {
-    const finder = this.#finder
-    const { settings } = finder
-    return !settings.mdns && (!finder.hasRouters || (settings.peers.length === 0 && this.#lookups.count > 0))
+    return !this.#finder.mayFindMore(this.#lookups.count > 0)
   }
 
   /** Call it at each tick while more peers are wanted. The DHT is asked only if `isNeedy`. */
@@ -87,7 +85,7 @@ export class Search {
     this.#generation = finder.generation
     const lastMs = LAST_ANNOUNCE_MS[finder.isRouter ? 'router' : 'other']
     this.#announcements.runIfDue(now, FIRST_ANNOUNCE_MS, lastMs, async () => {
-      if (finder.host.addresses.length === 0) return
+      if (!finder.isDialable) return
       const dht = await finder.dht()
       this.#hasAnnounced = true
       if (!this.#isClosed) await dht.announce(this.#key)
@@ -97,7 +95,7 @@ export class Search {
   close(): void {
     this.#isClosed = true
     if (!this.#hasAnnounced) return
-    // If this fails the record expires, and until then its finders are refused.
+    // If this fails the record simply expires. Until then, peers that find it dial us and are refused.
     this.#finder
       .dht()
       .then((dht) => dht.withdraw(this.#key))

@@ -1,7 +1,7 @@
 import { createHmac, hkdfSync, timingSafeEqual } from 'node:crypto'
 
 export const SECRET_BYTES = 32
-/** Of the proofs in one message, no more are looked at. */
+/** Any further proofs in one message are ignored. */
 export const MAX_PROOFS = 4
 
 /** The secret of every public model, which anyone who knows a root therefore has. */

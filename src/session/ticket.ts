@@ -12,7 +12,7 @@ import { TicketBody, type TicketPeer } from './wire.js'
 const PREFIX = 'tswap1'
 const CHECKSUM_BYTES = 4
 const PUBLIC_KEY_BYTES = 32
-/** Base58 takes time by the square of the length, so what may be in it is measured first. */
+/** Base58 takes quadratic time, so lengths are checked before anything is encoded or decoded. */
 const MAX_ID_BYTES = 64
 const MAX_ROOT_CHARACTERS = 256
 
@@ -55,22 +55,22 @@ export function contactFromWire({ id, addresses }: TicketPeer): Contact {
   }
 }
 
-function spell(body: Partial<TicketBody>): string {
+function encodeBody(body: Partial<TicketBody>): string {
   const bytes = TicketBody.encode(body)
   return PREFIX + base32.baseEncode(Buffer.concat([bytes, checksum(bytes)]))
 }
 
 export function encodeTicket({ root, secret, peers }: Ticket): string {
-  return spell({ root: root.bytes, secret, peers: peers.map(contactToWire) })
+  return encodeBody({ root: root.bytes, secret, peers: peers.map(contactToWire) })
 }
 
 export function encodeGroupTicket({ secret, peers, minWorkers, onFailure, etcd }: GroupTicket): string {
   const group = { minWorkers, throwOnFailure: onFailure === 'throw', etcd }
-  return spell({ secret, peers: peers.map(contactToWire), group })
+  return encodeBody({ secret, peers: peers.map(contactToWire), group })
 }
 
 export function encodeChannelTicket({ secret, publicKey, peers }: ChannelTicket): string {
-  return spell({ secret, peers: peers.map(contactToWire), channel: publicKey })
+  return encodeBody({ secret, peers: peers.map(contactToWire), channel: publicKey })
 }
 
 /** The message never shows the text, which may hold most of a secret. */
@@ -114,7 +114,7 @@ function readTicket<Read>(word: string, kind: string, read: (body: TicketBody) =
     if (found !== undefined) return found
     other = body.group ? 'a training group' : body.channel ? 'a channel' : body.root && 'a model'
   } catch {
-    // It is told below, as a ticket of no kind that is known.
+    // A body that does not decode gets the error below, for a ticket of an unknown kind.
   }
   if (other !== undefined && other !== kind) throw badTicket(`the ticket is for ${other}, and not for ${kind}`)
   throw badTicket(`the ticket is not for ${kind}, or is from a later release of tensorswap`)

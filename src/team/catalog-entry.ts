@@ -3,8 +3,8 @@ import type { PrivateKey } from '@libp2p/interface'
 import { checkPath } from '../dag/names.js'
 import { isShallow } from '../safetensors/json-reader.js'
 import { parseRoot } from '../session/ticket.js'
-import type { SignedEntry } from '../session/wire.js'
 import { hasValidTimes, newestFirst, type Resolution } from './resolution.js'
+import type { SignedEntry } from './wire.js'
 
 export interface CatalogFile {
   path: string
@@ -21,12 +21,12 @@ export interface CatalogEntry extends Resolution {
   refs: string[]
   root: string
   files: CatalogFile[]
-  /** Files of the root that the entry's holders did not take. */
+  /** Files of the root that the entry's holders did not fetch. */
   lacks?: string[]
 }
 
 export interface LookUp {
-  /** Those of the revision's one commit, this peer's own first. There are several if different picks were added. */
+  /** The entries of the revision's commit, this peer's own first. There are several if members took different files. */
   entries: CatalogEntry[]
   isRepoKnown: boolean
   /** Whether some member or named peer could not be asked. */
@@ -55,7 +55,7 @@ export function pathsOffered(entry: CatalogEntry): Set<string> {
   return new Set(pathsInRoot(entry).filter((path) => !lacking.has(path)))
 }
 
-/** The same for two entries that offer the same files under the same root. */
+/** A key that two entries share if they offer the same files under the same root. */
 export function offerKey({ root, lacks = [] }: CatalogEntry): string {
   return [root, ...lacks].join('\0')
 }
@@ -64,7 +64,7 @@ export function answersTo({ commit, refs }: CatalogEntry, revision: string): boo
   return isHex(revision, 40) ? commit === revision : refs.includes(revision)
 }
 
-/** Of the entries of one repo, those of the commit that the revision last led to, one for each offer. */
+/** Picks, from one repo's entries, those of the newest commit that the revision led to. One is kept for each `offerKey`. */
 export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEntry[] {
   const newest = entries.toSorted(newestFirst)
   const ofCommit = newest.filter(({ commit }) => commit === newest.find((each) => answersTo(each, revision))?.commit)
@@ -74,7 +74,7 @@ export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEn
   })
 }
 
-/** `teamTag` follows from the team's key, so an entry means nothing to another team. */
+/** `teamTag` is derived from the team's key, so an entry that one team signed does not verify in another. */
 function signedBytes(body: Uint8Array, teamTag: Uint8Array): Uint8Array {
   return Buffer.concat([Buffer.from('tensorswap/1 catalog entry'), teamTag, body])
 }

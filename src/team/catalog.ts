@@ -1,18 +1,23 @@
 import { EventEmitter } from 'node:events'
 import type { PrivateKey } from '@libp2p/interface'
+import { LRUCache } from 'lru-cache'
 import { CID } from 'multiformats/cid'
-import { messageOf, throwIfAborted } from '../errors.js'
+import { throwIfAborted } from '../errors.js'
 import { type Contact, nameOf } from '../host/address.js'
-import type { Context } from '../peer/context.js'
 import type { Admitter, Session } from '../session/admission.js'
+import type { MeshPeer } from '../session/mesh.js'
 import { MAX_MESSAGE_BYTES } from '../session/message-stream.js'
-import { PeerErrors } from '../session/peer-errors.js'
-import { usable } from '../session/peer-lists.js'
-import { DeadEnd, isSelfDial, reach } from '../session/reach.js'
 import { sample } from '../session/sample.js'
 import { deriveKey } from '../session/secrets.js'
 import { contactToWire, encodeTicket, parseTicket } from '../session/ticket.js'
-import type { SignedEntry } from '../session/wire.js'
+import {
+  CatalogClient,
+  type FoundEntries,
+  type HeldEntry,
+  isAbout,
+  MAX_ENTRIES_IN_ANSWER,
+  MAX_HOLDERS,
+} from './catalog-client.js'
 import {
   answersTo,
   type CatalogEntry,
@@ -22,35 +27,27 @@ import {
   openEntry,
   signEntry,
 } from './catalog-entry.js'
-import { ANSWER_MS, type Answer, CatalogLine, type Question } from './catalog-line.js'
 import { rootTag, sendNews } from './catalog-news.js'
+import { ANSWER_MS, type Answer, CatalogRpc, type Question } from './catalog-rpc.js'
 import { newestFirst } from './resolution.js'
 import type { Team } from './team.js'
+import type { SignedEntry } from './wire.js'
 
 const ABOUT = Buffer.from('catalog')
-const MAX_LISTINGS = 64
 const MAX_ANSWER_BYTES = 0.75 * MAX_MESSAGE_BYTES
-const MAX_HOLDERS = 8
 const MAX_REMEMBERED = 256
 const MAX_NEARBY_ASKED = 8
 /** How many of the members that have a root's entries are asked for them. */
 const MAX_ASKED_OF_ROOT = 3
-const VISIT_MS = 2 * ANSWER_MS.onBehalf
+/** A session that was opened for one question is closed after this. */
+const ONE_QUESTION_MS = 2 * ANSWER_MS.onBehalf
 
-export interface Listed {
-  entry: CatalogEntry
-  signed: SignedEntry
-  holders: Contact[]
+/** What the catalog needs of the local peer. */
+export interface CatalogPeer extends Pick<MeshPeer, 'host' | 'finder' | 'named'> {
+  warnOnce(topic: string, message: string): void
 }
 
-interface Gathered {
-  found: Listed[]
-  isAway: boolean
-}
-
-const AWAY: Gathered = { found: [], isAway: true }
-
-/** Its fields are views, which would keep the whole of an answer, or of a buffer of Node's pool. */
+/** A decoded entry's fields are views, which would keep the whole answer, or a pooled buffer, in memory. */
 function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
   return { body: new Uint8Array(body), signer: new Uint8Array(signer), signature: new Uint8Array(signature) }
 }
@@ -60,22 +57,20 @@ function keyOf(entry: CatalogEntry): string {
   return [repo, commit, resolvedAt, order, ...refs, offerKey(entry)].join(' ')
 }
 
-function isAbout(entry: CatalogEntry, question: Question): boolean {
-  if (question.rootTag !== undefined) return rootTag(entry.root) === question.rootTag
-  return entry.repo.toLowerCase() === question.repo.toLowerCase()
-}
-
 /** Lists each entry once, with some of all the holders that the parts name for it. */
-function merge(parts: Gathered[]): Listed[] {
-  const merged = new Map<string, Listed>()
-  for (const listed of parts.flatMap(({ found }) => found)) {
-    const holders = [...(merged.get(keyOf(listed.entry))?.holders ?? []), ...listed.holders]
-    merged.set(keyOf(listed.entry), { ...listed, holders: sample(holders, MAX_HOLDERS) })
+function merge(parts: FoundEntries[]): HeldEntry[] {
+  const merged = new Map<string, HeldEntry>()
+  for (const held of parts.flatMap(({ found }) => found)) {
+    const holders = [...(merged.get(keyOf(held.entry))?.holders ?? []), ...held.holders]
+    merged.set(keyOf(held.entry), { ...held, holders: sample(holders, MAX_HOLDERS) })
   }
   return [...merged.values()]
 }
 
-/** This peer's entries, and its way to the team's. Daemons ask over their sessions; any other member calls at this door. */
+/**
+ * This peer's catalog entries, and look-ups of the whole team's. Daemons ask each other over their `Team` sessions.
+ * Any other member of the team is admitted here, to a short session for one question.
+ */
 export class TeamCatalog implements Admitter {
   readonly keys: Uint8Array[]
   /** `news` gives the tags of roots for which a member, or this peer, has listed entries. */
@@ -84,19 +79,22 @@ export class TeamCatalog implements Admitter {
   version = 0
   /** Set while a daemon has yet to read what it holds. */
   isLoading = false
-  readonly #context: Context
+  readonly #peer: CatalogPeer
   readonly #teamKey: Uint8Array | undefined
   readonly #teamTag: Uint8Array
-  readonly #own = new Set<Listed>()
-  /** What was lately heard from others, oldest first. */
-  readonly #heard = new Map<string, Listed>()
+  readonly #own = new Set<HeldEntry>()
+  /** The entries that recent look-ups found, by `keyOf`. */
+  readonly #heard = new LRUCache<string, HeldEntry>({ max: MAX_REMEMBERED })
+  readonly #client: CatalogClient
   #team: Team | undefined
 
-  constructor(context: Context, teamKey: Uint8Array | undefined) {
-    this.#context = context
+  constructor(peer: CatalogPeer, teamKey: Uint8Array | undefined) {
+    this.#peer = peer
     this.#teamKey = teamKey
     this.#teamTag = teamKey ? deriveKey(teamKey, 'team', ABOUT) : new Uint8Array()
     this.keys = teamKey ? [deriveKey(this.#teamTag, 'proof', ABOUT)] : []
+    const answer = (question: Question): Promise<Answer> => this.answer({ ...question, onBehalf: false })
+    this.#client = new CatalogClient({ peer, admitter: this, teamTag: this.#teamTag, answer })
   }
 
   get team(): Team | undefined {
@@ -114,32 +112,28 @@ export class TeamCatalog implements Admitter {
     team.events.on('news', (tags) => this.#onNews(tags))
   }
 
-  featuresFor(): string[] {
-    return []
-  }
-
   async join({ stream }: Session): Promise<undefined> {
-    const line = new CatalogLine(stream, (question) => this.answer(question))
-    const timer = setTimeout(() => stream.close('its question has had its time'), VISIT_MS).unref()
-    stream.listen({ message: (message) => line.receive(message), closed: () => clearTimeout(timer) })
+    new CatalogRpc(stream, (question) => this.answer(question))
+    const timer = setTimeout(() => stream.close('its question has had its time'), ONE_QUESTION_MS).unref()
+    stream.listen(() => clearTimeout(timer))
     await stream.gone
   }
 
   sign(entry: CatalogEntry): Promise<SignedEntry> {
-    return signEntry(entry, this.#context.host.components.privateKey as PrivateKey, this.#teamTag)
+    return signEntry(entry, this.#peer.host.components.privateKey as PrivateKey, this.#teamTag)
   }
 
-  /** Names this peer as a holder, until the result is called. Undefined if the entry is not this team's. */
+  /** Lists this peer as a holder of the entry, and returns a call that withdraws it. Undefined if it is another team's. */
   async list(signed: SignedEntry): Promise<(() => void) | undefined> {
     const entry = await openEntry(signed, this.#teamTag)
     if (entry === undefined) return undefined
-    const listed = { entry, signed, holders: [this.#context.host.contact] }
-    this.#own.add(listed)
+    const held = { entry, signed, holders: [this.#peer.host.contact] }
+    this.#own.add(held)
     const tags = [rootTag(entry.root)]
     for (const { session } of this.team?.members ?? []) sendNews(session.stream, tags)
     this.#onNews(tags)
     return () => {
-      this.#own.delete(listed)
+      this.#own.delete(held)
       this.#heard.delete(keyOf(entry))
       this.version++
     }
@@ -148,26 +142,28 @@ export class TeamCatalog implements Admitter {
   /** The entry as its maker signed it, if it is held here or was lately looked up. */
   signedOf(entry: CatalogEntry): SignedEntry | undefined {
     const key = keyOf(entry)
-    return (this.#heard.get(key) ?? [...this.#own].find((own) => keyOf(own.entry) === key))?.signed
+    return (this.#heard.peek(key) ?? [...this.#own].find((own) => keyOf(own.entry) === key))?.signed
   }
 
-  /** What opens a root of the catalog: the team's ticket, with the holders that are known. */
+  /** A ticket for a root of the catalog, with the team's secret for it and the holders that are known. */
   ticketFor(text: string): string {
     if (this.#teamKey === undefined) return text
     const root = CID.parse(text)
-    const holders = [...this.#heard.values()].flatMap(({ entry, holders }) => (entry.root === text ? holders : []))
-    const peers = holders.filter(({ id }) => id !== this.#context.host.id).slice(-MAX_HOLDERS)
+    const holders = [...this.#heard.values()]
+      .reverse()
+      .flatMap(({ entry, holders }) => (entry.root === text ? holders : []))
+    const peers = holders.filter(({ id }) => id !== this.#peer.host.id).slice(-MAX_HOLDERS)
     return encodeTicket({ root, secret: deriveKey(this.#teamKey, 'team', root.bytes), peers })
   }
 
   async lookUp(repo: string, revision: string, signal?: AbortSignal): Promise<LookUp> {
     const question = { repo, revision, onBehalf: true }
-    const { found, isAway } = await this.#gather(question, signal)
+    const { found, isIncomplete } = await this.#gather(question, signal)
     throwIfAborted(signal)
     const all = found.map(({ entry }) => entry)
     const entries = ofRevision(all, revision)
     const isRepoKnown = found.length > 0
-    if (isAway && entries.length > 0) {
+    if (isIncomplete && entries.length > 0) {
       // A branch does not go back to an older commit merely because the holder of the newer one is away.
       const [newest] = ofRevision([...entries, ...this.#heardFromAbsent(question)], revision)
       if (newest.commit !== entries[0].commit) return { entries: [], isRepoKnown, isTeamAway: true, ofAbsent: newest }
@@ -175,40 +171,40 @@ export class TeamCatalog implements Admitter {
     this.#remember(found.filter(({ entry }) => entries.includes(entry)))
     const own = new Set(this.#ownOf(question).found.map(({ entry }) => offerKey(entry)))
     entries.sort((a, b) => Number(own.has(offerKey(b))) - Number(own.has(offerKey(a))))
-    return { entries, isRepoKnown, isTeamAway: isAway }
+    return { entries, isRepoKnown, isTeamAway: isIncomplete }
   }
 
-  /** The entries that name a root, newest first. Where there are none, the peers of the team's `ticket` are asked. */
+  /** The entries that name a root, newest first. If no member has any, the peers in `ticket` are asked. */
   async entriesOf(root: string, ticket?: string): Promise<CatalogEntry[]> {
     const tag = rootTag(root)
     const question = { repo: '', revision: '', rootTag: tag, onBehalf: false }
-    const knowing = sample(this.team?.members.filter(({ announced }) => announced.has(tag)) ?? [], MAX_ASKED_OF_ROOT)
-    const asking = knowing.map(({ line, session }) => this.#ask(line, session, question))
+    const knowing = sample(this.team?.members.filter(({ state }) => state.announced.has(tag)) ?? [], MAX_ASKED_OF_ROOT)
+    const asking = knowing.map(({ session, state }) => this.#client.ask(session, state.rpc, question))
     let found = merge([this.#ownOf(question), ...(await Promise.all(asking))])
     if (found.length === 0 && ticket !== undefined) {
       const peers = this.#teamPeersOf(ticket).slice(0, MAX_ASKED_OF_ROOT)
-      found = merge(await Promise.all(peers.map((contact) => this.#visit(contact, question, undefined))))
+      found = merge(await Promise.all(peers.map((contact) => this.#client.dialAndAsk(contact, question))))
     }
     this.#remember(found)
     return found.map(({ entry }) => entry).sort(newestFirst)
   }
 
-  /** The repo's entries, as many as fit, with the revision's first. A question is passed on once at most. */
+  /** As many of the repo's entries as fit, with the revision's first. A question is forwarded at most once. */
   async answer(question: Question): Promise<Answer> {
-    const { found, isAway } = question.onBehalf
+    const { found, isIncomplete } = question.onBehalf
       ? await this.#gather({ ...question, onBehalf: false })
       : this.#ownOf(question)
-    const rank = ({ entry }: Listed): number => Number(answersTo(entry, question.revision))
+    const rank = ({ entry }: HeldEntry): number => Number(answersTo(entry, question.revision))
     found.sort((a, b) => rank(b) - rank(a) || newestFirst(a.entry, b.entry))
     let bytes = 0
-    const fitting = found.slice(0, MAX_LISTINGS).filter(({ signed }) => {
+    const fitting = found.slice(0, MAX_ENTRIES_IN_ANSWER).filter(({ signed }) => {
       bytes += signed.body.length
       if (signed.body.length > MAX_ANSWER_BYTES)
-        this.#context.host.tellOfLimit(MAX_ANSWER_BYTES, 'bytes in a catalog entry', 'the team is not told of it')
+        this.#peer.host.tellOfLimit(MAX_ANSWER_BYTES, 'bytes in a catalog entry', 'the team is not told of it')
       return bytes <= MAX_ANSWER_BYTES
     })
     const listings = fitting.map(({ signed, holders }) => ({ entry: signed, holders: holders.map(contactToWire) }))
-    return { listings, incomplete: isAway }
+    return { listings, incomplete: isIncomplete }
   }
 
   #onNews(tags: string[]): void {
@@ -216,21 +212,15 @@ export class TeamCatalog implements Admitter {
     this.events.emit('news', tags)
   }
 
-  #remember(found: Listed[]): void {
-    for (const listed of found) {
-      this.#heard.delete(keyOf(listed.entry))
-      this.#heard.set(keyOf(listed.entry), { ...listed, signed: copyOf(listed.signed) })
-      if (this.#heard.size > MAX_REMEMBERED) this.#heard.delete(this.#heard.keys().next().value as string)
-    }
+  #remember(found: HeldEntry[]): void {
+    for (const held of found) this.#heard.set(keyOf(held.entry), { ...held, signed: copyOf(held.signed) })
   }
 
-  /** What was heard from holders that are not connected now. One that is, and no longer lists an entry, has removed it. */
+  /** Remembered entries with a holder that is not connected now. A connected holder that omits one has removed it. */
   #heardFromAbsent(question: Question): CatalogEntry[] {
-    const present = new Set([
-      this.#context.host.id,
-      ...(this.team?.members ?? []).map(({ session }) => session.remoteId),
-    ])
-    const isOfAbsent = ({ holders }: Listed): boolean => holders.some(({ id }) => id === undefined || !present.has(id))
+    const present = new Set([this.#peer.host.id, ...(this.team?.members ?? []).map(({ session }) => session.remoteId)])
+    const isOfAbsent = ({ holders }: HeldEntry): boolean =>
+      holders.some(({ id }) => id === undefined || !present.has(id))
     return [...this.#heard.values()]
       .filter((each) => isAbout(each.entry, question) && isOfAbsent(each))
       .map(({ entry }) => entry)
@@ -243,12 +233,12 @@ export class TeamCatalog implements Admitter {
     return Buffer.compare(secret, deriveKey(this.#teamKey, 'team', root.bytes)) === 0 ? peers : []
   }
 
-  #ownOf(question: Question): Gathered {
-    return { found: [...this.#own].filter(({ entry }) => isAbout(entry, question)), isAway: this.isLoading }
+  #ownOf(question: Question): FoundEntries {
+    return { found: [...this.#own].filter(({ entry }) => isAbout(entry, question)), isIncomplete: this.isLoading }
   }
 
-  async #gather(question: Question, signal?: AbortSignal): Promise<Gathered> {
-    const { named, finder } = this.#context
+  async #gather(question: Question, signal?: AbortSignal): Promise<FoundEntries> {
+    const { named, finder } = this.#peer
     const members = this.team?.members ?? []
     const isMember = ({ id, addresses }: Contact): boolean =>
       members.some(({ session }) => session.remoteId === id || addresses.some((at) => nameOf(at) === session.name))
@@ -256,46 +246,10 @@ export class TeamCatalog implements Admitter {
     const others = this.keys.length === 0 ? [] : [...named, ...nearby].filter((contact) => !isMember(contact))
     const parts = await Promise.all([
       this.#ownOf(question),
-      ...members.map(({ line, session }) => this.#ask(line, session, { ...question, onBehalf: false })),
-      ...others.map((contact) => this.#visit(contact, question, signal)),
+      ...members.map(({ session, state }) => this.#client.ask(session, state.rpc, { ...question, onBehalf: false })),
+      ...others.map((contact) => this.#client.dialAndAsk(contact, question, signal)),
     ])
-    const isAway = parts.some((part) => part.isAway) || this.team?.hasAbsentees === true
-    return { found: merge(parts), isAway }
-  }
-
-  async #ask(line: CatalogLine, session: Session, question: Question): Promise<Gathered> {
-    const answer = await line.ask(question)
-    if (answer === undefined) return AWAY
-    const found: Listed[] = []
-    for (const { entry: signed, holders } of answer.listings.slice(0, MAX_LISTINGS)) {
-      try {
-        const entry = signed && (await openEntry(signed, this.#teamTag))
-        if (!signed || !entry || !isAbout(entry, question)) throw new Error('it does not verify')
-        found.push({ entry, signed, holders: holders.slice(0, MAX_HOLDERS).map((peer) => usable(peer, session)) })
-      } catch (error) {
-        const warning = `a catalog entry from ${session.name} is ignored: ${messageOf(error)}`
-        this.#context.warnOnce(`catalog ${session.remoteId}`, warning)
-      }
-    }
-    return { found, isAway: answer.incomplete }
-  }
-
-  async #visit(contact: Contact, question: Question, given: AbortSignal | undefined): Promise<Gathered> {
-    const context = this.#context
-    if (contact.id === context.host.id) return { found: [], isAway: false }
-    const late = new AbortController()
-    const timer = setTimeout(() => late.abort(), ANSWER_MS.own)
-    const signal = AbortSignal.any([late.signal, ...(given ? [given] : [])])
-    const attempt = { context, contact, signal, admitter: this, takesStrangers: false, onAddresses: () => {} }
-    const reached = await reach({ ...attempt, peerErrors: new PeerErrors(() => {}) })
-    clearTimeout(timer)
-    if (!('stream' in reached)) {
-      // One that refuses is of another team.
-      const isNoMember = (error: unknown): boolean => error instanceof DeadEnd || isSelfDial(error)
-      return { found: [], isAway: !(Array.isArray(reached) && reached.some(isNoMember)) }
-    }
-    const line = new CatalogLine(reached.stream, (asked) => this.answer({ ...asked, onBehalf: false }))
-    reached.stream.listen({ message: (message) => line.receive(message), closed: () => {} })
-    return this.#ask(line, reached, question).finally(() => reached.stream.close('it has been answered'))
+    const isIncomplete = parts.some((part) => part.isIncomplete) || this.team?.hasAbsentees === true
+    return { found: merge(parts), isIncomplete }
   }
 }

@@ -5,7 +5,7 @@ export interface Resolution {
   commit: string
   /** When the Hub answered, by its own clock where it gave the time, in milliseconds since 1970. Zero if unknown. */
   resolvedAt: number
-  /** Higher for a later answer. Without one, as in entries of 0.1.0, it is older than every answer that has one. */
+  /** Higher for a later answer. Without one, it is older than every answer that has one. */
   order?: number
 }
 

@@ -1,9 +1,11 @@
 import { randomBytes } from 'node:crypto'
 import { existsSync, readdirSync, readlinkSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
+import { multiaddr } from '@multiformats/multiaddr'
 import { CID } from 'multiformats/cid'
 import { expect, test } from 'vitest'
 import { ownChannel, signVersion, verifyVersion } from '../../dist/channel/record.js'
+import { contactAt } from '../../dist/host/address.js'
 import { encodeChannelTicket, parseChannelTicket } from '../../dist/session/ticket.js'
 import { eventually } from '../daemon/start-daemon.js'
 import { checkpoint, reach } from '../support/channels.js'
@@ -14,7 +16,7 @@ import { scratch } from '../support/scratch.js'
 const versionsIn = (dir) => readdirSync(join(dir, 'versions')).sort()
 const copiesIn = (home) => versionsIn(join(home, 'channels', readdirSync(join(home, 'channels'))[0])).length
 const at = (ticket, peer) => {
-  const { contact } = peer.channels.context.host
+  const contact = contactAt(multiaddr(peer.addrs[0]))
   return encodeChannelTicket({ ...parseChannelTicket(ticket), peers: [contact] })
 }
 
@@ -79,7 +81,7 @@ test('followers that join together learn of each other', async () => {
   const { ticket } = (await publisher.channels.hold('policy')).publisher
   await Promise.all(peers.map((peer) => peer.follow(ticket).opened))
   const known = ({ channels }) =>
-    new Set([...channels.admitters[0].members].map(({ session }) => session.remoteId)).size
+    new Set([...channels.admitters[0].sessions].map(({ session }) => session.remoteId)).size
   await eventually(() => expect(peers.map(known)).toEqual([3, 3, 3]))
 })
 
@@ -88,8 +90,8 @@ test('a version is spared while it is fetched, and its follower moves on once it
   const [publisher, peer] = await Promise.all([startLocalPeer({ home, maxUploadBytesPerSecond: 100_000 }), startPeer()])
   const { ticket } = await publisher.publish('policy', checkpoint(1, 8 * MIB), { keep: 1 })
   const follower = peer.follow(ticket)
-  const [circle] = publisher.channels.admitters
-  await eventually(() => expect(circle.standings.flatMap(({ needs }) => needs)).toEqual([1]))
+  const [mesh] = publisher.channels.admitters
+  await eventually(() => expect(mesh.standings.flatMap(({ needs }) => needs)).toEqual([1]))
   for (const step of ['2', '3']) await publisher.publish('policy', folderOf({ step }), { keep: 1 })
   expect(copiesIn(home)).toBe(2)
 
@@ -117,12 +119,12 @@ test('forged and replayed announcements move no follower, across a restart too',
   const follower = peer.follow(at(ticket, stale), { dir })
   expect((await follower.next()).value.version).toBe(2)
 
-  const [circle] = stale.channels.admitters
+  const [mesh] = stale.channels.admitters
   const forged = signVersion(ownChannel(randomBytes(32)), { number: 9, root: CID.parse(root), metadata: {} })
-  const body = circle.latest.signed.body.map((byte, index) => (index === 8 ? byte + 1 : byte))
-  expect(verifyVersion(circle.channel, circle.latest.signed)).toBeDefined()
-  expect(verifyVersion(circle.channel, { ...circle.latest.signed, body })).toBeUndefined()
-  circle.advance(forged)
+  const body = mesh.latest.signed.body.map((byte, index) => (index === 8 ? byte + 1 : byte))
+  expect(verifyVersion(mesh.channel, mesh.latest.signed)).toBeDefined()
+  expect(verifyVersion(mesh.channel, { ...mesh.latest.signed, body })).toBeUndefined()
+  mesh.advance(forged)
   await eventually(() => expect(peer.warnings.join()).toMatch(/key has not signed, and was dropped/))
   expect([follower.poll(), readlinkSync(join(dir, 'current'))]).toEqual([undefined, 'versions/2'])
 })

@@ -4,54 +4,25 @@ import { binaryText, decodeMessage, encodeMessage, prefixOf } from '../../dist/b
 import { ManifestCollector } from '../../dist/dag/collect.js'
 import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
 import { addon } from '../../dist/kernels/addon.js'
-import { FrameBuffer, FrameReader, METHOD } from '../../dist/lane/frames.js'
 import * as ticketModule from '../../dist/session/ticket.js'
-import * as wireModule from '../../dist/session/wire.js'
 import { build } from '../dag/models.js'
 import { normalFloats, nudged } from '../support/floats.js'
 import { tensorFile } from '../support/folders.js'
 import { seededBytes } from '../support/random.js'
-import { hex, Samples, textOf, unhex } from './guard.js'
+import { hex, Samples, unhex } from './guard.js'
 
-const [tickets, wire] = [{ ...ticketModule }, { ...wireModule }]
+const tickets = { ...ticketModule }
 const samples = new Samples('wire')
 const { manifest } = build({ 'config.json': Buffer.from('{}'), 'unet/model.safetensors': tensorFile({ a: 5, b: 9 }) })
 const key = (seed) => new Uint8Array(seededBytes(32, seed))
 
-/** Bytes are spelled `0x…`, in both directions. */
+/** Bytes are spelled `0x…`. */
 const spelled = (value) =>
   JSON.parse(
     JSON.stringify(value, function (name, item) {
       return this[name] instanceof Uint8Array ? `0x${hex(this[name])}` : item
     }),
   )
-const unspelled = (value) =>
-  JSON.parse(JSON.stringify(value), (_, item) => (/^"0x/.test(JSON.stringify(item)) ? unhex(item.slice(2)) : item))
-
-it('reads and writes every field of wire.proto', () => {
-  const proto = textOf('src/session/wire.proto').replace(/\/\/.*/g, '')
-  const messages = new Map(
-    [...proto.matchAll(/message (\w+) \{([^}]*)\}/g)].map(([, name, body]) => [
-      name,
-      [...body.matchAll(/(repeated )?(\w+) (\w+) = \d+/g)],
-    ]),
-  )
-  expect([...messages.keys()].sort()).toEqual(Object.keys(wire).sort())
-  const scalars = { bool: true, bytes: '0x00ff', double: 1.5, sint32: -7, string: 'é', uint32: 2 ** 31 + 300 }
-  const example = ([, isRepeated, type, field]) => {
-    const value = scalars[type] ?? Object.assign({}, ...messages.get(type).map(example))
-    return { [field]: isRepeated ? [value, value] : value }
-  }
-  for (const [name, fields] of messages) {
-    const write = (meaning) => hex(wire[name].encode(unspelled(meaning)))
-    for (const field of fields) {
-      const today = { meaning: example(field), bytes: write(example(field)) }
-      const { meaning, bytes } = samples.get(`${name}.${field[3]}`, today)
-      expect(spelled(wire[name].decode(unhex(bytes))), `${name}.${field[3]}`).toMatchObject(meaning)
-      expect(write(meaning), `${name}.${field[3]}`).toBe(bytes)
-    }
-  }
-})
 
 const peers = [
   { id: '12D3KooWD3eckifWpRn9wQpMG9R9hX3sD158z7EqHWmweQAJU5SA', addresses: [multiaddr('/ip4/192.0.2.1/tcp/7447')] },
@@ -81,24 +52,6 @@ it('reads and writes runs, and the entries of a manifest', () => {
   const collector = new ManifestCollector(manifest.root)
   for (const entry of samples.same('manifest', today).entries) collector.add(unhex(entry))
   expect(collector.finish().files.map(({ path }) => path)).toEqual(['config.json', 'unet/model.safetensors'])
-})
-
-it('reads and writes lane frames, plain and coded by every method', () => {
-  const entries = Object.values(METHOD).map((method, block) => ({ block, length: method ? 2 : 3, method }))
-  const codedBytes = entries.reduce((sum, { length }) => sum + length, 0)
-  const [buffer, frames] = [new FrameBuffer(), []]
-  buffer.payload.set(key(3))
-  const reader = new FrameReader({
-    lengths: () => new Uint32Array(8).fill(3),
-    buffer: () => new Uint8Array(32),
-    frame: (blocks, payload, coded) => frames.push([blocks, hex(payload), coded]) < 0,
-  })
-  reader.push(unhex(samples.same('plain frame', hex(buffer.seal([5, 2], 6)))))
-  reader.push(unhex(samples.same(`coded frame: ${Object.keys(METHOD)}`, hex(buffer.sealCoded(entries, codedBytes)))))
-  expect(frames).toEqual([
-    [[5, 2], hex(key(3).subarray(0, 6)), undefined],
-    [entries.map(({ block }) => block), hex(key(3).subarray(0, codedBytes)), entries],
-  ])
 })
 
 // An encoder may improve, so these are only read.

@@ -12,9 +12,9 @@ import { type Channel, idOf, spellVersion, storedVersion, type VersionRecord } f
 import { removeVersion } from './remove-version.js'
 
 /** How many follows of one channel may share a home without naming folders. */
-const MAX_PLACES = 64
+const MAX_FOLDERS = 64
 
-export interface ShelfOptions extends HashOptions {
+export interface FollowerFolderOptions extends HashOptions {
   signal: AbortSignal
   overwrite: boolean
   onWarning(message: string): void
@@ -25,16 +25,16 @@ function notOurs(path: string): TensorSwapError {
 }
 
 /**
- * A follower's folder. A version is listed only once it is whole, `current` leads only to one that is listed, and
- * only one that is not listed is deleted, except to make room for the list.
+ * A follower's folder. A version is listed only once it is whole, `current` leads only to a listed version. A
+ * version is taken off the list before it is deleted, unless the disk is too full to store the list first.
  */
-export class Shelf {
+export class FollowerFolder {
   readonly dir: string
   /** The whole versions, oldest first. */
   versions: VersionRecord[] = []
-  /** The highest that has been announced. */
+  /** The highest version that has been announced. */
   seen: VersionRecord | undefined
-  /** The highest that the consumer has said it is done with. */
+  /** The highest version that the consumer has said it is done with. */
   handled = 0
   /** The number that `current` leads to. */
   current: number | undefined
@@ -44,45 +44,45 @@ export class Shelf {
   hasOpenLeftovers = false
   readonly #channel: Channel
   readonly #state: StateFolder
-  readonly #options: ShelfOptions
-  /** The pruned versions, whose folders are left to other programs' files. There may be one for every version. */
-  readonly #left = new Set<number>()
+  readonly #options: FollowerFolderOptions
+  /** Pruned versions that are not looked at again, since whatever is in their folders belongs to other programs. */
+  readonly #finished = new Set<number>()
 
-  private constructor(dir: string, channel: Channel, state: StateFolder, options: ShelfOptions) {
+  private constructor(dir: string, channel: Channel, state: StateFolder, options: FollowerFolderOptions) {
     this.dir = dir
     this.#channel = channel
     this.#state = state
     this.#options = options
   }
 
-  static async open(given: string, channel: Channel, options: ShelfOptions): Promise<Shelf> {
+  static async open(given: string, channel: Channel, options: FollowerFolderOptions): Promise<FollowerFolder> {
     const dir = await onDisk(`write to ${given}`, () => makeFolder(given))
     const busy = (holder: string): string =>
       `${holder} is already following into ${dir}; give each follow its own folder`
-    const shelf = new Shelf(
+    const folder = new FollowerFolder(
       dir,
       channel,
       await StateFolder.lock(join(dir, STATE_FOLDER), options.signal, busy),
       options,
     )
     try {
-      await onDisk(`write to ${dir}`, () => shelf.#restore())
-      return shelf
+      await onDisk(`write to ${dir}`, () => folder.#restore())
+      return folder
     } catch (error) {
-      await shelf.close()
+      await folder.close()
       throw error
     }
   }
 
   /** Takes the first of the channel's folders under the home that no other follower has. */
-  static async openUnder(home: string, channel: Channel, options: ShelfOptions): Promise<Shelf> {
-    const places = join(home, 'follows', idOf(channel))
-    await onDisk(`write to the home ${home}`, () => mkdir(places, { recursive: true, mode: 0o700 }))
-    for (let place = 1; ; place++) {
+  static async openUnder(home: string, channel: Channel, options: FollowerFolderOptions): Promise<FollowerFolder> {
+    const parent = join(home, 'follows', idOf(channel))
+    await onDisk(`write to the home ${home}`, () => mkdir(parent, { recursive: true, mode: 0o700 }))
+    for (let number = 1; ; number++) {
       try {
-        return await Shelf.open(join(places, String(place)), channel, options)
+        return await FollowerFolder.open(join(parent, String(number)), channel, options)
       } catch (error) {
-        if (asTensorSwapError(error).code !== 'FOLDER_BUSY' || place === MAX_PLACES) throw error
+        if (asTensorSwapError(error).code !== 'FOLDER_BUSY' || number === MAX_FOLDERS) throw error
       }
     }
   }
@@ -120,11 +120,11 @@ export class Shelf {
       const names = await onDisk(`list ${this.dir}`, () => ifPresent(readdir(join(this.dir, VERSIONS))))
       for (const number of (names ?? []).filter((name) => /^[1-9]\d*$/.test(name)).map(Number)) {
         const isWanted = number === this.unfinished || this.versions.some((each) => each.number === number)
-        if (isWanted || this.#left.has(number) || number > (this.seen?.number ?? 0)) continue
+        if (isWanted || this.#finished.has(number) || number > (this.seen?.number ?? 0)) continue
         const isRemoved = await this.#remove(number).catch((error) => void failures.push(error))
         if (isRemoved === false) isDone = false
         // It is never fetched again, so whatever appears under its name is another program's, and may be half written.
-        if (isRemoved && dropped.includes(number) && number < (this.current ?? 0)) this.#left.add(number)
+        if (isRemoved && dropped.includes(number) && number < (this.current ?? 0)) this.#finished.add(number)
       }
     }
     await storeAndFree(() => this.#store(), [sweep])
@@ -150,7 +150,7 @@ export class Shelf {
       if (!isWrongContent(error)) throw error
       onWarning(`${messageOf(error)}; nothing says which files are ours, so delete ${path} yourself`)
     }
-    this.#left.add(number)
+    this.#finished.add(number)
     return true
   }
 

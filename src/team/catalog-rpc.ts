@@ -1,7 +1,10 @@
 import type { MessageStream } from '../session/message-stream.js'
-import type { CatalogAnswer, CatalogQuestion, Message } from '../session/wire.js'
+import { type CatalogAnswer, CatalogMessage, type CatalogQuestion } from './wire.js'
 
-/** A member that asks on another's behalf gives up well before that other does, and before a Hub client's 10 s. */
+/**
+ * How long to wait for a member's own entries, and for a member that asks the rest of the team on our behalf. The
+ * second covers that member's own wait, and is still under the 10 s after which a Hub client gives up.
+ */
 export const ANSWER_MS = { own: 3000, onBehalf: 7000 }
 const MAX_OPEN_QUESTIONS = 256
 
@@ -9,7 +12,7 @@ export type Question = Omit<CatalogQuestion, 'id'>
 export type Answer = Omit<CatalogAnswer, 'id'>
 
 /** Questions about the catalog and their answers, both ways over one session. */
-export class CatalogLine {
+export class CatalogRpc {
   readonly #stream: MessageStream
   readonly #answer: (question: Question) => Promise<Answer>
   readonly #waiting = new Map<number, (answer: Answer | undefined) => void>()
@@ -19,6 +22,10 @@ export class CatalogLine {
   constructor(stream: MessageStream, answer: (question: Question) => Promise<Answer>) {
     this.#stream = stream
     this.#answer = answer
+    stream.on(CatalogMessage, {
+      catalogQuestion: (question) => this.#reply(question),
+      catalogAnswer: (given) => this.#waiting.get(given.id)?.(given),
+    })
     void stream.gone.then(() => {
       for (const settle of this.#waiting.values()) settle(undefined)
     })
@@ -30,22 +37,21 @@ export class CatalogLine {
     const { promise, resolve } = Promise.withResolvers<Answer | undefined>()
     const timer = setTimeout(() => resolve(undefined), ANSWER_MS[question.onBehalf ? 'onBehalf' : 'own'])
     this.#waiting.set(id, resolve)
-    this.#stream.send({ catalogQuestion: { ...question, id } })
+    this.#stream.send(CatalogMessage, { catalogQuestion: { ...question, id } })
     const answer = await promise
     clearTimeout(timer)
     this.#waiting.delete(id)
     return answer
   }
 
-  receive({ catalogQuestion: question, catalogAnswer: answer }: Message): void {
-    if (answer !== undefined) this.#waiting.get(answer.id)?.(answer)
-    if (question === undefined || this.#answering >= MAX_OPEN_QUESTIONS) return
+  #reply(question: CatalogQuestion): void {
+    if (this.#answering >= MAX_OPEN_QUESTIONS) return
     this.#answering++
     void this.#answer(question)
       .catch((): Answer => ({ listings: [], incomplete: true }))
       .then((found) => {
         this.#answering--
-        this.#stream.send({ catalogAnswer: { ...found, id: question.id } })
+        this.#stream.send(CatalogMessage, { catalogAnswer: { ...found, id: question.id } })
       })
   }
 }

@@ -1,4 +1,5 @@
 import { stat } from 'node:fs/promises'
+import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Model } from '../model/api.js'
 import { sample } from '../session/sample.js'
@@ -6,77 +7,87 @@ import { encodeTicket } from '../session/ticket.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { readManifest } from '../store/fetched/folder-state.js'
 import { unlessWrong } from '../store/record.js'
-import type { Hold } from '../swarm/swarms.js'
+import type { Hold, Swarms } from '../swarm/swarms.js'
 import type { FollowOptions, Version } from './api.js'
-import type { Surroundings } from './channels.js'
-import type { ChannelMesh, Member } from './mesh.js'
+import type { ChannelMesh, ChannelSession } from './mesh.js'
 import { modelSecret, type VersionRecord } from './record.js'
 
-/** These are dialled until they answer. The version's swarm introduces the rest. */
+/** How many holders of the version are dialled until they answer. The version's swarm introduces the rest. */
 const MAX_SOURCES = 3
 /**
- * A small delta is over before a swarm can share it out, so one follower goes first and the rest take it from
- * followers. Neither the wait nor the sparing lasts longer than this, so a slow follower holds nobody up for long.
+ * A small delta has been sent before a swarm can share it out, so every follower would take it from the publisher.
+ * Instead, the follower with the lowest id goes first, and the rest wait and then take it from followers. Neither phase
+ * lasts longer than this, so a slow follower holds nobody up for long.
  */
 export const TURN_MS = 2000
 
 /** A whole version, which is served for as long as its model is open. */
-export interface Staged {
+export interface FetchedVersion {
   version: Version
   model: Model
-  /** The version that it goes on making deltas against, whose files are open until it is dropped. */
+  /** The older version against which it still sends deltas. That version's files stay open until `drop`. */
   base?: { number: number; drop(): Promise<void> } | undefined
 }
 
-/** Whether anyone in the circle holds the version, or is getting it. */
-export function isOnOffer(circle: ChannelMesh, number: number): boolean {
-  return circle.standings.some(({ holds, needs }) => holds.includes(number) || needs.includes(number))
+/** What a fetch needs of the local peer. */
+export interface VersionFetchPeer {
+  readonly host: { readonly id: string }
+  readonly swarms: Swarms
+  /** Opens a ticket's files. With `known` as its manifest, no peer has to answer first. */
+  openFiles(ticket: string, options: { signal: AbortSignal }, known: Manifest | undefined): Promise<Model>
 }
 
 /** One attempt to put one version in a folder. */
-export class Staging {
+export class VersionFetch {
   readonly record: VersionRecord
-  readonly #around: Surroundings
-  readonly #circle: ChannelMesh
+  readonly #peer: VersionFetchPeer
+  readonly #mesh: ChannelMesh
   readonly #hold: Hold
   readonly #sources = new Set<string>()
   readonly #overtaken = new AbortController()
   readonly #turn = Promise.withResolvers<void>()
   readonly #base: number | undefined
+  /** `waiting` is for another follower to go first. `sparing` prefers followers to the publisher. `fetching` uses all. */
   #phase: 'waiting' | 'sparing' | 'fetching' = 'waiting'
   #timer: NodeJS.Timeout
 
-  constructor(around: Surroundings, circle: ChannelMesh, record: VersionRecord, base: number | undefined) {
+  constructor(peer: VersionFetchPeer, mesh: ChannelMesh, record: VersionRecord, base: number | undefined) {
     this.#base = base
     this.#timer = setTimeout(() => this.#enter('fetching'), TURN_MS)
     this.record = record
-    this.#around = around
-    this.#circle = circle
-    this.#hold = around.swarms.hold(record.root, modelSecret(circle.channel, record.root))
+    this.#peer = peer
+    this.#mesh = mesh
+    this.#hold = peer.swarms.hold(record.root, modelSecret(mesh.channel, record.root))
   }
 
   get isOvertaken(): boolean {
     return this.#overtaken.signal.aborted
   }
 
-  /** A newer version alone is no reason to give up, or a fast publisher would starve a slow follower. */
+  /**
+   * Picks the phase and the sources from the other peers' standings. It gives up only once nobody holds this version:
+   * if any newer version were enough, a fast publisher would starve a slow follower.
+   */
   review(): void {
     const { number } = this.record
-    const { standings, members, latest } = this.#circle
+    const { standings, sessions, latest } = this.#mesh
     const held = standings.flatMap(({ holds }) => holds)
     if (latest !== undefined && latest.number > number && held.includes(latest.number) && !held.includes(number))
       this.#overtaken.abort(new TensorSwapError('ABORTED', `version ${number} has been pruned`))
     if (this.#phase === 'waiting') {
-      const { id } = this.#around.context.host
-      const holds = ({ standing }: Member, wanted = 0): boolean => !!standing?.holds.includes(wanted)
-      const fellows = [...members].filter((each) => !each.standing?.publishing && each.contact?.addresses.length)
-      const able = fellows.filter((each) => holds(each, this.#base))
-      if (able.some((each) => holds(each, number))) this.#enter('sparing')
-      else if (!able.some(({ session }) => session.remoteId < id)) this.#enter('fetching')
+      const { id } = this.#peer.host
+      const holds = ({ state }: ChannelSession, wanted = 0): boolean => !!state.standing?.holds.includes(wanted)
+      const followers = [...sessions].filter(
+        ({ state, contact }) => !state.standing?.publishing && contact?.addresses.length,
+      )
+      const withBase = followers.filter((each) => holds(each, this.#base))
+      if (withBase.some((each) => holds(each, number))) this.#enter('sparing')
+      else if (!withBase.some(({ session }) => session.remoteId < id)) this.#enter('fetching')
       return
     }
     const { contacts, spared } = this.#hold.swarm
-    for (const { contact, standing, session } of sample(members, members.size)) {
+    for (const { contact, state, session } of sample(sessions, sessions.size)) {
+      const { standing } = state
       if (contact === undefined || standing === undefined) continue
       const isHolder = standing.holds.includes(number)
       if (!isHolder && !standing.needs.includes(number)) continue
@@ -92,7 +103,7 @@ export class Staging {
     path: string,
     older: string | undefined,
     options: FollowOptions & { signal: AbortSignal },
-  ): Promise<Staged> {
+  ): Promise<FetchedVersion> {
     const { number, root, metadata } = this.record
     const signal = AbortSignal.any([options.signal, this.#overtaken.signal])
     const { onProgress, overwrite } = options
@@ -105,7 +116,7 @@ export class Staging {
       // With the manifest, a folder that is whole needs no peer. A damaged one is simply fetched again.
       const known = await unlessWrong(readManifest(path, root.toString()))
       const ticket = encodeTicket({ root, secret: this.#hold.swarm.secret, peers: [] })
-      model = await this.#around.peer.openFiles(ticket, { signal }, known)
+      model = await this.#peer.openFiles(ticket, { signal }, known)
       const base =
         older !== undefined && (await onDisk(`read ${older}`, () => ifPresent(stat(older)))) ? older : undefined
       const fetcher = this.#hold.swarm.content?.fetcher
