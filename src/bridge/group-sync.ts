@@ -1,6 +1,6 @@
 import type { Summary } from '../collective/summary.js'
+import type { WorkerState } from '../group/api.js'
 import type { JoinedGroup } from '../group/group.js'
-import type { PlainState } from '../group/state.js'
 import type { Outcome } from '../group/thread-messages.js'
 
 /** What a client must do next in a sync: describe its state, supply it, or else take the outcome. */
@@ -9,7 +9,7 @@ type SyncStep = 'summary' | 'state' | Outcome
 /** One `syncState` of a client, which takes a further call for each thing that is needed of its state. */
 export class StateSync {
   readonly summary = Promise.withResolvers<Summary>()
-  readonly state = Promise.withResolvers<PlainState>()
+  readonly state = Promise.withResolvers<WorkerState>()
   readonly outcome: Promise<Outcome>
   #needed = Promise.withResolvers<SyncStep>()
 

@@ -5,7 +5,6 @@ import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
 import type { AllReduceOptions, CreateGroupOptions, GroupTensor, NamedTensors } from '../group/api.js'
 import type { JoinedGroup, ReduceRequest } from '../group/group.js'
-import { plainStateOf } from '../group/state.js'
 import type { Outcome } from '../group/thread-messages.js'
 import type { Calls, Client } from './client.js'
 import { type Span, Staging } from './group-staging.js'
@@ -142,7 +141,7 @@ export const calls: Calls = {
     return staging.use(() => {
       const pieces = async () =>
         staging.spansOf(args.spans).map((span, at) => [String(at), staging.read(span)] as const)
-      sync.state.resolve(pieces().then((entries) => plainStateOf({ tensors: new Map(entries) })))
+      sync.state.resolve(pieces().then((entries) => ({ tensors: new Map(entries) })))
       return nextStep(sync, () => args.sync)
     })
   },

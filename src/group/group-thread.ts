@@ -1,20 +1,22 @@
 import type { Worker } from 'node:worker_threads'
 import { messageOf } from '../errors.js'
+import type { Port, PortEvent } from '../lane/port.js'
 import { startThread } from '../worker/address-space.js'
 import { builtFile } from '../worker/pool.js'
-import type { FromThread, OwnerCommand, OwnerEvent, PipeCommand, PipeEvent, ToThread } from './thread-messages.js'
+import type { ConnectCommand, FromThread, RoleCommand, RoleEvent, ToThread } from './thread-messages.js'
 
-export interface Port<Command> {
+/** The main thread's handle on a worker or a coordinator in the group thread. */
+export interface RolePort {
   readonly id: number
   /** `moved` are arrays whose buffers go with the command. */
-  post(command: Command, moved?: Uint8Array[]): void
+  post(command: RoleCommand, moved?: Uint8Array[]): void
 }
 
 /** The main thread's handle on the thread that runs a peer's groups. */
 export class GroupThread {
   readonly #worker: Worker
-  readonly #owners = new Map<number, (event: OwnerEvent) => void>()
-  readonly #pipes = new Map<number, (event: PipeEvent) => void>()
+  readonly #roles = new Map<number, (event: RoleEvent) => void>()
+  readonly #connections = new Map<number, (event: PortEvent) => void>()
   #lastId = 0
   #death: string | undefined
 
@@ -30,21 +32,21 @@ export class GroupThread {
     })
   }
 
-  openOwner(first: OwnerCommand, onEvent: (event: OwnerEvent) => void): Port<OwnerCommand> {
-    const id = ++this.#lastId
-    this.#owners.set(id, onEvent)
-    const port: Port<OwnerCommand> = { id, post: (command, moved) => this.#post({ ...command, to: id }, moved) }
-    port.post(first)
+  startRole(first: RoleCommand, onEvent: (event: RoleEvent) => void): RolePort {
+    const roleId = ++this.#lastId
+    this.#roles.set(roleId, onEvent)
+    this.#post({ ...first, roleId })
     if (this.#death !== undefined) queueMicrotask(() => this.#failAll())
-    return port
+    return { id: roleId, post: (command, moved) => this.#post({ ...command, roleId }, moved) }
   }
 
-  openPipe(first: PipeCommand, onEvent: (event: PipeEvent) => void): Port<PipeCommand> {
-    const id = ++this.#lastId
-    this.#pipes.set(id, onEvent)
-    const port: Port<PipeCommand> = { id, post: (command, moved) => this.#post({ ...command, pipe: id }, moved) }
-    port.post(first)
-    return port
+  openConnection(first: ConnectCommand, onEvent: (event: PortEvent) => void): Port {
+    const connectionId = ++this.#lastId
+    this.#connections.set(connectionId, onEvent)
+    this.#post({ ...first, connectionId })
+    return {
+      post: (command) => this.#post({ ...command, connectionId }, command.type === 'feed' ? [command.bytes] : []),
+    }
   }
 
   async stop(): Promise<void> {
@@ -59,18 +61,20 @@ export class GroupThread {
   }
 
   #receive(message: FromThread): void {
-    if ('pipe' in message) {
-      this.#pipes.get(message.pipe)?.(message)
-      if (message.type === 'closed') this.#pipes.delete(message.pipe)
+    if ('connectionId' in message) {
+      this.#connections.get(message.connectionId)?.(message)
+      if (message.type === 'closed') this.#connections.delete(message.connectionId)
     } else {
-      this.#owners.get(message.from)?.(message)
-      if (message.type === 'ended') this.#owners.delete(message.from)
+      this.#roles.get(message.roleId)?.(message)
+      if (message.type === 'ended') this.#roles.delete(message.roleId)
     }
   }
 
   #failAll(): void {
     const message = `the group's thread failed: ${this.#death}`
-    for (const pipe of this.#pipes.keys()) this.#receive({ type: 'closed', reason: message, pipe })
-    for (const from of this.#owners.keys()) this.#receive({ type: 'ended', error: { code: 'INTERNAL', message }, from })
+    for (const connectionId of this.#connections.keys())
+      this.#receive({ type: 'closed', reason: message, connectionId })
+    for (const roleId of this.#roles.keys())
+      this.#receive({ type: 'ended', error: { code: 'INTERNAL', message }, roleId })
   }
 }

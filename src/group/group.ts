@@ -10,15 +10,15 @@ import type { Failure, Need, Outcome, ReduceCall } from './thread-messages.js'
 
 const REDUCIBLE = ['F32', 'F16', 'BF16']
 
-/** How many committed rounds are behind a peer's state. It outlives a membership, for the next founding. */
-export interface Tally {
+/** How many committed rounds have gone into a peer's state. It is kept for when the group is founded again. */
+export interface RoundCount {
   rounds: number
 }
 
 /** Where a sync gets what it needs of this worker's state. Each is asked for at most once. */
 export interface StateSource {
-  summary(): Promise<Summary>
-  state(): Promise<PlainState>
+  summary: () => Promise<Summary>
+  state: () => Promise<api.WorkerState>
 }
 
 export interface ReduceRequest<Tensors> {
@@ -79,7 +79,7 @@ function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.Nam
   return { call: { ...terms, scope, fingerprint, inputs, outputs }, signal: checkSignal(options), resultsOf }
 }
 
-/** The others are given the same code, so it must be one after which a group goes on. */
+/** The failure that an invalid call gives the other workers. Its code must be one after which a group goes on. */
 function refusalOf(error: unknown): Failure {
   const isMismatch = error instanceof TensorSwapError && error.code === 'SHAPE_MISMATCH'
   return { code: isMismatch ? 'SHAPE_MISMATCH' : 'BAD_ARGUMENT', message: messageOf(error) }
@@ -88,13 +88,13 @@ function refusalOf(error: unknown): Failure {
 /** A worker's calls in one group. The bridge uses those that are not public. */
 export class JoinedGroup implements api.Group {
   readonly #membership: Membership
-  readonly #tally: Tally
-  /** Until then, the group's rounds say nothing about this worker's state. */
+  readonly #roundCount: RoundCount
+  /** Before the first sync, the group's count of rounds says nothing about this worker's state. */
   #hasSynced = false
 
-  constructor(membership: Membership, tally: Tally) {
+  constructor(membership: Membership, roundCount: RoundCount) {
     this.#membership = membership
-    this.#tally = tally
+    this.#roundCount = roundCount
   }
 
   async allReduce<Tensors extends api.TensorsByName<Tensors>>(
@@ -120,11 +120,11 @@ export class JoinedGroup implements api.Group {
       supplied ??= (async () => plainStateOf((await supply()) as api.WorkerState))()
       return supplied
     }
-    const summary = async (): Promise<Summary> => summaryOf(await state(), this.#tally.rounds)
-    const outcome = await this.sync({ summary, state }, signal)
+    const summary = async (): Promise<Summary> => summaryOf(await state(), this.#roundCount.rounds)
+    const outcome = await this.#sync(summary, state, signal)
     const taken = outcome.state && (await this.#take(outcome.state, state))
     this.#hasSynced = true
-    this.#tally.rounds = outcome.totalRounds
+    this.#roundCount.rounds = outcome.totalRounds
     return { state: taken as api.SyncResult<Tensors, Metadata>['state'] }
   }
 
@@ -142,20 +142,33 @@ export class JoinedGroup implements api.Group {
     try {
       const { call, signal, resultsOf } = this.#takingTurn(false, () => prepare(request(), loans))
       const outcome = await this.#membership.call((id) => [{ type: 'allReduce', id, call }, loans.moved], signal)
-      if (this.#hasSynced) this.#tally.rounds = outcome.totalRounds
+      if (this.#hasSynced) this.#roundCount.rounds = outcome.totalRounds
       return { ...outcome, results: resultsOf(outcome.outputs) }
     } finally {
       loans.takeBack()
     }
   }
 
-  async sync(source: StateSource, signal: AbortSignal | undefined): Promise<Outcome> {
+  sync(source: StateSource, signal: AbortSignal | undefined): Promise<Outcome> {
+    return this.#sync(source.summary, async () => plainStateOf(await source.state()), signal)
+  }
+
+  /** Uses up the turn of a call that this worker cannot make, so that the step fails for all. */
+  refuse(isSync: boolean, error: unknown): void {
+    this.#membership.refuse(isSync, refusalOf(error))
+  }
+
+  async #sync(
+    summary: () => Promise<Summary>,
+    ownState: () => Promise<PlainState>,
+    signal: AbortSignal | undefined,
+  ): Promise<Outcome> {
     const { port } = this.#membership
     const loans = new Loans()
     let isSettled = false
     const give = async ({ type, id }: Need): Promise<void> => {
-      if (type === 'needSummary') return port.post({ type: 'summarize', id, summary: await source.summary() })
-      const own = await source.state()
+      if (type === 'needSummary') return port.post({ type: 'summarize', id, summary: await summary() })
+      const own = await ownState()
       if (isSettled) return
       const state = { metadata: noteOf(own), tensors: own.plains.map((plain) => loans.lend(plain)) }
       port.post({ type: 'supplyState', id, state }, loans.moved.splice(0))
@@ -174,11 +187,6 @@ export class JoinedGroup implements api.Group {
     }
   }
 
-  /** Takes the turn of a call that this worker cannot make, which then fails for all. */
-  refuse(isSync: boolean, error: unknown): void {
-    this.#membership.refuse(isSync, refusalOf(error))
-  }
-
   #takingTurn<Value>(isSync: boolean, check: () => Value): Value {
     try {
       return check()
@@ -189,10 +197,10 @@ export class JoinedGroup implements api.Group {
   }
 
   /** The others count this worker as a member by now, so it leaves if it cannot use the state. */
-  async #take(came: NonNullable<Outcome['state']>, own: StateSource['state']): Promise<api.WorkerState> {
+  async #take(came: NonNullable<Outcome['state']>, own: () => Promise<PlainState>): Promise<api.WorkerState> {
     try {
       const state = receivedState(came)
-      // A joiner need not have a state yet. One whose callback fails has nothing that could be a misfit.
+      // A joiner need not have a state yet. If its callback fails, there is nothing to compare with.
       const [supplied] = await Promise.allSettled([own()])
       if (supplied.status === 'fulfilled') checkFit(supplied.value.plains, came.tensors)
       return state

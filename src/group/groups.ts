@@ -1,26 +1,32 @@
 import { randomBytes } from 'node:crypto'
 import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
+import type { Contact } from '../host/address.js'
 import { disposable } from '../model/disposable.js'
-import type { Context } from '../peer/context.js'
 import { deriveKey, SECRET_BYTES } from '../session/secrets.js'
 import { encodeGroupTicket, parseGroupTicket } from '../session/ticket.js'
 import { readKeyFile } from '../store/home/key-file.js'
 import type * as api from './api.js'
-import { Doorway } from './doorway.js'
+import { Connector, type GroupNetwork } from './connector.js'
 import { checkEtcd } from './etcd/coordinator.js'
-import { JoinedGroup, type Tally } from './group.js'
+import { JoinedGroup, type RoundCount } from './group.js'
 import { GroupThread } from './group-thread.js'
 import { Membership } from './membership.js'
 
 const MAX_WORKERS = 1024
 const ROUND_TIMEOUT_MS = 600_000
-/** Less would take a pause of the scheduler for a death. */
+/** With less, a pause of the operating system's scheduler would be taken for a dead worker. */
 const MIN_TIMEOUT_MS = 200
 
-interface Hosted {
-  owner: number
-  doorway: Doorway
+export interface GroupsOptions extends GroupNetwork {
+  readonly settings: GroupNetwork['settings'] & Readonly<Record<'timeoutMs' | 'waitMs' | 'maxMemoryBytes', number>>
+  /** The peers and relays that the user has named. */
+  readonly named: Contact[]
+}
+
+interface HostedCoordinator {
+  roleId: number
+  connector: Connector
   close(): Promise<void>
 }
 
@@ -32,24 +38,24 @@ function etcdUrl(text: string): string {
 
 /** The groups that a peer coordinates or works in. One thread runs them all. */
 export class Groups {
-  readonly #context: Context
-  /** All by the group's secret. */
-  readonly #hosted = new Map<string, Hosted>()
+  readonly #options: GroupsOptions
+  /** These three are keyed by the group's secret. */
+  readonly #hosted = new Map<string, HostedCoordinator>()
   readonly #memberships = new Map<string, Membership>()
-  readonly #tallies = new Map<string, Tally>()
+  readonly #roundCounts = new Map<string, RoundCount>()
   #thread: GroupThread | undefined
 
-  constructor(context: Context) {
-    this.#context = context
+  constructor(options: GroupsOptions) {
+    this.#options = options
   }
 
-  get admitters(): Doorway[] {
-    return [...this.#hosted.values(), ...this.#memberships.values()].map(({ doorway }) => doorway)
+  get admitters(): Connector[] {
+    return [...this.#hosted.values(), ...this.#memberships.values()].map(({ connector }) => connector)
   }
 
   async create(options: api.CreateGroupOptions): Promise<api.CreatedGroup> {
     checkKeys('createGroup', options, ['signal', 'minWorkers', 'onFailure', 'etcd', 'keyFile'])
-    const { host, settings } = this.#context
+    const { host, settings } = this.#options
     const { onFailure = 'continue', keyFile } = options
     const minWorkers = checkInteger('minWorkers', options.minWorkers ?? 2, 1, MAX_WORKERS)
     if (onFailure !== 'continue' && onFailure !== 'throw')
@@ -71,7 +77,7 @@ export class Groups {
   async join(text: string, options: api.JoinGroupOptions, signal: AbortSignal): Promise<JoinedGroup> {
     checkKeys('joinGroup', options, ['signal', 'timeoutMs', 'waitMs', 'roundTimeoutMs'])
     const ticket = parseGroupTicket(text)
-    const { settings } = this.#context
+    const { settings, named } = this.#options
     const timeoutMs = checkDuration('timeoutMs', options.timeoutMs ?? settings.timeoutMs, MIN_TIMEOUT_MS)
     const ownWaitMs = settings.waitMs === settings.timeoutMs ? timeoutMs : settings.waitMs
     const timeouts = {
@@ -86,13 +92,21 @@ export class Groups {
         'BAD_ARGUMENT',
         'this peer is in that group already; give each worker a peer of its own',
       )
-    const membership = new Membership(this.#context, this.#useThread(), ticket, timeouts, this.#hosted.get(key)?.owner)
+    const membership = new Membership({
+      network: this.#options,
+      thread: this.#useThread(),
+      ticket,
+      timeouts,
+      named,
+      budgetBytes: settings.maxMemoryBytes,
+      hosted: this.#hosted.get(key)?.roleId,
+    })
     this.#memberships.set(key, membership)
     void membership.ended.then(() => this.#memberships.get(key) === membership && this.#memberships.delete(key))
     await membership.joined(signal)
-    const tally = this.#tallies.get(key) ?? { rounds: 0 }
-    this.#tallies.set(key, tally)
-    return new JoinedGroup(membership, tally)
+    const roundCount = this.#roundCounts.get(key) ?? { rounds: 0 }
+    this.#roundCounts.set(key, roundCount)
+    return new JoinedGroup(membership, roundCount)
   }
 
   async stop(): Promise<void> {
@@ -103,22 +117,24 @@ export class Groups {
   }
 
   #useThread(): GroupThread {
-    this.#thread ??= new GroupThread(this.#context.pool.laneSeed)
+    this.#thread ??= new GroupThread(this.#options.lanes.laneSeed)
     return this.#thread
   }
 
-  #host(secret: Uint8Array): Hosted {
+  #host(secret: Uint8Array): HostedCoordinator {
     const key = Buffer.from(secret).toString('hex')
     if (this.#hosted.has(key))
       throw new TensorSwapError('BAD_ARGUMENT', "this peer already coordinates that key's group")
     const thread = this.#useThread()
     const { promise: ended, resolve } = Promise.withResolvers<void>()
-    const port = thread.openOwner({ type: 'host' }, () => resolve())
-    const hosted: Hosted = {
-      owner: port.id,
-      doorway: new Doorway({ context: this.#context, thread, secret, seat: undefined, owner: port.id }),
+    const role = thread.startRole({ type: 'coordinate' }, (event) =>
+      'target' in event ? hosted.connector.receive(event) : resolve(),
+    )
+    const hosted: HostedCoordinator = {
+      roleId: role.id,
+      connector: new Connector({ network: this.#options, thread, role, secret, seat: undefined }),
       close: () => {
-        if (this.#hosted.get(key) === hosted && this.#hosted.delete(key)) port.post({ type: 'abort' })
+        if (this.#hosted.get(key) === hosted && this.#hosted.delete(key)) role.post({ type: 'abort' })
         return ended
       },
     }

@@ -2,10 +2,10 @@
 import type * as member from '../collective/member-types.js'
 import type { Summary } from '../collective/summary.js'
 import type { ErrorCode } from '../errors.js'
-import type { Accepted } from '../lane/listener.js'
-import type { LaneAddress } from '../lane/socket.js'
+import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
+import type { TcpAddress } from './exit-watch.js'
 
-/** Bytes that the other thread reads where they lie, by the addon's token, or else a copy. */
+/** Bytes for the other thread: the addon's token for memory that it reads in place, or else a copy. */
 export type Loan = number | Uint8Array
 
 export interface LentTensor {
@@ -20,9 +20,9 @@ export interface Failure {
   message: string
 }
 
-export interface SeatOptions
+export interface WorkerOptions
   extends Omit<member.MemberOptions, 'roundTripMs' | 'frames' | 'actions' | 'chunkElements'> {
-  /** One that this thread hosts, etcd, or else one that a pipe will lead to. */
+  /** The id of a role in this same thread, an etcd cluster, or the name of the peer that a link will lead to. */
   coordinator: { hosted: number } | { urls: string[]; prefix: string } | { name: string }
 }
 
@@ -32,27 +32,22 @@ export interface ReduceCall extends Omit<member.ReduceCall, 'inputs' | 'outputs'
   outputs: (number | undefined)[]
 }
 
-/** Whose a pipe is, and where it leads: to a seat, or with none to the coordinator. */
-export interface PipeEnds {
-  owner: number
-  seat: string | undefined
+/** What a link leads to: the seat of a worker, or undefined for the coordinator. */
+export type LinkTarget = string | undefined
+
+/** Starts a connection for one of a role's links. */
+export type ConnectCommand = OpenCommand & {
+  roleId: number
+  target: LinkTarget
+  remoteId: string
+  listensAt: TcpAddress | undefined
 }
 
-export type PipeCommand =
-  | ({ type: 'dial'; address: LaneAddress } & PipeEnds)
-  | ({ type: 'accept' } & Accepted & PipeEnds)
-  /** Its bytes pass through the main thread, by `feed` and `write`. */
-  | ({ type: 'relay' } & PipeEnds)
-  | { type: 'feed'; bytes: Uint8Array }
-  | { type: 'written' }
-  | { type: 'close'; reason: string }
-
-export type PipeEvent = { type: 'open' } | { type: 'write'; bytes: Uint8Array } | { type: 'closed'; reason: string }
-
-/** For a seat or a hosted coordinator. */
-export type OwnerCommand =
-  | { type: 'host' }
-  | { type: 'join'; options: SeatOptions }
+export type RoleCommand =
+  | { type: 'coordinate' }
+  | { type: 'work'; options: WorkerOptions }
+  /** The peer at the other end has said that it is no longer in the group. */
+  | { type: 'endLink'; target: LinkTarget }
   | { type: 'allReduce'; id: number; call: ReduceCall }
   | { type: 'syncState'; id: number }
   | { type: 'refuse'; id: number; isSync: boolean; refusal: Failure }
@@ -66,20 +61,25 @@ export interface Outcome extends member.Outcome {
   outputs: Uint8Array[]
 }
 
-/** What a sync needs of this worker's state. */
+/** A sync asks for a summary of this worker's state, or for the state itself. */
 export interface Need {
   type: 'needSummary' | 'needState'
   id: number
 }
 
-export type OwnerEvent =
+export type LinkEvent =
+  /** The link needs a new connection, or no longer does. */
+  { type: 'stalled' | 'recovered'; target: LinkTarget; roundTripMs: number } | { type: 'unlinked'; target: LinkTarget }
+
+export type RoleEvent =
   | { type: 'connect'; seat: string; contact: string; isFirstToDial: boolean }
   | { type: 'disconnect'; seat: string }
+  | LinkEvent
   | { type: 'joined' }
   | Need
   | { type: 'settled'; id: number; outcome: Outcome | Failure }
-  /** Its last event, once its pipes have been flushed. */
+  /** The role's last event, once its connections have sent what they held. */
   | { type: 'ended'; error?: Failure }
 
-export type ToThread = (PipeCommand & { pipe: number }) | (OwnerCommand & { to: number })
-export type FromThread = (PipeEvent & { pipe: number }) | (OwnerEvent & { from: number })
+export type ToThread = ((ConnectCommand | PortCommand) & { connectionId: number }) | (RoleCommand & { roleId: number })
+export type FromThread = (PortEvent & { connectionId: number }) | (RoleEvent & { roleId: number })

@@ -2,30 +2,39 @@
 import '../promise-shim.js'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { FramePool } from '../collective/frame.js'
+import type { PortCommand } from '../lane/port.js'
 import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
 import { startTicks } from '../session/ticks.js'
-import { FrameLink, type Pipe } from './frame-link.js'
-import { Hosting, type Owner } from './hosting.js'
-import { Seat } from './seat.js'
-import type { FromThread, OwnerCommand, OwnerEvent, PipeCommand, PipeEnds, ToThread } from './thread-messages.js'
+import { CoordinatorRole } from './coordinator-role.js'
+import type { FrameConnection, Pipe } from './frame-connection.js'
+import { Link } from './link.js'
+import type { Emit, Role } from './role.js'
+import type { ConnectCommand, FromThread, LinkTarget, RoleCommand, RoleEvent, ToThread } from './thread-messages.js'
+import { WorkerRole } from './worker-role.js'
 
 const TICK_MS = 50
-/** A closed lane is given this long to send what it holds. */
+/** A closed connection is given this long to send what it holds. */
 const FLUSH_MS = 1000
 
-interface Piped {
-  owner: number
-  link: FrameLink
-  /** For a relayed pipe: ends each write that is with the main thread. */
+interface RunningRole {
+  role: Role
+  /** Only the peer that opened a link may give it another connection. */
+  links: Map<LinkTarget, { link: Link; remoteId: string }>
+}
+
+interface RunningConnection {
+  roleId: number
+  connection: FrameConnection
+  /** For a connection through the main thread: ends each write that is with it. */
   written: (() => void)[]
-  flushed: Promise<unknown>
+  flushed: Promise<void>
 }
 
 const port = parentPort as MessagePort
 const frames = new FramePool()
-const owners = new Map<number, Owner>()
-const pipes = new Map<number, Piped>()
+const roles = new Map<number, RunningRole>()
+const connections = new Map<number, RunningConnection>()
 
 function post(message: FromThread, moved: Uint8Array[] = []): void {
   port.postMessage(
@@ -34,37 +43,62 @@ function post(message: FromThread, moved: Uint8Array[] = []): void {
   )
 }
 
-function addPipe(id: number, { owner, seat }: PipeEnds, pipe: Pipe, flushed: Promise<unknown>): Piped {
-  const found = owners.get(owner)
-  const handler = found?.handlerFor(seat, () => link)
-  const link = new FrameLink(pipe, frames, found?.timeoutMs, {
+/** The link that a new connection belongs to, or undefined if it can have none. */
+function linkFor({ roleId, target, remoteId }: ConnectCommand): Link | undefined {
+  const running = roles.get(roleId)
+  const known = running?.links.get(target)
+  if (running === undefined || known !== undefined) return known?.remoteId === remoteId ? known.link : undefined
+  const { role, links } = running
+  let isOpen = false
+  const link: Link = new Link(frames, role.timeoutMs, {
     open: () => {
-      post({ type: 'open', pipe: id })
-      handler?.open()
+      isOpen = true
+      handler.open()
     },
-    frame: (frame) => handler?.frame(frame),
-    silent: () => handler?.silent?.(),
+    frame: (frame) => handler.frame(frame),
+    silent: () => handler.silent?.(),
+    stalled: (isStalled) => {
+      const roundTripMs = Number.isFinite(link.roundTripMs) ? link.roundTripMs : 0
+      post({ type: isStalled ? 'stalled' : 'recovered', target, roundTripMs, roleId })
+    },
     closed: (reason) => {
-      post({ type: 'closed', reason, pipe: id })
-      void flushed.then(() => pipes.delete(id))
-      // Never from inside a call that the owner itself is making.
-      queueMicrotask(() => handler?.closed(reason))
+      links.delete(target)
+      if (!isOpen) return
+      post({ type: 'unlinked', target, roleId })
+      // Never from inside a call that the role itself is making.
+      queueMicrotask(() => handler.closed(reason))
     },
   })
-  const piped = { owner, link, written: [], flushed }
-  pipes.set(id, piped)
-  if (found === undefined) link.close('it has left the group')
-  return piped
+  const handler = role.attach(target, link)
+  links.set(target, { link, remoteId })
+  return link
 }
 
-function addLane(id: number, ends: PipeEnds, open: (handler: LaneHandler) => LaneSocket): void {
+function addConnection(id: number, command: ConnectCommand, pipe: Pipe, flushed: Promise<void>) {
+  const link = linkFor(command)
+  const added = (link ?? new Link(frames, undefined, { open() {}, frame() {}, closed() {} })).connect(pipe, {
+    listensAt: command.listensAt,
+    open: () => post({ type: 'open', connectionId: id }),
+    closed: (reason) => {
+      // The main thread words its own message around the cause.
+      post({ type: 'closed', reason: /^the connection broke \((.+)\)$/.exec(reason)?.[1] ?? reason, connectionId: id })
+      void flushed.then(() => connections.delete(id))
+    },
+  })
+  connections.set(id, { roleId: command.roleId, connection: added.connection, written: [], flushed })
+  if (link === undefined) added.connection.close('it has left the group')
+  return added
+}
+
+function addLane(id: number, command: ConnectCommand, open: (handler: LaneHandler) => LaneSocket): void {
   const flushed = Promise.withResolvers<void>()
   const socket = open({
-    open: () => link.ping(),
-    space: () => link.space(),
-    push: (bytes) => link.push(bytes),
+    open: () => ping(),
+    space: () => connection.space(),
+    push: (bytes) => connection.push(bytes),
     closed: (problem) => {
-      link.close(problem === undefined ? 'the connection closed' : `the connection broke (${problem})`)
+      connection.discard()
+      connection.close(problem === undefined ? 'the connection closed' : `the connection broke (${problem})`)
       flushed.resolve()
     },
   })
@@ -74,49 +108,58 @@ function addLane(id: number, ends: PipeEnds, open: (handler: LaneHandler) => Lan
     socket.end()
     setTimeout(() => socket.destroy(), FLUSH_MS)
   }
-  const { link } = addPipe(id, ends, { write, end }, flushed.promise)
+  const { connection, ping } = addConnection(id, command, { write, end }, flushed.promise)
 }
 
-function commandPipe(id: number, command: PipeCommand): void {
+function addMainThreadLane(id: number, command: ConnectCommand): void {
+  const write: Pipe['write'] = (pieces, done) => {
+    const bytes = new Uint8Array(Buffer.concat(pieces))
+    connections.get(id)?.written.push(done)
+    post({ type: 'write', bytes, connectionId: id }, [bytes])
+  }
+  const { promise, resolve } = Promise.withResolvers<void>()
+  addConnection(id, command, { write, end: () => write([], resolve) }, promise).ping()
+}
+
+function commandConnection(id: number, command: ConnectCommand | PortCommand): void {
+  const running = connections.get(id)
   if (command.type === 'dial') addLane(id, command, (handler) => dialLane(command.address, handler))
   else if (command.type === 'accept')
     addLane(id, command, (handler) => adoptLane(command, workerData.laneSeed, handler))
-  else if (command.type === 'relay') {
-    const write: Pipe['write'] = (pieces, done) => {
-      const bytes = new Uint8Array(Buffer.concat(pieces))
-      pipes.get(id)?.written.push(done)
-      post({ type: 'write', bytes, pipe: id }, [bytes])
-    }
-    const { promise, resolve } = Promise.withResolvers<void>()
-    addPipe(id, command, { write, end: () => write([], resolve) }, promise).link.ping()
-  } else if (command.type === 'feed') pipes.get(id)?.link.push(command.bytes)
-  else if (command.type === 'written') pipes.get(id)?.written.shift()?.()
-  else pipes.get(id)?.link.close(command.reason)
+  else if (command.type === 'mainThread') addMainThreadLane(id, command)
+  else if (command.type === 'feed') running?.connection.push(command.bytes)
+  else if (command.type === 'written') running?.written.shift()?.()
+  else running?.connection.close(command.reason ?? 'the connection closed')
 }
 
-async function end(id: number, event: OwnerEvent): Promise<void> {
-  owners.delete(id)
-  const own = [...pipes.values()].filter(({ owner }) => owner === id)
-  for (const { link } of own) link.close('it has left the group')
+async function endRole(roleId: number, event: RoleEvent): Promise<void> {
+  for (const { link } of roles.get(roleId)?.links.values() ?? []) link.close('it has left the group')
+  roles.delete(roleId)
+  const own = [...connections.values()].filter((running) => running.roleId === roleId)
   const timeout = new Promise((done) => setTimeout(done, FLUSH_MS))
   await Promise.race([Promise.all(own.map(({ flushed }) => flushed)), timeout])
-  post({ ...event, from: id })
+  post({ ...event, roleId })
 }
 
-function commandOwner(id: number, command: OwnerCommand): void {
-  const emit = (event: OwnerEvent, moved?: Uint8Array[]): void =>
-    event.type === 'ended' ? queueMicrotask(() => void end(id, event)) : post({ ...event, from: id }, moved)
-  if (command.type === 'host') owners.set(id, new Hosting(frames, emit))
-  else if (command.type === 'join') owners.set(id, new Seat(command.options, frames, emit, (at) => owners.get(at)))
-  else owners.get(id)?.command(command)
+function commandRole(roleId: number, command: RoleCommand): void {
+  const running = roles.get(roleId)
+  const start = (role: Role): unknown => roles.set(roleId, { role, links: new Map() })
+  const emit: Emit = (event, moved) =>
+    event.type === 'ended' ? queueMicrotask(() => void endRole(roleId, event)) : post({ ...event, roleId }, moved)
+  if (command.type === 'coordinate') start(new CoordinatorRole(frames, emit))
+  else if (command.type === 'work') start(new WorkerRole(command.options, frames, emit, (id) => roles.get(id)?.role))
+  else if (command.type === 'endLink') running?.links.get(command.target)?.link.close('the connection closed')
+  else running?.role.command(command)
 }
 
 port.on('message', (message: ToThread) => {
-  if ('pipe' in message) commandPipe(message.pipe, message)
-  else commandOwner(message.to, message)
+  if ('connectionId' in message) commandConnection(message.connectionId, message)
+  else commandRole(message.roleId, message)
 })
 
 startTicks(TICK_MS, (_, elapsedMs) => {
-  for (const { link } of pipes.values()) link.tick(elapsedMs)
-  for (const owner of owners.values()) owner.tick(elapsedMs)
+  for (const { role, links } of roles.values()) {
+    for (const { link } of links.values()) link.tick(elapsedMs)
+    role.tick(elapsedMs)
+  }
 })

@@ -1,12 +1,13 @@
 export interface Shares {
-  /** For one owner. */
+  /** The most items of one owner. */
   each: number
+  /** The most items in all. */
   all: number
 }
 
 /**
- * Bounds what anyone may make us hold. A newcomer always gets in, and the oldest item of whoever holds the most goes
- * for it. Turning newcomers away instead would let one stranger shut everybody out.
+ * Limits how many items, such as connections, other peers can make this one hold. A new item is always added, and at a
+ * limit the oldest item of the owner with the most is evicted. Refusing new items would let one peer lock out the rest.
  */
 export class FairShare<Item> {
   readonly #shares: Shares

@@ -13,7 +13,7 @@ export const METHOD = { plain: 0, floats: 1, delta: 2 }
 
 export interface CodedBlock {
   block: number
-  /** As coded. */
+  /** Its length after coding. */
   length: number
   method: number
 }

@@ -3,12 +3,11 @@ import { once } from 'node:events'
 import { type AddressInfo, createServer, type Server, type Socket } from 'node:net'
 import type { TLSSocket } from 'node:tls'
 import { addon } from '../kernels/addon.js'
-import type { LaneKey } from '../session/wire.js'
-import type { WorkerPool } from '../worker/pool.js'
 import { FairShare } from './fair-share.js'
 import type { LimitLog } from './limit-log.js'
-import { descriptorOf, type Greeting } from './socket.js'
+import { type AcceptedLane, descriptorOf } from './socket.js'
 import { acceptLane, laneKey } from './tls.js'
+import type { LaneKey } from './wire.js'
 
 const MAX_HANDSHAKES_PER_ADDRESS = 1024
 const MAX_HANDSHAKES = 4096
@@ -19,14 +18,10 @@ const MAX_HELLO_BYTES = 16 * 1024
 /** An identity stands in the clear in the dialler's first TLS record, and says which thread the connection is for. */
 const IDENTITY = /lane-[0-9a-f]{32}/
 
-/** A connection whose dialler has named an identity, and has yet to prove that it has the key. */
-export interface Accepted extends Greeting {
-  fd: number
-}
-
+/** What is done with the connection that names a key. */
 export interface Invitation {
   /** Given a descriptor for another thread. Once the lane is open, `redeem` says whether the key was still good. */
-  take(accepted: Accepted, redeem: () => boolean): void
+  take(accepted: AcceptedLane, redeem: () => boolean): void
   /** Given an open lane, where a descriptor cannot be handed over. */
   takeHere(socket: TLSSocket): void
 }
@@ -35,14 +30,15 @@ export interface Invitation {
 export class LaneListener {
   /** Zero until it listens. */
   port = 0
-  readonly #pool: WorkerPool
+  /** Keys are derived from it, so a thread needs it to finish a handshake. */
+  readonly laneSeed: Uint8Array
   readonly #servers: Server[] = []
   readonly #sockets = new Set<Socket>()
   readonly #invitations = new Map<string, { invitation: Invitation; attempts: number }>()
   readonly #handshakes: FairShare<Socket>
 
-  constructor(pool: WorkerPool, tell: LimitLog) {
-    this.#pool = pool
+  constructor({ laneSeed }: { laneSeed: Uint8Array }, tell: LimitLog) {
+    this.laneSeed = laneSeed
     const shares = { each: MAX_HANDSHAKES_PER_ADDRESS, all: MAX_HANDSHAKES }
     this.#handshakes = new FairShare(shares, (tcp, limit) => {
       const [what, address] = [`lane handshakes${limit === 'each' ? ' from one address' : ''}`, tcp.remoteAddress]
@@ -65,7 +61,7 @@ export class LaneListener {
   invite(invitation: Invitation): LaneKey {
     const identity = `lane-${randomBytes(16).toString('hex')}`
     this.#invitations.set(identity, { invitation, attempts: 0 })
-    return { identity, key: laneKey(this.#pool.laneSeed, identity) }
+    return { identity, key: laneKey(this.laneSeed, identity) }
   }
 
   revoke(keys: LaneKey[]): void {
@@ -122,7 +118,7 @@ export class LaneListener {
       issued.invitation.take({ fd, hello: new Uint8Array(hello), identity }, redeem)
       return
     }
-    const socket = acceptLane(tcp, this.#pool.laneSeed, { hello, identity }, () =>
+    const socket = acceptLane(tcp, this.laneSeed, { hello, identity }, () =>
       redeem() ? issued.invitation.takeHere(socket) : socket.destroy(),
     )
     socket.on('error', () => socket.destroy())

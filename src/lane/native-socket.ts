@@ -17,7 +17,7 @@ const PIECE_BYTES = 512 * 1024
 const OVERHEAD_BYTES = 12 * 1024
 const NOTHING = new Uint8Array(0)
 
-/** Every lane of a thread reads into it, and empties it before the next read. */
+/** The read buffer that all lanes of a thread share. Each empties it before the next read. */
 let received: Uint8Array | undefined
 
 interface Write {

@@ -9,7 +9,7 @@ const CATCH_UP_NS = 50_000_000n
 /** A limit on a rate, as plain data that threads share. */
 export interface Pace {
   bytesPerSecond: number
-  /** When the bytes that have been let through will all have had their time, on the monotonic clock. */
+  /** The time, on the monotonic clock, at which all bytes allowed so far will have left at that rate. */
   busyUntilNs: BigInt64Array
 }
 

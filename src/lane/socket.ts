@@ -1,8 +1,8 @@
-// What a lane's two kinds of TLS have in common.
+// A lane is a TLS connection with a pre-shared key. This is what the addon's TLS and node:tls have in common.
 import type { Socket } from 'node:net'
 import { errnoOf } from '../errors.js'
 import { addon } from '../kernels/addon.js'
-import type { LaneKey } from '../session/wire.js'
+import type { LaneKey } from './wire.js'
 
 export const HANDSHAKE_MS = 10_000
 /** What the kernel may queue behind the bytes in flight. An urgent block cannot overtake it. */
@@ -34,6 +34,11 @@ export interface Greeting {
   identity: string
 }
 
+/** A connection whose dialler has named an identity, and has yet to prove that it has the key. */
+export interface AcceptedLane extends Greeting {
+  fd: number
+}
+
 export interface LaneAddress extends LaneKey {
   host: string
   port: number
@@ -52,7 +57,10 @@ export function tune(socket: Socket): void {
   if (fd !== undefined) addon?.limitUnsent?.(fd, UNSENT_BYTES)
 }
 
-/** A thread that has been blocked runs its timers before it hears its sockets, so they get one more turn. */
+/**
+ * Destroys the socket unless it emits `event` within `ms`. A thread that has been blocked runs its timers before it
+ * reads its sockets, so the socket gets one more turn of the event loop.
+ */
 export function failUnless(socket: Socket, event: string, ms: number, problem: string): void {
   let isOver = false
   const timer = setTimeout(() => setImmediate(() => isOver || socket.destroy(new Error(problem))), ms)

@@ -5,6 +5,7 @@ import type { ConnectionOptions, SecureContext, TLSSocket, TLSSocketOptions } fr
 import { addon } from '../kernels/addon.js'
 import { NativeLane } from './native-socket.js'
 import {
+  type AcceptedLane,
   failUnless,
   type Greeting,
   HANDSHAKE_MS,
@@ -90,8 +91,8 @@ export function acceptLane(tcp: Socket, seed: Uint8Array, greeting: Greeting, on
   return awaitKey(new (tls().TLSSocket)(tcp, options), 'secure', HANDSHAKE_MS, onOpen)
 }
 
-/** The same for a descriptor that another thread has accepted. */
-export function adoptLane(accepted: Greeting & { fd: number }, seed: Uint8Array, handler: LaneHandler): LaneSocket {
+/** Finishes the handshake of a connection that the main thread has accepted, given its descriptor. */
+export function adoptLane(accepted: AcceptedLane, seed: Uint8Array, handler: LaneHandler): LaneSocket {
   const { fd, identity } = accepted
   if (TlsEngine) {
     return new NativeLane(new TlsEngine(true, Buffer.from(identity), laneKey(seed, identity)), accepted, handler)

@@ -89,7 +89,7 @@ export class Running {
 
   groups(): Promise<Groups> {
     this.#loadingGroups ??= import('../group/groups.js').then(({ Groups }) => {
-      this.#groups = new Groups(this.context)
+      this.#groups = new Groups({ ...this.context, lanes: this.context.host.lanes })
       return this.#groups
     })
     return this.#loadingGroups

@@ -1,15 +1,17 @@
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { LANES_FEATURE } from '../host/names.js'
-import type { Invitation, LaneListener } from '../lane/listener.js'
-import { laneAddress } from '../lane/offer.js'
+import type { LaneListener } from '../lane/listener.js'
+import { MainThreadLane } from '../lane/main-thread-lane.js'
+import { LaneNegotiation } from '../lane/negotiation.js'
+import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
+import { LaneMessage } from '../lane/wire.js'
 import type { Session } from '../session/admission.js'
-import type { LaneKey, LaneOffer } from '../session/wire.js'
+import type { Handlers } from '../session/message-stream.js'
 import { BATCH_BYTES, type Fault } from '../store/blocks/block-io.js'
-import { laneOverSocket, type MainThreadLane, openMainThreadLane } from '../worker/main-thread-lane.js'
 import type { CodingPlan, Delivery, LaneEvent } from '../worker/messages.js'
 import type { LanePort, WorkerPool } from '../worker/pool.js'
 
-/** How long blocks wait for a lane before they start on the stream. */
+/** How long the first blocks of a session wait for a lane before they start on the stream. */
 const GRACE_MS = 1000
 /** A further lane is opened when each carries this much, which is a fair share of a core... */
 const BUSY_LANE_BYTES_PER_MS = 150_000
@@ -42,21 +44,28 @@ export interface BlockLanesOptions {
 class Outlet {
   /** How much the next send should hold. */
   sendBytes = BLOCK_BYTES
-  readonly port: LanePort
+  readonly #port: LanePort
+  readonly #onFeed: (bytes: number) => void
   readonly #sends: number[] = []
   #startedAt = 0
 
-  constructor(port: LanePort) {
-    this.port = port
+  constructor(port: LanePort, onFeed: (bytes: number) => void) {
+    this.#port = port
+    this.#onFeed = onFeed
   }
 
   get load(): number {
     return this.#sends.length
   }
 
+  post(command: PortCommand): void {
+    if (command.type === 'feed') this.#onFeed(command.bytes.length)
+    this.#port.post(command)
+  }
+
   send(holdingId: number, blocks: number[], bytes: number, coding: CodingPlan | undefined): void {
     if (this.#sends.push(bytes) === 1) this.#startedAt = performance.now()
-    this.port.post({ type: 'send', holdingId, blocks, coding })
+    this.#port.post({ type: 'send', holdingId, blocks, coding })
   }
 
   /** Returns the bytes of the send that has ended. */
@@ -71,32 +80,36 @@ class Outlet {
   }
 }
 
-/** How one session's blocks travel: it opens lanes in whichever direction works, and uses the stream until one does. */
+/**
+ * How one session's blocks travel: on lanes, and on the session's stream while there is none. An idle session can let
+ * its lanes rest, which closes them until blocks are wanted again.
+ */
 export class BlockLanes {
+  /** The owner of the session registers these with its stream. */
+  readonly handlers: Handlers<LaneMessage> = {
+    laneOffer: (offer) => this.#negotiate()?.receiveOffer(offer),
+    noLane: (reason) => this.#negotiation?.receiveNoLane(reason),
+    frames: (bytes) => this.#isClosed || this.#useStream().feed(bytes),
+    restLanes: (count) => this.#receiveRest(count),
+  }
   readonly #options: BlockLanesOptions
+  /** Undefined while the lanes rest, or are off. */
+  #negotiation: LaneNegotiation<Outlet> | undefined
   readonly #lanes: Outlet[] = []
-  /** Lanes whose handshake is under way, from either end. */
-  readonly #dialing = new Set<LanePort>()
-  #stream: { lane: MainThreadLane; outlet: Outlet } | undefined
-  #ownKeys: LaneKey[] | undefined
-  #offer: LaneOffer | undefined
-  #failure: string | undefined
+  /** Lanes that have been put to rest. They may still deliver blocks, and their end is no failure. */
+  readonly #retired = new Set<Outlet>()
+  #restCount = 0
+  #stream: MainThreadLane<Outlet> | undefined
   #grace: NodeJS.Timeout | undefined
   #movedBytes = 0
   #tickedAt = performance.now()
-  #hasGivenUp = false
+  #hasGivenUp: boolean
   #isClosed = false
 
   constructor(options: BlockLanesOptions) {
     this.#options = options
-    if (!options.session.features.has(LANES_FEATURE)) {
-      this.#hasGivenUp = true
-      this.#failure = 'they are off, or have kept breaking'
-      return
-    }
-    this.#grace = setTimeout(() => this.#endGrace(), GRACE_MS)
-    // The side that was dialled is known to be reachable, so its port is tried first.
-    if (!options.session.isDialer) this.#makeOffer()
+    this.#hasGivenUp = !options.session.features.has(LANES_FEATURE)
+    if (this.#negotiate() !== undefined) this.#grace = setTimeout(() => this.#endGrace(), GRACE_MS)
   }
 
   get count(): number {
@@ -104,36 +117,36 @@ export class BlockLanes {
   }
 
   get failure(): string | undefined {
-    return this.#failure
+    if (this.#negotiation !== undefined) return this.#negotiation.failure
+    return this.#hasGivenUp ? 'they are off, or have kept breaking' : undefined
   }
 
-  /** Whether a lane is open, or both directions have been given up. */
+  /** Whether a lane has opened, or both directions have been given up. */
   get isSettled(): boolean {
-    return this.#lanes.length > 0 || this.#hasGivenUp
+    return this.#lanes.length > 0 || this.#restCount > 0 || this.#hasGivenUp
   }
 
   /** Where the next blocks should go. Undefined until `ready`, if all are busy. */
   freeOutlet(): Outlet | undefined {
+    this.wake()
     if (this.#isClosed || (this.#lanes.length === 0 && this.#grace !== undefined)) return undefined
-    const outlets = this.#lanes.length > 0 ? this.#lanes : [this.#useStream().outlet]
+    const outlets = this.#lanes.length > 0 ? this.#lanes : [this.#useStream().port]
     const outlet = outlets.reduce((best, other) => (other.load < best.load ? other : best))
     return outlet.load < SENDS_IN_FLIGHT ? outlet : undefined
   }
 
-  receiveOffer(offer: LaneOffer): void {
-    if (this.#offer !== undefined || !this.#options.session.features.has(LANES_FEATURE)) return
-    this.#offer = offer
-    this.#dial()
+  /**
+   * Closes the lanes. Call it only while this end awaits no block. The other end first answers that it has stopped
+   * using them, so that it does not take their end for a failure.
+   */
+  rest(): void {
+    if (this.#isClosed || this.#lanes.length === 0 || this.#lanes.some(({ load }) => load > 0)) return
+    this.#retire()
   }
 
-  receiveNoLane(reason: string): void {
-    this.#failure = this.#failure === undefined ? reason : `${this.#failure}, and from the other end ${reason}`
-    this.#hasGivenUp = true
-    this.#endGrace()
-  }
-
-  receiveFrames(bytes: Uint8Array): void {
-    this.#useStream().lane.feed(bytes)
+  /** Starts to open lanes again after a rest. Blocks take the stream until one is open. */
+  wake(): void {
+    this.#negotiate()
   }
 
   /** Opens a further lane when those that are open are the limit. */
@@ -141,72 +154,57 @@ export class BlockLanes {
     const perLane = this.#movedBytes / (now - this.#tickedAt) / this.#lanes.length
     this.#movedBytes = 0
     this.#tickedAt = now
-    const canWiden = this.#lanes.length > 0 && this.#lanes.length < this.#options.pool.maxThreads
-    if (!canWiden || this.#dialing.size > 0 || !this.#offer?.keys.length) return
-    if (perLane > BUSY_LANE_BYTES_PER_MS || perLane * this.#options.roundTripMs() > FULL_PIPE_BYTES) this.#dial()
+    if (this.#lanes.length === 0 || this.#lanes.length >= this.#options.pool.maxThreads) return
+    if (perLane > BUSY_LANE_BYTES_PER_MS || perLane * this.#options.roundTripMs() > FULL_PIPE_BYTES)
+      this.#negotiation?.addLane()
   }
 
   close(): void {
     this.#isClosed = true
     clearTimeout(this.#grace)
-    this.#options.listener.revoke(this.#ownKeys ?? [])
-    const ports = [...this.#dialing, ...this.#lanes.map(({ port }) => port), this.#stream?.lane]
-    for (const port of ports) port?.post({ type: 'close' })
+    this.#negotiation?.close()
+    for (const lane of [...this.#lanes, ...this.#retired]) lane.post({ type: 'close' })
+    this.#stream?.close()
   }
 
-  #makeOffer(): void {
-    const { listener, modelId, pool, session } = this.#options
-    const count = listener.port === 0 ? 0 : pool.maxThreads
-    const invitation: Invitation = {
-      take: (accepted, redeem) => {
-        const lane = pool.openLane({ type: 'accept', modelId, ...accepted }, ({ type }) => {
-          this.#dialing.delete(lane)
-          if (type !== 'open') return
-          if (redeem() && !this.#isClosed) this.#add(lane)
-          else lane.post({ type: 'close' })
-        })
-        this.#dialing.add(lane)
+  #negotiate(): LaneNegotiation<Outlet> | undefined {
+    if (this.#negotiation !== undefined || this.#hasGivenUp || this.#isClosed) return this.#negotiation
+    const { session, listener, pool, roundTripMs } = this.#options
+    this.#negotiation = new LaneNegotiation({
+      session,
+      listener,
+      roundTripMs,
+      keyCount: pool.maxThreads,
+      open: (command, onEvent) => this.#open('lane', command, onEvent),
+      opened: (lane) => {
+        this.#lanes.push(lane)
+        this.#endGrace()
       },
-      takeHere: (socket) => (this.#isClosed ? socket.destroy() : this.#add(laneOverSocket(pool, modelId, socket))),
-    }
-    this.#ownKeys = Array.from({ length: count }, () => listener.invite(invitation))
-    session.stream.send({ laneOffer: { port: listener.port, keys: this.#ownKeys } })
-  }
-
-  #dial(): void {
-    const { modelId, pool, session, roundTripMs } = this.#options
-    const address = laneAddress(session, this.#offer?.port ?? 0, this.#offer?.keys.pop(), roundTripMs())
-    if (typeof address === 'string') {
-      this.#dialFailed(address)
-      return
-    }
-    const { host, port } = address
-    const lane = pool.openLane({ type: 'dial', modelId, address }, (event) => {
-      this.#dialing.delete(lane)
-      if (this.#isClosed) return
-      if (event.type === 'open') this.#add(lane)
-      else this.#dialFailed(`port ${port} of ${host} gave ${event.type === 'closed' ? event.reason : 'no handshake'}`)
+      failed: () => {
+        this.#hasGivenUp = true
+        this.#endGrace()
+      },
     })
-    this.#dialing.add(lane)
+    return this.#negotiation
   }
 
-  #dialFailed(reason: string): void {
-    if (this.#offer !== undefined) this.#offer.keys = []
-    if (this.#lanes.length > 0) return
-    this.#failure = reason
-    if (this.#ownKeys === undefined) {
-      this.#makeOffer()
-      return
-    }
-    this.#options.session.stream.send({ noLane: reason })
-    this.#hasGivenUp = true
-    this.#endGrace()
+  #retire(): void {
+    this.#closeRetired()
+    for (const lane of this.#lanes.splice(0)) this.#retired.add(lane)
+    this.#negotiation?.close()
+    this.#negotiation = undefined
+    this.#hasGivenUp = false
+    this.#options.session.stream.send(LaneMessage, { restLanes: ++this.#restCount })
   }
 
-  #add(port: LanePort): void {
-    this.#lanes.push(this.#outletFor(port, 'lane'))
-    this.#failure = undefined
-    this.#endGrace()
+  /** A count above this end's is a request. The same count is the answer, or a request that has crossed this end's. */
+  #receiveRest(count: number): void {
+    if (count === this.#restCount) this.#closeRetired()
+    else if (count > this.#restCount && this.#negotiation !== undefined && !this.#isClosed) this.#retire()
+  }
+
+  #closeRetired(): void {
+    for (const lane of this.#retired) lane.post({ type: 'close' })
   }
 
   #endGrace(): void {
@@ -215,32 +213,38 @@ export class BlockLanes {
     this.#options.ready([])
   }
 
-  #outletFor(port: LanePort, transport: Transport): Outlet {
-    const outlet = new Outlet(port)
-    port.onEvent = (event: LaneEvent): void => {
-      if (event.type === 'heard') {
-        this.#movedBytes += event.bytes
-        // Even after the session has ended, these blocks are verified and on the disk.
-        this.#options.heard(event.bytes, transport, event.delivery)
-      } else if (event.type === 'sending') this.#options.sending(event.bytes)
+  #open(transport: Transport, command: OpenCommand, onEvent: (event: PortEvent) => void): Outlet {
+    const { pool, modelId, heard, sending, ready, broke } = this.#options
+    const received = (bytes: number, delivery?: Delivery): void => {
+      this.#movedBytes += bytes
+      // Even after the session has ended, these blocks are verified and on the disk.
+      heard(bytes, transport, delivery)
+    }
+    const port = pool.openLane({ ...command, modelId }, (event: LaneEvent) => {
+      // The main thread counts the bytes that it feeds, so that a flood is seen before it piles up behind a busy worker.
+      if (event.type === 'heard') received(command.type === 'mainThread' ? 0 : event.bytes, event.delivery)
+      else if (event.type === 'sending') sending(event.bytes)
       else if (event.type === 'sent') {
         this.#movedBytes += outlet.sent()
-        this.#options.ready(event.unsent, event.fault)
-      } else if (event.type === 'closed' && (!this.#isClosed || event.badBlock !== undefined)) {
-        this.#options.broke(event.reason, event.badBlock)
-      }
-    }
+        ready(event.unsent, event.fault)
+      } else onEvent(event)
+      if (event.type !== 'closed') return
+      const wasInUse = !this.#isClosed && (transport === 'stream' || this.#lanes.includes(outlet))
+      this.#retired.delete(outlet)
+      if (wasInUse || event.badBlock !== undefined) broke(event.reason, event.badBlock)
+    })
+    const outlet = new Outlet(port, received)
     return outlet
   }
 
-  #useStream(): { lane: MainThreadLane; outlet: Outlet } {
-    const { modelId, pool, session, fellBack } = this.#options
-    if (this.#lanes.length === 0) fellBack(this.#failure ?? 'none has opened yet')
-    const write = (bytes: Uint8Array, done: () => void): void => void session.stream.sendFrames(bytes).then(done)
-    if (this.#stream === undefined) {
-      const lane = openMainThreadLane(pool, modelId, { write, close: () => {} })
-      this.#stream = { lane, outlet: this.#outletFor(lane, 'stream') }
-    }
+  #useStream(): MainThreadLane<Outlet> {
+    const { session, fellBack } = this.#options
+    const isWaking = this.#restCount > 0 && !this.#hasGivenUp
+    if (this.#lanes.length === 0 && !isWaking) fellBack(this.failure ?? 'none has opened yet')
+    this.#stream ??= new MainThreadLane((command, onEvent) => this.#open('stream', command, onEvent), {
+      write: (bytes) => session.stream.sendFrames(bytes),
+      close: () => {},
+    })
     return this.#stream
   }
 }

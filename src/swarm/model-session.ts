@@ -197,9 +197,9 @@ export class ModelSession implements Supplier {
     const { stream } = this.session
     if (this.#heartbeat.receive(message) || this.coding.receive(message)) this.rate()
     else if (message.morePeers) this.#swarm.gossip.tellOfOthers(this.session)
-    else if (message.laneOffer !== undefined) this.lanes.receiveOffer(message.laneOffer)
-    else if (message.noLane !== undefined) this.lanes.receiveNoLane(message.noLane.slice(0, 200))
-    else if (message.frames !== undefined) this.lanes.receiveFrames(message.frames)
+    else if (message.laneOffer !== undefined) this.lanes.handlers.laneOffer(message.laneOffer)
+    else if (message.noLane !== undefined) this.lanes.handlers.noLane(message.noLane)
+    else if (message.frames !== undefined) this.lanes.handlers.frames(message.frames)
     else if (message.manifestPart !== undefined) this.#swarm.manifestPart(this, message.manifestPart)
     else if (message.here !== undefined) this.#swarm.gossip.introduced(this, message.here)
     else if (message.peers !== undefined) this.#swarm.gossip.told(this, message.peers.peers)

@@ -1,7 +1,6 @@
 import type { ErrorCode } from '../errors.js'
-import type { Accepted } from '../lane/listener.js'
 import type { Pace } from '../lane/pacer.js'
-import type { LaneAddress } from '../lane/socket.js'
+import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
 import type { Fault, WriteFailure } from '../store/blocks/block-io.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
 import type { WriteClock } from '../store/blocks/write-clock.js'
@@ -65,19 +64,13 @@ export interface WorkerCalls {
 }
 
 export type LaneCommand =
-  | { type: 'dial'; modelId: number; address: LaneAddress }
-  | ({ type: 'accept'; modelId: number } & Accepted)
-  /** Makes a lane whose bytes pass through the main thread, by `feed` and `write`. */
-  | { type: 'relay'; modelId: number }
-  | { type: 'feed'; bytes: Uint8Array }
-  | { type: 'written' }
+  | (OpenCommand & { modelId: number })
+  | PortCommand
   | { type: 'send'; holdingId: number; blocks: number[]; coding: CodingPlan | undefined }
-  | { type: 'close' }
 
 export type LaneEvent =
-  | { type: 'open' }
+  | Exclude<PortEvent, { type: 'closed' }>
   | { type: 'heard'; bytes: number; delivery?: Delivery }
-  | { type: 'write'; bytes: Uint8Array }
   /** The last frame of a `send` is about to go. The bytes are those of all its payloads, as coded. */
   | { type: 'sending'; bytes: number }
   /** Answers a `send`. */

@@ -93,7 +93,7 @@ function command(id: number, message: LaneCommand): void {
     case 'accept':
       addSocketLane(id, message.modelId, (handler) => adoptLane(message, laneSeed, handler))
       break
-    case 'relay': {
+    case 'mainThread': {
       const write = (bytes: Uint8Array, done: () => void): void => {
         relayed.written = done
         emit(id, { type: 'write', bytes: new Uint8Array(bytes) })
@@ -111,7 +111,7 @@ function command(id: number, message: LaneCommand): void {
       lane?.carrier.send(message.holdingId, message.blocks, message.coding)
       break
     case 'close':
-      lane?.carrier.close('closed')
+      lane?.carrier.close(message.reason ?? 'closed')
   }
 }
 

@@ -12,13 +12,13 @@ import { planOf } from '../../../dist/collective/plan.js'
 import { admit, enrol, parseRecord } from '../../../dist/collective/record.js'
 import { frameBytesOf, seal } from '../../../dist/collective/slice-frame.js'
 import { TensorSwapError } from '../../../dist/errors.js'
-import { FrameLink } from '../../../dist/group/frame-link.js'
+import { Link } from '../../../dist/group/link.js'
 import { Host } from '../../../dist/host/host.js'
 import { LANES_FEATURE } from '../../../dist/host/names.js'
-import { requestAdmission } from '../../../dist/session/admission.js'
+import { linkOf, requestAdmission } from '../../../dist/session/admission.js'
 import { deriveKey } from '../../../dist/session/secrets.js'
 import { parseGroupTicket } from '../../../dist/session/ticket.js'
-import { Message } from '../../../dist/session/wire.js'
+import { AnyMessage, listenToAll } from '../../support/messages.js'
 import { itemsOf, listOf, protowise } from '../mutate.js'
 import { SECRET } from './samples.js'
 import { startPeer } from './sessions.js'
@@ -35,7 +35,7 @@ const json = (value) => Buffer.from(JSON.stringify(value))
 /** A peer that coordinates and works, and a host from which to open sessions with it. */
 async function setUp(dir) {
   const peer = await startPeer(dir, 'worker')
-  const host = await Host.start({ listen: [], announce: [], lanes: false, onLink() {} })
+  const host = await Host.start({ listen: [], announce: [], onStream() {} })
   const enter = async (ticket, salt, features) => {
     const admitter = {
       keys: [deriveKey(parseGroupTicket(ticket).secret, 'proof', Buffer.from(salt))],
@@ -43,7 +43,10 @@ async function setUp(dir) {
     }
     const signal = AbortSignal.timeout(20_000)
     return (
-      await requestAdmission(await host.open(await host.connect(multiaddr(peer.addrs[0]), signal), signal), admitter)
+      await requestAdmission(
+        linkOf(await host.openStream(await host.connect(multiaddr(peer.addrs[0]), signal), signal)),
+        admitter,
+      )
     ).stream
   }
   return { peer, enter, close: () => Promise.all([host.stop(), peer.stop()]) }
@@ -52,13 +55,18 @@ async function setUp(dir) {
 /** Frames over a session's own stream. `end` resolves once the other side has had all that was sent. */
 function linkOver(stream, handler) {
   const write = (pieces, done) => {
-    stream.send({ frames: Buffer.concat(pieces) })
+    stream.send(AnyMessage, { frames: Buffer.concat(pieces) })
     done()
   }
-  const link = new FrameLink({ write, end: () => stream.close('done') }, frames, TIMES.timeoutMs, handler)
-  stream.send({ seat: ROGUE.seat })
-  stream.listen({ message: (message) => message.frames && link.push(message.frames), closed: (why) => link.close(why) })
-  link.ping()
+  const link = new Link(frames, TIMES.timeoutMs, handler)
+  const { connection, ping } = link.connect({ write, end: () => stream.close('done') })
+  stream.send(AnyMessage, { seat: ROGUE.seat })
+  listenToAll(
+    stream,
+    (message) => message.frames && connection.push(message.frames),
+    (why) => link.close(why),
+  )
+  ping()
   const end = () => {
     link.close('done')
     return stream.gone
@@ -219,7 +227,7 @@ export const GROUP_LIVE = {
       [{ seat: 'rogue' }, { laneOffer }, { frames: ping }],
     ]
     return {
-      seeds: seeds.map((messages) => listOf(messages.map((message) => Message.encode(message)))),
+      seeds: seeds.map((messages) => listOf(messages.map((message) => AnyMessage.encode(message)))),
       mutate: protowise,
       cost: 20,
       async read(bytes) {
@@ -227,15 +235,16 @@ export const GROUP_LIVE = {
         try {
           messages = itemsOf(bytes)
             .slice(0, MAX_ITEMS)
-            .map((item) => Message.decode(item))
+            .map((item) => AnyMessage.decode(item))
         } catch {
           return false
         }
         const stream = await enter(ticket, 'coordinator', [LANES_FEATURE])
-        stream.listen({ message() {}, closed() {} })
+        stream.listen()
         for (const message of messages) {
           if (message.laneOffer) message.laneOffer.port = sink.address().port
-          stream.send(message)
+          // A contact is an address that the coordinator would probe.
+          stream.send(AnyMessage, { ...message, contact: undefined })
         }
         stream.close('done')
         await stream.gone

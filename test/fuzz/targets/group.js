@@ -11,7 +11,7 @@ import { frameBytesOf, seal, unseal } from '../../../dist/collective/slice-frame
 import { Reception } from '../../../dist/collective/state-transfer.js'
 import { readValues } from '../../../dist/gradient/arrow-file.js'
 import { GradientStreamSession } from '../../../dist/gradient/index.js'
-import { FrameLink } from '../../../dist/group/frame-link.js'
+import { Link } from '../../../dist/group/link.js'
 import { bytewise, jsonwise, piecesOf } from '../mutate.js'
 import { isCount, isText, json } from './samples.js'
 
@@ -91,10 +91,14 @@ export const GROUP = {
           }
         }
         const pipe = { write: (_, done) => done(), end() {} }
-        const link = new FrameLink(pipe, frames, 1000, { open() {}, frame, closed: (why) => (reason = why) })
-        for (const piece of piecesOf(bytes)) link.push(piece)
+        const link = new Link(frames, 1000, { open() {}, frame, closed: (why) => (reason = why) })
+        const { connection } = link.connect(pipe)
+        for (const piece of piecesOf(bytes)) connection.push(piece)
         link.close('done')
-        assert.match(reason, /^done$|: a frame has [\d,]+ bytes, and the limits |: the other side sent /)
+        assert.match(
+          reason,
+          /^done$|^the connection closed$|: a frame has [\d,]+ bytes, and the limits |: the other side sent /,
+        )
         assert.equal(frames.usedBytes, 0)
         return reason === 'done'
       },

@@ -2,27 +2,15 @@ import type { CoordinatorEvents } from '../collective/coordinator.js'
 import { type ServedSeat, serveCoordinator } from '../collective/coordinator-link.js'
 import { EmbeddedCoordinator } from '../collective/embedded.js'
 import type { FramePool } from '../collective/frame.js'
-import type { FrameLink, LinkHandler } from './frame-link.js'
-import type { OwnerCommand, OwnerEvent } from './thread-messages.js'
-
-/** `moved` are arrays whose buffers go with the event. */
-export type Emit = (event: OwnerEvent, moved?: Uint8Array[]) => void
-
-/** What the group thread runs: a worker's seat in a group, or a group's coordinator. */
-export interface Owner {
-  /** How long its links may be silent. Undefined to leave that to the other end. */
-  readonly timeoutMs: number | undefined
-  /** For a link to this seat, or with none to the coordinator. */
-  handlerFor(seat: string | undefined, link: () => FrameLink): LinkHandler
-  command(command: OwnerCommand): void
-  tick(elapsedMs: number): void
-}
+import type { Link, LinkHandler } from './link.js'
+import type { Emit, Role } from './role.js'
+import type { LinkTarget } from './thread-messages.js'
 
 /** A group's embedded coordinator. A worker is present for as long as its link lasts. */
-export class Hosting implements Owner {
+export class CoordinatorRole implements Role {
   readonly timeoutMs = undefined
   readonly coordinator = new EmbeddedCoordinator()
-  /** The seats of this same peer, which have no link to lose. */
+  /** Workers in this same peer. They have no link whose end would tell them that the group has closed. */
   readonly locals = new Set<CoordinatorEvents>()
   readonly #frames: FramePool
   readonly #emit: Emit
@@ -32,11 +20,11 @@ export class Hosting implements Owner {
     this.#emit = emit
   }
 
-  handlerFor(seat: string | undefined, link: () => FrameLink): LinkHandler {
+  attach(seat: LinkTarget, link: Link): LinkHandler {
     let served: ServedSeat | undefined
     return {
       open: () => {
-        served = serveCoordinator(this.coordinator, seat ?? '', this.#frames, (frame) => link().send(frame))
+        served = serveCoordinator(this.coordinator, seat ?? '', this.#frames, (frame) => link.send(frame))
       },
       frame: (frame) => served?.frame(frame),
       silent: () => served?.dismiss(),

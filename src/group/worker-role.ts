@@ -8,14 +8,23 @@ import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
 import { addon } from '../kernels/addon.js'
 import { allocate } from '../kernels/memory.js'
+import { CoordinatorRole } from './coordinator-role.js'
 import { etcdCoordinator } from './etcd/coordinator.js'
-import type { FrameLink, LinkHandler } from './frame-link.js'
-import { type Emit, Hosting, type Owner } from './hosting.js'
-import type { Failure, LentTensor, Loan, OwnerCommand, ReduceCall, SeatOptions } from './thread-messages.js'
+import type { Link, LinkHandler } from './link.js'
+import type { Emit, Role } from './role.js'
+import type {
+  Failure,
+  LentTensor,
+  LinkTarget,
+  Loan,
+  ReduceCall,
+  RoleCommand,
+  WorkerOptions,
+} from './thread-messages.js'
 
-/** What a call under way uses. */
-class Holdings {
-  /** The results that the caller has given no place, which go to it with the outcome. */
+/** The memory that a call uses until it settles. */
+class CallMemory {
+  /** Results for which the caller lent no array. They move to the main thread with the outcome. */
   readonly fresh: Uint8Array[] = []
   readonly #borrowed: Uint8Array[] = []
 
@@ -39,55 +48,51 @@ function failureOf({ code, message }: TensorSwapError): Failure {
   return { code, message }
 }
 
-/** One worker's place in one group: it gives the member its links, its coordinator and its calls. */
-export class Seat implements Owner {
+/** One worker in one group. It gives the member, which does no I/O, its links, its coordinator and its calls. */
+export class WorkerRole implements Role {
   readonly timeoutMs: number
-  readonly #options: SeatOptions
+  readonly #options: WorkerOptions
   readonly #frames: FramePool
   readonly #emit: Emit
   readonly #member: Member
-  /** Two peers that dial each other at once have two. Each sends on its first, and listens to both. */
-  readonly #links = new Map<string, FrameLink[]>()
-  readonly #calls = new Map<number, Holdings>()
+  readonly #links = new Map<string, Link>()
+  readonly #calls = new Map<number, CallMemory>()
   #coordinator: Coordinator | undefined
-  #hosting: Hosting | undefined
+  #localCoordinator: CoordinatorRole | undefined
 
-  constructor(options: SeatOptions, frames: FramePool, emit: Emit, ownerAt: (id: number) => Owner | undefined) {
+  constructor(options: WorkerOptions, frames: FramePool, emit: Emit, roleOf: (id: number) => Role | undefined) {
     const { coordinator, seat, timeoutMs } = options
     this.timeoutMs = timeoutMs
     this.#options = options
     this.#frames = frames
     this.#emit = emit
-    const roundTripMs = (other: string): number => this.#links.get(other)?.[0].roundTripMs ?? 0
+    const roundTripMs = (other: string): number => this.#links.get(other)?.roundTripMs ?? 0
     this.#member = new Member({ ...options, frames, roundTripMs, actions: this.#actions() })
     if ('urls' in coordinator) this.#coordinator = etcdCoordinator({ ...coordinator, seat, timeoutMs }, this.#member)
     if (!('hosted' in coordinator)) return
-    const hosting = ownerAt(coordinator.hosted)
-    if (hosting instanceof Hosting) {
-      this.#hosting = hosting
-      hosting.locals.add(this.#member)
-      this.#coordinator = hosting.coordinator.attach(seat, this.#member)
+    const local = roleOf(coordinator.hosted)
+    if (local instanceof CoordinatorRole) {
+      this.#localCoordinator = local
+      local.locals.add(this.#member)
+      this.#coordinator = local.coordinator.attach(seat, this.#member)
     } else this.#member.lost('the group has been closed')
   }
 
-  handlerFor(seat: string | undefined, link: () => FrameLink): LinkHandler {
+  attach(seat: LinkTarget, link: Link): LinkHandler {
     if (seat === undefined) return this.#coordinatorHandler(link)
-    let isOpen = false
     return {
       open: () => {
-        isOpen = true
-        const links = [...(this.#links.get(seat) ?? []), link()]
-        this.#links.set(seat, links)
-        if (links.length === 1) this.#member.linked(seat)
+        this.#links.set(seat, link)
+        this.#member.linked(seat)
       },
       frame: (frame) => this.#member.frame(seat, frame),
       closed: (reason) => {
-        if (isOpen && this.#unlink(seat)) this.#member.unlinked(seat, reason)
+        if (this.#links.get(seat) === link && this.#links.delete(seat)) this.#member.unlinked(seat, reason)
       },
     }
   }
 
-  command(command: OwnerCommand): void {
+  command(command: RoleCommand): void {
     const member = this.#member
     if (command.type === 'allReduce') this.#allReduce(command.id, command.call)
     else if (command.type === 'supplyState') this.#supplyState(command.id, command.state)
@@ -96,7 +101,7 @@ export class Seat implements Owner {
     else if (command.type === 'leave') member.leave()
     else if (command.type === 'abort') member.lost('this worker has stopped')
     else if (command.type === 'syncState') {
-      this.#calls.set(command.id, new Holdings())
+      this.#calls.set(command.id, new CallMemory())
       member.syncState(command.id)
     }
   }
@@ -106,7 +111,7 @@ export class Seat implements Owner {
   }
 
   #allReduce(id: number, call: ReduceCall): void {
-    const held = new Holdings()
+    const held = new CallMemory()
     this.#calls.set(id, held)
     const inputs = call.inputs.map((input) => held.tensorOf(input)) as Operand[]
     const outputs = call.outputs.map((token, index) => {
@@ -130,21 +135,13 @@ export class Seat implements Owner {
     else this.#member.supplyState({ ...state, tensors: state.tensors.map((tensor) => held.tensorOf(tensor)) })
   }
 
-  /** Returns whether the seat had any link. */
-  #unlink(seat: string): boolean {
-    const links = this.#links.get(seat) ?? []
-    this.#links.delete(seat)
-    for (const link of links) link.close('it is no longer in the group')
-    return links.length > 0
-  }
-
-  #coordinatorHandler(link: () => FrameLink): LinkHandler {
+  #coordinatorHandler(link: Link): LinkHandler {
     const { coordinator } = this.#options
     let remote: RemoteCoordinator | undefined
     return {
       open: () => {
-        const close = (): void => link().close('it has left the group')
-        remote = remoteCoordinator(this.#member, this.#frames, (frame) => link().send(frame), close)
+        const close = (): void => link.close('it has left the group')
+        remote = remoteCoordinator(this.#member, this.#frames, (frame) => link.send(frame), close)
         this.#coordinator = remote
       },
       frame: (frame) => remote?.frame(frame),
@@ -162,11 +159,13 @@ export class Seat implements Owner {
       },
       connect: (seat, contact, isFirstToDial) => emit({ type: 'connect', seat, contact, isFirstToDial }),
       disconnect: (seat) => {
-        this.#unlink(seat)
+        const link = this.#links.get(seat)
+        this.#links.delete(seat)
+        link?.close('it is no longer in the group')
         emit({ type: 'disconnect', seat })
       },
       send: (seat, frame) => {
-        const link = this.#links.get(seat)?.[0]
+        const link = this.#links.get(seat)
         if (link === undefined) frame.release()
         else link.send(frame)
       },
@@ -182,7 +181,7 @@ export class Seat implements Owner {
         emit({ type: 'settled', id, outcome: { ...outcome, outputs } }, moved)
       },
       ended: (error) => {
-        this.#hosting?.locals.delete(this.#member)
+        this.#localCoordinator?.locals.delete(this.#member)
         this.#coordinator?.close()
         emit({ type: 'ended', error: error && failureOf(error) })
       },
