@@ -60,7 +60,9 @@ export async function readPublisherState(folder: StateFolder, channel: Channel):
   }
 }
 
-/** Deletes the copies in a publisher's folder that are not wanted, and their cached hashes. It goes on after a failure. */
+/**
+ * Deletes the copies in a publisher's folder that are not wanted, and their cached hashes. It goes on after a failure.
+ */
 export function sweepCopies(home: Home, path: string, isWanted: (folder: string) => boolean): Promise<void> {
   return onDisk(`remove an old version from ${path}`, async () => {
     const failures: unknown[] = []

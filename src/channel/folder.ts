@@ -26,7 +26,7 @@ export class StateFolder {
     this.#file = new RecordFile(this.statePath, () => this.#lock.check())
   }
 
-  /** `busy` words the error for a folder that has a holder. */
+  /** `busy` gives the error message for a folder that another process has locked. */
   static async lock(path: string, signal: AbortSignal, busy: (holder: string) => string): Promise<StateFolder> {
     return new StateFolder(path, await lockForSoleUse(path, signal, busy))
   }

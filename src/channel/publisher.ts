@@ -17,7 +17,9 @@ import type { ChannelStanding } from './wire.js'
 
 /** How many old versions stay beyond `keep` for followers: one that is being fetched, and the base of its delta. */
 const MAX_SPARED = 2
-/** How long to wait for followers to report a higher version. One that has lost its publisher dials within this time. */
+/**
+ * How long to wait for followers to report a higher version. One that has lost its publisher dials within this time.
+ */
 const LISTEN_MS = 3500
 /** How much longer to wait for the other followers, once the first has reported its version. */
 const LISTEN_ON_MS = 200

@@ -14,7 +14,9 @@ export interface RetentionOptions {
   onWarning(message: string): void
 }
 
-/** The versions that a follower serves, and the pruning of those that it no longer keeps. No failure here ends a follow. */
+/**
+ * The versions that a follower serves, and the pruning of those that it no longer keeps. No failure here ends a follow.
+ */
 export class Retention {
   readonly served = new Map<number, FetchedVersion>()
   readonly #folder: FollowerFolder
@@ -35,7 +37,9 @@ export class Retention {
     return this.#pruning.run()
   }
 
-  /** Call it before a version is fetched. What is left of earlier versions and their fetches goes first, to make room. */
+  /**
+   * Call it before a version is fetched. What is left of earlier versions and their fetches goes first, to make room.
+   */
   makeRoomFor(number: number): Promise<void> {
     const { unfinished = 0, current = 0 } = this.#folder
     this.#folder.unfinished = Math.max(number, unfinished)

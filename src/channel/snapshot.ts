@@ -23,7 +23,10 @@ function withoutShareFlags(error: unknown): never {
   throw new TensorSwapError(error.code, message)
 }
 
-/** PublishedCopies the files that `share` would take of a folder or a file into `dir`, sharing their extents where the disk can. */
+/**
+ * PublishedCopies the files that `share` would take of a folder or a file into `dir`, sharing their extents where the
+ * disk can.
+ */
 export async function snapshot(source: string, dir: string, signal: AbortSignal, options: ScanOptions): Promise<void> {
   const { files } = await scanSource(source, options).catch(withoutShareFlags)
   const stamp = ({ name, path }: SourceFile): Promise<string> =>
@@ -48,7 +51,9 @@ export async function snapshot(source: string, dir: string, signal: AbortSignal,
   throw new TensorSwapError('SOURCE_CHANGED', message)
 }
 
-/** Describes the files of a stored version that a publish would now leave out or refuse. Undefined if there are none. */
+/**
+ * Describes the files of a stored version that a publish would now leave out or refuse. Undefined if there are none.
+ */
 export async function privateFilesIn(dir: string, { manifest }: HashedSource, home: Home): Promise<string | undefined> {
   const names = manifest.files.map(({ path }) => path)
   try {

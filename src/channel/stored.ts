@@ -22,7 +22,7 @@ export interface StoredCopy {
   bytes: number
 }
 
-/** Things come and go while they are listed, since another process may be using them. */
+/** A missing folder counts as empty, since another process may remove it while it is listed. */
 export async function foldersIn(path: string): Promise<string[]> {
   const entries = await onDisk(`list ${path}`, () => ifPresent(readdir(path, { withFileTypes: true })))
   return (entries ?? []).filter((entry) => entry.isDirectory()).map(({ name }) => join(path, name))

@@ -47,7 +47,9 @@ export class VersionFetch {
   readonly #overtaken = new AbortController()
   readonly #turn = Promise.withResolvers<void>()
   readonly #base: number | undefined
-  /** `waiting` is for another follower to go first. `sparing` prefers followers to the publisher. `fetching` uses all. */
+  /**
+   * `waiting` is for another follower to go first. `sparing` prefers followers to the publisher. `fetching` uses all.
+   */
   #phase: 'waiting' | 'sparing' | 'fetching' = 'waiting'
   #timer: NodeJS.Timeout
 

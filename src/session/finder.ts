@@ -58,7 +58,9 @@ export class Finder {
     return this.#host.addresses.length > 0
   }
 
-  /** Whether a peer may yet be found. Where the user has named routers or turned on mDNS, one may appear at any time. */
+  /**
+   * Whether a peer may yet be found. Where the user has named routers or turned on mDNS, one may appear at any time.
+   */
   mayFindMore(hasAskedDht: boolean): boolean {
     const { mdns, peers } = this.#settings
     return mdns || (this.hasRouters && (peers.length > 0 || !hasAskedDht))
@@ -97,7 +99,9 @@ export class Finder {
     return dht
   }
 
-  /** A router keeps dialling the named peers, even with no model. libp2p's identify then adds each to the other's table. */
+  /**
+   * A router keeps dialling the named peers, even with no model. libp2p's identify then adds each to the other's table.
+   */
   async #keepJoined(dht: Dht): Promise<void> {
     const { node, stopped } = this.#host
     const { peers, via } = this.#settings

@@ -45,7 +45,7 @@ export interface Attempt {
   onAddresses(addresses: Multiaddr[]): void
 }
 
-/** The peer itself has said no, or cannot say yes, so dialling again soon is of no use. */
+/** The peer has refused us, or can never serve us, so dialling again soon is of no use. */
 export class DeadEnd extends TensorSwapError {
   readonly peerId: string
 

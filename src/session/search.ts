@@ -7,7 +7,9 @@ import { deriveKey } from './secrets.js'
 const FIRST_SEARCH_MS = 250
 const LAST_SEARCH_MS = 5000
 const FIRST_ANNOUNCE_MS = 1000
-/** A router stores its own records too. Any other peer's records are lost when a router stops, so it renews them often. */
+/**
+ * A router stores its own records too. Any other peer's records are lost when a router stops, so it renews them often.
+ */
 const LAST_ANNOUNCE_MS = { router: 600_000, other: 20_000 }
 
 /** Something done again and again, one at a time, at intervals that double. */

@@ -64,7 +64,9 @@ export function answersTo({ commit, refs }: CatalogEntry, revision: string): boo
   return isHex(revision, 40) ? commit === revision : refs.includes(revision)
 }
 
-/** Picks, from one repo's entries, those of the newest commit that the revision led to. One is kept for each `offerKey`. */
+/**
+ * Picks, from one repo's entries, those of the newest commit that the revision led to. One is kept for each `offerKey`.
+ */
 export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEntry[] {
   const newest = entries.toSorted(newestFirst)
   const ofCommit = newest.filter(({ commit }) => commit === newest.find((each) => answersTo(each, revision))?.commit)

@@ -123,7 +123,9 @@ export class TeamCatalog implements Admitter {
     return signEntry(entry, this.#peer.host.components.privateKey as PrivateKey, this.#teamTag)
   }
 
-  /** Lists this peer as a holder of the entry, and returns a call that withdraws it. Undefined if it is another team's. */
+  /**
+   * Lists this peer as a holder of the entry, and returns a call that withdraws it. Undefined if it is another team's.
+   */
   async list(signed: SignedEntry): Promise<(() => void) | undefined> {
     const entry = await openEntry(signed, this.#teamTag)
     if (entry === undefined) return undefined

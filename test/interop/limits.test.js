@@ -77,7 +77,7 @@ async function idle(port, count) {
   return sockets
 }
 
-/** Sessions at one door, as many on each connection as it takes. */
+/** Sessions with one admitter, as many on each connection as it takes. */
 async function crowd({ host, address }, admitter, count, greet = () => {}) {
   const streams = []
   while (streams.length < count) {
@@ -219,7 +219,7 @@ describe('a ticket holder', () => {
     const opening = peer.open(source.ticket).catch(() => {})
     await (entries.length > 0 ? opening : eventually(() => expect(source.sessions).toHaveLength(1)))
     const goodbye = next(source.sessions[0], 'goodbye')
-    for (const message of messages) source.sessions[0].send(message)
+    for (const message of messages) source.sessions[0].send(AnyMessage, message)
     expect((await goodbye).reason).toContain(limit)
   })
 

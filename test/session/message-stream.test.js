@@ -1,4 +1,5 @@
 import { expect, it } from 'vitest'
+import { HeartbeatMessage, PeersMessage } from '../../dist/session/wire.js'
 import { AnyMessage, listenToAll } from '../support/messages.js'
 import { seededBytes } from '../support/random.js'
 import { dial, startHost } from '../support/scripted-peer.js'
@@ -66,4 +67,40 @@ it('delivers what was sent before a close', async () => {
   sender.close('done')
   await closed
   expect(pings).toEqual([0, 1, 2])
+})
+
+it('gives each message to the handler of its kind, and ignores kinds that have none', async () => {
+  const [sender, receiver] = await pair()
+  const handled = []
+  let count = 0
+  receiver.onAny(() => count++)
+  receiver.on(HeartbeatMessage, { ping: (id) => handled.push(`ping ${id}`), pong: (id) => handled.push(`pong ${id}`) })
+  receiver.on(PeersMessage, { peers: ({ peers }) => handled.push(`${peers.length} peers`) })
+  const closed = new Promise((resolve) => receiver.listen(resolve))
+  for (const message of [{ ping: 0 }, { noLane: 'none' }, { peers: { peers: [] } }]) sender.send(AnyMessage, message)
+  // Field 1000 is in no wire.proto.
+  sender.send({ encode: () => Uint8Array.of(0xc0, 0x3e, 1) }, {})
+  sender.send(HeartbeatMessage, { pong: 2 })
+  sender.close('done')
+  expect(await closed).toBe('it ended the session')
+  expect([handled, count]).toEqual([['ping 0', '0 peers', 'pong 2'], 5])
+})
+
+it("lets a family's handlers be replaced or removed between two messages", async () => {
+  const [sender, receiver] = await pair()
+  const handled = []
+  const second = (id) => {
+    handled.push(`second ${id}`)
+    receiver.off(HeartbeatMessage)
+  }
+  const first = (id) => {
+    handled.push(`first ${id}`)
+    receiver.on(HeartbeatMessage, { ping: second })
+  }
+  receiver.on(HeartbeatMessage, { ping: first })
+  const closed = new Promise((resolve) => receiver.listen(resolve))
+  for (const ping of [1, 2, 3]) sender.send(HeartbeatMessage, { ping })
+  sender.close('done')
+  await closed
+  expect(handled).toEqual(['first 1', 'second 2'])
 })

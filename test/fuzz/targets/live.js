@@ -1,4 +1,4 @@
-// A running peer's other doors. No input may lead it to a path that the target did not make.
+// The other ways into a running peer. No input may lead it to a path that the target did not make.
 import assert from 'node:assert/strict'
 import { EventEmitter } from 'node:events'
 import { closeSync, mkdirSync } from 'node:fs'
