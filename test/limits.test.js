@@ -18,7 +18,7 @@ function constantIn(source, name) {
 
 const rows = read('docs/reference/limits.md')
   .split('\n')
-  .filter((line) => /^\| (?!Limit \||\*\*)/.test(line))
+  .filter((line) => /^\| (?!Limit \|)/.test(line))
   .map((line) => {
     const [, , value, , , constant] = line.split('|').map((cell) => cell.trim())
     const [[count, unit = ''], [file, name]] = [value.split(' '), constant.replaceAll('`', '').split(' ')]
