@@ -46,7 +46,7 @@ uint8_t WindowOf(const uint8_t* plain, const Layout& layout) {
     if (covered > most) most = covered, highest = first;
     if (covered == most) lowest = first;
   }
-  // Of windows that cover as much, the lowest but one: small values thin out slowly, and large ones at once.
+  // Among windows that cover as much, take the second lowest: small values thin out slowly, and large ones at once.
   return std::min(lowest + 1, highest);
 }
 

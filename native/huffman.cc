@@ -138,7 +138,7 @@ bool DecodeSymbols(const uint8_t* coded, size_t codedLength, uint8_t* symbols, s
   const bool isComplete = EachCode(lengths, [&](int symbol, uint32_t code, int length) {
     for (uint32_t at = code; at < 1u << kMaxBits; at += 1u << length) table[at] = symbol << 8 | length;
   });
-  // In bits. A stream that runs over its end reads the next one's, and is caught at the last.
+  // Positions are in bits. A stream that runs over its end reads the next one's bits, which the final check catches.
   uint64_t position[kStreams], end[kStreams];
   for (int stream = 0; stream < kStreams; stream++) {
     position[stream] = stream == 0 ? 8 * kHeadingBytes : end[stream - 1];

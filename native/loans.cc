@@ -1,4 +1,4 @@
-// Lets one thread read another's array in place. Node can only copy it, or take it away from its owner.
+// Lets one thread read another's array in place. Node alone can only copy it, or take it away from its owner.
 #include <mutex>
 #include <unordered_map>
 

@@ -1,4 +1,4 @@
-// Maps memory that another process shares by a descriptor. Node can only read and write it.
+// Maps memory that another process shares by a descriptor. Node alone can only read and write it, which copies.
 #include <sys/mman.h>
 #include <sys/stat.h>
 

@@ -113,7 +113,7 @@ void Quantise(const Napi::CallbackInfo& info) {
     uint8_t lastLost[kF32BlockBytes];
     run(last.bytes, 1, weight, divisor, target + BytesOf(kInt8, whole),
         owed == nullptr ? nullptr : ShortBlock(owed + BytesOf(kF32, whole), kF32, rest).bytes, lastLost);
-    // Under an INT8 source's NaN scale, even the filling is NaN.
+    // If an INT8 source has a NaN scale, even the zeros that pad its last block read as NaN.
     std::memset(target + BytesOf(kInt8, whole) + kScaleBytes + rest, 0, kBlockElements - rest);
     std::memcpy(lost + BytesOf(kF32, whole), lastLost, BytesOf(kF32, rest));
   }

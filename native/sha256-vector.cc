@@ -57,7 +57,7 @@ VECTOR_INLINE void CompressEight(Hash* const* hashes, size_t count, size_t chunk
   const uint8_t* inputs[kVectorWays];
   Words before[8];
   for (size_t way = 0; way < kVectorWays; way++) {
-    // An idle way repeats the first.
+    // A vector element with no block of its own repeats the first block's work.
     const Hash& hash = *hashes[way < count ? way : 0];
     inputs[way] = hash.next;
     for (int word = 0; word < 8; word++) before[word][way] = hash.state[word];

@@ -70,7 +70,7 @@ struct Hash {
 // Takes `chunks` chunks, from `next` on, into the state of each of `count` hashes.
 using Compressor = void(Hash* const* hashes, size_t count, size_t chunks);
 
-// As soon as a hash ends, the next block takes its place, so that unequal blocks keep the ways full too.
+// As soon as a hash ends, the next block takes its place, so that blocks of unequal length still keep every slot busy.
 template <size_t Ways>
 void HashSideBySide(Compressor compress, const Blocks& blocks, uint8_t* digests) {
   Hash slots[Ways];

@@ -36,7 +36,7 @@ Napi::Value StartWriteback(const Napi::CallbackInfo& info) {
 }
 
 // readUncached(fd, into, offset): reads, and drops from the page cache what the read brought into it. What was there
-// stays. It gives the count, or 0 after any failure, which a plain read will either name or not meet.
+// stays. It gives the count, or 0 after any failure, and the caller then makes a plain read, which reports any real error.
 Napi::Value ReadUncached(const Napi::CallbackInfo& info) {
   // RWF_DONTCACHE, of Linux 6.14, which older headers lack.
   constexpr int kDontCache = 0x80;
@@ -44,7 +44,7 @@ Napi::Value ReadUncached(const Napi::CallbackInfo& info) {
   const auto into = BytesArgument(info, 1, "into");
   const int64_t offset = CountArgument(info, 2, "offset", kMaxLength);
   const iovec vector{into.data, into.length};
-  // By its number, because musl had no preadv2 until 1.2.5. The offset's high half is for a 32-bit long.
+  // It is called by its number, because musl had no preadv2 until 1.2.5. The offset's high half is for a 32-bit long.
   const long count = syscall(SYS_preadv2, fd, &vector, 1L, offset, 0L, kDontCache);
   return Napi::Number::New(info.Env(), count < 0 ? 0 : count);
 }

@@ -3,7 +3,7 @@ import type { Publishing } from '../channel/channels.js'
 import type { Follower } from '../channel/follower.js'
 import type { Publisher } from '../channel/publisher.js'
 import { throwIfAborted } from '../errors.js'
-import type { Calls, OnHandle } from './client.js'
+import type { CallHandlers, OnHandle } from './client.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 class PublisherHandle {
@@ -26,7 +26,7 @@ class FollowerHandle {
 }
 
 /** A version that the client writes straight into the publisher's folder, which spares a copy. */
-class Draft {
+class DraftVersion {
   readonly path: Promise<string>
   readonly #published: Promise<Published>
   readonly #written = Promise.withResolvers<void>()
@@ -57,7 +57,7 @@ class Draft {
   }
 }
 
-export const calls: Calls = {
+export const calls: CallHandlers = {
   async open({ name, keyFile }: { name: string; keyFile?: string }, client) {
     const held = new PublisherHandle(await client.peer.channels.hold(name, keyFile))
     return { handle: client.keep(held), ticket: held.publisher.ticket }
@@ -67,11 +67,11 @@ export const calls: Calls = {
     client.get(handle, PublisherHandle).publisher.publish(path, { ...options, signal }),
 
   async draft({ handle, ...options }: OnHandle & PublishOptions, client) {
-    const draft = new Draft(client.get(handle, PublisherHandle).publisher, options)
+    const draft = new DraftVersion(client.get(handle, PublisherHandle).publisher, options)
     return { handle: client.keep(draft), path: await draft.path }
   },
 
-  commit: ({ handle }: OnHandle, client) => client.get(handle, Draft).commit(),
+  commit: ({ handle }: OnHandle, client) => client.get(handle, DraftVersion).commit(),
 
   drain: ({ handle }: OnHandle, client, signal) => client.get(handle, PublisherHandle).publisher.drain(signal),
 

@@ -7,9 +7,14 @@ import type { LocalPeer } from '../peer/peer.js'
  * checks those that it uses, and the library those that it is passed. `signal` fires when the client cancels the call
  * or goes away, and `report` sends progress. The result is sent as JSON.
  */
-export type Call = (args: never, client: Client, signal: AbortSignal, report: (progress: unknown) => void) => unknown
+export type CallHandler = (
+  args: never,
+  client: Client,
+  signal: AbortSignal,
+  report: (progress: unknown) => void,
+) => unknown
 
-export type Calls = Record<string, Call>
+export type CallHandlers = Record<string, CallHandler>
 
 /** The arguments of a call that acts on something which an earlier call opened. */
 export interface OnHandle {
@@ -31,7 +36,7 @@ export interface BridgeHost {
   /** Where a daemon keeps blocks that other clients may ask for. */
   keptFolder?: string
   /** Calls that only this host answers, by their full names. */
-  calls?: ReadonlyMap<string, Call>
+  calls?: ReadonlyMap<string, CallHandler>
 }
 
 /** One connection: the peer that serves it, and the things that it has open, each under a numbered handle. */
@@ -70,6 +75,6 @@ export class Client {
   }
 }
 
-export const calls: Calls = {
+export const calls: CallHandlers = {
   close: ({ handle }: OnHandle, client) => client.release(handle),
 }

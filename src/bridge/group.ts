@@ -6,13 +6,13 @@ import { TensorSwapError } from '../errors.js'
 import type { AllReduceOptions, CreateGroupOptions, GroupTensor, NamedTensors } from '../group/api.js'
 import type { JoinedGroup, ReduceRequest } from '../group/group.js'
 import type { Outcome } from '../group/thread-messages.js'
-import type { Calls, Client } from './client.js'
-import { type Span, Staging } from './group-staging.js'
+import type { CallHandlers, Client } from './client.js'
 import { StateSync } from './group-sync.js'
 import { SharedMemory } from './memory.js'
+import { SharedArrays, type Span } from './shared-arrays.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
-/** The handles that calls name: of the joined group, of a `Staging`, and of a `StateSync`. */
+/** The handles that calls name: of the joined group, of a `SharedArrays`, and of a `StateSync`. */
 type Handles<Name extends 'worker' | 'staging' | 'sync'> = Record<Name, number>
 
 interface ReduceArguments
@@ -55,7 +55,7 @@ function piecesOf({ state }: Outcome): Uint8Array[] {
 
 async function reduce(
   group: JoinedGroup,
-  staging: Staging,
+  staging: SharedArrays,
   args: ReduceArguments,
   signal: AbortSignal,
 ): Promise<unknown> {
@@ -94,7 +94,7 @@ async function nextStep(sync: StateSync, handleOf: () => number): Promise<unknow
   return { totalRounds, hasAdmitted, ...taking }
 }
 
-export const calls: Calls = {
+export const calls: CallHandlers = {
   /** The group lasts as long as the peer. */
   async create({ minWorkers, onFailure }: CreateGroupOptions, client, signal) {
     return { ticket: (await ownPeer(client).createGroup({ minWorkers, onFailure, signal })).ticket }
@@ -106,11 +106,11 @@ export const calls: Calls = {
   },
 
   stage: ({ memory }: { memory: number }, client) => ({
-    handle: client.keep(new Staging(client.get(memory, SharedMemory))),
+    handle: client.keep(new SharedArrays(client.get(memory, SharedMemory))),
   }),
 
   reduce(args: ReduceArguments, client, signal) {
-    const staging = client.get(args.staging, Staging)
+    const staging = client.get(args.staging, SharedArrays)
     return staging.use(() => reduce(client.get(args.worker, GroupHandle).group, staging, args, signal))
   },
 
@@ -137,7 +137,7 @@ export const calls: Calls = {
       sync.state.reject(new Error(String(args.failure)))
       return nextStep(sync, () => args.sync)
     }
-    const staging = client.get(args.staging, Staging)
+    const staging = client.get(args.staging, SharedArrays)
     return staging.use(() => {
       const pieces = async () =>
         staging.spansOf(args.spans).map((span, at) => [String(at), staging.read(span)] as const)
@@ -148,7 +148,7 @@ export const calls: Calls = {
 
   async take(args: Handles<'sync' | 'staging'> & { spans: Span[] }, client) {
     const { outcome } = client.get(args.sync, StateSync)
-    const staging = client.get(args.staging, Staging)
+    const staging = client.get(args.staging, SharedArrays)
     await staging.use(async () => {
       const [pieces, spans] = [piecesOf(await outcome), staging.spansOf(args.spans)]
       if (spans.length !== pieces.length) throw badArgument('the count of spans', String(pieces.length), spans.length)

@@ -4,7 +4,7 @@ import { join } from 'node:path'
 import { badArgument, checkInteger } from '../arguments.js'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { onDisk } from '../store/disk-error.js'
-import type { Calls } from './client.js'
+import type { CallHandlers } from './client.js'
 
 /** Memory that a client has made and shares with this process. */
 export class SharedMemory {
@@ -53,7 +53,7 @@ async function openFile(path: string): Promise<FileHandle> {
   return file
 }
 
-export const calls: Calls = {
+export const calls: CallHandlers = {
   async attach({ name, pid, fd }: { name: string; pid?: number; fd?: number }, client) {
     if (typeof name !== 'string' || !/^tensorswap-[0-9a-f]{32}$/.test(name))
       throw badArgument('the name of shared memory', 'tensorswap- and 32 hex digits', name)

@@ -1,14 +1,14 @@
 // The server of the one RPC that both the daemon's control socket and Python's own child speak.
 import type { Socket } from 'node:net'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
-import { type BridgeHost, type Call, type Calls, Client } from './client.js'
+import { type BridgeHost, type CallHandler, type CallHandlers, Client } from './client.js'
 import { messagesFrom, send, sendError } from './lines.js'
 import { type Arguments, type ClientMessage, type Hello, PROTOCOL } from './messages.js'
 
 const ALIVE_EVERY_MS = 5000
 
 /** The call `weights.open` is `calls.open` of the module listed as `weights`. A module loads when it is first called. */
-const CALL_MODULES = new Map<string, () => Promise<{ calls: Calls }>>([
+const CALL_MODULES = new Map<string, () => Promise<{ calls: CallHandlers }>>([
   ['channel', () => import('./channel.js')],
   ['group', () => import('./group.js')],
   ['handle', () => import('./client.js')],
@@ -17,9 +17,9 @@ const CALL_MODULES = new Map<string, () => Promise<{ calls: Calls }>>([
 ])
 
 /** Calls to one module all await the same promise, so they start in the order in which they were sent. */
-const loading = new Map<string, Promise<{ calls: Calls }> | undefined>()
+const loading = new Map<string, Promise<{ calls: CallHandlers }> | undefined>()
 
-async function loadCall(fullName: string, signal: AbortSignal): Promise<Call> {
+async function loadCall(fullName: string, signal: AbortSignal): Promise<CallHandler> {
   const [module, name] = fullName.split('.')
   if (CALL_MODULES.has(module) && !loading.has(module)) loading.set(module, CALL_MODULES.get(module)?.())
   const calls = (await loading.get(module))?.calls ?? {}

@@ -4,7 +4,7 @@ import type { OpenModel } from '../model/model.js'
 import { isHubName, parseHubName } from '../origin/hub/name.js'
 import { isAdapterFile } from '../safetensors/weight-files.js'
 import { readLocalWeights } from '../store/source/local-weights.js'
-import type { Calls, Client, OnHandle } from './client.js'
+import type { CallHandlers, Client, OnHandle } from './client.js'
 import { keepModel } from './kept-model.js'
 import { SharedMemory } from './memory.js'
 import { type FlowItem, TensorFlow } from './tensor-flow.js'
@@ -27,9 +27,9 @@ interface FillArguments extends OnHandle {
   bytes: number
 }
 
-type Reading = (model: OpenModel, signal: AbortSignal) => AsyncIterator<FlowItem>
+type FlowReader = (model: OpenModel, signal: AbortSignal) => AsyncIterator<FlowItem>
 
-function openFlow(client: Client, handle: number, read: Reading): { handle: number } {
+function openFlow(client: Client, handle: number, read: FlowReader): { handle: number } {
   const { model } = client.get(handle, ModelHandle)
   return { handle: client.keep(new TensorFlow((signal) => read(model, signal))) }
 }
@@ -44,7 +44,7 @@ function optionalText(name: string, value: unknown): string | undefined {
   return value
 }
 
-export const calls: Calls = {
+export const calls: CallHandlers = {
   async open(
     { model: given, keep, ...options }: { model: TicketArgument; keep?: boolean } & OpenOptions,
     client,

@@ -3,14 +3,14 @@ import { posix } from 'node:path'
 import { blockAt, type Manifest, type ManifestFile } from '../dag/manifest.js'
 import type { Header, TensorEntry } from '../safetensors/header.js'
 
-/** The addon's numbers for them. 0 is a block of anything else. */
+/** The addon's number for each float format. A block of anything else has 0. */
 const FORMATS: Record<string, number | undefined> = { BF16: 1, F16: 2, F32: 3 }
 
 export function elementBytesOf(format: number): number {
   return [1, 2, 2, 4][format]
 }
 
-interface Placed {
+interface TensorLeaves {
   name: string
   entry: TensorEntry
   file: ManifestFile
@@ -29,7 +29,7 @@ function headersOf(manifest: Manifest): Map<string, Header> {
   }
 }
 
-function* tensorsOf(manifest: Manifest): Generator<Placed> {
+function* tensorsOf(manifest: Manifest): Generator<TensorLeaves> {
   for (const [path, { dataStart, tensors }] of headersOf(manifest)) {
     const file = manifest.file(path) as ManifestFile
     for (const [name, entry] of tensors) {
@@ -56,8 +56,8 @@ export function formatsOf(manifest: Manifest): Uint8Array {
 
 /** For each block, the base's block at the same range of the same-named tensor, in whichever shard, or -1. */
 export function baseBlocksOf(manifest: Manifest, base: Manifest): Int32Array {
-  const keyOf = ({ name, entry, file }: Placed): string => `${entry.dtype} ${posix.dirname(file.path)}/${name}`
-  const inBase = new Map<string, Placed>()
+  const keyOf = ({ name, entry, file }: TensorLeaves): string => `${entry.dtype} ${posix.dirname(file.path)}/${name}`
+  const inBase = new Map<string, TensorLeaves>()
   for (const tensor of tensorsOf(base)) inBase.set(keyOf(tensor), tensor)
   const found = new Int32Array(manifest.blockCount).fill(-1)
   for (const tensor of tensorsOf(manifest)) {

@@ -1,5 +1,5 @@
 // What the daemon does for each command on its control socket.
-import type { Call } from '../bridge/client.js'
+import type { CallHandler } from '../bridge/client.js'
 import { messageOf, TensorSwapError } from '../errors.js'
 import type { Progress } from '../model/api.js'
 import { isShallow } from '../safetensors/json-reader.js'
@@ -63,8 +63,8 @@ function handlersOf(daemon: Daemon): Handlers {
 }
 
 /** The handlers as the bridge's calls `daemon.add`, `daemon.rm` and so on. */
-export function daemonCalls(daemon: Daemon): Map<string, Call> {
-  const calls = new Map<string, Call>()
+export function daemonCalls(daemon: Daemon): Map<string, CallHandler> {
+  const calls = new Map<string, CallHandler>()
   for (const [command, handle] of Object.entries(handlersOf(daemon))) {
     calls.set(`daemon.${command}`, (request, _client, _signal, report) => {
       // A request is stored before it is acted on, and writing out a deep one would overflow the stack.

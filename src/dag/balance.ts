@@ -3,7 +3,7 @@ import { type Child, encodeFile } from './encode-node.js'
 
 const LINKS_PER_NODE = 1024
 
-/** Is told of each node that is made, children before their parents. */
+/** Called for each node that is made, children before their parents. */
 export type NodeSink = (node: Child, bytes: Uint8Array) => void
 
 /** Names an encoded node and hands it to `sink`. */

@@ -23,7 +23,7 @@ export interface HashedFile {
   keep: Uint8Array | undefined
 }
 
-type Folder = Map<string, Folder | HashedFile>
+type FolderTree = Map<string, FolderTree | HashedFile>
 
 /** The manifest of these files, whatever their order. */
 export function buildManifest(files: HashedFile[]): Manifest {
@@ -52,15 +52,15 @@ function countBlocks({ path, parts, digests }: HashedFile): number {
   return count
 }
 
-function arrange(files: HashedFile[]): Folder {
-  const root: Folder = new Map()
+function arrange(files: HashedFile[]): FolderTree {
+  const root: FolderTree = new Map()
   for (const file of files) {
     checkPath(file.path)
     const names = file.path.split('/')
     const last = names.pop() as string
     let folder = root
     for (const name of names) {
-      const inner: Folder | HashedFile = folder.get(name) ?? new Map()
+      const inner: FolderTree | HashedFile = folder.get(name) ?? new Map()
       if (!(inner instanceof Map)) throw listedTwice(inner.path)
       folder.set(name, inner)
       folder = inner
@@ -75,7 +75,7 @@ function listedTwice(path: string): TensorSwapError {
   return new TensorSwapError('BAD_PATH', `${quoted(path)} names two things in the model`)
 }
 
-function buildFolder(folder: Folder, sink: NodeSink): Child {
+function buildFolder(folder: FolderTree, sink: NodeSink): Child {
   const links = [...folder]
     .map(([name, entry]) => ({ name: Buffer.from(name), entry }))
     .sort((a, b) => Buffer.compare(a.name, b.name))

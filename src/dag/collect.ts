@@ -20,10 +20,10 @@ import { FileWalk } from './walk-files.js'
 import { type ListedFile, listFiles } from './walk-folders.js'
 import { unusualLeaf, unwrap } from './wrapped-leaf.js'
 
-/** What a root that is one file is called, if it parses as safetensors. Any other takes its CID for a name. */
+/** The name of a root that is a single safetensors file. Any other single file is named after its CID. */
 const LONE_NAME = 'model.safetensors'
 
-interface Tree {
+interface WalkedTree {
   files: ManifestFile[]
   walk: FileWalk
 }
@@ -36,7 +36,7 @@ export class ManifestCollector {
   readonly #nodes = new Map<string, HeldNode>()
   readonly #linkedLeaves = new BlockTable()
   readonly #leaves = new Map<string, HeldNode & { content: Uint8Array }>()
-  #tree: Tree | undefined
+  #tree: WalkedTree | undefined
   #isLoneFile = false
   #bytes = 0
   #inlineBytes = 0
@@ -65,7 +65,7 @@ export class ManifestCollector {
     return linked
   }
 
-  /** Once every node is here: leaves that `finish` needs. Ask again when they have come, until there are none. */
+  /** The leaves that `finish` still needs. Call it once every node is here, and again until it gives none. */
   missingLeaves(): Address[] {
     const { digests, wrapped } = this.#readTree().walk.table
     return [...this.#keep().missing.keys()].map((block) => blockAddress(digests, block, wrapped))
@@ -127,7 +127,7 @@ export class ManifestCollector {
     this.#leaves.set(key, { address: { ...address, codec: wrapped[block] ? DAG_PB : RAW }, bytes, content })
   }
 
-  #readTree(): Tree {
+  #readTree(): WalkedTree {
     if (this.#tree !== undefined) return this.#tree
     const [missing] = this.#awaited.values()
     if (missing) throw badManifest(`it lacks the node ${cidOf(missing)}`)
@@ -150,7 +150,7 @@ export class ManifestCollector {
   }
 }
 
-/** Only a root is held as a node while it is raw. */
+/** A raw block is held as a node only if it is the root. */
 function nodeOf({ address, bytes }: HeldNode): DagNode {
   return address.codec === RAW ? rawFile(bytes) : decodeNode(bytes)
 }

@@ -4,7 +4,7 @@ import { BLOCK_BYTES } from './cut.js'
 import { badManifest, checkLimit, unsupported } from './limits.js'
 import { Reader } from './protobuf.js'
 import { DATA, LINK, MURMUR3, NODE, TYPE } from './unixfs.js'
-import { wrappedBytes } from './wrapped-leaf.js'
+import { isWrappedLeaf } from './wrapped-leaf.js'
 
 export interface Link {
   address: Address
@@ -51,7 +51,7 @@ export function decodeNode(bytes: Uint8Array): DagNode {
   return decoded
 }
 
-/** A raw block, as the node of a file that is nothing more. */
+/** The node that stands for a file which is a single raw block. */
 export function rawFile(data: Uint8Array): DagNode {
   checkLeafBytes(data.length)
   return { kind: 'file', links: [], size: data.length, data }
@@ -120,7 +120,7 @@ function fileNode({ data, filesize, blocksizes }: Data, links: Link[]): DagNode 
     if (link.address.codec === RAW && link.size !== 0 && link.size !== blocksizes[i]) {
       throw badManifest(`a leaf is linked as ${grouped(link.size)} bytes but listed as ${grouped(blocksizes[i])}`)
     }
-    link.isLeaf ||= blocksizes[i] > 0 && link.size === wrappedBytes(blocksizes[i])
+    link.isLeaf ||= isWrappedLeaf(link.size, blocksizes[i])
     link.size = blocksizes[i]
     size += link.size
   }

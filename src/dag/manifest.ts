@@ -29,7 +29,7 @@ export interface HeldNode {
 }
 
 /** The bytes that a manifest holds. */
-export interface Held {
+export interface ManifestBytes {
   /** The root is first. */
   nodes: HeldNode[]
   /** The leaves that cover headers and indexes, by block number. */
@@ -53,12 +53,12 @@ export class Manifest implements ModelFiles {
   /** Set for each block whose digest is that of a dag-pb leaf around it. Undefined if there is none. Shared too. */
   readonly wrapped: Uint8Array | undefined
   readonly #byPath: Map<string, ManifestFile>
-  readonly #held: Held
+  readonly #held: ManifestBytes
   readonly #kept: KeptBlocks
   #headers: Map<string, Header> | undefined
   #indexes: Map<string, WeightMap> | undefined
 
-  constructor(held: Held, files: ManifestFile[], table: BlockTable, kept: KeptBlocks) {
+  constructor(held: ManifestBytes, files: ManifestFile[], table: BlockTable, kept: KeptBlocks) {
     this.root = cidOf(held.nodes[0].address)
     this.files = files
     this.totalBytes = files.reduce((sum, file) => sum + file.size, 0)

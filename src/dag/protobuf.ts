@@ -1,3 +1,4 @@
+import { encodeUint8Array, encodingLength as varintBytes } from 'uint8-varint'
 import { badManifest } from './limits.js'
 
 const VARINT = 0
@@ -9,11 +10,7 @@ const MAX_VARINT_BYTES = 10
 export const numberTag = (field: number): number => field * 8 + VARINT
 export const bytesTag = (field: number): number => field * 8 + LENGTH_DELIMITED
 
-export function varintBytes(value: number): number {
-  let count = 1
-  for (let rest = value; rest >= 0x80; rest /= 0x80) count++
-  return count
-}
+export { varintBytes }
 
 /** The room that a length-delimited field takes, given a tag of one byte. */
 export function fieldBytes(length: number): number {
@@ -36,9 +33,8 @@ export class Writer {
   }
 
   varint(value: number): void {
-    let rest = value
-    for (; rest >= 0x80; rest = Math.floor(rest / 0x80)) this.bytes[this.at++] = (rest & 0x7f) | 0x80
-    this.bytes[this.at++] = rest
+    encodeUint8Array(value, this.bytes, this.at)
+    this.at += varintBytes(value)
   }
 
   /** A tag and its number, or a tag and the length of the bytes to follow. */
@@ -69,7 +65,10 @@ export class Reader {
     return this.at >= this.end
   }
 
-  /** Rounded past 2^53, which is far over every limit. */
+  /**
+   * A value past 2^53, which is far over every limit, is rounded. `uint8-varint` cannot read here: it neither stops at
+   * `end` nor tells how many bytes a padded number took.
+   */
   varint(): number {
     let value = 0
     for (let count = 0, scale = 1; count < MAX_VARINT_BYTES && this.at < this.end; count++, scale *= 0x80) {

@@ -5,9 +5,9 @@ import type { Link, NodeSource } from './decode-node.js'
 import { badManifest, checkLimit, MAX_FILE_DEPTH, MAX_LEAVES } from './limits.js'
 
 /** What a file, or a sub-tree of one, expands to. */
-export interface Extent {
+export interface FileTotals {
   size: number
-  /** Empty ones included. */
+  /** All leaves, including empty ones. */
   leaves: number
   /** Leaves that are not empty. */
   blocks: number
@@ -24,7 +24,7 @@ export class FileWalk {
   /** Content that was found inside nodes, by block number. Each is a block under its raw digest. */
   readonly inline = new Map<number, Uint8Array>()
   readonly #nodeAt: NodeSource
-  readonly #extents = new Map<string, Extent>()
+  readonly #extents = new Map<string, FileTotals>()
   readonly #expanded = new Map<string, { blocks: Uint32Array; start: number; end: number }>()
 
   constructor(nodeAt: NodeSource, table: BlockTable) {
@@ -32,7 +32,7 @@ export class FileWalk {
     this.#nodeAt = nodeAt
   }
 
-  measure(link: Link, depth = 0): Extent {
+  measure(link: Link, depth = 0): FileTotals {
     if (link.isLeaf) return { size: link.size, leaves: 1, blocks: link.size > 0 ? 1 : 0, height: 0 }
     const key = keyOf(link.address)
     const known = this.#extents.get(key)
@@ -43,7 +43,7 @@ export class FileWalk {
     return extent
   }
 
-  #measureNode(address: Address, depth: number): Extent {
+  #measureNode(address: Address, depth: number): FileTotals {
     const node = this.#nodeAt(address)
     if (node.kind !== 'file') throw badManifest('a file has a folder inside it')
     const blocks = node.data.length > 0 ? 1 : 0

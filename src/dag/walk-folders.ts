@@ -8,17 +8,17 @@ import { badManifest, checkLimit, MAX_ALL_PATHS_BYTES, MAX_LEAVES, MAX_PATH_DEPT
 import { checkPath } from './names.js'
 import type { FileWalk } from './walk-files.js'
 
-interface Entry {
+interface FolderEntry {
   name: string
   /** The name's UTF-8 bytes, one to a character, and a `/` after a folder's: whole paths sort as these do. */
   order: string
   link: Link
-  folder: Folder | undefined
+  folder: MeasuredFolder | undefined
 }
 
 /** A folder's entries, and totals for all that it expands to. */
-interface Folder {
-  entries: Entry[]
+interface MeasuredFolder {
+  entries: FolderEntry[]
   paths: number
   pathBytes: number
   leaves: number
@@ -33,7 +33,7 @@ export interface ListedFile {
 /** Every file under `root`, in the order of their paths' bytes. Nothing expands until all is measured. */
 export function listFiles(root: Address, nodeAt: NodeSource, files: FileWalk): ListedFile[] {
   const listed: ListedFile[] = []
-  const list = (folder: Folder, prefix: string): void => {
+  const list = (folder: MeasuredFolder, prefix: string): void => {
     for (const entry of folder.entries) {
       const path = prefix + entry.name
       checkListedPath(path)
@@ -58,7 +58,7 @@ function checkListedPath(path: string): void {
 class FolderWalk {
   readonly #nodeAt: NodeSource
   readonly #files: FileWalk
-  readonly #seen = new Map<string, Folder | undefined>()
+  readonly #seen = new Map<string, MeasuredFolder | undefined>()
   /** Entries read so far in any folder. Folders may share shards, so the manifest's size does not bound this. */
   #read = 0
   #readBytes = 0
@@ -69,7 +69,7 @@ class FolderWalk {
   }
 
   /** Undefined if the node is a file. */
-  folderAt(address: Address, depth: number): Folder | undefined {
+  folderAt(address: Address, depth: number): MeasuredFolder | undefined {
     const key = keyOf(address)
     if (!this.#seen.has(key)) {
       const node = this.#nodeAt(address)
@@ -79,8 +79,8 @@ class FolderWalk {
     return this.#seen.get(key)
   }
 
-  #measure(links: Iterable<Link>, depth: number): Folder {
-    const folder: Folder = { entries: [], paths: 0, pathBytes: 0, leaves: 0, height: 0 }
+  #measure(links: Iterable<Link>, depth: number): MeasuredFolder {
+    const folder: MeasuredFolder = { entries: [], paths: 0, pathBytes: 0, leaves: 0, height: 0 }
     const names = new Set<string>()
     for (const link of links) {
       checkLimit(depth + 1, MAX_PATH_DEPTH, 'levels of folders')
@@ -102,7 +102,7 @@ class FolderWalk {
     return folder
   }
 
-  #entryOf(link: Link, depth: number): Entry {
+  #entryOf(link: Link, depth: number): FolderEntry {
     this.#read++
     this.#readBytes += link.name.length
     const bytes = Buffer.from(link.name.buffer, link.name.byteOffset, link.name.length)

@@ -10,15 +10,20 @@ import { DATA, NODE, TYPE } from './unixfs.js'
 /** What stands before and after the content. */
 export type Wrapping = [head: Uint8Array, tail: Uint8Array]
 
-/** A link does not say which of these its leaf has: Kubo writes File, but Raw with `--trickle`. The last to fit is first. */
+/**
+ * A link does not say which UnixFS type its leaf has: Kubo writes File, but Raw with `--trickle`. The type that matched
+ * last is tried first.
+ */
 const types: number[] = [TYPE.file, TYPE.raw]
 
 const tailBytes = (length: number): number => 1 + varintBytes(length)
 const dataBytes = (length: number): number => 2 + fieldBytes(length) + tailBytes(length)
+export const wrappedBytes = (length: number): number => fieldBytes(dataBytes(length))
 
-/** The size of the leaf around so many bytes. No inner node's `Tsize` is as small, since one link takes more. */
-export function wrappedBytes(length: number): number {
-  return fieldBytes(dataBytes(length))
+/** Whether a link's `Tsize` is that of a leaf around `length` bytes. No inner node's is as small, since one link takes more. */
+export function isWrappedLeaf(tsize: number, length: number): boolean {
+  // The length is a peer's claim, and `varintBytes` throws at 2^53.
+  return length > 0 && length < 2 ** 52 && tsize === wrappedBytes(length)
 }
 
 function wrappingOf(type: number, length: number): Wrapping {

@@ -19,7 +19,7 @@ const BUFFERS: Record<Exclude<keyof typeof Type, 'NONE'>, number> = {
 }
 
 /** What some columns, with all their children, take in every record batch. */
-export interface Extent {
+export interface ColumnCounts {
   nodes: number
   buffers: number
   /** String and binary views. Each has as many more buffers as its batch says. */
@@ -28,9 +28,9 @@ export interface Extent {
   withoutValidity: number
 }
 
-function extentOf(columns: Field[]): Extent {
+function countsOf(columns: Field[]): ColumnCounts {
   const { Type, Union, UnionMode } = arrow()
-  const extent = { nodes: 0, buffers: 0, views: 0, withoutValidity: 0 }
+  const counts = { nodes: 0, buffers: 0, views: 0, withoutValidity: 0 }
   // Not by recursion, since a damaged schema may nest without end.
   const fields = [...columns]
   for (let field = fields.pop(); field !== undefined; field = fields.pop()) {
@@ -43,14 +43,14 @@ function extentOf(columns: Field[]): Extent {
       throw new TensorSwapError('UNSUPPORTED_FORMAT', `it has a column of the unknown type ${type}; ${advice}`)
     }
     const isDense = type === Type.Union && field.type(new Union())?.mode() === UnionMode.Dense
-    extent.nodes++
-    extent.buffers += buffers + Number(isDense)
-    if (type === Type.Utf8View || type === Type.BinaryView) extent.views++
-    if (type === Type.Union || type === Type.RunEndEncoded) extent.withoutValidity++
+    counts.nodes++
+    counts.buffers += buffers + Number(isDense)
+    if (type === Type.Utf8View || type === Type.BinaryView) counts.views++
+    if (type === Type.Union || type === Type.RunEndEncoded) counts.withoutValidity++
     if (isEncoded) continue
     for (const child of itemsOf(field.childrenLength(), field.children.bind(field))) fields.push(child)
   }
-  return extent
+  return counts
 }
 
 /** Such as `Float32`, `Uint16` or `Utf8`. */
@@ -74,13 +74,13 @@ function checkType(schema: Schema, field: Field, dtype: FormatName): void {
   }
 }
 
-/** The extents of the columns before `value`, and of the rest. Throws unless there is one `value`, of this dtype. */
-export function findValues(schema: Schema, dtype: FormatName): { before: Extent; rest: Extent } {
+/** The counts of the columns before `value`, and of the rest. Throws unless there is one `value`, of this dtype. */
+export function findValues(schema: Schema, dtype: FormatName): { before: ColumnCounts; rest: ColumnCounts } {
   const fields = [...itemsOf(schema.fieldsLength(), (index) => schema.fields(index))]
   const names = fields.map((field) => field.name())
   const index = names.indexOf(VALUE_COLUMN)
   if (index < 0) throw new Error(`it has no column named '${VALUE_COLUMN}'`)
   if (names.lastIndexOf(VALUE_COLUMN) !== index) throw new Error(`it has several columns named '${VALUE_COLUMN}'`)
   checkType(schema, fields[index], dtype)
-  return { before: extentOf(fields.slice(0, index)), rest: extentOf(fields.slice(index)) }
+  return { before: countsOf(fields.slice(0, index)), rest: countsOf(fields.slice(index)) }
 }

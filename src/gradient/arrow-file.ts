@@ -2,7 +2,7 @@ import type { MetadataVersion } from 'apache-arrow/fb/metadata-version'
 import type { RecordBatch } from 'apache-arrow/fb/record-batch'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
 import type { FormatName } from '../kernels/formats.js'
-import { type Extent, findValues } from './arrow-columns.js'
+import { type ColumnCounts, findValues } from './arrow-columns.js'
 import { arrow, itemsOf, readBatchHeader, readFooter } from './arrow-metadata.js'
 import { COLUMNS, MAGIC, recognise } from './framing.js'
 
@@ -28,7 +28,7 @@ type Columns = ReturnType<typeof findValues>
 function valueBufferIn(batch: RecordBatch, version: MetadataVersion, { before, rest }: Columns): number {
   const counts = [...itemsOf(batch.variadicBufferCountsLength(), (index) => batch.variadicBufferCounts(index))]
   const isOld = version < arrow().MetadataVersion.V5
-  const buffersOf = ({ buffers, views, withoutValidity }: Extent, firstView: number): number => {
+  const buffersOf = ({ buffers, views, withoutValidity }: ColumnCounts, firstView: number): number => {
     const variadic = counts.slice(firstView, firstView + views).reduce((sum, count) => sum + count, 0n)
     return buffers + Number(variadic) + (isOld ? withoutValidity : 0)
   }

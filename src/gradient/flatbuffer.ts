@@ -1,3 +1,6 @@
+// The `flatbuffers` builder packs its fields and leaves out zeros, so its bytes differ from those of the chunk format,
+// and their length depends on the numbers. framing.ts recognises our chunks by their fixed layout.
+
 /** An integer, boolean or enum of any width; a string; a table; or a vector of tables or of structs of i64. */
 type Value = number | string | { table: Table } | { tables: Table[] } | { structs: number[][] }
 

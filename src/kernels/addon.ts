@@ -60,8 +60,8 @@ const PLATFORM = `${process.platform}-${process.arch}`
 const MEND = 'install a C++17 compiler, make and python3, then run `npm rebuild tensorswap`'
 
 /**
- * One compiled here wins over the prebuilt one. Every thread does this as it starts, so it looks at two fixed paths,
- * where node-gyp-build would be a package to load and folders to list. They hold from dist/command too.
+ * Loads the addon, preferring one that was compiled here to the prebuilt one. Every thread does this as it starts, so
+ * it tries two fixed paths and spares loading node-gyp-build. The paths are right from dist/command too.
  */
 function load(): { addon?: Addon; whyNoAddon?: string } {
   if (process.env.TENSORSWAP_NATIVE === '0') return { whyNoAddon: 'TENSORSWAP_NATIVE=0 turns it off' }

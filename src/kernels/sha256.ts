@@ -15,7 +15,7 @@ export const hashBlocksPortable: HashKernel = (lengths, digests, ...batches) => 
   }
 }
 
-/** The fastest first. A vector kernel takes as long for one block as for eight, so OpenSSL is ahead under `minWays`. */
+/** The kernels, fastest first. A vector kernel is as slow for one block as for eight, so OpenSSL wins under `minWays`. */
 const { run, ways, minWays } = [
   { run: addon?.hashByShaNi, ways: 2, minWays: 0 },
   { run: addon?.hashByAvx512, ways: 8, minWays: 1.5 },
@@ -25,7 +25,7 @@ const { run, ways, minWays } = [
 /** How many blocks this processor hashes side by side. */
 export const HASH_WAYS = ways
 
-/** How many ways these blocks would keep busy, if there were any number. */
+/** How many hashes could run side by side on these blocks, if a kernel had no limit. */
 export function waysOf(lengths: Iterable<number>): number {
   let [total, longest] = [0, 1]
   for (const length of lengths) {

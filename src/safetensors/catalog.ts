@@ -1,7 +1,7 @@
 import { TensorSwapError } from '../errors.js'
 import type { Dtype } from './dtypes.js'
 import type { TensorEntry } from './header.js'
-import { computationOrder, type Placed, pipelineOrder } from './order.js'
+import { computationOrder, type OrderedTensor, pipelineOrder } from './order.js'
 import { groupBy } from './variants.js'
 import { isAdapterFile, type ModelFiles, type WeightSet } from './weight-files.js'
 
@@ -69,7 +69,7 @@ export function ambiguousName(name: string, files: string[]): TensorSwapError {
 }
 
 /** An adapter's tensors go with the layers of the base that they adapt, and do not count as further layers. */
-function orderWithAdapter(holders: Holders): Placed[] {
+function orderWithAdapter(holders: Holders): OrderedTensor[] {
   const names = [...holders.keys()]
   const isAdapted = (name: string): boolean => ADAPTER_PREFIX.test(name) && isAdapterFile(holders.get(name)?.[0] ?? '')
   if (!names.some(isAdapted) || names.every(isAdapted)) return computationOrder(names)
@@ -106,15 +106,15 @@ function findHolders(model: ModelFiles, { files, indexes, loadOrder = [] }: Weig
 /** Removes and returns the names that more than one file answers to. */
 function takeAmbiguous(holdersByPrefix: Map<string, Holders>): Map<string, string[]> {
   const ambiguous = new Map<string, string[]>()
-  // Outer folders go first, so that they find all their rivals.
+  // Outer folders go first, so that they find every other file with a tensor of the same name.
   for (const [prefix, holders] of [...holdersByPrefix].sort(([a], [b]) => a.length - b.length)) {
     for (const [name, files] of holders) {
       // A name may hold slashes itself: `unet/w` in a file at the top meets `w` in the folder `unet`.
       for (let end = name.indexOf('/') + 1; end > 0 && holdersByPrefix.size > 1; end = name.indexOf('/', end) + 1) {
         const inner = holdersByPrefix.get(prefix + name.slice(0, end))
-        const rivals = inner?.get(name.slice(end))
-        if (!rivals) continue
-        files.push(...rivals)
+        const namesakes = inner?.get(name.slice(end))
+        if (!namesakes) continue
+        files.push(...namesakes)
         inner?.delete(name.slice(end))
       }
       if (files.length === 1) continue

@@ -1,6 +1,6 @@
+import { getBOMEncoding } from '@exodus/bytes/encoding-lite.js'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
 import { quoted } from './header.js'
-import { encodingOf } from './text-encoding.js'
 
 const MAX_LISTED_SHARDS = 20
 
@@ -52,8 +52,8 @@ export function checkIndex(path: string, shards: Iterable<string>, paths: Readon
 function readWeightMap(bytes: Uint8Array, path: string): Record<string, unknown> {
   let index: unknown
   try {
-    // The decoder drops a byte-order mark, which editors on Windows add.
-    index = JSON.parse(new TextDecoder(encodingOf(bytes), { fatal: true }).decode(bytes))
+    // Editors on Windows add a byte-order mark. Unlike `legacyHookDecode`, this decoder refuses bytes that are not text.
+    index = JSON.parse(new TextDecoder(getBOMEncoding(bytes) ?? 'utf-8', { fatal: true }).decode(bytes))
   } catch (cause) {
     throw bad(`${path} is not valid JSON (${messageOf(cause)}); download it again`, { cause })
   }

@@ -45,7 +45,7 @@ function stemOf(file: string): string {
     .replace(SHARD, '')
 }
 
-/** One name is enough to tell, and keeps the cost apart from the number of tensors. */
+/** Comparing one name is enough, and keeps the cost independent of the number of tensors. */
 function sharesNames(header: Header | undefined, other: Header | undefined): boolean {
   const [name] = header?.tensors.keys() ?? []
   return other?.tensors.has(name) ?? false

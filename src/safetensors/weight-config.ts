@@ -1,5 +1,5 @@
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { folderOf, isIndex, isSafetensors } from './index-file.js'
-import { encodingOf } from './text-encoding.js'
 import { ADAPTER_WEIGHTS, CONFIG, isHidden, type Loader, standardNames } from './weight-names.js'
 
 /** A larger file is not a config. The largest real ones list a few megabytes of labels. */
@@ -22,7 +22,7 @@ const STRING_OR_ODD_FLOAT = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?Infinity|NaN/g
 
 /** A config that no loader could parse says nothing. */
 export function parseWeightConfig(bytes: Uint8Array): WeightConfig {
-  const text = new TextDecoder(encodingOf(bytes)).decode(bytes)
+  const text = legacyHookDecode(bytes)
   let config: Record<string, unknown> | null
   try {
     config = JSON.parse(text.replace(STRING_OR_ODD_FLOAT, (found) => (found.startsWith('"') ? found : 'null')))

@@ -63,7 +63,7 @@ export function ifWellFormed<Value>(read: () => Value): Value | undefined {
   }
 }
 
-/** The configs that `chooseWeightFiles` must be given. There are none unless a folder has rival weights. */
+/** The configs that `chooseWeightFiles` must be given. There are none unless a folder has several sets of weights. */
 export function configsToRead(model: ModelFiles, choice: WeightChoice = {}): string[] {
   const top = topOf(choice)
   const paths = model.paths.filter((path) => path.startsWith(top))
@@ -73,7 +73,7 @@ export function configsToRead(model: ModelFiles, choice: WeightChoice = {}): str
 
 /** A model's weights, by the prefix of their tensors' names: '' for the top folder, and `unet/` for a subfolder. */
 export function chooseWeightFiles(model: ModelFiles, choice: WeightChoice = {}): Map<string, WeightSet> {
-  return new Chooser(model, choice).choose()
+  return new WeightChooser(model, choice).choose()
 }
 
 export function isAdapterFile(path: string): boolean {
@@ -85,7 +85,7 @@ function topOf({ subfolder = '' }: WeightChoice): string {
   return parts.map((part) => `${part}/`).join('')
 }
 
-class Chooser {
+class WeightChooser {
   readonly #model: ModelFiles
   readonly #choice: WeightChoice
   readonly #top: string

@@ -46,20 +46,20 @@ export function isHidden(path: string): boolean {
 export function shadowingFiles(modelPaths: Iterable<string>, otherPaths: Iterable<string>): string[] {
   const own = new Set(modelPaths)
   const others = new Set([...otherPaths].filter((path) => !own.has(path)))
-  const rivals = new Set<string>()
+  const shadowing = new Set<string>()
   for (const path of own) {
     const folder = folderOf(path)
     const name = path.slice(folder.length)
-    if (name === ADAPTER_PICKLE && !own.has(folder + ADAPTER_WEIGHTS)) rivals.add(folder + ADAPTER_WEIGHTS)
+    if (name === ADAPTER_PICKLE && !own.has(folder + ADAPTER_WEIGHTS)) shadowing.add(folder + ADAPTER_WEIGHTS)
     const variant = /^\w+(?:\.(?:safetensors|bin)\.index)?(?:\.(.+))?\.(?:safetensors|bin|json)$/.exec(name)?.[1]
     for (const loader of LOADERS) {
       const names = standardNames(loader, variant)
       if (!names.includes(name)) continue
       const taken = names.findIndex((each) => own.has(folder + each))
-      for (const earlier of names.slice(0, taken)) rivals.add(folder + earlier)
+      for (const earlier of names.slice(0, taken)) shadowing.add(folder + earlier)
       if (loader === 'transformers' && others.has(folder + ADAPTER_CONFIG))
-        for (const each of [ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE]) rivals.add(folder + each)
+        for (const each of [ADAPTER_CONFIG, ADAPTER_WEIGHTS, ADAPTER_PICKLE]) shadowing.add(folder + each)
     }
   }
-  return [...rivals].filter((path) => others.has(path)).sort()
+  return [...shadowing].filter((path) => others.has(path)).sort()
 }

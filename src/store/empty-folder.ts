@@ -7,7 +7,7 @@ export async function removeIfEmpty(path: string): Promise<void> {
   try {
     await ifPresent(rmdir(path))
   } catch (error) {
-    // The last is a mount point's answer.
+    // A mount point answers EBUSY.
     if (!['ENOTEMPTY', 'EEXIST', 'EBUSY'].includes(errnoOf(error) ?? '')) throw error
   }
 }

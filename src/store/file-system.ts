@@ -13,7 +13,7 @@ export interface FreeSpace {
   freeBytes: number
 }
 
-/** By device, because asking takes a process. */
+/** Each device's fragment size is kept, because finding it takes a run of `df`. */
 const fragmentSizes = new Map<number, Promise<number | undefined>>()
 
 function isLocalType(type: number): boolean {

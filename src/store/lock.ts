@@ -53,7 +53,7 @@ export class FolderLock {
   readonly #self = identityOf(process.pid)
   readonly #beats = new Map<string, { beat: number; since: number }>()
   #heartbeat: NodeJS.Timeout | undefined
-  #isSigned = false
+  #hasIdentity = false
 
   constructor(folder: string) {
     this.#folder = folder
@@ -69,7 +69,7 @@ export class FolderLock {
       let other: [string, boolean] | undefined
       try {
         await this.#create()
-        other = await this.#liveOther(timeoutMs)
+        other = await this.#findLiveHolder(timeoutMs)
         if (other === undefined) break
       } catch (error) {
         await this.release()
@@ -95,28 +95,28 @@ export class FolderLock {
     await rm(this.#path, { force: true })
   }
 
-  /** A full disk still takes an empty file. That is a lock too, so that whoever would free some space can get in. */
+  /** On a full disk an empty file serves as the lock, so that a process which would free some space can still get in. */
   async #create(): Promise<void> {
-    await this.#sign('wx')
-    if (!this.#isSigned) await writeFile(this.#path, '', { flag: 'a' })
+    await this.#writeIdentity('wx')
+    if (!this.#hasIdentity) await writeFile(this.#path, '', { flag: 'a' })
   }
 
-  async #sign(flag: 'wx' | 'r+'): Promise<void> {
+  async #writeIdentity(flag: 'wx' | 'r+'): Promise<void> {
     try {
       await writeFile(this.#path, `${JSON.stringify({ format: FORMAT, ...this.#self })}\n`, { flag })
-      this.#isSigned = true
+      this.#hasIdentity = true
     } catch (error) {
-      this.#isSigned = false
+      this.#hasIdentity = false
       if (diskError(error, 'write').code !== 'DISK_FULL') throw error
     }
   }
 
   async #beat(): Promise<void> {
     await utimes(this.#path, new Date(), new Date())
-    if (!this.#isSigned) await this.#sign('r+')
+    if (!this.#hasIdentity) await this.#writeIdentity('r+')
   }
 
-  async #liveOther(timeoutMs: number): Promise<[string, boolean] | undefined> {
+  async #findLiveHolder(timeoutMs: number): Promise<[string, boolean] | undefined> {
     let live: [string, boolean] | undefined
     for (const name of await readdir(this.#folder)) {
       const lock = name.startsWith(PREFIX) && name !== this.#name && (await readLock(join(this.#folder, name)))

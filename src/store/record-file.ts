@@ -1,7 +1,7 @@
-import { open, readFile } from 'node:fs/promises'
+import { open } from 'node:fs/promises'
 import { diskError, ifPresent, onDisk } from './disk-error.js'
 import { writeAtomically } from './durable.js'
-import { FORMAT, parseRecord } from './record.js'
+import { FORMAT, parseRecord, readRecordText } from './record.js'
 
 /** Writes over a file that is at least as long, which takes no new space. Resolves to whether there was such a file. */
 async function writeOver(path: string, text: string): Promise<boolean> {
@@ -34,7 +34,7 @@ export class RecordFile {
 
   /** Undefined if nothing has been stored. */
   async read(): Promise<Record<string, unknown> | undefined> {
-    this.#text = await onDisk(`read ${this.path}`, () => ifPresent(readFile(this.path, 'utf8')))
+    this.#text = await onDisk(`read ${this.path}`, () => readRecordText(this.path))
     return this.#text === undefined ? undefined : parseRecord(this.#text, this.path)
   }
 

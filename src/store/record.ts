@@ -1,14 +1,23 @@
+import { readFile } from 'node:fs/promises'
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { isWrongContent, TensorSwapError } from '../errors.js'
 import { isShallow } from '../safetensors/json-reader.js'
+import { ifPresent } from './disk-error.js'
 
 /** The version of everything that is stored. */
 export const FORMAT = 1
+
+/** Undefined if there is no such file. An editor may have saved it with a byte-order mark. */
+export async function readRecordText(path: string): Promise<string | undefined> {
+  const bytes = await ifPresent(readFile(path))
+  return bytes && legacyHookDecode(bytes)
+}
 
 /** Parses a stored JSON object, and refuses one from a later release. */
 export function parseRecord(text: string, path: string): Record<string, unknown> {
   let record: Record<string, unknown> | null
   try {
-    record = JSON.parse(text.replace(/^\uFEFF/, ''))
+    record = JSON.parse(text)
   } catch {
     // The parser's error quotes the text, which may hold a key or a ticket.
     throw new TensorSwapError('DAMAGED', `${path} is damaged: it is not JSON`)

@@ -13,7 +13,7 @@ export class RetriedTask {
   #lastCode: string | undefined
   #isStopped = false
 
-  /** `work` throws, or resolves to false, while some is left to do. `onFailure` is told once of each run of like errors. */
+  /** `work` throws, or resolves to false, while some is left to do. `onFailure` is not told of a repeated error code. */
   constructor(work: () => Promise<unknown>, onFailure: (error: TensorSwapError) => void) {
     this.#work = work
     this.#onFailure = onFailure

@@ -1,5 +1,5 @@
-// What people save or type. The Python package has a twin of `decodeText` and `cleanValue`.
-import { encodingOf } from '../safetensors/text-encoding.js'
+// Cleans up text that people have typed, pasted or saved. Python's `_connect.py` cleans variables as `cleanValue` does.
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 
 const QUOTES = `"'\`“”„‘’«»`
 /** White space, and the marks that show nothing: soft hyphens, joiners and those of direction. */
@@ -9,7 +9,7 @@ const QUOTED = new RegExp(`^[${QUOTES}](.*)[${QUOTES}]$`, 's')
 
 /** Without its byte-order mark. */
 export function decodeText(bytes: Uint8Array): string {
-  return new TextDecoder(encodingOf(bytes)).decode(bytes)
+  return legacyHookDecode(bytes)
 }
 
 /** Takes off what mail, chat and editors add to a ticket or a key: quotes around it, and white space anywhere. */

@@ -4,10 +4,13 @@ import { ifPresent, onDisk } from './disk-error.js'
 import { removeTemporaries } from './durable.js'
 import { FolderLock } from './lock.js'
 
-/** Two that start together each see the other at first. One from another container takes longer to be known as dead. */
+/**
+ * How long to wait for another holder. Two processes that start together each see the other at first, and a holder in
+ * another container is known to be dead only once its heartbeat has stopped.
+ */
 const LOCK_WAIT_MS = { alive: 300, unsure: 12_000 }
 
-/** Makes and locks a folder whose holder stays for good, so is not waited for. `busy` words the error. */
+/** Makes and locks a folder for the life of a process. It fails soon if another has it, with `busy` as the message. */
 export async function lockForSoleUse(
   path: string,
   signal: AbortSignal,

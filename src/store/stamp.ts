@@ -2,10 +2,13 @@ import type { BigIntStats } from 'node:fs'
 import { open, statfs } from 'node:fs/promises'
 import { errnoOf } from '../errors.js'
 
-/** Linux's numbers for tmpfs, ramfs and hugetlbfs. They never write a page back, so a mapping writes unseen for good. */
+/** Linux's numbers for tmpfs, ramfs and hugetlbfs. They never write a page back, so a mapping's writes never show. */
 const IN_MEMORY = new Set([0x01021994, 0x858458f6, 0x958458f6])
 
-/** Changes whenever a file is written, except through a mapping: see `watchWrites`. The device number is left out: it differs between NFS clients. */
+/**
+ * A file's stamp changes whenever it is written, except through a mapping: see `watchWrites`. The device number is left
+ * out, because it differs between NFS clients.
+ */
 export function stampOf(stats: BigIntStats): string {
   return `${stats.size}:${stats.mtimeNs}:${stats.ctimeNs}:${stats.ino}`
 }

@@ -172,6 +172,7 @@ describe('hostile trees', () => {
     ['leaves', () => holding(nest(20, file([]), fan(16)))],
     ['leaves', () => nest(10, nest(10, x, fan(4)), fork(''))],
     ['bytes in one file', () => holding(nest(14, x, fan(16)))],
+    ['bytes in one file', () => holding(file([file([x])], [2 ** 60]))],
     ['files and folders', () => nest(40, x, fork(''))],
     ['files and folders', () => nest(40, folder({}), fork(''))],
     ['bytes of paths', () => nest(18, x, fork('n'.repeat(100)))],

@@ -44,3 +44,8 @@ test('cuts a long list of missing shards short', () => {
   const shards = Array.from({ length: 163 }, (_, i) => `s${i}`)
   expect(() => checkIndex(PATH, shards, new Set())).toThrow(refusal('and 143 more'))
 })
+
+test('refuses an index with a byte that is not UTF-8, as a loader would', () => {
+  const bytes = Buffer.from('{"weight_map":{"\xff":"a.safetensors"}}', 'latin1')
+  expect(() => parseIndex(bytes, 'model.safetensors.index.json')).toThrow('is not valid JSON')
+})

@@ -35,7 +35,8 @@ export interface WriteFailure {
   message: string
 }
 
-interface Extent {
+/** Blocks that lie back to back both in a file and in a batch, and so take one read or write. */
+interface FileRun {
   file: number
   /** The first of its blocks. */
   block: number
@@ -59,8 +60,8 @@ export function* batches(
   }
 }
 
-function extend(
-  extents: Extent[],
+function addToRuns(
+  runs: FileRun[],
   holding: Holding,
   block: number,
   place: number,
@@ -68,9 +69,9 @@ function extend(
   length: number,
 ): void {
   const [file, offset] = [holding.placeFile[place], holding.placeOffset[place]]
-  const last = extents.at(-1)
+  const last = runs.at(-1)
   if (last?.file === file && last.end === start && last.offset + last.end - last.start === offset) last.end += length
-  else extents.push({ file, block, offset, start, end: start + length })
+  else runs.push({ file, block, offset, start, end: start + length })
 }
 
 /**
@@ -145,20 +146,20 @@ export class BlockIo {
 
   /** Reads a batch without hashing it, and says whether every file it touched still has its stamp. */
   read(model: ModelTable, holding: Holding, blocks: number[], into: Uint8Array): Fault | { unchanged: boolean } {
-    const extents: Extent[] = []
+    const runs: FileRun[] = []
     let start = 0
     for (const block of blocks) {
-      extend(extents, holding, block, holding.firstPlace[block], start, model.lengths[block])
+      addToRuns(runs, holding, block, holding.firstPlace[block], start, model.lengths[block])
       start += model.lengths[block]
     }
     let unchanged = true
-    for (const [index, { file, block, offset, start, end }] of extents.entries()) {
+    for (const [index, { file, block, offset, start, end }] of runs.entries()) {
       const fault = (code: ErrorCode, reason: string): Fault => ({ holdingId: holding.id, file, block, code, reason })
       try {
         const fd = this.#files.descriptor(holding, file)
         if (readAt(fd, into.subarray(start, end), offset) < end - start) return fault('SOURCE_CHANGED', 'has shrunk')
         // The stamp is taken after the read, because a writer moves the file's time before its bytes.
-        if (holding.kind === 'unfinished' || extents[index + 1]?.file === file) continue
+        if (holding.kind === 'unfinished' || runs[index + 1]?.file === file) continue
         unchanged &&= stampOf(fstatSync(fd, { bigint: true })) === holding.files[file].stamp
       } catch (error) {
         // A descriptor of a network file system can go stale for good, where a new one works.
@@ -217,19 +218,19 @@ export class BlockIo {
   }
 
   #writeTo(holding: Holding, model: ModelTable, blocks: number[], data: Uint8Array): WriteFailure | undefined {
-    const extents: Extent[] = []
+    const runs: FileRun[] = []
     const lacking: number[] = []
     let start = 0
     for (const block of blocks) {
       if (lacks(holding, block)) {
         lacking.push(block)
         for (let place = holding.firstPlace[block]; place < holding.firstPlace[block + 1]; place++) {
-          extend(extents, holding, block, place, start, model.lengths[block])
+          addToRuns(runs, holding, block, place, start, model.lengths[block])
         }
       }
       start += model.lengths[block]
     }
-    for (const { file, offset, start, end } of extents) {
+    for (const { file, offset, start, end } of runs) {
       try {
         const fd = this.#files.descriptor(holding, file)
         writeAt(fd, data.subarray(start, end), offset)

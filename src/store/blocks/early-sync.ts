@@ -19,7 +19,7 @@ export class EarlySync {
     this.#running = open(path, 'r+')
       .then(
         (file) => file.datasync().finally(() => file.close()),
-        // Nothing was synced, so no failure was used up, and the final sync does the work or reports why it cannot.
+        // A file that cannot be opened now is left to the final sync, which does the work or reports why it cannot.
         () => {},
       )
       .catch((error) => {
@@ -30,7 +30,7 @@ export class EarlySync {
       })
   }
 
-  /** Linux reports a failed write-back once, so the final sync would not see what one of these has. */
+  /** Throws if an early sync failed. Linux reports a failed write-back only once, so the final sync would not see it. */
   async finish(): Promise<void> {
     await this.#running
     if (this.#failure !== undefined) throw this.#failure

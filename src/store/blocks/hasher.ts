@@ -1,6 +1,6 @@
 import { BLOCK_BYTES, DIGEST_BYTES } from '../../dag/cut.js'
 import { throwIfAborted } from '../../errors.js'
-import { concurrently } from '../concurrently.js'
+import { pMapDrained } from '../file-batches.js'
 import { usableMemoryBytes } from '../machine/capabilities.js'
 import { batches } from './block-io.js'
 import type { BlockChecks } from './holding.js'
@@ -86,9 +86,13 @@ async function inJobs(
     next += bytes
     return { first, end, bytes, offset: next - bytes }
   })
-  await concurrently(jobs, 2 * hasher.maxThreads, async ({ first, end, bytes, offset }) => {
-    throwIfAborted(signal)
-    await run(first, end, offset)
-    onHashed?.(bytes)
-  })
+  await pMapDrained(
+    jobs,
+    async ({ first, end, bytes, offset }) => {
+      throwIfAborted(signal)
+      await run(first, end, offset)
+      onHashed?.(bytes)
+    },
+    { concurrency: 2 * hasher.maxThreads },
+  )
 }

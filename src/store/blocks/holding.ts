@@ -24,7 +24,7 @@ export interface HeldFile {
   stamp?: string
 }
 
-/** Where a model's blocks lie in some files. It is plain data, and its arrays are shared between threads. */
+/** A set of files, and where a model's blocks lie in them. It is plain data, and its arrays are shared between threads. */
 export interface Holding {
   id: number
   modelId: number
@@ -34,7 +34,7 @@ export interface Holding {
    */
   kind: 'whole' | 'unfinished' | 'old'
   files: HeldFile[]
-  /** A block's places are those from `firstPlace[block]` up to `firstPlace[block + 1]`. */
+  /** A place is a file and an offset, and a block may have several: those from `firstPlace[block]` up to `firstPlace[block + 1]`. */
   firstPlace: Uint32Array
   placeFile: Uint32Array
   placeOffset: Float64Array

@@ -38,7 +38,7 @@ function openHeld(holding: Holding, file: HeldFile): number {
   }
 }
 
-/** One thread's descriptors of the files that it used last. */
+/** One thread's descriptors of the files that it used last. `lru-cache` would add 3 ms to the start of each thread. */
 export class OpenFiles {
   readonly #descriptors = new Map<HeldFile, number>()
 

@@ -2,9 +2,9 @@ import { constants } from 'node:fs'
 import { access, lstat, mkdir, readdir, realpath, stat } from 'node:fs/promises'
 import { dirname, join, resolve } from 'node:path'
 import { asTensorSwapError, grouped, TensorSwapError } from '../../errors.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { syncFolder } from '../durable.js'
+import { pMapDrained } from '../file-batches.js'
 import { freeSpace } from '../file-system.js'
 import { foldersAbove, linkInTheWay, makeOwnFolder } from '../paths.js'
 import { STATE_FOLDER } from './folder-state.js'
@@ -67,7 +67,7 @@ export async function checkWayIsClear(dir: string, files: PlannedFile[], leaving
       if ((await ifPresent(lstat(folder)))?.isDirectory()) await access(folder, constants.W_OK | constants.X_OK)
     })
   const emptied = new Set([...going].flatMap(foldersAbove))
-  await concurrently(files, FILES_AT_ONCE, async ({ path }) => {
+  await pMapDrained(files, async ({ path }) => {
     if (!(await ifPresent(lstat(join(dir, path))))?.isDirectory()) return
     const inside = (await readdir(join(dir, path), { recursive: true })).map((name) => `${path}/${name}`)
     if (![path, ...inside].every((name) => going.has(name) || emptied.has(name))) throw inTheWay(path, 'folder', 'file')

@@ -4,9 +4,9 @@ import { encodeCar } from '../../dag/car.js'
 import { errnoOf, TensorSwapError } from '../../errors.js'
 import type { HashOptions } from '../blocks/hasher.js'
 import { createHolding, type Holding, type ModelTable } from '../blocks/holding.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { changedMeanwhile, diskError, ifPresent, onDisk } from '../disk-error.js'
 import { writeAtomically } from '../durable.js'
+import { pMapDrained } from '../file-batches.js'
 import { FolderLock, type LockOptions } from '../lock.js'
 import { spelledPaths } from '../paths.js'
 import { stampOf } from '../stamp.js'
@@ -24,8 +24,8 @@ import {
 } from './folder-state.js'
 import { commit, finishInterruptedCommit, removeLeftovers, type SwitchOptions } from './journal.js'
 import { type OlderVersion, versionIn } from './older.js'
-import { Ownership, type Verdict } from './ownership.js'
-import { Parts } from './parts.js'
+import { Ownership, type SwitchPlan } from './ownership.js'
+import { PartFiles } from './parts.js'
 import type { PlannedFile } from './planned-file.js'
 import { succeeds } from './previous.js'
 
@@ -35,10 +35,15 @@ export interface DownloadOptions extends HashOptions, LockOptions {
   onWarning: (message: string) => void
 }
 
-export interface Survey {
+/** What a folder holds of a model before a fetch. */
+interface FolderContents {
+  /** The files that are right already. */
   whole: Holding
+  /** The parts, which take the blocks that are fetched. */
   unfinished: Holding
+  /** Other files from which blocks may be copied. */
   old: Holding
+  /** The version that deltas may be applied to. */
   older: OlderVersion | undefined
 }
 
@@ -51,7 +56,7 @@ async function lockFolder(given: string, options: LockOptions): Promise<[string,
       await lock.acquire(options)
       return [dir, lock]
     } catch (error) {
-      // The holder that was waited for takes `.tensorswap` away with it if it was refused.
+      // The process that held the lock removes `.tensorswap` as it leaves, if its own fetch was refused.
       if (!isFirst || errnoOf(error) !== 'ENOENT') throw error
     }
   }
@@ -62,9 +67,9 @@ export class Download {
   readonly #dir: string
   readonly #next: FolderState
   readonly #options: DownloadOptions
-  /** In place of the lock, why the folder cannot be written. It can then only be found whole. */
+  /** The lock, or the reason why the folder cannot be written. A fetch then succeeds only if the model is there already. */
   readonly #lock: FolderLock | TensorSwapError
-  readonly #parts: Parts
+  readonly #parts: PartFiles
   #models: FolderState[] = []
   #ownership: Ownership
   #whole = new Map<PlannedFile, string>()
@@ -74,7 +79,7 @@ export class Download {
     this.#next = next
     this.#options = options
     this.#lock = lock
-    this.#parts = new Parts(dir, next.manifest, options)
+    this.#parts = new PartFiles(dir, next.manifest, options)
     this.#ownership = new Ownership(dir, [], options)
   }
 
@@ -92,13 +97,13 @@ export class Download {
   }
 
   /** Hashes what is already there. The blocks that `unfinished` lacks are all that is left to get. */
-  survey(): Promise<Survey> {
+  survey(): Promise<FolderContents> {
     return onDisk(`write to ${this.#dir}`, async () => {
       const [dir, next, { model }] = [this.#dir, this.#next, this.#options]
       await this.#readFolder()
-      const verdict = await this.#decide()
-      this.#whole = verdict.whole
-      const files = this.#unfinishedUnder(verdict)
+      const plan = await this.#decide()
+      this.#whole = plan.whole
+      const files = this.#unfinishedUnder(plan)
       const unfinished = files.length === 0 ? createHolding(model, 'unfinished', []) : await this.#parts.open(files)
       if (this.#lock instanceof FolderLock) await this.#storeManifest()
       // A model whose files all have new names may still be a close base for deltas.
@@ -106,9 +111,9 @@ export class Download {
       const older = others.find((earlier) => succeeds(next, earlier)) ?? others.at(0)
       return {
         older: older && versionIn(dir, older),
-        whole: this.#holdingOf(verdict.whole),
+        whole: this.#holdingOf(plan.whole),
         unfinished,
-        old: createHolding(model, 'old', verdict.reusable),
+        old: createHolding(model, 'old', plan.reusable),
       }
     })
   }
@@ -127,15 +132,15 @@ export class Download {
       const fetched = files.filter((file) => !this.#whole.has(file))
       if (fetched.length > 0) await this.#parts.finish(fetched)
       // A file that was found whole is synced too: whatever put it there may not have.
-      await concurrently([...this.#whole.keys()], FILES_AT_ONCE, ({ path }) => this.#syncWhole(path))
-      const verdict = await this.#decide()
-      const changed = [...this.#whole.keys()].find((file) => !verdict.whole.has(file))
+      await pMapDrained([...this.#whole.keys()], ({ path }) => this.#syncWhole(path))
+      const plan = await this.#decide()
+      const changed = [...this.#whole.keys()].find((file) => !plan.whole.has(file))
       if (changed !== undefined) throw changedMeanwhile(changed.path)
       await lock.check()
-      for (const note of verdict.notes) this.#options.onWarning(note)
-      await this.#switchTo(verdict, fetched)
-      const stamps = new Map(verdict.whole)
-      await concurrently(fetched, FILES_AT_ONCE, async (file) => {
+      for (const note of plan.notes) this.#options.onWarning(note)
+      await this.#switchTo(plan, fetched)
+      const stamps = new Map(plan.whole)
+      await pMapDrained(fetched, async (file) => {
         stamps.set(file, stampOf(await lstat(join(dir, file.path), { bigint: true })))
       })
       return this.#holdingOf(stamps)
@@ -147,7 +152,7 @@ export class Download {
       const lock = this.#lock
       if (!(lock instanceof FolderLock)) return
       await this.#parts.close().finally(() => lock.release())
-      // A refused fetch leaves the folder as it found it. After any other this fails, since there is something to keep.
+      // A refused fetch leaves the folder as it found it. After any other fetch the folder is not empty, and stays.
       await rmdir(join(this.#dir, STATE_FOLDER)).catch(() => {})
     })
   }
@@ -177,26 +182,26 @@ export class Download {
   }
 
   /** Throws unless the switch can be made. */
-  async #decide(): Promise<Verdict> {
+  async #decide(): Promise<SwitchPlan> {
     const lock = this.#lock
-    const verdict = await this.#ownership.decide(this.#next, this.#options.overwrite)
-    const files = this.#unfinishedUnder(verdict)
-    const leaving = [...verdict.remove.map(({ path }) => path), ...verdict.moveAside]
+    const plan = await this.#ownership.decide(this.#next, this.#options.overwrite)
+    const files = this.#unfinishedUnder(plan)
+    const leaving = [...plan.remove.map(({ path }) => path), ...plan.moveAside]
     const changing = [...files.map(({ path }) => path), ...leaving]
     if (lock instanceof FolderLock) {
       if (changing.length > 0) await checkWayIsClear(this.#dir, files, leaving)
     } else if (changing.length > 0) {
       const message = `${lock.message}; the copy there differs from the model in ${spelledPaths(changing)}`
-      throw verdict.whole.size === 0 ? lock : new TensorSwapError(lock.code, message)
-    } else if (lock.code === 'DISK_FULL' && !this.#isRecorded(verdict)) throw lock
-    return verdict
+      throw plan.whole.size === 0 ? lock : new TensorSwapError(lock.code, message)
+    } else if (lock.code === 'DISK_FULL' && !this.#isRecorded(plan)) throw lock
+    return plan
   }
 
-  async #switchTo(verdict: Verdict, fetched: PlannedFile[]): Promise<void> {
-    const { remove, replace, moveAside, whole } = verdict
+  async #switchTo(plan: SwitchPlan, fetched: PlannedFile[]): Promise<void> {
+    const { remove, replace, moveAside, whole } = plan
     const rename = fetched.filter((file) => !whole.has(file)).map(({ path }) => path)
-    const state = this.#recordUnder(verdict)
-    if (rename.length + remove.length + moveAside.length > 0 || !this.#isRecorded(verdict))
+    const state = this.#recordUnder(plan)
+    if (rename.length + remove.length + moveAside.length > 0 || !this.#isRecorded(plan))
       return commit(this.#dir, { remove, rename, replace, moveAside, state }, this.#switchOptions)
     // A whole copy can be served from a full disk. All that may be new is the key, which only lets deltas be asked for.
     const [path, text] = [statePath(this.#dir), `${JSON.stringify(state)}\n`]
@@ -208,30 +213,30 @@ export class Download {
     await removeLeftovers(this.#dir, state)
   }
 
-  #unfinishedUnder({ whole }: Verdict): PlannedFile[] {
+  #unfinishedUnder({ whole }: SwitchPlan): PlannedFile[] {
     return this.#next.files.filter((file) => !whole.has(file))
   }
 
-  #filesUnder({ carried, adopted }: Verdict): PlannedFile[] {
+  #filesUnder({ carried, adopted }: SwitchPlan): PlannedFile[] {
     return [...this.#next.files, ...carried].map((file) => ({ ...file, isAdopted: adopted.has(file.path) }))
   }
 
-  #recordUnder(verdict: Verdict): StateRecord {
+  #recordUnder(plan: SwitchPlan): StateRecord {
     const { manifest, baseKey } = this.#next
     const same = this.#models.find((earlier) => earlier.manifest.root.equals(manifest.root))
-    return recordOf({ manifest, files: this.#filesUnder(verdict), baseKey: baseKey ?? same?.baseKey }, verdict.others)
+    return recordOf({ manifest, files: this.#filesUnder(plan), baseKey: baseKey ?? same?.baseKey }, plan.others)
   }
 
   /** Whether the folder's record lists the same models and files as it would after the switch. */
-  #isRecorded(verdict: Verdict): boolean {
+  #isRecorded(plan: SwitchPlan): boolean {
     const lines = ({ root, files }: StateRecord): string[] => files.map((file) => root + JSON.stringify(file))
     const listed = (models: FolderState[]): string =>
       models
         .flatMap((model) => lines(recordOf(model)))
         .sort()
         .join()
-    const next = { ...this.#next, files: this.#filesUnder(verdict) }
-    return this.#models.length > 0 && listed(this.#models) === listed([next, ...verdict.others])
+    const next = { ...this.#next, files: this.#filesUnder(plan) }
+    return this.#models.length > 0 && listed(this.#models) === listed([next, ...plan.others])
   }
 
   async #storeManifest(): Promise<void> {

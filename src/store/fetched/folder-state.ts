@@ -7,7 +7,7 @@ import { checkPath } from '../../dag/names.js'
 import { isWrongContent, messageOf, TensorSwapError } from '../../errors.js'
 import { decodeRuns, encodeRuns } from '../../exchange/runs.js'
 import { ifPresent, onDisk } from '../disk-error.js'
-import { FORMAT, parseRecord } from '../record.js'
+import { FORMAT, parseRecord, readRecordText } from '../record.js'
 import { type PlannedFile, planPicked, planWhole } from './planned-file.js'
 
 export const STATE_FOLDER = '.tensorswap'
@@ -50,7 +50,7 @@ export interface FolderState {
   files: PlannedFile[]
   /** It shows other peers that this folder's version may be used as the base of a delta. */
   baseKey?: Uint8Array
-  /** The root of a later version that has been fetched in part. The paths that related the two may be that one's now. */
+  /** The root of a later version that was fetched in part. It is stored because the two may no longer share a path. */
   successor?: string
 }
 
@@ -110,7 +110,7 @@ function plannedFrom(manifest: Manifest, { path, prefix, blocks }: FileRecord): 
 /** The folder's models as they are stored, the latest first. */
 async function readRecords(dir: string): Promise<ModelRecord[]> {
   const path = statePath(dir)
-  const text = await onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
+  const text = await onDisk(`read ${path}`, () => readRecordText(path))
   if (text === undefined) return []
   const record = parseRecord(text, path) as unknown as StateRecord
   const others = record.others ?? []

@@ -1,13 +1,13 @@
 import type { BigIntStats } from 'node:fs'
-import { chmod, chown, lstat, mkdir, mkdtemp, readdir, readFile, rename, rm, rmdir } from 'node:fs/promises'
+import { chmod, chown, lstat, mkdir, mkdtemp, readdir, rename, rm, rmdir } from 'node:fs/promises'
 import { basename, dirname, join } from 'node:path'
 import { checkPath } from '../../dag/names.js'
 import { errnoOf, isWrongContent, TensorSwapError } from '../../errors.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { ifPresent } from '../disk-error.js'
 import { syncFolder, TEMPORARY_SUFFIX, writeAtomically } from '../durable.js'
+import { pMapDrained } from '../file-batches.js'
 import { foldersAbove, isReachedDirectly, linkInTheWay, makeOwnFolder, statsAt } from '../paths.js'
-import { FORMAT, parseRecord } from '../record.js'
+import { FORMAT, parseRecord, readRecordText } from '../record.js'
 import { stampOf } from '../stamp.js'
 import {
   asideFolder,
@@ -22,7 +22,7 @@ import {
 } from './folder-state.js'
 import { pickedAs } from './pick.js'
 
-/** A file, for as long as it has this stamp. */
+/** A file as it was seen. It counts as the same file only while it has this stamp. */
 export interface StampedPath {
   path: string
   stamp: string
@@ -46,7 +46,7 @@ export interface SwitchOptions {
   onWarning(message: string): void
 }
 
-/** With nobody to ask, no such file is deleted. */
+/** The options for a caller that cannot tell whose a changed file is, and so deletes none. */
 const KEEP_ALL: SwitchOptions = { isOurs: async () => false, onWarning: () => {} }
 
 /** Only root may give a file away, and some disks keep no owners or modes. */
@@ -96,9 +96,9 @@ class Switch {
       await mkdir(join(dir, folder))
     }
     const stamps = new Map(replace.map(({ path, stamp }) => [path, stamp]))
-    await concurrently(renamed, FILES_AT_ONCE, (path) => this.#place(path, stamps.get(path)))
+    await pMapDrained(renamed, (path) => this.#place(path, stamps.get(path)))
     const touched = new Set([...renamed, ...removed, ...moveAside].flatMap(foldersAbove))
-    await concurrently(['', ...touched], FILES_AT_ONCE, (folder) => ifPresent(syncFolder(join(dir, folder))))
+    await pMapDrained(['', ...touched], (folder) => ifPresent(syncFolder(join(dir, folder))))
     await writeAtomically(statePath(dir), `${JSON.stringify(state)}\n`)
 
     // The journal goes before the parts can be used again, or a later run could give unfinished ones their names.
@@ -189,10 +189,10 @@ export async function commit(dir: string, journal: Journal, options = KEEP_ALL):
   await new Switch(dir, journal, options).run()
 }
 
-/** Resolves to whether there was one. */
+/** Finishes a switch that was cut short, and resolves to whether there was one. */
 export async function finishInterruptedCommit(dir: string, options = KEEP_ALL): Promise<boolean> {
   const path = journalPath(dir)
-  const text = await ifPresent(readFile(path, 'utf8'))
+  const text = await readRecordText(path)
   if (text === undefined) return false
   const journal = parseRecord(text, path) as unknown as Journal
   const { remove, rename: renamed, replace = [], moveAside = [], state } = journal

@@ -7,25 +7,25 @@ import { TensorSwapError } from '../../errors.js'
 import { isWeightsFile } from '../../safetensors/file-roles.js'
 import type { HashOptions } from '../blocks/hasher.js'
 import type { FileLayout } from '../blocks/holding.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
+import { pMapDrained } from '../file-batches.js'
 import { spelledPaths, statsAt } from '../paths.js'
 import { msUntilSettled, stampOf } from '../stamp.js'
 import { type FolderState, STATE_FOLDER } from './folder-state.js'
 import type { StampedPath } from './journal.js'
 import { type Inspection, inspect, leadsToWhole, type PlannedFile } from './planned-file.js'
 import { blockMap, carriedInto, hasSameBytes, type ModelFile, succeededBy } from './previous.js'
-import { findRivals } from './rivals.js'
+import { findShadowingFiles } from './shadowing-files.js'
 
-/** What becomes of everything in a folder when a model is saved there. */
-export interface Verdict {
+/** What is to become of each file in a folder when a model is saved there. */
+export interface SwitchPlan {
   /** The model's files that are right already, whoever put them there, and the stamp of each. */
   whole: Map<PlannedFile, string>
-  /** The paths of the model's files, whole or carried, that no fetch has written. */
+  /** The paths of the model's files, whole or carried, that were found in place and not written by a fetch. */
   adopted: Set<string>
-  /** Files that a part may replace. Whatever else stands at a part's name is moved aside. */
+  /** Files that a fetched file may replace. Whatever else stands at its name is moved aside. */
   replace: StampedPath[]
   remove: StampedPath[]
-  /** Files that must make way and are not ours to remove, at names that no part takes. */
+  /** Files that must make way and are not ours to remove, at names that no fetched file takes. */
   moveAside: string[]
   /** Files that were not asked for this time, but are still part of the model. */
   carried: PlannedFile[]
@@ -37,8 +37,8 @@ export interface Verdict {
   notes: string[]
 }
 
-/** One model's arrival in the folder. */
-interface Arrival {
+/** The model that is being saved, and how it relates to those already in the folder. */
+interface IncomingModel {
   next: FolderState
   overwrite: boolean
   /** The folder's models that it is the next version of. */
@@ -57,10 +57,10 @@ export class Ownership {
   readonly #models: FolderState[]
   readonly #options: HashOptions
   readonly #recorded = new Map<string, ModelFile>()
-  /** So that a second decision hashes only what has changed since the first. */
+  /** Kept so that a second decision hashes only what has changed since the first. */
   readonly #inspections = new Map<PlannedFile, Inspection>()
   /** The user's files that `overwrite` was given for, as they were then. Undefined until the first decision is made. */
-  #givenUp: Map<string, string> | undefined
+  #overwritable: Map<string, string> | undefined
 
   /** `models` are those of the folder's record. */
   constructor(dir: string, models: FolderState[], options: HashOptions) {
@@ -83,8 +83,8 @@ export class Ownership {
   }
 
   /** It writes nothing. Call it before the fetch, and again before the switch, since the user may be at work too. */
-  async decide(next: FolderState, overwrite: boolean): Promise<Verdict> {
-    const verdict: Verdict = {
+  async decide(next: FolderState, overwrite: boolean): Promise<SwitchPlan> {
+    const plan: SwitchPlan = {
       whole: new Map(),
       adopted: new Set(),
       replace: [],
@@ -95,33 +95,33 @@ export class Ownership {
       reusable: [],
       notes: [],
     }
-    // Most fetches go into a new folder, where one look spares one for each file.
+    // Most fetches go into a new folder, where one listing spares a `stat` of each file.
     if ((await readdir(this.#dir)).every((name) => name === STATE_FOLDER) && this.#models.length === 0) {
-      this.#givenUp ??= new Map()
-      return verdict
+      this.#overwritable ??= new Map()
+      return plan
     }
     const succeeded = succeededBy(next, this.#models)
     const othersFiles = this.#models.flatMap((model) => (succeeded.has(model) ? [] : model.files))
-    const arrival = { next, overwrite, succeeded, othersPaths: new Set(othersFiles.map(({ path }) => path)) }
-    const planned = await concurrently(next.files, FILES_AT_ONCE, (file) => this.#judgePlanned(file, arrival, verdict))
+    const incoming = { next, overwrite, succeeded, othersPaths: new Set(othersFiles.map(({ path }) => path)) }
+    const planned = await pMapDrained(next.files, (file) => this.#decideWanted(file, incoming, plan))
     const inTheWay = planned.filter((found) => found !== undefined)
-    const rivals = await this.#judgeOthers(arrival, verdict)
-    if (!overwrite && inTheWay.length + rivals.length > 0) throw wouldOverwrite(this.#dir, inTheWay, rivals)
+    const shadowing = await this.#decideUnwanted(incoming, plan)
+    if (!overwrite && inTheWay.length + shadowing.length > 0) throw wouldOverwrite(this.#dir, inTheWay, shadowing)
 
-    this.#givenUp ??= new Map([...inTheWay, ...rivals].map(({ path, stamp }) => [path, stamp]))
-    const isGivenUp = ({ path, stamp }: StampedPath): boolean =>
-      this.#givenUp?.get(path) === stamp && !this.#recorded.has(path)
-    for (const found of inTheWay) if (isGivenUp(found)) verdict.replace.push(found)
-    for (const rival of rivals) {
-      if (isGivenUp(rival) || (await this.#isUnedited(rival.path))) verdict.remove.push(rival)
-      else verdict.moveAside.push(rival.path)
+    this.#overwritable ??= new Map([...inTheWay, ...shadowing].map(({ path, stamp }) => [path, stamp]))
+    const isOverwritable = ({ path, stamp }: StampedPath): boolean =>
+      this.#overwritable?.get(path) === stamp && !this.#recorded.has(path)
+    for (const found of inTheWay) if (isOverwritable(found)) plan.replace.push(found)
+    for (const found of shadowing) {
+      if (isOverwritable(found) || (await this.#isUnedited(found.path))) plan.remove.push(found)
+      else plan.moveAside.push(found.path)
     }
-    return verdict
+    return plan
   }
 
-  /** Returns what stands at one of the model's names, if that is the user's. */
-  async #judgePlanned(file: PlannedFile, arrival: Arrival, verdict: Verdict): Promise<StampedPath | undefined> {
-    const { next, overwrite, othersPaths } = arrival
+  /** Decides on one of the model's names. Returns the file that stands there, if that is the user's. */
+  async #decideWanted(file: PlannedFile, incoming: IncomingModel, plan: SwitchPlan): Promise<StampedPath | undefined> {
+    const { next, overwrite, othersPaths } = incoming
     const wanted = { manifest: next.manifest, file }
     const stats = await statsAt(this.#dir, file.path)
     if (stats === undefined || stats.isDirectory()) return undefined
@@ -133,24 +133,24 @@ export class Ownership {
     const isKnownToDiffer = recorded ? isUnedited && isSame === false : !overwrite && Number(stats.size) !== file.size
     const found = isKnownToDiffer ? undefined : await this.#inspect(wanted, stats)
     if (found?.isWhole) {
-      if (recorded?.file.isAdopted || !(isSame || isUnedited)) verdict.adopted.add(file.path)
-      return void verdict.whole.set(file, found.stamp)
+      if (recorded?.file.isAdopted || !(isSame || isUnedited)) plan.adopted.add(file.path)
+      return void plan.whole.set(file, found.stamp)
     }
 
     const path = join(this.#dir, file.path)
     const isLinkToSame = stats.isSymbolicLink() && (await this.#leadsToWhole(wanted))
     if (found !== undefined || isLinkToSame) {
       const blocks = Array.from(file.blocks, (block, leaf) => (isLinkToSame || found?.good[leaf] ? block : -1))
-      verdict.reusable.push({ file: { name: file.path, path }, blocks, offsets: file.offsets })
+      plan.reusable.push({ file: { name: file.path, path }, blocks, offsets: file.offsets })
     }
     const mayGo = overwrite || !(recorded?.file.isAdopted || othersPaths.has(file.path))
-    if ((isUnedited && mayGo) || isLinkToSame) verdict.replace.push(standing)
+    if ((isUnedited && mayGo) || isLinkToSame) plan.replace.push(standing)
     else if (recorded === undefined) return standing
     return undefined
   }
 
   /** Carries over what is still part of the model, and returns the rest of each earlier model's files. */
-  #leftOfEarlier({ next, succeeded }: Arrival, verdict: Verdict): Map<FolderState, PlannedFile[]> {
+  #remainsOfEarlierModels({ next, succeeded }: IncomingModel, plan: SwitchPlan): Map<FolderState, PlannedFile[]> {
     const planned = new Map(next.files.map((file) => [file.path, file]))
     const carry = carriedInto(next)
     const left = new Map<FolderState, PlannedFile[]>()
@@ -161,60 +161,60 @@ export class Ownership {
       for (const file of model.files) {
         const asked = planned.get(file.path)
         const earlier = { manifest: model.manifest, file }
-        if (asked !== undefined && verdict.whole.has(asked)) {
+        if (asked !== undefined && plan.whole.has(asked)) {
           // Both models list a file that both have, so that the next version of one does not take it from the other.
           if (!isSucceeded && hasSameBytes(earlier, { manifest: next.manifest, file: asked })) files.push(file)
           continue
         }
         const held = { name: file.path, path: join(this.#dir, file.path) }
-        verdict.reusable.push({ file: held, blocks: Array.from(file.blocks, toNext), offsets: file.offsets })
+        plan.reusable.push({ file: held, blocks: Array.from(file.blocks, toNext), offsets: file.offsets })
         if (asked !== undefined) continue
         const carried = isSucceeded ? carry(earlier) : undefined
         if (carried === undefined) files.push(file)
-        else verdict.carried.push(carried)
-        if (carried !== undefined && file.isAdopted) verdict.adopted.add(carried.path)
+        else plan.carried.push(carried)
+        if (carried !== undefined && file.isAdopted) plan.adopted.add(carried.path)
       }
       left.set(model, files)
     }
     return left
   }
 
-  /** Judges the files that were not asked for, and returns the rivals that cannot simply be removed. */
-  async #judgeOthers(arrival: Arrival, verdict: Verdict): Promise<StampedPath[]> {
-    const { next, succeeded, othersPaths } = arrival
-    const left = this.#leftOfEarlier(arrival, verdict)
-    const nextFiles = [...next.files, ...verdict.carried]
+  /** Decides on the files that were not asked for, and returns those that shadow the weights and cannot simply be removed. */
+  async #decideUnwanted(incoming: IncomingModel, plan: SwitchPlan): Promise<StampedPath[]> {
+    const { next, succeeded, othersPaths } = incoming
+    const left = this.#remainsOfEarlierModels(incoming, plan)
+    const nextFiles = [...next.files, ...plan.carried]
     const bringsWeights = nextFiles.some(({ path }) => isWeightsFile(path))
-    const rivals = new Set(
-      await findRivals(this.#dir, { ...next, files: nextFiles }, (file) =>
+    const shadowing = new Set(
+      await findShadowingFiles(this.#dir, { ...next, files: nextFiles }, (file) =>
         this.#leadsToWhole({ manifest: next.manifest, file }),
       ),
     )
     for (const [model, files] of left) {
-      const stays = await concurrently(files, FILES_AT_ONCE, async ({ path, isAdopted }) => {
+      const stays = await pMapDrained(files, async ({ path, isAdopted }) => {
         const stats = await statsAt(this.#dir, path)
         if (stats === undefined) return false
-        if (othersPaths.has(path)) return !succeeded.has(model) && !rivals.has(path)
-        // Weights give way only to weights, which a fetch of the small files alone does not bring.
+        if (othersPaths.has(path)) return !succeeded.has(model) && !shadowing.has(path)
+        // Old weights are removed only when new ones come, so a fetch of the small files alone leaves them.
         const awaitsWeights = !bringsWeights && isWeightsFile(path)
         const isListed = awaitsWeights || next.manifest.file(path) !== undefined
-        if (!awaitsWeights && (!isListed || rivals.has(path)) && (await this.isOurs(path))) {
-          verdict.remove.push({ path, stamp: stampOf(stats) })
-          rivals.delete(path)
+        if (!awaitsWeights && (!isListed || shadowing.has(path)) && (await this.isOurs(path))) {
+          plan.remove.push({ path, stamp: stampOf(stats) })
+          shadowing.delete(path)
           return false
         }
-        if (rivals.has(path)) return false
+        if (shadowing.has(path)) return false
         const why = isAdopted ? 'TensorSwap did not write it' : 'it was modified'
-        if (isListed) verdict.notes.push(`${path} is from the earlier version, and stays so because it was not picked`)
-        else verdict.notes.push(`${path} is not in this version, but is kept: ${why}`)
+        if (isListed) plan.notes.push(`${path} is from the earlier version, and stays so because it was not picked`)
+        else plan.notes.push(`${path} is not in this version, but is kept: ${why}`)
         return isListed
       })
       const successor = succeeded.has(model) ? next.manifest.root.toString() : model.successor
       if (stays.includes(true))
-        verdict.others.push({ ...model, successor, files: files.filter((_, index) => stays[index]) })
+        plan.others.push({ ...model, successor, files: files.filter((_, index) => stays[index]) })
     }
 
-    const stamped = await concurrently([...rivals], FILES_AT_ONCE, async (path) => {
+    const stamped = await pMapDrained([...shadowing], async (path) => {
       const stats = await statsAt(this.#dir, path)
       return stats === undefined ? [] : [{ path, stamp: stampOf(stats) }]
     })
@@ -242,11 +242,11 @@ export class Ownership {
   }
 }
 
-function wouldOverwrite(dir: string, inTheWay: StampedPath[], rivals: StampedPath[]): TensorSwapError {
+function wouldOverwrite(dir: string, inTheWay: StampedPath[], shadowing: StampedPath[]): TensorSwapError {
   const named = (found: StampedPath[]): string => spelledPaths(found.map(({ path }) => path))
   const problems = [
     ...(inTheWay.length > 0 ? [`the model would replace ${named(inTheWay)}, which TensorSwap did not write`] : []),
-    ...(rivals.length > 0 ? [`a loader would take ${named(rivals)} in place of the model's weights`] : []),
+    ...(shadowing.length > 0 ? [`a loader would take ${named(shadowing)} in place of the model's weights`] : []),
   ]
   const advice = 'move such files away, choose another folder, or pass --overwrite to lose them'
   return new TensorSwapError('WOULD_OVERWRITE', `nothing is changed in ${dir}: ${problems.join(', and ')}; ${advice}`)

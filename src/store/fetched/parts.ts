@@ -1,15 +1,16 @@
 import { constants } from 'node:fs'
 import { type FileHandle, lstat, open, rm } from 'node:fs/promises'
 import { join } from 'node:path'
+import pMap from 'p-map'
 import { BLOCK_BYTES } from '../../dag/cut.js'
 import type { Manifest } from '../../dag/manifest.js'
 import { BATCH_BLOCKS, BlockIo } from '../blocks/block-io.js'
 import { EarlySync } from '../blocks/early-sync.js'
 import type { HashOptions } from '../blocks/hasher.js'
 import { createHolding, fileWith, type Holding, type ModelTable } from '../blocks/holding.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { changedMeanwhile, ifPresent } from '../disk-error.js'
 import { syncFolder } from '../durable.js'
+import { FILES_AT_ONCE, pMapDrained } from '../file-batches.js'
 import { makeOwnFolder } from '../paths.js'
 import { stampOf } from '../stamp.js'
 import { checkSpace } from './destination.js'
@@ -25,8 +26,8 @@ function isSmall({ size, blocks }: PlannedFile): boolean {
   return size <= BLOCK_BYTES && blocks.length <= BATCH_BLOCKS
 }
 
-/** The unfinished files of one fetch, under the folder's `.tensorswap`. */
-export class Parts {
+/** The parts of one fetch. A part is an unfinished file, kept under the folder's `.tensorswap` until it takes its name. */
+export class PartFiles {
   readonly #dir: string
   readonly #manifest: Manifest
   readonly #options: HashOptions & { model: ModelTable }
@@ -46,12 +47,10 @@ export class Parts {
     const dir = this.#dir
     await makeOwnFolder(partsFolder(dir))
     await rm(secondNameIn(partsFolder(dir)), { force: true })
-    const isResumed = await concurrently(files, FILES_AT_ONCE, (file) => this.#make(file))
+    const isResumed = await pMapDrained(files, (file) => this.#make(file))
     const large = files.filter((file) => !isSmall(file)).sort((a, b) => b.size - a.size)
     await this.#watch.start(large.map(({ path }) => partPath(dir, path)))
-    const found = await concurrently(files, FILES_AT_ONCE, async (file, index) =>
-      isResumed[index] ? this.#inspect(file) : undefined,
-    )
+    const found = await pMapDrained(files, async (file, index) => (isResumed[index] ? this.#inspect(file) : undefined))
     const layouts = files.map(({ path: name, blocks, offsets }) => {
       const path = partPath(dir, name)
       return {
@@ -82,7 +81,7 @@ export class Parts {
     const bytes = files.reduce((sum, { size }) => sum + size, 0)
     const isSlow = bytes < READ_BACK_UNDER_BYTES_PER_MS * (performance.now() - this.#openedAt)
     const io = new BlockIo()
-    await concurrently(files, FILES_AT_ONCE, (file) => this.#sync(file, io))
+    await pMapDrained(files, (file) => this.#sync(file, io))
     await this.#earlySync.finish()
     await syncFolder(partsFolder(this.#dir))
     const large = files.filter((file) => !isSmall(file))
@@ -90,15 +89,15 @@ export class Parts {
       const stats = await ifPresent(lstat(partPath(this.#dir, path), { bigint: true }))
       return stats && stampOf(stats)
     }
-    const stamps = await concurrently(large, FILES_AT_ONCE, stampNow)
-    // No watch sees a write through a memory mapping, so where there is time none is relied on.
+    const stamps = await pMap(large, stampNow, { concurrency: FILES_AT_ONCE })
+    // No watch sees a write through a memory mapping, so after a slow fetch every part is read back.
     const untouched = isSlow ? new Set() : await this.#watch.untouched()
-    await concurrently(large, FILES_AT_ONCE, async (file) => {
+    await pMapDrained(large, async (file) => {
       const isWhole = untouched.has(partPath(this.#dir, file.path)) || (await this.#inspect(file))?.isWhole
       if (!isWhole) throw changedMeanwhile(file.path)
     })
     // Reading one part back can take long enough for another to be changed.
-    await concurrently(large, FILES_AT_ONCE, async (file, index) => {
+    await pMapDrained(large, async (file, index) => {
       if ((await stampNow(file)) !== stamps[index]) throw changedMeanwhile(file.path)
     })
   }

@@ -1,3 +1,4 @@
+// A pick is a choice of some of a model's tensors, saved as safetensors files of its own.
 import { posix } from 'node:path'
 import { blockAt, type Manifest, type ManifestFile } from '../../dag/manifest.js'
 import { checkPath } from '../../dag/names.js'

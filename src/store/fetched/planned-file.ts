@@ -5,11 +5,11 @@ import { checkRange, type HashOptions } from '../blocks/hasher.js'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { stampOf } from '../stamp.js'
 
-/** A file of a fetched folder: some bytes of our own, if it is part of a pick, and then blocks of the model. */
+/** A file of a fetched folder. It is made of the model's blocks, after a `prefix` if it belongs to a pick. */
 export interface PlannedFile {
   path: string
   size: number
-  /** Undefined for one of the model's own files. */
+  /** The header or index that we wrote for a pick. Undefined for one of the model's own files. */
   prefix?: Uint8Array
   blocks: Uint32Array
   offsets: Float64Array

@@ -16,7 +16,7 @@ export interface ModelFile {
   file: PlannedFile
 }
 
-/** A team's fetch maps every other model that is here to its own. */
+/** Each index is kept, because a team's fetch maps the blocks of every other model here to those of its own. */
 const indexes = new WeakMap<Manifest, DigestIndex>()
 
 /** Maps the blocks of one manifest to those of another, or to -1. */
@@ -34,7 +34,7 @@ function pathsOf({ files }: FolderState): string[] {
 
 /**
  * Whether `next` takes the place of `earlier`: it is the same model, or has the same kind of weights and needs a path
- * that the earlier one has. An adapter shares its base's tokenizer, and every repo has a README.
+ * that the earlier one has. A shared path alone is not enough: an adapter has its base's tokenizer, and every repo a README.
  */
 export function succeeds(next: FolderState, earlier: FolderState): boolean {
   if (next.manifest.root.equals(earlier.manifest.root)) return true

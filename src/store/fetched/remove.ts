@@ -3,9 +3,9 @@ import { lstat, readdir, rm } from 'node:fs/promises'
 import { basename, join } from 'node:path'
 import { asTensorSwapError, isWrongContent } from '../../errors.js'
 import type { HashOptions } from '../blocks/hasher.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { removeIfEmpty } from '../empty-folder.js'
+import { pMapDrained } from '../file-batches.js'
 import { statsAt } from '../paths.js'
 import { unlessWrong } from '../record.js'
 import { type FolderState, readManifest, readStates, STATE_FOLDER, statePath } from './folder-state.js'
@@ -19,7 +19,7 @@ const DELETED_BUT_OPEN = /(^|\/)\.(nfs|fuse_hidden)[0-9a-f]+$/i
 const OWN_RECORDS = /^(parts|lock-[0-9a-f]+|.*\.(car|tmp)|journal\.json)$/
 
 export interface RemoveOptions extends HashOptions {
-  /** Whether the save that stored the folder's state found this file right. It lists an earlier pick's files unchecked. */
+  /** Whether the last save verified this file. The state also lists files of earlier picks, which it did not verify. */
   wasChecked?(path: string): boolean
   /** Delete the user's files too. */
   force?: boolean
@@ -34,7 +34,7 @@ export async function removeOwnFiles(dir: string, models: FolderState[], options
   const checkedAtNs = (await ifPresent(lstat(statePath(dir), { bigint: true })))?.mtimeNs ?? 0n
   const ownership = new Ownership(dir, models, options)
   const files = models.flatMap((model) => model.files)
-  await concurrently(files, FILES_AT_ONCE, async ({ path, size, isAdopted }) => {
+  await pMapDrained(files, async ({ path, size, isAdopted }) => {
     const stats = await statsAt(dir, path)
     if (stats === undefined || isAdopted) return
     const isUntouched = stats.isFile() && Number(stats.size) === size && stats.ctimeNs <= checkedAtNs
@@ -43,7 +43,7 @@ export async function removeOwnFiles(dir: string, models: FolderState[], options
   })
 }
 
-/** With `keepsState`, the state and its manifests stay. */
+/** Removes what fetches keep in `.tensorswap`. With `keepsState`, the state and its manifests stay. */
 export async function removeRecords(dir: string, keepsState = false): Promise<void> {
   // A state without its manifest would be taken for damaged, so it goes first.
   if (!keepsState) await rm(statePath(dir), { force: true })

@@ -5,11 +5,11 @@ import { grouped, TensorSwapError } from '../../errors.js'
 import { type Header, parseHeader } from '../../safetensors/header.js'
 import { isSafetensors } from '../../safetensors/index-file.js'
 import type { HashOptions } from '../blocks/hasher.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { ifPresent, onDisk } from '../disk-error.js'
+import { pMapDrained } from '../file-batches.js'
 import { type FolderState, journalPath, readState, STATE_FOLDER } from './folder-state.js'
 import { type Inspection, inspect, leadsToWhole, type PlannedFile } from './planned-file.js'
-import { findRivals } from './rivals.js'
+import { findShadowingFiles } from './shadowing-files.js'
 
 export interface Damage {
   file: string
@@ -66,7 +66,7 @@ export async function findDamage(
   { manifest, files }: FolderState,
   options: HashOptions,
 ): Promise<Damage[]> {
-  const damage = await concurrently(files, FILES_AT_ONCE, async (file) =>
+  const damage = await pMapDrained(files, async (file) =>
     damageOf(manifest, file, await inspect(manifest, file, join(dir, file.path), options)),
   )
   return damage.filter((entry) => entry !== undefined)
@@ -76,7 +76,7 @@ export async function findDamage(
 export async function findShadows(dir: string, state: FolderState, options: HashOptions): Promise<Damage[]> {
   const isWhole = (file: PlannedFile): Promise<boolean> =>
     leadsToWhole(state.manifest, file, join(dir, file.path), options)
-  const rivals = await onDisk(`read ${dir}`, () => findRivals(dir, state, isWhole))
+  const shadowing = await onDisk(`read ${dir}`, () => findShadowingFiles(dir, state, isWhole))
   const problem = "is not the model's, and a loader would take it in place of the model's weights"
-  return rivals.map((file) => ({ file, problem, tensors: [] }))
+  return shadowing.map((file) => ({ file, problem, tensors: [] }))
 }

@@ -3,9 +3,9 @@ import { link, mkdir, readFile, rename, rm, writeFile } from 'node:fs/promises'
 import { homedir } from 'node:os'
 import { dirname, isAbsolute, join } from 'node:path'
 import { errnoOf, TensorSwapError } from '../../errors.js'
-import { ifPresent, onDisk } from '../disk-error.js'
+import { onDisk } from '../disk-error.js'
 import { writeAtomically } from '../durable.js'
-import { FORMAT, parseRecord } from '../record.js'
+import { FORMAT, parseRecord, readRecordText } from '../record.js'
 
 const KEY_BYTES = 32
 /** What file systems without hard links answer. */
@@ -58,7 +58,10 @@ export class Home {
     return heading === cacheHeading(stamp, digests) ? digests : undefined
   }
 
-  /** In place: a torn one does not check out, and nobody could tell a killed writer's temporary from a live one's. */
+  /**
+   * It is written in place, since a torn file fails its checksum. With no lock, a temporary file that a killed writer
+   * left could not be told from one that is being written.
+   */
   cacheDigests(name: string, stamp: string, digests: Uint8Array): Promise<void> {
     const bytes = Buffer.concat([Buffer.from(cacheHeading(stamp, digests)), digests])
     return this.#write(this.#cachePath(name), (path) => writeFile(path, bytes, { mode: 0o600 }))
@@ -73,7 +76,7 @@ export class Home {
   }
 
   async #key(path: string, renew: boolean): Promise<Uint8Array> {
-    const read = (): Promise<string | undefined> => onDisk(`read ${path}`, () => ifPresent(readFile(path, 'utf8')))
+    const read = (): Promise<string | undefined> => onDisk(`read ${path}`, () => readRecordText(path))
     let text = renew ? undefined : await read()
     if (text === undefined) {
       const record = { format: FORMAT, key: randomBytes(KEY_BYTES).toString('hex') }

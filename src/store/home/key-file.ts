@@ -1,16 +1,17 @@
 import { randomBytes } from 'node:crypto'
 import { link, open } from 'node:fs/promises'
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { errnoOf, TensorSwapError } from '../../errors.js'
 import { onDisk } from '../disk-error.js'
 import { writeAtomically } from '../durable.js'
-import { cleanWord, decodeText } from '../saved-text.js'
+import { cleanWord } from '../saved-text.js'
 
 const PREFIX = 'tskey1'
 const KEY_BYTES = 32
 export const MAX_KEY_FILE_BYTES = 1024
 
 export function keyIn(contents: Uint8Array): Uint8Array | undefined {
-  const word = cleanWord(decodeText(contents)).toLowerCase()
+  const word = cleanWord(legacyHookDecode(contents)).toLowerCase()
   const hex = word.startsWith(PREFIX) ? word.slice(PREFIX.length) : ''
   return hex.length === 2 * KEY_BYTES && /^[0-9a-f]+$/.test(hex) ? Buffer.from(hex, 'hex') : undefined
 }
@@ -27,7 +28,7 @@ export function writeKeyFile(path: string): Promise<void> {
   return onDisk(`write ${path}`, () => writeAtomically(path, text, { mode: 0o600, place }))
 }
 
-/** Takes only what `writeKeyFile` writes. Whoever is sent a proof can test guesses against it, so no password will do. */
+/** Accepts only what `writeKeyFile` writes. A password is refused, since a peer could test guesses against our proofs. */
 export function readKeyFile(path: string): Promise<Uint8Array> {
   return onDisk(`read ${path}`, async () => {
     const file = await open(path, 'r')

@@ -3,15 +3,10 @@ import { dirname, resolve } from 'node:path'
 import { addon } from '../../kernels/addon.js'
 import { freeSpace } from '../file-system.js'
 import { type Cgroups, cpuQuota, findCgroups, memoryLimit } from './cgroup.js'
-import { GpuSurvey } from './gpus.js'
+import { type Gpu, GpuProbe } from './gpus.js'
 import { availableMemoryBytes } from './memory.js'
 
-export interface Gpu {
-  vendor: string
-  model: string
-  /** 0 if unknown. */
-  memoryBytes: number
-}
+export type { Gpu }
 
 export interface Capabilities {
   /** A whole number: a CPU quota is rounded up. */
@@ -31,12 +26,12 @@ function freeDiskBytes(folder: string): Promise<number> {
   )
 }
 
-/** The machine whose /proc and /sys lie under `root`. Limits are read each time, since a container can be resized. */
-export class Machine {
+/** Measures the machine whose /proc and /sys lie under `root`. Limits are read each time, since a container can be resized. */
+export class MachineProbe {
   readonly #cgroups: Promise<Cgroups>
-  readonly #gpus: GpuSurvey
+  readonly #gpus: GpuProbe
 
-  constructor(root: string, gpus = new GpuSurvey(root)) {
+  constructor(root: string, gpus = new GpuProbe(root)) {
     this.#cgroups = findCgroups(root)
     this.#gpus = gpus
   }
@@ -66,10 +61,10 @@ export async function usableMemoryBytes(root = '/'): Promise<number> {
   return Math.min(totalmem(), (await memoryLimit(await findCgroups(root))).limitBytes)
 }
 
-let here: Machine | undefined
+let thisMachine: MachineProbe | undefined
 
 /** Never rejects: what cannot be read is taken to be absent. */
 export function measureCapabilities(folder: string): Promise<Capabilities> {
-  here ??= new Machine('/')
-  return here.measure(folder)
+  thisMachine ??= new MachineProbe('/')
+  return thisMachine.measure(folder)
 }

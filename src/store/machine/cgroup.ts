@@ -1,3 +1,6 @@
+// Reads the limits of this process's control groups. Node's own calls give wrong answers here: `constrainedMemory`
+// misses a limit on a parent group, such as a Slurm job's or a systemd slice's; `availableMemory` counts the page cache
+// as used; and on Node 20 `availableParallelism` ignores a CPU quota.
 import { readFile } from 'node:fs/promises'
 import { join, relative } from 'node:path'
 
@@ -41,7 +44,7 @@ export async function findCgroups(root: string): Promise<Cgroups> {
   return { cpu: foldersOf('cpu'), memory: foldersOf('memory') }
 }
 
-/** In cores, and infinite where there is none. */
+/** The tightest CPU quota in cores, or infinity if there is none. */
 export async function cpuQuota({ cpu }: Cgroups): Promise<number> {
   const quotas = cpu.map(async (folder) => {
     const [v2, ...v1] = await Promise.all(
@@ -53,7 +56,10 @@ export async function cpuQuota({ cpu }: Cgroups): Promise<number> {
   return Math.min(...(await Promise.all(quotas)))
 }
 
-/** Infinite where there is none. The page cache counts as free, or a daemon that serves files would always look full. */
+/**
+ * The tightest memory limit and what is free under it, or infinity if there is none. The page cache counts as free,
+ * because otherwise a daemon that serves files would always look full.
+ */
 export async function memoryLimit({ memory }: Cgroups): Promise<{ limitBytes: number; freeBytes: number }> {
   const levels = await Promise.all(
     memory.map(async (folder) => {

@@ -3,10 +3,16 @@ import { readdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { errnoOf } from '../../errors.js'
-import type { Gpu } from './capabilities.js'
 import { kernelText } from './cgroup.js'
 
-/** By PCI id. The makers of management controllers, such as ASPEED and Matrox, are not among them. */
+export interface Gpu {
+  vendor: string
+  model: string
+  /** 0 if unknown. */
+  memoryBytes: number
+}
+
+/** GPU vendors by PCI id. The makers of management controllers, such as ASPEED and Matrox, are not among them. */
 const VENDORS = new Map([
   ['0x10de', 'NVIDIA'],
   ['0x1002', 'AMD'],
@@ -55,7 +61,7 @@ function parseNvidiaSmi(text: string): Gpu[] {
 }
 
 /** The GPUs on the PCI bus, read once. What nvidia-smi says replaces the NVIDIA ones, when and if it answers. */
-export class GpuSurvey {
+export class GpuProbe {
   readonly #smi: typeof NVIDIA_SMI
   readonly #onBus: Promise<Gpu[]>
   readonly #firstAnswer: Promise<void>
@@ -74,7 +80,7 @@ export class GpuSurvey {
     return this.#nvidia === undefined ? onBus : [...this.#nvidia, ...onBus.filter(({ vendor }) => vendor !== 'NVIDIA')]
   }
 
-  /** A failure may be a driver that is still loading. One stuck in the driver never ends, and is not run again. */
+  /** A failed run is retried, since the driver may still be loading. A run that hangs in the driver is not repeated. */
   async #ask(): Promise<void> {
     const { program, killAfterMs, retryAfterMs } = this.#smi
     this.#retryAt = Number.POSITIVE_INFINITY

@@ -2,19 +2,19 @@ import { readFileSync, readlinkSync } from 'node:fs'
 import { hostname } from 'node:os'
 import { errnoOf } from '../../errors.js'
 
-/** A process, as a file names it. */
+/** What a lock or a record stores about a process, to tell later whether it still runs. */
 export interface ProcessIdentity {
   host?: string
   pid?: number
-  /** Names the set of processes that the pid belongs to. */
+  /** The boot and the pid namespace in which the pid is valid. */
   space?: string
-  /** Tells this process from a later one with the same pid. */
+  /** Its start time, which tells it from a later process with the same pid. */
   started?: string
 }
 
 let knownSpace: string | undefined
 
-/** It is kept once it has been read, so that a passing lack of descriptors cannot make this process seem a stranger. */
+/** It is kept once it has been read, so that a passing lack of descriptors cannot change the answer later. */
 function processSpace(): string {
   try {
     knownSpace ??= `${readFileSync('/proc/sys/kernel/random/boot_id', 'utf8').trim()} ${readlinkSync('/proc/self/ns/pid')}`

@@ -1,11 +1,11 @@
 import { readFile, stat } from 'node:fs/promises'
 import { posix } from 'node:path'
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { isReadByLoaders, isVocabulary } from '../../safetensors/file-roles.js'
 import { MAX_CONFIG_BYTES } from '../../safetensors/weight-config.js'
 import { PIPELINE_CONFIG } from '../../safetensors/weight-names.js'
 import { onDisk } from '../disk-error.js'
-import { decodeText } from '../saved-text.js'
-import type { SourceFile } from './scan.js'
+import type { SourceFile } from './source-file.js'
 
 /** `"modeling_x.Model"`, as `auto_map` and `custom_pipelines` name a class. The repo's own name may come first. */
 const CLASS_NAME = /(?:"|--)([\w/-]+)\.\w+"/g
@@ -33,7 +33,7 @@ export async function codeForLoaders(files: SourceFile[]): Promise<Set<string>> 
   // A set's loop also visits what is added meanwhile.
   for (const { name, path } of toRead) {
     const text = await onDisk(`read ${name}`, async () =>
-      (await stat(path)).size > MAX_CONFIG_BYTES ? '' : decodeText(await readFile(path)),
+      (await stat(path)).size > MAX_CONFIG_BYTES ? '' : legacyHookDecode(await readFile(path)),
     )
     for (const module of modulesNamedIn(name, text)) {
       const file = byName.get(posix.join(posix.dirname(name), `${module}.py`))

@@ -3,10 +3,10 @@ import { ambiguousName, type CatalogEntry, catalogTensors } from '../../safetens
 import { isIndex, isSafetensors } from '../../safetensors/index-file.js'
 import { checkWeightSets } from '../../safetensors/weight-check.js'
 import { chooseWeightFiles, type WeightChoice } from '../../safetensors/weight-files.js'
+import { LocalModelFiles, readFileHeads } from './file-heads.js'
 import { scanSource } from './scan.js'
-import { SurveyedModel, surveyFiles } from './survey.js'
 
-/** All that the choice of weights looks at. Nothing else in the folder can then stop a load. */
+/** The only files that the choice of weights reads. Scanning no others means that no other can stop a load. */
 const LOOKED_AT = ['*.safetensors', '*.safetensors.index*.json', '*config.json', '*model_index.json']
 
 /** The tensors that a loader would take from a folder or a file on this machine. Nothing is hashed. */
@@ -18,7 +18,7 @@ export async function readLocalWeights(
   const scan = await scanSource(path, { include: LOOKED_AT, followLinks: true, isVerbatim: true, onWarning: () => {} })
   if (!scan.files.some(({ name }) => isSafetensors(name) || isIndex(name)))
     throw new TensorSwapError('NO_MATCH', `${path} holds no safetensors file`)
-  const model = new SurveyedModel(await surveyFiles(scan.files))
+  const model = new LocalModelFiles(await readFileHeads(scan.files))
   const choice = await model.withConfigs(options)
   const sets = chooseWeightFiles(model, choice)
   checkWeightSets(model, sets.values(), { isWanted: () => scan.isFolder })

@@ -1,7 +1,8 @@
 // How to tell a file that gives access to something from a file of a model, by its name or by what it holds.
+
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { TensorSwapError } from '../../errors.js'
 import { keyIn, MAX_KEY_FILE_BYTES } from '../home/key-file.js'
-import { decodeText } from '../saved-text.js'
 
 /** Where well-known programs keep their credentials, as files or as folders. */
 const CREDENTIAL_STORES = new Set(
@@ -30,7 +31,7 @@ function token(prefix: string, rest: string): RegExp {
   return new RegExp(`${prefix}(?<=${NOT_IN_WORD}${prefix})${rest}`)
 }
 
-/** Each needs a secret's full length, so that a page which only describes one is not taken for it. */
+/** Each pattern needs a secret's full length, so that a page which only describes one is not taken for it. */
 const SECRETS: [RegExp, string][] = [
   // The secret of a public model's ticket is all zeros, which base32 spells as a run of `a`.
   [/tswap1(?![a-z2-7]{0,200}a{48})[a-z2-7]{40}/i, 'a ticket'],
@@ -66,7 +67,7 @@ export function secretInText(text: string, end = text.length): string | undefine
 export function secretInFile(name: string, bytes: Uint8Array): string | undefined {
   if (bytes.length <= MAX_KEY_FILE_BYTES && keyIn(bytes) !== undefined)
     throw new TensorSwapError('BAD_PATH', `${name} is a team's key, which is never shared; move it or exclude it`)
-  const [text, original] = [decodeText(bytes), name.replace(COPY_MARKS, '')]
+  const [text, original] = [legacyHookDecode(bytes), name.replace(COPY_MARKS, '')]
   const isEnvFile = MAYBE_ENV_FILE.test(original) && !ENV_EXAMPLE.test(original) && ASSIGNMENT.test(text)
   return isEnvFile ? 'environment settings' : secretInText(text)
 }

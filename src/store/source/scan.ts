@@ -6,9 +6,12 @@ import { diskError, ifPresent, onDisk } from '../disk-error.js'
 import { journalPath, STATE_FOLDER } from '../fetched/folder-state.js'
 import { type Filter, pathFilter } from '../glob.js'
 import { idleExcludes, noFileMatches, slipsIn } from '../glob-slips.js'
-import { Screen } from './screen.js'
+import { PrivacyFilter } from './privacy-filter.js'
+import type { SourceFile } from './source-file.js'
 
-/** Other programs' state, and our own. Nothing brings these into a model. */
+export type { SourceFile }
+
+/** Other programs' state, and our own. These are never shared, whatever the options say. */
 const LEFT_OUT = new Set(['.git', '.cache', '.env', STATE_FOLDER])
 
 export interface ScanOptions extends Filter {
@@ -16,16 +19,9 @@ export interface ScanOptions extends Filter {
   followLinks?: boolean
   /** The folder is our own copy of a model, so it is taken as it is, whatever a new share would leave out or refuse. */
   isVerbatim?: boolean
-  /** It is left out, if it lies in the source. */
+  /** The peer's home, which is left out if it lies in the source. */
   home?: { path: string }
   onWarning: (message: string) => void
-}
-
-export interface SourceFile {
-  /** Its path in the model. */
-  name: string
-  /** Where its bytes are, with every link resolved. */
-  path: string
 }
 
 export interface Scan {
@@ -57,54 +53,54 @@ async function follow(link: string): Promise<string | undefined> {
   }
 }
 
-async function dangling(link: string, name: string): Promise<TensorSwapError> {
+async function danglingLinkError(link: string, name: string): Promise<TensorSwapError> {
   const message = `${name} is a link to ${await readlink(link)}, which does not exist; download it again or exclude it`
   return new TensorSwapError('BAD_PATH', message)
 }
 
-/** Returns what it passed over unseen, with a slash after each folder. */
+/** Adds a folder's files to `scan`. Returns the names that it passed over, with a slash after each folder's. */
 async function scanFolder(
   root: string,
   scan: Scan,
-  screen: Screen | undefined,
+  privacy: PrivacyFilter | undefined,
   options: ScanOptions,
 ): Promise<string[]> {
-  const unseen: string[] = []
+  const passedOver: string[] = []
   const isWanted = pathFilter(options)
   const isExcluded = pathFilter({ include: options.exclude?.filter((glob) => /[*/]$/.test(glob)).concat('') ?? [''] })
 
-  const walk = async (folder: string, prefix: string, above: string[], outside?: string): Promise<void> => {
+  const walk = async (folder: string, prefix: string, above: string[], outwardLinkAbove?: string): Promise<void> => {
     const all = await onDisk(`list ${folder}`, () => readdir(folder, { withFileTypes: true }))
-    const entries = (await screen?.outsideHome(folder, prefix, all)) ?? all
-    if (entries !== all) unseen.push(prefix)
+    const entries = (await privacy?.outsideHome(folder, prefix, all)) ?? all
+    if (entries !== all) passedOver.push(prefix)
     for (const entry of entries) {
       const name = prefix + entry.name
       if (LEFT_OUT.has(entry.name)) {
-        if (entry.name === '.env' && isWanted(name)) screen?.note(name, 'environment settings')
-        unseen.push(name, `${name}/`)
+        if (entry.name === '.env' && isWanted(name)) privacy?.note(name, 'environment settings')
+        passedOver.push(name, `${name}/`)
         continue
       }
       const own = join(folder, entry.name)
       const path = entry.isSymbolicLink() ? await follow(own) : own
       const kind = path !== undefined && entry.isSymbolicLink() ? await stat(path) : entry
       const isInside = path === undefined || options.followLinks || isWithin(root, path) || isInHubCache(root, path)
-      const leaver = outside ?? (isInside ? undefined : `${name} is a link to ${path}`)
+      const outwardLink = outwardLinkAbove ?? (isInside ? undefined : `${name} is a link to ${path}`)
 
       if (kind.isDirectory() && path !== undefined) {
-        if (isExcluded(`${name}/`) || screen?.leavesOut({ name: `${name}/`, path })) unseen.push(`${name}/`)
+        if (isExcluded(`${name}/`) || privacy?.leavesOut({ name: `${name}/`, path })) passedOver.push(`${name}/`)
         else if (above.includes(path))
           throw new TensorSwapError('BAD_PATH', `${name} is a link to a folder that holds it`)
-        else await walk(path, `${name}/`, [...above, path], leaver)
+        else await walk(path, `${name}/`, [...above, path], outwardLink)
       } else if (!isWanted(name)) {
         scan.filteredOut.add(name)
-      } else if (screen?.leavesOut({ name, path: path ?? own })) {
-        unseen.push(name)
+      } else if (privacy?.leavesOut({ name, path: path ?? own })) {
+        passedOver.push(name)
       } else if (path === undefined) {
-        throw await dangling(own, name)
-      } else if (leaver !== undefined) {
+        throw await danglingLinkError(own, name)
+      } else if (outwardLink !== undefined) {
         throw new TensorSwapError(
           'BAD_PATH',
-          `${leaver}, outside ${root}; pass --follow-links to share what it leads to`,
+          `${outwardLink}, outside ${root}; pass --follow-links to share what it leads to`,
         )
       } else if (!kind.isFile()) {
         options.onWarning(`${name} is not a regular file, so it is left out`)
@@ -116,7 +112,7 @@ async function scanFolder(
     }
   }
   await walk(root, '', [root])
-  return unseen
+  return passedOver
 }
 
 /** Lists the files of a folder, or the one file, that is to be shared. */
@@ -127,40 +123,40 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
     const path = await follow(source)
     if (path === undefined) {
       await lstat(source)
-      throw await dangling(source, source)
+      throw await danglingLinkError(source, source)
     }
     const stats = await stat(path)
     const scan: Scan = { path, isFolder: stats.isDirectory(), files: [], filteredOut: new Set() }
     const name = basename(resolve(source))
-    const screen = options.isVerbatim ? undefined : await Screen.of(path, options.home?.path, options)
-    let unseen: string[] = []
+    const privacy = options.isVerbatim ? undefined : await PrivacyFilter.of(path, options.home?.path, options)
+    let passedOver: string[] = []
     if (stats.isDirectory()) {
       if (await ifPresent(lstat(journalPath(path)))) {
         throw new TensorSwapError('DAMAGED', `a get into ${source} stopped between two versions; run it again first`)
       }
-      unseen = await scanFolder(path, scan, screen, options)
+      passedOver = await scanFolder(path, scan, privacy, options)
     } else if (!stats.isFile()) throw new TensorSwapError('BAD_PATH', `${source} is neither a file nor a folder`)
     else if (pathFilter(options)(name)) scan.files.push({ name, path })
     else scan.filteredOut.add(name)
 
-    unseen = unseen.concat(scan.files.map((file) => file.name))
-    // A file that is named by itself is meant, and a repo's files are the model, whatever its makers left in them.
-    const isMeant = (file: SourceFile): boolean => !scan.isFolder || isInHubCache(path, file.path)
-    scan.files = (await screen?.withoutSecrets(scan.files, isMeant)) ?? scan.files
-    for (const warning of screen?.warnings ?? []) options.onWarning(warning)
+    passedOver = passedOver.concat(scan.files.map((file) => file.name))
+    // A file that the user named directly, and the files of a Hub repo, are shared even if they seem to hold a secret.
+    const isAlwaysShared = (file: SourceFile): boolean => !scan.isFolder || isInHubCache(path, file.path)
+    scan.files = (await privacy?.withoutSecrets(scan.files, isAlwaysShared)) ?? scan.files
+    for (const warning of privacy?.warnings ?? []) options.onWarning(warning)
 
     const names = scan.files.map((file) => file.name)
     names.forEach(checkPath)
     if (names.length > 0) {
       const seen = [...names, ...scan.filteredOut]
-      for (const warning of [...slipsIn(options, seen), ...idleExcludes(options, [...seen, ...unseen])])
+      for (const warning of [...slipsIn(options, seen), ...idleExcludes(options, [...seen, ...passedOver])])
         options.onWarning(warning)
       return scan
     }
     if (scan.filteredOut.size > 0) throw noFileMatches(options, [...scan.filteredOut])
     throw new TensorSwapError(
       'NO_MATCH',
-      `${source} holds no file${screen?.warnings.length ? ' but private ones' : ''}`,
+      `${source} holds no file${privacy?.warnings.length ? ' but private ones' : ''}`,
     )
   } catch (error) {
     throw diskError(error, `read ${(error as NodeJS.ErrnoException).path ?? source}`)

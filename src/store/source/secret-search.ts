@@ -1,22 +1,22 @@
-// Which of a share's files are read for secrets, and how much of each.
+// Decides which of a share's files are searched for secrets, and how much of each is read.
 import { type FileHandle, open } from 'node:fs/promises'
+import { getBOMEncoding } from '@exodus/bytes/encoding-lite.js'
 import { isVocabulary, isWeightsFile } from '../../safetensors/file-roles.js'
 import { isIndex, isSafetensors } from '../../safetensors/index-file.js'
-import { encodingOf } from '../../safetensors/text-encoding.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { onDisk } from '../disk-error.js'
+import { pMapDrained } from '../file-batches.js'
 import { secretInFile, secretInText } from './private-files.js'
-import type { SourceFile } from './scan.js'
+import type { SourceFile } from './source-file.js'
 
 /** A file of up to this size is searched whatever it is. A larger one is searched if it is text. */
 const MAX_SMALL_BYTES = 256 * 1024
-/** What the larger files of one share have between them, so that a data set beside a model costs it little. */
+/** How much is searched of all a share's larger files together, so that a data set beside a model costs little time. */
 const MAX_SEARCHED_BYTES = 64 * 2 ** 20
 const SNIFFED_BYTES = 1024
 const PIECE_BYTES = 2 ** 20
-/** More than any pattern looks at. A piece is read with this much of the next, so no secret is cut in two. */
+/** Each piece is read with this much of the next, which is more than any pattern needs, so no secret is cut in two. */
 const OVERLAP_CHARACTERS = 1024
-/** Logs that have binary parts, or the zeros that a crash leaves. */
+/** Logs count as text even if they have binary parts, or the zeros that a crash leaves. */
 const LOG = /\.(?:log|out|err|wandb)$|\.tfevents\./
 
 export interface Finding {
@@ -31,9 +31,9 @@ interface LargeText extends SourceFile {
   encoding: string
 }
 
-type Look = Finding & { large?: LargeText }
+type FirstPass = Finding & { large?: LargeText }
 
-function reading<Result>({ name, path }: SourceFile, use: (handle: FileHandle) => Promise<Result>): Promise<Result> {
+function withFile<Result>({ name, path }: SourceFile, use: (handle: FileHandle) => Promise<Result>): Promise<Result> {
   return onDisk(`read ${name}`, async () => {
     const handle = await open(path, 'r')
     return use(handle).finally(() => handle.close())
@@ -46,15 +46,15 @@ async function readAt(handle: FileHandle, offset: number, length: number): Promi
 }
 
 /** Searches a small file. Of a large one it tells whether that is text which is still to be searched. */
-export function lookInto(file: SourceFile): Promise<Look> {
+export function searchIfSmall(file: SourceFile): Promise<FirstPass> {
   const { name } = file
-  return reading(file, async (handle) => {
+  return withFile(file, async (handle) => {
     const { size } = await handle.stat()
     if (size <= MAX_SMALL_BYTES) return { secret: secretInFile(name, await readAt(handle, 0, size)) }
     // These are all the large files that most models have, and programs write them with nothing of the user's.
     if (isWeightsFile(name) || isVocabulary(name) || isIndex(name)) return {}
     const start = await readAt(handle, 0, SNIFFED_BYTES)
-    const encoding = encodingOf(start)
+    const encoding = getBOMEncoding(start) ?? 'utf-8'
     const isText = encoding !== 'utf-8' || !start.includes(0) || LOG.test(name)
     return isText ? { large: { ...file, size, encoding } } : {}
   })
@@ -75,7 +75,7 @@ async function searchRange(handle: FileHandle, file: LargeText, start: number, e
 }
 
 function searchLarge(file: LargeText, allowedBytes: number): Promise<Finding> {
-  return reading(file, async (handle) => {
+  return withFile(file, async (handle) => {
     if (file.size <= allowedBytes) return searchRange(handle, file, 0, file.size)
     // A log has its settings at the start, and its failure at the end. UTF-16 must be read from an even offset.
     const [head, tail] = [allowedBytes / 2, file.size - allowedBytes / 2].map((at) => 2 * Math.floor(at / 2))
@@ -85,13 +85,18 @@ function searchLarge(file: LargeText, allowedBytes: number): Promise<Finding> {
   })
 }
 
-/** One for each file. The large files that `isMeant` names are not read, since they are shared whatever they hold. */
-export async function findSecrets(files: SourceFile[], isMeant: (file: SourceFile) => boolean): Promise<Finding[]> {
-  const looks: Look[] = await concurrently(files, FILES_AT_ONCE, async (file) =>
-    isSafetensors(file.name) ? {} : lookInto(file),
+/** Gives a finding for each file. A large file is not read if it `isAlwaysShared`, since nothing would come of it. */
+export async function findSecrets(
+  files: SourceFile[],
+  isAlwaysShared: (file: SourceFile) => boolean,
+): Promise<Finding[]> {
+  const firstPass: FirstPass[] = await pMapDrained(files, async (file) =>
+    isSafetensors(file.name) ? {} : searchIfSmall(file),
   )
-  const findings: Finding[] = [...looks]
-  const texts = looks.flatMap(({ large }, index) => (large && !isMeant(files[index]) ? [{ large, index }] : []))
+  const findings: Finding[] = [...firstPass]
+  const texts = firstPass.flatMap(({ large }, index) =>
+    large && !isAlwaysShared(files[index]) ? [{ large, index }] : [],
+  )
   // Each has an equal share, and what the smaller ones leave goes to the larger.
   texts.sort((a, b) => a.large.size - b.large.size)
   let leftBytes = MAX_SEARCHED_BYTES

@@ -7,13 +7,13 @@ import { isSafetensors } from '../../safetensors/index-file.js'
 import { checkModel } from '../../safetensors/weight-check.js'
 import { type HashOptions, hashRange } from '../blocks/hasher.js'
 import type { FileLayout } from '../blocks/holding.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { onDisk } from '../disk-error.js'
+import { pMapDrained } from '../file-batches.js'
 import { pathFilter } from '../glob.js'
 import type { Home } from '../home/home.js'
 import { stampOf, watchWrites } from '../stamp.js'
+import { changedWhileRead, LocalModelFiles, readFileHeads } from './file-heads.js'
 import { type ScanOptions, type SourceFile, scanSource } from './scan.js'
-import { changedWhileRead, SurveyedModel, surveyFiles } from './survey.js'
 
 export interface SourceOptions extends ScanOptions, Omit<HashOptions, 'onHashed'> {
   home: Home
@@ -31,7 +31,7 @@ export interface HashedSource {
   layouts: FileLayout[]
 }
 
-/** One file's bytes are cut in two ways, depending on the name that they go by. */
+/** The key of a file's cached hashes. The same bytes are cut into other blocks if they are shared as safetensors. */
 export function cacheName(file: SourceFile): string {
   return `${isSafetensors(file.name) ? 'tensors' : 'plain'}:${file.path}`
 }
@@ -40,8 +40,8 @@ export function cacheName(file: SourceFile): string {
 export async function readSource(source: string, options: SourceOptions): Promise<HashedSource> {
   const { home, signal, onSurveyed, onWarning } = options
   const scan = await scanSource(source, options)
-  const files = await surveyFiles(scan.files)
-  const model = new SurveyedModel(files)
+  const files = await readFileHeads(scan.files)
+  const model = new LocalModelFiles(files)
   // A file that the filter leaves out, or that lies beside the one file that is shared, is no sign of a broken model.
   const isWanted = scan.isFolder ? pathFilter(options) : (path: string): boolean => path === files[0].name
   const pointers = new Set(files.filter((file) => file.isLfsPointer).map(({ name }) => name))
@@ -56,12 +56,12 @@ export async function readSource(source: string, options: SourceOptions): Promis
 
   const onHashed = onSurveyed?.(files.reduce((sum, file) => sum + file.size, 0))
   let cacheFailure: unknown
-  const hashed = await concurrently(files, FILES_AT_ONCE, async (file): Promise<HashedFile> => {
+  const hashed = await pMapDrained(files, async (file): Promise<HashedFile> => {
     throwIfAborted(signal)
     const parts = partsOf(file.size, file.header)
     const lengths = blockLengths(parts)
     const isWorthCaching = file.size > BLOCK_BYTES
-    // The suffix tells these hashes from any that were taken while writes could go unseen.
+    // The suffix says that `watchWrites` ran before these hashes were taken, so any later write has changed the stamp.
     const cacheStamp = `${file.stamp}:watched`
     let digests = isWorthCaching ? await home.cachedDigests(cacheName(file), cacheStamp) : undefined
     const isCached = digests?.length === lengths.length * DIGEST_BYTES

@@ -3,16 +3,16 @@ import { availableParallelism, totalmem } from 'node:os'
 import { join } from 'node:path'
 import { describe, expect, it, vi } from 'vitest'
 import { addon } from '../../../dist/kernels/addon.js'
-import { Machine, measureCapabilities, usableMemoryBytes } from '../../../dist/store/machine/capabilities.js'
+import { MachineProbe, measureCapabilities, usableMemoryBytes } from '../../../dist/store/machine/capabilities.js'
 import { cpuQuota, findCgroups } from '../../../dist/store/machine/cgroup.js'
-import { GpuSurvey } from '../../../dist/store/machine/gpus.js'
+import { GpuProbe } from '../../../dist/store/machine/gpus.js'
 import { availableMemoryBytes } from '../../../dist/store/machine/memory.js'
 import { folderOf, MIB } from '../../support/folders.js'
 import { scratch } from '../../support/scratch.js'
 
 const PATIENTLY = { timeout: 30_000 }
-const survey = (root, smi) => new GpuSurvey(root, { program: join(root, 'absent'), waitMs: 30_000, ...smi })
-const measure = (root) => new Machine(root, survey(root)).measure(root)
+const gpuProbe = (root, smi) => new GpuProbe(root, { program: join(root, 'absent'), waitMs: 30_000, ...smi })
+const measure = (root) => new MachineProbe(root, gpuProbe(root)).measure(root)
 const under = (folder, files) =>
   Object.fromEntries(Object.entries(files).map(([name, value]) => [`${folder}/${name}`, `${value}\n`]))
 
@@ -60,7 +60,7 @@ describe('limits', () => {
       ...under('sys/fs/cgroup/pods/pod:1', { 'memory.max': 64 * MIB, 'memory.current': MIB, 'cpu.max': '25000 50000' }),
       ...under('sys/fs/cgroup/pods/pod:1/app', { 'memory.max': 'max', 'memory.current': MIB, 'cpu.max': 'max 100000' }),
     })
-    const machine = new Machine(root, survey(root))
+    const machine = new MachineProbe(root, gpuProbe(root))
     expect(await machine.measure(root)).toMatchObject({ cores: 1, memoryBytes: 64 * MIB, freeMemoryBytes: 12 * MIB })
     writeFileSync(join(root, 'sys/fs/cgroup/pods/pod:1/memory.max'), 'max')
     expect([(await machine.measure(root)).memoryBytes, await usableMemoryBytes(root)]).toEqual([96 * MIB, 96 * MIB])
@@ -123,11 +123,11 @@ describe('GPUs', () => {
     const root = folderOf({ ...BUS, smi: `#!/bin/sh\ncd "$(dirname "$0")"\necho $$ >> runs\n${script}\n` })
     chmodSync(join(root, 'smi'), 0o755)
     const runs = () => readFileSync(join(root, 'runs'), 'utf8').trim().split('\n').map(Number)
-    return { root, runs, gpus: survey(root, { program: join(root, 'smi'), ...smi }) }
+    return { root, runs, gpus: gpuProbe(root, { program: join(root, 'smi'), ...smi }) }
   }
 
   it("are read from sysfs, without a server's console, bridges or virtual functions", async () => {
-    expect(await survey(folderOf(BUS)).list()).toEqual(ON_BUS)
+    expect(await gpuProbe(folderOf(BUS)).list()).toEqual(ON_BUS)
   })
 
   it('are named by nvidia-smi, which runs once and may not know everything', async () => {

@@ -10,7 +10,7 @@ export interface Span {
 }
 
 /** Gives a client's shared memory as arrays. With the addon they are views of that memory, and without it copies. */
-export class Staging {
+export class SharedArrays {
   readonly #memory: SharedMemory
   readonly #mapping: Uint8Array | undefined
   /** The client's handle and each running call count as users, since the group's thread may still read the mapping. */

@@ -1,6 +1,7 @@
-// What is read of a source's files before they are hashed: their sizes, headers, indexes and configs.
+// Reads what must be known of a source's files before they are hashed: their sizes, headers, indexes and configs.
 import { type FileHandle, open, readFile } from 'node:fs/promises'
 import { setTimeout as sleep } from 'node:timers/promises'
+import pMap from 'p-map'
 import { BLOCK_BYTES } from '../../dag/cut.js'
 import { keptHeaderBytes } from '../../dag/kept-blocks.js'
 import { grouped, TensorSwapError } from '../../errors.js'
@@ -15,14 +16,14 @@ import {
   type WeightChoice,
   type WeightMap,
 } from '../../safetensors/weight-files.js'
-import { concurrently, FILES_AT_ONCE } from '../concurrently.js'
 import { onDisk } from '../disk-error.js'
+import { FILES_AT_ONCE } from '../file-batches.js'
 import { msUntilSettled, stampOf } from '../stamp.js'
-import type { SourceFile } from './scan.js'
+import type { SourceFile } from './source-file.js'
 
 const MAX_INDEX_BYTES = 256 * BLOCK_BYTES
 
-export interface Surveyed extends SourceFile {
+export interface FileHead extends SourceFile {
   size: number
   stamp: string
   /** Undefined for a malformed safetensors file too, which is then cut as a plain file. */
@@ -47,49 +48,49 @@ async function readStart(handle: FileHandle, length: number, name: string): Prom
   return bytes
 }
 
-async function survey(file: SourceFile): Promise<Surveyed> {
+async function readFileHead(file: SourceFile): Promise<FileHead> {
   const handle = await open(file.path, 'r')
   try {
     const stats = await handle.stat({ bigint: true })
     const waitMs = msUntilSettled(stats)
     if (waitMs > 0) await sleep(waitMs)
-    const surveyed: Surveyed = { ...file, size: Number(stats.size), stamp: stampOf(stats) }
-    const { name, size } = surveyed
+    const fileHead: FileHead = { ...file, size: Number(stats.size), stamp: stampOf(stats) }
+    const { name, size } = fileHead
     if (isSafetensors(name)) {
       const length = keptHeaderBytes(await readStart(handle, Math.min(size, LENGTH_BYTES), name), size)
       const head = await readStart(handle, length, name)
-      surveyed.header = ifWellFormed(() => parseHeader(head, { fileName: name, fileSize: size }))
+      fileHead.header = ifWellFormed(() => parseHeader(head, { fileName: name, fileSize: size }))
       const wholeBlocks = Math.min(size, Math.ceil(length / BLOCK_BYTES) * BLOCK_BYTES)
-      surveyed.keep = surveyed.header === undefined ? await readStart(handle, wholeBlocks, name) : head
+      fileHead.keep = fileHead.header === undefined ? await readStart(handle, wholeBlocks, name) : head
     } else if (isIndex(name)) {
       if (size > MAX_INDEX_BYTES) {
         throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
       }
-      surveyed.keep = await readStart(handle, size, name)
-    } else if (size <= MAX_POINTER_BYTES) surveyed.isLfsPointer = isLfsPointer(await readStart(handle, size, name))
-    return surveyed
+      fileHead.keep = await readStart(handle, size, name)
+    } else if (size <= MAX_POINTER_BYTES) fileHead.isLfsPointer = isLfsPointer(await readStart(handle, size, name))
+    return fileHead
   } finally {
     await handle.close()
   }
 }
 
-export function surveyFiles(files: SourceFile[]): Promise<Surveyed[]> {
-  return concurrently(files, FILES_AT_ONCE, (file) => onDisk(`read ${file.name}`, () => survey(file)))
+export function readFileHeads(files: SourceFile[]): Promise<FileHead[]> {
+  return pMap(files, (file) => onDisk(`read ${file.name}`, () => readFileHead(file)), { concurrency: FILES_AT_ONCE })
 }
 
-/** Surveyed files as a model to choose weights from. */
-export class SurveyedModel implements ModelFiles {
+/** Files on this machine, in the form that `chooseWeightFiles` takes. */
+export class LocalModelFiles implements ModelFiles {
   readonly paths: string[]
-  readonly #files: Map<string, Surveyed>
+  readonly #files: Map<string, FileHead>
   readonly #indexes = new Map<string, WeightMap>()
 
-  constructor(files: Surveyed[]) {
+  constructor(files: FileHead[]) {
     this.#files = new Map(files.map((file) => [file.name, file]))
     this.paths = [...this.#files.keys()]
   }
 
   header(path: string): Header {
-    const { header, keep, size } = this.#files.get(path) as Surveyed
+    const { header, keep, size } = this.#files.get(path) as FileHead
     return header ?? parseHeader(keep as Uint8Array, { fileName: path, fileSize: size })
   }
 
@@ -103,7 +104,7 @@ export class SurveyedModel implements ModelFiles {
   async withConfigs(choice: WeightChoice): Promise<WeightChoice> {
     const configs = new Map<string, WeightConfig>()
     for (const name of configsToRead(this, choice)) {
-      const { path, size } = this.#files.get(name) as Surveyed
+      const { path, size } = this.#files.get(name) as FileHead
       if (size <= MAX_CONFIG_BYTES)
         configs.set(name, parseWeightConfig(await onDisk(`read ${name}`, () => readFile(path))))
     }

@@ -19,7 +19,7 @@ async function filesBeside(dir: string, paths: string[]): Promise<string[]> {
 }
 
 /** The files that have the names of shards which an index of the model lists together with one of `own`. */
-function fellowShards({ manifest }: FolderState, own: Set<string>, others: string[]): string[] {
+function siblingShards({ manifest }: FolderState, own: Set<string>, others: string[]): string[] {
   const listed = others.filter((path) => manifest.file(path) !== undefined)
   const indexes = listed.length === 0 ? undefined : ifWellFormed(() => manifest.indexes())
   return [...(indexes?.values() ?? [])].flatMap((weightMap) => {
@@ -30,19 +30,19 @@ function fellowShards({ manifest }: FolderState, own: Set<string>, others: strin
 
 /**
  * The folder's other files that a loader would take instead of the model's weights, or along with them. A file of the
- * model that was not picked is no rival if it `isWhole`.
+ * model that was not picked does not count if it `isWhole`.
  */
-export async function findRivals(
+export async function findShadowingFiles(
   dir: string,
   model: FolderState,
   isWhole: (file: PlannedFile) => Promise<boolean>,
 ): Promise<string[]> {
   const own = new Set(model.files.map(({ path }) => path))
   const others = (await filesBeside(dir, [...own])).filter((path) => !own.has(path))
-  const rivals: string[] = []
-  for (const path of new Set([...shadowingFiles(own, others), ...fellowShards(model, own, others)])) {
+  const shadowing: string[] = []
+  for (const path of new Set([...shadowingFiles(own, others), ...siblingShards(model, own, others)])) {
     const listed = model.manifest.file(path)
-    if (listed === undefined || !(await isWhole(planWhole(listed)))) rivals.push(path)
+    if (listed === undefined || !(await isWhole(planWhole(listed)))) shadowing.push(path)
   }
-  return rivals
+  return shadowing
 }
