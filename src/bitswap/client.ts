@@ -104,7 +104,7 @@ export class BitswapClient {
     const owners = [...this.#owners]
     const modelIds = new Set(owners.flatMap(({ modelId }) => modelId ?? []))
     const started = owners.filter(({ modelId }) => modelId !== undefined)
-    const { leaves, digests, found } = await this.#pool.absorb([...modelIds], given)
+    const { leaves, digests, found } = await this.#pool.receiveLeaves([...modelIds], given)
     for (const { modelId, block, delivery } of found) {
       started.find((owner) => owner.modelId === modelId)?.deliver(block, delivery)
     }

@@ -12,10 +12,10 @@ const CODE_RANGE_MIB = 32
 const THREAD_BYTES = 192 * MIB
 /** What is left for the main thread's heap and read-ahead, and the malloc arenas of Node's own threads. */
 const RESERVE_BYTES = 640 * MIB
-/** Room in which a peer goes on to do all its work, for the advice in an error. */
+/** Enough free address space for everything that a peer does. The error advises a cap that leaves this much. */
 const AMPLE_BYTES = 2048 * MIB
 
-/** Undefined where there is no such number: with no cap, or off Linux, where none is enforced. */
+/** Reads a number from /proc/self. It is undefined if there is no cap, or off Linux, where none is enforced. */
 function numberIn(file: string, pattern: RegExp): number | undefined {
   try {
     const digits = pattern.exec(readFileSync(`/proc/self/${file}`, 'latin1'))?.[1]
@@ -25,7 +25,7 @@ function numberIn(file: string, pattern: RegExp): number | undefined {
   }
 }
 
-/** The cap and how much of it is taken, if so many more threads do not fit under it. */
+/** Returns the cap and how much of it is used if this many more threads would not fit under it, and otherwise undefined. */
 function shortfallFor(threads: number): { capBytes: number; usedBytes: number } | undefined {
   const capBytes = numberIn('limits', /^Max address space +(\d+)/m)
   if (capBytes === undefined) return undefined
@@ -41,7 +41,10 @@ export function httpFor({ protocol }: URL): Pick<typeof http, 'request' | 'Agent
   return protocol === 'https:' ? process.getBuiltinModule('node:https') : process.getBuiltinModule('node:http')
 }
 
-/** Whether a thread that only adds speed may start. Those just started reserve later, and a group may need its own. */
+/**
+ * Whether a thread that only adds speed may start. It leaves room for the threads already started, which may not have
+ * reserved their space yet, and for a group's thread.
+ */
 export function hasSpareRoom(startedThreads: number): boolean {
   return shortfallFor(startedThreads + 2) === undefined
 }

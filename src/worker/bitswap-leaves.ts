@@ -1,11 +1,12 @@
-// A worker's share of Bitswap, where a block travels as the whole leaf that its CID names, and with no number.
+// The hashing, reading and writing that workers do for Bitswap. There a block has no number, and travels as the whole
+// leaf that its CID names, which may wrap the file's bytes in dag-pb.
 import { DIGEST_BYTES } from '../dag/cut.js'
 import { DigestIndex } from '../dag/digest-index.js'
 import { findWrapping, unwrap } from '../dag/wrapped-leaf.js'
 import { hashBlocks } from '../kernels/sha256.js'
 import { type BlockIo, changedFile, type Fault } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
-import type { Absorbed } from './messages.js'
+import type { ReceivedLeaves } from './messages.js'
 
 const indexes = new WeakMap<ModelTable, DigestIndex>()
 
@@ -15,11 +16,11 @@ export function indexOf(model: ModelTable): DigestIndex {
   return index
 }
 
-export function absorb(io: BlockIo, modelIds: number[], leaves: Uint8Array[]): Absorbed {
-  const absorbed: Absorbed = { leaves, digests: new Uint8Array(leaves.length * DIGEST_BYTES), found: [] }
+export function receiveLeaves(io: BlockIo, modelIds: number[], leaves: Uint8Array[]): ReceivedLeaves {
+  const received: ReceivedLeaves = { leaves, digests: new Uint8Array(leaves.length * DIGEST_BYTES), found: [] }
   const models = modelIds.flatMap((id) => io.models.get(id) ?? [])
   for (const [index, leaf] of leaves.entries()) {
-    const digest = absorbed.digests.subarray(index * DIGEST_BYTES)
+    const digest = received.digests.subarray(index * DIGEST_BYTES)
     hashBlocks(Uint32Array.of(leaf.length), digest, leaf)
     for (const model of models) {
       const block = indexOf(model).find(digest)
@@ -27,13 +28,13 @@ export function absorb(io: BlockIo, modelIds: number[], leaves: Uint8Array[]): A
       const data = model.wrapped?.[block] ? unwrap(leaf, model.lengths[block]) : leaf
       const isUsable = data?.length === model.lengths[block]
       const delivery = isUsable ? { blocks: [block], data, failures: io.write(model, [block], data) } : undefined
-      absorbed.found.push({ index, modelId: model.id, block, delivery })
+      received.found.push({ index, modelId: model.id, block, delivery })
     }
   }
-  return absorbed
+  return received
 }
 
-/** It is hashed whatever the file's stamp, since a Bitswap peer cannot tell us of a block that was wrong. */
+/** The block is hashed even if its file looks unchanged, since a Bitswap peer cannot report a wrong block to us. */
 export function readLeaf(io: BlockIo, holdingId: number, block: number): Uint8Array | Fault | undefined {
   const holding = io.holdings.get(holdingId)
   const model = io.models.get(holding?.modelId ?? -1)

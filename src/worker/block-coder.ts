@@ -7,14 +7,14 @@ import type { BlockIo } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
 import type { CodingPlan } from './messages.js'
 
-/** A smaller block's table of codes would eat what coding saves. */
+/** For a smaller block, the table of codes would be larger than what float coding saves. */
 const MIN_FLOATS_BYTES = 4096
 /** A larger delta would not beat float coding, and the encoder gives up there. */
 const MAX_DELTA_SHARE = 0.6
-/** What a coded frame's heading takes for each block, beyond a plain one's. */
+/** A coded frame's heading is this much longer for each block than a plain frame's. */
 const EXTRA_HEADING_BYTES = 8
 
-/** One worker's coding and decoding of blocks. They are named and verified by their plain bytes all the same. */
+/** One worker's coding and decoding of blocks. A coded block is still verified by the hash of its plain bytes. */
 export class BlockCoder {
   readonly #io: BlockIo
   #base: Uint8Array | undefined
@@ -23,7 +23,7 @@ export class BlockCoder {
     this.#io = io
   }
 
-  /** The blocks as a coded frame in `into`, or undefined if that is no smaller. */
+  /** Writes a coded frame to `into`. Returns it and its payload's length, or undefined if coding saves nothing. */
   encode(
     model: ModelTable,
     blocks: number[],
@@ -48,7 +48,7 @@ export class BlockCoder {
     return [into.sealCoded(entries, written), written]
   }
 
-  /** Puts each block's plain bytes in `into`, unverified. A delta that cannot be applied leaves whatever it leaves. */
+  /** Puts each block's plain bytes in `into`, unverified. A delta that cannot be applied leaves bytes that fail the hash. */
   decode(model: ModelTable, entries: CodedBlock[], payload: Uint8Array, into: Uint8Array): void {
     let [read, written] = [0, 0]
     for (const { block, length, method } of entries) {
@@ -82,7 +82,7 @@ export class BlockCoder {
       : { block, length: plain.length, method: METHOD.plain }
   }
 
-  /** A base is not hashed: if it is wrong at either end, so is the result, and that is. */
+  /** The base block is not hashed. If it is wrong at either end, the decoded block is wrong too, and fails its own hash. */
   #readBase(holdingId: number, block: number, into: Uint8Array): boolean {
     const holding = this.#io.holdings.get(holdingId)
     const model = this.#io.models.get(holding?.modelId ?? -1)

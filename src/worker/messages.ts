@@ -1,3 +1,4 @@
+// The messages between the main thread (pool.ts) and a worker thread (thread.ts).
 import type { ErrorCode } from '../errors.js'
 import type { Pace } from '../lane/pacer.js'
 import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
@@ -26,7 +27,7 @@ export interface Delivery {
 export interface CodingPlan {
   formats: Uint8Array
   floats: boolean
-  /** The holding that the receiver has a copy of, and which of its blocks to make a delta against, or -1. */
+  /** An older version that the receiver has too, and for each block the old block to make a delta against, or -1. */
   base: { holdingId: number; blocks: Int32Array } | undefined
 }
 
@@ -37,16 +38,16 @@ export interface Copied {
 }
 
 /** Blocks as Bitswap carries them, after a worker has hashed them. */
-export interface Absorbed {
+export interface ReceivedLeaves {
   /** The same bytes, handed back. */
   leaves: Uint8Array[]
   /** The SHA-256 of each, end to end. */
   digests: Uint8Array
-  /** Those that are blocks of the models. There is no delivery for a leaf in an unusual encoding. */
+  /** The leaves that are blocks of the models. There is no delivery for a leaf in an unusual encoding. */
   found: { index: number; modelId: number; block: number; delivery: Delivery | undefined }[]
 }
 
-/** What a worker does on request and answers. */
+/** The calls that the main thread makes on a worker. */
 export interface WorkerCalls {
   addModel(model: ModelTable): void
   dropModel(id: number): void
@@ -56,20 +57,23 @@ export interface WorkerCalls {
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
   checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array
   /** Hashes leaves, which all lie in one buffer, and delivers those that are blocks of these models. */
-  absorb(modelIds: number[], leaves: Uint8Array[]): Absorbed
-  /** The verified leaf of each block, or why it cannot be had. Undefined once the holding has gone. */
+  receiveLeaves(modelIds: number[], leaves: Uint8Array[]): ReceivedLeaves
+  /** The verified leaf of each block, or why it cannot be had. It is undefined once the holding has gone. */
   readLeaves(holdingId: number, blocks: number[]): (Uint8Array | Fault | undefined)[]
   /** Delivers blocks from a holding as if a peer had sent them. */
   copy(holdingId: number, blocks: number[]): Copied
 }
 
+/** What the main thread tells a worker about one lane. */
 export type LaneCommand =
   | (OpenCommand & { modelId: number })
   | PortCommand
   | { type: 'send'; holdingId: number; blocks: number[]; coding: CodingPlan | undefined }
 
+/** What a worker tells the main thread about one lane. */
 export type LaneEvent =
   | Exclude<PortEvent, { type: 'closed' }>
+  /** This many bytes have arrived since the last such event, and perhaps some blocks have been verified. */
   | { type: 'heard'; bytes: number; delivery?: Delivery }
   /** The last frame of a `send` is about to go. The bytes are those of all its payloads, as coded. */
   | { type: 'sending'; bytes: number }

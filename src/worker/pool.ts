@@ -10,12 +10,12 @@ import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.j
 import { createWriteClock, isWriteSlow } from '../store/blocks/write-clock.js'
 import { hasSpareRoom, startThread } from './address-space.js'
 import type {
-  Absorbed,
   Copied,
   Delivery,
   FromWorker,
   LaneCommand,
   LaneEvent,
+  ReceivedLeaves,
   ToWorker,
   WorkerCalls,
   WorkerData,
@@ -25,7 +25,7 @@ const MAX_THREADS = 8
 const SAMPLE_LOAD_MS = 250
 const LOAD = { busyOver: 0.9, freeUnder: 0.7 }
 
-/** A thread's entry. This module lies two folders deep in the source, in the build and in the command's bundle. */
+/** Finds a thread's entry file. The path works because this module lies two folders deep in dist/ and in the bundle. */
 export function builtFile(path: string): URL {
   return new URL(`../../dist/${path}`, import.meta.url)
 }
@@ -36,16 +36,17 @@ export interface LanePort {
   post(command: LaneCommand): void
 }
 
-/** The buffer of a message that is moved to the worker, and not copied. */
-function bulkOf(message: ToWorker): ArrayBufferLike | undefined {
+/** The buffer in a message that is transferred to the worker instead of being copied. */
+function transferredBuffer(message: ToWorker): ArrayBufferLike | undefined {
   if (message.type === 'feed') return message.bytes.buffer
   if (message.type === 'recycle') return message.buffer
-  if (message.type === 'call' && message.method === 'absorb') return (message.args[1] as Uint8Array[])[0]?.buffer
+  if (message.type === 'call' && message.method === 'receiveLeaves') return (message.args[1] as Uint8Array[])[0]?.buffer
   return undefined
 }
 
 type CommonData = Omit<WorkerData, 'writeClock'>
 
+/** The main thread's handle on one worker thread. */
 class Thread {
   readonly lanes = new Map<number, LanePort>()
   readonly calls = new Map<number, { resolve(value: never): void; reject(error: Error): void }>()
@@ -72,7 +73,7 @@ class Thread {
     })
   }
 
-  /** The share of the time since the last call in which it was not waiting for an event. */
+  /** The share of the time since the last call that the thread spent working. */
   sampleLoad(): number {
     const { performance } = this.#worker
     const [before, now] = [this.#sampled, performance.eventLoopUtilization()]
@@ -81,7 +82,7 @@ class Thread {
   }
 
   post(message: ToWorker): void {
-    const moved = bulkOf(message)
+    const moved = transferredBuffer(message)
     this.#worker.postMessage(message, moved ? [moved as ArrayBuffer] : [])
   }
 
@@ -135,13 +136,13 @@ function stopped(): TensorSwapError {
 export class WorkerPool implements Hasher {
   readonly maxThreads = Math.min(availableParallelism(), MAX_THREADS)
   readonly laneSeed: Uint8Array = randomBytes(32)
-  /** For what the main thread sends itself. Undefined without a limit. */
+  /** Holds the main thread's own uploads to the rate limit. It is undefined if there is no limit. */
   readonly uploadPacer: Pacer | undefined
   readonly #workerData: CommonData
   readonly #threads = new Set<Thread>()
   readonly #models = new Map<number, ModelTable>()
   readonly #holdings = new Map<number, Holding>()
-  /** Under `maxThreads` once the address space has had no room for another. */
+  /** It drops below `maxThreads` once the address space has no room for another thread. */
   #threadLimit = this.maxThreads
   #lastLane = 0
   #load = { isBusy: false, sampledAt: 0 }
@@ -174,59 +175,59 @@ export class WorkerPool implements Hasher {
   }
 
   hashFile(path: string, offset: number, lengths: Uint32Array): Promise<Uint8Array> {
-    return this.#leastBusy((thread) => thread.calls.size).call('hashFile', path, offset, lengths)
+    return this.#leastBusy('calls').call('hashFile', path, offset, lengths)
   }
 
   checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Promise<Uint8Array> {
-    return this.#leastBusy((thread) => thread.calls.size).call('checkFile', path, offset, checks, isUncached)
+    return this.#leastBusy('calls').call('checkFile', path, offset, checks, isUncached)
   }
 
-  /** The one buffer that the leaves lie in goes to a worker, and comes back in the result. */
-  async absorb(modelIds: number[], leaves: Uint8Array[]): Promise<Absorbed> {
-    return this.#leastBusy((thread) => thread.calls.size).call('absorb', modelIds, leaves)
+  /** The leaves must lie in one buffer, which is transferred to a worker and comes back in the result. */
+  async receiveLeaves(modelIds: number[], leaves: Uint8Array[]): Promise<ReceivedLeaves> {
+    return this.#leastBusy('calls').call('receiveLeaves', modelIds, leaves)
   }
 
   async readLeaves(holding: Holding, blocks: number[]): Promise<ReturnType<WorkerCalls['readLeaves']>> {
-    return this.#leastBusy((thread) => thread.calls.size).call('readLeaves', holding.id, blocks)
+    return this.#leastBusy('calls').call('readLeaves', holding.id, blocks)
   }
 
   /** The deliveries' bytes are valid only while `use` runs. */
   async copy(holding: Holding, blocks: number[], use: (copied: Copied) => void): Promise<void> {
-    const thread = this.#leastBusy(({ calls }) => calls.size)
+    const thread = this.#leastBusy('calls')
     const copied = await thread.call('copy', holding.id, blocks)
     use(copied)
     for (const delivery of copied.deliveries) thread.recycle(delivery)
   }
 
-  /** These four resolve once every thread knows. */
+  /** This and the next three methods resolve once every thread has made the change. */
   async addModel(model: ModelTable): Promise<void> {
     this.#models.set(model.id, model)
-    await Promise.all([...this.#threads].map((thread) => thread.call('addModel', model)))
+    await this.#callAll('addModel', model)
   }
 
   async dropModel(id: number): Promise<void> {
     this.#models.delete(id)
-    await Promise.all([...this.#threads].map((thread) => thread.call('dropModel', id)))
+    await this.#callAll('dropModel', id)
   }
 
   async addHolding(holding: Holding): Promise<void> {
     this.#holdings.set(holding.id, holding)
-    await Promise.all([...this.#threads].map((thread) => thread.call('addHolding', holding)))
+    await this.#callAll('addHolding', holding)
   }
 
   async dropHolding(id: number): Promise<void> {
     this.#holdings.delete(id)
-    await Promise.all([...this.#threads].map((thread) => thread.call('dropHolding', id)))
+    await this.#callAll('dropHolding', id)
   }
 
   /** Has every thread close the holding's files, which is when a network file system reports failed writes. */
   async flush(holding: Holding): Promise<void> {
-    await Promise.all([...this.#threads].map((thread) => thread.call('closeFiles', holding.id)))
+    await this.#callAll('closeFiles', holding.id)
   }
 
   /** The bytes of a `heard` event's delivery are valid only while `onEvent` runs. */
   openLane(first: LaneCommand, onEvent: LanePort['onEvent']): LanePort {
-    const thread = this.#leastBusy(({ lanes }) => lanes.size)
+    const thread = this.#leastBusy('lanes')
     const lane = ++this.#lastLane
     const port: LanePort = { onEvent, post: (command) => thread.post({ ...command, lane }) }
     thread.lanes.set(lane, port)
@@ -241,7 +242,16 @@ export class WorkerPool implements Hasher {
     await Promise.all(threads.map((thread) => thread.stop()))
   }
 
-  #leastBusy(load: (thread: Thread) => number): Thread {
+  async #callAll<Method extends keyof WorkerCalls>(
+    method: Method,
+    ...args: Parameters<WorkerCalls[Method]>
+  ): Promise<void> {
+    await Promise.all([...this.#threads].map((thread) => thread.call(method, ...args)))
+  }
+
+  /** The thread with the fewest calls or lanes. A new one is started if all have some and there is room. */
+  #leastBusy(kind: 'calls' | 'lanes'): Thread {
+    const load = (thread: Thread): number => thread[kind].size
     const [least] = [...this.#threads].sort((a, b) => load(a) - load(b))
     if (least === undefined) return this.#start()
     if (load(least) === 0 || this.#threads.size >= this.#threadLimit) return least

@@ -6,34 +6,30 @@ import { Pacer } from '../lane/pacer.js'
 import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
 import { BlockIo } from '../store/blocks/block-io.js'
-import { absorb, readLeaf } from './bitswap-leaves.js'
+import { readLeaf, receiveLeaves } from './bitswap-leaves.js'
 import { BlockCoder } from './block-coder.js'
-import { Carrier, type Wire } from './carrier.js'
-import { Deliverer } from './deliverer.js'
+import { BlockWriter } from './block-writer.js'
 import type {
-  Absorbed,
   Copied,
   FromWorker,
   LaneCommand,
   LaneEvent,
+  ReceivedLeaves,
   ToWorker,
   WorkerCalls,
   WorkerData,
 } from './messages.js'
-
-interface Lane {
-  carrier: Carrier
-  /** For a relayed lane: ends the write that is with the main thread. */
-  written?: () => void
-}
+import { type LaneConnection, WorkerLane } from './worker-lane.js'
 
 const port = parentPort as MessagePort
 const { laneSeed, uploadPace, writeClock }: WorkerData = workerData
 const pacer = uploadPace && new Pacer(uploadPace)
 const io = new BlockIo(writeClock)
-const deliverer = new Deliverer(io)
+const writer = new BlockWriter(io)
 const coder = new BlockCoder(io)
-const lanes = new Map<number, Lane>()
+const lanes = new Map<number, WorkerLane>()
+/** For each lane whose connection is on the main thread, the callback of the write that the main thread is doing. */
+const pendingWrites = new Map<number, () => void>()
 
 const calls: WorkerCalls = {
   addModel: (model) => void io.models.set(model.id, model),
@@ -43,9 +39,9 @@ const calls: WorkerCalls = {
   closeFiles: (id) => io.closeFiles(id),
   hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
   checkFile: (path, offset, checks, isUncached) => io.checkFile(path, offset, checks, isUncached),
-  absorb: (modelIds, leaves) => absorb(io, modelIds, leaves),
+  receiveLeaves: (modelIds, leaves) => receiveLeaves(io, modelIds, leaves),
   readLeaves: (holdingId, blocks) => blocks.map((block) => readLeaf(io, holdingId, block)),
-  copy: (holdingId, blocks) => deliverer.copy(holdingId, blocks),
+  copy: (holdingId, blocks) => writer.copy(holdingId, blocks),
 }
 
 function post(message: FromWorker, moved: (Uint8Array | undefined)[] = []): void {
@@ -56,31 +52,38 @@ function post(message: FromWorker, moved: (Uint8Array | undefined)[] = []): void
 }
 
 function emit(lane: number, event: LaneEvent): void {
-  if (event.type === 'closed') lanes.delete(lane)
+  if (event.type === 'closed') {
+    lanes.delete(lane)
+    pendingWrites.delete(lane)
+  }
   post({ ...event, lane }, [
     event.type === 'heard' ? event.delivery?.data : event.type === 'write' ? event.bytes : undefined,
   ])
 }
 
-function addLane(id: number, modelId: number, wire: Wire): Lane {
-  const lane = {
-    carrier: new Carrier(wire, { io, deliverer, coder, pacer, hashWays: HASH_WAYS, emit: (event) => emit(id, event) }),
-  }
-  lane.carrier.modelId = modelId
+function addLane(id: number, modelId: number, connection: LaneConnection): WorkerLane {
+  const lane = new WorkerLane(modelId, connection, {
+    io,
+    writer,
+    coder,
+    pacer,
+    hashWays: HASH_WAYS,
+    emit: (event) => emit(id, event),
+  })
   lanes.set(id, lane)
   return lane
 }
 
 function addSocketLane(id: number, modelId: number, open: (handler: LaneHandler) => LaneSocket): void {
-  const { carrier } = addLane(id, modelId, {
+  const lane = addLane(id, modelId, {
     write: (bytes, done) => socket.write(bytes, done),
     close: () => socket.destroy(),
   })
   const socket = open({
     open: () => emit(id, { type: 'open' }),
-    space: () => carrier.space(),
-    push: (bytes) => carrier.push(bytes),
-    closed: (problem) => carrier.close(problem ?? 'the other end closed it'),
+    space: () => lane.space(),
+    push: (bytes) => lane.push(bytes),
+    closed: (problem) => lane.close(problem ?? 'the other end closed it'),
   })
 }
 
@@ -95,37 +98,37 @@ function command(id: number, message: LaneCommand): void {
       break
     case 'mainThread': {
       const write = (bytes: Uint8Array, done: () => void): void => {
-        relayed.written = done
+        pendingWrites.set(id, done)
         emit(id, { type: 'write', bytes: new Uint8Array(bytes) })
       }
-      const relayed = addLane(id, message.modelId, { write, close: () => {} })
+      addLane(id, message.modelId, { write, close: () => {} })
       break
     }
     case 'feed':
-      lane?.carrier.push(message.bytes)
+      lane?.push(message.bytes)
       break
     case 'written':
-      lane?.written?.()
+      pendingWrites.get(id)?.()
       break
     case 'send':
-      lane?.carrier.send(message.holdingId, message.blocks, message.coding)
+      lane?.send(message.holdingId, message.blocks, message.coding)
       break
     case 'close':
-      lane?.carrier.close(message.reason ?? 'closed')
+      lane?.close(message.reason ?? 'closed')
   }
 }
 
-/** The bytes of a result that are moved to the main thread, and not copied. */
-function bulkOf(method: keyof WorkerCalls, value: unknown): (Uint8Array | undefined)[] {
+/** The bytes in a result that are transferred to the main thread instead of being copied. */
+function transferredBytes(method: keyof WorkerCalls, value: unknown): (Uint8Array | undefined)[] {
   if (method === 'copy') return (value as Copied).deliveries.map((delivery) => delivery.data)
-  if (method === 'absorb') return (value as Absorbed).leaves.slice(0, 1)
+  if (method === 'receiveLeaves') return (value as ReceivedLeaves).leaves.slice(0, 1)
   return method === 'readLeaves' ? (value as unknown[]).filter((leaf) => leaf instanceof Uint8Array) : []
 }
 
 function call(id: number, method: keyof WorkerCalls, args: unknown[]): void {
   try {
     const value = (calls[method] as (...args: unknown[]) => unknown)(...args)
-    post({ type: 'result', id, value }, bulkOf(method, value))
+    post({ type: 'result', id, value }, transferredBytes(method, value))
   } catch (error) {
     const { code, message } = asTensorSwapError(error)
     post({ type: 'result', id, error: { code, message } })
@@ -134,6 +137,6 @@ function call(id: number, method: keyof WorkerCalls, args: unknown[]): void {
 
 port.on('message', (message: ToWorker) => {
   if (message.type === 'call') call(message.id, message.method, message.args)
-  else if (message.type === 'recycle') deliverer.recycle(message.buffer)
+  else if (message.type === 'recycle') writer.recycle(message.buffer)
   else command(message.lane, message)
 })

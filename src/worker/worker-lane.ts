@@ -6,21 +6,22 @@ import type { Pacer } from '../lane/pacer.js'
 import { BATCH_BYTES, type BlockIo, batches } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
 import type { BlockCoder } from './block-coder.js'
-import type { Deliverer } from './deliverer.js'
+import type { BlockWriter } from './block-writer.js'
 import type { CodingPlan, LaneEvent } from './messages.js'
 
 /** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
 const HEARD_EVERY_MS = 50
 
-export interface Wire {
+/** Where a lane's outgoing bytes go: a TLS socket, or the main thread. */
+export interface LaneConnection {
   /** The bytes may be overwritten once `done` has been called. */
   write(bytes: Uint8Array, done: () => void): void
   close(): void
 }
 
-export interface CarrierContext {
+export interface WorkerLaneOptions {
   io: BlockIo
-  deliverer: Deliverer
+  writer: BlockWriter
   coder: BlockCoder
   pacer: Pacer | undefined
   /** How many blocks are hashed side by side. */
@@ -33,11 +34,11 @@ interface PlainFrame {
   payload: Uint8Array
 }
 
-/** A worker's end of one lane: it reads and frames what it is told to send, and verifies and delivers what comes. */
-export class Carrier {
-  modelId = -1
-  readonly #wire: Wire
-  readonly #context: CarrierContext
+/** A worker's end of one lane. It reads and frames the blocks to send, and verifies and writes the blocks that arrive. */
+export class WorkerLane {
+  readonly #modelId: number
+  readonly #connection: LaneConnection
+  readonly #options: WorkerLaneOptions
   readonly #reader: FrameReader
   #frame: FrameBuffer | undefined
   #codedFrame: FrameBuffer | undefined
@@ -49,20 +50,22 @@ export class Carrier {
   readonly #unverified: PlainFrame[] = []
   #isClosed = false
 
-  constructor(wire: Wire, context: CarrierContext) {
-    this.#wire = wire
-    this.#context = context
+  constructor(modelId: number, connection: LaneConnection, options: WorkerLaneOptions) {
+    this.#modelId = modelId
+    this.#connection = connection
+    this.#options = options
     this.#reader = new FrameReader({
       lengths: () => this.#model?.lengths,
-      buffer: () => context.deliverer.buffer(),
+      buffer: () => options.writer.buffer(),
       frame: (blocks, payload, coded) => (coded ? this.#receiveCoded(coded, payload) : this.#receive(blocks, payload)),
     })
   }
 
   get #model(): ModelTable | undefined {
-    return this.#context.io.models.get(this.modelId)
+    return this.#options.io.models.get(this.#modelId)
   }
 
+  /** The buffer that the socket should read into next, which saves `push` a copy. */
   space(): Uint8Array | undefined {
     return this.#isClosed ? undefined : this.#reader.space()
   }
@@ -83,22 +86,23 @@ export class Carrier {
   }
 
   close(reason: string, badBlock?: number): void {
-    this.#settle()
+    this.#flush()
     if (this.#isClosed) return
     this.#isClosed = true
-    this.#wire.close()
-    this.#context.emit({ type: 'closed', reason, badBlock })
+    this.#connection.close()
+    this.#options.emit({ type: 'closed', reason, badBlock })
   }
 
   /**
-   * Frames that the socket already holds share one message, since waking the main thread costs as much as hashing half a
-   * block. Where one frame cannot fill the hash's ways, they share a hashing too. None waits for bytes yet to come.
+   * Frames that arrive together are reported in one message, since waking the main thread costs as much as hashing half
+   * a block. They are also hashed together if the kernel hashes more blocks at once than one frame has. No frame waits
+   * for bytes that have not arrived. Returns whether the payload's buffer is kept.
    */
   #receive(blocks: number[], payload: Uint8Array): boolean {
     const model = this.#model
     if (model === undefined || this.#isClosed) return false
-    const { hashWays } = this.#context
-    if (this.#unverified.length === 0 && this.#written.length === 0) setImmediate(() => this.#settle())
+    const { hashWays } = this.#options
+    if (this.#unverified.length === 0 && this.#written.length === 0) setImmediate(() => this.#flush())
     const count = this.#unverified.push({ blocks, payload })
     const ways = waysOf(this.#unverified.flatMap((frame) => frame.blocks.map((block) => model.lengths[block])))
     // One block too many would take a whole pass of its own.
@@ -106,12 +110,12 @@ export class Carrier {
     return true
   }
 
-  /** Delivers the frames before the first that has a wrong block. */
+  /** Hashes the waiting frames, and delivers those before the first one with a wrong block. That one closes the lane. */
   #verify(): void {
     const [model, frames] = [this.#model, this.#unverified.splice(0)]
     if (model === undefined || frames.length === 0) return
     const all = frames.flatMap(({ blocks }) => blocks)
-    const [wrong] = this.#context.io.mismatches(model, all, ...frames.map(({ payload }) => payload))
+    const [wrong] = this.#options.io.mismatches(model, all, ...frames.map(({ payload }) => payload))
     let end = 0
     for (const frame of frames) {
       end += frame.blocks.length
@@ -122,30 +126,30 @@ export class Carrier {
   }
 
   #deliver(model: ModelTable, { blocks, payload }: PlainFrame): void {
-    const { deliverer } = this.#context
-    const delivery = deliverer.deliver(model, blocks, payload)
-    if (delivery.data !== payload) deliverer.recycle(payload.buffer)
+    const { writer } = this.#options
+    const delivery = writer.deliver(model, blocks, payload)
+    if (delivery.data !== payload) writer.recycle(payload.buffer)
     if (delivery.data === undefined && delivery.failures.length === 0) this.#written.push(...blocks)
     else this.#emitHeard({ delivery })
   }
 
-  #settle(): void {
+  #flush(): void {
     this.#verify()
     if (this.#written.length > 0) this.#emitHeard({ delivery: { blocks: this.#written.splice(0), failures: [] } })
   }
 
-  /** A delta that fails may only show that a base is damaged, so it is nobody's fault. */
+  /** A delta that fails its hash does not close the lane, because the cause may be a damaged base at either end. */
   #receiveCoded(entries: CodedBlock[], payload: Uint8Array): boolean {
     const model = this.#model
     if (model === undefined || this.#isClosed) return false
-    const { io, coder, deliverer } = this.#context
-    const plain = deliverer.buffer()
+    const { io, coder, writer } = this.#options
+    const plain = writer.buffer()
     coder.decode(model, entries, payload, plain)
     const all = entries.map(({ block }) => block)
     const wrong = new Set(io.mismatches(model, all, plain))
-    const lie = entries.find(({ method }, index) => wrong.has(index) && method < METHOD.delta)
-    if (lie !== undefined) {
-      this.close('a block failed its hash', lie.block)
+    const bad = entries.find(({ method }, index) => wrong.has(index) && method < METHOD.delta)
+    if (bad !== undefined) {
+      this.close('a block failed its hash', bad.block)
       return false
     }
     let [read, kept] = [0, 0]
@@ -158,20 +162,20 @@ export class Carrier {
     const [blocks, failedDeltas] = [false, true].map((isWrong) =>
       all.filter((_, index) => wrong.has(index) === isWrong),
     )
-    const delivery = deliverer.deliver(model, blocks, plain.subarray(0, kept))
-    if (delivery.data?.buffer !== plain.buffer) deliverer.recycle(plain.buffer)
+    const delivery = writer.deliver(model, blocks, plain.subarray(0, kept))
+    if (delivery.data?.buffer !== plain.buffer) writer.recycle(plain.buffer)
     this.#emitHeard({ delivery: { ...delivery, coded: { bytes: payload.length, failedDeltas } } })
     return false
   }
 
   #emitHeard(rest: Pick<LaneEvent & { type: 'heard' }, 'delivery'>): void {
-    this.#context.emit({ type: 'heard', bytes: this.#heardBytes, ...rest })
+    this.#options.emit({ type: 'heard', bytes: this.#heardBytes, ...rest })
     this.#heardBytes = 0
     this.#heardAt = Date.now()
   }
 
   async #send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): Promise<void> {
-    const { io, coder, emit } = this.#context
+    const { io, coder, emit } = this.#options
     const model = this.#model
     if (model === undefined) return
     this.#frame ??= new FrameBuffer()
@@ -195,12 +199,12 @@ export class Carrier {
   }
 
   async #write(frame: Uint8Array): Promise<void> {
-    const { pacer } = this.#context
+    const { pacer } = this.#options
     const pieceBytes = pacer?.pieceBytes ?? frame.length
     for (let at = 0; at < frame.length && !this.#isClosed; at += pieceBytes) {
       const piece = frame.subarray(at, at + pieceBytes)
       if (pacer !== undefined) await pacer.wait(piece.length)
-      await new Promise<void>((done) => this.#wire.write(piece, done))
+      await new Promise<void>((done) => this.#connection.write(piece, done))
     }
   }
 }

@@ -5,8 +5,8 @@ import type { Copied, Delivery } from './messages.js'
 
 const MAX_SPARE_BUFFERS = Math.max(4, HASH_WAYS)
 
-/** Takes one worker's verified blocks to the disk and to the main thread. */
-export class Deliverer {
+/** Writes a worker's verified blocks to disk, and makes the `Delivery` for the main thread. It reuses their buffers. */
+export class BlockWriter {
   readonly #io: BlockIo
   readonly #spare: Uint8Array[] = []
 
@@ -22,13 +22,14 @@ export class Deliverer {
     if (this.#spare.length < MAX_SPARE_BUFFERS) this.#spare.push(new Uint8Array(buffer))
   }
 
-  /** A payload that fills most of its buffer goes with the buffer; a smaller one is copied out of it. */
+  /** Blocks wanted in memory go to the main thread in their own buffer if they fill most of it, and otherwise as a copy. */
   deliver(model: ModelTable, blocks: number[], payload: Uint8Array): Delivery {
     const failures = this.#io.write(model, blocks, payload)
     if (!blocks.some((block) => model.toMemory[block])) return { blocks, failures }
     return { blocks, failures, data: payload.length > BATCH_BYTES * 0.75 ? payload : payload.slice() }
   }
 
+  /** Reads blocks from a local holding, verifies them, and delivers them as if a peer had sent them. */
   copy(holdingId: number, blocks: number[]): Copied {
     const copied: Copied = { deliveries: [], faults: [] }
     const holding = this.#io.holdings.get(holdingId)
