@@ -1,0 +1,181 @@
+// Follows the README and the four guides as a reader does, with the code blocks that the pages have now.
+import { readFileSync } from 'node:fs'
+import { expect, it } from 'vitest'
+import { parseHeader } from '../../dist/safetensors/index.js'
+import { digestsOf, folderOf } from '../support/folders.js'
+import { setUp, signalAll } from './machine.js'
+import { textOf } from './page.js'
+import { LAYERS, tinyModel } from './tiny-model.js'
+
+const expectModelIn = (dir) => expect(digestsOf(dir)).toEqual(digestsOf(folderOf(tinyModel())))
+
+/** Waits for workers to end, and expects all to have printed the same sum of their weights. */
+async function expectEqualWeights(workers) {
+  await Promise.all(workers.map((worker) => worker.succeeded()))
+  const sums = workers.map(({ stdout }) => Number(/^sum of the weights: (.+)$/m.exec(stdout)[1]))
+  expect(sums[0]).not.toBeNaN()
+  expect(new Set(sums).size).toBe(1)
+}
+
+it('shares a model', async () => {
+  const { page, machines } = await setUp('docs/guides/share-a-model.md', 2)
+  const [first, second] = machines
+  await first.startServing(page.next('tensorswap share'))
+  first.copyTo('smollm2.ticket', second)
+  await second.run(page.next('tensorswap get'))
+  expectModelIn(second.path('smollm2'))
+
+  const listed = await second.run(page.next('--layers 15-29'))
+  expect(listed.stdout).toContain('model.layers.0.mlp.up_proj.weight')
+  const { tensors } = parseHeader(readFileSync(second.path('stage1/pick-model.safetensors')))
+  const layers = new Set([...tensors.keys()].map((name) => Number(name.split('.')[2])))
+  expect(layers).toEqual(new Set(Array.from({ length: 15 }, (_, index) => 15 + index)))
+
+  second.save(page.next('# generate.py'))
+  const generated = await second.run(page.next('python generate.py'))
+  expect(generated.stdout).toMatch(/^Gravity is( \w+){8}$/m)
+
+  second.save(page.next('// layers.mjs'))
+  const streamed = await second.run(page.next('node layers.mjs'))
+  const numbered = Array.from({ length: LAYERS }, (_, layer) => `model.layers.${layer}: 9 tensors\n`)
+  expect(streamed.stdout).toBe(`model.embed_tokens: 1 tensors\n${numbered.join('')}model.norm: 1 tensors\n`)
+
+  await second.run(page.next('tensorswap doctor'))
+  page.expectNoneLeft()
+})
+
+it('sets up a team with a mirror, in which only the first machine calls the Hub', async () => {
+  const { page, hub, machines } = await setUp('docs/guides/team-with-a-mirror.md', 3)
+  const [first, second, third] = machines
+  const { address } = await first.startDaemon(page.next('tensorswap keygen'))
+  await first.run(page.next('tensorswap add'))
+  expect(hub.downloads()).toHaveLength(Object.keys(hub.files).length)
+  hub.requests.length = 0
+
+  first.copyTo('team.key', second, third)
+  page.replace('gpu-1:7447', address)
+  page.replace('--hub 127.0.0.1:7450', '--hub 127.0.0.1:0')
+  const mirror = await second.startDaemon(page.next('--hub'))
+  page.replace('127.0.0.1:7450', mirror.hub)
+  const clients = await second.run(page.next('hf download'))
+  expect(digestsOf(second.path('smollm2'))).toMatchObject(digestsOf(folderOf(hub.files)))
+  expect(clients.stdout).toMatch(/^llama$/m)
+
+  await third.run(page.next('tensorswap get'))
+  expectModelIn(third.path('smollm2'))
+  expect(hub.requests.map(({ url }) => url)).toEqual([])
+
+  const { stdout } = await first.run(page.next('tensorswap rm'))
+  expect(stdout).toMatch(/held[\s\S]+healthy/)
+  expect((await first.run('tensorswap status --json')).events[0].models).toEqual([])
+  page.expectNoneLeft()
+})
+
+it('feeds a rollout server, from Python and from a folder', async () => {
+  const { page, machines } = await setUp('docs/guides/feed-rollout-servers.md', 2)
+  const [trainer, server] = machines
+  const download = page.next('tensorswap get')
+  await Promise.all(machines.map((machine) => machine.run(download)))
+  trainer.save(page.next('# trainer.py'))
+  const training = trainer.start(page.next('python trainer.py'))
+  await training.until(({ stdout }) => stdout.includes('published version 1'))
+  trainer.copyTo('policy.ticket', server)
+  server.save(page.next('# server.py'))
+  const serving = server.start(page.next('python server.py'))
+  const isSmall = ([, wireBytes, bytes]) => wireBytes > 0 && wireBytes < bytes / 10
+  await serving.until(({ stdout }) => [...stdout.matchAll(/^step \d+: fetched (\d+) of (\d+) bytes$/gm)].some(isSmall))
+  await Promise.all([training, serving].map((child) => signalAll(child, 'SIGTERM')))
+
+  await trainer.startDaemon(page.next('tensorswap daemon'))
+  const publish = page.next('tensorswap publish')
+  await trainer.run(publish)
+  trainer.copyTo('checkpoints.ticket', server)
+  server.save(page.next('# reload.sh'))
+  const following = server.start(page.next('tensorswap follow'))
+  await following.until(({ stderr }) => stderr.includes('version 1 is in'))
+  expectModelIn(server.path('policy/current'))
+  trainer.save('step 2', 'smollm2/progress.txt')
+  await trainer.run(publish)
+  await following.until(({ stderr }) => stderr.includes('version 2 is in'))
+  expect(digestsOf(server.path('policy/current'))).toEqual(digestsOf(trainer.path('smollm2')))
+  page.expectNoneLeft()
+})
+
+it('trains across machines, through the loss of a worker, and then on two DDP sites', async () => {
+  const { page, machines } = await setUp('docs/guides/train-across-machines.md', 4)
+  const [head, ...workers] = machines
+  await head.startServing(page.next('--min-workers 2'))
+  head.copyTo('run.ticket', ...workers)
+  const [program, command] = [page.next('# worker.py'), page.next('python worker.py')]
+  for (const machine of workers) machine.save(program)
+  const [survivor, killed] = workers.slice(0, 2).map((machine) => machine.start(command))
+  await killed.until(({ stdout }) => stdout.includes('step 5:'))
+  await signalAll(killed, 'SIGKILL')
+  const joiner = workers[2].start(command)
+  await expectEqualWeights([survivor, joiner])
+  expect(joiner.stdout).toMatch(/^took the group's state at step [1-9]/)
+  const lossAt = (step) => Number(new RegExp(`^step ${step}: loss (.+), 2 workers$`, 'm').exec(survivor.stdout)[1])
+  expect(lossAt(500)).toBeLessThan(lossAt(1) / 4)
+
+  const sites = workers.slice(0, 2)
+  await head.startServing(page.next('--min-workers 4'))
+  head.copyTo('sites.ticket', ...sites)
+  const [rank, torchrun] = [page.next('# ddp_worker.py'), page.next('torchrun')]
+  for (const site of sites) site.save(rank)
+  await expectEqualWeights(sites.map((site) => site.start(torchrun)))
+  page.expectNoneLeft()
+})
+
+/** The README's Python is fragments, which use names such as `model` and `ticket`. Each runs inside a program here. */
+const readmePrograms = ({ load, publish, follow, train }) => {
+  const training = `
+import torch
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+batches = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(100, (2, 1, 8))]
+${train}
+print(f"sum of the weights: {total()}")`
+  const start = `${load}\ntotal = lambda: sum(p.sum().item() for p in model.parameters())`
+  return {
+    trainer: `${start}
+model.model.norm.weight.detach().add_(1)
+${publish}
+open("policy.ticket", "w").write(publisher.ticket)
+print(f"published {total()}", flush=True)
+${training}`,
+    server: `${start}
+ticket = "@policy.ticket"
+${follow}    break
+print(f"applied {total()}", flush=True)
+${training}`,
+  }
+}
+
+it('does the three jobs of the README', async () => {
+  const { page, machines } = await setUp('README.md', 2)
+  const [first, second] = machines
+
+  // This block cannot run inside the tests that it starts. .ci/run installs and tests, and check-install.sh runs the demo.
+  const install = page.next('npm ci && npm test').replace(/ *#.*/g, '')
+  expect(install).toBe('npm ci && npm test\nnpm run demo\nnpm link\npip install ./python\n')
+  expect(JSON.parse(textOf('package.json')).scripts).toHaveProperty('demo')
+
+  await first.startServing(page.next('tensorswap share'))
+  first.copyTo('smollm2.ticket', second)
+  await second.run(page.next('tensorswap get'))
+  expectModelIn(second.path('smollm2'))
+
+  const [load, publish, follow] = ['from_pretrained', 'ts.Publisher', 'ts.follow'].map((each) => page.next(each))
+  await first.startServing(page.next('tensorswap group'))
+  first.copyTo('run.ticket', second)
+  const programs = readmePrograms({ load, publish, follow, train: page.next('ts.join') })
+  first.save(programs.trainer, 'trainer.py')
+  second.save(programs.server, 'server.py')
+  // The trainer waits in `join` while the server imports transformers.
+  const trainer = first.start('TENSORSWAP_WAIT=4m python trainer.py')
+  const [, published] = await trainer.until(({ stdout }) => /^published (.+)$/m.exec(stdout))
+  first.copyTo('policy.ticket', second)
+  const server = second.start('python server.py')
+  await expectEqualWeights([trainer, server])
+  expect(server.stdout).toContain(`applied ${published}\n`)
+  page.expectNoneLeft()
+})
