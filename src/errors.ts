@@ -49,17 +49,47 @@ const KINDS = {
   NO_QUORUM: 'transient',
 } as const
 
+/** What went wrong. The command line's JSON events and the Python package have the same codes. */
 export type ErrorCode = keyof typeof KINDS
 
 export const ERROR_CODES = Object.keys(KINDS) as ErrorCode[]
 
+/**
+ * The error that every call throws or rejects with.
+ *
+ * @example
+ * ```ts
+ * import { TensorSwapError } from 'tensorswap'
+ *
+ * try {
+ *   await peer.open(ticket)
+ * } catch (error) {
+ *   if (!(error instanceof TensorSwapError && error.retryable)) throw error
+ *   console.error(`${error.code}: try again later`)
+ * }
+ * ```
+ */
 export class TensorSwapError extends Error {
+  /** The same for every code. */
   override readonly name = 'TensorSwapError'
-  /** Stable across releases, unlike the message. */
+  /** What went wrong. It is stable across releases, unlike the message. */
   readonly code: ErrorCode
   /** Whether the same call may succeed later with nothing changed on this side. */
   readonly retryable: boolean
 
+  /**
+   * Makes an error, with any ticket or token in its message hidden. `retryable` defaults to what is usual for the code.
+   *
+   * @example
+   * ```ts
+   * import { TensorSwapError } from 'tensorswap'
+   *
+   * const cancel = new AbortController()
+   * const saving = model.save('/models/smollm2', { signal: cancel.signal })
+   * cancel.abort(new TensorSwapError('TIMEOUT', 'the rollout is over')) // the call fails with this very error
+   * await saving.catch((error) => console.error(error.code))
+   * ```
+   */
   constructor(code: ErrorCode, message: string, options?: { cause?: unknown; retryable?: boolean | undefined }) {
     // A cause is printed with its error, and a system error repeats the path that it was given.
     const said = options?.cause === undefined ? '' : messageOf(options.cause)

@@ -27,7 +27,16 @@ export class EinsumExpression {
     this.isTranspose = inputs.length === 1 && reorders(inputs[0], output)
   }
 
-  /** Throws `BAD_EXPRESSION` with the position of the first fault. */
+  /**
+   * Parses subscripts as `numpy.einsum` does. Throws `BAD_EXPRESSION` with the position of the first fault.
+   *
+   * @example
+   * ```ts
+   * import { EinsumExpression } from 'tensorswap/einsum'
+   *
+   * EinsumExpression.parse('ij,jk->ik').contractedIndices // ['j']
+   * ```
+   */
   static parse(text: string): EinsumExpression {
     if (typeof text !== 'string') {
       throw new TensorSwapError('BAD_ARGUMENT', `an einsum expression must be a string, not ${typeof text}`)
@@ -35,7 +44,16 @@ export class EinsumExpression {
     return new EinsumExpression(parseSubscripts(text))
   }
 
-  /** The result's shape, given each operand's. Throws `SHAPE_MISMATCH` if they do not fit. */
+  /**
+   * Returns the result's shape, given each operand's. Throws `SHAPE_MISMATCH` if they do not fit.
+   *
+   * @example
+   * ```ts
+   * import { EinsumExpression } from 'tensorswap/einsum'
+   *
+   * EinsumExpression.parse('ij,jk').outputShape([[2, 3], [3, 4]]) // [2, 4]
+   * ```
+   */
   outputShape(shapes: readonly (readonly number[])[]): number[] {
     if (!Array.isArray(shapes)) {
       throw new TensorSwapError('BAD_ARGUMENT', `shapes must be an array of shapes, not ${typeof shapes}`)
@@ -49,7 +67,16 @@ export class EinsumExpression {
     return resultShape(this, operands, naming).trailing as number[]
   }
 
-  /** The same expression with no spaces and an explicit output. */
+  /**
+   * Returns the same expression with no spaces and an explicit output.
+   *
+   * @example
+   * ```ts
+   * import { EinsumExpression } from 'tensorswap/einsum'
+   *
+   * EinsumExpression.parse('ij, jk').toString() // 'ij,jk->ik'
+   * ```
+   */
   toString(): string {
     return `${this.inputs.join(',')}->${this.output}`
   }

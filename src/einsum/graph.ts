@@ -4,8 +4,11 @@ import { counted, knownShape, type PartialShape, resultShape, UNKNOWN_SHAPE } fr
 
 const MAX_LISTED_STEPS = 8
 
+/** One operation of a graph. */
 export interface EinsumStep {
+  /** The name of its result. */
   output: string
+  /** The operation. */
   expression: EinsumExpression
   /** The name of each operand. */
   inputs: string[]
@@ -17,7 +20,18 @@ export class EinsumGraph {
   /** A network repeats a few expressions in every layer. */
   readonly #parsed = new Map<string, EinsumExpression>()
 
-  /** Adds a step. An input may be the output of one that is added later. */
+  /**
+   * Adds a step. An input may be the output of a step that is added later.
+   *
+   * @example
+   * ```ts
+   * import { EinsumGraph } from 'tensorswap/einsum'
+   *
+   * const graph = new EinsumGraph()
+   * graph.add('h', 'bi,oi->bo', ['x', 'up.weight'])
+   * graph.add('y', 'bi,oi->bo', ['h', 'down.weight'])
+   * ```
+   */
   add(output: string, expression: string | EinsumExpression, inputs: readonly string[]): void {
     if (typeof output !== 'string') {
       throw new TensorSwapError('BAD_ARGUMENT', `a step's output must be a string, not ${typeof output}`)
@@ -37,17 +51,38 @@ export class EinsumGraph {
     this.#steps.set(output, step)
   }
 
-  /** The direct inputs of the step that produces `name`, each once: none if no step does. */
+  /**
+   * Returns the direct inputs of the step that produces `name`, each once, or none if no step produces it.
+   *
+   * @example
+   * ```ts
+   * graph.dependencies('y') // ['h', 'down.weight']
+   * ```
+   */
   dependencies(name: string): string[] {
     return [...new Set(this.#steps.get(name)?.inputs)]
   }
 
-  /** The steps as they were added, except that one added before its inputs waits for them. */
+  /**
+   * Returns the steps as they were added, except that a step which was added before its inputs comes after them.
+   *
+   * @example
+   * ```ts
+   * graph.topologicalOrder().map(({ output }) => output) // ['h', 'y']
+   * ```
+   */
   topologicalOrder(): EinsumStep[] {
     return this.#order().map((step) => ({ ...step, inputs: [...step.inputs] }))
   }
 
-  /** The leaves, by first use in the topological order. */
+  /**
+   * Returns the leaves, by their first use in the topological order.
+   *
+   * @example
+   * ```ts
+   * graph.fetchOrder() // ['x', 'up.weight', 'down.weight']
+   * ```
+   */
   fetchOrder(): string[] {
     const leaves = new Set<string>()
     for (const { inputs } of this.#order()) {
@@ -57,8 +92,15 @@ export class EinsumGraph {
   }
 
   /**
-   * Throws `SHAPE_MISMATCH` on a clash that no shapes of the unknown leaves could mend. `shapeOf` is asked once for
-   * each leaf. Returns the shape of each step's output whose rank is certain, with undefined for a size that is not.
+   * Checks every step's shapes. `shapeOf` is called once for each leaf, and returns undefined if it does not know.
+   * Throws `SHAPE_MISMATCH` if no shapes of those unknown leaves would fit. Returns the shape of each output whose rank
+   * is certain, with undefined for a size that is not.
+   *
+   * @example
+   * ```ts
+   * const shapes = new Map([['up.weight', [8, 4]], ['down.weight', [3, 8]]])
+   * graph.checkShapes((name) => shapes.get(name)).get('y') // [undefined, 3]
+   * ```
    */
   checkShapes(shapeOf: (name: string) => readonly number[] | undefined): Map<string, (number | undefined)[]> {
     const shapes = new Map<string, PartialShape>()

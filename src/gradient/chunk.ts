@@ -7,10 +7,15 @@ import { readValues } from './arrow-file.js'
 import { copyValues, type Framing, recognise } from './framing.js'
 import { checksumError } from './header.js'
 
+/** One piece of a gradient. */
 export interface GradientChunk<Bytes extends ArrayBufferLike = ArrayBufferLike> {
+  /** The id of the session that made it. */
   sessionId: string
+  /** Its position among the gradient's chunks, from 0. */
   chunkIndex: number
+  /** How many chunks the gradient has. */
   totalChunks: number
+  /** An Arrow IPC file with its values. */
   arrowIpcBytes: Uint8Array<Bytes>
   /** CRC-32/IEEE of `arrowIpcBytes`. */
   checksum: number
@@ -25,6 +30,16 @@ function checksumOf(file: Uint8Array): number {
   return crc32(file, 0, file.length, 0)
 }
 
+/**
+ * Returns whether a chunk's bytes match its checksum. `decode` and `receiveFrom` check this themselves.
+ *
+ * @example
+ * ```ts
+ * import { verifyChecksum } from 'tensorswap/gradient'
+ *
+ * session.encode(Float32Array.of(1, 2, 3)).every(verifyChecksum) // true
+ * ```
+ */
 export function verifyChecksum(chunk: Pick<GradientChunk, 'arrowIpcBytes' | 'checksum'>): boolean {
   return checksumOf(fileOf(chunk)) === chunk.checksum
 }

@@ -20,10 +20,11 @@ type Values<Dtype extends FloatDtype, Bytes extends ArrayBufferLike = ArrayBuffe
   ? Float32Array<Bytes>
   : Uint16Array<Bytes>
 
+/** The options of a `GradientStreamSession`. */
 export interface SessionOptions<Dtype extends FloatDtype = FloatDtype> {
-  /** The most elements in a chunk that this session writes; it reads chunks of any size. The default is 65,536. */
+  /** The most elements in a chunk that this session writes. It reads chunks of any size. Default: 65,536. */
   chunkElements?: number | undefined
-  /** The default is `F32`. */
+  /** The type of the values: `F32`, `F16` or `BF16`. Default: `F32`. */
   dtype?: Dtype | undefined
 }
 
@@ -37,12 +38,28 @@ function fill(file: Uint8Array, framing: Framing, values: Uint8Array): number {
   return copyValues(framing, values, file, framing.head.length)
 }
 
-/** Cuts gradients into chunks, each an Arrow IPC file under a CRC-32, and joins them again. */
+/**
+ * Cuts gradients into chunks, each an Arrow IPC file under a CRC-32, and joins them again. `Values` is a `Float32Array`
+ * in an `F32` session, and a `Uint16Array` of the values' bits in an `F16` or `BF16` one.
+ */
 export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
+  /** The id that its chunks carry. */
   readonly sessionId: string
+  /** The most elements in a chunk that it writes. */
   readonly chunkElements: number
+  /** The type of its values. */
   readonly dtype: Dtype
 
+  /**
+   * Makes a session, which accepts only chunks of its own id and dtype.
+   *
+   * @example
+   * ```ts
+   * import { GradientStreamSession } from 'tensorswap/gradient'
+   *
+   * const session = new GradientStreamSession('step-7', { chunkElements: 2 })
+   * ```
+   */
   constructor(
     sessionId: string,
     { chunkElements = CHUNK_ELEMENTS, dtype = 'F32' as Dtype }: SessionOptions<Dtype> = {},
@@ -59,7 +76,14 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
     this.dtype = dtype
   }
 
-  /** At least one chunk. They hold copies of the values, and may be views of one buffer. */
+  /**
+   * Cuts a gradient into one or more chunks. They hold copies of the values, and may be views of one buffer.
+   *
+   * @example
+   * ```ts
+   * session.encode(Float32Array.of(1, 2, 3)).length // 2
+   * ```
+   */
   encode(values: Values<Dtype>): GradientChunk<ArrayBuffer>[] {
     const { totalChunks, partOf } = this.#cut(values)
     let slab: Uint8Array<ArrayBuffer> = new Uint8Array(0)
@@ -80,7 +104,15 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
     })
   }
 
-  /** Takes all chunks of one gradient, in any order. */
+  /**
+   * Checks and joins all the chunks of one gradient, which may come in any order.
+   *
+   * @example
+   * ```ts
+   * const chunks = session.encode(Float32Array.of(1, 2, 3))
+   * session.decode(chunks.reverse()) // Float32Array [1, 2, 3]
+   * ```
+   */
   decode(chunks: Iterable<GradientChunk>): Values<Dtype, ArrayBuffer> {
     if (typeof chunks?.[Symbol.iterator] !== 'function') throw badArgument('chunks must be an array of chunks')
     const assembly = new Assembly(this.sessionId, this.dtype)
@@ -88,7 +120,19 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
     return this.#join(assembly)
   }
 
-  /** Encodes each chunk when the stream is ready for it, so `values` must not change meanwhile. Does not end the stream. */
+  /**
+   * Writes one gradient to a stream, and does not end the stream. Each chunk is encoded when the stream is ready for
+   * it, so `values` must not change meanwhile.
+   *
+   * @example
+   * ```ts
+   * import { createWriteStream } from 'node:fs'
+   *
+   * const file = createWriteStream('step-7.chunks')
+   * await session.streamTo(Float32Array.of(1, 2, 3), file)
+   * file.end()
+   * ```
+   */
   async streamTo(values: Values<Dtype>, writable: Writable, options: StreamOptions = {}): Promise<void> {
     const { totalChunks, partOf } = this.#cut(values)
     const { dtype } = this
@@ -105,7 +149,16 @@ export class GradientStreamSession<Dtype extends FloatDtype = 'F32'> {
     await writeAll(writable, framed(), `'${this.sessionId}'`, options)
   }
 
-  /** Reads one gradient, and leaves what follows it in the stream. Calls on one stream take turns. */
+  /**
+   * Reads one gradient, and leaves what follows it in the stream. Calls on one stream take turns.
+   *
+   * @example
+   * ```ts
+   * import { createReadStream } from 'node:fs'
+   *
+   * await session.receiveFrom(createReadStream('step-7.chunks')) // Float32Array [1, 2, 3]
+   * ```
+   */
   receiveFrom(readable: Readable, options: StreamOptions = {}): Promise<Values<Dtype, ArrayBuffer>> {
     return withReader(readable, `'${this.sessionId}'`, options, async (reader) =>
       this.#join(await this.#receive(reader)),

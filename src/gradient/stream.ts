@@ -2,9 +2,11 @@ import { finished, type Readable, type Writable } from 'node:stream'
 import { abortError, errnoOf, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import { StreamTurns } from './stream-turns.js'
 
+/** The options of `streamTo` and `receiveFrom`. */
 export interface StreamOptions {
+  /** Aborts the call. */
   signal?: AbortSignal | undefined
-  /** How long the stream may make no progress. The default is 30,000. */
+  /** How long the stream may make no progress. Default: 30,000. */
   timeoutMs?: number | undefined
 }
 

@@ -80,7 +80,17 @@ function allocate(count: number, name: string): Float32Array<ArrayBuffer> {
   }
 }
 
-/** A tensor's values in a new array, from any float dtype. Every value is exact, except that F64 is rounded. */
+/**
+ * Returns a tensor's values in a new array, from any float dtype. Every value is exact, except that F64 is rounded.
+ *
+ * @example
+ * ```ts
+ * import { toFloat32 } from 'tensorswap'
+ *
+ * const values = toFloat32(await model.tensor('model.norm.weight'))
+ * console.log(values[0])
+ * ```
+ */
 export function toFloat32(tensor: {
   readonly dtype: Dtype
   readonly data: ArrayBufferView

@@ -2,19 +2,25 @@ import { grouped, TensorSwapError } from '../errors.js'
 import { type Dtype, dtypeBits } from './dtypes.js'
 import { JsonReader } from './json-reader.js'
 
+/** What a header says of one tensor. */
 export interface TensorEntry {
+  /** The element type. */
   dtype: Dtype
+  /** The size of each dimension. */
   shape: number[]
-  /** Counted from `dataStart`. */
+  /** Where its data begins, counted from the header's `dataStart`. */
   offset: number
+  /** The size of its data. */
   byteLength: number
 }
 
+/** The header of a safetensors file. */
 export interface Header {
   /** Where the first tensor begins in the file. */
   dataStart: number
+  /** The header's `__metadata__`. */
   metadata: Record<string, string>
-  /** In the order of their data. */
+  /** The tensors by name, in the order of their data. */
   tensors: Map<string, TensorEntry>
 }
 
@@ -45,8 +51,19 @@ export function headerSize(prefix: Uint8Array, fileSize: number, fileName: strin
 }
 
 /**
- * Parses and checks the header in a file's first 8+N bytes; any further bytes are ignored. With `fileSize`, it also
- * checks that the tensors end where the file does. A tensor of an unknown dtype is taken at its span.
+ * Parses and checks the header in a file's first 8+N bytes, where N is the little-endian u64 that the file starts with.
+ * Any further bytes are ignored. With `fileSize`, it also checks that the tensors end where the file does. A tensor of
+ * an unknown dtype is accepted, with the size that its offsets give.
+ *
+ * @example
+ * ```ts
+ * import { readFile } from 'node:fs/promises'
+ * import { parseHeader } from 'tensorswap/safetensors'
+ *
+ * const bytes = await readFile('./smollm2/model.safetensors')
+ * const { dataStart, tensors } = parseHeader(bytes, { fileSize: bytes.length })
+ * for (const [name, { offset }] of tensors) console.log(`${name} starts at byte ${dataStart + offset}`)
+ * ```
  */
 export function parseHeader(
   bytes: Uint8Array,

@@ -11,21 +11,31 @@ _SECRETS = re.compile(
 
 
 class TensorSwapError(Exception):
-    """`code` is stable across releases. `retryable` says whether the same call may succeed later."""
+    """The error that every call raises.
+
+    Example:
+        try:
+            weights = ts.open(ticket)
+        except ts.TensorSwapError as error:
+            print(error.code, error.retryable)
+    """
 
     def __init__(self, code: str, message: str, retryable: bool = False) -> None:
         message = _MARKS.sub(lambda mark: f"\\u{ord(mark[0]):04x}", _SECRETS.sub("<secret>", message))
         super().__init__(code, message, retryable)
-        self.code = code
-        self.message = message
-        self.retryable = retryable
+        self.code: str = code
+        """What went wrong. It is stable across releases, unlike the message."""
+        self.message: str = message
+        """The same in words, with any ticket or token hidden."""
+        self.retryable: bool = retryable
+        """Whether the same call may succeed later with nothing changed on this side."""
 
     def __str__(self) -> str:
         return f"{self.message} [{self.code}]"
 
 
 class TensorSwapWarning(UserWarning):
-    """Something that the peer carried on in spite of."""
+    """The category of warnings about trouble that the peer carries on through, such as a changed file."""
 
 
 def disk_error(doing: str, error: OSError) -> TensorSwapError:

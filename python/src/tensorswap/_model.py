@@ -25,14 +25,20 @@ Bytes = TypeVar("Bytes")
 
 @dataclass(frozen=True)
 class TensorInfo:
-    """`dtype` and `shape` are as safetensors has them. `layer` is None outside the numbered layers."""
+    """What a model's manifest says of a tensor."""
 
     dtype: str
+    """The element type as safetensors names it, such as `BF16`."""
     shape: tuple[int, ...]
+    """The shape as safetensors has it."""
     nbytes: int
+    """The size of its data."""
     file: str
+    """The path of the file that holds it."""
     layer: int | None
+    """The number of its layer, from 0. None for embeddings, heads and unknown names."""
     cid: str | None
+    """The CID of its data. None if the model's blocks were not cut at tensor boundaries."""
 
 
 def allocate(size: int) -> memoryview:

@@ -20,17 +20,31 @@ from ._update_names import Version
 
 @dataclass(frozen=True)
 class Published:
+    """A version that has been published."""
+
     ticket: str = field(repr=False)
+    """The channel's ticket, which is the same for all its versions."""
     version: int
+    """The version's number."""
     root: str
+    """The CID that names the version's contents."""
 
 
 class Publisher:
-    """Advances the channel `name`, and serves its last `keep` versions until it is closed."""
+    """Publishes a channel's versions, and serves them until it is closed. The end of a `with` block closes it."""
 
     def __init__(
         self, name: str, *, keep: int | None = None, key_file: str | os.PathLike[str] | None = None, **options: Any
     ) -> None:
+        """Opens the channel `name`, whose ticket exists before its first version.
+
+        The last `keep` versions are served, by default 2. With `key_file`, a key from `tensorswap keygen`, the same
+        name gives the same channel on any machine.
+
+        Example:
+            with ts.Publisher("policy", keep=3) as publisher:
+                print(publisher.ticket)
+        """
         self._keep = keep
         self._pid = os.getpid()
         self._bridge = connect(**options)
@@ -41,6 +55,7 @@ class Publisher:
             raise
         self._handle: int = opened["handle"]
         self.ticket: str = opened["ticket"]
+        """What followers give to `follow`. Whoever has it can fetch every version."""
         atexit.register(self.close)
 
     def publish(
@@ -50,7 +65,14 @@ class Publisher:
         *,
         number: int | None = None,
     ) -> Published:
-        """Makes a state dict, a folder or a file the next version. It may be changed once this returns."""
+        """Makes a state dict, a folder or a file the next version. The source may change once this has returned.
+
+        `metadata` is signed with the version. `number` must be above every earlier one, and by default is the next.
+
+        Example:
+            with ts.Publisher("policy") as publisher:
+                print(publisher.publish(model.state_dict(), metadata={"step": "7"}).version)
+        """
         args = {"handle": self._handle, "metadata": dict(metadata or {}), "keep": self._keep, "number": number}
         if isinstance(source, str | os.PathLike):
             return _published(self._bridge.call("channel.publish", path=os.path.abspath(source), **args))
@@ -64,7 +86,13 @@ class Publisher:
             self._bridge.release(draft["handle"])
 
     def close(self) -> None:
-        """Stays while a connected follower is still getting the last version, so that the end of a run is not lost."""
+        """Stops serving. It first waits for connected followers that are still fetching the last version.
+
+        Example:
+            publisher = ts.Publisher("policy")
+            publisher.publish(model.state_dict())
+            publisher.close()
+        """
         atexit.unregister(self.close)
         if self._pid != os.getpid():
             return
@@ -85,25 +113,42 @@ def _published(result: dict[str, Any]) -> Published:
 
 @dataclass(frozen=True)
 class Update:
-    """A whole version on disk. `path` stays until the follower has handed over a later one."""
+    """A version of a channel that is whole and verified on this machine."""
 
     version: int
+    """The version's number."""
     root: str
+    """The CID that names the version's contents."""
     metadata: dict[str, str]
+    """The labels that the publisher gave it."""
     path: Path
+    """The folder with the version's files. It stays until the follower has returned a later version."""
     nbytes: int
+    """The size of those files."""
     wire_bytes: int
+    """The block bytes that came from peers for this version."""
     # The tensors that a loader would take from `path`, or the reason why that is unclear.
     _listed: list[dict[str, Any]] | TensorSwapError = field(repr=False, compare=False)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        """Names and tensors. They map the files, so they cost no copy, and writing to them changes no file."""
+        """Yields each name and tensor. The tensors map the files, so they cost no copy, and writing changes no file.
+
+        Example:
+            with ts.follow(ticket) as follower:
+                for name, tensor in next(follower).tensors():
+                    print(name, tensor.shape)
+        """
         return iter(self._open().tensors.items())
 
     def apply_to(self, model: torch.nn.Module, *, strict: bool = True) -> None:
         """Loads the version into the model's own tensors, as `load_state_dict` does. A failure changes nothing.
 
         Either side may be compiled, or wrapped by DDP or PEFT, and the version may be as `save_pretrained` wrote it.
+        With `strict=False`, either side may have names that the other lacks.
+
+        Example:
+            with ts.follow(ticket) as follower:
+                next(follower).apply_to(model)
         """
         apply_version(self._open(), model, strict)
 
@@ -124,7 +169,11 @@ class Update:
 
 
 class Follower:
-    """Iterating waits for each newest version. They are fetched in the background, whether or not anyone waits."""
+    """A channel that is being followed, from `follow`. The end of a `with` block closes it.
+
+    Iterating waits for the newest whole version each time. Versions are fetched in the background, whether or not
+    anyone waits.
+    """
 
     def __init__(self, args: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self._is_closed = False
@@ -136,7 +185,13 @@ class Follower:
             raise
 
     def poll(self) -> Update | None:
-        """The newest whole version, unless it has been handed over already."""
+        """Returns the newest whole version without waiting, or None if there is none that has not been returned yet.
+
+        Example:
+            follower = ts.follow(ticket)
+            if (update := follower.poll()) is not None:  # between two batches
+                update.apply_to(model)
+        """
         if (it := self._bridge.call("channel.poll", handle=self._handle)) is None:
             return None
         try:
@@ -163,7 +218,13 @@ class Follower:
             raise
 
     def close(self) -> None:
-        """Ends a loop that waits in another thread too."""
+        """Stops following, and ends a loop that waits in another thread. The versions stay on disk.
+
+        Example:
+            follower = ts.follow(ticket)
+            print(next(follower).path)
+            follower.close()
+        """
         self._is_closed = True
         with self._bridge, suppress(TensorSwapError):
             self._bridge.call("handle.close", handle=self._handle)
@@ -183,9 +244,14 @@ def follow(
     overwrite: bool = False,
     **options: Any,
 ) -> Follower:
-    """Starts following a channel. Without `dir`, versions are kept under the home.
+    """Starts to fetch a channel's versions in the background.
 
-    With `overwrite`, files in `dir` that TensorSwap did not write are replaced where they are in the way.
+    The last `keep` whole versions, by default 2, are kept in `dir`, or else under the home. With `overwrite`, files in
+    `dir` that TensorSwap did not write are replaced where they are in the way.
+
+    Example:
+        for update in ts.follow(ticket):
+            print(f"version {update.version} is in {update.path}")
     """
     args = {"ticket": ticket_text(ticket), "dir": dir and os.path.abspath(dir), "keep": keep, "overwrite": overwrite}
     return Follower(args, options)

@@ -33,9 +33,14 @@ _GRADIENT_LAYOUTS = (torch.strided, torch.sparse_coo)
 
 
 def join(ticket: str | None = None, timeout: float = 30, *, round_timeout: float = 600, **options: Any) -> "Group":
-    """Returns once the group has its least number of workers. Times are in seconds, and `options` are the peer's.
+    """Joins a group as a worker, and returns once the group has its minimum number of workers.
 
-    With no ticket, under torchrun, rank 0 makes a group of all the ranks.
+    With no ticket, under torchrun, rank 0 makes a group of all the ranks. A worker or the coordinator may be silent for
+    `timeout` seconds, and a live but slow worker is awaited for `round_timeout` seconds.
+
+    Example:
+        with ts.join(ticket, wait=600) as group:
+            group.sync_state(model, optimizer)
     """
     timeout_ms, round_timeout_ms = _milliseconds("timeout", timeout), _milliseconds("round_timeout", round_timeout)
     ticket = ticket and ticket_text(ticket)
@@ -68,22 +73,38 @@ def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
 
 
 class Work:
-    """A round that is under way. Its tensors take their results when it commits, so leave them be until then."""
+    """A round that is under way. Its tensors get their results when it commits, so do not use them until then."""
 
     def __init__(self, group: "Group", outcome: Future[Result]) -> None:
         self._group = group
         self._outcome = outcome
 
     def is_completed(self) -> bool:
+        """Returns whether the round has committed or failed, without waiting.
+
+        Example:
+            work = group.all_reduce(torch.ones(4), async_op=True)
+            print(work.is_completed())
+        """
         return self._outcome.done()
 
     def wait(self) -> Result:
+        """Waits until the results are in place, or raises the round's error.
+
+        Example:
+            counts = torch.ones(4)
+            work = group.all_reduce(counts, async_op=True)
+            print(work.wait().round, counts)
+        """
         with self._group._leaving_if_interrupted():
             return self._group._bridge.wait(self._outcome)
 
 
 class Group:
-    """One worker's place in a group, from `join`. Every worker makes the same calls in the same order."""
+    """One worker's membership of a group, from `join`. The end of a `with` block leaves the group.
+
+    Every worker must make the same calls in the same order. A call with a bad argument fails that round for all.
+    """
 
     def __init__(self, bridge: Bridge, worker: int, ranks: Ranks | None) -> None:
         self._bridge = bridge
@@ -131,7 +152,17 @@ class Group:
         *,
         step: int | None = None,
     ) -> Result | Work:
-        """Reduces in place. A round that fails leaves the tensors as they were, and a refused call fails it for all."""
+        """Sums or averages a tensor or a dict of tensors over all workers, in place.
+
+        This worker's inputs are multiplied by `weight`, and `mean` divides by the sum of all weights. `wire="bf16"`
+        halves the bytes of float32, and `"int8"` quarters them. If workers give different values of `step`, all get an
+        error. With `async_op`, the call returns a `Work` at once. A round that fails leaves the tensors as they were.
+
+        Example:
+            loss = torch.tensor([0.25])
+            result = group.all_reduce(loss, op="mean")
+            print(f"{loss.item()} over {len(result.contributors)} workers")
+        """
         with self._taking_turn():
             if isinstance(tensors, torch.Tensor):
                 outcome = self._rounds.start({"tensor": tensors}, Terms(op, weight, wire, step, scope=False))
@@ -147,7 +178,16 @@ class Group:
     def all_reduce_grads(
         self, model: torch.nn.Module, weight: float = 1, wire: Wire = "exact", *, step: int | None = None
     ) -> Result:
-        """The weighted mean of the gradients. A missing one counts as zero, and stays None if it is missing for all."""
+        """Replaces the model's gradients with their weighted mean over all workers, in one round.
+
+        A missing gradient counts as zero, and stays None if it is missing for all. The other arguments are as for
+        `all_reduce`.
+
+        Example:
+            model(inputs).sum().backward()
+            group.all_reduce_grads(model, weight=len(inputs))
+            optimizer.step()
+        """
         with self._taking_turn():
             if not isinstance(model, torch.nn.Module):
                 raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
@@ -169,9 +209,15 @@ class Group:
         return result
 
     def sync_state(self, *holders: Holder) -> bool:
-        """Makes founders equal and lets joiners in. Returns whether this worker's `holders` now have another's state.
+        """Makes the founders' states equal, and lets waiting workers in. Every worker calls it before each step.
 
-        A holder is a dict, or has `state_dict` and `load_state_dict`, as models, optimizers and schedulers do.
+        A holder is a dict, or has `state_dict` and `load_state_dict`, as models, optimizers and schedulers do. It
+        returns whether this worker's holders now have another worker's state.
+
+        Example:
+            progress = {"step": 0}
+            if group.sync_state(model, optimizer, progress):
+                print(f"took the group's state at step {progress['step']}")
         """
         with self._taking_turn(is_sync=True):
             check_holders(holders)
@@ -191,7 +237,12 @@ class Group:
         return "lengths" in outcome
 
     def leave(self) -> None:
-        """Lets calls that are under way finish. The others do not count it as a failure."""
+        """Leaves the group, once the calls that are under way have finished. The others count it as no failure.
+
+        Example:
+            group.all_reduce(torch.ones(4), async_op=True)
+            group.leave()  # that round still counts this worker
+        """
         if self._has_left or self._pid != os.getpid():
             return
         try:

@@ -31,7 +31,12 @@ class _GroupReducer:
 
 
 def allreduce_hook(group: Group, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-    """For `ddp.register_comm_hook(group, allreduce_hook)`: averages each bucket while the backward pass goes on."""
+    """A communication hook for DDP, which averages each bucket over the group while the backward pass goes on.
+
+    Example:
+        ddp = torch.nn.parallel.DistributedDataParallel(model)
+        ddp.register_comm_hook(ts.join(ticket), ts.allreduce_hook)
+    """
     buffer = bucket.buffer()
     own = Bucket(buffer, bucket.parameters())
     settled: torch.futures.Future[None] = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)

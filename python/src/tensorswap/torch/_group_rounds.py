@@ -25,6 +25,8 @@ _DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
 
 @dataclass(frozen=True)
 class Result:
+    """The outcome of a round that has committed."""
+
     contributors: list[str]
     """The peer ids of the workers that were counted."""
     round: int

@@ -36,11 +36,15 @@ def from_pretrained(
     model_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """A transformers model, with no copy of its weights on disk. A weight that the checkpoint lacks is an error.
+    """Returns a transformers model whose weights come straight from peers, with no copy of them on disk.
 
-    `model_class` is a model class or an auto class, or the name of one; by default it is the one that the config names.
-    With `lazy`, this returns while weights are arriving, and each is waited for where it is first used.
-    `model_kwargs` go to transformers, and `options` are those of `open`.
+    `model_class` is a model class or an auto class, or the name of one. By default it is the one that the config names.
+    With `lazy`, the call returns while weights are arriving, and each is waited for where it is first used. A weight
+    that the checkpoint lacks is an error. `model_kwargs` go to transformers. `model` and `options` are as for `open`.
+
+    Example:
+        model = ts.from_pretrained(ticket, lazy=True)
+        print(model(torch.tensor([[1, 2, 3]])).logits.shape)
     """
     for name, instead in SPELLED_OTHERWISE.items():
         if name in options:

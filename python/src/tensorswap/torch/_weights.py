@@ -38,9 +38,13 @@ def iter_weights(
     tensors: str | Sequence[str] | None = None,
     **options: Any,
 ) -> Generator[tuple[str, torch.Tensor], None, None]:
-    """Yields each name and tensor in computation order, while later ones arrive. Tensors are the caller's to keep.
+    """Yields each name and tensor in computation order, while later ones arrive. The caller may keep the tensors.
 
-    `layers` picks numbered layers, and `tensors` picks by glob. `options` are those of `open`.
+    `layers` selects numbered layers, and `tensors` selects by glob. `model` and `options` are as for `open`.
+
+    Example:
+        for name, tensor in ts.iter_weights(ticket, layers=range(15, 30)):
+            print(name, tensor.shape)
     """
     device = torch.device(device)
     pick = {"layers": _layer_range(layers), "tensors": [tensors] if isinstance(tensors, str) else tensors}
@@ -54,13 +58,16 @@ def iter_weights(
 
 
 class Weights:
-    """An open model. Any number of threads may read from it."""
+    """An open model, from `open`. Any number of threads may read from it. The end of a `with` block closes it."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.root = model.root
+        self.root: str = model.root
+        """The CID that names the model's contents."""
         files, tensors = model.list()
         self.files: Mapping[str, int] = files
+        """The size of each file, by path."""
         self.tensors: Mapping[str, TensorInfo] = tensors
+        """The tensors of its weight files, by name and in computation order."""
         self._model = model
         self._device = device
         self._close = weakref.finalize(self, model.close)
@@ -68,7 +75,14 @@ class Weights:
     def tensor(
         self, name: str, *, slice: tuple[int, int, int] | None = None, device: Device | None = None
     ) -> torch.Tensor:
-        """`slice` is (dim, start, end), half-open. Only the blocks that it touches are fetched."""
+        """Fetches one tensor.
+
+        `slice` is `(dim, start, end)`, with `end` left out. Only the blocks that hold part of the slice are fetched.
+
+        Example:
+            with ts.open(ticket) as weights:
+                rows = weights.tensor("model.embed_tokens.weight", slice=(0, 0, 16))
+        """
         cut = None
         if slice is not None:
             if not isinstance(slice, tuple | list) or len(slice) != 3:
@@ -81,9 +95,22 @@ class Weights:
         return to.tensor(*self._model.read_one("weights.tensor", to, name=name, slice=cut))
 
     def file(self, path: str) -> bytes:
+        """Fetches one file into memory.
+
+        Example:
+            with ts.open(ticket) as weights:
+                print(weights.file("config.json").decode())
+        """
         return self._model.read_file(path)
 
     def close(self) -> None:
+        """Closes the model. Tensors that have been fetched stay valid.
+
+        Example:
+            weights = ts.open(ticket)
+            norm = weights.tensor("model.norm.weight")
+            weights.close()
+        """
         self._close()
 
     def __enter__(self) -> "Weights":
@@ -94,7 +121,16 @@ class Weights:
 
 
 def open(model: str, *, device: Device = "cpu", **options: Any) -> Weights:
-    """Fetches the manifest alone. `options` are `subfolder`, `variant`, `include`, `exclude` and the peer options."""
+    """Opens a model, from which tensors can then be fetched in any order.
+
+    `model` is a ticket, a root, an `hf://` name, or `@path` for a file that holds one. From peers only the manifest is
+    fetched. `options` are `subfolder`, `variant`, `include`, `exclude` and the peer options.
+
+    Example:
+        with ts.open(ticket) as weights:
+            for name, info in weights.tensors.items():
+                print(name, info.dtype, info.shape)
+    """
     choice = take_open_options(options)
     bridge = connect(**options)
     try:
