@@ -4,6 +4,8 @@ import { MessageStream } from './message-stream.js'
 import { includesProof, proofOf } from './secrets.js'
 import { AdmissionMessage, type Hello } from './wire.js'
 
+/** Raise it with any change to the wire that the last release would misread. Unlike peers then refuse each other. */
+const PROTOCOL_VERSION = 2
 const HELLO_MS = 10_000
 
 /** A stream of messages to a peer that has not yet been admitted. */
@@ -45,6 +47,36 @@ export class Refusal extends TensorSwapError {
   }
 }
 
+/** The other side has proved the secret, but speaks another version of the protocol. */
+export class VersionMismatch extends TensorSwapError {
+  constructor(theirs: number) {
+    super('UNSUPPORTED_FORMAT', describeVersions(theirs, PROTOCOL_VERSION))
+  }
+}
+
+function describeVersions(remote: number, local: number): string {
+  const older = remote < local ? 'that peer' : 'this one'
+  return `it speaks version ${remote} of the protocol, and this peer version ${local}; upgrade TensorSwap on ${older}`
+}
+
+/** Ends the session if the versions differ. The goodbye is worded for the other side, which shows it to its user. */
+function refuseOtherVersion(stream: MessageStream, { version = 1 }: Hello): VersionMismatch | undefined {
+  if (version === PROTOCOL_VERSION) return undefined
+  stream.send(AdmissionMessage, { goodbye: { reason: describeVersions(PROTOCOL_VERSION, version) } })
+  stream.close('it speaks another version')
+  return new VersionMismatch(version)
+}
+
+/** Returns the features that it offers. */
+function sendHello(link: PeerLink, admitter: Admitter, proofs: Hello['proofs']): string[] {
+  const features = admitter.featuresFor?.(link.remoteId) ?? []
+  const needy = admitter.isNeedy ?? false
+  link.stream.send(AdmissionMessage, {
+    hello: { proofs, features, needy, router: link.isRouter, version: PROTOCOL_VERSION },
+  })
+  return features
+}
+
 function sessionOf(link: PeerLink, ours: string[], { features, needy, router }: Hello): Session {
   const shared = new Set(ours.filter((feature) => features.includes(feature)))
   return { ...link, features: shared, remote: { isNeedy: needy, isRouter: router } }
@@ -54,12 +86,11 @@ function sessionOf(link: PeerLink, ours: string[], { features, needy, router }: 
 export async function requestAdmission(link: PeerLink, admitter: Admitter): Promise<Session> {
   const { stream, localId, remoteId } = link
   const proofs = admitter.keys.map((key) => proofOf(key, 'dialer', localId, remoteId))
-  const features = admitter.featuresFor?.(remoteId) ?? []
-  stream.send(AdmissionMessage, {
-    hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter },
-  })
+  const features = sendHello(link, admitter, proofs)
   const { hello, goodbye } = await stream.first(AdmissionMessage, HELLO_MS)
   if (hello && admitter.keys.some((key) => includesProof(hello.proofs, proofOf(key, 'listener', localId, remoteId)))) {
+    const mismatch = refuseOtherVersion(stream, hello)
+    if (mismatch !== undefined) throw mismatch
     return sessionOf(link, features, hello)
   }
   stream.close('refused')
@@ -77,11 +108,8 @@ export async function answerAdmission<Found extends Admitter>(
     const key =
       hello && admitter.keys.find((key) => includesProof(hello.proofs, proofOf(key, 'dialer', remoteId, localId)))
     if (hello === undefined || key === undefined) continue
-    const features = admitter.featuresFor?.(remoteId) ?? []
-    const proofs = [proofOf(key, 'listener', remoteId, localId)]
-    stream.send(AdmissionMessage, {
-      hello: { proofs, features, needy: admitter.isNeedy ?? false, router: link.isRouter },
-    })
+    const features = sendHello(link, admitter, [proofOf(key, 'listener', remoteId, localId)])
+    if (refuseOtherVersion(stream, hello) !== undefined) return undefined
     link.admitted()
     return [admitter, sessionOf(link, features, hello)]
   }

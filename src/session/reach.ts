@@ -6,7 +6,15 @@ import { type ErrorCode, grouped, messageOf, TensorSwapError } from '../errors.j
 import { type Contact, causeOf, isRelayed, nameOf, resolveName } from '../host/address.js'
 import type { Host } from '../host/host.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
-import { type Admitter, linkOf, type PeerLink, Refusal, requestAdmission, type Session } from './admission.js'
+import {
+  type Admitter,
+  linkOf,
+  type PeerLink,
+  Refusal,
+  requestAdmission,
+  type Session,
+  VersionMismatch,
+} from './admission.js'
 import { type PeerErrors, peerName } from './peer-errors.js'
 import { sample } from './sample.js'
 
@@ -89,8 +97,8 @@ async function dial(address: Multiaddr, attempt: Attempt, signal: AbortSignal): 
     if (isRouter && !isRelayed(address)) finder.met({ id: remoteId, addresses: [address] })
   }
   const session = await requestAdmission(link, attempt.admitter).catch((error) => {
-    if (!(error instanceof Refusal)) throw error
-    noteRouter(error.isRouter)
+    if (error instanceof Refusal) noteRouter(error.isRouter)
+    else if (!(error instanceof VersionMismatch)) throw error
     throw new DeadEnd(error.code, error.message, remoteId)
   })
   noteRouter(session.remote.isRouter)

@@ -77,7 +77,8 @@ export class CatalogClient {
     clearTimeout(timer)
     if (!('stream' in reached)) {
       // A peer that refuses us is of another team, so none of this team's entries are missed.
-      const isNoMember = (error: unknown): boolean => error instanceof DeadEnd || isSelfDial(error)
+      const isNoMember = (error: unknown): boolean =>
+        (error instanceof DeadEnd && error.code !== 'UNSUPPORTED_FORMAT') || isSelfDial(error)
       return { found: [], isIncomplete: !(Array.isArray(reached) && reached.some(isNoMember)) }
     }
     const rpc = new CatalogRpc(reached.stream, answer)

@@ -72,6 +72,8 @@ export class Team extends Mesh<CatalogState> {
       secret: deriveKey(teamKey, 'team', ABOUT),
       about: ABOUT,
       peerErrors: new PeerErrors((code, name) => {
+        if (code === 'UNSUPPORTED_FORMAT')
+          peer.warnOnce(`version ${name}`, `${name} speaks another version of the protocol; upgrade the whole team`)
         if (code !== 'REFUSED' || performance.now() - startedAt < STARTING_MS) return
         peer.warnOnce(`team ${name}`, `${name} is not a daemon of this team: it has another key, or none`)
       }),

@@ -126,6 +126,30 @@ describe('a session', () => {
     })
   })
 
+  it.each([
+    [undefined, 'it speaks version 1 of the protocol, and this peer version 2; upgrade TensorSwap on that peer'],
+    [3, 'it speaks version 3 of the protocol, and this peer version 2; upgrade TensorSwap on this one'],
+  ])('is refused at once, by name, when the listener has version %s', async (version, words) => {
+    const { cid: root, secret, key } = await shared()
+    const other = await startHost(async ({ stream, localId, remoteId }) => {
+      await stream.first(AnyMessage, 10_000)
+      stream.send(AnyMessage, { hello: { proofs: [proofOf(key, 'listener', remoteId, localId)], version } })
+    })
+    const peer = await startPeer({ waitMs: 3_600_000 })
+    await expect(peer.open(encodeTicket({ root, secret, peers: [other.contact] }))).rejects.toMatchObject({
+      code: 'UNSUPPORTED_FORMAT',
+      message: expect.stringContaining(words),
+    })
+  })
+
+  it('tells a dialer of another version why it ends, and offers it nothing', async () => {
+    const { dial, key } = await shared()
+    const { stream, localId, remoteId } = await dial()
+    stream.send(AnyMessage, { hello: { proofs: [proofOf(key, 'dialer', localId, remoteId)] } })
+    const reason = 'it speaks version 2 of the protocol, and this peer version 1; upgrade TensorSwap on this one'
+    expect(await everythingFrom(stream)).toMatchObject([{ hello: { version: 2 } }, { goodbye: { reason } }])
+  })
+
   it('has only the features that both sides name', async () => {
     const { dial, key } = await shared()
     const { features } = await requestAdmission(await dial(), {
