@@ -6,7 +6,7 @@ import { PROTOCOL } from '../../dist/bridge/messages.js'
 import { encodeRuns } from '../../dist/exchange/runs.js'
 import { DHT_PROTOCOL } from '../../dist/host/names.js'
 import { RelayService } from '../../dist/host/relay-service.js'
-import { answerAdmission, requestAdmission } from '../../dist/session/admission.js'
+import { answerAdmission, linkOf, requestAdmission } from '../../dist/session/admission.js'
 import { RelayAdmitter } from '../../dist/session/relay-admitter.js'
 import { deriveKey } from '../../dist/session/secrets.js'
 import { parseChannelTicket, parseGroupTicket, parseTicket } from '../../dist/session/ticket.js'
@@ -83,7 +83,7 @@ async function crowd({ host, address }, admitter, count, greet = () => {}) {
   while (streams.length < count) {
     const connection = await host.connect(address, signal())
     for (let room = 32; room > 0 && streams.length < count; room--) {
-      streams.push((await requestAdmission(await host.open(connection, signal()), admitter)).stream)
+      streams.push((await requestAdmission(linkOf(await host.openStream(connection, signal())), admitter)).stream)
       greet(streams.at(-1), streams.length)
     }
   }
@@ -112,9 +112,9 @@ describe('a stranger', () => {
     const { host, address, warnings, told } = await sharing()
     const connection = await host.connect(address, signal())
     const links = []
-    while (links.length < 32) links.push(await host.open(connection, signal()))
+    while (links.length < 32) links.push(linkOf(await host.openStream(connection, signal())))
     expect(warnings).toEqual([])
-    await host.open(connection, signal()).catch(() => {})
+    await host.openStream(connection, signal()).catch(() => {})
     await told('32 streams on one connection')
     links[0].stream.send(AnyMessage, { frames: Buffer.alloc(4096) })
     expect((await next(links[0].stream, 'goodbye')).reason).toBe('a message is over the limit of 4,096 bytes')
