@@ -53,7 +53,8 @@ export class Host implements ServiceHost {
     this.#options = options
     this.tellOfLimit = options.tellOfLimit ?? limitLog((message) => options.onWarning?.(message))
     this.unadmitted = new UnadmittedConnections(this.tellOfLimit)
-    this.lanes = options.laneListener ?? new LaneListener(options.pool as WorkerPool, this.tellOfLimit)
+    this.lanes =
+      options.laneListener ?? new LaneListener(options.pool ?? { laneSeed: new Uint8Array(32) }, this.tellOfLimit)
     setMaxListeners(0, this.stopped)
   }
 
