@@ -1,26 +1,24 @@
-import type { FollowOptions, Published, PublishOptions } from '../channel/api.js'
-import type { Publishing } from '../channel/channels.js'
-import type { Follower } from '../channel/follower.js'
-import type { Publisher } from '../channel/publisher.js'
 import { throwIfAborted } from '../errors.js'
+import type { FollowOptions, Published, PublishOptions } from '../index.js'
+import type { ChannelFollower, ChannelPublisher, HeldChannel } from '../peer/backend/backend.js'
 import type { CallHandlers, OnHandle } from './client.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 class PublisherHandle {
-  readonly publisher: Publisher
+  readonly publisher: ChannelPublisher
   readonly close: () => Promise<void>
 
-  constructor({ publisher, release }: Publishing) {
+  constructor({ publisher, release }: HeldChannel) {
     this.publisher = publisher
     this.close = release
   }
 }
 
 class FollowerHandle {
-  readonly follower: Follower
+  readonly follower: ChannelFollower
   readonly close = (): Promise<void> => this.follower.close()
 
-  constructor(follower: Follower) {
+  constructor(follower: ChannelFollower) {
     this.follower = follower
   }
 }
@@ -32,7 +30,7 @@ class DraftVersion {
   readonly #written = Promise.withResolvers<void>()
   readonly #dropped = new AbortController()
 
-  constructor(publisher: Publisher, options: PublishOptions) {
+  constructor(publisher: ChannelPublisher, options: PublishOptions) {
     const { promise, resolve, reject } = Promise.withResolvers<string>()
     const write = async (dir: string, signal: AbortSignal): Promise<void> => {
       throwIfAborted(signal)

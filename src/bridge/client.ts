@@ -1,6 +1,6 @@
 import { checkInteger } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
-import type { LocalPeer } from '../peer/peer.js'
+import type { Backend } from '../peer/backend/backend.js'
 
 /**
  * The handler of one call. It declares the type of its own arguments, which arrive as the client sent them: the handler
@@ -27,7 +27,7 @@ interface Closable {
 
 /** What the process that runs the peer gives to each of its clients. */
 export interface BridgeHost {
-  peer: LocalPeer
+  peer: Backend
   onWarning(message: string): void
   /** Where clients that cannot share a memfd put files in its place. */
   sharedFolder: string
@@ -42,7 +42,7 @@ export interface BridgeHost {
 /** One connection: the peer that serves it, and the things that it has open, each under a numbered handle. */
 export class Client {
   readonly host: BridgeHost
-  readonly peer: LocalPeer
+  readonly peer: Backend
   readonly #held = new Map<number, Closable>()
   #lastHandle = 0
 

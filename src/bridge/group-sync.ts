@@ -1,19 +1,17 @@
-import type { Summary } from '../collective/summary.js'
-import type { WorkerState } from '../group/api.js'
-import type { JoinedGroup } from '../group/group.js'
-import type { Outcome } from '../group/thread-messages.js'
+import type { WorkerState } from '../index.js'
+import type { GroupWorker, StateSummary, SyncOutcome } from '../peer/backend/backend.js'
 
 /** What a client must do next in a sync: describe its state, supply it, or else take the outcome. */
-type SyncStep = 'summary' | 'state' | Outcome
+type SyncStep = 'summary' | 'state' | SyncOutcome
 
 /** One `syncState` of a client, which takes a further call for each thing that is needed of its state. */
 export class StateSync {
-  readonly summary = Promise.withResolvers<Summary>()
+  readonly summary = Promise.withResolvers<StateSummary>()
   readonly state = Promise.withResolvers<WorkerState>()
-  readonly outcome: Promise<Outcome>
+  readonly outcome: Promise<SyncOutcome>
   #needed = Promise.withResolvers<SyncStep>()
 
-  constructor(group: JoinedGroup, signal: AbortSignal) {
+  constructor(group: GroupWorker, signal: AbortSignal) {
     const asking = <Value>(need: SyncStep, answer: Promise<Value>) => {
       return (): Promise<Value> => {
         this.#needed.resolve(need)

@@ -1,11 +1,9 @@
 // A client's work in a group. Its tensors lie in shared memory, at the spans that each call names.
 
 import { badArgument } from '../arguments.js'
-import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
-import type { AllReduceOptions, CreateGroupOptions, GroupTensor, NamedTensors } from '../group/api.js'
-import type { JoinedGroup, ReduceRequest } from '../group/group.js'
-import type { Outcome } from '../group/thread-messages.js'
+import type { AllReduceOptions, CreateGroupOptions, GroupTensor } from '../index.js'
+import type { GroupWorker, StateSummary, SyncOutcome, WorkerRound } from '../peer/backend/backend.js'
 import type { CallHandlers, Client } from './client.js'
 import { StateSync } from './group-sync.js'
 import { SharedMemory } from './memory.js'
@@ -29,10 +27,10 @@ interface ReduceArguments
 type SyncArguments = Handles<'sync'> & { failure?: string }
 
 class GroupHandle {
-  readonly group: JoinedGroup
+  readonly group: GroupWorker
   hasLeft = false
 
-  constructor(group: JoinedGroup) {
+  constructor(group: GroupWorker) {
     this.group = group
   }
 
@@ -48,19 +46,19 @@ function ownPeer(client: Client): Client['peer'] {
 }
 
 /** The pieces of a received state. There are none unless a client sent it with `group.state`; the client then refuses it. */
-function piecesOf({ state }: Outcome): Uint8Array[] {
+function piecesOf({ state }: SyncOutcome): Uint8Array[] {
   const tensors = state?.tensors ?? []
   return tensors.every(({ name }, at) => name === String(at)) ? tensors.map(({ data }) => data) : []
 }
 
 async function reduce(
-  group: JoinedGroup,
+  group: GroupWorker,
   staging: SharedArrays,
   args: ReduceArguments,
   signal: AbortSignal,
 ): Promise<unknown> {
   let outputs: [Uint8Array, Span][] = []
-  const request = (): ReduceRequest<NamedTensors> => {
+  const request = (): WorkerRound => {
     const [inputs, results] = [staging.spansOf(args.inputs), staging.spansOf(args.results)]
     const kinds = args.tensors
     if (!Array.isArray(kinds) || kinds.length !== inputs.length || kinds.length !== results.length)
@@ -124,7 +122,7 @@ export const calls: CallHandlers = {
     return nextStep(sync, () => client.keep(sync))
   },
 
-  summary({ sync: handle, failure, ...summary }: SyncArguments & Summary, client) {
+  summary({ sync: handle, failure, ...summary }: SyncArguments & StateSummary, client) {
     const sync = client.get(handle, StateSync)
     if (failure === undefined) sync.summary.resolve(summary)
     else sync.summary.reject(new Error(String(failure)))

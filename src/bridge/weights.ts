@@ -1,20 +1,18 @@
 import { badArgument, checkInteger } from '../arguments.js'
-import type { OpenOptions, StreamOptions, TensorOptions } from '../model/api.js'
-import type { OpenModel } from '../model/model.js'
-import { isHubName, parseHubName } from '../origin/hub/name.js'
+import type { Model, OpenOptions, StreamOptions, TensorOptions } from '../index.js'
+import { readLocalWeights } from '../peer/backend/disk.js'
+import { isHubName, parseHubName } from '../peer/backend/inputs.js'
 import { isAdapterFile } from '../safetensors/weight-files.js'
-import { readLocalWeights } from '../store/source/local-weights.js'
 import type { CallHandlers, Client, OnHandle } from './client.js'
-import { keepModel } from './kept-model.js'
 import { SharedMemory } from './memory.js'
 import { type FlowItem, TensorFlow } from './tensor-flow.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 class ModelHandle {
-  readonly model: OpenModel
+  readonly model: Model
   readonly close: () => Promise<void>
 
-  constructor(model: OpenModel, close: () => Promise<void>) {
+  constructor(model: Model, close: () => Promise<void>) {
     this.model = model
     this.close = close
   }
@@ -27,7 +25,7 @@ interface FillArguments extends OnHandle {
   bytes: number
 }
 
-type FlowReader = (model: OpenModel, signal: AbortSignal) => AsyncIterator<FlowItem>
+type FlowReader = (model: Model, signal: AbortSignal) => AsyncIterator<FlowItem>
 
 function openFlow(client: Client, handle: number, read: FlowReader): { handle: number } {
   const { model } = client.get(handle, ModelHandle)
@@ -55,7 +53,8 @@ export const calls: CallHandlers = {
     const repo = isHubName(text) ? parseHubName(text).repo : undefined
     const model = await client.peer.open(text, { ...options, signal })
     const { keptFolder } = client.host
-    const close = keep && keptFolder !== undefined ? await keepModel(model, keptFolder) : () => model.close()
+    const close =
+      keep && keptFolder !== undefined ? await client.peer.keepBlocks(model, keptFolder) : () => model.close()
     return { handle: client.keep(new ModelHandle(model, close)), root: model.root, repo }
   },
 

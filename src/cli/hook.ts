@@ -2,12 +2,11 @@ import { spawn } from 'node:child_process'
 import { once } from 'node:events'
 import { writeFileSync } from 'node:fs'
 import { readFile, rm } from 'node:fs/promises'
-import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
-import type { Version } from '../channel/api.js'
 import { errnoOf, messageOf } from '../errors.js'
+import type { Version } from '../index.js'
+import { recordPath } from '../peer/backend/disk.js'
 import { diskError, ifPresent, onDisk } from '../store/disk-error.js'
-import { STATE_FOLDER } from '../store/fetched/folder-state.js'
 import { identityOf, isRunning, type ProcessIdentity } from '../store/machine/process-identity.js'
 import { FORMAT, parseRecord } from '../store/record.js'
 import type { Run } from './output.js'
@@ -20,14 +19,14 @@ const NOT_STARTED: Record<string, string | undefined> = {
   EACCES: 'is not executable (a script needs chmod +x)',
 }
 
-/** A folder's `--exec` runs. Each is recorded while it lasts, since it outlives a follower that is killed. */
+/** Runs `follow --exec` programs. Each is recorded in the folder while it lasts, since it outlives a follower that is killed. */
 export class Hook {
   readonly #path: string
   readonly #run: Run
   #orphan: (ProcessIdentity & { version?: number }) | undefined
 
   constructor(dir: string, run: Run) {
-    this.#path = join(dir, STATE_FOLDER, 'exec.json')
+    this.#path = recordPath(dir, 'exec.json')
     this.#run = run
   }
 
@@ -40,7 +39,7 @@ export class Hook {
     return this.#orphan?.version
   }
 
-  /** Waits for that program as for one of our own, unless interrupted. */
+  /** Waits, unless interrupted, for an earlier follower's program to end. */
   async outlastOrphan(): Promise<void> {
     const [orphan, { output, signal }] = [this.#orphan, this.#run]
     if (orphan === undefined) return
@@ -69,7 +68,7 @@ export class Hook {
     return problem === undefined
   }
 
-  /** At once, and with no sync: a power cut ends the program too. */
+  /** Writes the record at once. It needs no sync, because a power cut ends the program too. */
   #record(text: string, flag: 'w' | 'r+'): void {
     try {
       writeFileSync(this.#path, `${text.padEnd(RECORD_BYTES - 1)}\n`, { flag })

@@ -77,7 +77,7 @@ async function exit(status: number): Promise<void> {
 
 // The bundle is a script, which cannot await at its top level. Were nothing left to wait on, this status would stand.
 process.exitCode = FAILED
-void program({ output, signal: interruption.signal })
-  .parseAsync()
+void program({ output, signal: interruption.signal }, process.argv.slice(2))
+  .then((root) => root.parseAsync())
   .then(() => 0, statusAfter)
   .then(exit)

@@ -1,5 +1,5 @@
 import { errnoOf, type TensorSwapError } from '../errors.js'
-import type { Progress } from '../model/api.js'
+import type { Progress } from '../index.js'
 import { loggable, printable } from '../printable.js'
 import { diskError } from '../store/disk-error.js'
 import { counted, spelledSize, spelledTime } from './units.js'

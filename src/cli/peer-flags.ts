@@ -1,5 +1,5 @@
 import type { Command } from 'commander'
-import type { PeerOptions } from '../peer/api.js'
+import type { PeerOptions } from '../index.js'
 import { cleanValue } from '../store/saved-text.js'
 import { badUsage, parseRate, parseSize, parseTime } from './units.js'
 

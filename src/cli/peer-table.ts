@@ -1,5 +1,5 @@
-import type { Member } from '../daemon/messages.js'
-import type { Candidate, Summary } from '../daemon/placement.js'
+import type { ClusterPeer } from '../daemon/messages.js'
+import type { Candidate, ClusterSummary } from '../daemon/placement.js'
 import { printable } from '../printable.js'
 import type { Gpu } from '../store/machine/capabilities.js'
 import { counted, spelledSize } from './units.js'
@@ -7,7 +7,7 @@ import { counted, spelledSize } from './units.js'
 /** Peers choose what some cells say, and one of them must not push the others' columns off the screen. */
 const MAX_CELL_CHARACTERS = 64
 
-type Row = Member & Partial<Candidate>
+type Row = ClusterPeer & Partial<Candidate>
 
 function rate(bytesPerSecond: number | undefined): string | undefined {
   return bytesPerSecond === undefined ? undefined : `${spelledSize(bytesPerSecond)}/s`
@@ -65,7 +65,7 @@ export function peerTable(peers: Row[]): string[] {
   )
 }
 
-export function summaryLine(summary: Summary): string {
+export function summaryLine(summary: ClusterSummary): string {
   const { peers, healthy, measured, cores, memoryBytes, freeDiskBytes, gpus, gpuMemoryBytes } = summary
   const totals = [
     counted(cores, 'core'),

@@ -1,15 +1,15 @@
 import { createReadStream, existsSync } from 'node:fs'
 import { addAbortSignal } from 'node:stream'
+import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
-import { type HubName, isHubName, parseHubName } from '../origin/hub/name.js'
-import { parseTicket, type Ticket } from '../session/ticket.js'
+import { parseModel } from '../peer/backend/inputs.js'
 import { diskError, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
-import { cleanWord, decodeText } from '../store/saved-text.js'
+import { cleanWord } from '../store/saved-text.js'
 
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 
-/** For an argument that may be a path or a model, and is no path. */
+/** For an argument that may be a path or a model. Call it where no such path exists, to say so if it is no model either. */
 export function checkIsModel(argument: string): void {
   if (/^(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:|hf:)/i.test(cleanWord(argument))) return
   // A long word may be a mangled ticket, which is a secret.
@@ -25,7 +25,7 @@ export async function writeTicketFile(path: string | undefined, ticket: string):
 /** A model argument is the ticket or root itself, or `@file` or `-` to read it from. */
 export async function modelText(argument: string, signal: AbortSignal): Promise<string> {
   if (argument !== '-' && !argument.startsWith('@')) {
-    if (isWhole(argument) || !existsSync(argument)) return argument
+    if (isModel(argument) || !existsSync(argument)) return argument
     throw new TensorSwapError('BAD_TICKET', `${argument} is a path; to read a ticket from a file, write @${argument}`)
   }
   const name = argument === '-' ? 'standard input' : argument.slice(1)
@@ -36,21 +36,16 @@ export async function modelText(argument: string, signal: AbortSignal): Promise<
       if (bytes.length > MAX_TICKET_FILE_BYTES)
         throw new TensorSwapError('BAD_TICKET', `${name} is too long to be a ticket`)
       // `share` prints one line and then keeps its end of a pipe open.
-      if (argument === '-' && bytes.at(-1) === 0x0a && isWhole(bytes.toString())) break
+      if (argument === '-' && bytes.at(-1) === 0x0a && isModel(bytes.toString())) break
     }
   } catch (error) {
     throwIfAborted(signal)
     throw diskError(error, `read ${name}`)
   }
-  return decodeText(bytes)
+  return legacyHookDecode(bytes)
 }
 
-/** Throws unless the text is a ticket, a root or an `hf://` name. */
-export function parseModel(text: string): Ticket | HubName {
-  return isHubName(text) ? parseHubName(text) : parseTicket(text)
-}
-
-function isWhole(text: string): boolean {
+function isModel(text: string): boolean {
   try {
     return parseModel(text) !== undefined
   } catch {

@@ -1,16 +1,9 @@
+import parseDuration from 'parse-duration'
 import { TensorSwapError } from '../errors.js'
 
 const QUANTITY = /^(\d+(?:\.\d*)?|\.\d+)\s*([a-z/]*)$/i
-const MS_PER_UNIT = new Map([
-  ['ms', 1],
-  ['', 1000],
-  ['s', 1000],
-  ['sec', 1000],
-  ['m', 60_000],
-  ['min', 60_000],
-  ['h', 3_600_000],
-  ['d', 86_400_000],
-])
+/** parse-duration skips what it does not understand, so a time must have this form first. Only its end may lack a unit. */
+const TIME = /^(?:(?:\d+(?:\.\d*)?|\.\d+)\s*(?:(?:ms|s|sec|m|min|h|d)(?:\s*(?=\d)|$)|$))+$/i
 
 export function badUsage(message: string): TensorSwapError {
   return new TensorSwapError('BAD_ARGUMENT', message)
@@ -46,14 +39,18 @@ export function parseRate(text: string, option: string): number {
 
 /** In milliseconds. A bare number is seconds, and parts add up, as in `1m30s`. */
 export function parseTime(text: string, option: string): number {
-  let ms = 0
-  for (const part of text.trim().split(/(?<=[a-z])\s*(?=\d)/i)) {
-    const [, amount, unit] = QUANTITY.exec(part) ?? []
-    ms += Number(amount) * (MS_PER_UNIT.get(unit?.toLowerCase()) ?? Number.NaN)
-  }
-  if (Number.isNaN(ms)) throw badUsage(`${option} '${text}' is not a time; write it like 90s, 500ms or 2m`)
+  if (!TIME.test(text.trim())) throw badUsage(`${option} '${text}' is not a time; write it like 90s, 500ms or 2m`)
+  const ms = parseDuration(text.trim().replace(/[\d.]$/, '$&s')) ?? 0
   if (ms < 1 || ms >= 2 ** 31) throw badUsage(`${option} '${text}' must be from 1ms to 24d`)
   return ms
+}
+
+/** Makes the parser of a flag that takes a whole number of at least 1. */
+export function parseCount(flag: string): (text: string) => number {
+  return (text) => {
+    if (/^[1-9]\d{0,14}$/.test(text)) return Number(text)
+    throw badUsage(`${flag} '${text}' is not a whole number of at least 1`)
+  }
 }
 
 export function parseLayers(text: string): { first: number; last: number } {

@@ -1,7 +1,7 @@
 // What the daemon does for each command on its control socket.
 import type { CallHandler } from '../bridge/client.js'
 import { messageOf, TensorSwapError } from '../errors.js'
-import type { Progress } from '../model/api.js'
+import type { Progress } from '../index.js'
 import { isShallow } from '../safetensors/json-reader.js'
 import type { Daemon } from './daemon.js'
 import type { Job } from './job.js'

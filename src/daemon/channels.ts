@@ -1,40 +1,41 @@
 import { join } from 'node:path'
-import type { Published } from '../channel/api.js'
-import type { Publishing } from '../channel/channels.js'
-import { removeStoredCopy, storedCopies } from '../channel/stored.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
-import type { LocalPeer } from '../peer/peer.js'
+import type { Published } from '../index.js'
+import type { Backend, HeldChannel } from '../peer/backend/backend.js'
+import { channelCopies, freeCopy } from '../peer/backend/disk.js'
 import { storeAndFree } from '../store/durable.js'
 import { RecordFile } from '../store/record-file.js'
 import { RetriedTask } from '../store/retried-task.js'
+import type { CheckQueue } from './check-queue.js'
 import { type ChannelRecord, readChannels } from './lists.js'
 import type { Log } from './log.js'
 import type { ChannelStatus, PublishRequest, PublishResult } from './messages.js'
-import type { Turns } from './turns.js'
 
-interface Listed {
+/** A channel on the daemon's list. */
+interface ListedChannel {
   record: ChannelRecord
   /** Undefined until it has been opened. */
-  held?: Publishing
+  held?: HeldChannel
   problem?: string
+  /** Opens it after a restart. */
   opening?: RetriedTask
 }
 
 /** The channels that a daemon publishes, one for each name. A restart opens them again. */
 export class DaemonChannels {
-  readonly #peer: LocalPeer
+  readonly #peer: Backend
   readonly #log: Log
-  readonly #turns: Turns
+  readonly #checks: CheckQueue
   readonly #list: RecordFile
-  readonly #listed = new Map<string, Listed>()
+  readonly #listed = new Map<string, ListedChannel>()
   /** The last of the calls for each name, which run one after another. */
   readonly #queues = new Map<string, Promise<unknown>>()
   readonly #stopped = new AbortController()
 
-  constructor(peer: LocalPeer, folder: string, log: Log, turns: Turns) {
+  constructor(peer: Backend, folder: string, log: Log, checks: CheckQueue) {
     this.#peer = peer
     this.#log = log
-    this.#turns = turns
+    this.#checks = checks
     this.#list = new RecordFile(join(folder, 'channels.json'))
   }
 
@@ -56,7 +57,7 @@ export class DaemonChannels {
   /** Resolves once the list is read. The channels' copies are checked in the background, until that has worked. */
   async restore(): Promise<void> {
     for (const record of await readChannels(this.#list)) {
-      const listed: Listed = { record }
+      const listed: ListedChannel = { record }
       const warn = ({ code, message }: TensorSwapError): void => {
         listed.problem = message
         this.#log('warning', message, { code, channel: record.name })
@@ -64,7 +65,7 @@ export class DaemonChannels {
       const open = async (): Promise<void> => {
         if (this.#listed.get(record.name) === listed) listed.held ??= await this.#hold(listed.record)
       }
-      listed.opening = new RetriedTask(() => this.#turns.run(undefined, () => this.#inTurn(record.name, open)), warn)
+      listed.opening = new RetriedTask(() => this.#checks.run(undefined, () => this.#serially(record.name, open)), warn)
       this.#listed.set(record.name, listed)
       void listed.opening.run()
     }
@@ -72,7 +73,7 @@ export class DaemonChannels {
 
   /** A name keeps its key file, so that leaving the flag out once does not start another channel. */
   publish({ name, path, ...options }: PublishRequest): Promise<PublishResult> {
-    return this.#inTurn(name, async () => {
+    return this.#serially(name, async () => {
       const earlier = this.#listed.get(name)
       const record = { name, keyFile: options.keyFile ?? earlier?.record.keyFile }
       const held = await this.#hold(record)
@@ -81,7 +82,7 @@ export class DaemonChannels {
       let published: Published
       try {
         await this.#checkIsSame(earlier, held)
-        // A kill must not leave a version that no restart would serve.
+        // The list is stored first, so that a kill leaves no version that a restart would not serve.
         this.#listed.set(name, { record, held })
         await this.#store()
         published = await publisher.publish(path, options, (message) => warnings.push(message))
@@ -107,14 +108,14 @@ export class DaemonChannels {
 
   /** It also frees the copies of a channel of that name that was published from this home without the daemon. */
   remove(name: string): Promise<void> {
-    return this.#inTurn(name, async () => {
+    return this.#serially(name, async () => {
       const listed = this.#listed.get(name)
       const { home } = this.#peer.settings
-      const stored = listed?.held ? [] : (await storedCopies(home)).filter((copy) => copy.name === name)
+      const stored = listed?.held ? [] : (await channelCopies(home)).filter((copy) => copy.name === name)
       if (listed === undefined && stored.length === 0)
         throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
-      const options = { hasher: this.#peer.pool, signal: this.#stopped.signal }
-      const frees = stored.map((copy) => async () => void (await removeStoredCopy(home, copy, options)))
+      const options = { home, hasher: this.#peer.hasher, signal: this.#stopped.signal }
+      const frees = stored.map((copy) => async () => void (await freeCopy(copy, options)))
       this.#listed.delete(name)
       try {
         await storeAndFree(() => this.#store(), [async () => listed?.held?.publisher.empty(), ...frees])
@@ -134,15 +135,15 @@ export class DaemonChannels {
     for (const { opening } of this.#listed.values()) void opening?.stop()
   }
 
-  #hold({ name, keyFile }: ChannelRecord): Promise<Publishing> {
+  #hold({ name, keyFile }: ChannelRecord): Promise<HeldChannel> {
     return this.#peer.channels.hold(name, keyFile)
   }
 
-  async #checkIsSame(earlier: Listed | undefined, { publisher }: Publishing): Promise<void> {
+  async #checkIsSame(earlier: ListedChannel | undefined, { publisher }: HeldChannel): Promise<void> {
     if (earlier === undefined) return
     const { name } = earlier.record
-    // One that has not been opened may have lost its key file, which may since have been given under another path.
-    const stored = earlier.held ? [] : await storedCopies(this.#peer.settings.home)
+    // A channel that has not been opened may have lost its key file, which may since have been given under another path.
+    const stored = earlier.held ? [] : await channelCopies(this.#peer.settings.home)
     const paths = earlier.held
       ? [earlier.held.publisher.path]
       : stored.filter((it) => it.name === name).map((it) => it.path)
@@ -152,7 +153,7 @@ export class DaemonChannels {
   }
 
   /** Leaves the list as it was before a call that has failed. */
-  async #putBack(name: string, listed: Listed | undefined): Promise<void> {
+  async #putBack(name: string, listed: ListedChannel | undefined): Promise<void> {
     if (listed === undefined) this.#listed.delete(name)
     else this.#listed.set(name, listed)
     await this.#store().catch((thrown) => {
@@ -161,7 +162,7 @@ export class DaemonChannels {
     })
   }
 
-  #inTurn<Result>(name: string, call: () => Promise<Result>): Promise<Result> {
+  #serially<Result>(name: string, call: () => Promise<Result>): Promise<Result> {
     const running = Promise.allSettled([this.#queues.get(name)]).then(call)
     this.#queues.set(name, running)
     return running.finally(() => this.#queues.get(name) === running && this.#queues.delete(name))

@@ -15,7 +15,7 @@ import { lockForSoleUse } from '../store/sole-use.js'
 
 const HOST_FILE = 'host.json'
 
-interface Found {
+interface FoundFolder {
   name: string
   /** The host name and the machine of the daemon that last ran in it. */
   host: string
@@ -25,7 +25,7 @@ interface Found {
   usedAtMs: number
 }
 
-async function describe(daemons: string, name: string): Promise<Found> {
+async function describe(daemons: string, name: string): Promise<FoundFolder> {
   const usedAtMs = (await ifPresent(stat(join(daemons, name))))?.mtimeMs ?? 0
   const record = await new RecordFile(join(daemons, name, HOST_FILE)).read().catch((error) => {
     // Another host's damaged file, or one from a later release, must not keep this daemon from starting.
@@ -39,9 +39,9 @@ async function describe(daemons: string, name: string): Promise<Found> {
 }
 
 /** The one that was used last comes first. */
-async function foldersIn(daemons: string): Promise<Found[]> {
+async function foldersIn(daemons: string): Promise<FoundFolder[]> {
   await mkdir(daemons, { recursive: true, mode: 0o700 })
-  const found: Found[] = []
+  const found: FoundFolder[] = []
   for (const entry of await readdir(daemons, { withFileTypes: true }))
     if (entry.isDirectory() || entry.isSymbolicLink()) found.push(await describe(daemons, entry.name))
   return found.sort((a, b) => b.usedAtMs - a.usedAtMs)
@@ -73,7 +73,7 @@ export class DaemonFolder {
     const busy = (holder: string): string => `a daemon of this home is already running here, as ${holder}`
     const take = async (name: string, formerHost?: string): Promise<DaemonFolder> =>
       new DaemonFolder(daemons, name, await lockForSoleUse(join(daemons, name), signal, busy), machine, formerHost)
-    const isThisMachines = (folder: Found): boolean =>
+    const isThisMachines = (folder: FoundFolder): boolean =>
       folder.isRecorded ? machine.id !== undefined && folder.machine === machine.id : machine.hasLocalHome
 
     const named = folders.filter(({ host }) => host === hostname())

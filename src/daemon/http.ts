@@ -1,7 +1,7 @@
 import { createServer, type IncomingMessage, type OutgoingHttpHeaders } from 'node:http'
-import type { Multiaddr } from '@multiformats/multiaddr'
 import { messageOf } from '../errors.js'
-import type { LocalPeer } from '../peer/peer.js'
+import type { Backend } from '../peer/backend/backend.js'
+import type { ListenAddress } from '../peer/backend/inputs.js'
 import type { Daemon } from './daemon.js'
 import { type HttpServer, listen } from './listen.js'
 import { Metrics } from './metrics.js'
@@ -25,7 +25,7 @@ async function answer({ method, url = '' }: IncomingMessage, daemon: Daemon, met
 }
 
 /** It has no login, so no answer names a model, a path or a peer. Call it once the peer has started. */
-export async function serveHttp(address: Multiaddr, peer: LocalPeer, daemon: Daemon): Promise<HttpServer> {
+export async function serveHttp(address: ListenAddress, peer: Backend, daemon: Daemon): Promise<HttpServer> {
   const metrics = new Metrics(peer, daemon)
   const warn = (error: unknown): void => peer.settings.onWarning(`cannot answer over HTTP: ${messageOf(error)}`)
   const server = createServer({ requestTimeout: SILENCE_MS }, async (request, response) => {

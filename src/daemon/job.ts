@@ -1,39 +1,23 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
-import type { Model, Progress, SaveResult } from '../model/api.js'
-import type { LocalPeer } from '../peer/peer.js'
-import { SignedEntry } from '../session/wire.js'
-import { readManifest, readState } from '../store/fetched/folder-state.js'
-import { unlessWrong } from '../store/record.js'
-import type { Settled } from './hub-order.js'
+import type { Model, Progress } from '../index.js'
+import type { Backend } from '../peer/backend/backend.js'
+import type { EntryText } from '../peer/backend/catalog.js'
+import { storedManifest } from '../peer/backend/disk.js'
+import { type AddOptions, type Attempt, carryOut, type Served } from './attempt.js'
+import type { CheckQueue } from './check-queue.js'
 import type { JobRecord } from './lists.js'
-import type { Held, ModelStatus, Order } from './messages.js'
-import type { Turns } from './turns.js'
-import { checkUnchanged, stampsOf } from './users-folder.js'
+import type { Held, ModelStatus } from './messages.js'
 
-/** Well within what a client of the Hub mirror waits for its first byte. */
-const MAX_READER_WAIT_MS = 3000
 const FIRST_RETRY_MS = 500
 const LAST_RETRY_MS = 60_000
 const MAX_ENTRIES = 16
 
 /** What all the jobs of a daemon share. */
-export interface JobSurroundings {
-  peer: LocalPeer
+export interface JobResources {
+  peer: Backend
   modelsFolder: string
-  turns: Turns
-}
-
-/** What the caller of an `add` gives beside the order. None of it is stored. */
-export interface Asked {
-  overwrite: boolean
-  /** Is told what was left out, removed or moved aside. */
-  onWarning(message: string): void
-}
-
-function storedEntry(signed: SignedEntry): string {
-  return Buffer.from(SignedEntry.encode(signed)).toString('base64')
+  checks: CheckQueue
 }
 
 /** A model that can be read while it is being saved. */
@@ -47,37 +31,33 @@ export interface Reading {
 export class Job {
   readonly record: JobRecord
   progress: Progress | undefined
-  /** Whether the model's manifest has been had, so that the ticket is known to be good. */
+  /** Whether the model's manifest has been fetched, so that the ticket is known to be good. */
   hasOpened = false
   /** Whether what is on disk has been hashed, or an attempt has ended without that. */
   isChecked = false
-  readonly #peer: LocalPeer
-  readonly #around: JobSurroundings
-  readonly #asked: Asked | undefined
+  readonly #resources: JobResources
+  readonly #add: AddOptions | undefined
   readonly #stopped = new AbortController()
   /** Aborts once someone waits for this job, which then does not queue behind the checks of a restart. */
   readonly #awaited = new AbortController()
-  /** The mirror offers an entry with every request, and it may have megabytes. */
-  readonly #adopted = new WeakSet<SignedEntry>()
   #state: ModelStatus['state'] = 'retrying'
   #problem: TensorSwapError | undefined
-  #serving: { close(): Promise<void> } | undefined
-  #sharedBytes: number | undefined
-  #savedNames: Set<string> | undefined
+  #served: Served | undefined
+  /** The attempt that is running, or else the last one. */
   #attempt: Promise<unknown> = Promise.resolve()
-  #ticket: string | undefined
-  #opened = Promise.withResolvers<Model | undefined>()
+  /** Resolves once the model that the attempt fetches can be read. A shared one is opened as `#reader` instead. */
+  #readable = Promise.withResolvers<Model>()
   #reader: Promise<Model> | undefined
   /** Set between attempts. It ends the wait, and resolves once the next has begun. */
   #hurry: (() => Promise<void>) | undefined
-  #unlist: (() => void) | undefined
+  /** Takes its entries out of the catalog. */
+  #withdraw: (() => void) | undefined
 
-  constructor(around: JobSurroundings, record: JobRecord, asked?: Asked) {
-    this.#around = around
-    this.#peer = around.peer
+  constructor(resources: JobResources, record: JobRecord, add?: AddOptions) {
+    this.#resources = resources
     this.record = record
-    this.#asked = asked
-    if (asked !== undefined) this.#awaited.abort()
+    this.#add = add
+    if (add !== undefined) this.#awaited.abort()
   }
 
   get status(): Omit<ModelStatus, 'sessions'> {
@@ -88,17 +68,18 @@ export class Job {
 
   /** The size of the whole model, whatever part of it was picked. Undefined until its manifest is here. */
   async modelBytes(): Promise<number | undefined> {
-    return this.record.order.kind === 'share' ? this.#sharedBytes : (await this.#storedManifest())?.totalBytes
+    const { order, path, root = '' } = this.record
+    return order.kind === 'share' ? this.#served?.held.bytes : (await storedManifest(path, root))?.totalBytes
   }
 
-  /** Rejects if the attempt that is running, or one made now, fails before it has a manifest. */
+  /** Gives the model to read from. It rejects if the attempt that is running, or one made now, fails before it has a manifest. */
   async read(): Promise<Reading> {
     this.#awaited.abort()
     await this.#hurry?.()
     const saved = this.#attempt.then(() => {})
-    const opened = await Promise.race([saved, this.#opened.promise])
+    const opened = await Promise.race([saved, this.#readable.promise])
     if (opened !== undefined) return { model: opened, dir: this.record.path, saved }
-    this.#reader ??= this.#peer.openFiles(this.#ticket ?? '').catch((error) => {
+    this.#reader ??= this.#resources.peer.openFiles(this.#served?.held.ticket ?? '').catch((error) => {
       this.#reader = undefined
       throw error
     })
@@ -106,28 +87,22 @@ export class Job {
   }
 
   /** Takes on another entry for the same root. Returns whether it is new. */
-  adopt(signed: SignedEntry): boolean {
-    if (this.#adopted.has(signed)) return false
-    this.#adopted.add(signed)
-    const [entry, entries = []] = [storedEntry(signed), this.record.entries]
+  adopt(entry: EntryText): boolean {
+    const { entries = [] } = this.record
     if (entries.includes(entry)) return false
     this.record.entries = [...entries, entry].slice(-MAX_ENTRIES)
     return true
   }
 
-  /** Puts its entries in the catalog. */
+  /** Puts its entries in the catalog, in place of those that it had there. */
   async list(): Promise<void> {
     const { entries = [], path } = this.record
-    const { catalog, settings } = this.#peer
-    const listed = await Promise.all(
-      entries.map((entry) => catalog.list(SignedEntry.decode(Buffer.from(entry, 'base64')))),
-    )
-    this.#unlist?.()
-    this.#unlist = () => {
-      for (const unlist of listed) unlist?.()
-    }
-    if (this.#stopped.signal.aborted) this.#unlist()
-    if (listed.includes(undefined))
+    const { repos, settings } = this.#resources.peer
+    const { hasForeign, withdraw } = await repos.list(entries)
+    this.#withdraw?.()
+    this.#withdraw = withdraw
+    if (this.#stopped.signal.aborted) withdraw()
+    if (hasForeign)
       settings.onWarning(`${path} was added under another team's key, so it is in no catalog; add it again`)
   }
 
@@ -136,13 +111,14 @@ export class Job {
     const { order, wasHeld = false } = this.record
     if (order.kind !== 'fetch') return false
     const isWhole = [order.include, order.exclude, order.tensors, order.layers].every((pick) => pick === undefined)
-    return this.#savedNames?.has(name) ?? (wasHeld && isWhole)
+    return this.#served?.savedPaths?.has(name) ?? (wasHeld && isWhole)
   }
 
+  /** Call it when a file that is served is found to have changed. */
   spoil(file: string): void {
     if (this.#state !== 'held') return
     this.#state = 'stale'
-    this.#unlist?.()
+    this.#withdraw?.()
     this.#problem = new TensorSwapError('SOURCE_CHANGED', `${file} has changed and is not served; add the model again`)
   }
 
@@ -150,15 +126,14 @@ export class Job {
     const attempt = this.#hold(newSecret).then(
       (held) => {
         this.#state = 'held'
-        this.#ticket = held.ticket
         this.record.wasHeld = true
         this.#problem = undefined
         return held
       },
       (error) => {
         this.#problem = asTensorSwapError(error)
-        this.#opened = Promise.withResolvers()
-        this.#unlist?.()
+        this.#readable = Promise.withResolvers()
+        this.#withdraw?.()
         // Trying again would hash the folder each minute, and could never mend these two.
         this.#state = ['DAMAGED', 'WOULD_OVERWRITE'].includes(this.#problem.code) ? 'failed' : 'retrying'
         throw this.#problem
@@ -172,7 +147,8 @@ export class Job {
   }
 
   /**
-   * Undefined if the job is stopped first, or fails. Most failures may pass: a disk is mounted, or a source returns.
+   * Attempts until one succeeds, since most failures pass: a disk is mounted, or a source returns. Resolves to
+   * undefined if the job is stopped first, or has failed for good.
    * `after` is a job that this one is to replace, and whose check of the folder comes first.
    */
   async keepTrying(onFailure: (error: TensorSwapError) => void, after?: Job): Promise<Held | undefined> {
@@ -201,129 +177,45 @@ export class Job {
     this.#stopped.abort(reason)
     this.#awaited.abort()
     await Promise.allSettled([this.#attempt])
-    this.#unlist?.()
+    this.#withdraw?.()
     await this.#reader?.then(
       (model) => model.close(),
       () => {},
     )
-    await this.#serving?.close()
-  }
-
-  /** One that is missing or damaged is fetched again. */
-  #storedManifest(): Promise<Manifest | undefined> {
-    return unlessWrong(readManifest(this.record.path, this.record.root ?? ''))
-  }
-
-  #inTurn<Result>(check: (endTurn: () => void) => Promise<Result>): Promise<Result> {
-    return this.#around.turns.run(this.#awaited.signal, (endTurn) => {
-      throwIfAborted(this.#stopped.signal)
-      return check(endTurn)
-    })
+    await this.#served?.close()
   }
 
   async #hold(newSecret: boolean): Promise<Held> {
-    const { order } = this.record
-    const held = await (order.kind === 'hub' ? this.#holdRepo(order, newSecret) : this.#carryOut(order, newSecret))
-    await this.list()
-    return held
-  }
-
-  #carryOut(order: Settled['order'], newSecret: boolean): Promise<Held> {
-    return order.kind === 'share' ? this.#share(order, newSecret) : this.#fetch(order)
-  }
-
-  /** Until it succeeds, each attempt decides afresh between the team and the Hub. */
-  async #holdRepo(asked: Order & { kind: 'hub' }, newSecret: boolean): Promise<Held> {
-    const onProgress = (progress: Progress): void => {
-      this.progress = progress
-    }
-    this.#state = 'fetching'
-    const { settle } = await import('./hub-order.js')
-    const options = { onProgress, signal: this.#stopped.signal, onWarning: this.#asked?.onWarning }
-    const { order, signed, source, path, root, place } = await settle(
-      this.#peer,
-      asked,
-      this.#around.modelsFolder,
-      options,
-    )
-    Object.assign(this.record, { path, root, place, entries: signed && [storedEntry(signed)] })
-    const held = await this.#carryOut(order, newSecret).finally(() => source.close())
-    this.record.order = order
-    return held
-  }
-
-  async #share(order: Order & { kind: 'share' }, newSecret: boolean): Promise<Held> {
-    const { path, include, exclude, followLinks } = order
-    const onProgress = (progress: Progress): void => {
-      this.progress = progress
-    }
-    this.#state = 'hashing'
-    const options = { include, exclude, followLinks, newSecret, public: order.public, onProgress }
-    const heldRoot = this.#asked ? undefined : this.record.root
-    const share = await this.#inTurn(() =>
-      this.#peer.share(path, { ...options, signal: this.#stopped.signal }, this.#asked?.onWarning, heldRoot),
-    )
-    const { ticket, root, bytes } = share
-    this.#serving = share
-    this.#sharedBytes = bytes
-    this.progress = { doneBytes: bytes, totalBytes: bytes }
-    if (this.record.root !== undefined && this.record.root !== root) {
-      this.#unlist?.()
-      this.record.entries = undefined
-      this.#peer.settings.onWarning(
-        `${path} has changed, so its earlier ticket is no good; add it again for the new one`,
-      )
-    }
-    this.record.root = root
-    return { ticket, root, bytes, path }
-  }
-
-  async #fetch(order: Order & { kind: 'fetch' }): Promise<Held> {
-    const { path, wasHeld } = this.record
-    const { include, exclude, tensors, layers } = order
+    const { peer, modelsFolder, checks } = this.#resources
     const { signal } = this.#stopped
-    this.#state = wasHeld ? 'hashing' : 'fetching'
-    const stored = await this.#inTurn(async () => {
-      if (wasHeld && order.dir !== undefined) await checkUnchanged(this.record, { hasher: this.#peer.pool, signal })
-      return this.#storedManifest()
-    })
-    // Under the home, a model's files are ours even where a lost or damaged record no longer says so.
-    const isUnrecorded = async (): Promise<boolean> => (await unlessWrong(readState(path))) === undefined
-    const overwrite = this.#asked?.overwrite || (order.dir === undefined && (await isUnrecorded()))
-    const text = order.isTeams ? this.#peer.catalog.ticketFor(order.model) : order.model
-    const model = await this.#peer.openFiles(text, { include, exclude, signal }, stored)
-    this.hasOpened = true
-    // What is read before the save takes blocks is fetched twice. So readers wait, unless there is a folder to hash first.
-    const opened = this.#opened
-    const letRead = (): void => opened.resolve(model)
-    const waiting = setTimeout(letRead, stored === undefined && order.dir === undefined ? MAX_READER_WAIT_MS : 0)
-    // A base is for the first fetch, and may be gone by a restart.
-    const base = wasHeld ? undefined : order.base
-    const save = (endTurn: () => void): Promise<SaveResult> => {
-      // Saving reports no progress until it has hashed what is there.
-      const onProgress = (progress: Progress): void => {
-        letRead()
+    const attempt: Attempt = {
+      peer,
+      modelsFolder,
+      record: this.record,
+      add: this.#add,
+      newSecret,
+      signal,
+      inTurn: (check) =>
+        checks.run(this.#awaited.signal, (endTurn) => {
+          throwIfAborted(signal)
+          return check(endTurn)
+        }),
+      onState: (state) => {
+        this.#state = state
+      },
+      onProgress: (progress) => {
         this.progress = progress
-        if (progress.doneBytes === progress.totalBytes) return
-        endTurn()
-        this.#state = 'fetching'
+      },
+      onOpened: () => {
+        this.hasOpened = true
+      },
+      onChecked: () => {
         this.isChecked = true
-      }
-      return model.save(path, { tensors, layers, base, overwrite, signal, onProgress }, this.#asked?.onWarning)
+      },
+      onReadable: this.#readable.resolve,
     }
-    try {
-      const { root, bytes } = await this.#inTurn(save)
-      const names = model.savedLayouts.map(({ file }) => file.name)
-      this.#savedNames = new Set(names)
-      if (order.dir !== undefined) this.record.stamps = await stampsOf(path, names)
-      const offer = await this.#peer.republish(model, order.public ?? false)
-      this.#serving = { close: () => offer.close().finally(() => model.close()) }
-      return { ticket: offer.ticket, root, bytes, path }
-    } catch (error) {
-      await model.close()
-      throw error
-    } finally {
-      clearTimeout(waiting)
-    }
+    this.#served = await carryOut(attempt, this.record.order)
+    await this.list()
+    return this.#served.held
   }
 }

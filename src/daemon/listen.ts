@@ -1,10 +1,9 @@
 import { once } from 'node:events'
 import type { Server } from 'node:http'
 import { type AddressInfo, isIPv6 } from 'node:net'
-import type { Multiaddr } from '@multiformats/multiaddr'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
-import { hostOf, nameOf, portOf } from '../host/address.js'
 import { limitLog } from '../lane/limit-log.js'
+import type { ListenAddress } from '../peer/backend/inputs.js'
 
 export const MAX_CONNECTIONS = 1024
 
@@ -17,7 +16,7 @@ export interface HttpServer {
 /** `what` names the service in messages. */
 export async function listen(
   server: Server,
-  address: Multiaddr,
+  address: ListenAddress,
   what: string,
   onWarning: (message: string) => void,
 ): Promise<HttpServer> {
@@ -25,10 +24,10 @@ export async function listen(
   server.maxConnections = MAX_CONNECTIONS
   server.on('drop', () => tell(MAX_CONNECTIONS, `connections for ${what}`, 'further ones are closed'))
   try {
-    await once(server.listen(portOf(address), hostOf(address)), 'listening')
+    await once(server.listen(address.port, address.host), 'listening')
   } catch (error) {
     const why = errnoOf(error) === 'EADDRINUSE' ? 'the port is taken' : messageOf(error)
-    throw new TensorSwapError('ADDRESS_UNAVAILABLE', `cannot serve ${what} at ${nameOf(address)}: ${why}`)
+    throw new TensorSwapError('ADDRESS_UNAVAILABLE', `cannot serve ${what} at ${address.name}: ${why}`)
   }
   server.on('error', (error) => onWarning(`cannot serve ${what}: ${error.message}`))
   const { address: host, port } = server.address() as AddressInfo

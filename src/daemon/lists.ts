@@ -1,8 +1,8 @@
 // The daemon's two stored lists. A restart acts on them, so their form is checked as a request's is.
 import { isAbsolute, join } from 'node:path'
 import { messageOf, TensorSwapError } from '../errors.js'
-import { parseHubName } from '../origin/hub/name.js'
-import { SignedEntry } from '../session/wire.js'
+import { type EntryText, entryJson } from '../peer/backend/catalog.js'
+import { parseHubName } from '../peer/backend/inputs.js'
 import type { RecordFile } from '../store/record-file.js'
 import type { Order } from './messages.js'
 import { checkFields, checkOrder } from './request.js'
@@ -19,9 +19,9 @@ export interface JobRecord {
   wasHeld?: boolean
   /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
   stamps?: string[]
-  /** For a Hub repo: its catalog entries as they were signed, in base64. They are listed while the root is held. */
-  entries?: string[]
-  /** What a later order must have too, to replace this one. Default: the path. */
+  /** For a Hub repo: its catalog entries. They are listed while the root is held. */
+  entries?: EntryText[]
+  /** A later order replaces this one if it has the same place. Default: the path. */
   place?: string
 }
 
@@ -56,8 +56,8 @@ function checkHolding(record: JobRecord, modelsFolder: string): JobRecord {
   checkOrder(order)
   if (root !== undefined && !/^[a-z0-9]{1,200}$/i.test(root)) throw new Error('a root is no CID')
   if (name !== undefined) parseHubName(name)
-  for (const entry of entries) SignedEntry.decode(Buffer.from(entry, 'base64'))
-  // Such an order is settled afresh, and gets its entry then.
+  for (const entry of entries) entryJson(entry)
+  // Such an order is resolved afresh, and gets its entry then.
   if (order.kind === 'hub') return { ...record, entries: undefined }
   if (order.kind === 'fetch' && order.dir === undefined) {
     if (root === undefined) throw new Error('a fetched model has no root')
@@ -68,7 +68,7 @@ function checkHolding(record: JobRecord, modelsFolder: string): JobRecord {
   return record
 }
 
-/** Of several orders for one place, an earlier one stays only if it was being served until the last should succeed. */
+/** Of several orders for one place, two stay at most: the last, and the one that is served until that succeeds. */
 export async function readHoldings(file: RecordFile, modelsFolder: string): Promise<JobRecord[]> {
   const records = await readList<JobRecord>(file, 'holdings', 'add the models again', (record) =>
     checkHolding(record, modelsFolder),

@@ -1,11 +1,7 @@
+import type { FileFilter, PeerStats, Progress, Published, PublishOptions, TensorPick } from '../index.js'
+import type { KnownPeer, Report } from '../peer/backend/backend.js'
+import type { StoredCopy } from '../peer/backend/disk.js'
 // The arguments and results of the daemon's calls. bridge/messages.ts has the lines that carry them.
-
-import type { Published, PublishOptions } from '../channel/api.js'
-import type { StoredCopy } from '../channel/stored.js'
-import type { FileFilter, Progress, TensorPick } from '../model/api.js'
-import type { PeerStats } from '../peer/api.js'
-import type { KnownPeer } from '../session/roster.js'
-import type { Report } from '../swarm/report.js'
 
 /** What `add` tells the daemon to hold. */
 export type Order = { public?: boolean } & (
@@ -77,14 +73,14 @@ export interface Status extends Pick<PeerStats, 'bytes' | 'sessions'> {
   channels: ChannelStatus[]
 }
 
-export interface Member extends KnownPeer {
+export interface ClusterPeer extends KnownPeer {
   /** Whether this is the daemon that was asked. */
   self: boolean
 }
 
 export interface Cluster {
   hasTeam: boolean
-  peers: Member[]
+  peers: ClusterPeer[]
   /** `isHeld` says that the daemon that was asked has all of it. */
   model?: { root: string; bytes: number; isHeld: boolean }
 }

@@ -1,12 +1,10 @@
 import { Counter, Gauge, Histogram, Registry } from 'prom-client'
 import { ERROR_CODES, type ErrorCode } from '../errors.js'
-import { LEVELS } from '../exchange/rank.js'
-import type { LocalPeer } from '../peer/peer.js'
-import type { Report } from '../swarm/report.js'
+import type { Backend, Report } from '../peer/backend/backend.js'
 import type { Daemon } from './daemon.js'
 import { MODEL_STATES } from './messages.js'
 
-const PRIORITIES = Object.keys(LEVELS) as (keyof typeof LEVELS)[]
+const PRIORITIES = ['low', 'normal', 'high', 'urgent', 'critical'] as const
 const WANT_STATES = ['waiting', 'bound', 'lost'] as const
 const PEER_STATES = ['healthy', 'unhealthy', 'banned', 'gone'] as const
 const BLOCK_BUCKETS_S = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30]
@@ -63,12 +61,12 @@ function register(registry: Registry, name: string, help: string, given: Family[
  */
 export class Metrics {
   readonly contentType = Registry.PROMETHEUS_CONTENT_TYPE
-  readonly #peer: LocalPeer
+  readonly #peer: Backend
   readonly #daemon: Daemon
   readonly #histograms = new Registry()
   readonly #peerErrors = new Map<ErrorCode, number>()
 
-  constructor(peer: LocalPeer, daemon: Daemon) {
+  constructor(peer: Backend, daemon: Daemon) {
     this.#peer = peer
     this.#daemon = daemon
     const observer = (name: string, help: string, buckets: number[]): ((ms: number) => void) => {

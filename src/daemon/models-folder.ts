@@ -1,14 +1,13 @@
 import { dirname, join } from 'node:path'
-import { bytesIn, foldersIn, type StoredCopy } from '../channel/stored.js'
-import { type RemoveOptions, removeFetched } from '../store/fetched/remove.js'
-import type { Job } from './job.js'
+import { type FreeOptions, foldersIn, freeCopy, modelCopies, type StoredCopy } from '../peer/backend/disk.js'
+import type { JobList } from './job-list.js'
 
 /** Where a daemon fetches models that are given no folder. It is the only place from which `rm` deletes one. */
 export class ModelsFolder {
   readonly path: string
-  readonly #jobs: ReadonlySet<Job>
+  readonly #jobs: JobList
 
-  constructor(daemonFolder: string, jobs: ReadonlySet<Job>) {
+  constructor(daemonFolder: string, jobs: JobList) {
     this.path = join(daemonFolder, 'models')
     this.#jobs = jobs
   }
@@ -23,17 +22,15 @@ export class ModelsFolder {
   }
 
   async copies(): Promise<StoredCopy[]> {
-    const copies: StoredCopy[] = []
-    for (const path of await this.unused()) copies.push({ kind: 'model', path, bytes: await bytesIn(path) })
-    return copies
+    return modelCopies(await this.unused())
   }
 
   /** Gives the paths of the user's files that stay. It does nothing for a path that lies elsewhere, or that a job has. */
-  async free(path: string, options: RemoveOptions): Promise<string[]> {
-    return dirname(path) === this.path && this.#isUnused(path) ? removeFetched(path, options) : []
+  async free(path: string, options: FreeOptions): Promise<string[]> {
+    return dirname(path) === this.path && this.#isUnused(path) ? freeCopy({ kind: 'model', path }, options) : []
   }
 
   #isUnused(path: string): boolean {
-    return ![...this.#jobs].some(({ record }) => `${record.path}/`.startsWith(`${path}/`))
+    return !this.#jobs.all.some(({ record }) => `${record.path}/`.startsWith(`${path}/`))
   }
 }

@@ -1,14 +1,14 @@
 // Which peers could hold a model, and in what order. It does no I/O.
 import type { Capabilities } from '../store/machine/capabilities.js'
-import type { Member } from './messages.js'
+import type { ClusterPeer } from './messages.js'
 
 export const STRATEGIES = ['best-fit', 'load-balanced', 'fastest', 'most-memory'] as const
 export type Strategy = (typeof STRATEGIES)[number]
 
-/** Best first. */
+/** Where a peer could put a model, best first. */
 const ROOMS = ['gpu', 'memory', 'disk'] as const
 
-type Measured = Member & { capabilities: Capabilities }
+type Measured = ClusterPeer & { capabilities: Capabilities }
 
 export interface Candidate extends Measured {
   /** The best place that takes the whole model, and what would be left of it. */
@@ -16,7 +16,7 @@ export interface Candidate extends Measured {
   spareBytes: number
 }
 
-export interface Summary {
+export interface ClusterSummary {
   peers: number
   healthy: number
   /** How many of the healthy peers have told their capabilities. The totals are theirs. */
@@ -31,7 +31,7 @@ export interface Summary {
 
 const LAST = Number.MAX_VALUE
 
-/** Compared in turn, least first. */
+/** Each strategy's sort keys. They are compared in order, and the lesser one wins. */
 const KEYS: Record<Strategy, (candidate: Candidate) => number[]> = {
   'best-fit': ({ fits, spareBytes }) => [ROOMS.indexOf(fits), spareBytes],
   'load-balanced': ({ loadBytesPerSecond = LAST, capabilities }) => [loadBytesPerSecond, -capabilities.cores],
@@ -43,7 +43,7 @@ function gpuMemoryOf({ gpus }: Capabilities): number {
   return gpus.reduce((sum, { memoryBytes }) => sum + memoryBytes, 0)
 }
 
-function isMeasured(peer: Member): peer is Measured {
+function isMeasured(peer: ClusterPeer): peer is Measured {
   return peer.state === 'healthy' && peer.capabilities !== undefined
 }
 
@@ -55,7 +55,11 @@ function candidateOf(peer: Measured, bytes: number): Candidate {
 }
 
 /** The healthy peers with the disk to store the model. `isHeld` says that this daemon has it, and so needs none. */
-export function place(peers: Member[], model: { bytes: number; isHeld: boolean }, strategy: Strategy): Candidate[] {
+export function place(
+  peers: ClusterPeer[],
+  model: { bytes: number; isHeld: boolean },
+  strategy: Strategy,
+): Candidate[] {
   const compare = (a: Candidate, b: Candidate): number => {
     const others = KEYS[strategy](b)
     const differences = KEYS[strategy](a).map((key, index) => key - others[index])
@@ -68,7 +72,7 @@ export function place(peers: Member[], model: { bytes: number; isHeld: boolean }
     .sort(compare)
 }
 
-export function summarise(peers: Member[]): Summary {
+export function summarise(peers: ClusterPeer[]): ClusterSummary {
   const measured = peers.filter(isMeasured)
   const total = (amount: (capabilities: Capabilities) => number): number =>
     measured.reduce((sum, { capabilities }) => sum + amount(capabilities), 0)

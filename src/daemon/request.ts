@@ -1,6 +1,6 @@
 import { badArgument } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
-import { parseHubName } from '../origin/hub/name.js'
+import { parseHubName } from '../peer/backend/inputs.js'
 import type { Order } from './messages.js'
 
 const FILTER = ['include[]', 'exclude[]']

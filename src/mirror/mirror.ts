@@ -1,15 +1,13 @@
 // Answers the Hub's clients from the team's catalog and peers. It never calls the Hub, and never reads a token.
 
 import { createServer, type IncomingMessage, type OutgoingHttpHeaders, type ServerResponse } from 'node:http'
-import type { Multiaddr } from '@multiformats/multiaddr'
 import { type HttpServer, listen } from '../daemon/listen.js'
 import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
-import { hostOf, isLoopbackHost, nameOf } from '../host/address.js'
-import type { Model } from '../model/api.js'
-import type { OpenModel } from '../model/model.js'
+import type { Model } from '../index.js'
+import type { Backend } from '../peer/backend/backend.js'
+import type { CatalogEntry, CatalogFile, LookUp } from '../peer/backend/catalog.js'
+import { isLoopbackHost, type ListenAddress } from '../peer/backend/inputs.js'
 import { printable } from '../printable.js'
-import type { CatalogEntry, CatalogFile, LookUp } from '../team/catalog-entry.js'
-import { download } from './download.js'
 import { Refusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './refusal.js'
 import { isSet, pathsOf, type Route, rangeOf, routeOf } from './request.js'
 import { lfsPointer, Snapshot } from './snapshot.js'
@@ -19,13 +17,16 @@ const PATIENCE_MS = 7000
 const REQUEST_MS = 10_000
 /** A client that takes nothing for this long is cut off. */
 const SILENCE_MS = 60_000
-/** A silent member costs every look-up seconds, and a client makes two for each file. */
+/** How long a look-up is reused while a member is away. That costs each seconds, and a client makes two for a file. */
 const REUSE_MS = 15_000
-/** A look-up takes time for every file of the repo. One of a large repo is reused, or a snapshot would take the square. */
+/**
+ * A look-up takes time for every file of the repo, and a client makes one for every file. So that of a large repo is
+ * reused, or a download of it all would take time by the square of its files.
+ */
 const LARGE_REPO = { files: 250, reuseMsPerFile: 1 }
 
 /** What the mirror uses of its daemon. */
-interface Team {
+interface MirrorSource {
   /** Changes when a look-up may give something new. */
   readonly catalogVersion: number
   lookUp(repo: string, revision: string, signal: AbortSignal): Promise<LookUp>
@@ -33,31 +34,35 @@ interface Team {
 }
 
 export interface MirrorOptions {
+  /** The peer whose models `hold` gives. */
+  peer: Pick<Backend, 'writeRange'>
   onWarning(message: string): void
   /** How long a request waits for the catalog and a first block together. */
   patienceMs?: number
 }
 
-interface Recent {
+interface RecentLookUp {
   snapshot: Snapshot
   catalogVersion: number
 }
 
-interface Call {
-  team: Team
+/** One request that is being answered. */
+interface MirrorRequest {
+  team: MirrorSource
+  peer: MirrorOptions['peer']
   /** What was lately found by a slow look-up, by repo and revision. It is dropped once the catalog changes. */
-  recent: Map<string, Recent>
+  recent: Map<string, RecentLookUp>
   request: IncomingMessage
   response: ServerResponse
   /** Aborts when the response has ended or the client has gone. */
   signal: AbortSignal
-  /** On the clock of `performance.now()`. */
+  /** When the client must have heard something, on the clock of `performance.now()`. */
   deadline: number
 }
 
-export function checkMirrorAddress(address: Multiaddr, isOpen: boolean): void {
-  if (isOpen || isLoopbackHost(hostOf(address))) return
-  const risk = `the Hub mirror has no login, so anyone who reaches ${nameOf(address)} could read the team's models`
+export function checkMirrorAddress(address: ListenAddress, isOpen: boolean): void {
+  if (isOpen || isLoopbackHost(address.host)) return
+  const risk = `the Hub mirror has no login, so anyone who reaches ${address.name} could read the team's models`
   throw new TensorSwapError('BAD_ARGUMENT', `${risk}; bind it to 127.0.0.1, or allow this with --hub-open`)
 }
 
@@ -75,7 +80,10 @@ function sendJson(response: ServerResponse, status: number, value: object, heade
     .end(body)
 }
 
-async function snapshotOf({ team, recent, signal, deadline }: Call, { repo, revision }: Route): Promise<Snapshot> {
+async function snapshotOf(
+  { team, recent, signal, deadline }: MirrorRequest,
+  { repo, revision }: Route,
+): Promise<Snapshot> {
   const key = `${repo.toLowerCase()}@${revision}`
   const known = recent.get(key)
   const { catalogVersion } = team
@@ -96,7 +104,7 @@ async function snapshotOf({ team, recent, signal, deadline }: Call, { repo, revi
 
 /** Each holder is tried until one gives a first block, while a failure can still be told in a status. */
 async function sendBody(
-  { team, response, signal, deadline }: Call,
+  { team, peer, response, signal, deadline }: MirrorRequest,
   holders: CatalogEntry[],
   { path, size }: CatalogFile,
   range: [number, number],
@@ -116,7 +124,7 @@ async function sendBody(
     const sent = team.hold(entry, path).then(({ model }) => {
       if (model.root !== entry.root || model.files.get(path)?.size !== size)
         throw new TensorSwapError('BAD_MANIFEST', `${entry.root} does not have ${path} as the catalog lists it`)
-      return download({ model: model as OpenModel, path, range, response, signal: attempt.signal, onFirstBlock })
+      return peer.writeRange(model, { path, range, client: response, signal: attempt.signal, onFirstBlock })
     })
     try {
       await within((deadline - performance.now()) / (holders.length - index), Promise.race([begun.promise, sent]), late)
@@ -130,8 +138,8 @@ async function sendBody(
   }
 }
 
-async function sendFile(call: Call, snapshot: Snapshot, { verb, path }: Route): Promise<void> {
-  const { request, response } = call
+async function sendFile(asked: MirrorRequest, snapshot: Snapshot, { verb, path }: Route): Promise<void> {
+  const { request, response } = asked
   const { file, holders } = snapshot.file(path)
   const common = { 'x-repo-commit': snapshot.commit, 'content-type': 'application/octet-stream' }
   if (verb === 'raw' && file.lfsSha256) {
@@ -149,29 +157,29 @@ async function sendFile(call: Call, snapshot: Snapshot, { verb, path }: Route): 
   const status = range === undefined ? 200 : 206
   if (request.method === 'HEAD' || start === end) return void response.writeHead(status, headers).end()
 
-  await sendBody(call, holders, file, [start, end], () => response.writeHead(status, headers))
+  await sendBody(asked, holders, file, [start, end], () => response.writeHead(status, headers))
   response.end()
 }
 
-async function answer(call: Call): Promise<void> {
-  const { request, response } = call
+async function answer(asked: MirrorRequest): Promise<void> {
+  const { request, response } = asked
   const route = routeOf(request.url ?? '')
   const { verb, path, query } = route
   const methods = verb === 'paths-info' ? ['POST'] : ['GET', 'HEAD']
   if (!methods.includes(request.method ?? ''))
     throw new Refusal(405, `this takes only ${methods.join(' and ')}`, { allow: methods.join(', ') })
-  const asked = verb === 'paths-info' ? await pathsOf(request) : undefined
-  const snapshot = await snapshotOf(call, route)
-  if (asked !== undefined) sendJson(response, 200, snapshot.describe(asked.paths, asked.expand))
+  const wanted = verb === 'paths-info' ? await pathsOf(request) : undefined
+  const snapshot = await snapshotOf(asked, route)
+  if (wanted !== undefined) sendJson(response, 200, snapshot.describe(wanted.paths, wanted.expand))
   else if (verb === 'revision') sendJson(response, 200, snapshot.info(isSet(query.get('blobs'))))
-  else if (verb !== 'tree') await sendFile(call, snapshot, route)
+  else if (verb !== 'tree') await sendFile(asked, snapshot, route)
   else sendJson(response, 200, snapshot.tree(path, isSet(query.get('recursive')), isSet(query.get('expand'))))
 }
 
-export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptions): Promise<HttpServer> {
-  const { onWarning, patienceMs = PATIENCE_MS } = options
-  const recent = new Map<string, Recent>()
-  const isLocal = isLoopbackHost(hostOf(address))
+export function serveMirror(address: ListenAddress, team: MirrorSource, options: MirrorOptions): Promise<HttpServer> {
+  const { peer, onWarning, patienceMs = PATIENCE_MS } = options
+  const recent = new Map<string, RecentLookUp>()
+  const isLocal = isLoopbackHost(address.host)
   const server = createServer(
     { requestTimeout: REQUEST_MS, keepAliveTimeout: SILENCE_MS },
     async (request, response) => {
@@ -185,14 +193,8 @@ export function serveMirror(address: Multiaddr, team: Team, options: MirrorOptio
         // A web page can point a name of its own at loopback, and would then be allowed to read the answers.
         if (isLocal && !isLoopbackHost(request.headers.host?.replace(/:\d+$/, '')))
           throw new Refusal(403, 'this mirror is on loopback, and answers only to localhost, 127.0.0.1 and [::1]')
-        await answer({
-          team,
-          recent,
-          request,
-          response,
-          signal: ended.signal,
-          deadline: performance.now() + patienceMs,
-        })
+        const deadline = performance.now() + patienceMs
+        await answer({ team, peer, recent, request, response, signal: ended.signal, deadline })
       } catch (error) {
         if (ended.signal.aborted) return
         const refusal =

@@ -50,15 +50,15 @@ export function unknownRevision(repo: string, revision: string): Refusal {
   return advice(404, message, { 'x-error-code': 'RevisionNotFound' })
 }
 
-/** Clients remember this for good, under the commit. */
+/** Clients store this answer under the commit, and never ask for the file again. */
 export function unknownPath(repo: string, commit: string, path: string): Refusal {
   const headers = { 'x-error-code': 'EntryNotFound', 'x-repo-commit': commit }
   return new Refusal(404, `${path} does not exist in ${repo} at ${commit}`, headers)
 }
 
 /**
- * Under a code that clients do not know, they remember nothing, and transformers goes on to the next file that would
- * do. A 503 would have them retry for half a minute first.
+ * For a file that the repo has and the team does not. Clients do not know this code, so they remember nothing, and
+ * transformers goes on to the next file that would do. A 503 would have them retry for half a minute first.
  */
 export function leftOut(repo: string, commit: string, path: string): Refusal {
   // Clients print the header, where any other character would be percent-encoded.

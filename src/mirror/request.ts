@@ -50,7 +50,7 @@ export function routeOf(url: string): Route {
   }
 }
 
-/** Python spells it `True`. */
+/** Whether a flag of a query or a form is on. Python spells that `True`. */
 export function isSet(value: unknown): boolean {
   return /^(true|1)$/i.test(String(value))
 }
@@ -80,7 +80,7 @@ export async function pathsOf(request: IncomingMessage): Promise<{ paths: string
   return { paths, expand: body?.expand === true }
 }
 
-/** Half-open. Undefined means the whole file, which RFC 9110 allows for several ranges or a malformed one. */
+/** The range asked for, half-open. Undefined means the whole file, which RFC 9110 allows for several ranges or a malformed one. */
 export function rangeOf({ headers }: IncomingMessage, size: number, etag: string): [number, number] | undefined {
   const [, first, last] = /^bytes=(\d*)-(\d*)$/i.exec(headers.range ?? '') ?? []
   if ((!first && !last) || size === 0 || (headers['if-range'] ?? etag) !== etag) return undefined

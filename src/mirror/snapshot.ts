@@ -1,6 +1,5 @@
 import { createHash } from 'node:crypto'
-import { answersTo, type CatalogEntry, type CatalogFile, pathsOffered } from '../team/catalog-entry.js'
-import { newestFirst } from '../team/resolution.js'
+import { type CatalogEntry, type CatalogFile, newestAnswer, pathsOffered } from '../peer/backend/catalog.js'
 import { leftOut, unknownPath } from './refusal.js'
 
 /** What git itself stores for a file in LFS. */
@@ -31,7 +30,7 @@ export class Snapshot {
     this.#repo = entries[0].repo
     this.#entries = entries
     this.#picks = entries.map(pathsOffered)
-    this.#answer = entries.filter((entry) => answersTo(entry, revision)).sort(newestFirst)[0] ?? entries[0]
+    this.#answer = newestAnswer(entries, revision) ?? entries[0]
     for (const file of entries.flatMap(({ files }) => files)) {
       this.#files.set(file.path, file)
       for (let path = file.path; path !== ''; path = parentOf(path)) {

@@ -73,13 +73,7 @@ export class OpenModel implements api.Model {
   #files: Map<string, api.FileMetadata> | undefined
   #closing: Promise<void> | undefined
 
-  constructor(
-    swarm: Swarm,
-    content: Content,
-    listing: Listing,
-    lease: SwarmLease,
-    resources: ModelResources = { ...swarm.context, loops: swarm.context.streams },
-  ) {
+  constructor(swarm: Swarm, content: Content, listing: Listing, lease: SwarmLease, resources: ModelResources) {
     this.root = swarm.root.toString()
     this.swarm = swarm
     this.#content = content
@@ -104,6 +98,10 @@ export class OpenModel implements api.Model {
 
   get savedLayouts(): FileLayout[] {
     return [...this.#saved.values()].flatMap(({ holding }) => borrowedLayouts(holding, (block) => block))
+  }
+
+  get savedPaths(): string[] {
+    return this.savedLayouts.map(({ file }) => file.name)
   }
 
   get files(): ReadonlyMap<string, api.FileMetadata> {

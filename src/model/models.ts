@@ -7,10 +7,13 @@ import type { Content } from '../swarm/content.js'
 import type { Offer } from '../swarm/offer.js'
 import type { Swarms } from '../swarm/swarms.js'
 import type { OpenOptions, Share, ShareOptions } from './api.js'
+import { keepModel } from './kept-model.js'
 import { Listing } from './listing.js'
 import { LoopLimiter } from './loop-limiter.js'
+import { MemoryTurns } from './memory-turns.js'
 import { type ModelResources, OpenModel } from './model.js'
 import { Offers, type OffersOptions } from './offers.js'
+import { type RangeOptions, RangeWriter } from './range-writer.js'
 
 export interface ModelsOptions extends Omit<ModelResources, 'loops'> {
   swarms: Swarms
@@ -24,6 +27,7 @@ export class Models {
   readonly #swarms: Swarms
   readonly #resources: ModelResources
   readonly #offers: Offers
+  readonly #turns: MemoryTurns
   readonly #unclosed = new Set<{ close(): Promise<void> }>()
 
   constructor({ swarms, host, pool, memory, bytes, settings }: ModelsOptions) {
@@ -31,6 +35,7 @@ export class Models {
     this.#swarms = swarms
     this.#resources = { pool, memory, bytes, settings, loops: this.loops }
     this.#offers = new Offers({ host, settings }, swarms)
+    this.#turns = new MemoryTurns(memory)
   }
 
   /**
@@ -64,6 +69,14 @@ export class Models {
 
   async republish(model: OpenModel, isPublic: boolean): Promise<Offer & { ticket: string }> {
     return this.#track(await this.#offers.republish(model, isPublic))
+  }
+
+  keepBlocks(model: OpenModel, folder: string): Promise<() => Promise<void>> {
+    return keepModel(model, folder, this.#resources.settings.onWarning)
+  }
+
+  writeRange(model: OpenModel, options: RangeOptions): Promise<void> {
+    return new RangeWriter(model, this.#turns, options).run()
   }
 
   /** The files of a model that is shared or open. */

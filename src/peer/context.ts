@@ -5,7 +5,6 @@ import type { Credit } from '../exchange/ledger.js'
 import type { MemoryBudget } from '../exchange/read-ahead.js'
 import type { Contact } from '../host/address.js'
 import type { Host } from '../host/host.js'
-import type { LoopLimiter } from '../model/loop-limiter.js'
 import type { Finder } from '../session/finder.js'
 import type { Roster } from '../session/roster.js'
 import type { Base } from '../swarm/bases.js'
@@ -26,7 +25,6 @@ export interface Context {
   readonly credit: Credit
   readonly allowance: Allowance | undefined
   readonly memory: MemoryBudget
-  readonly streams: LoopLimiter
   readonly bytes: ByteCounts
   readonly events: EventEmitter<PeerEvents>
   /** The versions here that deltas can be made against. */

@@ -1,67 +1,127 @@
-import { Channels } from '../channel/channels.js'
+// Makes the parts of a peer that is on the network, and gives each the others that it uses.
+import type { EventEmitter } from 'node:events'
+import { Channels, type ChannelsOptions } from '../channel/channels.js'
 import { Allowance } from '../exchange/allowance.js'
+import type { Credit } from '../exchange/ledger.js'
 import { MemoryBudget } from '../exchange/read-ahead.js'
 import type { Groups } from '../group/groups.js'
 import { contactAt } from '../host/address.js'
-import type { Host } from '../host/host.js'
-import type { RelayService } from '../host/relay-service.js'
-import { LoopLimiter } from '../model/loop-limiter.js'
-import { Offers } from '../model/offers.js'
-import type { Admitter, Session } from '../session/admission.js'
+import { Host } from '../host/host.js'
+import type { PeerStream } from '../host/peer-stream.js'
+import { whyNoAddon } from '../kernels/addon.js'
+import { limitLog } from '../lane/limit-log.js'
+import { LaneListener } from '../lane/listener.js'
+import { Models } from '../model/models.js'
+import type { Origins, OriginsOptions } from '../origin/origins.js'
+import { type Admitter, answerAdmission, linkOf, type Session } from '../session/admission.js'
 import { Finder } from '../session/finder.js'
+import { RelayAdmitter } from '../session/relay-admitter.js'
 import { Roster } from '../session/roster.js'
+import { deriveKey } from '../session/secrets.js'
 import type { BitswapService } from '../swarm/bitswap-peer.js'
-import { emptyByteCounts } from '../swarm/report.js'
+import { emptyByteCounts, type PeerEvents } from '../swarm/report.js'
 import { Swarms } from '../swarm/swarms.js'
 import { TeamCatalog } from '../team/catalog.js'
 import { Team } from '../team/team.js'
+import type { WorkerPool } from '../worker/pool.js'
+import type { StartOptions } from './backend/backend.js'
+import { TeamRepos } from './backend/catalog.js'
 import type { Context } from './context.js'
-import type { LocalPeer } from './peer.js'
+import type { Settings } from './settings.js'
 
-/** The parts that a peer has once it is on the network. Groups and Bitswap load when they are first used. */
+/** What a peer has before it starts, and those of its calls that the parts make. */
+type PeerBase = Pick<ChannelsOptions, 'read' | 'openFiles'> &
+  OriginsOptions['models'] & { settings: Settings; pool: WorkerPool; events: EventEmitter<PeerEvents> }
+
+/** The parts that a peer has once it is on the network. Origins, groups and Bitswap load when they are first used. */
 export class Running {
-  readonly context: Context
-  readonly catalog: TeamCatalog
+  readonly host: Host
+  readonly lanes: LaneListener
+  readonly roster = new Roster()
+  readonly bytes = emptyByteCounts()
+  readonly credit: Credit
+  readonly memory: MemoryBudget
   readonly swarms: Swarms
-  readonly offers: Offers
+  readonly models: Models
+  readonly catalog: TeamCatalog
+  readonly repos: TeamRepos
   readonly channels: Channels
-  readonly #warned = new Set<string>()
+  readonly #context: Context
+  readonly #peer: PeerBase
   readonly #teamKey: Uint8Array | undefined
-  #relay: RelayService | undefined
+  readonly #finder: Finder
+  readonly #warned = new Set<string>()
+  #relayAdmitter: RelayAdmitter | undefined
   #bitswap: Promise<BitswapService> | undefined
   #loadingGroups: Promise<Groups> | undefined
   #groups: Groups | undefined
 
-  constructor(peer: LocalPeer, host: Host, teamKey: Uint8Array | undefined, isDaemon: boolean) {
+  /** The first half of a start, which opens the ports. */
+  static async listen(peer: PeerBase, teamKey: Uint8Array | undefined, options: StartOptions): Promise<Running> {
+    const { settings, pool } = peer
+    const { identity, isDaemon = false } = options
+    const tellOfLimit = limitLog(settings.onWarning)
+    const lanes = new LaneListener(pool, tellOfLimit)
+    let running: Running | undefined
+    const admit = async (stream: PeerStream): Promise<void> => {
+      // A dialer that never says hello has had its stream reset, and there is nobody to tell.
+      const admitted = await answerAdmission(linkOf(stream), () => running?.admitters ?? []).catch(() => undefined)
+      await admitted?.[0].join(admitted[1])
+    }
+    const host = await Host.start({
+      listen: settings.listen,
+      announce: settings.announce,
+      lanePort: settings.lanePort,
+      laneListener: settings.lanes ? lanes : undefined,
+      identitySeed: identity && deriveKey(identity.key, 'identity', Buffer.from(identity.name)),
+      isRouter: isDaemon,
+      tellOfLimit,
+      onStream: (stream) => void admit(stream),
+    })
+    running = new Running(peer, host, lanes, teamKey, isDaemon)
+    return running
+  }
+
+  private constructor(
+    peer: PeerBase,
+    host: Host,
+    lanes: LaneListener,
+    teamKey: Uint8Array | undefined,
+    isDaemon: boolean,
+  ) {
     const { settings, pool, events } = peer
     const { maxDownloadBytesPerSecond: downloadRate } = settings
+    this.host = host
+    this.lanes = lanes
+    this.#peer = peer
+    this.#teamKey = teamKey
+    this.#finder = new Finder(host, settings, teamKey, isDaemon)
+    this.credit = { limitBytes: settings.maxMemoryBytes, usedBytes: 0 }
+    this.memory = new MemoryBudget(settings.maxMemoryBytes)
+    const { roster, bytes, credit, memory } = this
     const context: Context = {
       settings,
       pool,
       host,
       events,
       named: [...settings.peers, ...settings.via.map(contactAt)],
-      finder: new Finder(host, settings, teamKey, isDaemon),
-      roster: new Roster(),
-      credit: { limitBytes: settings.maxMemoryBytes, usedBytes: 0 },
+      finder: this.#finder,
+      roster,
+      credit,
       allowance: downloadRate === undefined ? undefined : new Allowance(downloadRate),
-      memory: new MemoryBudget(settings.maxMemoryBytes),
-      streams: new LoopLimiter(settings.maxStreams, settings.timeoutMs),
-      bytes: emptyByteCounts(),
+      memory,
+      bytes,
       bases: new Set(),
       teamSecret: (root) => this.swarms.teamSecret(root),
-      bitswap: () => {
-        this.#bitswap ??= import('../bitswap/bitswap.js').then(({ Bitswap }) => Bitswap.start(context))
-        return this.#bitswap
-      },
+      bitswap: () => this.#startBitswap(),
       warnOnce: (topic, message) => this.#warnOnce(topic, message),
     }
-    this.context = context
-    this.#teamKey = teamKey
+    this.#context = context
+    this.swarms = new Swarms(context, teamKey)
+    this.models = new Models({ swarms: this.swarms, host, pool, memory, bytes, settings })
     this.catalog = new TeamCatalog(context, teamKey)
     this.catalog.isLoading = isDaemon
-    this.swarms = new Swarms(context, teamKey)
-    this.offers = new Offers(context, this.swarms)
+    this.repos = new TeamRepos(this.catalog, () => this.origins(), settings.waitMs)
     this.channels = new Channels({
       ...context,
       swarms: this.swarms,
@@ -70,45 +130,70 @@ export class Running {
     })
   }
 
+  /** The second half of a start, which takes up the peer's roles and begins to look for others. */
+  async join({ isDaemon, relay, relayOpen = false }: StartOptions, signal: AbortSignal): Promise<void> {
+    const teamKey = this.#teamKey
+    if (relay) await this.#serveRelay(relayOpen)
+    // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
+    if (isDaemon) await this.#startBitswap()
+    await this.#finder.start(signal)
+    if (isDaemon && teamKey !== undefined)
+      this.catalog.team = new Team(this.#context, teamKey, (question) => this.catalog.answer(question))
+    if (whyNoAddon !== undefined) this.#warnOnce('addon', `running more slowly, without the addon: ${whyNoAddon}`)
+  }
+
+  /** Everything here that a dialer may ask to be admitted to. */
   get admitters(): (Admitter & { join(session: Session): Promise<unknown> })[] {
     const { swarms, catalog, channels } = this
     const team = catalog.team ? [catalog.team] : []
-    const relay = this.#relay ? [this.#relay] : []
+    const relay = this.#relayAdmitter ? [this.#relayAdmitter] : []
     return [...swarms.all, ...team, ...relay, catalog, ...(this.#groups?.admitters ?? []), ...channels.admitters]
   }
 
-  async serveRelay(isOpen: boolean): Promise<void> {
-    const { RelayService } = await import('../host/relay-service.js')
-    this.#relay = new RelayService(this.context.host, { teamKey: this.#teamKey, isOpen })
-    await this.#relay.start()
-  }
-
-  joinTeam(teamKey: Uint8Array): void {
-    this.catalog.team = new Team(this.context, teamKey, (question) => this.catalog.answer(question))
+  async origins(): Promise<Origins> {
+    const { Origins } = await import('../origin/origins.js')
+    return new Origins({ settings: this.#peer.settings, catalog: this.catalog, models: this.#peer })
   }
 
   groups(): Promise<Groups> {
     this.#loadingGroups ??= import('../group/groups.js').then(({ Groups }) => {
-      this.#groups = new Groups({ ...this.context, lanes: this.context.host.lanes })
+      this.#groups = new Groups({ ...this.#context, lanes: this.lanes })
       return this.#groups
     })
     return this.#loadingGroups
   }
 
-  /** Ends all that uses the host. Whoever asked for a Bitswap that failed to start has been told. */
-  async leave(): Promise<void> {
+  /** Stops each part before those that it uses. If a model fails to close, that is thrown once all have stopped. */
+  async stop(): Promise<void> {
+    await this.channels.stop()
+    const [models] = await Promise.allSettled([this.models.close()])
     await Promise.allSettled(this.swarms.all.map((swarm) => swarm.close()))
     this.catalog.team?.close()
     await this.#groups?.stop()
-    await this.#bitswap?.then(
-      (bitswap) => bitswap.stop(),
-      () => {},
+    // If Bitswap failed to start, whoever asked for it has been told.
+    await (await this.#bitswap?.catch(() => undefined))?.stop()
+    await Promise.all([this.host.stop(), this.#peer.pool.stop()])
+    if (models.status === 'rejected') throw models.reason
+  }
+
+  async #serveRelay(isOpen: boolean): Promise<void> {
+    const { RelayService } = await import('../host/relay-service.js')
+    const members = new RelayAdmitter(this.#teamKey)
+    this.#relayAdmitter = members
+    await new RelayService(this.host, { isOpen, isMember: (id) => members.has(id) }).start()
+  }
+
+  #startBitswap(): Promise<BitswapService> {
+    const [{ host, bytes }, { pool, settings }] = [this, this.#peer]
+    this.#bitswap ??= import('../bitswap/bitswap.js').then(({ Bitswap }) =>
+      Bitswap.start({ host, pool, bytes, settings }),
     )
+    return this.#bitswap
   }
 
   #warnOnce(topic: string, message: string): void {
     if (this.#warned.has(topic)) return
     this.#warned.add(topic)
-    this.context.settings.onWarning(message)
+    this.#peer.settings.onWarning(message)
   }
 }

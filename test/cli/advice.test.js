@@ -1,6 +1,7 @@
 import { once } from 'node:events'
 import { createServer } from 'node:net'
 import { join } from 'node:path'
+import { createInterface } from 'node:readline'
 import { expect, it, onTestFinished } from 'vitest'
 import { folderOf } from '../support/folders.js'
 import { cli, cliGet, startPeer } from '../support/peers.js'
@@ -14,10 +15,15 @@ async function interrupted(args) {
   onTestFinished(() => void server.close())
   const child = cli([...args, '--socket', path])
   const [socket] = await once(server, 'connection')
-  const [line] = await once(socket, 'data')
+  let call
+  for await (const line of createInterface({ input: socket })) {
+    call = JSON.parse(line)
+    if (call.args !== undefined) break
+  }
+  socket.resume()
   child.kill('SIGINT')
   await child.ended
-  return { request: JSON.parse(line), stderr: child.stderr }
+  return { request: call.args, stderr: child.stderr }
 }
 
 it('warns of an include that takes nothing, though another does', async () => {
@@ -74,16 +80,8 @@ it('does not say that an interrupted status carries on', async () => {
 })
 
 it('takes metadata with spaces, quotes or a CR around it', async () => {
-  const { request: envelope } = await interrupted([
-    'publish',
-    'run',
-    '.',
-    '--metadata',
-    'step = 7\r',
-    '--metadata',
-    `'a="b"'`,
-  ])
-  expect(envelope.request.metadata).toEqual({ step: '7', a: '"b"' })
+  const { request } = await interrupted(['publish', 'run', '.', '--metadata', 'step = 7\r', '--metadata', `'a="b"'`])
+  expect(request.metadata).toEqual({ step: '7', a: '"b"' })
 })
 
 it('says where the peers of add are named', async () => {

@@ -26,8 +26,8 @@ function linesOf(command) {
   return [[command.name(), ...usage].join(' '), ...command.options.map(optionLine).sort()]
 }
 
-it('has the commands, variables, error codes and ports that the report says', () => {
-  const root = program({})
+it('has the commands, variables, error codes and ports that the report says', async () => {
+  const root = await program({})
   const settings = foundIn('src/cli', '.ts', /\b(?:setting|list)\(\s*'([a-z-]+)'/g)
   const variables = new Set([
     ...settings.map((flag) => `TENSORSWAP_${flag.toUpperCase().replaceAll('-', '_')}`),

@@ -8,9 +8,9 @@ import { basename, join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { downloadFile, fileExists, listFiles, modelInfo, snapshotDownload } from '@huggingface/hub'
 import { expect, it, onTestFinished, vi } from 'vitest'
-import { parseAddress } from '../../dist/host/address.js'
 import { checkMirrorAddress } from '../../dist/mirror/mirror.js'
 import { routeOf } from '../../dist/mirror/request.js'
+import { parseListenAddress } from '../../dist/peer/backend/inputs.js'
 import { eventually, HTTP, seriesOf, startDaemon, total } from '../daemon/start-daemon.js'
 import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { awkwardModel, digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
@@ -251,8 +251,8 @@ it('answers on loopback only to the names of loopback', async () => {
 })
 
 it.each([':0', '[::]:0', '127.example.test:0'])('takes %s only with --hub-open', (text) => {
-  expect(() => checkMirrorAddress(parseAddress(text, 'hub'), false)).toThrow('--hub-open')
-  expect(() => checkMirrorAddress(parseAddress(text, 'hub'), true)).not.toThrow()
+  expect(() => checkMirrorAddress(parseListenAddress(text, 'hub'), false)).toThrow('--hub-open')
+  expect(() => checkMirrorAddress(parseListenAddress(text, 'hub'), true)).not.toThrow()
 })
 
 it('does not look a large repo up again for each of its files', async () => {

@@ -1,7 +1,7 @@
 import { createHash } from 'node:crypto'
 import { onTestFinished } from 'vitest'
-import { parseAddress } from '../../dist/host/address.js'
 import { serveMirror } from '../../dist/mirror/mirror.js'
+import { parseListenAddress } from '../../dist/peer/backend/inputs.js'
 import { folderOf, sha256 } from '../support/folders.js'
 import { startLocalPeer } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
@@ -60,7 +60,7 @@ export async function startMirror(files, { picks = [Object.keys(files)], script,
   }
   const warnings = []
   const onWarning = (message) => warnings.push(message)
-  const server = await serveMirror(parseAddress('127.0.0.1:0', 'hub'), team, { onWarning, patienceMs })
+  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), team, { peer, onWarning, patienceMs })
   onTestFinished(async () => {
     server.close()
     await peer.stop()

@@ -1,8 +1,8 @@
 import { readFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { afterEach, describe, expect, it, onTestFinished, vi } from 'vitest'
-import { parseAddress } from '../../dist/host/address.js'
 import { serveMirror } from '../../dist/mirror/mirror.js'
+import { parseListenAddress } from '../../dist/peer/backend/inputs.js'
 import { eventually } from '../daemon/start-daemon.js'
 import { NAME, REPO, startHub, useHub } from '../origin/stand-in.js'
 import { folderOf, tensorFile } from '../support/folders.js'
@@ -23,8 +23,8 @@ afterEach(() => {
 const setClock = (aheadMs) => vi.spyOn(Date, 'now').mockImplementation(() => realNow() + aheadMs)
 const moveMain = (hub) => Object.assign(hub, { commit: NEWER, files: { ...FILES, 'config.json': '[]' } })
 
-async function startMirrorOf({ daemon }) {
-  const server = await serveMirror(parseAddress('127.0.0.1:0', 'hub'), daemon, { onWarning: () => {} })
+async function startMirrorOf({ peer, daemon }) {
+  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), daemon, { peer, onWarning: () => {} })
   onTestFinished(() => server.close())
   const url = `http://${server.address}`
   const get = (path, init) => fetch(`${url}/${REPO}/resolve/main/${path}`, init)

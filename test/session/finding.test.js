@@ -42,13 +42,13 @@ describe('the DHT', () => {
 
 describe('a relay', () => {
   it('lets a ticket reach a member that only dials out, and is dialled again after a restart', async () => {
-    const [identitySeed, secretFile] = [seededBytes(32, 'relay'), teamKey()]
-    const relay = await startDaemon({ secretFile }, { relay: true, identitySeed })
+    const [identity, secretFile] = [{ key: seededBytes(32, 'relay'), name: 'relay' }, teamKey()]
+    const relay = await startDaemon({ secretFile }, { relay: true, identity })
     const address = relay.addrs[0].replace(/\/p2p\/.*/, '')
     const sharer = await startPeer({ listen: [], via: [address], secretFile })
     const { ticket } = await sharer.share(folderOf(FILES))
     await relay.stop()
-    await startDaemon({ listen: [address], secretFile }, { relay: true, identitySeed })
+    await startDaemon({ listen: [address], secretFile }, { relay: true, identity })
     expect(await fetchWith(await startPeer({ listen: [] }), ticket)).toMatchObject({
       digests: DIGESTS,
       transport: 'stream',

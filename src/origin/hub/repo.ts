@@ -72,10 +72,6 @@ export async function askRevision(access: RepoAccess): Promise<HubAnswer> {
   return { commit, fromMirror }
 }
 
-export async function commitOf(access: RepoAccess): Promise<string> {
-  return (await askRevision(access)).commit
-}
-
 /** Ignoring a link would cut the listing short, so one that cannot be read is an error. */
 function nextPage(access: RepoAccess, headers: HttpHeaders, url: string): string | undefined {
   const links = headers.get('link') ?? ''

@@ -6,13 +6,13 @@ import { hostname } from 'node:os'
 import { dirname, join } from 'node:path'
 import { readPublisherState } from '../../../dist/channel/copies.js'
 import { StateFolder } from '../../../dist/channel/folder.js'
+import { FollowerFolder } from '../../../dist/channel/follower-folder.js'
 import { idOf, ownChannel, signVersion, spellVersion } from '../../../dist/channel/record.js'
-import { Shelf } from '../../../dist/channel/shelf.js'
-import { takes } from '../../../dist/daemon/catalog-entries.js'
 import { DaemonFolder } from '../../../dist/daemon/folder.js'
 import { readChannels, readHoldings } from '../../../dist/daemon/lists.js'
-import { SignedEntry } from '../../../dist/session/wire.js'
+import { takes } from '../../../dist/daemon/orders.js'
 import { RecordFile } from '../../../dist/store/record-file.js'
+import { SignedEntry } from '../../../dist/team/wire.js'
 import { jsonwise } from '../mutate.js'
 import { json, MANIFEST, SECRET } from './samples.js'
 
@@ -85,7 +85,7 @@ export const DAEMON_LISTS = {
     const own = join(dir, 'versions', '1', 'notes')
     const target = stored(join(dir, '.tensorswap', 'channel.json'), record, async () => {
       rmSync(join(dir, 'current'), { force: true })
-      const shelf = await Shelf.open(dir, CHANNEL, { signal, overwrite: false, onWarning: () => {} })
+      const shelf = await FollowerFolder.open(dir, CHANNEL, { signal, overwrite: false, onWarning: () => {} })
       await shelf.tidy([]).finally(() => shelf.close())
       const numbers = shelf.versions.map(({ number }) => number)
       if (numbers.length > 0) assert.equal(readlinkSync(join(dir, 'current')), `versions/${Math.max(...numbers)}`)

@@ -1,0 +1,82 @@
+import { existsSync } from 'node:fs'
+import { resolve } from 'node:path'
+import { type Command, Option } from 'commander'
+import { askDaemon } from '../../daemon/control-socket.js'
+import type { Order } from '../../daemon/messages.js'
+import type { FileFilter } from '../../index.js'
+import { isHubName, parseModel } from '../../peer/backend/inputs.js'
+import { cleanWord } from '../../store/saved-text.js'
+import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
+import { MODEL, withFilter, withPick, withShareFlags } from '../model-flags.js'
+import type { Run } from '../output.js'
+import { checkIsModel, modelText, writeTicketFile } from '../tickets.js'
+import { badUsage, parseLayers, spelledSize } from '../units.js'
+
+interface AddFlags extends DaemonFlags, FileFilter {
+  output?: string
+  base?: string
+  layers?: string
+  tensors?: string[]
+  followLinks?: boolean
+  public?: boolean
+  newSecret?: boolean
+  overwrite?: boolean
+  ticketFile?: string
+}
+
+function refuse(given: Record<string, unknown>, what: string): void {
+  const flag = Object.keys(given).find((name) => given[name] !== undefined)
+  if (flag !== undefined) throw badUsage(`${flag} does not apply to ${what}`)
+}
+
+async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): Promise<Order> {
+  const { include, exclude, output, base, layers, tensors, followLinks, newSecret, overwrite } = flags
+  if (existsSync(argument)) {
+    refuse(
+      { '-o': output, '--base': base, '--layers': layers, '--tensors': tensors, '--overwrite': overwrite },
+      'a path, which is served where it lies',
+    )
+    return { kind: 'share', path: resolve(argument), include, exclude, followLinks, public: flags.public }
+  }
+  checkIsModel(argument)
+  refuse({ '--follow-links': followLinks, '--new-secret': newSecret }, 'a model that is fetched')
+  if (output === '') throw badUsage('-o needs a folder, and got an empty word')
+  const model = await modelText(argument, signal)
+  parseModel(model)
+  const pick = { tensors, layers: layers === undefined ? undefined : parseLayers(layers) }
+  const wanted = {
+    dir: output && resolve(output),
+    base: base && resolve(base),
+    include,
+    exclude,
+    ...pick,
+    public: flags.public,
+  }
+  return isHubName(model) ? { kind: 'hub', name: cleanWord(model), ...wanted } : { kind: 'fetch', model, ...wanted }
+}
+
+async function add(argument: string, flags: AddFlags, { output, signal }: Run): Promise<void> {
+  const order = await orderOf(argument, flags, signal)
+  const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
+  signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
+  const request = { command: 'add', order, newSecret: flags.newSecret ?? false, overwrite: flags.overwrite } as const
+  const { warnings, ...held } = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
+  for (const warning of warnings) output.warn(warning)
+  await writeTicketFile(flags.ticketFile, held.ticket)
+  output.note(`the daemon holds ${held.root}, ${spelledSize(held.bytes)}, at ${held.path}`)
+  output.result({ event: 'added', ...held }, held.ticket)
+}
+
+export function define(command: Command, run: Run): void {
+  withDaemonFlags(command)
+    .argument('<model>', `a path, or ${MODEL}`)
+    .option('-o, --output <dir>', 'the folder to fetch into (default: under the home)')
+    .action((model, flags) => add(model, flags, run))
+  withFilter(withPick(withShareFlags(command)))
+  for (const flag of ['--peer', '--via', '--secret-file']) {
+    const explain = (): never => {
+      throw badUsage(`add has no peer of its own; give ${flag} to tensorswap daemon, which does the fetching`)
+    }
+    command.addOption(new Option(`${flag} <value>`).hideHelp().argParser(explain))
+  }
+}

@@ -1,0 +1,120 @@
+import { EventEmitter, once } from 'node:events'
+import { join } from 'node:path'
+import type { Command } from 'commander'
+import { serveControl } from '../../daemon/control-socket.js'
+import { Daemon } from '../../daemon/daemon.js'
+import { DaemonFolder } from '../../daemon/folder.js'
+import { type HttpServer, MAX_CONNECTIONS } from '../../daemon/listen.js'
+import { logTo } from '../../daemon/log.js'
+import { asTensorSwapError, type TensorSwapError } from '../../errors.js'
+import { checkMirrorAddress, serveMirror } from '../../mirror/mirror.js'
+import type { StartOptions } from '../../peer/backend/backend.js'
+import { createBackend } from '../../peer/backend/create.js'
+import { parseListenAddress } from '../../peer/backend/inputs.js'
+import type { Home } from '../../store/home/home.js'
+import { RetriedTask } from '../../store/retried-task.js'
+import { type DaemonFlags, socketOf, withSocketFlag } from '../daemon-flags.js'
+import type { Run } from '../output.js'
+import { type PeerFlags, parseSwitch, peerOptionsOf, setting, withPeerFlags } from '../peer-flags.js'
+import { badUsage } from '../units.js'
+
+interface ServeFlags extends PeerFlags, DaemonFlags {
+  http?: string
+  hub?: string
+  hubOpen?: boolean
+  relay?: boolean
+  relayOpen?: boolean
+}
+
+function relayOptionsOf(flags: ServeFlags, hasTeam: boolean): { relay: boolean; relayOpen: boolean } {
+  const relayOpen = flags.relayOpen ?? setting('relay-open', undefined, parseSwitch) ?? false
+  const relay = relayOpen || (flags.relay ?? setting('relay', undefined, parseSwitch) ?? false)
+  if (relay && !relayOpen && !hasTeam) {
+    const ways = 'give --secret-file to relay for that team, or --relay-open to relay for anyone'
+    throw badUsage(`--relay gives places only to its team, and this daemon has none; ${ways}`)
+  }
+  return { relay, relayOpen }
+}
+
+const log = logTo(process.stderr)
+
+function logFailure({ code, message }: TensorSwapError): void {
+  log('warning', message, { code })
+}
+
+/** Undefined if the home is too full for its first key. The daemon must start then too, so that `rm` can make room. */
+async function identityOf(home: Home, folder: DaemonFolder): Promise<StartOptions['identity']> {
+  try {
+    return { key: await home.identitySeed(), name: `daemon ${folder.firstHost}` }
+  } catch (thrown) {
+    const { code, message } = asTensorSwapError(thrown)
+    if (code !== 'DISK_FULL') throw thrown
+    log('warning', `${message}; the daemon's identity lasts only until it stops`, { code })
+    return undefined
+  }
+}
+
+async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void> {
+  const hubAddress = setting('hub', flags.hub, parseListenAddress)
+  if (hubAddress !== undefined)
+    checkMirrorAddress(hubAddress, flags.hubOpen ?? setting('hub-open', undefined, parseSwitch) ?? false)
+  const warnings = new EventEmitter<{ warning: [string] }>().on('warning', (message) => log('warning', message))
+  // Each download from the mirror is a stream, and its client would not wait in a queue. Memory has its own limit.
+  const maxStreams = hubAddress === undefined ? undefined : MAX_CONNECTIONS
+  const peer = createBackend({
+    ...peerOptionsOf(flags),
+    maxStreams,
+    onWarning: (message) => warnings.emit('warning', message),
+  })
+  const { home } = peer.settings
+  const relayOptions = relayOptionsOf(flags, peer.settings.secretFile !== undefined)
+  const socket = socketOf(flags)
+  const httpAddress = setting('http', flags.http, parseListenAddress)
+  const folder = await DaemonFolder.claim(home.path, signal)
+  const settling = new RetriedTask(() => folder.settle(), logFailure)
+  const running = new Daemon(peer, folder.path, log)
+  let closeControl: (() => void) | undefined
+  let http: HttpServer | undefined
+  let hub: HttpServer | undefined
+  try {
+    const identity = await identityOf(home, folder)
+    await peer.start({ identity, signal, isDaemon: true, ...relayOptions })
+    if (httpAddress !== undefined)
+      http = await (await import('../../daemon/http.js')).serveHttp(httpAddress, peer, running)
+    await running.restore()
+    if (hubAddress !== undefined)
+      hub = await serveMirror(hubAddress, running, { peer, onWarning: (message) => log('warning', message) })
+    closeControl = await serveControl(socket, running, { peer, warnings, keptFolder: join(folder.path, 'kept') })
+    await settling.run()
+    if (folder.formerHost !== undefined) log('info', 'renamed', { formerHost: folder.formerHost, path: folder.path })
+    const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address, hub: hub?.address }
+    log('info', 'ready', ready)
+    output.result({ event: 'ready', ...ready })
+    if (!signal.aborted) await once(signal, 'abort')
+    log('info', 'stopping')
+  } catch (error) {
+    if (signal.aborted) return log('info', 'stopping')
+    const { code, message } = asTensorSwapError(error)
+    log('warning', `cannot start: ${message}`, { code })
+    throw error
+  } finally {
+    closeControl?.()
+    hub?.close()
+    await running.stop()
+    await peer.stop()
+    http?.close()
+    await settling.stop()
+    await folder.release()
+  }
+}
+
+export function define(command: Command, run: Run): void {
+  command
+    .option('--http <host:port>', 'serve /metrics, /healthz and /readyz here (also TENSORSWAP_HTTP)')
+    .option('--hub <host:port>', "serve the team's models here, for HF_ENDPOINT to point at (also TENSORSWAP_HUB)")
+    .option('--hub-open', 'let --hub, which has no login, bind beyond loopback (also TENSORSWAP_HUB_OPEN)')
+    .option('--relay', "relay for the team's peers that name this daemon with --via (also TENSORSWAP_RELAY)")
+    .option('--relay-open', 'relay for anyone, and not only for the team (also TENSORSWAP_RELAY_OPEN)')
+    .action((flags) => daemon(flags, run))
+  withSocketFlag(withPeerFlags(command))
+}

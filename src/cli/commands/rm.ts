@@ -1,0 +1,81 @@
+import { existsSync } from 'node:fs'
+import { relative, resolve } from 'node:path'
+import type { Command } from 'commander'
+import { askDaemon } from '../../daemon/control-socket.js'
+import type { Results } from '../../daemon/messages.js'
+import { asTensorSwapError, TensorSwapError } from '../../errors.js'
+import type { StoredCopy } from '../../peer/backend/disk.js'
+import { parseModel } from '../../peer/backend/inputs.js'
+import { Home } from '../../store/home/home.js'
+import { spelledPaths } from '../../store/paths.js'
+import { cleanWord } from '../../store/saved-text.js'
+import { type DaemonFlags, homeOf, socketOf, withDaemonFlags } from '../daemon-flags.js'
+import type { Run } from '../output.js'
+import { modelText } from '../tickets.js'
+
+interface RemoveFlags extends DaemonFlags {
+  channel?: boolean
+  force?: boolean
+}
+
+/** How the argument names the model. An absolute path need not exist, since `status` may still show it. */
+async function heldAs(text: string, signal: AbortSignal): Promise<['path' | 'root' | 'name', string]> {
+  if (existsSync(text) || /^\/(?!ipfs\/)/.test(text)) return ['path', resolve(text)]
+  const model = await modelText(text, signal)
+  try {
+    const parsed = parseModel(model)
+    return 'root' in parsed ? ['root', parsed.root] : ['name', cleanWord(model)]
+  } catch (error) {
+    const { code, message } = asTensorSwapError(error)
+    throw new TensorSwapError(code, `${message}; for a channel, use rm --channel <name>`)
+  }
+}
+
+/** Python and the library leave copies in a home that may never have a daemon, so `rm` frees those without one. */
+function orWithoutDaemon(
+  flags: RemoveFlags,
+  isNamed: (copy: StoredCopy) => boolean,
+  signal: AbortSignal,
+): (error: unknown) => Promise<Results['rm']> {
+  return async (error) => {
+    if (asTensorSwapError(error).code !== 'UNREACHABLE') throw error
+    const { channelCopies, freeCopy } = await import('../../peer/backend/disk.js')
+    const home = new Home(homeOf(flags))
+    const copies = (await channelCopies(home)).filter(isNamed)
+    if (copies.length === 0) throw error
+    const left: string[] = []
+    for (const copy of copies) left.push(...(await freeCopy(copy, { home, signal, force: flags.force })))
+    return { paths: copies.map(({ path }) => path), left }
+  }
+}
+
+async function remove(text: string, flags: RemoveFlags, { output, signal }: Run): Promise<void> {
+  if (flags.channel) {
+    const locally = orWithoutDaemon(flags, ({ name }) => name === text, signal)
+    await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal).catch(locally)
+    const advice = 'to shut its holders out, publish under another name'
+    output.warn(
+      `the key of '${text}' is kept, so its ticket opens whatever is published under that name again; ${advice}`,
+    )
+    return output.result({ event: 'removed', channel: text }, text)
+  }
+  const [kind, root] = await heldAs(text, signal)
+  const locally = orWithoutDaemon(flags, ({ path }) => path === root, signal)
+  const request = { command: 'rm', root, force: flags.force } as const
+  const { paths, left } = await askDaemon(socketOf(flags), request, signal).catch(locally)
+  for (const path of paths) {
+    const names = left.filter((file) => file.startsWith(`${path}/`)).map((file) => relative(path, file))
+    if (names.length === 0) continue
+    const advice = `move what you need away and rm that path, or lose it with rm --force ${path}`
+    output.warn(`${path} is freed but for ${spelledPaths(names)}, which TensorSwap did not write; ${advice}`)
+  }
+  output.result({ event: 'removed', [kind]: root, paths, left }, root)
+}
+
+export function define(command: Command, run: Run): void {
+  withDaemonFlags(command)
+    .argument('<root>', "the model's root, path or hf:// name, or the path of a copy that status lists")
+    .option('--channel', "take the argument as a channel's name, and stop publishing that")
+    .option('--force', 'also delete what you have added to or edited in a copy under the home')
+    .action((model, flags) => remove(model, flags, run))
+}

@@ -1,0 +1,71 @@
+import { once } from 'node:events'
+import { existsSync } from 'node:fs'
+import { hostname } from 'node:os'
+import type { Command } from 'commander'
+import { throwIfAborted } from '../../errors.js'
+import type { FileFilter, Share } from '../../index.js'
+import type { Backend } from '../../peer/backend/backend.js'
+import { isHubName, parseHubName, spelledAddress } from '../../peer/backend/inputs.js'
+import { withFilter, withShareFlags } from '../model-flags.js'
+import type { Run } from '../output.js'
+import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
+import { modelText, writeTicketFile } from '../tickets.js'
+import { badUsage, counted, spelledSize } from '../units.js'
+import { withPeer } from '../with-peer.js'
+
+interface ShareFlags extends PeerFlags, FileFilter {
+  followLinks?: boolean
+  newSecret?: boolean
+  public?: boolean
+  ticketFile?: string
+}
+
+/** The same source, home and host give the same identity, so that old tickets stay good. */
+async function startFor(source: string, peer: Backend, signal: AbortSignal): Promise<void> {
+  // If the home cannot be written, `offer` says so.
+  const key = await peer.settings.home.identitySeed().catch(() => undefined)
+  await peer.start({ signal, identity: key && { key, name: `${source} ${hostname()}` } })
+  throwIfAborted(signal)
+}
+
+async function sharePath(path: string, flags: ShareFlags, peer: Backend, { output, signal }: Run): Promise<Share> {
+  const { include, exclude, followLinks } = flags
+  const meter = output.meter('hashing')
+  const source = await peer
+    .read(path, { include, exclude, followLinks, signal, onProgress: meter.update })
+    .finally(meter.stop)
+  await startFor(source.manifest.root.toString(), peer, signal)
+  return peer.offer(source, flags)
+}
+
+/** The peer starts first, to ask the team. */
+async function shareRepo(name: string, flags: ShareFlags, peer: Backend, { output, signal }: Run): Promise<Share> {
+  const { include, exclude, newSecret } = flags
+  await startFor(JSON.stringify([parseHubName(name), include, exclude]), peer, signal)
+  const meter = output.meter('fetching')
+  const options = { include, exclude, newSecret, public: flags.public, signal, onProgress: meter.update }
+  return peer.share(name, options).finally(meter.stop)
+}
+
+function share(argument: string, flags: ShareFlags, run: Run): Promise<void> {
+  const { output, signal } = run
+  const { ticketFile } = flags
+  return withPeer(peerOptionsOf(flags), run, async (peer) => {
+    const isRead = /^(@|-$)/.test(argument) && !existsSync(argument)
+    const text = isRead ? await modelText(argument, signal) : argument
+    if (isRead && !isHubName(text))
+      throw badUsage(`share takes a path or hf://org/name, and ${argument} holds no such name`)
+    const { ticket, root, bytes } = await (isHubName(text) ? shareRepo : sharePath)(text, flags, peer, run)
+    await writeTicketFile(ticketFile, ticket)
+    output.note(`sharing ${counted(peer.pathsOf(root).length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
+    output.note(`listening on ${peer.addrs.map(spelledAddress).join(', ')}`)
+    output.note('on another machine, run: tensorswap get <ticket> -o <dir>')
+    output.result({ event: 'sharing', ticket, root, addrs: peer.addrs, bytes, lanePort: peer.lanePort }, ticket)
+    if (!signal.aborted) await once(signal, 'abort')
+  })
+}
+
+export function define(command: Command, run: Run): void {
+  command.argument('<path>', 'a folder, a file or hf://org/name').action((path, flags) => share(path, flags, run))
+  withPeerFlags(withFilter(withShareFlags(command)))
+}

@@ -1,0 +1,62 @@
+import { setTimeout as sleep } from 'node:timers/promises'
+import type { Command } from 'commander'
+import { askDaemon } from '../../daemon/control-socket.js'
+import type { ModelStatus, Status } from '../../daemon/messages.js'
+import type { StoredCopy } from '../../peer/backend/disk.js'
+import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
+import type { Run } from '../output.js'
+import { counted, spelledCost, spelledSize } from '../units.js'
+
+const WATCH_EVERY_MS = 1000
+
+function modelLine(model: ModelStatus): string {
+  const { root = '-', path, name = path, state, doneBytes = 0, totalBytes, sessions, problem } = model
+  const share =
+    totalBytes && state !== 'held' && state !== 'stale' ? ` ${Math.floor((100 * doneBytes) / totalBytes)}%` : ''
+  const size = totalBytes === undefined ? '-' : spelledSize(totalBytes)
+  const line = `${(state + share).padEnd(13)}  ${size.padStart(10)}  ${counted(sessions, 'peer').padStart(8)}  ${root}  ${path}`
+  return `${line}${name === path ? '' : `  ${name}`}${model.public ? '  public' : ''}${problem === undefined ? '' : `  (${problem})`}`
+}
+
+function channelLine({ name, versions, followers, problem }: Status['channels'][number]): string {
+  const line = `channel ${name}: at version ${versions.at(-1) ?? '-'}, ${counted(followers, 'follower')}`
+  return problem === undefined ? line : `${line}  (${problem})`
+}
+
+export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
+  const owner = { channel: `the publisher of '${name ?? '?'}'`, follow: 'a follower', model: 'an earlier add' }[kind]
+  return `${spelledSize(bytes)} kept by ${owner}, which rm of this path frees but for files of yours: ${path}`
+}
+
+function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {
+  if (receivedBytes + sentBytes === 0) return []
+  const costing = (cost: number): string => `at a cost of ${spelledCost(cost)}`
+  const received = `${spelledSize(receivedBytes)} received ${costing(receivedCost)}`
+  return [`across zones: ${received}, ${spelledSize(sentBytes)} sent ${costing(sentCost)}`]
+}
+
+async function status(flags: DaemonFlags & { watch?: boolean }, { output, signal }: Run): Promise<void> {
+  do {
+    const { warnings, ...found } = await askDaemon(socketOf(flags), { command: 'status' }, signal)
+    for (const warning of warnings) output.warn(warning)
+    const { peerId, models, bytes } = found
+    const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent`
+    output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
+    const lines = output.isJson
+      ? []
+      : [
+          ...crossZoneLines(found.crossZone),
+          ...models.map(modelLine),
+          ...found.channels.map(channelLine),
+          ...found.copies.map(copyLine),
+        ]
+    for (const line of lines) output.result({ event: 'status' }, line)
+    if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
+  } while (flags.watch && !signal.aborted && !output.hasLostReader)
+}
+
+export function define(command: Command, run: Run): void {
+  withDaemonFlags(command)
+    .option('--watch', 'print again every second')
+    .action((flags) => status(flags, run))
+}

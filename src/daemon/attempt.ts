@@ -1,0 +1,163 @@
+// One attempt to carry out a job's order: to share a path, or to fetch a model or a Hub repo, and then serve it.
+import { join } from 'node:path'
+import type { Model, Progress, SaveResult } from '../index.js'
+import type { Backend } from '../peer/backend/backend.js'
+import { checkUnchanged, isFetched, stampsOf, storedManifest } from '../peer/backend/disk.js'
+import type { JobRecord } from './lists.js'
+import type { Held, Order } from './messages.js'
+import { takenBy } from './orders.js'
+
+/** Well within what a client of the Hub mirror waits for its first byte. */
+const MAX_READER_WAIT_MS = 3000
+
+type OrderOf<Kind> = Order & { kind: Kind }
+
+/** What the caller of an `add` gives beside the order. None of it is stored. */
+export interface AddOptions {
+  overwrite: boolean
+  /** Is told what was left out, removed or moved aside. */
+  onWarning(message: string): void
+}
+
+/** What an attempt works with, and how it tells its job how far it has come. */
+export interface Attempt {
+  peer: Backend
+  modelsFolder: string
+  /** The attempt fills in the root, the path and the rest as it learns them. */
+  record: JobRecord
+  /** Undefined for a job that a restart or the mirror has made. */
+  add: AddOptions | undefined
+  newSecret: boolean
+  signal: AbortSignal
+  /** Runs work that hashes files on disk in the daemon's `CheckQueue`. */
+  inTurn<Result>(check: (endTurn: () => void) => Promise<Result>): Promise<Result>
+  onState(state: 'hashing' | 'fetching'): void
+  onProgress(progress: Progress): void
+  /** The model's manifest is here. */
+  onOpened(): void
+  /** What was on disk has been hashed, and the rest is being fetched. */
+  onChecked(): void
+  /** The model may now be read beside the save. */
+  onReadable(model: Model): void
+}
+
+/** A model that is being served. */
+export interface Served {
+  held: Held
+  /** For a fetched model: the paths of the files that its save found right. */
+  savedPaths?: Set<string>
+  close(): Promise<void>
+}
+
+export function carryOut(attempt: Attempt, order: Order): Promise<Served> {
+  if (order.kind === 'hub') return holdRepo(attempt, order)
+  return order.kind === 'share' ? share(attempt, order) : fetchModel(attempt, order)
+}
+
+async function share(attempt: Attempt, order: OrderOf<'share'>): Promise<Served> {
+  const { peer, record, add, newSecret, signal, onProgress } = attempt
+  const { path, include, exclude, followLinks } = order
+  attempt.onState('hashing')
+  const options = { include, exclude, followLinks, newSecret, public: order.public, onProgress, signal }
+  const heldRoot = add ? undefined : record.root
+  const { ticket, root, bytes, close } = await attempt.inTurn(() => peer.share(path, options, add?.onWarning, heldRoot))
+  onProgress({ doneBytes: bytes, totalBytes: bytes })
+  if (record.root !== undefined && record.root !== root) {
+    record.entries = undefined
+    peer.settings.onWarning(`${path} has changed, so its earlier ticket is no good; add it again for the new one`)
+  }
+  record.root = root
+  return { held: { ticket, root, bytes, path }, close }
+}
+
+async function fetchModel(attempt: Attempt, order: OrderOf<'fetch'>): Promise<Served> {
+  const { peer, record, add, signal } = attempt
+  const { path, wasHeld } = record
+  const { include, exclude, tensors, layers } = order
+  const isUsersFolder = order.dir !== undefined
+  attempt.onState(wasHeld ? 'hashing' : 'fetching')
+  const stored = await attempt.inTurn(async () => {
+    if (wasHeld && isUsersFolder) await checkUnchanged(record, { hasher: peer.hasher, signal })
+    return storedManifest(path, record.root ?? '')
+  })
+  // Under the home, a model's files are ours even where a lost or damaged record no longer says so.
+  const overwrite = add?.overwrite || (!isUsersFolder && !(await isFetched(path)))
+  const text = order.isTeams ? peer.repos.ticketFor(order.model) : order.model
+  const model = await peer.openFiles(text, { include, exclude, signal }, stored)
+  attempt.onOpened()
+  // A block that is read before the save has begun is fetched twice. So readers wait for that, unless there may be a
+  // folder to hash first.
+  const letRead = (): void => attempt.onReadable(model)
+  const waiting = setTimeout(letRead, stored === undefined && !isUsersFolder ? MAX_READER_WAIT_MS : 0)
+  // A base is for the first fetch, and may be gone by a restart.
+  const base = wasHeld ? undefined : order.base
+  const save = (endTurn: () => void): Promise<SaveResult> => {
+    // Saving reports no progress until it has hashed what is there.
+    const onProgress = (progress: Progress): void => {
+      letRead()
+      attempt.onProgress(progress)
+      if (progress.doneBytes === progress.totalBytes) return
+      endTurn()
+      attempt.onState('fetching')
+      attempt.onChecked()
+    }
+    return model.save(path, { tensors, layers, base, overwrite, signal, onProgress }, add?.onWarning)
+  }
+  try {
+    const { root, bytes } = await attempt.inTurn(save)
+    const { savedPaths } = model
+    if (isUsersFolder) record.stamps = await stampsOf(path, savedPaths)
+    const offer = await peer.republish(model, order.public ?? false)
+    const close = (): Promise<void> => offer.close().finally(() => model.close())
+    return { held: { ticket: offer.ticket, root, bytes, path }, savedPaths: new Set(savedPaths), close }
+  } catch (error) {
+    await model.close()
+    throw error
+  } finally {
+    clearTimeout(waiting)
+  }
+}
+
+/** Until it succeeds, each attempt decides afresh between the team and the Hub. */
+async function holdRepo(attempt: Attempt, asked: OrderOf<'hub'>): Promise<Served> {
+  const { record } = attempt
+  attempt.onState('fetching')
+  const { order, entry, source, path, root, place } = await resolveRepo(attempt, asked)
+  Object.assign(record, { path, root, place, entries: entry && [entry] })
+  const served = await carryOut(attempt, order).finally(() => source.close())
+  record.order = order
+  return served
+}
+
+/** An order for a Hub repo as an ordinary one, now that it is known where the files are. */
+interface ResolvedRepo {
+  order: OrderOf<'share' | 'fetch'>
+  path: string
+  root: string
+  /** Undefined if the order takes no file as it is, or nothing says what the repo holds. */
+  entry: string | undefined
+  /** Tells apart the picks and names of one snapshot. */
+  place?: string
+  /** Keeps the files within reach, and is closed once the order has been carried out. */
+  source: { close(): Promise<void> }
+}
+
+async function resolveRepo(attempt: Attempt, asked: OrderOf<'hub'>): Promise<ResolvedRepo> {
+  const { peer, modelsFolder, add, signal, onProgress } = attempt
+  const { name, include, exclude, ...rest } = asked
+  const folderFor = (root: string): string => rest.dir ?? join(modelsFolder, root)
+  const found = await peer.repos.locate(name, { signal, onProgress, include, exclude, onWarning: add?.onWarning })
+  if ('root' in found) {
+    const { root } = found
+    const order = { ...rest, kind: 'fetch', model: root, include, isTeams: true, exclude: found.exclude } as const
+    return { order, root, path: folderFor(root), entry: await found.entryFor(takenBy(order)), source: found }
+  }
+  const source = await peer.share(found.dir, { signal, onProgress, include: found.include }, add?.onWarning)
+  const { root, ticket } = source
+  const isWhole = rest.layers === undefined && rest.tensors === undefined
+  const entry = isWhole ? await found.entryFor(root) : undefined
+  if (rest.dir !== undefined || !isWhole)
+    return { order: { ...rest, kind: 'fetch', model: ticket, include }, root, path: folderFor(root), entry, source }
+  const order = { kind: 'share', path: found.dir, include: found.include, public: rest.public } as const
+  return { order, root, path: found.dir, entry, source, place: [found.dir, root, ...found.refs].join(' ') }
+}

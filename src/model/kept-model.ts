@@ -1,0 +1,85 @@
+// The ranks of a Python job ask a daemon for the same blocks at different times, so it keeps what it fetches for them in a sparse file.
+import { randomUUID } from 'node:crypto'
+import { mkdir, rm, writeFile } from 'node:fs/promises'
+import { join } from 'node:path'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { createHolding } from '../store/blocks/holding.js'
+import { onDisk } from '../store/disk-error.js'
+import { freeSpace } from '../store/file-system.js'
+import type { Content } from '../swarm/content.js'
+import type { Swarm } from '../swarm/swarm.js'
+import type { OpenModel } from './model.js'
+
+/** How long blocks stay after the last rank has closed the model, for one that starts late. */
+const LINGER_MS = 300_000
+
+const kept = new WeakMap<Swarm, KeptModel>()
+
+/** Workers write each verified block to every unfinished holding, and later reads of it are local. */
+async function keepBlocks({ model, localBlocks }: Content, folder: string): Promise<() => Promise<void>> {
+  const path = join(folder, randomUUID())
+  const offsets = new Float64Array(model.lengths.length + 1)
+  for (const [block, length] of model.lengths.entries()) offsets[block + 1] = offsets[block] + length
+  await onDisk(`write to ${folder}`, async () => {
+    await mkdir(folder, { recursive: true, mode: 0o700 })
+    const space = await freeSpace(folder)
+    if (space !== undefined && space.availableBytes < offsets[model.lengths.length])
+      throw new TensorSwapError('DISK_FULL', `${folder} has no room for the model`)
+    await writeFile(path, '', { mode: 0o600 })
+  })
+  const file = { name: 'the kept blocks', path, finalPath: path }
+  const holding = createHolding(model, 'unfinished', [{ file, blocks: [...model.lengths.keys()], offsets }])
+  holding.has.fill(0)
+  await localBlocks.add(holding)
+  return () => localBlocks.remove(holding).finally(() => rm(path, { force: true }))
+}
+
+class KeptModel {
+  readonly ready: Promise<(() => Promise<void>) | undefined>
+  /** The first to be opened. It stays open, and so keeps the swarm, for as long as the blocks stay. */
+  readonly #first: OpenModel
+  readonly #warn: (message: string) => void
+  #users = 0
+  #timer: NodeJS.Timeout | undefined
+
+  constructor(first: OpenModel, folder: string, onWarning: (message: string) => void) {
+    this.#warn = onWarning
+    this.#first = first
+    this.ready = keepBlocks(first.swarm.content as Content, folder).catch((error) => {
+      this.#warn(`${asTensorSwapError(error).message}, so ranks may fetch a block more than once`)
+      return undefined
+    })
+  }
+
+  use(model: OpenModel): () => Promise<void> {
+    this.#users++
+    clearTimeout(this.#timer)
+    return async () => {
+      if (--this.#users === 0) {
+        const drop = (): void => void this.#drop().catch((error) => this.#warn(asTensorSwapError(error).message))
+        this.#timer = setTimeout(drop, LINGER_MS).unref()
+      }
+      if (model !== this.#first) await model.close()
+    }
+  }
+
+  async #drop(): Promise<void> {
+    kept.delete(this.#first.swarm)
+    await Promise.resolve((await this.ready)?.()).finally(() => this.#first.close())
+  }
+}
+
+/** Keeps the model's blocks under `folder` as they come. Resolves to what must be called in place of its `close`. */
+export async function keepModel(
+  model: OpenModel,
+  folder: string,
+  onWarning: (message: string) => void,
+): Promise<() => Promise<void>> {
+  const { swarm } = model
+  if (!kept.has(swarm) && swarm.content?.fetcher.holdsAll) return () => model.close()
+  const keeper = kept.get(swarm) ?? new KeptModel(model, folder, onWarning)
+  kept.set(swarm, keeper)
+  const close = keeper.use(model)
+  await keeper.ready
+  return close
+}

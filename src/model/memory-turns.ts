@@ -1,0 +1,115 @@
+// Shares a peer's memory among downloads by slow clients, such as the Hub mirror's. A download holds blocks only
+// during its turn.
+import { BLOCK_BYTES } from '../dag/cut.js'
+import { abortError, throwIfAborted } from '../errors.js'
+import { DEFAULT_WATERMARKS, type MemoryBudget, ReadAhead } from '../exchange/read-ahead.js'
+
+/** The block that is being written to the client, and the one that is awaited. Neither counts as read-ahead. */
+export const TURN_BYTES = 2 * BLOCK_BYTES
+/** While others wait, a turn ends once its client has taken nothing for `stalled`, or it has lasted for `longest`. */
+const CONTESTED_MS = { stalled: 50, longest: 1000 }
+/** With nobody waiting, a stalled client keeps its blocks this long. Others read further ahead without them. */
+const STALLED_MS = 5000
+const CHECK_EVERY_MS = 25
+/** Stalled clients can tie up this share of the budget at most, in writes of whole blocks. */
+const PINNED_SHARE = 1 / 4
+
+export class Turn {
+  /** Since when the client has taken nothing, on the clock of `performance.now()`. Undefined while it keeps up. */
+  stalledAt: number | undefined
+  readonly startedAt = performance.now()
+  readonly #over = new AbortController()
+
+  /** Aborts when the turn is over. Its holder must then let go of its blocks. */
+  get signal(): AbortSignal {
+    return this.#over.signal
+  }
+
+  end(): void {
+    this.#over.abort()
+  }
+}
+
+export class MemoryTurns {
+  readonly #budget: MemoryBudget
+  readonly #running = new Set<Turn>()
+  /** First come, first served. Each starts its turn when it is called. */
+  readonly #waiting = new Set<() => void>()
+  #pinnedBytes = 0
+  #timer: NodeJS.Timeout | undefined
+
+  constructor(budget: MemoryBudget) {
+    this.#budget = budget
+  }
+
+  /** The turn also ends when `signal` aborts. */
+  take(signal: AbortSignal): Promise<Turn> {
+    throwIfAborted(signal)
+    const { promise, resolve, reject } = Promise.withResolvers<Turn>()
+    // A download that waits counts as a consumer already, so that the others read less far ahead and leave it room.
+    const account = new ReadAhead(this.#budget, DEFAULT_WATERMARKS)
+    const giveUp = (): void => {
+      this.#waiting.delete(start)
+      account.close()
+      reject(abortError(signal))
+    }
+    const start = (): void => {
+      const turn = new Turn()
+      const end = (): void => turn.end()
+      account.asked(TURN_BYTES)
+      this.#running.add(turn)
+      signal.removeEventListener('abort', giveUp)
+      signal.addEventListener('abort', end)
+      turn.signal.addEventListener('abort', () => {
+        signal.removeEventListener('abort', end)
+        this.#running.delete(turn)
+        account.close()
+        // The turn's other listeners have yet to free its read-ahead.
+        queueMicrotask(() => this.#admit())
+      })
+      resolve(turn)
+    }
+    signal.addEventListener('abort', giveUp)
+    this.#waiting.add(start)
+    this.#admit()
+    this.#timer ??= setInterval(() => this.#check(), CHECK_EVERY_MS).unref()
+    return promise
+  }
+
+  /** Books a block that a write will hold until the client takes it, turn or no turn. Returns false if there is no room. */
+  pin(): boolean {
+    const { limitBytes, freeBytes } = this.#budget
+    if (freeBytes < BLOCK_BYTES || this.#pinnedBytes + BLOCK_BYTES > limitBytes * PINNED_SHARE) return false
+    this.#pinnedBytes += BLOCK_BYTES
+    this.#budget.usedBytes += BLOCK_BYTES
+    return true
+  }
+
+  unpin(): void {
+    this.#pinnedBytes -= BLOCK_BYTES
+    this.#budget.usedBytes -= BLOCK_BYTES
+  }
+
+  /** One download always runs, even if the peer's other consumers have all of the memory. */
+  #admit(): void {
+    for (const start of this.#waiting) {
+      if (this.#running.size > 0 && this.#budget.freeBytes < TURN_BYTES) return
+      this.#waiting.delete(start)
+      start()
+    }
+  }
+
+  #check(): void {
+    const now = performance.now()
+    this.#admit()
+    let unserved = this.#waiting.size
+    for (const turn of [...this.#running]) {
+      const stalledMs = now - (turn.stalledAt ?? now)
+      const isInTheWay = stalledMs > CONTESTED_MS.stalled || now - turn.startedAt > CONTESTED_MS.longest
+      if (stalledMs > STALLED_MS || (isInTheWay && unserved-- > 0)) turn.end()
+    }
+    if (this.#running.size + this.#waiting.size > 0) return
+    clearInterval(this.#timer)
+    this.#timer = undefined
+  }
+}

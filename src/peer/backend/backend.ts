@@ -1,0 +1,217 @@
+// The peer as the front ends (bridge, daemon, mirror and command line) see it. They import nothing of the peer or its
+// features from outside this folder:
+//
+//   backend.ts  the calls on a peer, and the plain data that they return; types only
+//   create.ts   makes a peer
+//   catalog.ts  the Hub repos that a team holds
+//   disk.ts     the calls on folders, which need no network
+//   inputs.ts   reads tickets, names and addresses
+//
+// They are separate files so that a command loads only what it uses. None of them loads libp2p before `start`.
+
+import type { EventEmitter } from 'node:events'
+import type { Following, FollowOptions, Published, PublishOptions, Version } from '../../channel/api.js'
+import type { Summary } from '../../collective/summary.js'
+import type { Manifest } from '../../dag/manifest.js'
+import type * as group from '../../group/api.js'
+import type { CallOptions, Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
+import type { RangeOptions } from '../../model/range-writer.js'
+import type { KnownPeer } from '../../session/roster.js'
+import type { Hasher } from '../../store/blocks/hasher.js'
+import type { Home } from '../../store/home/home.js'
+import type { HashedSource } from '../../store/source/source.js'
+import type { PeerEvents, Report } from '../../swarm/report.js'
+import type { Peer } from '../api.js'
+import type { TeamRepos } from './catalog.js'
+
+export type { HashedSource, KnownPeer, Report, Summary as StateSummary }
+
+type OnWarning = (message: string) => void
+
+/** The library's `Peer`, and the further calls that front ends need. Only `read` and `stop` work before `start`. */
+export interface Backend extends Peer {
+  readonly settings: BackendSettings
+  readonly events: EventEmitter<PeerEvents>
+  /** The peer's threads, for the calls of `disk.ts` to hash on. */
+  readonly hasher: Hasher
+  readonly maxThreads: number
+  readonly lanePort: number
+  /** The default lane port, if the peer wanted it and another program has it. */
+  readonly takenLanePort: number | undefined
+  readonly repos: TeamRepos
+  readonly channels: BackendChannels
+
+  start(options?: StartOptions): Promise<void>
+
+  /**
+   * `onWarning` is told what is left out, in place of the peer's own. `heldRoot` is the root that the path was shared
+   * under before: while it still has that root, a fault in the model is only a warning.
+   */
+  share(path: string, options?: ShareOptions, onWarning?: OnWarning, heldRoot?: string): Promise<Share>
+  /** The first half of `share`, which hashes a path. The root is then known before the peer takes an identity. */
+  read(path: string, options: ShareOptions): Promise<HashedSource>
+  /** The second half of `share`, which serves what has been hashed. */
+  offer(source: HashedSource, options: ShareOptions): Promise<Share>
+  /** The paths of the files of a model that is shared or open. */
+  pathsOf(root: string): string[]
+
+  /**
+   * Opens a model for its files and for `save`, but not for its tensors, so that only the manifest is fetched. Where
+   * the caller has that as `known`, the model opens without any peer.
+   */
+  openFiles(ticket: string, options?: OpenOptions, known?: Manifest): Promise<SavableModel>
+  /** `open` for an `hf://` name. `onProgress` is told of a download from the Hub. */
+  openRepo(name: string, options: OpenOptions, onProgress?: CallOptions['onProgress']): Promise<Model>
+  /** Serves what an open model has saved to the team too, or to anyone. The ticket names this peer first. */
+  republish(model: Model, isPublic: boolean): Promise<{ ticket: string; close(): Promise<void> }>
+  /** Keeps an open model's blocks under `folder` as they come. Resolves to what to call in place of its `close`. */
+  keepBlocks(model: Model, folder: string): Promise<() => Promise<void>>
+  /** Writes part of a file of an open model to a client, within the peer's memory budget however slow the client is. */
+  writeRange(model: Model, options: RangeOptions): Promise<void>
+  /** Resolves once no other peer has this one as its only source of some block. */
+  askToLeave(): Promise<void>
+
+  joinGroup(ticket: string, options?: group.JoinGroupOptions): Promise<GroupWorker>
+
+  report(): Report
+  /** The peers that this one has met lately. */
+  knownPeers(): KnownPeer[]
+  /** This peer in the same form. Its free disk is that of `folder`. */
+  describeSelf(folder: string): Promise<KnownPeer>
+  /** Who can supply an open model. It first waits a few seconds at most for lanes to be tried. */
+  sourcesOf(model: Model, signal: AbortSignal): Promise<ModelSources>
+}
+
+/** Those of the `PeerOptions` that front ends read back, checked and with their defaults. */
+export interface BackendSettings {
+  home: Home
+  secretFile: string | undefined
+  lanes: boolean
+  timeoutMs: number
+  onWarning: OnWarning
+}
+
+export interface StartOptions {
+  signal?: AbortSignal
+  /** The same key and name give the same peer id. Without them, the id is new. */
+  identity?: { key: Uint8Array; name: string }
+  /** A daemon answers DHT queries, and keeps in touch with its team. */
+  isDaemon?: boolean
+  /** Whether the peer relays for the members of its team. */
+  relay?: boolean
+  /** Whether it relays for anyone else too. */
+  relayOpen?: boolean
+}
+
+export interface SavableModel extends Model {
+  /** The paths, within the model, of the files that `save` has written or found whole. */
+  readonly savedPaths: string[]
+  /** `onWarning` is told what is removed or moved aside, in place of the peer's own. */
+  save(dir: string, options?: SaveOptions, onWarning?: OnWarning): Promise<SaveResult>
+}
+
+export interface ModelSources {
+  peers: {
+    /** `host:port`. */
+    name: string
+    roundTripMs: number
+    heldBlocks: number
+    totalBlocks: number
+    /** Why there is no lane to it, or undefined if there is one. */
+    laneProblem: string | undefined
+  }[]
+  /** How many IPFS nodes are asked over Bitswap. They do not say which blocks they have. */
+  bitswapPeers: number
+  /** The first file with a block that none of `peers` has. */
+  incompletePath: string | undefined
+}
+
+export interface BackendChannels {
+  /** Opens the channel of that name, and serves the versions that the home has of it until `release`. */
+  hold(name: string, keyFile: string | undefined): Promise<HeldChannel>
+  follow(ticket: string, options: FollowOptions, hooks?: FollowHooks): ChannelFollower
+}
+
+export interface HeldChannel {
+  publisher: ChannelPublisher
+  release(): Promise<void>
+}
+
+export interface ChannelPublisher {
+  readonly ticket: string
+  /** The folder in the home that has its versions. */
+  readonly path: string
+  /** `holds` has the numbers of the versions that are served. */
+  readonly standing: { holds: number[] }
+  readonly followerCount: number
+  /** Why one of its versions is not served now. */
+  readonly problem: string | undefined
+  /** A warning for each version that is served with private files in it. */
+  readonly leaks: string[]
+  publish(source: string, options: PublishOptions, onWarning?: OnWarning): Promise<Published>
+  /** Publishes what `write` puts in the folder that it is given, which spares a copy. */
+  publishWritten(
+    write: (dir: string, signal: AbortSignal) => Promise<void>,
+    options: PublishOptions,
+  ): Promise<Published>
+  /** Resolves once no connected follower lacks the newest version, or nothing has been sent for the timeout. */
+  drain(signal: AbortSignal): Promise<void>
+  /** Deletes its versions. */
+  empty(): Promise<void>
+  /** The warnings since the last call. */
+  takeWarnings(): string[]
+}
+
+export interface FollowHooks {
+  /** Ends after one version, and fails rather than wait for ever on peers that are not there. */
+  once?: boolean
+  /** Is called as `current` switches, whatever the consumer is doing. */
+  onVersion?(version: Version): void
+  /** Is called once the folder is locked. The version that it names is still in use, and stays until the first poll. */
+  inherit?(): Promise<number | undefined>
+}
+
+export interface ChannelFollower extends Following {
+  /** Resolves once the folder is locked, or the follower has failed. */
+  readonly opened: Promise<void>
+  readonly isOver: boolean
+  /** The last number given to `markHandled`, which is stored in the folder. */
+  readonly handled: number
+  markHandled(number: number): Promise<void>
+  /** Throws if the follower has failed. */
+  check(): void
+  /** Resolves once `poll` has a version, the follower is over, or `signal` aborts. */
+  whenReady(signal?: AbortSignal): Promise<void>
+}
+
+/** A worker whose tensors lie in another process, and which therefore takes a group's calls step by step. */
+export interface GroupWorker extends group.Group {
+  /** `allReduce`, where an error that `request` throws is told to the other workers too. */
+  reduce(request: () => WorkerRound): Promise<{ contributors: string[]; round: number; totalRounds: number }>
+  /** `syncState` in two steps: the state itself is asked for only if another worker turns out to need it. */
+  sync(source: StateSource, signal: AbortSignal): Promise<SyncOutcome>
+  /** Takes the turn of a call that the worker has refused, so that the others fail at once and do not wait for it. */
+  refuse(isSync: boolean, error: unknown): void
+}
+
+export interface WorkerRound {
+  tensors: group.NamedTensors
+  options: group.AllReduceOptions<group.NamedTensors>
+  /** Keeps this call's int8 residuals apart from those of other scopes. With `false`, none is kept. */
+  scope?: string | false
+  /** For gradients: a hash of their parameters at the last sync, which all workers must agree on. */
+  fingerprint?: string
+}
+
+export interface StateSource {
+  summary(): Promise<Summary>
+  state(): Promise<group.WorkerState>
+}
+
+export interface SyncOutcome {
+  totalRounds: number
+  /** Whether the sync has let new workers in. */
+  hasAdmitted?: true
+  /** Another worker's state, if this one is to take it. */
+  state?: { tensors: { name: string; data: Uint8Array }[] }
+}

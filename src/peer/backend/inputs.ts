@@ -1,0 +1,48 @@
+// Reads what users type into plain data. It loads little, so that bad input and the daemon's clients are quick.
+import { multiaddr } from '@multiformats/multiaddr'
+import { hostOf, nameOf, parseAddress, portOf } from '../../host/address.js'
+import { type HubName, isHubName, parseHubName } from '../../origin/hub/name.js'
+import { parseChannelTicket, parseTicket } from '../../session/ticket.js'
+
+export { isLoopbackHost } from '../../host/address.js'
+export { isHubName, parseHubName }
+
+/** What a ticket says, without its secret. */
+export interface TicketFacts {
+  root: string
+  /** The `host:port` of each of its peers' addresses, or undefined for a bare root. */
+  addresses: string[] | undefined
+}
+
+/** Throws unless the text is a model's ticket or a root. */
+export function describeTicket(text: string): TicketFacts {
+  const { root, secret, peers } = parseTicket(text)
+  return { root: root.toString(), addresses: secret && peers.flatMap(({ addresses }) => addresses.map(nameOf)) }
+}
+
+/** Throws unless the text is a model's ticket, a root or an `hf://` name. */
+export function parseModel(text: string): TicketFacts | HubName {
+  return isHubName(text) ? parseHubName(text) : describeTicket(text)
+}
+
+export function checkChannelTicket(text: string): void {
+  parseChannelTicket(text)
+}
+
+export interface ListenAddress {
+  host: string | undefined
+  port: number
+  /** `host:port`, as messages show it. */
+  name: string
+}
+
+/** Reads a multiaddr or `host:port`. `option` names the setting in the error. */
+export function parseListenAddress(text: string, option: string): ListenAddress {
+  const address = parseAddress(text, option)
+  return { host: hostOf(address), port: portOf(address), name: nameOf(address) }
+}
+
+/** One of a peer's `addrs` as `host:port`. */
+export function spelledAddress(address: string): string {
+  return nameOf(multiaddr(address))
+}
