@@ -1,11 +1,11 @@
 import { messageOf } from '../errors.js'
-import type { Contacts } from './contacts.js'
 import { DIGEST_BYTES, type Difference, difference } from './description.js'
-import { BEGIN_BYTES, bodyOf, compose, Kind, type Letter, PHASES, stamp, weightOf } from './envelope.js'
+import { BEGIN_BYTES, bodyOf, compose, Kind, type ParsedFrame, PHASES, stamp, weightOf } from './envelope.js'
 import { ENVELOPE_BYTES, type Frame, MAX_FRAME_BYTES } from './frame.js'
 import { MAX_ACTIVE_STEPS, MAX_WINDOW_CHUNKS } from './inbox.js'
+import type { LinkStates } from './link-states.js'
 import type { MemberOptions, ReduceCall } from './member-types.js'
-import type { Failure, GroupRecord, Seat } from './record.js'
+import type { Failure, GroupRecord, SeatEntry } from './record.js'
 import { Reduction } from './reduction.js'
 import type { Residuals } from './residuals.js'
 
@@ -13,7 +13,8 @@ const MAX_DESCRIPTION_FRAMES = 64
 /** A chunk of 65,536 f32 values, with its framing. */
 const CHUNK_BYTES = 260 * 1024
 
-export interface Call {
+/** An `allReduce` or a `syncState` of this worker. */
+export interface StepCall {
   id: number
   isSync: boolean
   /** A `syncState` has none, and nor has a call that was refused. */
@@ -23,43 +24,43 @@ export interface Call {
   madeAt: number
 }
 
-export interface DescribedCall extends Call {
+export interface DescribedCall extends StepCall {
   description: string
   digest: Buffer
 }
 
 export interface AttemptContext {
   options: MemberOptions
-  contacts: Contacts
+  links: LinkStates
   residuals: Residuals
   corrupt(seat: string, reason: string): void
 }
 
 /** How many chunks of one step each sender may have on their way to an owner, or waiting there. */
-function windowOf({ budgetBytes }: Seat, workers: number): number {
+function windowOf({ budgetBytes }: SeatEntry, workers: number): number {
   return Math.max(1, Math.min(MAX_WINDOW_CHUNKS, Math.floor(budgetBytes / (MAX_ACTIVE_STEPS * workers * CHUNK_BYTES))))
 }
 
 /**
- * Enough to fill about 2 Gbit/s. More only builds queues, in which flows to different owners drift apart, and the
- * last of them ends on a link that is half idle.
+ * The window that fills about 2 Gbit/s at this round trip. A larger one only builds queues, in which the flows to
+ * different owners drift apart, so that the last of them ends on a link that is half idle.
  */
-function neededWindow(roundTripMs: number, { reduce }: Call): number {
+function neededWindow(roundTripMs: number, { reduce }: StepCall): number {
   return Math.ceil((4 + roundTripMs) * { exact: 1, bf16: 1.5, int8: 3 }[reduce?.wire ?? 'exact'])
 }
 
 /** This member's part in one step, in one epoch. */
-export class Attempt {
+export class StepAttempt {
   /** Why the step must fail for all. */
   failure: Failure | undefined
-  /** How the call of each seat that has begun another one differs from this one. */
+  /** By seat: how its call differs from this member's. */
   readonly differences = new Map<string, Difference>()
   hasVoted = false
   /** When a frame last came. */
   movedAt: number
   readonly #context: AttemptContext
   readonly #call: DescribedCall
-  readonly #members: Seat[]
+  readonly #members: SeatEntry[]
   readonly #rank: number
   readonly #epoch: number
   readonly #step: number
@@ -67,8 +68,9 @@ export class Attempt {
   /** The weight of each rank that has begun the same call. */
   readonly #weights = new Map<number, number>()
   readonly #votes = new Set<number>()
-  /** What each rank that has begun another call has described of it so far. */
-  readonly #dissent = new Map<number, Buffer[]>()
+  /** By rank, for those whose call differs: the parts of its description that have come so far. */
+  readonly #otherDescriptions = new Map<number, Buffer[]>()
+  /** A corrupt chunk has come, so this attempt can never be voted on. */
   #isSpoiled = false
 
   constructor(
@@ -128,14 +130,14 @@ export class Attempt {
   }
 
   /** Takes the frame's reference. */
-  receive(seat: string, letter: Letter, now: number): void {
+  receive(seat: string, parsed: ParsedFrame, now: number): void {
     const rank = this.#members.findIndex((member) => member.seat === seat)
     this.movedAt = now
-    if (rank >= 0 && letter.kind === Kind.chunk && !this.#isSpoiled && this.#weights.has(rank) && this.#reduction) {
-      this.#receiveChunk(this.#reduction, rank, letter)
+    if (rank >= 0 && parsed.kind === Kind.chunk && !this.#isSpoiled && this.#weights.has(rank) && this.#reduction) {
+      this.#receiveChunk(this.#reduction, rank, parsed)
     } else {
-      if (rank >= 0) this.#receiveMessage(rank, letter)
-      letter.frame.release()
+      if (rank >= 0) this.#receiveMessage(rank, parsed)
+      parsed.frame.release()
     }
     this.#vote()
   }
@@ -148,31 +150,31 @@ export class Attempt {
     this.#reduction?.abandon()
   }
 
-  #receiveChunk(reduction: Reduction, rank: number, { phase, slice, frame }: Letter): void {
+  #receiveChunk(reduction: Reduction, rank: number, { phase, slice, frame }: ParsedFrame): void {
     try {
       reduction.receive(rank, PHASES[phase], slice, frame)
     } catch (error) {
-      // A bad copy of a chunk that has been counted takes nothing away from a result that is whole.
+      // After the vote the result is complete, so this can only be a corrupt duplicate.
       if (this.hasVoted) return
       this.#isSpoiled = true
       this.#context.corrupt(this.#members[rank].seat, messageOf(error))
     }
   }
 
-  #receiveMessage(rank: number, { kind, slice, frame }: Letter): void {
+  #receiveMessage(rank: number, { kind, slice, frame }: ParsedFrame): void {
     if (kind === Kind.vote) this.#votes.add(rank)
-    else if (kind === Kind.description) this.#hear(rank, bodyOf(frame), slice === 0)
-    else if (kind !== Kind.begin || this.#weights.has(rank) || this.#dissent.has(rank)) return
+    else if (kind === Kind.description) this.#receiveDescription(rank, bodyOf(frame), slice === 0)
+    else if (kind !== Kind.begin || this.#weights.has(rank) || this.#otherDescriptions.has(rank)) return
     else if (this.#call.digest.compare(frame.bytes, ENVELOPE_BYTES, ENVELOPE_BYTES + DIGEST_BYTES) !== 0)
-      this.#tell(rank)
+      this.#sendDescription(rank)
     else {
       this.#weights.set(rank, weightOf(frame))
       if (!this.#isSpoiled) this.#reduction?.setWeight(rank, weightOf(frame))
     }
   }
 
-  #tell(rank: number): void {
-    this.#dissent.set(rank, [])
+  #sendDescription(rank: number): void {
+    this.#otherDescriptions.set(rank, [])
     const room = MAX_FRAME_BYTES - ENVELOPE_BYTES
     const text = Buffer.from(this.#call.description).subarray(0, room * MAX_DESCRIPTION_FRAMES)
     for (let start = 0; start < text.length; start += room) {
@@ -183,8 +185,8 @@ export class Attempt {
     }
   }
 
-  #hear(rank: number, part: Buffer, isLast: boolean): void {
-    const parts = this.#dissent.get(rank)
+  #receiveDescription(rank: number, part: Buffer, isLast: boolean): void {
+    const parts = this.#otherDescriptions.get(rank)
     const { seat, peerId } = this.#members[rank]
     if (!parts || this.differences.has(seat)) return
     if (parts.push(Buffer.from(part)) < MAX_DESCRIPTION_FRAMES && !isLast) return
@@ -217,7 +219,7 @@ export class Attempt {
   #send(ranks: readonly number[], frame: Frame): void {
     for (const rank of ranks) {
       frame.retain()
-      this.#context.contacts.send(this.#members[rank].seat, frame)
+      this.#context.links.send(this.#members[rank].seat, frame)
     }
     frame.release()
   }

@@ -1,11 +1,13 @@
 import { grouped, TensorSwapError } from '../errors.js'
 import type { Coordinator, CoordinatorEvents } from './coordinator.js'
 import type { EmbeddedCoordinator } from './embedded.js'
-import { bodyOf, compose, Kind, open, protocolError } from './envelope.js'
+import { bodyOf, compose, Kind, parseFrame, protocolError } from './envelope.js'
 import { ENVELOPE_BYTES, type Frame, type FramePool, MAX_FRAME_BYTES } from './frame.js'
 
+// The coordinator's calls and events as frames, for a worker that reaches an embedded coordinator over a link.
+
 /** Both ends take the reference to each frame that they are given, and throw on a protocol error. */
-export interface ServedSeat {
+export interface ServedWorker {
   frame(frame: Frame): void
   /** Ends the seat's presence and tells it so. Call it before ending a silent link, whose worker may yet wake. */
   dismiss(): void
@@ -25,7 +27,7 @@ function encode(frames: FramePool, kind: number, version: number, text: string):
 
 function decode(frame: Frame): { kind: number; version: number; text: string } {
   try {
-    const { kind, step } = open(frame)
+    const { kind, step } = parseFrame(frame)
     return { kind, version: step, text: bodyOf(frame).toString() }
   } finally {
     frame.release()
@@ -37,7 +39,7 @@ export function serveCoordinator(
   seat: string,
   frames: FramePool,
   send: (frame: Frame) => void,
-): ServedSeat {
+): ServedWorker {
   const present = (seats: string[]) => send(encode(frames, Kind.present, 0, seats.map(encodeURIComponent).join(' ')))
   const handle = coordinator.attach(seat, {
     record: (version, record) => send(encode(frames, Kind.record, version, record)),

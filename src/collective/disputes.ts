@@ -1,9 +1,9 @@
-import { type Accusation, type Drop, find, type GroupRecord, type Seat, seatsOf } from './record.js'
+import { type Accusation, type Drop, find, type GroupRecord, type SeatEntry, seatsOf } from './record.js'
 
 /** Long enough for both ends of a broken link to report it, and short enough that a death costs under 2 s. */
 export const GRACE_MS = 500
 
-/** Chooses which end of a broken link goes. */
+/** Chooses which end of a broken link is dropped from the group. */
 export class Disputes {
   readonly #timeoutMs: number
   #seenAt = new Map<string, number>()
@@ -17,7 +17,7 @@ export class Disputes {
     this.#seenAt = new Map(record.accusations.map(keyOf).map((key) => [key, this.#seenAt.get(key) ?? now]))
   }
 
-  /** The seat to drop, once the grace is over. A member never goes for its link with a joiner. */
+  /** The seat to drop, once the grace is over. A member is never dropped over its link with a joiner. */
   verdict(record: GroupRecord, now: number): Drop | undefined {
     if (record.accusations.length === 0) return undefined
     const age = (accusation: Accusation) => now - (this.#seenAt.get(keyOf(accusation)) ?? now)
@@ -45,7 +45,7 @@ function isOnlyAccuser(accusations: Accusation[], seat: string): boolean {
 }
 
 /** The seat with most broken links; among equals one that accuses nobody, and then the latest. */
-function worst(record: GroupRecord, candidates: Seat[], accusations: Accusation[]): Drop | undefined {
+function worst(record: GroupRecord, candidates: SeatEntry[], accusations: Accusation[]): Drop | undefined {
   let found: Drop | undefined
   let highest = 1
   for (const { seat } of candidates) {

@@ -5,7 +5,7 @@ import type { Coordinator, CoordinatorEvents } from './coordinator.js'
 export class EmbeddedCoordinator {
   readonly #seats = new Map<string, CoordinatorEvents>()
   readonly #defer: (work: () => void) => void
-  #news: (() => void)[] = []
+  #pending: (() => void)[] = []
   #version = 0
   #record = ''
 
@@ -48,14 +48,14 @@ export class EmbeddedCoordinator {
 
   #tell(audience: Iterable<[string, CoordinatorEvents]>, tell: (events: CoordinatorEvents) => void): void {
     for (const [seat, events] of audience) {
-      const waiting = this.#news.push(() => this.#seats.get(seat) === events && tell(events))
+      const waiting = this.#pending.push(() => this.#seats.get(seat) === events && tell(events))
       if (waiting === 1) this.#defer(() => this.#deliver())
     }
   }
 
   #deliver(): void {
-    const news = this.#news
-    this.#news = []
-    for (const tell of news) tell()
+    const pending = this.#pending
+    this.#pending = []
+    for (const tell of pending) tell()
   }
 }

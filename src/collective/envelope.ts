@@ -2,7 +2,7 @@ import { TensorSwapError } from '../errors.js'
 import { DIGEST_BYTES } from './description.js'
 import { ENVELOPE_BYTES, type Frame, type FramePool } from './frame.js'
 
-/** Byte 4 of a frame. The link itself has 0. See docs/internals/rounds.md. */
+/** Byte 4 of a frame. Kind 0 is for frames about the link itself. See docs/formats/group-frames.md. */
 export const Kind = {
   begin: 1,
   chunk: 2,
@@ -27,7 +27,8 @@ export interface Envelope {
   slice: number
 }
 
-export interface Letter extends Envelope {
+/** A frame, with the fields of its envelope read. */
+export interface ParsedFrame extends Envelope {
   frame: Frame
 }
 
@@ -52,7 +53,7 @@ export function protocolError(what: string): TensorSwapError {
   return new TensorSwapError('PROTOCOL_ERROR', `the other side sent ${what}`)
 }
 
-export function open(frame: Frame): Letter {
+export function parseFrame(frame: Frame): ParsedFrame {
   const { bytes } = frame
   if (bytes.length < ENVELOPE_BYTES) throw protocolError(`a frame of only ${bytes.length} bytes`)
   const [step, epoch, slice] = [bytes.readUIntLE(6, 6), bytes.readUInt32LE(12), bytes.readUInt32LE(16)]
@@ -61,14 +62,14 @@ export function open(frame: Frame): Letter {
 
 export const weightOf = (begin: Frame): number => begin.bytes.readDoubleLE(ENVELOPE_BYTES + DIGEST_BYTES)
 
-/** Opens a frame from another worker. */
-export function openWorkers(frame: Frame): Letter {
-  const letter = open(frame)
-  if (letter.kind < Kind.begin || letter.kind > Kind.giveWay) throw protocolError(`a frame of kind ${letter.kind}`)
-  if (letter.phase >= PHASES.length) throw protocolError(`a frame of phase ${letter.phase}`)
-  if (letter.kind !== Kind.begin) return letter
+/** Parses and checks a frame from another worker. */
+export function parseWorkerFrame(frame: Frame): ParsedFrame {
+  const parsed = parseFrame(frame)
+  if (parsed.kind < Kind.begin || parsed.kind > Kind.giveWay) throw protocolError(`a frame of kind ${parsed.kind}`)
+  if (parsed.phase >= PHASES.length) throw protocolError(`a frame of phase ${parsed.phase}`)
+  if (parsed.kind !== Kind.begin) return parsed
   if (frame.bytes.length !== ENVELOPE_BYTES + BEGIN_BYTES) throw protocolError('a begin of the wrong length')
   const weight = weightOf(frame)
   if (!(weight >= 0 && Number.isFinite(Math.fround(weight)))) throw protocolError(`a weight of ${weight}`)
-  return letter
+  return parsed
 }

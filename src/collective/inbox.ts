@@ -1,4 +1,4 @@
-import { Kind, type Letter, protocolError } from './envelope.js'
+import { Kind, type ParsedFrame, protocolError } from './envelope.js'
 
 export const MAX_ACTIVE_STEPS = 4
 export const MAX_WINDOW_CHUNKS = 32
@@ -6,64 +6,64 @@ export const MAX_WINDOW_CHUNKS = 32
 /** Twice what a sender can have sent before this seat begins: a begin and a window for each active step. */
 const MAX_EARLY_FRAMES = 2 * MAX_ACTIVE_STEPS * (MAX_WINDOW_CHUNKS + 1)
 
-interface Tray {
-  /** All are of this epoch. Once a sender has moved on, this seat will too, and older frames are of no use. */
+interface SenderQueue {
+  /** The epoch of all the frames. Once a sender is in a later one, this seat soon will be, so older frames are dropped. */
   epoch: number
-  letters: Letter[]
+  frames: ParsedFrame[]
   /** The latest step that it has begun, in any epoch. */
   begun: number
 }
 
 /** Keeps the frames of attempts that this seat has not begun. */
 export class Inbox {
-  readonly #trays = new Map<string, Tray>()
+  readonly #queues = new Map<string, SenderQueue>()
 
-  /** Throws if the sender is past its window, and the frame is then still the caller's. */
-  note(seat: string, { kind, epoch, step }: Letter): void {
-    const tray = this.#trays.get(seat) ?? { epoch, letters: [], begun: -1 }
-    this.#trays.set(seat, tray)
-    if (kind === Kind.begin) tray.begun = step
-    if (epoch > tray.epoch) {
-      discard(tray, () => true)
-      tray.epoch = epoch
+  /** Notes a frame's arrival. Throws if the sender is past its window, and the frame is then still the caller's. */
+  note(seat: string, { kind, epoch, step }: ParsedFrame): void {
+    const queue = this.#queues.get(seat) ?? { epoch, frames: [], begun: -1 }
+    this.#queues.set(seat, queue)
+    if (kind === Kind.begin) queue.begun = step
+    if (epoch > queue.epoch) {
+      discard(queue, () => true)
+      queue.epoch = epoch
     }
-    if (tray.letters.length >= MAX_EARLY_FRAMES) throw protocolError('more frames than its window allows')
+    if (queue.frames.length >= MAX_EARLY_FRAMES) throw protocolError('more frames than its window allows')
   }
 
-  keep(seat: string, letter: Letter): void {
-    const tray = this.#trays.get(seat)
-    if (tray?.epoch === letter.epoch) tray.letters.push(letter)
-    else letter.frame.release()
+  keep(seat: string, parsed: ParsedFrame): void {
+    const queue = this.#queues.get(seat)
+    if (queue?.epoch === parsed.epoch) queue.frames.push(parsed)
+    else parsed.frame.release()
   }
 
   hasBegun(seat: string, step: number): boolean {
-    return (this.#trays.get(seat)?.begun ?? -1) >= step
+    return (this.#queues.get(seat)?.begun ?? -1) >= step
   }
 
-  take(seat: string, epoch: number, step: number): Letter[] {
-    const tray = this.#trays.get(seat)
-    if (tray?.epoch !== epoch) return []
-    const taken = tray.letters.filter((letter) => letter.step === step)
-    tray.letters = tray.letters.filter((letter) => letter.step !== step)
+  take(seat: string, epoch: number, step: number): ParsedFrame[] {
+    const queue = this.#queues.get(seat)
+    if (queue?.epoch !== epoch) return []
+    const taken = queue.frames.filter((parsed) => parsed.step === step)
+    queue.frames = queue.frames.filter((parsed) => parsed.step !== step)
     return taken
   }
 
   discardBefore(epoch: number, step: number): void {
-    for (const tray of this.#trays.values()) {
-      discard(tray, (letter) => letter.epoch < epoch || (letter.epoch === epoch && letter.step < step))
+    for (const queue of this.#queues.values()) {
+      discard(queue, (parsed) => parsed.epoch < epoch || (parsed.epoch === epoch && parsed.step < step))
     }
   }
 
-  forget(seats: Iterable<string> = this.#trays.keys()): void {
+  forget(seats: Iterable<string> = this.#queues.keys()): void {
     for (const seat of seats) {
-      for (const { frame } of this.#trays.get(seat)?.letters ?? []) frame.release()
-      this.#trays.delete(seat)
+      for (const { frame } of this.#queues.get(seat)?.frames ?? []) frame.release()
+      this.#queues.delete(seat)
     }
   }
 }
 
-function discard(tray: Tray, isStale: (letter: Letter) => boolean): void {
-  if (tray.letters.length === 0) return
-  for (const letter of tray.letters) if (isStale(letter)) letter.frame.release()
-  tray.letters = tray.letters.filter((letter) => !isStale(letter))
+function discard(queue: SenderQueue, isStale: (parsed: ParsedFrame) => boolean): void {
+  if (queue.frames.length === 0) return
+  for (const parsed of queue.frames) if (isStale(parsed)) parsed.frame.release()
+  queue.frames = queue.frames.filter((parsed) => !isStale(parsed))
 }

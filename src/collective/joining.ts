@@ -1,6 +1,6 @@
 import { TensorSwapError } from '../errors.js'
-import type { Contacts } from './contacts.js'
-import { compose, Kind, type Letter } from './envelope.js'
+import { compose, Kind, type ParsedFrame } from './envelope.js'
+import type { LinkStates } from './link-states.js'
 import type { MemberOptions, State } from './member-types.js'
 import {
   admit,
@@ -11,29 +11,29 @@ import {
   type GroupRecord,
   isDisputed,
   receiversOf,
-  type Seat,
+  type SeatEntry,
   seatsOf,
 } from './record.js'
 import { Reception } from './state-transfer.js'
 
-/** This seat's way from newcomer to a member with the group's state. What it throws ends the seat. */
+/** Takes this seat from a newcomer to a member with the group's state. An error that it throws ends the seat. */
 export class Joining {
   readonly #options: MemberOptions
-  readonly #contacts: Contacts
+  readonly #links: LinkStates
   #hasJoined = false
   /** When it called `syncState` as a joiner, or last got a piece of state. */
-  #hopefulSince: number | undefined
+  #waitingSince: number | undefined
   #hasAsked = false
   /** By donor. Members' states may differ, so only that of the donor at the commit counts. */
   readonly #receptions = new Map<string, Reception>()
 
-  constructor(options: MemberOptions, contacts: Contacts) {
+  constructor(options: MemberOptions, links: LinkStates) {
     this.#options = options
-    this.#contacts = contacts
+    this.#links = links
   }
 
   ready(now: number): void {
-    this.#hopefulSince = now
+    this.#waitingSince = now
   }
 
   advance(record: GroupRecord): void {
@@ -52,7 +52,7 @@ export class Joining {
   expire(record: GroupRecord, now: number): void {
     const { seat, minWorkers, waitMs, roundTimeoutMs } = this.#options
     const isMember = find(record.members, seat) !== undefined
-    if (!isMember && now - (this.#hopefulSince ?? now) >= roundTimeoutMs) {
+    if (!isMember && now - (this.#waitingSince ?? now) >= roundTimeoutMs) {
       const message = `the group did not let this worker in within ${roundTimeoutMs} ms; its workers must call syncState`
       throw new TensorSwapError('TIMEOUT', message)
     }
@@ -61,7 +61,7 @@ export class Joining {
       const message = `the group needs ${minWorkers} workers, and after ${waitMs} ms it has ${record.members.length}`
       throw new TensorSwapError('NO_QUORUM', message)
     }
-    const missing = this.#contacts.missing(this.#elders(record)).map(({ peerId }) => peerId)
+    const missing = this.#links.missing(this.#earlierSeats(record)).map(({ peerId }) => peerId)
     if (missing.length === 0)
       throw new TensorSwapError(
         'TIMEOUT',
@@ -80,27 +80,27 @@ export class Joining {
       return amend(record, seat, { holdsFrom: donor })
     if (self.wantsState || find(record.members, seat)) return undefined
     if (record.step === 0) return this.#isLinked(record) ? admit(record, self, this.#options) : undefined
-    if (!this.#hasJoined || this.#hopefulSince === undefined) return undefined
-    if (this.#hasAsked) this.#contacts.send(record.members[0].seat, compose(frames, { kind: Kind.giveWay }))
+    if (!this.#hasJoined || this.#waitingSince === undefined) return undefined
+    if (this.#hasAsked) this.#links.send(record.members[0].seat, compose(frames, { kind: Kind.giveWay }))
     this.#hasAsked = true
     return amend(record, seat, { wantsState: true })
   }
 
   /** Takes in a piece of state. Throws on a protocol error. */
-  receive(record: GroupRecord, donor: string, letter: Letter, now: number): void {
-    const { step, slice } = letter
+  receive(record: GroupRecord, donor: string, parsed: ParsedFrame, now: number): void {
+    const { step, slice } = parsed
     // The donor may have seen the record that asks for the state before this seat has.
     if (step < record.step || (record.isAligned && find(record.members, this.#options.seat))) return
     if (slice === 0 && step > (this.#receptions.get(donor)?.step ?? -1))
       this.#receptions.set(donor, new Reception(step))
     const reception = this.#receptions.get(donor)
     if (reception?.step !== step) return
-    reception.receive(letter)
-    if (this.#hopefulSince !== undefined) this.#hopefulSince = now
-    this.#contacts.send(donor, compose(this.#options.frames, { kind: Kind.stateAck, step, slice }))
+    reception.receive(parsed)
+    if (this.#waitingSince !== undefined) this.#waitingSince = now
+    this.#links.send(donor, compose(this.#options.frames, { kind: Kind.stateAck, step, slice }))
   }
 
-  /** Gives up what was received in the step of this record, which has been decided, and says if a state was due. */
+  /** Call it once this record's step is decided. Returns the state received in it, and whether this seat needed one. */
   take(record: GroupRecord): { isDue: boolean; state: State | undefined } {
     const state = this.#stateFrom(donorOf(record)?.seat ?? '', record.step)
     for (const [donor, { step }] of this.#receptions) if (step <= record.step) this.#receptions.delete(donor)
@@ -117,7 +117,7 @@ export class Joining {
     return reception?.step === step ? reception.state : undefined
   }
 
-  #elders(record: GroupRecord): Seat[] {
+  #earlierSeats(record: GroupRecord): SeatEntry[] {
     const seats = seatsOf(record)
     const place = seats.findIndex(({ seat }) => seat === this.#options.seat)
     return seats.slice(0, Math.max(0, place))
@@ -127,6 +127,6 @@ export class Joining {
   #isLinked(record: GroupRecord): boolean {
     const { seat } = this.#options
     if (!find(record.pending, seat) || isDisputed(record, seat)) return false
-    return this.#contacts.missing(this.#elders(record)).length === 0
+    return this.#links.missing(this.#earlierSeats(record)).length === 0
   }
 }

@@ -1,4 +1,4 @@
-// What a worker is told when it has no place in the group's rounds.
+// The errors of a worker that is not, or is no longer, a member.
 import { TensorSwapError } from '../errors.js'
 
 export function notSynced(): TensorSwapError {

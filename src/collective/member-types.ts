@@ -3,20 +3,20 @@ import type { Frame, FramePool } from './frame.js'
 import type { Operand, WireMode } from './reduction.js'
 
 export interface MemberOptions {
-  /** New at each join. */
+  /** Names this worker's stay in the group. It is new at each join. */
   seat: string
   peerId: string
   /** How to reach this worker. It is only passed on. */
   contact: string
   minWorkers: number
   onFailure: 'continue' | 'throw'
-  /** For silence. */
+  /** How long another worker or the coordinator may be silent. */
   timeoutMs: number
-  /** For a quorum, and for a newcomer's links. */
+  /** How long to wait for a quorum, and for a newcomer's links. */
   waitMs: number
-  /** For a worker that is live but slow. */
+  /** How long to wait for a worker that is live but slow. */
   roundTimeoutMs: number
-  /** For the chunks that others have sent this worker and that it has not used yet. */
+  /** The memory for chunks that others have sent this worker and that it has not used yet. */
   budgetBytes: number
   /** The least round trip that a link has shown, if it is known. */
   roundTripMs?(seat: string): number
@@ -51,7 +51,7 @@ export interface State {
 export interface Outcome {
   /** How many all-reduce rounds the group has committed, this one included. */
   round: number
-  /** The same, with those that are behind the state that the group was founded on. */
+  /** The same, plus the rounds that had gone into the state that the group was founded on. */
   totalRounds: number
   /** Peer ids, in rank order. */
   contributors: string[]
@@ -60,7 +60,7 @@ export interface Outcome {
   state?: State
 }
 
-/** What a `Member` asks of the world. Any of these but `send` may call the member back. */
+/** What a `GroupMember` asks of the world. Any of these but `send` may call the member back. */
 export interface MemberActions {
   propose(version: number, record: string): void
   /** Keep trying until `linked` or `disconnect`. */

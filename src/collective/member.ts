@@ -1,12 +1,11 @@
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
-import type { Call } from './attempt.js'
-import { Contacts } from './contacts.js'
+import type { StepCall } from './attempt.js'
 import type { CoordinatorEvents } from './coordinator.js'
 import { Disputes } from './disputes.js'
-import { Kind, type Letter, openWorkers } from './envelope.js'
+import { Kind, type ParsedFrame, parseWorkerFrame } from './envelope.js'
 import type { Frame } from './frame.js'
-import { Giving } from './giving.js'
 import { Joining } from './joining.js'
+import { LinkStates } from './link-states.js'
 import { dropped, left, misfit, notSynced } from './member-errors.js'
 import type { MemberOptions, ReduceCall, State } from './member-types.js'
 import {
@@ -23,25 +22,26 @@ import {
   seatsOf,
 } from './record.js'
 import { Residuals } from './residuals.js'
-import { commitOf, pruned, setbackOf } from './rulings.js'
+import { commitOf, failureOrDropOf, withoutAbsent } from './step-decisions.js'
 import { Steps } from './steps.js'
 import type { Summary } from './summary.js'
+import { SyncSupply } from './sync-supply.js'
 
-/** So many corrupt chunks from one seat, with no commit between them, accuse it. */
+/** A seat that sends this many corrupt chunks, with no commit between them, is accused. */
 const MAX_CORRUPT_CHUNKS = 3
-/** How long the leader holds commits back for a joiner, whose proposals would else always be out of date. */
+/** How long the leader delays commits for a joiner. In a busy group its proposals would otherwise always be stale. */
 const GIVE_WAY_MS = 500
 
 /** One worker's seat in a group. It does no I/O and has no clock. See docs/internals/rounds.md. */
-export class Member implements CoordinatorEvents {
+export class GroupMember implements CoordinatorEvents {
   readonly #options: MemberOptions
-  readonly #contacts: Contacts
+  readonly #links: LinkStates
   readonly #disputes: Disputes
   readonly #joining: Joining
   readonly #steps: Steps
-  readonly #giving: Giving
+  readonly #supply: SyncSupply
   readonly #corruptChunks = new Map<string, number>()
-  /** Events that came from within an action, and wait for the one in hand. */
+  /** The event that is being handled, and then those that its actions have caused. */
   readonly #backlog: (() => void)[] = []
   #record = NO_GROUP
   #version = -1
@@ -50,22 +50,22 @@ export class Member implements CoordinatorEvents {
   #waitingSince = 0
   #shortSince = 0
   #givesWayUntil = 0
-  /** When this seat proposed a change to the record in hand. */
+  /** When this seat proposed a change to the current record, if it has. */
   #proposedAt: number | undefined
   #needsRetry = false
   #isLeaving = false
-  /** Set at the end, to what later calls get. */
-  #farewell: TensorSwapError | undefined
+  /** Set once this seat has ended. Later calls fail with it. */
+  #endError: TensorSwapError | undefined
 
   constructor(options: MemberOptions) {
     this.#options = options
-    this.#contacts = new Contacts(options)
+    this.#links = new LinkStates(options)
     this.#disputes = new Disputes(options.timeoutMs)
-    this.#joining = new Joining(options, this.#contacts)
+    this.#joining = new Joining(options, this.#links)
     const corrupt = (seat: string, reason: string) => this.#corrupt(seat, reason)
     const residuals = new Residuals(options.budgetBytes)
-    this.#steps = new Steps({ options, contacts: this.#contacts, residuals, corrupt })
-    this.#giving = new Giving(options, this.#contacts, this.#steps)
+    this.#steps = new Steps({ options, links: this.#links, residuals, corrupt })
+    this.#supply = new SyncSupply(options, this.#links, this.#steps)
   }
 
   record(version: number, text: string): void {
@@ -89,27 +89,27 @@ export class Member implements CoordinatorEvents {
   }
 
   linked(seat: string): void {
-    this.#handle(() => this.#contacts.linked(seat, this.#now))
+    this.#handle(() => this.#links.linked(seat, this.#now))
   }
 
   unlinked(seat: string, reason: string): void {
-    this.#handle(() => this.#contacts.unlinked(seat, reason))
+    this.#handle(() => this.#links.unlinked(seat, reason))
   }
 
   /** Takes the reference. Throws only on a protocol error, and the link must then be closed. */
   frame(seat: string, frame: Frame): void {
     let isKept = false
     try {
-      if (this.#farewell || !this.#contacts.isLinked(seat)) return
-      const letter = openWorkers(frame)
-      if (letter.kind < Kind.state) {
-        this.#steps.inbox.note(seat, letter)
+      if (this.#endError || !this.#links.isLinked(seat)) return
+      const parsed = parseWorkerFrame(frame)
+      if (parsed.kind < Kind.state) {
+        this.#steps.inbox.note(seat, parsed)
         isKept = true
-        this.#handle(() => this.#steps.receive(this.#record, seat, letter, this.#now), frame.release.bind(frame))
+        this.#handle(() => this.#steps.receive(this.#record, seat, parsed, this.#now), frame.release.bind(frame))
         return
       }
-      if (letter.kind === Kind.state) this.#joining.receive(this.#record, seat, letter, this.#now)
-      this.#handle(() => this.#hear(seat, letter))
+      if (parsed.kind === Kind.state) this.#joining.receive(this.#record, seat, parsed, this.#now)
+      this.#handle(() => this.#hear(seat, parsed))
     } finally {
       if (!isKept) frame.release()
     }
@@ -118,7 +118,7 @@ export class Member implements CoordinatorEvents {
   tick(elapsedMs: number): void {
     this.#handle(() => {
       this.#now += elapsedMs
-      this.#steps.inbox.forget(this.#contacts.expire(this.#record, this.#now))
+      this.#steps.inbox.forget(this.#links.expire(this.#record, this.#now))
       this.#joining.expire(this.#record, this.#now)
       const patience = 2 * this.#options.timeoutMs
       const askedAt = this.#version < 0 ? 0 : this.#proposedAt
@@ -134,20 +134,20 @@ export class Member implements CoordinatorEvents {
     this.#call({ id, isSync: true })
   }
 
-  /** Takes the turn of a call that this worker cannot make. Unless it is a free sync, it fails for all. */
+  /** Uses up the turn of an invalid call. The step fails for all, unless it is a sync that needs no messages. */
   refuse(id: number, isSync: boolean, refusal: Failure): void {
     this.#call({ id, isSync, refusal })
   }
 
   summarize(summary: Summary | TensorSwapError): void {
-    this.#handle(() => this.#giving.summarize(summary))
+    this.#handle(() => this.#supply.summarize(summary))
   }
 
   supplyState(state: State | TensorSwapError): void {
-    this.#handle(() => this.#giving.donation?.supply(state))
+    this.#handle(() => this.#supply.donation?.supply(state))
   }
 
-  /** Lets the calls already made finish. It is no failure for the others. */
+  /** Leaves once the calls already made have finished. The others do not count that as a lost worker. */
   leave(): void {
     this.#handle(() => {
       this.#isLeaving = true
@@ -158,12 +158,12 @@ export class Member implements CoordinatorEvents {
     return find(this.#record.members, this.#options.seat) !== undefined
   }
 
-  #call(call: Omit<Call, 'madeAt'>): void {
-    const refuse = (error = this.#farewell ?? left()) => this.#options.actions.settled(call.id, error)
+  #call(call: Omit<StepCall, 'madeAt'>): void {
+    const refuse = (error = this.#endError ?? left()) => this.#options.actions.settled(call.id, error)
     this.#handle(() => {
       if (this.#isLeaving) refuse()
       else if (this.#isMember || this.#steps.call) this.#steps.add({ ...call, madeAt: this.#now })
-      // A joiner has no turn to take until a sync has let it in.
+      // A joiner takes part in no step until a sync has made it a member.
       else if (!call.isSync || call.refusal) refuse(notSynced())
       else {
         this.#steps.add({ ...call, madeAt: this.#now })
@@ -172,13 +172,13 @@ export class Member implements CoordinatorEvents {
     }, refuse)
   }
 
-  /** Runs events one at a time. What one throws ends this seat. */
+  /** Runs events one at a time. An error that one throws ends this seat. */
   #handle(event: () => void, ifEnded?: () => void): void {
-    if (this.#backlog.push(() => (this.#farewell ? ifEnded?.() : event())) > 1) return
+    if (this.#backlog.push(() => (this.#endError ? ifEnded?.() : event())) > 1) return
     while (this.#backlog.length > 0) {
       try {
         this.#backlog[0]()
-        if (!this.#farewell) this.#advance()
+        if (!this.#endError) this.#advance()
       } catch (error) {
         this.#end(asTensorSwapError(error))
       } finally {
@@ -187,16 +187,16 @@ export class Member implements CoordinatorEvents {
     }
   }
 
-  #hear(seat: string, letter: Letter): void {
-    if (letter.kind === Kind.stateAck) this.#giving.donation?.acknowledge(seat, letter, this.#now)
-    if (letter.kind === Kind.giveWay) this.#givesWayUntil = this.#now + GIVE_WAY_MS
+  #hear(seat: string, parsed: ParsedFrame): void {
+    if (parsed.kind === Kind.stateAck) this.#supply.donation?.acknowledge(seat, parsed, this.#now)
+    if (parsed.kind === Kind.giveWay) this.#givesWayUntil = this.#now + GIVE_WAY_MS
   }
 
   #corrupt(seat: string, reason: string): void {
     const count = (this.#corruptChunks.get(seat) ?? 0) + 1
     this.#corruptChunks.set(seat, count)
     if (count < MAX_CORRUPT_CHUNKS) this.#needsRetry = true
-    else this.#contacts.blame(seat, `${count} chunks were corrupt: ${reason}`)
+    else this.#links.blame(seat, `${count} chunks were corrupt: ${reason}`)
   }
 
   #follow(version: number, record: GroupRecord): void {
@@ -214,7 +214,7 @@ export class Member implements CoordinatorEvents {
     const isDecided = record.step > before.step
     if (isDecided && self) {
       const received = this.#joining.take(before)
-      this.#giving.reset()
+      this.#supply.reset()
       if (!record.failure) this.#corruptChunks.clear()
       if (this.#isMember) this.#steps.decide(record, received)
     }
@@ -226,13 +226,13 @@ export class Member implements CoordinatorEvents {
     if (before.members.length >= minWorkers) this.#shortSince = this.#now
     if (!isDecided) this.#givesWayUntil = 0
     this.#steps.inbox.discardBefore(record.epoch, record.step)
-    const gone = this.#contacts.update(record)
+    const gone = this.#links.update(record)
     this.#steps.inbox.forget(gone)
     this.#joining.forget(gone)
     this.#disputes.update(record, this.#now)
   }
 
-  /** A misfit's later calls get `CLOSED`, since a loop goes on after a `SHAPE_MISMATCH`. */
+  /** If its calls did not match the group's, later ones get `CLOSED`: a training loop retries after `SHAPE_MISMATCH`. */
   #removed({ reason = "the group's record no longer lists it", isMisfit }: Partial<Drop> = {}): void {
     if (isMisfit) this.#steps.close(misfit('SHAPE_MISMATCH', reason), true)
     const error = isMisfit ? misfit('CLOSED', reason) : dropped(reason)
@@ -250,7 +250,7 @@ export class Member implements CoordinatorEvents {
     this.#joining.advance(record)
     if (this.#isMember) {
       this.#steps.start(record, this.#now)
-      this.#giving.advance(record, this.#now)
+      this.#supply.advance(record, this.#now)
     }
     const next = this.#proposedAt === undefined && this.#change(record)
     if (!next) return
@@ -259,7 +259,7 @@ export class Member implements CoordinatorEvents {
     this.#options.actions.propose(this.#version, JSON.stringify({ ...next, dropped }))
   }
 
-  /** The most pressing change to the record. */
+  /** The most urgent change that this seat should propose, if any. */
   #change(record: GroupRecord): GroupRecord | undefined {
     const [options, steps, now] = [this.#options, this.#steps, this.#now]
     const view = {
@@ -267,33 +267,33 @@ export class Member implements CoordinatorEvents {
       record,
       steps,
       now,
-      donation: this.#giving.donation,
+      donation: this.#supply.donation,
       isLeaving: this.#isLeaving,
       waitingSince: this.#waitingSince,
       shortSince: this.#shortSince,
     }
     const commit = commitOf(view)
-    // A whole result is kept, even if one of those who hold it has gone since.
+    // A round that every member has voted on commits, even if one of them has gone since.
     if (commit && now >= this.#givesWayUntil) return commit
     if (this.#isLeaving && !steps.call) return remove(record, [{ seat: options.seat, reason: 'it left' }])
-    const tidied = this.#present && pruned(record, this.#present, options)
+    const tidied = this.#present && withoutAbsent(record, this.#present, options)
     if (tidied) return tidied
-    const accusations = this.#contacts.accusations(record)
+    const accusations = this.#links.accusations(record)
     if (accusations.length > 0) return accuse(record, accusations)
     const verdict = this.#disputes.verdict(record, now)
     if (verdict) return drop(record, [verdict], options)
     if (this.#needsRetry) return retry(record)
-    const own = this.#joining.change(record) ?? this.#giving.change(record)
-    return own ?? (this.#isMember && !commit ? setbackOf(view) : undefined)
+    const own = this.#joining.change(record) ?? this.#supply.change(record)
+    return own ?? (this.#isMember && !commit ? failureOrDropOf(view) : undefined)
   }
 
   #end(error: TensorSwapError | undefined, isRecordFinal = false): void {
-    if (this.#farewell) return
-    this.#farewell = error ?? left()
-    this.#giving.reset()
-    this.#steps.close(this.#farewell, isRecordFinal)
-    this.#contacts.close()
-    // Calls made from within `settled` are refused first.
+    if (this.#endError) return
+    this.#endError = error ?? left()
+    this.#supply.reset()
+    this.#steps.close(this.#endError, isRecordFinal)
+    this.#links.close()
+    // It is queued, so that calls made from within `settled` are refused before it.
     this.#backlog.push(() => this.#options.actions.ended(error))
   }
 }

@@ -9,7 +9,9 @@ const MAX_REASON_CHARACTERS = 2000
 const MAX_EPOCH = 2 ** 32
 const MAX_STEP = 2 ** 47
 
-export interface Seat {
+/** What the record holds about one worker. */
+export interface SeatEntry {
+  /** Names one stay of the worker in the group. */
   seat: string
   peerId: string
   contact: string
@@ -20,12 +22,13 @@ export interface Seat {
   holdsFrom?: string
   /** What a member has said of its state in the sync that is under way, if the members compare theirs. */
   summary?: Summary
-  /** A founder that came after the quorum, until the first sync. */
+  /** It became a founder after the group had its quorum. The first sync clears this. */
   isLate?: boolean
-  /** A member that a sync let in, until it has been through one turn of the loop with the others. */
+  /** A sync has let it in, and it has yet to finish one whole training step with the others. */
   isNew?: boolean
 }
 
+/** The seat `by` reports that its link with the seat `of` is broken. */
 export interface Accusation {
   by: string
   of: string
@@ -47,11 +50,11 @@ export interface Drop {
 /** All that a group agrees on. Every change is one of the pure functions below, proposed by compare-and-set. */
 export interface GroupRecord {
   format: number
-  /** Names the attempt at every undecided step. */
+  /** When it rises, every step that is not yet decided starts again. */
   epoch: number
   /** In rank order. The first is the leader. */
-  members: Seat[]
-  pending: Seat[]
+  members: SeatEntry[]
+  pending: SeatEntry[]
   accusations: Accusation[]
   /** Whether the members have ever made a quorum. */
   isFormed: boolean
@@ -61,7 +64,7 @@ export interface GroupRecord {
   step: number
   /** How many all-reduce rounds have committed. */
   round: number
-  /** How many rounds are behind the members' state, counting those that its donor brought from a lost group. */
+  /** How many rounds have gone into the members' state, counting those that its donor brought from a lost group. */
   totalRounds: number
   /** Why the last step failed, if it did. */
   failure?: Failure
@@ -88,20 +91,20 @@ export const NO_GROUP: GroupRecord = {
   dropped: [],
 }
 
-export const seatsOf = (record: GroupRecord): Seat[] => [...record.members, ...record.pending]
-export const find = (seats: Seat[], seat: string): Seat | undefined => seats.find((one) => one.seat === seat)
-export const joinersOf = (record: GroupRecord): Seat[] => record.pending.filter((one) => one.wantsState)
+export const seatsOf = (record: GroupRecord): SeatEntry[] => [...record.members, ...record.pending]
+export const find = (seats: SeatEntry[], seat: string): SeatEntry | undefined => seats.find((one) => one.seat === seat)
+export const joinersOf = (record: GroupRecord): SeatEntry[] => record.pending.filter((one) => one.wantsState)
 
 /** Whose state the next sync gives. Members that compare their states have no donor until each has described its own. */
-export function donorOf({ members, isAligned }: GroupRecord): Seat | undefined {
+export function donorOf({ members, isAligned }: GroupRecord): SeatEntry | undefined {
   if (isAligned) return members[0]
-  return members.every((one): one is Seat & { summary: Summary } => one.summary !== undefined)
+  return members.every((one): one is SeatEntry & { summary: Summary } => one.summary !== undefined)
     ? furthest(members)
     : undefined
 }
 
 /** Who is given the state in the next sync: the members whose own differs from the donor's, and the joiners. */
-export function receiversOf(record: GroupRecord): Seat[] {
+export function receiversOf(record: GroupRecord): SeatEntry[] {
   const digest = donorOf(record)?.summary?.digest
   const others = digest === undefined ? [] : record.members.filter(({ summary }) => summary?.digest !== digest)
   return [...others, ...joinersOf(record)]
@@ -111,19 +114,19 @@ export function isDisputed(record: GroupRecord, seat: string): boolean {
   return record.accusations.some(({ by, of }) => by === seat || of === seat)
 }
 
-export function enrol(record: GroupRecord, seat: Omit<Seat, 'wantsState'>): GroupRecord {
+export function enrol(record: GroupRecord, seat: Omit<SeatEntry, 'wantsState'>): GroupRecord {
   return { ...record, pending: [...record.pending, { ...seat, wantsState: false }] }
 }
 
 /** Makes a newcomer a founder, which is sound only while no step has been decided. The first sync compares its state. */
-export function admit(record: GroupRecord, joiner: Seat, rules: Rules): GroupRecord {
+export function admit(record: GroupRecord, joiner: SeatEntry, rules: Rules): GroupRecord {
   const members = [...record.members, { ...joiner, isLate: record.isFormed || undefined }]
   const pending = record.pending.filter(({ seat }) => seat !== joiner.seat)
   return { ...retry(record), members, pending, isFormed: record.isFormed || members.length >= rules.minWorkers }
 }
 
-export function amend(record: GroupRecord, seat: string, change: Partial<Seat>): GroupRecord {
-  const amended = (one: Seat) => (one.seat === seat ? { ...one, ...change } : one)
+export function amend(record: GroupRecord, seat: string, change: Partial<SeatEntry>): GroupRecord {
+  const amended = (one: SeatEntry) => (one.seat === seat ? { ...one, ...change } : one)
   return { ...record, members: record.members.map(amended), pending: record.pending.map(amended) }
 }
 
@@ -135,7 +138,7 @@ export function retry(record: GroupRecord): GroupRecord {
   return { ...record, epoch: record.epoch + 1 }
 }
 
-/** A round that follows a free sync begins a turn of the loop, so the new members have been through a whole one. */
+/** A round that follows a sync with no messages starts the next training step, so no member is new any more. */
 export function commitRound(record: GroupRecord, followsSync: boolean): GroupRecord {
   const { step, round, totalRounds } = record
   const members = record.members.map((one) => (followsSync && one.isNew ? { ...one, isNew: undefined } : one))
@@ -159,7 +162,7 @@ export function fail(record: GroupRecord, { code, message }: Failure): GroupReco
   return { ...retry(record), members, pending, step: record.step + 1, failure }
 }
 
-/** Takes seats out with no failure. A group with no member left has no state, and starts afresh. */
+/** Takes seats out, and fails no step. A group with no member left has no state, and starts afresh. */
 export function remove(record: GroupRecord, drops: Drop[]): GroupRecord {
   const stays = (seat: string) => !drops.some((drop) => drop.seat === seat)
   const members = record.members.filter(({ seat }) => stays(seat))
@@ -183,7 +186,7 @@ export function drop(record: GroupRecord, drops: Drop[], rules: Rules): GroupRec
 }
 
 /** Forgets what was true of a seat during one sync only. */
-function afterSync({ holdsFrom, summary, ...seat }: Seat): Seat {
+function afterSync({ holdsFrom, summary, ...seat }: SeatEntry): SeatEntry {
   return seat
 }
 
@@ -196,7 +199,7 @@ const areStrings = (...values: unknown[]) => values.every((value) => typeof valu
 
 const areFlags = (...values: unknown[]) => values.every((value) => typeof value === 'boolean')
 
-function isSeat({ seat, peerId, contact, budgetBytes, wantsState, ...rest }: Seat): boolean {
+function isSeat({ seat, peerId, contact, budgetBytes, wantsState, ...rest }: SeatEntry): boolean {
   const { holdsFrom = '', summary, isLate = false, isNew = false } = rest
   return (
     areStrings(seat, peerId, contact, holdsFrom) &&
@@ -226,17 +229,17 @@ function isSound(record: GroupRecord): boolean {
 export function parseRecord(text: string, present?: ReadonlySet<string>): GroupRecord {
   if (text === '') return NO_GROUP
   let cause: unknown
-  let isInOtherHands = false
+  let isOtherReleaseLive = false
   try {
     const record = JSON.parse(text) as GroupRecord
     if (record.format !== FORMAT) {
-      isInOtherHands = seatsOf(record).some(({ seat }) => present?.has(seat))
-      if (!isInOtherHands) return NO_GROUP
+      isOtherReleaseLive = seatsOf(record).some(({ seat }) => present?.has(seat))
+      if (!isOtherReleaseLive) return NO_GROUP
     } else if (isSound(record) && isShallow(record)) return record
   } catch (error) {
     cause = error
   }
-  if (isInOtherHands) {
+  if (isOtherReleaseLive) {
     const message = "the group's workers run another release of TensorSwap; give all of them the same one"
     throw new TensorSwapError('UNSUPPORTED_FORMAT', message)
   }

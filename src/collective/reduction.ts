@@ -29,7 +29,7 @@ export interface ReductionOptions {
 }
 
 /** The contributions that have come for a slice of ours. */
-interface Inbox {
+interface Contributions {
   shares: (Values | undefined)[]
   frames: Frame[]
 }
@@ -54,7 +54,7 @@ export class Reduction {
   readonly #oldest: number[] = []
   readonly #unsent: number[] = []
   readonly #hasResult: Uint8Array
-  readonly #inboxes = new Map<number, Inbox>()
+  readonly #contributions = new Map<number, Contributions>()
   #missingResults: number
   #missingWeights: number
   #state: 'new' | 'running' | 'ended' = 'new'
@@ -147,8 +147,8 @@ export class Reduction {
   /** Releases its frames, and touches no input or output again. The residuals stay as they were. */
   abandon(): void {
     this.#state = 'ended'
-    for (const { frames } of this.#inboxes.values()) for (const frame of frames) frame.release()
-    this.#inboxes.clear()
+    for (const { frames } of this.#contributions.values()) for (const frame of frames) frame.release()
+    this.#contributions.clear()
   }
 
   #checkRoute(rank: number, phase: Phase, slice: number): void {
@@ -172,11 +172,11 @@ export class Reduction {
   }
 
   #takeShare(rank: number, slice: number, frame: Frame): void {
-    const inbox = this.#inboxes.get(slice) ?? { shares: [], frames: [] }
-    if (inbox.shares[rank]) return
-    inbox.shares[rank] = unseal(frame.bytes, this.#plan, slice, rank)
-    inbox.frames.push(frame.retain())
-    this.#inboxes.set(slice, inbox)
+    const received = this.#contributions.get(slice) ?? { shares: [], frames: [] }
+    if (received.shares[rank]) return
+    received.shares[rank] = unseal(frame.bytes, this.#plan, slice, rank)
+    received.frames.push(frame.retain())
+    this.#contributions.set(slice, received)
   }
 
   #settle(slice: number, result: Values): void {
@@ -201,11 +201,11 @@ export class Reduction {
   }
 
   #gatherIfWhole(slice: number): void {
-    const inbox = this.#inboxes.get(slice)
-    if (inbox?.frames.length === this.#others.length) this.#gather(slice, inbox.shares)
+    const received = this.#contributions.get(slice)
+    if (received?.frames.length === this.#others.length) this.#gather(slice, received.shares)
   }
 
-  #gather(slice: number, shares: Inbox['shares']): void {
+  #gather(slice: number, shares: Contributions['shares']): void {
     if (this.#state !== 'running') return
     const { frames, op } = this.#options
     // With no weight at all there is nothing to average, and the result is zeros.
@@ -214,8 +214,8 @@ export class Reduction {
     const frame = frames.take(frameBytesOf(layout))
     const result = valuesIn(frame.bytes, layout)
     reduce(this.#tensors, layout, shares, this.#weights, divisor, result)
-    for (const share of this.#inboxes.get(slice)?.frames ?? []) share.release()
-    this.#inboxes.delete(slice)
+    for (const share of this.#contributions.get(slice)?.frames ?? []) share.release()
+    this.#contributions.delete(slice)
     this.#settle(slice, result)
     if (this.#ranks === 1) {
       frame.release()

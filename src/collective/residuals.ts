@@ -1,10 +1,10 @@
 import { allocate } from '../kernels/memory.js'
 import { countOf, type Operand } from './plan.js'
 
-/** Names that never come again would otherwise take memory for ever. A step of DDP is a round for each bucket. */
+/** A residual is freed after this many rounds without its name. One DDP step takes a round for each bucket. */
 export const MAX_IDLE_ROUNDS = 4096
 
-/** The weights of a round, which are the units of what it leaves behind. */
+/** The weights of a round. The residuals that it leaves are scaled by them. */
 export interface Weighting {
   rank: number
   ranks: number
@@ -12,7 +12,7 @@ export interface Weighting {
   total: number
 }
 
-/** One attempt's hold on a tensor's residual, an f32 for each element. It reads `current` and writes all of `next`. */
+/** A tensor's residual, an f32 for each element, as one attempt uses it: it reads `current` and writes all of `next`. */
 export interface Draft {
   /** The tensor's name, and the scope in which that names one tensor. */
   readonly key: string

@@ -1,15 +1,15 @@
 import { grouped, TensorSwapError } from '../errors.js'
 import { CHUNK_ELEMENTS } from '../gradient/header.js'
-import type { Contacts } from './contacts.js'
-import { bodyOf, compose, Kind, type Letter, protocolError } from './envelope.js'
+import { bodyOf, compose, Kind, type ParsedFrame, protocolError } from './envelope.js'
 import { ENVELOPE_BYTES } from './frame.js'
+import type { LinkStates } from './link-states.js'
 import type { MemberOptions, State } from './member-types.js'
-import { type GroupRecord, receiversOf, type Seat } from './record.js'
+import { type GroupRecord, receiversOf, type SeatEntry } from './record.js'
 
 const MAX_MANIFEST_BYTES = 256 * 1024 * 1024
 const MAX_WINDOW_PIECES = 32
 
-interface Manifest {
+interface StateManifest {
   tensors: { name: string; dtype: string; shape: number[]; length: number }[]
   metadata: string
 }
@@ -17,7 +17,7 @@ interface Manifest {
 /** The manifest's length, the manifest and each tensor. No frame spans two parts. */
 function partsOf({ tensors, metadata }: State): Uint8Array[] | TensorSwapError {
   const listed = tensors.map(({ name, dtype, shape, data }) => ({ name, dtype, shape, length: data.length }))
-  const manifest = Buffer.from(JSON.stringify({ tensors: listed, metadata } satisfies Manifest))
+  const manifest = Buffer.from(JSON.stringify({ tensors: listed, metadata } satisfies StateManifest))
   if (manifest.length > MAX_MANIFEST_BYTES) {
     return new TensorSwapError(
       'TOO_LARGE',
@@ -29,7 +29,7 @@ function partsOf({ tensors, metadata }: State): Uint8Array[] | TensorSwapError {
   return [length, manifest, ...tensors.map(({ data }) => data).filter((data) => data.length > 0)]
 }
 
-interface Stream {
+interface Transfer {
   part: number
   offset: number
   sent: number
@@ -42,14 +42,14 @@ export class Donation {
   readonly askedAt: number
   error: TensorSwapError | undefined
   readonly #options: MemberOptions
-  readonly #contacts: Contacts
+  readonly #links: LinkStates
   readonly #step: number
-  readonly #streams = new Map<string, Stream>()
+  readonly #transfers = new Map<string, Transfer>()
   #parts: Uint8Array[] | undefined
 
-  constructor(options: MemberOptions, contacts: Contacts, step: number, now: number) {
+  constructor(options: MemberOptions, links: LinkStates, step: number, now: number) {
     this.#options = options
-    this.#contacts = contacts
+    this.#links = links
     this.#step = step
     this.askedAt = now
   }
@@ -65,16 +65,16 @@ export class Donation {
     else this.#parts = parts
   }
 
-  acknowledge(seat: string, { step, slice }: Letter, now: number): void {
-    const stream = this.#streams.get(seat)
-    if (!stream || step !== this.#step || slice !== stream.acknowledged || slice >= stream.sent) return
-    stream.acknowledged++
-    stream.movedAt = now
+  acknowledge(seat: string, { step, slice }: ParsedFrame, now: number): void {
+    const transfer = this.#transfers.get(seat)
+    if (!transfer || step !== this.#step || slice !== transfer.acknowledged || slice >= transfer.sent) return
+    transfer.acknowledged++
+    transfer.movedAt = now
   }
 
   /** The receivers that have taken nothing since `time`. */
-  stalled(record: GroupRecord, time: number): Seat[] {
-    return this.#needy(record).filter(({ seat }) => (this.#streams.get(seat)?.movedAt ?? Infinity) <= time)
+  stalled(record: GroupRecord, time: number): SeatEntry[] {
+    return this.#unserved(record).filter(({ seat }) => (this.#transfers.get(seat)?.movedAt ?? Infinity) <= time)
   }
 
   pump(record: GroupRecord, now: number): void {
@@ -82,30 +82,34 @@ export class Donation {
     if (!parts) return
     const { frames, budgetBytes, chunkElements = CHUNK_ELEMENTS } = this.#options
     const pieceBytes = 4 * Math.min(chunkElements, CHUNK_ELEMENTS)
-    const needy = this.#needy(record)
-    const window = Math.max(1, Math.min(MAX_WINDOW_PIECES, Math.floor(budgetBytes / (2 * pieceBytes * needy.length))))
-    for (const { seat } of needy) {
+    const unserved = this.#unserved(record)
+    const window = Math.max(
+      1,
+      Math.min(MAX_WINDOW_PIECES, Math.floor(budgetBytes / (2 * pieceBytes * unserved.length))),
+    )
+    for (const { seat } of unserved) {
       const fresh = { part: 0, offset: 0, sent: 0, acknowledged: 0, movedAt: now }
-      const stream = this.#streams.get(seat) ?? fresh
-      this.#streams.set(seat, stream)
+      const transfer = this.#transfers.get(seat) ?? fresh
+      this.#transfers.set(seat, transfer)
       while (
-        this.#contacts.isLinked(seat) &&
-        stream.part < parts.length &&
-        stream.sent - stream.acknowledged < window
+        this.#links.isLinked(seat) &&
+        transfer.part < parts.length &&
+        transfer.sent - transfer.acknowledged < window
       ) {
-        const piece = parts[stream.part].subarray(stream.offset, stream.offset + pieceBytes)
-        const envelope = { kind: Kind.state, step: this.#step, slice: stream.sent++ }
+        const piece = parts[transfer.part].subarray(transfer.offset, transfer.offset + pieceBytes)
+        const envelope = { kind: Kind.state, step: this.#step, slice: transfer.sent++ }
         const frame = compose(frames, envelope, piece.length)
         frame.bytes.set(piece, ENVELOPE_BYTES)
-        this.#contacts.send(seat, frame)
-        stream.movedAt = now
-        stream.offset += piece.length
-        if (stream.offset === parts[stream.part].length) Object.assign(stream, { part: stream.part + 1, offset: 0 })
+        this.#links.send(seat, frame)
+        transfer.movedAt = now
+        transfer.offset += piece.length
+        if (transfer.offset === parts[transfer.part].length)
+          Object.assign(transfer, { part: transfer.part + 1, offset: 0 })
       }
     }
   }
 
-  #needy(record: GroupRecord): Seat[] {
+  #unserved(record: GroupRecord): SeatEntry[] {
     return receiversOf(record).filter(({ holdsFrom }) => holdsFrom !== this.#options.seat)
   }
 }
@@ -116,7 +120,7 @@ export class Reception {
   /** Set once it is whole. */
   state: State | undefined
   readonly #tensors: State['tensors'] = []
-  #manifest: Manifest | undefined
+  #manifest: StateManifest | undefined
   #hasLength = false
   #part = new Uint8Array(4)
   #offset = 0
@@ -127,7 +131,7 @@ export class Reception {
   }
 
   /** Throws on a protocol error. */
-  receive({ slice, frame }: Letter): void {
+  receive({ slice, frame }: ParsedFrame): void {
     const piece = bodyOf(frame)
     if (
       this.state ||
@@ -168,13 +172,13 @@ export class Reception {
   }
 }
 
-function parseManifest(text: string): Manifest {
+function parseManifest(text: string): StateManifest {
   const isCount = (value: number) => Number.isSafeInteger(value) && value >= 0
-  const isSound = ({ name, dtype, shape, length }: Manifest['tensors'][number]) =>
+  const isSound = ({ name, dtype, shape, length }: StateManifest['tensors'][number]) =>
     typeof name === 'string' && typeof dtype === 'string' && shape.every(isCount) && isCount(length)
-  let manifest: Manifest | undefined
+  let manifest: StateManifest | undefined
   try {
-    const parsed = JSON.parse(text) as Manifest
+    const parsed = JSON.parse(text) as StateManifest
     if (typeof parsed.metadata === 'string' && parsed.tensors.every(isSound)) manifest = parsed
   } catch {
     throw protocolError('a state whose manifest cannot be read')

@@ -1,7 +1,7 @@
 import { TensorSwapError } from '../errors.js'
-import { Attempt, type AttemptContext, type Call, type DescribedCall } from './attempt.js'
+import { type AttemptContext, type DescribedCall, StepAttempt, type StepCall } from './attempt.js'
 import { describe, digestOf } from './description.js'
-import type { Letter } from './envelope.js'
+import type { ParsedFrame } from './envelope.js'
 import { Inbox, MAX_ACTIVE_STEPS } from './inbox.js'
 import type { Outcome, ReduceCall, State } from './member-types.js'
 import { type GroupRecord, joinersOf } from './record.js'
@@ -16,12 +16,12 @@ interface Decision {
 export class Steps {
   readonly inbox = new Inbox()
   readonly #context: AttemptContext
-  readonly #calls: Call[] = []
+  readonly #calls: StepCall[] = []
   /** One for each of the first calls. */
-  #attempts: Attempt[] = []
+  #attempts: StepAttempt[] = []
   /** Steps that failed before this seat called them. */
   readonly #decisions: Decision[] = []
-  /** What a `syncState` gives if it is the next call. Every member works this out from the same record. */
+  /** Set if a `syncState` as the next call would be free: it then gives this at once, and sends no message. */
   #freeSync: Outcome | undefined
   #followsSync = false
   #described: Pick<DescribedCall, 'description' | 'digest'> | undefined
@@ -31,11 +31,11 @@ export class Steps {
   }
 
   /** The call for the record's next step. */
-  get call(): Call | undefined {
+  get call(): StepCall | undefined {
     return this.#calls[0]
   }
 
-  get attempt(): Attempt | undefined {
+  get attempt(): StepAttempt | undefined {
     return this.#attempts[0]
   }
 
@@ -48,7 +48,7 @@ export class Steps {
     return this.#followsSync
   }
 
-  add(call: Call): void {
+  add(call: StepCall): void {
     this.#calls.push(call)
     this.#settle()
   }
@@ -73,28 +73,28 @@ export class Steps {
     this.#attempts = []
   }
 
-  /** Begins what can be begun. The record must have this seat as a member. */
+  /** Starts an attempt for each call that can have one. The record must have this seat as a member. */
   start(record: GroupRecord, now: number): void {
     while (this.#attempts.length < Math.min(this.#calls.length, MAX_ACTIVE_STEPS)) {
       const index = this.#attempts.length
       if (!this.#canStart(record, index)) return
-      const attempt = new Attempt(this.#context, this.#describe(index), record, record.step + index, now)
+      const attempt = new StepAttempt(this.#context, this.#describe(index), record, record.step + index, now)
       this.#attempts.push(attempt)
       attempt.start()
       for (const { seat } of record.members) {
-        for (const letter of this.inbox.take(seat, record.epoch, record.step + index))
-          attempt.receive(seat, letter, now)
+        for (const parsed of this.inbox.take(seat, record.epoch, record.step + index))
+          attempt.receive(seat, parsed, now)
       }
     }
   }
 
   /** Takes the frame's reference. */
-  receive(record: GroupRecord, seat: string, letter: Letter, now: number): void {
-    const index = letter.step - record.step
-    if (letter.epoch > record.epoch) this.inbox.keep(seat, letter)
-    else if (letter.epoch < record.epoch || index < 0) letter.frame.release()
-    else if (index < this.#attempts.length) this.#attempts[index].receive(seat, letter, now)
-    else this.inbox.keep(seat, letter)
+  receive(record: GroupRecord, seat: string, parsed: ParsedFrame, now: number): void {
+    const index = parsed.step - record.step
+    if (parsed.epoch > record.epoch) this.inbox.keep(seat, parsed)
+    else if (parsed.epoch < record.epoch || index < 0) parsed.frame.release()
+    else if (index < this.#attempts.length) this.#attempts[index].receive(seat, parsed, now)
+    else this.inbox.keep(seat, parsed)
   }
 
   /** Fails every call. A round that this seat has voted on may have committed, unless the record says otherwise. */
@@ -119,7 +119,7 @@ export class Steps {
 
   #canStart(record: GroupRecord, index: number): boolean {
     const { reduce, refusal } = this.#calls[index]
-    if (refusal || this.#context.contacts.missing(record.members).length > 0) return false
+    if (refusal || this.#context.links.missing(record.members).length > 0) return false
     // A sync may turn out to be free, and so take no number, or may change the members.
     if (!reduce) return index === 0
     if (record.members.length < this.#context.options.minWorkers) return false

@@ -8,9 +8,9 @@ export interface Summary {
   digest: string
   /** A hash of the names, dtypes and shapes that another state must have to fit this worker. */
   layout: string
-  /** How many committed rounds are behind the state, also in groups that were lost. */
+  /** How many committed rounds have gone into the state, including those of groups that were lost. */
   rounds: number
-  /** How far training has come by the state's own counters, the most telling first. */
+  /** How far training has come by the state's own counters, in order of importance. */
   steps: number[]
   /** A hash of the parameters alone, if other parts of the state may rightly differ between members. */
   weights?: string
@@ -40,12 +40,15 @@ export function isSummary({ digest, layout, rounds, steps, weights = '', isFinit
 }
 
 /**
- * The member whose state all take: the one with most rounds. Members that have been through the same rounds should be
- * equal, so among them finite weights win, and then the commonest. Before any round that would let fresh workers outvote
- * a checkpoint. Next come most steps; the first quorum; the commonest layout, so that one misfit cannot turn out all the
- * others; finite weights; and the lowest id.
+ * The member whose state all take. Each of these breaks the ties of the one before:
+ * 1. The most rounds.
+ * 2. Finite weights, and then the commonest, since members with the same rounds should be equal. This is skipped before
+ *    the first round, when it would let fresh workers outvote a checkpoint.
+ * 3. The most steps, and then being in the first quorum.
+ * 4. The commonest layout, so that one worker with another model cannot make all the others leave.
+ * 5. Finite weights, and then the lowest peer id.
  */
-export function furthest<Member extends Candidate>(members: Member[]): Member | undefined {
+export function furthest<Entry extends Candidate>(members: Entry[]): Entry | undefined {
   const counts = new Map<string, number>()
   for (const { summary } of members) counts.set(summary.layout, (counts.get(summary.layout) ?? 0) + 1)
   const weightsOf = ({ weights, digest }: Summary): string => weights ?? digest
@@ -53,7 +56,7 @@ export function furthest<Member extends Candidate>(members: Member[]): Member | 
   // A new member would only repeat its donor's vote.
   for (const { summary } of members.filter(({ isNew }) => !isNew))
     votes.set(weightsOf(summary), (votes.get(weightsOf(summary)) ?? 0) + 1)
-  const meritsOf = ({ summary, isLate }: Member): number[] => {
+  const meritsOf = ({ summary, isLate }: Entry): number[] => {
     const { rounds, layout, steps } = summary
     const finite = summary.isFinite === false ? 0 : 1
     return [
@@ -65,10 +68,10 @@ export function furthest<Member extends Candidate>(members: Member[]): Member | 
       finite,
     ]
   }
-  const isAhead = (one: Member, other: Member): boolean => {
+  const isAhead = (one: Entry, other: Entry): boolean => {
     const [ours, theirs] = [meritsOf(one), meritsOf(other)]
     const at = ours.findIndex((merit, index) => merit !== theirs[index])
     return at < 0 ? one.peerId < other.peerId : ours[at] > theirs[at]
   }
-  return members.reduce<Member | undefined>((best, one) => (!best || isAhead(one, best) ? one : best), undefined)
+  return members.reduce<Entry | undefined>((best, one) => (!best || isAhead(one, best) ? one : best), undefined)
 }

@@ -1,5 +1,5 @@
 import type { CoordinatorEvents } from '../collective/coordinator.js'
-import { type ServedSeat, serveCoordinator } from '../collective/coordinator-link.js'
+import { type ServedWorker, serveCoordinator } from '../collective/coordinator-link.js'
 import { EmbeddedCoordinator } from '../collective/embedded.js'
 import type { FramePool } from '../collective/frame.js'
 import type { Link, LinkHandler } from './link.js'
@@ -21,7 +21,7 @@ export class CoordinatorRole implements Role {
   }
 
   attach(seat: LinkTarget, link: Link): LinkHandler {
-    let served: ServedSeat | undefined
+    let served: ServedWorker | undefined
     return {
       open: () => {
         served = serveCoordinator(this.coordinator, seat ?? '', this.#frames, (frame) => link.send(frame))

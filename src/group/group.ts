@@ -4,9 +4,9 @@ import { messageOf, TensorSwapError } from '../errors.js'
 import { allocate } from '../kernels/memory.js'
 import type * as api from './api.js'
 import type { Membership } from './membership.js'
-import { checkFit, noteOf, type PlainState, plainStateOf, receivedState, summaryOf } from './state.js'
-import { byName, isLendable, Loans, namedOf, type Plain, plainsOf, targetsOf } from './tensors.js'
-import type { Failure, Need, Outcome, ReduceCall } from './thread-messages.js'
+import { checkFit, type FlatState, flattenState, noteOf, receivedState, summaryOf } from './state.js'
+import { byName, type FlatTensor, flattenTensors, isLendable, Loans, namedOf, targetsOf } from './tensors.js'
+import type { Failure, Outcome, ReduceCall, StateRequest } from './thread-messages.js'
 
 const REDUCIBLE = ['F32', 'F16', 'BF16']
 
@@ -49,32 +49,32 @@ function termsOf(options: api.AllReduceOptions<unknown>): Pick<ReduceCall, 'op' 
 
 /** Checks a call and lends its arrays. `unlent` are the results that will come as new arrays from the thread. */
 function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.NamedTensors>, loans: Loans) {
-  const plains = plainsOf(tensors)
+  const flats = flattenTensors(tensors)
   const terms = termsOf(options)
-  const other = plains.find(({ dtype }) => !REDUCIBLE.includes(dtype))
+  const other = flats.find(({ dtype }) => !REDUCIBLE.includes(dtype))
   if (other !== undefined)
     throw new TensorSwapError(
       'BAD_ARGUMENT',
       `the tensor '${other.name}' is ${other.dtype}, and only F32, F16 and BF16 are reduced`,
     )
   const { into } = options
-  const targets = into === undefined ? undefined : targetsOf(plains, plainsOf(into))
-  const sorted = plains.toSorted(byName)
-  const unlent: Plain[] = []
-  const inputs = sorted.map((plain) => loans.lend(plain))
-  const outputs = sorted.map((plain) => {
+  const targets = into === undefined ? undefined : targetsOf(flats, flattenTensors(into))
+  const sorted = flats.toSorted(byName)
+  const unlent: FlatTensor[] = []
+  const inputs = sorted.map((flat) => loans.lend(flat))
+  const outputs = sorted.map((flat) => {
     // Made here, since V8 frees an array that has come from another thread only in a full collection.
-    const target = targets?.get(plain.name) ?? (isLendable(plain.data) ? allocate(plain.data.length) : undefined)
-    if (target === undefined || !isLendable(target)) return void unlent.push(plain)
-    plain.data = target
+    const target = targets?.get(flat.name) ?? (isLendable(flat.data) ? allocate(flat.data.length) : undefined)
+    if (target === undefined || !isLendable(target)) return void unlent.push(flat)
+    flat.data = target
     return loans.token(target)
   })
   const resultsOf = (fresh: Uint8Array[]): api.NamedTensors => {
-    for (const [index, plain] of unlent.entries()) {
-      plain.data = fresh[index]
-      targets?.get(plain.name)?.set(plain.data)
+    for (const [index, flat] of unlent.entries()) {
+      flat.data = fresh[index]
+      targets?.get(flat.name)?.set(flat.data)
     }
-    return into ?? namedOf(plains, tensors instanceof Map)
+    return into ?? namedOf(flats, tensors instanceof Map)
   }
   return { call: { ...terms, scope, fingerprint, inputs, outputs }, signal: checkSignal(options), resultsOf }
 }
@@ -110,14 +110,14 @@ export class JoinedGroup implements api.Group {
     supply: () => api.WorkerState<Tensors, Metadata> | Promise<api.WorkerState<Tensors, Metadata>>,
     options: api.SyncStateOptions = {},
   ): Promise<api.SyncResult<Tensors, Metadata>> {
-    const signal = this.#takingTurn(true, () => {
+    const signal = this.#checkOrRefuse(true, () => {
       checkKeys('syncState', options, ['signal'])
       if (typeof supply === 'function') return checkSignal(options)
       throw new TensorSwapError('BAD_ARGUMENT', 'syncState needs a function that returns { tensors, metadata }')
     })
-    let supplied: Promise<PlainState> | undefined
-    const state = (): Promise<PlainState> => {
-      supplied ??= (async () => plainStateOf((await supply()) as api.WorkerState))()
+    let supplied: Promise<FlatState> | undefined
+    const state = (): Promise<FlatState> => {
+      supplied ??= (async () => flattenState((await supply()) as api.WorkerState))()
       return supplied
     }
     const summary = async (): Promise<Summary> => summaryOf(await state(), this.#roundCount.rounds)
@@ -136,11 +136,11 @@ export class JoinedGroup implements api.Group {
     return this.leave()
   }
 
-  /** If `request` throws, the call is refused like any other that is wrong. */
+  /** If `request` throws, the call is refused like any other invalid one. */
   async reduce(request: () => ReduceRequest<api.NamedTensors>): Promise<Outcome & { results: api.NamedTensors }> {
     const loans = new Loans()
     try {
-      const { call, signal, resultsOf } = this.#takingTurn(false, () => prepare(request(), loans))
+      const { call, signal, resultsOf } = this.#checkOrRefuse(false, () => prepare(request(), loans))
       const outcome = await this.#membership.call((id) => [{ type: 'allReduce', id, call }, loans.moved], signal)
       if (this.#hasSynced) this.#roundCount.rounds = outcome.totalRounds
       return { ...outcome, results: resultsOf(outcome.outputs) }
@@ -150,7 +150,7 @@ export class JoinedGroup implements api.Group {
   }
 
   sync(source: StateSource, signal: AbortSignal | undefined): Promise<Outcome> {
-    return this.#sync(source.summary, async () => plainStateOf(await source.state()), signal)
+    return this.#sync(source.summary, async () => flattenState(await source.state()), signal)
   }
 
   /** Uses up the turn of a call that this worker cannot make, so that the step fails for all. */
@@ -160,34 +160,34 @@ export class JoinedGroup implements api.Group {
 
   async #sync(
     summary: () => Promise<Summary>,
-    ownState: () => Promise<PlainState>,
+    ownState: () => Promise<FlatState>,
     signal: AbortSignal | undefined,
   ): Promise<Outcome> {
     const { port } = this.#membership
     const loans = new Loans()
     let isSettled = false
-    const give = async ({ type, id }: Need): Promise<void> => {
+    const give = async ({ type, id }: StateRequest): Promise<void> => {
       if (type === 'needSummary') return port.post({ type: 'summarize', id, summary: await summary() })
       const own = await ownState()
       if (isSettled) return
-      const state = { metadata: noteOf(own), tensors: own.plains.map((plain) => loans.lend(plain)) }
+      const state = { metadata: noteOf(own), tensors: own.flats.map((flat) => loans.lend(flat)) }
       port.post({ type: 'supplyState', id, state }, loans.moved.splice(0))
     }
-    const onNeed = (need: Need): void =>
-      void give(need).catch((error) => {
-        const [{ id }, failure] = [need, refusalOf(error)]
-        if (need.type === 'needSummary') port.post({ type: 'summarize', id, summary: failure })
+    const onRequest = (request: StateRequest): void =>
+      void give(request).catch((error) => {
+        const [{ id }, failure] = [request, refusalOf(error)]
+        if (request.type === 'needSummary') port.post({ type: 'summarize', id, summary: failure })
         else port.post({ type: 'supplyState', id, state: failure })
       })
     try {
-      return await this.#membership.call((id) => [{ type: 'syncState', id }], signal, onNeed)
+      return await this.#membership.call((id) => [{ type: 'syncState', id }], signal, onRequest)
     } finally {
       isSettled = true
       loans.takeBack()
     }
   }
 
-  #takingTurn<Value>(isSync: boolean, check: () => Value): Value {
+  #checkOrRefuse<Value>(isSync: boolean, check: () => Value): Value {
     try {
       return check()
     } catch (error) {
@@ -197,12 +197,12 @@ export class JoinedGroup implements api.Group {
   }
 
   /** The others count this worker as a member by now, so it leaves if it cannot use the state. */
-  async #take(came: NonNullable<Outcome['state']>, own: () => Promise<PlainState>): Promise<api.WorkerState> {
+  async #take(came: NonNullable<Outcome['state']>, own: () => Promise<FlatState>): Promise<api.WorkerState> {
     try {
       const state = receivedState(came)
       // A joiner need not have a state yet. If its callback fails, there is nothing to compare with.
       const [supplied] = await Promise.allSettled([own()])
-      if (supplied.status === 'fulfilled') checkFit(supplied.value.plains, came.tensors)
+      if (supplied.status === 'fulfilled') checkFit(supplied.value.flats, came.tensors)
       return state
     } catch (error) {
       await this.leave()

@@ -8,7 +8,7 @@ import { contactFromWire, contactToWire, type GroupTicket } from '../session/tic
 import { TicketPeer } from '../session/wire.js'
 import { Connector, type GroupNetwork } from './connector.js'
 import type { GroupThread, RolePort } from './group-thread.js'
-import type { Failure, Need, Outcome, RoleCommand, RoleEvent, WorkerOptions } from './thread-messages.js'
+import type { Failure, Outcome, RoleCommand, RoleEvent, StateRequest, WorkerOptions } from './thread-messages.js'
 
 /** The later of two workers dials first. The earlier tries too after this long, in case only it can dial out. */
 const DIAL_BACK_MS = 1000
@@ -33,7 +33,7 @@ export interface MembershipOptions {
 interface PendingCall {
   resolve(outcome: Outcome): void
   reject(error: TensorSwapError): void
-  onNeed?: (need: Need) => void
+  onRequest?: (request: StateRequest) => void
 }
 
 function errorOf({ code, message }: Failure): TensorSwapError {
@@ -84,7 +84,7 @@ export class Membership {
   async call(
     command: (id: number) => [RoleCommand, Uint8Array[]?],
     signal: AbortSignal | undefined,
-    onNeed?: (need: Need) => void,
+    onRequest?: (request: StateRequest) => void,
   ): Promise<Outcome> {
     if (this.#over !== undefined) throw this.#over
     if (signal?.aborted) {
@@ -94,7 +94,7 @@ export class Membership {
     }
     const id = ++this.#lastCall
     this.port.post(...command(id))
-    const settled = new Promise<Outcome>((resolve, reject) => this.#calls.set(id, { resolve, reject, onNeed }))
+    const settled = new Promise<Outcome>((resolve, reject) => this.#calls.set(id, { resolve, reject, onRequest }))
     return signal === undefined ? settled : this.#abortable(signal, settled)
   }
 
@@ -182,7 +182,7 @@ export class Membership {
     else if ('target' in event) this.connector.receive(event)
     else if (event.type === 'joined') this.#joined.resolve()
     else if (event.type === 'ended') this.#end(event.error && this.#explain(event.error))
-    else this.#calls.get(event.id)?.onNeed?.(event)
+    else this.#calls.get(event.id)?.onRequest?.(event)
   }
 
   #end(error: TensorSwapError | undefined): void {

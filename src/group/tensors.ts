@@ -1,4 +1,4 @@
-// The caller's named tensors, to the group thread and back in the same forms.
+// Checks the caller's named tensors, lends them to the group thread, and gives results back in the same forms.
 
 import { badArgument } from '../arguments.js'
 import { grouped, TensorSwapError } from '../errors.js'
@@ -26,13 +26,14 @@ const DTYPES: Record<string, string> = {
 /** Under this, a copy costs less than a loan. */
 const MIN_LOAN_BYTES = 16 * 1024
 
-/** How a tensor was given: the kind of its array, and whether that stood alone. */
+/** How a tensor was given: the class of its typed array, and whether that came bare or as `{ dtype, shape, data }`. */
 export interface Form {
   array: string
   isBare: boolean
 }
 
-export interface Plain {
+/** A checked tensor, as bytes. */
+export interface FlatTensor {
   name: string
   dtype: string
   shape: number[]
@@ -45,7 +46,7 @@ function arrayNameOf(value: unknown): string | undefined {
   return Object.hasOwn(DTYPES, name) ? name : undefined
 }
 
-function plainOf(name: string, given: GroupTensor): Plain {
+function flattenTensor(name: string, given: GroupTensor): FlatTensor {
   const isBare = ArrayBuffer.isView(given)
   const view = isBare ? given : given?.data
   const array = arrayNameOf(view)
@@ -69,21 +70,21 @@ function plainOf(name: string, given: GroupTensor): Plain {
   throw new TensorSwapError('SHAPE_MISMATCH', `${where} ${sizes}`)
 }
 
-export const byName = (a: Plain, b: Plain): number => (a.name < b.name ? -1 : 1)
+export const byName = (a: FlatTensor, b: FlatTensor): number => (a.name < b.name ? -1 : 1)
 
 /** In the caller's order. */
-export function plainsOf(tensors: NamedTensors): Plain[] {
+export function flattenTensors(tensors: NamedTensors): FlatTensor[] {
   if (typeof tensors !== 'object' || tensors === null || ArrayBuffer.isView(tensors) || Array.isArray(tensors))
     throw new TensorSwapError('BAD_ARGUMENT', 'tensors need names, as in { w: values }')
   const entries = tensors instanceof Map ? [...tensors] : Object.entries(tensors)
-  const plains = entries.map(([name, tensor]) => plainOf(String(name), tensor))
-  if (new Set(plains.map(({ name }) => name)).size === plains.length) return plains
+  const flats = entries.map(([name, tensor]) => flattenTensor(String(name), tensor))
+  if (new Set(flats.map(({ name }) => name)).size === flats.length) return flats
   throw new TensorSwapError('BAD_ARGUMENT', 'two tensors have the same name')
 }
 
 /** Each `data` must span its own buffer. */
-export function namedOf(plains: Plain[], isMap: boolean): NamedTensors {
-  const entries = plains.map(({ name, dtype, shape, data, form }): [string, GroupTensor] => {
+export function namedOf(flats: FlatTensor[], isMap: boolean): NamedTensors {
+  const entries = flats.map(({ name, dtype, shape, data, form }): [string, GroupTensor] => {
     const maker = Object.hasOwn(DTYPES, form.array) && (globalThis as Record<string, unknown>)[form.array]
     const view = maker ? new (maker as ViewMaker)(data.buffer) : new Uint8Array(data.buffer)
     return [name, form.isBare && maker ? view : { dtype, shape, data: view }]
@@ -92,8 +93,8 @@ export function namedOf(plains: Plain[], isMap: boolean): NamedTensors {
 }
 
 /** Where each input's result goes, by name. A retry needs the inputs as they were, so no result may lie over one. */
-export function targetsOf(inputs: Plain[], into: Plain[]): Map<string, Uint8Array> {
-  const targets = new Map(into.map((plain) => [plain.name, plain]))
+export function targetsOf(inputs: FlatTensor[], into: FlatTensor[]): Map<string, Uint8Array> {
+  const targets = new Map(into.map((flat) => [flat.name, flat]))
   const spans = new Map<ArrayBufferLike, { name: string; start: number; end: number; isTarget: boolean }[]>()
   for (const { name, dtype, data } of inputs) {
     const target = targets.get(name)
@@ -135,7 +136,7 @@ export class Loans {
   readonly moved: Uint8Array[] = []
   readonly #lent = new Map<number, Uint8Array>()
 
-  lend({ name, dtype, shape, data }: Omit<Plain, 'form'>): LentTensor {
+  lend({ name, dtype, shape, data }: Omit<FlatTensor, 'form'>): LentTensor {
     if (isLendable(data)) return { name, dtype, shape, data: this.token(data) }
     const copy = new Uint8Array(data)
     this.moved.push(copy)

@@ -62,7 +62,7 @@ export interface Outcome extends member.Outcome {
 }
 
 /** A sync asks for a summary of this worker's state, or for the state itself. */
-export interface Need {
+export interface StateRequest {
   type: 'needSummary' | 'needState'
   id: number
 }
@@ -76,7 +76,7 @@ export type RoleEvent =
   | { type: 'disconnect'; seat: string }
   | LinkEvent
   | { type: 'joined' }
-  | Need
+  | StateRequest
   | { type: 'settled'; id: number; outcome: Outcome | Failure }
   /** The role's last event, once its connections have sent what they held. */
   | { type: 'ended'; error?: Failure }

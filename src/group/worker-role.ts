@@ -1,7 +1,7 @@
 import type { Coordinator } from '../collective/coordinator.js'
 import { type RemoteCoordinator, remoteCoordinator } from '../collective/coordinator-link.js'
 import type { FramePool } from '../collective/frame.js'
-import { Member } from '../collective/member.js'
+import { GroupMember } from '../collective/member.js'
 import type { MemberActions } from '../collective/member-types.js'
 import type { Operand } from '../collective/reduction.js'
 import type { Summary } from '../collective/summary.js'
@@ -54,7 +54,7 @@ export class WorkerRole implements Role {
   readonly #options: WorkerOptions
   readonly #frames: FramePool
   readonly #emit: Emit
-  readonly #member: Member
+  readonly #member: GroupMember
   readonly #links = new Map<string, Link>()
   readonly #calls = new Map<number, CallMemory>()
   #coordinator: Coordinator | undefined
@@ -67,7 +67,7 @@ export class WorkerRole implements Role {
     this.#frames = frames
     this.#emit = emit
     const roundTripMs = (other: string): number => this.#links.get(other)?.roundTripMs ?? 0
-    this.#member = new Member({ ...options, frames, roundTripMs, actions: this.#actions() })
+    this.#member = new GroupMember({ ...options, frames, roundTripMs, actions: this.#actions() })
     if ('urls' in coordinator) this.#coordinator = etcdCoordinator({ ...coordinator, seat, timeoutMs }, this.#member)
     if (!('hosted' in coordinator)) return
     const local = roleOf(coordinator.hosted)

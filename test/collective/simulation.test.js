@@ -1,5 +1,5 @@
 import { afterEach, expect, test, vi } from 'vitest'
-import { Attempt } from '../../dist/collective/attempt.js'
+import { StepAttempt } from '../../dist/collective/attempt.js'
 import { Disputes } from '../../dist/collective/disputes.js'
 import { Inbox } from '../../dist/collective/inbox.js'
 import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
@@ -19,7 +19,7 @@ test('a group keeps its promises through every fault at every phase', () => {
 })
 
 test('it is caught if the leader commits without the votes', () => {
-  vi.spyOn(Attempt.prototype, 'isHeldByAll', 'get').mockImplementation(function () {
+  vi.spyOn(StepAttempt.prototype, 'isHeldByAll', 'get').mockImplementation(function () {
     return this.hasVoted
   })
   expect(sweep).toThrow(/for a round that committed/)

@@ -2,7 +2,7 @@ import { once } from 'node:events'
 import { createServer } from 'node:net'
 import { setImmediate as turn } from 'node:timers/promises'
 import { expect, it, onTestFinished, vi } from 'vitest'
-import { compose, Kind, open } from '../../dist/collective/envelope.js'
+import { compose, Kind, parseFrame } from '../../dist/collective/envelope.js'
 import { FramePool, MAX_FRAME_BYTES } from '../../dist/collective/frame.js'
 import { Link } from '../../dist/group/link.js'
 import { seededRandom } from '../support/random.js'
@@ -15,7 +15,7 @@ function linkEnd(timeoutMs = TIMEOUT_MS) {
   end.link = new Link(end.frames, timeoutMs, {
     open: () => (end.isOpen = true),
     frame(frame) {
-      end.received.push(open(frame).slice)
+      end.received.push(parseFrame(frame).slice)
       frame.release()
     },
     stalled: (isStalled) => (end.isStalled = isStalled),

@@ -16,8 +16,8 @@ test.each(IS_LONG ? [3, 9, 15] : [3])(
 test('it is caught if chunks of an earlier attempt are counted', () => {
   onTestFinished(() => vi.restoreAllMocks())
   const { receive } = Steps.prototype
-  vi.spyOn(Steps.prototype, 'receive').mockImplementation(function (record, seat, letter, now) {
-    receive.call(this, record, seat, { ...letter, epoch: Math.max(letter.epoch, record.epoch) }, now)
+  vi.spyOn(Steps.prototype, 'receive').mockImplementation(function (record, seat, parsed, now) {
+    receive.call(this, record, seat, { ...parsed, epoch: Math.max(parsed.epoch, record.epoch) }, now)
   })
   expect(() => {
     for (let seed = 0; seed < 20 * PAIRS; seed++) simulate(seed)

@@ -3,25 +3,9 @@ import { fileURLToPath } from 'node:url'
 import { describe, expect, it, onTestFinished } from 'vitest'
 import { Child } from '../support/child.js'
 import { startEtcd } from '../support/etcd.js'
-import { startWorker } from '../support/groups.js'
+import { expectAgreement, laterRoundWith, roundsOf, roundWith, startWorker } from '../support/groups.js'
 import { TestNetwork } from '../support/network.js'
 import { cli } from '../support/peers.js'
-
-const roundsOf = (worker) => worker.events.filter(({ event }) => event === 'round')
-const roundWith = (worker, count) => worker.event('round', ({ contributors }) => contributors.length === count)
-const laterRoundWith = (worker, count) => {
-  const seen = roundsOf(worker).at(-1)?.round ?? -1
-  return worker.event('round', ({ round, contributors }) => round > seen + 1 && contributors.length === count)
-}
-
-function expectAgreement(workers) {
-  const seen = new Map()
-  for (const { round, digest, contributors } of workers.flatMap(roundsOf)) {
-    expect(seen.get(round) ?? `${digest} ${contributors}`).toBe(`${digest} ${contributors}`)
-    seen.set(round, `${digest} ${contributors}`)
-  }
-  expect(seen.size).toBeGreaterThan(0)
-}
 
 describe.each(['embedded', 'etcd'])('with the %s coordinator', (kind) => {
   async function makeGroup(...flags) {

@@ -14,8 +14,9 @@ async function freeUrls(count) {
 }
 
 /** Real etcd servers on loopback, which stop with the test. `restart` brings one back on its data and ports. */
-export async function startEtcdCluster(size, moreFlags = {}) {
+export async function startEtcdCluster(size, moreFlags = {}, host = undefined) {
   const urls = await freeUrls(2 * size)
+  if (host) urls[0] = `http://${host.address}:2379`
   const peerUrls = urls.splice(size)
   const start = async (url, index) => {
     const flags = {
@@ -35,7 +36,11 @@ export async function startEtcdCluster(size, moreFlags = {}) {
       url,
       async restart() {
         await server.child?.kill()
-        server.child = new Child([ETCD, ...Object.entries(flags).map(([name, value]) => `--${name}=${value}`)])
+        server.child = new Child([
+          ...(host?.prefix ?? []),
+          ETCD,
+          ...Object.entries(flags).map(([name, value]) => `--${name}=${value}`),
+        ])
         await server.child.until(({ stderr }) =>
           /serving (insecure client requests|client traffic insecurely)/.test(stderr),
         )
@@ -48,7 +53,7 @@ export async function startEtcdCluster(size, moreFlags = {}) {
   return Promise.all(urls.map(start))
 }
 
-/** One server: `{ url, child, restart }`. */
-export async function startEtcd(flags) {
-  return (await startEtcdCluster(1, flags))[0]
+/** One server: `{ url, child, restart }`. It may run on a host of a `TestNetwork`. */
+export async function startEtcd(flags, host) {
+  return (await startEtcdCluster(1, flags, host))[0]
 }

@@ -2,7 +2,7 @@ import { remoteCoordinator, serveCoordinator } from '../../dist/collective/coord
 import { EmbeddedCoordinator } from '../../dist/collective/embedded.js'
 import { Kind, PHASES } from '../../dist/collective/envelope.js'
 import { ENVELOPE_BYTES, FramePool } from '../../dist/collective/frame.js'
-import { Member } from '../../dist/collective/member.js'
+import { GroupMember } from '../../dist/collective/member.js'
 import { NO_GROUP, parseRecord } from '../../dist/collective/record.js'
 import { Clock, connection, Host, TICK_MS } from './group-simulator-network.js'
 import { seededRandom } from './random.js'
@@ -147,7 +147,15 @@ class Worker extends Host {
       ended: (error) => this.do(() => this.#end(error)),
     }
     const { frames } = world
-    this.member = new Member({ ...world.options, seat: this.seat, peerId, contact: '', frames, actions, ...options })
+    this.member = new GroupMember({
+      ...world.options,
+      seat: this.seat,
+      peerId,
+      contact: '',
+      frames,
+      actions,
+      ...options,
+    })
     this.#attach()
   }
 

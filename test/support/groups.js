@@ -1,5 +1,5 @@
 import { fileURLToPath } from 'node:url'
-import { onTestFinished } from 'vitest'
+import { expect, onTestFinished } from 'vitest'
 import { Child } from './child.js'
 import { startPeer } from './peers.js'
 import { seededRandom } from './random.js'
@@ -22,4 +22,20 @@ export function startWorker(ticket, script, { prefix = [], env, program = 'group
   const child = new Child([...prefix, process.execPath, path, JSON.stringify({ ticket, ...script })], { env })
   onTestFinished(() => child.kill())
   return child
+}
+
+export const roundsOf = (worker) => worker.events.filter(({ event }) => event === 'round')
+export const roundWith = (worker, count) => worker.event('round', ({ contributors }) => contributors.length === count)
+export const laterRoundWith = (worker, count) => {
+  const seen = roundsOf(worker).at(-1)?.round ?? -1
+  return worker.event('round', ({ round, contributors }) => round > seen + 1 && contributors.length === count)
+}
+
+export function expectAgreement(workers) {
+  const seen = new Map()
+  for (const { round, digest, contributors } of workers.flatMap(roundsOf)) {
+    expect(seen.get(round) ?? `${digest} ${contributors}`).toBe(`${digest} ${contributors}`)
+    seen.set(round, `${digest} ${contributors}`)
+  }
+  expect(seen.size).toBeGreaterThan(0)
 }

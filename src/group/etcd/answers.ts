@@ -20,7 +20,7 @@ export interface Pair {
   writes: number
 }
 
-export interface Snapshot {
+export interface RangeAnswer {
   clusterId: string
   revision: number
   pairs: Pair[]
@@ -69,12 +69,12 @@ function pairOf({ key, value = '', mod_revision, version = '0' }: Fields): Pair 
 }
 
 /** For a write, of whose answer nothing is needed but that it is etcd's. */
-export function readHeader({ header }: Fields): Omit<Snapshot, 'pairs'> {
+export function readHeader({ header }: Fields): Omit<RangeAnswer, 'pairs'> {
   const { cluster_id = '0', revision } = fieldsOf(header, 'header')
   return { clusterId: textOf(cluster_id, /^\d{1,20}$/, 'cluster_id'), revision: countOf(revision, 'revision') }
 }
 
-export function readSnapshot(answer: Fields): Snapshot {
+export function readRange(answer: Fields): RangeAnswer {
   const header = readHeader(answer)
   const pairs = listOf(answer.kvs, 'kvs').map(pairOf)
   if (pairs.some(({ revision }) => revision > header.revision)) throw malformed('revision')

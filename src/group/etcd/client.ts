@@ -35,7 +35,7 @@ const STALE_TOKEN = /user name is empty|invalid auth token|revision of auth stor
 /** Authentication may be turned on, or a user changed, between a login and its use, so one new login is too few. */
 const MAX_LOGINS = 2
 
-/** What etcd says when trying again cannot help, and what does. */
+/** Errors of etcd that no retry can help, each with the advice for the user. */
 const REFUSALS: [RegExp, string][] = [
   [/authentication failed/, 'correct the user and password in the URL'],
   [/user name is empty/, 'it needs a login, so put a user and a password in the URL'],

@@ -1,18 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises'
+import pRetry from 'p-retry'
 import type { Coordinator, CoordinatorEvents } from '../../collective/coordinator.js'
 import { messageOf, TensorSwapError } from '../../errors.js'
-import {
-  type Changes,
-  type Pair,
-  readChanges,
-  readHeader,
-  readLeaseId,
-  readSnapshot,
-  readTimeToLive,
-} from './answers.js'
+import { type Changes, type Pair, readChanges, readHeader, readLeaseId, readRange, readTimeToLive } from './answers.js'
 import { EtcdClient, isRefusal } from './client.js'
 
 const RETRY_MS = 100
+/** How long a renewal of the lease may go unanswered before another is sent beside it. */
+const RENEW_AGAIN_MS = 2000
 /** How long a check waits for the other endpoints once one has answered. */
 const OTHER_ENDPOINTS_MS = 1000
 
@@ -34,7 +29,7 @@ export async function checkEtcd(urls: readonly string[], timeoutMs: number): Pro
   const client = new EtcdClient(urls, timeoutMs)
   const clusterIds: (string | undefined)[] = []
   const asked = urls.map(async (_, index) => {
-    clusterIds[index] = (await client.call('kv/range', { key: encode('tensorswap/') }, readSnapshot, index)).clusterId
+    clusterIds[index] = (await client.call('kv/range', { key: encode('tensorswap/') }, readRange, index)).clusterId
   })
   try {
     await Promise.any(asked).catch(({ errors }: AggregateError) => {
@@ -52,11 +47,11 @@ export async function checkEtcd(urls: readonly string[], timeoutMs: number): Pro
 }
 
 export function etcdCoordinator(options: EtcdOptions, events: CoordinatorEvents): Coordinator {
-  return new EtcdSeat(options, events)
+  return new EtcdCoordinator(options, events)
 }
 
 /** The record's version is its key's revision. One watch covers all the group's keys, so events keep etcd's order. */
-class EtcdSeat implements Coordinator {
+class EtcdCoordinator implements Coordinator {
   readonly #options: EtcdOptions
   readonly #events: CoordinatorEvents
   readonly #client: EtcdClient
@@ -74,7 +69,7 @@ class EtcdSeat implements Coordinator {
   #writes = 0
   /** How long the lease has been waiting to be granted or renewed. */
   #unansweredMs: number | undefined = 0
-  #trouble = 'no answer'
+  #lastProblem = 'no answer'
 
   constructor(options: EtcdOptions, events: CoordinatorEvents) {
     const { urls, prefix, seat, timeoutMs } = options
@@ -89,9 +84,9 @@ class EtcdSeat implements Coordinator {
     this.#clock = setInterval(() => {
       if (this.#unansweredMs === undefined) return
       this.#unansweredMs += RETRY_MS
-      if (this.#unansweredMs > timeoutMs) this.#lose(`${this.#trouble}, for ${timeoutMs} ms`)
+      if (this.#unansweredMs > timeoutMs) this.#lose(`${this.#lastProblem}, for ${timeoutMs} ms`)
     }, RETRY_MS)
-    this.#run(this.#attend())
+    this.#run(this.#holdLease())
   }
 
   propose(version: number, record: string): void {
@@ -102,7 +97,7 @@ class EtcdSeat implements Coordinator {
     const success = [{ request_put: { key: this.#recordKey, value: encode(record) } }]
     // Sending it twice is harmless: once it has been applied, the comparison fails.
     const send = () => this.#client.call('kv/txn', { compare, success }, readHeader)
-    this.#run(this.#persist(async () => this.#version <= version && send()))
+    this.#run(this.#retry(async () => this.#version <= version && send()))
   }
 
   close(): void {
@@ -127,58 +122,63 @@ class EtcdSeat implements Coordinator {
   }
 
   /** Tries until it works, is refused, or this seat has closed. */
-  async #persist<Result>(work: () => Promise<Result>): Promise<Result> {
-    const { signal } = this.#closing
-    for (let refusals = 0; ; ) {
-      signal.throwIfAborted()
-      try {
-        const result = await work()
-        signal.throwIfAborted()
-        return result
-      } catch (error) {
-        // One member of a cluster may be set up wrongly, so each endpoint has its say.
-        if (isRefusal(error) && ++refusals >= this.#options.urls.length) throw error
-        this.#trouble = messageOf(error)
-      }
-      await sleep(RETRY_MS, undefined, { signal })
+  #retry<Result>(work: () => Promise<Result>): Promise<Result> {
+    let refusals = 0
+    const shouldRetry = ({ error }: { error: Error }): boolean => {
+      this.#lastProblem = error.message
+      // One member of a cluster may be set up wrongly, so each endpoint is asked before a refusal counts.
+      return !isRefusal(error) || ++refusals < this.#options.urls.length
     }
+    const { signal } = this.#closing
+    return pRetry(work, { retries: Number.POSITIVE_INFINITY, minTimeout: RETRY_MS, factor: 1, signal, shouldRetry })
   }
 
-  async #attend(): Promise<void> {
+  async #holdLease(): Promise<void> {
     const { timeoutMs } = this.#options
     const TTL = Math.ceil(timeoutMs / 1000) + 1
-    this.#lease = await this.#persist(() => this.#client.call('lease/grant', { TTL }, readLeaseId))
-    await this.#persist(() => this.#client.call('kv/put', { key: this.#seatKey, lease: this.#lease }, readHeader))
+    this.#lease = await this.#retry(() => this.#client.call('lease/grant', { TTL }, readLeaseId))
+    await this.#retry(() => this.#client.call('kv/put', { key: this.#seatKey, lease: this.#lease }, readHeader))
     await this.#catchUp()
     this.#run(this.#follow())
-    const beatMs = Math.min(1000, timeoutMs / 4)
+    const renewEveryMs = Math.min(1000, timeoutMs / 4)
     for (let latest = 0, seen = 0, stalledMs = 0; ; ) {
       this.#unansweredMs = undefined
-      await sleep(beatMs, undefined, { signal: this.#closing.signal })
+      await sleep(renewEveryMs, undefined, { signal: this.#closing.signal })
       this.#unansweredMs = 0
-      // A watch that is a whole beat behind is on a server or a connection that has gone quiet.
+      // A watch that still lacks the record seen at the last renewal is on a server or a connection that has gone quiet.
       if (this.#version < latest) this.#watch.abort()
-      stalledMs = this.#version < latest && this.#version === seen ? stalledMs + beatMs : 0
+      stalledMs = this.#version < latest && this.#version === seen ? stalledMs + renewEveryMs : 0
       if (stalledMs > timeoutMs)
         throw new Error(`etcd has a newer record, which no watch has brought in ${timeoutMs} ms`)
       seen = this.#version
-      latest = await this.#persist(() => this.#renew())
+      latest = await this.#retry(() => this.#renewOnAnyConnection())
       if (latest < seen) throw new Error("the group's record was deleted from etcd, or put back to an older one")
+    }
+  }
+
+  /** A request on a dead connection waits for its whole timeout, so further ones are sent on new connections meanwhile. */
+  async #renewOnAnyConnection(): Promise<number> {
+    const renewals: Promise<number>[] = []
+    for (;;) {
+      this.#closing.signal.throwIfAborted()
+      renewals.push(this.#renew())
+      const version = await Promise.race([...renewals, sleep(RENEW_AGAIN_MS, undefined, { ref: false })])
+      if (version !== undefined) return version
     }
   }
 
   /** Returns the record's version. */
   async #renew(): Promise<number> {
     const seconds = await this.#client.call('lease/keepalive', { ID: this.#lease }, readTimeToLive)
-    // The watch brings that news in its place among the records.
+    // This only retries. The watch reports the lapse, in its right order among the records.
     if (seconds <= 0) throw new Error("this worker's lease has lapsed")
-    const { pairs } = await this.#client.call('kv/range', { key: this.#recordKey, keys_only: true }, readSnapshot)
+    const { pairs } = await this.#client.call('kv/range', { key: this.#recordKey, keys_only: true }, readRange)
     return pairs.at(0)?.revision ?? 0
   }
 
   /** Starts from the present state, which is sound unless that would skip a record. */
   async #catchUp(): Promise<void> {
-    const { revision, pairs } = await this.#persist(() => this.#client.call('kv/range', this.#range, readSnapshot))
+    const { revision, pairs } = await this.#retry(() => this.#client.call('kv/range', this.#range, readRange))
     const record = pairs.find((pair) => this.#isRecord(pair))
     this.#revision = revision
     this.#seats = new Set(pairs.flatMap((pair) => this.#seatOf(pair) ?? []))
@@ -191,7 +191,7 @@ class EtcdSeat implements Coordinator {
   async #follow(): Promise<void> {
     for (;;) {
       let isCompacted = false
-      await this.#persist(() => {
+      await this.#retry(() => {
         this.#watch = new AbortController()
         const body = { create_request: { ...this.#range, start_revision: this.#revision + 1 } }
         const take = (answer: Record<string, unknown>): void => {

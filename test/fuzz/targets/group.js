@@ -3,7 +3,15 @@ import assert from 'node:assert/strict'
 import { Readable } from 'node:stream'
 import { crc32 } from 'node:zlib'
 import { describe, difference } from '../../../dist/collective/description.js'
-import { BEGIN_BYTES, bodyOf, compose, Kind, open, openWorkers, stamp } from '../../../dist/collective/envelope.js'
+import {
+  BEGIN_BYTES,
+  bodyOf,
+  compose,
+  Kind,
+  parseFrame,
+  parseWorkerFrame,
+  stamp,
+} from '../../../dist/collective/envelope.js'
 import { FramePool } from '../../../dist/collective/frame.js'
 import { planOf } from '../../../dist/collective/plan.js'
 import * as records from '../../../dist/collective/record.js'
@@ -84,7 +92,7 @@ export const GROUP = {
         const frame = (one) => {
           try {
             const before = Buffer.from(one.bytes)
-            stamp(one, openWorkers(one))
+            stamp(one, parseWorkerFrame(one))
             assert(before.equals(one.bytes))
           } finally {
             one.release()
@@ -153,7 +161,7 @@ export const GROUP = {
       for (const [slice, piece] of [words(manifest.length), manifest, Buffer.alloc(4), Buffer.alloc(2)].entries()) {
         const frame = compose(frames, { kind: Kind.state, slice }, piece.length)
         bodyOf(frame).set(piece)
-        reception.receive(open(frame))
+        reception.receive(parseFrame(frame))
       }
       if (reception.state === undefined) return false
       assert(reception.state.tensors.every(({ name, shape }) => isText(name) && shape.every(isCount)))

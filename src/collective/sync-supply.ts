@@ -1,24 +1,24 @@
 import { TensorSwapError } from '../errors.js'
-import type { Contacts } from './contacts.js'
+import type { LinkStates } from './link-states.js'
 import type { MemberOptions } from './member-types.js'
 import { amend, donorOf, find, type GroupRecord, receiversOf } from './record.js'
-import { workersAfterSync } from './rulings.js'
 import { Donation } from './state-transfer.js'
+import { workersAfterSync } from './step-decisions.js'
 import type { Steps } from './steps.js'
 import { isSummary, type Summary } from './summary.js'
 
-/** What a member gives to one sync: a summary of its state if the members compare theirs, and the state if it is the donor. */
-export class Giving {
+/** What a member supplies to one sync: a summary of its state if the members compare theirs, and the state if it is the donor. */
+export class SyncSupply {
   donation: Donation | undefined
   readonly #options: MemberOptions
-  readonly #contacts: Contacts
+  readonly #links: LinkStates
   readonly #steps: Steps
   #hasAsked = false
   #summary: Summary | undefined
 
-  constructor(options: MemberOptions, contacts: Contacts, steps: Steps) {
+  constructor(options: MemberOptions, links: LinkStates, steps: Steps) {
     this.#options = options
-    this.#contacts = contacts
+    this.#links = links
     this.#steps = steps
   }
 
@@ -31,11 +31,11 @@ export class Giving {
       this.#hasAsked = true
       actions.needSummary(call.id)
     }
-    // The donor changes if it is lost, or if a founder that has come further arrives during the sync.
+    // The donor changes if it is lost, or if a founder with a more advanced state arrives during the sync.
     if (donorOf(record)?.seat !== seat) return
     if (!this.donation && attempt?.haveAllBegun) {
       if (receiversOf(record).length === 0 || workersAfterSync(record) < minWorkers) return
-      this.donation = new Donation(this.#options, this.#contacts, record.step, now)
+      this.donation = new Donation(this.#options, this.#links, record.step, now)
       actions.needState(call.id)
     }
     this.donation?.pump(record, now)

@@ -1,20 +1,21 @@
 import type { Frame } from './frame.js'
 import type { MemberOptions } from './member-types.js'
-import { type Accusation, find, type GroupRecord, type Seat, seatsOf } from './record.js'
+import { type Accusation, find, type GroupRecord, type SeatEntry, seatsOf } from './record.js'
 
-interface Contact {
+interface LinkState {
   isLinked: boolean
+  /** Whether a record has listed the seat. */
   isListed: boolean
   /** Why this seat cannot be worked with. It is never cleared. */
   fault?: string
-  /** When its link showed, or else when it and this seat were first both members. */
+  /** When the link opened, or else when that seat and this one were first both members. */
   since?: number
 }
 
 /** The state of this seat's link with each other seat. */
-export class Contacts {
+export class LinkStates {
   readonly #options: MemberOptions
-  readonly #contacts = new Map<string, Contact>()
+  readonly #links = new Map<string, LinkState>()
   #hasListed = false
 
   constructor(options: MemberOptions) {
@@ -26,10 +27,10 @@ export class Contacts {
   }
 
   unlinked(seat: string, reason: string): void {
-    const contact = this.#contacts.get(seat)
-    if (!contact) return
-    contact.isLinked = false
-    contact.fault ??= reason
+    const link = this.#links.get(seat)
+    if (!link) return
+    link.isLinked = false
+    link.fault ??= reason
   }
 
   blame(seat: string, reason: string): void {
@@ -37,11 +38,11 @@ export class Contacts {
   }
 
   isLinked(seat: string): boolean {
-    return this.#contacts.get(seat)?.isLinked === true
+    return this.#links.get(seat)?.isLinked === true
   }
 
   /** Those of the seats with which there is no working link. */
-  missing(seats: Seat[]): Seat[] {
+  missing(seats: SeatEntry[]): SeatEntry[] {
     return seats.filter(({ seat }) => seat !== this.#options.seat && !this.isLinked(seat))
   }
 
@@ -56,10 +57,10 @@ export class Contacts {
     const gone = this.#forget((seat, { isListed }) => isListed && !find(seats, seat))
     for (const { seat, contact: address } of seats) {
       if (seat === this.#options.seat) continue
-      const contact = this.#of(seat)
-      if (contact.isListed) continue
-      contact.isListed = true
-      if (!contact.isLinked && !contact.fault) this.#options.actions.connect(seat, address, !this.#hasListed)
+      const link = this.#of(seat)
+      if (link.isListed) continue
+      link.isListed = true
+      if (!link.isLinked && !link.fault) this.#options.actions.connect(seat, address, !this.#hasListed)
     }
     this.#hasListed = true
     return gone
@@ -69,18 +70,18 @@ export class Contacts {
   expire(record: GroupRecord, now: number): string[] {
     const { seat: self, timeoutMs } = this.#options
     for (const { seat } of find(record.members, self) ? this.missing(record.members) : []) {
-      const contact = this.#of(seat)
-      contact.since ??= now
-      if (now - contact.since >= timeoutMs) contact.fault ??= `no link was made in ${timeoutMs} ms`
+      const link = this.#of(seat)
+      link.since ??= now
+      if (now - link.since >= timeoutMs) link.fault ??= `no link was made in ${timeoutMs} ms`
     }
     return this.#forget((_, { isListed, since = now }) => !isListed && now - since >= 2 * timeoutMs)
   }
 
-  /** What this seat has to report that the record lacks. */
+  /** The broken links that this seat has yet to report in the record. */
   accusations(record: GroupRecord): Accusation[] {
     const by = this.#options.seat
     const news: Accusation[] = []
-    for (const [of, { fault, isListed }] of this.#contacts) {
+    for (const [of, { fault, isListed }] of this.#links) {
       if (fault === undefined || !isListed) continue
       if (!record.accusations.some((one) => one.by === by && one.of === of)) news.push({ by, of, reason: fault })
     }
@@ -91,20 +92,20 @@ export class Contacts {
     this.#forget(() => true)
   }
 
-  #forget(isGone: (seat: string, contact: Contact) => boolean): string[] {
+  #forget(isGone: (seat: string, link: LinkState) => boolean): string[] {
     const gone: string[] = []
-    for (const [seat, contact] of this.#contacts) {
-      if (!isGone(seat, contact)) continue
+    for (const [seat, link] of this.#links) {
+      if (!isGone(seat, link)) continue
       gone.push(seat)
-      this.#contacts.delete(seat)
+      this.#links.delete(seat)
       this.#options.actions.disconnect(seat)
     }
     return gone
   }
 
-  #of(seat: string): Contact {
-    const contact = this.#contacts.get(seat) ?? { isLinked: false, isListed: false }
-    this.#contacts.set(seat, contact)
-    return contact
+  #of(seat: string): LinkState {
+    const link = this.#links.get(seat) ?? { isLinked: false, isListed: false }
+    this.#links.set(seat, link)
+    return link
   }
 }

@@ -1,4 +1,4 @@
-import type { Attempt } from './attempt.js'
+import type { StepAttempt } from './attempt.js'
 import { GRACE_MS } from './disputes.js'
 import type { MemberOptions } from './member-types.js'
 import {
@@ -12,14 +12,14 @@ import {
   joinersOf,
   receiversOf,
   remove,
-  type Seat,
+  type SeatEntry,
   seatsOf,
 } from './record.js'
 import type { Donation } from './state-transfer.js'
 import type { Steps } from './steps.js'
 
-/** What a member knows when it rules on the record's next step. */
-export interface View {
+/** What a member knows when it decides what to propose about the record's next step. */
+export interface StepView {
   options: MemberOptions
   record: GroupRecord
   steps: Steps
@@ -38,29 +38,29 @@ export function workersAfterSync(record: GroupRecord): number {
 }
 
 /** The commit of the next step, if this is the leader and the time has come. */
-export function commitOf({ options, record, steps }: View): GroupRecord | undefined {
+export function commitOf({ options, record, steps }: StepView): GroupRecord | undefined {
   const { call, attempt } = steps
   if (!attempt || record.members[0].seat !== options.seat) return undefined
   if (call?.reduce) return attempt.isHeldByAll ? commitRound(record, steps.followsSync) : undefined
   const donor = donorOf(record)
   if (!donor || !attempt.haveAllBegun || workersAfterSync(record) < options.minWorkers) return undefined
-  const isServed = ({ seat, holdsFrom }: Seat) => holdsFrom === donor.seat && !isDisputed(record, seat)
+  const isServed = ({ seat, holdsFrom }: SeatEntry) => holdsFrom === donor.seat && !isDisputed(record, seat)
   return receiversOf(record).every(isServed) ? commitSync(record) : undefined
 }
 
-/** The change that ends a wait for the next step that can come to nothing. Any member may propose it. */
-export function setbackOf(view: View): GroupRecord | undefined {
+/** If the next step cannot commit, the change that fails it or drops whoever holds it up. Any member may propose it. */
+export function failureOrDropOf(view: StepView): GroupRecord | undefined {
   const { options, record, steps, now } = view
   const { call, attempt } = steps
   if (!call) return undefined
   if (call.refusal) {
-    // If the error ends this worker, the others should go on as after any loss, so it first gets a moment to do that.
+    // The error may make this worker exit, and the others should then go on as after any loss. So wait a moment.
     if (!steps.hasLaterCall && !view.isLeaving && now - call.madeAt < GRACE_MS) return undefined
     const { code, message } = call.refusal
     return fail(record, { code, message: `the call of the worker ${options.peerId} was refused: ${message}` })
   }
   if (attempt?.failure) return fail(record, attempt.failure)
-  const ofDifferences = attempt && setbackOfDifferences(view, attempt)
+  const ofDifferences = attempt && resolveDifferences(view, attempt)
   if (ofDifferences) return ofDifferences
   const { minWorkers, waitMs, roundTimeoutMs } = options
   const workers = call.reduce ? record.members.length : workersAfterSync(record)
@@ -73,10 +73,10 @@ export function setbackOf(view: View): GroupRecord | undefined {
     const message = `the group needs ${minWorkers} workers, and after ${waitMs} ms it has ${workers}`
     return fail(record, { code: 'NO_QUORUM', message })
   }
-  const ofDonation = view.donation && donorOf(record)?.seat === options.seat && setbackOfDonation(view, view.donation)
+  const ofDonation = view.donation && donorOf(record)?.seat === options.seat && resolveDonation(view, view.donation)
   if (ofDonation) return ofDonation
   if (now - Math.max(call.madeAt, view.waitingSince) < roundTimeoutMs) return undefined
-  const isSlow = ({ seat, summary }: Seat) =>
+  const isSlow = ({ seat, summary }: SeatEntry) =>
     (seat !== options.seat && !steps.inbox.hasBegun(seat, record.step)) ||
     (call.isSync && !record.isAligned && !summary)
   const slow = record.members.filter(isSlow)
@@ -92,20 +92,20 @@ export function setbackOf(view: View): GroupRecord | undefined {
  * Calls that differ fail the step for all. The exception is a new member that is unlike all the established ones: it
  * would fail every later step too, so it takes itself out, and the others try again without it.
  */
-function setbackOfDifferences({ options, record }: View, { differences }: Attempt): GroupRecord | undefined {
+function resolveDifferences({ options, record }: StepView, { differences }: StepAttempt): GroupRecord | undefined {
   if (differences.size === 0) return undefined
   const established = record.members.filter(({ isNew }) => !isNew)
-  const judges = established.length > 0 ? established : record.members
-  const found = judges.flatMap(({ seat }) => differences.get(seat) ?? [])
+  const reference = established.length > 0 ? established : record.members
+  const found = reference.flatMap(({ seat }) => differences.get(seat) ?? [])
   if (found.length === 0) return undefined
   const [{ message, isOutOfStep }] = found
-  if (judges.some(({ seat }) => seat === options.seat))
+  if (reference.some(({ seat }) => seat === options.seat))
     return { ...fail(record, { code: 'SHAPE_MISMATCH', message }), isAligned: record.isAligned && !isOutOfStep }
-  if (found.length < judges.length) return undefined
+  if (found.length < reference.length) return undefined
   return remove(record, [{ seat: options.seat, reason: message, isMisfit: true }])
 }
 
-function setbackOfDonation({ options, record, now }: View, donation: Donation): GroupRecord | undefined {
+function resolveDonation({ options, record, now }: StepView, donation: Donation): GroupRecord | undefined {
   const { seat, peerId, roundTimeoutMs } = options
   if (donation.error) {
     const message = `the worker ${peerId} could not supply its state: ${donation.error.message}`
@@ -123,7 +123,11 @@ function setbackOfDonation({ options, record, now }: View, donation: Donation): 
 }
 
 /** Takes out the seats whose presence has ended. */
-export function pruned(record: GroupRecord, present: Set<string>, options: MemberOptions): GroupRecord | undefined {
+export function withoutAbsent(
+  record: GroupRecord,
+  present: Set<string>,
+  options: MemberOptions,
+): GroupRecord | undefined {
   const reason = 'it exited, or the coordinator stopped hearing from it'
   const drops = seatsOf(record).flatMap(({ seat }) => (present.has(seat) ? [] : [{ seat, reason }]))
   return drops.length > 0 ? drop(record, drops, options) : undefined
