@@ -13,7 +13,7 @@ import { GoodbyeMessage, TicketPeer } from '../session/wire.js'
 import type { GroupThread, RolePort } from './group-thread.js'
 import { openConnection } from './open-connection.js'
 import type { LinkEvent, LinkTarget } from './thread-messages.js'
-import { GroupMessage } from './wire.js'
+import { type GroupHello, GroupMessage } from './wire.js'
 
 /** A lane leaves libp2p, whose limit on connections then no longer counts it. */
 const MAX_LINKS = 1024
@@ -159,7 +159,7 @@ export class Connector implements Admitter {
     const reached = await reach({ ...attempt, onAddresses: () => {} })
     if (Array.isArray(reached)) return hasRefused(contact, reached)
     if (!('stream' in reached)) return false
-    reached.stream.send(GroupMessage, helloOf(seat as string, network.host.contact))
+    reached.stream.send(GroupMessage, { groupHello: helloOf(seat as string, network.host.contact) })
     const problem = await this.#open(reached, target, contact)
     if (problem !== undefined) peerErrors.note(peerName(reached.name, reached.remoteId), 'UNREACHABLE', problem)
     return false
@@ -196,7 +196,7 @@ export class Connector implements Admitter {
   }
 }
 
-function helloOf(seat: string, { addresses }: Contact): Required<GroupMessage> {
+function helloOf(seat: string, { addresses }: Contact): GroupHello {
   let bytes = 0
   const fitting = addresses.filter((address) => {
     bytes += address.bytes.length
@@ -208,8 +208,9 @@ function helloOf(seat: string, { addresses }: Contact): Required<GroupMessage> {
 /** Undefined if the dialer's first message does not come, or is malformed. */
 async function readHello({ stream }: Session): Promise<{ seat: string; contact: Contact } | undefined> {
   try {
-    const { seat = '', contact = new Uint8Array() } = await stream.first(GroupMessage, HELLO_MS)
-    return /^[\w-]{1,64}$/.test(seat) ? { seat, contact: contactFromWire(TicketPeer.decode(contact)) } : undefined
+    const { groupHello } = await stream.first(GroupMessage, HELLO_MS)
+    if (groupHello === undefined || !/^[\w-]{1,64}$/.test(groupHello.seat)) return undefined
+    return { seat: groupHello.seat, contact: contactFromWire(TicketPeer.decode(groupHello.contact)) }
   } catch {
     return undefined
   }

@@ -248,7 +248,7 @@ describe('a ticket holder', () => {
     const worker = await startPeer()
     const group = await worker.joinGroup(ticket)
     const streams = await crowd(shared, admitter, 1024, (stream, count) =>
-      stream.send(AnyMessage, { seat: `s${count}` }),
+      stream.send(AnyMessage, { groupHello: { seat: `s${count}` } }),
     )
     expect((await next(streams.at(-1), 'goodbye')).reason).toMatch(/limit of 1,024 links/)
     await shared.told('1,024 links to the workers of one group')

@@ -60,7 +60,7 @@ function linkOver(stream, handler) {
   }
   const link = new Link(frames, TIMES.timeoutMs, handler)
   const { connection, ping } = link.connect({ write, end: () => stream.close('done') })
-  stream.send(AnyMessage, { seat: ROGUE.seat })
+  stream.send(AnyMessage, { groupHello: { seat: ROGUE.seat } })
   listenToAll(
     stream,
     (message) => message.frames && connection.push(message.frames),
@@ -223,8 +223,8 @@ export const GROUP_LIVE = {
     const laneOffer = { port: 1, keys: [{ identity: `lane-${'0'.repeat(32)}`, key: SECRET }] }
     const ping = compose(frames, { kind: 0 }).bytes
     const seeds = [
-      [{ seat: 'rogue' }, { noLane: 'none' }, { frames: ping }, { goodbye: { reason: 'bye' } }],
-      [{ seat: 'rogue' }, { laneOffer }, { frames: ping }],
+      [{ groupHello: { seat: 'rogue' } }, { noLane: 'none' }, { frames: ping }, { goodbye: { reason: 'bye' } }],
+      [{ groupHello: { seat: 'rogue' } }, { laneOffer }, { frames: ping }],
     ]
     return {
       seeds: seeds.map((messages) => listOf(messages.map((message) => AnyMessage.encode(message)))),
@@ -244,7 +244,8 @@ export const GROUP_LIVE = {
         for (const message of messages) {
           if (message.laneOffer) message.laneOffer.port = sink.address().port
           // A contact is an address that the coordinator would probe.
-          stream.send(AnyMessage, { ...message, contact: undefined })
+          if (message.groupHello) message.groupHello.contact = new Uint8Array()
+          stream.send(AnyMessage, message)
         }
         stream.close('done')
         await stream.gone
