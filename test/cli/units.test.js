@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest'
-import { parseRate } from '../../dist/cli/units.js'
+import { parseRate, parseTime, spelledSize, spelledTime } from '../../dist/cli/units.js'
 
 it.each([
   ['200Mbit', 25e6],
@@ -21,4 +21,31 @@ it.each([
   ['-5M', /not a rate/],
 ])('refuses the rate %s', (text, message) => {
   expect(() => parseRate(text, '--max-upload')).toThrow(message)
+})
+
+it.each([
+  ['90', 90_000],
+  ['5.', 5000],
+  ['.5s', 500],
+  [' 500 MS ', 500],
+  ['2min', 120_000],
+  ['1m 30sec', 90_000],
+  ['1h30', 3_630_000],
+  ['1d1h', 90_000_000],
+])('reads the time %s', (text, ms) => {
+  expect(parseTime(text, '--wait')).toBe(ms)
+})
+
+it.each(['', 'soon', '-5s', '1,5s', '1 000', '1:30', '1e3', '5x', '2w', '5s later', '1m.5s'])(
+  "refuses the time '%s'",
+  (text) => expect(() => parseTime(text, '--wait')).toThrow(`--wait '${text}' is not a time`),
+)
+
+it.each(['0', '0.5ms', '25d'])('refuses the time %s as out of range', (text) => {
+  expect(() => parseTime(text, '--wait')).toThrow('must be from 1ms to 24d')
+})
+
+it('spells sizes and times, rounding to the nearest', () => {
+  expect([0, 1023, 1024, 1.96 * 2 ** 20].map(spelledSize)).toEqual(['0 B', '1023 B', '1.0 KiB', '2.0 MiB'])
+  expect([0.26, 12.6, 90, 3720].map(spelledTime)).toEqual(['0.3 s', '13 s', '1 min 30 s', '1 h 2 min'])
 })
