@@ -2,7 +2,7 @@ import { once } from 'node:events'
 import type { Server } from 'node:http'
 import { type AddressInfo, isIPv6 } from 'node:net'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
-import { limitLog } from '../lane/limit-log.js'
+import { limitLog } from '../limit-log.js'
 import type { ListenAddress } from '../peer/backend/inputs.js'
 
 export const MAX_CONNECTIONS = 1024

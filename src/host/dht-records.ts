@@ -1,5 +1,5 @@
 import { FairShare } from '../lane/fair-share.js'
-import type { LimitLog } from '../lane/limit-log.js'
+import type { LimitLog } from '../limit-log.js'
 
 const MAX_RECORDS_PER_PEER = 4096
 const MAX_RECORDS = 65_536

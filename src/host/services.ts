@@ -3,7 +3,7 @@
 import type { Connection, Libp2p } from '@libp2p/interface'
 import type { AddressManager, TransportManager } from '@libp2p/interface-internal'
 import type { Multiaddr } from '@multiformats/multiaddr'
-import type { LimitLog } from '../lane/limit-log.js'
+import type { LimitLog } from '../limit-log.js'
 import type { PeerLink } from '../session/admission.js'
 import type { GonePeers } from './gone-peers.js'
 import type { PeerStream } from './peer-stream.js'

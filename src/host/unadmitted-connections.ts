@@ -1,6 +1,6 @@
 import type { Connection, MultiaddrConnection } from '@libp2p/interface'
 import { FairShare } from '../lane/fair-share.js'
-import type { LimitLog } from '../lane/limit-log.js'
+import type { LimitLog } from '../limit-log.js'
 import { hostOf } from './address.js'
 
 const MAX_STRANGERS_PER_ADDRESS = 1024

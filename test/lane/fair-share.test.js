@@ -3,7 +3,7 @@ import { expect, it } from 'vitest'
 import { DhtRecords } from '../../dist/host/dht-records.js'
 import { UnadmittedConnections } from '../../dist/host/unadmitted-connections.js'
 import { FairShare } from '../../dist/lane/fair-share.js'
-import { limitLog } from '../../dist/lane/limit-log.js'
+import { limitLog } from '../../dist/limit-log.js'
 
 function logged() {
   const lines = []

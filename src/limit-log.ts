@@ -1,4 +1,4 @@
-import { grouped } from '../errors.js'
+import { grouped } from './errors.js'
 
 const QUIET_MS = 60_000
 
