@@ -99,7 +99,7 @@ def test_a_read_gets_the_values_or_the_error_of_the_fetch(name):
     parameter.sum().backward()
     assert torch.equal(parameter.grad, torch.ones(4, 4))
     # TorchScript puts its own text in place of the error's.
-    with pytest.raises((ts.TensorSwapError, RuntimeError), match="the source has gone|TorchScript interpreter"):
+    with pytest.raises((ts.TensorSwapError, RuntimeError), match=r"the source has gone|TorchScript interpreter"):
         READS[name](pending_parameter(never))
 
 

@@ -1,5 +1,4 @@
-// Reads the declarations in dist, as tsc lays them out: each starts in the first column. TypeScript 7 has no stable
-// compiler API for a tool such as API Extractor to stand on.
+// Reads the declarations in dist, as tsc lays them out: each starts in the first column.
 import { posix } from 'node:path'
 import { textOf } from './guard.js'
 

@@ -12,14 +12,14 @@ it('tries again until the work is done, and tells of each kind of failure once',
     return outcome
   })
   const told = []
-  const chore = new RetriedTask(work, ({ code }) => told.push(code))
-  await chore.run()
-  expect(chore.isOverdue).toBe(true)
+  const task = new RetriedTask(work, ({ code }) => told.push(code))
+  await task.run()
+  expect(task.isOverdue).toBe(true)
   await vi.runAllTimersAsync()
-  expect([work.mock.calls.length, told, chore.isOverdue]).toEqual([5, ['IO_ERROR', 'DISK_FULL'], false])
+  expect([work.mock.calls.length, told, task.isOverdue]).toEqual([5, ['IO_ERROR', 'DISK_FULL'], false])
 
-  await chore.run()
-  await chore.stop()
+  await task.run()
+  await task.stop()
   await vi.runAllTimersAsync()
   expect(work).toHaveBeenCalledTimes(6)
 })

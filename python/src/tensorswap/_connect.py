@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import shutil
 import signal
 import socket
@@ -12,10 +13,12 @@ from typing import Any
 
 from ._bridge import Bridge
 from ._errors import TensorSwapError
-from ._saved_text import variable
 
 STOP_SECONDS = 5
-MEND = "with `npm ci && npm link` in a clone of TensorSwap, or set TENSORSWAP_BIN to the command's path"
+INSTALL_ADVICE = (
+    "install it with `npm ci && npm link` in a clone of TensorSwap, or set TENSORSWAP_BIN to the command's path"
+)
+_QUOTES = "\"'`\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb"
 
 
 def connect(**options: Any) -> Bridge:
@@ -25,14 +28,20 @@ def connect(**options: Any) -> Bridge:
     return (_reach_daemon(path) if options.keys() <= {"home"} else None) or _start_child(options)
 
 
+def _variable(name: str) -> str:
+    """Empty if it is not set. As in the command, the quotes and the CR that an env file leaves are taken off."""
+    value = os.environ.get(name, "").lstrip("\ufeff").strip()
+    return re.sub(f"^[{_QUOTES}](.*)[{_QUOTES}]$", r"\1", value, flags=re.DOTALL).strip()
+
+
 def home_path(given: str | None) -> str:
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    return os.path.abspath(given or variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
+    return os.path.abspath(given or _variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
 
 
 def socket_path(given: str | None, home: str | None) -> str:
-    if given := given or variable("TENSORSWAP_SOCKET"):
+    if given := given or _variable("TENSORSWAP_SOCKET"):
         return os.path.abspath(given)
     return f"/tmp/tensorswap-{os.getuid()}/{hashlib.sha256(os.fsencode(home_path(home))).hexdigest()[:16]}.sock"
 
@@ -57,10 +66,10 @@ def _reach_daemon(path: str) -> Bridge | None:
 
 
 def _start_child(options: dict[str, Any]) -> Bridge:
-    name = variable("TENSORSWAP_BIN") or "tensorswap"
+    name = _variable("TENSORSWAP_BIN") or "tensorswap"
     command = shutil.which(name)
     if command is None:
-        raise TensorSwapError("NOT_FOUND", f"there is no command {name}; install it {MEND}")
+        raise TensorSwapError("NOT_FOUND", f"there is no command {name}; {INSTALL_ADVICE}")
     ours, theirs = socket.socketpair()
     log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
     folder = tempfile.gettempdir()
@@ -79,7 +88,7 @@ def _start_child(options: dict[str, Any]) -> Bridge:
     except OSError as error:
         ours.close()
         log.close()
-        raise TensorSwapError("NOT_FOUND", f"cannot run {command}: {error}; install it {MEND}") from None
+        raise TensorSwapError("NOT_FOUND", f"cannot run {command}: {error}; {INSTALL_ADVICE}") from None
     has_started = False
 
     def wait() -> int:
@@ -98,7 +107,7 @@ def _start_child(options: dict[str, Any]) -> Bridge:
         how = f"status {status}" + (f": {said}" if said else "")
         if has_started:
             return TensorSwapError("UNREACHABLE", f"{command} has ended ({how})", True)
-        return TensorSwapError("UNSUPPORTED_FORMAT", f"{command} did not start ({how}); install it {MEND}")
+        return TensorSwapError("UNSUPPORTED_FORMAT", f"{command} did not start ({how}); {INSTALL_ADVICE}")
 
     def reap() -> None:
         wait()

@@ -11,15 +11,16 @@ from typing import Any, Protocol, TypeVar
 from ._bridge import Bridge
 from ._errors import TensorSwapError
 from ._memory import SharedMemory
-from ._saved_text import ticket_text
+from ._tickets import ticket_argument
 
-# The bridge fills some slots of a window while this process empties others.
+# A window is shared memory that is cut into slots. The bridge fills some while this process empties others.
 SLOT_BYTES = 4 << 20
 SLOTS = 8
 # Smaller things are not worth a mapping of their own, nor giving up the GIL to copy.
 LARGE_BYTES = 256 << 10
 
-About = dict[str, Any]
+# What the bridge says of a tensor or a file that it sends: its `byteLength`, and a tensor's name, dtype and shape.
+ItemInfo = dict[str, Any]
 Bytes = TypeVar("Bytes")
 
 
@@ -55,7 +56,7 @@ def allocate(size: int) -> memoryview:
 
 
 def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes those that choose files, which leaves the peer options."""
+    """Removes and returns the options that choose files, which leaves the peer options."""
     taken = {name: options.pop(name, None) for name in ("subfolder", "variant", "include", "exclude")}
     return taken | {name: [taken[name]] for name in ("include", "exclude") if isinstance(taken[name], str)}
 
@@ -84,7 +85,7 @@ HOST = HostMemory()
 
 class Model:
     def __init__(self, bridge: Bridge, model: str, **options: Any) -> None:
-        opened = bridge.call("weights.open", model=ticket_text(model), **options)
+        opened = bridge.call("weights.open", model=ticket_argument(model), **options)
         self.bridge = bridge
         self.root: str = opened["root"]
         # `org/name`, if the model was named by `hf://`.
@@ -103,17 +104,17 @@ class Model:
         }
         return {file["path"]: file["size"] for file in listed["files"]}, tensors
 
-    def read_one(self, call: str, to: Destination[Bytes], /, **args: Any) -> tuple[About, Bytes]:
-        with closing(self.read(call, to, slots=2, **args)) as parcels:
-            [parcel] = parcels
-        return parcel
+    def read_one(self, call: str, to: Destination[Bytes], /, **args: Any) -> tuple[ItemInfo, Bytes]:
+        with closing(self.read(call, to, slots=2, **args)) as items:
+            [item] = items
+        return item
 
     def read_file(self, path: str) -> bytes:
         return bytes(self.read_one("weights.file", HOST, path=path)[1])
 
     def read(
         self, call: str, to: Destination[Bytes], /, slots: int = SLOTS, **args: Any
-    ) -> Generator[tuple[About, Bytes], None, None]:
+    ) -> Generator[tuple[ItemInfo, Bytes], None, None]:
         """Copies each thing that the call yields to memory of its own. The window is reused, and so is never lent."""
         bridge = self.bridge
         try:
@@ -127,21 +128,21 @@ class Model:
 
         try:
             fills = deque(ask(slot * SLOT_BYTES) for slot in range(slots))
-            parcels: deque[tuple[About, Bytes]] = deque()
+            items: deque[tuple[ItemInfo, Bytes]] = deque()
             copied = 0
             while True:
                 start, fill = fills.popleft()
                 filled = bridge.wait(fill)
-                parcels.extend((about, to.allocate(about["byteLength"])) for about in filled["begun"])
+                items.extend((info, to.allocate(info["byteLength"])) for info in filled["begun"])
                 at, end, whole = start, start + filled["bytes"], []
-                while parcels:
-                    about, data = parcels[0]
-                    count = min(about["byteLength"] - copied, end - at)
+                while items:
+                    info, data = items[0]
+                    count = min(info["byteLength"] - copied, end - at)
                     to.write(window, at, data, copied, count)
                     at, copied = at + count, copied + count
-                    if copied < about["byteLength"]:
+                    if copied < info["byteLength"]:
                         break
-                    whole.append(parcels.popleft())
+                    whole.append(items.popleft())
                     copied = 0
                 if not filled["done"]:
                     fills.append(ask(start))

@@ -12,7 +12,7 @@ from ._errors import TensorSwapError
 from ._model import HOST, Model, TensorInfo, take_open_options
 from ._small_files import SmallFiles, fetch_small_files, is_of_adapter
 
-# An import holds the GIL for long stretches, and the bridge should go on fetching. The peer's budget still binds.
+# Read far ahead, since an import holds the GIL for long stretches. The peer's memory budget still applies.
 READ_AHEAD = {"highBlocks": 1024, "lowBlocks": 1023, "highBytes": 1 << 30}
 
 
@@ -31,7 +31,7 @@ class Checkpoint:
 
 
 def _is_own(name: str, file: str) -> bool:
-    """A further part in a subfolder, such as a dense layer, has its tensors named after that folder."""
+    """Whether a tensor is the model's own: not an adapter's, nor that of a subfolder's part, such as a dense layer."""
     return not is_of_adapter(file) and not ("/" in file and name.startswith(f"{os.path.dirname(file)}/"))
 
 

@@ -92,7 +92,7 @@ def _check_report(name: str, report: dict[str, Any]) -> None:
 
 
 def _reader(fetch: Prefetch, checkpoint: Checkpoint, build: Build | None) -> ReadTensor:
-    """With a `build` it gives pending tensors, and without one it waits."""
+    """With a `build` it gives pending tensors. Without one it waits for each tensor's bytes."""
     ranks = {name: rank for rank, name in enumerate(checkpoint.tensors)}
     tensors = checkpoint.tensors
 
@@ -109,7 +109,7 @@ def _reader(fetch: Prefetch, checkpoint: Checkpoint, build: Build | None) -> Rea
 
 
 def _rename(model: Any, old: str, new: str) -> None:
-    """Each part of a composite model, and of its config, has been told the name of the folder."""
+    """Renames each part of a composite model and of its config, since transformers named them after the folder."""
     parts = [module for module in model.modules() if isinstance(module, transformers.PreTrainedModel)]
     configs = [part.config for part in parts]
     for config in configs:

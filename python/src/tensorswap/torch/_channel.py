@@ -12,7 +12,7 @@ import torch
 
 from .._connect import connect
 from .._errors import TensorSwapError, disk_error
-from .._saved_text import ticket_text
+from .._tickets import ticket_argument
 from ._channel_files import map_tensors, write_file
 from ._update import apply_version
 from ._update_names import Version
@@ -253,5 +253,10 @@ def follow(
         for update in ts.follow(ticket):
             print(f"version {update.version} is in {update.path}")
     """
-    args = {"ticket": ticket_text(ticket), "dir": dir and os.path.abspath(dir), "keep": keep, "overwrite": overwrite}
+    args = {
+        "ticket": ticket_argument(ticket),
+        "dir": dir and os.path.abspath(dir),
+        "keep": keep,
+        "overwrite": overwrite,
+    }
     return Follower(args, options)

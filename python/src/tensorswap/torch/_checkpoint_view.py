@@ -75,7 +75,7 @@ _safe_open = modeling_utils.safe_open
 
 
 def _open(path: str | os.PathLike[str], *args: Any, **kwargs: Any) -> Any:
-    """Other threads' ordinary loads pass through."""
+    """Files that are not ours, such as those of other threads' loads, are opened as usual."""
     return _files.get(os.path.normpath(path)) or _safe_open(path, *args, **kwargs)
 
 

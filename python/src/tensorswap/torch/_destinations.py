@@ -7,15 +7,15 @@ from typing import Any, Protocol
 import torch
 
 from .._memory import SharedMemory
-from .._model import HOST, SLOT_BYTES, About, Destination, HostMemory
+from .._model import HOST, SLOT_BYTES, Destination, HostMemory, ItemInfo
 from ._dtypes import tensor_over, torch_layout
 
-# The device empties some of them while this thread fills the next.
+# The device empties some pinned buffers while this thread fills the next.
 PINNED_BUFFERS = 4
 
 
 class TensorDestination(Destination[Any], Protocol):
-    def tensor(self, about: About, data: Any) -> torch.Tensor:
+    def tensor(self, info: ItemInfo, data: Any) -> torch.Tensor:
         """Called once all of `data` has been written. The result is complete, for any stream."""
 
 
@@ -23,8 +23,8 @@ class _ThroughHost(HostMemory):
     def __init__(self, device: torch.device) -> None:
         self._device = device
 
-    def tensor(self, about: About, data: memoryview) -> torch.Tensor:
-        return tensor_over(data, about["name"], about["dtype"], about["shape"]).to(self._device)
+    def tensor(self, info: ItemInfo, data: memoryview) -> torch.Tensor:
+        return tensor_over(data, info["name"], info["dtype"], info["shape"]).to(self._device)
 
 
 class _ThroughPinnedBuffers:
@@ -52,8 +52,8 @@ class _ThroughPinnedBuffers:
             into[start : start + count].copy_(pinned[:count], non_blocking=True)
         self._buffers.append((pinned, self._stream.record_event()))
 
-    def tensor(self, about: About, data: torch.Tensor) -> torch.Tensor:
-        dtype, shape = torch_layout(about["name"], about["dtype"], about["shape"])
+    def tensor(self, info: ItemInfo, data: torch.Tensor) -> torch.Tensor:
+        dtype, shape = torch_layout(info["name"], info["dtype"], info["shape"])
         if data.numel() == 0:
             return torch.empty(shape, dtype=dtype, device=data.device)
         self._stream.synchronize()

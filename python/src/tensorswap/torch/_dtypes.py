@@ -19,7 +19,7 @@ _TORCH_NAMES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
 
-# By safetensors name, those that the installed torch has.
+# The dtypes that the installed torch has, by their safetensors names.
 DTYPES: dict[str, torch.dtype] = {
     ours: getattr(torch, its) for ours, its in _TORCH_NAMES.items() if hasattr(torch, its)
 }

@@ -16,14 +16,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._bridge import Bridge
 from .._connect import connect
 from .._errors import TensorSwapError
-from .._saved_text import ticket_text
+from .._tickets import ticket_argument
 from ._group_buckets import Buckets
 from ._group_holders import by_shared_name
 from ._group_loading import layout_of
 from ._group_ranks import Ranks
-from ._group_rounds import Op, Result, Rounds, Terms, Wire
+from ._group_rounds import Op, Result, RoundOptions, Rounds, Wire
 from ._group_state import Holder, check_holders
-from ._group_sync import Turn, count_rounds, give_state, give_summary, message_of, take_state
+from ._group_sync import SyncStep, count_rounds, give_state, give_summary, message_of, take_state
 
 Tensors = torch.Tensor | Mapping[str, torch.Tensor]
 
@@ -43,15 +43,15 @@ def join(ticket: str | None = None, timeout: float = 30, *, round_timeout: float
             group.sync_state(model, optimizer)
     """
     timeout_ms, round_timeout_ms = _milliseconds("timeout", timeout), _milliseconds("round_timeout", round_timeout)
-    ticket = ticket and ticket_text(ticket)
+    given = ticket and ticket_argument(ticket)
     ranks = Ranks(timeout) if ticket is None else None
     # Given a peer option, `connect` starts a child, and a worker needs a peer of its own.
     bridge = connect(timeout=f"{timeout_ms}ms", **options)
     try:
         if ranks is not None:
             terms = {"minWorkers": ranks.size, "onFailure": "throw"}
-            ticket = ranks.share_ticket(lambda: bridge.call("group.create", **terms)["ticket"])
-        joining = bridge.submit("group.join", ticket=ticket, roundTimeoutMs=round_timeout_ms)
+            given = ticket = ranks.share_ticket(lambda: bridge.call("group.create", **terms)["ticket"])
+        joining = bridge.submit("group.join", ticket=given, roundTimeoutMs=round_timeout_ms)
         if ranks is not None and ticket is not None:
             ranks.answer_until(ticket, joining.done)
         return Group(bridge, bridge.wait(joining)["handle"], ranks)
@@ -165,9 +165,9 @@ class Group:
         """
         with self._taking_turn():
             if isinstance(tensors, torch.Tensor):
-                outcome = self._rounds.start({"tensor": tensors}, Terms(op, weight, wire, step, scope=False))
+                outcome = self._rounds.start({"tensor": tensors}, RoundOptions(op, weight, wire, step, scope=False))
             elif isinstance(tensors, Mapping):
-                outcome = self._rounds.start(tensors, Terms(op, weight, wire, step))
+                outcome = self._rounds.start(tensors, RoundOptions(op, weight, wire, step))
             else:
                 raise TensorSwapError(
                     "BAD_ARGUMENT", f"all_reduce takes a tensor or a dict of them, not {type(tensors).__name__}"
@@ -195,11 +195,11 @@ class Group:
             parameters = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
             grads = {name: _dense_gradient(parameter) for name, parameter in parameters.items()}
             layouts = [None if p.grad is None else p.grad.layout for p in parameters.values()]
-            # Infinity is the one mark that no weight and no wire can round away.
+            # Infinity serves as the flag, because no weight and no wire format can round it away.
             rows = [[math.inf if layout == kind else 0 for layout in layouts] for kind in _GRADIENT_LAYOUTS]
             marks = torch.tensor(rows, dtype=torch.float32, device="cpu")
             scope = self._scopes.setdefault(model, f"model {next(self._scope_numbers)}")
-            terms = Terms("mean", weight, wire, step, scope)
+            terms = RoundOptions("mean", weight, wire, step, scope)
             outcome = self._rounds.start({**grads, _HAS_GRADIENT: marks}, terms, list(parameters.values()))
         result = Work(self, outcome).wait()
         for (name, parameter), is_dense, is_sparse in zip(
@@ -230,8 +230,8 @@ class Group:
             is_fresh = has_compared or bool(outcome.get("hasAdmitted"))
             self._rounds.fingerprints.sample(holders, outcome["totalRounds"], is_fresh)
         self._has_synced = True
-        self._rounds.tally.rounds = outcome["totalRounds"]
-        count_rounds(holders, self._rounds.tally)
+        self._rounds.round_count.rounds = outcome["totalRounds"]
+        count_rounds(holders, self._rounds.round_count)
         if outcome.get("hasAdmitted"):
             self._buckets.forget_agreements()
         return "lengths" in outcome
@@ -286,7 +286,7 @@ class Group:
 
     @contextmanager
     def _taking_turn(self, is_sync: bool = False) -> Iterator[None]:
-        """Around the start of a call. If that fails, the others must not pair this worker's next call with this one."""
+        """Wraps the start of a call. If that fails the group is told, or it would take the next call for this one."""
         self._check_present()
         with self._leaving_if_interrupted():
             try:
@@ -313,9 +313,9 @@ class Group:
             with suppress(TensorSwapError):
                 Work(self, self._rounds.last).wait()
 
-    def _sync(self, holders: Sequence[Holder]) -> tuple[Turn, bool]:
+    def _sync(self, holders: Sequence[Holder]) -> tuple[SyncStep, bool]:
         """The outcome, and whether the members compared their states."""
-        turn: Turn = self._bridge.call("group.sync", worker=self._worker)
+        turn: SyncStep = self._bridge.call("group.sync", worker=self._worker)
         if (sync := turn.get("handle")) is None:
             return turn, False
         has_compared = turn.get("needs") == "summary"

@@ -42,11 +42,11 @@ class Bucket:
     mean: Future[torch.Tensor] = field(default_factory=Future)
 
 
-def _wrappers(kind: type[DistributedDataParallel] = DistributedDataParallel) -> Iterator[DistributedDataParallel]:
-    """A hook is not told which DDP calls it. Every object refers to its class, so the collector can list them."""
+def _ddp_wrappers(kind: type[DistributedDataParallel] = DistributedDataParallel) -> Iterator[DistributedDataParallel]:
+    """Every live DDP, found through the garbage collector, since a hook is not told which one calls it."""
     yield from (each for each in gc.get_referrers(kind) if type(each) is kind and hasattr(each, "module"))
     for subclass in kind.__subclasses__():
-        yield from _wrappers(subclass)
+        yield from _ddp_wrappers(subclass)
 
 
 def _gradients(bucket: Bucket) -> Iterator[torch.Tensor]:
@@ -62,7 +62,10 @@ def _gradients(bucket: Bucket) -> Iterator[torch.Tensor]:
 
 
 def _marks_of(digest: bytes | None) -> torch.Tensor:
-    """Each bit marks one of two places, so the mean has one mark a bit only if all workers have the same digest."""
+    """A digest as a tensor to be averaged. Each bit sets one of two elements to infinity.
+
+    The mean has exactly one infinity for each bit only if all workers have the same digest.
+    """
     number = int.from_bytes(digest or b"", "little")
     marked = [digest is None or (number >> bit & 1) == value for bit in range(_LAYOUT_BITS) for value in (0, 1)]
     return torch.tensor([math.inf if mark else 0 for mark in marked], dtype=torch.float32, device="cpu")
@@ -82,11 +85,11 @@ class Buckets:
         self._positions = WeakIdKeyDictionary()
         # By a bucket's first parameter: the ids of all of them, and the name under which every worker sends it.
         self._agreed = WeakIdKeyDictionary()
-        self._sightings = Counter[bytes]()
+        self._times_seen = Counter[bytes]()
         self._held: list[Bucket] = []
 
     def forget_agreements(self) -> None:
-        """Every worker calls it at the same sync, one that has let joiners in."""
+        """Every worker calls it at the same moment: after a sync that has let joiners in."""
         self._agreed.clear()
 
     def add(self, bucket: Bucket, is_last: bool, reducer: Reducer) -> None:
@@ -107,7 +110,7 @@ class Buckets:
     def _places(self, bucket: Bucket) -> list[int]:
         """Where the bucket's parameters stand among those of the model, which is the same on every worker."""
         if any(parameter not in self._positions for parameter in bucket.parameters):
-            for wrapper in _wrappers():
+            for wrapper in _ddp_wrappers():
                 parameters = list(wrapper.module.parameters())
                 if {id(each) for each in parameters} >= {id(each) for each in bucket.parameters}:
                     for position, parameter in enumerate(parameters):
@@ -128,8 +131,8 @@ class Buckets:
                     name += " of another model"
                 gradients[name] = gradient
         digest = hashlib.sha256(repr(layout).encode()).digest()
-        self._sightings[digest] += 1
-        marks = _marks_of(digest if self._sightings[digest] >= _STEPS_TO_SETTLE else None)
+        self._times_seen[digest] += 1
+        marks = _marks_of(digest if self._times_seen[digest] >= _STEPS_TO_SETTLE else None)
 
         def finish(outcome: Future[Result]) -> None:
             is_agreed = outcome.exception() is None and int(marks.isinf().sum()) == _LAYOUT_BITS

@@ -16,7 +16,7 @@ from ._group_holders import parameters_of
 from ._group_state import Holder
 
 _SAMPLE_ELEMENTS = 2048
-# Past 1 they are primes, so that every offset comes in turn although a step may take several rounds.
+# The strides after 1 are primes, so that every offset is sampled in turn even if a step takes several rounds.
 _STRIDES = (1, 7, 31, 127, 509, 1021)
 
 
@@ -30,7 +30,7 @@ def _sample_of(parameter: torch.Tensor, rounds: int) -> torch.Tensor:
 
 
 def _hashes_of(parameters: Sequence[torch.Tensor], rounds: int) -> Iterator[tuple[torch.Tensor, bytes]]:
-    """The parameters are on one device, for which this waits once."""
+    """Hashes a sample of each parameter. They must be on one device, so that one copy brings all the samples."""
     samples = [_sample_of(parameter, rounds).contiguous() for parameter in parameters]
     data = bytearray(sum(sample.nbytes for sample in samples))
     torch.frombuffer(data, dtype=torch.uint8).copy_(torch.cat([sample.view(torch.uint8) for sample in samples]))
@@ -41,7 +41,7 @@ def _hashes_of(parameters: Sequence[torch.Tensor], rounds: int) -> Iterator[tupl
 
 
 class Fingerprints:
-    """All that it keeps follows from committed rounds and syncs, so every worker samples the same elements."""
+    """Hashes of sampled parameters. They change only with committed rounds and syncs, so all workers sample alike."""
 
     def __init__(self) -> None:
         self._hashes = WeakIdKeyDictionary()
@@ -50,7 +50,7 @@ class Fingerprints:
     def sample(self, holders: Sequence[Holder], rounds: int, is_fresh: bool) -> None:
         """Frozen parameters cost nothing, except after a sync that compared states or let joiners in (`is_fresh`).
 
-        A joiner cannot know which parameters the others have averaged, so then all workers start again from all.
+        A joiner cannot know which parameters the others have averaged, so after a join all workers sample every one.
         """
         if is_fresh:
             self._averaged.clear()

@@ -1,4 +1,4 @@
-"""Finds the models, optimizers and parameters among the arguments of `sync_state`, and names them."""
+"""Finds and names the models, optimizers and parameters among the holders, which are `sync_state`'s arguments."""
 
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -35,7 +35,7 @@ def by_shared_name(named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def parts_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each model, optimizer and tensor. Nothing's `state_dict` is called, so another kind of holder hides its own."""
+    """Each model, optimizer and tensor. No `state_dict` is called, so those inside other objects are not found."""
     if isinstance(value, torch.nn.Module | torch.optim.Optimizer | torch.Tensor):
         yield path, value
     elif isinstance(value, Mapping):

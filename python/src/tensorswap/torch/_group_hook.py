@@ -9,7 +9,7 @@ from torch.distributed import GradBucket  # type: ignore[attr-defined]
 from .._errors import TensorSwapError
 from ._group import Group
 from ._group_buckets import Bucket
-from ._group_rounds import Op, Result, Terms
+from ._group_rounds import Op, Result, RoundOptions
 
 
 class _GroupReducer:
@@ -19,7 +19,7 @@ class _GroupReducer:
     def start(self, tensors: Mapping[str, torch.Tensor], op: Op, parameters: Sequence[torch.Tensor]) -> Future[Result]:
         try:
             with self._group._taking_turn():
-                return self._group._rounds.start(tensors, Terms(op, 1, "exact", None), parameters)
+                return self._group._rounds.start(tensors, RoundOptions(op, 1, "exact", None), parameters)
         except TensorSwapError as error:
             # Raised from the hook, it would leave DDP in the middle of a step for good.
             refused = Future[Result]()

@@ -128,7 +128,7 @@ def _refill(mapping: MutableMapping[Any, Any], items: Mapping[Any, Any]) -> None
         mapping[key] = item
 
 
-# This mode may write to any tensor: a parameter, or one that was made in it.
+# Inference mode may write to any tensor, even a parameter or one that was made in inference mode.
 @torch.inference_mode()
 def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
     tensor.copy_(values)

@@ -15,7 +15,7 @@ from .._errors import TensorSwapError
 from ._group_drift import Fingerprints
 from ._group_staging import Span, Staging, StagingPool, lay_out
 from ._group_state import problem_with
-from ._group_sync import Tally
+from ._group_sync import RoundCount
 
 Op = Literal["sum", "mean"]
 Wire = Literal["exact", "bf16", "int8"]
@@ -34,7 +34,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Terms:
+class RoundOptions:
     """A call's arguments beside its tensors, as the caller gave them."""
 
     op: Op
@@ -42,11 +42,11 @@ class Terms:
     wire: Wire
     step: int | None
     scope: str | Literal[False] = ""
-    """Where the tensors' names each mean one tensor, for int8's error feedback. With `False` they never do."""
+    """int8 keeps its error feedback by scope and tensor name. With `False`, a name may mean any tensor each time."""
 
     def checked(self) -> dict[str, Any]:
-        """The child checks the rest."""
-        # Such as a count of tokens, summed by torch or NumPy.
+        """The options as arguments of `group.reduce`. It checks only what the child cannot."""
+        # The weight may be a scalar of torch or NumPy, such as a count of tokens.
         weight = self.weight.item() if hasattr(self.weight, "item") else self.weight
         if not isinstance(self.op, str):
             raise TensorSwapError("BAD_ARGUMENT", f"op must be 'sum' or 'mean', not {self.op!r}")
@@ -56,7 +56,7 @@ class Terms:
 
 
 def _describe(name: object, tensor: object) -> dict[str, Any]:
-    """Refuses whatever could not take its result, while the others have yet to count on this worker."""
+    """A tensor's name, dtype and shape. One that could not take a result is refused now, before the round starts."""
     if not isinstance(name, str):
         problem = "needs a string as its name"
     elif not isinstance(tensor, torch.Tensor):
@@ -81,7 +81,7 @@ class Rounds:
 
     def __init__(self, bridge: Bridge, worker: int) -> None:
         self.last: Future[Result] | None = None
-        self.tally = Tally()
+        self.round_count = RoundCount()
         self.fingerprints = Fingerprints()
         self._bridge = bridge
         self._worker = worker
@@ -92,10 +92,13 @@ class Rounds:
         self._thread.start()
 
     def start(
-        self, named: Mapping[str, torch.Tensor], terms: Terms, parameters: Sequence[torch.Tensor] | None = None
+        self,
+        named: Mapping[str, torch.Tensor],
+        options: RoundOptions,
+        parameters: Sequence[torch.Tensor] | None = None,
     ) -> Future[Result]:
         """`parameters` are those whose gradients the round averages. If it raises, the child has not been called."""
-        arguments = terms.checked()
+        arguments = options.checked()
         if parameters is not None:
             arguments["fingerprint"] = self.fingerprints.of(parameters)
         described = [_describe(name, tensor) for name, tensor in named.items()]
@@ -115,7 +118,7 @@ class Rounds:
             except Exception as error:
                 outcome.set_exception(error)
             else:
-                self.tally.rounds = reply["totalRounds"]
+                self.round_count.rounds = reply["totalRounds"]
                 self.fingerprints.note_averaged(parameters or ())
                 outcome.set_result(Result(reply["contributors"], reply["round"]))
 
@@ -150,5 +153,5 @@ class Rounds:
     def _run(self) -> None:
         while (end := self._endings.get()) is not None:
             end()
-            # It holds the caller's tensors.
+            # The function holds the caller's tensors, which must not stay alive while this thread waits.
             del end

@@ -38,7 +38,7 @@ class Staging:
     def bytes_at(self, span: Span) -> torch.Tensor:
         return self._bytes[span["offset"] : span["offset"] + span["length"]]
 
-    # This mode may write to any tensor: a parameter, or one that was made in it.
+    # Inference mode may write to any tensor, even a parameter or one that was made in inference mode.
     @torch.inference_mode()
     def put(self, tensors: Iterable[torch.Tensor], spans: Iterable[Span]) -> None:
         """Call it on the caller's thread. A copy to the host then waits for the stream that produces the tensor."""
@@ -68,7 +68,7 @@ class Staging:
 
 
 class StagingPool:
-    """Fresh pages cost more than the copy into them, so they are kept: a staging for each call under way at once."""
+    """Reuses shared memory, since fresh pages cost more than the copy into them. Each running call has its own."""
 
     def __init__(self, bridge: Bridge) -> None:
         self._bridge = bridge

@@ -69,7 +69,7 @@ def _outline(value: Any, path: Path, on_leaf: Callable[[Path, Any], Any]) -> Any
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return on_leaf(path, value)
     if isinstance(value, torch.Tensor) and value.is_sparse:
-        # As it lies, since coalescing it would change the order of later sums.
+        # A sparse tensor is not coalesced, since that would change the order of later sums.
         parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
         return {"sparse": _outline(parts, path, on_leaf)}
     if isinstance(value, torch.nn.Module):
@@ -106,7 +106,7 @@ def leaves_of(holders: Sequence[Any]) -> dict[Path, Any]:
 
 
 def fingerprint_of(leaf: Any) -> str:
-    """Two leaves have the same one only if they are the same, bit for bit."""
+    """Two leaves have the same fingerprint only if they are the same, bit for bit."""
     if not isinstance(leaf, torch.Tensor):
         return json.dumps(leaf)
     data = bytearray(leaf.nbytes)

@@ -18,19 +18,19 @@ from ._group_loading import layout_of, load
 from ._group_staging import Staging, lay_out
 from ._group_state import Holder, fingerprint_of, leaves_of, pack, spelled, unpack
 
-Turn = dict[str, Any]
+SyncStep = dict[str, Any]
 """The bridge's answer to each call of a sync: what it `needs` next, or else the outcome."""
 
 
 @dataclass
-class Tally:
+class RoundCount:
     """How many committed rounds are behind a worker's state, counting those of groups that were lost."""
 
     rounds: int = 0
 
 
 # A worker that joins again has a new child, so its count is kept here, with the model that the rounds went into.
-_tallies = WeakIdKeyDictionary()
+_round_counts = WeakIdKeyDictionary()
 
 
 def _anchor_of(values: Iterable[Any]) -> object | None:
@@ -42,14 +42,14 @@ def _anchor_of(values: Iterable[Any]) -> object | None:
     return None
 
 
-def count_rounds(holders: Sequence[Holder], tally: Tally) -> None:
+def count_rounds(holders: Sequence[Holder], round_count: RoundCount) -> None:
     if (anchor := _anchor_of(holders)) is not None:
-        _tallies[anchor] = tally
+        _round_counts[anchor] = round_count
 
 
 def _rounds_behind(holders: Sequence[Holder]) -> int:
     anchor = _anchor_of(holders)
-    return 0 if anchor is None else int(_tallies.get(anchor, Tally()).rounds)
+    return 0 if anchor is None else int(_round_counts.get(anchor, RoundCount()).rounds)
 
 
 def _steps_of(leaves: Mapping[Path, Any]) -> list[float]:
@@ -71,7 +71,7 @@ def _hash(items: Mapping[str, str]) -> str:
 
 
 def _weights_of(holders: Sequence[Holder], has_trained: bool) -> dict[str, Any]:
-    """What keeps a worker that has gone astray from giving its state. Only workers that have trained are outvoted."""
+    """Facts that keep a diverged worker from giving its state. Parameters are compared only after some training."""
     parameters = parameters_of(holders)
     facts: dict[str, Any] = {"isFinite": all(bool(parameter.isfinite().all()) for parameter in parameters)}
     if has_trained and parameters:
@@ -83,7 +83,7 @@ def message_of(error: Exception) -> str:
     return error.message if isinstance(error, TensorSwapError) else repr(error)
 
 
-def give_summary(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> Turn:
+def give_summary(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> SyncStep:
     try:
         leaves = leaves_of(holders)
         layout = layout_of(holders)
@@ -96,7 +96,7 @@ def give_summary(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> Turn:
     return dict(bridge.call("group.summary", sync=sync, **summary))
 
 
-def give_state(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> Turn:
+def give_state(bridge: Bridge, sync: int, holders: Sequence[Holder]) -> SyncStep:
     staging = None
     try:
         try:

@@ -26,7 +26,7 @@ _WITHOUT_VALUES = {
     torch.Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
 }
 
-# It is never held while the network is awaited. A fork takes it, so that the child finds no tensor half filled.
+# This lock is never held during a wait for the network. A fork takes it, so the child finds no tensor half filled.
 _filling = threading.RLock()
 os.register_at_fork(before=_filling.acquire, after_in_parent=_filling.release, after_in_child=_filling.release)
 
@@ -155,7 +155,7 @@ def ordinary(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_attributes(source: torch.Tensor, target: torch.Tensor) -> None:
-    """Those that libraries have set, such as transformers' mark of a weight that needs no initialising."""
+    """Copies the attributes that libraries have set, such as transformers' mark of an initialised weight."""
     vars(target).update({key: item for key, item in vars(source).items() if key not in ("_awaited", "_is_param")})
 
 

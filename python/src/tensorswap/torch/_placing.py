@@ -12,7 +12,7 @@ from ._pending import copy_attributes, fill, ordinary, values_of
 
 
 def _in_arrival_order(model: torch.nn.Module) -> list[torch.Tensor]:
-    """Those that need no wait come first."""
+    """Orders tensors by their arrival, with those that need no wait first."""
     tensors = [*model.parameters(), *model.buffers()]
     return sorted(tensors, key=lambda tensor: values.rank if (values := values_of(tensor)) else -1)
 

@@ -73,7 +73,7 @@ class _SavedState:
 
 
 def _memory_of(name: str, tensor: object) -> Hashable:
-    """Equal for tensors that are tied."""
+    """A key that is equal for tensors that are tied."""
     if not isinstance(tensor, torch.Tensor) or type(tensor) not in _PLAIN_TENSORS or tensor.layout != torch.strided:
         return id(tensor) if isinstance(tensor, torch.Tensor) else name
     return (tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())
@@ -128,7 +128,7 @@ def _check_names(number: int, missing: list[str], unknown: list[str], is_refused
 
 
 def _copy_all(copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
-    """There is no way back from here, so what a signal's handler raises, as on Ctrl-C, waits for the last copy."""
+    """The copies cannot be undone, so an error from a signal's handler, as on Ctrl-C, is held until the last ends."""
     interruption: BaseException | None = None
     failed_at = -1
     while copies:

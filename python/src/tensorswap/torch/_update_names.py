@@ -54,7 +54,7 @@ def unwrapped(name: str) -> str:
 
 
 def _without_inner_ddp(name: str) -> str:
-    """It is the last resort, since a model may well call a part of its own `module`."""
+    """Stripping `module.` is the last resort, since a model may give that name to a part of its own."""
     return unwrapped(re.sub(r"(?<![^.])module\.", "", name))
 
 

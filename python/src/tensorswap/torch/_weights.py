@@ -52,9 +52,9 @@ def iter_weights(
     with connect(**options) as bridge:
         opened = Model(bridge, model, **choice)
         to = destination_on(device)
-        with closing(opened.read("weights.stream", to, **pick)) as parcels:  # type: ignore[arg-type]
-            for about, data in parcels:
-                yield about["name"], to.tensor(about, data)
+        with closing(opened.read("weights.stream", to, **pick)) as items:  # type: ignore[arg-type]
+            for info, data in items:
+                yield info["name"], to.tensor(info, data)
 
 
 class Weights:
