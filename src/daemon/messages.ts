@@ -1,7 +1,8 @@
+// The arguments and results of the daemon's calls. bridge/messages.ts has the lines that carry them.
+
 import type { FileFilter, PeerStats, Progress, Published, PublishOptions, TensorPick } from '../index.js'
 import type { KnownPeer, Report } from '../peer/backend/backend.js'
 import type { StoredCopy } from '../peer/backend/disk.js'
-// The arguments and results of the daemon's calls. bridge/messages.ts has the lines that carry them.
 
 /** What `add` tells the daemon to hold. */
 export type Order = { public?: boolean } & (

@@ -1,16 +1,10 @@
 // Cleans up text that people have typed, pasted or saved. Python's `_connect.py` cleans variables as `cleanValue` does.
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 
 const QUOTES = `"'\`“”„‘’«»`
 /** White space, and the marks that show nothing: soft hyphens, joiners and those of direction. */
 const UNSEEN = /[\s\p{Cf}]+/gu
 const WRAPPING = new RegExp(`^[${QUOTES}<]+|(?<![${QUOTES}>])[${QUOTES}>]+$`, 'g')
 const QUOTED = new RegExp(`^[${QUOTES}](.*)[${QUOTES}]$`, 's')
-
-/** Without its byte-order mark. */
-export function decodeText(bytes: Uint8Array): string {
-  return legacyHookDecode(bytes)
-}
 
 /** Takes off what mail, chat and editors add to a ticket or a key: quotes around it, and white space anywhere. */
 export function cleanWord(text: string): string {
