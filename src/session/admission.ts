@@ -7,6 +7,7 @@ import { AdmissionMessage, type Hello } from './wire.js'
 /** Raise it with any change to the wire that the last release would misread. Unlike peers then refuse each other. */
 const PROTOCOL_VERSION = 2
 const HELLO_MS = 10_000
+const GOODBYE_MS = 2000
 
 /** A stream of messages to a peer that has not yet been admitted. */
 export interface PeerLink extends ConnectionFacts {
@@ -63,7 +64,9 @@ function describeVersions(remote: number, local: number): string {
 function refuseOtherVersion(stream: MessageStream, { version = 1 }: Hello): VersionMismatch | undefined {
   if (version === PROTOCOL_VERSION) return undefined
   stream.send(AdmissionMessage, { goodbye: { reason: describeVersions(PROTOCOL_VERSION, version) } })
-  stream.close('it speaks another version')
+  // The other side is left to close. If the stream closed first, that would hide the goodbye's reason from its user.
+  const timer = setTimeout(() => stream.close('it speaks another version'), GOODBYE_MS).unref()
+  stream.listen(() => clearTimeout(timer))
   return new VersionMismatch(version)
 }
 

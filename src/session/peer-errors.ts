@@ -53,7 +53,9 @@ export class PeerErrors {
     const rank = (code: ErrorCode): number =>
       CODES_BY_RANK.includes(code) ? CODES_BY_RANK.indexOf(code) : CODES_BY_RANK.length
     // A peer that has refused us did answer in the end, so a note that it was unreachable is out of date.
-    const isStale = ({ code, peer }: Note): boolean => code === 'UNREACHABLE' && this.#notes.has(`REFUSED ${peer}`)
+    const isStale = ({ code, peer }: Note): boolean =>
+      code === 'UNREACHABLE' &&
+      ['REFUSED', 'UNSUPPORTED_FORMAT'].some((refusal) => this.#notes.has(`${refusal} ${peer}`))
     const oldestFirst = [...this.#notes.values()].reverse()
     const notes = oldestFirst.filter((note) => !isStale(note)).sort((a, b) => rank(a.code) - rank(b.code))
     const code = notes.length > 0 && rank(notes[0].code) < rank(otherwise) ? notes[0].code : otherwise

@@ -1,12 +1,12 @@
 import { expect, it } from 'vitest'
 import { PeerErrors } from '../../dist/session/peer-errors.js'
 
-it('does not call a peer silent that has refused', () => {
+it.each(['REFUSED', 'UNSUPPORTED_FORMAT'])('does not call a peer silent that has refused with %s', (code) => {
   const peerErrors = new PeerErrors()
   for (const peer of ['slow', 'gone']) peerErrors.note(peer, 'UNREACHABLE', 'no answer')
-  peerErrors.note('slow', 'REFUSED', 'another secret')
+  peerErrors.note('slow', code, 'another secret')
   expect(peerErrors.explain('no source', 'UNREACHABLE')).toMatchObject({
-    code: 'REFUSED',
+    code,
     message: 'no source; slow: another secret; gone: no answer',
   })
 })
