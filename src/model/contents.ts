@@ -1,4 +1,4 @@
-// The files and tensors of a model that lies on this machine, found without opening it.
+// The files and tensors of a model that lies on this machine, listed without joining its swarm.
 import { join } from 'node:path'
 import { parseHeader } from '../safetensors/header.js'
 import { isSafetensors } from '../safetensors/index-file.js'

@@ -1,4 +1,5 @@
-// The ranks of a Python job ask a daemon for the same blocks at different times, so it keeps what it fetches for them in a sparse file.
+// The ranks of a Python job ask a daemon for the same blocks at different times, so the daemon keeps what it fetches
+// for them in a sparse file.
 import { randomUUID } from 'node:crypto'
 import { mkdir, rm, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
@@ -36,17 +37,17 @@ async function keepBlocks({ model, localBlocks }: Content, folder: string): Prom
 
 class KeptModel {
   readonly ready: Promise<(() => Promise<void>) | undefined>
-  /** The first to be opened. It stays open, and so keeps the swarm, for as long as the blocks stay. */
+  /** The first rank's model. It stays open for as long as the blocks are kept, so that its swarm does too. */
   readonly #first: OpenModel
-  readonly #warn: (message: string) => void
+  readonly #onWarning: (message: string) => void
   #users = 0
   #timer: NodeJS.Timeout | undefined
 
   constructor(first: OpenModel, folder: string, onWarning: (message: string) => void) {
-    this.#warn = onWarning
+    this.#onWarning = onWarning
     this.#first = first
     this.ready = keepBlocks(first.swarm.content as Content, folder).catch((error) => {
-      this.#warn(`${asTensorSwapError(error).message}, so ranks may fetch a block more than once`)
+      this.#onWarning(`${asTensorSwapError(error).message}, so ranks may fetch a block more than once`)
       return undefined
     })
   }
@@ -56,7 +57,7 @@ class KeptModel {
     clearTimeout(this.#timer)
     return async () => {
       if (--this.#users === 0) {
-        const drop = (): void => void this.#drop().catch((error) => this.#warn(asTensorSwapError(error).message))
+        const drop = (): void => void this.#drop().catch((error) => this.#onWarning(asTensorSwapError(error).message))
         this.#timer = setTimeout(drop, LINGER_MS).unref()
       }
       if (model !== this.#first) await model.close()

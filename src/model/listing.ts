@@ -11,14 +11,14 @@ import { globMatcher, pathFilter } from '../store/glob.js'
 import { noFileMatches } from '../store/glob-slips.js'
 import type { FileMetadata, OpenOptions, TensorMetadata, TensorPick } from './api.js'
 
-export interface ListedTensor extends CatalogEntry {
+export interface OrderedTensor extends CatalogEntry {
   /** Its place in computation order. */
   order: number
 }
 
 interface TensorTable {
-  entries: ListedTensor[]
-  byName: Map<string, ListedTensor>
+  entries: OrderedTensor[]
+  byName: Map<string, OrderedTensor>
   ambiguous: Catalog['ambiguous']
   /** The highest layer number in the whole model, even if some files are left out. It is -1 if no layer is numbered. */
   lastLayer: number
@@ -113,7 +113,7 @@ export class Listing {
   }
 
   /** The tensors, in computation order. */
-  get entries(): ListedTensor[] {
+  get entries(): OrderedTensor[] {
     return this.#tensors().entries
   }
 
@@ -146,14 +146,14 @@ export class Listing {
   }
 
   /** Returns undefined if the model has no such tensor, and throws if several files have one of that name. */
-  find(name: string): ListedTensor | undefined {
+  find(name: string): OrderedTensor | undefined {
     const { byName, ambiguous } = this.#tensors()
     const files = ambiguous.get(name)
     if (files === undefined) return byName.get(name)
     throw ambiguousName(name, files)
   }
 
-  tensor(nameOrCid: string): ListedTensor {
+  tensor(nameOrCid: string): OrderedTensor {
     if (typeof nameOrCid !== 'string') throw badArgument("a tensor's name", 'a string', nameOrCid)
     const entry = this.find(nameOrCid) ?? this.#findByCid(nameOrCid)
     if (entry !== undefined) return entry
@@ -169,15 +169,15 @@ export class Listing {
   }
 
   /** The picked tensors in computation order. Each glob must match one, and the layers must all be in the model. */
-  pick(pick: TensorPick): ListedTensor[] {
+  pick(pick: TensorPick): OrderedTensor[] {
     return this.#pickFrom(this.#tensors(), pick)
   }
 
-  pickToSave(pick: TensorPick): ListedTensor[] {
+  pickToSave(pick: TensorPick): OrderedTensor[] {
     return this.#pickFrom(this.#hasWeights ? this.#tensors() : this.#list(this.#savedChoice), pick)
   }
 
-  #pickFrom({ entries, ambiguous, lastLayer }: TensorTable, pick: TensorPick): ListedTensor[] {
+  #pickFrom({ entries, ambiguous, lastLayer }: TensorTable, pick: TensorPick): OrderedTensor[] {
     const globs = checkStrings('tensors', pick.tensors ?? [])
     const matchers = globs.map(globMatcher)
     for (const [name, files] of ambiguous)
@@ -186,7 +186,7 @@ export class Listing {
     if (entries.length === 0) throw new TensorSwapError('NO_MATCH', 'no safetensors file is left to pick tensors from')
 
     const tests = matchers.map((matches, index) => ({
-      takes: (entry: ListedTensor) => entry.name === globs[index] || matches(entry.name),
+      takes: (entry: OrderedTensor) => entry.name === globs[index] || matches(entry.name),
       problem: `no tensor matches '${globs[index]}'`,
     }))
     if (pick.layers !== undefined) {
@@ -210,7 +210,7 @@ export class Listing {
     return entries.filter((entry) => tests.some(({ takes }) => takes(entry)))
   }
 
-  #findByCid(cid: string): ListedTensor | undefined {
+  #findByCid(cid: string): OrderedTensor | undefined {
     if (!/^baf[a-z2-7]{50,}$/.test(cid)) return undefined
     this.#byCid ??= new Map([...this.tensorMetadata].reverse().map(([name, metadata]) => [metadata.cid, name]))
     const name = this.#byCid.get(cid)

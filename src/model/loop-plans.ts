@@ -5,7 +5,7 @@ import { blockAt, type ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
 import type { Chunk, Layer, Step, StreamOptions, Tensor } from './api.js'
 import { Assembly, checkFitsInArray, contiguous } from './assembly.js'
-import type { ListedTensor, Listing } from './listing.js'
+import type { Listing, OrderedTensor } from './listing.js'
 import type { LoopItem } from './loop.js'
 
 export interface LoopPlan<Value> {
@@ -13,22 +13,22 @@ export interface LoopPlan<Value> {
   items: Iterator<LoopItem<Value>>
 }
 
-export function assemblyOf(listing: Listing, entry: ListedTensor): Assembly {
+export function assemblyOf(listing: Listing, entry: OrderedTensor): Assembly {
   return new Assembly(entry.name, listing.fileOf(entry), contiguous(entry.offset, entry.byteLength))
 }
 
-function tensorOf({ name, dtype, shape }: ListedTensor, { data }: Assembly): Tensor {
+function tensorOf({ name, dtype, shape }: OrderedTensor, { data }: Assembly): Tensor {
   return { name, dtype, shape: [...shape], data }
 }
 
 /** A tensor that no array can hold is refused here, before the loop has fetched anything. */
-function planOf<Value>(entries: ListedTensor[], items: Iterator<LoopItem<Value>>): LoopPlan<Value> {
+function planOf<Value>(entries: OrderedTensor[], items: Iterator<LoopItem<Value>>): LoopPlan<Value> {
   for (const { name, byteLength } of entries) checkFitsInArray(name, byteLength)
   return { totalBytes: entries.reduce((sum, { byteLength }) => sum + byteLength, 0), items }
 }
 
 /** With the caller's own `order`, the tensors are numbered again, so that the scheduler fetches them in that order. */
-function ordered(listing: Listing, options: StreamOptions): ListedTensor[] {
+function ordered(listing: Listing, options: StreamOptions): OrderedTensor[] {
   const picked = listing.pick(options)
   if (options.order === undefined) return picked
   const first = checkStrings('order', options.order).map((name) => listing.tensor(name))
@@ -48,7 +48,7 @@ export function planStream(listing: Listing, options: StreamOptions): LoopPlan<T
 
 export function planLayers(listing: Listing, options: StreamOptions): LoopPlan<Layer> {
   const entries = ordered(listing, options)
-  const groups = new Map<string, ListedTensor[]>(entries.map(({ group }) => [group, []]))
+  const groups = new Map<string, OrderedTensor[]>(entries.map(({ group }) => [group, []]))
   for (const entry of entries) groups.get(entry.group)?.push(entry)
   function* items(): Generator<LoopItem<Layer>> {
     for (const [name, group] of groups) {
@@ -92,7 +92,7 @@ export function planRange(listing: Listing, path: string, start: number, end: nu
 export function planSteps(listing: Listing, graph: EinsumGraph): LoopPlan<Step> {
   if (typeof graph?.topologicalOrder !== 'function') throw badArgument('the graph', 'an EinsumGraph', graph)
   const steps = graph.topologicalOrder()
-  const weights = new Map<string, ListedTensor>()
+  const weights = new Map<string, OrderedTensor>()
   for (const name of graph.fetchOrder()) {
     const entry = listing.find(name)
     if (entry !== undefined) weights.set(name, entry)
@@ -105,7 +105,7 @@ export function planSteps(listing: Listing, graph: EinsumGraph): LoopPlan<Step> 
   function* items(): Generator<LoopItem<Step>> {
     for (const [index, { output, expression, inputs }] of steps.entries()) {
       const order = weights.size - unasked.size
-      const fresh = inputs.filter((name) => unasked.delete(name)).map((name) => weights.get(name) as ListedTensor)
+      const fresh = inputs.filter((name) => unasked.delete(name)).map((name) => weights.get(name) as OrderedTensor)
       const assemblies = fresh.map((entry) => assemblyOf(listing, entry))
       const finish = (): Step => {
         for (const [at, entry] of fresh.entries()) held.set(entry.name, tensorOf(entry, assemblies[at]))

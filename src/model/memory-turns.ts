@@ -4,7 +4,7 @@ import { BLOCK_BYTES } from '../dag/cut.js'
 import { abortError, throwIfAborted } from '../errors.js'
 import { DEFAULT_WATERMARKS, type MemoryBudget, ReadAhead } from '../exchange/read-ahead.js'
 
-/** The block that is being written to the client, and the one that is awaited. Neither counts as read-ahead. */
+/** A turn holds the block that is being written and the one that is awaited, and neither counts as read-ahead. */
 export const TURN_BYTES = 2 * BLOCK_BYTES
 /** While others wait, a turn ends once its client has taken nothing for `stalled`, or it has lasted for `longest`. */
 const CONTESTED_MS = { stalled: 50, longest: 1000 }
@@ -15,7 +15,7 @@ const CHECK_EVERY_MS = 25
 const PINNED_SHARE = 1 / 4
 
 export class Turn {
-  /** Since when the client has taken nothing, on the clock of `performance.now()`. Undefined while it keeps up. */
+  /** When the client stopped taking bytes, on the clock of `performance.now()`. It is undefined while it keeps up. */
   stalledAt: number | undefined
   readonly startedAt = performance.now()
   readonly #over = new AbortController()
@@ -33,7 +33,7 @@ export class Turn {
 export class MemoryTurns {
   readonly #budget: MemoryBudget
   readonly #running = new Set<Turn>()
-  /** First come, first served. Each starts its turn when it is called. */
+  /** The functions that start the waiting downloads' turns, in order of arrival. */
   readonly #waiting = new Set<() => void>()
   #pinnedBytes = 0
   #timer: NodeJS.Timeout | undefined
@@ -76,7 +76,7 @@ export class MemoryTurns {
     return promise
   }
 
-  /** Books a block that a write will hold until the client takes it, turn or no turn. Returns false if there is no room. */
+  /** Reserves a block that a write holds until the client takes it, even after its turn. Returns false if there is no room. */
   pin(): boolean {
     const { limitBytes, freeBytes } = this.#budget
     if (freeBytes < BLOCK_BYTES || this.#pinnedBytes + BLOCK_BYTES > limitBytes * PINNED_SHARE) return false

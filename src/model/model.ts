@@ -17,7 +17,7 @@ import type * as api from './api.js'
 import { Assembly, contiguous, sliced } from './assembly.js'
 import { abortOnReturn } from './disposable.js'
 import { Lifetime } from './lifetime.js'
-import { isPicking, type ListedTensor, type Listing } from './listing.js'
+import { isPicking, type Listing, type OrderedTensor } from './listing.js'
 import { runLoop } from './loop.js'
 import type { LoopLimiter } from './loop-limiter.js'
 import { assemblyOf, type LoopPlan, planChunks, planLayers, planRange, planSteps, planStream } from './loop-plans.js'
@@ -245,7 +245,7 @@ export class OpenModel implements api.Model {
     return [...planPick(listing.manifest, listing.pickToSave(pick)), ...beside.map(planWhole)]
   }
 
-  #targetOf(entry: ListedTensor): ReadTarget {
+  #targetOf(entry: OrderedTensor): ReadTarget {
     return { name: entry.name, order: entry.order, assembly: () => assemblyOf(this.#listing, entry) }
   }
 

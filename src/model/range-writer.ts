@@ -8,7 +8,7 @@ import type { OpenModel } from './model.js'
 /** A snapshot is fetched 8 files at a time, and two such clients fit in the default memory budget. */
 const MAX_CLIENT_BYTES = 16 * 2 ** 20
 const READ_AHEAD_BYTES = MAX_CLIENT_BYTES - TURN_BYTES - BLOCK_BYTES
-/** All that a client can hold outside the budget. */
+/** The most memory that a client can hold outside the budget. */
 const SLICE_BYTES = 64 * 2 ** 10
 
 export interface RangeOptions {
@@ -17,7 +17,7 @@ export interface RangeOptions {
   range: [number, number]
   client: Writable
   signal: AbortSignal
-  /** Is called once a first block is here, before any of it is written. */
+  /** It is called once the first block is here, before any of it is written. */
   onFirstBlock(): void
 }
 

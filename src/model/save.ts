@@ -130,6 +130,8 @@ export async function save(
   let holdings: Holding[] = []
   let dropBase = async (): Promise<void> => {}
   try {
+    // `whole` is the files that are already right, and `unfinished` the partial files that workers write blocks to.
+    // The fetcher copies what it can from `old`, the files to be replaced, and from `borrowed`, those of other models.
     const { whole, unfinished, old, older } = await download.survey()
     const isIncomplete = lackingBlocks(unfinished).length > 0
     const borrowed = createHolding(
@@ -142,6 +144,7 @@ export async function save(
     holdings = [whole, unfinished, old, borrowed]
     await Promise.all(holdings.map((holding) => localBlocks.add(holding)))
     const fetchedBytes = await fetchLacking(swarm, content, download, unfinished, request, bytes)
+
     await localBlocks.remove(old)
     // If the base is the folder's own earlier version, the commit below replaces it.
     if (givenBase === undefined) await dropBase()

@@ -88,6 +88,7 @@ test('a peer that does not read costs one reply, and holds up nobody else', asyn
 
 test.each([
   ['is over 4 MiB', [Buffer.of(0x81, 0x80, 0x80, 0x02)]],
+  ['has a length that does not end', [Buffer.of(0x80, 0x80, 0x80, 0x80, 0x80)]],
   ['is not protobuf', [Buffer.of(2, 0x0a, 0x7f)]],
   ['would be the third of 4 MiB on its way', Array(3).fill(Buffer.of(0x80, 0x80, 0x80, 0x02, 0))],
 ])('a message that %s has its stream reset', async (_, starts) => {
