@@ -4,6 +4,7 @@ import { BaseSequencer } from 'vitest/node'
 /** They need no outside program, and start too many peers for `npm test` to stay quick. */
 const SLOW = [
   'test/cli/inspect.test.js',
+  'test/docs/api-reference.test.js',
   'test/examples/examples.test.js',
   'test/origin/{cache,source}.test.js',
   'test/mirror/{mirror,team}.test.js',
@@ -21,6 +22,7 @@ const INTEROP = [
   'test/interop/**/*.test.js',
   'test/daemon/{daemon,http,peers}.test.js',
   'test/cli/transfer.test.js',
+  'test/docs/guides.test.js',
   'test/compat/{commands,python}.test.js',
 ]
 

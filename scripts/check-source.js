@@ -14,7 +14,7 @@ const LAYERS = [
 /** The layers before this one do no I/O and read no clock. */
 const FIRST_WITH_IO = 'store'
 const PURE_PACKAGES =
-  /^(node:(buffer|crypto|path|zlib)|multiformats|@multiformats\/murmur3|apache-arrow|@exodus\/bytes|uint8-varint|flatbuffers|lru-cache)(\/|$)/
+  /^(node:(buffer|crypto|path|zlib)|multiformats|@multiformats\/murmur3|apache-arrow|@exodus\/bytes|uint8-varint|lru-cache)(\/|$)/
 const IO_GLOBALS =
   /(?<![\w.#])(set(?:Timeout|Interval|Immediate)|Date|performance|process|console|fetch|globalThis)(?=\(|\.\w)/g
 const EXCEPTIONS = {
