@@ -1,5 +1,4 @@
 import type { Rank } from './rank.js'
-import type { Source } from './source.js'
 
 export interface DemandSpec<Tag> {
   /** In the order that they are needed. A block may be listed twice. */
@@ -66,8 +65,8 @@ export class Demand<Tag> implements Rank {
   readonly blocks: number[]
   /** For a demand in order: the blocks that may not have been asked for yet. */
   readonly unasked: BlockList
-  /** For a bulk demand: the same, for each source that has them. */
-  readonly offers = new Map<Source<Tag>, BlockList>()
+  /** For a bulk demand: the same, for each `Source` that has them. */
+  readonly offers = new Map<object, BlockList>()
   missingBytes = 0
   /** How long it has waited since it was made or last got a block. */
   waitedMs = 0
@@ -83,7 +82,7 @@ export class Demand<Tag> implements Rank {
     this.unasked = new BlockList(spec.bulk ? [] : [...this.blocks])
   }
 
-  offer(source: Source<Tag>, block: number): void {
+  offer(source: object, block: number): void {
     const list = this.offers.get(source)
     if (list === undefined) this.offers.set(source, new BlockList([block]))
     else list.append(block)

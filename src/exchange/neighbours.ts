@@ -7,11 +7,9 @@ const STARVED_NEIGHBOURS = 18
 /** An uplink is shared between neighbours, so a peer with far fewer than those around it falls behind. Keep these close. */
 export const MAX_NEIGHBOURS = 24
 export const MAX_PEERS_TOLD = 16
-/** How often a peer that is starved, or short of neighbours, asks a neighbour for more peers. */
-export const SEEK_EVERY_MS = 2000
 
-/** A neighbour with which no block has moved for this long gives way to any newcomer. */
-const IDLE_MS = 10_000
+/** A neighbour with which no block has moved for this long is idle: it gives way to any newcomer, and needs no lane. */
+export const IDLE_MS = 10_000
 /** A busy neighbour keeps its place for this long before it gives way to a starved newcomer. */
 const TURN_MS = 2000
 /** A block has just moved if it did so within this share of the session's age. */

@@ -1,5 +1,4 @@
 import type { EventEmitter } from 'node:events'
-import type { CID } from 'multiformats/cid'
 import type { Allowance } from '../exchange/allowance.js'
 import type { Credit } from '../exchange/ledger.js'
 import type { MemoryBudget } from '../exchange/read-ahead.js'
@@ -7,7 +6,6 @@ import type { Contact } from '../host/address.js'
 import type { Host } from '../host/host.js'
 import type { Finder } from '../session/finder.js'
 import type { Roster } from '../session/roster.js'
-import type { Base } from '../swarm/bases.js'
 import type { BitswapService } from '../swarm/bitswap-peer.js'
 import type { ByteCounts, PeerEvents } from '../swarm/report.js'
 import type { WorkerPool } from '../worker/pool.js'
@@ -27,9 +25,6 @@ export interface Context {
   readonly memory: MemoryBudget
   readonly bytes: ByteCounts
   readonly events: EventEmitter<PeerEvents>
-  /** The versions here that deltas can be made against. */
-  readonly bases: Set<Base>
-  teamSecret(root: CID): Uint8Array | undefined
   /** Starts Bitswap at the first call. */
   bitswap(): Promise<BitswapService>
   /** Warns, unless the topic has been warned of already. */

@@ -111,13 +111,11 @@ export class Running {
       allowance: downloadRate === undefined ? undefined : new Allowance(downloadRate),
       memory,
       bytes,
-      bases: new Set(),
-      teamSecret: (root) => this.swarms.teamSecret(root),
       bitswap: () => this.#startBitswap(),
       warnOnce: (topic, message) => this.#warnOnce(topic, message),
     }
     this.#context = context
-    this.swarms = new Swarms(context, teamKey)
+    this.swarms = new Swarms({ ...context, lanes }, teamKey)
     this.models = new Models({ swarms: this.swarms, host, pool, memory, bytes, settings })
     this.catalog = new TeamCatalog(context, teamKey)
     this.catalog.isLoading = isDaemon
@@ -167,7 +165,7 @@ export class Running {
   async stop(): Promise<void> {
     await this.channels.stop()
     const [models] = await Promise.allSettled([this.models.close()])
-    await Promise.allSettled(this.swarms.all.map((swarm) => swarm.close()))
+    await this.swarms.close()
     this.catalog.team?.close()
     await this.#groups?.stop()
     // If Bitswap failed to start, whoever asked for it has been told.

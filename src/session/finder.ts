@@ -1,13 +1,13 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { LRUCache } from 'lru-cache'
+import { sample } from '../exchange/sample.js'
 import { type Contact, causeOf, nameOf, resolveName, withoutId } from '../host/address.js'
 import type { Dht } from '../host/dht.js'
 import type { Host } from '../host/host.js'
 import type { PeerStream } from '../host/peer-stream.js'
 import { isSelfDial } from './reach.js'
 import { proveTeamToRelay } from './relay-admitter.js'
-import { sample } from './sample.js'
 
 const MAX_ROUTERS = 16
 const MAX_NEARBY = 512

@@ -3,6 +3,7 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import type { Connection } from '@libp2p/interface'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { type ErrorCode, grouped, messageOf, TensorSwapError } from '../errors.js'
+import { sample } from '../exchange/sample.js'
 import { type Contact, causeOf, isRelayed, nameOf, resolveName } from '../host/address.js'
 import type { Host } from '../host/host.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
@@ -16,7 +17,6 @@ import {
   VersionMismatch,
 } from './admission.js'
 import { type PeerErrors, peerName } from './peer-errors.js'
-import { sample } from './sample.js'
 
 const DIAL_MS = 10_000
 /** A peer's addresses are tried side by side, this far apart, so that a dead one costs little. */

@@ -1,7 +1,7 @@
 import { WANTED_NEIGHBOURS } from '../exchange/neighbours.js'
+import { sample } from '../exchange/sample.js'
 import type { Contacts } from './contacts.js'
 import type { Finder } from './finder.js'
-import { sample } from './sample.js'
 import { deriveKey } from './secrets.js'
 
 const FIRST_SEARCH_MS = 250

@@ -5,7 +5,7 @@ export function startTicks(everyMs: number, tick: (now: number, elapsedMs: numbe
   let tickedAt = performance.now()
   return setInterval(() => {
     const now = performance.now()
-    const elapsedMs = Math.min(now - tickedAt, MAX_TICK_MS)
+    const elapsedMs = Math.min(now - tickedAt, Math.max(everyMs, MAX_TICK_MS))
     tickedAt = now
     tick(now, elapsedMs)
   }, everyMs)

@@ -8,18 +8,18 @@ export interface Base {
   manifest: Manifest
   /** Whoever has one of these may read it. */
   keys: Uint8Array[]
-  /** Undefined while it is not to be had. */
+  /** Where its blocks lie. Undefined while it cannot be used. */
   holding(): Holding | undefined
   /** For an older version that a save was given: stops using it and closes its files, before the save itself is closed. */
   drop?: () => Promise<void>
 }
 
-/** It shows that its holder may read the model, and admits to nothing, so a fetched folder can keep it. */
+/** The key that proves a right to read a model. It admits to no session, so a fetched folder can store it. */
 export function baseKeyOf(secret: Uint8Array, root: CID): Uint8Array<ArrayBuffer> {
   return deriveKey(secret, 'base', root.bytes)
 }
 
-/** They name no root, so only a peer that may read the base can tell which it is. */
+/** Proofs that this peer has a base. They name no root, so only a peer that may read the base can tell which it is. */
 export function proofsOf({ keys }: Base, proverId: string, verifierId: string): Uint8Array<ArrayBuffer>[] {
   return keys.map((key) => proofOf(key, 'dialer', proverId, verifierId))
 }

@@ -3,7 +3,6 @@ import type { Connection } from '@libp2p/interface'
 import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
 import type { ErrorCode } from '../errors.js'
-import type { Context } from '../peer/context.js'
 import type { PeerErrors } from '../session/peer-errors.js'
 import type { Transport } from './block-lanes.js'
 import type { Content } from './content.js'
@@ -11,13 +10,12 @@ import type { Content } from './content.js'
 /** The swarm of a public model. */
 export interface PublicSwarm {
   readonly root: CID
-  readonly context: Context
   readonly peerErrors: PeerErrors
   readonly content: Content | undefined
   adopt(manifest: Manifest): Promise<Content>
-  /** The partner has shown that it has the root. */
+  /** The Bitswap peer has shown that it has the root. */
   met(): void
-  /** For a bad block or a bad manifest. The partner is then told to leave. */
+  /** Bans a peer that has sent a bad block or a bad manifest, and calls its `leave`. */
   ban(id: string, name: string, code: ErrorCode, problem: string): void
   /** Counts verified payload. */
   received(id: string, transport: Transport, bytes: number): void
@@ -28,7 +26,7 @@ export interface BitswapPeer {
   readonly gone: Promise<void>
   /** Grows while the manifest comes. */
   readonly manifestBytes: number
-  /** Called once the manifest is known, from whomever. */
+  /** Called once the manifest is known, whichever peer it came from. */
   start(content: Content): void
   tick(now: number, elapsedMs: number): void
   /** Closes the connection. */

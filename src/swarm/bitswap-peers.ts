@@ -1,46 +1,57 @@
 import { messageOf } from '../errors.js'
 import type { ForeignPeer } from '../session/reach.js'
-import type { BitswapPeer, PublicSwarm } from './bitswap-peer.js'
+import type { Roster } from '../session/roster.js'
+import type { BitswapPeer, BitswapService, PublicSwarm } from './bitswap-peer.js'
 import type { Content } from './content.js'
 
-/** A public model's dealings over Bitswap. */
+/** What Bitswap needs of the local peer. */
+export interface BitswapAccess {
+  readonly roster: Roster
+  /** Starts Bitswap at the first call. */
+  bitswap(): Promise<BitswapService>
+}
+
+/** The Bitswap peers that a public model is fetched from, and its offer to all of them. */
 export class BitswapPeers {
   readonly #swarm: PublicSwarm
-  readonly #bitswapPeers = new Map<BitswapPeer, string>()
+  readonly #local: BitswapAccess
+  /** Each with its id. */
+  readonly #peers = new Map<BitswapPeer, string>()
   #servers = 0
   #unserve: (() => void) | undefined
   #isClosed = false
 
-  constructor(swarm: PublicSwarm) {
+  constructor(swarm: PublicSwarm, local: BitswapAccess) {
+    this.#local = local
     this.#swarm = swarm
   }
 
   get size(): number {
-    return this.#bitswapPeers.size
+    return this.#peers.size
   }
 
   get manifestBytes(): number {
-    return Math.max(0, ...[...this.#bitswapPeers.keys()].map(({ manifestBytes }) => manifestBytes))
+    return Math.max(0, ...[...this.#peers.keys()].map(({ manifestBytes }) => manifestBytes))
   }
 
-  /** Resolves when the partner has gone. */
+  /** Resolves when the peer has gone. */
   async join({ connection, remoteId, name }: ForeignPeer): Promise<undefined> {
-    const { context, peerErrors } = this.#swarm
-    const bitswap = await context
+    const { peerErrors } = this.#swarm
+    const bitswap = await this.#local
       .bitswap()
       .catch((error) => peerErrors.note(name, 'UNREACHABLE', `Bitswap did not start: ${messageOf(error)}`))
     if (bitswap === undefined || this.#isClosed) return void connection.abort(new Error('not wanted'))
-    const partner = bitswap.fetch(this.#swarm, connection, name)
-    context.roster.enrol(remoteId, name.split(' ')[0], partner.gone)
-    this.#bitswapPeers.set(partner, remoteId)
-    if (this.#swarm.content !== undefined) partner.start(this.#swarm.content)
-    await partner.gone
-    this.#bitswapPeers.delete(partner)
+    const peer = bitswap.fetch(this.#swarm, connection, name)
+    this.#local.roster.enrol(remoteId, name.split(' ')[0], peer.gone)
+    this.#peers.set(peer, remoteId)
+    if (this.#swarm.content !== undefined) peer.start(this.#swarm.content)
+    await peer.gone
+    this.#peers.delete(peer)
   }
 
   /** Answers anyone over Bitswap, until every function that it has returned has been called. */
   async serve(content: Content): Promise<() => void> {
-    const bitswap = await this.#swarm.context.bitswap()
+    const bitswap = await this.#local.bitswap()
     if (this.#servers++ === 0) this.#unserve = bitswap.serve(content)
     return () => {
       if (--this.#servers === 0) this.#unserve?.()
@@ -48,19 +59,19 @@ export class BitswapPeers {
   }
 
   start(content: Content): void {
-    for (const partner of this.#bitswapPeers.keys()) partner.start(content)
+    for (const peer of this.#peers.keys()) peer.start(content)
   }
 
   tick(now: number, elapsedMs: number): void {
-    for (const partner of this.#bitswapPeers.keys()) partner.tick(now, elapsedMs)
+    for (const peer of this.#peers.keys()) peer.tick(now, elapsedMs)
   }
 
   dismiss(id: string): void {
-    for (const [partner, itsId] of this.#bitswapPeers) if (itsId === id) partner.leave()
+    for (const [peer, itsId] of this.#peers) if (itsId === id) peer.leave()
   }
 
   close(): void {
     this.#isClosed = true
-    for (const partner of this.#bitswapPeers.keys()) partner.leave()
+    for (const peer of this.#peers.keys()) peer.leave()
   }
 }

@@ -2,32 +2,40 @@ import { baseBlocksOf, formatsOf } from '../codec/block-map.js'
 import type { Manifest } from '../dag/manifest.js'
 import { decodeRuns, encodeRuns } from '../exchange/runs.js'
 import { hostOf, isLoopbackHost } from '../host/address.js'
+import type { Host } from '../host/host.js'
 import { CODING_FEATURE } from '../host/names.js'
 import { addon } from '../kernels/addon.js'
-import type { Context } from '../peer/context.js'
-import type { Settings } from '../peer/settings.js'
 import type { Session } from '../session/admission.js'
+import type { Handlers } from '../session/message-stream.js'
 import { MAX_PROOFS } from '../session/secrets.js'
-import type { Message } from '../session/wire.js'
 import type { CodingPlan } from '../worker/messages.js'
+import type { WorkerPool } from '../worker/pool.js'
 import { type Base, proofsOf, provenBase } from './bases.js'
+import { CodingMessage } from './wire.js'
 
-/** What a receiver says of float coding. */
+/** How much a receiver wants floats to be coded. */
 const STANCE = { busy: 0, willing: 1, insisting: 2 }
-/** Past this many failures the base is not what its manifest says, and trying it on costs more than it saves. */
+/** Past this many failures the base is not what its manifest says, and trying further deltas costs more than it saves. */
 const MAX_FAILED_DELTAS = 64
 const LOOK_FOR_BASE_EVERY_MS = 250
 
-/** Both take a pass over every tensor, so they are made at the first need and kept for all sessions. */
+/** Each of these tables takes a pass over every tensor, so they are made at the first need and kept for all sessions. */
 const formatsByModel = new WeakMap<Manifest, Uint8Array>()
 const baseBlocksByModel = new WeakMap<Manifest, WeakMap<Manifest, Int32Array>>()
 
-function kept<Key extends object, Value>(cache: WeakMap<Key, Value>, key: Key, make: () => Value): Value {
+function cached<Key extends object, Value>(cache: WeakMap<Key, Value>, key: Key, make: () => Value): Value {
   if (!cache.has(key)) cache.set(key, make())
   return cache.get(key) as Value
 }
 
-export function codingFeatures({ compress }: Settings): string[] {
+/** What coding needs of the local peer. */
+export interface CodingPeer {
+  readonly settings: { readonly compress: 'auto' | 'on' | 'off' }
+  readonly host: Pick<Host, 'addresses'>
+  readonly pool: WorkerPool
+}
+
+export function codingFeatures(compress: CodingPeer['settings']['compress']): string[] {
   return addon === undefined || compress === 'off' ? [] : [CODING_FEATURE]
 }
 
@@ -35,39 +43,62 @@ export function codingFeatures({ compress }: Settings): string[] {
 export class Coding {
   /** Whether the other side can send deltas against the base that this side has offered. */
   otherHasBase = false
+  /** The owner of the session registers these with its stream. */
+  readonly handlers: Handlers<CodingMessage> = {
+    coding: (stance) => {
+      this.#otherStance = stance
+    },
+    base: ({ proofs }) => {
+      this.#proofs = proofs.slice(0, MAX_PROOFS)
+      this.#lookForBase(true)
+    },
+    hasBase: (hasBase) => {
+      this.otherHasBase = hasBase
+      this.#baseChanged()
+      this.#onAnswer()
+    },
+    noDelta: ({ runs }) => {
+      const blocks = this.#shared?.blocks
+      if (blocks !== undefined) for (const block of decodeRuns(runs, blocks.length)) blocks[block] = -1
+    },
+  }
   #onAnswer = (): void => {}
   readonly #session: Session
-  readonly #context: Context
+  readonly #peer: CodingPeer
+  readonly #bases: ReadonlySet<Base>
+  readonly #baseChanged: () => void
   readonly #isAgreed: boolean
-  /** Whether there is no link between the two, so that coding can only cost. */
-  readonly #isLinkless: boolean
+  /** Whether both ends are on one host with no upload limit, so that coding would only cost time. */
+  readonly #isLocal: boolean
   #ownStance = STANCE.willing
   #otherStance = STANCE.willing
   /** The blocks whose deltas have failed here. */
   readonly #failed = new Set<number>()
   #proofs: Uint8Array[] = []
   #lookedAt = Number.NEGATIVE_INFINITY
-  /** The base that the other side has, and our block of it for each of the model's. */
+  /** The base that the other side has, and for each of the model's blocks, the base's block in its place. */
   #shared: { base: Base; blocks?: Int32Array } | undefined
 
-  constructor(session: Session, context: Context) {
+  /** `baseChanged` is called when the other side has said whether it has the base. */
+  constructor(session: Session, peer: CodingPeer, bases: ReadonlySet<Base>, baseChanged: () => void) {
     const { remoteIp, features } = session
     this.#session = session
-    this.#context = context
+    this.#peer = peer
+    this.#bases = bases
+    this.#baseChanged = baseChanged
     this.#isAgreed = features.has(CODING_FEATURE)
-    const isSameHost =
-      isLoopbackHost(remoteIp) || context.host.addresses.some((address) => hostOf(address) === remoteIp)
-    this.#isLinkless = isSameHost && context.pool.uploadPacer === undefined
+    const isSameHost = isLoopbackHost(remoteIp) || peer.host.addresses.some((address) => hostOf(address) === remoteIp)
+    this.#isLocal = isSameHost && peer.pool.uploadPacer === undefined
     this.tick(false)
   }
 
-  /** Coding pays while both ends' workers wait for the link, so each end says when its own do not. */
+  /** Coding pays only while both ends' workers have time to spare, so each end tells the other when its own are busy. */
   tick(isFetching: boolean): void {
     if (!this.#isAgreed) return
-    const { settings, pool } = this.#context
+    const { settings, pool } = this.#peer
     const stance =
       settings.compress === 'on' ? STANCE.insisting : isFetching && pool.isBusy ? STANCE.busy : STANCE.willing
-    if (stance !== this.#ownStance) this.#session.stream.send({ coding: stance })
+    if (stance !== this.#ownStance) this.#session.stream.send(CodingMessage, { coding: stance })
     this.#ownStance = stance
     this.#lookForBase(false)
   }
@@ -77,47 +108,37 @@ export class Coding {
     const { stream, localId, remoteId } = this.#session
     this.#failed.clear()
     this.otherHasBase = false
-    if (!this.#isAgreed) return Promise.resolve()
-    stream.send({ base: { proofs: base ? proofsOf(base, localId, remoteId) : [] } })
+    this.#onAnswer()
+    if (!this.#isAgreed || !stream.isOpen) return Promise.resolve()
+    stream.send(CodingMessage, { base: { proofs: base ? proofsOf(base, localId, remoteId) : [] } })
     return new Promise((resolve) => {
       this.#onAnswer = resolve
     })
   }
 
-  /** Has these blocks come without a delta next time. Returns false if the other side has been told so before. */
+  /** Asks that these blocks be sent without a delta. Returns false if that has been asked before for one of them. */
   deltasFailed(blocks: number[]): boolean {
     const { stream } = this.#session
     if (blocks.some((block) => this.#failed.has(block))) return false
     for (const block of blocks) this.#failed.add(block)
     stream.send(
+      CodingMessage,
       this.#failed.size > MAX_FAILED_DELTAS ? { base: { proofs: [] } } : { noDelta: { runs: encodeRuns(blocks) } },
     )
     return true
   }
 
-  /** Give it every message. Returns whether that was one of its own. */
-  receive({ coding, base, hasBase, noDelta }: Message): boolean {
-    if (coding !== undefined) this.#otherStance = coding
-    else if (hasBase !== undefined) {
-      this.otherHasBase = hasBase
-      this.#onAnswer()
-    } else if (base !== undefined) {
-      this.#proofs = base.proofs.slice(0, MAX_PROOFS)
-      this.#lookForBase(true)
-    } else if (noDelta === undefined) return false
-    else if (this.#shared?.blocks !== undefined) {
-      const { blocks } = this.#shared
-      for (const block of decodeRuns(noDelta.runs, blocks.length)) blocks[block] = -1
-    }
-    return true
+  /** Ends the wait for an answer to `offer`. */
+  close(): void {
+    this.#onAnswer()
   }
 
   /** How the next blocks should be sent. Undefined for plain. */
   planFor(manifest: Manifest): CodingPlan | undefined {
     if (!this.#isAgreed) return undefined
-    const { settings, pool } = this.#context
+    const { settings, pool } = this.#peer
     const isForced = settings.compress === 'on' || this.#otherStance === STANCE.insisting
-    const floats = isForced || (!this.#isLinkless && this.#otherStance === STANCE.willing && !pool.isBusy)
+    const floats = isForced || (!this.#isLocal && this.#otherStance === STANCE.willing && !pool.isBusy)
     const [shared, holding] = [this.#shared, this.#shared?.base.holding()]
     let base: CodingPlan['base']
     if (shared !== undefined && holding !== undefined) {
@@ -125,10 +146,10 @@ export class Coding {
       base = { holdingId: holding.id, blocks: shared.blocks }
     }
     if (!floats && base === undefined) return undefined
-    return { floats, base, formats: kept(formatsByModel, manifest, () => formatsOf(manifest)) }
+    return { floats, base, formats: cached(formatsByModel, manifest, () => formatsOf(manifest)) }
   }
 
-  /** It may come later, as when this peer is about to fetch against it too, and it may go. */
+  /** The other side's base may appear here later, as when this peer fetches against it too, and it may go again. */
   #lookForBase(mustAnswer: boolean): void {
     const { stream, localId, remoteId } = this.#session
     const now = performance.now()
@@ -136,16 +157,16 @@ export class Coding {
       this.#proofs.length > 0 && !this.#shared?.base.holding() && now - this.#lookedAt >= LOOK_FOR_BASE_EVERY_MS
     if (!mustAnswer && !isDue) return
     this.#lookedAt = now
-    const base = provenBase(this.#context.bases, this.#proofs, remoteId, localId)
-    if (mustAnswer || base !== this.#shared?.base) stream.send({ hasBase: base !== undefined })
+    const base = provenBase(this.#bases, this.#proofs, remoteId, localId)
+    if (mustAnswer || base !== this.#shared?.base) stream.send(CodingMessage, { hasBase: base !== undefined })
     this.#shared = base && { base }
   }
 }
 
-/** Each session has its own copy, in which it strikes out the deltas that have failed. */
+/** Each session gets its own copy of the table, from which it removes the deltas that have failed. */
 function sharedBaseBlocks(manifest: Manifest, base: Manifest): Int32Array {
-  const byBase = kept(baseBlocksByModel, manifest, () => new WeakMap<Manifest, Int32Array>())
+  const byBase = cached(baseBlocksByModel, manifest, () => new WeakMap<Manifest, Int32Array>())
   const blocks = new Int32Array(new SharedArrayBuffer(4 * manifest.blockCount))
-  blocks.set(kept(byBase, base, () => baseBlocksOf(manifest, base)))
+  blocks.set(cached(byBase, base, () => baseBlocksOf(manifest, base)))
   return blocks
 }

@@ -1,10 +1,11 @@
 import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, type TensorSwapError } from '../errors.js'
-import type { Context } from '../peer/context.js'
+import { Inventory, type InventoryChange } from '../exchange/inventory.js'
 import { type PeerErrors, spelledDuration } from '../session/peer-errors.js'
 import { type HeldFile, type ModelTable, tableOf } from '../store/blocks/holding.js'
+import type { Home } from '../store/home/home.js'
 import { cacheName } from '../store/source/source.js'
-import { Fetcher, type Supplier } from './fetcher.js'
+import { Fetcher, type FetchingPeer, type Supplier } from './fetcher.js'
 import { LocalBlocks } from './local-blocks.js'
 
 /** What a swarm has once its manifest is known. */
@@ -13,18 +14,19 @@ export interface Content {
   model: ModelTable
   localBlocks: LocalBlocks
   fetcher: Fetcher
-  /** Set for each block that is served. */
-  offered: Uint8Array
-  /** The blocks that were served until their file changed, by the reason that other peers are given. */
-  withdrawn: Map<string, number[]>
+  inventory: Inventory
 }
 
 export interface ContentOptions {
-  context: Context
+  peer: FetchingPeer & {
+    readonly settings: { readonly home: Home; onWarning(message: string): void }
+    readonly events: { emit(name: 'spoiled', root: string, path: string): unknown }
+  }
   modelId: number
   peerErrors: PeerErrors
-  /** What is served has changed. */
-  changed(gained: number[], lost: number[], whyLost: string): void
+  changed(change: InventoryChange): void
+  /** A demand has been made, so the scheduler needs ticks. */
+  demanded(): void
 }
 
 export function fileOf({ files }: Manifest, block: number): string | undefined {
@@ -32,31 +34,24 @@ export function fileOf({ files }: Manifest, block: number): string | undefined {
 }
 
 export async function makeContent(manifest: Manifest, options: ContentOptions): Promise<Content> {
-  const { context, modelId, peerErrors, changed } = options
-  const { home, onWarning, timeoutMs } = context.settings
+  const { peer, modelId, peerErrors, changed, demanded } = options
+  const { home, onWarning, timeoutMs } = peer.settings
   const model = tableOf(manifest, modelId)
-  await context.pool.addModel(model)
-  const offered = new Uint8Array(manifest.blockCount)
-  const withdrawn = new Map<string, number[]>()
+  await peer.pool.addModel(model)
+  const inventory = new Inventory(manifest.blockCount)
 
-  const restock = (blocks: number[], whyLost: string): void => {
-    const [gained, lost]: number[][] = [[], []]
-    for (const block of blocks) {
-      const isServed = Number(localBlocks.servedFrom(block) !== undefined)
-      // A block that was only paused is lost once more when there is a reason to give.
-      if (isServed !== offered[block] || (!isServed && whyLost !== '')) (isServed ? gained : lost).push(block)
-      offered[block] = isServed
-    }
-    if (whyLost !== '' && lost.length > 0) withdrawn.set(whyLost, lost)
-    fetcher.restock(blocks)
-    changed(gained, lost, whyLost)
+  const isOffered = (block: number): boolean => localBlocks.servedFrom(block) !== undefined
+  const update = (blocks: number[], whyLost: string): void => {
+    const change = inventory.update(blocks, isOffered, whyLost)
+    fetcher.localBlocksChanged(blocks)
+    changed(change)
   }
   const spoiled = (file: HeldFile, reason: string): void => {
     onWarning(
       `${file.name} ${reason} since it was hashed, and is no longer offered from ${file.path}; share it again for a new ticket`,
     )
-    context.events.emit('spoiled', manifest.root.toString(), file.path)
-    // Its bytes may have changed under the same stamp, so that the cache would vouch for them again.
+    peer.events.emit('spoiled', manifest.root.toString(), file.path)
+    // Its bytes may have changed under the same stamp, and then the cached hashes would be trusted again.
     home.forgetDigests(cacheName(file)).catch((error) => onWarning(asTensorSwapError(error).message))
   }
   const paused = (file: HeldFile, reason: string): void =>
@@ -71,11 +66,18 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     )
   }
 
-  const localBlocks = new LocalBlocks(context.pool, {
-    changed: (blocks, whyLost) => restock([...blocks], whyLost),
+  const localBlocks = new LocalBlocks(peer.pool, {
+    changed: (blocks, whyLost) => update([...blocks], whyLost),
     spoiled,
     paused,
   })
-  const fetcher = new Fetcher({ context, model, localBlocks, written: (blocks) => restock(blocks, ''), explainStuck })
-  return { manifest, model, localBlocks, fetcher, offered, withdrawn }
+  const fetcher = new Fetcher({
+    peer,
+    model,
+    localBlocks,
+    demanded,
+    written: (blocks) => update(blocks, ''),
+    explainStuck,
+  })
+  return { manifest, model, localBlocks, fetcher, inventory }
 }

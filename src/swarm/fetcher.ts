@@ -1,13 +1,13 @@
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import type { Allowance } from '../exchange/allowance.js'
 import type { Demand, DemandSpec } from '../exchange/demand.js'
-import type { Request } from '../exchange/ledger.js'
+import type { Credit, Request } from '../exchange/ledger.js'
 import { type Action, Scheduler } from '../exchange/scheduler.js'
-import type { Source } from '../exchange/source.js'
-import { LOCAL_TIER } from '../exchange/source.js'
-import type { Context } from '../peer/context.js'
+import { LOCAL_TIER, type Source } from '../exchange/source.js'
 import { BATCH_BYTES, batches } from '../store/blocks/block-io.js'
 import type { Holding, ModelTable } from '../store/blocks/holding.js'
 import type { Copied, Delivery } from '../worker/messages.js'
+import type { WorkerPool } from '../worker/pool.js'
 import type { Base } from './bases.js'
 import { byHolding, type LocalBlocks } from './local-blocks.js'
 
@@ -31,10 +31,21 @@ export interface Supplier {
   silent(): void
 }
 
+/** What a fetcher needs of the local peer. */
+export interface FetchingPeer {
+  readonly settings: { readonly timeoutMs: number }
+  readonly pool: WorkerPool
+  readonly credit: Credit
+  readonly allowance: Allowance | undefined
+  readonly events: { emit(name: 'block', latencyMs: number): unknown }
+}
+
 export interface FetcherOptions {
-  context: Context
+  peer: FetchingPeer
   model: ModelTable
   localBlocks: LocalBlocks
+  /** A demand has been made, so the scheduler needs ticks. */
+  demanded(): void
   /** These blocks have been written. */
   written(blocks: number[]): void
   explainStuck(block: number, supplier: Supplier | undefined): TensorSwapError
@@ -43,7 +54,7 @@ export interface FetcherOptions {
 /** Runs one model's scheduler: it carries out the actions, and hands what arrives to the sinks. */
 export class Fetcher {
   readonly scheduler: Scheduler<Sink>
-  /** What deltas can be applied to. */
+  /** The older version that deltas can be applied to. */
   base: Base | undefined
   readonly #options: FetcherOptions
   readonly #suppliers = new Map<Source<Sink>, Supplier>()
@@ -52,9 +63,9 @@ export class Fetcher {
   #isPollDue = false
 
   constructor(options: FetcherOptions) {
-    const { context, model } = options
+    const { peer, model } = options
     this.#options = options
-    const { credit, allowance, settings } = context
+    const { credit, allowance, settings } = peer
     this.scheduler = new Scheduler({
       lengths: model.lengths,
       credit,
@@ -65,7 +76,7 @@ export class Fetcher {
     this.#local = this.scheduler.addSource(LOCAL_TIER)
   }
 
-  /** Blocks that have been asked of other peers and have not arrived. */
+  /** The number of blocks that have been asked of other peers and have not arrived. */
   get wants(): number {
     return [...this.#suppliers.keys()].reduce((sum, source) => sum + source.flights.size, 0)
   }
@@ -94,6 +105,7 @@ export class Fetcher {
 
   demand(spec: DemandSpec<Sink>): Demand<Sink> {
     if (spec.tag.holding === undefined) for (const block of spec.blocks) this.#options.model.toMemory[block] = 1
+    this.#options.demanded()
     this.pollSoon()
     return this.scheduler.demand(spec, performance.now())
   }
@@ -108,7 +120,7 @@ export class Fetcher {
   }
 
   /** Brings the scheduler's view of the local disks up to date for these blocks. */
-  restock(blocks: number[]): void {
+  localBlocksChanged(blocks: number[]): void {
     const isHere = (block: number): boolean => this.#options.localBlocks.copiedFrom(block) !== undefined
     this.scheduler.gained(this.#local, blocks.filter(isHere))
     this.scheduler.lost(
@@ -118,25 +130,25 @@ export class Fetcher {
     this.pollSoon()
   }
 
-  /** Has a worker hash a block that another peer says we sent wrong. */
+  /** Has a worker hash a block that another peer says was wrong when this peer sent it. */
   recheck(block: number): void {
     this.#copy([block])
   }
 
-  /** Blocks came in this many fewer bytes than they have. */
+  /** Coding has saved this many bytes of the blocks that came from the source. */
   saved(source: Source<Sink>, bytes: number): void {
     this.scheduler.heard(source, bytes, performance.now())
-    this.#options.context.allowance?.charge(this, -bytes)
+    this.#options.peer.allowance?.charge(this, -bytes)
   }
 
   deliver(source: Source<Sink>, { blocks, data, failures }: Delivery): void {
-    const { context, model, written } = this.#options
+    const { peer, model, written } = this.#options
     const errors = new Map<Sink, TensorSwapError>()
     const now = performance.now()
     let offset = 0
     for (const block of blocks) {
       const flight = source.isRemote ? source.flights.get(block) : undefined
-      if (flight !== undefined) context.events.emit('block', now - flight.askedAt)
+      if (flight !== undefined) peer.events.emit('block', now - flight.askedAt)
       const bytes = data?.subarray(offset, offset + model.lengths[block])
       offset += model.lengths[block]
       if (bytes !== undefined) model.toMemory[block] = 0
@@ -158,7 +170,7 @@ export class Fetcher {
     this.pollSoon()
   }
 
-  /** In a microtask, so that wants are on their way before a consumer that has just been woken starts to compute. */
+  /** Polls the scheduler in a microtask, so that wants are on their way before a consumer that has just been woken starts to compute. */
   pollSoon(): void {
     if (this.#isPollDue) return
     this.#isPollDue = true
@@ -185,7 +197,7 @@ export class Fetcher {
   }
 
   #copy(all: number[]): void {
-    const { context, model, localBlocks } = this.#options
+    const { peer, model, localBlocks } = this.#options
     for (const [holding, stretch] of byHolding(all, (block) => localBlocks.copiedFrom(block))) {
       for (const [first, end] of batches(
         stretch.map((block) => model.lengths[block]),
@@ -194,7 +206,7 @@ export class Fetcher {
         const blocks = stretch.slice(first, end)
         if (holding === undefined) this.scheduler.lost(this.#local, blocks)
         else {
-          context.pool
+          peer.pool
             .copy(holding, blocks, (copied) => this.#copied(holding, blocks, copied))
             .catch((error) => this.failAll(asTensorSwapError(error)))
         }
@@ -215,6 +227,6 @@ export class Fetcher {
     for (const fault of faults) localBlocks.report(fault)
     if (holding.kind === 'old') for (const block of failed) holding.has[block] = 0
     this.scheduler.lost(this.#local, failed)
-    this.restock([...failed])
+    this.localBlocksChanged([...failed])
   }
 }

@@ -18,7 +18,7 @@ export interface LocalBlocksEvents {
   paused(file: HeldFile, reason: string): void
 }
 
-/** A save adds and removes several holdings, most of them empty. */
+/** The blocks that a holding has a place for. A save adds and removes several holdings, and most have none. */
 function placedBlocks(holding: Holding): number[] {
   const blocks: number[] = []
   for (let block = 0; block < holding.has.length; block++) if (placeCount(holding, block) > 0) blocks.push(block)
@@ -72,8 +72,8 @@ export class LocalBlocks {
   }
 
   /**
-   * Withdraws a file whose content is wrong, and pauses one that failed in any other way. An old file was only ever a
-   * guess, and is left be.
+   * Withdraws a file whose content is wrong, and pauses one that failed in any other way. An `old` holding is ignored,
+   * because its files were only guessed to hold the blocks.
    */
   report(fault: Fault): void {
     const holding = this.#holdings.get(fault.holdingId)
@@ -106,7 +106,7 @@ export class LocalBlocks {
     for (let retryMs = FIRST_RETRY_MS; ; retryMs = Math.min(2 * retryMs, LAST_RETRY_MS)) {
       await sleep(retryMs, undefined, { ref: false })
       if (!this.#holdings.has(holding.id)) break
-      // What keeps a file from opening may keep a thread from starting too, and the next try tells.
+      // What keeps a file from opening may keep a thread from starting too, so that failure only means another try.
       const [found] = await this.#pool.readLeaves(holding, [block]).catch(() => [])
       if (found instanceof Uint8Array) break
       if (found !== undefined && isWrong(found)) {

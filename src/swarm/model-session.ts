@@ -1,296 +1,308 @@
-import { type ErrorCode, grouped, messageOf, TensorSwapError } from '../errors.js'
+import type { Manifest } from '../dag/manifest.js'
+import type { ErrorCode } from '../errors.js'
+import type { Ending } from '../exchange/dial-plan.js'
+import type { Exchange } from '../exchange/exchange.js'
 import type { Request } from '../exchange/ledger.js'
-import type { Standing } from '../exchange/neighbours.js'
-import { decodeRuns } from '../exchange/runs.js'
-import { MAX_WANTED_BLOCKS } from '../exchange/send-queue.js'
-import type { Source } from '../exchange/source.js'
-import { UNHEALTHY_TIER } from '../exchange/source.js'
+import type { MessageBodies, MessageKind } from '../exchange/messages.js'
+import type { Neighbour } from '../exchange/neighbour.js'
+import { IDLE_MS } from '../exchange/neighbours.js'
+import { type Source, UNHEALTHY_TIER } from '../exchange/source.js'
 import { tierOf } from '../exchange/zones.js'
+import type { Contact } from '../host/address.js'
+import type { LaneListener } from '../lane/listener.js'
+import { LaneMessage } from '../lane/wire.js'
 import type { Session } from '../session/admission.js'
-import type { Ending } from '../session/contacts.js'
-import { Heartbeat } from '../session/heartbeat.js'
-import { peerName, spelledDuration } from '../session/peer-errors.js'
+import { Heartbeat, type HeartbeatPeer } from '../session/heartbeat.js'
+import { type PeerErrors, peerName, spelledDuration } from '../session/peer-errors.js'
+import { onPeers } from '../session/peer-lists.js'
 import { spelledCap } from '../session/reach.js'
-import { Message } from '../session/wire.js'
+import { type Goodbye, GoodbyeMessage, PeersMessage } from '../session/wire.js'
 import type { Delivery } from '../worker/messages.js'
-import { Announcer } from './announcer.js'
+import type { Base } from './bases.js'
 import { BlockLanes, type Transport } from './block-lanes.js'
-import { Coding } from './coding.js'
+import { Coding, type CodingPeer } from './coding.js'
 import type { Content } from './content.js'
-import { Downloader } from './downloader.js'
 import type { Sink, Supplier } from './fetcher.js'
+import { byHolding } from './local-blocks.js'
 import { sendManifest } from './manifest-transfer.js'
-import type { Neighbourhood } from './neighbourhood.js'
-import { type ByteCounts, countSent } from './report.js'
-import { Uploader } from './uploader.js'
+import type { Traffic } from './report.js'
+import { type IdleStream, QUIET_LIMIT_MS, STANDBY_FEATURE } from './standby.js'
+import { CodingMessage, ExchangeMessage, ManifestMessage, type ManifestPart, StandbyMessage } from './wire.js'
 
 const PING_EVERY_MS = 5000
-/** Far longer than the timeout, because a consumer that computes on its main thread answers no ping meanwhile. */
-const IDLE_LIMIT_MS = 300_000
-const MAX_EARLY_BYTES = 16 * 2 ** 20
-/** What keeping a message costs, beyond its runs. */
-const KEEPING_BYTES = 256
 
-type Live = Content & { source: Source<Sink>; uploader: Uploader; downloader: Downloader }
+/** What a session needs of the local peer. */
+export type SessionPeer = HeartbeatPeer &
+  CodingPeer & {
+    readonly settings: { readonly lanes: boolean; readonly timeoutMs: number }
+    readonly lanes: LaneListener
+    warnOnce(topic: string, message: string): void
+  }
 
-/** One session about one model, in both directions. */
+/** What all the sessions of one model share. */
+export interface SessionModel {
+  readonly modelId: number
+  readonly exchange: Exchange<Contact>
+  readonly peerErrors: PeerErrors
+  readonly traffic: Traffic
+  readonly bases: ReadonlySet<Base>
+  /** The ids of peers that are asked only for what no other peer of their zone has. */
+  readonly spared: ReadonlySet<string>
+}
+
+export interface SessionEvents {
+  /** The exchange has been told of something, and may have actions to carry out. */
+  changed(): void
+  learned(contact: Contact): void
+  manifestPart(part: ManifestPart): void
+  badBlock(block: number): void
+  laneFailed(): void
+  /** The other peer has parked the model with this tag, and keeps this session's stream as its standby link. */
+  parked(tag: string): void
+  ended(): void
+}
+
+/** Joins one neighbour in the exchange to its stream and its lanes, in both directions. */
 export class ModelSession implements Supplier {
   readonly session: Session
+  readonly neighbour: Neighbour
   readonly name: string
   readonly lanes: BlockLanes
   readonly coding: Coding
-  /** The blocks whose file, it says, has changed. */
-  readonly withdrawn = new Set<number>()
-  hasManifest = false
-  ending: Ending
-  /** Undefined until the manifest is known. */
-  announcer: Announcer | undefined
+  readonly #peer: SessionPeer
+  readonly #model: SessionModel
+  readonly #events: SessionEvents
   readonly #heartbeat: Heartbeat
-  readonly #swarm: Neighbourhood & { tally: ByteCounts }
-  #live: Live | undefined
-  /** News of its blocks that came before our manifest. */
-  #early: Uint8Array[] = []
-  #earlyBytes = 0
-  #hasSentManifest = false
-  readonly #joinedAt = performance.now()
-  /** When a block last moved, either way. */
-  #movedAt = this.#joinedAt
+  readonly #ended = Promise.withResolvers<Ending>()
+  /** Undefined until the manifest is known. */
+  #started: (Content & { source: Source<Sink> }) | undefined
+  #contact: Contact | undefined
+  #ending: Ending
+  #hasEnded = false
   #hasDelivered = false
 
-  constructor(session: Session, swarm: Neighbourhood & { tally: ByteCounts }) {
-    const { context, modelId } = swarm
+  constructor(session: Session, neighbour: Neighbour, peer: SessionPeer, model: SessionModel, events: SessionEvents) {
     this.session = session
+    this.neighbour = neighbour
     this.name = peerName(session.name, session.remoteId)
-    this.#swarm = swarm
+    this.#peer = peer
+    this.#model = model
+    this.#events = events
     this.lanes = new BlockLanes({
       session,
-      modelId,
-      pool: context.pool,
-      listener: context.host.lanes,
+      modelId: model.modelId,
+      pool: peer.pool,
+      listener: peer.lanes,
       roundTripMs: () => this.#heartbeat.roundTripMs,
       heard: (bytes, transport, delivery) => this.#heard(bytes, transport, delivery),
-      sending: (bytes) => this.#sent(bytes),
+      sending: (bytes) => {
+        neighbour.moved(performance.now())
+        model.traffic.sent(bytes, this.#heartbeat.record.place)
+      },
       ready: (unsent, fault) => {
-        if (fault !== undefined) this.#live?.localBlocks.report(fault)
-        if (unsent.length > 0) this.#live?.uploader.retry(unsent)
-        else this.#live?.uploader.pump()
+        if (fault !== undefined) this.#started?.localBlocks.report(fault)
+        if (unsent.length > 0) neighbour.retryUploads(unsent, performance.now())
+        this.upload()
+        events.changed()
       },
       fellBack: (reason) => {
-        if (!context.settings.lanes) return
-        context.warnOnce('lanes', `no lane to ${session.name} (${reason}); using the slower libp2p stream`)
+        if (!peer.settings.lanes) return
+        peer.warnOnce('lanes', `no lane to ${session.name} (${reason}); using the slower libp2p stream`)
       },
-      broke: (reason, badBlock) => this.#laneBroke(reason, badBlock),
+      broke: (reason, badBlock) => (badBlock === undefined ? this.#laneBroke(reason) : events.badBlock(badBlock)),
     })
-    this.#heartbeat = new Heartbeat(session, context, PING_EVERY_MS)
-    this.coding = new Coding(session, context)
-  }
-
-  /** What it has and how it has performed. Undefined until the manifest is known. */
-  get source(): Source<Sink> | undefined {
-    return this.#live?.source
-  }
-
-  get standing(): Standing {
-    const now = performance.now()
-    const isSpent = this.#live?.source.hasAll === true && this.#live.fetcher.holdsAll
-    return { ageMs: now - this.#joinedAt, idleMs: now - this.#movedAt, isSpent }
-  }
-
-  listen(): void {
-    this.session.stream.listen({
-      message: (message) => this.#receive(message),
-      closed: (reason) => {
-        this.lanes.close()
-        this.#live?.fetcher.removeSupplier(this.#live.source)
-        const { cap } = this.session
-        this.#swarm.peerErrors.note(this.name, 'UNREACHABLE', reason, false)
-        if (cap !== undefined) this.#swarm.peerErrors.note(this.name, 'LIMIT_EXCEEDED', spelledCap(cap))
-        this.#swarm.left(this)
+    this.#heartbeat = new Heartbeat(session, peer, PING_EVERY_MS, {
+      changed: () => this.rate(),
+      located: (contact) => {
+        this.#contact ??= contact
+        model.exchange.located(neighbour, contact)
+        events.changed()
       },
     })
+    this.coding = new Coding(session, peer, model.bases, () => this.rate())
+  }
+
+  get isOpen(): boolean {
+    return !this.#hasEnded && this.session.stream.isOpen
+  }
+
+  /** Whether this end should park the session. That is up to the end that dialled, which can dial again. */
+  isParkable(now: number): boolean {
+    const { isDialer, features } = this.session
+    return isDialer && features.has(STANDBY_FEATURE) && this.neighbour.isSpent && this.#isIdle(now) && this.isOpen
+  }
+
+  /** Starts to read messages, and resolves when the session has ended. */
+  listen(): Promise<Ending> {
+    const { session, neighbour } = this
+    const { stream } = session
+    const pass =
+      <Kind extends MessageKind>(kind: Kind) =>
+      (body: MessageBodies[Kind]): void => {
+        this.#model.exchange.receive(neighbour, kind, body, performance.now())
+        this.#events.changed()
+      }
+    stream.on(ExchangeMessage, {
+      manifestRequest: pass('manifestRequest'),
+      have: pass('have'),
+      lost: pass('lost'),
+      spread: pass('spread'),
+      want: pass('want'),
+      cancel: pass('cancel'),
+      leaving: pass('leaving'),
+      release: pass('release'),
+      morePeers: pass('morePeers'),
+    })
+    stream.on(LaneMessage, this.lanes.handlers)
+    stream.on(ManifestMessage, { manifestPart: this.#events.manifestPart })
+    stream.on(CodingMessage, this.coding.handlers)
+    stream.on(GoodbyeMessage, { goodbye: (goodbye) => this.#receiveGoodbye(goodbye) })
+    onPeers(session, this.#events.learned)
+    if (!session.isDialer && session.features.has(STANDBY_FEATURE))
+      stream.on(StandbyMessage, { park: this.#events.parked, wake: () => {} })
+    stream.listen((reason) => {
+      const { peerErrors } = this.#model
+      peerErrors.note(this.name, 'UNREACHABLE', reason, false)
+      if (session.cap !== undefined) peerErrors.note(this.name, 'LIMIT_EXCEEDED', spelledCap(session.cap))
+      this.#end(stream.gone.then(() => this.#ending))
+    })
+    return this.#ended.promise
   }
 
   /** Starts the exchange of blocks. */
   start(content: Content): void {
-    const { stream } = this.session
-    if (!stream.isOpen) return
-    const uploader = new Uploader({
-      ...content,
-      stream,
-      lanes: this.lanes,
-      plan: () => this.coding.planFor(content.manifest),
-    })
+    if (!this.isOpen) return
     if (content.fetcher.base !== undefined) void this.coding.offer(content.fetcher.base)
     const source = content.fetcher.addSupplier(this, this.#heartbeat.record.health.bytesPerMs)
-    this.#live = { ...content, uploader, source, downloader: new Downloader(stream, content.model.lengths) }
+    this.#started = { ...content, source }
     this.rate()
-    this.announcer = new Announcer(stream, content, source.has)
-    try {
-      for (const bytes of this.#early.splice(0)) this.#receive(Message.decode(bytes))
-    } catch (error) {
-      this.drop('PROTOCOL_ERROR', messageOf(error))
+    this.#model.exchange.startNeighbour(this.neighbour, source)
+  }
+
+  sendManifest(): void {
+    void sendManifest(this.session.stream, this.#started?.manifest as Manifest)
+  }
+
+  /** Hands the lanes as many of the wanted blocks as they have room for. */
+  upload(): void {
+    if (this.#started === undefined) return
+    const { manifest, model, localBlocks } = this.#started
+    while (this.neighbour.hasUploads) {
+      const outlet = this.lanes.freeOutlet()
+      if (outlet === undefined) return
+      const taken = this.neighbour.takeUploads(outlet.sendBytes, performance.now())
+      for (const [holding, blocks] of byHolding(taken, (block) => localBlocks.servedFrom(block))) {
+        const bytes = blocks.reduce((sum, block) => sum + model.lengths[block], 0)
+        if (holding === undefined) this.neighbour.retract(blocks, '')
+        else outlet.send(holding.id, blocks, bytes, this.coding.planFor(manifest))
+      }
     }
   }
 
-  retract(lost: number[], reason: string): void {
-    if (this.#live === undefined || lost.length === 0) return
-    this.#live.uploader.cancel(lost)
-    this.announcer?.lost(lost, reason)
-  }
-
   request(request: Request<Sink>): void {
-    this.#live?.downloader.request(request)
+    this.lanes.wake()
+    this.neighbour.request(request, performance.now())
+    this.#events.changed()
   }
 
   silent(): void {
-    if (this.lanes.count > 0) this.#swarm.laneBroke(this)
-    this.drop(
-      'TIMEOUT',
-      `it took wants and sent nothing for ${spelledDuration(this.#swarm.context.settings.timeoutMs / 2)}, which is half the timeout`,
-    )
+    if (this.lanes.count > 0) this.#events.laneFailed()
+    const waited = spelledDuration(this.#peer.settings.timeoutMs / 2)
+    this.drop('TIMEOUT', `it took wants and sent nothing for ${waited}, which is half the timeout`)
   }
 
   tick(now: number, elapsedMs: number): void {
+    const source = this.#started?.source
+    if (this.#isIdle(now)) this.lanes.rest()
     this.lanes.tick(now)
-    this.announcer?.flush()
     this.#heartbeat.tick(now, elapsedMs)
-    this.coding.tick(!!this.source?.flights.size)
-    if (this.#hasDelivered && this.#live) this.#heartbeat.record.health.delivered(this.#live.source.bytesPerMs)
+    this.coding.tick(!!source?.flights.size)
+    if (this.#hasDelivered && source) this.#heartbeat.record.health.delivered(source.bytesPerMs)
     this.#hasDelivered = false
     this.rate()
-    if (this.#heartbeat.quietMs > IDLE_LIMIT_MS) this.drop('TIMEOUT', 'it answers no ping')
+    if (this.#heartbeat.quietMs > QUIET_LIMIT_MS) this.drop('TIMEOUT', 'it answers no ping')
   }
 
-  /** Ends the session because of something that the other side did. */
+  /** Tells the scheduler how good a source the other peer is. */
+  rate(): void {
+    if (this.#started === undefined || !this.isOpen) return
+    const { fetcher, source } = this.#started
+    const { health, place } = this.#heartbeat.record
+    const isHealthy = health.isHealthy(performance.now())
+    // Within a zone, a peer that can send deltas comes first.
+    const lacksBase = fetcher.base !== undefined && !this.coding.otherHasBase
+    const penalty = lacksBase ? 0.5 : this.#model.spared.has(this.session.remoteId) ? 0.25 : 0
+    source.roundTripMs = this.#heartbeat.roundTripMs
+    fetcher.scheduler.setTier(source, isHealthy ? tierOf(place, this.#peer.settings.place) + penalty : UNHEALTHY_TIER)
+  }
+
+  /** Ends the session because of something that the other peer did. */
   drop(code: ErrorCode, problem: string): void {
-    this.#swarm.peerErrors.note(this.name, code, problem)
+    this.#model.peerErrors.note(this.name, code, problem)
     this.#heartbeat.record.health.failed(performance.now(), code !== 'UNREACHABLE')
     this.leave('the session was dropped')
   }
 
   leave(reason: string, badBlock?: number): void {
-    this.session.stream.send({ goodbye: { reason, badBlock } })
+    if (this.#hasEnded) return
+    this.session.stream.send(GoodbyeMessage, { goodbye: { reason, badBlock } })
     this.session.stream.close(reason)
   }
 
-  /** Tells the scheduler what is known of the peer as a source. */
-  rate(): void {
-    if (this.#live === undefined || !this.session.stream.isOpen) return
-    const { fetcher, source } = this.#live
-    const { health, place } = this.#heartbeat.record
-    const isHealthy = health.isHealthy(performance.now())
-    // Within a zone, one that can send deltas comes first.
-    const lacksBase = fetcher.base !== undefined && !this.coding.otherHasBase
-    const penalty = lacksBase ? 0.5 : this.#swarm.spared.has(this.session.remoteId) ? 0.25 : 0
-    const tier = isHealthy ? tierOf(place, this.#swarm.context.settings.place) + penalty : UNHEALTHY_TIER
-    source.roundTripMs = this.#heartbeat.roundTripMs
-    if (tier !== source.tier) fetcher.scheduler.setTier(source, tier)
+  /** Ends the session, but leaves its stream open for `take`. `listen` then resolves with what `take` returns. */
+  handOver(take: (idle: IdleStream) => Promise<Ending> | undefined): void {
+    const { session } = this
+    const families = [ExchangeMessage, LaneMessage, ManifestMessage, CodingMessage, GoodbyeMessage, PeersMessage]
+    for (const family of families) session.stream.off(family)
+    this.#heartbeat.listener = {}
+    this.#end(take({ session, heartbeat: this.#heartbeat, contact: this.#contact }))
   }
 
-  #sent(bytes: number): void {
-    const { bytes: tally, settings } = this.#swarm.context
-    this.#movedAt = performance.now()
-    for (const each of [this.#swarm.tally, tally]) countSent(each, bytes, settings.place, this.#heartbeat.record.place)
+  #isIdle(now: number): boolean {
+    return this.neighbour.quietMs(now) >= IDLE_MS
   }
 
-  #receive(message: Message): void {
-    const { stream } = this.session
-    if (this.#heartbeat.receive(message) || this.coding.receive(message)) this.rate()
-    else if (message.morePeers) this.#swarm.gossip.tellOfOthers(this.session)
-    else if (message.laneOffer !== undefined) this.lanes.handlers.laneOffer(message.laneOffer)
-    else if (message.noLane !== undefined) this.lanes.handlers.noLane(message.noLane)
-    else if (message.frames !== undefined) this.lanes.handlers.frames(message.frames)
-    else if (message.manifestPart !== undefined) this.#swarm.manifestPart(this, message.manifestPart)
-    else if (message.here !== undefined) this.#swarm.gossip.introduced(this, message.here)
-    else if (message.peers !== undefined) this.#swarm.gossip.told(this, message.peers.peers)
-    else if (message.release) this.#swarm.departures.releasedBy(this)
-    else if (message.leaving) {
-      this.#swarm.departures.askedBy(this)
-      if (this.#live !== undefined) this.#swarm.departures.review(this.#live)
-    } else if (message.goodbye !== undefined) {
-      const { reason, badBlock, full } = message.goodbye
-      if (full) this.ending = 'full'
-      if (badBlock !== undefined && this.#live?.offered[badBlock]) this.#live.fetcher.recheck(badBlock)
-      stream.close(`it left: ${reason}`)
-    } else if (this.#live !== undefined) this.#receiveAboutBlocks(message, this.#live)
-    else if (message.have ?? message.lost ?? message.spread) this.#keepEarly(message)
-    if (message.have === undefined || this.hasManifest) return
-    this.hasManifest = true
-    this.#swarm.met(this)
+  #end(ending: Promise<Ending> | undefined): void {
+    if (this.#hasEnded) return
+    this.#hasEnded = true
+    this.lanes.close()
+    this.coding.close()
+    this.#started?.fetcher.removeSupplier(this.#started.source)
+    this.#events.ended()
+    this.#ended.resolve(ending)
   }
 
-  #keepEarly({ have, lost, spread }: Message): void {
-    const bytes = new Uint8Array(Message.encode({ have, lost, spread }))
-    this.#early.push(bytes)
-    this.#earlyBytes += KEEPING_BYTES + bytes.length
-    if (this.#earlyBytes <= MAX_EARLY_BYTES) return
-    throw new TensorSwapError('LIMIT_EXCEEDED', `early haves are over the limit of ${grouped(MAX_EARLY_BYTES)} bytes`)
-  }
-
-  #receiveAboutBlocks(message: Message, live: Live): void {
-    const { manifest, fetcher, source, uploader } = live
-    const blocksOf = ({ runs }: { runs: Uint8Array }): number[] => decodeRuns(runs, manifest.blockCount)
-    if (message.want !== undefined) {
-      const blocks = decodeRuns(message.want.runs, manifest.blockCount, MAX_WANTED_BLOCKS)
-      if (fetcher.holdsAll) this.#swarm.gossip.asked(this, blocks, manifest.blockCount)
-      uploader.want({
-        ...message.want,
-        blocks,
-        msLeft: message.want.msLeft ?? Number.POSITIVE_INFINITY,
-      })
-    } else if (message.cancel !== undefined) {
-      uploader.cancel(blocksOf(message.cancel))
-    } else if (message.have !== undefined) {
-      const blocks = blocksOf(message.have)
-      if (this.withdrawn.size > 0) for (const block of blocks) this.withdrawn.delete(block)
-      fetcher.scheduler.gained(source, blocks)
-      fetcher.pollSoon()
-    } else if (message.spread !== undefined) {
-      for (const block of blocksOf(message.spread)) source.spread.add(block)
-    } else if (message.lost !== undefined) {
-      if (message.lost.reason !== '') this.#swarm.peerErrors.note(this.name, 'SOURCE_CHANGED', message.lost.reason)
-      const blocks = blocksOf(message.lost)
-      if (message.lost.reason !== '') for (const block of blocks) this.withdrawn.add(block)
-      fetcher.scheduler.lost(source, blocks)
-      fetcher.pollSoon()
-      this.announcer?.flush(true)
-    } else if (message.manifestRequest && !this.#hasSentManifest) {
-      this.#hasSentManifest = true
-      void sendManifest(this.session.stream, manifest)
-    }
+  #receiveGoodbye({ reason, badBlock, full }: Goodbye): void {
+    if (full) this.#ending = 'full'
+    if (badBlock !== undefined && this.#started?.inventory.has[badBlock]) this.#started.fetcher.recheck(badBlock)
+    this.session.stream.close(`it left: ${reason}`)
   }
 
   #heard(bytes: number, transport: Transport, delivery: Delivery | undefined): void {
+    const now = performance.now()
     this.#heartbeat.heard()
-    const wasAsked = this.#live?.downloader.take(bytes) ?? bytes === 0
-    if (!wasAsked) this.drop('PROTOCOL_ERROR', 'it sent more than was asked for')
-    if (this.#live === undefined) return
-    const { fetcher, model, source } = this.#live
-    if (bytes > 0) fetcher.scheduler.heard(source, bytes, performance.now())
-    if (delivery === undefined) return
+    if (!this.neighbour.heard(bytes, now)) this.drop('PROTOCOL_ERROR', 'it sent more than was asked for')
+    if (this.#started === undefined || delivery === undefined) return
+    const { fetcher, model, source } = this.#started
     const payloadBytes = delivery.blocks.reduce((sum, block) => sum + model.lengths[block], 0)
     const { bytes: wireBytes = payloadBytes, failedDeltas = [] } = delivery.coded ?? {}
     // The scheduler's windows are in plain bytes, so its rate must be too.
     if (payloadBytes > wireBytes) fetcher.saved(source, payloadBytes - wireBytes)
-    this.#swarm.received(this.session.remoteId, transport, wireBytes)
+    this.#model.traffic.received(transport, wireBytes, this.#heartbeat.record.place)
     if (failedDeltas.length > 0 && !this.coding.deltasFailed(failedDeltas))
       this.drop('PROTOCOL_ERROR', 'it sent a delta again that had failed')
     for (const block of failedDeltas) fetcher.scheduler.received(source, block, () => false)
-    this.#movedAt = performance.now()
+    this.neighbour.moved(now)
     this.#hasDelivered = true
-    if (this.session.stream.isOpen) this.#swarm.peerErrors.forgetPassing()
+    if (this.isOpen) this.#model.peerErrors.forgetPassing()
     fetcher.deliver(source, delivery)
   }
 
-  #laneBroke(reason: string, badBlock: number | undefined): void {
-    if (badBlock !== undefined) {
-      this.#swarm.sentBadBlock(this, badBlock)
-      return
-    }
+  #laneBroke(reason: string): void {
     // A peer that leaves closes its lanes too, and its goodbye, which says why, may be a moment behind.
     const timer = setTimeout(() => {
-      if (!this.session.stream.isOpen) return
-      this.#swarm.laneBroke(this)
+      if (!this.isOpen) return
+      this.#events.laneFailed()
       this.drop('UNREACHABLE', `a lane broke (${reason})`)
     }, 100 + this.#heartbeat.roundTripMs)
     timer.unref()

@@ -18,18 +18,34 @@ export function emptyByteCounts(): ByteCounts {
   return { received: { lane: 0, stream: 0, bitswap: 0 }, sent: 0, reused: 0, crossZone }
 }
 
-export function countReceived(tally: ByteCounts, transport: Transport, bytes: number, from: Place, here: Place): void {
-  tally.received[transport] += bytes
-  if (!crossesZones(from, here)) return
-  tally.crossZone.receivedBytes += bytes
-  tally.crossZone.receivedCost += costOf(bytes, from)
-}
+/** Counts one model's block bytes, and adds them to the peer's totals. */
+export class Traffic {
+  readonly counts = emptyByteCounts()
+  readonly #all: ByteCounts[]
+  readonly #here: Place
 
-export function countSent(tally: ByteCounts, bytes: number, here: Place, to: Place): void {
-  tally.sent += bytes
-  if (!crossesZones(here, to)) return
-  tally.crossZone.sentBytes += bytes
-  tally.crossZone.sentCost += costOf(bytes, here)
+  constructor(totals: ByteCounts, here: Place) {
+    this.#all = [this.counts, totals]
+    this.#here = here
+  }
+
+  received(transport: Transport, bytes: number, from: Place): void {
+    for (const { received, crossZone } of this.#all) {
+      received[transport] += bytes
+      if (!crossesZones(from, this.#here)) continue
+      crossZone.receivedBytes += bytes
+      crossZone.receivedCost += costOf(bytes, from)
+    }
+  }
+
+  sent(bytes: number, to: Place): void {
+    for (const counts of this.#all) {
+      counts.sent += bytes
+      if (!crossesZones(this.#here, to)) continue
+      counts.crossZone.sentBytes += bytes
+      counts.crossZone.sentCost += costOf(bytes, this.#here)
+    }
+  }
 }
 
 export function totalReceived({ received }: ByteCounts): number {

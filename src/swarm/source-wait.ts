@@ -1,6 +1,5 @@
 import type { CID } from 'multiformats/cid'
 import { abortError, type TensorSwapError, throwIfAborted } from '../errors.js'
-import type { Context } from '../peer/context.js'
 import { type PeerErrors, spelledDuration } from '../session/peer-errors.js'
 
 const TELL_OF_WAIT_MS = 3000
@@ -11,9 +10,15 @@ interface Waiter {
   settle(error?: TensorSwapError): void
 }
 
+/** What the wait needs of the local peer. */
+export interface WaitingPeer {
+  readonly settings: { readonly timeoutMs: number; readonly waitMs: number }
+  warnOnce(topic: string, message: string): void
+}
+
 /** How the search for a first source stands. */
-export interface Outlook {
-  /** The most of the manifest that any peer is sending. */
+export interface SearchState {
+  /** How much has come of the manifest, from the peer that has sent the most. */
   manifestBytes: number
   hasMetAnyone: boolean
   knowsAnyone: boolean
@@ -22,15 +27,15 @@ export interface Outlook {
 
 /** The calls that wait for a model's first source. */
 export class SourceWait {
-  readonly #context: Context
+  readonly #peer: WaitingPeer
   readonly #root: CID
   readonly #peerErrors: PeerErrors
   readonly #waiters = new Set<Waiter>()
-  /** Only going past it is progress. */
+  /** The most of the manifest that has ever come. A download that starts again is no progress until it passes this. */
   #manifestBytes = 0
 
-  constructor(context: Context, root: CID, peerErrors: PeerErrors) {
-    this.#context = context
+  constructor(peer: WaitingPeer, root: CID, peerErrors: PeerErrors) {
+    this.#peer = peer
     this.#root = root
     this.#peerErrors = peerErrors
   }
@@ -39,7 +44,7 @@ export class SourceWait {
     return this.#waiters.size > 0
   }
 
-  /** A quiet one does not warn that it is waiting. */
+  /** Unless `isQuiet`, a long wait brings a warning. */
   wait(signal: AbortSignal | undefined, isQuiet: boolean): Promise<void> {
     throwIfAborted(signal)
     return new Promise((resolve, reject) => {
@@ -63,8 +68,8 @@ export class SourceWait {
     for (const waiter of this.#waiters) waiter.settle(error)
   }
 
-  tick(elapsedMs: number, { manifestBytes, hasMetAnyone, knowsAnyone, isHopeless }: Outlook): void {
-    const { timeoutMs, waitMs } = this.#context.settings
+  tick(elapsedMs: number, { manifestBytes, hasMetAnyone, knowsAnyone, isHopeless }: SearchState): void {
+    const { timeoutMs, waitMs } = this.#peer.settings
     const hasProgressed = manifestBytes > this.#manifestBytes
     if (hasProgressed) this.#manifestBytes = manifestBytes
     const limitMs = hasMetAnyone ? Math.max(waitMs, timeoutMs) : waitMs
@@ -77,7 +82,7 @@ export class SourceWait {
         waiter.settle(explain(`no source for ${this.#root} within ${spelledDuration(limitMs)}${hint}`))
       } else if (waiter.waitedMs >= TELL_OF_WAIT_MS && !hasMetAnyone && !waiter.isQuiet) {
         const { message } = explain(`waiting up to ${spelledDuration(limitMs)} for a source`)
-        this.#context.warnOnce(`waiting for ${this.#root}`, message)
+        this.#peer.warnOnce(`waiting for ${this.#root}`, message)
       }
     }
   }

@@ -2,20 +2,24 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
-import type { Context } from '../peer/context.js'
 import { deriveKey, isPublic, PUBLIC_SECRET } from '../session/secrets.js'
 import type { Ticket } from '../session/ticket.js'
+import { startTicks } from '../session/ticks.js'
 import { borrowedLayouts } from '../store/blocks/borrow.js'
 import type { FileLayout } from '../store/blocks/holding.js'
 import { blockMap } from '../store/fetched/previous.js'
-import { Swarm } from './swarm.js'
+import type { SwarmsOptions } from './options.js'
+import { Standby } from './standby.js'
+import { type SharedBySwarms, Swarm } from './swarm.js'
 
 /** The team is asked first, which spares most fetches a second round of dials. */
 const PUBLIC_LATER_MS = 300
-/** With the manifest at hand no peer may be needed, so it is the team's unless another answers within this time. */
+/** With the manifest at hand, no peer may be needed. The model then counts as the team's, unless a peer answers in this time. */
 const DECIDE_MS = 2000
+/** How often the swarms that have no timer of their own, and the standby links, are ticked. */
+const IDLE_TICK_MS = 1000
 
-/** A use of a swarm, which closes with the last of them. */
+/** One use of a swarm. The swarm closes when its last use is released. */
 export interface Hold {
   swarm: Swarm
   release(): Promise<void>
@@ -27,12 +31,19 @@ function keyOf(root: CID, secret: Uint8Array): string {
 
 /** A peer's swarms, one for each root and secret. */
 export class Swarms {
-  readonly #context: Context
+  readonly #options: SwarmsOptions
   readonly #teamKey: Uint8Array | undefined
   readonly #entries = new Map<string, { swarm: Swarm; users: number }>()
+  readonly #shared: SharedBySwarms = {
+    bases: new Set(),
+    standby: new Standby((tag) => !!this.all.find((swarm) => swarm.tag === tag)?.confirmParking()),
+    teamSecret: (root) => this.teamSecret(root),
+  }
+  /** It runs while there is any swarm. */
+  #idleTimer: NodeJS.Timeout | undefined
 
-  constructor(context: Context, teamKey: Uint8Array | undefined) {
-    this.#context = context
+  constructor(options: SwarmsOptions, teamKey: Uint8Array | undefined) {
+    this.#options = options
     this.#teamKey = teamKey
   }
 
@@ -41,7 +52,7 @@ export class Swarms {
   }
 
   /**
-   * It is never used to fetch for a ticket that has another secret. A stranger's ticket could name a team model's
+   * The secret that the team has for a root. It is never used to fetch for a ticket that has another secret. A stranger's ticket could name a team model's
    * root, and have us fetch it from the team and serve it to the stranger.
    */
   teamSecret(root: CID): Uint8Array<ArrayBuffer> | undefined {
@@ -50,26 +61,28 @@ export class Swarms {
 
   hold(root: CID, secret: Uint8Array<ArrayBuffer>): Hold {
     const key = keyOf(root, secret)
-    const entry = this.#entries.get(key) ?? { swarm: new Swarm(this.#context, root, secret), users: 0 }
+    const entry = this.#entries.get(key) ?? { swarm: new Swarm(this.#options, this.#shared, root, secret), users: 0 }
     this.#entries.set(key, entry)
     entry.users++
-    for (const contact of this.#context.named) entry.swarm.contacts.add(contact, true)
+    this.#idleTimer ??= startTicks(IDLE_TICK_MS, (now, elapsedMs) => this.#tickIdle(now, elapsedMs))
+    for (const contact of this.#options.named) entry.swarm.contacts.add(contact, true)
     const release = async (): Promise<void> => {
       if (--entry.users > 0) return
       this.#entries.delete(key)
+      if (this.#entries.size === 0) this.#stopIdleTimer()
       await entry.swarm.close()
     }
     return { swarm: entry.swarm, release }
   }
 
-  /** Resolves once the swarm has the manifest. `known` is that, where the caller has it, and then no peer is needed. */
+  /** Resolves once the swarm has the manifest. If the caller gives it as `known`, no peer is needed. */
   async join(ticket: Ticket, known: Manifest | undefined, signal: AbortSignal): Promise<Hold> {
     const { root, secret } = ticket
     const team = this.teamSecret(root)
     if (secret !== undefined || team === undefined)
       return this.#joinUnder(ticket, secret ?? PUBLIC_SECRET, known, signal)
     const here = [team, PUBLIC_SECRET].find((each) => this.#entries.get(keyOf(root, each))?.swarm.content)
-    const { named, settings } = this.#context
+    const { named, settings } = this.#options
     if (here !== undefined || (known !== undefined && named.length === 0 && !settings.mdns))
       return this.#joinUnder(ticket, here ?? team, known, signal)
     return this.#joinEither(ticket, team, known, signal)
@@ -85,6 +98,21 @@ export class Swarms {
       const toNew = blockMap(other.content.manifest, manifest)
       return other.content.localBlocks.wholes.flatMap((holding) => borrowedLayouts(holding, toNew))
     })
+  }
+
+  async close(): Promise<void> {
+    this.#stopIdleTimer()
+    await Promise.allSettled(this.all.map((swarm) => swarm.close()))
+  }
+
+  #tickIdle(now: number, elapsedMs: number): void {
+    this.#shared.standby.tick(now, elapsedMs)
+    for (const { swarm } of this.#entries.values()) swarm.tickIfIdle(now, elapsedMs)
+  }
+
+  #stopIdleTimer(): void {
+    clearInterval(this.#idleTimer)
+    this.#idleTimer = undefined
   }
 
   async #joinUnder(
@@ -113,7 +141,7 @@ export class Swarms {
     }
   }
 
-  /** A root alone may be the team's or a public one. It is whichever has a source first. */
+  /** A root alone may name the team's model or a public one. Both swarms are tried, and the first to find a source wins. */
   async #joinEither(
     ticket: Ticket,
     team: Uint8Array<ArrayBuffer>,

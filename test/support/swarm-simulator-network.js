@@ -1,5 +1,3 @@
-import { Message } from '../../dist/session/wire.js'
-
 /** The clock moves in steps, and every delay is rounded up to one. */
 export const STEP_MS = 10
 /** Around each message: a length prefix, a yamux header, Noise's length and tag, a TCP packet and its ACK. */
@@ -8,8 +6,8 @@ const PACKET = { payloadBytes: 1448, headerBytes: 66 }
 /** Each round shares out what the last left over, so a few come close to max-min fairness, and never exceed a link. */
 const SHARING_ROUNDS = 4
 
-export function wireBytes(message) {
-  const { length } = Message.encode(message)
+export function wireBytes(family, message) {
+  const { length } = family.encode(message)
   return length + MESSAGE_OVERHEAD_BYTES + Math.floor(length / PACKET.payloadBytes) * PACKET.headerBytes
 }
 
@@ -57,6 +55,11 @@ export class Network {
     this.controlBytes += bytes
     from.up.leftBytes -= bytes
     to.down.leftBytes -= bytes
+  }
+
+  spendBothWays(one, other, bytes) {
+    this.spend(one, other, bytes)
+    this.spend(other, one, bytes)
   }
 
   /** The flow runs until it has nothing unsent. */

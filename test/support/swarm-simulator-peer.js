@@ -1,15 +1,22 @@
+import { DialPlan } from '../../dist/exchange/dial-plan.js'
+import { Exchange } from '../../dist/exchange/exchange.js'
+import { Inventory } from '../../dist/exchange/inventory.js'
 import { LEVELS, UNORDERED } from '../../dist/exchange/rank.js'
-import { flagged } from '../../dist/exchange/runs.js'
 import { Scheduler } from '../../dist/exchange/scheduler.js'
-import { SimulatedContacts } from './swarm-simulator-contacts.js'
-import { about, plain } from './swarm-simulator-neighbour.js'
+import { introductionBytes, SimulatedSession } from './swarm-simulator-session.js'
 
 const TICK_MS = 100
 const CREDIT_BYTES = 2 ** 28
+const DIAL_MS = 10_000
+/** TCP, multistream, Noise, yamux, identify, the hellos and the close: an estimate of each direction, in whole packets. */
+const SESSION = { bytes: 3000, roundTrips: 5 }
+/** The offer, TCP and TLS 1.3 with a pre-shared key. */
+const LANE = { bytes: 1200, roundTrips: 2.5 }
+/** A SYN and its reset. */
+const REFUSED_BYTES = 2 * 66
 
-/** A `share` or a `get`, as in src/swarm/swarm.ts, gossip.ts and departures.ts, around the shipping scheduler. */
+/** A `share` or a `get`. It drives the machines of src/exchange over the simulated network, and decides nothing itself. */
 export class SimulatedPeer {
-  neighbours = new Set()
   banned = new Set()
   sentBytes = 0
   mostNeighbours = 0
@@ -18,33 +25,36 @@ export class SimulatedPeer {
   isSilent = false
   hasFailed = false
   #scheduler
+  #plan
+  #sessions = new Map()
   #suppliers = new Map()
-  #manifestFrom
-  #asked
-  /** Neighbours that want to go and have not been let, those that have, and those that have not let us go. */
-  #leaving = new Set()
-  #released = new Set()
-  #holding
+  #hasManifest = false
 
   /** `role` is 'seed', 'receiver', 'liar', whose blocks fail their hash, or 'mute', which claims all and sends none. */
   constructor(swarm, { role, upMbit, downMbit, zone, isDialable }) {
     const { network, lengths, timeoutMs, random } = swarm
-    Object.assign(this, { swarm, network, role, zone, isDialable })
+    const id = String(swarm.peers.push(this) - 1)
+    Object.assign(this, { swarm, network, role, zone, id, isDone: role === 'seed' })
+    this.contact = { id, addresses: isDialable ? [id] : [] }
     this.up = network.addLink(upMbit)
     this.down = network.addLink(downMbit)
-    this.has = new Uint8Array(lengths.length).fill(role === 'seed' ? 1 : 0)
-    this.hasManifest = role === 'seed'
-    this.isDone = role === 'seed'
-    this.contacts = new SimulatedContacts(this)
+    this.inventory = new Inventory(lengths.length)
+    if (role === 'seed' || role === 'mute') this.inventory.update([...lengths.keys()], () => true)
+    this.exchange = new Exchange({ timeoutMs, random, otherContacts: () => [] }, 0)
     this.#scheduler = new Scheduler({ lengths, credit: { limitBytes: CREDIT_BYTES, usedBytes: 0 }, timeoutMs, random })
+    const isBanned = (other) => this.banned.has(other)
+    const isConnected = (other) => [...this.#sessions.keys()].some(({ peerId }) => peerId === other)
+    this.#plan = new DialPlan({ localId: id, random, isBanned, isConnected })
+    if (role !== 'seed') this.#plan.keep(swarm.origin.contact)
   }
 
   get isNeedy() {
-    return !this.isDone && (!this.hasManifest || this.neighbours.size === 0 || this.#scheduler.isStarved)
+    return !this.isDone && (!this.#hasManifest || this.#sessions.size === 0 || this.#scheduler.isStarved)
   }
 
   start() {
     this.startedAt = this.network.now
+    if (this.role === 'seed') this.adoptManifest()
     this.#tick()
   }
 
@@ -53,96 +63,93 @@ export class SimulatedPeer {
     if (this.isGone) return
     this.isGone = true
     this.isSilent = isSilent
-    for (const neighbour of this.neighbours) isSilent ? neighbour.close() : neighbour.leave()
+    for (const session of this.#sessions.values()) isSilent ? session.close() : session.leave()
   }
 
-  join(neighbour) {
-    this.neighbours.add(neighbour)
-    this.mostNeighbours = Math.max(this.mostNeighbours, this.neighbours.size)
-    if (this.hasManifest) neighbour.start()
-    if (this.#asked !== undefined) neighbour.send(about('spread', flagged(this.#asked)))
+  learn(contacts) {
+    for (const contact of contacts) this.#plan.learn(contact)
   }
 
-  left(neighbour) {
-    for (const set of [this.neighbours, this.#leaving, this.#released]) set.delete(neighbour)
-    if (this.isGone) return
-    if (this.neighbours.size === 0) this.#asked = undefined
-    if (this.#suppliers.delete(neighbour.source)) this.#scheduler.removeSource(neighbour.source)
-    if (this.#manifestFrom === neighbour) this.#manifestFrom = undefined
-    this.contacts.lost(neighbour.remote, neighbour.wasEvicted)
-    this.releasedBy(neighbour)
-    this.seekManifest()
-    this.swarm.pollSoon(this)
-  }
-
-  seekManifest() {
-    if (this.hasManifest || this.#manifestFrom !== undefined) return
-    this.#manifestFrom = [...this.neighbours].find(({ hasManifest }) => hasManifest)
-    this.#manifestFrom?.send(plain('manifestRequest'))
-    this.manifestAskedAt = this.network.now
-  }
-
-  adopt() {
-    this.hasManifest = true
-    this.#manifestFrom = undefined
-    for (const neighbour of this.neighbours) neighbour.start()
+  adoptManifest() {
+    const { lengths } = this.swarm
+    this.#hasManifest = true
+    this.exchange.start({ lengths, inventory: this.inventory, scheduler: this.#scheduler })
+    for (const session of this.#sessions.values()) this.#startSession(session)
+    if (this.inventory.isComplete) return
     const rank = { priority: LEVELS.normal, deadline: Number.POSITIVE_INFINITY, order: UNORDERED }
-    if (this.role === 'mute') return
-    this.#scheduler.demand({ ...rank, blocks: [...this.has.keys()], bulk: true }, this.network.now)
+    this.#scheduler.demand({ ...rank, blocks: [...lengths.keys()], bulk: true }, this.network.now)
     this.swarm.pollSoon(this)
   }
 
-  addSupplier(neighbour, tier) {
-    const source = this.#scheduler.addSource(tier)
-    this.#suppliers.set(source, neighbour)
-    return source
-  }
-
-  gained(source, blocks) {
-    this.#scheduler.gained(source, blocks)
-    if (blocks.some((block) => !this.has[block])) this.swarm.pollSoon(this)
-  }
-
-  asked(asker, blocks) {
-    if (!this.isDone) return
-    this.#asked ??= new Uint8Array(this.has.length)
-    const fresh = blocks.filter((block) => !this.#asked[block])
-    for (const block of fresh) this.#asked[block] = 1
-    for (const neighbour of this.neighbours) if (neighbour !== asker) neighbour.spread(fresh)
-  }
-
-  heard(from, bytes, blocks) {
-    if (blocks.length > 0 && from.remote.role === 'liar') {
-      this.banned.add(from.remote)
-      return from.leave()
+  heard(session, bytes, blocks) {
+    const { neighbour, remote } = session
+    const { now } = this.network
+    if (blocks.length > 0 && remote.role === 'liar') {
+      this.banned.add(remote.id)
+      return session.leave()
     }
-    this.#scheduler.heard(from.source, bytes, this.network.now)
-    for (const block of blocks) {
-      from.movedAt = this.network.now
-      this.#scheduler.received(from.source, block, () => true)
-      if (!this.has[block]) for (const neighbour of this.neighbours) neighbour.announce([block])
-      this.has[block] = 1
-      this.swarm.pollSoon(this)
-    }
+    neighbour.heard(bytes, now)
+    if (blocks.length === 0) return
+    neighbour.moved(now)
+    for (const block of blocks) this.#scheduler.received(neighbour.source, block, () => true)
+    const change = this.inventory.update(blocks, () => true)
+    this.exchange.inventoryChanged(change, now)
+    this.swarm.pollSoon(this)
   }
 
-  askedToLeaveBy(neighbour) {
-    this.#leaving.add(neighbour)
-    this.#reviewDepartures()
+  sessionEnded({ neighbour, remote, dial, ending }) {
+    this.#sessions.delete(neighbour)
+    if (this.isGone) return
+    this.exchange.remove(neighbour)
+    if (this.#suppliers.delete(neighbour.source)) this.#scheduler.removeSource(neighbour.source)
+    if (dial !== undefined) this.#plan.ended(dial, remote.id, ending, this.network.now)
+    this.#seekManifest()
+    this.swarm.pollSoon(this)
   }
 
-  releasedBy(neighbour) {
-    if (this.#holding?.delete(neighbour) && this.#holding.size === 0) this.exit()
-  }
-
+  /** Carries out the scheduler's actions. */
   poll() {
     if (this.isGone) return
     for (const action of this.#scheduler.poll(this.network.now)) {
       if (action.type === 'done') this.#finish()
       else if (action.type === 'stuck') this.#fail()
       else if (action.type === 'silent') this.#suppliers.get(action.source)?.leave()
-      else this.#suppliers.get(action.source)?.request(action)
+      else this.#suppliers.get(action.source)?.neighbour.request(action, this.network.now)
     }
+    this.act()
+  }
+
+  /** Carries out the exchange's actions. */
+  act() {
+    for (let action = this.exchange.nextAction(); action !== undefined; action = this.exchange.nextAction()) {
+      const session = this.#sessions.get(action.neighbour)
+      if (action.type === 'schedule') this.swarm.pollSoon(this)
+      else if (action.type === 'met') this.#seekManifest()
+      else if (action.type === 'released') this.exit()
+      else if (session === undefined) continue
+      else if (action.type === 'send') session.send(action.message)
+      else if (action.type === 'upload') session.upload()
+      else if (action.type === 'introduce') session.introduce(action.contacts)
+      else if (action.type === 'sendManifest') session.sendManifest()
+      else if (action.type === 'drop') session.leave()
+      else if (action.type === 'evict') this.#sendAway(session)
+    }
+  }
+
+  #seekManifest() {
+    if (!this.#hasManifest) this.exchange.seekManifest()
+  }
+
+  #sendAway(session) {
+    session.introduce(this.exchange.contactsFor(session.remote.id))
+    session.leave('full')
+  }
+
+  #startSession(session) {
+    const source = this.#scheduler.addSource(this.swarm.prefersZones && session.remote.zone !== this.zone ? 1 : 0)
+    source.roundTripMs = 2 * this.network.delayMs
+    this.#suppliers.set(source, session)
+    this.exchange.startNeighbour(session.neighbour, source)
   }
 
   #fail() {
@@ -153,39 +160,78 @@ export class SimulatedPeer {
   #finish() {
     this.isDone = true
     this.doneAt = this.network.now
-    for (const neighbour of this.neighbours) neighbour.announce()
     this.network.after(this.swarm.seedForMs, () => {
-      for (const neighbour of this.neighbours) neighbour.send(plain('leaving'))
-      this.#holding = new Set([...this.neighbours].filter(({ source }) => !source.hasAll))
-      this.network.after(this.#holding.size === 0 ? 0 : this.swarm.timeoutMs, () => this.exit())
+      this.exchange.askToLeave()
+      this.act()
+      this.network.after(this.swarm.timeoutMs, () => this.exit())
     })
-  }
-
-  #reviewDepartures() {
-    for (const leaver of this.#leaving) {
-      if (this.#released.has(leaver) || leaver.source === undefined) continue
-      const staying = [...this.neighbours].filter((other) => !this.#leaving.has(other))
-      const isOnlySource = (has, block) => has && !this.has[block] && !staying.some(({ source }) => source.has[block])
-      if (leaver.source.has.some(isOnlySource)) continue
-      this.#released.add(leaver)
-      leaver.send(plain('release'))
-    }
   }
 
   #tick() {
     if (this.isGone) return
     const { now } = this.network
-    const { timeoutMs } = this.swarm
+    const plan = this.#plan
     this.network.after(TICK_MS, () => this.#tick())
-    for (const neighbour of this.neighbours) {
-      neighbour.tick(now)
-      neighbour.announce()
-    }
-    if (!this.isDone) this.contacts.tick(now)
-    if (now - this.manifestAskedAt > timeoutMs / 2) this.#manifestFrom?.leave()
-    if (!this.hasManifest && now - this.startedAt >= timeoutMs) this.#fail()
-    this.#reviewDepartures()
+    for (const dial of plan.takeDue(now, this.isNeedy)) this.#dial(dial)
+    const count = this.isDone ? 0 : this.exchange.seekPeers(plan.dialingCount, this.isNeedy, now)
+    for (const dial of plan.takeLearned(count)) this.#dial(dial)
+    for (const session of this.#sessions.values()) session.tick(now)
+    this.exchange.tick(now, TICK_MS)
+    if (!this.#hasManifest && now - this.startedAt >= this.swarm.timeoutMs) this.#fail()
     this.#scheduler.tick(now)
     this.swarm.pollSoon(this)
+  }
+
+  #dial(dial) {
+    const { network, isNeedy } = this
+    const other = this.swarm.peers[dial.contact.id]
+    const ms = other.isSilent ? DIAL_MS : 2 * network.delayMs * (other.isGone ? 1 : SESSION.roundTrips)
+    network.after(ms, () => {
+      if (this.isGone) return
+      if (!other.isGone) return this.#connect(dial, other, isNeedy)
+      network.spend(this, other, REFUSED_BYTES)
+      this.#plan.failed(dial, false, this.isNeedy, network.now)
+    })
+  }
+
+  /** Both ends have had the other's hello. */
+  #connect(dial, other, wasNeedy) {
+    const { network } = this
+    const { now } = network
+    this.swarm.dials++
+    network.spendBothWays(this, other, SESSION.bytes)
+    if (!this.#plan.reached(dial, other.id, now)) return
+    if (other.banned.has(this.id)) return this.#plan.ended(dial, other.id, undefined, now)
+    const isNeedy = wasNeedy || other.isNeedy
+    const theirs = other.#admit(this, isNeedy)
+    const ours = theirs && this.#admit(other, isNeedy)
+    if (ours === undefined) {
+      const contacts = other.exchange.contactsFor(this.id)
+      network.spend(other, this, introductionBytes(contacts))
+      this.learn(contacts)
+      theirs?.close()
+      return this.#plan.ended(dial, other.id, 'full', now)
+    }
+    Object.assign(ours, { twin: theirs, dial })
+    theirs.twin = ours
+    network.spendBothWays(this, other, LANE.bytes)
+    for (const session of [ours, theirs]) {
+      session.sendAddresses()
+      if (session.peer.#hasManifest) session.peer.#startSession(session)
+      session.peer.act()
+      network.after(2 * network.delayMs * LANE.roundTrips, () => {
+        session.hasLane = true
+        session.upload()
+      })
+    }
+  }
+
+  #admit(other, isNeedy) {
+    const neighbour = this.exchange.add(other.id, isNeedy, this.network.now)
+    this.act()
+    if (neighbour === undefined) return undefined
+    this.#sessions.set(neighbour, new SimulatedSession(this, other, neighbour))
+    this.mostNeighbours = Math.max(this.mostNeighbours, this.#sessions.size)
+    return this.#sessions.get(neighbour)
   }
 }

@@ -1,4 +1,5 @@
 import { BLOCK_BYTES } from '../../dist/dag/cut.js'
+import { flagged } from '../../dist/exchange/runs.js'
 import { seededRandom } from './random.js'
 import { Network } from './swarm-simulator-network.js'
 import { SimulatedPeer } from './swarm-simulator-peer.js'
@@ -30,6 +31,8 @@ const LIMIT_MS = 3_600_000
 class SimulatedSwarm {
   crossZoneBytes = 0
   dials = 0
+  /** Each peer's id is its index here. */
+  peers = []
   #due = new Set()
 
   constructor(options) {
@@ -72,7 +75,7 @@ class SimulatedSwarm {
       isDialable: !reachesOnlySeeds,
     })
     this.receivers.push(peer)
-    peer.contacts.learn(this.seeds.slice(1))
+    peer.learn(this.seeds.slice(1).map(({ contact }) => contact))
     this.network.after(this.random() * startWithinMs, () => peer.start())
     if (kind === undefined || kind === 'slow') this.stayers.push(peer)
     else if (kind === 'leaving' || kind === 'vanishing') {
@@ -86,22 +89,22 @@ export function simulate(options = {}) {
   const unknown = Object.keys(options).find((name) => !Object.hasOwn(DEFAULTS, name))
   if (unknown !== undefined) throw new Error(`the simulator has no option '${unknown}'`)
   const swarm = new SimulatedSwarm({ ...DEFAULTS, ...options })
-  const { network, origin, seeds, receivers, stayers, lengths, oneCopyMs } = swarm
+  const { network, origin, peers, receivers, stayers, lengths, oneCopyMs } = swarm
   let heldBlocks = 0
   let heldAtMs
   while (stayers.some(({ isDone, hasFailed }) => !isDone && !hasFailed)) {
     if (network.now > LIMIT_MS) throw new Error(`the swarm is still running after ${LIMIT_MS} ms`)
     swarm.step()
     if (heldAtMs !== undefined) continue
-    while (stayers.some(({ has }) => has[heldBlocks])) heldBlocks++
+    while (stayers.some(({ inventory }) => inventory.has[heldBlocks])) heldBlocks++
     if (heldBlocks < lengths.length) continue
     heldAtMs = network.now
     if (options.killsOrigin) origin.exit()
   }
-  const peers = [...seeds, ...receivers]
   const sum = (of) => peers.reduce((total, peer) => total + of(peer), 0)
   const modelBytes = lengths.length * BLOCK_BYTES
-  const payloadBytes = receivers.reduce((total, { has }) => total + BLOCK_BYTES * has.reduce((a, b) => a + b), 0)
+  const fetchers = receivers.filter(({ role }) => role !== 'mute')
+  const payloadBytes = BLOCK_BYTES * fetchers.reduce((total, { inventory }) => total + flagged(inventory.has).length, 0)
   const times = stayers.flatMap(({ doneAt }) => doneAt ?? []).sort((a, b) => a - b)
   return {
     finished: times.length,
