@@ -29,9 +29,9 @@ export function causeOf(error: unknown): string {
 
 /** A peer to dial. */
 export interface Contact {
-  /** Known from a ticket or an address. It is not enforced, since the secret is what admits. */
+  /** The id from a ticket or an address. A dial does not check it, since peers are admitted by their secret. */
   id?: string
-  /** Without the id. */
+  /** The addresses, without the id at their end. */
   addresses: Multiaddr[]
 }
 
@@ -52,7 +52,7 @@ export function portOf(address: Multiaddr): number {
   return Number(address.getComponents().find(({ name }) => name === 'tcp')?.value)
 }
 
-/** Whole names only: `127.0.0.1.example.com` is anybody's. */
+/** It matches whole names only, because a name such as `127.0.0.1.example.com` can lead anywhere. */
 export function isLoopbackHost(host = ''): boolean {
   return /^(localhost|::1|\[::1\])$/i.test(host) || (isIPv4(host) && host.startsWith('127.'))
 }

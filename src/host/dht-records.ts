@@ -11,7 +11,7 @@ interface Pair {
   value: Uint8Array
 }
 
-/** As much of a datastore as the DHT uses. It holds provider records alone, and only so many of others'. */
+/** The part of a datastore that the DHT uses. It holds only provider records, and limits how many other peers add. */
 export class DhtRecords {
   readonly #ownId: string
   readonly #byContent = new Map<string, Map<string, Pair>>()
@@ -50,7 +50,7 @@ export class DhtRecords {
     for (const key of this.#share.itemsOf(id)) this.delete(key)
   }
 
-  /** The prefix names one content, or is that of all the records, which the library goes through to expire them. */
+  /** The library asks either for one content's records, or for all of them when it looks for expired ones. */
   *query({ prefix }: { prefix: string }): Generator<Pair> {
     if (prefix === '/dht/provider') for (const providers of this.#byContent.values()) yield* providers.values()
     else yield* this.#byContent.get(prefix)?.values() ?? []

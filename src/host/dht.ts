@@ -12,10 +12,10 @@ import { type ServiceHost, withTicketAddresses } from './services.js'
 const RAW = 0x55
 const SHA2_256 = 0x12
 const QUERY_MS = 10_000
-/** Providers announce again well within it, so this is how long a peer that has gone is still named. */
+/** How long a provider record lasts. Live providers renew theirs well within this time. */
 const RECORD_MS = 30 * 60_000
 const MAX_STREAMS = 256
-/** Each request has a stream of its own. The library would take 4 MiB on each. */
+/** Each request has a stream of its own, on which the library would accept 4 MiB. */
 const MAX_REQUEST_BYTES = 16 * 1024
 
 /** Left to itself, the library adds a peer some time after it has met it, and a query made meanwhile finds nothing. */
@@ -41,7 +41,7 @@ function limitRequest(stream: Stream, host: ServiceHost): void {
   })
 }
 
-/** The same components, with bounds on what the DHT takes in and keeps. */
+/** Wraps the components to limit the size of requests and the number of records. */
 function bounded(parts: KadDHTComponents, host: ServiceHost, records: DhtRecords): KadDHTComponents {
   const { registrar } = parts
   const handle: Registrar['handle'] = (protocol, handler, options) =>
@@ -65,7 +65,7 @@ function storeCopies(datastore: KadDHTComponents['datastore']): void {
   datastore.put = (key, value, options) => put(key, new Uint8Array(value), options)
 }
 
-/** Kademlia under our own protocol name, so it never joins a public network. Its keys say nothing of what they find. */
+/** Kademlia under our own protocol name, so it never joins a public network. Its keys reveal no model's root. */
 export class Dht {
   readonly #host: ServiceHost
   readonly #kad: Kad
@@ -104,7 +104,7 @@ export class Dht {
     return this.#kad.routingTable.size
   }
 
-  /** Rejects if the router has not answered and the table is still empty. */
+  /** Adds a router to the routing table. It rejects if the router has not answered and the table is still empty. */
   async meet({ id, addresses }: Required<Contact>): Promise<void> {
     const peer = peerIdFromString(id)
     await this.#host.node.peerStore.merge(peer, { multiaddrs: addresses })
@@ -116,7 +116,7 @@ export class Dht {
     for await (const _ of this.#kad.provide(cidOf(key), { signal: this.#signal() }));
   }
 
-  /** Records that routers hold stay until they expire. */
+  /** Stops renewing the key's record. The copies that routers hold stay until they expire. */
   withdraw(key: Uint8Array): Promise<void> {
     return this.#kad.cancelReprovide(cidOf(key))
   }

@@ -1,19 +1,19 @@
 import type { Libp2p, PeerId } from '@libp2p/interface'
 import { peerIdFromString } from '@libp2p/peer-id'
 
-/** More than a full DHT routing table, which is 1,280. */
+/** This is more than a full DHT routing table, which has 1,280 peers. */
 const MAX_GONE_PEERS = 2048
 
 /**
- * libp2p's peer store drops an old entry only when that entry is read, and every `get` has a new identity. So of the
- * peers with no connection, this keeps those that were heard of last.
+ * libp2p's peer store drops an old entry only when that entry is read, and every `get` has a new identity, so a
+ * daemon's store would grow for ever. This removes the peers that have had no connection for the longest.
  */
 export class GonePeers {
   /** Runs before a peer leaves the store, for a service whose own records would then point at nothing. */
   beforeForgetting: (peer: PeerId) => Promise<void> = async () => {}
   limit = MAX_GONE_PEERS
   readonly #node: Libp2p
-  /** As text, because a `PeerId` is a view that keeps the whole buffer that it came in. */
+  /** The ids are kept as text, because a `PeerId` is a view that keeps alive the whole buffer that it came in. */
   readonly #gone = new Set<string>()
   #isTrimming = false
 
@@ -22,7 +22,7 @@ export class GonePeers {
     node.addEventListener('peer:connect', ({ detail }) => this.#gone.delete(detail.toString()))
     node.addEventListener('peer:disconnect', ({ detail }) => this.#heardOf(detail))
     node.addEventListener('peer:update', ({ detail }) => {
-      // Forgetting a router changes its tags, which is no news of it.
+      // Forgetting a router changes its tags, and that update must not make it recent again.
       if (!this.#gone.has(detail.peer.id.toString())) this.#heardOf(detail.peer.id)
     })
   }

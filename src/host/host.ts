@@ -5,17 +5,13 @@ import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
 import { type Connection, type Libp2p, type Stream, start, stop, type Upgrader } from '@libp2p/interface'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { TensorSwapError } from '../errors.js'
-import { LaneListener } from '../lane/listener.js'
-import { type LimitLog, limitLog } from '../limit-log.js'
-import type { PeerLink } from '../session/admission.js'
-import { MessageStream } from '../session/message-stream.js'
-import type { WorkerPool } from '../worker/pool.js'
+import type { LimitLog } from '../limit-log.js'
 import { type Contact, hostOf, isLoopback, isRelayed, nameOf, withoutId } from './address.js'
-import type { CircuitTransport, Reservation, ReservationOptions } from './circuit.js'
 import { GonePeers } from './gone-peers.js'
 import { type ListenOptions, listenOn } from './listen.js'
 import { PROTOCOL } from './names.js'
 import type { PeerStream } from './peer-stream.js'
+import type { CircuitTransport, Reservation, ReservationOptions } from './relay-client.js'
 import type { Components, ServiceHost } from './services.js'
 import { UnadmittedConnections } from './unadmitted-connections.js'
 
@@ -23,22 +19,17 @@ const RELEASE_EVERY_MS = 2000
 const MAX_STREAMS_PER_CONNECTION = 32
 
 export interface HostOptions extends ListenOptions {
-  /** Without one, the identity is fresh. */
+  /** The seed of the peer's key. Without one, a new identity is made. */
   identitySeed?: Uint8Array
-  /** Whether it answers DHT queries, which it tells whoever knocks. */
+  /** Whether this peer answers DHT queries. Its hello says so to every peer that dials it. */
   isRouter: boolean
-  pool?: WorkerPool
-  lanes?: boolean
-  laneListener?: LaneListener
-  onLink?(link: PeerLink): void
-  onStream?(stream: PeerStream): void
+  /** It is given each stream of TensorSwap's protocol that another peer opens. */
+  onStream(stream: PeerStream): void
   tellOfLimit?: LimitLog
-  onWarning?(message: string): void
 }
 
-/** This process on the network: its libp2p node and its lane port. */
+/** The entry point of this folder: the libp2p node. The DHT, mDNS and relays are added to it when first needed. */
 export class Host implements ServiceHost {
-  readonly lanes: LaneListener
   readonly unadmitted: UnadmittedConnections
   readonly tellOfLimit: LimitLog
   node!: Libp2p
@@ -51,10 +42,8 @@ export class Host implements ServiceHost {
 
   private constructor(options: HostOptions) {
     this.#options = options
-    this.tellOfLimit = options.tellOfLimit ?? limitLog((message) => options.onWarning?.(message))
+    this.tellOfLimit = options.tellOfLimit ?? (() => {})
     this.unadmitted = new UnadmittedConnections(this.tellOfLimit)
-    this.lanes =
-      options.laneListener ?? new LaneListener(options.pool ?? { laneSeed: new Uint8Array(32) }, this.tellOfLimit)
     setMaxListeners(0, this.stopped)
   }
 
@@ -62,18 +51,13 @@ export class Host implements ServiceHost {
     const host = new Host(options)
     const { identitySeed } = options
     const key = await (identitySeed ? generateKeyPairFromSeed('Ed25519', identitySeed) : generateKeyPair('Ed25519'))
-    await listenOn(
-      key,
-      host,
-      { ...options, laneListener: options.lanes ? host.lanes : options.laneListener },
-      (node) => {
-        host.node = node
-        host.gonePeers = new GonePeers(node)
-        // The library's own limit says nothing, so it is set above ours.
-        const terms = { runOnLimitedConnection: true, maxInboundStreams: 2 * MAX_STREAMS_PER_CONNECTION }
-        return node.handle(PROTOCOL, (stream, connection) => host.#take(stream, connection), terms)
-      },
-    )
+    await listenOn(key, host, options, (node) => {
+      host.node = node
+      host.gonePeers = new GonePeers(node)
+      // libp2p's own limit resets streams without a warning, so it is set above ours.
+      const terms = { runOnLimitedConnection: true, maxInboundStreams: 2 * MAX_STREAMS_PER_CONNECTION }
+      return node.handle(PROTOCOL, (stream, connection) => host.#accept(stream, connection), terms)
+    })
     return host
   }
 
@@ -89,7 +73,7 @@ export class Host implements ServiceHost {
     return this.#stopping.signal
   }
 
-  /** What others should dial, each with this peer's id. Loopback is left out unless there is nothing else. */
+  /** The addresses that others should dial, with this peer's id. Loopback ones count only if chosen or if there is no other. */
   get addresses(): Multiaddr[] {
     const all = this.node.getMultiaddrs().filter((address) => !isRelayed(address))
     const isChosen = this.#options.listen?.some(isLoopback) || this.#options.announce.length > 0
@@ -103,7 +87,7 @@ export class Host implements ServiceHost {
     return { id: this.id, addresses: this.addresses.map(withoutId) }
   }
 
-  /** Always a new connection, so that dialling again is a cure for a dead one. A relay must be told the `id`. */
+  /** Always makes a new connection, so that dialling again replaces a dead one. An address through a relay needs the `id`. */
   async connect(address: Multiaddr, signal: AbortSignal, id?: string): Promise<Connection> {
     if (!isRelayed(address)) return this.node.dial(address, { signal, force: true })
     if (id === undefined) throw new Error("an address through a relay must end in the peer's id")
@@ -112,11 +96,7 @@ export class Host implements ServiceHost {
     return (await this.#useCircuits()).dial(multiaddr(`${address}/p2p/${id}`), { signal, upgrader })
   }
 
-  /** The connection goes with the link. If this fails, it is still the caller's. */
-  async open(connection: Connection, signal: AbortSignal): Promise<PeerLink> {
-    return this.#link(await this.openStream(connection, signal))
-  }
-
+  /** The connection closes once the stream is released. If this fails, the caller must close the connection. */
   async openStream(connection: Connection, signal: AbortSignal): Promise<PeerStream> {
     return this.#describe(await connection.newStream(PROTOCOL, { signal, runOnLimitedConnection: true }), connection)
   }
@@ -124,7 +104,7 @@ export class Host implements ServiceHost {
   /** Resolves once others can dial this peer through the relay. */
   async reserve(relay: Multiaddr, options: ReservationOptions, signal: AbortSignal): Promise<void> {
     const [{ Reservation }, circuits] = await Promise.all([
-      import('./circuit.js'),
+      import('./relay-client.js'),
       this.#useCircuits(),
       this.identify(),
     ])
@@ -153,42 +133,35 @@ export class Host implements ServiceHost {
 
   async stop(): Promise<void> {
     this.#stopping.abort()
-    this.lanes.close()
+    this.#options.laneListener?.close()
     await this.node.stop()
   }
 
   #useCircuits(): Promise<CircuitTransport> {
-    this.#circuits ??= import('./circuit.js').then(({ addCircuitTransport }) => addCircuitTransport(this))
+    this.#circuits ??= import('./relay-client.js').then(({ addCircuitTransport }) => addCircuitTransport(this))
     return this.#circuits
   }
 
-  /** The DHT and relays use whichever connection to a peer is open, and are let finish. */
-  #release(connection: Connection): void {
+  /** The DHT and relays use any open connection to a peer, so a connection is closed only once their streams have ended. */
+  #closeWhenIdle(connection: Connection): void {
     if (connection.status !== 'open') return
     const isInUse = connection.streams.some(({ status }) => status === 'open')
-    if (isInUse) setTimeout(() => this.#release(connection), RELEASE_EVERY_MS).unref()
+    if (isInUse) setTimeout(() => this.#closeWhenIdle(connection), RELEASE_EVERY_MS).unref()
     else connection.close().catch((error) => connection.abort(error))
   }
 
-  #take(stream: Stream, connection: Connection): void {
+  #accept(stream: Stream, connection: Connection): void {
     if (connection.streams.filter(({ protocol }) => protocol === PROTOCOL).length <= MAX_STREAMS_PER_CONNECTION) {
-      this.#options.onLink?.(this.#link(this.#describe(stream, connection)))
-      this.#options.onStream?.(this.#describe(stream, connection))
+      this.#options.onStream(this.#describe(stream, connection))
       return
     }
     stream.abort(new Error('there are too many streams'))
     this.tellOfLimit(MAX_STREAMS_PER_CONNECTION, 'streams on one connection', 'further ones are reset')
   }
 
-  #link({ raw, release, ...facts }: PeerStream): PeerLink {
-    const stream = new MessageStream(raw)
-    void stream.gone.then(release)
-    return { ...facts, stream }
-  }
-
   #describe(raw: Stream, connection: Connection): PeerStream {
     const gone = Promise.withResolvers<void>()
-    void gone.promise.then(() => this.#release(connection))
+    void gone.promise.then(() => this.#closeWhenIdle(connection))
     const host = hostOf(connection.remoteAddr) ?? ''
     const { limits } = connection
     return {

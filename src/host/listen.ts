@@ -1,4 +1,4 @@
-// Binding the libp2p port and the lane port.
+// Makes the libp2p node, and binds its port and the lane port.
 
 import type { Libp2p, PrivateKey } from '@libp2p/interface'
 import { tcp } from '@libp2p/tcp'
@@ -14,8 +14,8 @@ import type { UnadmittedConnections } from './unadmitted-connections.js'
 
 const MAX_CONNECTIONS = 8192
 
-/** The parts of the host that take connections. */
-interface Listeners {
+/** The parts of the host that limit inbound connections. */
+interface ConnectionLimits {
   unadmitted: UnadmittedConnections
   tellOfLimit: LimitLog
 }
@@ -28,7 +28,7 @@ export interface LaneServer {
 }
 
 export interface ListenOptions {
-  /** Undefined for all interfaces, on the default port if it is free. */
+  /** If it is undefined, the host listens on all interfaces, and on the default port if that is free. */
   listen: Multiaddr[] | undefined
   announce: Multiaddr[]
   /** Without one there is no lane port. The host closes it when it stops. */
@@ -58,16 +58,16 @@ async function listenForLanes(lanes: LaneServer, [first, ...others]: string[], o
   else await lanes.listen(first, DEFAULT_LANE_PORT).catch(() => lanes.listen(first, 0))
   for (const host of others) {
     await lanes.listen(host, lanes.port).catch((error) => {
-      // Unless the user named both, a lane that cannot be dialled here is opened from this side instead.
+      // This is an error only if the user named the address and the port. Otherwise this side dials such lanes itself.
       if (listen !== undefined && lanePort !== undefined) throw error
     })
   }
 }
 
-/** `prepare` is given each node before it listens. There may be two, if the default port is taken. */
+/** `prepare` is given the node before it listens. If the default port is taken, it is called again with a second node. */
 export async function listenOn(
   privateKey: PrivateKey,
-  { unadmitted, tellOfLimit }: Listeners,
+  { unadmitted, tellOfLimit }: ConnectionLimits,
   options: ListenOptions,
   prepare: (node: Libp2p) => Promise<void>,
 ): Promise<void> {
@@ -82,7 +82,7 @@ export async function listenOn(
       streamMuxers: [yamux()],
       connectionManager: {
         maxConnections: MAX_CONNECTIONS,
-        // These two turn away whoever comes last, and say nothing. `UnadmittedConnections` does their job.
+        // These two limits silently refuse the newest connection. `UnadmittedConnections` closes the oldest instead.
         inboundConnectionThreshold: Number.MAX_SAFE_INTEGER,
         maxIncomingPendingConnections: Number.MAX_SAFE_INTEGER,
       },

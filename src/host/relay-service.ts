@@ -1,11 +1,9 @@
-// Relaying for others. A place, or reservation, makes a peer reachable, and by default only the team gets one. Anyone
-// may dial a peer that has a place, because a ticket's holder need not be of the team.
+// The server side of libp2p's circuit relay v2. A reservation makes a peer reachable, and by default only members of the
+// team get one. Anyone may dial a peer that has one, because a ticket's holder need not be in the team.
 import { type CircuitRelayServerComponents, circuitRelayServer, RELAY_V2_HOP_CODEC } from '@libp2p/circuit-relay-v2'
 import type { Connection, ConnectionGater, PeerId } from '@libp2p/interface'
 import type { Multiaddr } from '@multiformats/multiaddr'
-import type { Admitter, Session } from '../session/admission.js'
 import { networkOf } from './address.js'
-import { keepOpen, relayAdmitter } from './relay-admitter.js'
 import type { ServiceHost } from './services.js'
 
 const MAX_RESERVATIONS_PER_ADDRESS = 256
@@ -21,37 +19,33 @@ const LIMITS = {
 
 type Server = ReturnType<ReturnType<typeof circuitRelayServer>>
 
-/** The library's gater is not told the address, and has one status for every refusal. Its store has both. */
+/** Reservations are limited in the library's store, because its gater is not told the address and cannot set a status. */
 interface ServerWithStore extends Server {
   reservationStore: { reserve(peer: PeerId, address: Multiaddr): { status: string } }
 }
 
 export interface RelayOptions {
-  teamKey?: Uint8Array | undefined
-  isMember?(peerId: string): boolean
-  /** Whether peers outside the team get places too. */
+  /** Whether the peer has proved the team's key on a connection that is still open. */
+  isMember(peerId: string): boolean
+  /** Whether peers outside the team get reservations too. */
   isOpen: boolean
   limits?: typeof LIMITS
 }
 
-/** A circuit keeps its dialer's request open, so these include the ones being asked for. */
+/** Counts open relay requests. A circuit keeps its request open, so this covers circuits both open and being asked for. */
 function circuitsFrom(connections: Connection[]): number {
   return connections.flatMap(({ streams }) => streams.filter(({ protocol }) => protocol === RELAY_V2_HOP_CODEC)).length
 }
 
-/** The relay, and the door at which members of its team prove the key. */
-export class RelayService implements Admitter {
-  readonly keys: Uint8Array[]
+/** Relays for other peers, within limits that keep outsiders from crowding out the team. */
+export class RelayService {
   readonly #host: ServiceHost
-  readonly #hasMember: (id: string) => boolean
   readonly #limits: typeof LIMITS
   readonly #server: ServerWithStore
-  /** How many sessions each member has open, by its id. */
-  readonly #members = new Map<string, number>()
+  readonly #isMember: (peer: PeerId) => boolean
 
-  constructor(host: ServiceHost, { teamKey, isMember, isOpen, limits = LIMITS }: RelayOptions) {
-    this.#hasMember = isMember ?? ((id) => this.#members.has(id))
-    this.keys = relayAdmitter(teamKey).keys
+  constructor(host: ServiceHost, { isMember, isOpen, limits = LIMITS }: RelayOptions) {
+    this.#isMember = (peer) => isMember(peer.toString())
     this.#host = host
     this.#limits = limits
     const gater: ConnectionGater = {
@@ -78,25 +72,7 @@ export class RelayService implements Admitter {
     await this.#host.extend('relay', () => this.#server)
   }
 
-  featuresFor(): string[] {
-    return []
-  }
-
-  async join(session: Session): Promise<void> {
-    const count = (change: number): void => {
-      const sessions = (this.#members.get(session.remoteId) ?? 0) + change
-      if (sessions === 0) this.#members.delete(session.remoteId)
-      else this.#members.set(session.remoteId, sessions)
-    }
-    count(1)
-    keepOpen(session, () => count(-1))
-  }
-
-  #isMember(peer: PeerId): boolean {
-    return this.#hasMember(peer.toString())
-  }
-
-  /** Whether the peer may have a place. A member is not held to its address's share, and may displace an outsider. */
+  /** Says whether the peer may have a reservation. A member has no limit for its address, and may displace an outsider. */
   #makeRoom(peer: PeerId, address: Multiaddr): boolean {
     const { reservations } = this.#server
     const { node } = this.#host
@@ -114,7 +90,7 @@ export class RelayService implements Admitter {
     return this.#isWithin(reservations.size + 1, limits.reservations, 'reservations at the relay')
   }
 
-  /** Its connections are closed, so that it knows that it has no place. */
+  /** Ends a reservation. The holder's connections are closed too, because nothing else would tell it. */
   #drop(holder: PeerId): void {
     const { reservations } = this.#server
     reservations.get(holder)?.signal.clear()

@@ -4,7 +4,6 @@ import type { Connection, Libp2p } from '@libp2p/interface'
 import type { AddressManager, TransportManager } from '@libp2p/interface-internal'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import type { LimitLog } from '../limit-log.js'
-import type { PeerLink } from '../session/admission.js'
 import type { GonePeers } from './gone-peers.js'
 import type { PeerStream } from './peer-stream.js'
 
@@ -16,7 +15,7 @@ export interface ServiceHost {
   readonly node: Libp2p
   readonly gonePeers: GonePeers
   readonly components: Components
-  /** Each ends in this peer's id. */
+  /** The addresses that others should dial. Each ends in this peer's id. */
   readonly addresses: Multiaddr[]
   /** Aborts when the host stops. */
   readonly stopped: AbortSignal
@@ -25,11 +24,10 @@ export interface ServiceHost {
   extend<Needs, Service>(name: string, make: (components: Needs) => Service): Promise<Service>
   identify(): Promise<void>
   connect(address: Multiaddr, signal: AbortSignal, id?: string): Promise<Connection>
-  open(connection: Connection, signal: AbortSignal): Promise<PeerLink>
   openStream(connection: Connection, signal: AbortSignal): Promise<PeerStream>
 }
 
-/** The same components, for a service that should give out the addresses that tickets carry. */
+/** Wraps the components so that a service advertises the addresses that tickets carry, and not all that libp2p knows. */
 export function withTicketAddresses<Needs>(components: Needs, host: ServiceHost): Needs {
   const addressManager: Pick<AddressManager, 'getAddresses'> = { getAddresses: () => host.addresses }
   return Object.create(components as object, { addressManager: { value: addressManager } })

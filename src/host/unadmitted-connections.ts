@@ -12,9 +12,9 @@ interface Inbound {
   sessions: number
 }
 
-/** Inbound connections that carry no session: in their handshake, idle, or in use for the DHT, a relay or Bitswap. */
+/** Limits the inbound connections that carry no session: those in a handshake, idle, or used for the DHT, a relay or Bitswap. */
 export class UnadmittedConnections {
-  /** A connection has its socket's timeline, and nothing else of it that can be reached. */
+  /** The `timeline` object is the key because it is all that a libp2p connection exposes of its socket. */
   readonly #byTimeline = new WeakMap<object, Inbound>()
   readonly #share: FairShare<Inbound>
 
@@ -34,7 +34,7 @@ export class UnadmittedConnections {
     this.#count(inbound)
   }
 
-  /** The connection is no stranger's until `gone` resolves. */
+  /** Stops counting the connection until `gone` resolves, which is when the admitted session has ended. */
   admitted(connection: Connection, gone: Promise<void>): void {
     const inbound = this.#byTimeline.get(connection.timeline)
     if (inbound === undefined) return

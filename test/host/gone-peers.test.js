@@ -3,13 +3,12 @@ import { expect, onTestFinished, test, vi } from 'vitest'
 import { parseAddress } from '../../dist/host/address.js'
 import { Dht } from '../../dist/host/dht.js'
 import { Host } from '../../dist/host/host.js'
-import { WorkerPool } from '../../dist/worker/pool.js'
 
 const eventually = (check) => vi.waitFor(check, { timeout: 20_000, interval: 20 })
 
 async function startNode(isRouter) {
   const listen = [parseAddress('127.0.0.1:0', 'listen')]
-  const host = await Host.start({ listen, announce: [], lanes: false, isRouter, pool: new WorkerPool(), onLink() {} })
+  const host = await Host.start({ listen, announce: [], isRouter, onStream() {} })
   onTestFinished(() => host.stop())
   return { host, dht: await Dht.start(host, isRouter) }
 }

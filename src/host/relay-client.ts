@@ -1,23 +1,22 @@
-// Circuit relay v2: reaching, and being reached by, a peer that can only dial out.
+// The client side of libp2p's circuit relay v2, through which a peer that can only dial out is reached.
 import { setTimeout as sleep } from 'node:timers/promises'
 import { circuitRelayTransport } from '@libp2p/circuit-relay-v2'
 import type { Connection, PeerId, Transport } from '@libp2p/interface'
 import type { Ping } from '@libp2p/ping'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
+import pRetry from 'p-retry'
 import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
-import { Refusal, requestAdmission, type Session } from '../session/admission.js'
 import { causeOf, nameOf, resolveName, withoutId } from './address.js'
 import type { PeerStream } from './peer-stream.js'
-import { keepOpen, relayAdmitter } from './relay-admitter.js'
 import type { ServiceHost } from './services.js'
 
 const MAX_CIRCUITS_TAKEN = 1024
 const ANSWER_MS = 10_000
 const CHECK_EVERY_MS = 500
-/** Often enough for a NAT to keep the connection's entry. */
+/** This is often enough for a NAT to keep the connection's entry. */
 const PING_EVERY_MS = 15_000
 
-/** Listening through the transport would leave a listener behind at every reconnection. */
+/** Reservations are made through the transport's store, because `listen` leaves a listener behind at each reconnection. */
 export interface CircuitTransport extends Transport {
   reservationStore: {
     addRelay(relay: PeerId, type: 'configured'): Promise<unknown>
@@ -34,24 +33,25 @@ export async function addCircuitTransport(host: ServiceHost): Promise<CircuitTra
 }
 
 export interface ReservationOptions {
-  /** It is proved to the relay, which by default gives places only to its team. */
-  teamKey?: Uint8Array | undefined
-  proveTeam?: ((stream: PeerStream) => Promise<boolean>) | undefined
+  /**
+   * Proves the team's key on the stream, and resolves to whether the relay accepted it. It is undefined if this peer has
+   * no key. By default a relay gives reservations only to its team.
+   */
+  proveTeam: ((stream: PeerStream) => Promise<boolean>) | undefined
   /** How long the first reservation is tried for. */
   waitMs: number
   onWarning(message: string): void
 }
 
-/** This peer's place at one relay. */
+/** This peer's reservation at one relay, which lets others dial it there. */
 export class Reservation {
-  /** What others dial, without this peer's id. */
+  /** The address that others dial, without this peer's id. */
   address: Multiaddr | undefined
   readonly #host: ServiceHost
   readonly #transport: CircuitTransport
   readonly #relay: Multiaddr
   readonly #options: ReservationOptions
-  /** The session in which this peer proved the team's key. */
-  #session: Session | undefined
+  /** The stream on which this peer proved the team's key. The proof counts while it is open. */
   #proof: PeerStream | undefined
 
   constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr, options: ReservationOptions) {
@@ -66,25 +66,27 @@ export class Reservation {
     void this.#keep(await this.#reserveWithin(this.#options.waitMs, signal))
   }
 
-  async #reserveWithin(waitMs: number, stopped: AbortSignal): Promise<Connection> {
+  /** The first reservation fails at a refusal or after `waitMs`. A lost one is tried again until the host stops. */
+  async #reserveWithin(waitMs: number, signal: AbortSignal): Promise<Connection> {
     const isFirst = Number.isFinite(waitMs)
     let [hasWarned, warnedRefusal] = [!isFirst, '']
-    for (const until = performance.now() + waitMs; ; await this.#pause()) {
-      try {
-        return await this.#reserve(Math.min(waitMs, ANSWER_MS))
-      } catch (error) {
-        throwIfAborted(stopped)
-        const refusal = this.#refusalIn(error)
-        const problem = refusal ?? causeOf(error)
-        if ((isFirst && refusal !== undefined) || performance.now() >= until) {
-          const message = `cannot be reached through ${nameOf(this.#relay)}: ${problem}`
-          throw new TensorSwapError(refusal === undefined ? 'UNREACHABLE' : 'REFUSED', message, { cause: error })
-        }
-        if (!hasWarned || (refusal ?? warnedRefusal) !== warnedRefusal)
-          this.#options.onWarning(`waiting for the relay at ${nameOf(this.#relay)}: ${problem}`)
-        hasWarned = true
-        warnedRefusal = refusal ?? warnedRefusal
-      }
+    const shouldRetry = ({ error }: { error: Error }): boolean => {
+      const refusal = this.#refusalIn(error)
+      if (signal.aborted || (isFirst && refusal !== undefined)) return false
+      if (!hasWarned || (refusal ?? warnedRefusal) !== warnedRefusal)
+        this.#options.onWarning(`waiting for the relay at ${nameOf(this.#relay)}: ${refusal ?? causeOf(error)}`)
+      hasWarned = true
+      warnedRefusal = refusal ?? warnedRefusal
+      return true
+    }
+    const pace = { retries: Number.POSITIVE_INFINITY, minTimeout: CHECK_EVERY_MS, factor: 1, maxRetryTime: waitMs }
+    try {
+      return await pRetry(() => this.#reserve(Math.min(waitMs, ANSWER_MS)), { ...pace, shouldRetry, signal })
+    } catch (error) {
+      throwIfAborted(signal)
+      const refusal = this.#refusalIn(error)
+      const message = `cannot be reached through ${nameOf(this.#relay)}: ${refusal ?? causeOf(error)}`
+      throw new TensorSwapError(refusal === undefined ? 'UNREACHABLE' : 'REFUSED', message, { cause: error })
     }
   }
 
@@ -92,7 +94,7 @@ export class Reservation {
   #refusalIn(error: unknown): string | undefined {
     if (isUnsupported(error)) return 'it does not relay; run its daemon with --relay'
     if (!messageOf(error).includes('status PERMISSION_DENIED')) return undefined
-    const key = (this.#options.teamKey ?? this.#options.proveTeam) === undefined ? 'no key' : 'another key'
+    const key = this.#options.proveTeam === undefined ? 'no key' : 'another key'
     return (
       `it gives places only to its team, and this peer has ${key}; give both the same --secret-file, ` +
       'or run its daemon with --relay-open. Fetching with a ticket needs no --via'
@@ -105,7 +107,7 @@ export class Reservation {
     const address = found[Math.floor(Math.random() * found.length)]
     let connection = await this.#host.connect(address, signal)
     try {
-      // The library never again tries a peer that has once turned out not to relay, so that is found out first.
+      // The library never again tries a peer that has once turned out not to relay, so a probe checks that first.
       ;(await connection.newStream('/libp2p/circuit/relay/0.2.0/hop', { signal })).abort(new Error('only a probe'))
       if (await this.#isTurnedAway(connection, signal)) {
         // A refusal ends its connection, and the relay may still be open to peers outside its team.
@@ -123,30 +125,20 @@ export class Reservation {
 
   /** Proves the team's key, if there is one, and says whether the relay refused it. */
   async #isTurnedAway(connection: Connection, signal: AbortSignal): Promise<boolean> {
-    const { teamKey, proveTeam } = this.#options
-    if (proveTeam !== undefined) {
-      this.#proof?.raw.abort(new Error('it is replaced'))
-      try {
-        this.#proof = await this.#host.openStream(connection, signal)
-        return !(await proveTeam(this.#proof))
-      } catch (error) {
-        if (isUnsupported(error)) return false
-        throw error
-      }
-    }
-    if (teamKey === undefined) return false
-    this.#session?.stream.abort('it is replaced')
+    const { proveTeam } = this.#options
+    if (proveTeam === undefined) return false
+    this.#proof?.raw.abort(new Error('it is replaced'))
     try {
-      this.#session = await requestAdmission(await this.#host.open(connection, signal), relayAdmitter(teamKey))
-      keepOpen(this.#session)
+      this.#proof = await this.#host.openStream(connection, signal)
+      return !(await proveTeam(this.#proof))
     } catch (error) {
-      if (error instanceof Refusal) return true
       // A stock libp2p relay knows nothing of teams.
-      if (!isUnsupported(error)) throw error
+      if (isUnsupported(error)) return false
+      throw error
     }
-    return false
   }
 
+  /** Pings the relay, and makes the reservation again whenever it is lost. */
   async #keep(first: Connection): Promise<void> {
     const { stopped, node, components } = this.#host
     let relay = first.remotePeer
@@ -163,11 +155,7 @@ export class Reservation {
           if (signal.aborted) for (const connection of node.getConnections(relay)) connection.abort(error)
         })
       }
-      await this.#pause()
+      await sleep(CHECK_EVERY_MS, undefined, { signal: stopped }).catch(() => {})
     }
-  }
-
-  #pause(): Promise<void> {
-    return sleep(CHECK_EVERY_MS, undefined, { signal: this.#host.stopped }).catch(() => {})
   }
 }
