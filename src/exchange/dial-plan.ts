@@ -85,12 +85,13 @@ export class DialPlan<Contact extends PeerAddresses> {
     return [...this.#kept.values()].map(({ retry }) => retry)
   }
 
-  keep(contact: Contact): void {
-    if (!this.#isNew(contact)) return
+  /** Returns the first dial, unless the peer is kept already or cannot be dialled. */
+  keep(contact: Contact): Dial<Contact> | undefined {
+    if (!this.#isNew(contact)) return undefined
     const key = contact.addresses.join()
     const dueAt = { needy: 0, fed: 0 }
-    const retry: Retry = { state: 'waiting', dueAt, backoffMs: FIRST_RETRY_MS, timesFull: 0, isWorthWaiting: true }
-    this.#kept.set(key, { key, contact, retry })
+    const retry: Retry = { state: 'dialing', dueAt, backoffMs: FIRST_RETRY_MS, timesFull: 0, isWorthWaiting: true }
+    return this.#kept.set(key, { key, contact, retry }).get(key)
   }
 
   learn(contact: Contact): void {

@@ -53,8 +53,8 @@ export class Contacts {
   /** Dials a peer whenever there is no session with it. `isNamed`: by the user, and not by a ticket. */
   add(contact: Contact, isNamed = false): void {
     if (isNamed) this.#named.add(contact)
-    this.#plan.keep(contact)
-    this.#dialDue()
+    const dial = this.#plan.keep(contact)
+    if (dial !== undefined && !this.#closed.signal.aborted) void this.#dial(dial)
   }
 
   /** Remembers a peer for `widen`. */

@@ -45,7 +45,6 @@ export class SimulatedPeer {
     const isBanned = (other) => this.banned.has(other)
     const isConnected = (other) => [...this.#sessions.keys()].some(({ peerId }) => peerId === other)
     this.#plan = new DialPlan({ localId: id, random, isBanned, isConnected })
-    if (role !== 'seed') this.#plan.keep(swarm.origin.contact)
   }
 
   get isNeedy() {
@@ -55,6 +54,7 @@ export class SimulatedPeer {
   start() {
     this.startedAt = this.network.now
     if (this.role === 'seed') this.adoptManifest()
+    else this.#dial(this.#plan.keep(this.swarm.origin.contact))
     this.#tick()
   }
 
