@@ -15,7 +15,7 @@ export interface ContactsOptions {
   /** Resolves when the session has ended. */
   join(session: Session): Promise<Ending>
   /** The same, for a public model's connection to a plain IPFS node. */
-  joinForeign?: (stranger: ForeignPeer) => Promise<Ending>
+  joinForeign?: (foreign: ForeignPeer) => Promise<Ending>
 }
 
 /** Dials the peers of one secret, when its `DialPlan` says so. */
@@ -89,11 +89,11 @@ export class Contacts {
     const { dialer, admitter, peerErrors, join, joinForeign } = this.#options
     const { contact } = dial
     const { signal } = this.#closed
-    const takesStrangers = joinForeign !== undefined && this.#named.has(contact)
+    const acceptsForeign = joinForeign !== undefined && this.#named.has(contact)
     const onAddresses = (addresses: Multiaddr[]): void => {
       if (contact.id === undefined) for (const address of addresses) this.learn({ addresses: [address] })
     }
-    const reached = await reach({ dialer, admitter, peerErrors, contact, takesStrangers, signal, onAddresses })
+    const reached = await reach({ dialer, admitter, peerErrors, contact, acceptsForeign, signal, onAddresses })
     if (Array.isArray(reached)) this.#plan.failed(dial, hasRefused(contact, reached), this.#isNeedy, performance.now())
     else if (this.#plan.reached(dial, reached.remoteId, performance.now())) {
       const ending = await ('stream' in reached ? join(reached) : joinForeign?.(reached))

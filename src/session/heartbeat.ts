@@ -4,7 +4,7 @@ import type { Session } from './admission.js'
 import { usable } from './peer-lists.js'
 import type { PeerRecord, Roster } from './roster.js'
 import { contactToWire } from './ticket.js'
-import { HeartbeatMessage, type Message } from './wire.js'
+import { HeartbeatMessage, type TicketPeer } from './wire.js'
 
 /** What a heartbeat needs of the local peer. */
 export interface HeartbeatPeer {
@@ -21,67 +21,48 @@ export interface HeartbeatListener {
   changed?(): void
 }
 
-/** What every session begins with and keeps up: each side says where it is, and pings. It feeds the peer's record. */
+/**
+ * The messages that every long-lived session has. Each side sends its addresses and its zone once, and then pings.
+ * What comes back goes into the other peer's record in the roster.
+ */
 export class Heartbeat {
   readonly record: PeerRecord
-  /** The path's own delay, without its queues. */
+  /** The round trip of the path when its queues are empty. */
   roundTripMs = 0
   /** How long nothing has been heard, while this process was running. */
   quietMs = 0
   listener: HeartbeatListener
   readonly #session: Session
-  readonly #context: HeartbeatPeer
+  readonly #peer: HeartbeatPeer
   readonly #everyMs: number
   #ping = { id: 0, sentAt: 0 }
   #hasPong = false
   #misses = 0
 
-  constructor(session: Session, context: HeartbeatPeer, everyMs: number, listener: HeartbeatListener = {}) {
+  constructor(session: Session, peer: HeartbeatPeer, everyMs: number, listener: HeartbeatListener = {}) {
     this.listener = listener
     this.#session = session
-    this.#context = context
+    this.#peer = peer
     this.#everyMs = everyMs
-    this.record = context.roster.enrol(session.remoteId, session.name, session.stream.gone)
+    this.record = peer.roster.enrol(session.remoteId, session.name, session.stream.gone)
     const { stream } = session
     stream.onAny(() => this.heard())
     stream.on(HeartbeatMessage, {
       ping: (id) => stream.send(HeartbeatMessage, { pong: id }),
-      pong: (pong) => {
-        this.receive({ pong })
-        this.listener.changed?.()
-      },
-      place: (place) => {
-        this.receive({ place })
-        this.listener.changed?.()
-      },
-      here: (here) => {
-        this.receive({ here })
-        this.listener.located?.({ ...usable(here, session), id: session.remoteId })
-      },
+      pong: (id) => this.#receivePong(id),
+      place: (place) => this.#receivePlace(place),
+      here: (here) => this.#receiveHere(here),
     })
     this.#sendPing(performance.now())
-    const { place } = context.settings
-    if (place.zone !== undefined || place.egressCostPerGb > 0) session.stream.send({ place })
-    session.stream.send({ here: contactToWire(context.host.contact) })
+    const { place } = peer.settings
+    if (place.zone !== undefined || place.egressCostPerGb > 0) stream.send(HeartbeatMessage, { place })
+    stream.send(HeartbeatMessage, { here: contactToWire(peer.host.contact) })
   }
 
+  /** Notes a sign of life. Messages count by themselves, so call it for bytes that come another way, such as a lane. */
   heard(): void {
     this.quietMs = 0
     this.#misses = 0
-  }
-
-  /** Give it every message. Returns whether that was one of its own. */
-  receive({ ping, pong, place, here }: Message): boolean {
-    this.heard()
-    // A peer that dialled us is better known by where it listens than by the port that it came from.
-    const [listening] = here === undefined || this.#session.isDialer ? [] : usable(here, this.#session).addresses
-    if (listening !== undefined) this.record.address = nameOf(listening)
-    if (ping !== undefined) this.#session.stream.send({ pong: ping })
-    else if (pong !== undefined) this.#receivePong(pong)
-    else if (place === undefined) return false
-    else if (isCost(place.egressCostPerGb) && (place.zone === undefined || isZoneName(place.zone)))
-      this.record.place = { zone: place.zone, egressCostPerGb: place.egressCostPerGb }
-    return true
   }
 
   /** A ping has failed only if nothing else came either, since a pong may wait behind blocks. */
@@ -95,7 +76,7 @@ export class Heartbeat {
 
   #sendPing(now: number): void {
     this.#ping = { id: this.#ping.id + 1, sentAt: now }
-    this.#session.stream.send({ ping: this.#ping.id })
+    this.#session.stream.send(HeartbeatMessage, { ping: this.#ping.id })
   }
 
   /** Queues only ever add to a round trip, so a low sample is believed at once and a high one slowly. */
@@ -106,6 +87,20 @@ export class Heartbeat {
     this.roundTripMs = this.#hasPong ? Math.min(sampleMs, this.roundTripMs * 1.25 + 0.1) : sampleMs
     this.#hasPong = true
     this.record.health.answered(sampleMs)
-    this.#context.events.emit('ping', sampleMs)
+    this.#peer.events.emit('ping', sampleMs)
+    this.listener.changed?.()
+  }
+
+  #receivePlace({ zone, egressCostPerGb }: { zone?: string; egressCostPerGb: number }): void {
+    if (!isCost(egressCostPerGb) || (zone !== undefined && !isZoneName(zone))) return
+    this.record.place = { zone, egressCostPerGb }
+    this.listener.changed?.()
+  }
+
+  #receiveHere(here: TicketPeer): void {
+    const { addresses } = usable(here, this.#session)
+    // A peer that dialled us is better known by where it listens than by the port that it came from.
+    if (!this.#session.isDialer && addresses.length > 0) this.record.address = nameOf(addresses[0])
+    this.listener.located?.({ id: this.#session.remoteId, addresses })
   }
 }

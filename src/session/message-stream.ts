@@ -3,7 +3,7 @@ import * as varint from 'uint8-varint'
 import { Uint8ArrayList } from 'uint8arraylist'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
 import { LaneMessage } from '../lane/wire.js'
-import { GoodbyeMessage, Message } from './wire.js'
+import { GoodbyeMessage } from './wire.js'
 
 export const MAX_MESSAGE_BYTES = 4 * 1024 * 1024
 /** The limit until the other side is admitted. */
@@ -81,10 +81,7 @@ export class MessageStream {
   }
 
   /** Reads just the next message, which is `{}` if it is of another family. Later ones wait for `listen`. */
-  first(timeoutMs: number): Promise<Message>
-  first<Kinds>(family: MessageFamily<Kinds>, timeoutMs: number): Promise<Kinds>
-  first<Kinds>(given: MessageFamily<Kinds> | number, timeoutMs = given as number): Promise<Kinds> {
-    const family = (typeof given === 'number' ? Message : given) as MessageFamily<Kinds>
+  first<Kinds>(family: MessageFamily<Kinds>, timeoutMs: number): Promise<Kinds> {
     return new Promise((resolve, reject) => {
       const timer = setTimeout(() => this.abort('it did not answer'), timeoutMs)
       const settle = (): void => {
@@ -129,14 +126,8 @@ export class MessageStream {
   }
 
   /** Starts to deliver messages, so register their handlers first. A later call replaces `closed`. */
-  listen(
-    closed: ((reason: string) => void) | { message(message: Message): void; closed(reason: string): void } = () => {},
-  ): void {
+  listen(closed: (reason: string) => void = () => {}): void {
     this.#maxBytes = MAX_MESSAGE_BYTES
-    if (typeof closed !== 'function') {
-      this.#use({ message: (bytes) => closed.message(Message.decode(bytes)), closed: closed.closed })
-      return
-    }
     const message = (bytes: Uint8Array): void => {
       for (const watcher of this.#watchers) watcher()
       for (const handle of this.#families.values()) if (handle(bytes)) return
@@ -145,11 +136,9 @@ export class MessageStream {
   }
 
   /** Does nothing once the stream has closed. */
-  send(message: Partial<Message>): void
-  send<Kinds>(family: MessageFamily<Kinds>, message: NoInfer<OneOf<Kinds>>): void
-  send<Kinds>(family: MessageFamily<Kinds> | Partial<Message>, message?: OneOf<Kinds>): void {
+  send<Kinds>(family: MessageFamily<Kinds>, message: NoInfer<OneOf<Kinds>>): void {
     if (!this.isOpen) return
-    const bytes = 'encode' in family ? family.encode(message as Partial<Kinds>) : Message.encode(family)
+    const bytes = family.encode(message as Partial<Kinds>)
     try {
       this.#stream.send(new Uint8ArrayList(varint.encode(bytes.length), bytes))
     } catch (error) {

@@ -41,16 +41,15 @@ export interface Dialer {
 }
 
 export interface Attempt {
-  dialer?: Dialer
-  context?: Dialer
+  dialer: Dialer
   admitter: Admitter
   peerErrors: PeerErrors
   contact: Contact
   /** Whether a `ForeignPeer`, such as an IPFS node, is accepted too. */
-  takesStrangers: boolean
+  acceptsForeign?: boolean
   signal: AbortSignal
   /** Called when a DNS name resolves to several addresses, since each may be a different peer. */
-  onAddresses(addresses: Multiaddr[]): void
+  onAddresses?(addresses: Multiaddr[]): void
 }
 
 /** The peer has refused us, or can never serve us, so dialling again soon is of no use. */
@@ -79,12 +78,12 @@ export function spelledCap({ bytes, seconds }: NonNullable<PeerLink['cap']>): st
 }
 
 async function dial(address: Multiaddr, attempt: Attempt, signal: AbortSignal): Promise<Session | ForeignPeer> {
-  const { host, finder } = (attempt.dialer ?? attempt.context) as Dialer
+  const { host, finder } = attempt.dialer
   const connection = await host.connect(address, signal, attempt.contact.id)
   const remoteId = connection.remotePeer.toString()
   const link = await host.openStream(connection, signal).then(linkOf, (error: Error) => {
     const isForeign = error.name === 'UnsupportedProtocolError'
-    if (isForeign && attempt.takesStrangers) return undefined
+    if (isForeign && attempt.acceptsForeign) return undefined
     connection.abort(error)
     throw isForeign ? new DeadEnd('REFUSED', 'it is not a TensorSwap peer', remoteId) : error
   })
@@ -147,7 +146,7 @@ export async function reach(attempt: Attempt): Promise<Session | ForeignPeer | u
   const all = contact.addresses.map((named) =>
     noting(named, async () => {
       const found = await resolveName(named)
-      if (found.length > 1) attempt.onAddresses(found)
+      if (found.length > 1) attempt.onAddresses?.(found)
       await Promise.any(sample(found, MAX_DIALS_PER_NAME).map(dialInTurn)).catch((error: AggregateError) => {
         throw error.errors.find((cause) => cause instanceof DeadEnd) ?? error.errors[0]
       })

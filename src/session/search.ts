@@ -7,6 +7,8 @@ import { deriveKey } from './secrets.js'
 const FIRST_SEARCH_MS = 250
 const LAST_SEARCH_MS = 5000
 const FIRST_ANNOUNCE_MS = 1000
+/** After this many early repeats a router goes straight to its longest interval, so that an idle daemon stays idle. */
+const EARLY_ROUTER_ANNOUNCEMENTS = 3
 /**
  * A router stores its own records too. Any other peer's records are lost when a router stops, so it renews them often.
  */
@@ -50,8 +52,8 @@ export class Search {
   #hasAnnounced = false
   #isClosed = false
 
-  constructor(finder: Finder | { finder: Finder }, contacts: Contacts, secret: Uint8Array, about: Uint8Array) {
-    this.#finder = 'finder' in finder ? finder.finder : finder
+  constructor(finder: Finder, contacts: Contacts, secret: Uint8Array, about: Uint8Array) {
+    this.#finder = finder
     this.#contacts = contacts
     this.#key = deriveKey(secret, 'dht', about)
   }
@@ -86,7 +88,8 @@ export class Search {
     if (this.#generation !== finder.generation) this.#announcements.reset()
     this.#generation = finder.generation
     const lastMs = LAST_ANNOUNCE_MS[finder.isRouter ? 'router' : 'other']
-    this.#announcements.runIfDue(now, FIRST_ANNOUNCE_MS, lastMs, async () => {
+    const isSettled = finder.isRouter && this.#announcements.count >= EARLY_ROUTER_ANNOUNCEMENTS
+    this.#announcements.runIfDue(now, isSettled ? lastMs : FIRST_ANNOUNCE_MS, lastMs, async () => {
       if (!finder.isDialable) return
       const dht = await finder.dht()
       this.#hasAnnounced = true

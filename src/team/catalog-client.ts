@@ -72,8 +72,7 @@ export class CatalogClient {
     const late = new AbortController()
     const timer = setTimeout(() => late.abort(), ANSWER_MS.own)
     const signal = AbortSignal.any([late.signal, ...(given ? [given] : [])])
-    const attempt = { dialer, contact, signal, admitter, takesStrangers: false, onAddresses: () => {} }
-    const reached = await reach({ ...attempt, peerErrors: new PeerErrors() })
+    const reached = await reach({ dialer, contact, signal, admitter, peerErrors: new PeerErrors() })
     clearTimeout(timer)
     if (!('stream' in reached)) {
       // A peer that refuses us is of another team, so none of this team's entries are missed.
