@@ -23,7 +23,9 @@ export interface BitswapOptions extends BitswapServerOptions {
   settings: { timeoutMs: number; maxMemoryBytes: number; onWarning(message: string): void }
 }
 
-/** The entry point of this folder. It speaks `/ipfs/bitswap/1.2.0` with IPFS nodes, to serve and to fetch public models. */
+/**
+ * The entry point of this folder. It speaks `/ipfs/bitswap/1.2.0` with IPFS nodes, to serve and to fetch public models.
+ */
 export class Bitswap implements BitswapService {
   readonly #options: BitswapOptions
   readonly #server: BitswapServer

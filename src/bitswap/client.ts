@@ -9,7 +9,9 @@ import { type BitswapMessage, binaryText, digestIn } from './message.js'
 import { MessageSender } from './streams.js'
 import { WantList } from './want-list.js'
 
-/** Wants are sent again after this much silence. A short timeout lowers it, so that two retries fit before the timeout. */
+/**
+ * Wants are sent again after this much silence. A short timeout lowers it, so that two retries fit before the timeout.
+ */
 const STALE_MS = 2000
 
 /** One model's session with the peer, as the client sees it. */
@@ -59,7 +61,9 @@ export class BitswapClient {
     this.#owners.add(owner)
   }
 
-  /** The other owners' wants are sent again, because they or their replies may have been on the connection that closes. */
+  /**
+   * The other owners' wants are sent again, because they or their replies may have been on the connection that closes.
+   */
   leave(owner: WantOwner): void {
     this.#owners.delete(owner)
     if (!this.isUsed) this.#sender.close()

@@ -8,7 +8,9 @@ import { TensorSwapError } from '../errors.js'
 export const BITSWAP_PROTOCOL = '/ipfs/bitswap/1.2.0'
 export const MAX_BITSWAP_MESSAGE_BYTES = 4 * 1024 * 1024
 export const MAX_PRIORITY = 2 ** 31 - 1
-/** The most wants, blocks or presences that are read from one message. Further ones are dropped, and sent again later. */
+/**
+ * The most wants, blocks or presences that are read from one message. Further ones are dropped, and sent again later.
+ */
 const MAX_ITEMS = 8192
 const MAX_CID_BYTES = 128
 

@@ -59,7 +59,9 @@ export class PublicBlocks {
   }
 }
 
-/** The manifest's entries by digest. The empty block is among them, since an empty file links it and it has no number. */
+/**
+ * The manifest's entries by digest. The empty block is among them, since an empty file links it and it has no number.
+ */
 function entriesOf({ manifest }: Content): Map<string, Uint8Array> {
   const entries = new Map<string, Uint8Array>([[keyOf(EMPTY_BLOCK), new Uint8Array(0)]])
   for (const { cid, bytes } of manifest.entries()) entries.set(binaryText(cid.multihash.digest), bytes)

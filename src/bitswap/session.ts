@@ -39,7 +39,10 @@ export class BitswapSession implements BitswapPeer, WantOwner {
   #supplier: BitswapSource | undefined
   #hasRoot = false
   #rootAskedAt = 0
-  /** How long the root took to come. It is the only measure of the round trip, from which the scheduler sizes its window. */
+  /**
+   * How long the root took to come. It is the only measure of the round trip, from which the scheduler sizes its
+   * window.
+   */
   #roundTripMs = 0
   #hasLeft = false
   #takenBytes = 0

@@ -35,7 +35,9 @@ export class BitswapSource implements Supplier {
   readonly content: Content
   readonly source: Source<Sink>
   readonly #options: BitswapSourceOptions
-  /** The blocks that are wanted, by digest. Priority 0 marks a probe, which only asks whether the peer has the block. */
+  /**
+   * The blocks that are wanted, by digest. Priority 0 marks a probe, which only asks whether the peer has the block.
+   */
   readonly #asked = new Map<string, { block: number; priority: number }>()
   /** Blocks that it lacked and that are not being asked about, the longest ago first. */
   readonly #lacking = new Set<number>()
@@ -91,7 +93,8 @@ export class BitswapSource implements Supplier {
       // A peer that has one of them now may well have the rest.
       this.probe(2)
     } else if (this.source.flights.has(block)) {
-      // The block came for another model, and a worker handled it before this model was known, so it is asked for again.
+      // The block came for another model, and a worker handled it before this model was known, so it is asked for
+      // again.
       this.#ask(block, priority)
     }
   }
@@ -111,7 +114,9 @@ export class BitswapSource implements Supplier {
     this.content.fetcher.pollSoon()
   }
 
-  /** Delivers leaves that came with the manifest as if the peer had just sent them, so that they are not fetched twice. */
+  /**
+   * Delivers leaves that came with the manifest as if the peer had just sent them, so that they are not fetched twice.
+   */
   #replay(leaves: Uint8Array[], bytes: number): void {
     const buffer = new Uint8Array(bytes)
     let end = 0

@@ -75,7 +75,8 @@ export function readMessages(stream: Stream, receiver: MessageReceiver, timeoutM
   stream.addEventListener('message', ({ data }) => {
     for (const piece of data instanceof Uint8Array ? [data] : data) push(piece)
   })
-  // Bytes that arrived before the listener was added are handed over in a microtask, possibly after the stream has closed.
+  // Bytes that arrived before the listener was added are handed over in a microtask, possibly after the stream has
+  // closed.
   stream.addEventListener('close', () => setImmediate(forget))
   stream.close().catch(fail)
 }

@@ -16,7 +16,9 @@ interface Want<Owner> {
   overtakenMs: number
 }
 
-/** All that this peer wants from one Bitswap peer, by digest. It covers all our models, as that peer's copy of it does. */
+/**
+ * All that this peer wants from one Bitswap peer, by digest. It covers all our models, as that peer's copy of it does.
+ */
 export class WantList<Owner> {
   readonly #wants = new Map<string, Want<Owner>>()
   readonly #waiting = new Heap<Want<Owner>>((a, b) => b.priority - a.priority || a.turn - b.turn)
@@ -36,7 +38,9 @@ export class WantList<Owner> {
     this.#onCancelled = onCancelled
   }
 
-  /** Adding a want that is already listed can raise its priority or turn a `have` into a `block`, but never the reverse. */
+  /**
+   * Adding a want that is already listed can raise its priority or turn a `have` into a `block`, but never the reverse.
+   */
   add(owner: Owner, cid: string, kind: 'block' | 'have', priority: number): void {
     const digest = digestIn(cid) as string
     const known = this.#wants.get(digest)
@@ -57,7 +61,9 @@ export class WantList<Owner> {
     this.#withdraw(want)
   }
 
-  /** Ends the want that this answers, and returns whose it was. It is cancelled too, since DONT_HAVE leaves it in place. */
+  /**
+   * Ends the want that this answers, and returns whose it was. It is cancelled too, since DONT_HAVE leaves it in place.
+   */
   answer(digest: string, answer: 'block' | 'have' | 'dontHave'): Owner[] {
     const want = this.#wants.get(digest)
     if (want === undefined || (answer === 'have' && want.kind === 'block')) return []
@@ -74,7 +80,9 @@ export class WantList<Owner> {
     this.#quietMs = 0
   }
 
-  /** Kubo drops a reply whose stream fails, so wants are sent again when all is quiet, or later ones are answered first. */
+  /**
+   * Kubo drops a reply whose stream fails, so wants are sent again when all is quiet, or later ones are answered first.
+   */
   tick(elapsedMs: number): void {
     this.#quietMs = this.#sent.size > 0 ? this.#quietMs + elapsedMs : 0
     if (this.#quietMs >= this.#patienceMs) {

@@ -73,7 +73,10 @@ export class Host implements ServiceHost {
     return this.#stopping.signal
   }
 
-  /** The addresses that others should dial, with this peer's id. Loopback ones count only if chosen or if there is no other. */
+  /**
+   * The addresses that others should dial, with this peer's id. Loopback ones count only if chosen or if there is no
+   * other.
+   */
   get addresses(): Multiaddr[] {
     const all = this.node.getMultiaddrs().filter((address) => !isRelayed(address))
     const isChosen = this.#options.listen?.some(isLoopback) || this.#options.announce.length > 0
@@ -87,7 +90,10 @@ export class Host implements ServiceHost {
     return { id: this.id, addresses: this.addresses.map(withoutId) }
   }
 
-  /** Always makes a new connection, so that dialling again replaces a dead one. An address through a relay needs the `id`. */
+  /**
+   * Always makes a new connection, so that dialling again replaces a dead one. An address through a relay needs the
+   * `id`.
+   */
   async connect(address: Multiaddr, signal: AbortSignal, id?: string): Promise<Connection> {
     if (!isRelayed(address)) return this.node.dial(address, { signal, force: true })
     if (id === undefined) throw new Error("an address through a relay must end in the peer's id")
@@ -142,7 +148,9 @@ export class Host implements ServiceHost {
     return this.#circuits
   }
 
-  /** The DHT and relays use any open connection to a peer, so a connection is closed only once their streams have ended. */
+  /**
+   * The DHT and relays use any open connection to a peer, so a connection is closed only once their streams have ended.
+   */
   #closeWhenIdle(connection: Connection): void {
     if (connection.status !== 'open') return
     const isInUse = connection.streams.some(({ status }) => status === 'open')

@@ -64,7 +64,9 @@ async function listenForLanes(lanes: LaneServer, [first, ...others]: string[], o
   }
 }
 
-/** `prepare` is given the node before it listens. If the default port is taken, it is called again with a second node. */
+/**
+ * `prepare` is given the node before it listens. If the default port is taken, it is called again with a second node.
+ */
 export async function listenOn(
   privateKey: PrivateKey,
   { unadmitted, tellOfLimit }: ConnectionLimits,

@@ -1,5 +1,5 @@
-// Noise, with no WebAssembly. V8 reserves up to 10 GiB of address space for each WebAssembly memory, and the package makes
-// two as it loads, which fails under `ulimit -v`. The build bundles the package into this file without them.
+// Noise, with no WebAssembly. V8 reserves up to 10 GiB of address space for each WebAssembly memory, and the package
+// makes two as it loads, which fails under `ulimit -v`. The build bundles the package into this file without them.
 import { noise as libraryNoise } from '@chainsafe/libp2p-noise'
 import { defaultCrypto, nodeCrypto, pureJsCrypto } from '@chainsafe/libp2p-noise/crypto'
 import type { ConnectionEncrypter } from '@libp2p/interface'

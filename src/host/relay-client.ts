@@ -16,7 +16,9 @@ const CHECK_EVERY_MS = 500
 /** This is often enough for a NAT to keep the connection's entry. */
 const PING_EVERY_MS = 15_000
 
-/** Reservations are made through the transport's store, because `listen` leaves a listener behind at each reconnection. */
+/**
+ * Reservations are made through the transport's store, because `listen` leaves a listener behind at each reconnection.
+ */
 export interface CircuitTransport extends Transport {
   reservationStore: {
     addRelay(relay: PeerId, type: 'configured'): Promise<unknown>

@@ -1,5 +1,5 @@
-// The server side of libp2p's circuit relay v2. A reservation makes a peer reachable, and by default only members of the
-// team get one. Anyone may dial a peer that has one, because a ticket's holder need not be in the team.
+// The server side of libp2p's circuit relay v2. A reservation makes a peer reachable, and by default only members of
+// the team get one. Anyone may dial a peer that has one, because a ticket's holder need not be in the team.
 import { type CircuitRelayServerComponents, circuitRelayServer, RELAY_V2_HOP_CODEC } from '@libp2p/circuit-relay-v2'
 import type { Connection, ConnectionGater, PeerId } from '@libp2p/interface'
 import type { Multiaddr } from '@multiformats/multiaddr'
@@ -19,7 +19,9 @@ const LIMITS = {
 
 type Server = ReturnType<ReturnType<typeof circuitRelayServer>>
 
-/** Reservations are limited in the library's store, because its gater is not told the address and cannot set a status. */
+/**
+ * Reservations are limited in the library's store, because its gater is not told the address and cannot set a status.
+ */
 interface ServerWithStore extends Server {
   reservationStore: { reserve(peer: PeerId, address: Multiaddr): { status: string } }
 }
@@ -32,7 +34,9 @@ export interface RelayOptions {
   limits?: typeof LIMITS
 }
 
-/** Counts open relay requests. A circuit keeps its request open, so this covers circuits both open and being asked for. */
+/**
+ * Counts open relay requests. A circuit keeps its request open, so this covers circuits both open and being asked for.
+ */
 function circuitsFrom(connections: Connection[]): number {
   return connections.flatMap(({ streams }) => streams.filter(({ protocol }) => protocol === RELAY_V2_HOP_CODEC)).length
 }
@@ -72,7 +76,9 @@ export class RelayService {
     await this.#host.extend('relay', () => this.#server)
   }
 
-  /** Says whether the peer may have a reservation. A member has no limit for its address, and may displace an outsider. */
+  /**
+   * Says whether the peer may have a reservation. A member has no limit for its address, and may displace an outsider.
+   */
   #makeRoom(peer: PeerId, address: Multiaddr): boolean {
     const { reservations } = this.#server
     const { node } = this.#host

@@ -27,7 +27,9 @@ export interface ServiceHost {
   openStream(connection: Connection, signal: AbortSignal): Promise<PeerStream>
 }
 
-/** Wraps the components so that a service advertises the addresses that tickets carry, and not all that libp2p knows. */
+/**
+ * Wraps the components so that a service advertises the addresses that tickets carry, and not all that libp2p knows.
+ */
 export function withTicketAddresses<Needs>(components: Needs, host: ServiceHost): Needs {
   const addressManager: Pick<AddressManager, 'getAddresses'> = { getAddresses: () => host.addresses }
   return Object.create(components as object, { addressManager: { value: addressManager } })

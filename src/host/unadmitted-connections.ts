@@ -12,7 +12,10 @@ interface Inbound {
   sessions: number
 }
 
-/** Limits the inbound connections that carry no session: those in a handshake, idle, or used for the DHT, a relay or Bitswap. */
+/**
+ * Limits the inbound connections that carry no session: those in a handshake, idle, or used for the DHT, a relay or
+ * Bitswap.
+ */
 export class UnadmittedConnections {
   /** The `timeline` object is the key because it is all that a libp2p connection exposes of its socket. */
   readonly #byTimeline = new WeakMap<object, Inbound>()

@@ -64,7 +64,9 @@ export function sliced(
   return { region, shape: shape.with(dim, end - start) }
 }
 
-/** Gathers a region's bytes from the blocks that cover it, in any order. Its memory is allocated with the first block. */
+/**
+ * Gathers a region's bytes from the blocks that cover it, in any order. Its memory is allocated with the first block.
+ */
 export class Assembly {
   readonly file: ManifestFile
   readonly byteLength: number

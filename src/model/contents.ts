@@ -26,7 +26,9 @@ export async function contentsOfHashed({ manifest, layouts }: HashedSource): Pro
   }
 }
 
-/** What was fetched may be only part of the model. Its tensors keep the names and layers that they have in the whole. */
+/**
+ * What was fetched may be only part of the model. Its tensors keep the names and layers that they have in the whole.
+ */
 export async function contentsOfFetched(dir: string, { manifest, files }: FolderState): Promise<Contents> {
   const held = new Map(files.map((file) => [file.prefix === undefined ? file.path : pickedFrom(file.path), file]))
   const listing = new Listing(manifest, {}, (path) => held.has(path))

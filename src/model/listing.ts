@@ -41,7 +41,9 @@ export class Listing {
   readonly hasInclude: boolean
   readonly #wanted: ManifestFile[]
   readonly #choice: WeightChoice
-  /** The choice that `save` uses. If `include` names no weights, it only adds files, and tensors are picked from all. */
+  /**
+   * The choice that `save` uses. If `include` names no weights, it only adds files, and tensors are picked from all.
+   */
   readonly #savedChoice: WeightChoice
   readonly #hasWeights: boolean
   readonly #configs = new Map<string, WeightConfig>()

@@ -9,9 +9,13 @@ import { BlockRead, type Piece } from './block-read.js'
 import type { LoopLimiter } from './loop-limiter.js'
 import { progressCounter } from './progress.js'
 
-/** A smaller piece is charged this much of the budget, because keeping track of a piece costs about that much memory. */
+/**
+ * A smaller piece is charged this much of the budget, because keeping track of a piece costs about that much memory.
+ */
 const MIN_PIECE_BYTES = 1024
-/** Items that have already arrived need no wait, so without these turns a busy consumer would hold up timers and pings. */
+/**
+ * Items that have already arrived need no wait, so without these turns a busy consumer would hold up timers and pings.
+ */
 const TURN_EVERY_MS = 50
 
 /** One thing that a loop yields, and what must be fetched for it. */

@@ -76,7 +76,10 @@ export class MemoryTurns {
     return promise
   }
 
-  /** Reserves a block that a write holds until the client takes it, even after its turn. Returns false if there is no room. */
+  /**
+   * Reserves a block that a write holds until the client takes it, even after its turn. Returns false if there is no
+   * room.
+   */
   pin(): boolean {
     const { limitBytes, freeBytes } = this.#budget
     if (freeBytes < BLOCK_BYTES || this.#pinnedBytes + BLOCK_BYTES > limitBytes * PINNED_SHARE) return false

@@ -118,7 +118,10 @@ export class OpenModel implements api.Model {
     return this.#fetchFile(this.#listing.file(path), options)
   }
 
-  /** Must be called before any question about tensors. It fetches a config only if the model has several sets of weights. */
+  /**
+   * Must be called before any question about tensors. It fetches a config only if the model has several sets of
+   * weights.
+   */
   async chooseWeights(signal?: AbortSignal): Promise<void> {
     await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
   }

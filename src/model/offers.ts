@@ -75,7 +75,9 @@ export class Offers {
     return encodeTicket({ root, secret, peers: [contact, ...others] })
   }
 
-  /** The secret depends on the root, so a ticket for part of a folder, or for its earlier contents, opens nothing else. */
+  /**
+   * The secret depends on the root, so a ticket for part of a folder, or for its earlier contents, opens nothing else.
+   */
   async #ownSecret(path: string, root: CID, renew = false): Promise<Uint8Array<ArrayBuffer>> {
     return deriveKey(await this.#sourceKey(path, renew), 'ticket', root.bytes)
   }

@@ -4,7 +4,9 @@ import type { CallOptions } from './api.js'
 
 const EVERY_MS = 100
 
-/** Returns a function that counts bytes as done. Small amounts are reported together, so tiny tensors cause few calls. */
+/**
+ * Returns a function that counts bytes as done. Small amounts are reported together, so tiny tensors cause few calls.
+ */
 export function progressCounter(totalBytes: number, onProgress: CallOptions['onProgress']): (bytes: number) => void {
   let doneBytes = 0
   let told = { bytes: 0, at: Number.NEGATIVE_INFINITY }

@@ -73,7 +73,9 @@ export class RangeWriter {
     }
   }
 
-  /** Writing a view keeps its whole block for as long as the client stalls. With no room for that, a slice is copied. */
+  /**
+   * Writing a view keeps its whole block for as long as the client stalls. With no room for that, a slice is copied.
+   */
   #write(rest: Uint8Array): void {
     const { client, signal } = this.#options
     const isPinned = this.#turns.pin()

@@ -1,5 +1,6 @@
-// `model.save`, which is also what `tensorswap get` runs. It finds what the folder already has, asks the swarm's fetcher
-// for the other blocks, and puts the files in place. Worker threads verify and write the blocks (worker/worker-lane.ts).
+// `model.save`, which is also what `tensorswap get` runs. It finds what the folder already has, asks the swarm's
+// fetcher for the other blocks, and puts the files in place. Worker threads verify and write the blocks
+// (worker/worker-lane.ts).
 import { abortError, throwIfAborted } from '../errors.js'
 import { UNORDERED } from '../exchange/rank.js'
 import { createHolding, type FileLayout, fileWith, type Holding, lacks, placeCount } from '../store/blocks/holding.js'
@@ -64,7 +65,8 @@ async function fetchLacking(
   const count = progressCounter(totalBytes, request.onProgress)
   const bytesOfAll = (blocks: number[]): number => blocks.reduce((sum, block) => sum + bytesOf(block), 0)
   const lackedAtFirst = lackingBlocks(holding)
-  // Callers take the first progress report to mean that the disk has been checked, so it comes before the wait for a source.
+  // Callers take the first progress report to mean that the disk has been checked, so it comes before the wait for a
+  // source.
   count(totalBytes - bytesOfAll(lackedAtFirst))
   if (lackedAtFirst.some((block) => localBlocks.copiedFrom(block) === undefined)) await swarm.firstSource(signal)
   throwIfAborted(signal)

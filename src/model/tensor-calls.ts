@@ -45,7 +45,9 @@ class PendingTensor {
     this.assembly = target.assembly()
   }
 
-  /** The highest priority, earliest deadline and earliest order of its own caller and of the tensors that depend on it. */
+  /**
+   * The highest priority, earliest deadline and earliest order of its own caller and of the tensors that depend on it.
+   */
   inheritedUrgency(): Urgency {
     const { priority = Number.NEGATIVE_INFINITY, deadline = Number.POSITIVE_INFINITY } = this.caller ?? {}
     const urgency = { priority, deadline, order: this.target.order }

@@ -1,5 +1,5 @@
-// The entry point of this folder. An origin is where a model comes from when no peer has it. The Hugging Face Hub is the
-// only one, and hub/ holds everything that is particular to it.
+// The entry point of this folder. An origin is where a model comes from when no peer has it. The Hugging Face Hub is
+// the only one, and hub/ holds everything that is particular to it.
 import type { CallOptions, OpenOptions, Share, ShareOptions } from '../model/api.js'
 import { subfolderOf } from '../model/listing.js'
 import type { OpenModel } from '../model/model.js'
@@ -43,7 +43,10 @@ export class Origins {
     return { ...share, close: () => share.close().finally(unlist) }
   }
 
-  /** From the team, this fetches only the manifest. From the Hub it downloads the files, since a root needs their hashes. */
+  /**
+   * From the team, this fetches only the manifest. From the Hub it downloads the files, since a root needs their
+   * hashes.
+   */
   async open(
     name: string,
     options: OpenOptions & Abortable,

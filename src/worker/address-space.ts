@@ -25,7 +25,9 @@ function numberIn(file: string, pattern: RegExp): number | undefined {
   }
 }
 
-/** Returns the cap and how much of it is used if this many more threads would not fit under it, and otherwise undefined. */
+/**
+ * Returns the cap and how much of it is used if this many more threads would not fit under it, and otherwise undefined.
+ */
 function shortfallFor(threads: number): { capBytes: number; usedBytes: number } | undefined {
   const capBytes = numberIn('limits', /^Max address space +(\d+)/m)
   if (capBytes === undefined) return undefined

@@ -48,7 +48,10 @@ export class BlockCoder {
     return [into.sealCoded(entries, written), written]
   }
 
-  /** Puts each block's plain bytes in `into`, unverified. A delta that cannot be applied leaves bytes that fail the hash. */
+  /**
+   * Puts each block's plain bytes in `into`, unverified. A delta that cannot be applied leaves bytes that fail the
+   * hash.
+   */
   decode(model: ModelTable, entries: CodedBlock[], payload: Uint8Array, into: Uint8Array): void {
     let [read, written] = [0, 0]
     for (const { block, length, method } of entries) {
@@ -82,7 +85,9 @@ export class BlockCoder {
       : { block, length: plain.length, method: METHOD.plain }
   }
 
-  /** The base block is not hashed. If it is wrong at either end, the decoded block is wrong too, and fails its own hash. */
+  /**
+   * The base block is not hashed. If it is wrong at either end, the decoded block is wrong too, and fails its own hash.
+   */
   #readBase(holdingId: number, block: number, into: Uint8Array): boolean {
     const holding = this.#io.holdings.get(holdingId)
     const model = this.#io.models.get(holding?.modelId ?? -1)

@@ -22,7 +22,9 @@ export class BlockWriter {
     if (this.#spare.length < MAX_SPARE_BUFFERS) this.#spare.push(new Uint8Array(buffer))
   }
 
-  /** Blocks wanted in memory go to the main thread in their own buffer if they fill most of it, and otherwise as a copy. */
+  /**
+   * Blocks wanted in memory go to the main thread in their own buffer if they fill most of it, and otherwise as a copy.
+   */
   deliver(model: ModelTable, blocks: number[], payload: Uint8Array): Delivery {
     const failures = this.#io.write(model, blocks, payload)
     if (!blocks.some((block) => model.toMemory[block])) return { blocks, failures }

@@ -34,7 +34,9 @@ interface PlainFrame {
   payload: Uint8Array
 }
 
-/** A worker's end of one lane. It reads and frames the blocks to send, and verifies and writes the blocks that arrive. */
+/**
+ * A worker's end of one lane. It reads and frames the blocks to send, and verifies and writes the blocks that arrive.
+ */
 export class WorkerLane {
   readonly #modelId: number
   readonly #connection: LaneConnection
@@ -110,7 +112,9 @@ export class WorkerLane {
     return true
   }
 
-  /** Hashes the waiting frames, and delivers those before the first one with a wrong block. That one closes the lane. */
+  /**
+   * Hashes the waiting frames, and delivers those before the first one with a wrong block. That one closes the lane.
+   */
   #verify(): void {
     const [model, frames] = [this.#model, this.#unverified.splice(0)]
     if (model === undefined || frames.length === 0) return

@@ -131,7 +131,10 @@ export class Locator {
     return { dir: this.#cache.snapshot(commit), include: exactly(picked), tree }
   }
 
-  /** huggingface_hub's cached listing is the last choice, because it may come from a mirror that lists only what it holds. */
+  /**
+   * huggingface_hub's cached listing is the last choice, because it may come from a mirror that lists only what it
+   * holds.
+   */
   async #listing({ resolution: { commit }, source, entries }: Resolved): Promise<RepoFile[] | undefined> {
     const known = entries[0]?.files.map(({ held, ...file }) => file) ?? (await this.#cache.listing('own', commit))
     if (known !== undefined) return known
@@ -167,7 +170,9 @@ export class Locator {
     this.#access.onWarning(`the team cannot supply ${this.#access.repo}, so the Hub is asked: ${messageOf(error)}`)
   }
 
-  /** Fetches files from the team into a staging folder. Only we write there, so an earlier run's leftovers are replaced. */
+  /**
+   * Fetches files from the team into a staging folder. Only we write there, so an earlier run's leftovers are replaced.
+   */
   async #stage({ root }: CatalogEntry, dir: string, files: RepoFile[]): Promise<void> {
     const { signal, onProgress } = this.#options
     const include = exactly(files.map(({ path }) => path))

@@ -96,7 +96,9 @@ export function notInCache({ environment }: RepoAccess, what: string, count = 1)
   return new TensorSwapError('UNREACHABLE', `${problem}, and the Hub cannot be reached`)
 }
 
-/** Makes one try. The Hub turns down an expired token even for a public repo, so after a 401 it asks without the token. */
+/**
+ * Makes one try. The Hub turns down an expired token even for a public repo, so after a 401 it asks without the token.
+ */
 export async function request(access: RepoAccess, url: string, what: string, fromByte = 0): Promise<Reply> {
   const { environment, repo, revision } = access
   if (environment.isOffline)

@@ -1,4 +1,5 @@
-// A branch or tag in the Hub cache. Python's clients follow it when they are offline, so it must never move to an older commit.
+// A branch or tag in the Hub cache. Python's clients follow it when they are offline, so it must never move to an older
+// commit.
 import { mkdir, readFile } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
 import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'

@@ -94,7 +94,9 @@ export class RepoCache {
     })
   }
 
-  /** Checks a snapshot that has no listing. A link names its blob's hash, so at least the linked files can be checked. */
+  /**
+   * Checks a snapshot that has no listing. A link names its blob's hash, so at least the linked files can be checked.
+   */
   async checkUnlisted(commit: string, paths: string[]): Promise<void> {
     const wrong = await onDisk(`read the Hub cache ${this.#folder}`, () =>
       this.#filesOf(commit).withChangedBlobs(paths),
