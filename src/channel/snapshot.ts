@@ -8,8 +8,9 @@ import { syncFolder } from '../store/durable.js'
 import { FILES_AT_ONCE, pMapDrained } from '../store/file-batches.js'
 import type { Home } from '../store/home/home.js'
 import { spelledPaths } from '../store/paths.js'
-import { type ScanOptions, type SourceFile, scanSource } from '../store/source/scan.js'
+import { type ScanOptions, scanSource } from '../store/source/scan.js'
 import type { HashedSource } from '../store/source/source.js'
+import type { SourceFile } from '../store/source/source-file.js'
 import { stampOf } from '../store/stamp.js'
 
 const BATCHED = { concurrency: FILES_AT_ONCE }

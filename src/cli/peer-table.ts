@@ -1,7 +1,7 @@
 import type { ClusterPeer } from '../daemon/messages.js'
 import type { Candidate, ClusterSummary } from '../daemon/placement.js'
 import { printable } from '../printable.js'
-import type { Gpu } from '../store/machine/capabilities.js'
+import type { Gpu } from '../store/machine/gpus.js'
 import { counted, spelledSize } from './units.js'
 
 /** Peers choose what some cells say, and one of them must not push the others' columns off the screen. */

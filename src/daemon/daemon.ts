@@ -11,7 +11,7 @@ import {
 } from '../peer/backend/disk.js'
 import { describeTicket } from '../peer/backend/inputs.js'
 import { storeAndFree } from '../store/durable.js'
-import { slipsIn } from '../store/glob-slips.js'
+import { globWarnings } from '../store/glob-warnings.js'
 import { DaemonChannels } from './channels.js'
 import { CheckQueue } from './check-queue.js'
 import { EntryFinder } from './entry-finder.js'
@@ -110,7 +110,7 @@ export class Daemon {
       await this.#jobs.store()
       const held = await job.attempt(newSecret)
       await this.#held(job)
-      return { ...held, warnings: [...new Set([...warnings, ...slipsIn(order, this.#peer.pathsOf(held.root))])] }
+      return { ...held, warnings: [...new Set([...warnings, ...globWarnings(order, this.#peer.pathsOf(held.root))])] }
     } catch (thrown) {
       const error = asTensorSwapError(thrown)
       if (!this.#jobs.has(job) || this.#stopped.signal.aborted) throw error

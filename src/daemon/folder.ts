@@ -8,7 +8,7 @@ import { asTensorSwapError, isWrongContent } from '../errors.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
 import { removeIfEmpty } from '../store/empty-folder.js'
 import type { FolderLock } from '../store/lock.js'
-import { type Machine, machineOf } from '../store/machine/identity.js'
+import { type MachineIdentity, machineOf } from '../store/machine/identity.js'
 import { unlessWrong } from '../store/record.js'
 import { RecordFile } from '../store/record-file.js'
 import { lockForSoleUse } from '../store/sole-use.js'
@@ -57,7 +57,7 @@ export class DaemonFolder {
   readonly #lock: FolderLock
   readonly #record: { host: string; machine: string | undefined }
 
-  private constructor(daemons: string, name: string, lock: FolderLock, machine: Machine, formerHost?: string) {
+  private constructor(daemons: string, name: string, lock: FolderLock, machine: MachineIdentity, formerHost?: string) {
     this.path = join(daemons, name)
     this.firstHost = unescapeName(name)
     this.formerHost = formerHost

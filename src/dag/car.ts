@@ -1,11 +1,12 @@
 // CAR v1 with one root has a header of fixed form. Writing it out saves the 50 ms that @ipld/car takes to import; the
 // tests hold both directions to that library.
 import type { CID } from 'multiformats/cid'
+import { encodingLength } from 'uint8-varint'
 import { addressBytes, addressOf, cidOf, readAddress, sameDigest } from './address.js'
 import { ManifestCollector } from './collect.js'
 import { badManifest } from './limits.js'
 import type { Manifest } from './manifest.js'
-import { Reader, varintBytes, Writer } from './protobuf.js'
+import { Reader, Writer } from './protobuf.js'
 
 /** The DAG-CBOR of `{ roots: [cid], version: 1 }`, on either side of the CID's length, a zero byte and the CID. */
 const BEFORE_ROOT = Buffer.from('\xa2\x65roots\x81\xd8\x2a\x58', 'latin1')
@@ -19,7 +20,7 @@ export function encodeCar(manifest: Manifest): Uint8Array {
   const sections = [[headerOf(manifest.root.bytes)]]
   for (const { cid, bytes } of manifest.entries()) sections.push([cid.bytes, bytes])
   const lengths = sections.map((pieces) => pieces.reduce((sum, piece) => sum + piece.length, 0))
-  const car = new Writer(lengths.reduce((sum, length) => sum + varintBytes(length) + length, 0))
+  const car = new Writer(lengths.reduce((sum, length) => sum + encodingLength(length) + length, 0))
   for (const [i, pieces] of sections.entries()) {
     car.varint(lengths[i])
     for (const piece of pieces) car.append(piece)

@@ -1,5 +1,6 @@
+import { encodingLength } from 'uint8-varint'
 import { type Address, CID_V1_BYTES, writeAddress } from './address.js'
-import { fieldBytes, varintBytes, Writer } from './protobuf.js'
+import { fieldBytes, Writer } from './protobuf.js'
 import { DATA, LINK, MURMUR3, NODE, TYPE } from './unixfs.js'
 
 /** A block or a finished tree, as its parent links it. */
@@ -20,8 +21,8 @@ export interface NamedChild {
 const NO_NAME = new Uint8Array(0)
 
 export function encodeFile(children: Child[], size: number): Uint8Array {
-  let dataBytes = 3 + varintBytes(size)
-  for (const child of children) dataBytes += 1 + varintBytes(child.size)
+  let dataBytes = 3 + encodingLength(size)
+  for (const child of children) dataBytes += 1 + encodingLength(child.size)
   const data = new Writer(dataBytes)
   data.field(DATA.type, TYPE.file)
   data.field(DATA.filesize, size)
@@ -35,7 +36,7 @@ export function encodeDirectory(links: NamedChild[]): Uint8Array {
 }
 
 export function encodeShard(links: NamedChild[], bitfield: Uint8Array, fanout: number): Uint8Array {
-  const data = new Writer(5 + fieldBytes(bitfield.length) + varintBytes(fanout))
+  const data = new Writer(5 + fieldBytes(bitfield.length) + encodingLength(fanout))
   data.field(DATA.type, TYPE.shard)
   data.field(DATA.data, bitfield.length)
   data.append(bitfield)
@@ -45,7 +46,7 @@ export function encodeShard(links: NamedChild[], bitfield: Uint8Array, fanout: n
 }
 
 function linkBytes({ name, child }: NamedChild): number {
-  return fieldBytes(CID_V1_BYTES) + fieldBytes(name.length) + 1 + varintBytes(child.tsize)
+  return fieldBytes(CID_V1_BYTES) + fieldBytes(name.length) + 1 + encodingLength(child.tsize)
 }
 
 function encodeNode(links: NamedChild[], data: Uint8Array): Uint8Array {

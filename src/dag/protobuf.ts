@@ -1,4 +1,4 @@
-import { encodeUint8Array, encodingLength as varintBytes } from 'uint8-varint'
+import { encodeUint8Array, encodingLength } from 'uint8-varint'
 import { badManifest } from './limits.js'
 
 const VARINT = 0
@@ -10,11 +10,9 @@ const MAX_VARINT_BYTES = 10
 export const numberTag = (field: number): number => field * 8 + VARINT
 export const bytesTag = (field: number): number => field * 8 + LENGTH_DELIMITED
 
-export { varintBytes }
-
 /** The room that a length-delimited field takes, given a tag of one byte. */
 export function fieldBytes(length: number): number {
-  return 1 + varintBytes(length) + length
+  return 1 + encodingLength(length) + length
 }
 
 /** Bytes that the caller must fill. Small ones share Node's pool, since an ArrayBuffer each costs microseconds. */
@@ -34,7 +32,7 @@ export class Writer {
 
   varint(value: number): void {
     encodeUint8Array(value, this.bytes, this.at)
-    this.at += varintBytes(value)
+    this.at += encodingLength(value)
   }
 
   /** A tag and its number, or a tag and the length of the bytes to follow. */

@@ -1,10 +1,11 @@
 // Plain `ipfs add` wraps each piece of a file in a dag-pb node. A block is still the piece alone, and the wrapping,
 // which follows from its length, is put back only to hash it or to send it over Bitswap.
 import { createHash } from 'node:crypto'
+import { encodingLength } from 'uint8-varint'
 import type { TensorSwapError } from '../errors.js'
 import { isDigestOf } from './digest-index.js'
 import { unsupported } from './limits.js'
-import { fieldBytes, varintBytes, Writer } from './protobuf.js'
+import { fieldBytes, Writer } from './protobuf.js'
 import { DATA, NODE, TYPE } from './unixfs.js'
 
 /** What stands before and after the content. */
@@ -16,13 +17,13 @@ export type Wrapping = [head: Uint8Array, tail: Uint8Array]
  */
 const types: number[] = [TYPE.file, TYPE.raw]
 
-const tailBytes = (length: number): number => 1 + varintBytes(length)
+const tailBytes = (length: number): number => 1 + encodingLength(length)
 const dataBytes = (length: number): number => 2 + fieldBytes(length) + tailBytes(length)
 export const wrappedBytes = (length: number): number => fieldBytes(dataBytes(length))
 
 /** Whether a link's `Tsize` is that of a leaf around `length` bytes. No inner node's is as small, since one link takes more. */
 export function isWrappedLeaf(tsize: number, length: number): boolean {
-  // The length is a peer's claim, and `varintBytes` throws at 2^53.
+  // The length is a peer's claim, and `encodingLength` throws at 2^53.
   return length > 0 && length < 2 ** 52 && tsize === wrappedBytes(length)
 }
 

@@ -2,8 +2,8 @@ import { constants } from 'node:buffer'
 import { badArgument, checkInteger, checkKeys } from '../arguments.js'
 import { blockAt, type ManifestFile } from '../dag/manifest.js'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
-import type { CatalogEntry } from '../safetensors/catalog.js'
 import { dtypeBits } from '../safetensors/dtypes.js'
+import type { ListedTensor } from '../safetensors/tensor-list.js'
 import type { TensorOptions } from './api.js'
 
 /** This is 4 GiB on Node 20. Later versions allow more. */
@@ -33,7 +33,7 @@ export function contiguous(offset: number, length: number): Region {
 }
 
 export function sliced(
-  entry: CatalogEntry,
+  entry: ListedTensor,
   slice: NonNullable<TensorOptions['slice']>,
 ): { region: Region; shape: number[] } {
   const { name, dtype, shape } = entry

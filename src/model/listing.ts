@@ -2,16 +2,16 @@ import pMap from 'p-map'
 import { badArgument, checkInteger, checkKeys, checkStrings } from '../arguments.js'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
-import { ambiguousName, type Catalog, type CatalogEntry, catalogTensors } from '../safetensors/catalog.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
+import { ambiguousName, type ListedTensor, listTensors, type TensorList } from '../safetensors/tensor-list.js'
 import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../safetensors/weight-config.js'
 import { chooseWeightFiles, configsToRead, ifWellFormed, type WeightChoice } from '../safetensors/weight-files.js'
 import { FILES_AT_ONCE } from '../store/file-batches.js'
 import { globMatcher, pathFilter } from '../store/glob.js'
-import { noFileMatches } from '../store/glob-slips.js'
+import { noFileMatches } from '../store/glob-warnings.js'
 import type { FileMetadata, OpenOptions, TensorMetadata, TensorPick } from './api.js'
 
-export interface OrderedTensor extends CatalogEntry {
+export interface OrderedTensor extends ListedTensor {
   /** Its place in computation order. */
   order: number
 }
@@ -19,7 +19,7 @@ export interface OrderedTensor extends CatalogEntry {
 interface TensorTable {
   entries: OrderedTensor[]
   byName: Map<string, OrderedTensor>
-  ambiguous: Catalog['ambiguous']
+  ambiguous: TensorList['ambiguous']
   /** The highest layer number in the whole model, even if some files are left out. It is -1 if no layer is numbered. */
   lastLayer: number
 }
@@ -134,7 +134,7 @@ export class Listing {
     return this.#metadata
   }
 
-  fileOf(entry: CatalogEntry): ManifestFile {
+  fileOf(entry: ListedTensor): ManifestFile {
     return this.manifest.file(entry.file) as ManifestFile
   }
 
@@ -238,7 +238,7 @@ export class Listing {
     const unread = this.#configPaths.find((path) => !this.#configs.has(path))
     if (unread !== undefined) throw new TensorSwapError('INTERNAL', `tensors were listed before ${unread} was read`)
 
-    const catalogOf = (given: WeightChoice): Catalog => catalogTensors(manifest, chooseWeightFiles(manifest, given))
+    const catalogOf = (given: WeightChoice): TensorList => listTensors(manifest, chooseWeightFiles(manifest, given))
     const { tensors, ambiguous } = catalogOf(choice)
     // Layers keep the numbers that they have in the whole model, whichever shards are left out.
     const whole = files.every(isWanted)

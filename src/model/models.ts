@@ -1,7 +1,7 @@
 import type { Manifest } from '../dag/manifest.js'
 import { withTicketHidden } from '../printable.js'
 import type { Ticket } from '../session/ticket.js'
-import { slipsIn } from '../store/glob-slips.js'
+import { globWarnings } from '../store/glob-warnings.js'
 import type { HashedSource } from '../store/source/source.js'
 import type { Content } from '../swarm/content.js'
 import type { Offer } from '../swarm/offer.js'
@@ -48,7 +48,7 @@ export class Models {
       const content = swarm.content as Content
       const listing = new Listing(content.manifest, options)
       const paths = content.manifest.files.map(({ path }) => path)
-      for (const warning of slipsIn(options, paths)) this.#resources.settings.onWarning(warning)
+      for (const warning of globWarnings(options, paths)) this.#resources.settings.onWarning(warning)
       const lease = {
         peers: ticket.peers,
         borrow: () => this.#swarms.borrowable(swarm),

@@ -5,8 +5,8 @@ import { abortError, throwIfAborted } from '../errors.js'
 import { UNORDERED } from '../exchange/rank.js'
 import { createHolding, type FileLayout, fileWith, type Holding, lacks, placeCount } from '../store/blocks/holding.js'
 import { changedMeanwhile } from '../store/disk-error.js'
-import { Download } from '../store/fetched/download.js'
-import { readOlder } from '../store/fetched/older.js'
+import { readBaseVersion } from '../store/fetched/base-version.js'
+import { FolderDownload } from '../store/fetched/folder-download.js'
 import type { PlannedFile } from '../store/fetched/planned-file.js'
 import type { Home } from '../store/home/home.js'
 import { baseKeyOf } from '../swarm/bases.js'
@@ -54,7 +54,7 @@ function lackingBlocks(holding: Holding): number[] {
 async function fetchLacking(
   swarm: Swarm,
   content: Content,
-  download: Download,
+  download: FolderDownload,
   holding: Holding,
   request: SaveRequest,
   totalBytes: number,
@@ -113,9 +113,11 @@ export async function save(
 
   const { home } = settings
   const givenBase =
-    request.base === undefined ? undefined : await readOlder(request.base, { home, onWarning, signal, hasher: pool })
+    request.base === undefined
+      ? undefined
+      : await readBaseVersion(request.base, { home, onWarning, signal, hasher: pool })
   const baseKey = swarm.isWithheld ? undefined : baseKeyOf(swarm.secret, manifest.root)
-  const download = await Download.begin(
+  const download = await FolderDownload.begin(
     dir,
     { manifest, files, baseKey },
     {
@@ -134,7 +136,7 @@ export async function save(
   try {
     // `whole` is the files that are already right, and `unfinished` the partial files that workers write blocks to.
     // The fetcher copies what it can from `old`, the files to be replaced, and from `borrowed`, those of other models.
-    const { whole, unfinished, old, older } = await download.survey()
+    const { whole, unfinished, old, older } = await download.prepare()
     const isIncomplete = lackingBlocks(unfinished).length > 0
     const borrowed = createHolding(
       model,

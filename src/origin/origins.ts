@@ -4,7 +4,7 @@ import type { CallOptions, OpenOptions, Share, ShareOptions } from '../model/api
 import { subfolderOf } from '../model/listing.js'
 import type { OpenModel } from '../model/model.js'
 import { escapeGlob } from '../store/glob.js'
-import { slipsIn } from '../store/glob-slips.js'
+import { globWarnings } from '../store/glob-warnings.js'
 import type { TeamCatalog } from '../team/catalog.js'
 import type { SignedEntry } from '../team/wire.js'
 import { hubEnvironment } from './hub/environment.js'
@@ -38,7 +38,7 @@ export class Origins {
     const { models, catalog, settings } = this.#options
     const { dir, include, tree } = await new Locator(this.#options, name, options).intoCache()
     const share = await models.share(dir, { ...options, include, exclude: undefined })
-    for (const warning of slipsIn(options, models.pathsOf(share.root))) settings.onWarning(warning)
+    for (const warning of globWarnings(options, models.pathsOf(share.root))) settings.onWarning(warning)
     const unlist = tree && (await catalog.list(await this.signEntry(tree, share.root)))
     return { ...share, close: () => share.close().finally(unlist) }
   }

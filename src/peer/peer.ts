@@ -123,10 +123,10 @@ export class LocalPeer implements backend.Backend {
     heldRoot?: string,
   ): Promise<HashedSource> {
     const { home } = this.settings
-    const onSurveyed = (totalBytes: number): ((bytes: number) => void) =>
+    const onTotalBytes = (totalBytes: number): ((bytes: number) => void) =>
       progressCounter(totalBytes, options.onProgress)
     return this.#lifetime.run(options.signal, (signal) =>
-      readSource(path, { ...options, home, heldRoot, onWarning, onSurveyed, signal, hasher: this.pool }),
+      readSource(path, { ...options, home, heldRoot, onWarning, onTotalBytes, signal, hasher: this.pool }),
     )
   }
 

@@ -1,6 +1,6 @@
 import { componentRank, innerRank, outerRank, roleOf } from './module-names.js'
 
-export interface OrderedTensor {
+export interface TensorPosition {
   name: string
   /** Counts the numbered layers from 0, across all stacks. */
   layer: number | undefined
@@ -26,7 +26,7 @@ const ALTERNATING_STEP = new RegExp(String.raw`(?:${ALTERNATING.join('|')})\.\d+
  * Orders tensors as a forward pass would use them, from their names alone: the result does not depend on the order
  * given. The tensors of a group are always next to each other.
  */
-export function computationOrder(names: string[]): OrderedTensor[] {
+export function computationOrder(names: string[]): TensorPosition[] {
   const groups = new Map<string, { isLayer: boolean; members: string[] }>()
   const holdsLayers = memoised(isTrunk)
   for (const name of names) {
@@ -38,7 +38,7 @@ export function computationOrder(names: string[]): OrderedTensor[] {
   }
 
   const innerKey = memoised((step) => sortKey(innerRank(step), step))
-  const placed: OrderedTensor[] = []
+  const placed: TensorPosition[] = []
   let layers = 0
   for (const group of sortPaths([...groups.keys()], 0, outerKey)) {
     const { isLayer, members } = groups.get(group) as { isLayer: boolean; members: string[] }

@@ -12,7 +12,7 @@ import { PeerErrors } from '../session/peer-errors.js'
 import { Search } from '../session/search.js'
 import { deriveKey, isPublic } from '../session/secrets.js'
 import { type Holding, newModelId } from '../store/blocks/holding.js'
-import type { OlderVersion } from '../store/fetched/older.js'
+import type { BaseVersion } from '../store/fetched/base-version.js'
 import { ActivityTimer } from './activity-timer.js'
 import { type Base, baseKeyOf } from './bases.js'
 import type { PublicSwarm } from './bitswap-peer.js'
@@ -196,7 +196,7 @@ export class Swarm implements Admitter, PublicSwarm {
   }
 
   /** Asks for deltas against an older version, until the returned function is called. */
-  useBase(content: Content, older: OlderVersion): Promise<() => Promise<void>> {
+  useBase(content: Content, older: BaseVersion): Promise<() => Promise<void>> {
     return useBase({ ...this.#shared, pool: this.#peer.pool, sessions: this.#sessions }, content, older)
   }
 

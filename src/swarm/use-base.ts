@@ -1,8 +1,8 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { CID } from 'multiformats/cid'
+import { blockMap } from '../store/blocks/borrow.js'
 import { createHolding, type FileLayout, newModelId, tableOf } from '../store/blocks/holding.js'
-import type { OlderVersion } from '../store/fetched/older.js'
-import { blockMap } from '../store/fetched/previous.js'
+import type { BaseVersion } from '../store/fetched/base-version.js'
 import type { WorkerPool } from '../worker/pool.js'
 import { type Base, baseKeyOf } from './bases.js'
 import type { Content } from './content.js'
@@ -12,7 +12,7 @@ import type { ModelSessions } from './model-sessions.js'
 const ANSWER_MS = 1000
 
 /** Where an older version has blocks of this one. */
-export function reusableIn({ manifest, layouts }: OlderVersion, content: Content): FileLayout[] {
+export function reusableIn({ manifest, layouts }: BaseVersion, content: Content): FileLayout[] {
   const toNew = blockMap(manifest, content.manifest)
   return layouts.map((layout) => ({ ...layout, blocks: Array.from(layout.blocks, toNew) }))
 }
@@ -31,7 +31,7 @@ export interface BaseOptions {
 export async function useBase(
   options: BaseOptions,
   content: Content,
-  older: OlderVersion,
+  older: BaseVersion,
 ): Promise<() => Promise<void>> {
   const { pool, bases, sessions, teamSecret } = options
   const { manifest, layouts, baseKey } = older

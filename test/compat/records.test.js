@@ -24,7 +24,7 @@ it('knows every place that stamps a format on a record', () => {
   // A new one needs a sample: here, or from a step in scenario.js.
   const firstFields = foundIn('src', '.ts', /\bformat: FORMAT,\s+(?:\.\.\.)?(?:this\.#)?(\w+)/g)
   expect(firstFields).toEqual(['epoch', 'fields', 'identityOf', 'journal', 'key', 'root', 'self', 'stamp'])
-  expect(foundIn('src', '.ts', /new RecordFile\(.*'([\w.]+)'/g)).toEqual(['channels.json', 'holdings.json'])
+  expect(foundIn('src', '.ts', /new (?:RecordFile|JobList)\(.*'([\w.]+)'/g)).toEqual(['channels.json', 'holdings.json'])
 })
 
 it('finishes the switch that a journal and its parts describe', async () => {

@@ -2,7 +2,7 @@ import fc from 'fast-check'
 import { expect, it } from 'vitest'
 import { exactly } from '../../dist/origin/hub/pick.js'
 import { globMatcher, pathFilter } from '../../dist/store/glob.js'
-import { noFileMatches, slipsIn } from '../../dist/store/glob-slips.js'
+import { globWarnings, noFileMatches } from '../../dist/store/glob-warnings.js'
 
 it.each([
   ['*.json', 'a/b/config.json', true],
@@ -32,7 +32,7 @@ it('looks up exactly the paths that matching would take', () => {
   const agrees = (glob, path) => {
     const isTaken = globMatcher(glob)(path)
     expect(pathFilter({ include: [glob] })(path)).toBe(isTaken)
-    expect(slipsIn({ include: [glob] }, [path])).toHaveLength(isTaken ? 0 : 1)
+    expect(globWarnings({ include: [glob] }, [path])).toHaveLength(isTaken ? 0 : 1)
   }
   const property = fc.property(text, text, (one, other) => {
     for (const glob of [one, ...exactly([one])]) for (const path of [one, other]) agrees(glob, path)
@@ -44,7 +44,7 @@ it('takes a pick of as many files as a Hub repo may have', () => {
   const paths = Array.from({ length: 100_000 }, (_, index) => `data/[${index}].safetensors`)
   const filter = { include: exactly([...paths.slice(1), 'gone']) }
   expect(paths.filter(pathFilter(filter))).toHaveLength(paths.length - 1)
-  expect(slipsIn(filter, paths)).toEqual(["include 'gone' takes no file"])
+  expect(globWarnings(filter, paths)).toEqual(["include 'gone' takes no file"])
 })
 
 const PATHS = ['a1.txt', 'a[1].txt', 'onnx/model.onnx', 'v[2]/f.txt', 'config.json', 'unet/config.json']
@@ -58,7 +58,7 @@ it.each([
   ['model.onnx', "for onnx/model.onnx, write 'onnx/model.onnx'"],
   ['*.json,*.txt', 'a comma does not part globs, so give each alone'],
 ])('says what to write in place of %s', (glob, advice) => {
-  const told = [...slipsIn({ include: [glob] }, PATHS), ...slipsIn({ exclude: [glob] }, PATHS)]
+  const told = [...globWarnings({ include: [glob] }, PATHS), ...globWarnings({ exclude: [glob] }, PATHS)]
   expect([...told, noFileMatches({ include: [glob] }, PATHS).message]).toEqual(
     Array(3).fill(expect.stringContaining(advice)),
   )
@@ -66,5 +66,5 @@ it.each([
 
 it('says nothing of globs that do as they read', () => {
   const include = ['config.json', 'onnx/', 'a[[]1].txt', '*.txt', 'a?.txt']
-  expect(slipsIn({ include, exclude: ['unet/', '*.h5'] }, PATHS)).toEqual([])
+  expect(globWarnings({ include, exclude: ['unet/', '*.h5'] }, PATHS)).toEqual([])
 })

@@ -1,5 +1,5 @@
 import { escapeGlob, type Filter, pathFilter } from '../../store/glob.js'
-import { noFileMatches } from '../../store/glob-slips.js'
+import { noFileMatches } from '../../store/glob-warnings.js'
 import { duplicatesAmong } from './duplicates.js'
 
 /** `share` always leaves these paths out. */

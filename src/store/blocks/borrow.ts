@@ -1,4 +1,19 @@
+// Finds one model's blocks in the files of another.
+import { DIGEST_BYTES } from '../../dag/cut.js'
+import { DigestIndex } from '../../dag/digest-index.js'
+import type { Manifest } from '../../dag/manifest.js'
 import type { FileLayout, Holding } from './holding.js'
+
+/** Each index is kept, because a team's fetch maps the blocks of every other model here to those of its own. */
+const indexes = new WeakMap<Manifest, DigestIndex>()
+
+/** Maps the blocks of one manifest to those of another, or to -1. */
+export function blockMap(from: Manifest, to: Manifest): (block: number) => number {
+  if (from === to) return (block) => block
+  const index = indexes.get(to) ?? new DigestIndex(to.digests)
+  indexes.set(to, index)
+  return (block) => index.find(from.digests, block * DIGEST_BYTES) ?? -1
+}
 
 /** Where a holding's blocks lie, under the numbers that `toNew` gives them in another table, or -1. */
 export function borrowedLayouts(holding: Holding, toNew: (block: number) => number): FileLayout[] {

@@ -5,6 +5,7 @@ import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { TensorSwapError } from '../../errors.js'
 import { isWeightsFile } from '../../safetensors/file-roles.js'
+import { blockMap } from '../blocks/borrow.js'
 import type { HashOptions } from '../blocks/hasher.js'
 import type { FileLayout } from '../blocks/holding.js'
 import { pMapDrained } from '../file-batches.js'
@@ -13,8 +14,8 @@ import { msUntilSettled, stampOf } from '../stamp.js'
 import { type FolderState, STATE_FOLDER } from './folder-state.js'
 import type { StampedPath } from './journal.js'
 import { type Inspection, inspect, leadsToWhole, type PlannedFile } from './planned-file.js'
-import { blockMap, carriedInto, hasSameBytes, type ModelFile, succeededBy } from './previous.js'
 import { findShadowingFiles } from './shadowing-files.js'
+import { carriedInto, hasSameBytes, type ModelFile, succeededBy } from './succession.js'
 
 /** What is to become of each file in a folder when a model is saved there. */
 export interface SwitchPlan {

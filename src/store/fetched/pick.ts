@@ -3,9 +3,9 @@ import { posix } from 'node:path'
 import { blockAt, type Manifest, type ManifestFile } from '../../dag/manifest.js'
 import { checkPath } from '../../dag/names.js'
 import { TensorSwapError } from '../../errors.js'
-import type { CatalogEntry } from '../../safetensors/catalog.js'
 import { dtypeBits } from '../../safetensors/dtypes.js'
 import { encodeHeader, encodeIndex } from '../../safetensors/encode.js'
+import type { ListedTensor } from '../../safetensors/tensor-list.js'
 import { groupBy } from '../../safetensors/variants.js'
 import { type PlannedFile, planPicked } from './planned-file.js'
 
@@ -13,7 +13,7 @@ import { type PlannedFile, planPicked } from './planned-file.js'
 const PICK_PREFIX = 'pick-'
 const PICK_INDEX = `${PICK_PREFIX}model.safetensors.index.json`
 
-function blocksOf(file: ManifestFile, { name, offset, byteLength }: CatalogEntry): number[] {
+function blocksOf(file: ManifestFile, { name, offset, byteLength }: ListedTensor): number[] {
   if (byteLength === 0) return []
   const [first, end] = [blockAt(file, offset), blockAt(file, offset + byteLength - 1) + 1]
   if (file.offsets[first] === offset && file.offsets[end] === offset + byteLength)
@@ -23,7 +23,7 @@ function blocksOf(file: ManifestFile, { name, offset, byteLength }: CatalogEntry
 }
 
 /** A safetensors file for each file that the tensors come from, and an index for each folder. */
-export function planPick(manifest: Manifest, entries: CatalogEntry[]): PlannedFile[] {
+export function planPick(manifest: Manifest, entries: ListedTensor[]): PlannedFile[] {
   const pickName = (path: string): string => posix.basename(pickedAs(path))
   const planned: PlannedFile[] = []
   for (const [folder, inFolder] of groupBy(entries, ({ file }) => posix.dirname(file))) {

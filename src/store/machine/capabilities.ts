@@ -6,8 +6,6 @@ import { type Cgroups, cpuQuota, findCgroups, memoryLimit } from './cgroup.js'
 import { type Gpu, GpuProbe } from './gpus.js'
 import { availableMemoryBytes } from './memory.js'
 
-export type { Gpu }
-
 export interface Capabilities {
   /** A whole number: a CPU quota is rounded up. */
   cores: number

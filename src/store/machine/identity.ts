@@ -4,7 +4,7 @@ import { readdir, readFile, stat } from 'node:fs/promises'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { isOnLocalDisk } from '../file-system.js'
 
-export interface Machine {
+export interface MachineIdentity {
   /** Whether the home lies on a disk of this machine's own. */
   hasLocalHome: boolean
   /** Undefined where nothing tells this machine from others that may share the home. */
@@ -36,7 +36,7 @@ async function cardAddresses(): Promise<string> {
   return addresses.sort().join(' ')
 }
 
-export function machineOf(home: string): Promise<Machine> {
+export function machineOf(home: string): Promise<MachineIdentity> {
   return onDisk('tell which machine this is', async () => {
     const [hasLocalHome, installation] = await Promise.all([isLocal(home), lineIn('/etc/machine-id')])
     // Machines that were cloned from one image have the same id, so a home that they may share needs more.

@@ -1,6 +1,6 @@
 import { TensorSwapError } from '../../errors.js'
-import { ambiguousName, type CatalogEntry, catalogTensors } from '../../safetensors/catalog.js'
 import { isIndex, isSafetensors } from '../../safetensors/index-file.js'
+import { ambiguousName, type ListedTensor, listTensors } from '../../safetensors/tensor-list.js'
 import { checkWeightSets } from '../../safetensors/weight-check.js'
 import { chooseWeightFiles, type WeightChoice } from '../../safetensors/weight-files.js'
 import { LocalModelFiles, readFileHeads } from './file-heads.js'
@@ -13,7 +13,7 @@ const LOOKED_AT = ['*.safetensors', '*.safetensors.index*.json', '*config.json',
 export async function readLocalWeights(
   path: string,
   options: Pick<WeightChoice, 'subfolder' | 'variant'>,
-): Promise<CatalogEntry[]> {
+): Promise<ListedTensor[]> {
   // Nothing leaves the machine, so links lead where they may, and no file is private.
   const scan = await scanSource(path, { include: LOOKED_AT, followLinks: true, isVerbatim: true, onWarning: () => {} })
   if (!scan.files.some(({ name }) => isSafetensors(name) || isIndex(name)))
@@ -22,7 +22,7 @@ export async function readLocalWeights(
   const choice = await model.withConfigs(options)
   const sets = chooseWeightFiles(model, choice)
   checkWeightSets(model, sets.values(), { isWanted: () => scan.isFolder })
-  const { tensors, ambiguous } = catalogTensors(model, sets)
+  const { tensors, ambiguous } = listTensors(model, sets)
   for (const [name, files] of ambiguous) throw ambiguousName(name, files)
   return tensors
 }

@@ -5,11 +5,9 @@ import { errnoOf, TensorSwapError } from '../../errors.js'
 import { diskError, ifPresent, onDisk } from '../disk-error.js'
 import { journalPath, STATE_FOLDER } from '../fetched/folder-state.js'
 import { type Filter, pathFilter } from '../glob.js'
-import { idleExcludes, noFileMatches, slipsIn } from '../glob-slips.js'
+import { globWarnings, noFileMatches, unusedExcludeWarnings } from '../glob-warnings.js'
 import { PrivacyFilter } from './privacy-filter.js'
 import type { SourceFile } from './source-file.js'
-
-export type { SourceFile }
 
 /** Other programs' state, and our own. These are never shared, whatever the options say. */
 const LEFT_OUT = new Set(['.git', '.cache', '.env', STATE_FOLDER])
@@ -149,7 +147,10 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
     names.forEach(checkPath)
     if (names.length > 0) {
       const seen = [...names, ...scan.filteredOut]
-      for (const warning of [...slipsIn(options, seen), ...idleExcludes(options, [...seen, ...passedOver])])
+      for (const warning of [
+        ...globWarnings(options, seen),
+        ...unusedExcludeWarnings(options, [...seen, ...passedOver]),
+      ])
         options.onWarning(warning)
       return scan
     }

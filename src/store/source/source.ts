@@ -13,14 +13,15 @@ import { pathFilter } from '../glob.js'
 import type { Home } from '../home/home.js'
 import { stampOf, watchWrites } from '../stamp.js'
 import { changedWhileRead, LocalModelFiles, readFileHeads } from './file-heads.js'
-import { type ScanOptions, type SourceFile, scanSource } from './scan.js'
+import { type ScanOptions, scanSource } from './scan.js'
+import type { SourceFile } from './source-file.js'
 
 export interface SourceOptions extends ScanOptions, Omit<HashOptions, 'onHashed'> {
   home: Home
   /** The root that the source was shared under before. While it has that root, a fault in the model is only a warning. */
   heldRoot?: string | undefined
   /** Called once the size is known. What it returns is told of bytes as they are hashed. */
-  onSurveyed?: (totalBytes: number) => (bytes: number) => void
+  onTotalBytes?: (totalBytes: number) => (bytes: number) => void
 }
 
 /** A folder or file on this machine, read as a model. */
@@ -38,7 +39,7 @@ export function cacheName(file: SourceFile): string {
 
 /** Reads a source's headers and hashes its blocks, or takes their hashes from the home. It writes only to the home. */
 export async function readSource(source: string, options: SourceOptions): Promise<HashedSource> {
-  const { home, signal, onSurveyed, onWarning } = options
+  const { home, signal, onTotalBytes, onWarning } = options
   const scan = await scanSource(source, options)
   const files = await readFileHeads(scan.files)
   const model = new LocalModelFiles(files)
@@ -54,7 +55,7 @@ export async function readSource(source: string, options: SourceOptions): Promis
     fault = error
   }
 
-  const onHashed = onSurveyed?.(files.reduce((sum, file) => sum + file.size, 0))
+  const onHashed = onTotalBytes?.(files.reduce((sum, file) => sum + file.size, 0))
   let cacheFailure: unknown
   const hashed = await pMapDrained(files, async (file): Promise<HashedFile> => {
     throwIfAborted(signal)

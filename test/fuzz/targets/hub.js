@@ -6,8 +6,8 @@ import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'nod
 import { createServer, Socket } from 'node:net'
 import { join } from 'node:path'
 import { checkPath } from '../../../dist/dag/names.js'
-import { RepoCache } from '../../../dist/origin/hub/cache/repo-cache.js'
 import { readListing } from '../../../dist/origin/hub/cache/listing.js'
+import { RepoCache } from '../../../dist/origin/hub/cache/repo-cache.js'
 import { hubEnvironment } from '../../../dist/origin/hub/environment.js'
 import { pickPaths } from '../../../dist/origin/hub/pick.js'
 import { askRevision, filesAt } from '../../../dist/origin/hub/repo.js'
@@ -115,7 +115,7 @@ export const HUB = {
         pickPaths(paths, {})
         rmSync(join(dir, 'hf'), { recursive: true, force: true })
         const cache = new RepoCache(call(), new Home(join(dir, 'hf', 'home')))
-        await cache.fill({ repo: 'org/model', commit: COMMIT, files }, files, { onSurveyed: () => () => {} })
+        await cache.fill({ repo: 'org/model', commit: COMMIT, files }, files, { onTotalBytes: () => () => {} })
         for (const path of paths) assert.equal(readFileSync(join(cache.snapshot(COMMIT), path), 'utf8'), CONTENTS)
         assert.deepEqual(readdirSync(dir), ['hf'])
       },

@@ -10,6 +10,7 @@ import { pMapDrained } from '../file-batches.js'
 import { FolderLock, type LockOptions } from '../lock.js'
 import { spelledPaths } from '../paths.js'
 import { stampOf } from '../stamp.js'
+import { type BaseVersion, versionIn } from './base-version.js'
 import { checkWayIsClear, makeFolder } from './destination.js'
 import { checkNames, respellings } from './disk-names.js'
 import {
@@ -23,13 +24,12 @@ import {
   statePath,
 } from './folder-state.js'
 import { commit, finishInterruptedCommit, removeLeftovers, type SwitchOptions } from './journal.js'
-import { type OlderVersion, versionIn } from './older.js'
 import { Ownership, type SwitchPlan } from './ownership.js'
 import { PartFiles } from './parts.js'
 import type { PlannedFile } from './planned-file.js'
-import { succeeds } from './previous.js'
+import { succeeds } from './succession.js'
 
-export interface DownloadOptions extends HashOptions, LockOptions {
+export interface FolderDownloadOptions extends HashOptions, LockOptions {
   model: ModelTable
   overwrite: boolean
   onWarning: (message: string) => void
@@ -44,7 +44,7 @@ interface FolderContents {
   /** Other files from which blocks may be copied. */
   old: Holding
   /** The version that deltas may be applied to. */
-  older: OlderVersion | undefined
+  older: BaseVersion | undefined
 }
 
 /** Makes the folder and takes its lock. Gives its real path. */
@@ -63,10 +63,10 @@ async function lockFolder(given: string, options: LockOptions): Promise<[string,
 }
 
 /** One model on its way into one folder. It holds the folder's lock from `begin` until `close`. */
-export class Download {
+export class FolderDownload {
   readonly #dir: string
   readonly #next: FolderState
-  readonly #options: DownloadOptions
+  readonly #options: FolderDownloadOptions
   /** The lock, or the reason why the folder cannot be written. A fetch then succeeds only if the model is there already. */
   readonly #lock: FolderLock | TensorSwapError
   readonly #parts: PartFiles
@@ -74,7 +74,12 @@ export class Download {
   #ownership: Ownership
   #whole = new Map<PlannedFile, string>()
 
-  private constructor(dir: string, next: FolderState, options: DownloadOptions, lock: FolderLock | TensorSwapError) {
+  private constructor(
+    dir: string,
+    next: FolderState,
+    options: FolderDownloadOptions,
+    lock: FolderLock | TensorSwapError,
+  ) {
     this.#dir = dir
     this.#next = next
     this.#options = options
@@ -83,21 +88,21 @@ export class Download {
     this.#ownership = new Ownership(dir, [], options)
   }
 
-  static async begin(given: string, next: FolderState, options: DownloadOptions): Promise<Download> {
+  static async begin(given: string, next: FolderState, options: FolderDownloadOptions): Promise<FolderDownload> {
     try {
       const [dir, lock] = await lockFolder(given, options)
-      return new Download(dir, next, options, lock)
+      return new FolderDownload(dir, next, options, lock)
     } catch (thrown) {
       const error = diskError(thrown, `write to ${given}`)
       const isUnwritable = error.code === 'PERMISSION_DENIED' || error.code === 'DISK_FULL'
       const dir = isUnwritable ? await onDisk(`read ${given}`, () => ifPresent(realpath(given))) : undefined
       if (dir === undefined) throw error
-      return new Download(dir, next, options, error)
+      return new FolderDownload(dir, next, options, error)
     }
   }
 
   /** Hashes what is already there. The blocks that `unfinished` lacks are all that is left to get. */
-  survey(): Promise<FolderContents> {
+  prepare(): Promise<FolderContents> {
     return onDisk(`write to ${this.#dir}`, async () => {
       const [dir, next, { model }] = [this.#dir, this.#next, this.#options]
       await this.#readFolder()

@@ -20,26 +20,26 @@ function adviceOn(glob: string, paths: Set<string>): string {
   return name.includes(',') && missed.length === paths.size ? '; a comma does not part globs, so give each alone' : ''
 }
 
-/** Warnings of an include that takes none of the paths, and of any glob that misses what it spells. */
-export function slipsIn({ include = [], exclude = [] }: Filter, paths: string[]): string[] {
+/** Warns of an include that takes none of the paths, and of any glob that spells a path which it does not match. */
+export function globWarnings({ include = [], exclude = [] }: Filter, paths: string[]): string[] {
   if (include.length + exclude.length === 0) return []
   const [all, left] = [new Set(paths), new Set(paths.filter(pathFilter({ exclude })))]
-  const slip = (kind: string, glob: string, isIdle: boolean): string[] => {
+  const warningsOf = (kind: string, glob: string, takesNothing: boolean): string[] => {
     const advice = adviceOn(glob, all)
-    if (isIdle) return [`${kind} '${glob}' takes no file${advice}`]
+    if (takesNothing) return [`${kind} '${glob}' takes no file${advice}`]
     return advice === '' ? [] : [`${kind} '${glob}' may not do what is meant${advice}`]
   }
   return [
-    ...include.flatMap((glob) => slip('include', glob, !matchesAny(glob, left))),
-    ...exclude.flatMap((glob) => slip('exclude', glob, false)),
+    ...include.flatMap((glob) => warningsOf('include', glob, !matchesAny(glob, left))),
+    ...exclude.flatMap((glob) => warningsOf('exclude', glob, false)),
   ]
 }
 
-/** Warnings of the other excludes that match none of the paths. A sharer may be giving out what it meant to keep. */
-export function idleExcludes({ exclude = [] }: Filter, paths: string[]): string[] {
+/** Warns of any other exclude that matches no path, since the user may be sharing a file that was meant to stay out. */
+export function unusedExcludeWarnings({ exclude = [] }: Filter, paths: string[]): string[] {
   const all = new Set(exclude.length > 0 ? paths : [])
-  const idle = exclude.filter((glob) => !matchesAny(glob, all) && adviceOn(glob, all) === '')
-  return idle.map((glob) => `exclude '${glob}' leaves out no file`)
+  const unused = exclude.filter((glob) => !matchesAny(glob, all) && adviceOn(glob, all) === '')
+  return unused.map((glob) => `exclude '${glob}' leaves out no file`)
 }
 
 export function noFileMatches({ include = [], exclude = [] }: Filter, paths: string[]): TensorSwapError {

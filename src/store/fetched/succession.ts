@@ -1,6 +1,4 @@
-// How a model relates to those that earlier fetches left in a folder.
-import { DIGEST_BYTES } from '../../dag/cut.js'
-import { DigestIndex } from '../../dag/digest-index.js'
+// Decides whether a model is the next version of one that an earlier fetch left in a folder.
 import type { Manifest } from '../../dag/manifest.js'
 import { isBoilerplate, weightsAmong } from '../../safetensors/file-roles.js'
 import { isSafetensors } from '../../safetensors/index-file.js'
@@ -14,17 +12,6 @@ import type { PlannedFile } from './planned-file.js'
 export interface ModelFile {
   manifest: Manifest
   file: PlannedFile
-}
-
-/** Each index is kept, because a team's fetch maps the blocks of every other model here to those of its own. */
-const indexes = new WeakMap<Manifest, DigestIndex>()
-
-/** Maps the blocks of one manifest to those of another, or to -1. */
-export function blockMap(from: Manifest, to: Manifest): (block: number) => number {
-  if (from === to) return (block) => block
-  const index = indexes.get(to) ?? new DigestIndex(to.digests)
-  indexes.set(to, index)
-  return (block) => index.find(from.digests, block * DIGEST_BYTES) ?? -1
 }
 
 /** A file of a pick also stands for the file that it was cut from. */

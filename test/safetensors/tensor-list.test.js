@@ -1,7 +1,7 @@
 import { describe, expect, test } from 'vitest'
-import { catalogTensors } from '../../dist/safetensors/catalog.js'
 import { encodeHeader } from '../../dist/safetensors/encode.js'
 import { parseHeader } from '../../dist/safetensors/header.js'
+import { listTensors } from '../../dist/safetensors/tensor-list.js'
 import { chooseWeightFiles } from '../../dist/safetensors/weight-files.js'
 import { seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
@@ -12,7 +12,7 @@ const mapOf = (object, convert) => new Map(Object.entries(object).map(convert))
 function catalogOf(headers, indexes, options) {
   const paths = [...headers.keys(), ...indexes.keys()]
   const model = { paths, header: (path) => headers.get(path), index: (path) => indexes.get(path) }
-  return catalogTensors(model, chooseWeightFiles(model, options))
+  return listTensors(model, chooseWeightFiles(model, options))
 }
 
 /** Files and indexes go by their paths without suffix; a file is the names of its tensors. */

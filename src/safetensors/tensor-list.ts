@@ -1,11 +1,11 @@
 import { TensorSwapError } from '../errors.js'
 import type { Dtype } from './dtypes.js'
 import type { TensorEntry } from './header.js'
-import { computationOrder, type OrderedTensor, pipelineOrder } from './order.js'
+import { computationOrder, pipelineOrder, type TensorPosition } from './order.js'
 import { groupBy } from './variants.js'
 import { isAdapterFile, type ModelFiles, type WeightSet } from './weight-files.js'
 
-export interface CatalogEntry {
+export interface ListedTensor {
   /** As callers ask for it: `subfolder/name`, unless the subfolder was picked. */
   name: string
   nameInFile: string
@@ -19,9 +19,9 @@ export interface CatalogEntry {
   group: string
 }
 
-export interface Catalog {
+export interface TensorList {
   /** In computation order. */
-  tensors: CatalogEntry[]
+  tensors: ListedTensor[]
   /** Names that are not in `tensors` because several files hold them, with those files. */
   ambiguous: Map<string, string[]>
 }
@@ -33,11 +33,11 @@ type Holders = Map<string, string[]>
 const ADAPTER_PREFIX = /^base_model\.model\./
 
 /** Lists the tensors of the weights that `chooseWeightFiles` has chosen. */
-export function catalogTensors(model: ModelFiles, sets: ReadonlyMap<string, WeightSet>): Catalog {
+export function listTensors(model: ModelFiles, sets: ReadonlyMap<string, WeightSet>): TensorList {
   const holdersByPrefix = new Map([...sets].map(([prefix, set]) => [prefix, findHolders(model, set)]))
   const ambiguous = takeAmbiguous(holdersByPrefix)
 
-  const tensors: CatalogEntry[] = []
+  const tensors: ListedTensor[] = []
   let layers = 0
   for (const prefix of pipelineOrder([...holdersByPrefix.keys()])) {
     const holders = holdersByPrefix.get(prefix) as Holders
@@ -69,7 +69,7 @@ export function ambiguousName(name: string, files: string[]): TensorSwapError {
 }
 
 /** An adapter's tensors go with the layers of the base that they adapt, and do not count as further layers. */
-function orderWithAdapter(holders: Holders): OrderedTensor[] {
+function orderWithAdapter(holders: Holders): TensorPosition[] {
   const names = [...holders.keys()]
   const isAdapted = (name: string): boolean => ADAPTER_PREFIX.test(name) && isAdapterFile(holders.get(name)?.[0] ?? '')
   if (!names.some(isAdapted) || names.every(isAdapted)) return computationOrder(names)

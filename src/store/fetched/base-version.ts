@@ -8,15 +8,18 @@ import { onDisk } from '../disk-error.js'
 import { readSource, type SourceOptions } from '../source/source.js'
 import { type FolderState, readState } from './folder-state.js'
 
-/** Another version of a model on this machine. Nothing vouches for its files, so what is made from them is hashed. */
-export interface OlderVersion {
+/**
+ * Another version of a model on this machine, whose blocks are reused and which deltas are applied to.
+ * Nothing vouches for its files, so what is made from them is hashed.
+ */
+export interface BaseVersion {
   manifest: Manifest
   /** Under its own block numbers. */
   layouts: FileLayout[]
   baseKey: Uint8Array | undefined
 }
 
-export function versionIn(dir: string, { manifest, files, baseKey }: FolderState): OlderVersion {
+export function versionIn(dir: string, { manifest, files, baseKey }: FolderState): BaseVersion {
   const layouts = files.map(({ path, blocks, offsets }) => ({
     file: { name: path, path: join(dir, path) },
     blocks,
@@ -26,7 +29,7 @@ export function versionIn(dir: string, { manifest, files, baseKey }: FolderState
 }
 
 /** A fetched folder is taken at its word, and any other path is hashed. Undefined, with a warning, if neither works. */
-export async function readOlder(given: string, options: SourceOptions): Promise<OlderVersion | undefined> {
+export async function readBaseVersion(given: string, options: SourceOptions): Promise<BaseVersion | undefined> {
   // A link such as a channel's `current` may move on meanwhile.
   const path = await onDisk(`read the base ${given}`, () => realpath(given))
   const state = await readState(path).catch(() => undefined)
