@@ -84,14 +84,6 @@ export class LocalPeer implements backend.Backend {
     return this.parts.channels
   }
 
-  get catalog(): Running['catalog'] {
-    return this.parts.catalog
-  }
-
-  get swarms(): Running['swarms']['all'] {
-    return this.#running?.swarms.all ?? []
-  }
-
   start(options: backend.StartOptions = {}): Promise<void> {
     return this.#lifetime.run(options.signal, async (signal) => {
       const { secretFile } = this.settings

@@ -5,7 +5,7 @@ import { Allowance } from '../exchange/allowance.js'
 import type { Credit } from '../exchange/ledger.js'
 import { MemoryBudget } from '../exchange/read-ahead.js'
 import type { Groups } from '../group/groups.js'
-import { contactAt } from '../host/address.js'
+import { type Contact, contactAt } from '../host/address.js'
 import { Host } from '../host/host.js'
 import type { PeerStream } from '../host/peer-stream.js'
 import { whyNoAddon } from '../kernels/addon.js'
@@ -26,7 +26,6 @@ import { Team } from '../team/team.js'
 import type { WorkerPool } from '../worker/pool.js'
 import type { StartOptions } from './backend/backend.js'
 import { TeamRepos } from './backend/catalog.js'
-import type { Context } from './context.js'
 import type { Settings } from './settings.js'
 
 /** What a peer has before it starts, and those of its calls that the parts make. */
@@ -46,10 +45,10 @@ export class Running {
   readonly catalog: TeamCatalog
   readonly repos: TeamRepos
   readonly channels: Channels
-  readonly #context: Context
+  /** What every part that dials other peers is given. */
+  readonly #dialing: { host: Host; finder: Finder; named: Contact[]; warnOnce(topic: string, message: string): void }
   readonly #peer: PeerBase
   readonly #teamKey: Uint8Array | undefined
-  readonly #finder: Finder
   readonly #warned = new Set<string>()
   #relayAdmitter: RelayAdmitter | undefined
   #bitswap: Promise<BitswapService> | undefined
@@ -95,37 +94,31 @@ export class Running {
     this.lanes = lanes
     this.#peer = peer
     this.#teamKey = teamKey
-    this.#finder = new Finder(host, settings, teamKey, isDaemon)
     this.credit = { limitBytes: settings.maxMemoryBytes, usedBytes: 0 }
     this.memory = new MemoryBudget(settings.maxMemoryBytes)
-    const { roster, bytes, credit, memory } = this
-    const context: Context = {
-      settings,
-      pool,
+    this.#dialing = {
       host,
-      events,
+      finder: new Finder(host, settings, teamKey, isDaemon),
       named: [...settings.peers, ...settings.via.map(contactAt)],
-      finder: this.#finder,
-      roster,
-      credit,
-      allowance: downloadRate === undefined ? undefined : new Allowance(downloadRate),
-      memory,
-      bytes,
-      bitswap: () => this.#startBitswap(),
       warnOnce: (topic, message) => this.#warnOnce(topic, message),
     }
-    this.#context = context
-    this.swarms = new Swarms({ ...context, lanes }, teamKey)
-    this.models = new Models({ swarms: this.swarms, host, pool, memory, bytes, settings })
-    this.catalog = new TeamCatalog(context, teamKey)
+    const { roster, bytes, credit, memory } = this
+    const allowance = downloadRate === undefined ? undefined : new Allowance(downloadRate)
+    const bitswap = (): Promise<BitswapService> => this.#startBitswap()
+    const swarms = new Swarms(
+      { ...this.#dialing, settings, events, pool, lanes, roster, bytes, credit, allowance, bitswap },
+      teamKey,
+    )
+    this.swarms = swarms
+    this.models = new Models({ host, settings, pool, bytes, memory, swarms })
+    this.catalog = new TeamCatalog(this.#dialing, teamKey)
     this.catalog.isLoading = isDaemon
     this.repos = new TeamRepos(this.catalog, () => this.origins(), settings.waitMs)
-    this.channels = new Channels({
-      ...context,
-      swarms: this.swarms,
+    const calls: Pick<ChannelsOptions, 'read' | 'openFiles'> = {
       read: (path, options) => peer.read(path, options),
       openFiles: (ticket, options, known) => peer.openFiles(ticket, options, known),
-    })
+    }
+    this.channels = new Channels({ ...this.#dialing, ...calls, settings, events, pool, roster, swarms })
   }
 
   /** The second half of a start, which takes up the peer's roles and begins to look for others. */
@@ -134,9 +127,8 @@ export class Running {
     if (relay) await this.#serveRelay(relayOpen)
     // Kubo gives up for good on a connection that has once lacked Bitswap, and a public model may be added later.
     if (isDaemon) await this.#startBitswap()
-    await this.#finder.start(signal)
-    if (isDaemon && teamKey !== undefined)
-      this.catalog.team = new Team(this.#context, teamKey, (question) => this.catalog.answer(question))
+    await this.#dialing.finder.start(signal)
+    if (isDaemon && teamKey !== undefined) this.#joinTeam(teamKey)
     if (whyNoAddon !== undefined) this.#warnOnce('addon', `running more slowly, without the addon: ${whyNoAddon}`)
   }
 
@@ -155,7 +147,7 @@ export class Running {
 
   groups(): Promise<Groups> {
     this.#loadingGroups ??= import('../group/groups.js').then(({ Groups }) => {
-      this.#groups = new Groups({ ...this.#context, lanes: this.lanes })
+      this.#groups = new Groups({ ...this.#dialing, lanes: this.lanes, settings: this.#peer.settings })
       return this.#groups
     })
     return this.#loadingGroups
@@ -172,6 +164,12 @@ export class Running {
     await (await this.#bitswap?.catch(() => undefined))?.stop()
     await Promise.all([this.host.stop(), this.#peer.pool.stop()])
     if (models.status === 'rejected') throw models.reason
+  }
+
+  #joinTeam(teamKey: Uint8Array): void {
+    const [{ catalog, roster, bytes }, { settings, events }] = [this, this.#peer]
+    const options = { ...this.#dialing, roster, bytes, settings, events }
+    catalog.team = new Team(options, teamKey, (question) => catalog.answer(question))
   }
 
   async #serveRelay(isOpen: boolean): Promise<void> {

@@ -22,7 +22,7 @@ test('a follower frees the versions that it has dropped', async () => {
   const { ticket } = await publisher.publish('policy', checkpoint(1, 4096))
   const follower = peer.follow(ticket, { dir: scratch(), keep: 1 })
   await reach(follower, 1)
-  const first = peer.swarms.map((swarm) => new WeakRef(swarm))
+  const first = peer.parts.swarms.all.map((swarm) => new WeakRef(swarm))
   expect(first.length).toBe(1)
   for (const number of [2, 3, 4]) {
     await publisher.publish('policy', checkpoint(number, 4096))

@@ -113,7 +113,7 @@ test('a publisher that closes waits while its own versions are sent, whatever el
 
   // A slow follower's progress, counted in looks so that it does not depend on the clock.
   let looks = 0
-  const { tally } = peer.swarms.find((swarm) => String(swarm.root) === root)
+  const { tally } = peer.parts.swarms.all.find((swarm) => String(swarm.root) === root)
   Object.defineProperty(tally, 'sent', { get: () => Math.min(++looks, 40) })
   const { timeoutMs } = peer.settings
   peer.settings.timeoutMs = 500

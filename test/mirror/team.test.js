@@ -39,7 +39,7 @@ async function setUp() {
   const team = { secretFile, peers: first.peer.addrs }
   const join = async (folder) => {
     const member = await startMember(team, folder)
-    await eventually(() => expect(member.peer.catalog.team.members).not.toHaveLength(0))
+    await eventually(() => expect(member.peer.parts.catalog.team.members).not.toHaveLength(0))
     return member
   }
   return { hub, secretFile, first, team, join }
@@ -58,7 +58,7 @@ describe('a member serves what it holds', () => {
     useHub(hub)
     await second.add(orderOf(added))
     await eventually(async () => {
-      const { listings } = await second.peer.catalog.answer({ repo: REPO, revision: 'main', onBehalf: false })
+      const { listings } = await second.peer.parts.catalog.answer({ repo: REPO, revision: 'main', onBehalf: false })
       expect(listings).toHaveLength(1)
     })
     await Promise.all([first.stop(), second.stop()])
@@ -77,7 +77,7 @@ describe('a member serves what it holds', () => {
     await second.add({ kind: 'share', path: folderOf(PICKED) })
     const { root } = await first.add()
     await eventually(async () => {
-      const { listings } = await second.peer.catalog.answer({ repo: REPO, revision: 'main', onBehalf: false })
+      const { listings } = await second.peer.parts.catalog.answer({ repo: REPO, revision: 'main', onBehalf: false })
       expect(listings).toHaveLength(1)
     })
     await first.stop()
@@ -98,7 +98,7 @@ describe('a member serves what it holds', () => {
     const { ticket } = await first.add({ include: ['*'] })
     await second.add({ kind: 'fetch', model: ticket, include: ['*.json'] })
     await third.add({ kind: 'fetch', model: ticket, include: ['*.bin'] })
-    await eventually(() => expect(third.peer.catalog.team.members).toHaveLength(2))
+    await eventually(() => expect(third.peer.parts.catalog.team.members).toHaveLength(2))
     await first.stop()
     const { get } = await startMirrorOf(third)
     expect(await (await get('config.json')).text()).toBe('{}')
@@ -140,7 +140,7 @@ describe("main is the Hub's latest answer", () => {
     const second = await join()
     await first.add({ name: `${NAME}@${hub.commit}` })
     const [entry] = (await first.daemon.lookUp(REPO, hub.commit)).entries
-    const { catalog } = first.peer
+    const { catalog } = first.peer.parts
     await catalog.list(
       await catalog.sign({ ...entry, refs: ['main'], order: undefined, resolvedAt: realNow() + 48 * HOUR_MS }),
     )

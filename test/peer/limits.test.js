@@ -36,7 +36,8 @@ it('prefers its own zone, then the cheaper source, and reports what crossed', as
       peers: sharers.slice(0, count).flatMap(({ addrs }) => addrs),
     })
     const model = await peer.open(root)
-    const ready = () => peer.swarms[0].sessions().filter(({ has, lanes }) => has?.every(Boolean) && lanes.count > 0)
+    const ready = () =>
+      peer.parts.swarms.all[0].sessions().filter(({ has, lanes }) => has?.every(Boolean) && lanes.count > 0)
     await vi.waitFor(() => expect(ready()).toHaveLength(count), 20_000)
     return model.save(scratch()).finally(() => peer.stop())
   }

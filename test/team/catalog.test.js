@@ -31,7 +31,7 @@ async function startTeam() {
 it('holds an entry from peers, and keeps it with its signature across a restart', async () => {
   const { hub, secretFile, first, root, team } = await startTeam()
   const second = await startMember(team)
-  await eventually(() => expect(second.peer.catalog.team.members).toHaveLength(1))
+  await eventually(() => expect(second.peer.parts.catalog.team.members).toHaveLength(1))
   const { entries, ...rest } = await second.daemon.lookUp(REPO, 'main')
   expect(rest).toEqual({ isRepoKnown: true, isTeamAway: false })
   expect(entries).toMatchObject([
@@ -44,14 +44,14 @@ it('holds an entry from peers, and keeps it with its signature across a restart'
   await held.saved
   expect(digestsOf(held.dir)).toEqual(digestsOf(folderOf(PICKED)))
   expect(second.daemon.status().models).toMatchObject([{ root, state: 'held' }])
-  const { signature } = first.peer.catalog.signedOf(entries[0])
+  const { signature } = first.peer.parts.catalog.signedOf(entries[0])
 
   await first.stop()
   expect(await second.daemon.lookUp('org/other', 'main')).toMatchObject({ isTeamAway: true })
   await second.stop()
   const again = await startMember({ secretFile }, second.folder)
   expect((await again.daemon.lookUp(REPO, hub.commit)).entries).toEqual(entries)
-  expect(Buffer.from(again.peer.catalog.signedOf(entries[0]).signature)).toEqual(Buffer.from(signature))
+  expect(Buffer.from(again.peer.parts.catalog.signedOf(entries[0]).signature)).toEqual(Buffer.from(signature))
   await (await again.daemon.hold(entries[0])).saved
   await again.daemon.remove(root)
   expect((await again.daemon.lookUp(REPO, 'main')).entries).toEqual([])
@@ -111,7 +111,7 @@ it('turns to the Hub when an entry has no source', async () => {
   const { hub, first, team } = await startTeam()
   const [entry] = (await first.daemon.lookUp(REPO, 'main')).entries
   await first.daemon.remove(entry.root)
-  await first.peer.catalog.list(await first.peer.catalog.sign(entry))
+  await first.peer.parts.catalog.list(await first.peer.parts.catalog.sign(entry))
   const peer = await startPeer({ ...team, waitMs: 300 })
   expect((await peer.open(NAME)).root).toBe(entry.root)
   expect([peer.warnings.join(), hub.downloads().length]).toEqual([expect.stringMatching(/so the Hub is asked/), 2])
@@ -123,7 +123,7 @@ it("answers from a team's share, and shows nothing to another team", async () =>
   const sharer = await startPeer({ secretFile })
   const { root } = await sharer.share(NAME)
   const lookUp = async (secretFile) =>
-    (await startLocalPeer({ secretFile, peers: sharer.addrs })).catalog.lookUp(REPO, 'main')
+    (await startLocalPeer({ secretFile, peers: sharer.addrs })).parts.catalog.lookUp(REPO, 'main')
   expect((await lookUp(secretFile)).entries).toMatchObject([{ root }])
   expect(await lookUp(teamKey())).toEqual({ entries: [], isRepoKnown: false, isTeamAway: false })
 })

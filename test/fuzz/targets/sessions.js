@@ -115,7 +115,7 @@ async function session(peer, secret, about, seeds) {
       await answered.promise
       stream.close('done')
       await stream.gone
-      for (const { peerErrors } of peer.swarms)
+      for (const { peerErrors } of peer.parts.swarms.all)
         assert.doesNotMatch(peerErrors.explain('', 'UNREACHABLE').message, ACCIDENT)
       return isSent
     },
