@@ -138,8 +138,8 @@ export class Daemon {
   /** Fetches an entry's model from peers, unless it is here or on its way, and keeps it. The model stays the daemon's. */
   async hold(entry: CatalogEntry, path?: string): Promise<Reading> {
     const { root, repo, commit } = entry
-    throwIfAborted(this.#stopped.signal)
     const signed = await this.#peer.repos.textOf(entry)
+    throwIfAborted(this.#stopped.signal)
     let job = this.#jobs.all.findLast(
       (each) => each.record.root === root && canSupply(each) && takes(each.record, path),
     )
