@@ -8,10 +8,10 @@ interface CommandFile {
 }
 
 /** The synopsis and the summary are for `tensorswap --help`, which loads no command. One with no summary is hidden. */
-type Entry = [synopsis: string, load: () => Promise<CommandFile>, summary?: string]
+type CommandEntry = [synopsis: string, load: () => Promise<CommandFile>, summary?: string]
 
 // biome-ignore format: a table
-export const COMMANDS: Entry[] = [
+export const COMMANDS: CommandEntry[] = [
   ['demo [path]', () => import('./commands/demo.js'), 'share and fetch a model between two local processes'],
   ['share [options] <path>', () => import('./commands/share.js'), 'print a ticket for a folder or a file, and serve it until interrupted'],
   ['get [options] <model>', () => import('./commands/get.js'), "put a model's files in a folder; run again, it resumes, repairs or upgrades"],

@@ -1,5 +1,5 @@
 import type { ClusterPeer } from '../daemon/messages.js'
-import type { Candidate, ClusterSummary } from '../daemon/placement.js'
+import type { ClusterSummary, Placement } from '../daemon/placement.js'
 import { printable } from '../printable.js'
 import type { Gpu } from '../store/machine/gpus.js'
 import { counted, spelledSize } from './units.js'
@@ -7,7 +7,7 @@ import { counted, spelledSize } from './units.js'
 /** Peers choose what some cells say, and one of them must not push the others' columns off the screen. */
 const MAX_CELL_CHARACTERS = 64
 
-type Row = ClusterPeer & Partial<Candidate>
+type Row = ClusterPeer & Partial<Placement>
 
 function rate(bytesPerSecond: number | undefined): string | undefined {
   return bytesPerSecond === undefined ? undefined : `${spelledSize(bytesPerSecond)}/s`

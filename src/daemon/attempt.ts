@@ -20,7 +20,7 @@ export interface AddOptions {
 }
 
 /** What an attempt works with, and how it tells its job how far it has come. */
-export interface Attempt {
+export interface JobAttempt {
   peer: Backend
   modelsFolder: string
   /** The attempt fills in the root, the path and the rest as it learns them. */
@@ -49,12 +49,12 @@ export interface Served {
   close(): Promise<void>
 }
 
-export function carryOut(attempt: Attempt, order: Order): Promise<Served> {
+export function carryOut(attempt: JobAttempt, order: Order): Promise<Served> {
   if (order.kind === 'hub') return holdRepo(attempt, order)
   return order.kind === 'share' ? share(attempt, order) : fetchModel(attempt, order)
 }
 
-async function share(attempt: Attempt, order: OrderOf<'share'>): Promise<Served> {
+async function share(attempt: JobAttempt, order: OrderOf<'share'>): Promise<Served> {
   const { peer, record, add, newSecret, signal, onProgress } = attempt
   const { path, include, exclude, followLinks } = order
   attempt.onState('hashing')
@@ -70,7 +70,7 @@ async function share(attempt: Attempt, order: OrderOf<'share'>): Promise<Served>
   return { held: { ticket, root, bytes, path }, close }
 }
 
-async function fetchModel(attempt: Attempt, order: OrderOf<'fetch'>): Promise<Served> {
+async function fetchModel(attempt: JobAttempt, order: OrderOf<'fetch'>): Promise<Served> {
   const { peer, record, add, signal } = attempt
   const { path, wasHeld } = record
   const { include, exclude, tensors, layers } = order
@@ -119,7 +119,7 @@ async function fetchModel(attempt: Attempt, order: OrderOf<'fetch'>): Promise<Se
 }
 
 /** Until it succeeds, each attempt decides afresh between the team and the Hub. */
-async function holdRepo(attempt: Attempt, asked: OrderOf<'hub'>): Promise<Served> {
+async function holdRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<Served> {
   const { record } = attempt
   attempt.onState('fetching')
   const { order, entry, source, path, root, place } = await resolveRepo(attempt, asked)
@@ -142,7 +142,7 @@ interface ResolvedRepo {
   source: { close(): Promise<void> }
 }
 
-async function resolveRepo(attempt: Attempt, asked: OrderOf<'hub'>): Promise<ResolvedRepo> {
+async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<ResolvedRepo> {
   const { peer, modelsFolder, add, signal, onProgress } = attempt
   const { name, include, exclude, ...rest } = asked
   const folderFor = (root: string): string => rest.dir ?? join(modelsFolder, root)

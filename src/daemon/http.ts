@@ -8,9 +8,9 @@ import { Metrics } from './metrics.js'
 
 const SILENCE_MS = 10_000
 
-type Answer = [status: number, body: string, headers?: OutgoingHttpHeaders]
+type HttpAnswer = [status: number, body: string, headers?: OutgoingHttpHeaders]
 
-async function answer({ method, url = '' }: IncomingMessage, daemon: Daemon, metrics: Metrics): Promise<Answer> {
+async function answer({ method, url = '' }: IncomingMessage, daemon: Daemon, metrics: Metrics): Promise<HttpAnswer> {
   if (method !== 'GET' && method !== 'HEAD') return [405, 'only GET and HEAD are served\n', { allow: 'GET, HEAD' }]
   switch (url.split('?')[0]) {
     case '/metrics':
@@ -29,7 +29,7 @@ export async function serveHttp(address: ListenAddress, peer: Backend, daemon: D
   const metrics = new Metrics(peer, daemon)
   const warn = (error: unknown): void => peer.settings.onWarning(`cannot answer over HTTP: ${messageOf(error)}`)
   const server = createServer({ requestTimeout: SILENCE_MS }, async (request, response) => {
-    const [status, body, headers] = await answer(request, daemon, metrics).catch((error): Answer => {
+    const [status, body, headers] = await answer(request, daemon, metrics).catch((error): HttpAnswer => {
       warn(error)
       return [500, "see the daemon's log\n"]
     })

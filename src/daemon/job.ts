@@ -4,7 +4,7 @@ import type { Model, Progress } from '../index.js'
 import type { Backend } from '../peer/backend/backend.js'
 import type { EntryText } from '../peer/backend/catalog.js'
 import { storedManifest } from '../peer/backend/disk.js'
-import { type AddOptions, type Attempt, carryOut, type Served } from './attempt.js'
+import { type AddOptions, carryOut, type JobAttempt, type Served } from './attempt.js'
 import type { CheckQueue } from './check-queue.js'
 import type { JobRecord } from './lists.js'
 import type { Held, ModelStatus } from './messages.js'
@@ -188,7 +188,7 @@ export class Job {
   async #hold(newSecret: boolean): Promise<Held> {
     const { peer, modelsFolder, checks } = this.#resources
     const { signal } = this.#stopped
-    const attempt: Attempt = {
+    const attempt: JobAttempt = {
       peer,
       modelsFolder,
       record: this.record,

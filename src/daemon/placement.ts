@@ -10,7 +10,7 @@ const ROOMS = ['gpu', 'memory', 'disk'] as const
 
 type Measured = ClusterPeer & { capabilities: Capabilities }
 
-export interface Candidate extends Measured {
+export interface Placement extends Measured {
   /** The best place that takes the whole model, and what would be left of it. */
   fits: (typeof ROOMS)[number]
   spareBytes: number
@@ -32,7 +32,7 @@ export interface ClusterSummary {
 const LAST = Number.MAX_VALUE
 
 /** Each strategy's sort keys. They are compared in order, and the lesser one wins. */
-const KEYS: Record<Strategy, (candidate: Candidate) => number[]> = {
+const KEYS: Record<Strategy, (candidate: Placement) => number[]> = {
   'best-fit': ({ fits, spareBytes }) => [ROOMS.indexOf(fits), spareBytes],
   'load-balanced': ({ loadBytesPerSecond = LAST, capabilities }) => [loadBytesPerSecond, -capabilities.cores],
   fastest: ({ bytesPerSecond = 0, errorRate, delayMs = LAST }) => [-bytesPerSecond * (1 - errorRate), delayMs],
@@ -47,7 +47,7 @@ function isMeasured(peer: ClusterPeer): peer is Measured {
   return peer.state === 'healthy' && peer.capabilities !== undefined
 }
 
-function candidateOf(peer: Measured, bytes: number): Candidate {
+function placementOf(peer: Measured, bytes: number): Placement {
   const { freeMemoryBytes, freeDiskBytes } = peer.capabilities
   const room = { gpu: gpuMemoryOf(peer.capabilities), memory: freeMemoryBytes, disk: freeDiskBytes }
   const fits = ROOMS.find((name) => room[name] > 0 && room[name] >= bytes) ?? 'disk'
@@ -59,8 +59,8 @@ export function place(
   peers: ClusterPeer[],
   model: { bytes: number; isHeld: boolean },
   strategy: Strategy,
-): Candidate[] {
-  const compare = (a: Candidate, b: Candidate): number => {
+): Placement[] {
+  const compare = (a: Placement, b: Placement): number => {
     const others = KEYS[strategy](b)
     const differences = KEYS[strategy](a).map((key, index) => key - others[index])
     return differences.find((difference) => difference !== 0) ?? (a.id < b.id ? -1 : 1)
@@ -68,7 +68,7 @@ export function place(
   return peers
     .filter(isMeasured)
     .filter(({ self, capabilities }) => capabilities.freeDiskBytes >= model.bytes || (self && model.isHeld))
-    .map((peer) => candidateOf(peer, model.bytes))
+    .map((peer) => placementOf(peer, model.bytes))
     .sort(compare)
 }
 

@@ -8,8 +8,8 @@ import type { Backend } from '../peer/backend/backend.js'
 import type { CatalogEntry, CatalogFile, LookUp } from '../peer/backend/catalog.js'
 import { isLoopbackHost, type ListenAddress } from '../peer/backend/inputs.js'
 import { printable } from '../printable.js'
-import { Refusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './refusal.js'
-import { isSet, pathsOf, type Route, rangeOf, routeOf } from './request.js'
+import { HttpRefusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './refusal.js'
+import { type HubRoute, isSet, pathsOf, rangeOf, routeOf } from './request.js'
 import { lfsPointer, Snapshot } from './snapshot.js'
 
 /** Python gives up after 10 s of silence, and should hear why before that. */
@@ -82,13 +82,13 @@ function sendJson(response: ServerResponse, status: number, value: object, heade
 
 async function snapshotOf(
   { team, recent, signal, deadline }: MirrorRequest,
-  { repo, revision }: Route,
+  { repo, revision }: HubRoute,
 ): Promise<Snapshot> {
   const key = `${repo.toLowerCase()}@${revision}`
   const known = recent.get(key)
   const { catalogVersion } = team
   if (known !== undefined && known.catalogVersion === catalogVersion) return known.snapshot
-  const away = (): Refusal => teamAway(repo, revision)
+  const away = (): HttpRefusal => teamAway(repo, revision)
   const found = await within(deadline - performance.now(), team.lookUp(repo, revision, signal), away)
   if (found.entries.length === 0)
     throw found.isTeamAway ? away() : (found.isRepoKnown ? unknownRevision : unknownRepo)(repo, revision)
@@ -138,7 +138,7 @@ async function sendBody(
   }
 }
 
-async function sendFile(asked: MirrorRequest, snapshot: Snapshot, { verb, path }: Route): Promise<void> {
+async function sendFile(asked: MirrorRequest, snapshot: Snapshot, { verb, path }: HubRoute): Promise<void> {
   const { request, response } = asked
   const { file, holders } = snapshot.file(path)
   const common = { 'x-repo-commit': snapshot.commit, 'content-type': 'application/octet-stream' }
@@ -167,7 +167,7 @@ async function answer(asked: MirrorRequest): Promise<void> {
   const { verb, path, query } = route
   const methods = verb === 'paths-info' ? ['POST'] : ['GET', 'HEAD']
   if (!methods.includes(request.method ?? ''))
-    throw new Refusal(405, `this takes only ${methods.join(' and ')}`, { allow: methods.join(', ') })
+    throw new HttpRefusal(405, `this takes only ${methods.join(' and ')}`, { allow: methods.join(', ') })
   const wanted = verb === 'paths-info' ? await pathsOf(request) : undefined
   const snapshot = await snapshotOf(asked, route)
   if (wanted !== undefined) sendJson(response, 200, snapshot.describe(wanted.paths, wanted.expand))
@@ -192,13 +192,13 @@ export function serveMirror(address: ListenAddress, team: MirrorSource, options:
       try {
         // A web page can point a name of its own at loopback, and would then be allowed to read the answers.
         if (isLocal && !isLoopbackHost(request.headers.host?.replace(/:\d+$/, '')))
-          throw new Refusal(403, 'this mirror is on loopback, and answers only to localhost, 127.0.0.1 and [::1]')
+          throw new HttpRefusal(403, 'this mirror is on loopback, and answers only to localhost, 127.0.0.1 and [::1]')
         const deadline = performance.now() + patienceMs
         await answer({ team, peer, recent, request, response, signal: ended.signal, deadline })
       } catch (error) {
         if (ended.signal.aborted) return
         const refusal =
-          error instanceof Refusal ? error : new Refusal(500, "the mirror has failed; see the daemon's log")
+          error instanceof HttpRefusal ? error : new HttpRefusal(500, "the mirror has failed; see the daemon's log")
         // The query is left out, since it may carry a token.
         if (refusal.status >= 500)
           onWarning(`the Hub mirror cannot serve ${request.url?.split('?')[0]}: ${messageOf(error)}`)

@@ -12,7 +12,7 @@ function asHeader(text: string): string {
   return text.replace(/[^ -~]+/g, encode).slice(0, MAX_HEADER_CHARACTERS)
 }
 
-export class Refusal extends Error {
+export class HttpRefusal extends Error {
   readonly status: number
   readonly headers: OutgoingHttpHeaders
 
@@ -24,9 +24,9 @@ export class Refusal extends Error {
 }
 
 /** Python's clients replace most errors with words of their own, but print a warning, once for each topic. */
-function advice(status: number, message: string, headers: OutgoingHttpHeaders): Refusal {
+function advice(status: number, message: string, headers: OutgoingHttpHeaders): HttpRefusal {
   const topic = `tensorswap-${createHash('sha256').update(message).digest('hex').slice(0, 12)}`
-  return new Refusal(status, message, { ...headers, 'x-hf-warning': `${topic}; ${asHeader(message)}` })
+  return new HttpRefusal(status, message, { ...headers, 'x-hf-warning': `${topic}; ${asHeader(message)}` })
 }
 
 /** The command is there to be pasted into a shell. */
@@ -40,27 +40,27 @@ function addCommand(repo: string, revision: string): string {
 
 const REMEDY = 'on a daemon that reaches the Hub, run'
 
-export function unknownRepo(repo: string, revision: string): Refusal {
+export function unknownRepo(repo: string, revision: string): HttpRefusal {
   const message = `no daemon of the team holds ${repo}; ${REMEDY}: ${addCommand(repo, revision)}`
   return advice(404, message, { 'x-error-code': 'RepoNotFound' })
 }
 
-export function unknownRevision(repo: string, revision: string): Refusal {
+export function unknownRevision(repo: string, revision: string): HttpRefusal {
   const message = `the team holds ${repo}, but not at ${revision}; ${REMEDY}: ${addCommand(repo, revision)}`
   return advice(404, message, { 'x-error-code': 'RevisionNotFound' })
 }
 
 /** Clients store this answer under the commit, and never ask for the file again. */
-export function unknownPath(repo: string, commit: string, path: string): Refusal {
+export function unknownPath(repo: string, commit: string, path: string): HttpRefusal {
   const headers = { 'x-error-code': 'EntryNotFound', 'x-repo-commit': commit }
-  return new Refusal(404, `${path} does not exist in ${repo} at ${commit}`, headers)
+  return new HttpRefusal(404, `${path} does not exist in ${repo} at ${commit}`, headers)
 }
 
 /**
  * For a file that the repo has and the team does not. Clients do not know this code, so they remember nothing, and
  * transformers goes on to the next file that would do. A 503 would have them retry for half a minute first.
  */
-export function leftOut(repo: string, commit: string, path: string): Refusal {
+export function leftOut(repo: string, commit: string, path: string): HttpRefusal {
   // Clients print the header, where any other character would be percent-encoded.
   const glob = escapeGlob(path).replace(/[^ -~]/gu, '?')
   const add = addCommand(repo, commit)
@@ -69,11 +69,11 @@ export function leftOut(repo: string, commit: string, path: string): Refusal {
   return advice(404, message, { 'x-error-code': 'EntryNotHeld' })
 }
 
-export function teamAway(repo: string, revision: string): Refusal {
+export function teamAway(repo: string, revision: string): HttpRefusal {
   const why = `no daemon within reach holds ${repo} at ${revision}, and some of the team are away`
   return advice(503, `${why}; try again, or ${REMEDY}: ${addCommand(repo, revision)}`, {})
 }
 
-export function sourcesAway(repo: string, path: string, why: string): Refusal {
+export function sourcesAway(repo: string, path: string, why: string): HttpRefusal {
   return advice(503, `cannot get ${path} of ${repo} from the team just now: ${why}`, {})
 }

@@ -1,14 +1,14 @@
 // What a client of the Hub asks for. Nothing here trusts the request.
 import type { IncomingMessage } from 'node:http'
 import { grouped } from '../errors.js'
-import { Refusal } from './refusal.js'
+import { HttpRefusal } from './refusal.js'
 
 const MAX_BODY_BYTES = 2 ** 20
 const FILE_VERBS = ['resolve', 'raw'] as const
 const API_VERBS = ['revision', 'tree', 'paths-info'] as const
 const REPO = /^\w[\w.-]{0,95}(\/\w[\w.-]{0,95})?$/
 
-export interface Route {
+export interface HubRoute {
   verb: (typeof FILE_VERBS | typeof API_VERBS)[number]
   repo: string
   revision: string
@@ -21,16 +21,16 @@ function decoded(segment: string): string {
   try {
     return decodeURIComponent(segment)
   } catch {
-    throw new Refusal(400, `${segment} is not percent-encoded UTF-8`)
+    throw new HttpRefusal(400, `${segment} is not percent-encoded UTF-8`)
   }
 }
 
-export function routeOf(url: string): Route {
+export function routeOf(url: string): HubRoute {
   const [, pathname, search] = /^([^?]*)\??(.*)$/s.exec(url) as RegExpExecArray
   const all = pathname.replace(/\/$/, '').split('/').slice(1).map(decoded)
   const isApi = all[0] === 'api'
   if (['datasets', 'spaces', 'kernels', 'buckets'].includes(all[isApi ? 1 : 0]))
-    throw new Refusal(404, 'this TensorSwap mirror holds only models', { 'x-error-code': 'RepoNotFound' })
+    throw new HttpRefusal(404, 'this TensorSwap mirror holds only models', { 'x-error-code': 'RepoNotFound' })
   const segments = isApi ? all.slice(2) : all
   const verbs: readonly string[] = isApi ? API_VERBS : FILE_VERBS
   // The oldest repos, such as gpt2, have no owner in their names.
@@ -39,10 +39,11 @@ export function routeOf(url: string): Route {
   const [verb = 'revision', revision = 'main', ...rest] = verbAt === undefined ? [] : segments.slice(verbAt)
   const isServed = isApi ? all[1] === 'models' && (verb === 'tree' || rest.length === 0) : rest.length > 0
   if (!isServed || !REPO.test(repo))
-    throw new Refusal(404, "this TensorSwap mirror serves only a model's files, info, tree and paths-info")
-  if (!/^[^\p{Cc}]{1,255}$/u.test(revision)) throw new Refusal(400, 'the revision is not a branch, a tag or a commit')
+    throw new HttpRefusal(404, "this TensorSwap mirror serves only a model's files, info, tree and paths-info")
+  if (!/^[^\p{Cc}]{1,255}$/u.test(revision))
+    throw new HttpRefusal(400, 'the revision is not a branch, a tag or a commit')
   return {
-    verb: verb as Route['verb'],
+    verb: verb as HubRoute['verb'],
     repo,
     revision: revision === 'HEAD' ? 'main' : revision,
     path: rest.join('/').replace(/\/$/, ''),
@@ -63,7 +64,7 @@ export async function pathsOf(request: IncomingMessage): Promise<{ paths: string
     bytes += part.length
     if (bytes <= MAX_BODY_BYTES) parts.push(part)
   }
-  if (bytes > MAX_BODY_BYTES) throw new Refusal(413, `the body has more than ${grouped(MAX_BODY_BYTES)} bytes`)
+  if (bytes > MAX_BODY_BYTES) throw new HttpRefusal(413, `the body has more than ${grouped(MAX_BODY_BYTES)} bytes`)
   const text = Buffer.concat(parts).toString()
   if (!/^application\/json/i.test(request.headers['content-type'] ?? '')) {
     const form = new URLSearchParams(text)
@@ -73,10 +74,10 @@ export async function pathsOf(request: IncomingMessage): Promise<{ paths: string
   try {
     body = JSON.parse(text)
   } catch {
-    throw new Refusal(400, 'the body is not JSON')
+    throw new HttpRefusal(400, 'the body is not JSON')
   }
   const paths = [body?.paths].flat()
-  if (!paths.every((path) => typeof path === 'string')) throw new Refusal(400, 'paths must be a list of strings')
+  if (!paths.every((path) => typeof path === 'string')) throw new HttpRefusal(400, 'paths must be a list of strings')
   return { paths, expand: body?.expand === true }
 }
 
@@ -87,6 +88,6 @@ export function rangeOf({ headers }: IncomingMessage, size: number, etag: string
   if (first && last && Number(last) < Number(first)) return undefined
   const start = first ? Number(first) : Math.max(0, size - Number(last))
   if (start >= size)
-    throw new Refusal(416, `the file has only ${grouped(size)} bytes`, { 'content-range': `bytes */${size}` })
+    throw new HttpRefusal(416, `the file has only ${grouped(size)} bytes`, { 'content-range': `bytes */${size}` })
   return [start, first && last ? Math.min(size, Number(last) + 1) : size]
 }

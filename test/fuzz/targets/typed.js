@@ -8,7 +8,7 @@ import { parseLayers, parseRate, parseSize, parseTime } from '../../../dist/cli/
 import { checkPath } from '../../../dist/dag/names.js'
 import { EinsumExpression } from '../../../dist/einsum/index.js'
 import { contactAt, nameOf, parseAddress, portOf } from '../../../dist/host/address.js'
-import { Refusal } from '../../../dist/mirror/refusal.js'
+import { HttpRefusal } from '../../../dist/mirror/refusal.js'
 import { pathsOf, rangeOf, routeOf } from '../../../dist/mirror/request.js'
 import { parseHubName } from '../../../dist/origin/hub/name.js'
 import { exactly } from '../../../dist/origin/hub/pick.js'
@@ -44,7 +44,7 @@ const request = (read) => async (text) => {
   try {
     return await read(text)
   } catch (error) {
-    if (!(error instanceof Refusal && error.status >= 400 && error.status < 500)) throw error
+    if (!(error instanceof HttpRefusal && error.status >= 400 && error.status < 500)) throw error
     assert.match(error.headers['x-error-message'], /^[ -~]*$/)
     return false
   }
