@@ -1,20 +1,20 @@
-/** What may be saved up. It spans two ticks, so that a late tick loses nothing. */
+/** Unused allowance is saved up for this long. It spans two ticks, so that a late tick loses nothing. */
 const BURST_MS = 200
-/** A model that has not asked again for this long has been closed. */
+/** A waiting model that has not asked again for this long is taken to be closed, and loses its place. */
 const PLACE_KEPT_MS = 500
 
 /**
  * A peer's limit on what it asks of other peers, shared evenly between the models that want more.
- * A block is asked for whole and paid off afterwards, so a rate far below a block a second works too.
+ * A block is asked for whole and leaves the balance in debt, so a rate far below one block a second works too.
  */
 export class Allowance {
   readonly bytesPerMs: number
   readonly #burstBytes: number
-  /** How far each model has come, on a scale that all share (start-time fair queueing). */
+  /** The bytes that each model has been granted, as virtual time in start-time fair queueing. */
   readonly #served = new WeakMap<object, number>()
   /** When each waiting model was last refused. */
   readonly #waiting = new Map<object, number>()
-  /** Where a model that has been idle joins that scale. */
+  /** The virtual time at which a model starts again after it has been idle, so that it saves nothing up. */
   #floorBytes = 0
   #balanceBytes = 0
   #filledAt: number | undefined

@@ -7,8 +7,9 @@ import { type Flight, type Source, STALL_MS, UNHEALTHY_TIER } from './source.js'
 const LOOKAHEAD = 64
 /** Rarest first looks at this many of a source's blocks, picked at random... */
 const RARITY_SAMPLE = 24
-/** ...or at this many where hints say which are worth finding. */
+/** ...or at this many if the source sends `spread` hints, since few blocks may be left that nobody has asked for. */
 const HINTED_SAMPLE = 128
+/** Added to the time for which a `spread` hint is believed. */
 const HINT_MARGIN_MS = 1000
 /** A bulk window is refilled once this share of it is free, which spares a message for every block. */
 const REFILL_SHARE = 0.25
@@ -22,12 +23,12 @@ function byPreference<Tag>(a: Source<Tag>, b: Source<Tag>): number {
 
 /** One pass that decides whom to ask for what. */
 export class Assignment<Tag> {
-  /** Whether a block would have been asked for but for the allowance. */
+  /** Whether a block was not asked for because of the download limit. */
   isPaced = false
   readonly #ledger: Ledger<Tag>
   readonly #now: number
   readonly #random: () => number
-  /** Those that have a wanted block. */
+  /** The sources that have a wanted block. */
   readonly #sources: Source<Tag>[] = []
   /** Those of them whose bulk window is due to be refilled, best first. */
   readonly #refilling: Source<Tag>[] = []
@@ -102,7 +103,7 @@ export class Assignment<Tag> {
   }
 
   #muchSooner(flight: Flight<Tag>, expectedMs: number, totalBytesPerMs: number): Source<Tag> | undefined {
-    // A cancel seldom comes in time, so a move costs a block. A bulk block is worth that only if it would come last.
+    // A cancel seldom comes in time, so a moved block is sent twice. For a bulk demand, only its last block is worth that.
     const isLate = (other: Source<Tag>): boolean =>
       !flight.bulk ||
       flight.source.isStalled ||
@@ -120,7 +121,7 @@ export class Assignment<Tag> {
     )
   }
 
-  /** Whether a lower tier has the block, is not stalled, and will meet the deadline or do no worse than `source`. */
+  /** A source is shadowed if one of a lower tier has the block, is not stalled, and will meet the deadline or do no worse. */
   #isShadowed(
     source: Source<Tag>,
     block: number,
@@ -214,11 +215,11 @@ export class Assignment<Tag> {
     return !isShadowed
   }
 
-  /** The rarest block on offer, or -1. With nobody to trade with it is the first, which is kindest to the disks. */
+  /** The rarest block on offer, or -1. With only one source it is the first, so that the disks work in order. */
   #pick(demand: Demand<Tag>, source: Source<Tag>, offers: BlockList): number {
     const inOrder = !source.isRemote || (this.#hasOneRemote && source.spread.size === 0)
     const sample = inOrder ? 1 : source.spread.size > 0 ? HINTED_SAMPLE : RARITY_SAMPLE
-    // By then a block that another peer asked for would have come on offer, so that peer has gone or kept it.
+    // A hint expires when the peer that asked for the block should have offered it. That peer has left, or is no neighbour.
     const hintMs = HINT_MARGIN_MS + 2 * source.deliveryMs(BLOCK_BYTES)
     let best = -1
     let bestCopies = Number.POSITIVE_INFINITY

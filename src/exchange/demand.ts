@@ -63,9 +63,9 @@ export class Demand<Tag> implements Rank {
   readonly bulk: boolean
   readonly tag: Tag
   readonly blocks: number[]
-  /** For a demand in order: the blocks that may not have been asked for yet. */
+  /** For a demand that is not bulk: the blocks that may not have been asked for yet. */
   readonly unasked: BlockList
-  /** For a bulk demand: the same, for each `Source` that has them. */
+  /** For a bulk demand: the blocks that may not have been asked for yet, by the `Source` that offers them. */
   readonly offers = new Map<object, BlockList>()
   missingBytes = 0
   /** How long it has waited since it was made or last got a block. */

@@ -1,13 +1,13 @@
 const FAILURE_WEIGHT = 0.3
 const SUCCESS_WEIGHT = 0.1
 const RATE_WEIGHT = 0.2
-/** Two failures in a row reach it. */
+/** Two failures in a row are enough to reach this. */
 const UNHEALTHY_ERROR_RATE = 0.5
 const FORGIVEN_ERROR_RATE = 0.05
 const FIRST_REST_MS = 10_000
 const LONGEST_REST_MS = 300_000
 
-/** How one peer has done, over all its sessions. */
+/** How reliable and how fast one peer has been, over all its sessions. */
 export class Health {
   /** Undefined until it has sent blocks. */
   bytesPerMs: number | undefined
@@ -32,7 +32,7 @@ export class Health {
     this.#succeeded()
   }
 
-  /** One that is grave is enough to have the peer left out. */
+  /** A single grave failure makes the peer unhealthy. */
   failed(now: number, isGrave = false): void {
     this.errorRate += FAILURE_WEIGHT * (1 - this.errorRate)
     if (isGrave) this.errorRate = Math.max(this.errorRate, UNHEALTHY_ERROR_RATE)

@@ -13,7 +13,7 @@ export interface Credit {
 export type Request<Tag> =
   { type: 'want'; source: Source<Tag>; want: Want } | { type: 'cancel'; source: Source<Tag>; blocks: number[] }
 
-/** Wanted blocks: not yet asked for though some source has them, asked of a source, and had by none. */
+/** Counts of wanted blocks. `waiting`: some source has them. `bound`: they have been asked for. `lost`: no source has them. */
 export type Census = Record<Level, { waiting: number; bound: number; lost: number }>
 
 function pushTo<Key, Value>(lists: Map<Key, Value[]>, key: Key, value: Value): void {
@@ -74,12 +74,12 @@ export class Ledger<Tag> {
     return this.#allowance?.admits(this, now) ?? true
   }
 
-  /** A flight is charged while it lasts, and a block for good when it arrives, whether or not it is still wanted. */
+  /** Counts bytes against the download limit: a want while it is outstanding, and any block that arrives for good. */
   charge(source: Source<Tag>, bytes: number): void {
     if (source.isRemote) this.#allowance?.charge(this, bytes)
   }
 
-  /** Returns whether that is news. */
+  /** Returns whether the source's flag for the block has changed. */
   setHas(source: Source<Tag>, block: number, has: 0 | 1): boolean {
     const change = has - source.has[block]
     source.has[block] = has
@@ -109,7 +109,7 @@ export class Ledger<Tag> {
     if (flight !== undefined && compareRanks(demand, flight.demand) < 0) this.rerank(flight, demand)
   }
 
-  /** Leaves the block to these waiters alone, and withdraws or lowers its want to suit. */
+  /** Replaces the block's waiters with some of them. Its want is cancelled, or lowered in rank, to match. */
   keepWaiters(block: number, waiters: Demand<Tag>[]): void {
     this.#setWaiters(block, waiters)
     const flight = this.#flights[block]
@@ -133,7 +133,7 @@ export class Ledger<Tag> {
     if (!this.#unsent.has(flight)) this.#reranked.add(flight)
   }
 
-  /** Ends a flight that its source knows to be over. */
+  /** Ends a flight without a message, because the source has sent the block or dropped the want. */
   land(flight: Flight<Tag>): void {
     flight.source.flights.delete(flight.block)
     this.#flights[flight.block] = undefined
@@ -142,7 +142,7 @@ export class Ledger<Tag> {
     this.#reranked.delete(flight)
   }
 
-  /** Ends a flight and tells its source. */
+  /** Ends a flight, and has a cancel sent to its source. */
   withdraw(flight: Flight<Tag>): void {
     if (!this.#unsent.has(flight)) pushTo(this.#cancelled, flight.source, flight.block)
     this.land(flight)
@@ -158,7 +158,7 @@ export class Ledger<Tag> {
     }
   }
 
-  /** Brings back the offers that a lower tier shadowed, to be judged again. */
+  /** Restores the offers that were dropped because a lower tier had the block, so that they are judged again. */
   reoffer(demands: Iterable<Demand<Tag>>): void {
     const shadowed = [...this.sources].filter(({ wasShadowed }) => wasShadowed)
     for (const source of shadowed) source.wasShadowed = false

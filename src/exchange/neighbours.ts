@@ -2,9 +2,9 @@
 
 /** A peer that wants blocks dials until it has this many... */
 export const WANTED_NEIGHBOURS = 16
-/** ...or this many while it is starved, which still leaves room for those who dial it. */
+/** ...or this many while none of them has a block for it. That still leaves room for the peers that dial it. */
 const STARVED_NEIGHBOURS = 18
-/** An uplink is shared between neighbours, so a peer with far fewer than those around it falls behind. Keep these close. */
+/** Each uplink is shared between neighbours, so a peer with far fewer than others falls behind. Keep the three limits close. */
 export const MAX_NEIGHBOURS = 24
 export const MAX_PEERS_TOLD = 16
 
@@ -17,11 +17,12 @@ const JUST_MOVED_SHARE = 1 / 8
 const NEEDY_RETRY = { firstMs: 6000, lastMs: 1000 }
 const FED_RETRY = { firstMs: 15_000, lastMs: 120_000 }
 
+/** What decides which neighbour gives way to a newcomer. */
 export interface Standing {
   ageMs: number
-  /** Since a block moved either way, or since the session began if none has. */
+  /** The time since a block moved either way, or since the session began if none has. */
   idleMs: number
-  /** Both ends have everything. */
+  /** Whether both ends have every block. */
   isSpent: boolean
 }
 
@@ -30,7 +31,7 @@ export function dialsWanted(neighbours: number, isStarved: boolean): number {
   return Math.max(0, (isStarved ? STARVED_NEIGHBOURS : WANTED_NEIGHBOURS) - neighbours)
 }
 
-/** Whether a newcomer is let in, and who must go for it. */
+/** Whether a newcomer is admitted, and which neighbour must leave to make room. */
 export function makeRoom<N>(
   neighbours: N[],
   standingOf: (neighbour: N) => Standing,
@@ -40,7 +41,7 @@ export function makeRoom<N>(
   const byIdleness = neighbours
     .map((neighbour) => ({ neighbour, ...standingOf(neighbour) }))
     .sort((a, b) => b.idleMs - a.idleMs)
-  // A turn ends only once it has brought a block, and just after one, when little of the next is thrown away.
+  // A busy neighbour is evicted only just after a block has moved, so that little of its next block is thrown away.
   const hasHadTurn = ({ ageMs, idleMs }: Standing): boolean => ageMs >= TURN_MS && idleMs < ageMs * JUST_MOVED_SHARE
   const leaver =
     byIdleness.find(({ isSpent }) => isSpent) ??
@@ -50,8 +51,8 @@ export function makeRoom<N>(
 }
 
 /**
- * When to dial a ticket's peer again. `failures` counts the times in a row that it was full or evicted us, from 1.
- * A needy peer, which is starved or alone, tries more often the longer it has waited, so that turns go roughly in order.
+ * How long to wait before dialling a full peer again. `failures` counts the times in a row that it had no room, from 1.
+ * A needy peer, which has no source, tries more often the longer it has waited, so that peers get in roughly in order.
  */
 export function retryMs(failures: number, isNeedy: boolean, random: () => number): number {
   const factor = 2 ** Math.max(0, failures - 1)

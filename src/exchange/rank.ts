@@ -27,14 +27,14 @@ export interface Rank {
   arrival: number
 }
 
-/** Negative if `a` goes first. Size has no say. */
+/** Negative if `a` goes first. The size of a want does not matter. */
 export function compareRanks(a: Rank, b: Rank): number {
   if (a.priority !== b.priority) return b.priority - a.priority
   if (a.deadline !== b.deadline) return a.deadline < b.deadline ? -1 : 1
   return a.order - b.order || a.arrival - b.arrival
 }
 
-/** A priority as the deadline lifts it, given how long the fetch is expected to take. */
+/** A priority, raised as its deadline comes near. `fetchMs` is how long the fetch is expected to take. */
 export function lifted(priority: number, msLeft: number, fetchMs: number): number {
   if (msLeft < 0) return Math.max(priority, LEVELS.critical)
   const slackMs = msLeft - fetchMs
@@ -42,7 +42,7 @@ export function lifted(priority: number, msLeft: number, fetchMs: number): numbe
   return slackMs < HIGH_SLACK_MS ? Math.max(priority, LEVELS.high) : priority
 }
 
-/** The oldest want earns one byte for this many that overtake it, which is one sixteenth of all. */
+/** The oldest want is owed one byte for every so many bytes that overtake it. That gives it a sixteenth of all bytes. */
 const OVERTAKES_PER_BYTE = 15
 
 /** Wants in rank order, except that the oldest gets its share of the bytes, so that nothing starves. */
@@ -51,7 +51,7 @@ export class RankedQueue<Want extends Rank> {
   readonly #byAge = new Heap<Want>((a, b) => a.arrival - b.arrival)
   #owedBytes = 0
 
-  /** Whose turn it is. */
+  /** The want to serve next. */
   get next(): Want | undefined {
     return this.#owedBytes >= BLOCK_BYTES ? this.#byAge.first : this.#byRank.first
   }

@@ -64,7 +64,7 @@ export class ReadAhead {
     if (++this.#unreadBlocks >= this.#marks.highBlocks) this.#isPaused = true
   }
 
-  /** The consumer has come to these bytes, of which so many blocks had arrived. */
+  /** The consumer now reads or awaits these bytes, so they no longer count. `arrivedBlocks` of them had arrived unread. */
   reached(bytes: number, arrivedBlocks: number): void {
     this.asked(-bytes)
     this.#unreadBlocks -= arrivedBlocks

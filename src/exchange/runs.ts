@@ -1,33 +1,31 @@
+import * as varint from 'uint8-varint'
 import { grouped, TensorSwapError } from '../errors.js'
 
 const MAX_VARINT_BYTES = 5
 
 /** Block numbers as pairs of varints, first block and count. Their order is kept. */
 export function encodeRuns(blocks: readonly number[]): Uint8Array<ArrayBuffer> {
-  const bytes: number[] = []
-  const write = (value: number): void => {
-    let rest = value
-    for (; rest >= 0x80; rest >>>= 7) bytes.push((rest & 0x7f) | 0x80)
-    bytes.push(rest)
-  }
+  const values: number[] = []
   for (let start = 0, end = 1; start < blocks.length; start = end++) {
     while (end < blocks.length && blocks[end] === blocks[end - 1] + 1) end++
-    write(blocks[start])
-    write(end - start)
+    values.push(blocks[start], end - start)
   }
-  return Uint8Array.from(bytes)
+  const bytes = new Uint8Array(values.reduce((sum, value) => sum + varint.encodingLength(value), 0))
+  let at = 0
+  for (const value of values) {
+    varint.encodeUint8Array(value, bytes, at)
+    at += varint.encodingLength(value)
+  }
+  return bytes
 }
 
-/** Refuses a block that the model lacks, and more than `most` blocks. */
+/** Throws on a block number that the model does not have, and on more than `most` blocks. */
 export function decodeRuns(bytes: Uint8Array, blockCount: number, most = blockCount): number[] {
   let at = 0
   const read = (): number => {
-    let value = 0
-    for (let index = 0; index < MAX_VARINT_BYTES && at < bytes.length; index++) {
-      const byte = bytes[at++]
-      value += (byte & 0x7f) * 2 ** (7 * index)
-      if (byte < 0x80) return value
-    }
+    const start = at
+    while (bytes[at] >= 0x80) at++
+    if (at++ < Math.min(bytes.length, start + MAX_VARINT_BYTES)) return varint.decodeUint8Array(bytes, start)
     throw new TensorSwapError('PROTOCOL_ERROR', 'a run of blocks is malformed')
   }
   const blocks: number[] = []

@@ -11,7 +11,7 @@ export const MAX_TICK_MS = 250
 /** Looking for what a demand lacks costs a pass over its blocks, so it is not done at every tick. */
 const RECHECK_MS = 1000
 const STARVED_AFTER_MS = 1000
-/** Bytes that never end in a wanted block count as progress only up to here. It covers a frame on every lane. */
+/** Bytes that never end in a wanted block count as progress only up to here. That is room for a frame on every lane. */
 const MAX_USELESS_BYTES = 64 * BLOCK_BYTES
 
 export interface SchedulerOptions {
@@ -32,7 +32,7 @@ export type Action<Tag> =
   /** The source has sent nothing for half the timeout, so a new connection to it is worth a try. */
   | { type: 'silent'; source: Source<Tag> }
 
-/** The receiver's side of one model. Events and the time go in, and actions come out of `poll`. It does no I/O. */
+/** Decides which blocks of one model to ask of which source. Events and the time go in, and actions come out of `poll`. It does no I/O. */
 export class Scheduler<Tag> {
   readonly #options: SchedulerOptions
   readonly #ledger: Ledger<Tag>
@@ -42,9 +42,9 @@ export class Scheduler<Tag> {
   #arrivals = 0
   #tickedAt: number | undefined
   #hasTicked = false
-  /** How long no wanted block has come. */
+  /** How long it has been since a wanted block came. */
   #blockAgoMs = 0
-  /** How long no block has come on offer for the first time. */
+  /** How long it has been since a peer offered a block that no source had offered before. */
   #nothingNewMs = 0
   /** How long blocks have been wanted that no healthy peer had. */
   #unfedMs = 0
@@ -63,7 +63,7 @@ export class Scheduler<Tag> {
     return this.#demands
   }
 
-  /** Whether other neighbours are worth looking for. */
+  /** Whether blocks have been wanted for a while that no healthy source has, so that more neighbours are worth seeking. */
   get isStarved(): boolean {
     return this.#unfedMs >= STARVED_AFTER_MS && this.#ledger.wantedCount > 0
   }
@@ -72,7 +72,7 @@ export class Scheduler<Tag> {
     return this.#ledger.census()
   }
 
-  /** A rate that is known from earlier replaces the first guess. */
+  /** `bytesPerMs` is its rate in earlier sessions, which replaces the first guess. */
   addSource(tier = 0, bytesPerMs?: number): Source<Tag> {
     const source = new Source<Tag>(this.#options.lengths.length, tier, bytesPerMs)
     this.#ledger.sources.add(source)
@@ -271,7 +271,7 @@ export class Scheduler<Tag> {
     }
   }
 
-  /** Waiting behind other demands is not being stuck: either everything is silent, or nobody has what it lacks. */
+  /** A demand is stuck if every source is silent, or none has what it lacks. Waiting behind other demands does not count. */
   #giveUpIfStuck(demand: Demand<Tag>): void {
     const { timeoutMs } = this.#options
     // Part of a block counts only while its source lasts, or a link that always breaks in mid-block would never fail.

@@ -63,7 +63,7 @@ export class SendQueue {
 
   /** Removes and returns the next blocks to send: as many as fit in `maxBytes`, and at least one if any is queued. */
   take(maxBytes: number, now: number): number[] {
-    // The receiver, which knows its rate, sends lifts too. These reach wants of a receiver that is busy computing.
+    // The receiver raises priorities too, by reranking, but it cannot while its main thread is busy computing.
     for (const entry of this.#withDeadline) {
       const priority = lifted(entry.priority, entry.deadline - now, 0)
       if (priority !== entry.priority) this.#queue.setPriority(entry, priority)

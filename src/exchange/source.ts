@@ -4,14 +4,14 @@ import { MAX_WANTED_BLOCKS } from './send-queue.js'
 
 /** The tier of this peer's own disk. */
 export const LOCAL_TIER = -1
-/** The tier of a last resort. */
+/** The tier of an unhealthy peer, which is asked only as a last resort. */
 export const UNHEALTHY_TIER = Number.MAX_VALUE
 
 /** A source that has had wants and sent nothing for this long no longer keeps higher tiers from being asked... */
 export const STALL_MS = 2000
 /** ...until it sends something, or has been left alone for this long. */
 const STALL_MEMORY_MS = 10_000
-/** One block in transit while the next is asked for. */
+/** The smallest window: one block is in transit while the next is asked for. */
 const MIN_WINDOW_BYTES = 2 * BLOCK_BYTES
 /** What a bulk window covers beyond two round trips: thread hand-overs and pauses at both ends. */
 const BULK_HORIZON_MS = 100
@@ -36,9 +36,9 @@ export interface Flight<Tag> {
   demand: Demand<Tag>
 }
 
-/** When a source last said that another peer had asked it for each block. */
+/** For each block, when a source last said in a `spread` hint that another peer had asked for it. */
 class Spread {
-  /** As of the last tick. */
+  /** The source's own clock, which only ticks advance. */
   clockMs = 0
   readonly #toldAt = new Map<number, number>()
 
@@ -60,7 +60,7 @@ export class Source<Tag> {
   readonly has: Uint8Array
   /** Blocks that the source says others have already asked it for, and which will soon be less rare. */
   readonly spread = new Spread()
-  /** In the order asked. */
+  /** By block, in the order in which they were asked for. */
   readonly flights = new Map<number, Flight<Tag>>()
   /** Lower tiers are preferred. Change it with `Scheduler.setTier`. */
   tier: number
@@ -68,7 +68,7 @@ export class Source<Tag> {
   count = 0
   /** How many of those are wanted. */
   wantedCount = 0
-  /** Whether an offer of its was dropped because a lower tier had the block. */
+  /** Whether one of its offers was dropped because a lower tier had the block. */
   wasShadowed = false
   roundTripMs = 0
   bulkBytes = 0

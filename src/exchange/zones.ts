@@ -18,7 +18,7 @@ export function isCost(perGb: unknown): boolean {
   return typeof perGb === 'number' && perGb >= 0 && perGb <= MAX_COST_PER_GB
 }
 
-/** A peer that names no zone is outside every named one. Between two such peers, only a price shows a border. */
+/** A peer that names no zone is outside every named one. Two such peers are in different zones only if the sender names a cost. */
 export function crossesZones(from: Place, to: Place): boolean {
   return from.zone !== to.zone || (from.zone === undefined && from.egressCostPerGb > 0)
 }

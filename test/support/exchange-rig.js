@@ -2,7 +2,7 @@ import { Scheduler } from '../../dist/exchange/scheduler.js'
 import { SendQueue } from '../../dist/exchange/send-queue.js'
 import { seededRandom } from './random.js'
 
-/** The shipping scheduler and send queues, joined by links that exist only on a virtual clock of milliseconds. */
+/** The real scheduler and send queues, joined by links that exist only on a virtual clock of milliseconds. */
 export class Rig {
   now = 0
   /** Every block that has arrived: `{ at, block, peer }`. */
