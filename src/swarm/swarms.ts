@@ -63,7 +63,7 @@ export class Swarms {
     const entry = this.#entries.get(key) ?? { swarm: new Swarm(this.#options, this.#shared, root, secret), users: 0 }
     this.#entries.set(key, entry)
     entry.users++
-    this.#idleTimer ??= startTicks(IDLE_TICK_MS, (now, elapsedMs) => this.#tickIdle(now, elapsedMs))
+    this.#startIdleTimer()
     for (const contact of this.#options.named) entry.swarm.contacts.add(contact, true)
     const release = async (): Promise<void> => {
       if (--entry.users > 0) return
@@ -104,9 +104,12 @@ export class Swarms {
     await Promise.allSettled(this.all.map((swarm) => swarm.close()))
   }
 
-  #tickIdle(now: number, elapsedMs: number): void {
-    this.#shared.standby.tick(now, elapsedMs)
-    for (const { swarm } of this.#entries.values()) swarm.tickIfIdle(now, elapsedMs)
+  /** A closure made in `hold` would keep that call's swarm in memory for as long as the timer runs. */
+  #startIdleTimer(): void {
+    this.#idleTimer ??= startTicks(IDLE_TICK_MS, (now, elapsedMs) => {
+      this.#shared.standby.tick(now, elapsedMs)
+      for (const { swarm } of this.#entries.values()) swarm.tickIfIdle(now, elapsedMs)
+    })
   }
 
   #stopIdleTimer(): void {
