@@ -69,7 +69,10 @@ export abstract class Mesh<State> implements Admitter {
     this.#options = options
     this.contacts = this.newContacts()
     this.search = new Search(peer.finder, this.contacts, secret, about)
-    for (const contact of peer.named) this.contacts.add(contact)
+    // Dialling may read the subclass's `isNeedy`, which does not work until the subclass's constructor has run.
+    queueMicrotask(() => {
+      for (const contact of peer.named) this.contacts.add(contact)
+    })
     this.#timer = startTicks(tickMs, (now, elapsedMs) => this.#tick(now, elapsedMs))
   }
 
