@@ -124,7 +124,7 @@ export class Locator {
     const stage = (dir: string, files: RepoFile[]): Promise<void> =>
       this.#stage(covering as CatalogEntry, dir, files).catch((error) => this.#fallBackToHub(error))
     await this.#cache.fill(tree, files, {
-      startProgress: (totalBytes) => progressCounter(totalBytes, this.#options.onProgress),
+      onTotalBytes: (totalBytes) => progressCounter(totalBytes, this.#options.onProgress),
       stage: covering && !openFromTeam ? stage : undefined,
     })
     await this.#cache.ref.write(resolution, resolved.source === 'hub')

@@ -19,7 +19,7 @@ const DOWNLOADS_AT_ONCE = 8
 
 export interface FillOptions {
   /** It is told how many bytes are to be fetched, and returns a function that counts them as they come. */
-  startProgress: (totalBytes: number) => (bytes: number) => void
+  onTotalBytes: (totalBytes: number) => (bytes: number) => void
   /** Puts files in a folder by some other way than the Hub. What it leaves out, or gets wrong, is downloaded. */
   stage?: (dir: string, files: RepoFile[]) => Promise<void>
 }
@@ -161,12 +161,12 @@ export class RepoCache {
   }
 
   async #fetch(commit: string, cached: CachedSnapshot, files: RepoFile[], options: FillOptions): Promise<void> {
-    const { stage, startProgress } = options
+    const { stage, onTotalBytes } = options
     const largestFirst = files.toSorted((a, b) => b.size - a.size)
     const staging = join(this.#locks, 'staging')
     if (files.length > 0) await stage?.(staging, largestFirst)
     await mkdir(join(this.#folder, 'blobs'), { recursive: true })
-    const count = startProgress(files.reduce((sum, { size }) => sum + size, 0))
+    const count = onTotalBytes(files.reduce((sum, { size }) => sum + size, 0))
     const failed = new AbortController()
     const access = { ...this.#access, signal: AbortSignal.any([this.#access.signal, failed.signal]) }
     const fetchOne = async (file: RepoFile): Promise<void> => {
