@@ -23,8 +23,10 @@ export const AnyMessage = {
   decode: (bytes) => Object.assign({}, ...families.map((family) => family.decode(bytes))),
 }
 
-/** Hands every message of a MessageStream to `onMessage`, in a form such as `{ ping: 1 }`. */
+const WholeMessage = { decode: (bytes) => ({ whole: AnyMessage.decode(bytes) }) }
+
+/** Hands every message of a MessageStream to `onMessage`, as in `{ ping: 1 }`. A later call replaces this one. */
 export function listenToAll(stream, onMessage, onClosed) {
-  stream.on({ decode: (bytes) => ({ whole: AnyMessage.decode(bytes) }) }, { whole: onMessage })
+  stream.on(WholeMessage, { whole: onMessage })
   stream.listen(onClosed)
 }
