@@ -82,7 +82,7 @@ export const GROUP = {
     }
   },
   'group-frames'() {
-    const frameOf = (kind, bodyBytes) => compose(new FramePool(), { kind, step: 3 }, bodyBytes).bytes.fill(0, 24)
+    const frameOf = (kind, bodyBytes) => compose(new FramePool(), { kind, step: kind }, bodyBytes).bytes.fill(0, 24)
     return {
       seeds: [Buffer.concat([frameOf(0, 0), frameOf(Kind.begin, BEGIN_BYTES), frameOf(Kind.vote, 3)])],
       mutate: bytewise,
