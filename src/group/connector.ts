@@ -155,8 +155,7 @@ export class Connector implements Admitter {
     const { network, secret, seat } = this.#options
     const { peerErrors } = this
     const admitter = { keys: [keyOf(secret, target)], featuresFor: () => features }
-    const attempt = { dialer: network, admitter, peerErrors, contact, takesStrangers: false, signal }
-    const reached = await reach({ ...attempt, onAddresses: () => {} })
+    const reached = await reach({ dialer: network, admitter, peerErrors, contact, signal })
     if (Array.isArray(reached)) return hasRefused(contact, reached)
     if (!('stream' in reached)) return false
     reached.stream.send(GroupMessage, { groupHello: helloOf(seat as string, network.host.contact) })
