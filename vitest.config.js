@@ -11,7 +11,7 @@ const SLOW = [
   'test/model/weight-files.test.js',
   'test/peer/{limits,share}.test.js',
   'test/session/finding.test.js',
-  'test/swarm/{coding,faults,swarm}.test.js',
+  'test/swarm/{coding,faults,standby,swarm}.test.js',
   'test/team/catalog.test.js',
   'test/bitswap/fetch.test.js',
   'test/channel/channel.test.js',

@@ -7,6 +7,7 @@ import { parseArgs } from 'node:util'
 import { chunks } from './chunks.js'
 import { churn } from './churn.js'
 import { codec, coded, delta } from './coding.js'
+import { idle } from './idle.js'
 import { cpu, start } from './overhead.js'
 import { token, weights } from './python.js'
 import { hook } from './python-reduce.js'
@@ -48,6 +49,7 @@ const BENCHMARKS = {
   scale,
   counts,
   churn,
+  idle,
 }
 
 const { values, positionals } = parseArgs({ options: { draw: { type: 'boolean' } }, allowPositionals: true })

@@ -1,5 +1,6 @@
-// Checks what Biome cannot: the direction of imports (docs/internals/design.md, "Layers"), and exports that nothing uses.
-// It reads text, which is enough once Biome has formatted it. Usage: node scripts/check-source.js [repository]
+// Checks what Biome cannot: the direction of imports, import cycles, what front ends import, the size of folders, and
+// exports that nothing uses. CONTRIBUTING.md has the map of the folders. The check reads text, which is enough once
+// Biome has formatted it. Usage: node scripts/check-source.js [repository]
 import { existsSync, readdirSync, readFileSync } from 'node:fs'
 import { join, posix } from 'node:path'
 
@@ -27,6 +28,10 @@ const EXCEPTIONS = {
   'src/gradient/session.ts': ['node:stream'],
   'src/gradient/stream.ts': ['node:stream', 'setTimeout'],
 }
+/** All that a front end may import from the layers between `store` and itself. */
+const OPEN_TO_FRONT_ENDS = /^src\/(index\.ts|peer\/backend\/.*|store\/(home\/|machine\/)?[^/]+)$/
+const FIRST_FRONT_END = 'bridge'
+const MAX_FILES_SIDE_BY_SIDE = 25
 const USERS = ['src', 'test', 'bench', 'examples', 'scripts']
 
 const root = process.argv[2] ?? join(import.meta.dirname, '..')
@@ -40,32 +45,29 @@ function read(folder) {
 
 const texts = new Map(USERS.flatMap(read))
 const sources = [...texts.keys()].filter((path) => path.startsWith('src/'))
-/** The folders from `lane` to `peer` still import each other, so they count as one layer. */
-function rankOf(path) {
-  const rank = LAYERS.indexOf(path.split('/')[1])
-  return rank > LAYERS.indexOf('store') && rank <= LAYERS.indexOf('peer') ? LAYERS.indexOf('lane') : rank
-}
+const rankOf = (path) => LAYERS.indexOf(path.split('/')[1])
+const isFrontEnd = (path) => rankOf(path) >= LAYERS.indexOf(FIRST_FRONT_END)
+const isBehindBackend = (path) =>
+  rankOf(path) >= LAYERS.indexOf(FIRST_WITH_IO) && !isFrontEnd(path) && !OPEN_TO_FRONT_ENDS.test(path)
 
-/** `isEager`: it is run when the file is loaded. `target` is a file, a package, or undefined if it is computed. */
+/** Each is a file, a package, or undefined if its name is computed. Imports of types count too. */
 function importsOf(path) {
   const text = texts.get(path)
   const resolved = (name) => (name?.[0] === '.' ? posix.join(posix.dirname(path), name).replace(/\.js$/, '.ts') : name)
-  const stated = [...text.matchAll(/^(?:import|export)( type)? (?:[\w\s{},*$]+ from )?'(.+?)'/gm)]
+  const stated = [...text.matchAll(/^(?:import|export)(?: type)? (?:[\w\s{},*$]+ from )?'(.+?)'/gm)]
   const called = [...text.matchAll(/\bimport\(\s*(?:'(.+?)')?/g)]
-  return [
-    ...stated.map(([, isType, name]) => ({ target: resolved(name), isEager: !isType })),
-    ...called.map(([, name]) => ({ target: resolved(name), isEager: false })),
-  ]
+  return [...stated, ...called].map(([, name]) => resolved(name))
 }
 
 function* layerProblems(path) {
-  if (rankOf(path) < 0) return yield 'is in no layer; give it a place in LAYERS and in docs/internals/design.md'
-  const targets = importsOf(path).map(({ target }) => target)
+  if (rankOf(path) < 0) return yield 'is in no layer; give it a place in LAYERS and in CONTRIBUTING.md'
+  const targets = importsOf(path)
   if (targets.includes(undefined)) yield 'imports a computed name, which cannot be checked'
   const named = targets.filter((target) => target !== undefined)
   for (const target of named.filter((target) => target.endsWith('.ts'))) {
     if (!target.startsWith('src/')) yield `imports ${target}, which is outside src/`
     else if (rankOf(target) > rankOf(path)) yield `imports ${target}, which is in a later layer`
+    else if (isFrontEnd(path) && isBehindBackend(target)) yield `imports ${target}; a front end uses src/peer/backend/`
   }
   if (rankOf(path) >= LAYERS.indexOf(FIRST_WITH_IO)) return
   const packages = named.filter((target) => !target.endsWith('.ts') && !PURE_PACKAGES.test(target))
@@ -78,12 +80,19 @@ function cycles() {
   const visit = (path, trail) => {
     if (trail.includes(path)) found.push(`${[...trail.slice(trail.indexOf(path)), path].join(' -> ')} is a cycle`)
     else if (!done.has(path) && texts.has(path)) {
-      for (const { target, isEager } of importsOf(path)) if (isEager) visit(target, [...trail, path])
+      for (const target of importsOf(path)) visit(target, [...trail, path])
       done.add(path)
     }
   }
   for (const path of sources) visit(path, [])
   return found
+}
+
+function crowdedFolders() {
+  const folders = sources.filter((path) => !path.endsWith('/wire.ts')).map(posix.dirname)
+  const isCrowded = (folder) => folders.filter((other) => other === folder).length > MAX_FILES_SIDE_BY_SIDE
+  const crowded = [...new Set(folders)].filter(isCrowded)
+  return crowded.map((folder) => `${folder} has over ${MAX_FILES_SIDE_BY_SIDE} files side by side; split it by job`)
 }
 
 /** By name alone. A type may be exported only to be part of a signature, so its own file counts as a user of it. */
@@ -104,6 +113,7 @@ function unusedExports() {
 const problems = [
   ...sources.flatMap((path) => [...layerProblems(path)].map((problem) => `${path} ${problem}`)),
   ...cycles(),
+  ...crowdedFolders(),
   ...unusedExports(),
 ]
 for (const problem of problems) console.error(problem)

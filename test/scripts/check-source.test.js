@@ -9,11 +9,11 @@ function check(files) {
   return { status, problems: stderr.split('\n').filter(Boolean).sort() }
 }
 
-test('passes imports of earlier layers, and cycles that are only of types or are loaded later', () => {
+test('passes imports of earlier layers, and a front end that uses the backend', () => {
   const files = {
     'src/dag/a.ts': "// import 'node:fs'\nimport { createHash } from 'node:crypto'\nexport const a = 1\n",
-    'src/peer/b.ts': "import { a } from '../dag/a.js'\nimport './c.js'\n",
-    'src/peer/c.ts': "import type { B } from './b.js'\nawait import('./b.js')\n",
+    'src/peer/b.ts': "import { a } from '../dag/a.js'\n",
+    'src/cli/c.ts': "import '../peer/backend/b.js'\nimport '../store/home/h.js'\nimport '../dag/a.js'\n",
   }
   expect(check(files)).toEqual({ status: 0, problems: [] })
 })
@@ -38,7 +38,7 @@ test('names every way of breaking the layers', () => {
       'src/dag/io.ts uses Date, in a layer that does no I/O',
       'src/dag/io.ts uses fs/promises, in a layer that does no I/O',
       'src/dag/io.ts uses setTimeout, in a layer that does no I/O',
-      'src/fresh/x.ts is in no layer; give it a place in LAYERS and in docs/internals/design.md',
+      'src/fresh/x.ts is in no layer; give it a place in LAYERS and in CONTRIBUTING.md',
       'src/host/x.ts -> src/host/y.ts -> src/host/x.ts is a cycle',
       'src/host/y.ts exports idle, which no other file uses',
       'src/store/again.ts imports src/host/x.ts, which is in a later layer',
@@ -49,4 +49,24 @@ test('names every way of breaking the layers', () => {
       'src/store/value.ts imports src/host/x.ts, which is in a later layer',
     ],
   })
+})
+
+test('finds cycles of types and of imports that are loaded later', () => {
+  const files = {
+    'src/peer/a.ts': "import type { B } from './b.js'\n",
+    'src/peer/b.ts': "await import('./a.js')\n",
+  }
+  expect(check(files).problems).toEqual(['src/peer/a.ts -> src/peer/b.ts -> src/peer/a.ts is a cycle'])
+})
+
+test.each(['peer/peer', 'swarm/swarm', 'store/fetched/download'])('keeps front ends from importing %s', (name) => {
+  expect(check({ 'src/daemon/x.ts': `import type { X } from '../${name}.js'\n` }).problems).toEqual([
+    `src/daemon/x.ts imports src/${name}.ts; a front end uses src/peer/backend/`,
+  ])
+})
+
+test('allows 25 files side by side, and no more', () => {
+  const filesOf = (length) => Object.fromEntries(Array.from({ length }, (_, index) => [`src/dag/${index}.ts`, '']))
+  expect(check(filesOf(25)).problems).toEqual([])
+  expect(check(filesOf(26)).problems).toEqual(['src/dag has over 25 files side by side; split it by job'])
 })
