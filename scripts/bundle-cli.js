@@ -1,6 +1,6 @@
 // Bundles the command line into dist/command. Node takes longer to find and load libp2p's thousand small modules
-// than to fetch a small model. The library uses the installed packages, but for Noise. The worker thread, which has
-// none, is bundled for both.
+// than to fetch a small model. The library uses the installed packages, but for Noise and the text decoder, whose files
+// say why. The worker thread, which has none, is bundled for both.
 import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { build, transform } from 'esbuild'
@@ -42,14 +42,15 @@ await build({
 })
 
 const { dependencies } = JSON.parse(readFileSync('package.json', 'utf8'))
+const BUNDLED = ['@chainsafe/libp2p-noise', '@exodus/bytes']
 await build({
-  entryPoints: ['dist/host/noise.js'],
-  outfile: 'dist/host/noise.js',
+  entryPoints: ['dist/host/noise.js', 'dist/safetensors/decode-text.js'],
+  outdir: 'dist',
   allowOverwrite: true,
   bundle: true,
   format: 'esm',
   platform: 'node',
-  external: Object.keys(dependencies).filter((name) => name !== '@chainsafe/libp2p-noise'),
+  external: Object.keys(dependencies).filter((name) => !BUNDLED.includes(name)),
   plugins: [withoutWebAssembly],
 })
 

@@ -1,5 +1,5 @@
-import { getBOMEncoding } from '@exodus/bytes/encoding-lite.js'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
+import { getBOMEncoding } from './decode-text.js'
 import { quoted } from './header.js'
 
 const MAX_LISTED_SHARDS = 20
@@ -52,7 +52,7 @@ export function checkIndex(path: string, shards: Iterable<string>, paths: Readon
 function readWeightMap(bytes: Uint8Array, path: string): Record<string, unknown> {
   let index: unknown
   try {
-    // Editors on Windows add a byte-order mark. Unlike `legacyHookDecode`, this decoder refuses bytes that are not text.
+    // Editors on Windows add a byte-order mark. Unlike `decodeText`, this decoder refuses bytes that are not text.
     index = JSON.parse(new TextDecoder(getBOMEncoding(bytes) ?? 'utf-8', { fatal: true }).decode(bytes))
   } catch (cause) {
     throw bad(`${path} is not valid JSON (${messageOf(cause)}); download it again`, { cause })

@@ -1,4 +1,4 @@
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
+import { decodeText } from './decode-text.js'
 import { folderOf, isIndex, isSafetensors } from './index-file.js'
 import { ADAPTER_WEIGHTS, CONFIG, isHidden, type Loader, standardNames } from './weight-names.js'
 
@@ -22,7 +22,7 @@ const STRING_OR_ODD_FLOAT = /"[^"\\]*(?:\\.[^"\\]*)*"?|-?Infinity|NaN/g
 
 /** A config that no loader could parse says nothing. */
 export function parseWeightConfig(bytes: Uint8Array): WeightConfig {
-  const text = legacyHookDecode(bytes)
+  const text = decodeText(bytes)
   let config: Record<string, unknown> | null
   try {
     config = JSON.parse(text.replace(STRING_OR_ODD_FLOAT, (found) => (found.startsWith('"') ? found : 'null')))

@@ -1,6 +1,6 @@
 import { readFile } from 'node:fs/promises'
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { isWrongContent, TensorSwapError } from '../errors.js'
+import { decodeText } from '../safetensors/decode-text.js'
 import { isShallow } from '../safetensors/json-reader.js'
 import { ifPresent } from './disk-error.js'
 
@@ -10,7 +10,7 @@ export const FORMAT = 1
 /** Undefined if there is no such file. An editor may have saved it with a byte-order mark. */
 export async function readRecordText(path: string): Promise<string | undefined> {
   const bytes = await ifPresent(readFile(path))
-  return bytes && legacyHookDecode(bytes)
+  return bytes && decodeText(bytes)
 }
 
 /** Parses a stored JSON object, and refuses one from a later release. */

@@ -1,7 +1,7 @@
 import { BLOCK_BYTES, DIGEST_BYTES } from '../../dag/cut.js'
 import { throwIfAborted } from '../../errors.js'
 import { pMapDrained } from '../file-batches.js'
-import { usableMemoryBytes } from '../machine/capabilities.js'
+import { usableMemoryBytes } from '../machine/cgroup.js'
 import { batches } from './block-io.js'
 import type { BlockChecks } from './holding.js'
 

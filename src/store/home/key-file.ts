@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto'
 import { link, open } from 'node:fs/promises'
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { errnoOf, TensorSwapError } from '../../errors.js'
+import { decodeText } from '../../safetensors/decode-text.js'
 import { onDisk } from '../disk-error.js'
 import { writeAtomically } from '../durable.js'
 import { cleanWord } from '../saved-text.js'
@@ -11,7 +11,7 @@ const KEY_BYTES = 32
 export const MAX_KEY_FILE_BYTES = 1024
 
 export function keyIn(contents: Uint8Array): Uint8Array | undefined {
-  const word = cleanWord(legacyHookDecode(contents)).toLowerCase()
+  const word = cleanWord(decodeText(contents)).toLowerCase()
   const hex = word.startsWith(PREFIX) ? word.slice(PREFIX.length) : ''
   return hex.length === 2 * KEY_BYTES && /^[0-9a-f]+$/.test(hex) ? Buffer.from(hex, 'hex') : undefined
 }

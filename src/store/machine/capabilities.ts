@@ -54,11 +54,6 @@ export class MachineProbe {
   }
 }
 
-/** The memory that this process may use: the machine's, or the tightest limit of its container or job. */
-export async function usableMemoryBytes(root = '/'): Promise<number> {
-  return Math.min(totalmem(), (await memoryLimit(await findCgroups(root))).limitBytes)
-}
-
 let thisMachine: MachineProbe | undefined
 
 /** Never rejects: what cannot be read is taken to be absent. */

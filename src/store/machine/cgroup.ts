@@ -2,6 +2,7 @@
 // misses a limit on a parent group, such as a Slurm job's or a systemd slice's; `availableMemory` counts the page cache
 // as used; and on Node 20 `availableParallelism` ignores a CPU quota.
 import { readFile } from 'node:fs/promises'
+import { totalmem } from 'node:os'
 import { join, relative } from 'node:path'
 
 /** For each controller, the folders of this process's group and of every group above it that can be seen. */
@@ -81,4 +82,9 @@ export async function memoryLimit({ memory }: Cgroups): Promise<{ limitBytes: nu
     limitBytes: Math.min(...levels.map(({ limitBytes }) => limitBytes)),
     freeBytes: Math.min(...levels.map(({ freeBytes }) => freeBytes)),
   }
+}
+
+/** The memory that this process may use: the machine's, or the tightest limit of its container or job. */
+export async function usableMemoryBytes(root = '/'): Promise<number> {
+  return Math.min(totalmem(), (await memoryLimit(await findCgroups(root))).limitBytes)
 }

@@ -1,6 +1,6 @@
 import { readFile, stat } from 'node:fs/promises'
 import { posix } from 'node:path'
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
+import { decodeText } from '../../safetensors/decode-text.js'
 import { isReadByLoaders, isVocabulary } from '../../safetensors/file-roles.js'
 import { MAX_CONFIG_BYTES } from '../../safetensors/weight-config.js'
 import { PIPELINE_CONFIG } from '../../safetensors/weight-names.js'
@@ -33,7 +33,7 @@ export async function codeForLoaders(files: SourceFile[]): Promise<Set<string>> 
   // A set's loop also visits what is added meanwhile.
   for (const { name, path } of toRead) {
     const text = await onDisk(`read ${name}`, async () =>
-      (await stat(path)).size > MAX_CONFIG_BYTES ? '' : legacyHookDecode(await readFile(path)),
+      (await stat(path)).size > MAX_CONFIG_BYTES ? '' : decodeText(await readFile(path)),
     )
     for (const module of modulesNamedIn(name, text)) {
       const file = byName.get(posix.join(posix.dirname(name), `${module}.py`))

@@ -1,7 +1,7 @@
 // How to tell a file that gives access to something from a file of a model, by its name or by what it holds.
 
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { TensorSwapError } from '../../errors.js'
+import { decodeText } from '../../safetensors/decode-text.js'
 import { keyIn, MAX_KEY_FILE_BYTES } from '../home/key-file.js'
 
 /** Where well-known programs keep their credentials, as files or as folders. */
@@ -67,7 +67,7 @@ export function secretInText(text: string, end = text.length): string | undefine
 export function secretInFile(name: string, bytes: Uint8Array): string | undefined {
   if (bytes.length <= MAX_KEY_FILE_BYTES && keyIn(bytes) !== undefined)
     throw new TensorSwapError('BAD_PATH', `${name} is a team's key, which is never shared; move it or exclude it`)
-  const [text, original] = [legacyHookDecode(bytes), name.replace(COPY_MARKS, '')]
+  const [text, original] = [decodeText(bytes), name.replace(COPY_MARKS, '')]
   const isEnvFile = MAYBE_ENV_FILE.test(original) && !ENV_EXAMPLE.test(original) && ASSIGNMENT.test(text)
   return isEnvFile ? 'environment settings' : secretInText(text)
 }

@@ -1,6 +1,6 @@
 // Decides which of a share's files are searched for secrets, and how much of each is read.
 import { type FileHandle, open } from 'node:fs/promises'
-import { getBOMEncoding } from '@exodus/bytes/encoding-lite.js'
+import { getBOMEncoding } from '../../safetensors/decode-text.js'
 import { isVocabulary, isWeightsFile } from '../../safetensors/file-roles.js'
 import { isIndex, isSafetensors } from '../../safetensors/index-file.js'
 import { onDisk } from '../disk-error.js'
