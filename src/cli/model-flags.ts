@@ -9,12 +9,26 @@ export function withFilter(command: Command): Command {
     .option('--exclude <glob>', 'leave out the paths that match; repeatable', repeated)
 }
 
+export interface ShareFlags {
+  ticketFile?: string
+  public?: boolean
+  newSecret?: boolean
+  followLinks?: boolean
+}
+
 export function withShareFlags(command: Command): Command {
   return command
     .option('--ticket-file <path>', 'also write the ticket here, for its owner alone')
     .option('--public', 'serve the model to anyone who knows its root, Bitswap included')
     .option('--new-secret', 'make earlier tickets for this source useless')
     .option('--follow-links', 'follow links that lead out of the source and its Hub cache')
+}
+
+export interface PickFlags {
+  base?: string
+  overwrite?: boolean
+  layers?: string
+  tensors?: string[]
 }
 
 export function withPick(command: Command): Command {

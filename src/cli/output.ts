@@ -48,6 +48,12 @@ export class Output {
     else if (text !== undefined) process.stdout.write(`${printable(text)}\n`)
   }
 
+  /** Prints further lines of a result. Under `--json` its event has said it all, so they are left out. */
+  details(lines: string[]): void {
+    this.#clearBar()
+    if (!this.isJson) for (const line of lines) process.stdout.write(`${printable(line)}\n`)
+  }
+
   note(text: string): void {
     this.#clearBar()
     if (!this.isJson) process.stderr.write(`${loggable(text)}\n`)

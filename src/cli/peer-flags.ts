@@ -70,10 +70,15 @@ function list(flag: string, given: string[] | undefined): string[] | undefined {
   return given ?? setting(flag, undefined, (text) => text.split(/[\s,]+/).filter(Boolean))
 }
 
-export function parseSwitch(text: string, name: string): boolean {
+function parseSwitch(text: string, name: string): boolean {
   if (/^(1|true|yes|on)$/i.test(text)) return true
   if (/^(0|false|no|off)$/i.test(text)) return false
   throw badUsage(`${name} '${text}' is neither 1 nor 0`)
+}
+
+/** Whether a flag that takes no value is on, by itself or by its variable. */
+export function isOn(flag: string, given: boolean | undefined): boolean {
+  return given ?? setting(flag, undefined, parseSwitch) ?? false
 }
 
 function parsePort(text: string, name: string): number {

@@ -7,22 +7,12 @@ import type { FileFilter } from '../../index.js'
 import { isHubName, parseModel } from '../../peer/backend/inputs.js'
 import { cleanWord } from '../../store/saved-text.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
-import { MODEL, withFilter, withPick, withShareFlags } from '../model-flags.js'
+import { MODEL, type PickFlags, type ShareFlags, withFilter, withPick, withShareFlags } from '../model-flags.js'
 import type { Run } from '../output.js'
 import { checkIsModel, modelText, writeTicketFile } from '../tickets.js'
 import { badUsage, parseLayers, spelledSize } from '../units.js'
 
-interface AddFlags extends DaemonFlags, FileFilter {
-  output?: string
-  base?: string
-  layers?: string
-  tensors?: string[]
-  followLinks?: boolean
-  public?: boolean
-  newSecret?: boolean
-  overwrite?: boolean
-  ticketFile?: string
-}
+type AddFlags = DaemonFlags & FileFilter & PickFlags & ShareFlags & { output?: string }
 
 function refuse(given: Record<string, unknown>, what: string): void {
   const flag = Object.keys(given).find((name) => given[name] !== undefined)

@@ -6,7 +6,7 @@ import { Daemon } from '../../daemon/daemon.js'
 import { DaemonFolder } from '../../daemon/folder.js'
 import { type HttpServer, MAX_CONNECTIONS } from '../../daemon/listen.js'
 import { logTo } from '../../daemon/log.js'
-import { asTensorSwapError, type TensorSwapError } from '../../errors.js'
+import { asTensorSwapError } from '../../errors.js'
 import { checkMirrorAddress, serveMirror } from '../../mirror/mirror.js'
 import type { StartOptions } from '../../peer/backend/backend.js'
 import { createBackend } from '../../peer/backend/create.js'
@@ -15,7 +15,7 @@ import type { Home } from '../../store/home/home.js'
 import { RetriedTask } from '../../store/retried-task.js'
 import { type DaemonFlags, socketOf, withSocketFlag } from '../daemon-flags.js'
 import type { Run } from '../output.js'
-import { type PeerFlags, parseSwitch, peerOptionsOf, setting, withPeerFlags } from '../peer-flags.js'
+import { isOn, type PeerFlags, peerOptionsOf, setting, withPeerFlags } from '../peer-flags.js'
 import { badUsage } from '../units.js'
 
 interface ServeFlags extends PeerFlags, DaemonFlags {
@@ -27,8 +27,8 @@ interface ServeFlags extends PeerFlags, DaemonFlags {
 }
 
 function relayOptionsOf(flags: ServeFlags, hasTeam: boolean): { relay: boolean; relayOpen: boolean } {
-  const relayOpen = flags.relayOpen ?? setting('relay-open', undefined, parseSwitch) ?? false
-  const relay = relayOpen || (flags.relay ?? setting('relay', undefined, parseSwitch) ?? false)
+  const relayOpen = isOn('relay-open', flags.relayOpen)
+  const relay = relayOpen || isOn('relay', flags.relay)
   if (relay && !relayOpen && !hasTeam) {
     const ways = 'give --secret-file to relay for that team, or --relay-open to relay for anyone'
     throw badUsage(`--relay gives places only to its team, and this daemon has none; ${ways}`)
@@ -37,10 +37,6 @@ function relayOptionsOf(flags: ServeFlags, hasTeam: boolean): { relay: boolean; 
 }
 
 const log = logTo(process.stderr)
-
-function logFailure({ code, message }: TensorSwapError): void {
-  log('warning', message, { code })
-}
 
 /** Undefined if the home is too full for its first key. The daemon must start then too, so that `rm` can make room. */
 async function identityOf(home: Home, folder: DaemonFolder): Promise<StartOptions['identity']> {
@@ -56,8 +52,7 @@ async function identityOf(home: Home, folder: DaemonFolder): Promise<StartOption
 
 async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void> {
   const hubAddress = setting('hub', flags.hub, parseListenAddress)
-  if (hubAddress !== undefined)
-    checkMirrorAddress(hubAddress, flags.hubOpen ?? setting('hub-open', undefined, parseSwitch) ?? false)
+  if (hubAddress !== undefined) checkMirrorAddress(hubAddress, isOn('hub-open', flags.hubOpen))
   const warnings = new EventEmitter<{ warning: [string] }>().on('warning', (message) => log('warning', message))
   // Each download from the mirror is a stream, and its client would not wait in a queue. Memory has its own limit.
   const maxStreams = hubAddress === undefined ? undefined : MAX_CONNECTIONS
@@ -71,7 +66,10 @@ async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void>
   const socket = socketOf(flags)
   const httpAddress = setting('http', flags.http, parseListenAddress)
   const folder = await DaemonFolder.claim(home.path, signal)
-  const settling = new RetriedTask(() => folder.settle(), logFailure)
+  const settling = new RetriedTask(
+    () => folder.settle(),
+    ({ code, message }) => log('warning', message, { code }),
+  )
   const running = new Daemon(peer, folder.path, log)
   let closeControl: (() => void) | undefined
   let http: HttpServer | undefined

@@ -18,7 +18,7 @@ type ReportCheck = (name: string, status: 'ok' | 'warning' | 'failed', detail: s
 
 async function checkMachine(peer: Backend, report: ReportCheck, signal: AbortSignal): Promise<void> {
   const { home, lanes } = peer.settings
-  const threads = counted(peer.maxThreads, 'worker thread')
+  const threads = counted(peer.pool.maxThreads, 'worker thread')
   report('node', 'ok', `${process.version} on ${process.platform} ${process.arch}, up to ${threads}`)
   report('addon', addon ? 'ok' : 'warning', addon ? 'loaded' : `not in use: ${whyNoAddon}`)
   report('TLS', 'ok', addon?.TlsEngine ? `OpenSSL ${process.versions.openssl}, called by the addon` : 'node:tls')

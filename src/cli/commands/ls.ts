@@ -64,7 +64,7 @@ async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
     if (!isPath) {
       const text = await modelText(argument, signal)
       parseModel(text)
-      await peer.start({ signal: run.signal })
+      await peer.start({ signal: signal })
       if (!isHubName(text))
         return show(await (flags.tensors ? peer.open(text, { signal }) : peer.openFiles(text, { signal })))
       const meter = output.meter('fetching')

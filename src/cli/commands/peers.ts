@@ -36,11 +36,10 @@ async function peers(flags: PeersFlags, { output, signal }: Run): Promise<void> 
   const note = hasTeam ? undefined : NO_TEAM
   const asked = model && { root: model.root, bytes: model.bytes, strategy }
   output.result({ event: 'peers', team: hasTeam, note, ...asked, peers: listed, summary })
-  if (output.isJson) return
   const lines = [...peerTable(listed), summaryLine(summary)]
   if (model !== undefined)
     lines.push(`${listed.length} of them could hold ${model.root}, ${spelledSize(model.bytes)}; ranked by ${strategy}`)
-  for (const line of lines) output.result({ event: 'peers' }, line)
+  output.details(lines)
   if (note !== undefined) output.note(note)
 }
 

@@ -6,19 +6,14 @@ import { throwIfAborted } from '../../errors.js'
 import type { FileFilter, Share } from '../../index.js'
 import type { Backend } from '../../peer/backend/backend.js'
 import { isHubName, parseHubName, spelledAddress } from '../../peer/backend/inputs.js'
-import { withFilter, withShareFlags } from '../model-flags.js'
+import { type ShareFlags, withFilter, withShareFlags } from '../model-flags.js'
 import type { Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
 import { modelText, writeTicketFile } from '../tickets.js'
 import { badUsage, counted, spelledSize } from '../units.js'
 import { withPeer } from '../with-peer.js'
 
-interface ShareFlags extends PeerFlags, FileFilter {
-  followLinks?: boolean
-  newSecret?: boolean
-  public?: boolean
-  ticketFile?: string
-}
+type Flags = PeerFlags & FileFilter & ShareFlags
 
 /** The same source, home and host give the same identity, so that old tickets stay good. */
 async function startFor(source: string, peer: Backend, signal: AbortSignal): Promise<void> {
@@ -28,7 +23,7 @@ async function startFor(source: string, peer: Backend, signal: AbortSignal): Pro
   throwIfAborted(signal)
 }
 
-async function sharePath(path: string, flags: ShareFlags, peer: Backend, { output, signal }: Run): Promise<Share> {
+async function sharePath(path: string, flags: Flags, peer: Backend, { output, signal }: Run): Promise<Share> {
   const { include, exclude, followLinks } = flags
   const meter = output.meter('hashing')
   const source = await peer
@@ -39,7 +34,7 @@ async function sharePath(path: string, flags: ShareFlags, peer: Backend, { outpu
 }
 
 /** The peer starts first, to ask the team. */
-async function shareRepo(name: string, flags: ShareFlags, peer: Backend, { output, signal }: Run): Promise<Share> {
+async function shareRepo(name: string, flags: Flags, peer: Backend, { output, signal }: Run): Promise<Share> {
   const { include, exclude, newSecret } = flags
   await startFor(JSON.stringify([parseHubName(name), include, exclude]), peer, signal)
   const meter = output.meter('fetching')
@@ -47,7 +42,7 @@ async function shareRepo(name: string, flags: ShareFlags, peer: Backend, { outpu
   return peer.share(name, options).finally(meter.stop)
 }
 
-function share(argument: string, flags: ShareFlags, run: Run): Promise<void> {
+function share(argument: string, flags: Flags, run: Run): Promise<void> {
   const { output, signal } = run
   const { ticketFile } = flags
   return withPeer(peerOptionsOf(flags), run, async (peer) => {

@@ -42,15 +42,10 @@ async function status(flags: DaemonFlags & { watch?: boolean }, { output, signal
     const { peerId, models, bytes } = found
     const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent`
     output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
-    const lines = output.isJson
-      ? []
-      : [
-          ...crossZoneLines(found.crossZone),
-          ...models.map(modelLine),
-          ...found.channels.map(channelLine),
-          ...found.copies.map(copyLine),
-        ]
-    for (const line of lines) output.result({ event: 'status' }, line)
+    output.details(crossZoneLines(found.crossZone))
+    output.details(models.map(modelLine))
+    output.details(found.channels.map(channelLine))
+    output.details(found.copies.map(copyLine))
     if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
   } while (flags.watch && !signal.aborted && !output.hasLostReader)
 }

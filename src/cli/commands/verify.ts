@@ -5,10 +5,6 @@ import { describeTicket } from '../../peer/backend/inputs.js'
 import type { Run } from '../output.js'
 import { badUsage, counted, spelledSize } from '../units.js'
 
-interface VerifyFlags {
-  root?: string
-}
-
 function expectedRoot(text: string): string {
   try {
     return describeTicket(text).root
@@ -28,7 +24,7 @@ export async function verifyFolder(
   const { damage, shadows, filesNotWhole, ...verified } = verdict
   for (const { file, problem, tensors } of [...damage, ...shadows]) {
     output.result({ event: 'damaged', file, problem, tensors }, `${file} ${problem}`)
-    if (!output.isJson) for (const tensor of tensors) output.result({ event: 'damaged' }, `  tensor ${tensor}`)
+    output.details(tensors.map((tensor) => `  tensor ${tensor}`))
   }
   if (shadows.length > 0) {
     const problem = `${dir} has ${counted(shadows.length, 'file')} that would be loaded in place of the model's weights`
@@ -45,7 +41,7 @@ export async function verifyFolder(
   return verified
 }
 
-async function verify(dir: string, flags: VerifyFlags, run: Run): Promise<void> {
+async function verify(dir: string, flags: { root?: string }, run: Run): Promise<void> {
   const verified = await verifyFolder(dir, flags.root === undefined ? undefined : expectedRoot(flags.root), run)
   const { root, files, bytes } = verified
   run.output.result({ event: 'verified', ...verified }, `ok: ${counted(files, 'file')}, ${spelledSize(bytes)}, ${root}`)
