@@ -2,8 +2,8 @@
 
 import { badArgument } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
-import type { AllReduceOptions, CreateGroupOptions, GroupTensor } from '../index.js'
-import type { GroupWorker, StateSummary, SyncOutcome, WorkerRound } from '../peer/backend/backend.js'
+import type { AllReduceOptions, CreateGroupOptions, GroupTensor, NamedTensors } from '../index.js'
+import type { GroupWorker, ReduceRequest, StateSummary, SyncOutcome } from '../peer/backend/backend.js'
 import type { CallHandlers, Client } from './client.js'
 import { StateSync } from './group-sync.js'
 import { SharedMemory } from './memory.js'
@@ -58,7 +58,7 @@ async function reduce(
   signal: AbortSignal,
 ): Promise<unknown> {
   let outputs: [Uint8Array, Span][] = []
-  const request = (): WorkerRound => {
+  const request = (): ReduceRequest<NamedTensors> => {
     const [inputs, results] = [staging.spansOf(args.inputs), staging.spansOf(args.results)]
     const kinds = args.tensors
     if (!Array.isArray(kinds) || kinds.length !== inputs.length || kinds.length !== results.length)

@@ -4,7 +4,7 @@ import type { Model, Progress, SaveResult } from '../index.js'
 import type { Backend } from '../peer/backend/backend.js'
 import { checkUnchanged, isFetched, stampsOf, storedManifest } from '../peer/backend/disk.js'
 import type { JobRecord } from './lists.js'
-import type { Held, Order } from './messages.js'
+import type { Held, ModelStatus, Order } from './messages.js'
 import { takenBy } from './orders.js'
 
 /** Well within what a client of the Hub mirror waits for its first byte. */
@@ -19,24 +19,19 @@ export interface AddOptions {
   onWarning(message: string): void
 }
 
-/** What an attempt works with, and how it tells its job how far it has come. */
+/** What an attempt works with. */
 export interface JobAttempt {
   peer: Backend
   modelsFolder: string
-  /** The attempt fills in the root, the path and the rest as it learns them. */
-  record: JobRecord
+  /** The attempt keeps these fields of its job up to date. It fills in the record's root and path as it learns them. */
+  job: { record: JobRecord; state: ModelStatus['state']; hasOpened: boolean; isChecked: boolean }
   /** Undefined for a job that a restart or the mirror has made. */
   add: AddOptions | undefined
   newSecret: boolean
   signal: AbortSignal
   /** Runs work that hashes files on disk in the daemon's `CheckQueue`. */
   inTurn<Result>(check: (endTurn: () => void) => Promise<Result>): Promise<Result>
-  onState(state: 'hashing' | 'fetching'): void
   onProgress(progress: Progress): void
-  /** The model's manifest is here. */
-  onOpened(): void
-  /** What was on disk has been hashed, and the rest is being fetched. */
-  onChecked(): void
   /** The model may now be read beside the save. */
   onReadable(model: Model): void
 }
@@ -55,9 +50,10 @@ export function carryOut(attempt: JobAttempt, order: Order): Promise<Served> {
 }
 
 async function share(attempt: JobAttempt, order: OrderOf<'share'>): Promise<Served> {
-  const { peer, record, add, newSecret, signal, onProgress } = attempt
+  const { peer, job, add, newSecret, signal, onProgress } = attempt
+  const { record } = job
   const { path, include, exclude, followLinks } = order
-  attempt.onState('hashing')
+  job.state = 'hashing'
   const options = { include, exclude, followLinks, newSecret, public: order.public, onProgress, signal }
   const heldRoot = add ? undefined : record.root
   const { ticket, root, bytes, close } = await attempt.inTurn(() => peer.share(path, options, add?.onWarning, heldRoot))
@@ -71,20 +67,21 @@ async function share(attempt: JobAttempt, order: OrderOf<'share'>): Promise<Serv
 }
 
 async function fetchModel(attempt: JobAttempt, order: OrderOf<'fetch'>): Promise<Served> {
-  const { peer, record, add, signal } = attempt
+  const { peer, job, add, signal } = attempt
+  const { record } = job
   const { path, wasHeld } = record
   const { include, exclude, tensors, layers } = order
   const isUsersFolder = order.dir !== undefined
-  attempt.onState(wasHeld ? 'hashing' : 'fetching')
+  job.state = wasHeld ? 'hashing' : 'fetching'
   const stored = await attempt.inTurn(async () => {
-    if (wasHeld && isUsersFolder) await checkUnchanged(record, { hasher: peer.hasher, signal })
+    if (wasHeld && isUsersFolder) await checkUnchanged(record, { hasher: peer.pool, signal })
     return storedManifest(path, record.root ?? '')
   })
   // Under the home, a model's files are ours even where a lost or damaged record no longer says so.
   const overwrite = add?.overwrite || (!isUsersFolder && !(await isFetched(path)))
   const text = order.isTeams ? peer.repos.ticketFor(order.model) : order.model
   const model = await peer.openFiles(text, { include, exclude, signal }, stored)
-  attempt.onOpened()
+  job.hasOpened = true
   // A block that is read before the save has begun is fetched twice. So readers wait for that, unless there may be a
   // folder to hash first.
   const letRead = (): void => attempt.onReadable(model)
@@ -98,8 +95,8 @@ async function fetchModel(attempt: JobAttempt, order: OrderOf<'fetch'>): Promise
       attempt.onProgress(progress)
       if (progress.doneBytes === progress.totalBytes) return
       endTurn()
-      attempt.onState('fetching')
-      attempt.onChecked()
+      job.state = 'fetching'
+      job.isChecked = true
     }
     return model.save(path, { tensors, layers, base, overwrite, signal, onProgress }, add?.onWarning)
   }
@@ -120,12 +117,12 @@ async function fetchModel(attempt: JobAttempt, order: OrderOf<'fetch'>): Promise
 
 /** Until it succeeds, each attempt decides afresh between the team and the Hub. */
 async function holdRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<Served> {
-  const { record } = attempt
-  attempt.onState('fetching')
+  const { job } = attempt
+  job.state = 'fetching'
   const { order, entry, source, path, root, place } = await resolveRepo(attempt, asked)
-  Object.assign(record, { path, root, place, entries: entry && [entry] })
+  Object.assign(job.record, { path, root, place, entries: entry && [entry] })
   const served = await carryOut(attempt, order).finally(() => source.close())
-  record.order = order
+  job.record.order = order
   return served
 }
 

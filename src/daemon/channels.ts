@@ -63,7 +63,8 @@ export class DaemonChannels {
         this.#log('warning', message, { code, channel: record.name })
       }
       const open = async (): Promise<void> => {
-        if (this.#listed.get(record.name) === listed) listed.held ??= await this.#hold(listed.record)
+        if (this.#listed.get(record.name) !== listed) return
+        listed.held ??= await this.#peer.channels.hold(record.name, record.keyFile)
       }
       listed.opening = new RetriedTask(() => this.#checks.run(undefined, () => this.#serially(record.name, open)), warn)
       this.#listed.set(record.name, listed)
@@ -76,7 +77,7 @@ export class DaemonChannels {
     return this.#serially(name, async () => {
       const earlier = this.#listed.get(name)
       const record = { name, keyFile: options.keyFile ?? earlier?.record.keyFile }
-      const held = await this.#hold(record)
+      const held = await this.#peer.channels.hold(name, record.keyFile)
       const { publisher } = held
       const warnings: string[] = []
       let published: Published
@@ -114,7 +115,7 @@ export class DaemonChannels {
       const stored = listed?.held ? [] : (await channelCopies(home)).filter((copy) => copy.name === name)
       if (listed === undefined && stored.length === 0)
         throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
-      const options = { home, hasher: this.#peer.hasher, signal: this.#stopped.signal }
+      const options = { home, hasher: this.#peer.pool, signal: this.#stopped.signal }
       const frees = stored.map((copy) => async () => void (await freeCopy(copy, options)))
       this.#listed.delete(name)
       try {
@@ -133,10 +134,6 @@ export class DaemonChannels {
   stop(reason: TensorSwapError): void {
     this.#stopped.abort(reason)
     for (const { opening } of this.#listed.values()) void opening?.stop()
-  }
-
-  #hold({ name, keyFile }: ChannelRecord): Promise<HeldChannel> {
-    return this.#peer.channels.hold(name, keyFile)
   }
 
   async #checkIsSame(earlier: ListedChannel | undefined, { publisher }: HeldChannel): Promise<void> {

@@ -1,7 +1,7 @@
 import { join } from 'node:path'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Backend } from '../peer/backend/backend.js'
-import type { CatalogEntry, LookUp } from '../peer/backend/catalog.js'
+import type { CatalogEntry } from '../peer/backend/catalog.js'
 import {
   channelCopies,
   checkSaveDestination,
@@ -29,7 +29,7 @@ function overlaps(a: string, b: string): boolean {
 }
 
 /** Whether a job has what it was told to hold, or may yet get it. A snapshot that has left the cache does not come back. */
-function canSupply({ record, status: { state } }: Job): boolean {
+function canSupply({ record, state }: Job): boolean {
   if (state === 'stale' || state === 'failed') return false
   return state !== 'retrying' || record.order.kind !== 'share'
 }
@@ -71,13 +71,8 @@ export class Daemon {
     return this.#restored?.every((job) => job.isChecked) ? 'ready' : 'checking'
   }
 
-  /** Changes when a look-up may give something new. */
-  get catalogVersion(): number {
-    return this.#peer.repos.version
-  }
-
   get #freeing(): FreeOptions {
-    return { home: this.#peer.settings.home, hasher: this.#peer.hasher, signal: this.#stopped.signal }
+    return { home: this.#peer.settings.home, hasher: this.#peer.pool, signal: this.#stopped.signal }
   }
 
   /** Call it once the peer has started. */
@@ -130,11 +125,6 @@ export class Daemon {
     }
   }
 
-  /** Asks its own entries and the team's, and never the Hub. */
-  lookUp(repo: string, revision: string, signal?: AbortSignal): Promise<LookUp> {
-    return this.#peer.repos.lookUp(repo, revision, signal)
-  }
-
   /** Fetches an entry's model from peers, unless it is here or on its way, and keeps it. The model stays the daemon's. */
   async hold(entry: CatalogEntry, path?: string): Promise<Reading> {
     const { root, repo, commit } = entry
@@ -154,7 +144,7 @@ export class Daemon {
       void this.#jobs.storeOrRetry()
     }
     const isNews = signed && takes(job.record) && job.adopt(signed)
-    const news = isNews ? [this.#jobs.storeOrRetry(), job.status.state === 'held' && job.list()] : []
+    const news = isNews ? [this.#jobs.storeOrRetry(), job.state === 'held' && job.list()] : []
     return (await Promise.all([job.read(), ...news]))[0]
   }
 

@@ -30,7 +30,7 @@ export class EntryFinder {
       for (const job of this.#jobs.all) {
         const { root, entries } = job.record
         if (root === undefined || entries !== undefined || this.#asking.has(job)) continue
-        if (job.status.state === 'held' && isNamed(root)) void this.#find(job)
+        if (job.state === 'held' && isNamed(root)) void this.#find(job)
       }
     })
   }
@@ -50,7 +50,7 @@ export class EntryFinder {
     this.#asking.add(job)
     try {
       const entries = await this.#peer.repos.entriesFor(root, takenBy(order), MAX_ADOPTED, ticket)
-      if (!this.#jobs.has(job) || job.status.state !== 'held' || job.record.root !== root) return
+      if (!this.#jobs.has(job) || job.state !== 'held' || job.record.root !== root) return
       const adopted = entries.toReversed().filter((entry) => job.adopt(entry))
       if (adopted.length > 0) await Promise.all([job.list(), this.#jobs.storeOrRetry()])
     } catch (error) {

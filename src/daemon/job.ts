@@ -30,6 +30,7 @@ export interface Reading {
 /** One model that the daemon holds, or is trying to. */
 export class Job {
   readonly record: JobRecord
+  state: ModelStatus['state'] = 'retrying'
   progress: Progress | undefined
   /** Whether the model's manifest has been fetched, so that the ticket is known to be good. */
   hasOpened = false
@@ -40,7 +41,6 @@ export class Job {
   readonly #stopped = new AbortController()
   /** Aborts once someone waits for this job, which then does not queue behind the checks of a restart. */
   readonly #awaited = new AbortController()
-  #state: ModelStatus['state'] = 'retrying'
   #problem: TensorSwapError | undefined
   #served: Served | undefined
   /** The attempt that is running, or else the last one. */
@@ -63,7 +63,7 @@ export class Job {
   get status(): Omit<ModelStatus, 'sessions'> {
     const { root, name, path, order } = this.record
     const problem = this.#problem?.message
-    return { root, name, path, state: this.#state, public: order.public ?? false, ...this.progress, problem }
+    return { root, name, path, state: this.state, public: order.public ?? false, ...this.progress, problem }
   }
 
   /** The size of the whole model, whatever part of it was picked. Undefined until its manifest is here. */
@@ -116,8 +116,8 @@ export class Job {
 
   /** Call it when a file that is served is found to have changed. */
   spoil(file: string): void {
-    if (this.#state !== 'held') return
-    this.#state = 'stale'
+    if (this.state !== 'held') return
+    this.state = 'stale'
     this.#withdraw?.()
     this.#problem = new TensorSwapError('SOURCE_CHANGED', `${file} has changed and is not served; add the model again`)
   }
@@ -125,7 +125,7 @@ export class Job {
   attempt(newSecret = false): Promise<Held> {
     const attempt = this.#hold(newSecret).then(
       (held) => {
-        this.#state = 'held'
+        this.state = 'held'
         this.record.wasHeld = true
         this.#problem = undefined
         return held
@@ -135,7 +135,7 @@ export class Job {
         this.#readable = Promise.withResolvers()
         this.#withdraw?.()
         // Trying again would hash the folder each minute, and could never mend these two.
-        this.#state = ['DAMAGED', 'WOULD_OVERWRITE'].includes(this.#problem.code) ? 'failed' : 'retrying'
+        this.state = ['DAMAGED', 'WOULD_OVERWRITE'].includes(this.#problem.code) ? 'failed' : 'retrying'
         throw this.#problem
       },
     )
@@ -159,7 +159,7 @@ export class Job {
         return await this.attempt()
       } catch (error) {
         if (!signal.aborted) onFailure(asTensorSwapError(error))
-        if (this.#state === 'failed') break
+        if (this.state === 'failed') break
       }
       const hurried = new AbortController()
       const waited = sleep(retryMs, undefined, { signal: AbortSignal.any([signal, hurried.signal]) }).catch(() => {})
@@ -191,7 +191,7 @@ export class Job {
     const attempt: JobAttempt = {
       peer,
       modelsFolder,
-      record: this.record,
+      job: this,
       add: this.#add,
       newSecret,
       signal,
@@ -200,17 +200,8 @@ export class Job {
           throwIfAborted(signal)
           return check(endTurn)
         }),
-      onState: (state) => {
-        this.#state = state
-      },
       onProgress: (progress) => {
         this.progress = progress
-      },
-      onOpened: () => {
-        this.hasOpened = true
-      },
-      onChecked: () => {
-        this.isChecked = true
       },
       onReadable: this.#readable.resolve,
     }

@@ -5,7 +5,7 @@ import { type HttpServer, listen } from '../daemon/listen.js'
 import { asTensorSwapError, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Model } from '../index.js'
 import type { Backend } from '../peer/backend/backend.js'
-import type { CatalogEntry, CatalogFile, LookUp } from '../peer/backend/catalog.js'
+import type { CatalogEntry, CatalogFile } from '../peer/backend/catalog.js'
 import { isLoopbackHost, type ListenAddress } from '../peer/backend/inputs.js'
 import { printable } from '../printable.js'
 import { HttpRefusal, sourcesAway, teamAway, unknownRepo, unknownRevision } from './refusal.js'
@@ -27,15 +27,12 @@ const LARGE_REPO = { files: 250, reuseMsPerFile: 1 }
 
 /** What the mirror uses of its daemon. */
 interface MirrorSource {
-  /** Changes when a look-up may give something new. */
-  readonly catalogVersion: number
-  lookUp(repo: string, revision: string, signal: AbortSignal): Promise<LookUp>
   hold(entry: CatalogEntry, path: string): Promise<{ model: Model }>
 }
 
 export interface MirrorOptions {
-  /** The peer whose models `hold` gives. */
-  peer: Pick<Backend, 'writeRange'>
+  /** The daemon's peer, whose models `hold` gives. */
+  peer: Pick<Backend, 'repos' | 'writeRange'>
   onWarning(message: string): void
   /** How long a request waits for the catalog and a first block together. */
   patienceMs?: number
@@ -48,7 +45,7 @@ interface RecentLookUp {
 
 /** One request that is being answered. */
 interface MirrorRequest {
-  team: MirrorSource
+  daemon: MirrorSource
   peer: MirrorOptions['peer']
   /** What was lately found by a slow look-up, by repo and revision. It is dropped once the catalog changes. */
   recent: Map<string, RecentLookUp>
@@ -81,15 +78,15 @@ function sendJson(response: ServerResponse, status: number, value: object, heade
 }
 
 async function snapshotOf(
-  { team, recent, signal, deadline }: MirrorRequest,
+  { peer, recent, signal, deadline }: MirrorRequest,
   { repo, revision }: HubRoute,
 ): Promise<Snapshot> {
   const key = `${repo.toLowerCase()}@${revision}`
   const known = recent.get(key)
-  const { catalogVersion } = team
+  const catalogVersion = peer.repos.version
   if (known !== undefined && known.catalogVersion === catalogVersion) return known.snapshot
   const away = (): HttpRefusal => teamAway(repo, revision)
-  const found = await within(deadline - performance.now(), team.lookUp(repo, revision, signal), away)
+  const found = await within(deadline - performance.now(), peer.repos.lookUp(repo, revision, signal), away)
   if (found.entries.length === 0)
     throw found.isTeamAway ? away() : (found.isRepoKnown ? unknownRevision : unknownRepo)(repo, revision)
   const snapshot = new Snapshot(found.entries, revision)
@@ -104,7 +101,7 @@ async function snapshotOf(
 
 /** Each holder is tried until one gives a first block, while a failure can still be told in a status. */
 async function sendBody(
-  { team, peer, response, signal, deadline }: MirrorRequest,
+  { daemon, peer, response, signal, deadline }: MirrorRequest,
   holders: CatalogEntry[],
   { path, size }: CatalogFile,
   range: [number, number],
@@ -121,7 +118,7 @@ async function sendBody(
       sendHead()
       begun.resolve()
     }
-    const sent = team.hold(entry, path).then(({ model }) => {
+    const sent = daemon.hold(entry, path).then(({ model }) => {
       if (model.root !== entry.root || model.files.get(path)?.size !== size)
         throw new TensorSwapError('BAD_MANIFEST', `${entry.root} does not have ${path} as the catalog lists it`)
       return peer.writeRange(model, { path, range, client: response, signal: attempt.signal, onFirstBlock })
@@ -176,7 +173,7 @@ async function answer(asked: MirrorRequest): Promise<void> {
   else sendJson(response, 200, snapshot.tree(path, isSet(query.get('recursive')), isSet(query.get('expand'))))
 }
 
-export function serveMirror(address: ListenAddress, team: MirrorSource, options: MirrorOptions): Promise<HttpServer> {
+export function serveMirror(address: ListenAddress, daemon: MirrorSource, options: MirrorOptions): Promise<HttpServer> {
   const { peer, onWarning, patienceMs = PATIENCE_MS } = options
   const recent = new Map<string, RecentLookUp>()
   const isLocal = isLoopbackHost(address.host)
@@ -194,7 +191,7 @@ export function serveMirror(address: ListenAddress, team: MirrorSource, options:
         if (isLocal && !isLoopbackHost(request.headers.host?.replace(/:\d+$/, '')))
           throw new HttpRefusal(403, 'this mirror is on loopback, and answers only to localhost, 127.0.0.1 and [::1]')
         const deadline = performance.now() + patienceMs
-        await answer({ team, peer, recent, request, response, signal: ended.signal, deadline })
+        await answer({ daemon, peer, recent, request, response, signal: ended.signal, deadline })
       } catch (error) {
         if (ended.signal.aborted) return
         const refusal =

@@ -6,12 +6,7 @@ import type { EinsumGraph } from '../einsum/index.js'
 import type { Chunk, Layer, Step, StreamOptions, Tensor } from './api.js'
 import { Assembly, checkFitsInArray, contiguous } from './assembly.js'
 import type { Listing, OrderedTensor } from './listing.js'
-import type { LoopItem } from './loop.js'
-
-export interface LoopPlan<Value> {
-  totalBytes: number
-  items: Iterator<LoopItem<Value>>
-}
+import type { LoopItem, LoopPlan } from './loop.js'
 
 export function assemblyOf(listing: Listing, entry: OrderedTensor): Assembly {
   return new Assembly(entry.name, listing.fileOf(entry), contiguous(entry.offset, entry.byteLength))

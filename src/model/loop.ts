@@ -26,13 +26,17 @@ export interface LoopItem<Value> {
   finish(): Value
 }
 
+export interface LoopPlan<Value> {
+  totalBytes: number
+  items: Iterator<LoopItem<Value>>
+}
+
 export interface LoopRunOptions extends CallOptions {
   memory: MemoryBudget
   loops: LoopLimiter
   fetcher: Fetcher
   priority: number
   watermarks: Watermarks
-  totalBytes: number
   signal: AbortSignal
 }
 
@@ -66,11 +70,11 @@ class LoopQueue<Value> {
   #wake = (): void => {}
   #isClosed = false
 
-  constructor(items: Iterator<LoopItem<Value>>, options: LoopRunOptions) {
+  constructor({ items, totalBytes }: LoopPlan<Value>, options: LoopRunOptions) {
     this.#items = items
     this.#options = options
     this.#ahead = new ReadAhead(options.memory, options.watermarks)
-    this.#count = progressCounter(options.totalBytes, options.onProgress)
+    this.#count = progressCounter(totalBytes, options.onProgress)
   }
 
   /** The next item, once it is whole. */
@@ -180,13 +184,10 @@ class LoopQueue<Value> {
 }
 
 /** Waits until the limiter lets the loop run, then yields the items. Leaving the loop cancels its wants. */
-export async function* runLoop<Value>(
-  items: Iterator<LoopItem<Value>>,
-  options: LoopRunOptions,
-): AsyncGenerator<Value, void> {
+export async function* runLoop<Value>(plan: LoopPlan<Value>, options: LoopRunOptions): AsyncGenerator<Value, void> {
   const { loops, priority, signal } = options
   await loops.enter(priority, signal)
-  const queue = new LoopQueue(items, options)
+  const queue = new LoopQueue(plan, options)
   // A loop that is not being read cannot run its `finally`, so an abort frees what it holds from here.
   signal.addEventListener('abort', () => {
     queue.fail(abortError(signal))

@@ -18,9 +18,9 @@ import { Assembly, contiguous, sliced } from './assembly.js'
 import { abortOnReturn } from './disposable.js'
 import { Lifetime } from './lifetime.js'
 import { isPicking, type Listing, type OrderedTensor } from './listing.js'
-import { runLoop } from './loop.js'
+import { type LoopPlan, runLoop } from './loop.js'
 import type { LoopLimiter } from './loop-limiter.js'
-import { assemblyOf, type LoopPlan, planChunks, planLayers, planRange, planSteps, planStream } from './loop-plans.js'
+import { assemblyOf, planChunks, planLayers, planRange, planSteps, planStream } from './loop-plans.js'
 import { priorityOf, watermarksOf } from './options.js'
 import { type SavedFolder, type SaveResources, save } from './save.js'
 import { type ReadTarget, TensorCalls } from './tensor-calls.js'
@@ -43,19 +43,6 @@ export interface SwarmLease {
   /** Where other models on this machine hold blocks that this one may copy. */
   borrow(): FileLayout[]
   release(): Promise<void>
-}
-
-/** Reads the configs that choose the model's weight files, and closes the model if that fails. */
-export async function withWeightsChosen(model: OpenModel, { signal, variant }: api.OpenOptions): Promise<OpenModel> {
-  try {
-    await model.chooseWeights(signal)
-    // The variant decides which files the model has, so one that it lacks is refused here.
-    if (variant !== undefined) void model.files
-    return model
-  } catch (error) {
-    await model.close()
-    throw error
-  }
 }
 
 /** A model that a caller has opened. */
@@ -120,10 +107,17 @@ export class OpenModel implements api.Model {
 
   /**
    * Must be called before any question about tensors. It fetches a config only if the model has several sets of
-   * weights.
+   * weights, and closes the model if it fails.
    */
-  async chooseWeights(signal?: AbortSignal): Promise<void> {
-    await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
+  async chooseWeights({ signal, variant }: api.OpenOptions): Promise<void> {
+    try {
+      await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
+      // The variant decides which files the model has, so one that it lacks is refused here.
+      if (variant !== undefined) void this.files
+    } catch (error) {
+      await this.close()
+      throw error
+    }
   }
 
   async #fetchFile(file: ManifestFile, options: api.FetchOptions): Promise<Uint8Array<ArrayBuffer>> {
@@ -274,18 +268,8 @@ export class OpenModel implements api.Model {
     const watermarks = watermarksOf(options.backpressure, settings.watermarks)
     const { signal, release } = this.#lifetime.link(options.signal, left)
     try {
-      const { items, totalBytes } = plan()
       const { fetcher } = this.#content
-      yield* runLoop(items, {
-        memory,
-        loops,
-        fetcher,
-        priority,
-        watermarks,
-        totalBytes,
-        signal,
-        onProgress: options.onProgress,
-      })
+      yield* runLoop(plan(), { memory, loops, fetcher, priority, watermarks, signal, onProgress: options.onProgress })
     } finally {
       release()
     }

@@ -15,11 +15,7 @@ import { type ModelResources, OpenModel } from './model.js'
 import { Offers, type OffersOptions } from './offers.js'
 import { type RangeOptions, RangeWriter } from './range-writer.js'
 
-export interface ModelsOptions extends Omit<ModelResources, 'loops'> {
-  swarms: Swarms
-  host: OffersOptions['host']
-  settings: ModelResources['settings'] & { maxStreams: number }
-}
+export type ModelsOptions = Omit<ModelResources, 'loops'> & OffersOptions & { settings: { maxStreams: number } }
 
 /** The entry point of this folder: the models that one peer has open or shares. */
 export class Models {
@@ -34,7 +30,7 @@ export class Models {
     this.loops = new LoopLimiter(settings.maxStreams, settings.timeoutMs)
     this.#swarms = swarms
     this.#resources = { pool, memory, bytes, settings, loops: this.loops }
-    this.#offers = new Offers({ host, settings }, swarms)
+    this.#offers = new Offers({ swarms, host, settings })
     this.#turns = new MemoryTurns(memory)
   }
 

@@ -17,6 +17,7 @@ const MAX_TICKET_PEERS = 3
 const HOME_UNUSABLE = new Set<ErrorCode>(['PERMISSION_DENIED', 'DISK_FULL', 'BAD_PATH', 'NOT_FOUND'])
 
 export interface OffersOptions {
+  swarms: Swarms
   host: { readonly contact: Contact }
   settings: { home: Home; onWarning(message: string): void }
 }
@@ -24,16 +25,14 @@ export interface OffersOptions {
 /** Decides under which secrets a model is served, and makes its ticket. */
 export class Offers {
   readonly #options: OffersOptions
-  readonly #swarms: Swarms
 
-  constructor(options: OffersOptions, swarms: Swarms) {
+  constructor(options: OffersOptions) {
     this.#options = options
-    this.#swarms = swarms
   }
 
   async share({ path, manifest, layouts }: HashedSource, options: ShareOptions): Promise<Share> {
     const { root } = manifest
-    const teamSecret = this.#swarms.teamSecret(root)
+    const teamSecret = this.#options.swarms.teamSecret(root)
     if (options.newSecret && (options.public || teamSecret !== undefined)) {
       const forTeam = "a team's tickets follow from its key, so a new secret needs a new key file"
       throw new TensorSwapError('BAD_ARGUMENT', options.public ? 'a public model has no secret to renew' : forTeam)
@@ -42,7 +41,7 @@ export class Offers {
       ? PUBLIC_SECRET
       : (teamSecret ?? (await this.#ownSecret(path, root, options.newSecret)))
     const secrets = options.public && teamSecret !== undefined ? [secret, teamSecret] : [secret]
-    const { close } = await offerFiles(this.#swarms, manifest, layouts, secrets)
+    const { close } = await offerFiles(this.#options.swarms, manifest, layouts, secrets)
     return disposable({
       ticket: this.#ticket(root, secret, []),
       root: root.toString(),
@@ -56,7 +55,7 @@ export class Offers {
     { swarm, manifest, savedLayouts, peers }: OpenModel,
     isPublic: boolean,
   ): Promise<Offer & { ticket: string }> {
-    const teamSecret = this.#swarms.teamSecret(swarm.root)
+    const teamSecret = this.#options.swarms.teamSecret(swarm.root)
     let secret = isPublic ? PUBLIC_SECRET : swarm.secret
     // A withheld model was opened from a local folder by its root alone, so it has no secret yet.
     if (swarm.isWithheld && !isPublic) secret = await this.#ownSecret(savedLayouts[0]?.file.path ?? '', swarm.root)
@@ -65,7 +64,7 @@ export class Offers {
       ...(isPublic || !isSame(secret) ? [secret] : []),
       ...(teamSecret && !isSame(teamSecret) ? [teamSecret] : []),
     ]
-    const { close } = await offerFiles(this.#swarms, manifest, savedLayouts, secrets)
+    const { close } = await offerFiles(this.#options.swarms, manifest, savedLayouts, secrets)
     return { close, ticket: this.#ticket(swarm.root, secret, isSame(secret) ? peers : []) }
   }
 

@@ -5,19 +5,17 @@ import { subfolderOf } from '../model/listing.js'
 import type { OpenModel } from '../model/model.js'
 import { escapeGlob } from '../store/glob.js'
 import { globWarnings } from '../store/glob-warnings.js'
-import type { TeamCatalog } from '../team/catalog.js'
 import type { SignedEntry } from '../team/wire.js'
 import { hubEnvironment } from './hub/environment.js'
 import { type InCache, type InTeam, type LocateOptions, Locator, type LocatorOptions } from './hub/locate.js'
 import { parseHubName } from './hub/name.js'
 import { askRevision, type RepoTree } from './hub/repo.js'
 
-export type { InCache, InTeam, LocateOptions }
+export type { LocateOptions }
 
 type Abortable = { signal: AbortSignal }
 
 export interface OriginsOptions extends LocatorOptions {
-  catalog: LocatorOptions['catalog'] & Pick<TeamCatalog, 'sign' | 'list'>
   models: LocatorOptions['models'] & {
     share(dir: string, options: ShareOptions): Promise<Share>
     /** The files of a model that is shared or open. */

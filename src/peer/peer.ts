@@ -1,4 +1,3 @@
-import type { RangeOptions } from '../model/range-writer.js'
 import '../promise-shim.js'
 import { EventEmitter } from 'node:events'
 import { checkKeys } from '../arguments.js'
@@ -10,12 +9,12 @@ import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from '../grou
 import { DEFAULT_LANE_PORT } from '../host/names.js'
 import type { CallOptions, Model, OpenOptions, Share, ShareOptions } from '../model/api.js'
 import { Lifetime } from '../model/lifetime.js'
-import { type OpenModel, withWeightsChosen } from '../model/model.js'
+import type { OpenModel } from '../model/model.js'
 import { progressCounter } from '../model/progress.js'
+import type { RangeOptions } from '../model/range-writer.js'
 import { isHubName } from '../origin/hub/name.js'
 import { INSPECT, withTicketHidden } from '../printable.js'
 import { parseTicket } from '../session/ticket.js'
-import type { Hasher } from '../store/blocks/hasher.js'
 import { readKeyFile } from '../store/home/key-file.js'
 import { type HashedSource, readSource } from '../store/source/source.js'
 import type { PeerEvents } from '../swarm/report.js'
@@ -58,14 +57,6 @@ export class LocalPeer implements backend.Backend {
 
   get addrs(): string[] {
     return this.parts.host.addresses.map(String)
-  }
-
-  get hasher(): Hasher {
-    return this.pool
-  }
-
-  get maxThreads(): number {
-    return this.pool.maxThreads
   }
 
   get lanePort(): number {
@@ -131,7 +122,9 @@ export class LocalPeer implements backend.Backend {
   }
 
   async open(text: string, options: OpenOptions = {}): Promise<OpenModel> {
-    return withWeightsChosen(await this.openFiles(text, options), options)
+    const model = await this.openFiles(text, options)
+    await model.chooseWeights(options)
+    return model
   }
 
   async openFiles(text: string, options: OpenOptions = {}, known?: Manifest): Promise<OpenModel> {

@@ -3,9 +3,9 @@ import type { Multiaddr } from '@multiformats/multiaddr'
 import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings, oneOf } from '../arguments.js'
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { guarded } from '../errors.js'
-import { DEFAULT_WATERMARKS, type Watermarks } from '../exchange/read-ahead.js'
+import { DEFAULT_WATERMARKS } from '../exchange/read-ahead.js'
 import { isCost, isZoneName, type Place } from '../exchange/zones.js'
-import { type Contact, contactAt, parseAddress } from '../host/address.js'
+import { contactAt, parseAddress } from '../host/address.js'
 import { watermarksOf } from '../model/options.js'
 import { loggable } from '../printable.js'
 import { defaultHome, Home } from '../store/home/home.js'
@@ -14,27 +14,7 @@ import type { PeerOptions } from './api.js'
 const MIN_BYTES_PER_SECOND = 1000
 
 /** `PeerOptions`, checked and with the defaults filled in. */
-export interface Settings {
-  home: Home
-  listen: Multiaddr[] | undefined
-  announce: Multiaddr[]
-  peers: Contact[]
-  via: Multiaddr[]
-  mdns: boolean
-  secretFile: string | undefined
-  compress: 'auto' | 'on' | 'off'
-  lanes: boolean
-  lanePort: number | undefined
-  timeoutMs: number
-  waitMs: number
-  maxMemoryBytes: number
-  maxUploadBytesPerSecond: number | undefined
-  maxDownloadBytesPerSecond: number | undefined
-  place: Place
-  maxStreams: number
-  watermarks: Watermarks
-  onWarning(message: string): void
-}
+export type Settings = ReturnType<typeof settingsOf>
 
 function placeOf({ zone, egressCostPerGb = 0 }: PeerOptions): Place {
   if (zone !== undefined && !isZoneName(zone))
@@ -66,7 +46,7 @@ const PEER_OPTIONS = [
   'onWarning',
 ] satisfies (keyof PeerOptions)[]
 
-export function settingsOf(options: PeerOptions): Settings {
+export function settingsOf(options: PeerOptions) {
   checkKeys('createPeer', options, PEER_OPTIONS)
   const addresses = (name: string, texts: readonly string[] = []): Multiaddr[] =>
     checkStrings(name, texts).map((text) => parseAddress(text, name))
@@ -93,6 +73,6 @@ export function settingsOf(options: PeerOptions): Settings {
     place: placeOf(options),
     maxStreams: checkInteger('maxStreams', options.maxStreams ?? 16, 1),
     watermarks: watermarksOf(options.backpressure, DEFAULT_WATERMARKS),
-    onWarning: guarded((message) => onWarning(loggable(message))),
+    onWarning: guarded((message: string) => onWarning(loggable(message))),
   }
 }

@@ -60,7 +60,8 @@ export async function startMirror(files, { picks = [Object.keys(files)], script,
   }
   const warnings = []
   const onWarning = (message) => warnings.push(message)
-  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), team, { peer, onWarning, patienceMs })
+  const options = { peer: { repos: team, writeRange: peer.writeRange.bind(peer) }, onWarning, patienceMs }
+  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), team, options)
   onTestFinished(async () => {
     server.close()
     await peer.stop()

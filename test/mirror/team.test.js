@@ -81,7 +81,7 @@ describe('a member serves what it holds', () => {
       expect(listings).toHaveLength(1)
     })
     await first.stop()
-    expect((await second.daemon.lookUp(REPO, 'main')).entries).toMatchObject([{ root }])
+    expect((await second.peer.repos.lookUp(REPO, 'main')).entries).toMatchObject([{ root }])
   })
 
   it("when only the ticket names a team's share", async () => {
@@ -89,7 +89,9 @@ describe('a member serves what it holds', () => {
     const sharer = await startPeer({ secretFile })
     const { ticket, root } = await sharer.share(NAME)
     await first.add({ kind: 'fetch', model: ticket })
-    await eventually(async () => expect((await first.daemon.lookUp(REPO, 'main')).entries).toMatchObject([{ root }]))
+    await eventually(async () =>
+      expect((await first.peer.repos.lookUp(REPO, 'main')).entries).toMatchObject([{ root }]),
+    )
   })
 
   it('and fetches from another that holds a part, without losing its own', async () => {
@@ -139,7 +141,7 @@ describe("main is the Hub's latest answer", () => {
     const { hub, first, join } = await setUp()
     const second = await join()
     await first.add({ name: `${NAME}@${hub.commit}` })
-    const [entry] = (await first.daemon.lookUp(REPO, hub.commit)).entries
+    const [entry] = (await first.peer.repos.lookUp(REPO, hub.commit)).entries
     const { catalog } = first.peer.parts
     await catalog.list(
       await catalog.sign({ ...entry, refs: ['main'], order: undefined, resolvedAt: realNow() + 48 * HOUR_MS }),

@@ -32,13 +32,13 @@ it('holds an entry from peers, and keeps it with its signature across a restart'
   const { hub, secretFile, first, root, team } = await startTeam()
   const second = await startMember(team)
   await eventually(() => expect(second.peer.parts.catalog.team.members).toHaveLength(1))
-  const { entries, ...rest } = await second.daemon.lookUp(REPO, 'main')
+  const { entries, ...rest } = await second.peer.repos.lookUp(REPO, 'main')
   expect(rest).toEqual({ isRepoKnown: true, isTeamAway: false })
   expect(entries).toMatchObject([
     { root, commit: hub.commit, refs: ['main'], files: [{ held: true }, { held: true }, { held: false }] },
   ])
-  expect(await second.daemon.lookUp(REPO, 'v2')).toMatchObject({ entries: [], isRepoKnown: true })
-  expect(await second.daemon.lookUp('org/other', 'main')).toMatchObject({ isRepoKnown: false })
+  expect(await second.peer.repos.lookUp(REPO, 'v2')).toMatchObject({ entries: [], isRepoKnown: true })
+  expect(await second.peer.repos.lookUp('org/other', 'main')).toMatchObject({ isRepoKnown: false })
   const [own, held] = await Promise.all([first, second, second].map(({ daemon }) => daemon.hold(entries[0])))
   for (const { model } of [own, held]) expect((await model.tensor('b')).data).toHaveLength(5)
   await held.saved
@@ -47,14 +47,14 @@ it('holds an entry from peers, and keeps it with its signature across a restart'
   const { signature } = first.peer.parts.catalog.signedOf(entries[0])
 
   await first.stop()
-  expect(await second.daemon.lookUp('org/other', 'main')).toMatchObject({ isTeamAway: true })
+  expect(await second.peer.repos.lookUp('org/other', 'main')).toMatchObject({ isTeamAway: true })
   await second.stop()
   const again = await startMember({ secretFile }, second.folder)
-  expect((await again.daemon.lookUp(REPO, hub.commit)).entries).toEqual(entries)
+  expect((await again.peer.repos.lookUp(REPO, hub.commit)).entries).toEqual(entries)
   expect(Buffer.from(again.peer.parts.catalog.signedOf(entries[0]).signature)).toEqual(Buffer.from(signature))
   await (await again.daemon.hold(entries[0])).saved
   await again.daemon.remove(root)
-  expect((await again.daemon.lookUp(REPO, 'main')).entries).toEqual([])
+  expect((await again.peer.repos.lookUp(REPO, 'main')).entries).toEqual([])
   expect(hub.requests).toEqual([])
 })
 
@@ -72,7 +72,7 @@ it('leads a member that is no daemon to the holder, and asks the Hub only for wh
 
   await first.add({ include: ['*.bin'] })
   expect(hub.requests.map(({ url }) => url.split('/').at(-1))).toEqual(['pytorch_model.bin'])
-  expect((await between.daemon.lookUp(REPO, 'main')).entries).toHaveLength(2)
+  expect((await between.peer.repos.lookUp(REPO, 'main')).entries).toHaveLength(2)
   const dir = join(scratch(), 'out')
   await first.add({ include: ['*.bin', '*.json'], dir })
   expect(Object.keys(digestsOf(dir))).toEqual(['config.json', 'pytorch_model.bin'])
@@ -100,16 +100,16 @@ it('keeps the entry of a later commit whose picked files are the same', async ()
   hub.commit = commits[1]
   await first.add({ name: `${NAME}@${commits[1]}` })
   for (const commit of commits)
-    await (await second.daemon.hold((await second.daemon.lookUp(REPO, commit)).entries[0])).saved
+    await (await second.daemon.hold((await second.peer.repos.lookUp(REPO, commit)).entries[0])).saved
   await first.stop()
   for (const commit of commits)
-    expect((await second.daemon.lookUp(REPO, commit)).entries).toMatchObject([{ root, commit }])
+    expect((await second.peer.repos.lookUp(REPO, commit)).entries).toMatchObject([{ root, commit }])
   expect(second.daemon.status().models).toHaveLength(1)
 })
 
 it('turns to the Hub when an entry has no source', async () => {
   const { hub, first, team } = await startTeam()
-  const [entry] = (await first.daemon.lookUp(REPO, 'main')).entries
+  const [entry] = (await first.peer.repos.lookUp(REPO, 'main')).entries
   await first.daemon.remove(entry.root)
   await first.peer.parts.catalog.list(await first.peer.parts.catalog.sign(entry))
   const peer = await startPeer({ ...team, waitMs: 300 })

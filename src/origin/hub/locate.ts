@@ -5,7 +5,6 @@ import type { OpenModel } from '../../model/model.js'
 import { progressCounter } from '../../model/progress.js'
 import { literalOf, pathFilter } from '../../store/glob.js'
 import type { Home } from '../../store/home/home.js'
-import type { TeamCatalog } from '../../team/catalog.js'
 import { type CatalogEntry, isHex, pathsInRoot, pathsOffered } from '../../team/catalog-entry.js'
 import { RepoCache } from './cache/repo-cache.js'
 import { hubEnvironment } from './environment.js'
@@ -18,7 +17,6 @@ import { type Resolved, resolveRevision, type TeamAccess } from './resolve.js'
 /** What a locator needs of the peer. */
 export interface LocatorOptions extends TeamAccess {
   settings: TeamAccess['settings'] & { home: Home; timeoutMs: number; onWarning(message: string): void }
-  catalog: TeamAccess['catalog'] & Pick<TeamCatalog, 'ticketFor'>
   models: {
     open(ticket: string, options: OpenOptions): Promise<OpenModel>
     /** The same as `open`, but it does not choose the weight files. */

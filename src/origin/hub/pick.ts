@@ -46,10 +46,6 @@ export function pickFiles(paths: string[], options: PickOptions): RepoPick {
   return { picked, warnings }
 }
 
-export function pickPaths(paths: string[], options: PickOptions): Set<string> {
-  return pickFiles(paths, options).picked
-}
-
 /** Globs that match these paths and no other. */
 export function exactly(paths: Iterable<string>): string[] {
   return [...paths].map(escapeGlob)

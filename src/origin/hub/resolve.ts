@@ -14,7 +14,7 @@ const SECOND_OPINION_MS = 5000
 
 /** What is needed to ask the team about a repo. */
 export interface TeamAccess {
-  catalog: Pick<TeamCatalog, 'lookUp' | 'team'>
+  catalog: TeamCatalog
   settings: { secretFile: string | undefined; peers: readonly unknown[] }
 }
 

@@ -10,31 +10,34 @@
 // They are separate files so that a command loads only what it uses. None of them loads libp2p before `start`.
 
 import type { EventEmitter } from 'node:events'
-import type { Following, FollowOptions, Published, PublishOptions, Version } from '../../channel/api.js'
+import type { Following, FollowOptions } from '../../channel/api.js'
+import type { Follower, FollowerOptions } from '../../channel/follower.js'
+import type { Publisher } from '../../channel/publisher.js'
 import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'
-import type * as group from '../../group/api.js'
+import type { Group, JoinGroupOptions } from '../../group/api.js'
+import type { JoinedGroup, ReduceRequest } from '../../group/group.js'
 import type { CallOptions, Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
 import type { RangeOptions } from '../../model/range-writer.js'
 import type { KnownPeer } from '../../session/roster.js'
 import type { Hasher } from '../../store/blocks/hasher.js'
-import type { Home } from '../../store/home/home.js'
 import type { HashedSource } from '../../store/source/source.js'
 import type { PeerEvents, Report } from '../../swarm/report.js'
 import type { Peer } from '../api.js'
+import type { Settings } from '../settings.js'
 import type { TeamRepos } from './catalog.js'
 
-export type { HashedSource, KnownPeer, Report, Summary as StateSummary }
+export type { HashedSource, KnownPeer, ReduceRequest, Report, Summary as StateSummary }
 
 type OnWarning = (message: string) => void
 
 /** The library's `Peer`, and the further calls that front ends need. Only `read` and `stop` work before `start`. */
 export interface Backend extends Peer {
-  readonly settings: BackendSettings
+  /** Those of the `PeerOptions` that front ends read back, checked and with their defaults. */
+  readonly settings: Pick<Settings, 'home' | 'secretFile' | 'lanes' | 'timeoutMs' | 'onWarning'>
   readonly events: EventEmitter<PeerEvents>
   /** The peer's threads, for the calls of `disk.ts` to hash on. */
-  readonly hasher: Hasher
-  readonly maxThreads: number
+  readonly pool: Hasher
   readonly lanePort: number
   /** The default lane port, if the peer wanted it and another program has it. */
   readonly takenLanePort: number | undefined
@@ -71,7 +74,7 @@ export interface Backend extends Peer {
   /** Resolves once no other peer has this one as its only source of some block. */
   askToLeave(): Promise<void>
 
-  joinGroup(ticket: string, options?: group.JoinGroupOptions): Promise<GroupWorker>
+  joinGroup(ticket: string, options?: JoinGroupOptions): Promise<GroupWorker>
 
   report(): Report
   /** The peers that this one has met lately. */
@@ -80,15 +83,6 @@ export interface Backend extends Peer {
   describeSelf(folder: string): Promise<KnownPeer>
   /** Who can supply an open model. It first waits a few seconds at most for lanes to be tried. */
   sourcesOf(model: Model, signal: AbortSignal): Promise<ModelSources>
-}
-
-/** Those of the `PeerOptions` that front ends read back, checked and with their defaults. */
-export interface BackendSettings {
-  home: Home
-  secretFile: string | undefined
-  lanes: boolean
-  timeoutMs: number
-  onWarning: OnWarning
 }
 
 export interface StartOptions {
@@ -129,7 +123,7 @@ export interface ModelSources {
 export interface BackendChannels {
   /** Opens the channel of that name, and serves the versions that the home has of it until `release`. */
   hold(name: string, keyFile: string | undefined): Promise<HeldChannel>
-  follow(ticket: string, options: FollowOptions, hooks?: FollowHooks): ChannelFollower
+  follow(ticket: string, options: FollowOptions, hooks?: Omit<FollowerOptions, keyof FollowOptions>): ChannelFollower
 }
 
 export interface HeldChannel {
@@ -137,81 +131,17 @@ export interface HeldChannel {
   release(): Promise<void>
 }
 
-export interface ChannelPublisher {
-  readonly ticket: string
-  /** The folder in the home that has its versions. */
-  readonly path: string
-  /** `holds` has the numbers of the versions that are served. */
-  readonly standing: { holds: number[] }
-  readonly followerCount: number
-  /** Why one of its versions is not served now. */
-  readonly problem: string | undefined
-  /** A warning for each version that is served with private files in it. */
-  readonly leaks: string[]
-  publish(source: string, options: PublishOptions, onWarning?: OnWarning): Promise<Published>
-  /** Publishes what `write` puts in the folder that it is given, which spares a copy. */
-  publishWritten(
-    write: (dir: string, signal: AbortSignal) => Promise<void>,
-    options: PublishOptions,
-  ): Promise<Published>
-  /** Resolves once no connected follower lacks the newest version, or nothing has been sent for the timeout. */
-  drain(signal: AbortSignal): Promise<void>
-  /** Deletes its versions. */
-  empty(): Promise<void>
-  /** The warnings since the last call. */
-  takeWarnings(): string[]
-}
+export type ChannelPublisher = Pick<Publisher, 'publish' | 'publishWritten' | 'drain' | 'empty' | 'takeWarnings'> &
+  Pick<Publisher, 'ticket' | 'path' | 'standing' | 'followerCount' | 'problem' | 'leaks'>
 
-export interface FollowHooks {
-  /** Ends after one version, and fails rather than wait for ever on peers that are not there. */
-  once?: boolean
-  /** Is called as `current` switches, whatever the consumer is doing. */
-  onVersion?(version: Version): void
-  /** Is called once the folder is locked. The version that it names is still in use, and stays until the first poll. */
-  inherit?(): Promise<number | undefined>
-}
+export type ChannelFollower = Following &
+  Pick<Follower, 'opened' | 'isOver' | 'handled' | 'markHandled' | 'check' | 'whenReady'>
 
-export interface ChannelFollower extends Following {
-  /** Resolves once the folder is locked, or the follower has failed. */
-  readonly opened: Promise<void>
-  readonly isOver: boolean
-  /** The last number given to `markHandled`, which is stored in the folder. */
-  readonly handled: number
-  markHandled(number: number): Promise<void>
-  /** Throws if the follower has failed. */
-  check(): void
-  /** Resolves once `poll` has a version, the follower is over, or `signal` aborts. */
-  whenReady(signal?: AbortSignal): Promise<void>
-}
+/**
+ * A worker whose tensors lie in another process, and which therefore takes a group's calls step by step. `reduce` is
+ * `allReduce`, where an error that its argument throws is told to the other workers too. `sync` is `syncState` in two
+ * steps: the state itself is asked for only if another worker turns out to need it.
+ */
+export type GroupWorker = Group & Pick<JoinedGroup, 'reduce' | 'sync' | 'refuse'>
 
-/** A worker whose tensors lie in another process, and which therefore takes a group's calls step by step. */
-export interface GroupWorker extends group.Group {
-  /** `allReduce`, where an error that `request` throws is told to the other workers too. */
-  reduce(request: () => WorkerRound): Promise<{ contributors: string[]; round: number; totalRounds: number }>
-  /** `syncState` in two steps: the state itself is asked for only if another worker turns out to need it. */
-  sync(source: StateSource, signal: AbortSignal): Promise<SyncOutcome>
-  /** Takes the turn of a call that the worker has refused, so that the others fail at once and do not wait for it. */
-  refuse(isSync: boolean, error: unknown): void
-}
-
-export interface WorkerRound {
-  tensors: group.NamedTensors
-  options: group.AllReduceOptions<group.NamedTensors>
-  /** Keeps this call's int8 residuals apart from those of other scopes. With `false`, none is kept. */
-  scope?: string | false
-  /** For gradients: a hash of their parameters at the last sync, which all workers must agree on. */
-  fingerprint?: string
-}
-
-export interface StateSource {
-  summary(): Promise<Summary>
-  state(): Promise<group.WorkerState>
-}
-
-export interface SyncOutcome {
-  totalRounds: number
-  /** Whether the sync has let new workers in. */
-  hasAdmitted?: true
-  /** Another worker's state, if this one is to take it. */
-  state?: { tensors: { name: string; data: Uint8Array }[] }
-}
+export type SyncOutcome = Awaited<ReturnType<GroupWorker['sync']>>

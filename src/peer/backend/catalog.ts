@@ -1,6 +1,5 @@
 // The Hub repos that a team holds, and the way to the Hub for those that it lacks.
-import type { CallOptions, FileFilter } from '../../model/api.js'
-import type { Origins } from '../../origin/origins.js'
+import type { LocateOptions, Origins } from '../../origin/origins.js'
 import type { TeamCatalog } from '../../team/catalog.js'
 import {
   answersTo,
@@ -41,11 +40,6 @@ export interface RepoInCache {
   refs: string[]
   /** The entry for the pick, once this peer shares it under `root`. Undefined if nothing says what the repo holds. */
   entryFor(root: string): Promise<EntryText | undefined>
-}
-
-export interface LocateRepoOptions extends FileFilter, CallOptions {
-  signal: AbortSignal
-  onWarning?: (message: string) => void
 }
 
 /** The mirror asks for an entry's text with every request, and it may have megabytes. */
@@ -139,7 +133,7 @@ export class TeamRepos {
   }
 
   /** Finds the picked files of an `hf://` name in the cache or in the team, or else downloads them to the cache. */
-  async locate(name: string, options: LocateRepoOptions): Promise<RepoInTeam | RepoInCache> {
+  async locate(name: string, options: LocateOptions): Promise<RepoInTeam | RepoInCache> {
     const origins = await this.#origins()
     const found = await origins.locate(name, options)
     if ('model' in found) {

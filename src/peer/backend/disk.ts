@@ -115,7 +115,7 @@ export async function modelCopies(paths: string[]): Promise<StoredCopy[]> {
 export interface FreeOptions {
   home: Home
   signal: AbortSignal
-  /** A peer's `hasher`, if one is running. */
+  /** A peer's `pool`, if one is running. */
   hasher?: Hasher
   /** Whether what the user has added or edited is deleted too. */
   force?: boolean

@@ -9,7 +9,7 @@ import { checkPath } from '../../../dist/dag/names.js'
 import { readListing } from '../../../dist/origin/hub/cache/listing.js'
 import { RepoCache } from '../../../dist/origin/hub/cache/repo-cache.js'
 import { hubEnvironment } from '../../../dist/origin/hub/environment.js'
-import { pickPaths } from '../../../dist/origin/hub/pick.js'
+import { pickFiles } from '../../../dist/origin/hub/pick.js'
 import { askRevision, filesAt } from '../../../dist/origin/hub/repo.js'
 import { Home } from '../../../dist/store/home/home.js'
 import { hasValidTimes, resolutionAfter } from '../../../dist/team/resolution.js'
@@ -112,7 +112,7 @@ export const HUB = {
           paths,
           listed.map(({ path }) => path),
         )
-        pickPaths(paths, {})
+        pickFiles(paths, {})
         rmSync(join(dir, 'hf'), { recursive: true, force: true })
         const cache = new RepoCache(call(), new Home(join(dir, 'hf', 'home')))
         await cache.fill({ repo: 'org/model', commit: COMMIT, files }, files, { onTotalBytes: () => () => {} })

@@ -7,7 +7,7 @@ import { pMapDrained } from '../../../store/file-batches.js'
 import type { Home } from '../../../store/home/home.js'
 import { FolderLock } from '../../../store/lock.js'
 import { blobName, download, hasHubHash } from '../blob.js'
-import { pickPaths, spelledPaths } from '../pick.js'
+import { pickFiles, spelledPaths } from '../pick.js'
 import type { RepoFile, RepoTree } from '../repo.js'
 import { notInCache, type RepoAccess } from '../request.js'
 import { HashChecker } from './hash-checker.js'
@@ -132,7 +132,7 @@ export class RepoCache {
     const here = new Set([...(await this.paths(commit)), ...picked.map(({ path }) => path)])
     const paths = all.map(({ path }) => path)
     const missing = paths.filter((path) => !here.has(path))
-    const needed = pickPaths(paths, { repo })
+    const needed = pickFiles(paths, { repo }).picked
     if (missing.length === 0 || missing.some((path) => needed.has(path)))
       await writeListing(this.#folder, 'python', commit, all)
   }
