@@ -105,7 +105,9 @@ export class Daemon {
       await this.#jobs.store()
       const held = await job.attempt(newSecret)
       await this.#held(job)
-      return { ...held, warnings: [...new Set([...warnings, ...globWarnings(order, this.#peer.pathsOf(held.root))])] }
+      // A share has checked its globs already, and against the files that they leave out too.
+      const ofGlobs = order.kind === 'share' ? [] : globWarnings(order, this.#peer.pathsOf(held.root))
+      return { ...held, warnings: [...new Set([...warnings, ...ofGlobs])] }
     } catch (thrown) {
       const error = asTensorSwapError(thrown)
       if (!this.#jobs.has(job) || this.#stopped.signal.aborted) throw error

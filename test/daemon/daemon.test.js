@@ -57,6 +57,14 @@ it('tells whoever adds a path or a ticket of an include that takes nothing', asy
   }
 })
 
+it('warns once, with advice, of an include that names a folder without its slash', async () => {
+  const [daemon, source] = [await startDaemon(), folderOf({ 'a.json': '{}', 'sub/b.txt': 'b' })]
+  for (const model of [source, (await cliShare(source)).ticket]) {
+    const { stderr } = await daemon.command('add', model, '--include', '*.json', '--include', 'sub').succeeded()
+    expect(stderr).toBe("warning: include 'sub' takes no file; for the folder, write 'sub/'\n")
+  }
+})
+
 it('announces the address that it is told, takes peers from a variable, and keeps to --max-memory', async () => {
   const [origin, other] = await Promise.all([cliShare(folderOf(FILES), ['--public']), cliShare(folderOf({ a: '1' }))])
   const flags = [...HTTP, '--announce', other.addrs[0].replace(/\/p2p\/.*/, ''), '--max-memory', '32MiB']

@@ -45,6 +45,16 @@ async function setUp() {
   return { hub, secretFile, first, team, join }
 }
 
+it('starts no job for a request that is still being looked up when the daemon begins to stop', async () => {
+  const { first, join } = await setUp()
+  await first.add()
+  const { peer, daemon } = await join()
+  const [entry] = (await peer.repos.lookUp(REPO, 'main')).entries
+  const [holding] = await Promise.allSettled([daemon.hold(entry, 'config.json'), daemon.stop()])
+  expect(holding.reason).toMatchObject({ code: 'ABORTED' })
+  expect(daemon.status().models).toEqual([])
+})
+
 describe('a member serves what it holds', () => {
   it.each([
     ['by its ticket', ({ ticket }) => ({ kind: 'fetch', model: ticket }), 200],
