@@ -1,4 +1,4 @@
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
+import { decodeText } from '../safetensors/decode-text.js'
 
 /** A ticket as text, or the bytes of the file that holds it, in base64. A daemon may not see its client's files. */
 export type TicketArgument = string | { fileBytes: string }
@@ -6,5 +6,5 @@ export type TicketArgument = string | { fileBytes: string }
 /** An argument of the wrong type comes back unchanged, for the library to refuse. */
 export function ticketText(given: TicketArgument): string {
   const isFile = typeof given === 'object' && typeof given?.fileBytes === 'string'
-  return isFile ? legacyHookDecode(Buffer.from(given.fileBytes, 'base64')) : (given as string)
+  return isFile ? decodeText(Buffer.from(given.fileBytes, 'base64')) : (given as string)
 }

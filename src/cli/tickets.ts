@@ -1,8 +1,8 @@
 import { createReadStream, existsSync } from 'node:fs'
 import { addAbortSignal } from 'node:stream'
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
 import { parseModel } from '../peer/backend/inputs.js'
+import { decodeText } from '../safetensors/decode-text.js'
 import { diskError, onDisk } from '../store/disk-error.js'
 import { writeAtomically } from '../store/durable.js'
 import { cleanWord } from '../store/saved-text.js'
@@ -42,7 +42,7 @@ export async function modelText(argument: string, signal: AbortSignal): Promise<
     throwIfAborted(signal)
     throw diskError(error, `read ${name}`)
   }
-  return legacyHookDecode(bytes)
+  return decodeText(bytes)
 }
 
 function isModel(text: string): boolean {

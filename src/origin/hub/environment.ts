@@ -3,8 +3,8 @@ import { existsSync, readFileSync } from 'node:fs'
 import { readFile } from 'node:fs/promises'
 import { homedir, userInfo } from 'node:os'
 import { join, resolve } from 'node:path'
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { TensorSwapError } from '../../errors.js'
+import { decodeText } from '../../safetensors/decode-text.js'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
 import { cleanValue } from '../../store/saved-text.js'
 
@@ -57,7 +57,7 @@ export function hubEnvironment(variables = process.env): HubEnvironment {
     const path = pathOf(env.HF_TOKEN_PATH || join(home, 'token'))
     const given = env.HF_TOKEN || env.HUGGING_FACE_HUB_TOKEN
     const saved = given ? undefined : await onDisk(`read ${path}`, () => ifPresent(readFile(path)))
-    const text = saved === undefined ? given : cleanValue(legacyHookDecode(saved))
+    const text = saved === undefined ? given : cleanValue(decodeText(saved))
     // The token is checked here, because an HTTP client's error for a bad header may quote it.
     if (!text || /^[!-~]+$/.test(text)) return text || undefined
     throw new TensorSwapError('BAD_ARGUMENT', `${given ? 'HF_TOKEN' : path} holds characters that no token has`)

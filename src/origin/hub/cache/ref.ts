@@ -2,8 +2,8 @@
 // commit.
 import { mkdir, readFile } from 'node:fs/promises'
 import { dirname, join } from 'node:path'
-import { legacyHookDecode } from '@exodus/bytes/encoding-lite.js'
 import { messageOf } from '../../../errors.js'
+import { decodeText } from '../../../safetensors/decode-text.js'
 import { ifPresent, onDisk } from '../../../store/disk-error.js'
 import { writeAtomically } from '../../../store/durable.js'
 import type { Home } from '../../../store/home/home.js'
@@ -60,6 +60,6 @@ export class CachedRef {
 
   async #readText(): Promise<string | undefined> {
     const bytes = await onDisk(`read ${this.#path}`, () => ifPresent(readFile(this.#path)))
-    return bytes && cleanValue(legacyHookDecode(bytes))
+    return bytes && cleanValue(decodeText(bytes))
   }
 }
