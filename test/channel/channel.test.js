@@ -3,8 +3,9 @@ import { existsSync, readdirSync, readlinkSync, rmSync } from 'node:fs'
 import { join } from 'node:path'
 import { multiaddr } from '@multiformats/multiaddr'
 import { CID } from 'multiformats/cid'
-import { expect, test } from 'vitest'
+import { expect, onTestFinished, test, vi } from 'vitest'
 import { ownChannel, signVersion, verifyVersion } from '../../dist/channel/record.js'
+import { TURN_MS } from '../../dist/channel/version-fetch.js'
 import { contactAt } from '../../dist/host/address.js'
 import { encodeChannelTicket, parseChannelTicket } from '../../dist/session/ticket.js'
 import { eventually } from '../daemon/start-daemon.js'
@@ -49,8 +50,16 @@ test('three followers cost the publisher about one delta', async () => {
   const { ticket } = await publisher.publish('policy', checkpoint(1, 4 * MIB))
   const followers = peers.map((peer) => peer.follow(ticket))
   await Promise.all(followers.map((follower) => reach(follower, 1)))
-  const holders = ({ channels }) => channels.admitters[0].standings.filter(({ holds }) => holds.includes(1)).length
-  await eventually(() => expect(Math.min(...peers.map(holders))).toBeGreaterThanOrEqual(4))
+  // Peers are counted and not sessions, since two followers that dial each other may have two.
+  const holders = ({ channels }) => {
+    const holding = [...channels.admitters[0].sessions].filter(({ state }) => state.standing?.holds.includes(1))
+    return new Set(holding.map(({ session }) => session.remoteId)).size
+  }
+  await eventually(() => expect(peers.map(holders)).toEqual([3, 3, 3]))
+  // Followers turn to the publisher once the first one's turn has run out, as it can on a busy machine.
+  const schedule = setTimeout
+  vi.stubGlobal('setTimeout', (call, ms, ...rest) => schedule(call, ms === TURN_MS ? 60_000 : ms, ...rest))
+  onTestFinished(() => vi.unstubAllGlobals())
   const before = publisher.stats().bytes.sent
   await publisher.publish('policy', checkpoint(2, 4 * MIB))
   const versions = await Promise.all(followers.map((follower) => reach(follower, 2)))

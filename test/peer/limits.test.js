@@ -2,9 +2,9 @@ import { expect, it, vi } from 'vitest'
 import { MAX_NEIGHBOURS } from '../../dist/exchange/neighbours.js'
 import { requestAdmission } from '../../dist/session/admission.js'
 import { deriveKey } from '../../dist/session/secrets.js'
-import { parseTicket } from '../../dist/session/ticket.js'
+import { contactToWire, parseTicket } from '../../dist/session/ticket.js'
 import { digestsOf, folderOf, MIB, sha256 } from '../support/folders.js'
-import { listenToAll } from '../support/messages.js'
+import { AnyMessage, listenToAll } from '../support/messages.js'
 import { startLocalPeer, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
@@ -52,25 +52,24 @@ it('prefers its own zone, then the cheaper source, and reports what crossed', as
 it('turns a newcomer away once it has its fill of neighbours, and says where else to go', async () => {
   const sharer = await startPeer()
   const { ticket } = await sharer.share(folderOf(FILES))
-  const other = await startPeer()
-  await other.open(ticket)
   const { root, secret, peers } = parseTicket(ticket)
   const admitter = { keys: [deriveKey(secret, 'proof', root.bytes)] }
-  const hosts = await Promise.all(Array.from({ length: MAX_NEIGHBOURS / 4 + 1 }, () => startHost()))
-  const heard = await Promise.all(
-    [...hosts, ...hosts, ...hosts, ...hosts].map(async (host) => {
-      const { stream } = await requestAdmission(await dial(host, peers[0].addresses[0]), admitter)
-      const messages = []
-      listenToAll(stream, (message) => messages.push(message))
-      return messages
-    }),
-  )
+  const [late, ...hosts] = await Promise.all(Array.from({ length: MAX_NEIGHBOURS / 4 + 1 }, () => startHost()))
+  const join = async (host) => {
+    const { stream } = await requestAdmission(await dial(host, peers[0].addresses[0]), admitter)
+    const messages = []
+    listenToAll(stream, (message) => messages.push(message))
+    stream.send(AnyMessage, { here: contactToWire(host.contact) })
+    stream.send(AnyMessage, { ping: 1 })
+    return messages
+  }
+  // Every neighbour says where it listens, because any that has been idle for long may be the one that must go.
+  const heard = await Promise.all([...hosts, ...hosts, ...hosts, ...hosts].map(join))
+  await vi.waitFor(() => expect(heard.every((messages) => messages.some(({ pong }) => pong))).toBe(true), 20_000)
+  heard.push(...(await Promise.all([late, late, late, late].map(join))))
   const sentAway = () => heard.filter((messages) => messages.at(-1)?.goodbye?.full)
-  await vi.waitFor(
-    () => expect([sentAway().length >= 4, sharer.stats().sessions]).toEqual([true, MAX_NEIGHBOURS]),
-    20_000,
-  )
-  expect(sentAway().some((messages) => messages.some(({ peers }) => peers?.peers.length > 0))).toBe(true)
+  await vi.waitFor(() => expect([sentAway().length, sharer.stats().sessions]).toEqual([4, MAX_NEIGHBOURS]), 20_000)
+  for (const messages of sentAway()) expect(messages.at(-2).peers.peers.length).toBeGreaterThan(0)
 })
 
 it('marks a peer that takes wants and never answers as unhealthy, and one that lies as banned', async () => {
