@@ -19,7 +19,6 @@ const PEER_ROOM_BYTES = 2 * MAX_BITSWAP_MESSAGE_BYTES
 const STRANGERS_ROOM_BYTES = 16 * MAX_BITSWAP_MESSAGE_BYTES
 
 export interface BitswapOptions extends BitswapServerOptions {
-  host: BitswapServerOptions['host'] & { identify(): Promise<void> }
   settings: { timeoutMs: number; maxMemoryBytes: number; onWarning(message: string): void }
 }
 

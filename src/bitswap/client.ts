@@ -14,9 +14,10 @@ import { WantList } from './want-list.js'
  */
 const STALE_MS = 2000
 
-/** One model's session with the peer, as the client sees it. */
+/** One model's session with the peer, as the client and the session's `BitswapSource` see it. */
 export interface WantOwner {
   readonly connection: Connection
+  readonly name: string
   /** It is undefined until the model's manifest is known. */
   readonly modelId: number | undefined
   readonly isWaiting: boolean
@@ -27,6 +28,7 @@ export interface WantOwner {
   answered(digest: string, answer: Uint8Array | boolean): void
   ban(code: ErrorCode, problem: string): void
   drop(code: ErrorCode, problem: string): void
+  dropSilent(): void
 }
 
 /**

@@ -1,6 +1,5 @@
 // The messages of Bitswap 1.2.0. A CID is a string with a character for each of its bytes, which a `Map` can look up.
 import * as varint from 'uint8-varint'
-import { encodingLength } from 'uint8-varint'
 import { DAG_PB } from '../dag/address.js'
 import { DIGEST_BYTES } from '../dag/cut.js'
 import { bytesTag, fieldBytes, numberTag, Reader, Writer } from '../dag/protobuf.js'
@@ -67,7 +66,7 @@ type Field = [tag: number, value: number | string]
 
 function bytesOf(fields: Field[]): number {
   return fields.reduce(
-    (sum, [, value]) => sum + (typeof value === 'string' ? fieldBytes(value.length) : 1 + encodingLength(value)),
+    (sum, [, value]) => sum + (typeof value === 'string' ? fieldBytes(value.length) : 1 + varint.encodingLength(value)),
     0,
   )
 }

@@ -1,7 +1,7 @@
 import { EMPTY_BLOCK, keyOf } from '../dag/address.js'
+import { digestIndexOf } from '../dag/digest-index.js'
 import type { Holding } from '../store/blocks/holding.js'
 import type { Content } from '../swarm/content.js'
-import { indexOf } from '../worker/bitswap-leaves.js'
 import type { WorkerPool } from '../worker/pool.js'
 import { binaryText, digestIn } from './message.js'
 
@@ -32,7 +32,7 @@ export class PublicBlocks {
       model.entries ??= entriesOf(content)
       const entry = model.entries.get(digest)
       if (entry !== undefined) return entry
-      const block = indexOf(content.model).find(Buffer.from(digest, 'latin1'))
+      const block = digestIndexOf(content.manifest).find(Buffer.from(digest, 'latin1'))
       const holding = block === undefined ? undefined : content.localBlocks.servedFrom(block)
       if (block !== undefined && holding !== undefined)
         return { content, holding, block, length: content.model.lengths[block] }

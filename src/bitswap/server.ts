@@ -14,7 +14,7 @@ const MAX_REPLIES = 64
 const MAX_ANSWERS_PER_REPLY = 256
 
 export interface BitswapServerOptions {
-  host: Pick<Host, 'node' | 'tellOfLimit'>
+  host: Host
   pool: WorkerPool
   /** The peer's running totals. */
   bytes: { sent: number }
@@ -132,7 +132,8 @@ export class BitswapServer {
   }
 
   async #reply(peer: PeerWants): Promise<void> {
-    const { presences, blocks }: Pick<BitswapMessage, 'presences' | 'blocks'> = { presences: [], blocks: [] }
+    const presences: BitswapMessage['presences'] = []
+    const blocks: BitswapMessage['blocks'] = []
     const toSend: { want: WantEntry; item: PublicBlock }[] = []
     let bytes = 0
     for (let want = peer.next; want !== undefined; want = peer.next) {

@@ -26,9 +26,9 @@ export interface BitswapSessionOptions {
 /** One model fetched from one Bitswap peer: first the manifest, or proof that it has the root, and then blocks. */
 export class BitswapSession implements BitswapPeer, WantOwner {
   readonly connection: Connection
+  readonly name: string
   readonly #swarm: PublicSwarm
   readonly #client: BitswapClient
-  readonly #name: string
   readonly #settings: BitswapSessionOptions['settings']
   readonly #root: string
   readonly #gone = Promise.withResolvers<void>()
@@ -55,7 +55,7 @@ export class BitswapSession implements BitswapPeer, WantOwner {
     this.connection = connection
     this.#swarm = swarm
     this.#client = client
-    this.#name = name
+    this.name = name
     this.#root = binaryText(swarm.root.bytes)
     client.join(this)
     connection.addEventListener('close', ({ error }) =>
@@ -87,8 +87,7 @@ export class BitswapSession implements BitswapPeer, WantOwner {
   start(content: Content): void {
     if (this.#hasLeft || this.#supplier !== undefined) return
     this.#stopAsking()
-    const silent = (): void => this.#dropSilent()
-    this.#supplier = new BitswapSource({ name: this.#name, content, client: this.#client, owner: this, silent })
+    this.#supplier = new BitswapSource(content, this.#client, this)
     if (this.#hasRoot) this.#supplier.open(this.#roundTripMs)
     else this.#ask(this.#root)
   }
@@ -104,7 +103,7 @@ export class BitswapSession implements BitswapPeer, WantOwner {
       this.#supplier?.probe()
     }
     this.#silentMs = this.#asked.size > 0 ? this.#silentMs + elapsedMs : 0
-    if (this.#silentMs >= this.#settings.timeoutMs / 2) this.#dropSilent()
+    if (this.#silentMs >= this.#settings.timeoutMs / 2) this.dropSilent()
   }
 
   leave(): void {
@@ -146,7 +145,7 @@ export class BitswapSession implements BitswapPeer, WantOwner {
     if (this.#hasLeft) return
     if (answer === false) {
       const what = this.#hasRoot ? 'has only part of' : 'does not have'
-      this.#swarm.peerErrors.note(this.#name, 'UNREACHABLE', `it is an IPFS node that ${what} ${this.#swarm.root}`)
+      this.#swarm.peerErrors.note(this.name, 'UNREACHABLE', `it is an IPFS node that ${what} ${this.#swarm.root}`)
     }
     if (cid === undefined) {
       this.#supplier?.answered(digest, answer !== false)
@@ -159,14 +158,19 @@ export class BitswapSession implements BitswapPeer, WantOwner {
   }
 
   ban(code: ErrorCode, problem: string): void {
-    if (code === 'BAD_BLOCK' && !this.#hasLeft) this.#settings.onWarning(`${this.#name}: ${problem}`)
-    this.#swarm.ban(this.connection.remotePeer.toString(), this.#name, code, problem)
+    if (code === 'BAD_BLOCK' && !this.#hasLeft) this.#settings.onWarning(`${this.name}: ${problem}`)
+    this.#swarm.ban(this.connection.remotePeer.toString(), this.name, code, problem)
     this.leave()
   }
 
   drop(code: ErrorCode, problem: string): void {
-    if (!this.#hasLeft) this.#swarm.peerErrors.note(this.#name, code, problem)
+    if (!this.#hasLeft) this.#swarm.peerErrors.note(this.name, code, problem)
     this.leave()
+  }
+
+  dropSilent(): void {
+    const waited = spelledDuration(this.#settings.timeoutMs / 2)
+    this.drop('TIMEOUT', `it took Bitswap wants and sent nothing for ${waited}, which is half the timeout`)
   }
 
   #begin(): void {
@@ -215,10 +219,5 @@ export class BitswapSession implements BitswapPeer, WantOwner {
     this.#asked.clear()
     this.#lacking.clear()
     this.#manifestFetch = undefined
-  }
-
-  #dropSilent(): void {
-    const waited = spelledDuration(this.#settings.timeoutMs / 2)
-    this.drop('TIMEOUT', `it took Bitswap wants and sent nothing for ${waited}, which is half the timeout`)
   }
 }

@@ -21,20 +21,13 @@ function priorityOf({ priority, order }: Want): number {
   return level * ORDERS + Math.max(1, ORDERS - 1 - order)
 }
 
-export interface BitswapSourceOptions {
-  name: string
-  content: Content
-  client: BitswapClient
-  owner: WantOwner
-  silent(): void
-}
-
 /** A Bitswap peer as one model's scheduler sees it. It is taken to have every block until it says otherwise. */
 export class BitswapSource implements Supplier {
   readonly name: string
   readonly content: Content
   readonly source: Source<Sink>
-  readonly #options: BitswapSourceOptions
+  readonly #client: BitswapClient
+  readonly #owner: WantOwner
   /**
    * The blocks that are wanted, by digest. Priority 0 marks a probe, which only asks whether the peer has the block.
    */
@@ -42,11 +35,12 @@ export class BitswapSource implements Supplier {
   /** Blocks that it lacked and that are not being asked about, the longest ago first. */
   readonly #lacking = new Set<number>()
 
-  constructor(options: BitswapSourceOptions) {
-    this.#options = options
-    this.name = options.name
-    this.content = options.content
-    this.source = options.content.fetcher.addSupplier(this)
+  constructor(content: Content, client: BitswapClient, owner: WantOwner) {
+    this.name = owner.name
+    this.content = content
+    this.#client = client
+    this.#owner = owner
+    this.source = content.fetcher.addSupplier(this)
   }
 
   /** Called once the peer has shown that it has the root. */
@@ -76,7 +70,7 @@ export class BitswapSource implements Supplier {
   }
 
   silent(): void {
-    this.#options.silent()
+    this.#owner.dropSilent()
   }
 
   answered(digest: string, isHeld: boolean): void {
@@ -127,25 +121,20 @@ export class BitswapSource implements Supplier {
     })
     const { fetcher } = this.content
     fetcher.scheduler.heard(this.source, bytes, performance.now())
-    this.#options.client.receiveLeaves(copies).catch((error) => fetcher.failAll(asTensorSwapError(error)))
+    this.#client.receiveLeaves(copies).catch((error) => fetcher.failAll(asTensorSwapError(error)))
   }
 
   #ask(block: number, priority: number): void {
-    const { client, owner } = this.#options
     const digest = this.#digestOf(block)
     const codec = this.content.manifest.wrapped?.[block] ? DAG_PB : RAW
     const isV0 = codec === DAG_PB && this.content.manifest.root.version === 0
     this.#asked.set(digest, { block, priority })
-    client.want(
-      owner,
-      `${isV0 ? '' : String.fromCharCode(1, codec)}\x12\x20${digest}`,
-      priority ? 'block' : 'have',
-      priority,
-    )
+    const cid = `${isV0 ? '' : String.fromCharCode(1, codec)}\x12\x20${digest}`
+    this.#client.want(this.#owner, cid, priority ? 'block' : 'have', priority)
   }
 
   #cancel(digest: string): void {
-    if (this.#asked.delete(digest)) this.#options.client.cancel(this.#options.owner, digest)
+    if (this.#asked.delete(digest)) this.#client.cancel(this.#owner, digest)
   }
 
   #digestOf(block: number): string {

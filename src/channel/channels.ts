@@ -1,17 +1,18 @@
 import { badArgument, checkInteger, checkKeys } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
+import type { MeshPeer } from '../session/mesh.js'
 import { deriveKey } from '../session/secrets.js'
 import { parseChannelTicket } from '../session/ticket.js'
 import { readKeyFile } from '../store/home/key-file.js'
 import type { FollowOptions, Published, PublishOptions } from './api.js'
 import { Follower, type FollowerOptions, type FollowerPeer } from './follower.js'
-import { type ChannelMesh, ChannelMeshes, type ChannelMeshPeer } from './mesh.js'
+import { type ChannelMesh, ChannelMeshes } from './mesh.js'
 import { Publisher, type PublisherPeer } from './publisher.js'
 import { idOf, ownChannel } from './record.js'
 
 const NAME = /^[\p{L}\p{N}][\p{L}\p{N}._/-]{0,127}$/u
 
-export type ChannelsOptions = ChannelMeshPeer & PublisherPeer & FollowerPeer
+export type ChannelsOptions = MeshPeer & PublisherPeer & FollowerPeer
 
 /** One caller's hold on a publisher. The publisher closes when the last hold is released. */
 export interface Publishing {

@@ -58,9 +58,7 @@ export class Follower implements Following, Participant {
   readonly #options: FollowerOptions
   readonly #lifetime = new Lifetime()
   readonly #news = new EventEmitter().setMaxListeners(0)
-  #retention: Retention | undefined
-  #folder: FollowerFolder | undefined
-  #mesh: ChannelMesh | undefined
+  #parts: FollowerParts | undefined
   #activeFetch: VersionFetch | undefined
   #needs: number[] = []
   #ready: Version | undefined
@@ -89,7 +87,7 @@ export class Follower implements Following, Participant {
   }
 
   get standing(): ChannelStanding {
-    return { publishing: false, holds: [...(this.#retention?.served.keys() ?? [])], needs: this.#needs }
+    return { publishing: false, holds: [...(this.#parts?.retention.served.keys() ?? [])], needs: this.#needs }
   }
 
   get isOver(): boolean {
@@ -98,11 +96,11 @@ export class Follower implements Following, Participant {
 
   /** The highest number given to `markHandled`, in this run or an earlier one. */
   get handled(): number {
-    return this.#folder?.handled ?? 0
+    return this.#parts?.folder.handled ?? 0
   }
 
   async markHandled(number: number): Promise<void> {
-    if (!this.#isOver) await this.#folder?.markHandled(number).catch(() => this.#retention?.prune())
+    if (!this.#isOver) await this.#parts?.folder.markHandled(number).catch(() => this.#parts?.retention.prune())
   }
 
   [Symbol.asyncIterator](): this {
@@ -142,13 +140,13 @@ export class Follower implements Following, Participant {
     if (version === undefined) return undefined
     this.#ready = undefined
     this.#inUse = version.version
-    void this.#retention?.prune()
+    void this.#parts?.retention.prune()
     return version
   }
 
   changed(): void {
-    const latest = this.#mesh?.latest
-    if (latest !== undefined) this.#folder?.see(latest).catch(() => this.#retention?.prune())
+    const latest = this.#parts?.mesh.latest
+    if (latest !== undefined) this.#parts?.folder.see(latest).catch(() => this.#parts?.retention.prune())
     this.#activeFetch?.review()
     this.#news.emit('change')
   }
@@ -178,22 +176,18 @@ export class Follower implements Following, Participant {
     })
     try {
       this.#inherited = await this.#options.inherit?.()
-      this.#folder = folder
-      this.#retention = retention
       const mesh = this.#meshes.join(ticket, this)
-      this.#mesh = mesh
+      this.#parts = { mesh, folder, retention, signal }
       if (folder.seen !== undefined) mesh.advance(folder.seen)
       mesh.dial(ticket.peers)
       this.#news.emit('opened')
-      await this.#start({ mesh, folder, retention, signal })
-      await this.#keepUp({ mesh, folder, retention, signal })
+      await this.#start(this.#parts)
+      await this.#keepUp(this.#parts)
       // The folder stays locked while the consumer uses the one version.
       await this.#until(() => false, signal)
     } finally {
       this.#meshes.leave(this)
-      this.#mesh = undefined
-      this.#folder = undefined
-      this.#retention = undefined
+      this.#parts = undefined
       await retention.close()
       await folder.close()
     }
@@ -294,7 +288,7 @@ export class Follower implements Following, Participant {
 
   #dropped(numbers: number[]): void {
     if (numbers.includes(this.#ready?.version ?? 0)) this.#ready = undefined
-    this.#mesh?.sendStanding()
+    this.#parts?.mesh.sendStanding()
   }
 
   /** Resolves to whether the condition has come to hold, rather than the time run out. */

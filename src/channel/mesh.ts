@@ -13,10 +13,6 @@ const WANTED_SESSIONS = 6
 /** How many version numbers each list of a standing may have. */
 export const MAX_STANDING_VERSIONS = 64
 
-export interface ChannelMeshPeer extends MeshPeer {
-  warnOnce(topic: string, message: string): void
-}
-
 /** A publisher or a follower in this process. */
 export interface Participant {
   /** Whether it publishes, which versions it holds, and which it needs for a fetch. */
@@ -44,13 +40,12 @@ export class ChannelMesh extends Mesh<RemoteState> {
   readonly channel: Channel
   readonly participants = new Set<Participant>()
   latest: VersionRecord | undefined
-  readonly #peer: ChannelMeshPeer
   readonly #ticketPeers: Contact[] = []
   /** Dials the ticket's addresses without their ids. `contacts` would skip them, as peers that it dials already. */
   readonly #byAddress = this.newContacts()
   #redialledAt = performance.now()
 
-  constructor(peer: ChannelMeshPeer, channel: Channel) {
+  constructor(peer: MeshPeer, channel: Channel) {
     super(peer, {
       secret: channel.secret,
       about: channel.publicKey,
@@ -61,7 +56,6 @@ export class ChannelMesh extends Mesh<RemoteState> {
       closeReason: 'it has left the channel',
     })
     this.channel = channel
-    this.#peer = peer
   }
 
   /** Followers that have only each other keep looking, since the publisher may be back somewhere else. */
@@ -160,7 +154,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
     const record = verifyVersion(this.channel, signed)
     if (record === undefined) {
       const problem = `${name} announced a version that the channel's key has not signed, and was dropped`
-      this.#peer.warnOnce(`forged ${remoteIp}`, problem)
+      this.peer.warnOnce(`forged ${remoteIp}`, problem)
       stream.abort('it announced a forged version')
       return
     }
@@ -172,10 +166,10 @@ export class ChannelMesh extends Mesh<RemoteState> {
 
 /** A peer's meshes, one for each channel. Each opens with its first participant, and closes with its last. */
 export class ChannelMeshes {
-  readonly #peer: ChannelMeshPeer
+  readonly #peer: MeshPeer
   readonly #byChannelId = new Map<string, ChannelMesh>()
 
-  constructor(peer: ChannelMeshPeer) {
+  constructor(peer: MeshPeer) {
     this.#peer = peer
   }
 

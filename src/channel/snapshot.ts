@@ -24,10 +24,7 @@ function withoutShareFlags(error: unknown): never {
   throw new TensorSwapError(error.code, message)
 }
 
-/**
- * PublishedCopies the files that `share` would take of a folder or a file into `dir`, sharing their extents where the
- * disk can.
- */
+/** Copies the files that `share` would take of a folder or a file into `dir`, sharing extents where the disk can. */
 export async function snapshot(source: string, dir: string, signal: AbortSignal, options: ScanOptions): Promise<void> {
   const { files } = await scanSource(source, options).catch(withoutShareFlags)
   const stamp = ({ name, path }: SourceFile): Promise<string> =>
@@ -39,7 +36,7 @@ export async function snapshot(source: string, dir: string, signal: AbortSignal,
       await copyFile(path, join(dir, name), constants.COPYFILE_FICLONE)
     })
   const before = await pMap(files, stamp, BATCHED)
-  await pMapDrained(files, copy, BATCHED)
+  await pMapDrained(files, copy)
   const changed = (await pMap(files, stamp, BATCHED)).findIndex((after, index) => after !== before[index])
   // A trainer that is still saving adds files, too. Whatever is left out has been told once already.
   const copied = new Set(files.map(({ name }) => name))

@@ -33,8 +33,7 @@ export async function bytesIn(path: string): Promise<number> {
   const stats = await onDisk(`read ${path}`, () => ifPresent(lstat(path)))
   if (!stats?.isDirectory()) return Math.min(stats?.size ?? 0, 512 * (stats?.blocks ?? 0))
   let bytes = 0
-  for (const name of (await onDisk(`list ${path}`, () => ifPresent(readdir(path)))) ?? [])
-    bytes += await bytesIn(join(path, name))
+  for (const each of await pathsIn(path)) bytes += await bytesIn(each)
   return bytes
 }
 

@@ -39,7 +39,7 @@ export interface VersionFetchPeer {
 
 /** One attempt to put one version in a folder. */
 export class VersionFetch {
-  readonly record: VersionRecord
+  readonly #record: VersionRecord
   readonly #peer: VersionFetchPeer
   readonly #mesh: ChannelMesh
   readonly #hold: Hold
@@ -56,7 +56,7 @@ export class VersionFetch {
   constructor(peer: VersionFetchPeer, mesh: ChannelMesh, record: VersionRecord, base: number | undefined) {
     this.#base = base
     this.#timer = setTimeout(() => this.#enter('fetching'), TURN_MS)
-    this.record = record
+    this.#record = record
     this.#peer = peer
     this.#mesh = mesh
     this.#hold = peer.swarms.hold(record.root, modelSecret(mesh.channel, record.root))
@@ -71,7 +71,7 @@ export class VersionFetch {
    * if any newer version were enough, a fast publisher would starve a slow follower.
    */
   review(): void {
-    const { number } = this.record
+    const { number } = this.#record
     const { standings, sessions, latest } = this.#mesh
     const held = standings.flatMap(({ holds }) => holds)
     if (latest !== undefined && latest.number > number && held.includes(latest.number) && !held.includes(number))
@@ -106,7 +106,7 @@ export class VersionFetch {
     older: string | undefined,
     options: FollowOptions & { signal: AbortSignal },
   ): Promise<FetchedVersion> {
-    const { number, root, metadata } = this.record
+    const { number, root, metadata } = this.#record
     const signal = AbortSignal.any([options.signal, this.#overtaken.signal])
     const { onProgress, overwrite } = options
     const endTurn = (): void => this.#turn.resolve()

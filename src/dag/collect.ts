@@ -1,6 +1,7 @@
 import type { CID } from 'multiformats/cid'
-import { grouped, TensorSwapError } from '../errors.js'
+import { grouped } from '../errors.js'
 import { parseHeader, quoted } from '../safetensors/header.js'
+import { ifWellFormed } from '../safetensors/weight-files.js'
 import { type Address, addressOf, cidOf, DAG_PB, keyOf, RAW, readAddress } from './address.js'
 import { BlockTable, blockAddress } from './block-table.js'
 import { type DagNode, decodeNode, type NodeSource, rawFile } from './decode-node.js'
@@ -83,7 +84,8 @@ export class ManifestCollector {
       const { address, bytes } = this.#leaves.get(keyOf(blockAddress(walk.table.digests, block))) as HeldNode
       leaves.set(block, { address, bytes })
     }
-    const isUnnamed = this.#isLoneFile && !parses(kept.head(files[0]), files[0])
+    const isUnnamed =
+      this.#isLoneFile && !ifWellFormed(() => parseHeader(kept.head(files[0]), { fileSize: files[0].size }))
     const named = isUnnamed ? [{ ...files[0], path: cidOf(this.#root).toString() }] : files
     return new Manifest({ nodes: [...this.#nodes.values()], leaves, inline: walk.inline }, named, walk.table, kept)
   }
@@ -153,16 +155,6 @@ export class ManifestCollector {
 /** A raw block is held as a node only if it is the root. */
 function nodeOf({ address, bytes }: HeldNode): DagNode {
   return address.codec === RAW ? rawFile(bytes) : decodeNode(bytes)
-}
-
-function parses(head: Uint8Array, { path, size }: ManifestFile): boolean {
-  try {
-    parseHeader(head, { fileName: path, fileSize: size })
-    return true
-  } catch (error) {
-    if (error instanceof TensorSwapError) return false
-    throw error
-  }
 }
 
 function expandFile({ path, link }: ListedFile, walk: FileWalk): ManifestFile {

@@ -43,6 +43,15 @@ export class DigestIndex {
   }
 }
 
+const indexes = new WeakMap<Uint8Array, DigestIndex>()
+
+/** The index of a model's blocks. It is kept, since Bitswap and a team's fetches look in the same model many times. */
+export function digestIndexOf({ digests }: { digests: Uint8Array }): DigestIndex {
+  const index = indexes.get(digests) ?? new DigestIndex(digests)
+  indexes.set(digests, index)
+  return index
+}
+
 /** Whether the digest at `at` in `source` is that of `block`. */
 export function isDigestOf(digests: Uint8Array, block: number, source: Uint8Array, at = 0): boolean {
   const start = block * DIGEST_BYTES

@@ -1,6 +1,7 @@
 import { murmur364 } from '@multiformats/murmur3'
 import { TensorSwapError } from '../errors.js'
 import { quoted } from '../safetensors/header.js'
+import { groupBy } from '../safetensors/variants.js'
 import { DAG_PB } from './address.js'
 import { type NodeSink, seal } from './balance.js'
 import type { DagNode, Link, NodeSource } from './decode-node.js'
@@ -48,12 +49,7 @@ function buildShard(entries: (NamedChild & { hash: Uint8Array })[], level: numbe
     const [a, b] = entries.map(({ name }) => quoted(Buffer.from(name).toString()))
     throw new TensorSwapError('BAD_PATH', `${a} and ${b} have the same hash in a sharded folder; rename one`)
   }
-  const buckets = new Map<number, typeof entries>()
-  for (const entry of entries) {
-    const bucket = buckets.get(entry.hash[level])
-    if (bucket) bucket.push(entry)
-    else buckets.set(entry.hash[level], [entry])
-  }
+  const buckets = groupBy(entries, ({ hash }) => hash[level])
   const filled = [...buckets].sort(([a], [b]) => a - b)
   const links = filled.map(([slot, bucket]): NamedChild => {
     const label = Buffer.from(labelOf(slot, FANOUT))

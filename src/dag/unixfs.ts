@@ -19,7 +19,7 @@ export const DATA = {
   fanout: numberTag(6),
 } as const
 
-export const TYPE = { raw: 0, directory: 1, file: 2, metadata: 3, symlink: 4, shard: 5 } as const
+export const TYPE = { raw: 0, directory: 1, file: 2, symlink: 4, shard: 5 } as const
 
 /** The multicodec of murmur3-x64-64, the one hash that UnixFS shards by. */
 export const MURMUR3 = 0x22

@@ -4,12 +4,13 @@ import { type KadDHT, type KadDHTComponents, kadDHT, passthroughMapper } from '@
 import { peerIdFromString } from '@libp2p/peer-id'
 import { CID } from 'multiformats/cid'
 import { create as createDigest } from 'multiformats/hashes/digest'
+import { RAW } from '../dag/address.js'
 import { type Contact, withoutId } from './address.js'
 import { DhtRecords } from './dht-records.js'
+import type { Host } from './host.js'
 import { DHT_PROTOCOL } from './names.js'
-import { type ServiceHost, withTicketAddresses } from './services.js'
+import { withTicketAddresses } from './ticket-addresses.js'
 
-const RAW = 0x55
 const SHA2_256 = 0x12
 const QUERY_MS = 10_000
 /** How long a provider record lasts. Live providers renew theirs well within this time. */
@@ -31,7 +32,7 @@ function cidOf(key: Uint8Array): CID {
   return CID.createV1(RAW, createDigest(SHA2_256, key))
 }
 
-function limitRequest(stream: Stream, host: ServiceHost): void {
+function limitRequest(stream: Stream, host: Host): void {
   let bytes = 0
   stream.addEventListener('message', ({ data }) => {
     bytes += data.byteLength
@@ -42,7 +43,7 @@ function limitRequest(stream: Stream, host: ServiceHost): void {
 }
 
 /** Wraps the components to limit the size of requests and the number of records. */
-function bounded(parts: KadDHTComponents, host: ServiceHost, records: DhtRecords): KadDHTComponents {
+function bounded(parts: KadDHTComponents, host: Host, records: DhtRecords): KadDHTComponents {
   const { registrar } = parts
   const handle: Registrar['handle'] = (protocol, handler, options) =>
     registrar.handle(
@@ -67,11 +68,11 @@ function storeCopies(datastore: KadDHTComponents['datastore']): void {
 
 /** Kademlia under our own protocol name, so it never joins a public network. Its keys reveal no model's root. */
 export class Dht {
-  readonly #host: ServiceHost
+  readonly #host: Host
   readonly #kad: Kad
   readonly #records: DhtRecords
 
-  private constructor(host: ServiceHost, kad: KadDHT, records: DhtRecords) {
+  private constructor(host: Host, kad: KadDHT, records: DhtRecords) {
     this.#records = records
     this.#host = host
     this.#kad = kad as Kad
@@ -83,7 +84,7 @@ export class Dht {
   }
 
   /** A router stores records and answers queries. Any other peer only asks. */
-  static async start(host: ServiceHost, isRouter: boolean): Promise<Dht> {
+  static async start(host: Host, isRouter: boolean): Promise<Dht> {
     storeCopies(host.components.datastore as KadDHTComponents['datastore'])
     await host.identify()
     const make = kadDHT({

@@ -2,7 +2,17 @@ import '../promise-shim.js'
 import { setMaxListeners } from 'node:events'
 import { isIP } from 'node:net'
 import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
-import { type Connection, type Libp2p, type Stream, start, stop, type Upgrader } from '@libp2p/interface'
+import {
+  type Connection,
+  type Libp2p,
+  type PeerId,
+  type Stream,
+  start,
+  stop,
+  type Transport,
+  type Upgrader,
+} from '@libp2p/interface'
+import type { TransportManager } from '@libp2p/interface-internal'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { TensorSwapError } from '../errors.js'
 import type { LimitLog } from '../limit-log.js'
@@ -11,12 +21,22 @@ import { GonePeers } from './gone-peers.js'
 import { type ListenOptions, listenOn } from './listen.js'
 import { PROTOCOL } from './names.js'
 import type { PeerStream } from './peer-stream.js'
-import type { CircuitTransport, Reservation, ReservationOptions } from './relay-client.js'
-import type { Components, ServiceHost } from './services.js'
 import { UnadmittedConnections } from './unadmitted-connections.js'
 
 const RELEASE_EVERY_MS = 2000
 const MAX_STREAMS_PER_CONNECTION = 32
+const MAX_CIRCUITS_TAKEN = 1024
+
+/** libp2p's registry of parts, through which a service finds the others. */
+type Components = Record<string, unknown> & { transportManager: TransportManager }
+
+/** Reservations are made through its store, because `listen` leaves a listener behind at each reconnection. */
+export interface CircuitTransport extends Transport {
+  reservationStore: {
+    addRelay(relay: PeerId, type: 'configured'): Promise<unknown>
+    hasReservation(relay: PeerId): boolean
+  }
+}
 
 export interface HostOptions extends ListenOptions {
   /** The seed of the peer's key. Without one, a new identity is made. */
@@ -29,14 +49,15 @@ export interface HostOptions extends ListenOptions {
 }
 
 /** The entry point of this folder: the libp2p node. The DHT, mDNS and relays are added to it when first needed. */
-export class Host implements ServiceHost {
+export class Host {
   readonly unadmitted: UnadmittedConnections
   readonly tellOfLimit: LimitLog
+  /** This peer's reservations at relays, each with the address that others dial. */
+  readonly reservations: { readonly address: Multiaddr | undefined }[] = []
   node!: Libp2p
   gonePeers!: GonePeers
   readonly #options: HostOptions
   readonly #stopping = new AbortController()
-  readonly #reservations: Reservation[] = []
   #identifying: Promise<void> | undefined
   #circuits: Promise<CircuitTransport> | undefined
 
@@ -82,7 +103,7 @@ export class Host implements ServiceHost {
     const isChosen = this.#options.listen?.some(isLoopback) || this.#options.announce.length > 0
     return [
       ...(isChosen || all.every(isLoopback) ? all : all.filter((address) => !isLoopback(address))),
-      ...this.#reservations.map(({ address }) => multiaddr(`${address}/p2p/${this.id}`)),
+      ...this.reservations.map(({ address }) => multiaddr(`${address}/p2p/${this.id}`)),
     ]
   }
 
@@ -99,7 +120,7 @@ export class Host implements ServiceHost {
     if (id === undefined) throw new Error("an address through a relay must end in the peer's id")
     const upgrader = this.components.upgrader as Upgrader
     // libp2p's own dial would take any connection to that id that is open or being made.
-    return (await this.#useCircuits()).dial(multiaddr(`${address}/p2p/${id}`), { signal, upgrader })
+    return (await this.circuits()).dial(multiaddr(`${address}/p2p/${id}`), { signal, upgrader })
   }
 
   /** The connection closes once the stream is released. If this fails, the caller must close the connection. */
@@ -107,18 +128,10 @@ export class Host implements ServiceHost {
     return this.#describe(await connection.newStream(PROTOCOL, { signal, runOnLimitedConnection: true }), connection)
   }
 
-  /** Resolves once others can dial this peer through the relay. */
-  async reserve(relay: Multiaddr, options: ReservationOptions, signal: AbortSignal): Promise<void> {
-    const [{ Reservation }, circuits] = await Promise.all([
-      import('./relay-client.js'),
-      this.#useCircuits(),
-      this.identify(),
-    ])
-    const reservation = new Reservation(this, circuits, relay, options)
-    await reservation.make(signal)
-    this.#reservations.push(reservation)
-  }
-
+  /**
+   * Starts one of libp2p's optional services, which then stops with the node. They are added to a running node, because
+   * loading them all would slow every start.
+   */
   async extend<Needs, Service>(name: string, make: (components: Needs) => Service): Promise<Service> {
     const service = make(this.components as Needs)
     this.components[name] = service
@@ -137,15 +150,21 @@ export class Host implements ServiceHost {
     return this.#identifying
   }
 
+  /** Starts the transport that dials through relays, and is dialled through them. */
+  circuits(): Promise<CircuitTransport> {
+    this.#circuits ??= import('@libp2p/circuit-relay-v2').then(async ({ circuitRelayTransport }) => {
+      const make = circuitRelayTransport({ maxInboundStopStreams: MAX_CIRCUITS_TAKEN })
+      const transport = await this.extend('circuits', make)
+      this.components.transportManager.add(transport)
+      return transport as CircuitTransport
+    })
+    return this.#circuits
+  }
+
   async stop(): Promise<void> {
     this.#stopping.abort()
     this.#options.laneListener?.close()
     await this.node.stop()
-  }
-
-  #useCircuits(): Promise<CircuitTransport> {
-    this.#circuits ??= import('./relay-client.js').then(({ addCircuitTransport }) => addCircuitTransport(this))
-    return this.#circuits
   }
 
   /**

@@ -1,38 +1,20 @@
 // The client side of libp2p's circuit relay v2, through which a peer that can only dial out is reached.
 import { setTimeout as sleep } from 'node:timers/promises'
-import { circuitRelayTransport } from '@libp2p/circuit-relay-v2'
-import type { Connection, PeerId, Transport } from '@libp2p/interface'
+import type { Connection } from '@libp2p/interface'
 import type { Ping } from '@libp2p/ping'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import pRetry from 'p-retry'
 import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import { causeOf, nameOf, resolveName, withoutId } from './address.js'
+import type { CircuitTransport, Host } from './host.js'
 import type { PeerStream } from './peer-stream.js'
-import type { ServiceHost } from './services.js'
 
-const MAX_CIRCUITS_TAKEN = 1024
 const ANSWER_MS = 10_000
 const CHECK_EVERY_MS = 500
 /** This is often enough for a NAT to keep the connection's entry. */
 const PING_EVERY_MS = 15_000
 
-/**
- * Reservations are made through the transport's store, because `listen` leaves a listener behind at each reconnection.
- */
-export interface CircuitTransport extends Transport {
-  reservationStore: {
-    addRelay(relay: PeerId, type: 'configured'): Promise<unknown>
-    hasReservation(relay: PeerId): boolean
-  }
-}
-
 const isUnsupported = (error: unknown): boolean => error instanceof Error && error.name === 'UnsupportedProtocolError'
-
-export async function addCircuitTransport(host: ServiceHost): Promise<CircuitTransport> {
-  const transport = await host.extend('circuits', circuitRelayTransport({ maxInboundStopStreams: MAX_CIRCUITS_TAKEN }))
-  host.components.transportManager.add(transport)
-  return transport as CircuitTransport
-}
 
 export interface ReservationOptions {
   /**
@@ -49,23 +31,26 @@ export interface ReservationOptions {
 export class Reservation {
   /** The address that others dial, without this peer's id. */
   address: Multiaddr | undefined
-  readonly #host: ServiceHost
+  readonly #host: Host
   readonly #transport: CircuitTransport
   readonly #relay: Multiaddr
   readonly #options: ReservationOptions
   /** The stream on which this peer proved the team's key. The proof counts while it is open. */
   #proof: PeerStream | undefined
 
-  constructor(host: ServiceHost, transport: CircuitTransport, relay: Multiaddr, options: ReservationOptions) {
+  private constructor(host: Host, transport: CircuitTransport, relay: Multiaddr, options: ReservationOptions) {
     this.#options = options
     this.#host = host
     this.#transport = transport
     this.#relay = withoutId(relay)
   }
 
-  /** Once made, the reservation is made again whenever it is lost. */
-  async make(signal: AbortSignal): Promise<void> {
-    void this.#keep(await this.#reserveWithin(this.#options.waitMs, signal))
+  /** Resolves once others can dial this peer through the relay. The reservation is made again whenever it is lost. */
+  static async make(host: Host, relay: Multiaddr, options: ReservationOptions, signal: AbortSignal): Promise<void> {
+    const [transport] = await Promise.all([host.circuits(), host.identify()])
+    const reservation = new Reservation(host, transport, relay, options)
+    void reservation.#keep(await reservation.#reserveWithin(options.waitMs, signal))
+    host.reservations.push(reservation)
   }
 
   /** The first reservation fails at a refusal or after `waitMs`. A lost one is tried again until the host stops. */

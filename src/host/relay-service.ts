@@ -4,7 +4,7 @@ import { type CircuitRelayServerComponents, circuitRelayServer, RELAY_V2_HOP_COD
 import type { Connection, ConnectionGater, PeerId } from '@libp2p/interface'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { networkOf } from './address.js'
-import type { ServiceHost } from './services.js'
+import type { Host } from './host.js'
 
 const MAX_RESERVATIONS_PER_ADDRESS = 256
 const MAX_RESERVATIONS = 2048
@@ -43,12 +43,12 @@ function circuitsFrom(connections: Connection[]): number {
 
 /** Relays for other peers, within limits that keep outsiders from crowding out the team. */
 export class RelayService {
-  readonly #host: ServiceHost
+  readonly #host: Host
   readonly #limits: typeof LIMITS
   readonly #server: ServerWithStore
   readonly #isMember: (peer: PeerId) => boolean
 
-  constructor(host: ServiceHost, { isMember, isOpen, limits = LIMITS }: RelayOptions) {
+  constructor(host: Host, { isMember, isOpen, limits = LIMITS }: RelayOptions) {
     this.#isMember = (peer) => isMember(peer.toString())
     this.#host = host
     this.#limits = limits

@@ -15,8 +15,6 @@ import {
   standardNames,
 } from './weight-names.js'
 
-export { shadowingFiles } from './weight-names.js'
-
 /** Each tensor's name, and the path of its shard. */
 export type WeightMap = Map<string, string>
 

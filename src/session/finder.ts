@@ -77,7 +77,10 @@ export class Finder {
     if (this.isRouter) void this.#keepJoined(await this.dht())
     const teamKey = this.#teamKey
     const proveTeam = teamKey && ((stream: PeerStream) => proveTeamToRelay(stream, teamKey))
-    await Promise.all(via.map((relay) => host.reserve(relay, { proveTeam, waitMs, onWarning }, signal)))
+    if (via.length > 0) {
+      const { Reservation } = await import('../host/relay-client.js')
+      await Promise.all(via.map((relay) => Reservation.make(host, relay, { proveTeam, waitMs, onWarning }, signal)))
+    }
     if (!mdns) return
     const { startMdns } = await import('../host/mdns.js')
     await startMdns(host, (contact) => this.nearby.set(contact.id, contact))

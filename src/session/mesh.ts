@@ -22,6 +22,7 @@ export interface MeshPeer extends HeartbeatPeer {
   readonly finder: Finder
   /** The peers and relays that the user has named. Every mesh dials them. */
   readonly named: Contact[]
+  warnOnce(topic: string, message: string): void
 }
 
 export interface MeshOptions {
@@ -50,22 +51,22 @@ export interface MeshSession<State> {
  * The member list of a team or a channel: long-lived sessions, which carry no model, with the peers that have one
  * secret. It finds and dials those peers, pings them, and tells each of the others. A subclass adds its own messages.
  */
-export abstract class Mesh<State> implements Admitter {
+export abstract class Mesh<State, Peer extends MeshPeer = MeshPeer> implements Admitter {
   readonly keys: Uint8Array[]
   /** Two peers that dial each other may have two. */
   readonly sessions = new Set<MeshSession<State>>()
   readonly peerErrors: PeerErrors
   protected readonly contacts: Contacts
   protected readonly search: Search
-  readonly #peer: MeshPeer
+  protected readonly peer: Peer
   readonly #options: MeshOptions
   readonly #timer: NodeJS.Timeout
 
-  constructor(peer: MeshPeer, options: MeshOptions) {
+  constructor(peer: Peer, options: MeshOptions) {
     const { secret, about, peerErrors, tickMs } = options
     this.keys = [deriveKey(secret, 'proof', about)]
     this.peerErrors = peerErrors
-    this.#peer = peer
+    this.peer = peer
     this.#options = options
     this.contacts = this.newContacts()
     this.search = new Search(peer.finder, this.contacts, secret, about)
@@ -84,7 +85,7 @@ export abstract class Mesh<State> implements Admitter {
   async join(session: Session): Promise<Ending> {
     const { stream } = session
     if (this.sessions.size >= MAX_SESSIONS) {
-      this.#peer.host.tellOfLimit(MAX_SESSIONS, ...this.#options.whenFull)
+      this.peer.host.tellOfLimit(MAX_SESSIONS, ...this.#options.whenFull)
       this.tellOfOthers(session)
       stream.close('full')
       return 'full'
@@ -94,7 +95,7 @@ export abstract class Mesh<State> implements Admitter {
       if (joined.contact === undefined) this.tellOfOthers(session)
       joined.contact = contact
     }
-    const heartbeat = new Heartbeat(session, this.#peer, this.#options.pingEveryMs, { located })
+    const heartbeat = new Heartbeat(session, this.peer, this.#options.pingEveryMs, { located })
     const joined: MeshSession<State> = { session, heartbeat, state: this.start(session, heartbeat) }
     this.sessions.add(joined)
     onPeers(session, (contact) => this.contacts.learn(contact))
@@ -125,7 +126,7 @@ export abstract class Mesh<State> implements Admitter {
   /** A list of peers to dial, whose sessions join this mesh. */
   protected newContacts(): Contacts {
     return new Contacts({
-      dialer: this.#peer,
+      dialer: this.peer,
       admitter: this,
       peerErrors: this.peerErrors,
       isBanned: () => false,

@@ -1,42 +1,26 @@
-import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
+import { type ErrorCode, errnoOf, messageOf, TensorSwapError } from '../errors.js'
+
+/** The code and the plain words for each of the system's errors that has any. */
+const CAUSES: Partial<Record<string, [ErrorCode, string]>> = {
+  ENOSPC: ['DISK_FULL', 'the disk is full; free some space and try again'],
+  EDQUOT: ['DISK_FULL', 'the disk quota is used up'],
+  EFBIG: ['DISK_FULL', 'it is larger than a file may be here'],
+  EACCES: ['PERMISSION_DENIED', 'permission denied'],
+  EPERM: ['PERMISSION_DENIED', 'permission denied'],
+  EROFS: ['PERMISSION_DENIED', 'the file system is read-only'],
+  EMFILE: ['IO_ERROR', 'too many files are open (EMFILE); try again, or raise the limit with ulimit -n'],
+  ENFILE: ['IO_ERROR', 'too many files are open (ENFILE); try again, or raise the limit with ulimit -n'],
+  ENOENT: ['NOT_FOUND', 'no such file or folder'],
+  ENOTDIR: ['BAD_PATH', 'a file stands where a folder is needed'],
+  EEXIST: ['BAD_PATH', 'a file stands where a folder is needed'],
+  EISDIR: ['BAD_PATH', 'it is a folder'],
+}
 
 /** Says in plain words why `doing` (such as `write a.bin`) failed. An error of ours passes through. */
 export function diskError(error: unknown, doing: string): TensorSwapError {
   if (error instanceof TensorSwapError) return error
-  const options = { cause: error }
-  switch (errnoOf(error)) {
-    case 'ENOSPC':
-      return new TensorSwapError(
-        'DISK_FULL',
-        `cannot ${doing}: the disk is full; free some space and try again`,
-        options,
-      )
-    case 'EDQUOT':
-      return new TensorSwapError('DISK_FULL', `cannot ${doing}: the disk quota is used up`, options)
-    case 'EFBIG':
-      return new TensorSwapError('DISK_FULL', `cannot ${doing}: it is larger than a file may be here`, options)
-    case 'EACCES':
-    case 'EPERM':
-      return new TensorSwapError('PERMISSION_DENIED', `cannot ${doing}: permission denied`, options)
-    case 'EROFS':
-      return new TensorSwapError('PERMISSION_DENIED', `cannot ${doing}: the file system is read-only`, options)
-    case 'EMFILE':
-    case 'ENFILE':
-      return new TensorSwapError(
-        'IO_ERROR',
-        `cannot ${doing}: too many files are open (${errnoOf(error)}); try again, or raise the limit with ulimit -n`,
-        options,
-      )
-    case 'ENOENT':
-      return new TensorSwapError('NOT_FOUND', `cannot ${doing}: no such file or folder`, options)
-    case 'ENOTDIR':
-    case 'EEXIST':
-      return new TensorSwapError('BAD_PATH', `cannot ${doing}: a file stands where a folder is needed`, options)
-    case 'EISDIR':
-      return new TensorSwapError('BAD_PATH', `cannot ${doing}: it is a folder`, options)
-    default:
-      return new TensorSwapError('IO_ERROR', `cannot ${doing}: ${messageOf(error)}`, options)
-  }
+  const [code, cause] = CAUSES[errnoOf(error) ?? ''] ?? ['IO_ERROR', messageOf(error)]
+  return new TensorSwapError(code, `cannot ${doing}: ${cause}`, { cause: error })
 }
 
 export function changedMeanwhile(path: string): TensorSwapError {

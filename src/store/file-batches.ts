@@ -4,8 +4,9 @@ import pMap, { pMapSkip } from 'p-map'
 export const FILES_AT_ONCE = 16
 
 /**
- * `pMap` for actions that write, or that use the worker threads. `pMap` rejects while other actions still run, and those
- * would race with the caller's cleanup. This starts no action after the first failure, and throws that failure once the running ones have ended.
+ * `pMap` for actions that write, or that use the worker threads. `pMap` rejects while other actions still run, and
+ * those would race with the caller's cleanup. This starts no action after the first failure, and throws that failure
+ * once the running ones have ended.
  */
 export async function pMapDrained<Item, Result>(
   items: Iterable<Item>,

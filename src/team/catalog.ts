@@ -43,9 +43,7 @@ const MAX_ASKED_OF_ROOT = 3
 const ONE_QUESTION_MS = 2 * ANSWER_MS.onBehalf
 
 /** What the catalog needs of the local peer. */
-export interface CatalogPeer extends Pick<MeshPeer, 'host' | 'finder' | 'named'> {
-  warnOnce(topic: string, message: string): void
-}
+type CatalogPeer = Pick<MeshPeer, 'host' | 'finder' | 'named' | 'warnOnce'>
 
 /** A decoded entry's fields are views, which would keep the whole answer, or a pooled buffer, in memory. */
 function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
@@ -103,12 +101,8 @@ export class TeamCatalog implements Admitter {
 
   set team(team: Team) {
     this.#team = team
-    team.events.on('joined', ({ stream }) =>
-      sendNews(
-        stream,
-        [...this.#own].map(({ entry }) => rootTag(entry.root)),
-      ),
-    )
+    const ownTags = (): string[] => [...this.#own].map(({ entry }) => rootTag(entry.root))
+    team.events.on('joined', ({ stream }) => sendNews(stream, ownTags()))
     team.events.on('news', (tags) => this.#onNews(tags))
   }
 

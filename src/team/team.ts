@@ -30,7 +30,6 @@ const ABOUT = Buffer.from('members')
 export interface TeamPeer extends MeshPeer {
   readonly settings: MeshPeer['settings'] & { readonly home: { readonly path: string } }
   readonly bytes: ByteCounts
-  warnOnce(topic: string, message: string): void
 }
 
 interface CatalogState {
@@ -56,9 +55,8 @@ function checked({ loadBytesPerSecond, ...said }: Capabilities): PeerRecord['tea
 }
 
 /** A daemon's sessions with the other daemons of its team. They carry each machine's capabilities, and the catalog. */
-export class Team extends Mesh<CatalogState> {
+export class Team extends Mesh<CatalogState, TeamPeer> {
   readonly events = new EventEmitter<{ joined: [Session]; news: [rootTags: string[]] }>()
-  readonly #peer: TeamPeer
   /** When each member that has gone was last here. */
   readonly #absent = new Map<string, number>()
   readonly #answer: (question: Question) => Promise<Answer>
@@ -82,7 +80,6 @@ export class Team extends Mesh<CatalogState> {
       whenFull: ["sessions with the team's daemons", 'further ones are closed'],
       closeReason: 'it is stopping',
     })
-    this.#peer = peer
     this.#answer = answer
     this.#report(startedAt)
   }
@@ -127,7 +124,7 @@ export class Team extends Mesh<CatalogState> {
 
   /** Tells every member of this machine's capabilities and load, and a few members of the others. */
   #report(now: number): void {
-    const { bytes, settings } = this.#peer
+    const { bytes, settings } = this.peer
     const moved = totalReceived(bytes) + bytes.sent
     const loadBytesPerSecond = Math.round((1000 * (moved - this.#reported.bytes)) / (now - this.#reported.at))
     this.#reported = { at: now, bytes: moved }
@@ -138,7 +135,7 @@ export class Team extends Mesh<CatalogState> {
         this.#capabilities = capabilities
         for (const { session } of this.sessions) session.stream.send(TeamMessage, { capabilities })
       },
-      (error: Error) => this.#peer.warnOnce('capabilities', `cannot measure this machine: ${error.message}`),
+      (error: Error) => this.peer.warnOnce('capabilities', `cannot measure this machine: ${error.message}`),
     )
   }
 }

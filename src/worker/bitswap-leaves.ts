@@ -1,20 +1,11 @@
 // The hashing, reading and writing that workers do for Bitswap. There a block has no number, and travels as the whole
 // leaf that its CID names, which may wrap the file's bytes in dag-pb.
 import { DIGEST_BYTES } from '../dag/cut.js'
-import { DigestIndex } from '../dag/digest-index.js'
+import { digestIndexOf } from '../dag/digest-index.js'
 import { findWrapping, unwrap } from '../dag/wrapped-leaf.js'
 import { hashBlocks } from '../kernels/sha256.js'
 import { type BlockIo, changedFile, type Fault } from '../store/blocks/block-io.js'
-import type { ModelTable } from '../store/blocks/holding.js'
 import type { ReceivedLeaves } from './messages.js'
-
-const indexes = new WeakMap<ModelTable, DigestIndex>()
-
-export function indexOf(model: ModelTable): DigestIndex {
-  const index = indexes.get(model) ?? new DigestIndex(model.digests)
-  indexes.set(model, index)
-  return index
-}
 
 export function receiveLeaves(io: BlockIo, modelIds: number[], leaves: Uint8Array[]): ReceivedLeaves {
   const received: ReceivedLeaves = { leaves, digests: new Uint8Array(leaves.length * DIGEST_BYTES), found: [] }
@@ -23,7 +14,7 @@ export function receiveLeaves(io: BlockIo, modelIds: number[], leaves: Uint8Arra
     const digest = received.digests.subarray(index * DIGEST_BYTES)
     hashBlocks(Uint32Array.of(leaf.length), digest, leaf)
     for (const model of models) {
-      const block = indexOf(model).find(digest)
+      const block = digestIndexOf(model).find(digest)
       if (block === undefined) continue
       const data = model.wrapped?.[block] ? unwrap(leaf, model.lengths[block]) : leaf
       const isUsable = data?.length === model.lengths[block]

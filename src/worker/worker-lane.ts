@@ -7,7 +7,7 @@ import { BATCH_BYTES, type BlockIo, batches } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
 import type { BlockCoder } from './block-coder.js'
 import type { BlockWriter } from './block-writer.js'
-import type { CodingPlan, LaneEvent } from './messages.js'
+import type { CodingPlan, Delivery, LaneEvent } from './messages.js'
 
 /** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
 const HEARD_EVERY_MS = 50
@@ -80,7 +80,7 @@ export class WorkerLane {
     } catch (error) {
       this.close(messageOf(error))
     }
-    if (this.#heardBytes > 0 && Date.now() - this.#heardAt > HEARD_EVERY_MS) this.#emitHeard({})
+    if (this.#heardBytes > 0 && Date.now() - this.#heardAt > HEARD_EVERY_MS) this.#emitHeard()
   }
 
   send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): void {
@@ -134,12 +134,12 @@ export class WorkerLane {
     const delivery = writer.deliver(model, blocks, payload)
     if (delivery.data !== payload) writer.recycle(payload.buffer)
     if (delivery.data === undefined && delivery.failures.length === 0) this.#written.push(...blocks)
-    else this.#emitHeard({ delivery })
+    else this.#emitHeard(delivery)
   }
 
   #flush(): void {
     this.#verify()
-    if (this.#written.length > 0) this.#emitHeard({ delivery: { blocks: this.#written.splice(0), failures: [] } })
+    if (this.#written.length > 0) this.#emitHeard({ blocks: this.#written.splice(0), failures: [] })
   }
 
   /** A delta that fails its hash does not close the lane, because the cause may be a damaged base at either end. */
@@ -168,12 +168,12 @@ export class WorkerLane {
     )
     const delivery = writer.deliver(model, blocks, plain.subarray(0, kept))
     if (delivery.data?.buffer !== plain.buffer) writer.recycle(plain.buffer)
-    this.#emitHeard({ delivery: { ...delivery, coded: { bytes: payload.length, failedDeltas } } })
+    this.#emitHeard({ ...delivery, coded: { bytes: payload.length, failedDeltas } })
     return false
   }
 
-  #emitHeard(rest: Pick<LaneEvent & { type: 'heard' }, 'delivery'>): void {
-    this.#options.emit({ type: 'heard', bytes: this.#heardBytes, ...rest })
+  #emitHeard(delivery?: Delivery): void {
+    this.#options.emit({ type: 'heard', bytes: this.#heardBytes, delivery })
     this.#heardBytes = 0
     this.#heardAt = Date.now()
   }

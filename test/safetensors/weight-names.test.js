@@ -1,5 +1,5 @@
 import { expect, test } from 'vitest'
-import { shadowingFiles } from '../../dist/safetensors/weight-files.js'
+import { shadowingFiles } from '../../dist/safetensors/weight-names.js'
 
 const INDEX = 'model.safetensors.index.json'
 const DIFFUSION = 'unet/diffusion_pytorch_model.safetensors'

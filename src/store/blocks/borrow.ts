@@ -1,17 +1,13 @@
 // Finds one model's blocks in the files of another.
 import { DIGEST_BYTES } from '../../dag/cut.js'
-import { DigestIndex } from '../../dag/digest-index.js'
+import { digestIndexOf } from '../../dag/digest-index.js'
 import type { Manifest } from '../../dag/manifest.js'
 import type { FileLayout, Holding } from './holding.js'
-
-/** Each index is kept, because a team's fetch maps the blocks of every other model here to those of its own. */
-const indexes = new WeakMap<Manifest, DigestIndex>()
 
 /** Maps the blocks of one manifest to those of another, or to -1. */
 export function blockMap(from: Manifest, to: Manifest): (block: number) => number {
   if (from === to) return (block) => block
-  const index = indexes.get(to) ?? new DigestIndex(to.digests)
-  indexes.set(to, index)
+  const index = digestIndexOf(to)
   return (block) => index.find(from.digests, block * DIGEST_BYTES) ?? -1
 }
 

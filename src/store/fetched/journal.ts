@@ -2,12 +2,12 @@ import type { BigIntStats } from 'node:fs'
 import { chmod, chown, lstat, mkdir, mkdtemp, readdir, rename, rm, rmdir } from 'node:fs/promises'
 import { basename, dirname, join } from 'node:path'
 import { checkPath } from '../../dag/names.js'
-import { errnoOf, isWrongContent, TensorSwapError } from '../../errors.js'
+import { errnoOf, TensorSwapError } from '../../errors.js'
 import { ifPresent } from '../disk-error.js'
 import { syncFolder, TEMPORARY_SUFFIX, writeAtomically } from '../durable.js'
 import { pMapDrained } from '../file-batches.js'
 import { foldersAbove, isReachedDirectly, linkInTheWay, makeOwnFolder, statsAt } from '../paths.js'
-import { FORMAT, parseRecord, readRecordText } from '../record.js'
+import { FORMAT, parseRecord, readRecordText, unlessWrong } from '../record.js'
 import { stampOf } from '../stamp.js'
 import {
   asideFolder,
@@ -161,10 +161,7 @@ class Switch {
 async function removeSpentParts(dir: string, { root, files }: StateRecord): Promise<void> {
   const folder = partsFolder(dir)
   const names = (await ifPresent(lstat(folder)))?.isDirectory() ? await readdir(folder) : []
-  const ifDamaged = (error: unknown): undefined => {
-    if (!isWrongContent(error)) throw error
-  }
-  const manifest = names.length === 0 ? undefined : await readManifest(dir, root).catch(ifDamaged)
+  const manifest = names.length === 0 ? undefined : await unlessWrong(readManifest(dir, root))
   const held = new Set(files.map(({ path }) => path))
   const toCome = (manifest?.files ?? []).flatMap(({ path }) => (held.has(path) ? [] : [path, pickedAs(path)]))
   const useful = new Set(toCome.filter((path) => !held.has(path)).map((path) => basename(partPath(dir, path))))
