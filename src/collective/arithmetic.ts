@@ -41,7 +41,8 @@ export function contribute({ inputs, drafts, rank, ranks }: Tensors, slice: Slic
     }
     const { current, next, weighting: old } = drafts[tensor]
     if (weight > 0) {
-      // Among other ranks, this may be a slice that we owned, whose residual is that of a whole sum.
+      // If the membership has changed, this residual may date from when this worker owned the slice. It is then the
+      // rounding error of a whole sum, and not of one contribution.
       const oldWeight =
         old && (old.rank === rank && old.ranks === ranks ? old.own : Math.max(old.own, old.total / old.ranks))
       const residual = owed(drafts[tensor], first, count, (oldWeight ?? 0) / weight)

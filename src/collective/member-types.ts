@@ -1,6 +1,6 @@
 import type { TensorSwapError } from '../errors.js'
 import type { Frame, FramePool } from './frame.js'
-import type { Operand, WireMode } from './reduction.js'
+import type { Operand, ReduceOp, WireMode } from './reduction.js'
 
 export interface MemberOptions {
   /** Names this worker's stay in the group. It is new at each join. */
@@ -30,7 +30,7 @@ export interface ReduceCall {
   /** Sorted by name. */
   inputs: Operand[]
   outputs: Uint8Array[]
-  op: 'sum' | 'mean'
+  op: ReduceOp
   wire: WireMode
   weight: number
   /** The caller's own number for the call, which all members must agree on. */

@@ -7,6 +7,7 @@ import type { Residuals } from './residuals.js'
 import { frameBytesOf, seal, unseal, type Values, valuesIn } from './slice-frame.js'
 
 export type { Operand, WireMode }
+export type ReduceOp = 'sum' | 'mean'
 export type Phase = 'scatter' | 'gather'
 
 export interface ReductionOptions {
@@ -14,7 +15,7 @@ export interface ReductionOptions {
   inputs: Operand[]
   /** The same sizes as the inputs, with any contents. */
   outputs: Uint8Array[]
-  op: 'sum' | 'mean'
+  op: ReduceOp
   wire: WireMode
   rank: number
   weight: number

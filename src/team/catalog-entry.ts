@@ -104,3 +104,8 @@ export async function openEntry(signed: SignedEntry, teamTag: Uint8Array): Promi
     return undefined
   }
 }
+
+/** The newest of the entries that the revision leads to. */
+export function newestAnswer(entries: CatalogEntry[], revision: string): CatalogEntry | undefined {
+  return entries.filter((entry) => answersTo(entry, revision)).sort(newestFirst)[0]
+}

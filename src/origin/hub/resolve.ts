@@ -1,7 +1,7 @@
 // Decides which commit an hf:// name means, from the answers of the Hub, the team and the cache.
 import { messageOf, throwIfAborted } from '../../errors.js'
 import type { TeamCatalog } from '../../team/catalog.js'
-import { answersTo, type CatalogEntry, isHex, type LookUp } from '../../team/catalog-entry.js'
+import { type CatalogEntry, isHex, type LookUp, newestAnswer } from '../../team/catalog-entry.js'
 import { newestFirst, type Resolution, resolutionAfter } from '../../team/resolution.js'
 import type { RepoCache } from './cache/repo-cache.js'
 import { askRevision, type HubAnswer } from './repo.js'
@@ -39,8 +39,8 @@ async function lookUpInTeam(peer: TeamAccess, { repo, revision, signal, onWarnin
   return found
 }
 
-function newestAnswer(entries: CatalogEntry[], revision: string): Resolution | undefined {
-  const [newest] = entries.filter((entry) => answersTo(entry, revision)).sort(newestFirst)
+function newestResolution(entries: CatalogEntry[], revision: string): Resolution | undefined {
+  const newest = newestAnswer(entries, revision)
   return newest && { commit: newest.commit, resolvedAt: newest.resolvedAt, order: newest.order }
 }
 
@@ -67,7 +67,7 @@ async function secondOpinion(
 export async function resolveRevision(peer: TeamAccess, access: RepoAccess, cache: RepoCache): Promise<Resolved> {
   const { repo, revision, signal, environment } = access
   const found = await lookUpInTeam(peer, access)
-  const teamAnswer = newestAnswer(found.entries, revision)
+  const teamAnswer = newestResolution(found.entries, revision)
   const entriesOf = async (commit: string): Promise<CatalogEntry[]> => {
     if (commit === teamAnswer?.commit || !found.isRepoKnown) return found.entries
     return (await peer.catalog.lookUp(repo, commit, signal)).entries
@@ -82,7 +82,7 @@ export async function resolveRevision(peer: TeamAccess, access: RepoAccess, cach
   let cached = ref !== undefined && (await cache.paths(ref.commit)).length > 0 ? ref : undefined
   // huggingface_hub does not record when it asked, but the team may have the same answer with a time.
   if (cached !== undefined && cached.order === undefined)
-    cached = newestAnswer(await entriesOf(cached.commit), revision) ?? cached
+    cached = newestResolution(await entriesOf(cached.commit), revision) ?? cached
   const known = [teamAnswer, cached].filter((each) => each !== undefined).sort(newestFirst)
   const earlier = found.ofAbsent === undefined ? known : [...known, found.ofAbsent]
   const fromHub = ({ fromMirror, ...answer }: HubAnswer): Promise<Resolved> =>

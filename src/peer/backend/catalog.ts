@@ -2,18 +2,17 @@
 import type { LocateOptions, Origins } from '../../origin/origins.js'
 import type { TeamCatalog } from '../../team/catalog.js'
 import {
-  answersTo,
   type CatalogEntry,
   type CatalogFile,
   type LookUp,
+  newestAnswer,
   pathsInRoot,
   pathsOffered,
 } from '../../team/catalog-entry.js'
 import { rootTag } from '../../team/catalog-news.js'
-import { newestFirst } from '../../team/resolution.js'
 import { SignedEntry } from '../../team/wire.js'
 
-export { type CatalogEntry, type CatalogFile, type LookUp, pathsOffered }
+export { type CatalogEntry, type CatalogFile, type LookUp, newestAnswer, pathsOffered }
 
 /** A catalog entry with its signature, in base64, which is how a daemon stores it. */
 export type EntryText = string
@@ -58,11 +57,6 @@ function decodeEntry(text: EntryText): SignedEntry {
 /** The JSON of the `CatalogEntry` in the text. It throws if the text is damaged, but does not check the signature. */
 export function entryJson(text: EntryText): string {
   return Buffer.from(decodeEntry(text).body).toString()
-}
-
-/** The newest of the entries that the revision leads to. */
-export function newestAnswer(entries: CatalogEntry[], revision: string): CatalogEntry | undefined {
-  return entries.filter((entry) => answersTo(entry, revision)).sort(newestFirst)[0]
 }
 
 export class TeamRepos {
