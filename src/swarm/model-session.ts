@@ -186,13 +186,13 @@ export class ModelSession implements Supplier {
   /** Hands the lanes as many of the wanted blocks as they have room for. */
   upload(): void {
     if (this.#started === undefined) return
-    const { manifest, model, localBlocks } = this.#started
+    const { manifest, model: table, localBlocks } = this.#started
     while (this.neighbour.hasUploads) {
       const outlet = this.lanes.freeOutlet()
       if (outlet === undefined) return
       const taken = this.neighbour.takeUploads(outlet.sendBytes, performance.now())
       for (const [holding, blocks] of byHolding(taken, (block) => localBlocks.servedFrom(block))) {
-        const bytes = blocks.reduce((sum, block) => sum + model.lengths[block], 0)
+        const bytes = blocks.reduce((sum, block) => sum + table.lengths[block], 0)
         if (holding === undefined) this.neighbour.retract(blocks, '')
         else outlet.send(holding.id, blocks, bytes, this.coding.planFor(manifest))
       }
@@ -283,8 +283,8 @@ export class ModelSession implements Supplier {
     this.#heartbeat.heard()
     if (!this.neighbour.heard(bytes, now)) this.drop('PROTOCOL_ERROR', 'it sent more than was asked for')
     if (this.#started === undefined || delivery === undefined) return
-    const { fetcher, model, source } = this.#started
-    const payloadBytes = delivery.blocks.reduce((sum, block) => sum + model.lengths[block], 0)
+    const { fetcher, model: table, source } = this.#started
+    const payloadBytes = delivery.blocks.reduce((sum, block) => sum + table.lengths[block], 0)
     const { bytes: wireBytes = payloadBytes, failedDeltas = [] } = delivery.coded ?? {}
     // The scheduler's windows are in plain bytes, so its rate must be too.
     if (payloadBytes > wireBytes) fetcher.saved(source, payloadBytes - wireBytes)
