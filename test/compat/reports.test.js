@@ -28,7 +28,7 @@ function linesOf(command) {
 
 it('has the commands, variables, error codes and ports that the report says', async () => {
   const root = await program({})
-  const settings = foundIn('src/cli', '.ts', /\b(?:setting|list)\(\s*'([a-z-]+)'/g)
+  const settings = foundIn('src/cli', '.ts', /\b(?:setting|list|isOn)\(\s*'([a-z-]+)'/g)
   const variables = new Set([
     ...settings.map((flag) => `TENSORSWAP_${flag.toUpperCase().replaceAll('-', '_')}`),
     ...foundIn('src', '.ts', /\benv\.([A-Z_]+)/g),
