@@ -7,8 +7,8 @@ import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
 import { BlockIo } from '../store/blocks/block-io.js'
 import { readLeaf, receiveLeaves } from './bitswap-leaves.js'
-import { BlockCoder } from './block-coder.js'
 import { BlockWriter } from './block-writer.js'
+import { CodedFrames } from './coded-frames.js'
 import type {
   Copied,
   FromWorker,
@@ -26,7 +26,7 @@ const { laneSeed, uploadPace, writeClock }: WorkerData = workerData
 const pacer = uploadPace && new Pacer(uploadPace)
 const io = new BlockIo(writeClock)
 const writer = new BlockWriter(io)
-const coder = new BlockCoder(io)
+const coded = new CodedFrames(io, writer)
 const lanes = new Map<number, WorkerLane>()
 /** For each lane whose connection is on the main thread, the callback of the write that the main thread is doing. */
 const pendingWrites = new Map<number, () => void>()
@@ -65,7 +65,7 @@ function addLane(id: number, modelId: number, connection: LaneConnection): Worke
   const lane = new WorkerLane(modelId, connection, {
     io,
     writer,
-    coder,
+    coded,
     pacer,
     hashWays: HASH_WAYS,
     emit: (event) => emit(id, event),

@@ -1,12 +1,12 @@
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { messageOf } from '../errors.js'
 import { waysOf } from '../kernels/sha256.js'
-import { type CodedBlock, FrameBuffer, FrameReader, METHOD } from '../lane/frames.js'
+import { type CodedBlock, FrameBuffer, FrameReader } from '../lane/frames.js'
 import type { Pacer } from '../lane/pacer.js'
 import { BATCH_BYTES, type BlockIo, batches } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
-import type { BlockCoder } from './block-coder.js'
 import type { BlockWriter } from './block-writer.js'
+import type { CodedFrames } from './coded-frames.js'
 import type { CodingPlan, Delivery, LaneEvent } from './messages.js'
 
 /** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
@@ -22,7 +22,7 @@ export interface LaneConnection {
 export interface WorkerLaneOptions {
   io: BlockIo
   writer: BlockWriter
-  coder: BlockCoder
+  coded: CodedFrames
   pacer: Pacer | undefined
   /** How many blocks are hashed side by side. */
   hashWays: number
@@ -43,7 +43,6 @@ export class WorkerLane {
   readonly #options: WorkerLaneOptions
   readonly #reader: FrameReader
   #frame: FrameBuffer | undefined
-  #codedFrame: FrameBuffer | undefined
   #sending: Promise<void> = Promise.resolve()
   #heardBytes = 0
   #heardAt = 0
@@ -142,33 +141,12 @@ export class WorkerLane {
     if (this.#written.length > 0) this.#emitHeard({ blocks: this.#written.splice(0), failures: [] })
   }
 
-  /** A delta that fails its hash does not close the lane, because the cause may be a damaged base at either end. */
   #receiveCoded(entries: CodedBlock[], payload: Uint8Array): boolean {
     const model = this.#model
     if (model === undefined || this.#isClosed) return false
-    const { io, coder, writer } = this.#options
-    const plain = writer.buffer()
-    coder.decode(model, entries, payload, plain)
-    const all = entries.map(({ block }) => block)
-    const wrong = new Set(io.mismatches(model, all, plain))
-    const bad = entries.find(({ method }, index) => wrong.has(index) && method < METHOD.delta)
-    if (bad !== undefined) {
-      this.close('a block failed its hash', bad.block)
-      return false
-    }
-    let [read, kept] = [0, 0]
-    for (const [index, block] of all.entries()) {
-      const length = model.lengths[block]
-      if (!wrong.has(index) && kept < read) plain.copyWithin(kept, read, read + length)
-      if (!wrong.has(index)) kept += length
-      read += length
-    }
-    const [blocks, failedDeltas] = [false, true].map((isWrong) =>
-      all.filter((_, index) => wrong.has(index) === isWrong),
-    )
-    const delivery = writer.deliver(model, blocks, plain.subarray(0, kept))
-    if (delivery.data?.buffer !== plain.buffer) writer.recycle(plain.buffer)
-    this.#emitHeard({ ...delivery, coded: { bytes: payload.length, failedDeltas } })
+    const received = this.#options.coded.receive(model, entries, payload)
+    if ('badBlock' in received) this.close('a block failed its hash', received.badBlock)
+    else this.#emitHeard(received)
     return false
   }
 
@@ -179,7 +157,7 @@ export class WorkerLane {
   }
 
   async #send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): Promise<void> {
-    const { io, coder, emit } = this.#options
+    const { io, coded, emit } = this.#options
     const model = this.#model
     if (model === undefined) return
     this.#frame ??= new FrameBuffer()
@@ -188,16 +166,22 @@ export class WorkerLane {
       if (this.#isClosed) return
       const batch = blocks.slice(first, end)
       const holding = io.holdings.get(holdingId)
-      const fault = holding && io.readToSend(model, holding, batch, this.#frame.payload)
-      if (holding === undefined || fault !== undefined) {
+      const into = this.#frame
+      const frame =
+        holding &&
+        (coding
+          ? coded.seal(model, holding, batch, coding, into)
+          : (io.readToSend(model, holding, batch, into.payload) ?? {
+              bytes: into.seal(batch, bytes),
+              payloadBytes: bytes,
+            }))
+      if (frame === undefined || 'reason' in frame) {
         emit({ type: 'sending', bytes: sendingBytes })
-        return emit({ type: 'sent', unsent: blocks.slice(first), fault })
+        return emit({ type: 'sent', unsent: blocks.slice(first), fault: frame })
       }
-      if (coding !== undefined) this.#codedFrame ??= new FrameBuffer()
-      const coded = coding && coder.encode(model, batch, this.#frame.payload, coding, this.#codedFrame as FrameBuffer)
-      sendingBytes += coded?.[1] ?? bytes
+      sendingBytes += frame.payloadBytes
       if (end === blocks.length) emit({ type: 'sending', bytes: sendingBytes })
-      await this.#write(coded?.[0] ?? this.#frame.seal(batch, bytes))
+      await this.#write(frame.bytes)
     }
     emit({ type: 'sent', unsent: [] })
   }
