@@ -1,15 +1,20 @@
 // The system calls that Node lacks. All but duplicateDescriptor are hints, which the kernel may refuse.
 #include <fcntl.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
 
+#if defined(__linux__)
+// The C library's own header has only the oldest fields of tcp_info.
+#include <linux/tcp.h>
+#endif
+
 #include <cerrno>
 #include <climits>
+#include <cstddef>
 #include <cstring>
 
 #include "addon.h"
@@ -56,6 +61,40 @@ Napi::Value LimitUnsent(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), setsockopt(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, &bytes, sizeof bytes) == 0);
 }
 
+// False for anything but a TCP socket, and on a kernel before 4.6, which lacks fields that are read here.
+bool ReadTcpInfo(int fd, tcp_info* tcp) {
+  socklen_t length = sizeof *tcp;
+  return getsockopt(fd, IPPROTO_TCP, TCP_INFO, tcp, &length) == 0 &&
+         length >= offsetof(tcp_info, tcpi_min_rtt) + sizeof tcp->tcpi_min_rtt;
+}
+
+// preferBbr(fd): asks for BBR on a connected socket whose handshake has shown a long path. BBR does not take a stray loss
+// for congestion. On a short path a loss costs little, and BBR's pacing and its pauses to measure the path cost more.
+Napi::Value PreferBbr(const Napi::CallbackInfo& info) {
+  constexpr uint32_t kLongPathMicroseconds = 5000;
+  constexpr char kName[] = "bbr";
+  const int fd = DescriptorArgument(info);
+  tcp_info tcp{};
+  const bool is_long = ReadTcpInfo(fd, &tcp) && tcp.tcpi_rtt > 0 && tcp.tcpi_min_rtt >= kLongPathMicroseconds;
+  return Napi::Boolean::New(info.Env(), is_long && setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, kName, sizeof kName - 1) == 0);
+}
+
+// tcpState(fd): what the kernel knows of a socket's sending side, or undefined.
+Napi::Value TcpState(const Napi::CallbackInfo& info) {
+  tcp_info tcp{};
+  if (!ReadTcpInfo(DescriptorArgument(info), &tcp) || tcp.tcpi_rtt == 0) return info.Env().Undefined();
+  const double segment_bytes = tcp.tcpi_snd_mss;
+  auto state = Napi::Object::New(info.Env());
+  state.Set("ackedBytes", static_cast<double>(tcp.tcpi_bytes_acked));
+  state.Set("unsentBytes", static_cast<double>(tcp.tcpi_notsent_bytes));
+  state.Set("inFlightBytes", segment_bytes * tcp.tcpi_unacked);
+  state.Set("windowBytes", segment_bytes * tcp.tcpi_snd_cwnd);
+  state.Set("isInSlowStart", tcp.tcpi_snd_cwnd < tcp.tcpi_snd_ssthresh && tcp.tcpi_total_retrans == 0);
+  state.Set("roundTripMs", tcp.tcpi_rtt / 1000.0);
+  state.Set("leastRoundTripMs", tcp.tcpi_min_rtt / 1000.0);
+  return state;
+}
+
 // adviseHugePages(view): one fault then maps 2 MiB, not 4 KiB. The advice covers every page that the view touches, so
 // that neighbours in malloc's heap can share the huge page between them.
 void AdviseHugePages(const Napi::CallbackInfo& info) {
@@ -73,6 +112,8 @@ void RegisterSystem(Napi::Env env, Napi::Object exports) {
   exports.Set("startWriteback", Napi::Function::New(env, StartWriteback));
   if (sizeof(long) == sizeof(int64_t)) exports.Set("readUncached", Napi::Function::New(env, ReadUncached));
   exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
+  exports.Set("preferBbr", Napi::Function::New(env, PreferBbr));
+  exports.Set("tcpState", Napi::Function::New(env, TcpState));
   exports.Set("adviseHugePages", Napi::Function::New(env, AdviseHugePages));
 #endif
 }

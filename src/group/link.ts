@@ -30,6 +30,8 @@ export interface LinkHandler {
   stalled?(isStalled: boolean): void
   /** The link is about to end for silence. What is sent now is there for the other end, if it wakes. */
   silent?(): void
+  /** More lanes would carry more, in one direction or the other. */
+  wantsLanes?(count: number): void
   closed(reason: string): void
 }
 
@@ -83,7 +85,7 @@ export class Link {
   }
 
   /** Adds a connection. Call `ping` once its pipe can be written to. */
-  connect(pipe: Pipe, options: ConnectionOptions = {}): { connection: FrameConnection; ping(): void } {
+  connect(pipe: Pipe, options: ConnectionOptions = {}): { connection: FrameConnection; ping(fd?: number): void } {
     const connection = new FrameConnection(pipe, this.#frames, {
       frame: (frame) => (isControl(frame) ? this.#control(path, decodeControl(frame)) : this.#receive(path, frame)),
       violated: (reason) => this.close(reason),

@@ -69,7 +69,10 @@ export interface StateRequest {
 
 export type LinkEvent =
   /** The link needs a new connection, or no longer does. */
-  { type: 'stalled' | 'recovered'; target: LinkTarget; roundTripMs: number } | { type: 'unlinked'; target: LinkTarget }
+  | { type: 'stalled' | 'recovered'; target: LinkTarget; roundTripMs: number }
+  /** The link has a use for this many further lanes. */
+  | { type: 'wantsLanes'; target: LinkTarget; count: number }
+  | { type: 'unlinked'; target: LinkTarget }
 
 export type RoleEvent =
   | { type: 'connect'; seat: string; contact: string; isFirstToDial: boolean }

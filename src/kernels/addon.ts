@@ -18,6 +18,19 @@ export interface TlsEngine {
 /** Writes the SHA-256 of each block into `digests`. Blocks lie back to back, and go on in the next batch where one ends. */
 export type HashKernel = (lengths: Uint32Array, digests: Uint8Array, ...batches: Uint8Array[]) => void
 
+/** What the kernel knows of a socket's sending side. */
+export interface TcpState {
+  ackedBytes: number
+  unsentBytes: number
+  inFlightBytes: number
+  /** The congestion window. */
+  windowBytes: number
+  /** The window is still doubling, and no packet has been lost yet. */
+  isInSlowStart: boolean
+  roundTripMs: number
+  leastRoundTripMs: number
+}
+
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
 export interface Addon extends Partial<FloatKernels> {
   instructionSets: string[]
@@ -54,6 +67,10 @@ export interface Addon extends Partial<FloatKernels> {
   startWriteback?(fd: number, offset: number, length: number): boolean
   readUncached?(fd: number, into: Uint8Array, offset: number): number
   limitUnsent?(fd: number, bytes: number): boolean
+  /** Asks for BBR if the connected socket's path is long. Returns whether the socket now has it for that reason. */
+  preferBbr?(fd: number): boolean
+  /** Undefined for anything but a connected TCP socket. */
+  tcpState?(fd: number): TcpState | undefined
 }
 
 const PLATFORM = `${process.platform}-${process.arch}`

@@ -15,7 +15,9 @@ export type PortCommand =
   | { type: 'written' }
   | { type: 'close'; reason?: string }
 
-export type PortEvent = { type: 'open' } | { type: 'write'; bytes: Uint8Array } | { type: 'closed'; reason: string }
+export type PortEvent =
+  /** The descriptor stays the thread's own. Others may use it only to read the socket's statistics. */
+  { type: 'open'; fd?: number } | { type: 'write'; bytes: Uint8Array } | { type: 'closed'; reason: string }
 
 /** The main thread's handle on a lane. */
 export interface Port {
