@@ -5,6 +5,7 @@
       "sources": [
         "native/addon.cc",
         "native/codec-binding.cc",
+        "native/cpu-binding.cc",
         "native/cpu.cc",
         "native/crc32.cc",
         "native/delta.cc",
@@ -14,7 +15,9 @@
         "native/loans.cc",
         "native/mapping.cc",
         "native/quantise.cc",
+        "native/sha256-binding.cc",
         "native/sha256-extensions.cc",
+        "native/sha256-scalar.cc",
         "native/sha256-vector.cc",
         "native/sha256.cc",
         "native/system.cc",

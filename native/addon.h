@@ -6,6 +6,9 @@
 #include <cstdint>
 #include <string>
 
+#include "cpu.h"
+#include "span.h"
+
 namespace tensorswap {
 
 void RegisterCodec(Napi::Env env, Napi::Object exports);
@@ -19,19 +22,8 @@ void RegisterSha256(Napi::Env env, Napi::Object exports);
 void RegisterSystem(Napi::Env env, Napi::Object exports);
 void RegisterTls(Napi::Env env, Napi::Object exports);
 
-bool HasAvx2AndF16c();
-bool HasAvx512();
-bool HasPclmul();
-bool HasShaExtensions();
-
 // The largest integer that JavaScript counts exactly.
 constexpr int64_t kMaxLength = (int64_t{1} << 53) - 1;
-
-template <typename T>
-struct Span {
-  T* data;
-  size_t length;
-};
 
 // Reads through napi_get_typedarray_info, which also accepts views of a SharedArrayBuffer.
 template <typename T>

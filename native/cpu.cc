@@ -1,57 +1,67 @@
-#include "addon.h"
+#include "cpu.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <asm/hwcap.h>
+#include <sys/auxv.h>
 #endif
 
 namespace tensorswap {
 
-bool HasAvx2AndF16c() {
 #if defined(__x86_64__)
+
+bool HasAvx2AndF16c() {
   unsigned a, b, c, d;
   // The built-in also asks whether the system saves the wide registers.
   return __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-#else
-  return false;
-#endif
 }
 
 bool HasAvx512() {
-#if defined(__x86_64__)
-  return HasAvx2AndF16c() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl");
-#else
-  return false;
-#endif
+  return HasAvx2AndF16c() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512vl") &&
+         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq");
 }
 
-bool HasPclmul() {
-#if defined(__x86_64__)
-  return __builtin_cpu_supports("pclmul");
-#else
-  return false;
-#endif
+bool HasPclmul() { return __builtin_cpu_supports("pclmul"); }
+
+bool HasVpclmul() {
+  unsigned a, b, c, d;
+  return HasPclmul() && __builtin_cpu_supports("avx2") && __get_cpuid_count(7, 0, &a, &b, &c, &d) &&
+         (c & bit_VPCLMULQDQ);
 }
 
 bool HasShaExtensions() {
-#if defined(__x86_64__)
   unsigned a, b, c, d;
-  if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_SSE4_1) || !(c & bit_SSSE3)) return false;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_SHA);
-#else
-  return false;
-#endif
+  return __builtin_cpu_supports("sse4.1") && __builtin_cpu_supports("ssse3") &&
+         __get_cpuid_count(7, 0, &a, &b, &c, &d) && (b & bit_SHA);
 }
 
-void RegisterCpu(Napi::Env env, Napi::Object exports) {
-  Napi::Array inUse = Napi::Array::New(env);
-  if (HasShaExtensions()) inUse.Set(inUse.Length(), "sha-ni");
-  else if (HasAvx512()) inUse.Set(inUse.Length(), "avx512");
-  if (HasAvx2AndF16c()) {
-    inUse.Set(inUse.Length(), "avx2");
-    inUse.Set(inUse.Length(), "f16c");
-  }
-  if (HasPclmul()) inUse.Set(inUse.Length(), "pclmul");
-  exports.Set("instructionSets", inUse);
-}
+#else
+
+bool HasAvx2AndF16c() { return false; }
+bool HasAvx512() { return false; }
+bool HasPclmul() { return false; }
+bool HasVpclmul() { return false; }
+bool HasShaExtensions() { return false; }
+
+#endif
+
+#if defined(__aarch64__) && defined(__linux__)
+
+bool HasArmCrc32() { return getauxval(AT_HWCAP) & HWCAP_CRC32; }
+bool HasArmSha2() { return getauxval(AT_HWCAP) & HWCAP_SHA2; }
+
+#elif defined(__aarch64__) && defined(__APPLE__)
+
+// Every arm64 Mac has both.
+bool HasArmCrc32() { return true; }
+bool HasArmSha2() { return true; }
+
+#else
+
+bool HasArmCrc32() { return false; }
+bool HasArmSha2() { return false; }
+
+#endif
 
 }  // namespace tensorswap

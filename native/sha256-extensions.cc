@@ -1,5 +1,6 @@
 // SHA-256 by the SHA extensions. One hash leaves their unit idle about half the time, so two are interleaved.
-#include "sha256.h"
+#include "cpu.h"
+#include "sha256-kernel.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -27,7 +28,7 @@ SHA_TARGET void Interleave(Hash* const* hashes, size_t chunks) {
 #pragma GCC unroll 16
     for (int step = 0; step < 16; step++) {
       const __m128i constants = _mm_load_si128(reinterpret_cast<const __m128i*>(kRoundConstants) + step);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
       for (int way = 0; way < Ways; way++) {
         __m128i* words = schedule[way];
         __m128i& current = words[step % 4];
@@ -56,14 +57,17 @@ SHA_TARGET void Interleave(Hash* const* hashes, size_t chunks) {
   }
 }
 
-void CompressTwo(Hash* const* hashes, size_t count, size_t chunks) {
-  (count == 2 ? Interleave<2> : Interleave<1>)(hashes, chunks);
-}
-
 }  // namespace
 
-void HashByShaExtensions(const Blocks& blocks, uint8_t* digests) { HashSideBySide<2>(CompressTwo, blocks, digests); }
+std::vector<HashKernel> ShaNiHashKernels() {
+  if (!HasShaExtensions()) return {};
+  return {{"sha-ni", 1, Interleave<1>}, {"sha-ni", 2, Interleave<2>}};
+}
 
 }  // namespace tensorswap
+
+#else
+
+std::vector<tensorswap::HashKernel> tensorswap::ShaNiHashKernels() { return {}; }
 
 #endif

@@ -1,6 +1,7 @@
 // SHA-256 for processors without the SHA extensions: each element of a vector belongs to another block's hash.
 // One source serves both kernels. With AVX-512 the compiler makes one instruction of a rotation, or of three-way logic.
-#include "sha256.h"
+#include "cpu.h"
+#include "sha256-kernel.h"
 
 #if defined(__x86_64__)
 #include <immintrin.h>
@@ -53,12 +54,11 @@ VECTOR_INLINE void SixteenRounds(Words* state, Words* schedule, const uint32_t* 
   }
 }
 
-VECTOR_INLINE void CompressEight(Hash* const* hashes, size_t count, size_t chunks) {
+VECTOR_INLINE void CompressEight(Hash* const* hashes, size_t chunks) {
   const uint8_t* inputs[kVectorWays];
   Words before[8];
   for (size_t way = 0; way < kVectorWays; way++) {
-    // A vector element with no block of its own repeats the first block's work.
-    const Hash& hash = *hashes[way < count ? way : 0];
+    const Hash& hash = *hashes[way];
     inputs[way] = hash.next;
     for (int word = 0; word < 8; word++) before[word][way] = hash.state[word];
   }
@@ -73,28 +73,32 @@ VECTOR_INLINE void CompressEight(Hash* const* hashes, size_t count, size_t chunk
     for (int round = 16; round < 64; round += 16) SixteenRounds<true>(state, schedule, kRoundConstants + round);
     for (int word = 0; word < 8; word++) before[word] += state[word];
   }
-  for (size_t way = 0; way < count; way++) {
+  for (size_t way = 0; way < kVectorWays; way++) {
     for (int word = 0; word < 8; word++) hashes[way]->state[word] = before[word][way];
   }
 }
 
-__attribute__((target("avx2"))) void CompressByAvx2(Hash* const* hashes, size_t count, size_t chunks) {
-  CompressEight(hashes, count, chunks);
+__attribute__((target("avx2"))) void CompressByAvx2(Hash* const* hashes, size_t chunks) {
+  CompressEight(hashes, chunks);
 }
 
 // The vectors stay at 256 bits, since wider ones slow these processors' clocks.
-__attribute__((target("avx2,avx512vl"))) void CompressByAvx512(Hash* const* hashes, size_t count, size_t chunks) {
-  CompressEight(hashes, count, chunks);
+__attribute__((target("avx2,avx512vl"))) void CompressByAvx512(Hash* const* hashes, size_t chunks) {
+  CompressEight(hashes, chunks);
 }
 
 }  // namespace
 
-void HashByAvx2(const Blocks& blocks, uint8_t* digests) { HashSideBySide<kVectorWays>(CompressByAvx2, blocks, digests); }
-
-void HashByAvx512(const Blocks& blocks, uint8_t* digests) {
-  HashSideBySide<kVectorWays>(CompressByAvx512, blocks, digests);
+std::vector<HashKernel> VectorHashKernels() {
+  if (HasAvx512()) return {{"avx2", kVectorWays, CompressByAvx2}, {"avx512", kVectorWays, CompressByAvx512}};
+  if (HasAvx2AndF16c()) return {{"avx2", kVectorWays, CompressByAvx2}};
+  return {};
 }
 
 }  // namespace tensorswap
+
+#else
+
+std::vector<tensorswap::HashKernel> tensorswap::VectorHashKernels() { return {}; }
 
 #endif

@@ -1,93 +1,39 @@
-// What the SHA-256 kernels (FIPS 180-4) share. One hash is a chain of dependent instructions, so each runs several.
+// SHA-256 of many blocks at once. Nothing here knows of Node, and any thread may call it at any time.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
+#include <cstdint>
 #include <vector>
 
-#include "addon.h"
+#include "span.h"
 
 namespace tensorswap {
 
 using Blocks = std::vector<Span<const uint8_t>>;
 
-void HashByShaExtensions(const Blocks& blocks, uint8_t* digests);
-void HashByAvx512(const Blocks& blocks, uint8_t* digests);
-void HashByAvx2(const Blocks& blocks, uint8_t* digests);
-
-constexpr size_t kChunkBytes = 64;
 constexpr size_t kDigestBytes = 32;
+constexpr size_t kMaxHashWays = 16;
 
-alignas(16) constexpr uint32_t kRoundConstants[64] = {
-    0x428a2f98, 0x71374491, 0xb5c0fbcf, 0xe9b5dba5, 0x3956c25b, 0x59f111f1, 0x923f82a4, 0xab1c5ed5,
-    0xd807aa98, 0x12835b01, 0x243185be, 0x550c7dc3, 0x72be5d74, 0x80deb1fe, 0x9bdc06a7, 0xc19bf174,
-    0xe49b69c1, 0xefbe4786, 0x0fc19dc6, 0x240ca1cc, 0x2de92c6f, 0x4a7484aa, 0x5cb0a9dc, 0x76f988da,
-    0x983e5152, 0xa831c66d, 0xb00327c8, 0xbf597fc7, 0xc6e00bf3, 0xd5a79147, 0x06ca6351, 0x14292967,
-    0x27b70a85, 0x2e1b2138, 0x4d2c6dfc, 0x53380d13, 0x650a7354, 0x766a0abb, 0x81c2c92e, 0x92722c85,
-    0xa2bfe8a1, 0xa81a664b, 0xc24b8b70, 0xc76c51a3, 0xd192e819, 0xd6990624, 0xf40e3585, 0x106aa070,
-    0x19a4c116, 0x1e376c08, 0x2748774c, 0x34b0bcb5, 0x391c0cb3, 0x4ed8aa4a, 0x5b9cca4f, 0x682e6ff3,
-    0x748f82ee, 0x78a5636f, 0x84c87814, 0x8cc70208, 0x90befffa, 0xa4506ceb, 0xbef9a3f7, 0xc67178f2};
+// Writes the blocks' digests back to back, by whichever kernels are cheapest for blocks of this number and length.
+void HashBlocks(const Blocks& blocks, uint8_t* digests);
 
-// One hash in progress. It reads the block's whole chunks in place, then the padded tail.
-struct Hash {
-  alignas(16) uint32_t state[8] = {0x6a09e667, 0xbb67ae85, 0x3c6ef372, 0xa54ff53a,
-                                   0x510e527f, 0x9b05688c, 0x1f83d9ab, 0x5be0cd19};
-  const uint8_t* next = nullptr;
-  size_t chunks = 0;
-  size_t tailChunks = 0;
-  uint8_t* digest = nullptr;
-  uint8_t tail[2 * kChunkBytes] = {};
+// How many whole blocks a caller should gather for the best rate, from 1 to kMaxHashWays.
+size_t HashWays();
 
-  void Begin(Span<const uint8_t> block, uint8_t* into) {
-    *this = {};
-    next = block.data;
-    chunks = block.length / kChunkBytes;
-    digest = into;
-    const size_t rest = block.length % kChunkBytes;
-    const uint64_t bits = __builtin_bswap64(static_cast<uint64_t>(block.length) * 8);
-    tailChunks = rest + 1 + sizeof bits > kChunkBytes ? 2 : 1;
-    if (rest > 0) std::memcpy(tail, block.data + block.length - rest, rest);
-    tail[rest] = 0x80;
-    std::memcpy(tail + tailChunks * kChunkBytes - sizeof bits, &bits, sizeof bits);
-  }
+struct Hash;
 
-  // Notes that `count` chunks are in the state. After the last, it writes the digest and returns true.
-  bool Advance(size_t count) {
-    next += count * kChunkBytes;
-    chunks -= count;
-    if (chunks > 0) return false;
-    if (tailChunks > 0) {
-      next = tail;
-      std::swap(chunks, tailChunks);
-      return false;
-    }
-    for (uint32_t& word : state) word = __builtin_bswap32(word);
-    std::memcpy(digest, state, kDigestBytes);
-    return true;
-  }
+struct HashKernel {
+  const char* name;
+  size_t ways;
+  // One pass, which takes `chunks` chunks into the state of each of `ways` hashes. A hash may be listed several times.
+  void (*compress)(Hash* const* hashes, size_t chunks);
+  // With every way in use.
+  double bytesPerSecond = 0;
 };
 
-// Takes `chunks` chunks, from `next` on, into the state of each of `count` hashes.
-using Compressor = void(Hash* const* hashes, size_t count, size_t chunks);
+// Every kernel that this processor can run, narrowest first. They are measured once a process.
+const std::vector<HashKernel>& HashKernels();
 
-// As soon as a hash ends, the next block takes its place, so that blocks of unequal length still keep every slot busy.
-template <size_t Ways>
-void HashSideBySide(Compressor compress, const Blocks& blocks, uint8_t* digests) {
-  Hash slots[Ways];
-  Hash* running[Ways];
-  for (size_t way = 0; way < Ways; way++) running[way] = &slots[way];
-  size_t count = 0;
-  for (size_t block = 0; block < blocks.size() || count > 0;) {
-    for (; count < Ways && block < blocks.size(); block++) {
-      running[count++]->Begin(blocks[block], digests + block * kDigestBytes);
-    }
-    size_t chunks = running[0]->chunks;
-    for (size_t way = 1; way < count; way++) chunks = std::min(chunks, running[way]->chunks);
-    if (chunks > 0) compress(running, count, chunks);
-    for (size_t way = count; way-- > 0;) {
-      if (running[way]->Advance(chunks)) std::swap(running[way], running[--count]);
-    }
-  }
-}
+// As HashBlocks, but by this kernel alone.
+void HashBlocksBy(const HashKernel& kernel, const Blocks& blocks, uint8_t* digests);
 
 }  // namespace tensorswap

@@ -34,9 +34,12 @@ export interface TcpState {
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
 export interface Addon extends Partial<FloatKernels> {
   instructionSets: string[]
-  hashByShaNi?: HashKernel
-  hashByAvx512?: HashKernel
-  hashByAvx2?: HashKernel
+  /** Uses whichever kernels are cheapest for these blocks. */
+  hashBlocks: HashKernel
+  /** How many whole blocks to gather for the best rate. */
+  hashWays: number
+  /** Every kernel that this processor can run, with its rate in a short measurement on `ways` blocks side by side. */
+  hashKernels: { name: string; ways: number; bytesPerSecond: number; hashBlocks: HashKernel }[]
   crc32?(data: Uint8Array, start: number, end: number, before: number): number
   copyWithCrc32?(data: Uint8Array, target: Uint8Array, targetAt: number, before: number): number
   /** The encoders return the coded length, or 0 if it does not fit. The decoders say whether that was well formed. */

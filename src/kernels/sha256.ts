@@ -15,15 +15,8 @@ export const hashBlocksPortable: HashKernel = (lengths, digests, ...batches) => 
   }
 }
 
-/** The kernels, fastest first. A vector kernel is as slow for one block as for eight, so OpenSSL wins under `minWays`. */
-const { run, ways, minWays } = [
-  { run: addon?.hashByShaNi, ways: 2, minWays: 0 },
-  { run: addon?.hashByAvx512, ways: 8, minWays: 1.5 },
-  { run: addon?.hashByAvx2, ways: 8, minWays: 3 },
-].find(({ run }) => run) ?? { ways: 1, minWays: 0 }
-
-/** How many blocks this processor hashes side by side. */
-export const HASH_WAYS = ways
+/** How many whole blocks to hash in one call, for the best rate on this processor. */
+export const HASH_WAYS = addon?.hashWays ?? 1
 
 /** How many hashes could run side by side on these blocks, if a kernel had no limit. */
 export function waysOf(lengths: Iterable<number>): number {
@@ -35,5 +28,4 @@ export function waysOf(lengths: Iterable<number>): number {
   return total / longest
 }
 
-export const hashBlocks: HashKernel = (lengths, digests, ...batches) =>
-  (run && waysOf(lengths) >= minWays ? run : hashBlocksPortable)(lengths, digests, ...batches)
+export const hashBlocks: HashKernel = addon?.hashBlocks ?? hashBlocksPortable

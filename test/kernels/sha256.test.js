@@ -6,10 +6,9 @@ import { addon, whyNoAddon } from '../../dist/kernels/addon.js'
 import { hashBlocks, hashBlocksPortable } from '../../dist/kernels/sha256.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
-const FLAGS = { hashByShaNi: /\bsha_ni\b/, hashByAvx512: /\bavx512vl\b/, hashByAvx2: /\bavx2\b/ }
 const twins = [
   ...Object.entries({ hashBlocks, hashBlocksPortable }),
-  ...Object.keys(FLAGS).flatMap((name) => (addon?.[name] ? [[name, addon[name]]] : [])),
+  ...(addon?.hashKernels ?? []).map(({ name, ways, hashBlocks }) => [`${name} x${ways}`, hashBlocks]),
 ]
 
 /** A new batch begins at each block in `cuts`. */
@@ -71,7 +70,9 @@ describe.runIf(addon !== undefined || process.env.CI)('the addon', () => {
     expect(whyNoAddon).toBeUndefined()
     if (process.platform !== 'linux') return
     const cpu = readFileSync('/proc/cpuinfo', 'utf8')
-    for (const [name, flag] of Object.entries(FLAGS)) expect(name in addon, name).toBe(flag.test(cpu))
+    const names = addon.hashKernels.map(({ name }) => name)
+    const flags = { 'sha-ni': /\bsha_ni\b/, avx512: /\bavx512vl\b/, avx2: /\bavx2\b/ }
+    for (const [name, flag] of Object.entries(flags)) expect(names.includes(name), name).toBe(flag.test(cpu))
   })
 
   it('names a wrong argument', () => {

@@ -98,9 +98,7 @@ const CALLS = {
   applyDelta: (n) => [coded((room) => addon.encodeDelta(view(n), view(n), 1 << dice.below(3), room), n), view(n)],
   crc32: (n, at) => [view(at + n), at, at + n, dice.below(2 ** 32)],
   copyWithCrc32: (n, at) => [view(n), view(at + n), at, dice.below(2 ** 32)],
-  hashByShaNi: toHash,
-  hashByAvx512: toHash,
-  hashByAvx2: toHash,
+  hashBlocks: toHash,
   convert: (n, at, to = dice.below(3)) => [...source(n), float(), view(at + bytesOf(to, n)), at, to],
   accumulate: (n) => [...source(n), float(), view(4 * n), dice.oneIn(2)],
   quantise(n, at) {
@@ -134,6 +132,10 @@ const AFTER = {
 }
 
 const functions = { ...addon }
+for (const { name, ways, hashBlocks } of addon.hashKernels) {
+  functions[`${name} x${ways}`] = hashBlocks
+  CALLS[`${name} x${ways}`] = toHash
+}
 if (addon.TlsEngine) {
   functions.TlsEngine = (...given) => new addon.TlsEngine(...given)
   for (const name of ['handshake', 'encrypt', 'decrypt']) functions[name] = (...given) => engine[name](...given)
