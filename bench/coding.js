@@ -4,17 +4,20 @@ import { join } from 'node:path'
 import { createPeer } from '../dist/index.js'
 import { addon } from '../dist/kernels/addon.js'
 import { parseHeader } from '../dist/safetensors/index.js'
-import { nudged } from '../test/support/floats.js'
+import { entropyShare, nudged } from '../test/support/floats.js'
 import { snapshot } from '../test/support/hub.js'
 import { safetensorsFile } from '../test/support/safetensors.js'
+import { python } from '../test/support/tools.js'
 import { GIB, MIB, median, run, seconds } from './support/bench.js'
 import { iperf3, nginx } from './support/peers.js'
 
 const FILE = 'model.safetensors'
 
+const gpt2 = () => join(snapshot('openai-community/gpt2', [FILE]), FILE)
+
 /** GPT-2's trained weights, without the constant attention masks that its file also holds. */
-function realWeights() {
-  const file = readFileSync(join(snapshot('openai-community/gpt2', [FILE]), FILE))
+function realWeights(path = gpt2()) {
+  const file = readFileSync(path)
   const { dataStart, tensors } = parseHeader(file)
   return [...tensors]
     .filter(([name]) => !name.endsWith('.attn.bias'))
@@ -28,6 +31,13 @@ function asBf16({ data, ...tensor }) {
   const bits = new Uint16Array(words.length)
   for (let at = 0; at < words.length; at++) bits[at] = (words[at] + 0x7fff + ((words[at] >>> 16) & 1)) >>> 16
   return { ...tensor, dtype: 'BF16', data: Buffer.from(bits.buffer) }
+}
+
+/** GPT-2's matrices, scaled and cast by torch as in an FP8 checkpoint. `block` is the side of a scale's square, if any. */
+function fp8Weights(bench, dtype, block) {
+  const to = join(bench.folder(), FILE)
+  python(new URL('support/fp8.py', import.meta.url), { from: gpt2(), to, dtype, block })
+  return realWeights(to)
 }
 
 function folderWith(bench, files) {
@@ -73,14 +83,22 @@ function kernelRates(tensors, format) {
 export async function codec(bench) {
   const f32 = realWeights()
   const sharer = await startPeer(bench, { compress: 'on' })
-  for (const [name, tensors, format, atMost] of [
-    ['bf16', f32.map(asBf16), 1, 0.7],
-    ['f32', f32, 3, 0.86],
+  for (const [name, make, format, atMost] of [
+    ['bf16', () => f32.map(asBf16), 1, 0.7],
+    ['f32', () => f32, 3, 0.86],
+    ['E4M3 scaled by tensor', () => fp8Weights(bench, 'float8_e4m3fn'), 4, 0.85],
+    ['E4M3 scaled by block', () => fp8Weights(bench, 'float8_e4m3fn', 128), 4, 0.85],
+    ['E5M2 scaled by tensor', () => fp8Weights(bench, 'float8_e5m2'), 4, 0.73],
   ]) {
+    const tensors = make()
     const dir = folderWith(bench, { [FILE]: safetensorsFile(tensors) })
     const { ticket, bytes } = await sharer.share(dir)
     const zstd = execFileSync('sh', ['-c', 'zstd -3 -c "$0" | wc -c', join(dir, FILE)])
     bench.note(`${name}, zstd -3`, Number(zstd) / bytes, 'of the bytes')
+    if (format === 4) {
+      const least = tensors.reduce((sum, { data }) => sum + entropyShare(data) * data.length, 0)
+      bench.note(`${name}, entropy by tensor`, least / bytes, 'of the bytes')
+    }
     bench.target(`${name}, share of the bytes on the wire`, await shareSent(bench, ticket, bench.folder()), { atMost })
     const rates = [0, 1, 2].map(() => kernelRates(tensors, format))
     bench.target(`${name}, coding in GB/s`, median(rates.map(([rate]) => rate)), { atLeast: 1 })

@@ -18,9 +18,9 @@ void CheckApart(Napi::Env env, Span<uint8_t> coded, Span<uint8_t> other) {
 // encodeFloats(plain, format, coded): the coded length, or 0.
 Napi::Value EncodeFloats(const Napi::CallbackInfo& info) {
   const auto plain = BytesArgument(info, 0, "plain");
-  const int64_t format = CountArgument(info, 1, "format", 3);
+  const int64_t format = CountArgument(info, 1, "format", 4);
   const auto coded = BytesArgument(info, 2, "coded");
-  if (format == 0) throw Napi::RangeError::New(info.Env(), "format must be 1, 2 or 3, not 0");
+  if (format == 0) throw Napi::RangeError::New(info.Env(), "format must be from 1 to 4, not 0");
   const auto floats = static_cast<codec::Floats>(format);
   CheckApart(info.Env(), coded, plain);
   return Napi::Number::New(info.Env(), codec::EncodeFloats(plain.data, plain.length, floats, coded.data, coded.length));

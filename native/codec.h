@@ -10,7 +10,7 @@ namespace tensorswap::codec {
 
 constexpr size_t kMaxBlockBytes = 1 << 20;
 
-enum class Floats : uint8_t { kBf16 = 1, kF16 = 2, kF32 = 3 };
+enum class Floats : uint8_t { kBf16 = 1, kF16 = 2, kF32 = 3, kF8 = 4 };
 
 // The encoders return the coded length, or 0 if it would not fit in `room`. The decoders write exactly `length`
 // bytes and no others, whatever they are given, and return false if that was malformed.

@@ -1,5 +1,6 @@
 // Only a weight's exponent is predictable. It is cut down to a nibble, two nibbles make a symbol, and the symbols are
 // Huffman coded; the other bits travel as they are. Pairing halves the work, which is what reaches 1 GB/s.
+// An 8-bit float is a symbol as it is, whichever way its bits are divided.
 #include <algorithm>
 #include <vector>
 
@@ -22,7 +23,7 @@ struct Layout {
 };
 
 Layout LayoutOf(Floats format, size_t length) {
-  const size_t width = format == Floats::kF32 ? 4 : 2;
+  const size_t width = format == Floats::kF32 ? 4 : format == Floats::kF8 ? 1 : 2;
   const size_t count = length / width / 8 * 8;
   const size_t planesBytes = format == Floats::kF16 ? count * 3 / 2 : count * (width - 1);
   return {width, count, planesBytes, length - count * width};
@@ -134,10 +135,19 @@ size_t EncodeFloats(const uint8_t* plain, size_t length, Floats format, uint8_t*
   const size_t count = layout.count, half = count / 2;
   size_t used = kHeadingBytes + layout.planesBytes + layout.tailBytes;
   if (length > kMaxBlockBytes || count == 0 || used > room) return 0;
-  uint8_t *exponents = Scratch(), *symbols = exponents + count, *planes = coded + kHeadingBytes;
+  uint8_t* planes = coded + kHeadingBytes;
   std::memcpy(planes + layout.planesBytes, plain + count * layout.width, layout.tailBytes);
   const size_t escapesAt = used;
   uint8_t window = 0;
+  const auto finish = [&](const uint8_t* symbols, size_t symbolCount) {
+    coded[0] = static_cast<uint8_t>(format);
+    coded[1] = window;
+    Store<uint32_t>(coded + 2, used - escapesAt);
+    const size_t symbolsBytes = EncodeSymbols(symbols, symbolCount, coded + used, room - used);
+    return symbolsBytes == 0 ? 0 : used + symbolsBytes;
+  };
+  if (format == Floats::kF8) return finish(plain, count);
+  uint8_t *exponents = Scratch(), *symbols = exponents + count;
   if (format == Floats::kF16) {
     SplitF16(plain, half, symbols, planes, planes + count);
   } else {
@@ -152,23 +162,22 @@ size_t EncodeFloats(const uint8_t* plain, size_t length, Floats format, uint8_t*
     });
     if (!fits) return 0;
   }
-  coded[0] = static_cast<uint8_t>(format);
-  coded[1] = window;
-  Store<uint32_t>(coded + 2, used - escapesAt);
-  const size_t symbolsBytes = EncodeSymbols(symbols, half, coded + used, room - used);
-  return symbolsBytes == 0 ? 0 : used + symbolsBytes;
+  return finish(symbols, half);
 }
 
 bool DecodeFloats(const uint8_t* coded, size_t codedLength, uint8_t* plain, size_t length) {
-  if (codedLength < kHeadingBytes || coded[0] < 1 || coded[0] > 3 || length > kMaxBlockBytes) return false;
+  if (codedLength < kHeadingBytes || coded[0] < 1 || coded[0] > 4 || length > kMaxBlockBytes) return false;
   const auto format = static_cast<Floats>(coded[0]);
   const Layout layout = LayoutOf(format, length);
   const size_t count = layout.count, half = count / 2;
   size_t escape = kHeadingBytes + layout.planesBytes + layout.tailBytes;
   const uint64_t symbolsAt = static_cast<uint64_t>(escape) + Load<uint32_t>(coded + 2);
-  uint8_t *exponents = Scratch(), *symbols = exponents + count;
-  if (count == 0 || symbolsAt > codedLength || !DecodeSymbols(coded + symbolsAt, codedLength - symbolsAt, symbols, half)) return false;
+  if (count == 0 || symbolsAt > codedLength) return false;
   const uint8_t* planes = coded + kHeadingBytes;
+  std::memcpy(plain + count * layout.width, planes + layout.planesBytes, layout.tailBytes);
+  if (format == Floats::kF8) return escape == symbolsAt && DecodeSymbols(coded + symbolsAt, codedLength - symbolsAt, plain, count);
+  uint8_t *exponents = Scratch(), *symbols = exponents + count;
+  if (!DecodeSymbols(coded + symbolsAt, codedLength - symbolsAt, symbols, half)) return false;
   if (format == Floats::kF16) {
     JoinF16(symbols, planes, planes + count, half, plain);
   } else {
@@ -182,7 +191,6 @@ bool DecodeFloats(const uint8_t* coded, size_t codedLength, uint8_t* plain, size
     if (format == Floats::kBf16) JoinBf16(exponents, planes, count, plain);
     else JoinF32(exponents, planes, planes + count, count, plain);
   }
-  std::memcpy(plain + count * layout.width, planes + layout.planesBytes, layout.tailBytes);
   return escape == symbolsAt;
 }
 

@@ -3,11 +3,19 @@ import { posix } from 'node:path'
 import { blockAt, type Manifest, type ManifestFile } from '../dag/manifest.js'
 import type { Header, TensorEntry } from '../safetensors/header.js'
 
-/** The addon's number for each float format. A block of anything else has 0. */
-const FORMATS: Record<string, number | undefined> = { BF16: 1, F16: 2, F32: 3 }
+/** The addon's number for each float format. One serves all 8-bit floats. A block of anything else has 0. */
+const FORMATS: Record<string, number | undefined> = {
+  BF16: 1,
+  F16: 2,
+  F32: 3,
+  F8_E4M3: 4,
+  F8_E5M2: 4,
+  F8_E4M3FNUZ: 4,
+  F8_E5M2FNUZ: 4,
+}
 
 export function elementBytesOf(format: number): number {
-  return [1, 2, 2, 4][format]
+  return [1, 2, 2, 4, 1][format]
 }
 
 interface TensorLeaves {

@@ -1,12 +1,12 @@
 import fc from 'fast-check'
 import { describe, expect, it } from 'vitest'
 import { addon } from '../../dist/kernels/addon.js'
-import { normalFloats, nudged } from '../support/floats.js'
+import { entropyShare, normalFloats, nudged } from '../support/floats.js'
 import { MIB } from '../support/folders.js'
 import { seededBytes } from '../support/random.js'
 import * as reference from './reference.js'
 
-const FORMATS = { BF16: 1, F16: 2, F32: 3 }
+const FORMATS = { BF16: 1, F16: 2, F32: 3, F8_E4M3: 4, F8_E5M2: 4 }
 const GUARD = 64
 
 /** The same bytes at an odd address. */
@@ -37,7 +37,7 @@ function roundTrip(plain, format, room = 2 * plain.length + 256) {
 describe.each(Object.entries(FORMATS))('%s', (dtype, format) => {
   it('shrinks weights', () => {
     expect(roundTrip(normalFloats(dtype, MIB / 4, dtype), format)).toBeLessThan(
-      { BF16: 0.68, F16: 0.87, F32: 0.84 }[dtype],
+      { BF16: 0.68, F16: 0.87, F32: 0.84, F8_E4M3: 0.83, F8_E5M2: 0.71 }[dtype],
     )
   })
 
@@ -62,7 +62,7 @@ describe.each(Object.entries(FORMATS))('%s', (dtype, format) => {
       fc.double({ min: 0, max: 1.2, noNaN: true }),
       (pieces, share) => {
         const plain = Buffer.concat(pieces)
-        expect(roundTrip(plain, format) === undefined).toBe(plain.length < (dtype === 'F32' ? 32 : 16))
+        expect(roundTrip(plain, format) === undefined).toBe(plain.length < [16, 16, 32, 8][format - 1])
         roundTrip(plain, format, Math.floor(share * plain.length))
       },
     )
@@ -75,6 +75,44 @@ describe.each(Object.entries(FORMATS))('%s', (dtype, format) => {
     const length = addon.encodeFloats(plain, format, coded)
     for (const cut of [0, 5, 200, length - 1, length + 1])
       expect(within(plain.length, (into) => addon.decodeFloats(coded.subarray(0, cut), into))[1]).toBe(false)
+  })
+})
+
+describe('8-bit floats', () => {
+  const weights = normalFloats('F8_E4M3', MIB + 1, 'sizes')
+
+  it.each([8, 9, 15, 16, 39, 40, 41, 4095, 4096, 4097, MIB - 1, MIB])('round-trip in a block of %i bytes', (length) => {
+    expect(roundTrip(weights.subarray(0, length), 4)).toBeGreaterThan(0)
+  })
+
+  it('are not coded in a block that is too short or too long', () => {
+    expect(
+      [0, 7, MIB + 1].map((length) => addon.encodeFloats(weights.subarray(0, length), 4, Buffer.alloc(2 * MIB))),
+    ).toEqual([0, 0, 0])
+  })
+
+  it('keep each bit pattern, both alone and as the rarest of all', () => {
+    for (let bits = 0; bits < 256; bits++) expect(roundTrip(Buffer.alloc(43, bits), 4)).toBeGreaterThan(0)
+    const all = Uint8Array.from({ length: 256 }, (_, bits) => bits)
+    expect(roundTrip(Buffer.concat([all, Buffer.alloc(MIB / 8)]), 4)).toBeLessThan(0.14)
+  })
+
+  it.each(['F8_E4M3', 'F8_E5M2'])('of %s come within 1.5% of the entropy of their bytes', (dtype) => {
+    const plain = normalFloats(dtype, MIB / 4, 'entropy')
+    expect(roundTrip(plain, 4) / entropyShare(plain)).toBeLessThan(1.015)
+  })
+
+  it('are refused with escapes, which they never have, or with an unknown format', () => {
+    const room = Buffer.alloc(8192)
+    const coded = room.subarray(0, addon.encodeFloats(weights.subarray(0, 4096), 4, room))
+    const escaped = Buffer.concat([Buffer.from([4, 0, 1, 0, 0, 0, 9]), coded.subarray(6)])
+    const unknown = Buffer.concat([Buffer.from([5]), coded.subarray(1)])
+    expect([coded, escaped, unknown].map((bytes) => addon.decodeFloats(bytes, Buffer.alloc(4096)))).toEqual([
+      true,
+      false,
+      false,
+    ])
+    expect(() => addon.encodeFloats(weights, 5, room)).toThrow(/format/)
   })
 })
 

@@ -21,15 +21,16 @@ function decodeSymbols(coded, count) {
 
 export function decodeFloats(coded, length) {
   const [format, window] = coded
-  const width = format === 3 ? 4 : 2
+  const width = [2, 2, 4, 1][format - 1]
   const count = 8 * Math.floor(length / width / 8)
   const planes = coded.subarray(6)
   const tailAt = format === 2 ? 1.5 * count : (width - 1) * count
   let escapeAt = tailAt + length - count * width
-  const symbols = decodeSymbols(planes.subarray(escapeAt + coded.readUInt32LE(2)), count / 2)
+  const symbols = decodeSymbols(planes.subarray(escapeAt + coded.readUInt32LE(2)), format === 4 ? count : count / 2)
   const nibbleOf = (bytes, element) => (element < count / 2 ? bytes[element] & 15 : bytes[element - count / 2] >> 4)
   const plain = Buffer.alloc(length)
   planes.copy(plain, count * width, tailAt, escapeAt)
+  if (format === 4) return plain.fill(Buffer.from(symbols), 0, count)
   for (let element = 0; element < count; element++) {
     const [nibble, byte] = [nibbleOf(symbols, element), planes[element]]
     if (format === 2) {

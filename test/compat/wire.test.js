@@ -59,6 +59,7 @@ it.each([
   ['BF16', 1, 2],
   ['F16', 2, 2],
   ['F32', 3, 4],
+  ['F8_E4M3', 4, 1],
 ])('decodes coded %s weights, and a delta of them', (dtype, format, width) => {
   const room = new Uint8Array(8192)
   const base = normalFloats(dtype, 1024 / width, 1)

@@ -44,6 +44,21 @@ describe('float coding', () => {
     expect((peer.stats().bytes.received - MIB) / (1_400_002 + 1_200_004)).toBeCloseTo(0.845, 1)
   })
 
+  it.each([
+    ['F8_E4M3', 0.84],
+    ['F8_E5M2', 0.72],
+    ['F8_E4M3FNUZ', 0.84],
+  ])('shrinks %s, and sends its next version as a delta', async (dtype, most) => {
+    const old = { ...tensorOf('w', dtype.replace('FNUZ', ''), 1.5 * MIB + 3), dtype }
+    const sources = [old, { ...old, data: nudged(old.data, 1, 0.01, 'next') }].map((tensor) => modelOf([tensor]))
+    const [sharer, peer, out] = [await startPeer({ compress: 'on' }), await startPeer(), scratch()]
+    const first = await saveWith(peer, (await sharer.share(sources[0])).ticket, out)
+    const second = await saveWith(peer, (await sharer.share(sources[1])).ticket, out)
+    expect([first.digests, second.digests]).toEqual(sources.map((source) => digestsOf(source)))
+    expect(first.share).toBeLessThan(most)
+    expect(second.share).toBeLessThan(0.03)
+  })
+
   it('is left out for a peer without the addon', async () => {
     const [source, out] = [modelOf(OLD), scratch()]
     const { ticket } = await cliShare(source, ['--compress', 'on'])

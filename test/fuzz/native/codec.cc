@@ -37,11 +37,11 @@ static Bytes Damaged(Bytes bytes) {
 int main(int, char** argv) {
   generator.seed(std::atol(argv[1]));
   const std::time_t end = std::time(nullptr) + std::atol(argv[3]);
-  constexpr decltype(&ApplyDelta) kDecoders[] = {ApplyDelta, DecodeSymbols, DecodeFloats, DecodeFloats, DecodeFloats};
+  constexpr decltype(&ApplyDelta) kDecoders[] = {ApplyDelta, DecodeSymbols, DecodeFloats, DecodeFloats, DecodeFloats, DecodeFloats};
   size_t outcomes[2] = {};
   for (long round = std::atol(argv[2]); round > 0 && std::time(nullptr) < end; round--) {
     // From 2 on, it is also one more than the format of the floats.
-    const size_t kind = Below(5);
+    const size_t kind = Below(6);
     const size_t length = 1 + Below(Below(500) ? 3000 : kMaxBlockBytes - 4);
     const Bytes plain = Weights(kind == 1 ? (length + 3) / 4 * 4 : length);
     Bytes base = plain, coded(Below(2) ? Below(plain.size()) : 2 * plain.size() + 256);

@@ -59,9 +59,9 @@ async function guided(dir, { seed, runs, seconds }) {
   const base = plain.map((byte, at) => (at % 50 ? byte : 0))
   const room = Buffer.alloc(4096)
   const keep = (call, bytes) => writeFileSync(join(corpus, `${call}`), Buffer.from([call, 0xff, 3, ...bytes]))
-  for (const variant of [0, 1, 2]) {
+  for (const variant of [0, 1, 2, 3]) {
     keep(5 * variant, room.subarray(0, addon.encodeFloats(plain, 1 + variant, room)))
-    keep(5 * variant + 1, room.subarray(0, addon.encodeDelta(plain, base, 1 << variant, room)))
+    keep(5 * variant + 1, room.subarray(0, addon.encodeDelta(plain, base, 1 << (variant % 3), room)))
     for (const call of [2, 3, 4]) keep(5 * variant + call, plain)
   }
   const limits = [`-seed=${seed}`, `-runs=${runs}`, `-max_total_time=${seconds}`, '-timeout=20']

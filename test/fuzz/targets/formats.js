@@ -176,7 +176,7 @@ export const FORMATS = {
   }),
   ...(addon && {
     'coded-floats': codec(
-      [1, 2, 3],
+      [1, 2, 3, 4],
       (format, room) => addon.encodeFloats(PLAIN, format, room),
       addon.decodeFloats,
       (coded) => reference.decodeFloats(coded, PLAIN.length),
