@@ -12,7 +12,7 @@ import { cpu, start } from './overhead.js'
 import { token, weights } from './python.js'
 import { hook } from './python-reduce.js'
 import { loss, nearby, reduce } from './reduce.js'
-import { counts, scale } from './scale.js'
+import { counts, health, scale } from './scale.js'
 import { simulated } from './simulated.js'
 import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
@@ -48,6 +48,7 @@ const BENCHMARKS = {
   coded,
   scale,
   counts,
+  health,
   churn,
   idle,
 }

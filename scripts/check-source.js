@@ -6,7 +6,7 @@ import { join, posix } from 'node:path'
 
 /** Everything directly in src/. Each imports only from those before it. */
 const LAYERS = [
-  ...['printable.ts', 'errors.ts', 'limit-log.ts', 'arguments.ts', 'promise-shim.ts', 'kernels'],
+  ...['printable.ts', 'errors.ts', 'limit-log.ts', 'arguments.ts', 'promise-shim.ts', 'slices.ts', 'kernels'],
   ...['safetensors', 'einsum', 'dag', 'gradient', 'codec', 'exchange', 'collective'],
   ...['store', 'lane', 'worker', 'host', 'session', 'swarm', 'model'],
   ...['bitswap', 'team', 'origin', 'channel', 'group', 'peer'],
@@ -21,6 +21,8 @@ const IO_GLOBALS =
 const EXCEPTIONS = {
   // It spaces out warnings in time.
   'src/limit-log.ts': ['performance'],
+  // It decides when a long computation pauses. The layers without I/O only yield to it.
+  'src/slices.ts': ['node:timers/promises', 'performance', 'setImmediate'],
   // These two load code.
   'src/kernels/addon.ts': ['node:fs', 'node:module', 'node:url', 'process'],
   'src/gradient/arrow-metadata.ts': ['node:module'],

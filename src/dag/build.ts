@@ -1,11 +1,12 @@
 import { grouped, TensorSwapError } from '../errors.js'
 import { quoted } from '../safetensors/header.js'
+import { type Sliced, sortSliced } from '../slices.js'
 import { addressOf, cidOf, keyOf, RAW, sameDigest } from './address.js'
-import { balance, type NodeSink, seal } from './balance.js'
+import { balance, fileNode, LINKS_PER_NODE, type NodeSink, seal } from './balance.js'
 import { blockAddress } from './block-table.js'
 import { ManifestCollector } from './collect.js'
 import { BLOCK_BYTES, blockLengths, blocksIn, DIGEST_BYTES } from './cut.js'
-import { type Child, encodeDirectory } from './encode-node.js'
+import { type Child, encodeDirectory, type NamedChild } from './encode-node.js'
 import { buildHamt } from './hamt.js'
 import { checkLimit, MAX_LEAVES, MAX_PATHS } from './limits.js'
 import type { Manifest } from './manifest.js'
@@ -26,18 +27,22 @@ export interface HashedFile {
 type FolderTree = Map<string, FolderTree | HashedFile>
 
 /** The manifest of these files, whatever their order. */
-export function buildManifest(files: HashedFile[]): Manifest {
+export function* buildManifest(files: HashedFile[]): Sliced<Manifest> {
   checkLimit(files.length, MAX_PATHS, 'files and folders')
   const leaves = files.reduce((sum, file) => sum + countBlocks(file), 0)
   checkLimit(leaves, MAX_LEAVES, 'leaves')
   const nodes = new Map<string, Uint8Array>()
-  const root = buildFolder(arrange(files), (node, bytes) => nodes.set(keyOf(node.address), bytes))
+  const root = yield* buildFolder(arrange(files), (node, bytes) => nodes.set(keyOf(node.address), bytes))
   // Reading the tree back as a peer would means that no model is built which a peer would refuse. A node is first made
   // before any of its parents, so the reverse order puts it after them.
   const collector = new ManifestCollector(cidOf(root.address))
-  for (const bytes of [...nodes.values()].reverse()) collector.add(bytes)
-  for (const bytes of new Map(files.flatMap(keptBlocks)).values()) collector.add(bytes)
-  return collector.finish()
+  const kept = new Map<string, Uint8Array>()
+  for (const file of files) yield* keepBlocks(file, kept)
+  for (const bytes of [...[...nodes.values()].reverse(), ...kept.values()]) {
+    collector.add(bytes)
+    yield
+  }
+  return yield* collector.finishSliced()
 }
 
 function countBlocks({ path, parts, digests }: HashedFile): number {
@@ -75,21 +80,20 @@ function listedTwice(path: string): TensorSwapError {
   return new TensorSwapError('BAD_PATH', `${quoted(path)} names two things in the model`)
 }
 
-function buildFolder(folder: FolderTree, sink: NodeSink): Child {
-  const links = [...folder]
-    .map(([name, entry]) => ({ name: Buffer.from(name), entry }))
-    .sort((a, b) => Buffer.compare(a.name, b.name))
-    .map(({ name, entry }) => ({
-      name,
-      child: entry instanceof Map ? buildFolder(entry, sink) : buildFile(entry, sink),
-    }))
+function* buildFolder(folder: FolderTree, sink: NodeSink): Sliced<Child> {
+  const entries = [...folder].map(([name, entry]) => ({ name: Buffer.from(name), entry }))
+  const links: NamedChild[] = []
+  for (const { name, entry } of yield* sortSliced(entries, (a, b) => Buffer.compare(a.name, b.name))) {
+    links.push({ name, child: yield* entry instanceof Map ? buildFolder(entry, sink) : buildFile(entry, sink) })
+    yield
+  }
   const bytes = encodeDirectory(links)
   if (bytes.length > SHARD_ABOVE_BYTES) return buildHamt(links, sink)
   const children = links.map((link) => link.child)
   return seal(bytes, children, 0, sink)
 }
 
-function buildFile({ parts, digests }: HashedFile, sink: NodeSink): Child {
+function* buildFile({ parts, digests }: HashedFile, sink: NodeSink): Sliced<Child> {
   let nextBlock = 0
   const buildPart = (part: number): Child => {
     const leafAt = (index: number): Child => {
@@ -98,14 +102,20 @@ function buildFile({ parts, digests }: HashedFile, sink: NodeSink): Child {
     }
     return balance(blocksIn(part), leafAt, sink)
   }
-  return balance(parts.length, (index) => buildPart(parts[index]), sink)
+  if (parts.length <= LINKS_PER_NODE) return balance(parts.length, (index) => buildPart(parts[index]), sink)
+  // The lowest level is made here, a node at a time, so that a file of very many tensors can pause between them.
+  const level: Child[] = []
+  for (let first = 0; first < parts.length; first += LINKS_PER_NODE) {
+    level.push(fileNode(parts.slice(first, first + LINKS_PER_NODE).map(buildPart), sink))
+    yield
+  }
+  return balance(level.length, (index) => level[index], sink)
 }
 
-/** The blocks of `keep`, each under its digest. */
-function keptBlocks({ path, parts, digests, keep }: HashedFile): [string, Uint8Array][] {
-  if (keep === undefined) return []
+/** Puts each block of `keep` in `kept`, under its digest. */
+function* keepBlocks({ path, parts, digests, keep }: HashedFile, kept: Map<string, Uint8Array>): Sliced<void> {
+  if (keep === undefined) return
   const lengths = blockLengths(parts)
-  const blocks: [string, Uint8Array][] = []
   for (let block = 0, start = 0; start < keep.length; start += lengths[block++]) {
     if (block === lengths.length || start + lengths[block] > keep.length) {
       throw new TensorSwapError('BAD_ARGUMENT', `the kept bytes of ${quoted(path)} do not end where a block does`)
@@ -115,7 +125,7 @@ function keptBlocks({ path, parts, digests, keep }: HashedFile): [string, Uint8A
     if (!sameDigest(address, blockAddress(digests, block))) {
       throw new TensorSwapError('SOURCE_CHANGED', `${quoted(path)} changed while it was being hashed; try again`)
     }
-    blocks.push([keyOf(address), bytes])
+    kept.set(keyOf(address), bytes)
+    yield
   }
-  return blocks
 }

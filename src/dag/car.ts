@@ -1,7 +1,9 @@
 // CAR v1 with one root has a header of fixed form. Writing it out saves the 50 ms that @ipld/car takes to import; the
 // tests hold both directions to that library.
+
 import type { CID } from 'multiformats/cid'
 import { encodingLength } from 'uint8-varint'
+import type { Sliced } from '../slices.js'
 import { addressBytes, addressOf, cidOf, readAddress, sameDigest } from './address.js'
 import { ManifestCollector } from './collect.js'
 import { badManifest } from './limits.js'
@@ -29,7 +31,7 @@ export function encodeCar(manifest: Manifest): Uint8Array {
 }
 
 /** Trusts the file no more than a peer: every entry is hashed, and must be linked from the root. */
-export function decodeCar(bytes: Uint8Array): Manifest {
+export function* decodeCar(bytes: Uint8Array): Sliced<Manifest> {
   const car = new Reader(bytes)
   const collector = new ManifestCollector(rootOf(car.delimited().rest()))
   while (!car.done) {
@@ -42,8 +44,9 @@ export function decodeCar(bytes: Uint8Array): Manifest {
       throw badManifest(`the entry ${cidOf(address)} does not match its hash`)
     }
     collector.add(entry)
+    yield
   }
-  return collector.finish()
+  return yield* collector.finishSliced()
 }
 
 function rootOf(header: Uint8Array): CID {

@@ -1,7 +1,8 @@
 import type { CID } from 'multiformats/cid'
 import { grouped } from '../errors.js'
-import { parseHeader, quoted } from '../safetensors/header.js'
-import { ifWellFormed } from '../safetensors/weight-files.js'
+import { parseHeaderSliced, quoted } from '../safetensors/header.js'
+import { ifWellFormedSliced } from '../safetensors/weight-files.js'
+import { atOnce, type Sliced } from '../slices.js'
 import { type Address, addressOf, cidOf, DAG_PB, keyOf, RAW, readAddress } from './address.js'
 import { BlockTable, blockAddress } from './block-table.js'
 import { type DagNode, decodeNode, type NodeSource, rawFile } from './decode-node.js'
@@ -68,14 +69,20 @@ export class ManifestCollector {
 
   /** The leaves that `finish` still needs. Call it once every node is here, and again until it gives none. */
   missingLeaves(): Address[] {
-    const { digests, wrapped } = this.#readTree().walk.table
-    return [...this.#keep().missing.keys()].map((block) => blockAddress(digests, block, wrapped))
+    const tree = atOnce(this.#readTree())
+    const { digests, wrapped } = tree.walk.table
+    return [...this.#keep(tree).missing.keys()].map((block) => blockAddress(digests, block, wrapped))
   }
 
   /** Checks the tree as a whole. Leaves that cover no header or index are dropped. */
   finish(): Manifest {
-    const { files, walk } = this.#readTree()
-    const kept = this.#keep()
+    return atOnce(this.finishSliced())
+  }
+
+  *finishSliced(): Sliced<Manifest> {
+    const { files, walk } = yield* this.#readTree()
+    const kept = this.#keep({ files, walk })
+    yield
     const [lacking] = kept.missing.values()
     if (lacking) throw badManifest(`it lacks a block from the start of ${quoted(lacking.path)}`)
     const leaves = new Map<number, HeldNode>()
@@ -85,7 +92,8 @@ export class ManifestCollector {
       leaves.set(block, { address, bytes })
     }
     const isUnnamed =
-      this.#isLoneFile && !ifWellFormed(() => parseHeader(kept.head(files[0]), { fileSize: files[0].size }))
+      this.#isLoneFile &&
+      !(yield* ifWellFormedSliced(parseHeaderSliced(kept.head(files[0]), { fileSize: files[0].size })))
     const named = isUnnamed ? [{ ...files[0], path: cidOf(this.#root).toString() }] : files
     return new Manifest({ nodes: [...this.#nodes.values()], leaves, inline: walk.inline }, named, walk.table, kept)
   }
@@ -129,20 +137,21 @@ export class ManifestCollector {
     this.#leaves.set(key, { address: { ...address, codec: wrapped[block] ? DAG_PB : RAW }, bytes, content })
   }
 
-  #readTree(): WalkedTree {
+  *#readTree(): Sliced<WalkedTree> {
     if (this.#tree !== undefined) return this.#tree
     const [missing] = this.#awaited.values()
     if (missing) throw badManifest(`it lacks the node ${cidOf(missing)}`)
     const nodeAt: NodeSource = (address) => nodeOf(this.#nodes.get(keyOf(address)) as HeldNode)
     const walk = new FileWalk(nodeAt, new BlockTable(this.#linkedLeaves.count))
     const link = { address: this.#root, name: new Uint8Array(0), size: 0, isLeaf: false }
-    const listed = this.#isLoneFile ? [{ path: LONE_NAME, link }] : listFiles(this.#root, nodeAt, walk)
-    this.#tree = { walk, files: listed.map((file) => expandFile(file, walk)) }
+    const listed = this.#isLoneFile ? [{ path: LONE_NAME, link }] : yield* listFiles(this.#root, nodeAt, walk)
+    const files: ManifestFile[] = []
+    for (const file of listed) files.push(yield* expandFile(file, walk))
+    this.#tree = { walk, files }
     return this.#tree
   }
 
-  #keep(): KeptBlocks {
-    const { files, walk } = this.#readTree()
+  #keep({ files, walk }: WalkedTree): KeptBlocks {
     const received = new Map(walk.inline)
     for (const { address, content } of this.#leaves.values()) {
       const block = walk.table.find(address)
@@ -157,8 +166,9 @@ function nodeOf({ address, bytes }: HeldNode): DagNode {
   return address.codec === RAW ? rawFile(bytes) : decodeNode(bytes)
 }
 
-function expandFile({ path, link }: ListedFile, walk: FileWalk): ManifestFile {
-  const blocks = walk.expand(link)
+function* expandFile({ path, link }: ListedFile, walk: FileWalk): Sliced<ManifestFile> {
+  yield
+  const blocks = yield* walk.expand(link)
   const { lengths } = walk.table
   const offsets = new Float64Array(blocks.length + 1)
   for (let i = 0; i < blocks.length; i++) offsets[i + 1] = offsets[i] + lengths[blocks[i]]

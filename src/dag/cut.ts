@@ -6,10 +6,8 @@ export const DIGEST_BYTES = 32
 /** The lengths of a file's parts: the header, then each non-empty tensor in data order. A plain file is one part. */
 export function partsOf(size: number, header?: Header): number[] {
   if (header === undefined) return size === 0 ? [] : [size]
-  const tensors = [...header.tensors.values()].filter((tensor) => tensor.byteLength > 0)
-  tensors.sort((a, b) => a.offset - b.offset)
   const parts = [header.dataStart]
-  for (const tensor of tensors) parts.push(tensor.byteLength)
+  for (const { byteLength } of header.tensors.values()) if (byteLength > 0) parts.push(byteLength)
   return parts
 }
 

@@ -1,7 +1,8 @@
 import type { CID } from 'multiformats/cid'
-import { type Header, parseHeader } from '../safetensors/header.js'
-import { isIndex, isSafetensors, parseIndex } from '../safetensors/index-file.js'
-import { ifWellFormed, type ModelFiles, type WeightMap } from '../safetensors/weight-files.js'
+import { type Header, parseHeaderSliced } from '../safetensors/header.js'
+import { isIndex, isSafetensors, parseIndexSliced } from '../safetensors/index-file.js'
+import { ifWellFormedSliced, type ModelFiles, type WeightMap } from '../safetensors/weight-files.js'
+import { atOnce, type Sliced } from '../slices.js'
 import { type Address, cidOf, EMPTY_BLOCK, textOf } from './address.js'
 import { balance } from './balance.js'
 import { type BlockTable, blockAddress } from './block-table.js'
@@ -55,6 +56,7 @@ export class Manifest implements ModelFiles {
   readonly #byPath: Map<string, ManifestFile>
   readonly #held: ManifestBytes
   readonly #kept: KeptBlocks
+  #parsing: Sliced<void> | undefined
   #headers: Map<string, Header> | undefined
   #indexes: Map<string, WeightMap> | undefined
 
@@ -93,41 +95,63 @@ export class Manifest implements ModelFiles {
     return [...this.#byPath.keys()]
   }
 
+  /** Parses the headers and indexes ahead of need, since the four calls below cannot pause. Callers share the work. */
+  *parse(): Sliced<void> {
+    this.#parsing ??= this.#parseAll()
+    while (!this.#parsing.next().done) yield
+  }
+
+  *#parseAll(): Sliced<void> {
+    this.#indexes ??= yield* this.#parseIndexes()
+    this.#headers ??= yield* this.#parseHeaders()
+  }
+
   /** The header of every safetensors file that is well formed, by path. */
   headers(): Map<string, Header> {
-    this.#headers ??= this.#parseEach(isSafetensors, (path) => this.#parseHeader(path))
+    this.#headers ??= atOnce(this.#parseHeaders())
     return this.#headers
   }
 
   /** The weight map of every index file that is well formed, by path. */
   indexes(): Map<string, WeightMap> {
-    this.#indexes ??= this.#parseEach(isIndex, (path) => this.#parseIndex(path))
+    this.#indexes ??= atOnce(this.#parseIndexes())
     return this.#indexes
   }
 
   /** Throws if the file is malformed. */
   header(path: string): Header {
-    return this.headers().get(path) ?? this.#parseHeader(path)
+    return this.headers().get(path) ?? atOnce(this.#parseHeader(path))
   }
 
   /** Throws if the file is malformed. */
   index(path: string): WeightMap {
-    return this.indexes().get(path) ?? this.#parseIndex(path)
+    return this.indexes().get(path) ?? atOnce(this.#parseIndex(path))
   }
 
-  #parseHeader(path: string): Header {
+  #parseHeaders(): Sliced<Map<string, Header>> {
+    return this.#parseEach(isSafetensors, (path) => this.#parseHeader(path))
+  }
+
+  #parseIndexes(): Sliced<Map<string, WeightMap>> {
+    return this.#parseEach(isIndex, (path) => this.#parseIndex(path))
+  }
+
+  #parseHeader(path: string): Sliced<Header> {
     const file = this.file(path) as ManifestFile
-    return parseHeader(this.#kept.head(file), { fileName: path, fileSize: file.size })
+    return parseHeaderSliced(this.#kept.head(file), { fileName: path, fileSize: file.size })
   }
 
-  #parseIndex(path: string): WeightMap {
-    return parseIndex(this.#kept.head(this.file(path) as ManifestFile), path)
+  #parseIndex(path: string): Sliced<WeightMap> {
+    return parseIndexSliced(this.#kept.head(this.file(path) as ManifestFile), path)
   }
 
-  #parseEach<Parsed>(matches: (path: string) => boolean, parse: (path: string) => Parsed): Map<string, Parsed> {
+  *#parseEach<Parsed>(
+    matches: (path: string) => boolean,
+    parse: (path: string) => Sliced<Parsed>,
+  ): Sliced<Map<string, Parsed>> {
     const parsed = new Map<string, Parsed>()
     for (const path of this.paths.filter(matches)) {
-      const value = ifWellFormed(() => parse(path))
+      const value = yield* ifWellFormedSliced(parse(path))
       if (value !== undefined) parsed.set(path, value)
     }
     return parsed

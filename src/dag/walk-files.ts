@@ -1,4 +1,5 @@
 import { grouped } from '../errors.js'
+import type { Sliced } from '../slices.js'
 import { type Address, addressOf, keyOf, RAW } from './address.js'
 import type { BlockTable } from './block-table.js'
 import type { Link, NodeSource } from './decode-node.js'
@@ -32,24 +33,25 @@ export class FileWalk {
     this.#nodeAt = nodeAt
   }
 
-  measure(link: Link, depth = 0): FileTotals {
-    if (link.isLeaf) return { size: link.size, leaves: 1, blocks: link.size > 0 ? 1 : 0, height: 0 }
+  *measure(link: Link, depth = 0): Sliced<FileTotals> {
+    if (link.isLeaf) return totalsOfLeaf(link)
     const key = keyOf(link.address)
     const known = this.#extents.get(key)
     checkLimit(depth + (known?.height ?? 1), MAX_FILE_DEPTH, 'levels in one file')
     if (known) return known
-    const extent = this.#measureNode(link.address, depth)
+    const extent = yield* this.#measureNode(link.address, depth)
     this.#extents.set(key, extent)
     return extent
   }
 
-  #measureNode(address: Address, depth: number): FileTotals {
+  *#measureNode(address: Address, depth: number): Sliced<FileTotals> {
+    yield
     const node = this.#nodeAt(address)
     if (node.kind !== 'file') throw badManifest('a file has a folder inside it')
     const blocks = node.data.length > 0 ? 1 : 0
     const extent = { size: node.size, leaves: node.links.length === 0 ? 1 : blocks, blocks, height: 1 }
     for (const link of node.links) {
-      const child = this.measure(link, depth + 1)
+      const child = link.isLeaf ? totalsOfLeaf(link) : yield* this.measure(link, depth + 1)
       if (child.size !== link.size) {
         throw badManifest(`a piece of a file has ${grouped(child.size)} bytes but is listed as ${grouped(link.size)}`)
       }
@@ -62,19 +64,16 @@ export class FileWalk {
   }
 
   /** The block number of each non-empty leaf. Blocks not seen before take the next numbers. */
-  expand(link: Link): Uint32Array {
-    const blocks = new Uint32Array(this.measure(link).blocks)
-    this.#fill(link, blocks, 0)
+  *expand(link: Link): Sliced<Uint32Array> {
+    const blocks = new Uint32Array((yield* this.measure(link)).blocks)
+    yield* this.#fill(link, blocks, 0)
     return blocks
   }
 
   /** Writes the blocks under `link` from `start` on, and returns where they end. */
-  #fill(link: Link, blocks: Uint32Array, start: number): number {
-    if (link.isLeaf) {
-      if (link.size === 0) return start
-      blocks[start] = this.table.add(link.address, link.size)
-      return start + 1
-    }
+  *#fill(link: Link, blocks: Uint32Array, start: number): Sliced<number> {
+    if (link.isLeaf) return this.#fillLeaf(link, blocks, start)
+    yield
     const key = keyOf(link.address)
     const known = this.#expanded.get(key)
     if (known) {
@@ -87,8 +86,19 @@ export class FileWalk {
       blocks[end] = this.table.add(addressOf(RAW, node.data), node.data.length)
       this.inline.set(blocks[end++], node.data)
     }
-    for (const child of node.links) end = this.#fill(child, blocks, end)
+    for (const child of node.links)
+      end = child.isLeaf ? this.#fillLeaf(child, blocks, end) : yield* this.#fill(child, blocks, end)
     this.#expanded.set(key, { blocks, start, end })
     return end
   }
+
+  #fillLeaf({ address, size }: Link, blocks: Uint32Array, start: number): number {
+    if (size === 0) return start
+    blocks[start] = this.table.add(address, size)
+    return start + 1
+  }
+}
+
+function totalsOfLeaf({ size }: Link): FileTotals {
+  return { size, leaves: 1, blocks: size > 0 ? 1 : 0, height: 0 }
 }

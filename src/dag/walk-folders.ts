@@ -1,6 +1,7 @@
 import { isUtf8 } from 'node:buffer'
 import { messageOf } from '../errors.js'
 import { quoted } from '../safetensors/header.js'
+import { endsStep, type Sliced, sortSliced } from '../slices.js'
 import { type Address, keyOf } from './address.js'
 import type { Link, NodeSource } from './decode-node.js'
 import { readHamt } from './hamt.js'
@@ -31,18 +32,18 @@ export interface ListedFile {
 }
 
 /** Every file under `root`, in the order of their paths' bytes. Nothing expands until all is measured. */
-export function listFiles(root: Address, nodeAt: NodeSource, files: FileWalk): ListedFile[] {
+export function* listFiles(root: Address, nodeAt: NodeSource, files: FileWalk): Sliced<ListedFile[]> {
   const listed: ListedFile[] = []
-  const list = (folder: MeasuredFolder, prefix: string): void => {
+  function* list(folder: MeasuredFolder, prefix: string): Sliced<void> {
     for (const entry of folder.entries) {
       const path = prefix + entry.name
       checkListedPath(path)
-      if (entry.folder) list(entry.folder, `${path}/`)
-      else listed.push({ path, link: entry.link })
+      if (entry.folder) yield* list(entry.folder, `${path}/`)
+      else if (endsStep(listed.push({ path, link: entry.link }))) yield
     }
   }
-  const top = new FolderWalk(nodeAt, files).folderAt(root, 0)
-  if (top) list(top, '')
+  const top = yield* new FolderWalk(nodeAt, files).folderAt(root, 0)
+  if (top) yield* list(top, '')
   return listed
 }
 
@@ -69,47 +70,48 @@ class FolderWalk {
   }
 
   /** Undefined if the node is a file. */
-  folderAt(address: Address, depth: number): MeasuredFolder | undefined {
+  *folderAt(address: Address, depth: number): Sliced<MeasuredFolder | undefined> {
     const key = keyOf(address)
     if (!this.#seen.has(key)) {
       const node = this.#nodeAt(address)
       const links = node.kind === 'shard' ? readHamt(node, this.#nodeAt) : node.links
-      this.#seen.set(key, node.kind === 'file' ? undefined : this.#measure(links, depth))
+      this.#seen.set(key, node.kind === 'file' ? undefined : yield* this.#measure(links, depth))
     }
     return this.#seen.get(key)
   }
 
-  #measure(links: Iterable<Link>, depth: number): MeasuredFolder {
+  *#measure(links: Iterable<Link>, depth: number): Sliced<MeasuredFolder> {
     const folder: MeasuredFolder = { entries: [], paths: 0, pathBytes: 0, leaves: 0, height: 0 }
     const names = new Set<string>()
     for (const link of links) {
       checkLimit(depth + 1, MAX_PATH_DEPTH, 'levels of folders')
-      const entry = this.#entryOf(link, depth)
+      const entry = yield* this.#entryOf(link, depth)
       if (names.has(entry.name)) throw badManifest(`a folder has the name ${quoted(entry.name)} twice`)
       names.add(entry.name)
       folder.entries.push(entry)
       const inner = entry.folder
       folder.paths += 1 + (inner?.paths ?? 0)
       folder.pathBytes += link.name.length + (inner ? inner.paths * (link.name.length + 1) + inner.pathBytes : 0)
-      folder.leaves += (inner ?? this.#files.measure(link)).leaves
+      folder.leaves += (inner ?? (yield* this.#files.measure(link))).leaves
       folder.height = Math.max(folder.height, 1 + (inner?.height ?? 0))
       checkLimit(depth + folder.height, MAX_PATH_DEPTH, 'levels of folders')
       checkLimit(Math.max(folder.paths, this.#read), MAX_PATHS, 'files and folders')
       checkLimit(Math.max(folder.pathBytes, this.#readBytes), MAX_ALL_PATHS_BYTES, 'bytes of paths')
       checkLimit(folder.leaves, MAX_LEAVES, 'leaves')
+      if (endsStep(this.#read)) yield
     }
-    folder.entries.sort((a, b) => (a.order < b.order ? -1 : 1))
+    folder.entries = yield* sortSliced(folder.entries, (a, b) => (a.order < b.order ? -1 : 1))
     return folder
   }
 
-  #entryOf(link: Link, depth: number): FolderEntry {
+  *#entryOf(link: Link, depth: number): Sliced<FolderEntry> {
     this.#read++
     this.#readBytes += link.name.length
     const bytes = Buffer.from(link.name.buffer, link.name.byteOffset, link.name.length)
     const name = bytes.toString()
     if (!isUtf8(bytes)) throw badManifest(`the name ${quoted(name)} is not UTF-8`)
     if (name.includes('/')) throw badManifest(`the name ${quoted(name)} has a slash`)
-    const folder = link.isLeaf ? undefined : this.folderAt(link.address, depth + 1)
+    const folder = link.isLeaf ? undefined : yield* this.folderAt(link.address, depth + 1)
     return { name, order: bytes.toString('latin1') + (folder ? '/' : ''), link, folder }
   }
 }

@@ -5,7 +5,8 @@ import { TensorSwapError } from '../errors.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
 import { ambiguousName, type ListedTensor, listTensors, type TensorList } from '../safetensors/tensor-list.js'
 import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../safetensors/weight-config.js'
-import { chooseWeightFiles, configsToRead, ifWellFormed, type WeightChoice } from '../safetensors/weight-files.js'
+import { chooseWeightFiles, configsToRead, ifWellFormedSliced, type WeightChoice } from '../safetensors/weight-files.js'
+import { atOnce, forEachSliced, inSlices, type Sliced } from '../slices.js'
 import { FILES_AT_ONCE } from '../store/file-batches.js'
 import { globMatcher, pathFilter } from '../store/glob.js'
 import { noFileMatches } from '../store/glob-warnings.js'
@@ -92,6 +93,7 @@ export class Listing {
    */
   async readConfigs(read: (file: ManifestFile) => Promise<Uint8Array | undefined>, isForSave = false): Promise<void> {
     if (!this.#hasWeights && !isForSave) return
+    await inSlices(this.manifest.parse())
     const paths = this.#configPaths.filter((path) => !this.#configs.has(path))
     const readOne = async (path: string): Promise<void> => {
       const file = this.manifest.file(path) as ManifestFile
@@ -99,6 +101,25 @@ export class Listing {
       this.#configs.set(path, bytes === undefined ? {} : parseWeightConfig(bytes))
     }
     await pMap(paths, readOne, { concurrency: FILES_AT_ONCE })
+  }
+
+  /**
+   * Works out the tensors ahead of need, since the questions below cannot pause and a large model takes seconds. Call it
+   * after `readConfigs`. A fault in the weights is left for the first question to throw, as the files are still of use.
+   */
+  async prepare(): Promise<void> {
+    try {
+      this.#catalog ??= await inSlices(this.#list(this.#choice))
+    } catch (error) {
+      if (!(error instanceof TensorSwapError)) throw error
+    }
+  }
+
+  /** `tensorMetadata`, for a process that must go on answering others meanwhile. */
+  async describeTensors(): Promise<Map<string, TensorMetadata>> {
+    await this.prepare()
+    this.#metadata ??= await inSlices(this.#describe())
+    return this.#metadata
   }
 
   /** With a variant, the weights of other variants are left out. */
@@ -124,13 +145,7 @@ export class Listing {
   }
 
   get tensorMetadata(): Map<string, TensorMetadata> {
-    this.#metadata ??= new Map(
-      this.entries.map((entry) => {
-        const { name, dtype, shape, byteLength, file, layer, offset } = entry
-        const cid = this.manifest.rangeCid(this.fileOf(entry), offset, byteLength)
-        return [name, { dtype, shape: [...shape], byteLength, cid, file, layer }]
-      }),
-    )
+    this.#metadata ??= atOnce(this.#describe())
     return this.#metadata
   }
 
@@ -176,7 +191,7 @@ export class Listing {
   }
 
   pickToSave(pick: TensorPick): OrderedTensor[] {
-    return this.#pickFrom(this.#hasWeights ? this.#tensors() : this.#list(this.#savedChoice), pick)
+    return this.#pickFrom(this.#hasWeights ? this.#tensors() : atOnce(this.#list(this.#savedChoice)), pick)
   }
 
   #pickFrom({ entries, ambiguous, lastLayer }: TensorTable, pick: TensorPick): OrderedTensor[] {
@@ -225,11 +240,21 @@ export class Listing {
   }
 
   #tensors(): TensorTable {
-    this.#catalog ??= this.#list(this.#choice)
+    this.#catalog ??= atOnce(this.#list(this.#choice))
     return this.#catalog
   }
 
-  #list(choice: WeightChoice): TensorTable {
+  *#describe(): Sliced<Map<string, TensorMetadata>> {
+    const metadata = new Map<string, TensorMetadata>()
+    yield* forEachSliced(this.entries, (entry) => {
+      const { name, dtype, shape, byteLength, file, layer, offset } = entry
+      const cid = this.manifest.rangeCid(this.fileOf(entry), offset, byteLength)
+      metadata.set(name, { dtype, shape: [...shape], byteLength, cid, file, layer })
+    })
+    return metadata
+  }
+
+  *#list(choice: WeightChoice): Sliced<TensorTable> {
     const { manifest } = this
     const { subfolder, variant, configs, isWanted = () => true } = choice
     const top = subfolder === undefined ? '' : `${subfolder}/`
@@ -238,17 +263,26 @@ export class Listing {
     const unread = this.#configPaths.find((path) => !this.#configs.has(path))
     if (unread !== undefined) throw new TensorSwapError('INTERNAL', `tensors were listed before ${unread} was read`)
 
-    const catalogOf = (given: WeightChoice): TensorList => listTensors(manifest, chooseWeightFiles(manifest, given))
-    const { tensors, ambiguous } = catalogOf(choice)
+    function* catalogOf(given: WeightChoice): Sliced<TensorList> {
+      return yield* listTensors(manifest, chooseWeightFiles(manifest, given))
+    }
+    const { tensors, ambiguous } = yield* catalogOf(choice)
     // Layers keep the numbers that they have in the whole model, whichever shards are left out.
     const whole = files.every(isWanted)
-      ? []
-      : (ifWellFormed(() => catalogOf({ subfolder, variant, configs }))?.tensors ?? [])
-    const layers = new Map(whole.map(({ name, layer }) => [name, layer]))
-    const entries = tensors.map((entry, order) =>
-      Object.assign(entry, { order, layer: layers.get(entry.name) ?? entry.layer }),
-    )
-    const lastLayer = [...whole, ...entries].reduce((most, { layer = -1 }) => Math.max(most, layer), -1)
-    return { entries, byName: new Map(entries.map((entry) => [entry.name, entry])), ambiguous, lastLayer }
+      ? undefined
+      : yield* ifWellFormedSliced(catalogOf({ subfolder, variant, configs }))
+    const table: TensorTable = { entries: [], byName: new Map(), ambiguous, lastLayer: -1 }
+    const layers = new Map<string, number | undefined>()
+    yield* forEachSliced(whole?.tensors ?? [], ({ name, layer }) => {
+      layers.set(name, layer)
+      table.lastLayer = Math.max(table.lastLayer, layer ?? -1)
+    })
+    yield* forEachSliced(tensors, (tensor, order) => {
+      const entry = Object.assign(tensor, { order, layer: layers.get(tensor.name) ?? tensor.layer })
+      table.entries.push(entry)
+      table.byName.set(entry.name, entry)
+      table.lastLayer = Math.max(table.lastLayer, entry.layer ?? -1)
+    })
+    return table
   }
 }

@@ -1,4 +1,5 @@
 import { grouped, TensorSwapError } from '../errors.js'
+import { atOnce, endsStep, forEachSliced, type Sliced, sortSliced } from '../slices.js'
 import { type Dtype, dtypeBits } from './dtypes.js'
 import { JsonReader } from './json-reader.js'
 
@@ -69,13 +70,20 @@ export function parseHeader(
   bytes: Uint8Array,
   options: { fileName?: string | undefined; fileSize?: number | undefined } = {},
 ): Header {
+  return atOnce(parseHeaderSliced(bytes, options))
+}
+
+export function* parseHeaderSliced(
+  bytes: Uint8Array,
+  options: { fileName?: string | undefined; fileSize?: number | undefined },
+): Sliced<Header> {
   const { fileName = 'the safetensors file', fileSize } = options
   const dataStart = fileSize === undefined ? declaredSize(bytes, fileName) : headerSize(bytes, fileSize, fileName)
   if (bytes.length < dataStart) {
     throw bad(`the header of ${fileName} takes ${bytesText(dataStart)}, but only ${grouped(bytes.length)} were given`)
   }
-  const { metadata, entries } = readJson(decode(bytes.subarray(LENGTH_BYTES, dataStart), fileName), fileName)
-  const { tensors, dataBytes } = layOut(entries, fileName)
+  const { metadata, entries } = yield* readJson(decode(bytes.subarray(LENGTH_BYTES, dataStart), fileName), fileName)
+  const { tensors, dataBytes } = yield* layOut(entries, fileName)
   if (fileSize !== undefined) checkFileSize(fileSize - dataStart - dataBytes, fileName)
   return { dataStart, metadata, tensors }
 }
@@ -107,18 +115,19 @@ function decode(json: Uint8Array, fileName: string): string {
 
 type Named = [name: string, entry: TensorEntry]
 
-function readJson(text: string, fileName: string): { metadata: Record<string, string>; entries: Named[] } {
+function* readJson(text: string, fileName: string): Sliced<{ metadata: Record<string, string>; entries: Named[] }> {
   const reader = new JsonReader(text)
   const entries: Named[] = []
   let metadata: Record<string, string> | undefined
   let current: string | undefined
   try {
-    reader.object((key) => {
+    for (let key = reader.firstKey(); key !== undefined; key = reader.nextKey()) {
       current = key
       if (key === METADATA_KEY) metadata = once(metadata, key, readMetadata(reader))
       else entries.push([key, readTensor(reader)])
       current = undefined
-    })
+      if (endsStep(entries.length)) yield
+    }
     reader.end()
   } catch (cause) {
     if (!(cause instanceof SyntaxError)) throw cause
@@ -180,17 +189,20 @@ function checkShape({ dtype, shape, byteLength }: TensorEntry): void {
 }
 
 /** Puts the tensors in data order, and checks that each begins where the one before it ends. */
-function layOut(entries: Named[], fileName: string): { tensors: Map<string, TensorEntry>; dataBytes: number } {
-  entries.sort((a, b) => a[1].offset - b[1].offset || a[1].byteLength - b[1].byteLength)
+function* layOut(
+  unsorted: Named[],
+  fileName: string,
+): Sliced<{ tensors: Map<string, TensorEntry>; dataBytes: number }> {
+  const entries = yield* sortSliced(unsorted, (a, b) => a[1].offset - b[1].offset || a[1].byteLength - b[1].byteLength)
   const tensors = new Map<string, TensorEntry>()
   // Names come first, because a repeated one usually overlaps as well and is the better explanation.
-  for (const [name, entry] of entries) {
+  yield* forEachSliced(entries, ([name, entry]) => {
     const before = tensors.size
     if (tensors.set(name, entry).size === before) throw bad(`${fileName} lists tensor ${quoted(name)} twice`)
-  }
+  })
   let end = 0
   let previous = ''
-  for (const [name, { offset, byteLength }] of entries) {
+  yield* forEachSliced(entries, ([name, { offset, byteLength }]) => {
     if (offset > end) {
       throw bad(`${fileName} has a hole of ${bytesText(offset - end)} before tensor ${quoted(name)}`)
     }
@@ -202,7 +214,7 @@ function layOut(entries: Named[], fileName: string): { tensors: Map<string, Tens
     }
     end += byteLength
     previous = name
-  }
+  })
   return { tensors, dataBytes: end }
 }
 

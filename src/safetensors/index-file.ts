@@ -1,6 +1,8 @@
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
+import { atOnce, endsStep, type Sliced } from '../slices.js'
 import { getBOMEncoding } from './decode-text.js'
 import { quoted } from './header.js'
+import { JsonReader } from './json-reader.js'
 
 const MAX_LISTED_SHARDS = 20
 
@@ -20,19 +22,26 @@ export function folderOf(path: string): string {
 
 /** Maps each tensor's name to the path of its shard within the model, given the index's own `path` there. */
 export function parseIndex(bytes: Uint8Array, path: string): Map<string, string> {
-  const names = readWeightMap(bytes, path)
-  const shardPaths = new Map<string, string>()
-  const weightMap = new Map<string, string>()
-  for (const name of Object.keys(names)) {
-    const shard = names[name]
-    if (typeof shard !== 'string') throw bad(`${path} gives no file name for tensor ${quoted(name)}`)
-    let shardPath = shardPaths.get(shard)
-    if (shardPath === undefined) {
-      shardPath = resolveShard(shard, name, path)
-      shardPaths.set(shard, shardPath)
+  return atOnce(parseIndexSliced(bytes, path))
+}
+
+/** `JSON.parse` cannot pause, and takes a second over half a million names. */
+export function* parseIndexSliced(bytes: Uint8Array, path: string): Sliced<Map<string, string>> {
+  let weightMap: Map<string, string> | undefined
+  const reader = new JsonReader(decode(bytes, path))
+  try {
+    if (!reader.isAt('object')) reader.skip()
+    else {
+      for (let key = reader.firstKey(); key !== undefined; key = reader.nextKey()) {
+        if (key === 'weight_map' && reader.isAt('object')) weightMap = yield* readWeightMap(reader, path)
+        else reader.skip()
+      }
     }
-    weightMap.set(name, shardPath)
+    reader.end()
+  } catch (error) {
+    throw error instanceof SyntaxError ? notJson(path, error) : error
   }
+  if (weightMap === undefined) throw bad(`${path} has no weight_map object`)
   return weightMap
 }
 
@@ -49,16 +58,29 @@ export function checkIndex(path: string, shards: Iterable<string>, paths: Readon
   throw bad(`${path} names ${count} missing: ${list}; finish the download, or exclude the index`)
 }
 
-function readWeightMap(bytes: Uint8Array, path: string): Record<string, unknown> {
-  let index: unknown
+function decode(bytes: Uint8Array, path: string): string {
   try {
     // Editors on Windows add a byte-order mark. Unlike `decodeText`, this decoder refuses bytes that are not text.
-    index = JSON.parse(new TextDecoder(getBOMEncoding(bytes) ?? 'utf-8', { fatal: true }).decode(bytes))
+    return new TextDecoder(getBOMEncoding(bytes) ?? 'utf-8', { fatal: true }).decode(bytes)
   } catch (cause) {
-    throw bad(`${path} is not valid JSON (${messageOf(cause)}); download it again`, { cause })
+    throw notJson(path, cause)
   }
-  if (!isObject(index) || !isObject(index.weight_map)) throw bad(`${path} has no weight_map object`)
-  return index.weight_map
+}
+
+function* readWeightMap(reader: JsonReader, path: string): Sliced<Map<string, string>> {
+  const shardPaths = new Map<string, string>()
+  const weightMap = new Map<string, string>()
+  for (let name = reader.firstKey(); name !== undefined; name = reader.nextKey()) {
+    if (!reader.isAt('string')) throw bad(`${path} gives no file name for tensor ${quoted(name)}`)
+    const shard = reader.string()
+    let shardPath = shardPaths.get(shard)
+    if (shardPath === undefined) {
+      shardPath = resolveShard(shard, name, path)
+      shardPaths.set(shard, shardPath)
+    }
+    if (endsStep(weightMap.set(name, shardPath).size)) yield
+  }
+  return weightMap
 }
 
 function resolveShard(shard: string, name: string, indexPath: string): string {
@@ -70,8 +92,8 @@ function resolveShard(shard: string, name: string, indexPath: string): string {
   return folderOf(indexPath) + parts.join('/')
 }
 
-function isObject(value: unknown): value is Record<string, unknown> {
-  return typeof value === 'object' && value !== null && !Array.isArray(value)
+function notJson(path: string, cause: unknown): TensorSwapError {
+  return bad(`${path} is not valid JSON (${messageOf(cause)}); download it again`, { cause })
 }
 
 function bad(message: string, options?: ErrorOptions): TensorSwapError {

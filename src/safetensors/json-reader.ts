@@ -25,12 +25,21 @@ export class JsonReader {
 
   /** Calls `member` with each key; it must read or skip the value. */
   object(member: (key: string) => void): void {
-    if (!this.#open('{', '}', 'an object')) return
-    do {
-      const key = this.string()
-      if (!this.#take(':')) throw this.#unexpected("':'")
-      member(key)
-    } while (this.#more('}'))
+    for (let key = this.firstKey(); key !== undefined; key = this.nextKey()) member(key)
+  }
+
+  /** Enters an object. Read or skip each key's value before `nextKey`. Both give undefined once the object has ended. */
+  firstKey(): string | undefined {
+    return this.#open('{', '}', 'an object') ? this.#key() : undefined
+  }
+
+  nextKey(): string | undefined {
+    return this.#more('}') ? this.#key() : undefined
+  }
+
+  /** Whether the next value is of this kind. */
+  isAt(kind: 'object' | 'string'): boolean {
+    return this.#peek() === (kind === 'object' ? '{' : '"')
   }
 
   string(): string {
@@ -87,6 +96,12 @@ export class JsonReader {
 
   end(): void {
     if (this.#peek() !== '') throw this.#unexpected('nothing but spaces')
+  }
+
+  #key(): string {
+    const key = this.string()
+    if (!this.#take(':')) throw this.#unexpected("':'")
+    return key
   }
 
   #count(): number {

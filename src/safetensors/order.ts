@@ -1,3 +1,4 @@
+import { atOnce, endsStep, forEachSliced, mapSliced, type Sliced, sortSliced } from '../slices.js'
 import { componentRank, innerRank, outerRank, roleOf } from './module-names.js'
 
 export interface TensorPosition {
@@ -26,24 +27,25 @@ const ALTERNATING_STEP = new RegExp(String.raw`(?:${ALTERNATING.join('|')})\.\d+
  * Orders tensors as a forward pass would use them, from their names alone: the result does not depend on the order
  * given. The tensors of a group are always next to each other.
  */
-export function computationOrder(names: string[]): TensorPosition[] {
+export function* computationOrder(names: string[]): Sliced<TensorPosition[]> {
   const groups = new Map<string, { isLayer: boolean; members: string[] }>()
   const holdsLayers = memoised(isTrunk)
-  for (const name of names) {
+  yield* forEachSliced(names, (name) => {
     const layer = layerOf(name, holdsLayers)
     const group = layer ?? moduleOf(name)
     const known = groups.get(group)
     if (known) known.members.push(name)
     else groups.set(group, { isLayer: layer !== undefined, members: [name] })
-  }
+  })
 
   const innerKey = memoised((step) => sortKey(innerRank(step), step))
   const placed: TensorPosition[] = []
   let layers = 0
-  for (const group of sortPaths([...groups.keys()], 0, outerKey)) {
+  for (const group of yield* sortPaths([...groups.keys()], 0, outerKey)) {
     const { isLayer, members } = groups.get(group) as { isLayer: boolean; members: string[] }
     const layer = isLayer ? layers++ : undefined
-    for (const name of sortPaths(members, group.length + 1, innerKey)) placed.push({ name, layer, group })
+    for (const name of yield* sortPaths(members, group.length + 1, innerKey))
+      if (endsStep(placed.push({ name, layer, group }))) yield
   }
   return placed
 }
@@ -51,7 +53,7 @@ export function computationOrder(names: string[]): TensorPosition[] {
 /** Orders folders, each '' or ending in a slash: the top one first, then as a diffusers pipeline runs them. */
 export function pipelineOrder(folders: string[]): string[] {
   const keyOf = (folder: string) => folder.split('/').map((part) => (part ? sortKey(componentRank(part), part) : ''))
-  return sortedBy(folders, (folder) => keyOf(folder).join('\0'))
+  return atOnce(sortedBy(folders, (folder) => keyOf(folder).join('\0')))
 }
 
 function layerOf(name: string, holdsLayers: (path: string) => boolean): string | undefined {
@@ -76,11 +78,12 @@ function moduleOf(name: string): string {
  * Sorts dotted paths that agree up to character `start`, a step at a time, so that a path is read only as far as it
  * takes to tell it from the others. A path comes before those that continue it.
  */
-function sortPaths(paths: string[], start: number, keyOf: (step: string) => string): string[] {
+function* sortPaths(paths: string[], start: number, keyOf: (step: string) => string): Sliced<string[]> {
   if (paths.length === 1) return paths
   const sorted: string[] = []
   // Not recursion: a name may have more steps than the call stack has frames.
   const pending = [{ paths, start }]
+  let visits = 0
   for (let next = pending.pop(); next; next = pending.pop()) {
     if (next.paths.length === 1) {
       sorted.push(next.paths[0])
@@ -88,6 +91,7 @@ function sortPaths(paths: string[], start: number, keyOf: (step: string) => stri
     }
     const branches = new Map<string, string[]>()
     for (const path of next.paths) {
+      if (endsStep(++visits)) yield
       if (path.length < next.start) {
         sorted.push(path)
         continue
@@ -97,7 +101,7 @@ function sortPaths(paths: string[], start: number, keyOf: (step: string) => stri
       if (branch) branch.push(path)
       else branches.set(step, [path])
     }
-    for (const step of sortedBy([...branches.keys()], keyOf).reverse()) {
+    for (const step of (yield* sortedBy([...branches.keys()], keyOf)).reverse()) {
       pending.push({ paths: branches.get(step) as string[], start: next.start + step.length + 1 })
     }
   }
@@ -130,12 +134,11 @@ function sortKey(rank: number, text: string): string {
   return key.join('')
 }
 
-function sortedBy(texts: string[], keyOf: (text: string) => string): string[] {
+function* sortedBy(texts: string[], keyOf: (text: string) => string): Sliced<string[]> {
   if (texts.length < 2) return texts
-  return texts
-    .map((text) => ({ text, key: keyOf(text) }))
-    .sort((a, b) => compare(a.key, b.key) || compare(a.text, b.text))
-    .map(({ text }) => text)
+  const keyed = yield* mapSliced(texts, (text) => ({ text, key: keyOf(text) }))
+  const sorted = yield* sortSliced(keyed, (a, b) => compare(a.key, b.key) || compare(a.text, b.text))
+  return sorted.map(({ text }) => text)
 }
 
 function compare(a: string, b: string): number {

@@ -1,4 +1,5 @@
 import { TensorSwapError } from '../errors.js'
+import { endsStep, forEachSliced, type Sliced } from '../slices.js'
 import type { Dtype } from './dtypes.js'
 import type { TensorEntry } from './header.js'
 import { computationOrder, pipelineOrder, type TensorPosition } from './order.js'
@@ -33,16 +34,17 @@ type Holders = Map<string, string[]>
 const ADAPTER_PREFIX = /^base_model\.model\./
 
 /** Lists the tensors of the weights that `chooseWeightFiles` has chosen. */
-export function listTensors(model: ModelFiles, sets: ReadonlyMap<string, WeightSet>): TensorList {
-  const holdersByPrefix = new Map([...sets].map(([prefix, set]) => [prefix, findHolders(model, set)]))
-  const ambiguous = takeAmbiguous(holdersByPrefix)
+export function* listTensors(model: ModelFiles, sets: ReadonlyMap<string, WeightSet>): Sliced<TensorList> {
+  const holdersByPrefix = new Map<string, Holders>()
+  for (const [prefix, set] of sets) holdersByPrefix.set(prefix, yield* findHolders(model, set))
+  const ambiguous = yield* takeAmbiguous(holdersByPrefix)
 
   const tensors: ListedTensor[] = []
   let layers = 0
   for (const prefix of pipelineOrder([...holdersByPrefix.keys()])) {
     const holders = holdersByPrefix.get(prefix) as Holders
     const firstLayer = layers
-    for (const { name, layer, group } of orderWithAdapter(holders)) {
+    for (const { name, layer, group } of yield* orderWithAdapter(holders)) {
       const [file] = holders.get(name) as string[]
       const header = model.header(file)
       const { dtype, shape, offset, byteLength } = header.tensors.get(name) as TensorEntry
@@ -58,6 +60,7 @@ export function listTensors(model: ModelFiles, sets: ReadonlyMap<string, WeightS
         layer: layer === undefined ? undefined : firstLayer + layer,
         group: prefix + group,
       })
+      if (endsStep(tensors.length)) yield
     }
   }
   return { tensors, ambiguous }
@@ -69,28 +72,29 @@ export function ambiguousName(name: string, files: string[]): TensorSwapError {
 }
 
 /** An adapter's tensors go with the layers of the base that they adapt, and do not count as further layers. */
-function orderWithAdapter(holders: Holders): TensorPosition[] {
+function* orderWithAdapter(holders: Holders): Sliced<TensorPosition[]> {
   const names = [...holders.keys()]
   const isAdapted = (name: string): boolean => ADAPTER_PREFIX.test(name) && isAdapterFile(holders.get(name)?.[0] ?? '')
-  if (!names.some(isAdapted) || names.every(isAdapted)) return computationOrder(names)
+  if (!names.some(isAdapted) || names.every(isAdapted)) return yield* computationOrder(names)
   const byBaseName = groupBy(names, (name) => (isAdapted(name) ? name.replace(ADAPTER_PREFIX, '') : name))
-  return computationOrder([...byBaseName.keys()]).flatMap((placed) =>
+  return (yield* computationOrder([...byBaseName.keys()])).flatMap((placed) =>
     (byBaseName.get(placed.name) as string[]).map((name) => ({ ...placed, name })),
   )
 }
 
-function findHolders(model: ModelFiles, { files, indexes, loadOrder = [] }: WeightSet): Holders {
+function* findHolders(model: ModelFiles, { files, indexes, loadOrder = [] }: WeightSet): Sliced<Holders> {
   const weightMaps = [...indexes.values()]
   const holders: Holders = new Map()
   const contested = new Map<string, string[]>()
   for (const file of files) {
-    for (const name of model.header(file).tensors.keys()) {
+    yield* forEachSliced(model.header(file).tensors.keys(), (name) => {
       const others = holders.get(name)
       if (others) {
         others.push(file)
         contested.set(name, others)
       } else holders.set(name, [file])
-    }
+    })
+    yield
   }
   for (const [name, candidates] of contested) {
     const loaded = loadOrder.filter((file) => candidates.includes(file))
@@ -99,16 +103,17 @@ function findHolders(model: ModelFiles, { files, indexes, loadOrder = [] }: Weig
         ? loaded.slice(-1)
         : candidates.filter((file) => weightMaps.some((weightMap) => weightMap.get(name) === file))
     if (chosen.length > 0) holders.set(name, chosen)
+    yield
   }
   return holders
 }
 
 /** Removes and returns the names that more than one file answers to. */
-function takeAmbiguous(holdersByPrefix: Map<string, Holders>): Map<string, string[]> {
+function* takeAmbiguous(holdersByPrefix: Map<string, Holders>): Sliced<Map<string, string[]>> {
   const ambiguous = new Map<string, string[]>()
   // Outer folders go first, so that they find every other file with a tensor of the same name.
   for (const [prefix, holders] of [...holdersByPrefix].sort(([a], [b]) => a.length - b.length)) {
-    for (const [name, files] of holders) {
+    yield* forEachSliced(holders, ([name, files]) => {
       // A name may hold slashes itself: `unet/w` in a file at the top meets `w` in the folder `unet`.
       for (let end = name.indexOf('/') + 1; end > 0 && holdersByPrefix.size > 1; end = name.indexOf('/', end) + 1) {
         const inner = holdersByPrefix.get(prefix + name.slice(0, end))
@@ -117,10 +122,10 @@ function takeAmbiguous(holdersByPrefix: Map<string, Holders>): Map<string, strin
         files.push(...namesakes)
         inner?.delete(name.slice(end))
       }
-      if (files.length === 1) continue
+      if (files.length === 1) return
       ambiguous.set(prefix + name, files.sort())
       holders.delete(name)
-    }
+    })
   }
   return ambiguous
 }

@@ -1,6 +1,8 @@
 // The one place that decides which of a model's files are its weights, by the rules of transformers and diffusers.
+
 import { posix } from 'node:path'
 import { isWrongContent, TensorSwapError } from '../errors.js'
+import type { Sliced } from '../slices.js'
 import { type Header, quoted } from './header.js'
 import { folderOf, isIndex, isSafetensors } from './index-file.js'
 import { filesByVariant, groupBy } from './variants.js'
@@ -55,6 +57,16 @@ const ORIGINAL = 'original/'
 export function ifWellFormed<Value>(read: () => Value): Value | undefined {
   try {
     return read()
+  } catch (error) {
+    if (isWrongContent(error)) return undefined
+    throw error
+  }
+}
+
+/** `ifWellFormed` for a computation that pauses. */
+export function* ifWellFormedSliced<Value>(read: Sliced<Value>): Sliced<Value | undefined> {
+  try {
+    return yield* read
   } catch (error) {
     if (isWrongContent(error)) return undefined
     throw error

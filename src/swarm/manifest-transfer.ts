@@ -2,6 +2,7 @@ import type { CID } from 'multiformats/cid'
 import { ManifestCollector } from '../dag/collect.js'
 import type { Manifest } from '../dag/manifest.js'
 import type { MessageStream } from '../session/message-stream.js'
+import { inSlices } from '../slices.js'
 import { ManifestMessage, type ManifestPart } from './wire.js'
 
 /** A part is sent once it has this many bytes. Even with one more entry it stays far below the limit on a message. */
@@ -29,6 +30,7 @@ export class ManifestDownload {
   readonly #collector: ManifestCollector
   #takenBytes = 0
   #seenBytes = 0
+  #isWhole = false
 
   constructor(stream: MessageStream, root: CID) {
     this.#stream = stream
@@ -39,19 +41,21 @@ export class ManifestDownload {
     return this.#takenBytes + this.#stream.partialBytes
   }
 
-  /** Returns the manifest after the last part. Throws on an entry that no hash under the root names. */
-  take({ entries, last }: ManifestPart): Manifest | undefined {
+  /** Throws on an entry that no hash under the root names. After the last part, it returns the check of the whole tree. */
+  take({ entries, last }: ManifestPart): Promise<Manifest> | undefined {
+    if (this.#isWhole) return undefined
     for (const entry of entries) {
       this.#collector.add(entry)
       this.#takenBytes += entry.length
     }
-    return last ? this.#collector.finish() : undefined
+    this.#isWhole = last
+    return last ? inSlices(this.#collector.finishSliced()) : undefined
   }
 
-  /** Whether more has come than at any earlier call. */
+  /** Whether more has come than at any earlier call. The time that this side takes to check it is not the peer's silence. */
   hasGrown(): boolean {
     const seenBytes = this.#seenBytes
     this.#seenBytes = Math.max(seenBytes, this.receivedBytes)
-    return this.#seenBytes > seenBytes
+    return this.#isWhole || this.#seenBytes > seenBytes
   }
 }

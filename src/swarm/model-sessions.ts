@@ -112,7 +112,7 @@ export class ModelSessions {
     const joined: ModelSession = new ModelSession(session, neighbour, peer, model, {
       changed: () => this.changed(),
       learned,
-      manifestPart: (part) => this.#receiveManifestPart(joined, part),
+      manifestPart: (part) => void this.#receiveManifestPart(joined, part),
       badBlock: (block) => this.#receivedBadBlock(joined, block),
       laneFailed: () => {
         const marks = this.#marks.peek(id)
@@ -246,11 +246,14 @@ export class ModelSessions {
     session.stream.close('there was no room for it')
   }
 
-  #receiveManifestPart(from: ModelSession, part: ManifestPart): void {
-    if (this.#download?.from !== from) return
+  async #receiveManifestPart(from: ModelSession, part: ManifestPart): Promise<void> {
+    const download = this.#download
+    if (download?.from !== from) return
     try {
-      const manifest = this.#download.manifest.take(part)
-      if (manifest === undefined) return
+      const checking = download.manifest.take(part)
+      if (checking === undefined) return
+      const manifest = await checking
+      if (this.#download !== download) return
       this.#download = undefined
       this.#options.model.exchange.manifestProgressed(true)
       this.#options.gotManifest(manifest)

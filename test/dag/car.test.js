@@ -1,8 +1,9 @@
 import { CarBufferReader } from '@ipld/car/buffer-reader'
 import * as CarBufferWriter from '@ipld/car/buffer-writer'
 import { expect, test } from 'vitest'
-import { decodeCar, encodeCar } from '../../dist/dag/car.js'
+import { encodeCar } from '../../dist/dag/car.js'
 import { TensorSwapError } from '../../dist/errors.js'
+import { decodeCar } from '../support/at-once.js'
 import { folder, raw } from './forge.js'
 import { build, expectDescribes, MODELS, refusal } from './models.js'
 

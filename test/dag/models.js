@@ -1,10 +1,10 @@
 import { hash } from 'node:crypto'
 import { expect } from 'vitest'
-import { buildManifest } from '../../dist/dag/build.js'
 import { ManifestCollector } from '../../dist/dag/collect.js'
 import { blockLengths, partsOf } from '../../dist/dag/cut.js'
 import { parseHeader } from '../../dist/safetensors/header.js'
 import { isIndex, isSafetensors } from '../../dist/safetensors/index-file.js'
+import { buildManifest } from '../support/at-once.js'
 import { seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
 

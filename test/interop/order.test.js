@@ -1,5 +1,5 @@
 import { beforeAll, expect, test } from 'vitest'
-import { computationOrder } from '../../dist/safetensors/order.js'
+import { computationOrder } from '../support/at-once.js'
 import { python } from '../support/tools.js'
 
 const words = (text) => text.trim().split(/\s+/)

@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { expect, test } from 'vitest'
-import { computationOrder } from '../../dist/safetensors/order.js'
+import { computationOrder } from '../support/at-once.js'
 
 const words = (text) => text.trim().split(/\s+/)
 const range = (count) => Array.from({ length: count }, (_, i) => i)

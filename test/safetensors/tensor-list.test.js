@@ -1,8 +1,8 @@
 import { describe, expect, test } from 'vitest'
 import { encodeHeader } from '../../dist/safetensors/encode.js'
 import { parseHeader } from '../../dist/safetensors/header.js'
-import { listTensors } from '../../dist/safetensors/tensor-list.js'
 import { chooseWeightFiles } from '../../dist/safetensors/weight-files.js'
+import { listTensors } from '../support/at-once.js'
 import { seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
 

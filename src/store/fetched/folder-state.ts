@@ -6,6 +6,7 @@ import type { Manifest } from '../../dag/manifest.js'
 import { checkPath } from '../../dag/names.js'
 import { isWrongContent, messageOf, TensorSwapError } from '../../errors.js'
 import { decodeRuns, encodeRuns } from '../../exchange/runs.js'
+import { inSlices } from '../../slices.js'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { FORMAT, parseRecord, readRecordText } from '../record.js'
 import { type PlannedFile, planPicked, planWhole } from './planned-file.js'
@@ -81,7 +82,7 @@ export async function readManifest(dir: string, root: string): Promise<Manifest 
   const bytes = await onDisk(`read ${path}`, () => ifPresent(readFile(path)))
   if (bytes === undefined) return undefined
   try {
-    const manifest = decodeCar(bytes)
+    const manifest = await inSlices(decodeCar(bytes))
     if (manifest.root.toString() !== root) throw new Error(`it holds ${manifest.root}`)
     return manifest
   } catch (error) {

@@ -62,7 +62,8 @@ export class PartFiles {
     const holding = createHolding(this.#options.model, 'unfinished', layouts)
     let neededBytes = 0
     for (const [index, file] of files.entries()) {
-      for (const [leaf, block] of file.blocks.entries()) if (!found[index]?.good[leaf]) holding.has[block] = 0
+      const [{ blocks }, good] = [file, found[index]?.good]
+      for (let leaf = 0; leaf < blocks.length; leaf++) if (!good?.[leaf]) holding.has[blocks[leaf]] = 0
       neededBytes += Math.max(0, file.size - (found[index]?.size ?? 0))
     }
     await checkSpace(dir, neededBytes)

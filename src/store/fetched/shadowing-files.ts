@@ -1,8 +1,8 @@
 import { readdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { folderOf } from '../../safetensors/index-file.js'
-import { ifWellFormed } from '../../safetensors/weight-files.js'
 import { shadowingFiles } from '../../safetensors/weight-names.js'
+import { inSlices } from '../../slices.js'
 import { ifPresent } from '../disk-error.js'
 import { isReachedDirectly } from '../paths.js'
 import type { FolderState } from './folder-state.js'
@@ -20,10 +20,11 @@ async function filesBeside(dir: string, paths: string[]): Promise<string[]> {
 }
 
 /** The files that have the names of shards which an index of the model lists together with one of `own`. */
-function siblingShards({ manifest }: FolderState, own: Set<string>, others: string[]): string[] {
+async function siblingShards({ manifest }: FolderState, own: Set<string>, others: string[]): Promise<string[]> {
   const listed = others.filter((path) => manifest.file(path) !== undefined)
-  const indexes = listed.length === 0 ? undefined : ifWellFormed(() => manifest.indexes())
-  return [...(indexes?.values() ?? [])].flatMap((weightMap) => {
+  if (listed.length === 0) return []
+  await inSlices(manifest.parse())
+  return [...manifest.indexes().values()].flatMap((weightMap) => {
     const shards = new Set(weightMap.values())
     return [...shards].some((shard) => own.has(shard)) ? listed.filter((path) => shards.has(path)) : []
   })
@@ -41,7 +42,7 @@ export async function findShadowingFiles(
   const own = new Set(model.files.map(({ path }) => path))
   const others = (await filesBeside(dir, [...own])).filter((path) => !own.has(path))
   const shadowing: string[] = []
-  for (const path of new Set([...shadowingFiles(own, others), ...siblingShards(model, own, others)])) {
+  for (const path of new Set([...shadowingFiles(own, others), ...(await siblingShards(model, own, others))])) {
     const listed = model.manifest.file(path)
     if (listed === undefined || !(await isWhole(planWhole(listed)))) shadowing.push(path)
   }

@@ -1,21 +1,23 @@
 // Reads what must be known of a source's files before they are hashed: their sizes, headers, indexes and configs.
+
 import { type FileHandle, open, readFile } from 'node:fs/promises'
 import { setTimeout as sleep } from 'node:timers/promises'
 import pMap from 'p-map'
 import { BLOCK_BYTES } from '../../dag/cut.js'
 import { keptHeaderBytes } from '../../dag/kept-blocks.js'
 import { grouped, TensorSwapError } from '../../errors.js'
-import { type Header, LENGTH_BYTES, parseHeader } from '../../safetensors/header.js'
-import { isIndex, isSafetensors, parseIndex } from '../../safetensors/index-file.js'
+import { type Header, LENGTH_BYTES, parseHeader, parseHeaderSliced } from '../../safetensors/header.js'
+import { isIndex, isSafetensors, parseIndex, parseIndexSliced } from '../../safetensors/index-file.js'
 import { isLfsPointer, MAX_POINTER_BYTES } from '../../safetensors/load-check.js'
 import { MAX_CONFIG_BYTES, parseWeightConfig, type WeightConfig } from '../../safetensors/weight-config.js'
 import {
   configsToRead,
-  ifWellFormed,
+  ifWellFormedSliced,
   type ModelFiles,
   type WeightChoice,
   type WeightMap,
 } from '../../safetensors/weight-files.js'
+import { inSlices } from '../../slices.js'
 import { onDisk } from '../disk-error.js'
 import { FILES_AT_ONCE } from '../file-batches.js'
 import { msUntilSettled, stampOf } from '../stamp.js'
@@ -28,6 +30,8 @@ export interface FileHead extends SourceFile {
   stamp: string
   /** Undefined for a malformed safetensors file too, which is then cut as a plain file. */
   header?: Header
+  /** Set for an index that is well formed. */
+  weightMap?: WeightMap
   /** The file's first blocks that belong in the manifest. */
   keep?: Uint8Array
   /** Not set for a safetensors file or an index, whose parsers find that out. */
@@ -59,7 +63,7 @@ async function readFileHead(file: SourceFile): Promise<FileHead> {
     if (isSafetensors(name)) {
       const length = keptHeaderBytes(await readStart(handle, Math.min(size, LENGTH_BYTES), name), size)
       const head = await readStart(handle, length, name)
-      fileHead.header = ifWellFormed(() => parseHeader(head, { fileName: name, fileSize: size }))
+      fileHead.header = await inSlices(ifWellFormedSliced(parseHeaderSliced(head, { fileName: name, fileSize: size })))
       const wholeBlocks = Math.min(size, Math.ceil(length / BLOCK_BYTES) * BLOCK_BYTES)
       fileHead.keep = fileHead.header === undefined ? await readStart(handle, wholeBlocks, name) : head
     } else if (isIndex(name)) {
@@ -67,6 +71,7 @@ async function readFileHead(file: SourceFile): Promise<FileHead> {
         throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
       }
       fileHead.keep = await readStart(handle, size, name)
+      fileHead.weightMap = await inSlices(ifWellFormedSliced(parseIndexSliced(fileHead.keep, name)))
     } else if (size <= MAX_POINTER_BYTES) fileHead.isLfsPointer = isLfsPointer(await readStart(handle, size, name))
     return fileHead
   } finally {
@@ -82,7 +87,6 @@ export function readFileHeads(files: SourceFile[]): Promise<FileHead[]> {
 export class LocalModelFiles implements ModelFiles {
   readonly paths: string[]
   readonly #files: Map<string, FileHead>
-  readonly #indexes = new Map<string, WeightMap>()
 
   constructor(files: FileHead[]) {
     this.#files = new Map(files.map((file) => [file.name, file]))
@@ -95,9 +99,8 @@ export class LocalModelFiles implements ModelFiles {
   }
 
   index(path: string): WeightMap {
-    const weightMap = this.#indexes.get(path) ?? parseIndex(this.#files.get(path)?.keep as Uint8Array, path)
-    this.#indexes.set(path, weightMap)
-    return weightMap
+    const { weightMap, keep } = this.#files.get(path) as FileHead
+    return weightMap ?? parseIndex(keep as Uint8Array, path)
   }
 
   /** The choice, with the configs that it depends on. */

@@ -3,6 +3,7 @@ import { isIndex, isSafetensors } from '../../safetensors/index-file.js'
 import { ambiguousName, type ListedTensor, listTensors } from '../../safetensors/tensor-list.js'
 import { checkWeightSets } from '../../safetensors/weight-check.js'
 import { chooseWeightFiles, type WeightChoice } from '../../safetensors/weight-files.js'
+import { inSlices } from '../../slices.js'
 import { LocalModelFiles, readFileHeads } from './file-heads.js'
 import { scanSource } from './scan.js'
 
@@ -22,7 +23,7 @@ export async function readLocalWeights(
   const choice = await model.withConfigs(options)
   const sets = chooseWeightFiles(model, choice)
   checkWeightSets(model, sets.values(), { isWanted: () => scan.isFolder })
-  const { tensors, ambiguous } = listTensors(model, sets)
+  const { tensors, ambiguous } = await inSlices(listTensors(model, sets))
   for (const [name, files] of ambiguous) throw ambiguousName(name, files)
   return tensors
 }

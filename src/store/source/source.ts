@@ -5,6 +5,7 @@ import type { Manifest } from '../../dag/manifest.js'
 import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { isSafetensors } from '../../safetensors/index-file.js'
 import { checkModel } from '../../safetensors/weight-check.js'
+import { inSlices } from '../../slices.js'
 import { type HashOptions, hashRange } from '../blocks/hasher.js'
 import type { FileLayout } from '../blocks/holding.js'
 import { onDisk } from '../disk-error.js'
@@ -80,7 +81,7 @@ export async function readSource(source: string, options: SourceOptions): Promis
   })
   if (cacheFailure !== undefined) onWarning(`${messageOf(cacheFailure)}; the files will be hashed again next time`)
 
-  const manifest = buildManifest(hashed)
+  const manifest = await inSlices(buildManifest(hashed))
   if (fault !== undefined) {
     if (manifest.root.toString() !== options.heldRoot) throw fault
     onWarning(`${source} is served as it was before, but ${fault.message}`)

@@ -1,8 +1,8 @@
 import { hash } from 'node:crypto'
 import { multiaddr } from '@multiformats/multiaddr'
-import { buildManifest } from '../../../dist/dag/build.js'
 import { blockLengths, partsOf } from '../../../dist/dag/cut.js'
 import { parseHeader } from '../../../dist/safetensors/header.js'
+import { buildManifest } from '../../support/at-once.js'
 import { seededBytes } from '../../support/random.js'
 import { safetensorsFile } from '../../support/safetensors.js'
 
