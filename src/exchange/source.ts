@@ -13,6 +13,8 @@ export const STALL_MS = 2000
 const STALL_MEMORY_MS = 10_000
 /** The smallest window: one block is in transit while the next is asked for. */
 const MIN_WINDOW_BYTES = 2 * BLOCK_BYTES
+/** Each further lane has a block in transit too, and must find its next one already asked for. */
+const LANE_WINDOW_BYTES = 2 * BLOCK_BYTES
 /** What a bulk window covers beyond two round trips: thread hand-overs and pauses at both ends. */
 const BULK_HORIZON_MS = 100
 /** A consumer's wants are sent this far ahead, so that they are served while it computes on the main thread. */
@@ -71,6 +73,7 @@ export class Source<Tag> {
   /** Whether one of its offers was dropped because a lower tier had the block. */
   wasShadowed = false
   roundTripMs = 0
+  laneCount = 1
   bulkBytes = 0
   consumerBytes = 0
   /** How long it has had wants without sending a byte. */
@@ -118,7 +121,7 @@ export class Source<Tag> {
 
   windowBytes(bulk: boolean): number {
     const horizonMs = 2 * this.roundTripMs + (bulk ? BULK_HORIZON_MS : CONSUMER_HORIZON_MS)
-    return Math.max(MIN_WINDOW_BYTES, this.bytesPerMs * horizonMs)
+    return Math.max(MIN_WINDOW_BYTES, this.bytesPerMs * horizonMs) + Math.max(0, this.laneCount - 1) * LANE_WINDOW_BYTES
   }
 
   /** How long until a further `bytes`, asked for now, would have arrived. */

@@ -3,6 +3,7 @@ import pRetry from 'p-retry'
 import { grouped } from '../errors.js'
 import { type Contact, hostOf, isRelayed, portOf } from '../host/address.js'
 import { LANES_FEATURE } from '../host/names.js'
+import { MAX_LANES } from '../lane/lane-count.js'
 import type { LaneListener } from '../lane/listener.js'
 import type { Admitter, Session } from '../session/admission.js'
 import { PeerErrors, peerName } from '../session/peer-errors.js'
@@ -45,6 +46,14 @@ export interface ConnectorOptions {
 interface Route {
   contact: Contact
   transport: 'lane' | 'stream'
+  /** This end has dialled the other, and so is the one that adds lanes. */
+  hasDialled: boolean
+}
+
+/** What one session with the other end is for. */
+interface Purpose {
+  features: string[]
+  furtherLanes?: number
 }
 
 /** Each seat and the coordinator has its own key, so a dialer is admitted only by the one that it means to reach. */
@@ -60,6 +69,8 @@ export class Connector implements Admitter {
   /** One for each link that has opened and not ended. */
   readonly #routes = new Map<LinkTarget, Route>()
   readonly #dials = new Map<LinkTarget, AbortController>()
+  /** The dials for further lanes that are under way. */
+  readonly #widenings = new Map<LinkTarget, AbortController>()
   #admittingCount = 0
 
   constructor(options: ConnectorOptions) {
@@ -76,8 +87,11 @@ export class Connector implements Admitter {
     if (hello === undefined) return session.stream.close('it named no seat')
     const linkCount = this.#routes.has(hello.seat) ? 0 : this.#routes.size
     if (linkCount + this.#admittingCount >= MAX_LINKS) return this.#refuse(session)
+    const furtherLanes = this.#affordable(hello.furtherLanes)
+    if (hello.furtherLanes > 0 && (furtherLanes === 0 || !this.#routes.has(hello.seat)))
+      return session.stream.close('it has no lane to spare')
     this.#admittingCount++
-    await this.#open(session, hello.seat, hello.contact)
+    await this.#open(session, hello.seat, hello.contact, furtherLanes)
     this.#admittingCount--
   }
 
@@ -86,7 +100,8 @@ export class Connector implements Admitter {
     await this.#keepDialing(target, delayMs, async (signal) => {
       let refusals = 0
       for (const contact of contacts)
-        if (!signal.aborted && (await this.#isRefusedBy(target, contact, this.featuresFor(), signal))) refusals++
+        if (!signal.aborted && (await this.#isRefusedBy(target, contact, { features: this.featuresFor() }, signal)))
+          refusals++
       return target === undefined && refusals === contacts.length
     })
     return this.#routes.has(target)
@@ -100,12 +115,36 @@ export class Connector implements Admitter {
   /** Follows what the group thread says of a link. */
   receive(event: LinkEvent): void {
     if (event.type === 'stalled') void this.#redial(event.target, event.roundTripMs)
+    else if (event.type === 'wantsLanes') void this.#widen(event.target, event.count)
     else this.stopDialing(event.target)
-    if (event.type === 'unlinked') this.#routes.delete(event.target)
+    if (event.type !== 'unlinked') return
+    this.#routes.delete(event.target)
+    this.#widenings.get(event.target)?.abort()
   }
 
   close(): void {
     for (const target of this.#dials.keys()) this.stopDialing(target)
+    for (const widening of this.#widenings.values()) widening.abort()
+  }
+
+  #affordable(furtherLanes: number): number {
+    return Math.max(0, Math.min(furtherLanes, MAX_LANES - 1, this.#options.network.lanes.spareLanes))
+  }
+
+  /** Makes one attempt. If it fails, the link goes on with the lanes that it has, and may ask again. */
+  async #widen(target: LinkTarget, count: number): Promise<void> {
+    const [route, furtherLanes] = [this.#routes.get(target), this.#affordable(count)]
+    if (target === undefined || !route?.hasDialled || route.transport !== 'lane') return
+    if (furtherLanes === 0 || this.#widenings.has(target)) return
+    const widening = new AbortController()
+    this.#widenings.set(target, widening)
+    try {
+      await this.#isRefusedBy(target, route.contact, { features: this.featuresFor(), furtherLanes }, widening.signal)
+    } catch (error) {
+      if (!widening.signal.aborted) throw error
+    } finally {
+      this.#widenings.delete(target)
+    }
   }
 
   /** Both ends of a link between workers dial, since either may be behind a NAT. A coordinator waits to be dialled. */
@@ -121,7 +160,7 @@ export class Connector implements Admitter {
       const abort = (): void => attempt.abort()
       const timer = setTimeout(abort, attemptMs)
       signal.addEventListener('abort', abort)
-      const isRefused = await this.#isRefusedBy(target, contact, features, attempt.signal)
+      const isRefused = await this.#isRefusedBy(target, contact, { features }, attempt.signal)
       clearTimeout(timer)
       signal.removeEventListener('abort', abort)
       if (isRefused) this.#options.role.post({ type: 'endLink', target })
@@ -151,21 +190,33 @@ export class Connector implements Admitter {
   }
 
   /** Makes one attempt at a connection. Returns whether the peer itself said that the target is not there. */
-  async #isRefusedBy(target: LinkTarget, contact: Contact, features: string[], signal: AbortSignal): Promise<boolean> {
+  async #isRefusedBy(target: LinkTarget, contact: Contact, purpose: Purpose, signal: AbortSignal): Promise<boolean> {
     const { network, secret, seat } = this.#options
     const { peerErrors } = this
-    const admitter = { keys: [keyOf(secret, target)], featuresFor: () => features }
+    const admitter = { keys: [keyOf(secret, target)], featuresFor: () => purpose.features }
     const reached = await reach({ dialer: network, admitter, peerErrors, contact, signal })
     if (Array.isArray(reached)) return hasRefused(contact, reached)
     if (!('stream' in reached)) return false
-    reached.stream.send(GroupMessage, { groupHello: helloOf(seat as string, network.host.contact) })
-    const problem = await this.#open(reached, target, contact)
-    if (problem !== undefined) peerErrors.note(peerName(reached.name, reached.remoteId), 'UNREACHABLE', problem)
+    // Other links may have taken the spare lanes during the dial.
+    const furtherLanes = this.#affordable(purpose.furtherLanes ?? 0)
+    if (purpose.furtherLanes !== undefined && furtherLanes === 0) {
+      reached.stream.close('it has no lane to spare')
+      return false
+    }
+    reached.stream.send(GroupMessage, { groupHello: helloOf(seat as string, network.host.contact, furtherLanes) })
+    const problem = await this.#open(reached, target, contact, furtherLanes)
+    if (problem !== undefined && furtherLanes === 0)
+      peerErrors.note(peerName(reached.name, reached.remoteId), 'UNREACHABLE', problem)
     return false
   }
 
   /** Resolves to undefined once the connection is open, or to why it could not be opened. */
-  async #open(session: Session, target: LinkTarget, { addresses }: Contact): Promise<string | undefined> {
+  async #open(
+    session: Session,
+    target: LinkTarget,
+    { addresses }: Contact,
+    furtherLanes: number,
+  ): Promise<string | undefined> {
     const { network, thread, role } = this.#options
     const { remoteId, remoteIp: host, name } = session
     // A peer whose connection comes from none of its own addresses is behind a NAT, whose ports say nothing about it.
@@ -175,6 +226,7 @@ export class Connector implements Admitter {
     const opened = await openConnection({
       session,
       listener: network.lanes,
+      furtherLanes,
       open: (command, onEvent) => thread.openConnection({ ...command, ...ends }, onEvent),
       fellBack: (reason) => {
         const risk = 'a worker whose main thread is busy for longer than the timeout will be dropped'
@@ -183,7 +235,9 @@ export class Connector implements Admitter {
       },
     })
     if ('problem' in opened) return opened.problem
-    this.#routes.set(target, { contact: { id: remoteId, addresses }, transport: opened.transport })
+    if (furtherLanes > 0) return undefined
+    const hasDialled = session.isDialer || this.#routes.get(target)?.hasDialled === true
+    this.#routes.set(target, { contact: { id: remoteId, addresses }, transport: opened.transport, hasDialled })
     this.stopDialing(target)
     return undefined
   }
@@ -195,21 +249,23 @@ export class Connector implements Admitter {
   }
 }
 
-function helloOf(seat: string, { addresses }: Contact): GroupHello {
+function helloOf(seat: string, { addresses }: Contact, furtherLanes: number): GroupHello {
   let bytes = 0
   const fitting = addresses.filter((address) => {
     bytes += address.bytes.length
     return bytes <= MAX_HELLO_ADDRESS_BYTES
   })
-  return { seat, contact: new Uint8Array(TicketPeer.encode(contactToWire({ addresses: fitting }))) }
+  return { seat, furtherLanes, contact: new Uint8Array(TicketPeer.encode(contactToWire({ addresses: fitting }))) }
 }
 
 /** Undefined if the dialer's first message does not come, or is malformed. */
-async function readHello({ stream }: Session): Promise<{ seat: string; contact: Contact } | undefined> {
+async function readHello({
+  stream,
+}: Session): Promise<(Omit<GroupHello, 'contact'> & { contact: Contact }) | undefined> {
   try {
     const { groupHello } = await stream.first(GroupMessage, HELLO_MS)
     if (groupHello === undefined || !/^[\w-]{1,64}$/.test(groupHello.seat)) return undefined
-    return { seat: groupHello.seat, contact: contactFromWire(TicketPeer.decode(groupHello.contact)) }
+    return { ...groupHello, contact: contactFromWire(TicketPeer.decode(groupHello.contact)) }
   } catch {
     return undefined
   }

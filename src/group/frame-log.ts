@@ -1,25 +1,65 @@
 import { protocolError } from '../collective/envelope.js'
 import type { Frame } from '../collective/frame.js'
+import { MAX_AHEAD } from './frame-order.js'
 
-/** The frames that a link has sent and the other end has not acknowledged. They are numbered from 0, as sent. */
-export class FrameLog {
-  readonly frames: Frame[] = []
-  /** The number of the first of `frames`. */
+export interface LoggedFrame<Path> {
+  readonly number: number
+  readonly frame: Frame
+  /** The bytes of all frames so far, with this one's. */
+  readonly endBytes: number
+  /** The connection that has it. Undefined while it waits for one. */
+  path: Path | undefined
+}
+
+/** The frames that a link has been given and the other end has not acknowledged. They are numbered from 0, as given. */
+export class FrameLog<Path> {
+  /** The number of the oldest. */
   first = 0
-  bytes = 0
+  readonly #entries: LoggedFrame<Path>[] = []
+  #addedBytes = 0
+  #acknowledgedBytes = 0
+  /** No frame with a lower number waits for a connection. */
+  #firstWaiting = 0
+
+  /** The number that the next frame will get. */
+  get end(): number {
+    return this.first + this.#entries.length
+  }
+
+  get bytes(): number {
+    return this.#addedBytes - this.#acknowledgedBytes
+  }
 
   /** Takes the reference. */
   add(frame: Frame): void {
-    this.frames.push(frame)
-    this.bytes += frame.bytes.length
+    this.#addedBytes += frame.bytes.length
+    this.#entries.push({ number: this.end, frame, endBytes: this.#addedBytes, path: undefined })
+  }
+
+  /** The oldest frame that waits for a connection, if the other end has room for it or no answer can come any more. */
+  takeWaiting(isLastChance: boolean): LoggedFrame<Path> | undefined {
+    let index = Math.max(0, this.#firstWaiting - this.first)
+    while (this.#entries[index]?.path !== undefined) index++
+    this.#firstWaiting = this.first + index
+    const entry = this.#entries[index]
+    if (entry === undefined || isLastChance) return entry
+    return index < MAX_AHEAD.frames && entry.endBytes - this.#acknowledgedBytes <= MAX_AHEAD.bytes ? entry : undefined
+  }
+
+  /** Has the frames of a lost connection wait for another, and returns whether there were any. */
+  takeBack(path: Path): boolean {
+    const lost = this.#entries.filter((entry) => entry.path === path)
+    for (const entry of lost) entry.path = undefined
+    this.#firstWaiting = this.first
+    return lost.length > 0
   }
 
   /** Releases the frames numbered below `count`, and returns whether there were any. */
   acknowledge(count: number): boolean {
-    if (count > this.first + this.frames.length) throw protocolError('an acknowledgement of frames that were not sent')
+    if (count > this.end) throw protocolError('an acknowledgement of frames that were not sent')
     if (count <= this.first) return false
-    for (const frame of this.frames.splice(0, count - this.first)) {
-      this.bytes -= frame.bytes.length
+    for (const { frame, endBytes } of this.#entries.splice(0, count - this.first)) {
+      this.#acknowledgedBytes = endBytes
       frame.release()
     }
     this.first = count
@@ -27,6 +67,6 @@ export class FrameLog {
   }
 
   clear(): void {
-    this.acknowledge(this.first + this.frames.length)
+    this.acknowledge(this.end)
   }
 }

@@ -2,13 +2,17 @@
 import { protocolError } from '../collective/envelope.js'
 import { ENVELOPE_BYTES, type Frame, type FramePool } from '../collective/frame.js'
 
-const TYPES = ['ping', 'pong', 'ack', 'resume', 'end'] as const
+const TYPES = ['ping', 'pong', 'ack', 'resume', 'end', 'skip', 'widen'] as const
 const AT = { kind: 4, type: 5, count: 6, timeoutMs: 12, sentAt: 16 }
 const COUNT_BYTES = 6
 
 export interface Control {
   type: (typeof TYPES)[number]
-  /** How many frames the sender has received. In a `resume`, the number of the next frame on this connection. */
+  /**
+   * How many frames the sender has received.
+   * In a `resume` or a `skip` it is the number of the next frame on this connection, in an `end` how many frames were
+   * sent, and in a `widen` how many lanes the sender would like.
+   */
   count: number
   /** The sender's own timeout, or 0 from a coordinator. */
   timeoutMs: number

@@ -1,10 +1,15 @@
+import { availableParallelism } from 'node:os'
 import { protocolError } from '../collective/envelope.js'
 import type { Frame, FramePool } from '../collective/frame.js'
 import { grouped } from '../errors.js'
+import { LaneGauge } from '../lane/gauge.js'
+import { LaneCount, MAX_LANES } from '../lane/lane-count.js'
 import { ExitWatch, type TcpAddress } from './exit-watch.js'
 import { FrameConnection, type Pipe } from './frame-connection.js'
 import { FrameLog } from './frame-log.js'
+import { FrameOrder } from './frame-order.js'
 import { type Control, decodeControl, encodeControl, isControl } from './link-control.js'
+import { type Stripe, soonestOf } from './link-stripes.js'
 
 const PINGS_PER_TIMEOUT = 8
 const PING_MS = { least: 50, most: 1000 }
@@ -16,8 +21,12 @@ const MAX_QUEUED_TO_ANSWER = 8
 /** The receiver acknowledges after this much, and at each tick. It bounds what the sender keeps beyond its windows. */
 const ACK_AFTER = { frames: 32, bytes: 2 ** 20 }
 const MAX_UNREAD_BYTES = 256 * 2 ** 20
-/** Both ends may dial at once, while the connection that they replace is still there. */
-const MAX_CONNECTIONS = 4
+/** Both ends may dial at once, while the lanes that they replace are still there. */
+const MAX_CONNECTIONS = MAX_LANES + 3
+/** Half the cores are left to the arithmetic and to the caller. */
+const LANE_THREADS = Math.min(4, availableParallelism() >> 1)
+/** A request for lanes that have not come is repeated this often. */
+const WIDEN_MS = 2000
 /** This host has given the connection up, which says nothing about the other process. */
 const LOCAL_FAILURE = /ECONNABORTED|ETIMEDOUT|E(HOST|NET)(UNREACH|DOWN)/
 
@@ -43,18 +52,21 @@ export interface ConnectionOptions {
   closed?(reason: string): void
 }
 
-interface Path extends ConnectionOptions {
-  connection: FrameConnection
+interface Path extends ConnectionOptions, Stripe {
   isOpen: boolean
-  /** The number of the next frame that comes on it. */
-  next: number
+  /** The other end has sent its last frame on it. */
+  hasEnded: boolean
+  /** The numbers that the next frame in each direction has, unless a `resume` or a `skip` comes first. */
+  nextIn: number
+  nextOut: number
   pingedAgoMs: number
 }
 
 /**
- * Frames between two peers of a group, each delivered once and in order. A link outlives its connections: it keeps
- * what it has sent until that is acknowledged, and sends it again on the next one. It ends when either end closes it,
- * when the other process has exited, or when nothing has been heard for the timeout.
+ * Frames between two peers of a group, each delivered once and in order. They are spread over as many connections
+ * as raise the rate. A link outlives its connections: it keeps what it has sent until that is acknowledged, and sends
+ * it again on another one. It ends when either end closes it, when the other process has exited, or when nothing has
+ * been heard for the timeout.
  */
 export class Link {
   /** The least so far. Infinite until a ping has been answered. */
@@ -64,11 +76,16 @@ export class Link {
   /** Undefined at a coordinator, which takes each worker's own. */
   readonly #ownTimeoutMs: number | undefined
   #otherTimeoutMs = 30_000
-  /** Frames are received on all of them, and sent on one. */
   readonly #paths = new Set<Path>()
-  #sendingPath: Path | undefined
-  readonly #log = new FrameLog()
-  #receivedCount = 0
+  /** Oldest first. Frames are received on all of them, and sent on as many as `#laneCount` wants. */
+  #openPaths: Path[] = []
+  #lastPath: Path | undefined
+  readonly #laneCount: LaneCount
+  #widened = { count: 1, agoMs: 0 }
+  readonly #log = new FrameLog<Path>()
+  readonly #order = new FrameOrder()
+  /** How many frames the other end sent in all, once it has ended the link. */
+  #finalCount = Number.POSITIVE_INFINITY
   readonly #unacknowledged = { frames: 0, bytes: 0 }
   #quietMs = 0
   /** How long ago frames were first sent again, if none has been acknowledged since. */
@@ -78,23 +95,43 @@ export class Link {
   #isStalled = false
   #state: 'new' | 'open' | 'closed' = 'new'
 
-  constructor(frames: FramePool, timeoutMs: number | undefined, handler: LinkHandler) {
+  constructor(
+    frames: FramePool,
+    timeoutMs: number | undefined,
+    handler: LinkHandler,
+    laneCount = new LaneCount(LANE_THREADS),
+  ) {
+    this.#laneCount = laneCount
     this.#frames = frames
     this.#ownTimeoutMs = timeoutMs
     this.#handler = handler
   }
 
-  /** Adds a connection. Call `ping` once its pipe can be written to. */
+  /** Adds a connection. Call `ping` once its pipe can be written to, with the descriptor if it is a socket. */
   connect(pipe: Pipe, options: ConnectionOptions = {}): { connection: FrameConnection; ping(fd?: number): void } {
     const connection = new FrameConnection(pipe, this.#frames, {
       frame: (frame) => (isControl(frame) ? this.#control(path, decodeControl(frame)) : this.#receive(path, frame)),
       violated: (reason) => this.close(reason),
       closed: (reason) => this.#lose(path, reason),
     })
-    const path: Path = { ...options, connection, isOpen: false, next: 0, pingedAgoMs: 0 }
-    const spare = [...this.#paths].find((other) => other !== this.#sendingPath)
+    const gauge = new LaneGauge()
+    const path: Path = {
+      ...options,
+      connection,
+      gauge,
+      isOpen: false,
+      hasEnded: false,
+      nextIn: 0,
+      nextOut: 0,
+      pingedAgoMs: 0,
+    }
+    const spare = [...this.#paths].find(({ isOpen }) => !isOpen) ?? this.#openPaths.at(-1)
     if (this.#paths.add(path).size > MAX_CONNECTIONS) spare?.connection.close('it has been replaced')
-    return { connection, ping: () => this.#ping(path) }
+    const ping = (fd?: number): void => {
+      gauge.fd = fd
+      this.#ping(path)
+    }
+    return { connection, ping }
   }
 
   /** Takes the reference. */
@@ -104,7 +141,7 @@ export class Link {
       return
     }
     this.#log.add(frame)
-    this.#sendingPath?.connection.send(frame.retain())
+    this.#sendWaiting()
     this.#checkUnread(this.#log.bytes)
   }
 
@@ -137,8 +174,9 @@ export class Link {
       connection.discard()
       connection.close('no answer')
     }
-    this.#setStalled(isStalled || this.#sendingPath === undefined)
+    this.#setStalled(isStalled || this.#openPaths.length === 0)
     if (this.#unacknowledged.frames > 0) this.#acknowledge()
+    this.#countLanes(elapsedMs)
     this.#exitWatch?.tick(elapsedMs)
   }
 
@@ -147,40 +185,71 @@ export class Link {
     if (this.#state === 'closed') return
     this.#state = 'closed'
     this.#exitWatch?.stop()
-    // On any other connection, the end could overtake the last frames.
-    for (const path of this.#sendingPath ? [this.#sendingPath] : this.#paths) this.#sendControl(path, 'end')
+    this.#sendWaiting()
+    for (const path of this.#paths) this.#sendControl(path, 'end', this.#log.end)
     for (const { connection } of this.#paths) connection.close(reason)
     this.#log.clear()
+    this.#order.clear()
     this.#handler.closed(reason)
   }
 
   #receive(path: Path, frame: Frame): void {
-    if (!path.isOpen || path.next++ < this.#receivedCount) {
+    if (!path.isOpen) {
       frame.release()
-      if (!path.isOpen) throw protocolError('a frame before its first ping')
-      return
+      throw protocolError('a frame before its first ping')
     }
-    this.#receivedCount++
     const unacknowledged = this.#unacknowledged
-    unacknowledged.bytes += frame.bytes.length
-    if (++unacknowledged.frames >= ACK_AFTER.frames || unacknowledged.bytes >= ACK_AFTER.bytes) this.#acknowledge()
-    this.#handler.frame(frame)
+    for (let due = this.#order.add(path.nextIn++, frame); due !== undefined; due = this.#order.next()) {
+      unacknowledged.bytes += due.bytes.length
+      if (++unacknowledged.frames >= ACK_AFTER.frames || unacknowledged.bytes >= ACK_AFTER.bytes) this.#acknowledge()
+      this.#handler.frame(due)
+    }
+    this.#closeIfEnded()
   }
 
   #control(path: Path, { type, count, timeoutMs, sentAt }: Control): void {
-    if (type === 'end') this.close('the connection closed')
-    else if (type === 'resume') {
-      if (count > this.#receivedCount) throw protocolError('frames that follow a gap')
-      path.next = count
-    } else {
+    if (type === 'end') {
+      path.hasEnded = true
+      this.#finalCount = count
+      this.#closeIfEnded()
+    } else if (type === 'resume' && count > this.#order.count) throw protocolError('frames that follow a gap')
+    else if (type === 'resume' || type === 'skip') path.nextIn = count
+    else if (type === 'widen') this.#askForLanes(count)
+    else {
       // This also turns away a peer that resumes a link which has ended here, before the link opens.
       if (this.#log.acknowledge(count)) this.#resentAgoMs = undefined
       this.#otherTimeoutMs = timeoutMs || this.#otherTimeoutMs
       if (type === 'ping' && path.connection.queuedFrames < MAX_QUEUED_TO_ANSWER)
-        this.#sendControl(path, 'pong', sentAt)
+        this.#sendControl(path, 'pong', this.#order.count, sentAt)
       if (type === 'pong') this.#measure(path, performance.now() - sentAt)
       if (!path.isOpen) this.#open(path)
+      else this.#sendWaiting()
     }
+  }
+
+  /** An `end` may overtake the last frames on other lanes, so the link lasts while those can still come. */
+  #closeIfEnded(): void {
+    if (this.#finalCount === Number.POSITIVE_INFINITY) return
+    if (this.#order.count >= this.#finalCount || this.#openPaths.every(({ hasEnded }) => hasEnded))
+      this.close('the connection closed')
+  }
+
+  #countLanes(elapsedMs: number): void {
+    const readings = this.#openPaths.map(({ gauge }) => gauge.read()).slice(0, this.#laneCount.wanted)
+    this.#laneCount.tick(elapsedMs, readings, Number.isFinite(this.roundTripMs) ? this.roundTripMs : 0)
+    const { wanted } = this.#laneCount
+    this.#widened.agoMs += elapsedMs
+    if (this.#isStalled || readings.length >= wanted) return
+    if (wanted === this.#widened.count && this.#widened.agoMs < WIDEN_MS) return
+    this.#widened = { count: wanted, agoMs: 0 }
+    // Perhaps only the other end can dial.
+    this.#sendControl(this.#openPaths[0], 'widen', wanted)
+    this.#askForLanes(wanted)
+  }
+
+  #askForLanes(total: number): void {
+    const count = Math.min(total, MAX_LANES) - this.#paths.size
+    if (count > 0 && this.#state === 'open') this.#handler.wantsLanes?.(count)
   }
 
   #measure(path: Path, sampleMs: number): void {
@@ -194,30 +263,44 @@ export class Link {
     this.#exitWatch?.stop()
     this.#exitWatch = undefined
     path.open?.()
-    if (this.#sendingPath === undefined) this.#sendOn(path)
+    this.#openPaths.push(path)
+    path.nextOut = this.#log.first
+    if (path.nextOut > 0) this.#sendControl(path, 'resume', path.nextOut)
+    if (this.#openPaths.length === 1 && this.#log.bytes > 0) this.#resentAgoMs ??= 0
+    this.#sendWaiting()
     this.#setStalled(false)
     if (this.#state !== 'new') return
     this.#state = 'open'
     this.#handler.open()
   }
 
-  #sendOn(path: Path): void {
-    this.#sendingPath = path
-    const { first, frames } = this.#log
-    if (first > 0) this.#sendControl(path, 'resume')
-    for (const frame of frames) path.connection.send(frame.retain())
-    if (frames.length > 0) this.#resentAgoMs ??= 0
+  #sendWaiting(): void {
+    while (this.#openPaths.length > 0) {
+      const entry = this.#log.takeWaiting(this.#state === 'closed')
+      if (entry === undefined) return
+      const { number, frame } = entry
+      const path = soonestOf(this.#openPaths, this.#laneCount.wanted, this.#lastPath, frame.bytes.length)
+      if (path.nextOut !== number) this.#sendControl(path, 'skip', number)
+      path.nextOut = number + 1
+      path.gauge.wrote(frame.bytes.length)
+      entry.path = path
+      this.#lastPath = path
+      path.connection.send(frame.retain())
+    }
   }
 
   #lose(path: Path, reason: string): void {
     this.#paths.delete(path)
+    this.#openPaths = this.#openPaths.filter((other) => other !== path)
+    if (this.#lastPath === path) this.#lastPath = undefined
     path.closed?.(reason)
     if (this.#state === 'new' && this.#paths.size === 0) this.close(reason)
-    if (this.#state !== 'open' || path !== this.#sendingPath) return
-    this.#sendingPath = undefined
-    const other = [...this.#paths].findLast(({ isOpen }) => isOpen)
-    if (other !== undefined) {
-      this.#sendOn(other)
+    if (path.isOpen) this.#closeIfEnded()
+    if (this.#state !== 'open' || !path.isOpen) return
+    const hadFrames = this.#log.takeBack(path)
+    if (this.#openPaths.length > 0) {
+      if (hadFrames) this.#resentAgoMs ??= 0
+      this.#sendWaiting()
       return
     }
     this.#quietMs = Math.min(this.#quietMs, path.connection.quietMs)
@@ -241,17 +324,16 @@ export class Link {
 
   #ping(path: Path): void {
     path.pingedAgoMs = 0
-    this.#sendControl(path, 'ping', performance.now())
+    this.#sendControl(path, 'ping', this.#order.count, performance.now())
   }
 
   #acknowledge(): void {
     this.#unacknowledged.frames = 0
     this.#unacknowledged.bytes = 0
-    if (this.#sendingPath !== undefined) this.#sendControl(this.#sendingPath, 'ack')
+    if (this.#openPaths.length > 0) this.#sendControl(this.#openPaths[0], 'ack', this.#order.count)
   }
 
-  #sendControl({ connection }: Path, type: Control['type'], sentAt = 0): void {
-    const count = type === 'resume' ? this.#log.first : this.#receivedCount
+  #sendControl({ connection }: Path, type: Control['type'], count: number, sentAt = 0): void {
     connection.send(encodeControl(this.#frames, { type, count, sentAt, timeoutMs: this.#ownTimeoutMs ?? 0 }))
   }
 }

@@ -12,6 +12,8 @@ const OPEN_MS = 20_000
 export interface OpenOptions {
   session: Session
   listener: LaneListener
+  /** How many lanes to add to an open link. With 0 it is one connection, which may be the stream. */
+  furtherLanes: number
   /** Starts a connection in the group thread. */
   open: OpenPort<Port>
   fellBack(reason: string): void
@@ -21,24 +23,40 @@ export type Opened = { transport: 'lane' | 'stream' } | { problem: string }
 
 /**
  * Turns a session into a connection of the group thread: a lane in whichever direction works, or else the session's own
- * stream. Once a lane is open the session ends, and the connection needs nothing more of the main thread.
+ * stream. Once its lanes are open the session ends, and they need nothing more of the main thread.
  */
-export function openConnection({ session, listener, open, fellBack }: OpenOptions): Promise<Opened> {
+export function openConnection(options: OpenOptions): Promise<Opened> {
+  const { session, listener, furtherLanes, open, fellBack } = options
+  const firstCount = Math.max(1, furtherLanes)
   const { stream } = session
   const { promise, resolve } = Promise.withResolvers<Opened>()
   const timer = setTimeout(() => stream.abort('it did not answer'), OPEN_MS).unref()
   /** The other end may finish first and end the session, so a lane's handshake outlasts it. */
-  let laneCount = 0
+  let handshakeCount = 0
+  let openCount = 0
+  /** Further lanes are taken from the peer's spare ones at once, and each goes back when it ends or is not opened. */
+  listener.spareLanes -= furtherLanes
+  let isOver = false
   let streamLane: MainThreadLane<Port> | undefined
 
+  const settle = (problem: string): void => resolve(openCount > 0 ? { transport: 'lane' } : { problem })
   const openLane: OpenPort<Port> = (command, onEvent) => {
-    laneCount++
+    let isShakingHands = true
+    handshakeCount++
     return open(command, (event) => {
       onEvent(event)
-      if (event.type === 'open') {
+      if (event.type === 'closed' && !isShakingHands && furtherLanes > 0) listener.spareLanes++
+      if (event.type === 'write' || !isShakingHands) return
+      isShakingHands = false
+      handshakeCount--
+      if (event.type === 'open') openCount++
+      if (event.type === 'open' && furtherLanes > 0 && isOver) listener.spareLanes--
+      // Only the end that dials the lanes knows that no more are on their way.
+      const isLast = command.type === 'dial' && handshakeCount === 0 && openCount > 0
+      if (openCount === firstCount || isLast) {
         resolve({ transport: 'lane' })
         stream.close('a lane has taken over')
-      } else if (event.type === 'closed' && --laneCount === 0 && !stream.isOpen) resolve({ problem: event.reason })
+      } else if (handshakeCount === 0 && !stream.isOpen) settle(event.type === 'closed' ? event.reason : '')
     })
   }
   const openStream: OpenPort<Port> = (command, onEvent) =>
@@ -53,12 +71,15 @@ export function openConnection({ session, listener, open, fellBack }: OpenOption
     })
   }
   const failed = (reason: string): void => {
-    fellBack(reason)
-    useStream()
+    if (furtherLanes > 0) stream.close(reason)
+    else {
+      fellBack(reason)
+      useStream()
+    }
   }
 
   const negotiation = session.features.has(LANES_FEATURE)
-    ? new LaneNegotiation({ session, listener, keyCount: 1, open: openLane, opened: () => {}, failed })
+    ? new LaneNegotiation({ session, listener, firstCount, open: openLane, opened: () => {}, failed })
     : void failed('they are off')
   stream.on(GoodbyeMessage, { goodbye: ({ reason }) => stream.close(reason) })
   stream.on(LaneMessage, {
@@ -66,13 +87,17 @@ export function openConnection({ session, listener, open, fellBack }: OpenOption
     noLane: (reason) => negotiation?.receiveNoLane(reason),
     frames: (bytes) => streamLane?.feed(bytes),
     restLanes: () => {},
+    wantLanes: () => {},
+    moreLanes: () => {},
   })
   stream.listen((reason) => {
     streamLane?.close(reason)
-    if (laneCount === 0 && streamLane === undefined) resolve({ problem: reason })
+    if (handshakeCount === 0 && streamLane === undefined) settle(reason)
   })
   return promise.finally(() => {
     clearTimeout(timer)
+    isOver = true
+    if (furtherLanes > 0) listener.spareLanes += furtherLanes - openCount
     negotiation?.close()
   })
 }

@@ -12,6 +12,8 @@ import type { LaneKey } from './wire.js'
 const MAX_HANDSHAKES_PER_ADDRESS = 1024
 const MAX_HANDSHAKES = 4096
 const MAX_ATTEMPTS = 4
+/** Lanes beyond the first of each session, in the whole peer. Each holds a descriptor and about a frame. */
+const MAX_FURTHER_LANES = 64
 const HELLO_MS = 10_000
 const RECORD_HEADING_BYTES = 5
 const MAX_HELLO_BYTES = 16 * 1024
@@ -30,6 +32,8 @@ export interface Invitation {
 export class LaneListener {
   /** Zero until it listens. */
   port = 0
+  /** How many more lanes the peer's sessions may add to their first ones, whichever end dials them. */
+  spareLanes = MAX_FURTHER_LANES
   /** Keys are derived from it, so a thread needs it to finish a handshake. */
   readonly laneSeed: Uint8Array
   readonly #servers: Server[] = []

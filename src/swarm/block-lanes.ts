@@ -1,26 +1,19 @@
-import { BLOCK_BYTES } from '../dag/cut.js'
 import { LANES_FEATURE } from '../host/names.js'
+import { LaneCount } from '../lane/lane-count.js'
 import type { LaneListener } from '../lane/listener.js'
 import { MainThreadLane } from '../lane/main-thread-lane.js'
 import { LaneNegotiation } from '../lane/negotiation.js'
-import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
+import type { OpenCommand, PortEvent } from '../lane/port.js'
 import { LaneMessage } from '../lane/wire.js'
 import type { Session } from '../session/admission.js'
 import type { Handlers } from '../session/message-stream.js'
-import { BATCH_BYTES, type Fault } from '../store/blocks/block-io.js'
-import type { CodingPlan, Delivery, LaneEvent } from '../worker/messages.js'
-import type { LanePort, WorkerPool } from '../worker/pool.js'
+import type { Fault } from '../store/blocks/block-io.js'
+import type { Delivery, LaneEvent } from '../worker/messages.js'
+import type { WorkerPool } from '../worker/pool.js'
+import { Outlet } from './outlet.js'
 
 /** How long the first blocks of a session wait for a lane before they start on the stream. */
 const GRACE_MS = 1000
-/** A further lane is opened when each carries this much, which is a fair share of a core... */
-const BUSY_LANE_BYTES_PER_MS = 150_000
-/** ...or has this much in flight, which nears the limit of one TCP connection's buffers. */
-const FULL_PIPE_BYTES = 1.5 * BLOCK_BYTES
-/** One send is worked on while the next waits. Each is sized to take about `SEND_MS`, so an urgent block waits little. */
-const SENDS_IN_FLIGHT = 2
-const SEND_MS = 12
-const MAX_SEND_BYTES = 4 * BATCH_BYTES
 
 export type Transport = 'lane' | 'stream' | 'bitswap'
 
@@ -40,46 +33,6 @@ export interface BlockLanesOptions {
   broke(reason: string, badBlock: number | undefined): void
 }
 
-/** A lane, or the stream in its place, as a sender sees it. */
-class Outlet {
-  /** How much the next send should hold. */
-  sendBytes = BLOCK_BYTES
-  readonly #port: LanePort
-  readonly #onFeed: (bytes: number) => void
-  readonly #sends: number[] = []
-  #startedAt = 0
-
-  constructor(port: LanePort, onFeed: (bytes: number) => void) {
-    this.#port = port
-    this.#onFeed = onFeed
-  }
-
-  get load(): number {
-    return this.#sends.length
-  }
-
-  post(command: PortCommand): void {
-    if (command.type === 'feed') this.#onFeed(command.bytes.length)
-    this.#port.post(command)
-  }
-
-  send(holdingId: number, blocks: number[], bytes: number, coding: CodingPlan | undefined): void {
-    if (this.#sends.push(bytes) === 1) this.#startedAt = performance.now()
-    this.#port.post({ type: 'send', holdingId, blocks, coding })
-  }
-
-  /** Returns the bytes of the send that has ended. */
-  sent(): number {
-    const bytes = this.#sends.shift() ?? 0
-    const now = performance.now()
-    const fitting = (bytes * SEND_MS) / Math.max(now - this.#startedAt, 0.1)
-    if (fitting >= 2 * this.sendBytes) this.sendBytes = Math.min(2 * this.sendBytes, MAX_SEND_BYTES)
-    else if (fitting < this.sendBytes / 2) this.sendBytes = Math.max(this.sendBytes / 2, BLOCK_BYTES)
-    this.#startedAt = now
-    return bytes
-  }
-}
-
 /**
  * How one session's blocks travel: on lanes, and on the session's stream while there is none. An idle session can let
  * its lanes rest, which closes them until blocks are wanted again.
@@ -89,6 +42,8 @@ export class BlockLanes {
   readonly handlers: Handlers<LaneMessage> = {
     laneOffer: (offer) => this.#negotiate()?.receiveOffer(offer),
     noLane: (reason) => this.#negotiation?.receiveNoLane(reason),
+    wantLanes: (count) => this.#negotiation?.receiveWant(count),
+    moreLanes: (offer) => this.#negotiation?.receiveMore(offer),
     frames: (bytes) => this.#isClosed || this.#useStream().feed(bytes),
     restLanes: (count) => this.#receiveRest(count),
   }
@@ -101,13 +56,16 @@ export class BlockLanes {
   #restCount = 0
   #stream: MainThreadLane<Outlet> | undefined
   #grace: NodeJS.Timeout | undefined
-  #movedBytes = 0
+  #laneCount: LaneCount
+  /** Blocks are waiting for a lane. No event tells when a slow lane's socket has drained, so each tick looks. */
+  #isWaiting = false
   #tickedAt = performance.now()
   #hasGivenUp: boolean
   #isClosed = false
 
   constructor(options: BlockLanesOptions) {
     this.#options = options
+    this.#laneCount = new LaneCount(options.pool.maxThreads)
     this.#hasGivenUp = !options.session.features.has(LANES_FEATURE)
     if (this.#negotiate() !== undefined) this.#grace = setTimeout(() => this.#endGrace(), GRACE_MS)
   }
@@ -130,9 +88,11 @@ export class BlockLanes {
   freeOutlet(): Outlet | undefined {
     this.wake()
     if (this.#isClosed || (this.#lanes.length === 0 && this.#grace !== undefined)) return undefined
-    const outlets = this.#lanes.length > 0 ? this.#lanes : [this.#useStream().port]
-    const outlet = outlets.reduce((best, other) => (other.load < best.load ? other : best))
-    return outlet.load < SENDS_IN_FLIGHT ? outlet : undefined
+    const outlets = this.#lanes.length > 0 ? this.#lanes.slice(0, this.#laneCount.wanted) : [this.#useStream().port]
+    const times = outlets.map((outlet) => outlet.deliveryMs(outlets.length > 1))
+    const soonestMs = Math.min(...times)
+    this.#isWaiting = !Number.isFinite(soonestMs)
+    return this.#isWaiting ? undefined : outlets[times.indexOf(soonestMs)]
   }
 
   /**
@@ -149,14 +109,16 @@ export class BlockLanes {
     this.#negotiate()
   }
 
-  /** Opens a further lane when those that are open are the limit. */
+  /** Opens further lanes when those that this end sends on are the limit. */
   tick(now: number): void {
-    const perLane = this.#movedBytes / (now - this.#tickedAt) / this.#lanes.length
-    this.#movedBytes = 0
+    const laneCount = this.#laneCount
+    const readings = this.#lanes.map(({ gauge }) => gauge.read()).slice(0, laneCount.wanted)
+    laneCount.tick(now - this.#tickedAt, readings, this.#options.roundTripMs())
     this.#tickedAt = now
-    if (this.#lanes.length === 0 || this.#lanes.length >= this.#options.pool.maxThreads) return
-    if (perLane > BUSY_LANE_BYTES_PER_MS || perLane * this.#options.roundTripMs() > FULL_PIPE_BYTES)
-      this.#negotiation?.addLane()
+    if (this.#lanes.length > 0 && this.#lanes.length < laneCount.wanted) this.#negotiation?.grow(laneCount.wanted)
+    if (!this.#isWaiting || readings.length < 2) return
+    this.#isWaiting = false
+    this.#options.ready([])
   }
 
   close(): void {
@@ -169,12 +131,12 @@ export class BlockLanes {
 
   #negotiate(): LaneNegotiation<Outlet> | undefined {
     if (this.#negotiation !== undefined || this.#hasGivenUp || this.#isClosed) return this.#negotiation
-    const { session, listener, pool, roundTripMs } = this.#options
+    const { session, listener, roundTripMs } = this.#options
     this.#negotiation = new LaneNegotiation({
       session,
       listener,
       roundTripMs,
-      keyCount: pool.maxThreads,
+      firstCount: 1,
       open: (command, onEvent) => this.#open('lane', command, onEvent),
       opened: (lane) => {
         this.#lanes.push(lane)
@@ -193,6 +155,7 @@ export class BlockLanes {
     for (const lane of this.#lanes.splice(0)) this.#retired.add(lane)
     this.#negotiation?.close()
     this.#negotiation = undefined
+    this.#laneCount = new LaneCount(this.#options.pool.maxThreads)
     this.#hasGivenUp = false
     this.#options.session.stream.send(LaneMessage, { restLanes: ++this.#restCount })
   }
@@ -215,17 +178,16 @@ export class BlockLanes {
 
   #open(transport: Transport, command: OpenCommand, onEvent: (event: PortEvent) => void): Outlet {
     const { pool, modelId, heard, sending, ready, broke } = this.#options
-    const received = (bytes: number, delivery?: Delivery): void => {
-      this.#movedBytes += bytes
-      // Even after the session has ended, these blocks are verified and on the disk.
-      heard(bytes, transport, delivery)
-    }
+    // Even after the session has ended, these blocks are verified and on the disk.
+    const received = (bytes: number, delivery?: Delivery): void => heard(bytes, transport, delivery)
     const port = pool.openLane({ ...command, modelId }, (event: LaneEvent) => {
+      if (event.type === 'open') outlet.gauge.fd = event.fd
+      else if (event.type === 'closed') outlet.gauge.fd = undefined
       // The main thread counts the bytes that it feeds, so that a flood is seen before it piles up behind a busy worker.
       if (event.type === 'heard') received(command.type === 'mainThread' ? 0 : event.bytes, event.delivery)
       else if (event.type === 'sending') sending(event.bytes)
       else if (event.type === 'sent') {
-        this.#movedBytes += outlet.sent()
+        outlet.sent()
         ready(event.unsent, event.fault)
       } else onEvent(event)
       if (event.type !== 'closed') return

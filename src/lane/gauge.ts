@@ -1,0 +1,36 @@
+import { addon, type TcpState } from '../kernels/addon.js'
+import type { LaneReading } from './lane-count.js'
+
+/** The rate at which the lane's window lets bytes out. */
+export function bytesPerMsOf({ windowBytes, roundTripMs }: TcpState): number {
+  return windowBytes / roundTripMs
+}
+
+/**
+ * Measures what one lane sends, from any thread. Its descriptor may have been closed and reused just before the owner
+ * hears of that, so a reading only ever steers a choice among lanes.
+ */
+export class LaneGauge {
+  /** Undefined until the lane is open, and for one that passes through the main thread. */
+  fd: number | undefined
+  #writtenBytes = 0
+  #ackedBytes = 0
+
+  get tcp(): TcpState | undefined {
+    return this.fd === undefined ? undefined : addon?.tcpState?.(this.fd)
+  }
+
+  /** Counts bytes for the case that the system does not. */
+  wrote(bytes: number): void {
+    this.#writtenBytes += bytes
+  }
+
+  /** What has been sent since the last reading. */
+  read(): LaneReading {
+    const { tcp } = this
+    const sentBytes = tcp === undefined ? this.#writtenBytes : Math.max(0, tcp.ackedBytes - this.#ackedBytes)
+    this.#writtenBytes = 0
+    this.#ackedBytes = tcp?.ackedBytes ?? this.#ackedBytes
+    return { sentBytes, tcp }
+  }
+}
