@@ -8,7 +8,6 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterFloats(env, exports);
   tensorswap::RegisterLoans(env, exports);
   tensorswap::RegisterMapping(env, exports);
-  tensorswap::RegisterQuantise(env, exports);
   tensorswap::RegisterSha256(env, exports);
   tensorswap::RegisterSystem(env, exports);
   tensorswap::RegisterTls(env, exports);

@@ -17,7 +17,6 @@ void RegisterCrc32(Napi::Env env, Napi::Object exports);
 void RegisterFloats(Napi::Env env, Napi::Object exports);
 void RegisterLoans(Napi::Env env, Napi::Object exports);
 void RegisterMapping(Napi::Env env, Napi::Object exports);
-void RegisterQuantise(Napi::Env env, Napi::Object exports);
 void RegisterSha256(Napi::Env env, Napi::Object exports);
 void RegisterSystem(Napi::Env env, Napi::Object exports);
 void RegisterTls(Napi::Env env, Napi::Object exports);

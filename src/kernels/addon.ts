@@ -2,7 +2,7 @@ import { existsSync } from 'node:fs'
 import { createRequire } from 'node:module'
 import { fileURLToPath } from 'node:url'
 import { messageOf } from '../errors.js'
-import type { FloatKernels } from './formats.js'
+import type { Format } from './formats.js'
 
 /** One end of a TLS 1.3 connection under a pre-shared key, from memory to memory. After an error it is closed. */
 export interface TlsEngine {
@@ -31,8 +31,39 @@ export interface TcpState {
   leastRoundTripMs: number
 }
 
+/** Each term is four arguments: its bytes, offset, format and weight. `FloatKernels` describes the arithmetic. */
+type Terms = (Uint8Array | number)[]
+type SumKernel = (
+  count: number,
+  divisor: number,
+  target: Uint8Array,
+  targetAt: number,
+  targetFormat: Format,
+  ...terms: Terms
+) => boolean
+type QuantiseKernel = (
+  count: number,
+  divisor: number,
+  target: Uint8Array,
+  targetAt: number,
+  residual: Uint8Array | undefined,
+  residualDivisor: number,
+  nextResidual: Uint8Array,
+  residualAt: number,
+  ...terms: Terms
+) => void
+type Crc32Kernel = (data: Uint8Array, start: number, end: number, before: number) => number
+type CopyKernel = (data: Uint8Array, target: Uint8Array, targetAt: number, before: number) => number
+
+type FloatSet = 'Avx512' | 'Avx2' | 'Neon'
+type Crc32Set = 'Vpclmul' | 'Pclmul' | 'Arm'
+type Arithmetic = Record<`sumBy${FloatSet}`, SumKernel> &
+  Record<`quantiseBy${FloatSet}`, QuantiseKernel> &
+  Record<`crc32By${Crc32Set}`, Crc32Kernel> &
+  Record<`copyWithCrc32By${Crc32Set}`, CopyKernel>
+
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
-export interface Addon extends Partial<FloatKernels> {
+export interface Addon extends Partial<Arithmetic> {
   instructionSets: string[]
   /** Uses whichever kernels are cheapest for these blocks. */
   hashBlocks: HashKernel
@@ -40,8 +71,6 @@ export interface Addon extends Partial<FloatKernels> {
   hashWays: number
   /** Every kernel that this processor can run, with its rate in a short measurement on `ways` blocks side by side. */
   hashKernels: { name: string; ways: number; bytesPerSecond: number; hashBlocks: HashKernel }[]
-  crc32?(data: Uint8Array, start: number, end: number, before: number): number
-  copyWithCrc32?(data: Uint8Array, target: Uint8Array, targetAt: number, before: number): number
   /** The encoders return the coded length, or 0 if it does not fit. The decoders say whether that was well formed. */
   encodeFloats(plain: Uint8Array, format: number, coded: Uint8Array): number
   decodeFloats(coded: Uint8Array, plain: Uint8Array): boolean

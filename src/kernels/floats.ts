@@ -1,10 +1,18 @@
 import { addon } from './addon.js'
-import { BLOCK_ELEMENTS, bytesOf, type FloatKernels, FORMATS, type Format, INT8_BLOCK_BYTES } from './formats.js'
+import {
+  BLOCK_ELEMENTS,
+  bytesOf,
+  type FloatKernels,
+  FORMATS,
+  type Format,
+  INT8_BLOCK_BYTES,
+  type Term,
+} from './formats.js'
 import { narrowToBf16, narrowToF16, widenF16, withCanonicalNan } from './half.js'
 
 const { fround } = Math
 
-// These and the arithmetic below match `native/floats.h` and `native/quantise.cc`, step for step.
+// These and the arithmetic below match `native/floats-sum.h` and `native/floats-quantise.h`, step for step.
 const MAX_CODE = 126
 const INFINITY_CODE = 127
 const NAN_CODE = -128
@@ -17,6 +25,8 @@ const ROUNDER = 1.5 * 2 ** 23
 
 const block = new Float32Array(BLOCK_ELEMENTS)
 const blockBits = new Int32Array(block.buffer)
+const addend = new Float32Array(BLOCK_ELEMENTS)
+const addendBits = new Int32Array(addend.buffer)
 
 function viewOf(name: string, bytes: Uint8Array, at: number, format: Format, count: number): DataView {
   const length = bytesOf(format, count)
@@ -31,21 +41,35 @@ function dequantise(code: number, scale: number): number {
   return Math.abs(code) === INFINITY_CODE ? code * Number.POSITIVE_INFINITY : code * scale
 }
 
-/** Fills `block` from element `first` on, and returns how many it holds. */
-function load(source: DataView, format: Format, first: number, count: number): number {
-  const length = Math.min(BLOCK_ELEMENTS, count - first)
+/** Fills `addend` with `length` elements, from element `first` on. */
+function load(source: DataView, format: Format, first: number, length: number): void {
   const at = bytesOf(format, first)
   if (format === FORMATS.F32) {
-    for (let i = 0; i < length; i++) blockBits[i] = source.getInt32(at + 4 * i, true)
+    for (let i = 0; i < length; i++) addendBits[i] = source.getInt32(at + 4 * i, true)
   } else if (format === FORMATS.F16) {
-    for (let i = 0; i < length; i++) blockBits[i] = widenF16(source.getUint16(at + 2 * i, true))
+    for (let i = 0; i < length; i++) addendBits[i] = widenF16(source.getUint16(at + 2 * i, true))
   } else if (format === FORMATS.BF16) {
-    for (let i = 0; i < length; i++) blockBits[i] = source.getUint16(at + 2 * i, true) << 16
+    for (let i = 0; i < length; i++) addendBits[i] = source.getUint16(at + 2 * i, true) << 16
   } else {
     const scale = source.getFloat32(at, true)
-    for (let i = 0; i < length; i++) block[i] = dequantise(source.getInt8(at + 4 + i), scale)
+    for (let i = 0; i < length; i++) addend[i] = dequantise(source.getInt8(at + 4 + i), scale)
   }
-  return length
+}
+
+/** Sums the terms a block at a time, and calls `use` while `block` holds each. */
+function eachBlock(terms: Term[], count: number, use: (first: number, length: number) => void): void {
+  const views = terms.map(({ bytes, at, format }) => viewOf('source', bytes, at, format, count))
+  for (let first = 0; first < count; first += BLOCK_ELEMENTS) {
+    const length = Math.min(BLOCK_ELEMENTS, count - first)
+    // Adding to -0 changes no value, but adding to +0 would lose the sign of a zero.
+    block.fill(terms.length === 0 ? 0 : -0)
+    for (let term = 0; term < terms.length; term++) {
+      const weight = fround(terms[term].weight)
+      load(views[term], terms[term].format, first, length)
+      for (let i = 0; i < length; i++) block[i] += fround(weight * addend[i])
+    }
+    use(first, length)
+  }
 }
 
 /** Writes `block` from element `first` on, and returns whether all that it wrote is finite. */
@@ -90,45 +114,91 @@ function quantiseBlock(length: number, divisor: number, target: DataView, at: nu
 }
 
 export const portable: FloatKernels = {
-  convert(source, sourceAt, sourceFormat, count, divisor, target, targetAt, targetFormat) {
-    const from = viewOf('source', source, sourceAt, sourceFormat, count)
+  sum(terms, count, divisor, target, targetAt, targetFormat) {
     const to = viewOf('target', target, targetAt, targetFormat, count)
     let isAllFinite = true
-    for (let first = 0; first < count; first += BLOCK_ELEMENTS) {
-      const length = load(from, sourceFormat, first, count)
+    eachBlock(terms, count, (first, length) => {
       if (divisor !== 1) for (let i = 0; i < length; i++) block[i] /= fround(divisor)
       if (!store(to, targetFormat, first, length)) isAllFinite = false
-    }
+    })
     return isAllFinite
   },
 
-  accumulate(source, sourceAt, sourceFormat, count, weight, sum, isFirst) {
-    const from = viewOf('source', source, sourceAt, sourceFormat, count)
-    const to = viewOf('sum', sum, 0, FORMATS.F32, count)
-    for (let first = 0; first < count; first += BLOCK_ELEMENTS) {
-      const length = load(from, sourceFormat, first, count)
-      for (let i = 0, at = 4 * first; i < length; i++, at += 4) {
-        const term = fround(fround(weight) * block[i])
-        to.setFloat32(at, isFirst ? term : to.getFloat32(at, true) + term, true)
-      }
-    }
-  },
-
-  quantise(source, sourceAt, sourceFormat, count, weight, divisor, target, targetAt, residual, next, residualAt) {
-    const from = viewOf('source', source, sourceAt, sourceFormat, count)
+  quantiseSum(terms, count, divisor, target, targetAt, residual, residualDivisor, nextResidual, residualAt) {
     const to = viewOf('target', target, targetAt, FORMATS.INT8, count)
     const owed = residual && viewOf('residual', residual, residualAt, FORMATS.F32, count)
-    const lost = viewOf('nextResidual', next, residualAt, FORMATS.F32, count)
-    for (let first = 0; first < count; first += BLOCK_ELEMENTS) {
-      const length = load(from, sourceFormat, first, count)
-      for (let i = 0; i < length; i++) block[i] *= fround(weight)
-      if (owed) for (let i = 0; i < length; i++) block[i] += owed.getFloat32(4 * (first + i), true)
+    const lost = viewOf('nextResidual', nextResidual, residualAt, FORMATS.F32, count)
+    const shrinkBy = fround(residualDivisor)
+    eachBlock(terms, count, (first, length) => {
+      if (owed) for (let i = 0; i < length; i++) block[i] += fround(owed.getFloat32(4 * (first + i), true) / shrinkBy)
       quantiseBlock(length, fround(divisor), to, bytesOf(FORMATS.INT8, first))
       store(lost, FORMATS.F32, first, length)
-    }
+    })
   },
 }
 
-export const convert = addon?.convert ?? portable.convert
-export const accumulate = addon?.accumulate ?? portable.accumulate
-export const quantise = addon?.quantise ?? portable.quantise
+/** The addon takes terms as plain arguments, which it reads several times faster than properties. */
+function spread(terms: Term[]): (Uint8Array | number)[] {
+  const all = []
+  for (const { bytes, at, format, weight } of terms) all.push(bytes, at, format, weight)
+  return all
+}
+
+/** The kernels that this CPU can run, by instruction set, with the fastest first. */
+export const native: Record<string, FloatKernels> = {}
+for (const name of ['Avx512', 'Avx2', 'Neon'] as const) {
+  const [sumBy, quantiseBy] = [addon?.[`sumBy${name}`], addon?.[`quantiseBy${name}`]]
+  if (sumBy === undefined || quantiseBy === undefined) continue
+  native[name] = {
+    sum: (terms, ...rest) => sumBy(...rest, ...spread(terms)),
+    quantiseSum: (terms, ...rest) => quantiseBy(...rest, ...spread(terms)),
+  }
+}
+
+export const { sum, quantiseSum } = Object.values(native)[0] ?? portable
+
+/** `target = source / divisor`: the `sum` of one term. */
+export function convert(
+  source: Uint8Array,
+  sourceAt: number,
+  sourceFormat: Format,
+  count: number,
+  divisor: number,
+  target: Uint8Array,
+  targetAt: number,
+  targetFormat: Format,
+): boolean {
+  const term = { bytes: source, at: sourceAt, format: sourceFormat, weight: 1 }
+  return sum([term], count, divisor, target, targetAt, targetFormat)
+}
+
+/** `total += weight * source`, or `=` if `isFirst`. `total` holds f32. */
+export function accumulate(
+  bytes: Uint8Array,
+  at: number,
+  format: Format,
+  count: number,
+  weight: number,
+  total: Uint8Array,
+  isFirst: boolean,
+): void {
+  const before = isFirst ? [] : [{ bytes: total, at: 0, format: FORMATS.F32, weight: 1 }]
+  sum([...before, { bytes, at, format, weight }], count, 1, total, 0, FORMATS.F32)
+}
+
+/** The `quantiseSum` of one term. */
+export function quantise(
+  bytes: Uint8Array,
+  at: number,
+  format: Format,
+  count: number,
+  weight: number,
+  divisor: number,
+  target: Uint8Array,
+  targetAt: number,
+  residual: Uint8Array | undefined,
+  nextResidual: Uint8Array,
+  residualAt: number,
+): void {
+  quantiseSum([{ bytes, at, format, weight }], count, divisor, target, targetAt, residual, 1, nextResidual, residualAt)
+}

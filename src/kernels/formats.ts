@@ -14,46 +14,41 @@ export function bytesOf(format: Format, count: number): number {
   return count * (format === FORMATS.F32 ? 4 : 2)
 }
 
+/** One addend of a sum: `weight` times each value that `bytes` holds from `at` on. */
+export interface Term {
+  bytes: Uint8Array
+  at: number
+  format: Format
+  weight: number
+}
+
 /**
- * Arithmetic is in f32, rounded to nearest even after every step. Each `…At` is in bytes and needs no alignment; it
- * spares the caller a view for every call. Arrays that are read do not overlap those that are written.
+ * Arithmetic is in f32, rounded to nearest even after every step, and terms are added in their order. Each offset is in
+ * bytes and needs no alignment; it spares the caller a view for every call. An output may be the very bytes of an input
+ * of its format, but may not overlap one in any other way.
  */
 export interface FloatKernels {
-  /** `target = source / divisor`, with every NaN the same. Returns whether all that it wrote is finite. */
-  convert(
-    source: Uint8Array,
-    sourceAt: number,
-    sourceFormat: Format,
+  /** Writes the sum of `terms` over `divisor`, with every NaN the same. Returns whether all that it wrote is finite. */
+  sum(
+    terms: Term[],
     count: number,
     divisor: number,
     target: Uint8Array,
     targetAt: number,
     targetFormat: Format,
   ): boolean
-  /** `sum += weight * source`, or `=` if `isFirst`. `sum` holds f32, and its NaNs have any bits. */
-  accumulate(
-    source: Uint8Array,
-    sourceAt: number,
-    sourceFormat: Format,
-    count: number,
-    weight: number,
-    sum: Uint8Array,
-    isFirst: boolean,
-  ): void
   /**
-   * Writes `(weight * source + residual) / divisor` as INT8, and to `nextResidual` what the rounding lost, before the
-   * division. Both residuals hold f32 from `residualAt` on.
+   * Writes `(the sum of terms + residual / residualDivisor) / divisor` as INT8, and to `nextResidual` what the rounding
+   * lost, before the division. Both residuals hold f32 from `residualAt` on.
    */
-  quantise(
-    source: Uint8Array,
-    sourceAt: number,
-    sourceFormat: Format,
+  quantiseSum(
+    terms: Term[],
     count: number,
-    weight: number,
     divisor: number,
     target: Uint8Array,
     targetAt: number,
     residual: Uint8Array | undefined,
+    residualDivisor: number,
     nextResidual: Uint8Array,
     residualAt: number,
   ): void

@@ -8,22 +8,15 @@ import { seededRandom } from '../support/random.js'
 /** A tensor in a view that is not aligned. */
 export function operand(name, dtype, values, shape = [values.length]) {
   const data = new Uint8Array(1 + bytesOf(FORMATS[dtype], values.length)).subarray(1)
-  portable.convert(
-    new Uint8Array(Float32Array.from(values).buffer),
-    0,
-    FORMATS.F32,
-    values.length,
-    1,
-    data,
-    0,
-    FORMATS[dtype],
-  )
+  const bytes = new Uint8Array(Float32Array.from(values).buffer)
+  portable.sum([{ bytes, at: 0, format: FORMATS.F32, weight: 1 }], values.length, 1, data, 0, FORMATS[dtype])
   return { name, dtype, shape, data }
 }
 
 export function valuesOf(dtype, data) {
   const values = new Float32Array(data.length / bytesOf(FORMATS[dtype], 1))
-  portable.convert(data, 0, FORMATS[dtype], values.length, 1, new Uint8Array(values.buffer), 0, FORMATS.F32)
+  const term = { bytes: data, at: 0, format: FORMATS[dtype], weight: 1 }
+  portable.sum([term], values.length, 1, new Uint8Array(values.buffer), 0, FORMATS.F32)
   return values
 }
 

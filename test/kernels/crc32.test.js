@@ -1,20 +1,16 @@
 import { crc32 } from 'node:zlib'
 import { describe, expect, it } from 'vitest'
-import { addon } from '../../dist/kernels/addon.js'
-import { copyWithCrc32Portable, crc32Portable } from '../../dist/kernels/crc32.js'
+import { native, portable } from '../../dist/kernels/crc32.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
-const portable = { crc32: crc32Portable, copyWithCrc32: copyWithCrc32Portable }
-const twins = Object.entries({ portable, native: addon }).filter(([, kernels]) => kernels?.crc32)
-
-describe.each(twins)('the %s crc32', (_, { crc32: kernel, copyWithCrc32 }) => {
+describe.each(Object.entries({ portable, ...native }))('the %s crc32', (_, { crc32: kernel, copyWithCrc32 }) => {
   it('gives the check value of CRC-32/IEEE', () => {
     expect(kernel(Buffer.from('.123456789.'), 1, 10, 0)).toBe(0xcbf4_3926)
   })
 
   it('agrees with zlib at any length and alignment', () => {
     const data = seededBytes(Math.max(...AWKWARD_SIZES) + 16, 'crc')
-    for (const length of [...Array(420).keys(), ...AWKWARD_SIZES]) {
+    for (const length of [...Array(1700).keys(), ...AWKWARD_SIZES]) {
       const start = length % 13
       const [before, whole] = [start, start + length].map((end) => crc32(data.subarray(0, end)))
       expect(kernel(data, start, start + length, before)).toBe(whole)

@@ -1,14 +1,14 @@
 import { describe, expect, it } from 'vitest'
 import { addon } from '../../dist/kernels/addon.js'
-import { portable } from '../../dist/kernels/floats.js'
+import { native, portable } from '../../dist/kernels/floats.js'
 import { bytesOf, FORMATS } from '../../dist/kernels/formats.js'
-import { seededBytes, seededRandom } from '../support/random.js'
+import { floatCalls, resultsOf } from './float-calls.js'
 
 const { F32, F16, BF16, INT8 } = FORMATS
 const F32_MAX = 3.4028234663852886e38
-const twins = Object.entries({ portable, native: addon?.convert && addon }).filter(([, kernels]) => kernels)
 
 const bytes = (array) => new Uint8Array(array.buffer, array.byteOffset, array.byteLength)
+const term = (array, format, weight = 1, at = 0) => ({ bytes: bytes(array), at, format, weight })
 const isSame = (a, b) => Buffer.compare(bytes(a), bytes(b)) === 0
 
 /** The value of a positive 16-bit float by its definition, with infinity's bits as the next power of two. */
@@ -19,17 +19,17 @@ function valueOfHalf(bits, fractionBits) {
   return (fraction + Math.sign(exponent)) * 2 ** (Math.max(exponent, 1) - bias)
 }
 
-describe.each(twins)('the %s float kernels', (_, { convert, accumulate, quantise }) => {
+describe.each(Object.entries({ portable, ...native }))('the %s float kernels', (_, { sum, quantiseSum }) => {
   function converted(source, from, to, count = source.length, divisor = 1) {
     const target = to === F32 ? new Float32Array(count) : new Uint16Array(count)
-    const isAllFinite = convert(bytes(source), 0, from, count, divisor, bytes(target), 0, to)
+    const isAllFinite = sum([term(source, from)], count, divisor, bytes(target), 0, to)
     return { target, isAllFinite }
   }
 
   function quantised(values, residual) {
     const codes = new Uint8Array(bytesOf(INT8, values.length))
     const lost = new Float32Array(values.length)
-    quantise(bytes(values), 0, F32, values.length, 1, 1, codes, 0, residual && bytes(residual), bytes(lost), 0)
+    quantiseSum([term(values, F32)], values.length, 1, codes, 0, residual && bytes(residual), 1, bytes(lost), 0)
     return { codes, lost: [...lost], back: [...converted(codes, INT8, F32, values.length).target] }
   }
 
@@ -61,10 +61,36 @@ describe.each(twins)('the %s float kernels', (_, { convert, accumulate, quantise
     })
   })
 
+  function summed(pairs, divisor = 1) {
+    const terms = pairs.map(([value, weight]) => term(Float32Array.of(value), F32, weight))
+    const total = Float32Array.of(7)
+    sum(terms, 1, divisor, bytes(total), 0, F32)
+    return total[0]
+  }
+
   it('round the product before they add it', () => {
-    const sum = Float32Array.of(-(1 + 2 ** -11))
-    accumulate(bytes(Float32Array.of(1 + 2 ** -12)), 0, F32, 1, 1 + 2 ** -12, bytes(sum), false)
-    expect(sum[0]).toBe(0)
+    expect(summed([[-(1 + 2 ** -11)], [1 + 2 ** -12, 1 + 2 ** -12]])).toBe(0)
+  })
+
+  it('add the terms in their order, and divide last', () => {
+    expect(summed([[2 ** 24], [1], [1]], 2)).toBe(2 ** 23)
+    expect(summed([[1], [1], [2 ** 24]], 2)).toBe(2 ** 23 + 1)
+    expect(summed([[5]], 3)).toBe(Math.fround(5 / 3))
+    expect(summed([[2 ** -140]], 2 ** -130)).toBe(2 ** -10)
+  })
+
+  it('keep the sign of a zero, and sum no terms to +0', () => {
+    expect([summed([[-0], [-0]]), summed([[-0], [0]]), summed([])]).toEqual([-0, 0, 0])
+  })
+
+  it('write over an input of the same format', () => {
+    const values = Float32Array.from({ length: 300 }, (_, i) => i / 7)
+    const [doubled, residual] = [values.slice(), values.slice()]
+    sum([term(values, F32), term(doubled, F32)], 300, 1, bytes(doubled), 0, F32)
+    expect(doubled).toEqual(values.map((value) => 2 * value))
+    const codes = new Uint8Array(bytesOf(INT8, 300))
+    quantiseSum([term(values, F32)], 300, 1, codes, 0, bytes(residual), 1, bytes(residual), 0)
+    expect(quantised(doubled)).toMatchObject({ codes, lost: [...residual] })
   })
 
   it('quantise to the nearest even code, keep the rest, and reserve three codes', () => {
@@ -83,50 +109,27 @@ describe.each(twins)('the %s float kernels', (_, { convert, accumulate, quantise
 
   it('refuse to read or write out of bounds', () => {
     const of = (length) => new Uint8Array(length)
-    expect(() => convert(of(8), 1, F32, 2, 1, of(8), 0, F32)).toThrow(/source needs 8 bytes from 1, but has 8/)
-    expect(() => convert(of(8), -1, F32, 1, 1, of(8), 0, F32)).toThrow(RangeError)
-    expect(() => convert(of(8), 0, F32, 2, 1, of(3), 0, F16)).toThrow(/target needs/)
-    expect(() => accumulate(of(259), 0, INT8, 1, 1, of(4), true)).toThrow(/source needs/)
-    expect(() => accumulate(of(8), 0, F16, 4, 1, of(15), true)).toThrow(/sum needs/)
-    expect(() => quantise(of(4), 0, F32, 1, 1, 1, of(259), 0, undefined, of(4), 0)).toThrow(/target needs/)
-    expect(() => quantise(of(4), 0, F32, 1, 1, 1, of(260), 0, of(4), of(8), 4)).toThrow(/residual needs/)
-    expect(() => quantise(of(4), 0, F32, 1, 1, 1, of(260), 0, of(8), of(4), 4)).toThrow(/nextResidual needs/)
+    const one = [term(of(4), F32)]
+    expect(() => sum([term(of(8), F32, 1, 1)], 2, 1, of(8), 0, F32)).toThrow(/source needs 8 bytes from 1, but has 8/)
+    expect(() => sum([term(of(8), F32, 1, -1)], 1, 1, of(8), 0, F32)).toThrow(RangeError)
+    expect(() => sum(one, 1, 1, of(1), 0, F16)).toThrow(/target needs/)
+    expect(() => sum([...one, term(of(259), INT8)], 1, 1, of(4), 0, F32)).toThrow(/source needs/)
+    expect(() => quantiseSum(one, 1, 1, of(259), 0, undefined, 1, of(4), 0)).toThrow(/target needs/)
+    expect(() => quantiseSum(one, 1, 1, of(260), 0, of(4), 1, of(8), 4)).toThrow(/residual needs/)
+    expect(() => quantiseSum(one, 1, 1, of(260), 0, of(8), 1, of(4), 4)).toThrow(/nextResidual needs/)
   })
 })
 
-describe.runIf(addon?.convert)('the addon and its twins', () => {
-  const random = seededRandom('twins')
-  const pick = (choices) => choices[Math.floor(random() * choices.length)]
+it.runIf(addon)('the addon has float kernels for the vectors of this CPU', () => {
+  const hasVectors = process.arch === 'arm64' || addon.instructionSets.includes('avx2')
+  expect(Object.keys(native).length > 0).toBe(hasVectors)
+})
 
-  /** Any bits at all, or values of one magnitude, from a byte that is not aligned. */
-  function draw(format, count) {
-    const data = seededBytes(3 + bytesOf(format, count), random())
-    if (format === INT8 || random() < 0.3) return data
-    const magnitude = 2 ** pick([-149, -130, -118, -20, 0, 0, 15, 127])
-    const values = Float32Array.from({ length: count }, () => pick([0, -0, 1, 1, 1, -1, -1]) * random() * magnitude)
-    portable.convert(bytes(values), 0, F32, count, 1, data, 3, format)
-    return data
-  }
-
-  it('give the same bits, and write nothing else', () => {
-    for (let run = 0; run < 1500; run++) {
-      const count = pick([0, 1, 7, 8, 33, 255, 256, 257, 518, 1024])
-      const [from, to] = [pick([F32, F16, BF16, INT8]), pick([F32, F16, BF16])]
-      const [weight, divisor] = [pick([1, 0.1, 32, 1e30]), pick([1, 1, 3, 0.001])]
-      const [source, other] = [draw(from, count), draw(F32, count)]
-      const [residual, isFirst] = [pick([other, other, undefined]), random() < 0.3]
-      const [ours, theirs] = [portable, addon].map((kernels) => {
-        const [target, total, codes, lost] = [to, F32, INT8, F32].map((format) =>
-          Buffer.alloc(bytesOf(format, count) + 9, 0xee),
-        )
-        const isAllFinite = kernels.convert(source, 3, from, count, divisor, target, 1, to)
-        const sum = Buffer.from(other).subarray(3)
-        kernels.accumulate(source, 3, from, count, weight, sum, isFirst)
-        kernels.convert(sum, 0, F32, count, 1, total, 0, F32)
-        kernels.quantise(source, 3, from, count, weight, divisor, codes, 5, residual, lost, 3)
-        return [isAllFinite, ...[target, total, codes, lost].map((array) => array.toString('hex'))]
-      })
-      expect(theirs, `run ${run}`).toEqual(ours)
+it.runIf(addon)('every float kernel of the addon gives the bits of its twin, and writes nothing else', () => {
+  for (const [run, call] of floatCalls('twins', 1000).entries()) {
+    const expected = resultsOf(portable, call)
+    for (const [name, kernels] of Object.entries(native)) {
+      expect(resultsOf(kernels, call), `${name}, run ${run}`).toEqual(expected)
     }
-  })
+  }
 })

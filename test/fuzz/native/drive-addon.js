@@ -43,9 +43,22 @@ const bytesOf = (format, count) => (format === 3 ? Math.ceil(count / 256) * 260 
 const float = () => dice.pick([1, 0, 3, ...NUMBERS])
 const weights = (length) => view(length).map((byte, at) => (at % 2 ? 0x3c - (byte & 3) : byte))
 
-function source(count, at = dice.below(9), format = dice.below(4)) {
-  return [view(at + bytesOf(format, count)), at, format, count]
+function terms(count) {
+  const term = (at = dice.below(9), format = dice.below(4)) => [view(at + bytesOf(format, count)), at, format, float()]
+  return Array.from({ length: dice.below(4) }, () => term()).flat()
 }
+
+const toSum = (n, at, to = dice.below(3)) => [n, float(), view(at + bytesOf(to, n)), at, to, ...terms(n)]
+
+function toQuantise(n, at) {
+  const owed = dice.oneIn(2) ? undefined : view(at + 4 * n)
+  return [n, float(), view(at + bytesOf(3, n)), at, owed, float(), view(at + 4 * n), at, ...terms(n)]
+}
+
+/** The same call for each instruction set. */
+const by = (name, sets, call) => Object.fromEntries(sets.map((set) => [`${name}By${set}`, call]))
+const FLOAT_SETS = ['Avx512', 'Avx2', 'Neon']
+const CRC32_SETS = ['Vpclmul', 'Pclmul', 'Arm']
 
 function coded(encode, length) {
   const room = view(2 * length + 256)
@@ -96,15 +109,11 @@ const CALLS = {
   decodeFloats: (n) => [coded((room) => addon.encodeFloats(weights(n), 1 + dice.below(4), room), n), view(n)],
   encodeDelta: (n) => [view(n), view(n), dice.below(5), view(dice.below(2 * n + 256))],
   applyDelta: (n) => [coded((room) => addon.encodeDelta(view(n), view(n), 1 << dice.below(3), room), n), view(n)],
-  crc32: (n, at) => [view(at + n), at, at + n, dice.below(2 ** 32)],
-  copyWithCrc32: (n, at) => [view(n), view(at + n), at, dice.below(2 ** 32)],
+  ...by('crc32', CRC32_SETS, (n, at) => [view(at + n), at, at + n, dice.below(2 ** 32)]),
+  ...by('copyWithCrc32', CRC32_SETS, (n, at) => [view(n), view(at + n), at, dice.below(2 ** 32)]),
   hashBlocks: toHash,
-  convert: (n, at, to = dice.below(3)) => [...source(n), float(), view(at + bytesOf(to, n)), at, to],
-  accumulate: (n) => [...source(n), float(), view(4 * n), dice.oneIn(2)],
-  quantise(n, at) {
-    const owed = dice.oneIn(2) ? undefined : view(at + 4 * n)
-    return [...source(n), float(), float(), view(at + bytesOf(3, n)), at, owed, view(at + 4 * n), at]
-  },
+  ...by('sum', FLOAT_SETS, toSum),
+  ...by('quantise', FLOAT_SETS, toQuantise),
   lend: (n) => [view(n)],
   borrow: () => [token],
   giveBack: () => [addon.borrow(token)],

@@ -11,6 +11,8 @@ import { seededBytes } from '../../support/random.js'
 const pathOf = (name) => fileURLToPath(new URL(name, import.meta.url))
 const NATIVE = pathOf('../../../native')
 const CODEC = ['delta', 'float-codec', 'huffman'].map((name) => join(NATIVE, `${name}.cc`))
+/** These define the same names as each other, for different instruction sets, so each is a unit of its own. */
+const FLOATS = ['avx2', 'avx512', 'neon'].map((name) => join(NATIVE, `floats-${name}.cc`))
 const FLAGS = ['-std=c++17', '-O1', '-g1', '-fsanitize=address,undefined', '-fno-sanitize-recover=all']
 
 function run([program, ...args], env) {
@@ -28,7 +30,7 @@ async function wholeAddon(dir, { seed, runs, seconds }) {
   // In one unit, Node's headers are compiled once.
   const bindings = readdirSync(NATIVE)
     .map((name) => join(NATIVE, name))
-    .filter((path) => path.endsWith('.cc') && !CODEC.includes(path))
+    .filter((path) => path.endsWith('.cc') && !CODEC.includes(path) && !FLOATS.includes(path))
   const [unit, built] = [join(dir, 'bindings.cc'), join(dir, 'sanitized.node')]
   writeFileSync(unit, bindings.map((path) => `#include "${path}"\n`).join(''))
   const headers = [
@@ -43,7 +45,7 @@ async function wholeAddon(dir, { seed, runs, seconds }) {
     '-DNAPI_CPP_EXCEPTIONS',
     '-DNODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS',
   ]
-  await run(['g++', ...FLAGS, ...flags, ...headers.map((path) => `-I${path}`), unit, ...CODEC, '-o', built])
+  await run(['g++', ...FLAGS, ...flags, ...headers.map((path) => `-I${path}`), unit, ...CODEC, ...FLOATS, '-o', built])
   const runtimes = await Promise.all(['asan', 'stdc++'].map((name) => run(['g++', `-print-file-name=lib${name}.so`])))
   const env = { LD_PRELOAD: runtimes.map(({ stdout }) => stdout.trim()).join(' ') }
   // Node's own handler of faults would keep the sanitizer from reporting them.
