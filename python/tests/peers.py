@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import SkipTest
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = str(ROOT / "bin" / "tensorswap.js")
@@ -42,3 +43,11 @@ def children(pid: int) -> list[int]:
     return [
         int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
     ]
+
+
+def unshared(*flags: str) -> tuple[str, ...]:
+    """The prefix of a command that runs in new namespaces. It skips the test where they cannot be made."""
+    prefix = ("unshare", *(() if os.getuid() == 0 else ("-r",)), *flags)
+    if subprocess.run([*prefix, "true"]).returncode != 0:
+        raise SkipTest("namespaces cannot be made here")
+    return prefix

@@ -7,7 +7,7 @@ from concurrent.futures import CancelledError
 from pathlib import Path
 
 import pytest
-from peers import children, script, serving
+from peers import children, script, serving, unshared
 
 from tensorswap import TensorSwapError, TensorSwapWarning
 from tensorswap._connect import connect
@@ -55,13 +55,6 @@ def eventually(look):
 
 def descriptors(pid):
     return subprocess.run(["ls", "-l", f"/proc/{pid}/fd"], capture_output=True, text=True).stdout
-
-
-def unshared(*flags):
-    prefix = ("unshare", *(() if os.getuid() == 0 else ("-r",)), *flags)
-    if subprocess.run([*prefix, "true"]).returncode != 0:
-        pytest.skip("namespaces cannot be made here")
-    return prefix
 
 
 def test_a_small_dev_shm_is_enough(folder, ticket):
@@ -133,18 +126,18 @@ except KeyboardInterrupt:
 def test_calls_overtake_cancel_and_fail_when_the_child_dies(slow_ticket):
     before = set(children(os.getpid()))
     with connect(timeout=60, lanes=True, mdns=False, peers=[]) as bridge:
-        model, memory = bridge.call("weights.open", model=slow_ticket)["handle"], SharedMemory(bridge, 100)
+        model, memory = bridge.call("weights.open", model=slow_ticket)["handle"], SharedMemory(bridge, 4 << 20)
 
         def start():
-            flow = bridge.call("weights.file", handle=model, path="big")["handle"]
-            return flow, bridge.submit("weights.fill", handle=flow, memory=memory.handle, offset=0, bytes=100)
+            flow = bridge.call("weights.flow", handle=model, memory=memory.handle, kind="file", path="big")["handle"]
+            return flow, bridge.submit("weights.next", handle=flow, consumed=0)
 
         (flow, cancelled), (_, doomed) = start(), start()
         assert cancelled.cancel()
         with pytest.raises(CancelledError):
             bridge.wait(cancelled)
         with pytest.raises(TensorSwapError, match=r"CLOSED|ABORTED"):
-            bridge.call("weights.fill", handle=flow, memory=memory.handle, offset=0, bytes=100)
+            bridge.call("weights.next", handle=flow, consumed=0)
         [child] = set(children(os.getpid())) - before
         os.kill(child, signal.SIGKILL)
         with pytest.raises(TensorSwapError, match=r"has ended.*UNREACHABLE"):

@@ -7,7 +7,7 @@ from peers import serving
 from safetensors.torch import save_file
 
 import tensorswap.torch as ts
-from tensorswap._model import SLOT_BYTES
+from tensorswap._copying import BATCH_BYTES
 from tensorswap.torch._dtypes import DTYPES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a CUDA device")
@@ -26,7 +26,7 @@ def noise(size, seed):
 
 @pytest.fixture(scope="module")
 def awkward(tmp_path_factory):
-    sizes = [0, 1, SLOT_BYTES - 1, SLOT_BYTES, SLOT_BYTES + 1, 10 * SLOT_BYTES + 3, *[SLOT_BYTES] * 24]
+    sizes = [0, 1, BATCH_BYTES - 1, BATCH_BYTES, BATCH_BYTES + 1, 10 * BATCH_BYTES + 3, *[BATCH_BYTES] * 24]
     tensors = {f"layers.{at}.w": noise(size, at) for at, size in enumerate(sizes)}
     tensors |= {name: noise(64, 0).view(4, 16).view(DTYPES[name]) for name in ("BF16", "F16", "F64", "F8_E4M3", "I32")}
     tensors |= {"scalar": torch.tensor(1.5), "none": torch.ones(0, 3)}

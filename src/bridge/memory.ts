@@ -3,6 +3,7 @@ import { type FileHandle, open, readlink, rm } from 'node:fs/promises'
 import { join } from 'node:path'
 import { badArgument, checkInteger } from '../arguments.js'
 import { messageOf, TensorSwapError } from '../errors.js'
+import type { FlowingModel, OpenWindow } from '../peer/backend/flows.js'
 import { onDisk } from '../store/disk-error.js'
 import type { CallHandlers } from './client.js'
 
@@ -10,8 +11,11 @@ import type { CallHandlers } from './client.js'
 export class SharedMemory {
   readonly byteLength: number
   readonly #file: FileHandle
+  readonly #isMemfd: boolean
+  #window: OpenWindow | undefined
 
-  constructor(file: FileHandle, byteLength: number) {
+  constructor(file: FileHandle, byteLength: number, isMemfd: boolean) {
+    this.#isMemfd = isMemfd
     this.#file = file
     this.byteLength = byteLength
   }
@@ -31,8 +35,15 @@ export class SharedMemory {
     })
   }
 
-  close(): Promise<void> {
-    return this.#file.close()
+  /** The memory as a window for flows. It stays one until it is closed, so that each flow need not map it again. */
+  window(model: FlowingModel): OpenWindow {
+    this.#window ??= model.openWindow({ descriptor: this.fd, byteLength: this.byteLength, isMappable: this.#isMemfd })
+    return this.#window
+  }
+
+  async close(): Promise<void> {
+    await this.#window?.close()
+    await this.#file.close()
   }
 }
 
@@ -64,6 +75,6 @@ export const calls: CallHandlers = {
     const file = await opening.catch((error) => {
       throw new TensorSwapError('NOT_FOUND', `cannot open the client's shared memory: ${messageOf(error)}`)
     })
-    return { handle: client.keep(new SharedMemory(file, (await file.stat()).size)) }
+    return { handle: client.keep(new SharedMemory(file, (await file.stat()).size, pid !== undefined)) }
   },
 }

@@ -1,35 +1,34 @@
-import { badArgument, checkInteger } from '../arguments.js'
-import type { Model, OpenOptions, StreamOptions, TensorOptions } from '../index.js'
+import { badArgument } from '../arguments.js'
+import { abortError } from '../errors.js'
+import type { OpenOptions } from '../index.js'
 import { readLocalWeights } from '../peer/backend/disk.js'
+import type { Flow, FlowingModel, FlowRequest } from '../peer/backend/flows.js'
 import { isHubName, parseHubName } from '../peer/backend/inputs.js'
 import { isAdapterFile } from '../safetensors/weight-files.js'
-import type { CallHandlers, Client, OnHandle } from './client.js'
+import type { CallHandlers, OnHandle } from './client.js'
 import { SharedMemory } from './memory.js'
-import { type FlowItem, TensorFlow } from './tensor-flow.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 class ModelHandle {
-  readonly model: Model
+  readonly model: FlowingModel
   readonly close: () => Promise<void>
 
-  constructor(model: Model, close: () => Promise<void>) {
+  constructor(model: FlowingModel, close: () => Promise<void>) {
     this.model = model
     this.close = close
   }
 }
 
-/** Up to `bytes` of the flow `handle` are written at `offset` of the shared memory `memory`. */
-interface FillArguments extends OnHandle {
-  memory: number
-  offset: number
-  bytes: number
-}
+class FlowHandle {
+  readonly flow: Flow
 
-type FlowReader = (model: Model, signal: AbortSignal) => AsyncIterator<FlowItem>
+  constructor(flow: Flow) {
+    this.flow = flow
+  }
 
-function openFlow(client: Client, handle: number, read: FlowReader): { handle: number } {
-  const { model } = client.get(handle, ModelHandle)
-  return { handle: client.keep(new TensorFlow((signal) => read(model, signal))) }
+  close(): void {
+    this.flow.close()
+  }
 }
 
 function withAdapterFlag<Tensor extends { file: string }>(tensor: Tensor): Tensor & { isAdapter?: true } {
@@ -55,7 +54,7 @@ export const calls: CallHandlers = {
     const { keptFolder } = client.host
     const close =
       keep && keptFolder !== undefined ? await client.peer.keepBlocks(model, keptFolder) : () => model.close()
-    return { handle: client.keep(new ModelHandle(model, close)), root: model.root, repo }
+    return { handle: client.keep(new ModelHandle(model as FlowingModel, close)), root: model.root, repo }
   },
 
   list({ handle }: OnHandle, client) {
@@ -77,26 +76,19 @@ export const calls: CallHandlers = {
     }
   },
 
-  stream: ({ handle, ...options }: OnHandle & StreamOptions, client) =>
-    openFlow(client, handle, (model, signal) => model.stream({ ...options, signal })),
+  locate: ({ handle, ...request }: OnHandle & FlowRequest, client) =>
+    client.get(handle, ModelHandle).model.locate(request),
 
-  tensor: ({ handle, name, ...options }: OnHandle & { name: string } & TensorOptions, client) =>
-    openFlow(client, handle, async function* (model, signal) {
-      yield await model.tensor(name, { ...options, signal })
-    }),
+  async flow({ handle, memory, ...request }: OnHandle & { memory: number } & FlowRequest, client, signal) {
+    const { model } = client.get(handle, ModelHandle)
+    const flow = await model.flow(request, client.get(memory, SharedMemory).window(model), signal)
+    return { handle: client.keep(new FlowHandle(flow)) }
+  },
 
-  file: ({ handle, path }: OnHandle & { path: string }, client) =>
-    openFlow(client, handle, async function* (model, signal) {
-      yield { data: await model.file(path, { signal, priority: 'high' }) }
-    }),
-
-  fill({ handle, memory: memoryHandle, offset, bytes }: FillArguments, client, signal) {
-    const [flow, memory] = [client.get(handle, TensorFlow), client.get(memoryHandle, SharedMemory)]
-    const start = checkInteger('offset', offset, 0, memory.byteLength)
-    const room = checkInteger('bytes', bytes, 1, memory.byteLength - start)
-    // The bytes that a cancelled fill took are lost, so the rest are of no use.
-    const { promise, reject } = Promise.withResolvers<never>()
-    signal.addEventListener('abort', () => client.release(handle).catch(reject))
-    return Promise.race([flow.fill(memory, start, room), promise])
+  next({ handle, consumed }: OnHandle & { consumed: number }, client, signal) {
+    const { flow } = client.get(handle, FlowHandle)
+    // What a cancelled call was to say is lost, so the rest is of no use.
+    signal.addEventListener('abort', () => flow.close(abortError(signal)))
+    return flow.next(consumed)
   },
 }

@@ -64,30 +64,89 @@ export function sliced(
   return { region, shape: shape.with(dim, end - start) }
 }
 
-/**
- * Gathers a region's bytes from the blocks that cover it, in any order. Its memory is allocated with the first block.
- */
-export class Assembly {
+/** The blocks of a file that hold a region, and which of their bytes belong to it. */
+export class Cover {
   readonly file: ManifestFile
   readonly byteLength: number
   /** The file's leaves that hold any of the region. */
   readonly leaves: number[] = []
   readonly #region: Region
-  readonly #name: string
-  #data: Uint8Array<ArrayBuffer> | undefined
 
-  constructor(name: string, file: ManifestFile, region: Region) {
-    this.#name = name
+  constructor(file: ManifestFile, region: Region) {
     this.file = file
     this.#region = region
     this.byteLength = region.runBytes * region.count
-    checkFitsInArray(name, this.byteLength)
     if (this.byteLength === 0) return
     const end = region.offset + (region.count - 1) * region.strideBytes + region.runBytes
     for (let leaf = blockAt(file, region.offset); file.offsets[leaf] < end; leaf++) {
       const runStart = region.offset + this.#firstRun(leaf) * region.strideBytes
       if (runStart < file.offsets[leaf + 1]) this.leaves.push(leaf)
     }
+  }
+
+  /** Where the region starts in its file, or undefined if it has gaps. */
+  get start(): number | undefined {
+    const { offset, runBytes, strideBytes, count } = this.#region
+    return count === 1 || runBytes === strideBytes ? offset : undefined
+  }
+
+  /** How many of a leaf's bytes belong to the region. */
+  bytesIn(leaf: number): number {
+    return this.#bytesBefore(leaf + 1) - this.#bytesBefore(leaf)
+  }
+
+  /** Those of a block's bytes that belong to the region. They may share its memory. */
+  partOf(leaf: number, bytes: Uint8Array): Uint8Array {
+    const { start } = this
+    if (start !== undefined) {
+      const from = Math.max(0, start - this.file.offsets[leaf])
+      return bytes.subarray(from, from + this.bytesIn(leaf))
+    }
+    const part = new Uint8Array(this.bytesIn(leaf))
+    this.copy(leaf, bytes, part, this.#bytesBefore(leaf))
+    return part
+  }
+
+  /** Copies the block's bytes that belong to the region into `data`, which holds the region from `dataStart` on. */
+  protected copy(leaf: number, bytes: Uint8Array, data: Uint8Array, dataStart: number): void {
+    const { offset, runBytes, strideBytes, count } = this.#region
+    const blockStart = this.file.offsets[leaf]
+    for (let run = this.#firstRun(leaf); run < count; run++) {
+      const runStart = offset + run * strideBytes - blockStart
+      if (runStart >= bytes.length) break
+      const [from, to] = [Math.max(runStart, 0), Math.min(runStart + runBytes, bytes.length)]
+      const shift = run * runBytes - runStart - dataStart
+      if (to - from >= SHORT_RUN_BYTES)
+        data.set(to - from === bytes.length ? bytes : bytes.subarray(from, to), from + shift)
+      else for (let at = from; at < to; at++) data[at + shift] = bytes[at]
+    }
+  }
+
+  #bytesBefore(leaf: number): number {
+    const { offset, runBytes, strideBytes } = this.#region
+    const past = Math.max(0, this.file.offsets[leaf] - offset)
+    const bytes = Math.floor(past / strideBytes) * runBytes + Math.min(past % strideBytes, runBytes)
+    return Math.min(bytes, this.byteLength)
+  }
+
+  /** The first run that ends after the leaf begins. */
+  #firstRun(leaf: number): number {
+    const { offset, runBytes, strideBytes } = this.#region
+    return Math.max(0, Math.floor((this.file.offsets[leaf] - offset - runBytes) / strideBytes) + 1)
+  }
+}
+
+/**
+ * Gathers a region's bytes from the blocks that cover it, in any order. Its memory is allocated with the first block.
+ */
+export class Assembly extends Cover {
+  readonly #name: string
+  #data: Uint8Array<ArrayBuffer> | undefined
+
+  constructor(name: string, file: ManifestFile, region: Region) {
+    super(file, region)
+    checkFitsInArray(name, this.byteLength)
+    this.#name = name
   }
 
   get data(): Uint8Array<ArrayBuffer> {
@@ -101,26 +160,7 @@ export class Assembly {
 
   /** Copies in the block's bytes that belong to the region, and returns their number. */
   put(leaf: number, bytes: Uint8Array): number {
-    const { offset, runBytes, strideBytes, count } = this.#region
-    const { data } = this
-    const blockStart = this.file.offsets[leaf]
-    let copied = 0
-    for (let run = this.#firstRun(leaf); run < count; run++) {
-      const runStart = offset + run * strideBytes - blockStart
-      if (runStart >= bytes.length) break
-      const [from, to] = [Math.max(runStart, 0), Math.min(runStart + runBytes, bytes.length)]
-      const shift = run * runBytes - runStart
-      if (to - from >= SHORT_RUN_BYTES)
-        data.set(to - from === bytes.length ? bytes : bytes.subarray(from, to), from + shift)
-      else for (let at = from; at < to; at++) data[at + shift] = bytes[at]
-      copied += to - from
-    }
-    return copied
-  }
-
-  /** The first run that ends after the leaf begins. */
-  #firstRun(leaf: number): number {
-    const { offset, runBytes, strideBytes } = this.#region
-    return Math.max(0, Math.floor((this.file.offsets[leaf] - offset - runBytes) / strideBytes) + 1)
+    this.copy(leaf, bytes, this.data, 0)
+    return this.bytesIn(leaf)
   }
 }

@@ -12,7 +12,7 @@ import { progressCounter } from './progress.js'
 /**
  * A smaller piece is charged this much of the budget, because keeping track of a piece costs about that much memory.
  */
-const MIN_PIECE_BYTES = 1024
+export const MIN_PIECE_BYTES = 1024
 /**
  * Items that have already arrived need no wait, so without these turns a busy consumer would hold up timers and pings.
  */

@@ -2,12 +2,14 @@ import { join, resolve } from 'node:path'
 import { badArgument, checkDuration, checkKeys, checkStrings } from '../arguments.js'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
+import { throwIfAborted } from '../errors.js'
 import type { MemoryBudget, Watermarks } from '../exchange/read-ahead.js'
 import type { Contact } from '../host/address.js'
 import { INSPECT } from '../printable.js'
 import { isIndex, isSafetensors } from '../safetensors/index-file.js'
 import { borrowedLayouts } from '../store/blocks/borrow.js'
 import type { FileLayout } from '../store/blocks/holding.js'
+import type { Window } from '../store/blocks/window.js'
 import { readIfSame } from '../store/fetched/local-copy.js'
 import { planPick } from '../store/fetched/pick.js'
 import { type PlannedFile, planWhole } from '../store/fetched/planned-file.js'
@@ -16,11 +18,15 @@ import type { Swarm } from '../swarm/swarm.js'
 import type * as api from './api.js'
 import { Assembly, contiguous, sliced } from './assembly.js'
 import { abortOnReturn } from './disposable.js'
+import { Flow } from './flow.js'
+import { type FlowRequest, flowItems } from './flow-items.js'
 import { Lifetime } from './lifetime.js'
 import { isPicking, type Listing, type OrderedTensor } from './listing.js'
+import { type Located, locate } from './locate.js'
 import { type LoopPlan, runLoop } from './loop.js'
 import type { LoopLimiter } from './loop-limiter.js'
 import { assemblyOf, planChunks, planLayers, planRange, planSteps, planStream } from './loop-plans.js'
+import { OpenWindow } from './open-window.js'
 import { priorityOf, watermarksOf } from './options.js'
 import { type SavedFolder, type SaveResources, save } from './save.js'
 import { type ReadTarget, TensorCalls } from './tensor-calls.js'
@@ -177,6 +183,43 @@ export class OpenModel implements api.Model {
         this.#resources.settings.onWarning("no input of the graph is one of the model's tensors")
       return plan
     })
+  }
+
+  /** This and the next two methods read for another process. They are not part of the public API. */
+  openWindow(memory: Omit<Window, 'id'>): OpenWindow {
+    return new OpenWindow(this.#resources.pool, memory)
+  }
+
+  /** A stream first waits for its turn among the loops, which `given` can abort. */
+  async flow(request: FlowRequest, window: OpenWindow, given: AbortSignal): Promise<Flow> {
+    const { memory, loops } = this.#resources
+    const limiter = request.kind === 'stream' ? loops : undefined
+    const priority = priorityOf(request.kind === 'file' ? 'high' : 'normal')
+    await window.ready
+    const { signal, release } = this.#lifetime.link(given)
+    try {
+      await limiter?.enter(priority, signal)
+    } catch (error) {
+      release()
+      throw error
+    }
+    const closed = (): void => {
+      release()
+      limiter?.leave()
+    }
+    try {
+      throwIfAborted(signal)
+      const progressed = (): void => limiter?.noteProgress()
+      const options = { content: this.#content, memory, window, priority, signal, progressed, closed }
+      return new Flow(flowItems(this.#listing, request), options)
+    } catch (error) {
+      closed()
+      throw error
+    }
+  }
+
+  locate(request: FlowRequest): Promise<Located | undefined> {
+    return locate(() => flowItems(this.#listing, request), this.#content.localBlocks, this.#resources.pool)
   }
 
   /** `onWarning` is told of files that are removed or moved aside. */

@@ -13,6 +13,10 @@ export function stampOf(stats: BigIntStats): string {
   return `${stats.size}:${stats.mtimeNs}:${stats.ctimeNs}:${stats.ino}`
 }
 
+export function sizeIn(stamp: string): number {
+  return Number.parseInt(stamp, 10)
+}
+
 /**
  * How long until a further write is sure to change the stamp. File times move in ticks: a few milliseconds on most
  * file systems, and up to two seconds on those that keep no fraction.

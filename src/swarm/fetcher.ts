@@ -17,6 +17,8 @@ const COPY_BYTES = 4 * BATCH_BYTES
 export interface Sink {
   /** The holding that workers write them to. Without one they are wanted in memory. */
   holding?: Holding
+  /** False for a block that workers copy to where it is wanted. Without this method, every block's bytes are needed. */
+  needsBytes?(block: number): boolean
   /** `bytes` are valid only during the call. Returns whether the block has reached the sink. */
   take(block: number, bytes: Uint8Array | undefined, isLocal: boolean): boolean
   done(): void
@@ -104,7 +106,9 @@ export class Fetcher {
   }
 
   demand(spec: DemandSpec<Sink>): Demand<Sink> {
-    if (spec.tag.holding === undefined) for (const block of spec.blocks) this.#options.model.toMemory[block] = 1
+    const { blocks, tag } = spec
+    for (const block of tag.holding === undefined ? blocks : [])
+      if (tag.needsBytes?.(block) ?? true) this.#options.model.toMemory[block] = 1
     this.#options.demanded()
     this.pollSoon()
     return this.scheduler.demand(spec, performance.now())

@@ -1,12 +1,14 @@
 import { HASH_WAYS } from '../kernels/sha256.js'
 import { BATCH_BYTES, type BlockIo, batches, changedFile } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
+import { Windows } from '../store/blocks/window.js'
 import type { Copied, Delivery } from './messages.js'
 
 const MAX_SPARE_BUFFERS = Math.max(4, HASH_WAYS)
 
-/** Writes a worker's verified blocks to disk, and makes the `Delivery` for the main thread. It reuses their buffers. */
+/** Writes a worker's verified blocks to disk and to windows, and makes the `Delivery` for the main thread. It reuses their buffers. */
 export class BlockWriter {
+  readonly windows = new Windows()
   readonly #io: BlockIo
   readonly #spare: Uint8Array[] = []
 
@@ -27,7 +29,14 @@ export class BlockWriter {
    */
   deliver(model: ModelTable, blocks: number[], payload: Uint8Array): Delivery {
     const failures = this.#io.write(model, blocks, payload)
-    if (!blocks.some((block) => model.toMemory[block])) return { blocks, failures }
+    let isForMain = false
+    let start = 0
+    for (const block of blocks) {
+      const bytes = payload.subarray(start, start + model.lengths[block])
+      if (!this.windows.fill(model.reservations, block, bytes) || model.toMemory[block]) isForMain = true
+      start += bytes.length
+    }
+    if (!isForMain) return { blocks, failures }
     return { blocks, failures, data: payload.length > BATCH_BYTES * 0.75 ? payload : payload.slice() }
   }
 

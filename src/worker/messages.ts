@@ -4,6 +4,7 @@ import type { Pace } from '../lane/pacer.js'
 import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
 import type { Fault, WriteFailure } from '../store/blocks/block-io.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
+import type { Window } from '../store/blocks/window.js'
 import type { WriteClock } from '../store/blocks/write-clock.js'
 
 /** What every worker starts with. */
@@ -54,6 +55,8 @@ export interface WorkerCalls {
   addHolding(holding: Holding): void
   dropHolding(id: number): void
   closeFiles(holdingId: number): void
+  addWindow(window: Window): void
+  dropWindow(id: number): void
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
   checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array
   /** Hashes leaves, which all lie in one buffer, and delivers those that are blocks of these models. */

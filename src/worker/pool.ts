@@ -7,6 +7,7 @@ import { createPace, Pacer } from '../lane/pacer.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
 import type { Hasher } from '../store/blocks/hasher.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
+import type { Window } from '../store/blocks/window.js'
 import { createWriteClock, isWriteSlow } from '../store/blocks/write-clock.js'
 import { hasSpareRoom, startThread } from './address-space.js'
 import type {
@@ -142,6 +143,7 @@ export class WorkerPool implements Hasher {
   readonly #threads = new Set<Thread>()
   readonly #models = new Map<number, ModelTable>()
   readonly #holdings = new Map<number, Holding>()
+  readonly #windows = new Map<number, Window>()
   /** It drops below `maxThreads` once the address space has no room for another thread. */
   #threadLimit = this.maxThreads
   #lastLane = 0
@@ -199,7 +201,7 @@ export class WorkerPool implements Hasher {
     for (const delivery of copied.deliveries) thread.recycle(delivery)
   }
 
-  /** This and the next three methods resolve once every thread has made the change. */
+  /** This and the next five methods resolve once every thread has made the change. */
   async addModel(model: ModelTable): Promise<void> {
     this.#models.set(model.id, model)
     await this.#callAll('addModel', model)
@@ -218,6 +220,17 @@ export class WorkerPool implements Hasher {
   async dropHolding(id: number): Promise<void> {
     this.#holdings.delete(id)
     await this.#callAll('dropHolding', id)
+  }
+
+  async addWindow(window: Window): Promise<void> {
+    this.#windows.set(window.id, window)
+    await this.#callAll('addWindow', window)
+  }
+
+  /** A thread that fails has stopped writing too, and the others are still waited for. */
+  async dropWindow(id: number): Promise<void> {
+    this.#windows.delete(id)
+    await Promise.allSettled([...this.#threads].map((thread) => thread.call('dropWindow', id)))
   }
 
   /** Has every thread close the holding's files, which is when a network file system reports failed writes. */
@@ -267,6 +280,7 @@ export class WorkerPool implements Hasher {
     // These need no answer: whatever the thread is asked next comes after them.
     for (const model of this.#models.values()) thread.post({ type: 'call', id: 0, method: 'addModel', args: [model] })
     for (const held of this.#holdings.values()) thread.post({ type: 'call', id: 0, method: 'addHolding', args: [held] })
+    for (const each of this.#windows.values()) thread.post({ type: 'call', id: 0, method: 'addWindow', args: [each] })
     return thread
   }
 }

@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from ._errors import TensorSwapError, TensorSwapWarning
 
-PROTOCOL = 3
+PROTOCOL = 4
 # The bridge says that it is alive every 5 s.
 SILENCE_SECONDS = 60
 # A signal that lands on another thread does not wake the main one, so no wait is longer than this.
@@ -87,6 +87,14 @@ class Bridge:
             future.cancel()
             raise
         return future.result()
+
+    def peer_pid(self) -> int | None:
+        """The other end's process id in this process's namespace, if it has one there."""
+        if sys.platform == "linux":
+            with suppress(OSError):
+                credentials = self._socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                return int.from_bytes(credentials[:4], sys.byteorder) or None
+        return None
 
     def call(self, call: str, /, **args: Any) -> Any:
         return self.wait(self.submit(call, **args))

@@ -8,12 +8,13 @@ from typing import Any
 
 from ._bridge import WAKE_SECONDS
 from ._connect import connect
+from ._copying import HOST
 from ._errors import TensorSwapError
-from ._model import HOST, Model, TensorInfo, take_open_options
+from ._model import Model, TensorInfo, take_open_options
 from ._small_files import SmallFiles, fetch_small_files, is_of_adapter
 
 # Read far ahead, since an import holds the GIL for long stretches. The peer's memory budget still applies.
-READ_AHEAD = {"highBlocks": 1024, "lowBlocks": 1023, "highBytes": 1 << 30}
+READ_AHEAD_BYTES = 256 << 20
 
 
 @dataclass
@@ -100,7 +101,7 @@ class Prefetch:
         if not wanted:
             return
         pick = wanted if len(wanted) < len(listed) else None
-        for about, data in model.read("weights.stream", HOST, tensors=pick, backpressure=READ_AHEAD):
+        for about, data in model.read("stream", HOST, READ_AHEAD_BYTES, tensors=pick):
             with self._changed:
                 self._untaken[about["name"]] = data
                 self._arrived.add(about["name"])

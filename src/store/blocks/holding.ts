@@ -8,6 +8,8 @@ export interface ModelTable extends BlockChecks {
   id: number
   /** Set for each block that a consumer wants in memory. */
   toMemory: Uint8Array
+  /** Where in a client's window each block is awaited. See `Reservations`. */
+  reservations: Int32Array
   /** One number: the holding that deltas are applied to, or 0. */
   base: Int32Array
 }
@@ -49,6 +51,8 @@ export interface FileLayout {
   offsets: ArrayLike<number>
 }
 
+export const RESERVATION_WORDS = 3
+
 let lastId = 0
 let lastModelId = 0
 
@@ -67,6 +71,7 @@ export function tableOf({ digests, lengths, wrapped, blockCount }: Manifest, id:
     lengths,
     wrapped,
     toMemory: sharedFlags(blockCount),
+    reservations: new Int32Array(new SharedArrayBuffer(4 * RESERVATION_WORDS * blockCount)),
     base: new Int32Array(new SharedArrayBuffer(4)),
   }
 }

@@ -1,17 +1,20 @@
 """Where the bytes of arriving tensors go, for each kind of device."""
 
 import ctypes
+import threading
 from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from itertools import accumulate, pairwise
 from typing import Any, Protocol
 
 import torch
 
-from .._memory import SharedMemory
-from .._model import HOST, SLOT_BYTES, Destination, HostMemory, ItemInfo
+from .._copying import BATCH_BYTES, Destination, HostMemory, ItemInfo, Part
 from ._dtypes import tensor_over, torch_layout
 
-# The device empties some pinned buffers while this thread fills the next.
-PINNED_BUFFERS = 4
+# The device may have this many pinned buffers yet to empty. Each copying thread can be filling one more.
+QUEUED_BUFFERS = 4
 
 
 class TensorDestination(Destination[Any], Protocol):
@@ -27,40 +30,76 @@ class _ThroughHost(HostMemory):
         return tensor_over(data, info["name"], info["dtype"], info["shape"]).to(self._device)
 
 
-class _ThroughPinnedBuffers:
-    """No tensor is ever whole on the host. The copies have their own stream, and do not wait for the caller's."""
+class CopyStream:
+    """All that staging needs of CUDA. The copies have their own stream, and do not wait for the caller's."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device)
-        self._buffers: deque[tuple[torch.Tensor, torch.cuda.Event]] = deque()
 
     def allocate(self, size: int) -> torch.Tensor:
-        with torch.cuda.stream(self._stream):
+        with self._current():
             return torch.empty(size, dtype=torch.uint8, device=self._stream.device)
 
-    def write(self, window: SharedMemory, at: int, into: torch.Tensor, start: int, count: int) -> None:
-        if len(self._buffers) < PINNED_BUFFERS:
-            pinned = torch.empty(SLOT_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-        else:
-            pinned, emptied = self._buffers.popleft()
-            emptied.synchronize()
-        HOST.write(
-            window, at, memoryview((ctypes.c_ubyte * SLOT_BYTES).from_address(pinned.data_ptr())).cast("B"), 0, count
-        )
-        # The caller's loop may enter or leave inference mode between two parts of one tensor.
-        with torch.cuda.stream(self._stream), torch.inference_mode():
-            into[start : start + count].copy_(pinned[:count], non_blocking=True)
-        self._buffers.append((pinned, self._stream.record_event()))
+    def pin(self, size: int) -> torch.Tensor:
+        # A new thread's current device is the first one, on which pinning would otherwise make a context.
+        with self._current():
+            return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> Callable[[], None]:
+        """Queues a copy into the first of each pair from the second. The result waits for them all."""
+        with self._current():
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        wait: Callable[[], None] = self._stream.record_event().synchronize
+        return wait
+
+    def hand_over(self, data: torch.Tensor) -> None:
+        self._stream.synchronize()
+        # Once it is freed, its memory must not take a later tensor while the caller's kernels still read it.
+        data.record_stream(torch.cuda.current_stream(data.device))
+
+    def _current(self) -> AbstractContextManager[Any]:
+        return torch.cuda.stream(self._stream)
+
+
+class ThroughPinnedBuffers:
+    """No tensor is ever whole on the host."""
+
+    def __init__(self, stream: CopyStream) -> None:
+        self._stream = stream
+        # Oldest first, each with what waits until the device has emptied it.
+        self._queued: deque[tuple[torch.Tensor, Callable[[], None]]] = deque()
+        self._taking = threading.Lock()
+
+    def allocate(self, size: int) -> torch.Tensor:
+        return self._stream.allocate(size)
+
+    def write(self, parts: Sequence[Part], fill: Callable[[list[memoryview]], None]) -> None:
+        pinned = self._empty_buffer()
+        view = memoryview((ctypes.c_ubyte * BATCH_BYTES).from_address(pinned.data_ptr())).cast("B")
+        cuts = [slice(*ends) for ends in pairwise(accumulate((part.size for part in parts), initial=0))]
+        fill([view[cut] for cut in cuts])
+        # The tensor may have been allocated in inference mode, outside which it could not be written.
+        with torch.inference_mode():
+            pairs = [(into[at : at + size], pinned[cut]) for (into, at, size), cut in zip(parts, cuts, strict=True)]
+            self._queued.append((pinned, self._stream.copy(pairs)))
 
     def tensor(self, info: ItemInfo, data: torch.Tensor) -> torch.Tensor:
         dtype, shape = torch_layout(info["name"], info["dtype"], info["shape"])
         if data.numel() == 0:
             return torch.empty(shape, dtype=dtype, device=data.device)
-        self._stream.synchronize()
-        # Once it is freed, its memory must not take a later tensor while the caller's kernels still read it.
-        data.record_stream(torch.cuda.current_stream(data.device))
+        self._stream.hand_over(data)
         return data.view(dtype).view(shape).detach()
+
+    def _empty_buffer(self) -> torch.Tensor:
+        with self._taking:
+            oldest = self._queued.popleft() if len(self._queued) >= QUEUED_BUFFERS else None
+        if oldest is None:
+            return self._stream.pin(BATCH_BYTES)
+        pinned, wait = oldest
+        wait()
+        return pinned
 
 
 def destination_on(device: torch.device) -> TensorDestination:
-    return _ThroughPinnedBuffers(device) if device.type == "cuda" else _ThroughHost(device)
+    return ThroughPinnedBuffers(CopyStream(device)) if device.type == "cuda" else _ThroughHost(device)

@@ -52,7 +52,7 @@ def iter_weights(
     with connect(**options) as bridge:
         opened = Model(bridge, model, **choice)
         to = destination_on(device)
-        with closing(opened.read("weights.stream", to, **pick)) as items:  # type: ignore[arg-type]
+        with closing(opened.read("stream", to, **pick)) as items:  # type: ignore[arg-type]
             for info, data in items:
                 yield info["name"], to.tensor(info, data)
 
@@ -92,7 +92,7 @@ class Weights:
                 dim += len(self.tensors[name].shape)
             cut = {"dim": dim, "start": start, "end": end}
         to = destination_on(self._device if device is None else torch.device(device))
-        return to.tensor(*self._model.read_one("weights.tensor", to, name=name, slice=cut))
+        return to.tensor(*self._model.read_one("tensor", to, name=name, slice=cut))
 
     def file(self, path: str) -> bytes:
         """Fetches one file into memory.
