@@ -8,6 +8,7 @@ import { chunks } from './chunks.js'
 import { churn } from './churn.js'
 import { codec, coded, delta } from './coding.js'
 import { idle } from './idle.js'
+import { lossy } from './lossy.js'
 import { cpu, start } from './overhead.js'
 import { token, weights } from './python.js'
 import { hook } from './python-reduce.js'
@@ -24,6 +25,7 @@ const BENCHMARKS = {
   tmpfs,
   link,
   far,
+  lossy,
   start,
   cpu,
   share,

@@ -7,9 +7,9 @@ import { run } from './bench.js'
 
 /**
  * Delays both directions of a host's link, by passing it through wirefilter, since not every kernel has netem.
- * Resolves to the round trip that ping then measures from `other`.
+ * It also drops `lossPercent` of the packets in each direction. Resolves to the round trip that ping then measures from `other`.
  */
-export async function delay(bench, network, host, other, oneWayMs) {
+export async function delay(bench, network, host, other, oneWayMs, lossPercent = 0) {
   const [namespace, hub] = [network.bridge, join(bench.folder(), 'hub')]
   const steps = [
     'tuntap add near mode tap',
@@ -28,7 +28,14 @@ export async function delay(bench, network, host, other, oneWayMs) {
   }
   start('vde_switch', '--hub', '--tap', 'near', '--sock', hub)
   for (let tries = 0; tries < 100 && !existsSync(join(hub, 'ctl')); tries++) await sleep(50)
-  start('wirefilter', '-v', `${hub}:tap://far`, '-d', `${oneWayMs}`)
+  start(
+    'wirefilter',
+    '-v',
+    `${hub}:tap://far`,
+    '-d',
+    `${oneWayMs}`,
+    ...(lossPercent > 0 ? ['-l', `${lossPercent}`] : []),
+  )
   const ping = (...flags) => run([...other.prefix, 'ping', '-q', '-i', '0.2', ...flags, host.address])
   await ping('-c', '1', '-w', '10')
   return Number(/= [\d.]+\/([\d.]+)/.exec((await ping('-c', '5')).stdout)[1])

@@ -51,6 +51,18 @@ export class TestNetwork {
         const rules = `table inet nat { chain in { type filter hook input priority 0; ${rule}; }; }`
         execFileSync('ip', ['netns', 'exec', namespace, 'nft', '-f', '-'], { input: `${rules}\n` })
       },
+      /** A namespace may not make cubic its default, but a route may. If it is locked, no socket can choose another. */
+      useCubic(isLocked) {
+        ip(`-n ${namespace} route replace 10.77.0.0/24 dev eth0 congctl ${isLocked ? 'lock ' : ''}cubic`)
+      },
+      /** The local port and the congestion control of each connection on which the host has sent a megabyte. */
+      busyConnections() {
+        const sockets = execFileSync('ss', ['-N', namespace, '-HOtin', 'state', 'established'], { encoding: 'utf8' })
+        return sockets
+          .split('\n')
+          .filter((line) => /bytes_acked:\d{7}/.test(line))
+          .map((line) => ({ port: Number(/:(\d+)/.exec(line)[1]), control: /\b(cubic|bbr|reno)\b/.exec(line)?.[0] }))
+      },
       /** The bytes that have left the host, headers included. */
       sentBytes() {
         return JSON.parse(execFileSync('ip', ['-n', namespace, '-j', '-s', 'link', 'show', 'eth0']))[0].stats64.tx.bytes
