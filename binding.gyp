@@ -19,10 +19,12 @@
         "native/huffman.cc",
         "native/loans.cc",
         "native/mapping.cc",
+        "native/sha256-arm.cc",
         "native/sha256-binding.cc",
         "native/sha256-extensions.cc",
         "native/sha256-scalar.cc",
         "native/sha256-vector.cc",
+        "native/sha256-wide.cc",
         "native/sha256.cc",
         "native/system.cc",
         "native/tls.cc"

@@ -1,4 +1,4 @@
-// SHA-256 by the SHA extensions. One hash leaves their unit idle about half the time, so two are interleaved.
+// SHA-256 by the SHA extensions. One hash leaves their unit idle about half the time, so several are interleaved.
 #include "cpu.h"
 #include "sha256-kernel.h"
 
@@ -61,7 +61,8 @@ SHA_TARGET void Interleave(Hash* const* hashes, size_t chunks) {
 
 std::vector<HashKernel> ShaNiHashKernels() {
   if (!HasShaExtensions()) return {};
-  return {{"sha-ni", 1, Interleave<1>}, {"sha-ni", 2, Interleave<2>}};
+  return {{"sha-ni", 1, Interleave<1>}, {"sha-ni", 2, Interleave<2>},
+          {"sha-ni", 3, Interleave<3>}, {"sha-ni", 4, Interleave<4>}};
 }
 
 }  // namespace tensorswap

@@ -60,8 +60,10 @@ struct Hash {
 };
 
 // Each of these lists the kernels of its kind that this processor can run.
+std::vector<HashKernel> ArmHashKernels();
 std::vector<HashKernel> ScalarHashKernels();
 std::vector<HashKernel> ShaNiHashKernels();
 std::vector<HashKernel> VectorHashKernels();
+std::vector<HashKernel> WideHashKernels();
 
 }  // namespace tensorswap

@@ -1,4 +1,4 @@
-// SHA-256 for processors without the SHA extensions: each element of a vector belongs to another block's hash.
+// SHA-256 of eight blocks at once, one in each element of a 256-bit vector.
 // One source serves both kernels. With AVX-512 the compiler makes one instruction of a rotation, or of three-way logic.
 #include "cpu.h"
 #include "sha256-kernel.h"
@@ -15,6 +15,13 @@ constexpr size_t kPrefetchChunks = 4;
 using Words = uint32_t __attribute__((vector_size(4 * kVectorWays)));
 
 VECTOR_INLINE Words Rotate(Words words, int by) { return words >> by | words << (32 - by); }
+
+// A sum that the compiler cannot regroup. Its own grouping lengthens the chain between rounds.
+VECTOR_INLINE Words AddInOrder(Words a, Words b) {
+  Words sum = a + b;
+  asm("" : "+v"(sum));
+  return sum;
+}
 
 // Four big-endian words from each input, so that each vector holds the same word of all.
 VECTOR_INLINE void LoadAcross(const uint8_t* const* inputs, size_t at, Words* words) {
@@ -48,9 +55,10 @@ VECTOR_INLINE void SixteenRounds(Words* state, Words* schedule, const uint32_t* 
     const Words a = state[turn % 8], b = state[(turn + 1) % 8], c = state[(turn + 2) % 8];
     const Words e = state[(turn + 4) % 8], f = state[(turn + 5) % 8], g = state[(turn + 6) % 8];
     Words &d = state[(turn + 3) % 8], &h = state[(turn + 7) % 8];
-    h += schedule[round] + constants[round] + (g ^ (e & (f ^ g))) + (Rotate(e, 6) ^ Rotate(e, 11) ^ Rotate(e, 25));
+    h = AddInOrder(AddInOrder(h, schedule[round] + constants[round]), g ^ (e & (f ^ g)));
+    h = AddInOrder(h, Rotate(e, 6) ^ Rotate(e, 11) ^ Rotate(e, 25));
     d += h;
-    h += ((a & b) | (c & (a | b))) + (Rotate(a, 2) ^ Rotate(a, 13) ^ Rotate(a, 22));
+    h = AddInOrder(AddInOrder(h, (a & b) | (c & (a | b))), Rotate(a, 2) ^ Rotate(a, 13) ^ Rotate(a, 22));
   }
 }
 
@@ -82,7 +90,7 @@ __attribute__((target("avx2"))) void CompressByAvx2(Hash* const* hashes, size_t 
   CompressEight(hashes, chunks);
 }
 
-// The vectors stay at 256 bits, since wider ones slow these processors' clocks.
+// Intel's processors have more units for 256-bit vectors than for 512-bit ones, so this pass is shorter than a 16-way one.
 __attribute__((target("avx2,avx512vl"))) void CompressByAvx512(Hash* const* hashes, size_t chunks) {
   CompressEight(hashes, chunks);
 }

@@ -34,7 +34,7 @@ void MeasureRates(std::vector<HashKernel>& kernels) {
 
 struct HashPlan {
   HashPlan() {
-    for (const auto list : {ScalarHashKernels, ShaNiHashKernels, VectorHashKernels}) {
+    for (const auto list : {ScalarHashKernels, ArmHashKernels, ShaNiHashKernels, VectorHashKernels, WideHashKernels}) {
       for (const HashKernel& kernel : list()) kernels.push_back(kernel);
     }
     std::stable_sort(kernels.begin(), kernels.end(), [](auto& a, auto& b) { return a.ways < b.ways; });

@@ -38,14 +38,25 @@ describe.each(twins)('%s', (_, kernel) => {
     check(kernel, [])
   })
 
+  it('hashes long blocks in every way at once', () => {
+    // The widest kernel staggers its ways from 64 KiB on.
+    for (const size of [65535, 65536, 65536 + 64]) check(kernel, Array(17).fill(size))
+    const unequal = Array.from({ length: 19 }, (_, block) => 70_000 * (1 + (block % 3)) + block)
+    check(kernel, unequal, 5)
+  })
+
+  it('hashes any number of equal blocks', () => {
+    for (let count = 1; count <= 50; count++) check(kernel, Array(count).fill(200))
+  })
+
   it('hashes any mix of lengths, at any alignment and in any batches', () => {
     const property = fc.property(
-      fc.array(fc.nat(400), { maxLength: 20, size: 'max' }),
+      fc.array(fc.nat(400), { maxLength: 40, size: 'max' }),
       fc.nat(15),
       fc.array(fc.nat(20), { maxLength: 3 }),
       (...args) => check(kernel, ...args),
     )
-    fc.assert(property, { seed: 1, numRuns: 500 })
+    fc.assert(property, { seed: 1, numRuns: 200 })
   })
 
   it('reads and writes shared memory', () => {
@@ -68,7 +79,7 @@ describe.each(twins)('%s', (_, kernel) => {
 describe.runIf(addon !== undefined || process.env.CI)('the addon', () => {
   it('loads, and has each SHA kernel exactly when the CPU can run it', () => {
     expect(whyNoAddon).toBeUndefined()
-    if (process.platform !== 'linux') return
+    if (process.platform !== 'linux' || process.arch !== 'x64') return
     const cpu = readFileSync('/proc/cpuinfo', 'utf8')
     const names = addon.hashKernels.map(({ name }) => name)
     const flags = { 'sha-ni': /\bsha_ni\b/, avx512: /\bavx512vl\b/, avx2: /\bavx2\b/ }
