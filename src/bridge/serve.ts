@@ -2,7 +2,7 @@
 import type { Socket } from 'node:net'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
 import { type BridgeHost, type CallHandler, type CallHandlers, Client } from './client.js'
-import { messagesFrom, send, sendError } from './lines.js'
+import { messagesFrom, send, sendError, sendResult } from './lines.js'
 import { type Arguments, type ClientMessage, type Hello, PROTOCOL } from './messages.js'
 
 const ALIVE_EVERY_MS = 5000
@@ -45,7 +45,7 @@ async function serveCalls(socket: Socket, messages: AsyncIterable<object>, host:
     try {
       const call = host.calls?.get(name) ?? (await loadCall(name, signal))
       const report = (progress: unknown): void => send(socket, { type: 'progress', id, progress })
-      send(socket, { type: 'result', id, result: (await call(args as never, client, signal, report)) ?? null })
+      await sendResult(socket, id, (await call(args as never, client, signal, report)) ?? null)
     } catch (error) {
       sendError(socket, error, id)
     }

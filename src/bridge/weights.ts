@@ -5,6 +5,7 @@ import { readLocalWeights } from '../peer/backend/disk.js'
 import type { Flow, FlowingModel, FlowRequest } from '../peer/backend/flows.js'
 import { isHubName, parseHubName } from '../peer/backend/inputs.js'
 import { isAdapterFile } from '../safetensors/weight-files.js'
+import { inSlices, mapSliced } from '../slices.js'
 import type { CallHandlers, OnHandle } from './client.js'
 import { SharedMemory } from './memory.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
@@ -57,11 +58,12 @@ export const calls: CallHandlers = {
     return { handle: client.keep(new ModelHandle(model as FlowingModel, close)), root: model.root, repo }
   },
 
-  list({ handle }: OnHandle, client) {
-    const { files, tensors } = client.get(handle, ModelHandle).model
+  async list({ handle }: OnHandle, client) {
+    const { model } = client.get(handle, ModelHandle)
+    const tensors = await client.peer.describeTensors(model)
     return {
-      files: [...files.values()],
-      tensors: [...tensors].map(([name, about]) => withAdapterFlag({ name, ...about })),
+      files: [...model.files.values()],
+      tensors: await inSlices(mapSliced(tensors, ([name, about]) => withAdapterFlag({ name, ...about }))),
     }
   },
 

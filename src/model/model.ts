@@ -106,6 +106,11 @@ export class OpenModel implements api.Model {
     return this.#listing.tensorMetadata
   }
 
+  /** `tensors`, for a process that must go on answering others meanwhile. */
+  describeTensors(): Promise<ReadonlyMap<string, api.TensorMetadata>> {
+    return this.#listing.describeTensors()
+  }
+
   async file(path: string, options: api.FetchOptions = {}): Promise<Uint8Array<ArrayBuffer>> {
     checkKeys('file', options, FETCH_OPTIONS)
     return this.#fetchFile(this.#listing.file(path), options)
@@ -118,6 +123,7 @@ export class OpenModel implements api.Model {
   async chooseWeights({ signal, variant }: api.OpenOptions): Promise<void> {
     try {
       await this.#listing.readConfigs((file) => this.#fetchFile(file, { signal, priority: 'high' }))
+      await this.#listing.prepare()
       // The variant decides which files the model has, so one that it lacks is refused here.
       if (variant !== undefined) void this.files
     } catch (error) {
@@ -237,6 +243,7 @@ export class OpenModel implements api.Model {
         (await readIfSame(this.manifest, file, join(dir, file.path))) ??
         this.#fetchFile(file, { signal: options.signal })
       await this.#listing.readConfigs(read, true)
+      await this.#listing.prepare()
     }
     const request = {
       dir,

@@ -47,7 +47,9 @@ export interface SavedFolder {
 }
 
 function lackingBlocks(holding: Holding): number[] {
-  return [...holding.has.keys()].filter((block) => lacks(holding, block))
+  const blocks: number[] = []
+  for (let block = 0; block < holding.has.length; block++) if (lacks(holding, block)) blocks.push(block)
+  return blocks
 }
 
 /** Fetches the blocks that the holding lacks, and returns how many of the files' bytes came from other peers. */

@@ -153,6 +153,10 @@ export class LocalPeer implements backend.Backend {
     return this.parts.models.writeRange(model as OpenModel, options)
   }
 
+  describeTensors(model: Model): Promise<Model['tensors']> {
+    return (model as OpenModel).describeTensors()
+  }
+
   sourcesOf(model: Model, signal: AbortSignal): Promise<backend.ModelSources> {
     return sourcesOf(model as OpenModel, signal)
   }

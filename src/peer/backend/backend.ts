@@ -81,6 +81,8 @@ export interface Backend extends Peer {
   knownPeers(): KnownPeer[]
   /** This peer in the same form. Its free disk is that of `folder`. */
   describeSelf(folder: string): Promise<KnownPeer>
+  /** `model.tensors`, worked out with pauses in which the process answers others. */
+  describeTensors(model: Model): Promise<Model['tensors']>
   /** Who can supply an open model. It first waits a few seconds at most for lanes to be tried. */
   sourcesOf(model: Model, signal: AbortSignal): Promise<ModelSources>
 }
