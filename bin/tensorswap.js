@@ -1,2 +1,5 @@
 #!/usr/bin/env node
-require('./bundle.js').load('main.cjs')
+const { load, storeMissingBytecode } = require('./bundle.js')
+
+storeMissingBytecode()
+load('main.cjs')

@@ -39,10 +39,15 @@ export function hostOf(address: Multiaddr): string | undefined {
   return address.getComponents().find(({ name }) => HOST_KINDS.includes(name))?.value
 }
 
+/** Node's test is a regular expression that takes 5 ms to compile, which a command with no such address can save. */
+function isIPv6Host(host: string): boolean {
+  return host.includes(':') && isIPv6(host)
+}
+
 /** What counts as one address in a limit. An IPv6 host may use any address in its /64, so that is the whole /64. */
 export function networkOf(address: Multiaddr): string {
   const host = hostOf(address) ?? ''
-  if (!isIPv6(host) || /^::ffff:/i.test(host)) return host
+  if (!isIPv6Host(host) || /^::ffff:/i.test(host)) return host
   const [head, tail = []] = host.split('::').map((half) => half.split(':').filter(Boolean))
   const groups = [...head, ...Array<string>(8 - head.length - tail.length).fill('0'), ...tail]
   return `${groups.slice(0, 4).join(':')}::/64`
@@ -69,7 +74,7 @@ export function isRelayed(address: Multiaddr): boolean {
 export function nameOf(address: Multiaddr): string {
   const host = hostOf(address)
   if (host === undefined) return address.toString()
-  return `${isRelayed(address) ? 'the peer behind ' : ''}${isIPv6(host) ? `[${host}]` : host}:${portOf(address)}`
+  return `${isRelayed(address) ? 'the peer behind ' : ''}${isIPv6Host(host) ? `[${host}]` : host}:${portOf(address)}`
 }
 
 export function withoutId(address: Multiaddr): Multiaddr {
@@ -86,7 +91,7 @@ export function parseAddress(text: string, option: string): Multiaddr {
       const [, bracketed, plain, port] = /^(?:\[(.+)\]|([\w.-]*)):(\d+)$/.exec(spelled) ?? []
       if (port === undefined) throw new Error('expected host:port or a multiaddr such as /ip4/10.0.0.1/tcp/7447')
       const host = bracketed ?? (plain || '0.0.0.0')
-      spelled = `/${isIPv4(host) ? 'ip4' : isIPv6(host) ? 'ip6' : 'dns'}/${host}/tcp/${port}`
+      spelled = `/${isIPv4(host) ? 'ip4' : isIPv6Host(host) ? 'ip6' : 'dns'}/${host}/tcp/${port}`
     }
     const address = multiaddr(spelled)
     // A mistyped id shows only once the address is encoded.
