@@ -3,7 +3,8 @@
 // say why. The worker thread, which has none, is bundled for both.
 import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
-import { build, transform } from 'esbuild'
+import { build } from 'esbuild'
+import { chunkScript } from './chunk-script.js'
 import { withoutWebAssembly } from './without-webassembly.js'
 
 const outdir = 'dist/command'
@@ -22,15 +23,7 @@ const { metafile, outputFiles } = await build({
 })
 // esbuild splits only ES modules, so each piece is then turned into the script that bin/bundle.js loads.
 mkdirSync(outdir)
-for (const { path, text } of outputFiles) {
-  const asScript = { format: 'cjs', define: { 'import.meta.url': 'bundleUrl' }, supported: { 'dynamic-import': false } }
-  const { code } = await transform(text, { ...asScript, legalComments: 'none', banner: "'use strict';" })
-  // esbuild escapes all but regular expressions, and ASCII is read without decoding.
-  writeFileSync(
-    path,
-    code.replace(/[\x80-\uffff]/g, (unit) => `\\u${unit.charCodeAt(0).toString(16).padStart(4, '0')}`),
-  )
-}
+await Promise.all(outputFiles.map(async ({ path, text }) => writeFileSync(path, await chunkScript(text))))
 
 await build({
   entryPoints: ['dist/worker/thread.js'],
