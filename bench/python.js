@@ -28,6 +28,52 @@ async function gigabit(bench, dir) {
   return { from, ticket, onReceiver, python: (...args) => onReceiver(PYTHON, pathOf('support/loader.py'), ...args) }
 }
 
+/** Each contestant is a new Python, which times itself from after its imports until it has summed every tensor. */
+export async function torch(bench, bytes = 2 * GIB) {
+  const dir = bench.model(bytes)
+  const file = join(dir, 'model.safetensors')
+  const env = {
+    PYTHONPATH: pathOf('../python/src'),
+    TENSORSWAP_BIN: TENSORSWAP[1],
+    TENSORSWAP_COMPRESS: 'off',
+    TENSORSWAP_LISTEN: '127.0.0.1:0',
+    TENSORSWAP_LANE_PORT: '0',
+    AWS_EC2_METADATA_DISABLED: 'true',
+  }
+  let expected
+  const load = async (home, ...args) => {
+    const command = [PYTHON, pathOf('support/loader.py'), 'resident', ...args]
+    const [{ taken, ...loaded }] = (await run(command, { env: { ...env, TENSORSWAP_HOME: home } })).events
+    expected ??= { ...loaded, bytes }
+    deepStrictEqual(loaded, expected)
+    return taken
+  }
+
+  bench.needSpace('/dev/shm', bytes)
+  const [{ ticket, child }, curl, emptyHome] = [await bench.share(dir), await nginx(bench, dir), bench.folder()]
+  const [downloaded, fetched] = await bench.takeTurns(
+    {
+      'curl to tmpfs, then safetensors': (out) =>
+        load(emptyHome, 'safetensors', join(out, 'file'), ...curl('model.safetensors', join(out, 'file'))),
+      'iter_weights from a peer, with its child': () => load(emptyHome, 'tensorswap', ticket),
+    },
+    { under: '/dev/shm' },
+  )
+  bench.target('from a peer, time over curl and safetensors', fetched / downloaded, { atMost: 1 })
+  await child.kill('SIGTERM')
+
+  const home = bench.folder()
+  await bench.start(bench.peerCommand(['daemon', '--home', home])).event('ready')
+  const added = (await run([...TENSORSWAP, 'add', dir, '--home', home, '--json'])).events.at(-1)
+  const [mapped, streamed, held] = await bench.takeTurns({
+    'safetensors on the file': () => load(home, 'safetensors', file),
+    'Run:ai Model Streamer on the file': () => load(home, 'runai', file),
+    "iter_weights from this host's daemon": () => load(home, 'tensorswap', added.ticket),
+  })
+  bench.note('Run:ai Model Streamer, time over safetensors', streamed / mapped, '')
+  bench.target('from the daemon, time over safetensors', held / mapped, { atMost: 2 })
+}
+
 export async function weights(bench) {
   const { ticket, onReceiver, python } = await gigabit(bench, bench.model(GIB))
   const starts = []

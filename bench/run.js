@@ -10,7 +10,7 @@ import { codec, coded, delta } from './coding.js'
 import { idle } from './idle.js'
 import { lossy } from './lossy.js'
 import { cpu, start } from './overhead.js'
-import { token, weights } from './python.js'
+import { token, torch, weights } from './python.js'
 import { hook } from './python-reduce.js'
 import { loss, nearby, reduce } from './reduce.js'
 import { counts, health, scale } from './scale.js'
@@ -42,6 +42,7 @@ const BENCHMARKS = {
   reduce,
   nearby,
   loss,
+  torch,
   weights,
   token,
   hook,

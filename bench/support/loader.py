@@ -44,6 +44,30 @@ def stream(ticket):
     return {"whole": ended - times[1], "start": times[1] - times[0], "bytes": count}
 
 
+def resident(loader, source, *download):
+    """Seconds to run `download`, if given, to load every tensor and to read each once. safetensors only maps them."""
+    import torch
+
+    if loader == "tensorswap":
+        from tensorswap.torch import iter_weights as tensors_of
+    elif loader == "safetensors":
+        from safetensors.torch import load_file as tensors_of
+    else:
+        from runai_model_streamer import SafetensorsStreamer
+
+        def tensors_of(path):
+            with SafetensorsStreamer() as streamer:
+                streamer.stream_file(path, owned=True)
+                yield from streamer.get_tensors()
+
+    started = time.perf_counter()
+    if download:
+        subprocess.run(download, check=True)
+    tensors = dict(tensors_of(source))
+    sums = {name: str(int(tensor.view(-1).view(torch.int64).sum())) for name, tensor in tensors.items()}
+    return {"taken": time.perf_counter() - started, "sums": sums, "bytes": sum(t.nbytes for t in tensors.values())}
+
+
 def calibrate(folder, seconds):
     """How many prompts take this long."""
     model, prompts = load(folder), 4
@@ -67,7 +91,7 @@ def download(folder, commands, prompts):
     return {"tokens": first_token(load(folder), prompts)}
 
 
-scenario = {each.__name__: each for each in (stream, calibrate, lazy, download)}[sys.argv[1]]
+scenario = {each.__name__: each for each in (stream, resident, calibrate, lazy, download)}[sys.argv[1]]
 print(json.dumps({"event": "done", **scenario(*sys.argv[2:])}), flush=True)
 # Tearing torch down takes a second, which no figure includes.
 os._exit(0)

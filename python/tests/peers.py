@@ -27,6 +27,18 @@ def serving(*args: object) -> Iterator[dict]:
             process.terminate()
 
 
+def command(*args: object) -> dict:
+    """Runs a command to its end, and gives its last event."""
+    return json.loads(subprocess.check_output([COMMAND, "--json", *map(str, args)]).splitlines()[-1])
+
+
+@contextmanager
+def daemon_with(folder: object) -> Iterator[str]:
+    """Runs the daemon of `TENSORSWAP_HOME`, and gives the ticket under which it shares the folder."""
+    with serving("daemon"):
+        yield command("add", folder)["ticket"]
+
+
 @contextmanager
 def script(code: str, *args: object, prefix: tuple[str, ...] = ()) -> Iterator[subprocess.Popen]:
     """Another Python, in a process group of its own."""

@@ -3,23 +3,23 @@
 import gc
 import json
 import os
-import subprocess
 import tempfile
+import threading
 import zlib
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
 import torch
-from peers import COMMAND, ROOT, script, serving, unshared
+from peers import ROOT, daemon_with, script, serving, unshared
 
 import tensorswap.torch as ts
 from tensorswap import _held_files, _model
 from tensorswap._connect import connect
-from tensorswap._copying import BATCH_BYTES, HOST
+from tensorswap._copying import BATCH_BYTES, HOST, MAX_THREADS
 from tensorswap._memory import SharedMemory
 from tensorswap._model import Model
 from tensorswap.torch._channel_files import write_file
+from tensorswap.torch._destinations import QUEUED_BUFFERS, ThroughPinnedBuffers
 
 MIB = 1 << 20
 LONG = pytest.mark.skipif(not os.environ.get("LONG_TESTS"), reason="it runs in test:long")
@@ -65,16 +65,6 @@ def save(folder, state):
 def assert_same(got, state):
     assert list(got) == list(state)
     assert [name for name in state if not torch.equal(got[name], state[name])] == []
-
-
-def command(*args):
-    return json.loads(subprocess.check_output([COMMAND, "--json", *map(str, args)]).splitlines()[-1])
-
-
-@contextmanager
-def daemon_with(folder):
-    with serving("daemon"):
-        yield command("add", folder)["ticket"]
 
 
 @pytest.fixture
@@ -166,6 +156,46 @@ def test_tensors_are_aligned_private_and_freed_singly(disk, is_held, flows):
     before = resident_bytes()
     del got["layers.8.w"]
     assert before - resident_bytes() > 0.8 * state["layers.8.w"].nbytes
+
+
+class LateStream:
+    """In place of a CUDA stream, one on the CPU that makes each copy as late as CUDA may: when it is waited for."""
+
+    def __init__(self):
+        self.pinned, self._queued, self._made, self._lock = 0, [], 0, threading.Lock()
+
+    def allocate(self, size):
+        return torch.zeros(size, dtype=torch.uint8)
+
+    def pin(self, size):
+        self.pinned += 1
+        return torch.empty(size, dtype=torch.uint8)
+
+    def copy(self, pairs):
+        with self._lock:
+            self._queued.extend(pairs)
+            count = len(self._queued)
+        return lambda: self._make(count)
+
+    def hand_over(self, data):
+        self._make(len(self._queued))
+
+    def _make(self, count):
+        with self._lock, torch.inference_mode():
+            for target, source in self._queued[self._made : count]:
+                target.copy_(source)
+            self._made = max(self._made, count)
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_a_few_pinned_buffers_are_reused_and_never_before_they_are_empty(disk, is_held, monkeypatch):
+    state, stream = awkward() | {"layers.99.w": noise(20 * BATCH_BYTES, 50)}, LateStream()
+    save(disk, state)
+    monkeypatch.setattr("tensorswap.torch._weights.destination_on", lambda _: ThroughPinnedBuffers(stream))
+    with daemon_with(disk) as ticket, torch.inference_mode():
+        streamed = ts.iter_weights(ticket, **({} if is_held else {"listen": "127.0.0.1:0"}))
+        assert_same({name: tensor.clone() for name, tensor in streamed}, state)
+    assert QUEUED_BUFFERS <= stream.pinned <= QUEUED_BUFFERS + MAX_THREADS
 
 
 def test_slices_and_files_come_from_held_files_unless_they_have_gaps(disk, flows):
