@@ -4,6 +4,7 @@
       "target_name": "tensorswap",
       "sources": [
         "native/addon.cc",
+        "native/block-reader.cc",
         "native/codec-binding.cc",
         "native/cpu-binding.cc",
         "native/cpu.cc",
@@ -17,8 +18,14 @@
         "native/floats-neon.cc",
         "native/floats.cc",
         "native/huffman.cc",
+        "native/lane-binding.cc",
+        "native/lane-handler.cc",
+        "native/lane-host.cc",
+        "native/lane-thread.cc",
+        "native/lane.cc",
         "native/loans.cc",
         "native/mapping.cc",
+        "native/round-reader.cc",
         "native/sha256-arm.cc",
         "native/sha256-binding.cc",
         "native/sha256-extensions.cc",
@@ -27,7 +34,7 @@
         "native/sha256-wide.cc",
         "native/sha256.cc",
         "native/system.cc",
-        "native/tls.cc"
+        "native/tls-socket.cc"
       ],
       "include_dirs": ["<!(node -p \"require('node-addon-api').include_dir\")"],
       # A worker may be stopped inside a call. Without the last of these, the error that it cannot throw aborts the process.

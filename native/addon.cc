@@ -10,7 +10,7 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterMapping(env, exports);
   tensorswap::RegisterSha256(env, exports);
   tensorswap::RegisterSystem(env, exports);
-  tensorswap::RegisterTls(env, exports);
+  tensorswap::RegisterLane(env, exports);
   return exports;
 }
 

@@ -19,7 +19,7 @@ void RegisterLoans(Napi::Env env, Napi::Object exports);
 void RegisterMapping(Napi::Env env, Napi::Object exports);
 void RegisterSha256(Napi::Env env, Napi::Object exports);
 void RegisterSystem(Napi::Env env, Napi::Object exports);
-void RegisterTls(Napi::Env env, Napi::Object exports);
+void RegisterLane(Napi::Env env, Napi::Object exports);
 
 // The largest integer that JavaScript counts exactly.
 constexpr int64_t kMaxLength = (int64_t{1} << 53) - 1;

@@ -2,6 +2,12 @@
 // time: with a missing or a different library the addon still loads, and lanes use node:tls.
 #pragma once
 
+#if __has_include(<openssl/ssl.h>)
+#include <openssl/opensslv.h>
+#endif
+
+#if OPENSSL_VERSION_MAJOR >= 3
+#define TENSORSWAP_HAS_OPENSSL
 #include <dlfcn.h>
 #include <openssl/err.h>
 #include <openssl/ssl.h>
@@ -36,3 +42,5 @@ struct OpenSsl {
 };
 
 }  // namespace tensorswap
+
+#endif

@@ -11,12 +11,14 @@ const [bytes, rounds, port] = process.argv.slice(2).map(Number)
 const [seed, identity, piece] = [Buffer.alloc(32), 'bare', Buffer.alloc(256 * 1024)]
 const opened = Promise.withResolvers()
 let [received, onReceived] = [0, () => {}]
-const space = Buffer.alloc(piece.length)
-const push = ({ length }) => {
-  received += length
+piece.writeUInt32LE(piece.length)
+const room = { bytes: Buffer.alloc(piece.length) }
+const frame = () => {
+  received += piece.length
   onReceived()
 }
-const handler = { open: opened.resolve, space: () => space, push, closed: opened.reject }
+const sink = { take: () => room, frame, drop() {}, heard() {} }
+const handler = { kind: 'rounds', sink, open: opened.resolve, closed: opened.reject }
 
 async function accept() {
   const server = createServer().listen(0, '127.0.0.1')
@@ -36,7 +38,7 @@ await opened.promise
 const times = []
 for (let round = 1; round <= rounds; round++) {
   const startedAt = performance.now()
-  for (let sent = 0; sent < bytes; sent += piece.length) await new Promise((done) => socket.write(piece, done))
+  for (let sent = 0; sent < bytes; sent += piece.length) await new Promise((done) => socket.write([piece], done))
   await new Promise((done) => {
     onReceived = () => received >= round * bytes && done()
     onReceived()

@@ -1,12 +1,16 @@
 import { ENVELOPE_BYTES, type Frame, type FramePool, MAX_FRAME_BYTES } from '../collective/frame.js'
 import { grouped, messageOf } from '../errors.js'
+import type { RoundSink } from '../kernels/lane.js'
 
 const LENGTH_BYTES = 4
-/** Smaller frames that are sent together go in one write. Larger ones go alone, since joining them would copy them. */
-const JOIN_BYTES = 16 * 1024
+/** A pipe that copies a write's pieces to join them gets only small frames together, and one write at a time. */
+const JOINING = { bytes: 16 * 1024, writes: 1 }
+/** The addon's lane copies nothing to join them. On a thread of its own, it goes on with a second write at once. */
+const GATHERING = { bytes: 768 * 1024, writes: 2 }
 
 /** Carries bytes in order: a lane, or a libp2p stream by way of the main thread. */
 export interface Pipe {
+  readonly isGathering?: boolean
   /** The pieces may be overwritten once `done` has been called. */
   write(pieces: Uint8Array[], done: () => void): void
   /** Lets what has been written get out first. */
@@ -25,7 +29,17 @@ export interface ConnectionHandler {
 export class FrameConnection {
   /** How long no byte has come. Its owner adds the time that passes. */
   quietMs = 0
+  /** The bytes that the pipe has yet to send, including those of the writes that it has. */
   queuedBytes = 0
+  /** For the addon's frame loop. Without that, the bytes come by `push`. */
+  readonly sink: RoundSink<Frame> = {
+    take: (length) => this.#frames.take(length),
+    frame: (frame) => (this.#isClosed ? frame.release() : this.#guarded(() => this.#handler.frame(frame))),
+    drop: (frame) => frame.release(),
+    heard: (bytes) => {
+      if (bytes > 0) this.quietMs = 0
+    },
+  }
   readonly #pipe: Pipe
   readonly #frames: FramePool
   readonly #handler: ConnectionHandler
@@ -33,7 +47,8 @@ export class FrameConnection {
   #incoming: Frame | undefined
   #filled = 0
   readonly #queue: Frame[] = []
-  #isWriting = false
+  #writes = 0
+  #isWriteDue = false
   #isClosed = false
 
   constructor(pipe: Pipe, frames: FramePool, handler: ConnectionHandler) {
@@ -43,7 +58,7 @@ export class FrameConnection {
   }
 
   get isWriting(): boolean {
-    return this.#isWriting
+    return this.#writes > 0 || this.#queue.length > 0
   }
 
   get queuedFrames(): number {
@@ -58,36 +73,36 @@ export class FrameConnection {
     }
     this.#queue.push(frame)
     this.queuedBytes += frame.bytes.length
-    if (this.#isWriting) return
-    this.#isWriting = true
-    queueMicrotask(() => this.#write())
+    if (this.#isWriteDue) return
+    this.#isWriteDue = true
+    queueMicrotask(() => {
+      this.#isWriteDue = false
+      this.#write()
+    })
   }
 
-  /** Where the next bytes belong. Those that are put at its start are then pushed without a copy. */
-  space(): Uint8Array | undefined {
-    return this.#isClosed ? undefined : (this.#incoming?.bytes ?? this.#length).subarray(this.#filled)
-  }
-
+  /** The portable twin of native/round-reader.cc. */
   push(bytes: Uint8Array): void {
     this.quietMs = 0
-    try {
+    this.#guarded(() => {
       for (let at = 0; at < bytes.length && !this.#isClosed; ) {
         const target = this.#incoming?.bytes ?? this.#length
         const count = Math.min(bytes.length - at, target.length - this.#filled)
-        if (bytes.buffer !== target.buffer) target.set(bytes.subarray(at, at + count), this.#filled)
+        target.set(bytes.subarray(at, at + count), this.#filled)
         at += count
         this.#filled += count
         if (this.#filled === target.length) this.#advance()
       }
-    } catch (error) {
-      this.#handler.violated(`it broke the protocol: ${messageOf(error)}`)
-    }
+    })
+  }
+
+  violated(problem: string): void {
+    if (!this.#isClosed) this.#handler.violated(`it broke the protocol: ${problem}`)
   }
 
   /** Drops the frames that have not been written yet. */
   discard(): void {
-    for (const frame of this.#queue.splice(0)) frame.release()
-    this.queuedBytes = 0
+    this.#release(this.#queue.splice(0))
   }
 
   /** What is queued is still sent, since it may be a result that the other end is waiting for. */
@@ -97,9 +112,17 @@ export class FrameConnection {
     this.#incoming?.release()
     this.#incoming = undefined
     const last = this.#queue.splice(0)
-    if (last.length > 0) this.#hand(last, () => {})
+    if (last.length > 0) this.#hand(last)
     this.#pipe.end()
     this.#handler.closed(reason)
+  }
+
+  #guarded(receive: () => void): void {
+    try {
+      receive()
+    } catch (error) {
+      this.violated(messageOf(error))
+    }
   }
 
   #advance(): void {
@@ -119,25 +142,33 @@ export class FrameConnection {
   }
 
   #write(): void {
-    const queue = this.#queue
-    this.#isWriting = queue.length > 0
-    if (!this.#isWriting) return
-    let count = 1
-    for (let bytes = queue[0].bytes.length; count < queue.length; count++) {
-      bytes += queue[count].bytes.length
-      if (bytes > JOIN_BYTES) break
+    const [queue, most] = [this.#queue, this.#pipe.isGathering ? GATHERING : JOINING]
+    while (queue.length > 0 && this.#writes < most.writes) {
+      let count = 1
+      for (let bytes = queue[0].bytes.length; count < queue.length; count++) {
+        bytes += queue[count].bytes.length
+        if (bytes > most.bytes) break
+      }
+      this.#hand(queue.splice(0, count))
     }
-    this.#hand(queue.splice(0, count), () => this.#write())
   }
 
-  #hand(frames: Frame[], done: () => void): void {
-    for (const { bytes } of frames) this.queuedBytes -= bytes.length
+  #hand(frames: Frame[]): void {
+    this.#writes++
     this.#pipe.write(
       frames.map(({ bytes }) => bytes),
       () => {
-        for (const frame of frames) frame.release()
-        done()
+        this.#writes--
+        this.#release(frames)
+        this.#write()
       },
     )
+  }
+
+  #release(frames: Frame[]): void {
+    for (const frame of frames) {
+      this.queuedBytes -= frame.bytes.length
+      frame.release()
+    }
   }
 }

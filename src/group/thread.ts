@@ -1,5 +1,6 @@
 // The entry of the thread that runs a peer's groups. Rounds, pings and leases go on here while the main thread computes.
 import '../promise-shim.js'
+import { availableParallelism } from 'node:os'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { FramePool } from '../collective/frame.js'
 import type { PortCommand } from '../lane/port.js'
@@ -57,6 +58,7 @@ function linkFor({ roleId, target, remoteId }: ConnectCommand): Link | undefined
     },
     frame: (frame) => handler.frame(frame),
     silent: () => handler.silent?.(),
+    wantsLanes: (count) => post({ type: 'wantsLanes', target, count, roleId }),
     stalled: (isStalled) => {
       const roundTripMs = Number.isFinite(link.roundTripMs) ? link.roundTripMs : 0
       post({ type: isStalled ? 'stalled' : 'recovered', target, roundTripMs, roleId })
@@ -92,23 +94,32 @@ function addConnection(id: number, command: ConnectCommand, pipe: Pipe, flushed:
 
 function addLane(id: number, command: ConnectCommand, open: (handler: LaneHandler) => LaneSocket): void {
   const flushed = Promise.withResolvers<void>()
+  // A link's first lane stays on this thread, since handing a frame to another adds to the time of a small round.
+  const isFurther = roles.get(command.roleId)?.links.has(command.target) && availableParallelism() > 1
+  const pipe: Pipe = {
+    get isGathering() {
+      return socket.isGathering
+    },
+    write: (pieces, done) => socket.write(pieces, done),
+    end: () => {
+      // The connection may be closed before its socket has been made.
+      queueMicrotask(() => socket.end())
+      setTimeout(() => socket.destroy(), FLUSH_MS)
+    },
+  }
+  const { connection, ping } = addConnection(id, command, pipe, flushed.promise)
   const socket = open({
-    open: () => ping(),
-    space: () => connection.space(),
+    kind: isFurther ? 'roundsOnThread' : 'rounds',
+    sink: connection.sink,
+    open: ping,
     push: (bytes) => connection.push(bytes),
-    closed: (problem) => {
+    closed: (problem, isViolation) => {
       connection.discard()
+      if (isViolation) connection.violated(String(problem))
       connection.close(problem === undefined ? 'the connection closed' : `the connection broke (${problem})`)
       flushed.resolve()
     },
   })
-  const write: Pipe['write'] = (pieces, done) =>
-    socket.write(pieces.length > 1 ? Buffer.concat(pieces) : pieces[0], done)
-  const end = (): void => {
-    socket.end()
-    setTimeout(() => socket.destroy(), FLUSH_MS)
-  }
-  const { connection, ping } = addConnection(id, command, { write, end }, flushed.promise)
 }
 
 function addMainThreadLane(id: number, command: ConnectCommand): void {

@@ -3,17 +3,7 @@ import { createRequire } from 'node:module'
 import { fileURLToPath } from 'node:url'
 import { messageOf } from '../errors.js'
 import type { Format } from './formats.js'
-
-/** One end of a TLS 1.3 connection under a pre-shared key, from memory to memory. After an error it is closed. */
-export interface TlsEngine {
-  /** How much of `received` ended the handshake, or -1 if more is needed. */
-  handshake(received: Uint8Array): number
-  /** The bytes taken and the bytes written. It stops when `plain` is full or nothing is left. */
-  decrypt(received: Uint8Array, plain: Uint8Array): [number, number]
-  /** The bytes written, which begin with whatever the handshake has to send. */
-  encrypt(plain: Uint8Array, toSend: Uint8Array): number
-  close(): void
-}
+import type { AddonLaneClass } from './lane.js'
 
 /** Writes the SHA-256 of each block into `digests`. Blocks lie back to back, and go on in the next batch where one ends. */
 export type HashKernel = (lengths: Uint32Array, digests: Uint8Array, ...batches: Uint8Array[]) => void
@@ -90,11 +80,7 @@ export interface Addon extends Partial<Arithmetic> {
   /** Makes the first touch of a large, fresh array cheaper. */
   adviseHugePages?(view: Uint8Array): void
   /** Absent where Node's OpenSSL is not of the major version that the addon was built for. */
-  TlsEngine?: new (
-    isServer: boolean,
-    identity: Uint8Array,
-    key: Uint8Array,
-  ) => TlsEngine
+  Lane?: AddonLaneClass
   duplicateDescriptor(fd: number): number
   startWriteback?(fd: number, offset: number, length: number): boolean
   readUncached?(fd: number, into: Uint8Array, offset: number): number

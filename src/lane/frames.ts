@@ -18,6 +18,19 @@ export interface CodedBlock {
   method: number
 }
 
+export function frameBytesOf(entryWords: number, payloadBytes: number): number {
+  return FIXED_BYTES + 4 * entryWords + payloadBytes
+}
+
+/** The entries of a coded frame, from their words. */
+export function codedBlocksOf(words: number[]): CodedBlock[] {
+  return Array.from({ length: words.length / 3 }, (_, index) => ({
+    block: words[3 * index],
+    length: words[3 * index + 1],
+    method: words[3 * index + 2],
+  }))
+}
+
 function malformed(problem: string): TensorSwapError {
   return new TensorSwapError('PROTOCOL_ERROR', `a frame ${problem}`)
 }
@@ -49,17 +62,18 @@ export class FrameBuffer {
 export interface FrameSink {
   /** The model's block lengths, or undefined while no frame is expected. */
   lengths(): Uint32Array | undefined
-  /** Returns whether it kept the payload's buffer. If not, the next frame goes into it. */
-  frame(blocks: number[], payload: Uint8Array, coded: CodedBlock[] | undefined): boolean
-  /** A buffer of `BATCH_BYTES`. */
+  frame(blocks: number[], payload: Uint8Array, coded: CodedBlock[] | undefined): void
+  /** A buffer of `BATCH_BYTES`, which comes back as a frame's payload. */
   buffer(): Uint8Array
 }
 
-/** Puts frames together from bytes cut anywhere, and checks each heading before it takes the payload. */
+/**
+ * Puts frames together from bytes cut anywhere, and checks each heading before it takes the payload. It is the portable
+ * twin of native/block-reader.cc.
+ */
 export class FrameReader {
   readonly #sink: FrameSink
   readonly #heading = Buffer.alloc(HEADING_BYTES)
-  #payload: Uint8Array | undefined
   #blocks: number[] = []
   #coded: CodedBlock[] | undefined
   #stage: 'fixed' | 'blocks' | 'payload' = 'fixed'
@@ -70,15 +84,10 @@ export class FrameReader {
     this.#sink = sink
   }
 
-  /** Where the next bytes belong. Those that are put at its start are then pushed without a copy. */
-  space(): Uint8Array {
-    return this.#target.subarray(this.#filled)
-  }
-
   push(bytes: Uint8Array): void {
     for (let at = 0; at < bytes.length; ) {
       const count = Math.min(bytes.length - at, this.#target.length - this.#filled)
-      if (bytes.buffer !== this.#target.buffer) this.#target.set(bytes.subarray(at, at + count), this.#filled)
+      this.#target.set(bytes.subarray(at, at + count), this.#filled)
       at += count
       this.#filled += count
       while (this.#filled === this.#target.length) {
@@ -91,7 +100,7 @@ export class FrameReader {
   #advance(): Uint8Array {
     const heading = this.#heading
     if (this.#stage === 'payload') {
-      if (this.#sink.frame(this.#blocks, this.#target, this.#coded)) this.#payload = undefined
+      this.#sink.frame(this.#blocks, this.#target, this.#coded)
       this.#stage = 'fixed'
       return heading.subarray(0, FIXED_BYTES)
     }
@@ -106,15 +115,13 @@ export class FrameReader {
     }
     const lengths = this.#sink.lengths()
     if (lengths === undefined) throw malformed('came before anything was wanted')
-    const word = (index: number, field: number): number =>
-      heading.readUInt32LE(FIXED_BYTES + entryBytes * index + 4 * field)
-    this.#blocks = Array.from({ length: count }, (_, index) => word(index, 0))
+    const words = Array.from({ length: (entryBytes / 4) * count }, (_, at) =>
+      heading.readUInt32LE(FIXED_BYTES + 4 * at),
+    )
+    this.#coded = kind === CODED_BLOCKS ? codedBlocksOf(words) : undefined
+    this.#blocks = this.#coded?.map(({ block }) => block) ?? words
     if (this.#blocks.some((block) => block >= lengths.length)) throw malformed('names a block that the model lacks')
     const plainBytes = this.#blocks.reduce((sum, block) => sum + lengths[block], 0)
-    this.#coded =
-      kind === CODED_BLOCKS
-        ? this.#blocks.map((block, index) => ({ block, length: word(index, 1), method: word(index, 2) }))
-        : undefined
     const fits = ({ block, length, method }: CodedBlock): boolean =>
       method === METHOD.plain ? length === lengths[block] : length < lengths[block]
     const sentBytes = this.#coded?.reduce((sum, { length }) => sum + length, 0) ?? plainBytes
@@ -122,7 +129,6 @@ export class FrameReader {
       throw malformed('is not as long as its blocks')
     if (plainBytes > BATCH_BYTES) throw malformed(`stands for ${grouped(plainBytes)} bytes`)
     this.#stage = 'payload'
-    this.#payload ??= this.#sink.buffer()
-    return this.#payload.subarray(0, payloadBytes)
+    return this.#sink.buffer().subarray(0, payloadBytes)
   }
 }

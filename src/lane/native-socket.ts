@@ -1,134 +1,132 @@
-import { Socket, type SocketConstructorOpts } from 'node:net'
-import { messageOf } from '../errors.js'
-import type { TlsEngine } from '../kernels/addon.js'
+import { connect, type Socket } from 'node:net'
+import { errnoOf, messageOf } from '../errors.js'
+import { addon } from '../kernels/addon.js'
+import { type AddonLane, type AddonLaneClass, LANE_KINDS, type LaneEvents } from '../kernels/lane.js'
 import {
+  type AcceptedLane,
+  deadline,
+  descriptorOf,
   failUnless,
   HANDSHAKE_MS,
   type LaneAddress,
   type LaneHandler,
   type LaneSocket,
-  reportEnd,
   tune,
 } from './socket.js'
-
-/** Large enough that the calls cost little, and small enough to stay in the processor's cache between them. */
-const PIECE_BYTES = 512 * 1024
-/** Room for the records' headings and tags, and for the handshake. */
-const OVERHEAD_BYTES = 12 * 1024
-const NOTHING = new Uint8Array(0)
-
-/** The read buffer that all lanes of a thread share. Each empties it before the next read. */
-let received: Uint8Array | undefined
+import type { LaneKey } from './wire.js'
 
 interface Write {
-  bytes: Uint8Array
+  /** Kept here, because the addon holds only their addresses. */
+  pieces: Uint8Array[]
+  unsent: number
   done: () => void
 }
 
-/** A plain socket, with the addon's TLS between it and the handler. */
+/** A lane whose TLS and frame loop run in the addon. Node only makes the connection. */
 export class NativeLane implements LaneSocket {
-  readonly #engine: TlsEngine
+  readonly isGathering = true
+  readonly #Lane: AddonLaneClass
   readonly #handler: LaneHandler
-  readonly #socket: Socket
-  readonly #toSend = Buffer.allocUnsafeSlow(PIECE_BYTES + OVERHEAD_BYTES)
   readonly #writes: Write[] = []
-  #isOpen = false
-  #isSending = false
-  #isEnding = false
+  #connecting: Socket | undefined
+  #lane: AddonLane | undefined
+  #state: 'opening' | 'open' | 'ending' = 'opening'
+  #problem: string | undefined
 
-  constructor(engine: TlsEngine, peer: LaneAddress | { fd: number; hello: Uint8Array }, handler: LaneHandler) {
-    this.#engine = engine
+  constructor(Lane: AddonLaneClass, peer: LaneAddress | (AcceptedLane & LaneKey), handler: LaneHandler) {
+    this.#Lane = Lane
     this.#handler = handler
-    received ??= Buffer.allocUnsafeSlow(PIECE_BYTES)
-    const onread = { buffer: received, callback: (count: number, bytes: Uint8Array) => this.#receive(bytes, count) }
-    const socket = new Socket({ fd: 'fd' in peer ? peer.fd : undefined, onread } as SocketConstructorOpts)
-    this.#socket = socket
-    reportEnd(socket, (problem) => {
-      engine.close()
-      for (const { done } of this.#writes.splice(0)) done()
-      handler.closed(problem)
-    })
-    const greet = (hello: Uint8Array): void => {
-      tune(socket)
-      failUnless(socket, 'secure', HANDSHAKE_MS, 'the handshake did not end')
-      this.#receive(hello, hello.length)
-    }
-    if ('fd' in peer) process.nextTick(greet, peer.hello)
-    else {
-      socket.connect(peer.port, peer.host, () => greet(NOTHING))
-      failUnless(socket, 'connect', peer.connectMs, 'no answer')
-    }
+    if ('fd' in peer) this.#start(peer.fd, peer, peer.hello)
+    else this.#connect(peer)
   }
 
-  write(bytes: Uint8Array, done: () => void): void {
-    if (this.#socket.destroyed || this.#isEnding) process.nextTick(done)
-    else if (this.#writes.push({ bytes, done }) === 1) this.#send()
+  write(pieces: Uint8Array[], done: () => void): void {
+    if (this.#state === 'ending') {
+      process.nextTick(done)
+      return
+    }
+    this.#writes.push({ pieces, unsent: pieces.length, done })
+    if (this.#lane === undefined) return
+    for (const write of this.#takeSent(this.#lane.write(pieces))) process.nextTick(write.done)
   }
 
   end(): void {
-    this.#isEnding = true
-    if (this.#isOpen) this.#send()
-    else this.destroy()
+    if (this.#state === 'open') this.#lane?.end()
+    else if (this.#state === 'opening') this.destroy()
+    this.#state = 'ending'
   }
 
   destroy(): void {
-    this.#socket.destroy()
+    this.#state = 'ending'
+    this.#connecting?.destroy()
+    this.#lane?.destroy()
   }
 
-  #receive(bytes: Uint8Array, end: number): boolean {
-    try {
-      const start = this.#isOpen ? 0 : this.#shakeHands(bytes.subarray(0, end))
-      if (start >= 0) this.#decrypt(bytes.subarray(start, end))
-    } catch (error) {
-      this.#socket.destroy(new Error(messageOf(error)))
-    }
-    return true
-  }
-
-  #shakeHands(bytes: Uint8Array): number {
-    const taken = this.#engine.handshake(bytes)
-    this.#send()
-    if (taken < 0 || this.#socket.destroyed) return -1
-    this.#isOpen = true
-    this.#socket.emit('secure')
-    this.#handler.open()
-    this.#send()
-    return taken
-  }
-
-  #decrypt(bytes: Uint8Array): void {
-    for (let rest = bytes; !this.#socket.destroyed; ) {
-      const space = this.#handler.space()
-      if (space === undefined) return
-      const [taken, count] = this.#engine.decrypt(rest, space)
-      if (count > 0) this.#handler.push(space.subarray(0, count))
-      // With room left over, the engine has taken all and keeps no whole record.
-      if (count < space.length) return
-      rest = rest.subarray(taken)
-    }
-  }
-
-  #send(): void {
-    const socket = this.#socket
-    if (this.#isSending || !socket.writable) return
-    const write = this.#isOpen ? this.#writes[0] : undefined
-    let count: number
-    try {
-      count = this.#engine.encrypt(write?.bytes.subarray(0, PIECE_BYTES) ?? NOTHING, this.#toSend)
-    } catch (error) {
-      socket.destroy(new Error(messageOf(error)))
-      return
-    }
-    if (write === undefined && count === 0) {
-      if (this.#isEnding) socket.end()
-      return
-    }
-    this.#isSending = true
-    socket.write(this.#toSend.subarray(0, count), () => {
-      this.#isSending = false
-      if (write !== undefined && write.bytes.length > PIECE_BYTES) write.bytes = write.bytes.subarray(PIECE_BYTES)
-      else if (write !== undefined) this.#writes.shift()?.done()
-      this.#send()
+  #connect(address: LaneAddress): void {
+    const socket = connect({ host: address.host, port: address.port }, () => {
+      try {
+        this.#start(addon?.duplicateDescriptor(descriptorOf(socket) ?? -1) ?? -1, address, undefined)
+      } catch (error) {
+        this.#problem = messageOf(error)
+      }
+      socket.destroy()
     })
+    this.#connecting = socket
+    failUnless(socket, 'connect', address.connectMs, 'no answer')
+    socket.on('error', (error) => {
+      this.#problem ??= errnoOf(error) ?? error.message
+    })
+    socket.on('close', () => {
+      this.#connecting = undefined
+      if (this.#lane === undefined) this.#close(undefined, false)
+    })
+  }
+
+  /** Only the end that has accepted the connection has a hello. */
+  #start(fd: number, { identity, key }: LaneKey, hello: Uint8Array | undefined): void {
+    const handler = this.#handler
+    const endWait = deadline(HANDSHAKE_MS, () => {
+      this.#problem = 'the handshake did not end'
+      this.destroy()
+    })
+    const events: LaneEvents = {
+      open: () => {
+        endWait()
+        if (this.#state === 'opening') this.#state = 'open'
+        handler.open(fd)
+      },
+      sent: (count) => {
+        for (const { done } of this.#takeSent(count)) done()
+      },
+      closed: (problem, isViolation) => {
+        endWait()
+        this.#close(problem || undefined, isViolation)
+      },
+    }
+    tune(fd)
+    const [name, received] = [Buffer.from(identity), hello ?? new Uint8Array(0)]
+    const [kind, calls] = [LANE_KINDS[handler.kind], { ...handler.sink, ...events }]
+    const lane = new this.#Lane(fd, hello !== undefined, name, key, received, kind, calls)
+    this.#lane = lane
+    for (const { pieces } of this.#writes) lane.write(pieces)
+  }
+
+  /** Counts pieces as sent, and removes the writes that this ends. */
+  #takeSent(count: number): Write[] {
+    let [ended, left] = [0, count]
+    for (const write of this.#writes) {
+      const sent = Math.min(left, write.unsent)
+      write.unsent -= sent
+      left -= sent
+      if (write.unsent > 0) break
+      ended++
+    }
+    return this.#writes.splice(0, ended)
+  }
+
+  #close(problem: string | undefined, isViolation: boolean): void {
+    this.#state = 'ending'
+    for (const { done } of this.#writes.splice(0)) done()
+    this.#handler.closed(this.#problem ?? problem, isViolation)
   }
 }

@@ -2,6 +2,7 @@
 import type { Socket } from 'node:net'
 import { errnoOf } from '../errors.js'
 import { addon } from '../kernels/addon.js'
+import type { BlockSink, RoundSink } from '../kernels/lane.js'
 import type { LaneKey } from './wire.js'
 
 export const HANDSHAKE_MS = 10_000
@@ -9,23 +10,26 @@ export const HANDSHAKE_MS = 10_000
 const UNSENT_BYTES = 1024 * 1024
 
 export interface LaneSocket {
-  /** The bytes may be overwritten once `done` has been called, which it is even if the lane ends first. */
-  write(bytes: Uint8Array, done: () => void): void
+  /** Whether it sends a write's pieces without first copying them together. */
+  readonly isGathering?: boolean
+  /** The pieces may be overwritten once `done` has been called, which it is even if the lane ends first. */
+  write(pieces: Uint8Array[], done: () => void): void
   /** Lets what has been written get out first. */
   end(): void
   destroy(): void
 }
 
+/** Where the addon's frame loop hands its frames. `roundsOnThread` runs that loop on a native thread. */
+export type LaneFrames = { kind: 'blocks'; sink: BlockSink } | { kind: 'rounds' | 'roundsOnThread'; sink: RoundSink }
+
 /** Nothing here is called before the call that was given it has returned. */
-export interface LaneHandler {
-  /** The other end has proved the key. */
-  open(): void
-  /** Where the next bytes belong, so that they can be decrypted in place. Undefined once no more are wanted. */
-  space(): Uint8Array | undefined
-  /** The bytes are valid only during the call. They may lie at the start of the space. */
+export type LaneHandler = LaneFrames & {
+  /** The other end has proved the key. The descriptor is only for reading the socket's statistics. */
+  open(fd: number | undefined): void
+  /** Under node:tls, the bytes come here instead of as frames. They are valid only during the call. */
   push(bytes: Uint8Array): void
-  /** Called once, and last. There is no problem if either end closed it. */
-  closed(problem: string | undefined): void
+  /** Called once, and last. There is no problem if either end closed it. A violation is a malformed frame. */
+  closed(problem: string | undefined, isViolation: boolean): void
 }
 
 /** What an accepted connection's dialler has sent so far, and the identity that it names there. */
@@ -51,23 +55,28 @@ export function descriptorOf(socket: Socket): number | undefined {
   return fd !== undefined && fd >= 0 ? fd : undefined
 }
 
-export function tune(socket: Socket): void {
-  socket.setNoDelay(true)
-  const fd = descriptorOf(socket)
-  if (fd !== undefined) addon?.limitUnsent?.(fd, UNSENT_BYTES)
+/** Sets a connected socket's options. */
+export function tune(fd: number): void {
+  addon?.limitUnsent?.(fd, UNSENT_BYTES)
+  addon?.preferBbr?.(fd)
 }
 
 /**
- * Destroys the socket unless it emits `event` within `ms`. A thread that has been blocked runs its timers before it
- * reads its sockets, so the socket gets one more turn of the event loop.
+ * Calls `fail` unless the returned function is called within `ms`. A thread that has been blocked runs its timers
+ * before it reads its sockets, so the wait gets one more turn of the event loop.
  */
-export function failUnless(socket: Socket, event: string, ms: number, problem: string): void {
+export function deadline(ms: number, fail: () => void): () => void {
   let isOver = false
-  const timer = setTimeout(() => setImmediate(() => isOver || socket.destroy(new Error(problem))), ms)
-  const end = (): void => {
+  const timer = setTimeout(() => setImmediate(() => isOver || fail()), ms)
+  return () => {
     isOver = true
     clearTimeout(timer)
   }
+}
+
+/** Destroys the socket unless it emits `event` within `ms`. */
+export function failUnless(socket: Socket, event: string, ms: number, problem: string): void {
+  const end = deadline(ms, () => socket.destroy(new Error(problem)))
   socket.once(event, end).once('close', end)
 }
 
@@ -78,5 +87,5 @@ export function reportEnd(socket: Socket, closed: LaneHandler['closed']): void {
     problem ??= errnoOf(error) ?? error.message
     socket.destroy()
   })
-  socket.once('end', () => socket.destroy()).once('close', () => closed(problem))
+  socket.once('end', () => socket.destroy()).once('close', () => closed(problem, false))
 }

@@ -6,6 +6,7 @@ import { addon } from '../kernels/addon.js'
 import { NativeLane } from './native-socket.js'
 import {
   type AcceptedLane,
+  descriptorOf,
   failUnless,
   type Greeting,
   HANDSHAKE_MS,
@@ -18,7 +19,7 @@ import {
 
 /** OpenSSL hands over one record at a time, and none is larger. */
 const RECORD_BYTES = 16 * 1024
-const TlsEngine = addon?.TlsEngine
+const Lane = addon?.Lane
 
 let context: SecureContext | undefined
 
@@ -51,14 +52,24 @@ function awaitKey(socket: TLSSocket, event: string, ms: number, onOpen: () => vo
       socket.destroy(new Error('the other end did not use the key'))
       return
     }
-    tune(socket)
+    const fd = descriptorOf(socket)
+    socket.setNoDelay(true)
+    if (fd !== undefined) tune(fd)
     onOpen()
   })
 }
 
+function laneOver(socket: TLSSocket): LaneSocket {
+  return {
+    write: (pieces, done) => socket.write(pieces.length > 1 ? Buffer.concat(pieces) : pieces[0], () => done()),
+    end: () => socket.end(),
+    destroy: () => socket.destroy(),
+  }
+}
+
 export function dialLane(address: LaneAddress, handler: LaneHandler): LaneSocket {
   const { host, port, identity, key, connectMs } = address
-  if (TlsEngine) return new NativeLane(new TlsEngine(false, Buffer.from(identity), key), address, handler)
+  if (Lane) return new NativeLane(Lane, address, handler)
   const buffer = new Uint8Array(RECORD_BYTES)
   const callback = (count: number): boolean => {
     handler.push(count === buffer.length ? buffer : buffer.subarray(0, count))
@@ -76,7 +87,8 @@ export function dialLane(address: LaneAddress, handler: LaneHandler): LaneSocket
   const socket = tls().connect(options)
   reportEnd(socket, handler.closed)
   failUnless(socket, 'connect', connectMs, 'no answer')
-  return awaitKey(socket, 'secureConnect', connectMs + HANDSHAKE_MS, handler.open)
+  awaitKey(socket, 'secureConnect', connectMs + HANDSHAKE_MS, () => handler.open(descriptorOf(socket)))
+  return laneOver(socket)
 }
 
 /** Calls `onOpen` once the other end has proved the identity's key. Nothing is read until the caller asks. */
@@ -94,13 +106,11 @@ export function acceptLane(tcp: Socket, seed: Uint8Array, greeting: Greeting, on
 /** Finishes the handshake of a connection that the main thread has accepted, given its descriptor. */
 export function adoptLane(accepted: AcceptedLane, seed: Uint8Array, handler: LaneHandler): LaneSocket {
   const { fd, identity } = accepted
-  if (TlsEngine) {
-    return new NativeLane(new TlsEngine(true, Buffer.from(identity), laneKey(seed, identity)), accepted, handler)
-  }
+  if (Lane) return new NativeLane(Lane, { ...accepted, key: laneKey(seed, identity) }, handler)
   const socket = acceptLane(new Socket({ fd }), seed, accepted, () => {
-    handler.open()
+    handler.open(fd)
     socket.on('data', handler.push)
   })
   reportEnd(socket, handler.closed)
-  return socket
+  return laneOver(socket)
 }

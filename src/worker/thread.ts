@@ -1,7 +1,6 @@
 // The entry of a worker thread. It imports little, because a fetch waits for it to start.
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { asTensorSwapError } from '../errors.js'
-import { HASH_WAYS } from '../kernels/sha256.js'
 import { Pacer } from '../lane/pacer.js'
 import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
@@ -69,7 +68,6 @@ function addLane(id: number, modelId: number, connection: LaneConnection): Worke
     writer,
     coded,
     pacer,
-    hashWays: HASH_WAYS,
     emit: (event) => emit(id, event),
   })
   lanes.set(id, lane)
@@ -78,12 +76,13 @@ function addLane(id: number, modelId: number, connection: LaneConnection): Worke
 
 function addSocketLane(id: number, modelId: number, open: (handler: LaneHandler) => LaneSocket): void {
   const lane = addLane(id, modelId, {
-    write: (bytes, done) => socket.write(bytes, done),
+    write: (bytes, done) => socket.write([bytes], done),
     close: () => socket.destroy(),
   })
   const socket = open({
-    open: () => emit(id, { type: 'open' }),
-    space: () => lane.space(),
+    kind: 'blocks',
+    sink: lane.sink,
+    open: (fd) => emit(id, { type: 'open', fd }),
     push: (bytes) => lane.push(bytes),
     closed: (problem) => lane.close(problem ?? 'the other end closed it'),
   })

@@ -1,198 +1,144 @@
-import { BLOCK_BYTES } from '../dag/cut.js'
 import { messageOf } from '../errors.js'
-import { waysOf } from '../kernels/sha256.js'
-import { type CodedBlock, FrameBuffer, FrameReader } from '../lane/frames.js'
-import type { Pacer } from '../lane/pacer.js'
-import { BATCH_BYTES, type BlockIo, batches } from '../store/blocks/block-io.js'
+import type { BlockSink } from '../kernels/lane.js'
+import { type CodedBlock, codedBlocksOf, FrameReader, frameBytesOf } from '../lane/frames.js'
 import type { ModelTable } from '../store/blocks/holding.js'
 import type { BlockWriter } from './block-writer.js'
-import type { CodedFrames } from './coded-frames.js'
-import type { CodingPlan, Delivery, LaneEvent } from './messages.js'
+import { LaneSender, type LaneSenderOptions, type WriteBytes } from './lane-sender.js'
+import type { CodingPlan, Delivery } from './messages.js'
 
 /** On a slow link a frame takes long, and the main thread must still hear that bytes are coming. */
 const HEARD_EVERY_MS = 50
+/** Waking the main thread costs as much as hashing half a block, so a busy lane reports its blocks only this often. */
+const REPORT_EVERY_MS = 8
 
 /** Where a lane's outgoing bytes go: a TLS socket, or the main thread. */
 export interface LaneConnection {
-  /** The bytes may be overwritten once `done` has been called. */
-  write(bytes: Uint8Array, done: () => void): void
+  write: WriteBytes
   close(): void
 }
 
-export interface WorkerLaneOptions {
-  io: BlockIo
+export interface WorkerLaneOptions extends LaneSenderOptions {
   writer: BlockWriter
-  coded: CodedFrames
-  pacer: Pacer | undefined
-  /** How many blocks are hashed side by side. */
-  hashWays: number
-  emit(event: LaneEvent): void
 }
 
-interface PlainFrame {
-  blocks: number[]
-  payload: Uint8Array
-}
-
-/**
- * A worker's end of one lane. It reads and frames the blocks to send, and verifies and writes the blocks that arrive.
- */
+/** A worker's end of one lane. It writes the blocks that arrive, once they are verified, and reports them. */
 export class WorkerLane {
+  /** For the addon's frame loop. Without that, the bytes come by `push`. */
+  readonly sink: BlockSink = {
+    table: () => {
+      const model = this.#model
+      // A wrapped leaf's hash is not that of its bytes alone.
+      return model && { lengths: model.lengths, digests: model.wrapped?.includes(1) ? undefined : model.digests }
+    },
+    buffer: () => this.#options.writer.buffer(),
+    frame: (words, buffer, payloadBytes, isCoded, isVerified) => {
+      const payload = buffer.subarray(0, payloadBytes)
+      this.#bytes.inFrames += frameBytesOf(words.length, payloadBytes)
+      if (isCoded) this.#receiveCoded(codedBlocksOf(words), payload)
+      else this.#receive(words, payload, isVerified)
+    },
+    heard: (bytes, isIdle) => {
+      this.#bytes.heard += bytes
+      const waitMs = this.#written.length === 0 ? HEARD_EVERY_MS : isIdle ? 0 : REPORT_EVERY_MS
+      if (performance.now() - this.#heardAt >= waitMs) this.#report()
+    },
+  }
   readonly #modelId: number
   readonly #connection: LaneConnection
   readonly #options: WorkerLaneOptions
-  readonly #reader: FrameReader
-  #frame: FrameBuffer | undefined
-  #sending: Promise<void> = Promise.resolve()
-  #heardBytes = 0
-  #heardAt = 0
+  readonly #sender: LaneSender
+  #reader: FrameReader | undefined
+  #turnEnd: NodeJS.Immediate | undefined
+  /** Totals. The addon counts a turn's bytes only after its frames, whose reports must already include them. */
+  readonly #bytes = { heard: 0, inFrames: 0, reported: 0 }
+  #heardAt = Number.NEGATIVE_INFINITY
   /** Blocks that are on the disk, of which the main thread has yet to hear. */
-  #written: number[] = []
-  readonly #unverified: PlainFrame[] = []
+  readonly #written: number[] = []
   #isClosed = false
 
   constructor(modelId: number, connection: LaneConnection, options: WorkerLaneOptions) {
     this.#modelId = modelId
     this.#connection = connection
     this.#options = options
-    this.#reader = new FrameReader({
-      lengths: () => this.#model?.lengths,
-      buffer: () => options.writer.buffer(),
-      frame: (blocks, payload, coded) => (coded ? this.#receiveCoded(coded, payload) : this.#receive(blocks, payload)),
-    })
+    this.#sender = new LaneSender(modelId, connection.write, options)
   }
 
   get #model(): ModelTable | undefined {
-    return this.#options.io.models.get(this.#modelId)
-  }
-
-  /** The buffer that the socket should read into next, which saves `push` a copy. */
-  space(): Uint8Array | undefined {
-    return this.#isClosed ? undefined : this.#reader.space()
+    return this.#isClosed ? undefined : this.#options.io.models.get(this.#modelId)
   }
 
   push(bytes: Uint8Array): void {
     if (this.#isClosed) return
-    this.#heardBytes += bytes.length
+    this.#reader ??= new FrameReader({
+      lengths: () => this.#model?.lengths,
+      buffer: this.sink.buffer,
+      frame: (blocks, payload, coded) =>
+        coded ? this.#receiveCoded(coded, payload) : this.#receive(blocks, payload, false),
+    })
+    this.#bytes.heard += bytes.length
     try {
       this.#reader.push(bytes)
     } catch (error) {
       this.close(messageOf(error))
     }
-    if (this.#heardBytes > 0 && Date.now() - this.#heardAt > HEARD_EVERY_MS) this.#emitHeard()
+    this.#turnEnd ??= setImmediate(() => {
+      this.#turnEnd = undefined
+      this.sink.heard(0, true)
+    })
   }
 
   send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): void {
-    this.#sending = this.#sending.then(() => this.#send(holdingId, blocks, coding))
+    this.#sender.send(holdingId, blocks, coding)
   }
 
   close(reason: string, badBlock?: number): void {
-    this.#flush()
     if (this.#isClosed) return
+    this.#report()
     this.#isClosed = true
+    this.#sender.close()
     this.#connection.close()
     this.#options.emit({ type: 'closed', reason, badBlock })
   }
 
-  /**
-   * Frames that arrive together are reported in one message, since waking the main thread costs as much as hashing half
-   * a block. They are also hashed together if the kernel hashes more blocks at once than one frame has. No frame waits
-   * for bytes that have not arrived. Returns whether the payload's buffer is kept.
-   */
-  #receive(blocks: number[], payload: Uint8Array): boolean {
+  /** A frame that the addon has not verified is hashed here, which also finds its wrong block if it has one. */
+  #receive(blocks: number[], payload: Uint8Array, isVerified: boolean): void {
     const model = this.#model
-    if (model === undefined || this.#isClosed) return false
-    const { hashWays } = this.#options
-    if (this.#unverified.length === 0 && this.#written.length === 0) setImmediate(() => this.#flush())
-    const count = this.#unverified.push({ blocks, payload })
-    const ways = waysOf(this.#unverified.flatMap((frame) => frame.blocks.map((block) => model.lengths[block])))
-    // One block too many would take a whole pass of its own.
-    if (count >= hashWays || ways + BATCH_BYTES / BLOCK_BYTES > hashWays) this.#verify()
-    return true
-  }
-
-  /**
-   * Hashes the waiting frames, and delivers those before the first one with a wrong block. That one closes the lane.
-   */
-  #verify(): void {
-    const [model, frames] = [this.#model, this.#unverified.splice(0)]
-    if (model === undefined || frames.length === 0) return
-    const all = frames.flatMap(({ blocks }) => blocks)
-    const [wrong] = this.#options.io.mismatches(model, all, ...frames.map(({ payload }) => payload))
-    let end = 0
-    for (const frame of frames) {
-      end += frame.blocks.length
-      if (wrong < end) break
-      this.#deliver(model, frame)
+    if (model === undefined) return
+    const { io, writer } = this.#options
+    const [wrong] = isVerified ? [] : io.mismatches(model, blocks, payload)
+    if (wrong !== undefined) {
+      this.close('a block failed its hash', blocks[wrong])
+      return
     }
-    if (wrong !== undefined) this.close('a block failed its hash', all[wrong])
-  }
-
-  #deliver(model: ModelTable, { blocks, payload }: PlainFrame): void {
-    const { writer } = this.#options
     const delivery = writer.deliver(model, blocks, payload)
     if (delivery.data !== payload) writer.recycle(payload.buffer)
     if (delivery.data === undefined && delivery.failures.length === 0) this.#written.push(...blocks)
     else this.#emitHeard(delivery)
   }
 
-  #flush(): void {
-    this.#verify()
-    if (this.#written.length > 0) this.#emitHeard({ blocks: this.#written.splice(0), failures: [] })
+  #receiveCoded(entries: CodedBlock[], payload: Uint8Array): void {
+    const model = this.#model
+    if (model === undefined) return
+    const { coded, writer } = this.#options
+    try {
+      const received = coded.receive(model, entries, payload)
+      if ('badBlock' in received) this.close('a block failed its hash', received.badBlock)
+      else this.#emitHeard(received)
+    } catch (error) {
+      this.close(messageOf(error))
+    }
+    writer.recycle(payload.buffer)
   }
 
-  #receiveCoded(entries: CodedBlock[], payload: Uint8Array): boolean {
-    const model = this.#model
-    if (model === undefined || this.#isClosed) return false
-    const received = this.#options.coded.receive(model, entries, payload)
-    if ('badBlock' in received) this.close('a block failed its hash', received.badBlock)
-    else this.#emitHeard(received)
-    return false
+  #report(): void {
+    if (this.#written.length > 0) this.#emitHeard({ blocks: this.#written.splice(0), failures: [] })
+    else if (this.#bytes.heard > this.#bytes.reported && !this.#isClosed) this.#emitHeard()
   }
 
   #emitHeard(delivery?: Delivery): void {
-    this.#options.emit({ type: 'heard', bytes: this.#heardBytes, delivery })
-    this.#heardBytes = 0
-    this.#heardAt = Date.now()
-  }
-
-  async #send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): Promise<void> {
-    const { io, coded, emit } = this.#options
-    const model = this.#model
-    if (model === undefined) return
-    this.#frame ??= new FrameBuffer()
-    let sendingBytes = 0
-    for (const [first, end, bytes] of batches(blocks.map((block) => model.lengths[block]))) {
-      if (this.#isClosed) return
-      const batch = blocks.slice(first, end)
-      const holding = io.holdings.get(holdingId)
-      const into = this.#frame
-      const frame =
-        holding &&
-        (coding
-          ? coded.seal(model, holding, batch, coding, into)
-          : (io.readToSend(model, holding, batch, into.payload) ?? {
-              bytes: into.seal(batch, bytes),
-              payloadBytes: bytes,
-            }))
-      if (frame === undefined || 'reason' in frame) {
-        emit({ type: 'sending', bytes: sendingBytes })
-        return emit({ type: 'sent', unsent: blocks.slice(first), fault: frame })
-      }
-      sendingBytes += frame.payloadBytes
-      if (end === blocks.length) emit({ type: 'sending', bytes: sendingBytes })
-      await this.#write(frame.bytes)
-    }
-    emit({ type: 'sent', unsent: [] })
-  }
-
-  async #write(frame: Uint8Array): Promise<void> {
-    const { pacer } = this.#options
-    const pieceBytes = pacer?.pieceBytes ?? frame.length
-    for (let at = 0; at < frame.length && !this.#isClosed; at += pieceBytes) {
-      const piece = frame.subarray(at, at + pieceBytes)
-      if (pacer !== undefined) await pacer.wait(piece.length)
-      await new Promise<void>((done) => this.#connection.write(piece, done))
-    }
+    const { heard, inFrames, reported } = this.#bytes
+    this.#bytes.reported = Math.max(heard, inFrames)
+    this.#options.emit({ type: 'heard', bytes: this.#bytes.reported - reported, delivery })
+    this.#heardAt = performance.now()
   }
 }

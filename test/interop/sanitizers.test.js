@@ -2,11 +2,13 @@ import { expect, it } from 'vitest'
 import { PROGRAMS } from '../fuzz/native/programs.js'
 import { scratch } from '../support/scratch.js'
 
-it.each(Object.keys(PROGRAMS).filter((name) => name !== 'native-guided'))(
-  '%s survives hostile input under AddressSanitizer and UBSan',
+const RUNS = { 'native-addon': 8000, 'native-lane': 600, 'native-lane-threads': 300 }
+
+it.each(Object.keys(PROGRAMS).filter((name) => !name.endsWith('-guided')))(
+  '%s survives hostile input under its sanitizers',
   async (name) => {
-    const runs = name === 'native-addon' ? 8000 : 5000
+    const runs = RUNS[name] ?? 5000
     const { tried, accepted } = await PROGRAMS[name](scratch(), { seed: 1, runs, seconds: 250 })
-    expect([accepted > 2000, tried - accepted > 2000]).toEqual([true, true])
+    expect([accepted > runs / 4, tried - accepted > runs / 4]).toEqual([true, true])
   },
 )

@@ -8,7 +8,7 @@ const LENGTHS = Uint32Array.of(5, 300, 1)
 
 function reader() {
   const frames = []
-  const frame = (blocks, payload) => frames.push([blocks, Buffer.from(payload)]) < 0
+  const frame = (blocks, payload) => frames.push([blocks, Buffer.from(payload)])
   return Object.assign(new FrameReader({ lengths: () => LENGTHS, buffer: () => new Uint8Array(1000), frame }), {
     frames,
   })

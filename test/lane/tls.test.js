@@ -1,4 +1,3 @@
-import '../../dist/promise-shim.js'
 import { execFileSync } from 'node:child_process'
 import { randomBytes } from 'node:crypto'
 import { once } from 'node:events'
@@ -6,55 +5,21 @@ import { readFileSync } from 'node:fs'
 import { connect, createServer } from 'node:net'
 import { join } from 'node:path'
 import { createServer as createTlsServer } from 'node:tls'
+import { Worker } from 'node:worker_threads'
 import { describe, expect, it, onTestFinished, vi } from 'vitest'
 import { addon } from '../../dist/kernels/addon.js'
-import { descriptorOf } from '../../dist/lane/socket.js'
-import * as native from '../../dist/lane/tls.js'
+import { dial, listen, pair, roundEnd } from '../support/lanes.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 
-const { TlsEngine } = addon
-vi.resetModules()
-vi.doMock('../../dist/kernels/addon.js', () => ({ addon: undefined }))
-const KINDS = { addon: native, 'node:tls': await import('../../dist/lane/tls.js') }
-const PAIRS = Object.keys(KINDS).flatMap((dialler) => Object.keys(KINDS).map((acceptor) => [dialler, acceptor]))
-const [SEED, IDENTITY] = [randomBytes(32), 'lane-test']
+const NATIVE = ['addon', 'addon on a thread']
+const KINDS = [...NATIVE, 'node:tls']
+const PAIRS = KINDS.flatMap((dialler) => KINDS.map((acceptor) => [dialler, acceptor]))
 
-/** Takes bytes in spaces that end anywhere in a record. */
-function recorder() {
-  const [opened, closed, pieces] = [Promise.withResolvers(), Promise.withResolvers(), []]
-  const spaces = [1, 16_383, 16_384, 16_385, 700_001, 7].map((length) => new Uint8Array(length))
-  const open = vi.fn(opened.resolve)
-  const space = () => spaces[pieces.length % spaces.length]
-  const handler = { open, space, push: (bytes) => pieces.push(Buffer.from(bytes)), closed: closed.resolve }
-  return { handler, opened: opened.promise, closed: closed.promise, bytes: () => Buffer.concat(pieces) }
-}
-
-async function listen(server) {
-  await once(server.listen(0, '127.0.0.1'), 'listening')
-  onTestFinished(() => server.close())
-  return server.address().port
-}
-
-function dial(kind, port, key = native.laneKey(SEED, IDENTITY)) {
-  const end = recorder()
-  const address = { host: '127.0.0.1', port, identity: IDENTITY, key, connectMs: 10_000 }
-  const socket = KINDS[kind].dialLane(address, end.handler)
-  onTestFinished(() => socket.destroy())
-  return { ...end, socket }
-}
-
-async function pair(dialler, acceptor, { key, via = (port) => port } = {}) {
-  const server = createServer()
-  const near = dial(dialler, await via(await listen(server)), key)
-  const [tcp] = await once(server, 'connection')
-  const [hello] = await once(tcp, 'data')
-  const fd = addon.duplicateDescriptor(descriptorOf(tcp))
-  tcp.destroy()
-  const far = recorder()
-  const socket = KINDS[acceptor].adoptLane({ fd, hello, identity: IDENTITY }, SEED, far.handler)
-  onTestFinished(() => socket.destroy())
-  return [near, { ...far, socket }]
+function frameOf(bytes) {
+  const frame = Buffer.from(bytes)
+  frame.writeUInt32LE(frame.length)
+  return frame
 }
 
 /** A hop that passes what the dialler sends through `change`, with the count of the bytes before it. */
@@ -74,57 +39,71 @@ function hop(change) {
     )
 }
 
-it("has the addon's TLS under this Node", () => {
-  expect(TlsEngine).toBeTypeOf('function')
+it("has the addon's lane under this Node", () => {
+  expect(addon.Lane).toBeTypeOf('function')
 })
 
 describe.each(PAIRS)('from %s to %s', (dialler, acceptor) => {
-  it('carries writes of every size both ways, and sends what is queued before it ends', async () => {
-    const [near, far] = await pair(dialler, acceptor)
+  it('carries frames of every size both ways, and sends what is queued before it ends', async () => {
+    const [near, far] = await pair(roundEnd(dialler), roundEnd(acceptor))
     await Promise.all([near.opened, far.opened])
-    const writes = [1, 16_384, 0, 262_143, 262_144, 262_145, 3_000_000].map((length) => seededBytes(length, length))
-    const all = Buffer.concat(writes)
-    await Promise.all(writes.map((bytes) => new Promise((done) => far.socket.write(bytes, done))))
+    const lengths = [24, 16_384, 16_385, 278_527, 278_528, 278_529, 2 ** 20, ...Array(12).fill(200_000), 25]
+    const frames = lengths.map((length, index) => frameOf(seededBytes(length, index)))
+    const all = Buffer.concat(frames)
+    await Promise.all(frames.map((frame) => new Promise((done) => far.socket.write([frame], done))))
     await vi.waitFor(() => expect(near.bytes().length).toBe(all.length), 30_000)
-    for (const bytes of writes) near.socket.write(bytes, () => {})
+    near.socket.write([all.subarray(0, 3), all.subarray(3, 3), all.subarray(3, 70_000)], () => {})
+    near.socket.write([all.subarray(70_000)], () => {})
     near.socket.end()
-    expect(await far.closed).toBeUndefined()
+    expect(await Promise.all([far.closed, near.closed])).toEqual([undefined, undefined])
     expect([near.bytes().equals(all), far.bytes().equals(all)]).toEqual([true, true])
+    expect([near.lent.size, far.lent.size]).toEqual([0, 0])
   })
 
   it('opens at neither end under another key', async () => {
-    for (const end of await pair(dialler, acceptor, { key: randomBytes(32) })) {
+    for (const end of await pair(roundEnd(dialler), roundEnd(acceptor), { key: randomBytes(32) })) {
       await end.closed
       expect(end.handler.open).not.toHaveBeenCalled()
     }
   })
 })
 
-describe.each(Object.keys(KINDS))('with %s', (kind) => {
+describe.each(KINDS)('with %s', (kind) => {
   it('shows nothing on the way, and hands over no record that was changed there', async () => {
-    const [sent, seen] = [Buffer.alloc(200_000, 'weights '), []]
+    const [sent, seen] = [Buffer.concat(Array(200).fill(frameOf(Buffer.alloc(1000, 'weights ')))), []]
     const flip = (bytes, passed) => {
       seen.push(bytes)
       if (passed <= 100_000 && 100_000 < passed + bytes.length) bytes[100_000 - passed] ^= 1
       return bytes
     }
-    const [near, far] = await pair(kind, kind, { via: hop(flip) })
+    const [near, far] = await pair(roundEnd(kind), roundEnd(kind), { via: hop(flip) })
     await near.opened
-    near.socket.write(sent, () => {})
+    near.socket.write([sent], () => {})
     await far.closed
+    // Anyone on the path can do this, so it is not held against the other end.
+    expect(far.handler.closed.mock.calls[0][1]).toBe(false)
     expect(far.bytes().length).toBeLessThan(100_000)
     expect(far.bytes().equals(sent.subarray(0, far.bytes().length))).toBe(true)
     expect(Buffer.concat(seen).includes('weights')).toBe(false)
   })
 
   it('ends the writes of a lane that is destroyed', async () => {
-    const [near] = await pair(kind, kind)
+    const [near] = await pair(roundEnd(kind), roundEnd(kind))
     await near.opened
     const done = vi.fn()
-    for (let count = 0; count < 2; count++) near.socket.write(new Uint8Array(32 << 20), done)
+    const frames = Array(32).fill(frameOf(new Uint8Array(2 ** 20)))
+    for (let count = 0; count < 2; count++) near.socket.write(frames, done)
     near.socket.destroy()
-    near.socket.write(new Uint8Array(1), done)
+    near.socket.write(frames, done)
     await vi.waitFor(() => expect(done).toHaveBeenCalledTimes(3), 30_000)
+  })
+
+  it('names the error of a port that is closed', async () => {
+    const [server, end] = [createServer(), roundEnd(kind)]
+    const port = await listen(server)
+    await once(server.close(), 'close')
+    dial(end, port)
+    expect(await end.closed).toBe('ECONNREFUSED')
   })
 
   it.each(['1', '0'])('refuses a certificate (NODE_TLS_REJECT_UNAUTHORIZED=%s)', async (setting) => {
@@ -133,28 +112,47 @@ describe.each(Object.keys(KINDS))('with %s', (kind) => {
     const pem = join(scratch(), 'both.pem')
     const request = 'req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=127.0.0.1'.split(' ')
     execFileSync('openssl', [...request, '-keyout', pem, '-out', pem], { stdio: 'ignore' })
-    const greet = (socket) => socket.on('error', () => {}).write('hello')
-    const end = dial(kind, await listen(createTlsServer({ key: readFileSync(pem), cert: readFileSync(pem) }, greet)))
+    const greet = (socket) => socket.on('error', () => {}).write(frameOf(Buffer.alloc(24)))
+    const end = roundEnd(kind)
+    dial(end, await listen(createTlsServer({ key: readFileSync(pem), cert: readFileSync(pem) }, greet)))
     expect(await end.closed).toMatch(/certificate verify failed|SELF_SIGNED_CERT|did not use the key/)
     expect(end.handler.open).not.toHaveBeenCalled()
     expect(end.bytes().length).toBe(0)
   })
 })
 
-describe("the addon's TLS", () => {
-  const engine = (isServer) => new TlsEngine(isServer, Buffer.from(IDENTITY), SEED)
+describe.each(NATIVE)('the frame loop of the %s', (kind) => {
+  it.each([23, 2 ** 20 + 1])(
+    'delivers what came before a frame of %i bytes, and calls that a violation',
+    async (length) => {
+      const [near, far] = await pair(roundEnd(kind), roundEnd(kind))
+      await near.opened
+      const good = frameOf(seededBytes(100, 1))
+      near.socket.write([good, frameOf(new Uint8Array(length))], () => {})
+      await far.closed
+      const problem = `a frame has ${length.toLocaleString('en')} bytes, and the limits are 24 and 1,048,576`
+      expect(far.handler.closed.mock.calls).toEqual([[problem, true]])
+      expect(far.bytes()).toEqual(good)
+    },
+  )
 
-  it('takes and gives no data before its handshake, or after an error', () => {
-    const [early, room] = [engine(false), new Uint8Array(16_384)]
-    expect(() => early.encrypt(new Uint8Array(1), room)).toThrow('the handshake has not ended')
-    expect(() => early.handshake(room)).toThrow('is closed')
-    expect(() => engine(true).decrypt(room, room)).toThrow('the handshake has not ended')
-    expect(() => engine(true).handshake(Buffer.from('GET / HTTP/1.1\r\n\r\n'))).toThrow('TLS failed')
+  it('calls nothing but `closed` once a handler has destroyed its lane', async () => {
+    const [near, far] = [roundEnd(kind), roundEnd(kind)]
+    const { frame } = far.handler.sink
+    far.handler.sink.frame = (given) => [frame(given), far.socket.destroy()]
+    await pair(near, far)
+    await near.opened
+    near.socket.write(Array(50).fill(frameOf(seededBytes(20_000, 1))), () => {})
+    await far.closed
+    expect([far.bytes().length, far.lent.size]).toEqual([20_000, 0])
   })
 
-  it('refuses too little room', () => {
-    expect(() => engine(false).encrypt(new Uint8Array(16_384), new Uint8Array(16_384))).toThrow(
-      /toSend needs \d+ bytes/,
-    )
+  it('lets its worker be stopped at any moment of a transfer', async () => {
+    const url = new URL('../support/busy-lanes.js', import.meta.url)
+    for (const frames of [0, 1, 20, 60]) {
+      const worker = new Worker(url, { workerData: { kind: roundEnd(kind).handler.kind, frames } })
+      await once(worker, 'message')
+      expect(await worker.terminate()).toBe(1)
+    }
   })
 })

@@ -21,7 +21,7 @@ async function checkMachine(peer: Backend, report: ReportCheck, signal: AbortSig
   const threads = counted(peer.pool.maxThreads, 'worker thread')
   report('node', 'ok', `${process.version} on ${process.platform} ${process.arch}, up to ${threads}`)
   report('addon', addon ? 'ok' : 'warning', addon ? 'loaded' : `not in use: ${whyNoAddon}`)
-  report('TLS', 'ok', addon?.TlsEngine ? `OpenSSL ${process.versions.openssl}, called by the addon` : 'node:tls')
+  report('TLS', 'ok', addon?.Lane ? `OpenSSL ${process.versions.openssl}, called by the addon` : 'node:tls')
   report('instruction sets', 'ok', addon?.instructionSets.join(', ') || "none of the addon's; OpenSSL does the hashing")
   await checkDestination(home.path).then(
     () => report('home', 'ok', home.path),

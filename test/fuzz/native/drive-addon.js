@@ -4,6 +4,7 @@ import { closeSync, ftruncateSync, openSync } from 'node:fs'
 import { createRequire } from 'node:module'
 import { seededBytes } from '../../support/random.js'
 import { Dice } from '../mutate.js'
+import { driveLanes } from './drive-lanes.js'
 
 const [path, seed, rounds, seconds] = process.argv.slice(2)
 const addon = createRequire(import.meta.url)(path)
@@ -68,31 +69,6 @@ function coded(encode, length) {
   return exact
 }
 
-/** The end of a lane whose method is called next. */
-let engine
-const TLS_ROOM_BYTES = 8192 + 32
-
-function sent(from, plain) {
-  const room = view(TLS_ROOM_BYTES + plain.length)
-  return room.subarray(0, from.encrypt(plain, room))
-}
-
-/** Takes a handshake through so many flights, of three. Returns the last sender, and what `engine` is to get next. */
-function shaken(flights) {
-  const ends = [false, true].map(
-    (isServer) => new addon.TlsEngine(isServer, Buffer.from('lane'), NOISE.subarray(0, 32)),
-  )
-  let bytes = view(0)
-  for (let flight = 0; flight < flights; flight++) {
-    ends[flight % 2].handshake(bytes)
-    bytes = sent(ends[flight % 2], view(0))
-  }
-  engine = ends[flights % 2]
-  return [ends[1 - (flights % 2)], bytes]
-}
-
-const damaged = (bytes) => coded((room) => room.set(bytes) ?? bytes.length, bytes.length)
-
 const lent = view(100, ArrayBuffer)
 const token = addon.lend(lent)
 
@@ -127,17 +103,12 @@ const CALLS = {
   limitUnsent: (n) => [fd, n + 1000],
   preferBbr: () => [fd],
   tcpState: () => [fd],
-  TlsEngine: (n) => [dice.oneIn(2), view(size()), view(n)],
-  handshake: () => [damaged(shaken(1 + dice.below(3))[1])],
-  encrypt: (n) => shaken(dice.below(5)) && [view(n), view(TLS_ROOM_BYTES + n)],
-  decrypt: (n) => [damaged(sent(shaken(4)[0], view(n))), view(size())],
 }
 const AFTER = {
   lend: (made) => addon.takeBack(made),
   borrow: (made) => addon.giveBack(made),
   mapDescriptor: (made) => addon.unmap(made.fill(1)),
   duplicateDescriptor: closeSync,
-  TlsEngine: (made) => made.close(),
 }
 
 const functions = { ...addon }
@@ -145,10 +116,7 @@ for (const { name, ways, hashBlocks } of addon.hashKernels) {
   functions[`${name} x${ways}`] = hashBlocks
   CALLS[`${name} x${ways}`] = toHash
 }
-if (addon.TlsEngine) {
-  functions.TlsEngine = (...given) => new addon.TlsEngine(...given)
-  for (const name of ['handshake', 'encrypt', 'decrypt']) functions[name] = (...given) => engine[name](...given)
-}
+delete functions.Lane
 const names = Object.keys(functions).filter((name) => typeof functions[name] === 'function')
 for (const name of names) assert(name in CALLS, `${name} is exported, but has no entry in CALLS`)
 const accepted = Object.fromEntries(names.map((name) => [name, 0]))
@@ -176,4 +144,5 @@ for (; tried < rounds && Date.now() < end; tried++) {
   AFTER[name]?.(made)
 }
 for (const name of names) assert(accepted[name] > 0, `no call of ${name} was accepted`)
+await driveLanes(addon, dice, 90)
 console.log(JSON.stringify({ tried, accepted: Object.values(accepted).reduce((sum, count) => sum + count) }))

@@ -13,6 +13,11 @@ const NATIVE = pathOf('../../../native')
 const CODEC = ['delta', 'float-codec', 'huffman'].map((name) => join(NATIVE, `${name}.cc`))
 /** These define the same names as each other, for different instruction sets, so each is a unit of its own. */
 const FLOATS = ['avx2', 'avx512', 'neon'].map((name) => join(NATIVE, `floats-${name}.cc`))
+const HASHES = readdirSync(NATIVE)
+  .filter((name) => /^(cpu|sha256(?!-binding).*)\.cc$/.test(name))
+  .map((name) => join(NATIVE, name))
+const READERS = [...HASHES, ...['block-reader', 'round-reader'].map((name) => join(NATIVE, `${name}.cc`))]
+const LANE = [...READERS, ...['lane', 'lane-thread', 'tls-socket'].map((name) => join(NATIVE, `${name}.cc`))]
 const FLAGS = ['-std=c++17', '-O1', '-g1', '-fsanitize=address,undefined', '-fno-sanitize-recover=all']
 
 function run([program, ...args], env) {
@@ -24,6 +29,14 @@ async function codec(flags, dir, { seed, runs, seconds }) {
   const program = join(dir, 'codec')
   await run(['g++', ...FLAGS, ...flags, pathOf('codec.cc'), ...CODEC, '-o', program])
   return JSON.parse((await run([program, seed, runs, seconds])).stdout)
+}
+
+async function lane(flags, dir, { seed, runs, seconds }) {
+  const [unit, program] = [join(dir, 'all.cc'), join(dir, 'lane')]
+  writeFileSync(unit, [...LANE, pathOf('lane.cc')].map((path) => `#include "${path}"\n`).join(''))
+  // The lane finds OpenSSL's functions at run time, so the linker sees no need for the libraries.
+  await run(['g++', ...flags, unit, '-pthread', '-Wl,--no-as-needed', '-lssl', '-lcrypto', '-o', program])
+  return JSON.parse((await run([program, seed, runs, seconds], { TSAN_OPTIONS: 'halt_on_error=1' })).stdout)
 }
 
 async function wholeAddon(dir, { seed, runs, seconds }) {
@@ -53,10 +66,26 @@ async function wholeAddon(dir, { seed, runs, seconds }) {
   return JSON.parse((await run([...node, pathOf('drive-addon.js'), built, seed, runs, seconds], env)).stdout)
 }
 
-async function guided(dir, { seed, runs, seconds }) {
+async function guided(sources, fill, dir, { seed, runs, seconds }) {
   const [program, corpus] = [join(dir, 'guided'), join(dir, 'corpus')]
-  await run(['clang++', ...FLAGS, '-fsanitize=fuzzer', pathOf('guided.cc'), ...CODEC, '-o', program])
+  await run(['clang++', ...FLAGS, '-fsanitize=fuzzer', ...sources, '-o', program])
   mkdirSync(corpus)
+  fill(corpus, seed)
+  const limits = [`-seed=${seed}`, `-runs=${runs}`, `-max_total_time=${seconds}`, '-timeout=20']
+  const { stderr } = await run([program, ...limits, '-verbosity=0', '-print_final_stats=1', corpus])
+  return { tried: Number(/number_of_executed_units: (\d+)/.exec(stderr)[1]) }
+}
+
+function laneCorpus(corpus) {
+  const frames = {
+    plain: `0007${'010001000100000000000000aa'.repeat(2)}`,
+    coded: '02ff0200010002000000010000000200000001000000aaaa',
+    round: `0110${`18000000${'00'.repeat(20)}`.repeat(2)}`,
+  }
+  for (const [name, hex] of Object.entries(frames)) writeFileSync(join(corpus, name), Buffer.from(hex, 'hex'))
+}
+
+function codecCorpus(corpus, seed) {
   const plain = seededBytes(1024, seed).map((byte, at) => (at % 2 ? 0x3c - (byte & 3) : byte))
   const base = plain.map((byte, at) => (at % 50 ? byte : 0))
   const room = Buffer.alloc(4096)
@@ -66,9 +95,6 @@ async function guided(dir, { seed, runs, seconds }) {
     keep(5 * variant + 1, room.subarray(0, addon.encodeDelta(plain, base, 1 << (variant % 3), room)))
     for (const call of [2, 3, 4]) keep(5 * variant + call, plain)
   }
-  const limits = [`-seed=${seed}`, `-runs=${runs}`, `-max_total_time=${seconds}`, '-timeout=20']
-  const { stderr } = await run([program, ...limits, '-verbosity=0', '-print_final_stats=1', corpus])
-  return { tried: Number(/number_of_executed_units: (\d+)/.exec(stderr)[1]) }
 }
 
 export const PROGRAMS = {
@@ -78,5 +104,8 @@ export const PROGRAMS = {
     'native-codec-avx2': (dir, limits) => codec(['-mavx2', '-ftree-vectorize', '-O2'], dir, limits),
   }),
   'native-addon': wholeAddon,
-  'native-guided': guided,
+  'native-lane': (dir, limits) => lane(FLAGS, dir, limits),
+  'native-lane-threads': (dir, limits) => lane(['-std=c++17', '-O1', '-g1', '-fsanitize=thread'], dir, limits),
+  'native-guided': (dir, limits) => guided([pathOf('guided.cc'), ...CODEC], codecCorpus, dir, limits),
+  'native-lane-guided': (dir, limits) => guided([pathOf('lane-guided.cc'), ...READERS], laneCorpus, dir, limits),
 }

@@ -103,7 +103,6 @@ export const WIRE = {
           assert(bytes.subarray(at, at + again.length).equals(again))
           assert(blocks.reduce((sum, block) => sum + lengths[block], 0) <= BATCH_BYTES)
           at += again.length
-          return false
         }
         const reader = new FrameReader({ lengths: () => lengths, buffer: () => room, frame })
         for (const piece of piecesOf(bytes)) reader.push(piece)
