@@ -52,6 +52,7 @@ export async function cpu(bench) {
     for (const [side, name] of ['sharer', 'fetcher'].entries()) {
       const middle = (field) => median(rounds.map((round) => round[side][field]))
       bench.note(`to ${where}, the ${name}`, middle('perGib'), 'CPU seconds a GiB')
+      bench.note('  which one core would move at', (8 * GIB) / middle('perGib') / 1e9, 'Gbit/s')
       bench.target(`to ${where}, the ${name}'s main thread, share of its CPU time`, middle('share'), { atMost: 0.1 })
     }
   }

@@ -1,14 +1,21 @@
 import { rmSync } from 'node:fs'
+import { cpus } from 'node:os'
 import { join } from 'node:path'
+import { NODE_24 } from '../test/support/tools.js'
 import { GIB, MIB, peakMib, run, seconds } from './support/bench.js'
 import { delay } from './support/delay.js'
 import { iperf3, kuboToKubo, libtorrent, nginx } from './support/peers.js'
 
 const FILE = 'model.safetensors'
 const OURS = /^tensorswap/
+/** SHA-256 is slower there, and curl computes none. */
+const IS_INTEL = /Intel/.test(cpus()[0].model)
 
-function getter(bench, ticket, { host, flags = [], env } = {}) {
-  return (out) => seconds(() => run(bench.peerCommand(['get', ticket, '-o', out, ...flags], host), { env }))
+const under = (node, command) => command.map((word) => (word === process.execPath ? (node ?? word) : word))
+
+function getter(bench, ticket, { host, flags = [], env, node } = {}) {
+  return (out) =>
+    seconds(() => run(under(node, bench.peerCommand(['get', ticket, '-o', out, ...flags], host)), { env }))
 }
 
 function curler(curl, { hash, sync }) {
@@ -37,7 +44,7 @@ export async function disk(bench) {
   }
   const chart = { name: 'disk', title: '2 GiB on loopback, to a synced file', ours: OURS }
   const [ours, hashed, bare, torrent4, torrent16, kubo] = await bench.takeTurns(contestants, { chart })
-  bench.target('2 GiB to a synced file, time over curl with sync and no hash', ours / bare, { atMost: 0.9 })
+  bench.target('2 GiB to a synced file, time over curl with sync and no hash', ours / bare, { atMost: 0.85 })
   bench.target('2 GiB to a synced file, time over libtorrent', ours / Math.min(torrent4, torrent16), { atMost: 1 })
   bench.target('2 GiB to a synced file, time over curl with hash and sync', ours / hashed, { atMost: 0.9 })
   bench.target('2 GiB to a synced file, speed over Kubo', kubo / ours, { atLeast: 3 })
@@ -52,12 +59,13 @@ export async function tmpfs(bench) {
     'tensorswap get': getter(bench, ticket),
     'curl, openssl dgst': curler(curl, { hash: true }),
     curl: curler(curl, {}),
+    'tensorswap get, on Node 24': getter(bench, ticket, { node: NODE_24 }),
     'tensorswap get, without the addon': getter(bench, ticket, { env: { TENSORSWAP_NATIVE: '0' } }),
     'tensorswap get --no-lanes': getter(bench, ticket, { flags: ['--no-lanes'] }),
   }
   const chart = { name: 'tmpfs', title: '2 GiB on loopback, to tmpfs', ours: OURS }
   const [ours, hashed, bare] = await bench.takeTurns(contestants, { under: '/dev/shm', chart })
-  bench.target('2 GiB to tmpfs, time over curl with no hash', ours / bare, { atMost: 1 })
+  bench.target('2 GiB to tmpfs, time over curl with no hash', ours / bare, { atMost: IS_INTEL ? 1 : 0.85 })
   bench.target('2 GiB to tmpfs, time over curl with hash', ours / hashed, { atMost: 0.8 })
 }
 
@@ -117,9 +125,9 @@ export async function memory(bench) {
     const get = bench.peerCommand(['get', ticket, '-o', join(dir, 'out')])
     const { stderr, events } = await run(['/usr/bin/time', '-f', '%M', ...get])
     bench.note(`get of ${gib} GiB`, events.at(-1).seconds, 's')
-    bench.target(`${gib} GiB, the sharer's peak resident MiB`, peakMib(child), { atMost: 400 })
+    bench.target(`${gib} GiB, the sharer's peak resident MiB`, peakMib(child), { atMost: 200 })
     bench.target(`${gib} GiB, the fetcher's peak resident MiB`, Number(stderr.trim().split('\n').at(-1)) / 1024, {
-      atMost: 400,
+      atMost: 200,
     })
     await child.kill('SIGTERM')
     rmSync(dir, { recursive: true })

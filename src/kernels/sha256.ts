@@ -18,14 +18,4 @@ export const hashBlocksPortable: HashKernel = (lengths, digests, ...batches) => 
 /** How many whole blocks to hash in one call, for the best rate on this processor. */
 export const HASH_WAYS = addon?.hashWays ?? 1
 
-/** How many hashes could run side by side on these blocks, if a kernel had no limit. */
-export function waysOf(lengths: Iterable<number>): number {
-  let [total, longest] = [0, 1]
-  for (const length of lengths) {
-    total += length
-    longest = Math.max(longest, length)
-  }
-  return total / longest
-}
-
 export const hashBlocks: HashKernel = addon?.hashBlocks ?? hashBlocksPortable

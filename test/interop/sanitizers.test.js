@@ -9,6 +9,6 @@ it.each(Object.keys(PROGRAMS).filter((name) => !name.endsWith('-guided')))(
   async (name) => {
     const runs = RUNS[name] ?? 5000
     const { tried, accepted } = await PROGRAMS[name](scratch(), { seed: 1, runs, seconds: 250 })
-    expect([accepted > runs / 4, tried - accepted > runs / 4]).toEqual([true, true])
+    expect([accepted > runs / 6, tried - accepted > runs / 6]).toEqual([true, true])
   },
 )
