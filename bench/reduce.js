@@ -4,12 +4,12 @@ import { PYTHON } from '../test/support/tools.js'
 import { GIB, MIB, median } from './support/bench.js'
 import { etcd, freePort } from './support/peers.js'
 
-const LOOPBACK = { address: '127.0.0.1', prefix: [], device: 'lo' }
-const ELEMENTS = (32 * MIB) / 4
+export const LOOPBACK = { address: '127.0.0.1', prefix: [], device: 'lo' }
+export const ELEMENTS = (32 * MIB) / 4
 const pathOf = (name) => fileURLToPath(new URL(name, import.meta.url))
 
 /** The slowest worker's time in each round, as a median over all but the first third, which warm up. */
-async function timeOf(workers) {
+export async function timeOf(workers) {
   const all = await Promise.all(workers.map((worker) => worker.event('times')))
   await Promise.all(workers.map((worker) => worker.succeeded()))
   const slowest = all[0].times.map((_, round) => Math.max(...all.map(({ times }) => times[round])))
@@ -30,7 +30,7 @@ export function ours(bench, hosts, job) {
   return async () => timeOf(await startOurs(bench, hosts, job))
 }
 
-function gloo(bench, hosts, { elements, rounds }) {
+export function gloo(bench, hosts, { elements, rounds }) {
   return async () => {
     const store = `${hosts[0].address}:${await freePort()}`
     const start = ({ prefix, device = 'eth0' }, rank) =>
@@ -66,9 +66,9 @@ export async function reduce(bench) {
       unit: 'ms',
       chart: count === 4 ? chart : undefined,
     })
-    bench.target(`${count} workers at 1 Gbit/s, exact, time over Gloo`, exact / theirs, { atMost: 1.15 })
-    bench.target(`${count} workers at 1 Gbit/s, bf16, speed over Gloo`, theirs / bf16, { atLeast: 1.6 })
-    bench.target(`${count} workers at 1 Gbit/s, int8, speed over Gloo`, theirs / int8, { atLeast: 2.5 })
+    bench.target(`${count} workers at 1 Gbit/s, exact, speed over Gloo`, theirs / exact, { atLeast: 0.95 })
+    bench.target(`${count} workers at 1 Gbit/s, bf16, speed over Gloo`, theirs / bf16, { atLeast: 1.8 })
+    bench.target(`${count} workers at 1 Gbit/s, int8, speed over Gloo`, theirs / int8, { atLeast: 2.8 })
   }
 }
 

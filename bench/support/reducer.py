@@ -1,4 +1,4 @@
-"""Times all_reduce as reducer.js times allReduce: a tiny round lines the workers up before each one that counts."""
+"""Times all_reduce as gloo.py times Gloo: a tiny round lines the workers up before each one that counts."""
 
 import json
 import sys
@@ -9,10 +9,12 @@ import torch
 
 ticket, address, elements, rounds = sys.argv[1:]
 torch.set_num_threads(1)  # as torchrun does
-w, tiny = torch.randn(int(elements)), torch.zeros(1)
+values, tiny = torch.randn(int(elements)), torch.zeros(1)
+w = values.clone()
 times = []
 with ts.join(ticket, listen=[f"{address}:0"], lane_port=0) as group:
     for _ in range(int(rounds)):
+        w.copy_(values)
         group.all_reduce(tiny)
         started_at = time.perf_counter()
         group.all_reduce(w)
