@@ -38,6 +38,9 @@ def allreduce_hook(group: Group, bucket: GradBucket) -> torch.futures.Future[tor
         ddp.register_comm_hook(ts.join(ticket), ts.allreduce_hook)
     """
     buffer = bucket.buffer()
+    if buffer.is_cuda:
+        # A bucket may be held back, and read in the hook of a later one, which may run on another stream.
+        torch.cuda.current_stream(buffer.device).synchronize()
     own = Bucket(buffer, bucket.parameters())
     settled: torch.futures.Future[None] = torch.futures.Future(devices=[buffer.device] if buffer.is_cuda else None)
     # DDP would take an exception that is set on a future for its value. One raised in `then` reaches backward().
