@@ -3,9 +3,10 @@ import type { Summary } from '../collective/summary.js'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { allocate } from '../kernels/memory.js'
 import type * as api from './api.js'
+import { isLendable, Loans } from './loans.js'
 import type { Membership } from './membership.js'
 import { checkFit, type FlatState, flattenState, noteOf, receivedState, summaryOf } from './state.js'
-import { byName, type FlatTensor, flattenTensors, isLendable, Loans, namedOf, targetsOf } from './tensors.js'
+import { byName, type FlatTensor, flattenTensors, namedOf, targetsOf } from './tensors.js'
 import type { Failure, Outcome, ReduceCall, StateRequest } from './thread-messages.js'
 
 const REDUCIBLE = ['F32', 'F16', 'BF16']
@@ -61,13 +62,17 @@ function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.Nam
   const targets = into === undefined ? undefined : targetsOf(flats, flattenTensors(into))
   const sorted = flats.toSorted(byName)
   const unlent: FlatTensor[] = []
-  const inputs = sorted.map((flat) => loans.lend(flat))
-  const outputs = sorted.map((flat) => {
-    // Made here, since V8 frees an array that has come from another thread only in a full collection.
-    const target = targets?.get(flat.name) ?? (isLendable(flat.data) ? allocate(flat.data.length) : undefined)
-    if (target === undefined || !isLendable(target)) return void unlent.push(flat)
+  const inputs = loans.lendTensors(sorted)
+  // Made here, since V8 frees an array that has come from another thread only in a full collection.
+  const arrays = sorted.map(
+    ({ name, data }) => targets?.get(name) ?? (isLendable(data) ? allocate(data.length) : undefined),
+  )
+  const ranges = loans.lendRanges(arrays.filter((array) => array !== undefined))
+  const outputs = sorted.map((flat, index) => {
+    const target = arrays[index]
+    if (target === undefined || !ranges.has(target)) return void unlent.push(flat)
     flat.data = target
-    return loans.token(target)
+    return ranges.get(target)
   })
   const resultsOf = (fresh: Uint8Array[]): api.NamedTensors => {
     for (const [index, flat] of unlent.entries()) {
@@ -170,7 +175,7 @@ export class JoinedGroup implements api.Group {
       if (type === 'needSummary') return port.post({ type: 'summarize', id, summary: await summary() })
       const own = await ownState()
       if (isSettled) return
-      const state = { metadata: noteOf(own), tensors: own.flats.map((flat) => loans.lend(flat)) }
+      const state = { metadata: noteOf(own), tensors: loans.lendTensors(own.flats) }
       port.post({ type: 'supplyState', id, state }, loans.moved.splice(0))
     }
     const onRequest = (request: StateRequest): void =>

@@ -1,11 +1,9 @@
-// Checks the caller's named tensors, lends them to the group thread, and gives results back in the same forms.
+// Checks the caller's named tensors, and gives results back in the same forms.
 
 import { badArgument } from '../arguments.js'
 import { grouped, TensorSwapError } from '../errors.js'
-import { addon } from '../kernels/addon.js'
 import { dtypeBits } from '../safetensors/dtypes.js'
 import type { GroupTensor, NamedTensors } from './api.js'
-import type { LentTensor } from './thread-messages.js'
 
 type ViewMaker = new (buffer: ArrayBufferLike) => ArrayBufferView
 
@@ -23,8 +21,6 @@ const DTYPES: Record<string, string> = {
   Uint32Array: 'U32',
   BigUint64Array: 'U64',
 }
-/** Under this, a copy costs less than a loan. */
-const MIN_LOAN_BYTES = 16 * 1024
 
 /** How a tensor was given: the class of its typed array, and whether that came bare or as `{ dtype, shape, data }`. */
 export interface Form {
@@ -123,35 +119,4 @@ export function targetsOf(inputs: FlatTensor[], into: FlatTensor[]): Map<string,
     }
   }
   return new Map(into.map(({ name, data }) => [name, data]))
-}
-
-/** Memory that its owner can shrink is not lent. */
-export function isLendable({ length, buffer }: Uint8Array): boolean {
-  return addon !== undefined && length >= MIN_LOAN_BYTES && !(buffer as { resizable?: boolean }).resizable
-}
-
-/** Bytes that the group thread may use until `takeBack`. It keeps them alive meanwhile. */
-export class Loans {
-  /** Copies, whose buffers go to the thread. */
-  readonly moved: Uint8Array[] = []
-  readonly #lent = new Map<number, Uint8Array>()
-
-  lend({ name, dtype, shape, data }: Omit<FlatTensor, 'form'>): LentTensor {
-    if (isLendable(data)) return { name, dtype, shape, data: this.token(data) }
-    const copy = new Uint8Array(data)
-    this.moved.push(copy)
-    return { name, dtype, shape, data: copy }
-  }
-
-  /** It needs the addon. */
-  token(data: Uint8Array): number {
-    const token = addon?.lend(data) as number
-    this.#lent.set(token, data)
-    return token
-  }
-
-  takeBack(): void {
-    for (const token of this.#lent.keys()) addon?.takeBack(token)
-    this.#lent.clear()
-  }
 }

@@ -5,8 +5,11 @@ import type { ErrorCode } from '../errors.js'
 import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
 import type { TcpAddress } from './exit-watch.js'
 
-/** Bytes for the other thread: the addon's token for memory that it reads in place, or else a copy. */
-export type Loan = number | Uint8Array
+/** A range of the memory that the addon has lent under a token. */
+export type LentRange = [token: number, at: number, length: number]
+
+/** Bytes for the other thread: memory that it reads in place, or else a copy. */
+export type Loan = LentRange | Uint8Array
 
 export interface LentTensor {
   name: string
@@ -21,7 +24,7 @@ export interface Failure {
 }
 
 export interface WorkerOptions
-  extends Omit<member.MemberOptions, 'roundTripMs' | 'frames' | 'actions' | 'chunkElements'> {
+  extends Omit<member.MemberOptions, 'roundTripMs' | 'poolFor' | 'frames' | 'actions' | 'chunkElements'> {
   /** The id of a role in this same thread, an etcd cluster, or the name of the peer that a link will lead to. */
   coordinator: { hosted: number } | { urls: string[]; prefix: string } | { name: string }
 }
@@ -29,7 +32,7 @@ export interface WorkerOptions
 export interface ReduceCall extends Omit<member.ReduceCall, 'inputs' | 'outputs'> {
   inputs: LentTensor[]
   /** The loan that each result goes into. Those with none are new arrays, which come with the outcome. */
-  outputs: (number | undefined)[]
+  outputs: (LentRange | undefined)[]
 }
 
 /** What a link leads to: the seat of a worker, or undefined for the coordinator. */

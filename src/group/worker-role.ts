@@ -6,42 +6,18 @@ import type { MemberActions } from '../collective/member-types.js'
 import type { Operand } from '../collective/reduction.js'
 import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
-import { addon } from '../kernels/addon.js'
 import { allocate } from '../kernels/memory.js'
 import { CoordinatorRole } from './coordinator-role.js'
 import { etcdCoordinator } from './etcd/coordinator.js'
 import type { Link, LinkHandler } from './link.js'
+import { Borrowings } from './loans.js'
 import type { Emit, Role } from './role.js'
-import type {
-  Failure,
-  LentTensor,
-  LinkTarget,
-  Loan,
-  ReduceCall,
-  RoleCommand,
-  WorkerOptions,
-} from './thread-messages.js'
+import type { Failure, LentTensor, LinkTarget, ReduceCall, RoleCommand, WorkerOptions } from './thread-messages.js'
 
 /** The memory that a call uses until it settles. */
-class CallMemory {
+class CallMemory extends Borrowings {
   /** Results for which the caller lent no array. They move to the main thread with the outcome. */
   readonly fresh: Uint8Array[] = []
-  readonly #borrowed: Uint8Array[] = []
-
-  bytesOf(loan: Loan): Uint8Array {
-    if (typeof loan !== 'number') return loan
-    const view = addon?.borrow(loan) as Uint8Array
-    this.#borrowed.push(view)
-    return view
-  }
-
-  tensorOf(tensor: LentTensor): LentTensor & { data: Uint8Array } {
-    return { ...tensor, data: this.bytesOf(tensor.data) }
-  }
-
-  giveBack(): void {
-    for (const view of this.#borrowed) addon?.giveBack(view)
-  }
 }
 
 function failureOf({ code, message }: TensorSwapError): Failure {
@@ -114,8 +90,8 @@ export class WorkerRole implements Role {
     const held = new CallMemory()
     this.#calls.set(id, held)
     const inputs = call.inputs.map((input) => held.tensorOf(input)) as Operand[]
-    const outputs = call.outputs.map((token, index) => {
-      if (token !== undefined) return held.bytesOf(token)
+    const outputs = call.outputs.map((range, index) => {
+      if (range !== undefined) return held.bytesOf(range)
       held.fresh.push(allocate(inputs[index].data.length))
       return held.fresh[held.fresh.length - 1]
     })

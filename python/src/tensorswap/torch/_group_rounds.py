@@ -55,6 +55,12 @@ class RoundOptions:
         return {**vars(self), "weight": weight}
 
 
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    if tensor.is_contiguous():
+        return False
+    return any(size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
 def _describe(name: object, tensor: object) -> dict[str, Any]:
     """A tensor's name, dtype and shape. One that could not take a result is refused now, before the round starts."""
     if not isinstance(name, str):
@@ -67,9 +73,7 @@ def _describe(name: object, tensor: object) -> dict[str, Any]:
         problem = found
     elif tensor.layout != torch.strided:
         problem = "is sparse, and all_reduce takes only dense data"
-    elif tensor.numel() and any(
-        size > 1 and step == 0 for size, step in zip(tensor.shape, tensor.stride(), strict=True)
-    ):
+    elif _is_expanded(tensor):
         problem = "is expanded, so its elements cannot each take a result; clone it"
     else:
         return {"name": name, "dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape)}

@@ -10,6 +10,7 @@ from .._bridge import Bridge
 from .._memory import SharedMemory
 
 _ALIGNMENT_BYTES = 64
+_MAX_CACHED_VIEWS = 16_384
 
 
 class Span(TypedDict):
@@ -33,6 +34,7 @@ class Staging:
         self._bridge = bridge
         self._memory = SharedMemory(bridge, size)
         self._bytes = torch.frombuffer(self._memory.buffer, dtype=torch.uint8)
+        self._views: dict[tuple[int, torch.dtype, torch.Size], torch.Tensor] = {}
         self.handle: int = bridge.call("group.stage", memory=self._memory.handle)["handle"]
 
     def bytes_at(self, span: Span) -> torch.Tensor:
@@ -61,10 +63,17 @@ class Staging:
     def close(self) -> None:
         self._bridge.release(self.handle)
         self._memory.close()
+        self._views.clear()
         self._bytes = torch.empty(0, dtype=torch.uint8)
 
     def _like(self, tensor: torch.Tensor, span: Span) -> torch.Tensor:
-        return self.bytes_at(span).view(tensor.dtype).view(tensor.shape)
+        """A loop makes the same call again and again, and making a view costs more than copying a small tensor."""
+        key = (span["offset"], tensor.dtype, tensor.shape)
+        if (view := self._views.get(key)) is None:
+            if len(self._views) >= _MAX_CACHED_VIEWS:
+                self._views.clear()
+            view = self._views[key] = self.bytes_at(span).view(tensor.dtype).view(tensor.shape)
+        return view
 
 
 class StagingPool:
