@@ -3,6 +3,7 @@ import { DIGEST_BYTES, type Difference, difference } from './description.js'
 import { BEGIN_BYTES, bodyOf, compose, Kind, type ParsedFrame, PHASES, stamp, weightOf } from './envelope.js'
 import { ENVELOPE_BYTES, type Frame, MAX_FRAME_BYTES } from './frame.js'
 import { MAX_ACTIVE_STEPS, MAX_WINDOW_CHUNKS } from './inbox.js'
+import type { JobPool } from './jobs/slice-job.js'
 import type { LinkStates } from './link-states.js'
 import type { MemberOptions, ReduceCall } from './member-types.js'
 import type { Failure, GroupRecord, SeatEntry } from './record.js'
@@ -12,6 +13,7 @@ import type { Residuals } from './residuals.js'
 const MAX_DESCRIPTION_FRAMES = 64
 /** A chunk of 65,536 f32 values, with its framing. */
 const CHUNK_BYTES = 260 * 1024
+const LONG_ROUND_TRIP_MS = 5
 
 /** An `allReduce` or a `syncState` of this worker. */
 export interface StepCall {
@@ -34,6 +36,8 @@ export interface AttemptContext {
   links: LinkStates
   residuals: Residuals
   corrupt(seat: string, reason: string): void
+  /** Runs an event that comes from outside the member, such as the end of a job, in its turn. */
+  handle(event: () => void): void
 }
 
 /** How many chunks of one step each sender may have on their way to an owner, or waiting there. */
@@ -46,7 +50,9 @@ function windowOf({ budgetBytes }: SeatEntry, workers: number): number {
  * different owners drift apart, so that the last of them ends on a link that is half idle.
  */
 function neededWindow(roundTripMs: number, { reduce }: StepCall): number {
-  return Math.ceil((4 + roundTripMs) * { exact: 1, bf16: 1.5, int8: 3 }[reduce?.wire ?? 'exact'])
+  // On a long link a chunk also waits on its lane for lost packets, and for the lanes that carry the chunks before it.
+  const latencyMs = roundTripMs < LONG_ROUND_TRIP_MS ? roundTripMs : 2 * roundTripMs
+  return Math.ceil((4 + latencyMs) * { exact: 1, bf16: 1.5, int8: 3 }[reduce?.wire ?? 'exact'])
 }
 
 /** This member's part in one step, in one epoch. */
@@ -70,7 +76,7 @@ export class StepAttempt {
   readonly #votes = new Set<number>()
   /** By rank, for those whose call differs: the parts of its description that have come so far. */
   readonly #otherDescriptions = new Map<number, Buffer[]>()
-  /** A corrupt chunk has come, so this attempt can never be voted on. */
+  /** A corrupt chunk has come or the attempt was abandoned, so it can never be voted on. */
   #isSpoiled = false
 
   constructor(
@@ -89,6 +95,7 @@ export class StepAttempt {
     this.#step = step
     this.movedAt = now
     this.#weights.set(this.#rank, call.reduce?.weight ?? 0)
+    const pool = call.reduce && context.options.poolFor?.(call.reduce)
     this.#reduction =
       call.reduce &&
       new Reduction({
@@ -102,6 +109,7 @@ export class StepAttempt {
         residuals: context.residuals,
         frames,
         chunkElements,
+        elsewhere: pool && { pool: this.#asEvents(pool), damaged: (rank, error) => this.#spoil(rank, error) },
         send: (ranks, phase, slice, frame) => {
           stamp(frame, { kind: Kind.chunk, phase: PHASES.indexOf(phase), epoch, step, slice })
           this.#send(ranks, frame)
@@ -147,6 +155,8 @@ export class StepAttempt {
   }
 
   abandon(): void {
+    // The end of a job may already be among the member's events, and must not lead to a vote.
+    this.#isSpoiled = true
     this.#reduction?.abandon()
   }
 
@@ -154,10 +164,28 @@ export class StepAttempt {
     try {
       reduction.receive(rank, PHASES[phase], slice, frame)
     } catch (error) {
-      // After the vote the result is complete, so this can only be a corrupt duplicate.
-      if (this.hasVoted) return
-      this.#isSpoiled = true
-      this.#context.corrupt(this.#members[rank].seat, messageOf(error))
+      this.#spoil(rank, error)
+    }
+  }
+
+  #spoil(rank: number, error: unknown): void {
+    // After the vote the result is complete, so this can only be a corrupt duplicate.
+    if (this.hasVoted || this.#isSpoiled) return
+    this.#isSpoiled = true
+    this.#context.corrupt(this.#members[rank].seat, messageOf(error))
+  }
+
+  /** Makes the end of each job an event of the member, since it may be what the vote waits for. */
+  #asEvents(pool: JobPool): JobPool {
+    return {
+      run: (job, done) =>
+        pool.run(job, (outcome) =>
+          this.#context.handle(() => {
+            done(outcome)
+            this.#vote()
+          }),
+        ),
+      cancel: (tickets) => pool.cancel(tickets),
     }
   }
 

@@ -1,7 +1,7 @@
 import { Kind, type ParsedFrame, protocolError } from './envelope.js'
 
 export const MAX_ACTIVE_STEPS = 4
-export const MAX_WINDOW_CHUNKS = 32
+export const MAX_WINDOW_CHUNKS = 96
 
 /** Twice what a sender can have sent before this seat begins: a begin and a window for each active step. */
 const MAX_EARLY_FRAMES = 2 * MAX_ACTIVE_STEPS * (MAX_WINDOW_CHUNKS + 1)

@@ -1,5 +1,6 @@
 import type { TensorSwapError } from '../errors.js'
 import type { Frame, FramePool } from './frame.js'
+import type { JobPool } from './jobs/slice-job.js'
 import type { Operand, ReduceOp, WireMode } from './reduction.js'
 
 export interface MemberOptions {
@@ -20,6 +21,8 @@ export interface MemberOptions {
   budgetBytes: number
   /** The least round trip that a link has shown, if it is known. */
   roundTripMs?(seat: string): number
+  /** Where a round's slices are computed. Without a pool, that is within the member's own calls. */
+  poolFor?(call: ReduceCall): JobPool | undefined
   frames: FramePool
   actions: MemberActions
   /** The same on every member. */

@@ -64,7 +64,7 @@ export class GroupMember implements CoordinatorEvents {
     this.#joining = new Joining(options, this.#links)
     const corrupt = (seat: string, reason: string) => this.#corrupt(seat, reason)
     const residuals = new Residuals(options.budgetBytes)
-    this.#steps = new Steps({ options, links: this.#links, residuals, corrupt })
+    this.#steps = new Steps({ options, links: this.#links, residuals, corrupt, handle: this.#handle.bind(this) })
     this.#supply = new SyncSupply(options, this.#links, this.#steps)
   }
 

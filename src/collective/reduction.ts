@@ -2,9 +2,11 @@ import { TensorSwapError } from '../errors.js'
 import { CHUNK_ELEMENTS } from '../gradient/header.js'
 import { adopt, contribute, reduce, type Tensors } from './arithmetic.js'
 import type { Frame, FramePool } from './frame.js'
+import { RunningJobs } from './jobs/running-jobs.js'
+import type { Checksummed, JobOutcome, JobPool } from './jobs/slice-job.js'
 import { type Operand, planOf, type Slice, type WireMode } from './plan.js'
 import type { Residuals } from './residuals.js'
-import { frameBytesOf, seal, unseal, type Values, valuesIn } from './slice-frame.js'
+import { checksummed, damageError, frameBytesOf, frameChunk, unseal, type Values } from './slice-frame.js'
 
 export type { Operand, WireMode }
 export type ReduceOp = 'sum' | 'mean'
@@ -27,12 +29,25 @@ export interface ReductionOptions {
   /** Takes over one reference. The chunk starts at `ENVELOPE_BYTES`. */
   send(ranks: number[], phase: Phase, slice: number, frame: Frame): void
   chunkElements?: number
+  /** Without it, every slice is computed within the call that makes it due. */
+  elsewhere?: {
+    pool: JobPool
+    /** A job has found a chunk of this rank damaged, after `receive` had returned. The reduction will never be done. */
+    damaged(rank: number, error: TensorSwapError): void
+  }
 }
 
 /** The contributions that have come for a slice of ours. */
 interface Contributions {
+  /** By rank. */
   shares: (Values | undefined)[]
+  /** In the order in which they came. */
   frames: Frame[]
+  senders: number[]
+}
+
+function noContributions(): Contributions {
+  return { shares: [], frames: [], senders: [] }
 }
 
 function protocolError(message: string): TensorSwapError {
@@ -55,6 +70,9 @@ export class Reduction {
   readonly #oldest: number[] = []
   readonly #unsent: number[] = []
   readonly #hasResult: Uint8Array
+  /** By slice: whether the job that gives its result has begun, after which any chunk for it is a duplicate. */
+  readonly #isClosed: Uint8Array
+  readonly #jobs: RunningJobs
   readonly #contributions = new Map<number, Contributions>()
   #missingResults: number
   #missingWeights: number
@@ -75,6 +93,8 @@ export class Reduction {
       if (owner > 0) this.#others.push((rank + owner) % this.#ranks)
     }
     this.#hasResult = new Uint8Array(this.#plan.length)
+    this.#isClosed = new Uint8Array(this.#plan.length)
+    this.#jobs = new RunningJobs(options.elsewhere?.pool)
     this.#missingResults = this.#plan.length
     this.#weights = new Float32Array(this.#ranks).fill(Number.NaN)
     this.#missingWeights = this.#ranks
@@ -83,7 +103,7 @@ export class Reduction {
 
   /** The outputs are whole, every weight is set, and all that others need has been handed to `send`. */
   get isDone(): boolean {
-    return this.#state !== 'new' && this.#missingResults === 0 && this.#missingWeights === 0
+    return this.#state !== 'new' && this.#missingResults === 0 && this.#missingWeights === 0 && this.#jobs.isIdle
   }
 
   /** Sends the first contributions. It needs no other rank's weight. */
@@ -96,7 +116,7 @@ export class Reduction {
       for (const owner of this.#others) if (this.#scatterNext(owner)) hasSent = true
     }
     const { rank } = this.#options
-    if (this.#ranks === 1) for (const slice of this.#plan.keys()) this.#gather(slice, [])
+    if (this.#ranks === 1) this.#gatherAlone()
     else for (let slice = rank; slice < this.#windowEnd(rank); slice += this.#ranks) this.#gatherIfWhole(slice)
   }
 
@@ -119,14 +139,13 @@ export class Reduction {
     try {
       if (this.#state === 'ended') return
       this.#checkRoute(rank, phase, slice)
-      if (this.#hasResult[slice]) return
+      if (this.#isClosed[slice]) return
       if (phase === 'scatter') this.#takeShare(rank, slice, frame)
-      else this.#settle(slice, unseal(frame.bytes, this.#plan, slice, rank))
+      else this.#takeResult(rank, slice, frame)
     } finally {
       frame.release()
     }
     if (phase === 'scatter') this.#gatherIfWhole(slice)
-    else while (this.#scatterNext(rank));
   }
 
   /** Adopts the new residuals. */
@@ -148,6 +167,7 @@ export class Reduction {
   /** Releases its frames, and touches no input or output again. The residuals stay as they were. */
   abandon(): void {
     this.#state = 'ended'
+    this.#jobs.cancel()
     for (const { frames } of this.#contributions.values()) for (const frame of frames) frame.release()
     this.#contributions.clear()
   }
@@ -172,57 +192,91 @@ export class Reduction {
     return Math.min(this.#plan.length, this.#oldest[owner] + this.#options.windows[owner] * this.#ranks)
   }
 
+  #unseal(rank: number, slice: number, { bytes }: Frame): Values {
+    return unseal(bytes, this.#plan, slice, rank, this.#options.elsewhere !== undefined)
+  }
+
   #takeShare(rank: number, slice: number, frame: Frame): void {
-    const received = this.#contributions.get(slice) ?? { shares: [], frames: [] }
+    const received = this.#contributions.get(slice) ?? noContributions()
     if (received.shares[rank]) return
-    received.shares[rank] = unseal(frame.bytes, this.#plan, slice, rank)
+    received.shares[rank] = this.#unseal(rank, slice, frame)
     received.frames.push(frame.retain())
+    received.senders.push(rank)
     this.#contributions.set(slice, received)
   }
 
-  #settle(slice: number, result: Values): void {
-    adopt(this.#tensors, this.#plan[slice], result)
+  #takeResult(rank: number, slice: number, frame: Frame): void {
+    const passes = adopt(this.#tensors, this.#plan[slice], this.#unseal(rank, slice, frame))
+    this.#isClosed[slice] = 1
+    const job = { checks: this.#checksOf([frame]), passes, seal: undefined }
+    this.#jobs.run(job, [frame.retain()], (outcome) => {
+      if (this.#settle(slice, outcome, [frame], [rank])) while (this.#scatterNext(rank));
+    })
+  }
+
+  /** The checksums that `#unseal` has left to a job. */
+  #checksOf(frames: Frame[]): Checksummed[] {
+    return this.#options.elsewhere ? frames.map(({ bytes }) => checksummed(bytes)) : []
+  }
+
+  /** Counts the result that a job has adopted, unless one of the frames that it read was damaged. */
+  #settle(slice: number, { damage, nonFinite }: JobOutcome, frames: Frame[], senders: number[]): boolean {
+    if (damage) {
+      const rank = senders[damage.check]
+      this.#options.elsewhere?.damaged(rank, damageError(frames[damage.check].bytes, slice, rank, damage.found))
+      return false
+    }
+    const { drafts } = this.#tensors
+    const { segments } = this.#plan[slice]
+    // A job's passes go through the segments once, or twice if it reduces them too.
+    if (drafts) for (const pass of nonFinite) drafts[segments[pass % segments.length].tensor].isSpoiled = true
     this.#hasResult[slice] = 1
     this.#missingResults--
     const owner = slice % this.#ranks
     while (this.#hasResult[this.#oldest[owner]]) this.#oldest[owner] += this.#ranks
+    return true
   }
 
   #scatterNext(owner: number): boolean {
     const slice = this.#unsent[owner]
     if (this.#state !== 'running' || slice >= this.#windowEnd(owner)) return false
-    const { frames, rank } = this.#options
+    const { frames, rank, send } = this.#options
     const layout = this.#plan[slice]
     const frame = frames.take(frameBytesOf(layout))
-    contribute(this.#tensors, layout, this.#weights[rank], valuesIn(frame.bytes, layout))
-    seal(frame.bytes, this.#plan, slice)
+    const passes = contribute(this.#tensors, layout, this.#weights[rank], frameChunk(frame.bytes, this.#plan, slice))
     this.#unsent[owner] += this.#ranks
-    this.#options.send([owner], 'scatter', slice, frame)
+    const job = { checks: [], passes, seal: checksummed(frame.bytes) }
+    this.#jobs.run(job, [frame], () => send([owner], 'scatter', slice, frame.retain()))
     return true
   }
 
   #gatherIfWhole(slice: number): void {
     const received = this.#contributions.get(slice)
-    if (received?.frames.length === this.#others.length) this.#gather(slice, received.shares)
+    if (received?.frames.length === this.#others.length) this.#gather(slice, received)
   }
 
-  #gather(slice: number, shares: Contributions['shares']): void {
+  #gather(slice: number, { shares, frames, senders }: Contributions): void {
     if (this.#state !== 'running') return
-    const { frames, op } = this.#options
+    const { op, send } = this.#options
     // With no weight at all there is nothing to average, and the result is zeros.
     const divisor = op === 'mean' ? this.#weights.reduce((sum, weight) => sum + weight) || 1 : 1
     const layout = this.#plan[slice]
-    const frame = frames.take(frameBytesOf(layout))
-    const result = valuesIn(frame.bytes, layout)
-    reduce(this.#tensors, layout, shares, this.#weights, divisor, result)
-    for (const share of this.#contributions.get(slice)?.frames ?? []) share.release()
+    const frame = this.#options.frames.take(frameBytesOf(layout))
+    const result = frameChunk(frame.bytes, this.#plan, slice)
+    const summing = reduce(this.#tensors, layout, shares, this.#weights, divisor, result)
+    const passes = summing.concat(adopt(this.#tensors, layout, result))
+    const seal = this.#ranks > 1 ? checksummed(frame.bytes) : undefined
     this.#contributions.delete(slice)
-    this.#settle(slice, result)
-    if (this.#ranks === 1) {
-      frame.release()
-      return
-    }
-    seal(frame.bytes, this.#plan, slice)
-    this.#options.send([...this.#others], 'gather', slice, frame)
+    this.#isClosed[slice] = 1
+    this.#jobs.run({ checks: this.#checksOf(frames), passes, seal }, [...frames, frame], (outcome) => {
+      if (!this.#settle(slice, outcome, frames, senders)) return
+      if (seal) send([...this.#others], 'gather', slice, frame.retain())
+      else if (this.#options.elsewhere) this.#gatherAlone()
+    })
+  }
+
+  /** A rank with no others keeps to its window too, so that a pool never holds a frame for every slice. */
+  #gatherAlone(): void {
+    while (this.#unsent[0] < this.#windowEnd(0)) this.#gather(this.#unsent[0]++, noContributions())
   }
 }

@@ -130,6 +130,7 @@ export function simulate(seed) {
     latencyMs: pick(random, [0.2, 2, 10]),
     budgetBytes: pick(random, [0, 2 ** 23, 2 ** 28]),
     repeats: pick(random, [0, 0.1]),
+    hasThreads: seededRandom(`threads ${seed}`)() < 0.5,
   })
   const run = { world, schedule: scheduleOf(random), startsWithSync: random() < 0.7, seen: new Set(), struck: [] }
   let arrivals = 0

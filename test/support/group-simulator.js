@@ -2,6 +2,7 @@ import { remoteCoordinator, serveCoordinator } from '../../dist/collective/coord
 import { EmbeddedCoordinator } from '../../dist/collective/embedded.js'
 import { Kind, PHASES } from '../../dist/collective/envelope.js'
 import { ENVELOPE_BYTES, FramePool } from '../../dist/collective/frame.js'
+import { runJob } from '../../dist/collective/jobs/slice-job.js'
 import { GroupMember } from '../../dist/collective/member.js'
 import { NO_GROUP, parseRecord } from '../../dist/collective/record.js'
 import { Clock, connection, Host, TICK_MS } from './group-simulator-network.js'
@@ -23,8 +24,11 @@ export class World {
   onPhase = () => {}
   #cuts = new Map()
 
-  /** With `hasLeases`, a seat stays present for the timeout after its process has died, as on etcd. */
-  constructor({ seed = 1, latencyMs = 2, hasLeases = false, repeats = 0, ...options } = {}) {
+  /**
+   * With `hasLeases`, a seat stays present for the timeout after its process has died, as on etcd.
+   * With `hasThreads`, slices are computed later and in any order.
+   */
+  constructor({ seed = 1, latencyMs = 2, hasLeases = false, repeats = 0, hasThreads = false, ...options } = {}) {
     this.random = seededRandom(seed)
     this.options = {
       minWorkers: 1,
@@ -34,7 +38,7 @@ export class World {
       ...TIMES,
       ...options,
     }
-    Object.assign(this, { latencyMs, hasLeases, repeats, timeoutMs: this.options.timeoutMs })
+    Object.assign(this, { latencyMs, hasLeases, repeats, hasThreads, timeoutMs: this.options.timeoutMs })
     this.host = new Host(this.clock, 0)
     this.coordinator = new EmbeddedCoordinator((work) => this.clock.after(0, () => this.host.do(work)))
     this.coordinator.attach('observer', { present() {}, record: (_, text) => this.#observe(parseRecord(text)) })
@@ -96,6 +100,23 @@ function bytesOf(frame) {
   return bytes
 }
 
+/** A pool of threads, whose jobs each run at a moment of their own. */
+function poolOf(world, host) {
+  const waiting = new Set()
+  let lastTicket = 0
+  return {
+    run(job, done) {
+      const ticket = ++lastTicket
+      waiting.add(ticket)
+      world.clock.after(world.latency(), () => host.do(() => waiting.delete(ticket) && done(runJob(job))))
+      return ticket
+    },
+    cancel(tickets) {
+      for (const ticket of tickets) waiting.delete(ticket)
+    },
+  }
+}
+
 /** A member, with what a real worker puts around it. Calls return an object that gets `outcome` when they settle. */
 class Worker extends Host {
   hasJoined = false
@@ -147,12 +168,14 @@ class Worker extends Host {
       ended: (error) => this.do(() => this.#end(error)),
     }
     const { frames } = world
+    const pool = world.hasThreads ? poolOf(world, this) : undefined
     this.member = new GroupMember({
       ...world.options,
       seat: this.seat,
       peerId,
       contact: '',
       frames,
+      poolFor: () => pool,
       actions,
       ...options,
     })

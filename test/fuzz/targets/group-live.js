@@ -8,9 +8,10 @@ import { remoteCoordinator } from '../../../dist/collective/coordinator-link.js'
 import { describe, digestOf } from '../../../dist/collective/description.js'
 import { compose, Kind } from '../../../dist/collective/envelope.js'
 import { ENVELOPE_BYTES, FramePool } from '../../../dist/collective/frame.js'
+import { runJob } from '../../../dist/collective/jobs/slice-job.js'
 import { planOf } from '../../../dist/collective/plan.js'
 import { admit, enrol, parseRecord } from '../../../dist/collective/record.js'
-import { frameBytesOf, seal } from '../../../dist/collective/slice-frame.js'
+import { checksummed, frameBytesOf, frameChunk } from '../../../dist/collective/slice-frame.js'
 import { TensorSwapError } from '../../../dist/errors.js'
 import { Link } from '../../../dist/group/link.js'
 import { Host } from '../../../dist/host/host.js'
@@ -152,7 +153,8 @@ function roundSeeds() {
   const other = { ...call, op: 'mean' }
   const plan = planOf([W], 'exact', 2, 65_536)
   const chunk = Buffer.alloc(frameBytesOf(plan[0]))
-  seal(chunk, plan, 0)
+  frameChunk(chunk, plan, 0)
+  runJob({ checks: [], passes: [], seal: checksummed(chunk) })
   const accusations = [{ by: ROGUE.seat, of: 'gone', reason: 'silent' }]
   return [
     [begin(call), letter({ kind: Kind.chunk }, chunk.subarray(ENVELOPE_BYTES)), letter({ kind: Kind.vote })],

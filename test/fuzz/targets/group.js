@@ -13,9 +13,10 @@ import {
   stamp,
 } from '../../../dist/collective/envelope.js'
 import { FramePool } from '../../../dist/collective/frame.js'
+import { runJob } from '../../../dist/collective/jobs/slice-job.js'
 import { planOf } from '../../../dist/collective/plan.js'
 import * as records from '../../../dist/collective/record.js'
-import { frameBytesOf, seal, unseal } from '../../../dist/collective/slice-frame.js'
+import { checksummed, frameBytesOf, frameChunk, unseal } from '../../../dist/collective/slice-frame.js'
 import { Reception } from '../../../dist/collective/state-transfer.js'
 import { readValues } from '../../../dist/gradient/arrow-file.js'
 import { GradientStreamSession } from '../../../dist/gradient/index.js'
@@ -69,7 +70,8 @@ export const GROUP = {
   'slice-frame'() {
     const plan = planOf([{ dtype: 'F32', data: Buffer.from(VALUES.buffer) }], 'exact', 2, 65_536)
     const seed = Buffer.alloc(frameBytesOf(plan[0]))
-    seal(seed, plan, 0)
+    frameChunk(seed, plan, 0)
+    runJob({ checks: [], passes: [], seal: checksummed(seed) })
     return {
       seeds: [seed],
       mutate: resealed(24),
