@@ -64,6 +64,9 @@ if (unknown !== undefined) {
   process.exit(2)
 }
 
+// Node parses the whole of this file at every start, and no benchmark has a use for it.
+delete process.env.NODE_EXTRA_CA_CERTS
+
 console.log(`${cpus().length} cores of ${cpus()[0].model}, Node ${process.version}`)
 const charts = values.draw ? fileURLToPath(new URL('../docs/charts', import.meta.url)) : undefined
 const bench = new Bench(mkdtempSync(join(tmpdir(), 'tensorswap-bench-')), charts)

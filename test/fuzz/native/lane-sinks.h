@@ -1,6 +1,7 @@
 // Sinks for a lane's readers that check all that they are given. Their buffers are of exactly the promised size.
 #pragma once
 
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>

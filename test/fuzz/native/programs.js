@@ -1,6 +1,6 @@
 // The native targets. Each builds a program under the sanitizers in `dir`, runs it, and resolves to its counts.
 import { execFile } from 'node:child_process'
-import { mkdirSync, readdirSync, writeFileSync } from 'node:fs'
+import { mkdirSync, readdirSync, readFileSync, writeFileSync } from 'node:fs'
 import { createRequire } from 'node:module'
 import { dirname, join } from 'node:path'
 import { fileURLToPath } from 'node:url'
@@ -11,8 +11,6 @@ import { seededBytes } from '../../support/random.js'
 const pathOf = (name) => fileURLToPath(new URL(name, import.meta.url))
 const NATIVE = pathOf('../../../native')
 const CODEC = ['delta', 'float-codec', 'huffman'].map((name) => join(NATIVE, `${name}.cc`))
-/** These define the same names as each other, for different instruction sets, so each is a unit of its own. */
-const FLOATS = ['avx2', 'avx512', 'neon'].map((name) => join(NATIVE, `floats-${name}.cc`))
 const HASHES = readdirSync(NATIVE)
   .filter((name) => /^(cpu|sha256(?!-binding).*)\.cc$/.test(name))
   .map((name) => join(NATIVE, name))
@@ -40,10 +38,13 @@ async function lane(flags, dir, { seed, runs, seconds }) {
 }
 
 async function wholeAddon(dir, { seed, runs, seconds }) {
-  // In one unit, Node's headers are compiled once.
-  const bindings = readdirSync(NATIVE)
+  const sources = readdirSync(NATIVE)
+    .filter((name) => name.endsWith('.cc'))
     .map((name) => join(NATIVE, name))
-    .filter((path) => path.endsWith('.cc') && !CODEC.includes(path) && !FLOATS.includes(path))
+  // Node's C++ headers take long to compile, so their users share a unit. The headers of system.cc clash with libuv's.
+  const isBinding = (path) => /#include "(addon|uncounted)\.h"/.test(readFileSync(path, 'utf8'))
+  const bindings = sources.filter((path) => isBinding(path) && !path.endsWith('system.cc'))
+  const others = sources.filter((path) => !bindings.includes(path))
   const [unit, built] = [join(dir, 'bindings.cc'), join(dir, 'sanitized.node')]
   writeFileSync(unit, bindings.map((path) => `#include "${path}"\n`).join(''))
   const headers = [
@@ -58,7 +59,7 @@ async function wholeAddon(dir, { seed, runs, seconds }) {
     '-DNAPI_CPP_EXCEPTIONS',
     '-DNODE_API_SWALLOW_UNTHROWABLE_EXCEPTIONS',
   ]
-  await run(['g++', ...FLAGS, ...flags, ...headers.map((path) => `-I${path}`), unit, ...CODEC, ...FLOATS, '-o', built])
+  await run(['g++', ...FLAGS, ...flags, ...headers.map((path) => `-I${path}`), unit, ...others, '-o', built])
   const runtimes = await Promise.all(['asan', 'stdc++'].map((name) => run(['g++', `-print-file-name=lib${name}.so`])))
   const env = { LD_PRELOAD: runtimes.map(({ stdout }) => stdout.trim()).join(' ') }
   // Node's own handler of faults would keep the sanitizer from reporting them.
