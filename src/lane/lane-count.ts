@@ -9,6 +9,8 @@ const SLOW = { lanes: 16, laneBytesPerMs: 4000 }
 const BUSY_LANE_BYTES_PER_MS = 150_000
 /** This much in flight nears the limit of one TCP connection's buffers. */
 const FULL_PIPE_BYTES = 1.5 * 2 ** 20
+/** This much that waits in a socket is a backlog, however large its window. */
+const BACKLOG_BYTES = 256 * 1024
 /** On a shorter path TCP recovers from a loss too quickly for more lanes to matter. */
 const LONG_PATH_MS = 2
 /** Each decision rests on this much time in which the lanes had bytes waiting. */
@@ -32,7 +34,9 @@ export interface LaneReading {
 const newPeriod = () => ({ ms: 0, bytes: 0, laneMs: 0, limitedLaneMs: 0, queueRatioLaneMs: 0 })
 
 const isPipeFull = (tcp: TcpState): boolean => tcp.inFlightBytes >= FULL_PIPE_BYTES
-const isBacklogged = (tcp: TcpState): boolean => tcp.unsentBytes > 0 || isPipeFull(tcp)
+/** A sender that paces itself leaves a few bytes waiting too, but never a whole window. */
+const isBacklogged = (tcp: TcpState): boolean =>
+  tcp.unsentBytes >= Math.min(tcp.windowBytes, BACKLOG_BYTES) || isPipeFull(tcp)
 
 /** BBR paces its packets and leaves half its window unused, and a slow receiver leaves more. */
 function isWindowLimited(tcp: TcpState): boolean {
@@ -42,7 +46,7 @@ function isWindowLimited(tcp: TcpState): boolean {
 /**
  * Lanes are added for two reasons. A lane that takes much of a core gets a twin on another thread. Lanes that wait for
  * their TCP windows while the path has no queue are multiplied, as a trial. Bytes that the sender itself holds back, as
- * under an upload limit, never wait in a socket, and so cause no trial.
+ * under an upload limit, do not pile up in a socket, and so cause no trial.
  */
 export class LaneCount {
   wanted = 1
