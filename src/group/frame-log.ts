@@ -37,7 +37,7 @@ export class FrameLog<Path> {
   }
 
   /** The oldest frame that waits for a connection, if the other end has room for it or no answer can come any more. */
-  takeWaiting(isLastChance: boolean): LoggedFrame<Path> | undefined {
+  nextWaiting(isLastChance: boolean): LoggedFrame<Path> | undefined {
     let index = Math.max(0, this.#firstWaiting - this.first)
     while (this.#entries[index]?.path !== undefined) index++
     this.#firstWaiting = this.first + index

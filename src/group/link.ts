@@ -9,7 +9,7 @@ import { FrameConnection, type Pipe } from './frame-connection.js'
 import { FrameLog } from './frame-log.js'
 import { FrameOrder } from './frame-order.js'
 import { type Control, decodeControl, encodeControl, isControl } from './link-control.js'
-import { type Stripe, soonestOf } from './link-stripes.js'
+import { type Stripe, Striping } from './link-stripes.js'
 
 const PINGS_PER_TIMEOUT = 8
 const PING_MS = { least: 50, most: 1000 }
@@ -79,7 +79,7 @@ export class Link {
   readonly #paths = new Set<Path>()
   /** Oldest first. Frames are received on all of them, and sent on as many as `#laneCount` wants. */
   #openPaths: Path[] = []
-  #lastPath: Path | undefined
+  readonly #striping = new Striping<Path>()
   readonly #laneCount: LaneCount
   #widened = { count: 1, agoMs: 0 }
   readonly #log = new FrameLog<Path>()
@@ -177,6 +177,7 @@ export class Link {
     this.#setStalled(isStalled || this.#openPaths.length === 0)
     if (this.#unacknowledged.frames > 0) this.#acknowledge()
     this.#countLanes(elapsedMs)
+    this.#sendWaiting()
     this.#exitWatch?.tick(elapsedMs)
   }
 
@@ -191,6 +192,10 @@ export class Link {
     this.#log.clear()
     this.#order.clear()
     this.#handler.closed(reason)
+  }
+
+  get #knownRoundTripMs(): number {
+    return Number.isFinite(this.roundTripMs) ? this.roundTripMs : 0
   }
 
   #receive(path: Path, frame: Frame): void {
@@ -236,7 +241,7 @@ export class Link {
 
   #countLanes(elapsedMs: number): void {
     const readings = this.#openPaths.map(({ gauge }) => gauge.read()).slice(0, this.#laneCount.wanted)
-    this.#laneCount.tick(elapsedMs, readings, Number.isFinite(this.roundTripMs) ? this.roundTripMs : 0)
+    this.#laneCount.tick(elapsedMs, readings, this.#knownRoundTripMs)
     const { wanted } = this.#laneCount
     this.#widened.agoMs += elapsedMs
     if (this.#isStalled || readings.length >= wanted) return
@@ -276,15 +281,17 @@ export class Link {
 
   #sendWaiting(): void {
     while (this.#openPaths.length > 0) {
-      const entry = this.#log.takeWaiting(this.#state === 'closed')
+      const isClosed = this.#state === 'closed'
+      const entry = this.#log.nextWaiting(isClosed)
       if (entry === undefined) return
       const { number, frame } = entry
-      const path = soonestOf(this.#openPaths, this.#laneCount.wanted, this.#lastPath, frame.bytes.length)
+      const stripes = this.#openPaths.slice(0, this.#laneCount.wanted)
+      const path = this.#striping.choose(stripes, frame.bytes.length, isClosed ? 0 : this.#knownRoundTripMs)
+      if (path === undefined) return
       if (path.nextOut !== number) this.#sendControl(path, 'skip', number)
       path.nextOut = number + 1
       path.gauge.wrote(frame.bytes.length)
       entry.path = path
-      this.#lastPath = path
       path.connection.send(frame.retain())
     }
   }
@@ -292,7 +299,6 @@ export class Link {
   #lose(path: Path, reason: string): void {
     this.#paths.delete(path)
     this.#openPaths = this.#openPaths.filter((other) => other !== path)
-    if (this.#lastPath === path) this.#lastPath = undefined
     path.closed?.(reason)
     if (this.#state === 'new' && this.#paths.size === 0) this.close(reason)
     if (path.isOpen) this.#closeIfEnded()
@@ -304,9 +310,8 @@ export class Link {
       return
     }
     this.#quietMs = Math.min(this.#quietMs, path.connection.quietMs)
-    const roundTripMs = Number.isFinite(this.roundTripMs) ? this.roundTripMs : 0
     if (!LOCAL_FAILURE.test(reason))
-      this.#exitWatch = new ExitWatch(path.listensAt, roundTripMs, () => this.close(reason))
+      this.#exitWatch = new ExitWatch(path.listensAt, this.#knownRoundTripMs, () => this.close(reason))
     this.#setStalled(true)
   }
 

@@ -31,7 +31,7 @@ export interface LaneReading {
   tcp: TcpState | undefined
 }
 
-const newPeriod = () => ({ ms: 0, bytes: 0, laneMs: 0, limitedLaneMs: 0, queueRatioLaneMs: 0 })
+const newPeriod = () => ({ ms: 0, bytes: 0, laneMs: 0, limitedLaneMs: 0, leastQueueRatio: Number.POSITIVE_INFINITY })
 
 const isPipeFull = (tcp: TcpState): boolean => tcp.inFlightBytes >= FULL_PIPE_BYTES
 /** A sender that paces itself leaves a few bytes waiting too, but never a whole window. */
@@ -90,12 +90,13 @@ export class LaneCount {
     period.bytes += bytes
     for (const tcp of states) {
       period.laneMs += elapsedMs
-      period.queueRatioLaneMs += (elapsedMs * tcp.roundTripMs) / leastMs
+      // Jitter raises some round trips, but only a standing queue raises all of them.
+      if (isBacklogged(tcp)) period.leastQueueRatio = Math.min(period.leastQueueRatio, tcp.roundTripMs / leastMs)
       if (isWindowLimited(tcp)) period.limitedLaneMs += elapsedMs
     }
     if (period.ms < Math.max(PERIOD.leastMs, PERIOD.roundTrips * leastMs)) return
     this.#period = newPeriod()
-    const hasRoom = 2 * period.limitedLaneMs >= period.laneMs && period.queueRatioLaneMs < QUEUED_RATIO * period.laneMs
+    const hasRoom = 2 * period.limitedLaneMs >= period.laneMs && period.leastQueueRatio < QUEUED_RATIO
     this.#decide(period.bytes / period.ms, hasRoom)
   }
 
