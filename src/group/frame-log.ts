@@ -30,6 +30,10 @@ export class FrameLog<Path> {
     return this.#addedBytes - this.#acknowledgedBytes
   }
 
+  bytesAfter({ endBytes }: LoggedFrame<Path>): number {
+    return this.#addedBytes - endBytes
+  }
+
   /** Takes the reference. */
   add(frame: Frame): void {
     this.#addedBytes += frame.bytes.length

@@ -18,26 +18,34 @@ export interface Stripe {
   gauge: LaneGauge
 }
 
-/** How long a frame would wait on a stripe, and when it would have been sent. */
-function estimate({ connection, gauge: { tcp } }: Stripe, bytes: number): { waitMs: number; doneMs: number } {
-  const aheadBytes = connection.queuedBytes + (tcp?.unsentBytes ?? (connection.isWriting ? bytes : 0))
+/** A stripe's rate, how long a frame would wait on it, and when the frame would have been sent. */
+function estimate<Path extends Stripe>(stripe: Path, bytes: number) {
+  const [{ queuedBytes }, { tcp }] = [stripe.connection, stripe.gauge]
   const rate = Math.min(MAX_LANE_BYTES_PER_MS, tcp === undefined ? MAX_LANE_BYTES_PER_MS : bytesPerMsOf(tcp))
-  return { waitMs: aheadBytes / rate, doneMs: (aheadBytes + bytes) / rate }
+  // In slow start the window doubles with each round trip.
+  const msFor = (count: number): number =>
+    tcp?.isInSlowStart && rate < MAX_LANE_BYTES_PER_MS
+      ? tcp.roundTripMs * Math.log2(1 + count / tcp.windowBytes)
+      : count / rate
+  const aheadBytes = queuedBytes + (tcp?.unsentBytes ?? 0)
+  return { stripe, rate, waitMs: msFor(aheadBytes), doneMs: msFor(aheadBytes + bytes) }
 }
 
 /** Chooses the connection for each of a link's frames. */
 export class Striping<Path extends Stripe> {
   #last: Path | undefined
 
-  /** The stripe that would deliver the frame soonest, or undefined if the frame had better wait. */
-  choose(stripes: Path[], bytes: number, roundTripMs: number): Path | undefined {
+  /** The stripe for a frame that has `behindBytes` waiting after it, or undefined if the frame had better wait. */
+  choose(stripes: Path[], bytes: number, behindBytes: number, roundTripMs: number): Path | undefined {
     const mayHold = roundTripMs >= HOLD.fromRoundTripMs
     if (stripes.length <= 1 && !mayHold) return stripes[0]
     if (bytes < STRIPED_FRAME_BYTES) return stripes.find((stripe) => stripe === this.#last) ?? stripes[0]
-    const estimates = stripes.map((stripe) => estimate(stripe, bytes))
-    const soonest = estimates.reduce((best, other) => (other.doneMs < best.doneMs ? other : best))
-    if (mayHold && soonest.waitMs > HOLD.ms + HOLD.roundTrips * roundTripMs) return undefined
-    this.#last = stripes[estimates.indexOf(soonest)]
-    return this.#last
+    const estimates = stripes.map((stripe) => estimate(stripe, bytes)).sort((a, b) => a.doneMs - b.doneMs)
+    const mostWaitMs = mayHold ? HOLD.ms + HOLD.roundTrips * roundTripMs : Number.POSITIVE_INFINITY
+    // A slow lane needs frames to grow its window. It gets one whenever the frames behind would take longer still.
+    const lastDoneMs = estimates[0].doneMs + behindBytes / estimates.reduce((sum, { rate }) => sum + rate, 0)
+    const chosen = estimates.find(({ waitMs, doneMs }) => waitMs <= mostWaitMs && doneMs <= lastDoneMs)?.stripe
+    this.#last = chosen ?? this.#last
+    return chosen
   }
 }

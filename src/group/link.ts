@@ -286,7 +286,12 @@ export class Link {
       if (entry === undefined) return
       const { number, frame } = entry
       const stripes = this.#openPaths.slice(0, this.#laneCount.wanted)
-      const path = this.#striping.choose(stripes, frame.bytes.length, isClosed ? 0 : this.#knownRoundTripMs)
+      const path = this.#striping.choose(
+        stripes,
+        frame.bytes.length,
+        this.#log.bytesAfter(entry),
+        isClosed ? 0 : this.#knownRoundTripMs,
+      )
       if (path === undefined) return
       if (path.nextOut !== number) this.#sendControl(path, 'skip', number)
       path.nextOut = number + 1

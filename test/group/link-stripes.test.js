@@ -14,7 +14,7 @@ const lanesOf = (rates) =>
 function fill(lanes, count, roundTripMs) {
   const striping = new Striping()
   for (let left = count; left > 0; left--) {
-    const lane = striping.choose(lanes, FRAME_BYTES, roundTripMs)
+    const lane = striping.choose(lanes, FRAME_BYTES, (left - 1) * FRAME_BYTES, roundTripMs)
     if (lane === undefined) break
     lane.connection.queuedBytes += FRAME_BYTES
   }
@@ -30,8 +30,16 @@ it('on a long path, holds back what the lanes cannot send in 100 ms and two roun
   expect(fill(lanesOf([3000, 1000]), 40, 50)).toEqual([3, 1])
 })
 
+it('uses a slow lane only while enough frames wait, and a new lane at once', () => {
+  expect(fill(lanesOf([3000, 200]), 40, 50)).toEqual([3, 1])
+  expect(fill(lanesOf([3000, 200]), 5, 50)).toEqual([3, 0])
+  const lanes = lanesOf([3000, 200])
+  lanes[1].gauge.tcp.isInSlowStart = true
+  expect(fill(lanes, 5, 50)[1]).toBe(1)
+})
+
 it('sends a small frame after the frame before it', () => {
   const [striping, lanes] = [new Striping(), lanesOf([1000, 2000])]
-  striping.choose(lanes, FRAME_BYTES, 50).connection.queuedBytes += 10 * FRAME_BYTES
-  expect(striping.choose(lanes, 24, 50)).toBe(lanes[1])
+  striping.choose(lanes, FRAME_BYTES, 0, 50).connection.queuedBytes += 10 * FRAME_BYTES
+  expect(striping.choose(lanes, 24, 0, 50)).toBe(lanes[1])
 })
