@@ -79,6 +79,28 @@ const HashPlan& MeasuredPlan() {
   return *plan;
 }
 
+// Gives out the long blocks first, since one that began late would be left to finish alone.
+class LongBlocksFirst {
+ public:
+  explicit LongBlocksFirst(const Blocks& blocks) : blocks_(blocks) {
+    for (const auto& block : blocks) longest_ = std::max(longest_, block.length);
+  }
+
+  // The next block's index. It may be called once for each block.
+  size_t Next() {
+    while (long_ < blocks_.size() && !IsLong(long_)) long_++;
+    if (long_ < blocks_.size()) return long_++;
+    while (IsLong(short_)) short_++;
+    return short_++;
+  }
+
+ private:
+  bool IsLong(size_t block) const { return blocks_[block].length > longest_ / 2; }
+
+  const Blocks& blocks_;
+  size_t longest_ = 0, long_ = 0, short_ = 0;
+};
+
 // A pass runs until one of its hashes ends. The next block then takes that place, so that blocks of unequal length keep
 // every way busy, and the kernel is chosen again, so that the last few blocks move to a narrower one.
 template <typename Choose>
@@ -86,9 +108,11 @@ void HashSideBySide(const Blocks& blocks, uint8_t* digests, Choose kernelFor) {
   Hash slots[kMaxHashWays];
   Hash* running[kMaxHashWays];
   for (size_t way = 0; way < kMaxHashWays; way++) running[way] = &slots[way];
-  for (size_t block = 0, count = 0; block < blocks.size() || count > 0;) {
-    const HashKernel& kernel = kernelFor(count + blocks.size() - block);
-    for (; count < kernel.ways && block < blocks.size(); block++) {
+  LongBlocksFirst order(blocks);
+  for (size_t waiting = blocks.size(), count = 0; waiting + count > 0;) {
+    const HashKernel& kernel = kernelFor(waiting + count);
+    for (; count < kernel.ways && waiting > 0; waiting--) {
+      const size_t block = order.Next();
       running[count++]->Begin(blocks[block], digests + block * kDigestBytes);
     }
     Hash* pass[kMaxHashWays];
