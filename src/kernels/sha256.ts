@@ -18,4 +18,14 @@ export const hashBlocksPortable: HashKernel = (lengths, digests, ...batches) => 
 /** How many whole blocks to hash in one call, for the best rate on this processor. */
 export const HASH_WAYS = addon?.hashWays ?? 1
 
+/** The kernel that the addon's measurement chose for a full batch, in words. */
+export function describeHashing(): string {
+  const [best] = (addon?.hashKernels ?? [])
+    .filter(({ ways }) => ways <= HASH_WAYS)
+    .sort((a, b) => b.bytesPerSecond - a.bytesPerSecond)
+  if (best === undefined) return 'node:crypto, 1 block at a time'
+  const blocks = best.ways === 1 ? '1 block' : `${best.ways} blocks`
+  return `${best.name}, ${blocks} at a time, measured at ${(best.bytesPerSecond / 1e9).toFixed(1)} GB/s on one core`
+}
+
 export const hashBlocks: HashKernel = addon?.hashBlocks ?? hashBlocksPortable

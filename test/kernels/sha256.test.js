@@ -3,7 +3,7 @@ import { readFileSync } from 'node:fs'
 import fc from 'fast-check'
 import { describe, expect, it } from 'vitest'
 import { addon, whyNoAddon } from '../../dist/kernels/addon.js'
-import { hashBlocks, hashBlocksPortable } from '../../dist/kernels/sha256.js'
+import { describeHashing, HASH_WAYS, hashBlocks, hashBlocksPortable } from '../../dist/kernels/sha256.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
 const twins = [
@@ -84,6 +84,16 @@ describe.runIf(addon !== undefined || process.env.CI)('the addon', () => {
     const names = addon.hashKernels.map(({ name }) => name)
     const flags = { 'sha-ni': /\bsha_ni\b/, avx512: /\bavx512vl\b/, avx2: /\bavx2\b/ }
     for (const [name, flag] of Object.entries(flags)) expect(names.includes(name), name).toBe(flag.test(cpu))
+  })
+
+  it('gathers more blocks only for a clear gain, and names its choice', () => {
+    const rateWith = (most) =>
+      Math.max(0, ...addon.hashKernels.filter(({ ways }) => ways <= most).map(({ bytesPerSecond }) => bytesPerSecond))
+    expect(rateWith(HASH_WAYS) * 1.25).toBeGreaterThanOrEqual(rateWith(16))
+    if (HASH_WAYS > 1) expect(rateWith(HASH_WAYS)).toBeGreaterThan(rateWith(1) * 1.25)
+    const { name } = addon.hashKernels.find(({ bytesPerSecond }) => bytesPerSecond === rateWith(HASH_WAYS))
+    expect(describeHashing()).toMatch(new RegExp(`^[\\w-]+, ${HASH_WAYS} blocks? at a time, measured at [\\d.]+ GB/s`))
+    expect(describeHashing().split(',')[0]).toBe(name)
   })
 
   it('names a wrong argument', () => {
