@@ -1,4 +1,4 @@
-// Cross-compiles the addon, and runs the kernels' own tests on it, in an arm64 Node under qemu.
+// Cross-compiles the addon, and runs the tests of its kernels and its lanes, in an arm64 Node under qemu.
 import { cpSync, readFileSync, symlinkSync, writeFileSync } from 'node:fs'
 import { dirname, join } from 'node:path'
 import { fileURLToPath } from 'node:url'
@@ -9,7 +9,8 @@ import { scratch } from '../support/scratch.js'
 
 const ROOT = fileURLToPath(new URL('../..', import.meta.url))
 const SYSTEM = join(ROOT, '.tools/arm64')
-const COPIED = ['binding.gyp', 'package.json', 'native', 'dist', 'test/codec', 'test/kernels', 'test/support']
+const TESTS = ['test/codec', 'test/kernels', 'test/lane/tls.test.js']
+const COPIED = ['binding.gyp', 'package.json', 'native', 'dist', 'test/support', ...TESTS]
 const LIMIT_MS = 20 * 60_000
 
 /** Every test of these suites must pass. A suite exists only if the addon has that kernel. */
