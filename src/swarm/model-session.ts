@@ -232,6 +232,7 @@ export class ModelSession implements Supplier {
     // Within a zone, a peer that can send deltas comes first.
     const lacksBase = fetcher.base !== undefined && !this.coding.otherHasBase
     const penalty = lacksBase ? 0.5 : this.#model.spared.has(this.session.remoteId) ? 0.25 : 0
+    source.laneCount = this.lanes.count
     source.roundTripMs = this.#heartbeat.roundTripMs
     fetcher.scheduler.setTier(source, isHealthy ? tierOf(place, this.#peer.settings.place) + penalty : UNHEALTHY_TIER)
   }
