@@ -58,7 +58,9 @@ FLOAT_INLINE void QuantiseBlock(const Addends& of, float divisor, uint8_t* targe
   for (size_t i = 0; i < kBlockElements; i += kTileElements) {
     Tile tile;
     SumTile<IsShort>(tile, of, i);
+    PrefetchAhead<4 * kTileElements>(lost + 4 * i);
     if (owed != nullptr) {
+      PrefetchAhead<4 * kTileElements>(owed + 4 * i);
       FOR_EACH_VECTOR(v) tile[v] += Divide(Read<Floats>(owed + 4 * (i + v * kLanes)), owedDivisor);
     }
     FOR_EACH_VECTOR(v) {

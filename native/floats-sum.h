@@ -42,6 +42,13 @@ FLOAT_INLINE Floats WithBits(int bits) { return Floats(Ints{} + bits); }
 // Magnitudes are compared as bits, so that a NaN is the largest of all.
 FLOAT_INLINE Ints Magnitude(Floats values) { return Ints(values) & 0x7fffffff; }
 
+// The CPU's own prefetcher falls behind when several arrays are read at once, and stops at the end of each page.
+template <size_t Length>
+FLOAT_INLINE void PrefetchAhead(const uint8_t* now) {
+  constexpr size_t kAheadBytes = 2048;
+  for (size_t at = 0; at < Length; at += 64) __builtin_prefetch(now + kAheadBytes + at);
+}
+
 // Division is slow, and by a power of two it gives the same bits as multiplying by the inverse.
 struct Divisor {
   explicit Divisor(float value) : value(value), inverse(1 / value) {
@@ -95,6 +102,7 @@ FLOAT_INLINE Floats Load(const uint8_t* block, size_t i, float scale) {
 
 template <Format From, bool HasReserved = false>
 FLOAT_INLINE void Add(Tile& tile, const uint8_t* block, size_t i, float weight, float scale = 0) {
+  if constexpr (From != kInt8) PrefetchAhead<BytesOf(From, kTileElements)>(block + BytesOf(From, i));
   if (weight == 1) {
     FOR_EACH_VECTOR(v) tile[v] += Load<From, HasReserved>(block, i + v * kLanes, scale);
   } else {
@@ -151,6 +159,7 @@ FLOAT_INLINE void SumBlock(const Addends& of, Divisor divisor, uint8_t* target, 
   for (size_t i = 0; i < (IsShort ? of.length : kBlockElements); i += kTileElements) {
     Tile tile;
     SumTile<IsShort>(tile, of, i);
+    PrefetchAhead<BytesOf(To, kTileElements)>(target + BytesOf(To, i));
     FOR_EACH_VECTOR(v) tile[v] = Divide(tile[v], divisor);
     FOR_EACH_VECTOR(v) {
       const Ints magnitude = Magnitude(tile[v]);

@@ -171,34 +171,3 @@ export function convert(
   const term = { bytes: source, at: sourceAt, format: sourceFormat, weight: 1 }
   return sum([term], count, divisor, target, targetAt, targetFormat)
 }
-
-/** `total += weight * source`, or `=` if `isFirst`. `total` holds f32. */
-export function accumulate(
-  bytes: Uint8Array,
-  at: number,
-  format: Format,
-  count: number,
-  weight: number,
-  total: Uint8Array,
-  isFirst: boolean,
-): void {
-  const before = isFirst ? [] : [{ bytes: total, at: 0, format: FORMATS.F32, weight: 1 }]
-  sum([...before, { bytes, at, format, weight }], count, 1, total, 0, FORMATS.F32)
-}
-
-/** The `quantiseSum` of one term. */
-export function quantise(
-  bytes: Uint8Array,
-  at: number,
-  format: Format,
-  count: number,
-  weight: number,
-  divisor: number,
-  target: Uint8Array,
-  targetAt: number,
-  residual: Uint8Array | undefined,
-  nextResidual: Uint8Array,
-  residualAt: number,
-): void {
-  quantiseSum([{ bytes, at, format, weight }], count, divisor, target, targetAt, residual, 1, nextResidual, residualAt)
-}
