@@ -8,6 +8,7 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterFloats(env, exports);
   tensorswap::RegisterLoans(env, exports);
   tensorswap::RegisterMapping(env, exports);
+  tensorswap::RegisterRecycling(env, exports);
   tensorswap::RegisterSha256(env, exports);
   tensorswap::RegisterSystem(env, exports);
   tensorswap::RegisterLane(env, exports);

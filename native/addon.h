@@ -17,6 +17,7 @@ void RegisterCrc32(Napi::Env env, Napi::Object exports);
 void RegisterFloats(Napi::Env env, Napi::Object exports);
 void RegisterLoans(Napi::Env env, Napi::Object exports);
 void RegisterMapping(Napi::Env env, Napi::Object exports);
+void RegisterRecycling(Napi::Env env, Napi::Object exports);
 void RegisterSha256(Napi::Env env, Napi::Object exports);
 void RegisterSystem(Napi::Env env, Napi::Object exports);
 void RegisterLane(Napi::Env env, Napi::Object exports);
