@@ -8,9 +8,11 @@ export async function swarm(bench, modelBytes = 512 * MIB) {
   const [origin, ...receivers] = Array.from({ length: 9 }, () => network.addHost({ mbit: 200 }))
   const model = bench.model(modelBytes)
   const { ticket, bytes } = await bench.share(model, { host: origin })
+  const auto = ['--compress', 'auto']
+  const coding = await bench.share(model, { host: origin, flags: auto })
   const curl = await nginx(bench, model, origin)
   const torrent = await libtorrent(bench, join(model, 'model.safetensors'), origin, receivers)
-  const copies = { ours: [], torrent: [] }
+  const copies = { coded: [], ours: [], torrent: [] }
   const counting = (figures, contestant) => async (out) => {
     const before = origin.sentBytes()
     const taken = await contestant(out)
@@ -20,18 +22,22 @@ export async function swarm(bench, modelBytes = 512 * MIB) {
   const onEach = (hosts, command) => (out) =>
     seconds(() => Promise.all(hosts.map((host, index) => run(command(host, join(out, `${index}`))))))
   const get = (host, to) => bench.peerCommand(['get', ticket, '-o', to], host)
+  const getCoded = (host, to) => bench.peerCommand(['get', coding.ticket, '-o', to, ...auto], host)
   const download = (host, to) => [...host.prefix, ...curl('model.safetensors', to)]
   const contestants = {
-    '8 gets at once, until the last exits': counting(copies.ours, onEach(receivers, get)),
+    '8 gets at once, until the last exits': counting(copies.coded, onEach(receivers, getCoded)),
+    '8 gets with --compress off': counting(copies.ours, onEach(receivers, get)),
     '8 libtorrents, until the last has synced': counting(copies.torrent, torrent),
     'one curl alone': onEach([receivers[0]], download),
   }
   const chart = { name: 'swarm', title: '512 MiB to 8 receivers, all at 200 Mbit/s', ours: /gets/ }
-  const [ours, theirs, alone] = await bench.takeTurns(contestants, { chart })
+  const [coded, ours, theirs, alone] = await bench.takeTurns(contestants, { chart })
   bench.note('libtorrent, time over one curl', theirs / alone, 'times')
   bench.note('libtorrent, sent by the origin', median(copies.torrent), 'copies')
-  bench.target('8 receivers at 200 Mbit/s, time over one curl', ours / alone, { atMost: 1.35 })
-  bench.target('copies that the origin sends, packet headers included', median(copies.ours), { atMost: 1.25 })
+  bench.note('default options, sent by the origin', median(copies.coded), 'copies')
+  bench.target('8 receivers at 200 Mbit/s, default options, time over one curl', coded / alone, { atMost: 0.8 })
+  bench.target('the same uncoded, time over one curl', ours / alone, { atMost: 1.35 })
+  bench.target('copies that the origin sends uncoded, packet headers included', median(copies.ours), { atMost: 1.25 })
 }
 
 /** The same eight receivers, each with curl. It is a benchmark of its own because one round takes three minutes. */

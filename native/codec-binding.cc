@@ -1,3 +1,6 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -54,6 +57,14 @@ Napi::Value ApplyDelta(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), codec::ApplyDelta(coded.data, coded.length, base.data, base.length));
 }
 
+// discardPages(bytes): frees the pages of the cache of coded blocks. It is only advice, so a refusal is no error.
+void DiscardPages(const Napi::CallbackInfo& info) {
+  const auto bytes = BytesArgument(info, 0, "bytes");
+  const uintptr_t page = sysconf(_SC_PAGESIZE), start = reinterpret_cast<uintptr_t>(bytes.data);
+  const uintptr_t first = (start + page - 1) / page * page, end = (start + bytes.length) / page * page;
+  if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+}
+
 }  // namespace
 
 void RegisterCodec(Napi::Env env, Napi::Object exports) {
@@ -61,6 +72,7 @@ void RegisterCodec(Napi::Env env, Napi::Object exports) {
   exports.Set("decodeFloats", Napi::Function::New(env, DecodeFloats));
   exports.Set("encodeDelta", Napi::Function::New(env, EncodeDelta));
   exports.Set("applyDelta", Napi::Function::New(env, ApplyDelta));
+  exports.Set("discardPages", Napi::Function::New(env, DiscardPages));
 }
 
 }  // namespace tensorswap

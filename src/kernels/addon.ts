@@ -66,6 +66,8 @@ export interface Addon extends Partial<Arithmetic> {
   decodeFloats(coded: Uint8Array, plain: Uint8Array): boolean
   encodeDelta(plain: Uint8Array, base: Uint8Array, elementBytes: number, coded: Uint8Array): number
   applyDelta(coded: Uint8Array, base: Uint8Array): boolean
+  /** Lets the system take back the whole pages within `bytes`, whose content is then unspecified. */
+  discardPages(bytes: Uint8Array): void
   /** Lets any thread `borrow` the memory of `view`, which the lender keeps alive until no borrower reads it. */
   lend(view: Uint8Array): number
   /** A view of the lent memory itself. It must not be used after `takeBack`. Throws on an unknown token. */

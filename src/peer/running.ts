@@ -106,7 +106,7 @@ export class Running {
     const allowance = downloadRate === undefined ? undefined : new Allowance(downloadRate)
     const bitswap = (): Promise<BitswapService> => this.#startBitswap()
     const swarms = new Swarms(
-      { ...this.#dialing, settings, events, pool, lanes, roster, bytes, credit, allowance, bitswap },
+      { ...this.#dialing, settings, events, pool, lanes, roster, bytes, credit, memory, allowance, bitswap },
       teamKey,
     )
     this.swarms = swarms

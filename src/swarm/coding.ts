@@ -1,5 +1,6 @@
 import { baseBlocksOf, formatsOf } from '../codec/block-map.js'
 import type { Manifest } from '../dag/manifest.js'
+import type { MemoryBudget } from '../exchange/read-ahead.js'
 import { decodeRuns, encodeRuns } from '../exchange/runs.js'
 import { hostOf, isLoopbackHost } from '../host/address.js'
 import type { Host } from '../host/host.js'
@@ -11,6 +12,7 @@ import { MAX_PROOFS } from '../session/secrets.js'
 import type { CodingPlan } from '../worker/messages.js'
 import type { WorkerPool } from '../worker/pool.js'
 import { type Base, proofsOf, provenBase } from './bases.js'
+import type { ByteCounts } from './report.js'
 import { CodingMessage } from './wire.js'
 
 /** How much a receiver wants floats to be coded. */
@@ -18,6 +20,12 @@ const STANCE = { busy: 0, willing: 1, insisting: 2 }
 /** Past this many failures the base is not what its manifest says, and trying further deltas costs more than it saves. */
 const MAX_FAILED_DELTAS = 64
 const LOOK_FOR_BASE_EVERY_MS = 250
+/**
+ * Below this rate, which is 500 Mbit/s, coding takes about a tenth of a core. Workers that are busy then are starting up or
+ * waiting for a disk or a shared core, and plain blocks would only fill the link.
+ */
+const SLOW_LINK_BYTES_PER_MS = 62_500
+const SAMPLE_RATE_MS = 500
 
 /** Each of these tables takes a pass over every tensor, so they are made at the first need and kept for all sessions. */
 const formatsByModel = new WeakMap<Manifest, Uint8Array>()
@@ -33,6 +41,24 @@ export interface CodingPeer {
   readonly settings: { readonly compress: 'auto' | 'on' | 'off' }
   readonly host: Pick<Host, 'addresses'>
   readonly pool: WorkerPool
+  readonly memory: MemoryBudget
+  readonly bytes: Pick<ByteCounts, 'sent' | 'received'>
+}
+
+const rateSamples = new WeakMap<CodingPeer['bytes'], { at: number; sent: number; received: number; isFast: boolean }>()
+
+/** Whether the peer's workers have no time to spare, at a rate at which coding could be the cause. */
+export function isTooBusyToCode(
+  { pool, bytes }: { pool: { isBusy: boolean }; bytes: CodingPeer['bytes'] },
+  now: number,
+): boolean {
+  const [sent, received] = [bytes.sent, bytes.received.lane + bytes.received.stream]
+  const sample = cached(rateSamples, bytes, () => ({ at: now, sent, received, isFast: false }))
+  if (now - sample.at >= SAMPLE_RATE_MS) {
+    const isFast = Math.max(sent - sample.sent, received - sample.received) > SLOW_LINK_BYTES_PER_MS * (now - sample.at)
+    Object.assign(sample, { at: now, sent, received, isFast })
+  }
+  return pool.isBusy && sample.isFast
 }
 
 export function codingFeatures(compress: CodingPeer['settings']['compress']): string[] {
@@ -65,6 +91,7 @@ export class Coding {
   #onAnswer = (): void => {}
   readonly #session: Session
   readonly #peer: CodingPeer
+  readonly #modelId: number
   readonly #bases: ReadonlySet<Base>
   readonly #baseChanged: () => void
   readonly #isAgreed: boolean
@@ -80,24 +107,34 @@ export class Coding {
   #shared: { base: Base; blocks?: Int32Array } | undefined
 
   /** `baseChanged` is called when the other side has said whether it has the base. */
-  constructor(session: Session, peer: CodingPeer, bases: ReadonlySet<Base>, baseChanged: () => void) {
+  constructor(
+    session: Session,
+    peer: CodingPeer,
+    { modelId, bases }: { modelId: number; bases: ReadonlySet<Base> },
+    baseChanged: () => void,
+  ) {
     const { remoteIp, features } = session
     this.#session = session
     this.#peer = peer
+    this.#modelId = modelId
     this.#bases = bases
     this.#baseChanged = baseChanged
     this.#isAgreed = features.has(CODING_FEATURE)
     const isSameHost = isLoopbackHost(remoteIp) || peer.host.addresses.some((address) => hostOf(address) === remoteIp)
     this.#isLocal = isSameHost && peer.pool.uploadPacer === undefined
-    this.tick(false)
+    this.tick(false, false)
   }
 
-  /** Coding pays only while both ends' workers have time to spare, so each end tells the other when its own are busy. */
-  tick(isFetching: boolean): void {
+  /**
+   * Coding pays only while both ends' workers have time to spare, so each end tells the other when its own are busy.
+   * `mayAsk` is whether the other side may soon ask for blocks, which makes coded ones worth keeping.
+   */
+  tick(isFetching: boolean, mayAsk: boolean): void {
     if (!this.#isAgreed) return
-    const { settings, pool } = this.#peer
-    const stance =
-      settings.compress === 'on' ? STANCE.insisting : isFetching && pool.isBusy ? STANCE.busy : STANCE.willing
+    const { settings, pool, memory } = this.#peer
+    pool.codedKeeper.update(this, this.#modelId, mayAsk && (this.#isForced || !this.#isLocal), memory)
+    const isBusy = isFetching && isTooBusyToCode(this.#peer, performance.now())
+    const stance = settings.compress === 'on' ? STANCE.insisting : isBusy ? STANCE.busy : STANCE.willing
     if (stance !== this.#ownStance) this.#session.stream.send(CodingMessage, { coding: stance })
     this.#ownStance = stance
     this.#lookForBase(false)
@@ -128,17 +165,17 @@ export class Coding {
     return true
   }
 
-  /** Ends the wait for an answer to `offer`. */
+  /** Ends the wait for an answer to `offer`, and the keeping of coded blocks for the other side. */
   close(): void {
+    this.#peer.pool.codedKeeper.update(this, this.#modelId, false, this.#peer.memory)
     this.#onAnswer()
   }
 
   /** How the next blocks should be sent. Undefined for plain. */
   planFor(manifest: Manifest): CodingPlan | undefined {
     if (!this.#isAgreed) return undefined
-    const { settings, pool } = this.#peer
-    const isForced = settings.compress === 'on' || this.#otherStance === STANCE.insisting
-    const floats = isForced || (!this.#isLocal && this.#otherStance === STANCE.willing && !pool.isBusy)
+    const isWelcome = !this.#isLocal && this.#otherStance === STANCE.willing
+    const floats = this.#isForced || (isWelcome && !isTooBusyToCode(this.#peer, performance.now()))
     const [shared, holding] = [this.#shared, this.#shared?.base.holding()]
     let base: CodingPlan['base']
     if (shared !== undefined && holding !== undefined) {
@@ -147,6 +184,10 @@ export class Coding {
     }
     if (!floats && base === undefined) return undefined
     return { floats, base, formats: cached(formatsByModel, manifest, () => formatsOf(manifest)) }
+  }
+
+  get #isForced(): boolean {
+    return this.#peer.settings.compress === 'on' || this.#otherStance === STANCE.insisting
   }
 
   /** The other side's base may appear here later, as when this peer fetches against it too, and it may go again. */

@@ -119,7 +119,7 @@ export class ModelSession implements Supplier {
         events.changed()
       },
     })
-    this.coding = new Coding(session, peer, model.bases, () => this.rate())
+    this.coding = new Coding(session, peer, model, () => this.rate())
   }
 
   get isOpen(): boolean {
@@ -216,7 +216,7 @@ export class ModelSession implements Supplier {
     if (this.#isIdle(now)) this.lanes.rest()
     this.lanes.tick(now)
     this.#heartbeat.tick(now, elapsedMs)
-    this.coding.tick(!!source?.flights.size)
+    this.coding.tick(!!source?.flights.size, source?.hasAll === false && !this.#isIdle(now) && this.isOpen)
     if (this.#hasDelivered && source) this.#heartbeat.record.health.delivered(source.bytesPerMs)
     this.#hasDelivered = false
     this.rate()

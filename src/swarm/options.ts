@@ -1,6 +1,7 @@
 import type { EventEmitter } from 'node:events'
 import type { Allowance } from '../exchange/allowance.js'
 import type { Credit } from '../exchange/ledger.js'
+import type { MemoryBudget } from '../exchange/read-ahead.js'
 import type { Place } from '../exchange/zones.js'
 import type { Contact } from '../host/address.js'
 import type { Host } from '../host/host.js'
@@ -32,6 +33,7 @@ export interface SwarmsOptions {
   readonly finder: Finder
   readonly roster: Roster
   readonly credit: Credit
+  readonly memory: MemoryBudget
   readonly allowance: Allowance | undefined
   /** The peer's totals, to which every swarm adds. */
   readonly bytes: ByteCounts

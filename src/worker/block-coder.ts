@@ -2,9 +2,10 @@ import { elementBytesOf } from '../codec/block-map.js'
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { TensorSwapError } from '../errors.js'
 import { addon } from '../kernels/addon.js'
-import { type CodedBlock, type FrameBuffer, METHOD } from '../lane/frames.js'
+import { type CodedBlock, METHOD } from '../lane/frames.js'
 import type { BlockIo } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
+import type { CodedCache } from './coded-cache.js'
 import type { CodingPlan } from './messages.js'
 
 /** For a smaller block, the table of codes would be larger than what float coding saves. */
@@ -13,6 +14,13 @@ const MIN_FLOATS_BYTES = 4096
 const MAX_DELTA_SHARE = 0.6
 /** A coded frame's heading is this much longer for each block than a plain frame's. */
 const EXTRA_HEADING_BYTES = 8
+
+export interface CodedBatch {
+  entries: CodedBlock[]
+  payloadBytes: number
+  /** Whether some block's floats were coded now, and not taken from the cache. */
+  hasNewFloats: boolean
+}
 
 /** One worker's coding and decoding of blocks. A coded block is still verified by the hash of its plain bytes. */
 export class BlockCoder {
@@ -23,18 +31,27 @@ export class BlockCoder {
     this.#io = io
   }
 
-  /** Writes a coded frame to `into`. Returns it and its payload's length, or undefined if coding saves nothing. */
+  /** Writes a coded frame's payload to `into`, with floats from `cache` if it has them. Undefined if coding saves nothing. */
   encode(
     model: ModelTable,
     blocks: number[],
     plain: Uint8Array,
     plan: CodingPlan,
-    into: FrameBuffer,
-  ): [Uint8Array, number] | undefined {
-    let [read, written] = [0, 0]
+    into: Uint8Array,
+    cache: CodedCache | undefined,
+  ): CodedBatch | undefined {
+    let [read, written, hasNewFloats] = [0, 0, false]
     const spans = blocks.map((block): [CodedBlock, number, number] => {
       const bytes = plain.subarray(read, read + model.lengths[block])
-      const coded = this.#encodeBlock(block, bytes, plan, into.payload.subarray(written, written + bytes.length))
+      const room = into.subarray(written, written + bytes.length)
+      let coded = this.#encodeDelta(block, bytes, plan, room)
+      if (coded === undefined && plan.floats && plan.formats[block] > 0 && bytes.length >= MIN_FLOATS_BYTES) {
+        const keptLength = cache?.get(model.id, block, room)
+        const length = keptLength || addon?.encodeFloats(bytes, plan.formats[block], room)
+        if (length && length < bytes.length) coded = { block, length, method: METHOD.floats }
+        hasNewFloats ||= coded !== undefined && !keptLength
+      }
+      coded ??= { block, length: bytes.length, method: METHOD.plain }
       const span: [CodedBlock, number, number] = [coded, read, written]
       read += bytes.length
       written += coded.length
@@ -42,10 +59,9 @@ export class BlockCoder {
     })
     if (written + EXTRA_HEADING_BYTES * blocks.length >= read) return undefined
     for (const [{ method, length }, from, to] of spans) {
-      if (method === METHOD.plain) into.payload.set(plain.subarray(from, from + length), to)
+      if (method === METHOD.plain) into.set(plain.subarray(from, from + length), to)
     }
-    const entries = spans.map(([entry]) => entry)
-    return [into.sealCoded(entries, written), written]
+    return { entries: spans.map(([entry]) => entry), payloadBytes: written, hasNewFloats }
   }
 
   /**
@@ -69,20 +85,20 @@ export class BlockCoder {
     }
   }
 
-  #encodeBlock(block: number, plain: Uint8Array, { formats, floats, base }: CodingPlan, room: Uint8Array): CodedBlock {
-    const [format, baseBlock] = [formats[block], base?.blocks[block] ?? -1]
-    if (base !== undefined && baseBlock >= 0) {
-      this.#base ??= new Uint8Array(BLOCK_BYTES)
-      const old = this.#base.subarray(0, plain.length)
-      const most = room.subarray(0, plain.length * MAX_DELTA_SHARE)
-      const length =
-        this.#readBase(base.holdingId, baseBlock, old) && addon?.encodeDelta(plain, old, elementBytesOf(format), most)
-      if (length) return { block, length, method: METHOD.delta + baseBlock }
-    }
-    const length = floats && format > 0 && plain.length >= MIN_FLOATS_BYTES && addon?.encodeFloats(plain, format, room)
-    return length && length < plain.length
-      ? { block, length, method: METHOD.floats }
-      : { block, length: plain.length, method: METHOD.plain }
+  #encodeDelta(
+    block: number,
+    plain: Uint8Array,
+    { formats, base }: CodingPlan,
+    room: Uint8Array,
+  ): CodedBlock | undefined {
+    const baseBlock = base?.blocks[block] ?? -1
+    if (base === undefined || baseBlock < 0) return undefined
+    this.#base ??= new Uint8Array(BLOCK_BYTES)
+    const old = this.#base.subarray(0, plain.length)
+    if (!this.#readBase(base.holdingId, baseBlock, old)) return undefined
+    const most = room.subarray(0, plain.length * MAX_DELTA_SHARE)
+    const length = addon?.encodeDelta(plain, old, elementBytesOf(formats[block]), most)
+    return length ? { block, length, method: METHOD.delta + baseBlock } : undefined
   }
 
   /**

@@ -32,6 +32,12 @@ export interface CodingPlan {
   base: { holdingId: number; blocks: Int32Array } | undefined
 }
 
+/** Where coded blocks are kept, and for each model's id, how many neighbours may still be sent some. */
+export interface CodedKeeping {
+  memory: SharedArrayBuffer
+  recipients: Map<number, number>
+}
+
 export interface Copied {
   deliveries: Delivery[]
   /** Why some of the blocks are in no delivery. */
@@ -57,6 +63,7 @@ export interface WorkerCalls {
   closeFiles(holdingId: number): void
   addWindow(window: Window): void
   dropWindow(id: number): void
+  keepCoded(keeping: CodedKeeping | undefined): void
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
   checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array
   /** Hashes leaves, which all lie in one buffer, and delivers those that are blocks of these models. */

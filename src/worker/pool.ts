@@ -10,6 +10,7 @@ import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.j
 import type { Window } from '../store/blocks/window.js'
 import { createWriteClock, isWriteSlow } from '../store/blocks/write-clock.js'
 import { hasSpareRoom, startThread } from './address-space.js'
+import { CodedKeeper } from './coded-keeper.js'
 import type {
   Copied,
   Delivery,
@@ -139,6 +140,9 @@ export class WorkerPool implements Hasher {
   readonly laneSeed: Uint8Array = randomBytes(32)
   /** Holds the main thread's own uploads to the rate limit. It is undefined if there is no limit. */
   readonly uploadPacer: Pacer | undefined
+  readonly codedKeeper = new CodedKeeper((keeping) => {
+    for (const thread of this.#threads) thread.post({ type: 'call', id: 0, method: 'keepCoded', args: [keeping] })
+  })
   readonly #workerData: CommonData
   readonly #threads = new Set<Thread>()
   readonly #models = new Map<number, ModelTable>()
@@ -281,6 +285,7 @@ export class WorkerPool implements Hasher {
     for (const model of this.#models.values()) thread.post({ type: 'call', id: 0, method: 'addModel', args: [model] })
     for (const held of this.#holdings.values()) thread.post({ type: 'call', id: 0, method: 'addHolding', args: [held] })
     for (const each of this.#windows.values()) thread.post({ type: 'call', id: 0, method: 'addWindow', args: [each] })
+    thread.post({ type: 'call', id: 0, method: 'keepCoded', args: [this.codedKeeper.keeping] })
     return thread
   }
 }

@@ -38,6 +38,7 @@ const calls: WorkerCalls = {
   closeFiles: (id) => io.closeFiles(id),
   addWindow: (window) => writer.windows.add(window),
   dropWindow: (id) => writer.windows.drop(id),
+  keepCoded: (keeping) => coded.keep(keeping),
   hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
   checkFile: (path, offset, checks, isUncached) => io.checkFile(path, offset, checks, isUncached),
   receiveLeaves: (modelIds, leaves) => receiveLeaves(io, modelIds, leaves),

@@ -1,6 +1,7 @@
 import { cpSync, rmSync, truncateSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { describe, expect, it } from 'vitest'
+import { isTooBusyToCode } from '../../dist/swarm/coding.js'
 import { normalFloats, nudged } from '../support/floats.js'
 import { digestsOf, flipByte, folderOf, MIB, sha256 } from '../support/folders.js'
 import { cliGet, cliShare, startPeer, teamKey } from '../support/peers.js'
@@ -30,6 +31,33 @@ describe('float coding', () => {
     const { share, digests } = await saveWith(peer, (await sharer.share(source)).ticket, scratch())
     expect([share < 0.95, share > 0.6, digests]).toEqual([isCoded, true, digestsOf(source)])
     expect(sharer.stats().bytes.sent).toBe(peer.stats().bytes.received)
+  })
+
+  it.each([
+    [200, true, false],
+    [2000, true, true],
+    [2000, false, false],
+  ])('at %i Mbit/s with busy workers %s gives way: %s', (mbit, isBusy, givesWay) => {
+    for (const direction of ['sent', 'lane', 'stream']) {
+      const peer = { pool: { isBusy }, bytes: { sent: 0, received: { lane: 0, stream: 0 } } }
+      expect(isTooBusyToCode(peer, 0)).toBe(false)
+      const counts = direction === 'sent' ? peer.bytes : peer.bytes.received
+      counts[direction] += mbit * 125_000
+      expect(isTooBusyToCode(peer, 1000)).toBe(givesWay)
+    }
+  })
+
+  it('keeps blocks to pass on while a swarm is fetching, and no longer', async () => {
+    const source = modelOf(OLD)
+    const peers = await Promise.all([0, 1, 2, 3].map(() => startPeer({ maxUploadBytesPerSecond: 4 * MIB })))
+    const { ticket } = await peers[0].share(source)
+    const saving = Promise.all(peers.slice(1).map((peer) => saveWith(peer, ticket, scratch())))
+    const isKeeping = (peer) => peer.stats().memory.usedBytes === 24 * MIB
+    await expect.poll(() => peers.every(isKeeping), { timeout: 20_000 }).toBe(true)
+    for (const { digests } of await saving) expect(digests).toEqual(digestsOf(source))
+    await expect.poll(() => peers.some(isKeeping), { timeout: 20_000 }).toBe(false)
+    expect(peers.slice(1).some((peer) => peer.stats().bytes.sent > 0)).toBe(true)
+    expect(peers.flatMap(({ warnings }) => warnings)).toEqual([])
   })
 
   it('streams unaligned tensors of every kind, and sends noise plain', async () => {

@@ -83,6 +83,7 @@ function toHash(_, half) {
 const CALLS = {
   encodeFloats: (n) => [weights(n), 1 + dice.below(4), view(dice.below(2 * n + 256))],
   decodeFloats: (n) => [coded((room) => addon.encodeFloats(weights(n), 1 + dice.below(4), room), n), view(n)],
+  discardPages: (n) => [view(n)],
   encodeDelta: (n) => [view(n), view(n), dice.below(5), view(dice.below(2 * n + 256))],
   applyDelta: (n) => [coded((room) => addon.encodeDelta(view(n), view(n), 1 << dice.below(3), room), n), view(n)],
   ...by('crc32', CRC32_SETS, (n, at) => [view(at + n), at, at + n, dice.below(2 ** 32)]),
