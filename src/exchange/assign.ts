@@ -198,7 +198,10 @@ export class Assignment<Tag> {
       if (offers === undefined || !this.#hasRoom(source, true)) continue
       // Small blocks go with their neighbours, so that they travel and are written as one.
       let bytes = 0
-      for (let block = this.#pick(demand, source, offers); this.#mayAsk(demand, source, block); block++) {
+      const first = this.#pick(demand, source, offers)
+      for (let block = first; this.#mayAsk(demand, source, block); block++) {
+        // A source that sends hints is the swarm's bottleneck, so a block that is less rare does not go along.
+        if (source.spread.size > 0 && this.#copiesOf(block, source) > this.#copiesOf(first, source)) break
         if (bytes + this.#ledger.lengths[block] > BLOCK_BYTES || source.isFull || !this.#isAllowed(source)) break
         this.#ledger.ask(source, block, this.#now)
         bytes += this.#ledger.lengths[block]
@@ -215,12 +218,17 @@ export class Assignment<Tag> {
     return !isShadowed
   }
 
+  /** How many sources have the block. Half a copy is added if this source says that it is on its way to another peer. */
+  #copiesOf(block: number, source: Source<Tag>): number {
+    // A hint expires when the peer that asked for the block should have offered it. That peer has left, or is no neighbour.
+    const hintMs = HINT_MARGIN_MS + 2 * source.deliveryMs(BLOCK_BYTES)
+    return this.#ledger.holders[block] + (source.spread.ageMs(block) < hintMs ? 0.5 : 0)
+  }
+
   /** The rarest block on offer, or -1. With only one source it is the first, so that the disks work in order. */
   #pick(demand: Demand<Tag>, source: Source<Tag>, offers: BlockList): number {
     const inOrder = !source.isRemote || (this.#hasOneRemote && source.spread.size === 0)
     const sample = inOrder ? 1 : source.spread.size > 0 ? HINTED_SAMPLE : RARITY_SAMPLE
-    // A hint expires when the peer that asked for the block should have offered it. That peer has left, or is no neighbour.
-    const hintMs = HINT_MARGIN_MS + 2 * source.deliveryMs(BLOCK_BYTES)
     let best = -1
     let bestCopies = Number.POSITIVE_INFINITY
     for (let sampled = 0; sampled < Math.min(offers.size, sample) || (best < 0 && offers.size > 0); ) {
@@ -231,7 +239,7 @@ export class Assignment<Tag> {
         continue
       }
       sampled++
-      const copies = this.#ledger.holders[block] + (source.spread.ageMs(block) < hintMs ? 0.5 : 0)
+      const copies = this.#copiesOf(block, source)
       if (copies < bestCopies) [best, bestCopies] = [block, copies]
       if (copies === 1) break
     }

@@ -128,6 +128,15 @@ describe('several sources', () => {
     expect(rig.arrivals[0].block).toBe(first)
   })
 
+  it('are not asked for a small block that another peer asked for, just because it follows a rare one', () => {
+    const rig = new Rig({ lengths: new Array(16).fill(MIB / 2) })
+    const origin = rig.addPeer({ bytesPerMs: RATE })
+    for (const block of range(0, 8)) origin.source.spread.add(2 * block + 1)
+    rig.want(range(0, 16), { bulk: true })
+    rig.finish()
+    expect(rig.arrivals.slice(0, 8).map(({ block }) => block % 2)).toEqual(new Array(8).fill(0))
+  })
+
   it('take over the last bulk blocks from a slow one, even if they come only then', () => {
     const rig = rigOf(2)
     rig.addPeer({ bytesPerMs: RATE / 150 })
