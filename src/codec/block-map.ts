@@ -2,6 +2,7 @@
 import { posix } from 'node:path'
 import { blockAt, type Manifest, type ManifestFile } from '../dag/manifest.js'
 import type { Header, TensorEntry } from '../safetensors/header.js'
+import { forEachSliced, type Sliced } from '../slices.js'
 
 /** The addon's number for each float format. One serves all 8-bit floats. A block of anything else has 0. */
 const FORMATS: Record<string, number | undefined> = {
@@ -29,16 +30,17 @@ interface TensorLeaves {
 }
 
 /** A model whose headers cannot be read travels as plain files. */
-function headersOf(manifest: Manifest): Map<string, Header> {
+function* headersOf(manifest: Manifest): Sliced<Map<string, Header>> {
   try {
+    yield* manifest.parse()
     return manifest.headers()
   } catch {
     return new Map()
   }
 }
 
-function* tensorsOf(manifest: Manifest): Generator<TensorLeaves> {
-  for (const [path, { dataStart, tensors }] of headersOf(manifest)) {
+function* tensorsOf(manifest: Manifest, headers: Map<string, Header>): Generator<TensorLeaves> {
+  for (const [path, { dataStart, tensors }] of headers) {
     const file = manifest.file(path) as ManifestFile
     for (const [name, entry] of tensors) {
       if (entry.byteLength === 0) continue
@@ -51,30 +53,34 @@ function* tensorsOf(manifest: Manifest): Generator<TensorLeaves> {
   }
 }
 
+function* forEachTensor(manifest: Manifest, visit: (tensor: TensorLeaves) => void): Sliced<void> {
+  yield* forEachSliced(tensorsOf(manifest, yield* headersOf(manifest)), visit)
+}
+
 /** Each block's format, in shared memory. */
-export function formatsOf(manifest: Manifest): Uint8Array {
+export function* formatsOf(manifest: Manifest): Sliced<Uint8Array> {
   const formats = new Uint8Array(new SharedArrayBuffer(manifest.blockCount))
-  for (const { entry, file, first, end, skipped } of tensorsOf(manifest)) {
+  yield* forEachTensor(manifest, ({ entry, file, first, end, skipped }) => {
     const format = FORMATS[entry.dtype] ?? 0
     if (skipped % elementBytesOf(format) === 0)
       for (let leaf = first; leaf < end; leaf++) formats[file.blocks[leaf]] = format
-  }
+  })
   return formats
 }
 
 /** For each block, the base's block at the same range of the same-named tensor, in whichever shard, or -1. */
-export function baseBlocksOf(manifest: Manifest, base: Manifest): Int32Array {
+export function* baseBlocksOf(manifest: Manifest, base: Manifest): Sliced<Int32Array> {
   const keyOf = ({ name, entry, file }: TensorLeaves): string => `${entry.dtype} ${posix.dirname(file.path)}/${name}`
   const inBase = new Map<string, TensorLeaves>()
-  for (const tensor of tensorsOf(base)) inBase.set(keyOf(tensor), tensor)
+  yield* forEachTensor(base, (tensor) => inBase.set(keyOf(tensor), tensor))
   const found = new Int32Array(manifest.blockCount).fill(-1)
-  for (const tensor of tensorsOf(manifest)) {
+  yield* forEachTensor(manifest, (tensor) => {
     const old = inBase.get(keyOf(tensor))
-    if (old?.skipped !== tensor.skipped) continue
+    if (old?.skipped !== tensor.skipped) return
     for (let at = 0; tensor.first + at < tensor.end && old.first + at < old.end; at++) {
       const [block, oldBlock] = [tensor.file.blocks[tensor.first + at], old.file.blocks[old.first + at]]
       if (manifest.lengths[block] === base.lengths[oldBlock]) found[block] = oldBlock
     }
-  }
+  })
   return found
 }

@@ -63,7 +63,9 @@ export class Announcer {
   }
 
   #sendHaves(blocks: number[]): void {
-    const offered = [...new Set(blocks)].filter((block) => this.#inventory.has[block]).sort((a, b) => a - b)
+    const offered: number[] = []
+    for (const block of new Uint32Array(blocks).sort())
+      if (this.#inventory.has[block] && block !== offered.at(-1)) offered.push(block)
     this.#sendRuns(offered, (runs) => ({ have: { runs } }))
   }
 

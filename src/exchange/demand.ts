@@ -67,6 +67,8 @@ export class Demand<Tag> implements Rank {
   readonly unasked: BlockList
   /** For a bulk demand: the blocks that may not have been asked for yet, by the `Source` that offers them. */
   readonly offers = new Map<object, BlockList>()
+  /** The list of waiters that all blocks share for which only this demand waits. It is never changed. */
+  readonly alone: Demand<Tag>[] = [this]
   missingBytes = 0
   /** How long it has waited since it was made or last got a block. */
   waitedMs = 0
@@ -78,7 +80,9 @@ export class Demand<Tag> implements Rank {
     this.arrival = arrival
     this.bulk = spec.bulk
     this.tag = spec.tag
-    this.blocks = [...new Set(spec.blocks)]
+    // A set of a whole model's blocks would take long to build, and blocks in rising order need none.
+    const isRising = spec.blocks.every((block, index) => index === 0 || block > spec.blocks[index - 1])
+    this.blocks = isRising ? spec.blocks.slice() : [...new Set(spec.blocks)]
     this.unasked = new BlockList(spec.bulk ? [] : [...this.blocks])
   }
 

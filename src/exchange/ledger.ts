@@ -103,7 +103,8 @@ export class Ledger<Tag> {
 
   addWaiter(block: number, demand: Demand<Tag>): void {
     const waiters = this.#waiters[block]
-    if (waiters === undefined) this.#setWaiters(block, [demand])
+    if (waiters === undefined) this.#setWaiters(block, demand.alone)
+    else if (waiters.length === 1) this.#waiters[block] = [waiters[0], demand]
     else waiters.push(demand)
     const flight = this.#flights[block]
     if (flight !== undefined && compareRanks(demand, flight.demand) < 0) this.rerank(flight, demand)

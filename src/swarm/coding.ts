@@ -9,6 +9,7 @@ import { addon } from '../kernels/addon.js'
 import type { Session } from '../session/admission.js'
 import type { Handlers } from '../session/message-stream.js'
 import { MAX_PROOFS } from '../session/secrets.js'
+import { atOnce, inSlices, type Sliced } from '../slices.js'
 import type { CodingPlan } from '../worker/messages.js'
 import type { WorkerPool } from '../worker/pool.js'
 import { type Base, proofsOf, provenBase } from './bases.js'
@@ -27,9 +28,25 @@ const LOOK_FOR_BASE_EVERY_MS = 250
 const SLOW_LINK_BYTES_PER_MS = 62_500
 const SAMPLE_RATE_MS = 500
 
+/** The tables of a model with more blocks are made in slices, and its blocks travel plain until they are there. */
+const MAX_AT_ONCE_BLOCKS = 20_000
+
+interface Table<Value> {
+  value?: Value
+}
+
+function tableOf<Value>(manifest: Manifest, work: Sliced<Value>): Table<Value> {
+  if (manifest.blockCount <= MAX_AT_ONCE_BLOCKS) return { value: atOnce(work) }
+  const table: Table<Value> = {}
+  void inSlices(work).then((value) => {
+    table.value = value
+  })
+  return table
+}
+
 /** Each of these tables takes a pass over every tensor, so they are made at the first need and kept for all sessions. */
-const formatsByModel = new WeakMap<Manifest, Uint8Array>()
-const baseBlocksByModel = new WeakMap<Manifest, WeakMap<Manifest, Int32Array>>()
+const formatsByModel = new WeakMap<Manifest, Table<Uint8Array>>()
+const baseBlocksByModel = new WeakMap<Manifest, WeakMap<Manifest, Table<Int32Array>>>()
 
 function cached<Key extends object, Value>(cache: WeakMap<Key, Value>, key: Key, make: () => Value): Value {
   if (!cache.has(key)) cache.set(key, make())
@@ -104,7 +121,7 @@ export class Coding {
   #proofs: Uint8Array[] = []
   #lookedAt = Number.NEGATIVE_INFINITY
   /** The base that the other side has, and for each of the model's blocks, the base's block in its place. */
-  #shared: { base: Base; blocks?: Int32Array } | undefined
+  #shared: { base: Base; blocks?: Int32Array | undefined } | undefined
 
   /** `baseChanged` is called when the other side has said whether it has the base. */
   constructor(
@@ -180,10 +197,11 @@ export class Coding {
     let base: CodingPlan['base']
     if (shared !== undefined && holding !== undefined) {
       shared.blocks ??= sharedBaseBlocks(manifest, shared.base.manifest)
-      base = { holdingId: holding.id, blocks: shared.blocks }
+      base = shared.blocks && { holdingId: holding.id, blocks: shared.blocks }
     }
     if (!floats && base === undefined) return undefined
-    return { floats, base, formats: cached(formatsByModel, manifest, () => formatsOf(manifest)) }
+    const formats = cached(formatsByModel, manifest, () => tableOf(manifest, formatsOf(manifest))).value
+    return formats && { floats, base, formats }
   }
 
   get #isForced(): boolean {
@@ -205,9 +223,11 @@ export class Coding {
 }
 
 /** Each session gets its own copy of the table, from which it removes the deltas that have failed. */
-function sharedBaseBlocks(manifest: Manifest, base: Manifest): Int32Array {
-  const byBase = cached(baseBlocksByModel, manifest, () => new WeakMap<Manifest, Int32Array>())
+function sharedBaseBlocks(manifest: Manifest, base: Manifest): Int32Array | undefined {
+  const byBase = cached(baseBlocksByModel, manifest, () => new WeakMap<Manifest, Table<Int32Array>>())
+  const { value } = cached(byBase, base, () => tableOf(manifest, baseBlocksOf(manifest, base)))
+  if (value === undefined) return undefined
   const blocks = new Int32Array(new SharedArrayBuffer(4 * manifest.blockCount))
-  blocks.set(cached(byBase, base, () => baseBlocksOf(manifest, base)))
+  blocks.set(value)
   return blocks
 }
