@@ -4,7 +4,8 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from unittest import SkipTest
@@ -49,6 +50,13 @@ def script(code: str, *args: object, prefix: tuple[str, ...] = ()) -> Iterator[s
             yield process
         finally:
             process.kill()
+
+
+def eventually(look: Callable[[], object]) -> None:
+    deadline = time.monotonic() + 20
+    while not look():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def children(pid: int) -> list[int]:

@@ -1,13 +1,12 @@
 import os
 import signal
 import subprocess
-import time
 import zlib
 from concurrent.futures import CancelledError
 from pathlib import Path
 
 import pytest
-from peers import children, script, serving, unshared
+from peers import children, eventually, script, serving, unshared
 
 from tensorswap import TensorSwapError, TensorSwapWarning
 from tensorswap._connect import connect
@@ -44,13 +43,6 @@ def ticket(folder):
 def slow_ticket(folder):
     with serving("share", folder, "--max-upload", "200k") as share:
         yield share["ticket"]
-
-
-def eventually(look):
-    deadline = time.monotonic() + 20
-    while not look():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def descriptors(pid):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from peers import ROOT, daemon_with, script, serving, unshared
+from peers import ROOT, daemon_with, eventually, script, serving, unshared
 
 import tensorswap.torch as ts
 from tensorswap import _held_files, _model
@@ -104,6 +104,22 @@ def test_a_small_window_goes_round_many_times(shared, native, options, monkeypat
             assert got == [(name, tensor.numpy().tobytes()) for name, tensor in state.items()]
 
 
+def test_only_repeated_blocks_pass_through_the_peers_main_thread(shared, tmp_path, monkeypatch):
+    (tmp_path / "count.cjs").write_text("""
+const { Worker } = require('node:worker_threads')
+const { emit } = Worker.prototype
+Worker.prototype.emit = function (name, message, ...rest) {
+  const bytes = message?.delivery?.data?.length
+  if (bytes) require('node:fs').appendFileSync(__dirname + '/log', bytes + ' ')
+  return emit.call(this, name, message, ...rest)
+}""")
+    monkeypatch.setenv("NODE_OPTIONS", f"--require {tmp_path}/count.cjs")
+    ticket, state = shared
+    for name, is_repeated in (("layers.8.w", False), ("layers.10.w", True)):
+        assert_same(dict(ts.iter_weights(ticket, tensors=name)), {name: state[name]})
+        assert (tmp_path / "log").exists() == is_repeated
+
+
 def test_streams_that_overlap_or_are_left_do_not_disturb_each_other(shared):
     ticket, state = shared
     with connect() as bridge:
@@ -115,6 +131,29 @@ def test_streams_that_overlap_or_are_left_do_not_disturb_each_other(shared):
             else:
                 left.close()
             assert all(bytes(next(each)[1]) == tensor.numpy().tobytes() for each in kept)
+
+
+def test_clients_that_are_killed_in_a_stream_leave_no_window_in_the_daemon(shared, disk):
+    ticket, state = shared
+    code = CHECKSUM.replace("crc = zlib.crc32(data, crc)", "print(flush=True); __import__('time').sleep(60)")
+    with serving("daemon", "--max-memory", "8M") as daemon:
+        for _ in range(3):
+            with script(code, ticket) as process:
+                assert process.stdout.readline() == "\n"
+        assert_same(dict(ts.iter_weights(ticket)), state)
+        eventually(lambda: "memfd:tensorswap" not in Path(f"/proc/{daemon['process'].pid}/maps").read_text())
+
+
+def test_a_stream_fails_when_its_daemon_is_killed_and_keeps_what_it_gave(shared, disk):
+    ticket, state = shared
+    got = {}
+    with serving("daemon", "--max-download", "2M") as daemon, pytest.raises(ts.TensorSwapError, match="UNREACHABLE"):
+        for name, tensor in ts.iter_weights(ticket):
+            got[name] = tensor
+            if name == "layers.3.w":
+                daemon["process"].kill()
+    assert 3 < len(got) < len(state)
+    assert_same(got, {name: state[name] for name in got})
 
 
 def test_bad_calls_on_a_flow_are_refused(shared):

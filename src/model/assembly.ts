@@ -144,8 +144,8 @@ export class Assembly extends Cover {
   #data: Uint8Array<ArrayBuffer> | undefined
 
   constructor(name: string, file: ManifestFile, region: Region) {
+    checkFitsInArray(name, region.runBytes * region.count)
     super(file, region)
-    checkFitsInArray(name, this.byteLength)
     this.#name = name
   }
 
