@@ -110,9 +110,9 @@ export const LIVE = {
         { cancel: 1 },
         ...Object.entries({
           'weights.list': { handle: 1 },
-          'weights.stream': { handle: 1, tensors: ['*'], layers: { first: 0, last: 1 } },
-          'weights.tensor': { handle: 1, name: 'none', priority: 'high' },
-          'weights.file': { handle: 1, path: 'model.safetensors' },
+          'weights.locate': { handle: 1, kind: 'stream', tensors: ['*'], layers: { first: 0, last: 1 }, skip: 1 },
+          'weights.flow': { handle: 1, memory: 2, kind: 'file', path: 'model.safetensors' },
+          'weights.next': { handle: 1, consumed: 0 },
           'channel.open': { name: 'c' },
           'handle.close': { handle: 1 },
         }).map(([call, args]) => ({ id: 2, call, args })),
