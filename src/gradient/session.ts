@@ -10,7 +10,7 @@ import { type ByteReader, type StreamOptions, withReader, writeAll } from './str
 const MAX_CHUNK_ELEMENTS = 1 << 24
 /** Room for the most elements, with another writer's columns beside them. */
 const MAX_FILE_BYTES = 256 << 20
-/** Chunks are cut from buffers of about this size: enough for huge pages, and small enough that malloc reuses them. */
+/** Chunks are cut from buffers of about this size: enough for huge pages, yet a kept chunk holds on to little. */
 const SLAB_BYTES = 16 << 20
 
 const ARRAYS = { F32: Float32Array, F16: Uint16Array, BF16: Uint16Array }
