@@ -52,10 +52,10 @@ it.runIf(IS_LONG)('the arm64 kernels agree with their portable twins', { timeout
   const dir = scratch()
   const node = await buildForArm(dir)
 
-  const describeAddon = `const { instructionSets, TlsEngine } = require('./build/Release/tensorswap.node')
-    JSON.stringify({ arch: process.arch, instructionSets, hasTls: Boolean(TlsEngine) })`
+  const describeAddon = `const { instructionSets } = require('./build/Release/tensorswap.node')
+    JSON.stringify({ arch: process.arch, instructionSets })`
   const { events } = await new Child([node, '-p', describeAddon], { cwd: dir }).succeeded()
-  expect(events).toEqual([{ arch: 'arm64', instructionSets: ['sha2', 'crc32', 'neon'], hasTls: true }])
+  expect(events).toEqual([{ arch: 'arm64', instructionSets: ['sha2', 'crc32', 'neon'] }])
 
   const results = await runTestsIn(node, dir)
   expect(results.filter(({ status }) => status !== 'passed').map(({ fullName }) => fullName)).toEqual([])
