@@ -108,6 +108,7 @@ describe('doctor', () => {
     const { stdout } = await cli(['doctor', ticket], { env: { TENSORSWAP_NATIVE: '0' } }).succeeded()
     for (const line of [
       /warning +addon +not in use/,
+      /ok +SHA-256 +node:crypto/,
       /ok +lane port +\d+/,
       /ok +manifest +6 files, 7 tensors/,
       /ok +lane +open/,

@@ -1,6 +1,7 @@
 import type { Command } from 'commander'
 import { asTensorSwapError, messageOf, TensorSwapError } from '../../errors.js'
 import { addon, whyNoAddon } from '../../kernels/addon.js'
+import { describeHashing } from '../../kernels/sha256.js'
 import type { Backend } from '../../peer/backend/backend.js'
 import { channelCopies, checkDestination } from '../../peer/backend/disk.js'
 import { describeTicket, isHubName, parseHubName } from '../../peer/backend/inputs.js'
@@ -22,7 +23,8 @@ async function checkMachine(peer: Backend, report: ReportCheck, signal: AbortSig
   report('node', 'ok', `${process.version} on ${process.platform} ${process.arch}, up to ${threads}`)
   report('addon', addon ? 'ok' : 'warning', addon ? 'loaded' : `not in use: ${whyNoAddon}`)
   report('TLS', 'ok', addon?.Lane ? `OpenSSL ${process.versions.openssl}, called by the addon` : 'node:tls')
-  report('instruction sets', 'ok', addon?.instructionSets.join(', ') || "none of the addon's; OpenSSL does the hashing")
+  report('instruction sets', 'ok', addon?.instructionSets.join(', ') || "none of the addon's")
+  report('SHA-256', 'ok', describeHashing())
   await checkDestination(home.path).then(
     () => report('home', 'ok', home.path),
     (error) => report('home', 'warning', `${messageOf(error)}; tickets and hashes will not outlive a share`),
