@@ -56,11 +56,15 @@ export async function reduce(bench) {
   const job = { elements: ELEMENTS, rounds: 12 }
   for (const count of [2, 4]) {
     const hosts = all.slice(0, count)
-    const wires = ['exact', 'bf16', 'int8'].map((wire) => [
-      `${count} workers, ${wire}`,
-      ours(bench, hosts, { ...job, wire }),
-    ])
-    const contestants = { [`${count} workers, Gloo`]: gloo(bench, hosts, job), ...Object.fromEntries(wires) }
+    const contestants = { [`${count} workers, Gloo`]: gloo(bench, hosts, job) }
+    for (const reuses of [false, true]) {
+      for (const wire of ['exact', 'bf16', 'int8'])
+        contestants[`${count} workers, ${wire}${reuses ? ', with into' : ''}`] = ours(bench, hosts, {
+          ...job,
+          wire,
+          reuses,
+        })
+    }
     const chart = { name: 'reduce', title: 'All-reduce of 32 MiB at 1 Gbit/s', ours: /exact|bf16|int8/ }
     const [theirs, exact, bf16, int8] = await bench.takeTurns(contestants, {
       unit: 'ms',
