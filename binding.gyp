@@ -18,6 +18,8 @@
         "native/floats-neon.cc",
         "native/floats.cc",
         "native/huffman.cc",
+        "native/job-binding.cc",
+        "native/job-queue.cc",
         "native/lane-binding.cc",
         "native/lane-handler.cc",
         "native/lane-host.cc",

@@ -6,6 +6,7 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterCpu(env, exports);
   tensorswap::RegisterCrc32(env, exports);
   tensorswap::RegisterFloats(env, exports);
+  tensorswap::RegisterJobs(env, exports);
   tensorswap::RegisterLoans(env, exports);
   tensorswap::RegisterMapping(env, exports);
   tensorswap::RegisterRecycling(env, exports);

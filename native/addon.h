@@ -15,6 +15,7 @@ void RegisterCodec(Napi::Env env, Napi::Object exports);
 void RegisterCpu(Napi::Env env, Napi::Object exports);
 void RegisterCrc32(Napi::Env env, Napi::Object exports);
 void RegisterFloats(Napi::Env env, Napi::Object exports);
+void RegisterJobs(Napi::Env env, Napi::Object exports);
 void RegisterLoans(Napi::Env env, Napi::Object exports);
 void RegisterMapping(Napi::Env env, Napi::Object exports);
 void RegisterRecycling(Napi::Env env, Napi::Object exports);

@@ -8,6 +8,7 @@ import { contactFromWire, contactToWire, type GroupTicket } from '../session/tic
 import { TicketPeer } from '../session/wire.js'
 import { Connector, type GroupNetwork } from './connector.js'
 import type { GroupThread, RolePort } from './group-thread.js'
+import { roundThreads } from './job-threads.js'
 import type { Failure, Outcome, RoleCommand, RoleEvent, StateRequest, WorkerOptions } from './thread-messages.js'
 
 /** The later of two workers dials first. The earlier tries too after this long, in case only it can dial out. */
@@ -63,7 +64,8 @@ export class Membership {
     const name = peers.flatMap(({ addresses }) => addresses.map(nameOf)).join(', ')
     const coordinator = etcd.length > 0 ? { urls: etcd, prefix } : hosted === undefined ? { name } : { hosted }
     const contact = Buffer.from(TicketPeer.encode(contactToWire(host.contact))).toString('base64')
-    const options = { ...timeouts, seat, peerId: host.id, contact, minWorkers, onFailure, budgetBytes, coordinator }
+    const limits = { ...timeouts, budgetBytes, roundThreads: roundThreads() }
+    const options = { ...limits, seat, peerId: host.id, contact, minWorkers, onFailure, coordinator }
     this.#network = network
     this.ended = this.#ended.promise
     this.port = thread.startRole({ type: 'work', options }, (event) => this.#receive(event))

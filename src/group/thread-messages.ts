@@ -4,6 +4,7 @@ import type { Summary } from '../collective/summary.js'
 import type { ErrorCode } from '../errors.js'
 import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
 import type { TcpAddress } from './exit-watch.js'
+import type { RoundThreads } from './job-threads.js'
 
 /** A range of the memory that the addon has lent under a token. */
 export type LentRange = [token: number, at: number, length: number]
@@ -27,6 +28,7 @@ export interface WorkerOptions
   extends Omit<member.MemberOptions, 'roundTripMs' | 'poolFor' | 'frames' | 'actions' | 'chunkElements'> {
   /** The id of a role in this same thread, an etcd cluster, or the name of the peer that a link will lead to. */
   coordinator: { hosted: number } | { urls: string[]; prefix: string } | { name: string }
+  roundThreads: RoundThreads
 }
 
 export interface ReduceCall extends Omit<member.ReduceCall, 'inputs' | 'outputs'> {

@@ -9,6 +9,7 @@ import { TensorSwapError } from '../errors.js'
 import { allocate } from '../kernels/memory.js'
 import { CoordinatorRole } from './coordinator-role.js'
 import { etcdCoordinator } from './etcd/coordinator.js'
+import { poolFor } from './job-threads.js'
 import type { Link, LinkHandler } from './link.js'
 import { Borrowings } from './loans.js'
 import type { Emit, Role } from './role.js'
@@ -43,7 +44,13 @@ export class WorkerRole implements Role {
     this.#frames = frames
     this.#emit = emit
     const roundTripMs = (other: string): number => this.#links.get(other)?.roundTripMs ?? 0
-    this.#member = new GroupMember({ ...options, frames, roundTripMs, actions: this.#actions() })
+    this.#member = new GroupMember({
+      ...options,
+      frames,
+      roundTripMs,
+      poolFor: (call) => poolFor(call, options.roundThreads),
+      actions: this.#actions(),
+    })
     if ('urls' in coordinator) this.#coordinator = etcdCoordinator({ ...coordinator, seat, timeoutMs }, this.#member)
     if (!('hosted' in coordinator)) return
     const local = roleOf(coordinator.hosted)

@@ -52,6 +52,15 @@ type Arithmetic = Record<`sumBy${FloatSet}`, SumKernel> &
   Record<`crc32By${Crc32Set}`, Crc32Kernel> &
   Record<`copyWithCrc32By${Crc32Set}`, CopyKernel>
 
+/** Threads that carry out a round's jobs. `src/group/job-threads.ts` writes the jobs and reads the outcomes. */
+export interface JobQueue {
+  /** The caller keeps the arrays alive until the job's outcome has come, or it has been cancelled. */
+  add(numbers: Float64Array, arrays: Uint8Array[]): void
+  /** Waits for those of these jobs that have begun, and drops the others. */
+  cancel(tickets: BigInt64Array): void
+  takeOutcomes(): number[]
+}
+
 /** What `native/` exports. A function is absent where the CPU or the system cannot run it. */
 export interface Addon extends Partial<Arithmetic> {
   instructionSets: string[]
@@ -68,6 +77,8 @@ export interface Addon extends Partial<Arithmetic> {
   applyDelta(coded: Uint8Array, base: Uint8Array): boolean
   /** Lets the system take back the whole pages within `bytes`, whose content is then unspecified. */
   discardPages(bytes: Uint8Array): void
+  /** Undefined if the system gives no thread. `onOutcome` is called when there are outcomes to take. */
+  startJobQueue?(threads: number, onOutcome: () => void): JobQueue | undefined
   /** Lets any thread `borrow` the memory of `view`, which the lender keeps alive until no borrower reads it. */
   lend(view: Uint8Array): number
   /** A view of the lent memory itself. It must not be used after `takeBack`. Throws on an unknown token. */

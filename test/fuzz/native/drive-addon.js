@@ -120,6 +120,24 @@ for (const { name, ways, hashBlocks } of addon.hashKernels) {
   CALLS[`${name} x${ways}`] = toHash
 }
 delete functions.Lane
+if (addon.startJobQueue) {
+  // A queue's threads never end, so there is one queue, and the calls are its jobs.
+  const queue = addon.startJobQueue(2, () => {})
+  functions.startJobQueue = (...given) => {
+    const numbers = given.filter((each) => typeof each === 'number')
+    const arrays = given.filter((each) => typeof each !== 'number')
+    queue.add(Float64Array.from(numbers), arrays)
+    while (queue.takeOutcomes().length === 0);
+    return arrays
+  }
+  CALLS.startJobQueue = (n, at, from = dice.below(4), to = dice.below(4)) => {
+    const range = (format) => [view(at + bytesOf(format, n)), at]
+    const chunks = (count) => (count > 0 ? [1, view(at + 4 + n), at + 4, at] : [0])
+    const feedback = to === 3 ? [float(), ...range(0), 1, ...range(0)] : []
+    const pass = [n, float(), to, ...range(to), 1, from, float(), ...range(from), ...feedback]
+    return [1, ...chunks(Number(dice.oneIn(4))), 1, ...pass, ...chunks(1)]
+  }
+}
 const names = Object.keys(functions).filter((name) => typeof functions[name] === 'function')
 for (const name of names) assert(name in CALLS, `${name} is exported, but has no entry in CALLS`)
 const accepted = Object.fromEntries(names.map((name) => [name, 0]))
