@@ -8,6 +8,8 @@ import { modelText } from './tickets.js'
 import { spelledCost, spelledSize, spelledTime } from './units.js'
 
 const TRANSPORTS = { lane: 'lanes', stream: 'the libp2p stream', bitswap: 'Bitswap' }
+/** A thread takes about 35 ms of a core to start. Cores are idle before the first block, and may all be busy after it. */
+const EARLY_THREADS = 2
 
 /** Starts the peer and fetches. `seconds` includes the start and the manifest. */
 export async function fetchInto(
@@ -24,7 +26,7 @@ export async function fetchInto(
   await checkSaveDestination(dir)
   // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
   const stored = 'root' in named ? storedManifest(dir, named.root).catch(() => undefined) : undefined
-  const [known] = await Promise.all([stored, peer.start({ signal })])
+  const [known] = await Promise.all([stored, peer.start({ signal, threads: EARLY_THREADS })])
   const meter = output.meter('fetching', () => peer.stats().sessions)
   const open = { include, exclude, signal }
   const opening = 'root' in named ? peer.openFiles(text, open, known) : peer.openRepo(text, open, meter.update)

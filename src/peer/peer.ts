@@ -82,6 +82,8 @@ export class LocalPeer implements backend.Backend {
       this.pool.warmUp()
       // libp2p is slow to load, and neither hashing nor bad input should wait for it.
       const { Running } = await import('./running.js')
+      // The first thread has had a core to itself meanwhile. Any others have one while this thread shakes hands.
+      this.pool.warmUp(options.threads)
       this.#running = await Running.listen(this, teamKey, options)
       await this.#running.join(options, signal)
     })

@@ -175,9 +175,10 @@ export class WorkerPool implements Hasher {
     return [...this.#threads].some(({ writeClock }) => isWriteSlow(writeClock))
   }
 
-  /** Starts the first thread ahead of need. */
-  warmUp(): void {
+  /** Starts threads ahead of need, until there are this many or there is no room for more. */
+  warmUp(count = 1): void {
     if (this.#threads.size === 0) this.#start()
+    while (this.#threads.size < Math.min(count, this.#threadLimit) && hasSpareRoom(this.#threads.size)) this.#start()
   }
 
   hashFile(path: string, offset: number, lengths: Uint32Array): Promise<Uint8Array> {

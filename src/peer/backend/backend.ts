@@ -91,6 +91,8 @@ export interface StartOptions {
   signal?: AbortSignal
   /** The same key and name give the same peer id. Without them, the id is new. */
   identity?: { key: Uint8Array; name: string }
+  /** How many worker threads to start ahead of need. The default is 1. */
+  threads?: number
   /** A daemon answers DHT queries, and keeps in touch with its team. */
   isDaemon?: boolean
   /** Whether the peer relays for the members of its team. */
