@@ -144,7 +144,8 @@ async function worstWait(address, action) {
 async function startDaemon(bench, home) {
   const socket = join(home, 'sock')
   const where = ['--home', home, '--socket', socket]
-  const child = bench.start(bench.peerCommand(['daemon', ...where, '--http', '127.0.0.1:0']))
+  // On loopback the default codes nothing, and coding makes the sender read every header.
+  const child = bench.start(bench.peerCommand(['daemon', ...where, '--http', '127.0.0.1:0', '--compress', 'on']))
   const { http } = await child.event('ready')
   const ask = async (...args) => (await run([...TENSORSWAP, ...args, ...where, '--json'])).events.at(-1)
   return { child, http, socket, ask }

@@ -2,6 +2,7 @@ import type { CID } from 'multiformats/cid'
 import { cidOf } from '../dag/address.js'
 import { ManifestCollector } from '../dag/collect.js'
 import type { Manifest } from '../dag/manifest.js'
+import { inSlices } from '../slices.js'
 import { binaryText } from './message.js'
 
 /**
@@ -19,13 +20,14 @@ export class ManifestFetch {
   }
 
   /**
-   * Takes the answer to one want, and returns the manifest after the last. Throws if the tree is not one that we read.
+   * Takes the answer to one want, and gives the manifest after the last. Rejects if the tree is not one that we read.
    */
-  take(bytes: Uint8Array): Manifest | undefined {
+  async take(bytes: Uint8Array): Promise<Manifest | undefined> {
     let wanted = this.#collector.add(bytes)
-    if (--this.#awaited + wanted.length === 0) wanted = this.#collector.missingLeaves()
+    // No want is outstanding during either pause, so no other answer comes meanwhile.
+    if (--this.#awaited + wanted.length === 0) wanted = await inSlices(this.#collector.missingLeaves())
     this.#awaited += wanted.length
     for (const address of wanted) this.#want(binaryText(cidOf(address).bytes))
-    return this.#awaited === 0 ? this.#collector.finish() : undefined
+    return this.#awaited === 0 ? inSlices(this.#collector.finish()) : undefined
   }
 }

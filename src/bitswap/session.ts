@@ -177,7 +177,10 @@ export class BitswapSession implements BitswapPeer, WantOwner {
     if (this.connection.status !== 'open') this.drop('UNREACHABLE', 'the connection closed')
     if (this.#hasLeft || this.#swarm.content !== undefined) return
     this.#orBan(() => {
-      this.#manifestFetch = new ManifestFetch(this.#swarm.root, (cid) => this.#ask(cid))
+      this.#manifestFetch = new ManifestFetch(this.#swarm.root, (cid) => {
+        // The session may have ended while the tree was being read.
+        if (this.#manifestFetch !== undefined) this.#ask(cid)
+      })
       this.#ask(this.#root)
     })
   }
@@ -192,12 +195,18 @@ export class BitswapSession implements BitswapPeer, WantOwner {
     if (this.#manifestFetch === undefined) return
     this.#takenBytes += Math.max(answer.length, this.#partialBytes)
     this.#partialBytes = 0
-    this.#orBan(() => {
-      const manifest = this.#manifestFetch?.take(answer)
-      if (manifest === undefined) return
+    void this.#takeEntry(this.#manifestFetch, answer)
+  }
+
+  async #takeEntry(fetch: ManifestFetch, entry: Uint8Array): Promise<void> {
+    try {
+      const manifest = await fetch.take(entry)
+      if (manifest === undefined || this.#manifestFetch !== fetch) return
       this.#manifestFetch = undefined
       this.#swarm.adopt(manifest).catch((error) => this.drop(asTensorSwapError(error).code, messageOf(error)))
-    })
+    } catch (error) {
+      this.ban(asTensorSwapError(error).code, messageOf(error))
+    }
   }
 
   #orBan(readManifest: () => void): void {

@@ -42,7 +42,7 @@ export function* buildManifest(files: HashedFile[]): Sliced<Manifest> {
     collector.add(bytes)
     yield
   }
-  return yield* collector.finishSliced()
+  return yield* collector.finish()
 }
 
 function countBlocks({ path, parts, digests }: HashedFile): number {

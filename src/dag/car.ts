@@ -3,7 +3,7 @@
 
 import type { CID } from 'multiformats/cid'
 import { encodingLength } from 'uint8-varint'
-import type { Sliced } from '../slices.js'
+import { forEachSliced, type Sliced } from '../slices.js'
 import { addressBytes, addressOf, cidOf, readAddress, sameDigest } from './address.js'
 import { ManifestCollector } from './collect.js'
 import { badManifest } from './limits.js'
@@ -18,14 +18,15 @@ function headerOf(root: Uint8Array): Uint8Array {
   return Buffer.concat([BEFORE_ROOT, Uint8Array.of(root.length + 1, 0), root, AFTER_ROOT])
 }
 
-export function encodeCar(manifest: Manifest): Uint8Array {
+export function* encodeCar(manifest: Manifest): Sliced<Uint8Array> {
   const sections = [[headerOf(manifest.root.bytes)]]
-  for (const { cid, bytes } of manifest.entries()) sections.push([cid.bytes, bytes])
+  yield* forEachSliced(manifest.entries(), ({ cid, bytes }) => sections.push([cid.bytes, bytes]))
   const lengths = sections.map((pieces) => pieces.reduce((sum, piece) => sum + piece.length, 0))
   const car = new Writer(lengths.reduce((sum, length) => sum + encodingLength(length) + length, 0))
   for (const [i, pieces] of sections.entries()) {
     car.varint(lengths[i])
     for (const piece of pieces) car.append(piece)
+    yield
   }
   return car.bytes
 }
@@ -46,7 +47,7 @@ export function* decodeCar(bytes: Uint8Array): Sliced<Manifest> {
     collector.add(entry)
     yield
   }
-  return yield* collector.finishSliced()
+  return yield* collector.finish()
 }
 
 function rootOf(header: Uint8Array): CID {

@@ -2,7 +2,7 @@ import type { CID } from 'multiformats/cid'
 import { grouped } from '../errors.js'
 import { parseHeaderSliced, quoted } from '../safetensors/header.js'
 import { ifWellFormedSliced } from '../safetensors/weight-files.js'
-import { atOnce, type Sliced } from '../slices.js'
+import type { Sliced } from '../slices.js'
 import { type Address, addressOf, cidOf, DAG_PB, keyOf, RAW, readAddress } from './address.js'
 import { BlockTable, blockAddress } from './block-table.js'
 import { type DagNode, decodeNode, type NodeSource, rawFile } from './decode-node.js'
@@ -68,18 +68,14 @@ export class ManifestCollector {
   }
 
   /** The leaves that `finish` still needs. Call it once every node is here, and again until it gives none. */
-  missingLeaves(): Address[] {
-    const tree = atOnce(this.#readTree())
+  *missingLeaves(): Sliced<Address[]> {
+    const tree = yield* this.#readTree()
     const { digests, wrapped } = tree.walk.table
     return [...this.#keep(tree).missing.keys()].map((block) => blockAddress(digests, block, wrapped))
   }
 
   /** Checks the tree as a whole. Leaves that cover no header or index are dropped. */
-  finish(): Manifest {
-    return atOnce(this.finishSliced())
-  }
-
-  *finishSliced(): Sliced<Manifest> {
+  *finish(): Sliced<Manifest> {
     const { files, walk } = yield* this.#readTree()
     const kept = this.#keep({ files, walk })
     yield

@@ -136,13 +136,17 @@ export class Manifest implements ModelFiles {
     return this.#parseEach(isIndex, (path) => this.#parseIndex(path))
   }
 
-  #parseHeader(path: string): Sliced<Header> {
+  *#parseHeader(path: string): Sliced<Header> {
     const file = this.file(path) as ManifestFile
-    return parseHeaderSliced(this.#kept.head(file), { fileName: path, fileSize: file.size })
+    const bytes = this.#kept.head(file)
+    yield
+    return yield* parseHeaderSliced(bytes, { fileName: path, fileSize: file.size })
   }
 
-  #parseIndex(path: string): Sliced<WeightMap> {
-    return parseIndexSliced(this.#kept.head(this.file(path) as ManifestFile), path)
+  *#parseIndex(path: string): Sliced<WeightMap> {
+    const bytes = this.#kept.head(this.file(path) as ManifestFile)
+    yield
+    return yield* parseIndexSliced(bytes, path)
   }
 
   *#parseEach<Parsed>(

@@ -1,6 +1,7 @@
 // `model.save`, which is also what `tensorswap get` runs. It finds what the folder already has, asks the swarm's
 // fetcher for the other blocks, and puts the files in place. Worker threads verify and write the blocks
 // (worker/worker-lane.ts).
+import { setImmediate as turn } from 'node:timers/promises'
 import { abortError, throwIfAborted } from '../errors.js'
 import { UNORDERED } from '../exchange/rank.js'
 import { createHolding, type FileLayout, fileWith, type Holding, lacks, placeCount } from '../store/blocks/holding.js'
@@ -149,6 +150,8 @@ export async function save(
     if (isIncomplete && base !== undefined) dropBase = await swarm.useBase(content, base)
     holdings = [whole, unfinished, old, borrowed]
     await Promise.all(holdings.map((holding) => localBlocks.add(holding)))
+    // The step above and the one below each pass over every block, so others are answered in between.
+    await turn()
     const fetchedBytes = await fetchLacking(swarm, content, download, unfinished, request, bytes)
 
     await localBlocks.remove(old)

@@ -49,7 +49,7 @@ export class ManifestDownload {
       this.#takenBytes += entry.length
     }
     this.#isWhole = last
-    return last ? inSlices(this.#collector.finishSliced()) : undefined
+    return last ? inSlices(this.#collector.finish()) : undefined
   }
 
   /** Whether more has come than at any earlier call. The time that this side takes to check it is not the peer's silence. */

@@ -5,6 +5,7 @@ import { ManifestCollector } from '../../dist/dag/collect.js'
 import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
 import { addon } from '../../dist/kernels/addon.js'
 import * as ticketModule from '../../dist/session/ticket.js'
+import { atOnce } from '../../dist/slices.js'
 import { build } from '../dag/models.js'
 import { normalFloats, nudged } from '../support/floats.js'
 import { tensorFile } from '../support/folders.js'
@@ -51,7 +52,7 @@ it('reads and writes runs, and the entries of a manifest', () => {
   const today = { root: String(manifest.root), entries: [...manifest.entries()].map(({ bytes }) => hex(bytes)) }
   const collector = new ManifestCollector(manifest.root)
   for (const entry of samples.same('manifest', today).entries) collector.add(unhex(entry))
-  expect(collector.finish().files.map(({ path }) => path)).toEqual(['config.json', 'unet/model.safetensors'])
+  expect(atOnce(collector.finish()).files.map(({ path }) => path)).toEqual(['config.json', 'unet/model.safetensors'])
 })
 
 // An encoder may improve, so these are only read.

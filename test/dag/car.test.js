@@ -1,9 +1,8 @@
 import { CarBufferReader } from '@ipld/car/buffer-reader'
 import * as CarBufferWriter from '@ipld/car/buffer-writer'
 import { expect, test } from 'vitest'
-import { encodeCar } from '../../dist/dag/car.js'
 import { TensorSwapError } from '../../dist/errors.js'
-import { decodeCar } from '../support/at-once.js'
+import { decodeCar, encodeCar } from '../support/at-once.js'
 import { folder, raw } from './forge.js'
 import { build, expectDescribes, MODELS, refusal } from './models.js'
 

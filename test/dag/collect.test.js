@@ -7,6 +7,7 @@ import * as Digest from 'multiformats/hashes/digest'
 import { describe, expect, test } from 'vitest'
 import { ManifestCollector } from '../../dist/dag/collect.js'
 import { TensorSwapError } from '../../dist/errors.js'
+import { atOnce } from '../../dist/slices.js'
 import { seededBytes } from '../support/random.js'
 import { rawSafetensorsFile, safetensorsFile } from '../support/safetensors.js'
 import { block, file, folder, nest, node, raw, read, shard, slotOf } from './forge.js'
@@ -26,7 +27,7 @@ describe('entries from a peer', () => {
       buffer.set(bytes)
       collector.add(buffer.subarray(0, bytes.length))
     }
-    const copy = collector.finish()
+    const copy = atOnce(collector.finish())
     expectDescribes(copy, MODELS.safetensors())
     expect(copy.headers()).toEqual(manifest.headers())
     expect(bytesOf(copy)).toEqual(entries)

@@ -2,6 +2,7 @@ import { importer } from 'ipfs-unixfs-importer'
 import { fixedSize } from 'ipfs-unixfs-importer/chunker'
 import { cidOf } from '../../dist/dag/address.js'
 import { ManifestCollector } from '../../dist/dag/collect.js'
+import { atOnce } from '../../dist/slices.js'
 
 export const hexOf = (cid) => Buffer.from(cid.multihash.digest).toString('hex')
 
@@ -21,11 +22,11 @@ export function pull({ root, stored }) {
   const collector = new ManifestCollector(root)
   const asked = [root]
   for (const cid of asked) asked.push(...collector.add(stored.get(hexOf(cid))).map(cidOf))
-  for (let leaves = collector.missingLeaves(); leaves.length > 0; leaves = collector.missingLeaves()) {
+  for (let leaves = atOnce(collector.missingLeaves()); leaves.length > 0; leaves = atOnce(collector.missingLeaves())) {
     for (const cid of leaves.map(cidOf)) {
       asked.push(cid)
       collector.add(stored.get(hexOf(cid)))
     }
   }
-  return { manifest: collector.finish(), asked }
+  return { manifest: atOnce(collector.finish()), asked }
 }

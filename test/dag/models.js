@@ -4,6 +4,7 @@ import { ManifestCollector } from '../../dist/dag/collect.js'
 import { blockLengths, partsOf } from '../../dist/dag/cut.js'
 import { parseHeader } from '../../dist/safetensors/header.js'
 import { isIndex, isSafetensors } from '../../dist/safetensors/index-file.js'
+import { atOnce } from '../../dist/slices.js'
 import { buildManifest } from '../support/at-once.js'
 import { seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
@@ -44,7 +45,7 @@ export function madeUpFile(path, parts) {
 export function collect(root, entries) {
   const collector = new ManifestCollector(root)
   for (const bytes of entries) collector.add(bytes)
-  return collector.finish()
+  return atOnce(collector.finish())
 }
 
 /** Checks that a manifest lists just these files, and that each leaf's digest and length are those of its bytes. */

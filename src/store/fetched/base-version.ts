@@ -3,6 +3,7 @@ import { join } from 'node:path'
 import type { Manifest } from '../../dag/manifest.js'
 import { asTensorSwapError } from '../../errors.js'
 import { isSafetensors } from '../../safetensors/index-file.js'
+import { inSlices } from '../../slices.js'
 import type { FileLayout } from '../blocks/holding.js'
 import { onDisk } from '../disk-error.js'
 import { readSource, type SourceOptions } from '../source/source.js'
@@ -36,6 +37,7 @@ export async function readBaseVersion(given: string, options: SourceOptions): Pr
   if (state !== undefined) return versionIn(path, state)
   try {
     const { manifest, layouts } = await readSource(path, { ...options, isVerbatim: true })
+    await inSlices(manifest.parse())
     // Some shards may be missing or broken. If all are broken, the first one's error says why the base is no use.
     const weights = manifest.files.find((file) => isSafetensors(file.path))
     if (weights !== undefined && manifest.headers().size === 0) manifest.header(weights.path)

@@ -2,6 +2,7 @@ import { lstat, open, readFile, realpath, rmdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { encodeCar } from '../../dag/car.js'
 import { errnoOf, TensorSwapError } from '../../errors.js'
+import { inSlices } from '../../slices.js'
 import type { HashOptions } from '../blocks/hasher.js'
 import { createHolding, type Holding, type ModelTable } from '../blocks/holding.js'
 import { changedMeanwhile, diskError, ifPresent, onDisk } from '../disk-error.js'
@@ -246,7 +247,7 @@ export class FolderDownload {
 
   async #storeManifest(): Promise<void> {
     const { manifest } = this.#next
-    const [path, bytes] = [manifestPath(this.#dir, manifest.root.toString()), encodeCar(manifest)]
+    const [path, bytes] = [manifestPath(this.#dir, manifest.root.toString()), await inSlices(encodeCar(manifest))]
     if (!(await ifPresent(readFile(path)))?.equals(bytes)) await writeAtomically(path, bytes)
   }
 

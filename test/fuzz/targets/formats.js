@@ -6,7 +6,6 @@ import { murmur364 } from '@multiformats/murmur3'
 import { UnixFS } from 'ipfs-unixfs'
 import { CID } from 'multiformats/cid'
 import * as Digest from 'multiformats/hashes/digest'
-import { encodeCar } from '../../../dist/dag/car.js'
 import { ManifestCollector } from '../../../dist/dag/collect.js'
 import { decodeNode } from '../../../dist/dag/decode-node.js'
 import { checkPath } from '../../../dist/dag/names.js'
@@ -14,8 +13,9 @@ import { addon } from '../../../dist/kernels/addon.js'
 import { parseHeader } from '../../../dist/safetensors/header.js'
 import { parseIndex } from '../../../dist/safetensors/index-file.js'
 import { JsonReader } from '../../../dist/safetensors/json-reader.js'
+import { atOnce } from '../../../dist/slices.js'
 import * as reference from '../../codec/reference.js'
-import { decodeCar } from '../../support/at-once.js'
+import { decodeCar, encodeCar } from '../../support/at-once.js'
 import { seededBytes } from '../../support/random.js'
 import { rawSafetensorsFile } from '../../support/safetensors.js'
 import { bytewise, itemsOf, jsonwise, listOf, protowise, textwise } from '../mutate.js'
@@ -166,7 +166,7 @@ export const FORMATS = {
       const entries = itemsOf(bytes)
       const collector = new ManifestCollector(cidOf(entries[0] ?? bytes))
       for (const entry of entries) collector.add(entry)
-      checkManifest(collector.finish())
+      checkManifest(atOnce(collector.finish()))
     },
   }),
   car: () => ({
