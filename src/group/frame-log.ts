@@ -1,6 +1,6 @@
 import { protocolError } from '../collective/envelope.js'
 import type { Frame } from '../collective/frame.js'
-import { MAX_AHEAD } from './frame-order.js'
+import { MAX_AHEAD_BYTES, MAX_AHEAD_FRAMES } from './frame-order.js'
 
 export interface LoggedFrame<Path> {
   readonly number: number
@@ -47,7 +47,7 @@ export class FrameLog<Path> {
     this.#firstWaiting = this.first + index
     const entry = this.#entries[index]
     if (entry === undefined || isLastChance) return entry
-    return index < MAX_AHEAD.frames && entry.endBytes - this.#acknowledgedBytes <= MAX_AHEAD.bytes ? entry : undefined
+    return index < MAX_AHEAD_FRAMES && entry.endBytes - this.#acknowledgedBytes <= MAX_AHEAD_BYTES ? entry : undefined
   }
 
   /** Has the frames of a lost connection wait for another, and returns whether there were any. */

@@ -2,7 +2,8 @@ import { protocolError } from '../collective/envelope.js'
 import type { Frame } from '../collective/frame.js'
 
 /** How far a sender may go past its first unacknowledged frame, and so the most that waits for one on a slower lane. */
-export const MAX_AHEAD = { frames: 8192, bytes: 64 * 2 ** 20 }
+export const MAX_AHEAD_FRAMES = 8192
+export const MAX_AHEAD_BYTES = 64 * 2 ** 20
 
 /** Puts the frames that a link receives on its connections back in order, and drops those that come twice. */
 export class FrameOrder {
@@ -22,7 +23,7 @@ export class FrameOrder {
       this.#early.set(number, frame)
       this.#earlyBytes += frame.bytes.length
     }
-    if (number >= this.count + MAX_AHEAD.frames || this.#earlyBytes > MAX_AHEAD.bytes)
+    if (number >= this.count + MAX_AHEAD_FRAMES || this.#earlyBytes > MAX_AHEAD_BYTES)
       throw protocolError('frames too far ahead of one that is missing')
     return undefined
   }
