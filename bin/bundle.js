@@ -47,6 +47,9 @@ function storeBytecode() {
     for (const [index, script] of compileWhole(names).entries())
       writeFileSync(join(unfinished, names[index]), script.createCachedData(), { flush: true })
     renameSync(unfinished, BYTECODE)
+  } catch (error) {
+    // Another process may have stored it first.
+    if (!existsSync(BYTECODE)) throw error
   } finally {
     rmSync(unfinished, { recursive: true, force: true })
   }
@@ -72,7 +75,7 @@ function storeMissingBytecode() {
   try {
     if (statSync(BUNDLE).uid === process.getuid()) storeBytecode()
   } catch {
-    // The folder is read-only or full, or another run was first. The command works without the bytecode.
+    // The folder is read-only or full. The command works without the bytecode.
   }
 }
 

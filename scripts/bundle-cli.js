@@ -1,8 +1,8 @@
 // Bundles the command line into dist/command. Node takes longer to find and load libp2p's thousand small modules
 // than to fetch a small model. The library uses the installed packages, but for Noise and the text decoder, whose files
 // say why. The worker thread, which has none, is bundled for both.
-import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'node:fs'
-import { join } from 'node:path'
+import { mkdirSync, readdirSync, readFileSync, renameSync, rmSync, writeFileSync } from 'node:fs'
+import { basename, join } from 'node:path'
 import { build } from 'esbuild'
 import { chunkScript } from './chunk-script.js'
 import { withoutWebAssembly } from './without-webassembly.js'
@@ -22,8 +22,13 @@ const { metafile, outputFiles } = await build({
   plugins: [withoutWebAssembly],
 })
 // esbuild splits only ES modules, so each piece is then turned into the script that bin/bundle.js loads.
-mkdirSync(outdir)
-await Promise.all(outputFiles.map(async ({ path, text }) => writeFileSync(path, await chunkScript(text))))
+const scripts = await Promise.all(outputFiles.map(({ text }) => chunkScript(text)))
+// The folder appears whole, since a command that starts meanwhile stores bytecode for whatever is in it.
+const unfinished = `${outdir}.part`
+rmSync(unfinished, { recursive: true, force: true })
+mkdirSync(unfinished)
+for (const [index, { path }] of outputFiles.entries()) writeFileSync(join(unfinished, basename(path)), scripts[index])
+renameSync(unfinished, outdir)
 
 await build({
   entryPoints: ['dist/worker/thread.js'],

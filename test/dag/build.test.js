@@ -4,6 +4,7 @@ import { exporter } from 'ipfs-unixfs-exporter'
 import { describe, expect, test } from 'vitest'
 import { blockAt } from '../../dist/dag/manifest.js'
 import { buildManifest } from '../support/at-once.js'
+import { seededBytes } from '../support/random.js'
 import { safetensorsFile } from '../support/safetensors.js'
 import { build, expectDescribes, hashFile, MIB, MODELS, madeUpFile, refusal, tensor } from './models.js'
 
@@ -151,4 +152,10 @@ test('digests and kept bytes must fit the parts', () => {
   expect(building({ parts: [...file.parts, 0] })).toThrow(refusal('BAD_ARGUMENT', 'above 0'))
   expect(building({ keep: file.keep.subarray(1) })).toThrow(refusal('BAD_ARGUMENT', 'kept bytes'))
   expect(building({ keep: Buffer.alloc(file.keep.length) })).toThrow(refusal('SOURCE_CHANGED', 'm.safetensors'))
+})
+
+test.each([1024, 1025, 2049])('a file of %i one-block parts is the balanced tree over its blocks', (count) => {
+  const file = { path: 'parts', parts: Array(count).fill(1), digests: seededBytes(32 * count, count), keep: undefined }
+  const manifest = buildManifest([file])
+  expect(manifest.files[0].cid.toString()).toBe(manifest.rangeCid(manifest.files[0], 0, count))
 })
