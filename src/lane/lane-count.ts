@@ -7,6 +7,8 @@ export const MAX_LANES = 32
 const SLOW = { lanes: 16, laneBytesPerMs: 4000 }
 /** A further thread gets a lane when each lane carries this much, which is a fair share of a core. */
 const BUSY_LANE_BYTES_PER_MS = 150_000
+/** Over a shorter time, a burst could pass for that rate. */
+const BUSY_SAMPLE_MS = 20
 /** This much in flight nears the limit of one TCP connection's buffers. */
 const FULL_PIPE_BYTES = 1.5 * 2 ** 20
 /** This much that waits in a socket is a backlog, however large its window. */
@@ -75,7 +77,8 @@ export class LaneCount {
     const laneRate = bytes / elapsedMs / lanes.length
     const states = lanes.flatMap(({ tcp }) => tcp ?? [])
     const seemsFull = states.length === 0 && laneRate * roundTripMs > FULL_PIPE_BYTES
-    if (this.wanted < this.#threads && (laneRate > BUSY_LANE_BYTES_PER_MS || seemsFull)) {
+    const isBusy = elapsedMs >= BUSY_SAMPLE_MS && (laneRate > BUSY_LANE_BYTES_PER_MS || seemsFull)
+    if (this.wanted < this.#threads && isBusy) {
       this.#trial = undefined
       this.#use(this.wanted + 1)
     } else if (2 * states.filter(isBacklogged).length >= lanes.length) this.#measure(elapsedMs, bytes, states)

@@ -14,6 +14,8 @@ import { Outlet } from './outlet.js'
 
 /** How long the first blocks of a session wait for a lane before they start on the stream. */
 const GRACE_MS = 1000
+/** A fast link would leave a thread idle for a whole tick, so the end of a send brings the count forward to this. */
+const EARLY_COUNT_MS = 25
 
 export type Transport = 'lane' | 'stream' | 'bitswap'
 
@@ -59,7 +61,7 @@ export class BlockLanes {
   #laneCount: LaneCount
   /** Blocks are waiting for a lane. No event tells when a slow lane's socket has drained, so each tick looks. */
   #isWaiting = false
-  #tickedAt = performance.now()
+  #countedAt = performance.now()
   #hasGivenUp: boolean
   #isClosed = false
 
@@ -109,14 +111,9 @@ export class BlockLanes {
     this.#negotiate()
   }
 
-  /** Opens further lanes when those that this end sends on are the limit. */
   tick(now: number): void {
-    const laneCount = this.#laneCount
-    const readings = this.#lanes.map(({ gauge }) => gauge.read()).slice(0, laneCount.wanted)
-    laneCount.tick(now - this.#tickedAt, readings, this.#options.roundTripMs())
-    this.#tickedAt = now
-    if (this.#lanes.length > 0 && this.#lanes.length < laneCount.wanted) this.#negotiation?.grow(laneCount.wanted)
-    if (!this.#isWaiting || readings.length < 2) return
+    this.#countLanes(now)
+    if (!this.#isWaiting || Math.min(this.#lanes.length, this.#laneCount.wanted) < 2) return
     this.#isWaiting = false
     this.#options.ready([])
   }
@@ -127,6 +124,15 @@ export class BlockLanes {
     this.#negotiation?.close()
     for (const lane of [...this.#lanes, ...this.#retired]) lane.post({ type: 'close' })
     this.#stream?.close()
+  }
+
+  /** Opens further lanes when those that this end sends on are the limit. */
+  #countLanes(now: number): void {
+    const laneCount = this.#laneCount
+    const readings = this.#lanes.map(({ gauge }) => gauge.read()).slice(0, laneCount.wanted)
+    laneCount.tick(now - this.#countedAt, readings, this.#options.roundTripMs())
+    this.#countedAt = now
+    if (this.#lanes.length > 0 && this.#lanes.length < laneCount.wanted) this.#negotiation?.grow(laneCount.wanted)
   }
 
   #negotiate(): LaneNegotiation<Outlet> | undefined {
@@ -188,6 +194,8 @@ export class BlockLanes {
       else if (event.type === 'sending') sending(event.bytes)
       else if (event.type === 'sent') {
         outlet.sent()
+        const now = performance.now()
+        if (this.#laneCount.wanted < pool.maxThreads && now - this.#countedAt >= EARLY_COUNT_MS) this.#countLanes(now)
         ready(event.unsent, event.fault)
       } else onEvent(event)
       if (event.type !== 'closed') return
