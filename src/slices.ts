@@ -11,7 +11,8 @@ const ITEMS_PER_STEP = 1024
 
 let sliceStartedAt: number | undefined
 
-function isSliceOver(): boolean {
+/** Whether this turn of the event loop has had its share, counted from the first call in it. */
+export function isSliceOver(): boolean {
   if (sliceStartedAt !== undefined) return performance.now() - sliceStartedAt >= SLICE_MS
   sliceStartedAt = performance.now()
   setImmediate(() => {

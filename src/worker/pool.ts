@@ -4,6 +4,7 @@ import type { EventLoopUtilization } from 'node:perf_hooks'
 import type { Worker } from 'node:worker_threads'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { createPace, Pacer } from '../lane/pacer.js'
+import { atOnce, inSlices, isSliceOver, type Sliced } from '../slices.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
 import type { Hasher } from '../store/blocks/hasher.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
@@ -54,6 +55,8 @@ class Thread {
   readonly calls = new Map<number, { resolve(value: never): void; reject(error: Error): void }>()
   readonly writeClock = createWriteClock()
   readonly #worker: Worker
+  /** Messages that wait for a later turn of the event loop. */
+  readonly #backlog: FromWorker[] = []
   #lastCall = 0
   #sampled: EventLoopUtilization | undefined
 
@@ -62,13 +65,14 @@ class Thread {
     // Little is allocated on a worker's heap, and a small nursery frees the buffers of received records sooner.
     const resourceLimits = { maxYoungGenerationSizeMb: 6 }
     this.#worker = startThread(builtFile('worker/thread.cjs'), { workerData, resourceLimits })
-    this.#worker.on('message', (message: FromWorker) => this.#receive(message))
+    this.#worker.on('message', (message: FromWorker) => this.#take(message))
     let cause: unknown
     this.#worker.on('error', (error) => {
       cause = error
     })
     // A thread can also end with no error, and whoever waits on it must not wait for ever.
     this.#worker.on('exit', (status) => {
+      atOnce(this.#receiveBacklog())
       onDeath()
       const why = cause === undefined ? `it ended with status ${status}` : messageOf(cause)
       this.#fail(new TensorSwapError('INTERNAL', `a worker thread failed: ${why}`, { cause }))
@@ -106,6 +110,19 @@ class Thread {
   async stop(): Promise<void> {
     this.#fail(stopped())
     await this.#worker.terminate()
+  }
+
+  /** Node hands over up to 1,000 messages in one turn, and each may tell of a frame full of tiny blocks. */
+  #take(message: FromWorker): void {
+    if (this.#backlog.length === 0 && !isSliceOver()) this.#receive(message)
+    else if (this.#backlog.push(message) === 1) void inSlices(this.#receiveBacklog())
+  }
+
+  *#receiveBacklog(): Sliced<void> {
+    for (let message = this.#backlog.shift(); message !== undefined; message = this.#backlog.shift()) {
+      this.#receive(message)
+      yield
+    }
   }
 
   #receive(message: FromWorker): void {
