@@ -11,6 +11,7 @@
         "native/crc32-binding.cc",
         "native/crc32.cc",
         "native/delta.cc",
+        "native/file-turns.cc",
         "native/float-codec.cc",
         "native/floats-avx2.cc",
         "native/floats-avx512.cc",

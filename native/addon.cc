@@ -5,6 +5,7 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterCodec(env, exports);
   tensorswap::RegisterCpu(env, exports);
   tensorswap::RegisterCrc32(env, exports);
+  tensorswap::RegisterFileTurns(env, exports);
   tensorswap::RegisterFloats(env, exports);
   tensorswap::RegisterJobs(env, exports);
   tensorswap::RegisterLoans(env, exports);

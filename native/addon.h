@@ -14,6 +14,7 @@ namespace tensorswap {
 void RegisterCodec(Napi::Env env, Napi::Object exports);
 void RegisterCpu(Napi::Env env, Napi::Object exports);
 void RegisterCrc32(Napi::Env env, Napi::Object exports);
+void RegisterFileTurns(Napi::Env env, Napi::Object exports);
 void RegisterFloats(Napi::Env env, Napi::Object exports);
 void RegisterJobs(Napi::Env env, Napi::Object exports);
 void RegisterLoans(Napi::Env env, Napi::Object exports);

@@ -9,14 +9,20 @@
 namespace tensorswap {
 namespace {
 
-constexpr unsigned kPlainBlocks = 1, kCodedBlocks = 2;
+constexpr unsigned kPlainBlocks = 1, kCodedBlocks = 2, kPause = 3;
+constexpr uint8_t kIsFollowed = 1;
 constexpr size_t kWordsOfCodedBlock = 3;
 constexpr uint32_t kPlainMethod = 0;
 constexpr size_t kWholeBlocksOfFrame = 2;
 
+// What all of this thread's readers have gathered. It is bounded as one reader's is, however many lanes there are.
+thread_local size_t threadBytes = 0;
+
 [[noreturn]] void Malformed(const std::string& problem) { throw LaneError{"a frame " + problem, 0, true}; }
 
 }  // namespace
+
+BlockReader::~BlockReader() { threadBytes -= gatheredBytes_; }
 
 void BlockReader::Filled(size_t count) {
   space_ = {space_.data + count, space_.length - count};
@@ -28,7 +34,13 @@ void BlockReader::Filled(size_t count) {
 }
 
 void BlockReader::ReadFixed() {
-  const uint32_t kind = WordAt(fixed_) & 0xffff, count = WordAt(fixed_) >> 16, payloadBytes = WordAt(fixed_ + 4);
+  const uint32_t kind = fixed_[0], count = WordAt(fixed_) >> 16, payloadBytes = WordAt(fixed_ + 4);
+  isFollowed_ = fixed_[1] == kIsFollowed;
+  if (fixed_[1] > kIsFollowed) Malformed("has the unknown flags " + std::to_string(fixed_[1]));
+  if (kind == kPause && count == 0 && payloadBytes == 0) {
+    space_ = {fixed_, kFixedBytes};
+    return Settle();
+  }
   if (kind != kPlainBlocks && kind != kCodedBlocks) Malformed("is of the unknown kind " + std::to_string(kind));
   if (count == 0 || count > kMaxBlocks) Malformed("has " + Grouped(count) + " blocks");
   if (payloadBytes > kMaxPayloadBytes) Malformed("has " + Grouped(payloadBytes) + " bytes");
@@ -64,21 +76,30 @@ void BlockReader::ReadEntries() {
 void BlockReader::EndFrame() {
   stage_ = Stage::kFixed;
   space_ = {fixed_, kFixedBytes};
+  isMoreDue_ = isFollowed_;
   if (frame_.isCoded || table_->digests == nullptr) {
-    Idle();
+    Settle();
     return sink_.Deliver(frame_);
   }
   for (const uint32_t block : frame_.words) longestBytes_ = std::max<size_t>(longestBytes_, table_->lengths.data[block]);
   gatheredBytes_ += frame_.payload.length;
+  threadBytes += frame_.payload.length;
   gathered_.push_back(std::move(frame_));
   // With one frame more, a block too many would take a whole pass of its own.
-  const bool isEnough = gatheredBytes_ + kWholeBlocksOfFrame * longestBytes_ > hashWays_ * longestBytes_;
-  if (isEnough || gathered_.size() >= hashWays_) Idle();
+  const size_t ways = table_->hashWays;
+  const bool isEnough = gatheredBytes_ + kWholeBlocksOfFrame * longestBytes_ > ways * longestBytes_;
+  const bool isTooMuch = gathered_.size() >= ways || threadBytes >= ways * kMaxPayloadBytes / kWholeBlocksOfFrame;
+  if (isEnough || isTooMuch) Settle();
 }
 
 void BlockReader::Idle() {
+  if (!isMoreDue_) Settle();
+}
+
+void BlockReader::Settle() {
   if (gathered_.empty()) return;
   Verify();
+  threadBytes -= gatheredBytes_;
   gatheredBytes_ = longestBytes_ = 0;
   for (const BlockFrame& frame : std::exchange(gathered_, {})) sink_.Deliver(frame);
 }

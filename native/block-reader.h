@@ -13,6 +13,8 @@ struct BlockTable {
   Span<const uint32_t> lengths;
   // A SHA-256 for each block. It is null if the sink is to check the blocks itself.
   const uint8_t* digests;
+  // Frames are gathered until they have this many blocks to hash side by side.
+  size_t hashWays;
 };
 
 struct BlockFrame {
@@ -40,24 +42,28 @@ class BlockReader : public LaneReader {
   static constexpr size_t kMaxPayloadBytes = 2 << 20;
   static constexpr size_t kMaxBlocks = 4096;
 
-  // Frames that arrive together are gathered until they have `hashWays` blocks to hash side by side.
-  BlockReader(BlockSink& sink, size_t hashWays) : sink_(sink), hashWays_(hashWays) {}
+  // It stays on the thread that makes it.
+  explicit BlockReader(BlockSink& sink) : sink_(sink) {}
+  ~BlockReader() override;
 
   Span<uint8_t> Space() override { return space_; }
   void Filled(size_t count) override;
+  // Gathered frames wait for more only if their sender has promised another at once.
   void Idle() override;
+  void Settle() override;
 
  private:
   static constexpr size_t kFixedBytes = 8;
 
   BlockSink& sink_;
-  const size_t hashWays_;
   const BlockTable* table_ = nullptr;
   enum class Stage { kFixed, kEntries, kPayload } stage_ = Stage::kFixed;
   uint8_t fixed_[kFixedBytes];
   std::vector<uint8_t> entries_;
   Span<uint8_t> space_{fixed_, kFixedBytes};
   BlockFrame frame_;
+  // Whether the latest whole frame, and the one being read, have said that another follows at once.
+  bool isMoreDue_ = false, isFollowed_ = false;
   std::deque<BlockFrame> gathered_;
   size_t gatheredBytes_ = 0, longestBytes_ = 0;
 

@@ -72,6 +72,9 @@ const BlockTable* BlockHandler::Table() {
   if (lengths == nullptr) return nullptr;
   const auto [words, count] = handler_.Elements(lengths, napi_uint32_array, 0);
   table_.lengths = {reinterpret_cast<const uint32_t*>(words), count};
+  uint32_t ways = 1;
+  napi_get_value_uint32(handler_.env, handler_.Property(table, "hashWays"), &ways);
+  table_.hashWays = std::min<size_t>(ways, kMaxHashWays);
   lengths_.emplace(handler_.env, lengths);
   if (digests != nullptr) {
     table_.digests = handler_.Elements(digests, napi_uint8_array, count * kDigestBytes).data;

@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "sha256.h"
-
 namespace tensorswap {
 namespace {
 
@@ -20,7 +18,7 @@ std::shared_ptr<LaneThread> ThreadFor(LaneKind kind) {
 }
 
 std::unique_ptr<LaneReader> ReaderFor(LaneKind kind, BlockSink& blocks, RoundSink& rounds) {
-  if (kind == LaneKind::kBlocks) return std::make_unique<BlockReader>(blocks, HashWays());
+  if (kind == LaneKind::kBlocks) return std::make_unique<BlockReader>(blocks);
   return std::make_unique<RoundReader>(rounds);
 }
 

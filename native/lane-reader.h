@@ -23,8 +23,10 @@ class LaneReader {
   virtual Span<uint8_t> Space() = 0;
   // So many bytes are now at the start of the space. Throws a LaneError if they break the protocol.
   virtual void Filled(size_t count) = 0;
-  // The socket has no more bytes for now, or for good.
+  // The socket has no more bytes for now.
   virtual void Idle() {}
+  // Delivers every frame that has come whole.
+  virtual void Settle() {}
   // While this is true the lane reads no more from its socket.
   virtual bool IsFull() { return false; }
 };

@@ -104,7 +104,7 @@ void Lane::Send() {
       Encrypt();
     }
   } catch (const LaneError& error) {
-    // The reader may be the caller, so it is not told here that the socket is idle.
+    // The reader may be the caller, so it is not asked to settle.
     hasEnded_ = true;
     const std::lock_guard lock(mutex_);
     news_.end = error;
@@ -125,7 +125,7 @@ void Lane::Encrypt() {
 // Frames that came whole before the end are still delivered, and a fault in one of them is the earlier cause.
 void Lane::End(LaneError error) {
   try {
-    reader_.Idle();
+    reader_.Settle();
   } catch (const LaneError& earlier) {
     error = earlier;
   }

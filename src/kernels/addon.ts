@@ -101,6 +101,8 @@ export interface Addon extends Partial<Arithmetic> {
   Lane?: AddonLaneClass
   duplicateDescriptor(fd: number): number
   startWriteback?(fd: number, offset: number, length: number): boolean
+  /** A write for which other threads that write the same file sleep, not spin. It gives 0 after any failure. */
+  writeInTurn(fd: number, bytes: Uint8Array, offset: number): number
   readUncached?(fd: number, into: Uint8Array, offset: number): number
   limitUnsent?(fd: number, bytes: number): boolean
   /** Asks for BBR if the connected socket's path is long. Returns whether the socket now has it for that reason. */

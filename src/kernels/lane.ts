@@ -3,7 +3,7 @@
 /** What takes a lane's frames of blocks. */
 export interface BlockSink {
   /** Undefined while no frame is expected. It is asked until it gives one. Without digests, no frame is verified. */
-  table(): { lengths: Uint32Array; digests: Uint8Array | undefined } | undefined
+  table(): { lengths: Uint32Array; digests: Uint8Array | undefined; hashWays: number } | undefined
   /** Room for the largest payload. It comes back with its frame. */
   buffer(): Uint8Array
   /** The words are those of the heading's entries. A frame is verified if all of its blocks have matched their hashes. */

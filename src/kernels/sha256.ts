@@ -1,4 +1,5 @@
 import { createHash } from 'node:crypto'
+import { availableParallelism } from 'node:os'
 import { addon, type HashKernel } from './addon.js'
 
 const SHA256_BYTES = 32
@@ -15,8 +16,18 @@ export const hashBlocksPortable: HashKernel = (lengths, digests, ...batches) => 
   }
 }
 
-/** How many whole blocks to hash in one call, for the best rate on this processor. */
-export const HASH_WAYS = addon?.hashWays ?? 1
+/** Each block that is gathered takes 1 MiB in every worker thread, so only this many cores use the widest kernel. */
+const MAX_WIDE_CORES = 4
+const NARROW_WAYS = 4
+
+/** How many whole blocks a thread hashes in one call. */
+export function hashWaysFor(cores: number): number {
+  if (addon === undefined) return 1
+  const enough = addon.hashKernels.map(({ ways }) => ways).filter((ways) => ways >= NARROW_WAYS)
+  return cores <= MAX_WIDE_CORES ? addon.hashWays : Math.min(addon.hashWays, ...enough)
+}
+
+export const HASH_WAYS = hashWaysFor(availableParallelism())
 
 /** The kernel that the addon's measurement chose for a full batch, in words. */
 export function describeHashing(): string {

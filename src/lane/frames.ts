@@ -3,6 +3,9 @@ import { BATCH_BLOCKS, BATCH_BYTES } from '../store/blocks/block-io.js'
 
 const PLAIN_BLOCKS = 1
 const CODED_BLOCKS = 2
+const PAUSE = 3
+/** The flag of a frame that another follows at once. The receiver may then wait, to hash them together. */
+const IS_FOLLOWED = 1
 const FIXED_BYTES = 8
 const CODED_ENTRY_BYTES = 12
 /** Room for the longest heading, rounded up so that the payload after it starts on a page. */
@@ -16,6 +19,13 @@ export interface CodedBlock {
   /** Its length after coding. */
   length: number
   method: number
+}
+
+/** A frame with no blocks, for a sender that has promised another frame and has none. */
+export const PAUSE_FRAME: Uint8Array = Uint8Array.of(PAUSE, 0, 0, 0, 0, 0, 0, 0)
+
+export function promiseAnother(frame: Uint8Array): void {
+  frame[1] = IS_FOLLOWED
 }
 
 export function frameBytesOf(entryWords: number, payloadBytes: number): number {
@@ -104,9 +114,11 @@ export class FrameReader {
       this.#stage = 'fixed'
       return heading.subarray(0, FIXED_BYTES)
     }
-    const [kind, count, payloadBytes] = [heading.readUInt16LE(0), heading.readUInt16LE(2), heading.readUInt32LE(4)]
+    const [kind, count, payloadBytes] = [heading[0], heading.readUInt16LE(2), heading.readUInt32LE(4)]
     const entryBytes = kind === CODED_BLOCKS ? CODED_ENTRY_BYTES : 4
     if (this.#stage === 'fixed') {
+      if (heading[1] > IS_FOLLOWED) throw malformed(`has the unknown flags ${heading[1]}`)
+      if (kind === PAUSE && count === 0 && payloadBytes === 0) return heading.subarray(0, FIXED_BYTES)
       if (kind !== PLAIN_BLOCKS && kind !== CODED_BLOCKS) throw malformed(`is of the unknown kind ${kind}`)
       if (count === 0 || count > BATCH_BLOCKS) throw malformed(`has ${grouped(count)} blocks`)
       if (payloadBytes > BATCH_BYTES) throw malformed(`has ${grouped(payloadBytes)} bytes`)

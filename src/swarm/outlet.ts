@@ -8,7 +8,9 @@ import type { LanePort } from '../worker/pool.js'
 /** One send is worked on while the next waits. Each is sized to take about `SEND_MS`, so an urgent block waits little. */
 const SENDS_IN_FLIGHT = 2
 const SEND_MS = 12
-const MAX_SEND_BYTES = 4 * BATCH_BYTES
+/** On a lane that moves more than a frame in that time the processor is the limit, and longer sends take less of it. */
+const FAST_SEND_MS = 32
+const MAX_SEND_BYTES = 8 * BATCH_BYTES
 /** A slow lane gets its next block when its socket has bytes for less than this long. That must outlast a tick. */
 const REFILL_MS = 200
 
@@ -59,7 +61,8 @@ export class Outlet {
     const bytes = this.#sends.shift() ?? 0
     this.gauge.wrote(bytes)
     const now = performance.now()
-    const fitting = (bytes * SEND_MS) / Math.max(now - this.#startedAt, 0.1)
+    const fitting =
+      (bytes * (this.sendBytes > BATCH_BYTES ? FAST_SEND_MS : SEND_MS)) / Math.max(now - this.#startedAt, 0.1)
     if (fitting >= 2 * this.sendBytes) this.sendBytes = Math.min(2 * this.sendBytes, MAX_SEND_BYTES)
     else if (fitting < this.sendBytes / 2) this.sendBytes = Math.max(this.sendBytes / 2, BLOCK_BYTES)
     this.#startedAt = now

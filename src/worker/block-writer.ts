@@ -4,7 +4,8 @@ import type { ModelTable } from '../store/blocks/holding.js'
 import { Windows } from '../store/blocks/window.js'
 import type { Copied, Delivery } from './messages.js'
 
-const MAX_SPARE_BUFFERS = Math.max(4, HASH_WAYS)
+/** Enough for the frames that are hashed together, and for the next ones. */
+const MAX_SPARE_BUFFERS = Math.max(4, HASH_WAYS / 2 + 2)
 
 /** Writes a worker's verified blocks to disk and to windows, and makes the `Delivery` for the main thread. It reuses their buffers. */
 export class BlockWriter {

@@ -1,10 +1,12 @@
-import { FrameBuffer } from '../lane/frames.js'
+import { FrameBuffer, PAUSE_FRAME, promiseAnother } from '../lane/frames.js'
 import type { Pacer } from '../lane/pacer.js'
-import { type BlockIo, batches, type Fault } from '../store/blocks/block-io.js'
+import { BATCH_BYTES, type BlockIo, batches, type Fault } from '../store/blocks/block-io.js'
 import type { Holding, ModelTable } from '../store/blocks/holding.js'
 import type { CodedFrames, SealedFrame } from './coded-frames.js'
 import type { CodingPlan, LaneEvent } from './messages.js'
 
+/** After a send of this size the lane is so fast that the receiver may also wait for the next send's blocks. */
+const FAST_SEND_BYTES = 4 * BATCH_BYTES
 const MAX_SPARE_FRAMES = 4
 /** The lanes of a thread share these, so that an idle lane holds none. */
 const spareFrames: FrameBuffer[] = []
@@ -25,6 +27,9 @@ export class LaneSender {
   readonly #writeBytes: WriteBytes
   readonly #options: LaneSenderOptions
   #sending: Promise<void> = Promise.resolve()
+  /** The send that is under way, and those that wait for it. */
+  #sends = 0
+  #hasPromised = false
   #isClosed = false
 
   constructor(modelId: number, write: WriteBytes, options: LaneSenderOptions) {
@@ -34,9 +39,14 @@ export class LaneSender {
   }
 
   send(holdingId: number, blocks: number[], coding: CodingPlan | undefined): void {
+    this.#sends++
     this.#sending = this.#sending.then(async () => {
       const buffer = spareFrames.pop() ?? new FrameBuffer()
       await this.#send(holdingId, blocks, coding, buffer)
+      if (--this.#sends === 0 && this.#hasPromised) {
+        this.#hasPromised = false
+        await this.#write(PAUSE_FRAME)
+      }
       if (spareFrames.length < MAX_SPARE_FRAMES) spareFrames.push(buffer)
     })
   }
@@ -60,6 +70,8 @@ export class LaneSender {
       }
       sendingBytes += frame.payloadBytes
       if (end === blocks.length) emit({ type: 'sending', bytes: sendingBytes })
+      this.#hasPromised = end < blocks.length || (this.#sends > 1 && sendingBytes >= FAST_SEND_BYTES)
+      if (this.#hasPromised) promiseAnother(frame.bytes)
       await this.#write(frame.bytes)
     }
     emit({ type: 'sent', unsent: [] })

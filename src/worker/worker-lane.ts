@@ -1,5 +1,6 @@
 import { messageOf } from '../errors.js'
 import type { BlockSink } from '../kernels/lane.js'
+import { HASH_WAYS } from '../kernels/sha256.js'
 import { type CodedBlock, codedBlocksOf, FrameReader, frameBytesOf } from '../lane/frames.js'
 import type { ModelTable } from '../store/blocks/holding.js'
 import type { BlockWriter } from './block-writer.js'
@@ -28,7 +29,8 @@ export class WorkerLane {
     table: () => {
       const model = this.#model
       // A wrapped leaf's hash is not that of its bytes alone.
-      return model && { lengths: model.lengths, digests: model.wrapped?.includes(1) ? undefined : model.digests }
+      const digests = model?.wrapped?.includes(1) ? undefined : model?.digests
+      return model && { lengths: model.lengths, digests, hashWays: HASH_WAYS }
     },
     buffer: () => this.#options.writer.buffer(),
     frame: (words, buffer, payloadBytes, isCoded, isVerified) => {

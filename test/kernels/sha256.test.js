@@ -3,7 +3,7 @@ import { readFileSync } from 'node:fs'
 import fc from 'fast-check'
 import { describe, expect, it } from 'vitest'
 import { addon, whyNoAddon } from '../../dist/kernels/addon.js'
-import { describeHashing, HASH_WAYS, hashBlocks, hashBlocksPortable } from '../../dist/kernels/sha256.js'
+import { describeHashing, HASH_WAYS, hashBlocks, hashBlocksPortable, hashWaysFor } from '../../dist/kernels/sha256.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
 const twins = [
@@ -89,15 +89,20 @@ describe.runIf(addon !== undefined || process.env.CI)('the addon', () => {
   it('gathers more blocks only for a clear gain, and names its choice', () => {
     const rateWith = (most) =>
       Math.max(0, ...addon.hashKernels.filter(({ ways }) => ways <= most).map(({ bytesPerSecond }) => bytesPerSecond))
-    expect(rateWith(HASH_WAYS) * 1.25).toBeGreaterThanOrEqual(rateWith(16))
-    if (HASH_WAYS > 1) expect(rateWith(HASH_WAYS)).toBeGreaterThan(rateWith(1) * 1.25)
-    const { name } = addon.hashKernels.find(({ bytesPerSecond }) => bytesPerSecond === rateWith(HASH_WAYS))
-    expect(describeHashing()).toMatch(new RegExp(`^[\\w-]+, ${HASH_WAYS} blocks? at a time, measured at [\\d.]+ GB/s`))
-    expect(describeHashing().split(',')[0]).toBe(name)
+    expect(rateWith(addon.hashWays) * 1.25).toBeGreaterThanOrEqual(rateWith(16))
+    if (addon.hashWays > 1) expect(rateWith(addon.hashWays)).toBeGreaterThan(rateWith(1) * 1.25)
+    const { name, ways } = addon.hashKernels.find(({ bytesPerSecond }) => bytesPerSecond === rateWith(HASH_WAYS))
+    expect(describeHashing()).toMatch(new RegExp(`^${name}, ${ways} blocks? at a time, measured at [\\d.]+ GB/s`))
   })
 
   it('names a wrong argument', () => {
     expect(() => addon.duplicateDescriptor(-1)).toThrow(/fd must be an integer from 0 to \d+, not -1/)
     expect(() => addon.duplicateDescriptor(2 ** 30)).toThrow(/Bad file descriptor/)
   })
+})
+
+it('gathers fewer blocks in each thread where there are many threads', () => {
+  expect(hashWaysFor(4)).toBe(addon.hashWays)
+  expect(hashWaysFor(5)).toBeLessThanOrEqual(Math.min(8, addon.hashWays))
+  expect(hashWaysFor(64)).toBeGreaterThanOrEqual(Math.min(4, addon.hashWays))
 })

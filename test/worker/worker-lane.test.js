@@ -1,7 +1,8 @@
 import { createHash } from 'node:crypto'
 import fc from 'fast-check'
 import { describe, expect, it, vi } from 'vitest'
-import { FrameBuffer } from '../../dist/lane/frames.js'
+import { HASH_WAYS } from '../../dist/kernels/sha256.js'
+import { FrameBuffer, PAUSE_FRAME, promiseAnother } from '../../dist/lane/frames.js'
 import { BlockIo } from '../../dist/store/blocks/block-io.js'
 import { tableOf } from '../../dist/store/blocks/holding.js'
 import { BlockWriter } from '../../dist/worker/block-writer.js'
@@ -62,6 +63,20 @@ describe.each(['addon', 'node:tls'])('a lane that receives with %s', (tls) => {
     expect(hashings).toHaveBeenCalledTimes(tls === 'addon' ? 0 : 19)
   })
 
+  it.each([
+    ['the frame that was promised', pairFrom(2), [0, 1, 2, 3]],
+    ['a pause', PAUSE_FRAME, [0, 1]],
+  ])('delivers a frame that has promised another once it gets %s', async (_, next, blocks) => {
+    const { send, events, heardBytes } = await receiver(tls)
+    const first = pairFrom(0)
+    promiseAnother(first)
+    send(first)
+    await vi.waitFor(() => expect(heardBytes()).toBe(first.length), 30_000)
+    expect(events).toEqual(tls === 'addon' && HASH_WAYS >= 4 ? [] : [0, 1])
+    send(next)
+    await vi.waitFor(() => expect(events).toEqual(blocks), 30_000)
+  })
+
   it('delivers plain and coded frames in order up to its end, and counts each byte once', async () => {
     const { finish, heardBytes } = await receiver(tls)
     const frames = [pairFrom(4), codedFrame(9), frameOf([40], BLOCKS[40]), pairFrom(0), pairFrom(2).subarray(0, 50)]
@@ -78,6 +93,8 @@ describe.each(['addon', 'node:tls'])('a lane that receives with %s', (tls) => {
 
   it.each([
     ['is of the unknown kind 9', Buffer.from('0900010005000000', 'hex')],
+    ['has the unknown flags 2', Buffer.from('0102010005000000', 'hex')],
+    ['is of the unknown kind 3', Buffer.from('0300010000000000', 'hex')],
     ['has 0 blocks', Buffer.from('0100000005000000', 'hex')],
     ['has 4,097 blocks', Buffer.from('0100011005000000', 'hex')],
     ['has 2,097,153 bytes', Buffer.from('0100010001002000', 'hex')],

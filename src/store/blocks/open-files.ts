@@ -4,6 +4,8 @@ import { addon } from '../../kernels/addon.js'
 import type { HeldFile, Holding } from './holding.js'
 
 const MAX_OPEN_FILES = 64
+/** A smaller write is over before a sleeping thread would have woken. */
+const MIN_TURN_BYTES = 256 * 1024
 
 /** Reads until `into` is full or the file ends, and returns how many bytes came. */
 export function readAt(fd: number, into: Uint8Array, offset: number): number {
@@ -23,7 +25,8 @@ export function readUncachedAt(fd: number, into: Uint8Array, offset: number): nu
 }
 
 export function writeAt(fd: number, bytes: Uint8Array, offset: number): void {
-  for (let done = 0; done < bytes.length; ) done += writeSync(fd, bytes, done, bytes.length - done, offset + done)
+  let done = bytes.length < MIN_TURN_BYTES ? 0 : (addon?.writeInTurn(fd, bytes, offset) ?? 0)
+  while (done < bytes.length) done += writeSync(fd, bytes, done, bytes.length - done, offset + done)
 }
 
 function openHeld(holding: Holding, file: HeldFile): number {

@@ -101,6 +101,7 @@ const CALLS = {
   adviseHugePages: (n) => [view(n)],
   duplicateDescriptor: () => [fd],
   startWriteback: (n, at) => [fd, at, n],
+  writeInTurn: (n, at) => [fd, view(n), at],
   readUncached: (n, at) => [fd, view(n), at],
   limitUnsent: (n) => [fd, n + 1000],
   preferBbr: () => [fd],

@@ -5,7 +5,11 @@ import { once } from 'node:events'
 import { connect, createServer } from 'node:net'
 
 const BLOCK = Buffer.alloc(20_000, 'block')
-const TABLE = { lengths: Uint32Array.of(BLOCK.length), digests: createHash('sha256').update(BLOCK).digest() }
+const TABLE = {
+  lengths: Uint32Array.of(BLOCK.length),
+  digests: createHash('sha256').update(BLOCK).digest(),
+  hashWays: 16,
+}
 const BLOCK_FRAME = Buffer.concat([Buffer.from('01000100204e000000000000', 'hex'), BLOCK])
 const ROUND_FRAME = Buffer.concat([Buffer.from('244e0000', 'hex'), BLOCK])
 const STRANGERS = [undefined, null, 1, {}, new Uint8Array(3), new Float64Array(2 ** 20), { bytes: new Uint8Array(3) }]

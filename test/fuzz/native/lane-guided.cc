@@ -6,7 +6,8 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   if (size < 2) return 0;
   CheckedBlocks blocks;
   CheckedRounds rounds;
-  BlockReader blockReader(blocks, 1 + data[0] / 2 % kMaxHashWays);
+  blocks.table.hashWays = 1 + data[0] / 2 % kMaxHashWays;
+  BlockReader blockReader(blocks);
   RoundReader roundReader(rounds);
   const bool isBlocks = data[0] % 2 == 0;
   LaneReader& reader = isBlocks ? static_cast<LaneReader&>(blockReader) : roundReader;
@@ -23,7 +24,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   } catch (const LaneError& error) {
     CHECK(error.isViolation);
   }
-  reader.Idle();
-  CHECK(StartsWith(sent, isBlocks ? blocks.delivered : rounds.delivered));
+  reader.Settle();
+  CHECK(StartsWith(isBlocks ? WithoutHints(sent) : sent, isBlocks ? blocks.delivered : rounds.delivered));
   return 0;
 }

@@ -40,7 +40,7 @@ struct Model {
     }
     digests.resize(lengths.size() * kDigestBytes);
     HashBlocks(spans, digests.data());
-    table = {{lengths.data(), lengths.size()}, digests.data()};
+    table = {{lengths.data(), lengths.size()}, digests.data(), 1};
   }
 };
 
@@ -57,8 +57,9 @@ inline void Append(Bytes& to, uint32_t word) {
 struct CheckedBlocks : BlockSink {
   std::deque<std::unique_ptr<uint8_t[]>> buffers;
   Bytes delivered;
+  BlockTable table = TheModel().table;
 
-  const BlockTable* Table() override { return &TheModel().table; }
+  const BlockTable* Table() override { return &table; }
   uint8_t* TakeBuffer() override { return buffers.emplace_back(new uint8_t[BlockReader::kMaxPayloadBytes]).get(); }
 
   void Deliver(const BlockFrame& frame) override {
@@ -91,6 +92,19 @@ struct CheckedRounds : RoundSink {
     delivered.insert(delivered.end(), frame.begin(), frame.end());
   }
 };
+
+// The frames of blocks as a sink sees them, which is with no flags and no pauses.
+inline Bytes WithoutHints(const Bytes& sent) {
+  Bytes seen;
+  for (size_t at = 0, length; at + 8 <= sent.size(); at += length) {
+    length = 8 + (WordAt(&sent[at]) >> 16) * (sent[at] == 2 ? 12 : 4) + size_t{WordAt(&sent[at + 4])};
+    if (length > sent.size() - at) break;
+    if (sent[at] == 3) continue;
+    seen.insert(seen.end(), sent.begin() + at, sent.begin() + at + length);
+    seen[seen.size() - length + 1] = 0;
+  }
+  return seen;
+}
 
 inline bool StartsWith(const Bytes& all, const Bytes& start) {
   return start.size() <= all.size() && std::equal(start.begin(), start.end(), all.begin());

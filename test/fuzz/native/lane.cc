@@ -32,7 +32,8 @@ class Trial {
     Hop forward{near[1], far[1], isTampered ? Below(sent_.size() + 600) : SIZE_MAX}, back{far[1], near[1], SIZE_MAX};
     CheckedRounds unused;
     RoundReader nothing(unused), rounds(isThreaded ? static_cast<RoundSink&>(queue_) : rounds_);
-    BlockReader blocks(blocks_, 1 + Below(kMaxHashWays));
+    blocks_.table.hashWays = 1 + Below(kMaxHashWays);
+    BlockReader blocks(blocks_);
     const Bytes key(32, 7);
     Lane sender({near[0], false, "lane", key, {}}, nothing, 1);
     Lane receiver({far[0], true, "lane", key, {}}, isBlocks ? static_cast<LaneReader&>(blocks) : rounds, 1 + Below(1 << 20));
@@ -68,6 +69,7 @@ class Trial {
     close(far[1]);
 
     const Bytes& delivered = isBlocks ? blocks_.delivered : rounds_.delivered;
+    if (isBlocks) sent_ = WithoutHints(sent_);
     CHECK(StartsWith(sent_, delivered));
     if (!isDamaged && !isTampered && end) CHECK(delivered == sent_ && end->problem.empty() && end->number == 0);
     if (end && end->isViolation) CHECK(isDamaged);
@@ -128,9 +130,10 @@ class Trial {
       payload.insert(payload.end(), model.blocks[block].begin(), model.blocks[block].begin() + length);
     }
     starts_.push_back(sent_.size());
-    Append(sent_, (isCoded ? 2 : 1) | count << 16);
+    Append(sent_, (isCoded ? 2 : 1) | Below(2) << 8 | count << 16);
     Append(sent_, payload.size());
     for (const Bytes& part : {entries, payload}) sent_.insert(sent_.end(), part.begin(), part.end());
+    if (OneIn(6)) Append(sent_, 3), Append(sent_, 0);
   }
 
   void AddRoundFrame() {
