@@ -49,10 +49,10 @@ function windowOf({ budgetBytes }: SeatEntry, workers: number): number {
  * The window that fills about 2 Gbit/s at this round trip. A larger one only builds queues, in which the flows to
  * different owners drift apart, so that the last of them ends on a link that is half idle.
  */
-function neededWindow(roundTripMs: number, { reduce }: StepCall): number {
+function neededWindow(roundTripMs: number): number {
   // On a long link a chunk also waits on its lane for lost packets, and for the lanes that carry the chunks before it.
   const latencyMs = roundTripMs < LONG_ROUND_TRIP_MS ? roundTripMs : 2 * roundTripMs
-  return Math.ceil((4 + latencyMs) * { exact: 1, bf16: 1.5, int8: 3 }[reduce?.wire ?? 'exact'])
+  return Math.ceil(4 + latencyMs)
 }
 
 /** This member's part in one step, in one epoch. */
@@ -104,7 +104,7 @@ export class StepAttempt {
         windows: members.map((member) => {
           const allowed = windowOf(member, members.length)
           const roundTripMs = member.seat === seat ? undefined : context.options.roundTripMs?.(member.seat)
-          return roundTripMs === undefined ? allowed : Math.min(allowed, neededWindow(roundTripMs, call))
+          return roundTripMs === undefined ? allowed : Math.min(allowed, neededWindow(roundTripMs))
         }),
         residuals: context.residuals,
         frames,

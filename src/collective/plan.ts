@@ -12,6 +12,8 @@ export type WireMode = 'exact' | 'bf16' | 'int8'
 
 /** A smaller chunk costs more as a message than it saves by sharing the work. */
 const LEAST_CHUNK_ELEMENTS = 8192
+/** Chunks of a narrow format hold more elements only while each rank still owns this many, so that its work overlaps. */
+const LEAST_CHUNKS_OF_A_RANK = 4
 const MAX_CACHED_PLANS = 64
 
 /** A run of one tensor's elements. `at` is where it starts among its chunk's values, in bytes. */
@@ -42,8 +44,11 @@ function cut(counts: number[], dtype: FloatDtype, wire: WireMode, ranks: number,
   const step = wire === 'int8' ? BLOCK_ELEMENTS : 1
   const total = counts.reduce((sum, count) => sum + roundUp(count, step), 0)
   if (total === 0) return []
-  const evenShare = roundUp(total / roundUp(total / chunkElements, ranks), BLOCK_ELEMENTS)
-  const capacity = Math.min(chunkElements, Math.max(LEAST_CHUNK_ELEMENTS, evenShare))
+  // Much of a chunk's cost is the same for any size, so a narrow format fills the bytes that f32 would take.
+  const fitting = Math.floor((4 * chunkElements) / bytesOf(wireFormat, BLOCK_ELEMENTS)) * BLOCK_ELEMENTS
+  const most = Math.max(chunkElements, Math.min(fitting, roundUp(total / ranks / LEAST_CHUNKS_OF_A_RANK, BLOCK_ELEMENTS)))
+  const evenShare = roundUp(total / roundUp(total / most, ranks), BLOCK_ELEMENTS)
+  const capacity = Math.min(most, Math.max(LEAST_CHUNK_ELEMENTS, evenShare))
 
   const slices: Slice[] = []
   let segments: Segment[] = []
