@@ -7,7 +7,7 @@ cd "$(dirname "$0")/.."
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
   bindfs curl exfat-fuse exfatprogs g++ iperf3 iproute2 iputils-ping libssl-dev make nftables nginx-light openssl python3-libtorrent rsync systemd time \
-  util-linux util-linux-extra vde-switch vde-wirefilter zstd >/dev/null
+  util-linux util-linux-extra vde-wirefilter zstd >/dev/null
 
 mkdir -p .tools
 scripts/install-arm64.sh

@@ -1,8 +1,7 @@
 import { execFileSync, spawn } from 'node:child_process'
 import { once } from 'node:events'
-import { existsSync } from 'node:fs'
+import { mkdirSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
-import { setTimeout as sleep } from 'node:timers/promises'
 import { run } from './bench.js'
 
 /**
@@ -10,7 +9,7 @@ import { run } from './bench.js'
  * It also drops `lossPercent` of the packets in each direction. Resolves to the round trip that ping then measures from `other`.
  */
 export async function delay(bench, network, host, other, oneWayMs, lossPercent = 0) {
-  const [namespace, hub] = [network.bridge, join(bench.folder(), 'hub')]
+  const [namespace, home] = [network.bridge, bench.folder()]
   const steps = [
     'tuntap add near mode tap',
     'tuntap add far mode tap',
@@ -20,22 +19,16 @@ export async function delay(bench, network, host, other, oneWayMs, lossPercent =
     'link set far up txqueuelen 10000 master br0',
   ]
   execFileSync('ip', ['-n', namespace, '-batch', '-'], { input: steps.join('\n') })
-  // Both programs end with their standard input, so it is held open.
-  const start = (...command) => {
-    const child = spawn('ip', ['netns', 'exec', namespace, ...command], { stdio: ['pipe', 'ignore', 'ignore'] })
-    const ended = once(child, 'close')
-    bench.defer(() => child.kill() && ended)
-  }
-  start('vde_switch', '--hub', '--tap', 'near', '--sock', hub)
-  for (let tries = 0; tries < 100 && !existsSync(join(hub, 'ctl')); tries++) await sleep(50)
-  start(
-    'wirefilter',
-    '-v',
-    `${hub}:tap://far`,
-    '-d',
-    `${oneWayMs}`,
-    ...(lossPercent > 0 ? ['-l', `${lossPercent}`] : []),
-  )
+  // wirefilter splits its two ends at the first colon, so the first is given as VDE's default network. A VDE switch in
+  // its place would drop packets of its own whenever a burst comes.
+  mkdirSync(join(home, '.vdeplug'))
+  writeFileSync(join(home, '.vdeplug/default'), 'tap://near\n')
+  const filter = ['wirefilter', '-v', ':tap://far', '-d', `${oneWayMs}`, '-l', `${lossPercent}`]
+  // It ends with its standard input, so that is held open.
+  const options = { stdio: ['pipe', 'ignore', 'ignore'], env: { ...process.env, HOME: home } }
+  const child = spawn('ip', ['netns', 'exec', namespace, ...filter], options)
+  const ended = once(child, 'close')
+  bench.defer(() => child.kill() && ended)
   const ping = (...flags) => run([...other.prefix, 'ping', '-q', '-i', '0.2', ...flags, host.address])
   await ping('-c', '1', '-w', '10')
   return Number(/= [\d.]+\/([\d.]+)/.exec((await ping('-c', '5')).stdout)[1])
