@@ -4,6 +4,7 @@ import type { Backend } from '../peer/backend/backend.js'
 import { checkSaveDestination, storedManifest } from '../peer/backend/disk.js'
 import { parseModel } from '../peer/backend/inputs.js'
 import type { Run } from './output.js'
+import { optimiseOnlyHotCode } from './short-run.js'
 import { modelText } from './tickets.js'
 import { spelledCost, spelledSize, spelledTime } from './units.js'
 
@@ -32,6 +33,7 @@ export async function fetchInto(
   const opening = 'root' in named ? peer.openFiles(text, open, known) : peer.openRepo(text, open, meter.update)
   opening.catch(meter.stop)
   const model = await opening
+  optimiseOnlyHotCode()
   const result = await model
     .save(dir, { tensors, layers, base, overwrite, signal, onProgress: meter.update })
     .finally(meter.stop)

@@ -46,7 +46,10 @@ function cut(counts: number[], dtype: FloatDtype, wire: WireMode, ranks: number,
   if (total === 0) return []
   // Much of a chunk's cost is the same for any size, so a narrow format fills the bytes that f32 would take.
   const fitting = Math.floor((4 * chunkElements) / bytesOf(wireFormat, BLOCK_ELEMENTS)) * BLOCK_ELEMENTS
-  const most = Math.max(chunkElements, Math.min(fitting, roundUp(total / ranks / LEAST_CHUNKS_OF_A_RANK, BLOCK_ELEMENTS)))
+  const most = Math.max(
+    chunkElements,
+    Math.min(fitting, roundUp(total / ranks / LEAST_CHUNKS_OF_A_RANK, BLOCK_ELEMENTS)),
+  )
   const evenShare = roundUp(total / roundUp(total / most, ranks), BLOCK_ELEMENTS)
   const capacity = Math.min(most, Math.max(LEAST_CHUNK_ELEMENTS, evenShare))
 

@@ -4,8 +4,8 @@ import { encodeRuns, flagged } from './runs.js'
 
 /** This many blocks fit in one message, however they are scattered. */
 const BLOCKS_PER_MESSAGE = 262_144
-/** Haves are gathered for this long. A message costs each end about 0.1 ms, too much to send one for every block. */
-const HAVES_EVERY_MS = 150
+/** Haves are gathered for this long. A message costs each end up to 0.4 ms, too much to send one for every block. */
+const HAVES_EVERY_MS = 300
 
 /** Tells one neighbour which blocks this peer has gained or lost, and which ones others have asked it for. */
 export class Announcer {

@@ -2,6 +2,7 @@ import type { Stream } from '@libp2p/interface'
 import * as varint from 'uint8-varint'
 import { Uint8ArrayList } from 'uint8arraylist'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
+import { batchWindowUpdates } from '../host/window-updates.js'
 import { LaneMessage } from '../lane/wire.js'
 import { GoodbyeMessage } from './wire.js'
 
@@ -57,6 +58,7 @@ export class MessageStream {
         this.abort('it sent too much too soon')
       this.#dispatch()
     })
+    batchWindowUpdates(stream)
     // The stream sends its own backlog in a microtask after `drain`, and may be full again by then.
     stream.addEventListener('drain', () => queueMicrotask(() => this.#wakeIfDrained()))
     stream.addEventListener('remoteCloseWrite', () => queueMicrotask(() => this.close('it ended the session')))

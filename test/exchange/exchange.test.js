@@ -74,7 +74,7 @@ it('gathers haves, and holds back those of blocks that the neighbour has until i
   start()
   receive(neighbours[0], 'have', runs(2))
   expect([change([0], true, 0), change([2, 1], true, 10)]).toEqual([['a have 0'], []])
-  exchange.tick(200, 100)
+  exchange.tick(400, 100)
   expect(actions()).toEqual(['a have 1'])
   expect(receive(neighbours[0], 'lost', { ...runs(2), reason: '' })).toEqual(['a have 2', 'schedule'])
 })

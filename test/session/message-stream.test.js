@@ -1,5 +1,6 @@
-import { expect, it } from 'vitest'
+import { expect, it, onTestFinished, vi } from 'vitest'
 import { HeartbeatMessage, PeersMessage } from '../../dist/session/wire.js'
+import { YamuxStream } from '../../node_modules/@libp2p/yamux/dist/src/stream.js'
 import { AnyMessage, listenToAll } from '../support/messages.js'
 import { seededBytes } from '../support/random.js'
 import { dial, startHost } from '../support/scripted-peer.js'
@@ -25,6 +26,21 @@ it('waits for room every time, not just the first, so a fast sender queues littl
   }
   expect(await closed).toBe('all came')
   expect(lead).toBeLessThan(20)
+})
+
+it('gives credit for small messages in a few large steps, and never runs out of it', async () => {
+  const [sender, receiver] = await pair()
+  const spy = vi.spyOn(YamuxStream.prototype, 'handleWindowUpdate')
+  onTestFinished(() => spy.mockRestore())
+  await new Promise((resolve) => {
+    let count = 0
+    const send = () => sender.send(AnyMessage, { frames: seededBytes(1000, count) })
+    listenToAll(receiver, () => (++count < 600 ? send() : resolve()))
+    send()
+  })
+  // 600 kB is over twice the first window.
+  expect(spy.mock.calls.length).toBeGreaterThan(0)
+  expect(spy.mock.calls.length).toBeLessThan(40)
 })
 
 it('stops waiting for room when the connection goes', async () => {

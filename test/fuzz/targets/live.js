@@ -1,7 +1,7 @@
 // The other ways into a running peer. No input may lead it to a path that the target did not make.
 import assert from 'node:assert/strict'
 import { EventEmitter } from 'node:events'
-import { closeSync, mkdirSync } from 'node:fs'
+import { closeSync, mkdirSync, truncateSync, writeFileSync } from 'node:fs'
 import { connect } from 'node:net'
 import { join } from 'node:path'
 import { createInterface } from 'node:readline'
@@ -102,17 +102,23 @@ export const LIVE = {
   bridge: (dir) =>
     control(
       dir,
-      (model) => [
-        { command: 'bridge', protocol: PROTOCOL },
-        { id: 1, call: 'weights.open', args: { model } },
-      ],
+      (model) => {
+        // The daemon unlinks the file as it opens it.
+        const name = `tensorswap-${'0'.repeat(32)}`
+        writeFileSync(join(dir, name), '')
+        truncateSync(join(dir, name), 32 << 20)
+        return [
+          { command: 'bridge', protocol: PROTOCOL },
+          { id: 1, call: 'weights.open', args: { model } },
+          { id: 1, call: 'memory.attach', args: { name } },
+        ]
+      },
       () => [
         { cancel: 1 },
         ...Object.entries({
           'weights.list': { handle: 1 },
           'weights.locate': { handle: 1, kind: 'stream', tensors: ['*'], layers: { first: 0, last: 1 }, skip: 1 },
           'weights.flow': { handle: 1, memory: 2, kind: 'file', path: 'model.safetensors' },
-          'weights.next': { handle: 1, consumed: 0 },
           'channel.open': { name: 'c' },
           'handle.close': { handle: 1 },
         }).map(([call, args]) => ({ id: 2, call, args })),
