@@ -30,7 +30,6 @@
         "native/mapping.cc",
         "native/round-reader.cc",
         "native/sha256-arm.cc",
-        "native/recycling.cc",
         "native/sha256-binding.cc",
         "native/sha256-extensions.cc",
         "native/sha256-scalar.cc",

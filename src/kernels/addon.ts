@@ -90,11 +90,6 @@ export interface Addon extends Partial<Arithmetic> {
   mapDescriptor(fd: number, length: number): Uint8Array
   /** Every view of the mapping is then empty. None of it may still be lent. */
   unmap(view: Uint8Array): void
-  /**
-   * An ordinary buffer with any contents, whose memory is used again once it is collected. The process keeps up to
-   * `maxSpareBytes` of such memory, until `keepMs` after the last call. Undefined if `length` is more than that.
-   */
-  allocateRecycled?(length: number, maxSpareBytes: number, keepMs: number): ArrayBuffer | undefined
   /** Makes the first touch of a large, fresh array cheaper. */
   adviseHugePages?(view: Uint8Array): void
   /** Absent where Node's OpenSSL is not of the major version that the addon was built for. */

@@ -97,7 +97,6 @@ const CALLS = {
   takeBack: () => [addon.lend(lent)],
   mapDescriptor: () => [fd, FILE_BYTES - dice.below(2)],
   unmap: (_, at) => [addon.mapDescriptor(fd, FILE_BYTES).subarray(at)],
-  allocateRecycled: (n) => [n * dice.below(8), dice.below(1 << 20), dice.below(3)],
   adviseHugePages: (n) => [view(n)],
   duplicateDescriptor: () => [fd],
   startWriteback: (n, at) => [fd, at, n],
@@ -111,7 +110,6 @@ const AFTER = {
   lend: (made) => addon.takeBack(made),
   borrow: (made) => addon.giveBack(made),
   mapDescriptor: (made) => addon.unmap(made.fill(1)),
-  allocateRecycled: (made) => made && new Uint8Array(made).fill(1, -4096),
   duplicateDescriptor: closeSync,
 }
 
