@@ -1,5 +1,4 @@
 import { createHash } from 'node:crypto'
-import { availableParallelism } from 'node:os'
 import { addon, type HashKernel } from './addon.js'
 
 const SHA256_BYTES = 32
@@ -27,12 +26,10 @@ export function hashWaysFor(cores: number): number {
   return cores <= MAX_WIDE_CORES ? addon.hashWays : Math.min(addon.hashWays, ...enough)
 }
 
-export const HASH_WAYS = hashWaysFor(availableParallelism())
-
 /** The kernel that the addon's measurement chose for a full batch, in words. */
-export function describeHashing(): string {
+export function describeHashing(cores: number): string {
   const [best] = (addon?.hashKernels ?? [])
-    .filter(({ ways }) => ways <= HASH_WAYS)
+    .filter(({ ways }) => ways <= hashWaysFor(cores))
     .sort((a, b) => b.bytesPerSecond - a.bytesPerSecond)
   if (best === undefined) return 'node:crypto, 1 block at a time'
   const blocks = best.ways === 1 ? '1 block' : `${best.ways} blocks`

@@ -1,5 +1,4 @@
-import { HASH_WAYS } from '../kernels/sha256.js'
-import { BATCH_BYTES, type BlockIo, batches, changedFile } from '../store/blocks/block-io.js'
+import { BATCH_BYTES, type BlockIo, batches, changedFile, HASH_WAYS } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
 import { Windows } from '../store/blocks/window.js'
 import type { Copied, Delivery } from './messages.js'

@@ -1,7 +1,7 @@
 import { messageOf } from '../errors.js'
 import type { BlockSink } from '../kernels/lane.js'
-import { HASH_WAYS } from '../kernels/sha256.js'
 import { type CodedBlock, codedBlocksOf, FrameReader, frameBytesOf } from '../lane/frames.js'
+import { HASH_WAYS } from '../store/blocks/block-io.js'
 import type { ModelTable } from '../store/blocks/holding.js'
 import type { BlockWriter } from './block-writer.js'
 import { LaneSender, type LaneSenderOptions, type WriteBytes } from './lane-sender.js'

@@ -3,7 +3,7 @@ import { readFileSync } from 'node:fs'
 import fc from 'fast-check'
 import { describe, expect, it } from 'vitest'
 import { addon, whyNoAddon } from '../../dist/kernels/addon.js'
-import { describeHashing, HASH_WAYS, hashBlocks, hashBlocksPortable, hashWaysFor } from '../../dist/kernels/sha256.js'
+import { describeHashing, hashBlocks, hashBlocksPortable, hashWaysFor } from '../../dist/kernels/sha256.js'
 import { AWKWARD_SIZES, seededBytes } from '../support/random.js'
 
 const twins = [
@@ -91,8 +91,8 @@ describe.runIf(addon !== undefined || process.env.CI)('the addon', () => {
       Math.max(0, ...addon.hashKernels.filter(({ ways }) => ways <= most).map(({ bytesPerSecond }) => bytesPerSecond))
     expect(rateWith(addon.hashWays) * 1.25).toBeGreaterThanOrEqual(rateWith(16))
     if (addon.hashWays > 1) expect(rateWith(addon.hashWays)).toBeGreaterThan(rateWith(1) * 1.25)
-    const { name, ways } = addon.hashKernels.find(({ bytesPerSecond }) => bytesPerSecond === rateWith(HASH_WAYS))
-    expect(describeHashing()).toMatch(new RegExp(`^${name}, ${ways} blocks? at a time, measured at [\\d.]+ GB/s`))
+    const { name, ways } = addon.hashKernels.find(({ bytesPerSecond }) => bytesPerSecond === rateWith(addon.hashWays))
+    expect(describeHashing(1)).toMatch(new RegExp(`^${name}, ${ways} blocks? at a time, measured at [\\d.]+ GB/s`))
   })
 
   it('names a wrong argument', () => {

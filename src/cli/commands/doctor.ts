@@ -24,7 +24,7 @@ async function checkMachine(peer: Backend, report: ReportCheck, signal: AbortSig
   report('addon', addon ? 'ok' : 'warning', addon ? 'loaded' : `not in use: ${whyNoAddon}`)
   report('TLS', 'ok', addon?.Lane ? `OpenSSL ${process.versions.openssl}, called by the addon` : 'node:tls')
   report('instruction sets', 'ok', addon?.instructionSets.join(', ') || "none of the addon's")
-  report('SHA-256', 'ok', describeHashing())
+  report('SHA-256', 'ok', describeHashing(peer.pool.maxThreads))
   await checkDestination(home.path).then(
     () => report('home', 'ok', home.path),
     (error) => report('home', 'warning', `${messageOf(error)}; tickets and hashes will not outlive a share`),

@@ -1,19 +1,21 @@
 import { closeSync, constants, fstatSync, openSync } from 'node:fs'
+import { availableParallelism } from 'node:os'
 import { BLOCK_BYTES, DIGEST_BYTES } from '../../dag/cut.js'
 import { isDigestOf } from '../../dag/digest-index.js'
 import { findWrapping } from '../../dag/wrapped-leaf.js'
 import { type ErrorCode, errnoOf, messageOf } from '../../errors.js'
 import { addon } from '../../kernels/addon.js'
-import { HASH_WAYS, hashBlocks } from '../../kernels/sha256.js'
+import { hashBlocks, hashWaysFor } from '../../kernels/sha256.js'
 import { changedMeanwhile, diskError } from '../disk-error.js'
 import { stampOf } from '../stamp.js'
 import { type BlockChecks, fileWith, type Holding, lacks, type ModelTable } from './holding.js'
 import { OpenFiles, readAt, readUncachedAt, writeAt } from './open-files.js'
 import { createWriteClock, timeWrite, type WriteClock } from './write-clock.js'
 
-/** Two whole blocks, which the SHA extensions hash side by side. */
+/** Two whole blocks, which is the most that one frame carries. */
 export const BATCH_BYTES = 2 * BLOCK_BYTES
 export const BATCH_BLOCKS = 4096
+export const HASH_WAYS = hashWaysFor(availableParallelism())
 const SCAN_BYTES = Math.max(BATCH_BYTES, HASH_WAYS * BLOCK_BYTES)
 /** Smaller writes are left for the final sync, because each write-back call costs a disk request. */
 const MIN_WRITEBACK_BYTES = 256 * 1024
