@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs what test/interop/arm64.test.js needs: a cross compiler, an emulator, and Debian's Node for arm64, which is
-# unpacked under .tools/arm64 with its libraries. scripts/install-tools.sh runs it.
+# unpacked under .tools/arm64 with its libraries. `npm run test:long` runs it.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 

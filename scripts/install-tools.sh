@@ -10,7 +10,6 @@ DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
   util-linux util-linux-extra vde-wirefilter zstd >/dev/null
 
 mkdir -p .tools
-scripts/install-arm64.sh
 [ -x .tools/kubo/bin/ipfs ] || micromamba create -y -q -p "$PWD/.tools/kubo" -c conda-forge kubo
 [ -x .tools/node24/bin/node ] || micromamba create -y -q -p "$PWD/.tools/node24" -c conda-forge nodejs=24
 # Debian's packages are unpacked and not installed, because installing one would start its server.
