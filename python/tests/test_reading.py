@@ -273,8 +273,10 @@ def test_a_file_that_changes_during_a_read_never_gives_wrong_bytes(disk, change,
         try:
             for info, data in Model(bridge, ticket).read("stream", HOST, BATCH_BYTES):
                 got[info["name"]] = torch.frombuffer(data, dtype=torch.uint8)
-        except ts.TensorSwapError:
+        except ts.TensorSwapError as error:
             assert change != "touch"
+            assert error.code == "SOURCE_CHANGED"
+            assert "has changed since it was shared" in str(error)
             del state["layers.3.w"]
         else:
             assert change == "touch"

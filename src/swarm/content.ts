@@ -1,5 +1,5 @@
 import type { Manifest } from '../dag/manifest.js'
-import { asTensorSwapError, type TensorSwapError } from '../errors.js'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { Inventory, type InventoryChange } from '../exchange/inventory.js'
 import { type PeerErrors, spelledDuration } from '../session/peer-errors.js'
 import { type HeldFile, type ModelTable, tableOf } from '../store/blocks/holding.js'
@@ -58,6 +58,12 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     onWarning(`${file.name} ${reason}; it is offered again as soon as it can be`)
   const explainStuck = (block: number, supplier: Supplier | undefined): TensorSwapError => {
     const file = fileOf(manifest, block)
+    const [whyLost] = [...inventory.withdrawn].find(([, blocks]) => blocks.includes(block)) ?? []
+    if (supplier === undefined && whyLost !== undefined)
+      return new TensorSwapError(
+        'SOURCE_CHANGED',
+        `this machine no longer has the model (${whyLost}), and no peer that can be reached has the rest of ${file}`,
+      )
     if (supplier === undefined)
       return peerErrors.explain(`no peer that can be reached has the rest of ${file}`, 'UNREACHABLE')
     return peerErrors.explain(
