@@ -21,7 +21,7 @@ it('names, in each numbered step, only what the files of that step have', () => 
   const steps = page.match(/^\| \d+ \|.*|^\d+\. .*(\n {3}.*)*/gm)
   expect(steps.length).toBeGreaterThan(30)
   const missing = steps.flatMap((step) => {
-    const files = step.match(/(?<=`)(python\/)?src\/[^`]+\.(ts|py)(?=`)/g) ?? []
+    const files = step.match(/(?<=`)((python\/)?src|native)\/[^`]+\.(ts|py|cc)(?=`)/g) ?? []
     const words = new Set(files.flatMap((file) => textOf(file).match(/\w+/g)))
     const names = files.length > 0 ? (step.match(/(?<=`)\w[\w.]*(?=`)/g) ?? []) : []
     return names
