@@ -15,6 +15,7 @@ const KINDS = {
   SHAPE_MISMATCH: 'input',
   NOT_FOUND: 'input',
   NO_MATCH: 'input',
+  NO_ROOT: 'input',
   TOO_LARGE: 'input',
   AMBIGUOUS_NAME: 'input',
   WOULD_OVERWRITE: 'input',

@@ -30,7 +30,7 @@ export async function fetchInto(
   const [known] = await Promise.all([stored, peer.start({ signal, threads: EARLY_THREADS })])
   const meter = output.meter('fetching', () => peer.stats().sessions)
   const open = { include, exclude, signal }
-  const opening = 'root' in named ? peer.openFiles(text, open, known) : peer.openRepo(text, open, meter.update)
+  const opening = peer.openFiles(text, { ...open, onProgress: meter.update }, known)
   opening.catch(meter.stop)
   const model = await opening
   optimiseOnlyHotCode()

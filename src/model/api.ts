@@ -22,6 +22,10 @@ export interface Progress {
   doneBytes: number
   /** The bytes that it deals with in all. */
   totalBytes: number
+  /** While files are fetched for an `hf://` or `s3://` name: the bytes that have come from the origin. */
+  originBytes?: number
+  /** With `originBytes`: the bytes that have come from peers. The rest of `doneBytes` was found on this machine. */
+  peerBytes?: number
 }
 
 /** The options of every call that moves or hashes bytes. */
@@ -54,12 +58,19 @@ export interface ShareOptions extends CallOptions, FileFilter {
   newSecret?: boolean | undefined
   /** Serve the model to anyone who knows its root, IPFS nodes included. */
   public?: boolean | undefined
+  /** For an `hf://` or `s3://` name: ask the origin what it means now, whatever the team or the cache says. */
+  refresh?: boolean | undefined
 }
 
-/** The options of `peer.open`. */
-export interface OpenOptions extends FileFilter {
-  /** Aborts the call, which then fails with `ABORTED`. */
-  signal?: AbortSignal | undefined
+/** The options of `peer.open`. `onProgress` is told of a download from an origin. */
+export interface OpenOptions extends CallOptions, FileFilter {
+  /**
+   * For an `hf://` or `s3://` name: read from the origin only what is asked for, and hand it over without waiting for the
+   * hash of its whole file. The model has no root until all of it is held.
+   */
+  early?: boolean | undefined
+  /** For an `hf://` or `s3://` name: ask the origin what it means now, whatever the team or the cache says. */
+  refresh?: boolean | undefined
   /** Take one folder, such as `unet`, and name its tensors without the folder. */
   subfolder?: string | undefined
   /** Take the weights of one variant, such as `fp16`, wherever it exists. */
@@ -188,6 +199,8 @@ export interface SaveResult {
   bytes: number
   /** The block bytes that came from peers meanwhile, counted after compression. */
   wireBytes: number
+  /** The bytes that were read from the Hub or S3, in this call or when the model was opened. */
+  originBytes: number
   /** The bytes that were found on this machine and not fetched. */
   reusedBytes: number
   /** How long it took. */

@@ -81,6 +81,11 @@ export class OpenModel implements api.Model {
     return { root: this.root }
   }
 
+  /** `root`, but undefined where that would throw. */
+  get knownRoot(): string | undefined {
+    return this.root
+  }
+
   get manifest(): Manifest {
     return this.#content.manifest
   }

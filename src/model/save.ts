@@ -171,6 +171,7 @@ export async function save(
       root: manifest.root.toString(),
       bytes,
       wireBytes: totalReceived(swarm.tally) - totalReceived(before),
+      originBytes: 0,
       reusedBytes: files.reduce((sum, file) => sum - (file.prefix?.length ?? 0), bytes - fetchedBytes),
       seconds: (performance.now() - startedAt) / 1000,
       transport: transports.reduce((most, other) => (carried(other) > carried(most) ? other : most)),

@@ -1,6 +1,6 @@
 // The entry point of this folder. An origin is where a model comes from when no peer has it. The Hugging Face Hub is
 // the only one, and hub/ holds everything that is particular to it.
-import type { CallOptions, OpenOptions, Share, ShareOptions } from '../model/api.js'
+import type { OpenOptions, Share, ShareOptions } from '../model/api.js'
 import { subfolderOf } from '../model/listing.js'
 import type { OpenModel } from '../model/model.js'
 import { escapeGlob } from '../store/glob.js'
@@ -45,14 +45,10 @@ export class Origins {
    * From the team, this fetches only the manifest. From the Hub it downloads the files, since a root needs their
    * hashes.
    */
-  async open(
-    name: string,
-    options: OpenOptions & Abortable,
-    onProgress?: CallOptions['onProgress'],
-  ): Promise<OpenModel> {
+  async open(name: string, options: OpenOptions & LocateOptions): Promise<OpenModel> {
     const subfolder = subfolderOf(options)
     const within = subfolder && `${escapeGlob(subfolder)}/`
-    const found = await new Locator(this.#options, name, { ...options, within, onProgress }).inCacheOrTeam(options)
+    const found = await new Locator(this.#options, name, { ...options, within }).inCacheOrTeam(options)
     return 'model' in found ? found.model : this.#openInCache(found, options)
   }
 
@@ -84,7 +80,7 @@ export class Origins {
     const { models } = this.#options
     const share = await models.share(dir, { include, signal: options.signal })
     try {
-      const model = await models.open(share.ticket, options)
+      const model = await models.openFiles(share.ticket, options)
       const close = model.close.bind(model)
       model.close = () => close().finally(share.close)
       return model

@@ -7,7 +7,7 @@ import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
 import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from '../group/api.js'
 import { DEFAULT_LANE_PORT } from '../host/names.js'
-import type { CallOptions, Model, OpenOptions, Share, ShareOptions } from '../model/api.js'
+import type { Model, OpenOptions, Share, ShareOptions } from '../model/api.js'
 import { Lifetime } from '../model/lifetime.js'
 import type { OpenModel } from '../model/model.js'
 import { progressCounter } from '../model/progress.js'
@@ -25,6 +25,8 @@ import type { TeamRepos } from './backend/catalog.js'
 import { describeSelf, reportOf, sourcesOf, statsOf } from './observe.js'
 import type { Running } from './running.js'
 import { type Settings, settingsOf } from './settings.js'
+
+const OPEN_OPTIONS = ['signal', 'onProgress', 'subfolder', 'variant', 'include', 'exclude', 'early', 'refresh']
 
 /** A peer: it checks each call, ties it to the peer's lifetime, and passes it to a part. `Backend` documents the calls. */
 export class LocalPeer implements backend.Backend {
@@ -95,7 +97,16 @@ export class LocalPeer implements backend.Backend {
     onWarning?: Settings['onWarning'],
     heldRoot?: string,
   ): Promise<Share> {
-    checkKeys('share', options, ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public'])
+    checkKeys('share', options, [
+      'signal',
+      'onProgress',
+      'include',
+      'exclude',
+      'followLinks',
+      'newSecret',
+      'public',
+      'refresh',
+    ])
     if (!isHubName(path)) return this.offer(await this.read(path, options, onWarning, heldRoot), options)
     const origins = await this.parts.origins()
     return this.#lifetime.run(options.signal, (signal) => origins.share(path, { ...options, signal }))
@@ -124,21 +135,19 @@ export class LocalPeer implements backend.Backend {
   }
 
   async open(text: string, options: OpenOptions = {}): Promise<OpenModel> {
+    checkKeys('open', options, OPEN_OPTIONS)
     const model = await this.openFiles(text, options)
     await model.chooseWeights(options)
     return model
   }
 
-  async openFiles(text: string, options: OpenOptions = {}, known?: Manifest): Promise<OpenModel> {
-    checkKeys('open', options, ['signal', 'subfolder', 'variant', 'include', 'exclude'])
-    if (isHubName(text)) return this.openRepo(text, options)
+  async openFiles(text: string, options: backend.OpenFilesOptions = {}, known?: Manifest): Promise<OpenModel> {
+    if (isHubName(text)) {
+      const origins = await this.parts.origins()
+      return this.#lifetime.run(options.signal, (signal) => origins.open(text, { ...options, signal }))
+    }
     const ticket = parseTicket(text)
     return this.#lifetime.run(options.signal, (signal) => this.parts.models.open(ticket, { ...options, signal }, known))
-  }
-
-  async openRepo(name: string, options: OpenOptions, onProgress?: CallOptions['onProgress']): Promise<OpenModel> {
-    const origins = await this.parts.origins()
-    return this.#lifetime.run(options.signal, (signal) => origins.open(name, { ...options, signal }, onProgress))
   }
 
   // Every `Model` that a front end has came from one of the calls above, and so is an `OpenModel`.

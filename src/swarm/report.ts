@@ -8,6 +8,8 @@ import type { Transport } from './block-lanes.js'
 /** Block bytes since the peer started. */
 export interface ByteCounts {
   received: Record<Transport, number>
+  /** Read from the Hub or S3. It is no part of `received`. */
+  origin: number
   sent: number
   reused: number
   crossZone: { receivedBytes: number; sentBytes: number; receivedCost: number; sentCost: number }
@@ -15,7 +17,7 @@ export interface ByteCounts {
 
 export function emptyByteCounts(): ByteCounts {
   const crossZone = { receivedBytes: 0, sentBytes: 0, receivedCost: 0, sentCost: 0 }
-  return { received: { lane: 0, stream: 0, bitswap: 0 }, sent: 0, reused: 0, crossZone }
+  return { received: { lane: 0, stream: 0, bitswap: 0 }, origin: 0, sent: 0, reused: 0, crossZone }
 }
 
 /** Counts one model's block bytes, and adds them to the peer's totals. */

@@ -68,7 +68,7 @@ async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
       if (!isHubName(text))
         return show(await (flags.tensors ? peer.open(text, { signal }) : peer.openFiles(text, { signal })))
       const meter = output.meter('fetching')
-      return show(await peer.openRepo(text, { signal }, meter.update).finally(meter.stop))
+      return show(await peer.open(text, { signal, onProgress: meter.update }).finally(meter.stop))
     }
     const fetched = await listFetched(argument)
     if (fetched !== undefined) {

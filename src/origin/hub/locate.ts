@@ -18,8 +18,6 @@ import { type Resolved, resolveRevision, type TeamAccess } from './resolve.js'
 export interface LocatorOptions extends TeamAccess {
   settings: TeamAccess['settings'] & { home: Home; timeoutMs: number; onWarning(message: string): void }
   models: {
-    open(ticket: string, options: OpenOptions): Promise<OpenModel>
-    /** The same as `open`, but it does not choose the weight files. */
     openFiles(ticket: string, options: OpenOptions): Promise<OpenModel>
   }
 }
@@ -28,6 +26,9 @@ export interface LocateOptions extends FileFilter, CallOptions {
   signal: AbortSignal
   /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string
+  refresh?: boolean
+  /** The folder that the caller will save all the picked files to. They are then written there as they arrive. */
+  saveTo?: { dir: string; overwrite?: boolean }
   /** It is told of warnings in place of the peer's handler. */
   onWarning?: RepoAccess['onWarning']
 }
@@ -90,7 +91,7 @@ export class Locator {
     const { models, catalog } = this.#peer
     return this.#locate(async (entry, exclude): Promise<InTeam> => {
       const picking = { ...options, exclude: [...(options.exclude ?? []), ...exclude], signal: this.#options.signal }
-      return { entry, exclude, model: await models.open(catalog.ticketFor(entry.root), picking) }
+      return { entry, exclude, model: await models.openFiles(catalog.ticketFor(entry.root), picking) }
     })
   }
 

@@ -17,8 +17,9 @@ import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'
 import type { Group, JoinGroupOptions } from '../../group/api.js'
 import type { JoinedGroup, ReduceRequest } from '../../group/group.js'
-import type { CallOptions, Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
+import type { Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
 import type { RangeOptions } from '../../model/range-writer.js'
+import type { LocateOptions } from '../../origin/origins.js'
 import type { KnownPeer } from '../../session/roster.js'
 import type { Hasher } from '../../store/blocks/hasher.js'
 import type { HashedSource } from '../../store/source/source.js'
@@ -62,9 +63,8 @@ export interface Backend extends Peer {
    * Opens a model for its files and for `save`, but not for its tensors, so that only the manifest is fetched. Where
    * the caller has that as `known`, the model opens without any peer.
    */
-  openFiles(ticket: string, options?: OpenOptions, known?: Manifest): Promise<SavableModel>
-  /** `open` for an `hf://` name. `onProgress` is told of a download from the Hub. */
-  openRepo(name: string, options: OpenOptions, onProgress?: CallOptions['onProgress']): Promise<Model>
+  openFiles(ticket: string, options?: OpenFilesOptions, known?: Manifest): Promise<SavableModel>
+  open(ticket: string, options?: OpenOptions): Promise<SavableModel>
   /** Serves what an open model has saved to the team too, or to anyone. The ticket names this peer first. */
   republish(model: Model, isPublic: boolean): Promise<{ ticket: string; close(): Promise<void> }>
   /** Keeps an open model's blocks under `folder` as they come. Resolves to what to call in place of its `close`. */
@@ -87,6 +87,8 @@ export interface Backend extends Peer {
   sourcesOf(model: Model, signal: AbortSignal): Promise<ModelSources>
 }
 
+export type OpenFilesOptions = OpenOptions & Pick<LocateOptions, 'saveTo'>
+
 export interface StartOptions {
   signal?: AbortSignal
   /** The same key and name give the same peer id. Without them, the id is new. */
@@ -95,6 +97,8 @@ export interface StartOptions {
   threads?: number
   /** A daemon answers DHT queries, and keeps in touch with its team. */
   isDaemon?: boolean
+  /** Each model from S3 that is saved nowhere else gets a folder in this one. The default is `origins` in the home. */
+  originsFolder?: string
   /** Whether the peer relays for the members of its team. */
   relay?: boolean
   /** Whether it relays for anyone else too. */
@@ -102,6 +106,8 @@ export interface StartOptions {
 }
 
 export interface SavableModel extends Model {
+  /** `root`, but undefined while an early model has none. Until then `cid` is not among the keys of its files either. */
+  readonly knownRoot: string | undefined
   /** The paths, within the model, of the files that `save` has written or found whole. */
   readonly savedPaths: string[]
   /** `onWarning` is told what is removed or moved aside, in place of the peer's own. */

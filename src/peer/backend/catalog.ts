@@ -25,6 +25,8 @@ export interface RepoInTeam {
   root: string
   /** Leaves out what the root has beyond the pick. */
   exclude: string[]
+  /** Set if the files have just been saved to this folder from S3, so that no other member may have them yet. */
+  dir?: string
   /** The entry for a holder of some of the files. Undefined if it has none. */
   entryFor(hasFile: HasFile): Promise<EntryText | undefined>
   close(): Promise<void>
