@@ -19,3 +19,10 @@ export function createFileHasher({ algorithm, value }: FileHash, size: number): 
   const hash = algorithm === 'git-sha1' ? createHash('sha1').update(`blob ${size}\0`) : createHash(algorithm)
   return { update: (bytes) => void hash.update(bytes), matches: () => hash.digest('hex') === value }
 }
+
+/** Whether another member's word is a hash that `createFileHasher` takes. */
+export function isFileHash(value: unknown): value is FileHash {
+  const { algorithm, value: digits } = (value ?? {}) as Partial<FileHash>
+  const length = algorithm === 'sha256' ? 64 : algorithm === 'git-sha1' ? 40 : undefined
+  return typeof digits === 'string' && digits.length === length && /^[0-9a-f]*$/.test(digits)
+}
