@@ -1,21 +1,40 @@
-// A catalog entry: what a Hub repo held at one commit, and the root under which the team has it.
+// A catalog entry: what a Hub repo or an S3 prefix held at one commit, and the root under which the team has it.
 import type { PrivateKey } from '@libp2p/interface'
 import { checkPath } from '../dag/names.js'
+import type { FileHash } from '../kernels/file-hash.js'
 import { isShallow } from '../safetensors/json-reader.js'
 import { parseRoot } from '../session/ticket.js'
 import { hasValidTimes, newestFirst, type Resolution } from './resolution.js'
 import type { SignedEntry } from './wire.js'
 
-export interface CatalogFile {
+interface HubFile {
   path: string
   size: number
   gitOid: string
   lfsSha256?: string
+  etag?: undefined
+  checksum?: undefined
+}
+
+interface S3File {
+  path: string
+  size: number
+  etag: string
+  checksum?: FileHash
+  gitOid?: undefined
+  lfsSha256?: undefined
+}
+
+/** A file as its origin lists it. Each kind names the other's fields as absent, so any field can be read with no test. */
+export type RepoFile = HubFile | S3File
+
+export type CatalogFile = RepoFile & {
   /** False if it is in the repo, and left out of the root. */
   held: boolean
 }
 
 export interface CatalogEntry extends Resolution {
+  /** A Hub repo's `org/name`, or `s3://bucket/prefix`. A prefix's `commit` is a hash of its listing. */
   repo: string
   /** Names that led to this commit, such as `main`. */
   refs: string[]
@@ -23,6 +42,13 @@ export interface CatalogEntry extends Resolution {
   files: CatalogFile[]
   /** Files of the root that the entry's holders did not fetch. */
   lacks?: string[]
+  /** Set if its holders are still fetching. `root` is then the provisional root, and no file counts as held. */
+  isProvisional?: true
+}
+
+/** Every file of a repo at one commit. */
+export interface RepoTree extends Omit<CatalogEntry, 'root' | 'files' | 'lacks' | 'isProvisional'> {
+  files: RepoFile[]
 }
 
 export interface LookUp {
@@ -39,10 +65,26 @@ export function isHex(text: unknown, digits: number): text is string {
   return typeof text === 'string' && text.length === digits && /^[0-9a-f]*$/.test(text)
 }
 
+/** The origin's hash of the file's contents. S3 often has none. */
+export function hashOf({ gitOid, lfsSha256, checksum }: RepoFile): FileHash | undefined {
+  if (lfsSha256 !== undefined) return { algorithm: 'sha256', value: lfsSha256 }
+  return gitOid === undefined ? checksum : { algorithm: 'git-sha1', value: gitOid }
+}
+
+/** The name of the file's blob in the Hub cache, or its ETag at S3. An ETag is not safe to use as a file name. */
+export function versionOf(file: RepoFile): string {
+  return file.gitOid === undefined ? file.etag : (file.lfsSha256 ?? file.gitOid)
+}
+
 /** The hashes become file names in the cache, so they are checked like paths. */
-export function isWellFormed({ size, gitOid, lfsSha256 }: Omit<CatalogFile, 'held'>): boolean {
+export function isWellFormed({ size, gitOid, lfsSha256 }: RepoFile): boolean {
   const isSize = Number.isSafeInteger(size) && size >= 0
   return isSize && isHex(gitOid, 40) && (lfsSha256 === undefined || isHex(lfsSha256, 64))
+}
+
+/** The entry's files as the origin listed them. */
+export function listingOf({ files }: CatalogEntry): RepoFile[] {
+  return files.map(({ held, ...file }) => file)
 }
 
 export function pathsInRoot({ files }: CatalogEntry): string[] {

@@ -1,4 +1,5 @@
 import { EventEmitter } from 'node:events'
+import { setTimeout as sleep } from 'node:timers/promises'
 import type { PrivateKey } from '@libp2p/interface'
 import { LRUCache } from 'lru-cache'
 import { CID } from 'multiformats/cid'
@@ -25,6 +26,7 @@ import {
   offerKey,
   ofRevision,
   openEntry,
+  type RepoTree,
   signEntry,
 } from './catalog-entry.js'
 import { rootTag, sendNews } from './catalog-news.js'
@@ -132,6 +134,23 @@ export class TeamCatalog implements Admitter {
       this.#own.delete(held)
       this.#heard.delete(keyOf(entry))
       this.version++
+    }
+  }
+
+  /** Tells the team that this peer fetches `tree` under a provisional root, and reports each member that does so too. */
+  async listFetch(tree: RepoTree, root: string, onFetcher: (contact: Contact) => void): Promise<{ withdraw(): void }> {
+    if (this.#teamKey === undefined) return { withdraw: () => {} }
+    const { found } = await this.#gather({ repo: tree.repo, revision: tree.commit, onBehalf: true })
+    for (const { entry, holders } of found) if (entry.root === root) holders.forEach(onFetcher)
+    return { withdraw: () => {} }
+  }
+
+  /** The first entry that any member has, or comes to have, for the commit. A final one is preferred. */
+  async waitForEntry(repo: string, commit: string, signal: AbortSignal): Promise<CatalogEntry> {
+    for (;;) {
+      const [entry] = (await this.lookUp(repo, commit, signal)).entries
+      if (entry !== undefined) return entry
+      await sleep(500, undefined, { signal }).catch(() => throwIfAborted(signal))
     }
   }
 

@@ -4,12 +4,13 @@ import { createReadStream } from 'node:fs'
 import { open, rm } from 'node:fs/promises'
 import { BLOCK_BYTES } from '../../dag/cut.js'
 import { TensorSwapError, throwIfAborted } from '../../errors.js'
+import { versionOf } from '../../team/catalog-entry.js'
 import { fileUrl, type RepoFile } from './repo.js'
 import { type RepoAccess, request, retrying, TransientError } from './request.js'
 
 /** The Hub's ETag, and the file's name among the cache's blobs. */
-export function blobName({ lfsSha256, gitOid }: RepoFile): string {
-  return lfsSha256 ?? gitOid
+export function blobName(file: RepoFile): string {
+  return versionOf(file)
 }
 
 function newHash({ lfsSha256, size }: RepoFile): Hash {

@@ -1,7 +1,7 @@
 // The Hub's API for one repo: which commit a revision means, and which files a commit has.
 import { checkPath } from '../../dag/names.js'
 import { grouped, TensorSwapError } from '../../errors.js'
-import { type CatalogEntry, type CatalogFile, isHex, isWellFormed } from '../../team/catalog-entry.js'
+import { isHex, isWellFormed, type RepoFile, type RepoTree } from '../../team/catalog-entry.js'
 import { hasValidTimes, type Resolution, type TimedAnswer } from '../../team/resolution.js'
 import type { HttpHeaders } from './http-get.js'
 import { type RepoAccess, request, retrying } from './request.js'
@@ -11,12 +11,7 @@ const MAX_PAGES = 1000
 /** The Hub's own limit for a repo. */
 const MAX_FILES = 100_000
 
-export type RepoFile = Omit<CatalogFile, 'held'>
-
-/** Every file of a repo at one commit. */
-export interface RepoTree extends Omit<CatalogEntry, 'root' | 'files' | 'lacks'> {
-  files: RepoFile[]
-}
+export type { RepoFile, RepoTree }
 
 export interface HubAnswer extends TimedAnswer {
   /** Set if the endpoint is a team's mirror, which only repeats what the Hub once said. */
@@ -109,10 +104,11 @@ async function fileOf(access: RepoAccess, commit: string, item: unknown): Promis
 /** Says why these cannot be the files of one commit, or returns undefined if they can. */
 export function contradictionIn(files: RepoFile[]): string | undefined {
   const paths = new Set<string>()
-  const sizes = new Map<string, number>()
+  const sizes = new Map<string | undefined, number>()
   for (const { path, size, gitOid, lfsSha256: hash = gitOid } of files) {
     if (paths.has(path)) return `it lists ${path} twice`
-    if ((sizes.get(hash) ?? size) !== size) return `it gives two sizes for the contents of ${path}`
+    if (hash !== undefined && (sizes.get(hash) ?? size) !== size)
+      return `it gives two sizes for the contents of ${path}`
     paths.add(path)
     sizes.set(hash, size)
   }

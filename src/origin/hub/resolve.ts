@@ -1,7 +1,14 @@
 // Decides which commit an hf:// name means, from the answers of the Hub, the team and the cache.
 import { messageOf, throwIfAborted } from '../../errors.js'
 import type { TeamCatalog } from '../../team/catalog.js'
-import { type CatalogEntry, isHex, type LookUp, newestAnswer } from '../../team/catalog-entry.js'
+import {
+  type CatalogEntry,
+  isHex,
+  type LookUp,
+  listingOf,
+  newestAnswer,
+  type RepoFile,
+} from '../../team/catalog-entry.js'
 import { newestFirst, type Resolution, resolutionAfter } from '../../team/resolution.js'
 import type { RepoCache } from './cache/repo-cache.js'
 import { askRevision, type HubAnswer } from './repo.js'
@@ -21,9 +28,13 @@ export interface TeamAccess {
 export interface Resolved {
   resolution: Resolution
   /** Where the answer came from. A `mirror` is an endpoint that repeats what the Hub once told its team. */
-  source: 'hub' | 'mirror' | 'team' | 'cache'
+  source: 'hub' | 's3' | 'mirror' | 'team' | 'cache'
   /** The team's catalog entries for that commit. */
   entries: CatalogEntry[]
+  /** The provisional entries of the members that are fetching that commit. */
+  fetching: CatalogEntry[]
+  /** Every file of that commit, if an entry of either kind lists them. */
+  files?: RepoFile[]
 }
 
 async function lookUpInTeam(peer: TeamAccess, { repo, revision, signal, onWarning }: RepoAccess): Promise<LookUp> {
@@ -64,7 +75,12 @@ async function secondOpinion(
   }
 }
 
-export async function resolveRevision(peer: TeamAccess, access: RepoAccess, cache: RepoCache): Promise<Resolved> {
+export async function resolveRevision(
+  peer: TeamAccess,
+  access: RepoAccess,
+  cache: RepoCache,
+  { refresh = false }: { refresh?: boolean } = {},
+): Promise<Resolved> {
   const { repo, revision, signal, environment } = access
   const found = await lookUpInTeam(peer, access)
   const teamAnswer = newestResolution(found.entries, revision)
@@ -72,11 +88,10 @@ export async function resolveRevision(peer: TeamAccess, access: RepoAccess, cach
     if (commit === teamAnswer?.commit || !found.isRepoKnown) return found.entries
     return (await peer.catalog.lookUp(repo, commit, signal)).entries
   }
-  const resolvedAs = async (resolution: Resolution, source: Resolved['source']): Promise<Resolved> => ({
-    resolution,
-    source,
-    entries: await entriesOf(resolution.commit),
-  })
+  const resolvedAs = async (resolution: Resolution, source: Resolved['source']): Promise<Resolved> => {
+    const entries = await entriesOf(resolution.commit)
+    return { resolution, source, entries, fetching: [], files: entries[0] && listingOf(entries[0]) }
+  }
 
   const ref = await cache.ref.read()
   let cached = ref !== undefined && (await cache.paths(ref.commit)).length > 0 ? ref : undefined
@@ -87,7 +102,7 @@ export async function resolveRevision(peer: TeamAccess, access: RepoAccess, cach
   const earlier = found.ofAbsent === undefined ? known : [...known, found.ofAbsent]
   const fromHub = ({ fromMirror, ...answer }: HubAnswer): Promise<Resolved> =>
     fromMirror === undefined ? resolvedAs(resolutionAfter(earlier, answer), 'hub') : resolvedAs(fromMirror, 'mirror')
-  if (known.length === 0) return fromHub(await askRevision(access))
+  if (known.length === 0 || refresh) return fromHub(await askRevision(access))
 
   const [newest] = known
   const source = newest.commit === teamAnswer?.commit ? 'team' : 'cache'
