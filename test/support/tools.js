@@ -12,6 +12,8 @@ export const PYTHON = tool('python/bin/python', 'python3')
 export const KUBO = tool('kubo/bin/ipfs', 'ipfs')
 export const PROMTOOL = tool('debian/usr/bin/promtool', 'promtool')
 export const ETCD = tool('debian/usr/bin/etcd', 'etcd')
+export const WEED = tool('s3/bin/weed', 'weed')
+export const S5CMD = tool('s3/bin/s5cmd', 's5cmd')
 export const NODE_24 = tool('node24/bin/node', 'node')
 
 /** Runs a Python file that reads JSON on standard input and prints JSON. */
