@@ -28,6 +28,7 @@
         "native/lane.cc",
         "native/loans.cc",
         "native/mapping.cc",
+        "native/object-crc.cc",
         "native/round-reader.cc",
         "native/sha256-arm.cc",
         "native/sha256-binding.cc",

@@ -10,6 +10,7 @@ static Napi::Object Init(Napi::Env env, Napi::Object exports) {
   tensorswap::RegisterJobs(env, exports);
   tensorswap::RegisterLoans(env, exports);
   tensorswap::RegisterMapping(env, exports);
+  tensorswap::RegisterObjectCrc(env, exports);
   tensorswap::RegisterSha256(env, exports);
   tensorswap::RegisterSystem(env, exports);
   tensorswap::RegisterLane(env, exports);

@@ -70,6 +70,9 @@ export interface Addon extends Partial<Arithmetic> {
   hashWays: number
   /** Every kernel that this processor can run, with its rate in a short measurement on `ways` blocks side by side. */
   hashKernels: { name: string; ways: number; bytesPerSecond: number; hashBlocks: HashKernel }[]
+  /** `CrcKernel` describes these two. */
+  updateCrc32c(register: Uint32Array, data: Uint8Array): void
+  updateCrc64Nvme(register: Uint32Array, data: Uint8Array): void
   /** The encoders return the coded length, or 0 if it does not fit. The decoders say whether that was well formed. */
   encodeFloats(plain: Uint8Array, format: number, coded: Uint8Array): number
   decodeFloats(coded: Uint8Array, plain: Uint8Array): boolean
