@@ -9,6 +9,8 @@ import { churn } from './churn.js'
 import { codec, coded, delta } from './coding.js'
 import { idle } from './idle.js'
 import { lossy } from './lossy.js'
+import { early, gigabit, streamer } from './origin-alone.js'
+import { stripes, uplink } from './origin-fleet.js'
 import { cpu, start } from './overhead.js'
 import { token, torch, weights } from './python.js'
 import { hook } from './python-reduce.js'
@@ -38,6 +40,11 @@ const BENCHMARKS = {
   crowd,
   sources,
   simulated,
+  'origin-uplink': uplink,
+  'origin-stripes': stripes,
+  'origin-early': early,
+  'origin-gigabit': gigabit,
+  'origin-streamer': streamer,
   chunks,
   reduce,
   nearby,
@@ -57,7 +64,12 @@ const BENCHMARKS = {
 }
 
 const { values, positionals } = parseArgs({ options: { draw: { type: 'boolean' } }, allowPositionals: true })
-const names = positionals.length > 0 ? positionals : Object.keys(BENCHMARKS)
+/** `origin` stands for all those whose names start with `origin-`. */
+function expand(name) {
+  const parts = Object.keys(BENCHMARKS).filter((each) => each.startsWith(`${name}-`))
+  return parts.length > 0 ? parts : name
+}
+const names = positionals.length > 0 ? positionals.flatMap(expand) : Object.keys(BENCHMARKS)
 const unknown = names.find((name) => !Object.hasOwn(BENCHMARKS, name))
 if (unknown !== undefined) {
   console.error(`there is no benchmark '${unknown}'; there are ${Object.keys(BENCHMARKS).join(', ')}`)

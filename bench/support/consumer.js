@@ -57,6 +57,12 @@ const SCENARIOS = {
     return { first, whole: (performance.now() - startedAt) / 1000 }
   },
 
+  /** Seconds from the start of the process until it has layer 0 of a model at an origin. */
+  async early() {
+    for await (const { name } of (await peer.open(ticket, { early: true })).layers())
+      if (name === 'model.layers.0') return { first: performance.now() / 1000 }
+  },
+
   async save() {
     return { whole: await seconds(async () => (await peer.open(ticket)).save(argument)) }
   },

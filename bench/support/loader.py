@@ -68,6 +68,30 @@ def resident(loader, source, *download):
     return {"taken": time.perf_counter() - started, "sums": sums, "bytes": sum(t.nbytes for t in tensors.values())}
 
 
+def from_s3(loader, name):
+    """Seconds to the first tensor, and until every tensor has been read once. None is kept."""
+    import torch
+
+    if loader == "runai":
+        from runai_model_streamer import SafetensorsStreamer, list_safetensors
+
+        def tensors():
+            with SafetensorsStreamer() as streamer:
+                streamer.stream_files(list_safetensors(name))
+                yield from streamer.get_tensors()
+    else:
+        from tensorswap.torch import iter_weights
+
+        def tensors():
+            return iter_weights(name, early=loader == "early")
+
+    started, first, sums = time.perf_counter(), None, {}
+    for key, tensor in tensors():
+        first = first or time.perf_counter() - started
+        sums[key] = str(int(tensor.view(-1).view(torch.int64).sum()))
+    return {"taken": time.perf_counter() - started, "first": first, "sums": sums}
+
+
 def calibrate(folder, seconds):
     """How many prompts take this long."""
     model, prompts = load(folder), 4
@@ -91,7 +115,7 @@ def download(folder, commands, prompts):
     return {"tokens": first_token(load(folder), prompts)}
 
 
-scenario = {each.__name__: each for each in (stream, resident, calibrate, lazy, download)}[sys.argv[1]]
+scenario = {each.__name__: each for each in (stream, resident, from_s3, calibrate, lazy, download)}[sys.argv[1]]
 print(json.dumps({"event": "done", **scenario(*sys.argv[2:])}), flush=True)
 # Tearing torch down takes a second, which no figure includes.
 os._exit(0)

@@ -21,7 +21,10 @@ export async function freePort() {
   return port
 }
 
-/** Serves a folder over TLS 1.3 with the cipher that lanes use. Returns a function that gives curl's command. */
+/**
+ * Serves a folder over TLS 1.3 with the cipher that lanes use. Returns a function that gives curl's command, and has the
+ * server's `url` and the path of its `certificate`.
+ */
 export async function nginx(bench, root, host) {
   const dir = bench.folder()
   const [address, port] = [host?.address ?? '127.0.0.1', await freePort()]
@@ -50,17 +53,9 @@ export async function nginx(bench, root, host) {
     join(dir, 'nginx.conf'),
   ])
   await server.until(({ stderr }) => stderr.includes('start worker process '))
-  return (name, to) => [
-    'curl',
-    '-sSf',
-    '--noproxy',
-    '*',
-    '--cacert',
-    join(dir, 'cert.pem'),
-    '-o',
-    to,
-    `https://${address}:${port}/${name}`,
-  ]
+  const [url, trusted] = [`https://${address}:${port}`, join(dir, 'cert.pem')]
+  const curl = (name, to) => ['curl', '-sSf', '--noproxy', '*', '--cacert', trusted, '-o', to, `${url}/${name}`]
+  return Object.assign(curl, { url, certificate: trusted })
 }
 
 /** Resolves to its URL. */
