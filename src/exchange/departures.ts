@@ -1,5 +1,4 @@
-import type { Inventory } from './inventory.js'
-import type { Neighbour } from './neighbour.js'
+import type { ModelBlocks, Neighbour } from './neighbour.js'
 
 /** A peer that has finished asks before it leaves, and stays for as long as it is some neighbour's only source. */
 export class Departures {
@@ -38,13 +37,14 @@ export class Departures {
     this.releasedBy(neighbour)
   }
 
-  /** Releases each leaving neighbour whose blocks are all on this peer's disk, or with a neighbour that stays. */
-  review(inventory: Inventory): void {
+  /** Releases each leaving neighbour whose blocks are all on this peer's disk, of no use to it, or with a neighbour that stays. */
+  review({ inventory, scheduler }: ModelBlocks): void {
     for (const [leaver, isReleased] of this.#leaving) {
       if (isReleased) continue
       const staying = [...this.#neighbours].filter((other) => !this.#leaving.has(other))
       const isOnlySource = leaver.source?.has.some(
-        (has, block) => has && !inventory.has[block] && !staying.some(({ source }) => source?.has[block]),
+        (has, block) =>
+          has && !inventory.has[block] && scheduler.mayWant(block) && !staying.some(({ source }) => source?.has[block]),
       )
       if (isOnlySource) continue
       this.#leaving.set(leaver, true)

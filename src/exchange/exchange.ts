@@ -77,7 +77,7 @@ export class Exchange<Contact extends PeerAddresses> {
     morePeers: (from) => this.#introduce(from, this.contactsFor(from.peerId)),
     leaving: (from) => {
       this.#departures.askedBy(from)
-      if (this.#blocks !== undefined) this.#departures.review(this.#blocks.inventory)
+      if (this.#blocks !== undefined) this.#departures.review(this.#blocks)
     },
     release: (from) => this.#departures.releasedBy(from),
   }
@@ -193,7 +193,7 @@ export class Exchange<Contact extends PeerAddresses> {
   /** Call it about ten times a second while blocks move. `elapsedMs` leaves out time in which this process stood still. */
   tick(now: number, elapsedMs: number): void {
     for (const neighbour of this.#neighbours) neighbour.announcer?.tick(now)
-    if (this.#blocks !== undefined) this.#departures.review(this.#blocks.inventory)
+    if (this.#blocks !== undefined) this.#departures.review(this.#blocks)
     const request = this.#manifestRequest
     if (request === undefined) return
     request.silentMs += elapsedMs

@@ -57,6 +57,10 @@ export class Ledger<Tag> {
     return this.#waiters[block] ?? []
   }
 
+  isWanted(block: number): boolean {
+    return this.#waiters[block] !== undefined
+  }
+
   flightOf(block: number): Flight<Tag> | undefined {
     return this.#flights[block]
   }
@@ -89,13 +93,14 @@ export class Ledger<Tag> {
     return change !== 0
   }
 
-  census(): Census {
+  /** With `hasOrigin`, a block that no source has is not lost. */
+  census(hasOrigin: boolean): Census {
     const census = Object.fromEntries(
       Object.keys(LEVELS).map((level) => [level, { waiting: 0, bound: 0, lost: 0 }]),
     ) as Census
     for (let block = 0; block < this.lengths.length; block++) {
       if (this.#waiters[block] === undefined) continue
-      const state = this.#flights[block] ? 'bound' : this.holders[block] > 0 ? 'waiting' : 'lost'
+      const state = this.#flights[block] ? 'bound' : hasOrigin || this.holders[block] > 0 ? 'waiting' : 'lost'
       census[levelOf(this.#best(block).priority)][state]++
     }
     return census

@@ -21,7 +21,7 @@ export interface ModelBlocks {
   /** The length of each block. */
   lengths: Uint32Array
   inventory: Inventory
-  scheduler: Pick<Scheduler<unknown>, 'gained' | 'lost' | 'heard' | 'giveUpOnLost'>
+  scheduler: Pick<Scheduler<unknown>, 'gained' | 'lost' | 'heard' | 'giveUpOnLost' | 'mayWant'>
 }
 
 /** What a neighbour says of its own blocks. */

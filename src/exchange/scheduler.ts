@@ -32,14 +32,25 @@ export type Action<Tag> =
   /** The source has sent nothing for half the timeout, so a new connection to it is worth a try. */
   | { type: 'silent'; source: Source<Tag> }
 
+/** What the scheduler must know of an origin, whose blocks come without its asking. `OriginPlanner` keeps it up to date. */
+export interface OriginOutlook {
+  /** Whether wanted blocks will come from the origin, through this peer or another. If so, no demand is given up. */
+  isComing: boolean
+  /** Whether a consumer is reading in order, and so will demand blocks that it has not named yet. */
+  isStreaming: boolean
+}
+
 /** Decides which blocks of one model to ask of which source. Events and the time go in, and actions come out of `poll`. It does no I/O. */
 export class Scheduler<Tag> {
+  /** Undefined unless the model is being read from an origin. */
+  origin: OriginOutlook | undefined
   readonly #options: SchedulerOptions
   readonly #ledger: Ledger<Tag>
   readonly #demands = new Set<Demand<Tag>>()
   readonly #withDeadline = new Set<Demand<Tag>>()
   #outcomes: Action<Tag>[] = []
   #arrivals = 0
+  #receivedCount = 0
   #tickedAt: number | undefined
   #hasTicked = false
   /** How long it has been since a wanted block came. */
@@ -68,8 +79,28 @@ export class Scheduler<Tag> {
     return this.#unfedMs >= STARVED_AFTER_MS && this.#ledger.wantedCount > 0
   }
 
+  /** Who has each block, and who waits for it. */
+  get ledger(): Pick<Ledger<Tag>, 'sources' | 'holders' | 'wantedCount' | 'isWanted'> {
+    return this.#ledger
+  }
+
+  /** How many demands have ever been made. */
+  get demandCount(): number {
+    return this.#arrivals
+  }
+
+  /** How many times a block has reached a demand. */
+  get receivedCount(): number {
+    return this.#receivedCount
+  }
+
+  /** Members that share an origin may pick different files, so there a block that this peer lacks may never be wanted. */
+  mayWant(block: number): boolean {
+    return this.origin === undefined || this.origin.isStreaming || this.#ledger.isWanted(block)
+  }
+
   census(): Census {
-    return this.#ledger.census()
+    return this.#ledger.census(!!this.origin?.isComing)
   }
 
   /** `bytesPerMs` is its rate in earlier sessions, which replaces the first guess. */
@@ -158,6 +189,7 @@ export class Scheduler<Tag> {
         continue
       }
       source.uselessBytes = 0
+      this.#receivedCount++
       this.#blockAgoMs = 0
       demand.waitedMs = 0
       demand.missingBytes -= this.#options.lengths[block]
@@ -175,7 +207,7 @@ export class Scheduler<Tag> {
     const elapsedMs = isHeldUp ? 0 : Math.min(now - (this.#tickedAt ?? now), MAX_TICK_MS)
     this.#tickedAt = now
     this.#hasTicked = true
-    this.#nothingNewMs += elapsedMs
+    this.#nothingNewMs = this.origin?.isComing ? 0 : this.#nothingNewMs + elapsedMs
     this.#reofferedAgoMs += elapsedMs
     this.#tickSources(now, elapsedMs)
     for (const demand of this.#withDeadline) {
@@ -191,6 +223,7 @@ export class Scheduler<Tag> {
 
   /** For when no further source can come: gives up every demand that lacks a block which nobody has. */
   giveUpOnLost(isFinal: (block: number) => boolean = () => true): void {
+    if (this.origin?.isComing) return
     for (const demand of this.#demands) {
       const block = this.missingOf(demand).find((each) => this.#ledger.holders[each] === 0 && isFinal(each))
       if (block === undefined) continue
@@ -226,7 +259,7 @@ export class Scheduler<Tag> {
   #tickSources(now: number, elapsedMs: number): void {
     const { sources, wantedCount } = this.#ledger
     const limitMs = this.#options.timeoutMs / 2
-    let isFed = wantedCount === 0
+    let isFed = wantedCount === 0 || !!this.origin?.isComing
     let isAsking = false
     for (const source of sources) {
       const { silentMs, isStalled } = source

@@ -4,6 +4,8 @@ import { MAX_WANTED_BLOCKS } from './send-queue.js'
 
 /** The tier of this peer's own disk. */
 export const LOCAL_TIER = -1
+/** The tier of an origin, which is dearer than any healthy peer. */
+export const ORIGIN_TIER = Number.MAX_SAFE_INTEGER
 /** The tier of an unhealthy peer, which is asked only as a last resort. */
 export const UNHEALTHY_TIER = Number.MAX_VALUE
 
