@@ -7,6 +7,21 @@ import { build } from 'esbuild'
 import { chunkScript } from './chunk-script.js'
 import { withoutWebAssembly } from './without-webassembly.js'
 
+/**
+ * `debug`, which the proxy libraries use, requires supports-color if it can. libp2p imports it too, so it would become
+ * a shared chunk whose variables are set late, which chunk-script.js cannot copy. `debug` works without it.
+ */
+const plainDebug = {
+  name: 'plain-debug',
+  setup(bundler) {
+    const namespace = 'absent'
+    bundler.onResolve({ filter: /^supports-color$/ }, ({ kind, path }) =>
+      kind === 'require-call' ? { path, namespace } : undefined,
+    )
+    bundler.onLoad({ filter: /./, namespace }, () => ({ contents: 'module.exports = undefined' }))
+  },
+}
+
 const outdir = 'dist/command'
 rmSync(outdir, { recursive: true, force: true })
 const { metafile, outputFiles } = await build({
@@ -19,7 +34,7 @@ const { metafile, outputFiles } = await build({
   metafile: true,
   outExtension: { '.js': '.cjs' },
   write: false,
-  plugins: [withoutWebAssembly],
+  plugins: [withoutWebAssembly, plainDebug],
 })
 // esbuild splits only ES modules, so each piece is then turned into the script that bin/bundle.js loads.
 const scripts = await Promise.all(outputFiles.map(({ text }) => chunkScript(text)))
