@@ -7,6 +7,7 @@ import { TensorSwapError } from '../../errors.js'
 import { decodeText } from '../../safetensors/decode-text.js'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
 import { cleanValue } from '../../store/saved-text.js'
+import { Network } from '../network/network.js'
 
 const PASSWD = '/etc/passwd'
 
@@ -17,6 +18,7 @@ export interface HubEnvironment {
   isOffline: boolean
   /** Whether a snapshot links to blobs. Otherwise it holds the files themselves. */
   usesSymlinks: boolean
+  network: Network
   token(): Promise<string | undefined>
 }
 
@@ -64,5 +66,6 @@ export function hubEnvironment(variables = process.env): HubEnvironment {
   }
   const cache = pathOf(env.HF_HUB_CACHE || env.HUGGINGFACE_HUB_CACHE || join(home, 'hub'))
   const isOffline = isOn(env.HF_HUB_OFFLINE || env.TRANSFORMERS_OFFLINE)
-  return { endpoint, cache, token, isOffline, usesSymlinks: !isOn(env.HF_HUB_DISABLE_SYMLINKS) }
+  const usesSymlinks = !isOn(env.HF_HUB_DISABLE_SYMLINKS)
+  return { endpoint, cache, token, isOffline, usesSymlinks, network: new Network(variables) }
 }
