@@ -32,6 +32,10 @@ export function checkStrings(name: string, value: unknown): string[] {
   throw badArgument(name, 'an array of strings', value)
 }
 
+export function checkFlag(name: string, value: unknown): void {
+  if (value !== undefined && typeof value !== 'boolean') throw badArgument(name, 'true or false', value)
+}
+
 export function oneOf<Value extends string>(name: string, value: unknown, allowed: Value[]): Value {
   if (allowed.includes(value as Value)) return value as Value
   throw badArgument(name, `one of ${allowed.join(', ')}`, value)

@@ -3,7 +3,7 @@ import { abortError } from '../errors.js'
 import type { OpenOptions } from '../index.js'
 import { readLocalWeights } from '../peer/backend/disk.js'
 import type { Flow, FlowingModel, FlowRequest } from '../peer/backend/flows.js'
-import { isHubName, parseHubName } from '../peer/backend/inputs.js'
+import { isOriginName, isS3Name, parseOriginName } from '../peer/backend/inputs.js'
 import { isAdapterFile } from '../safetensors/weight-files.js'
 import { inSlices, mapSliced } from '../slices.js'
 import type { CallHandlers, OnHandle } from './client.js'
@@ -49,14 +49,18 @@ export const calls: CallHandlers = {
     signal,
   ) {
     const text = ticketText(given)
-    if (typeof text !== 'string') throw badArgument('the model', 'a ticket, a root or an hf:// name', text)
-    const repo = isHubName(text) ? parseHubName(text).repo : undefined
+    if (typeof text !== 'string') throw badArgument('the model', 'a ticket, a root, or an hf:// or s3:// name', text)
+    const repo = isOriginName(text) && !isS3Name(text) ? parseOriginName(text).repo : undefined
     const model = await client.peer.open(text, { ...options, signal })
     const { keptFolder } = client.host
-    const close =
-      keep && keptFolder !== undefined ? await client.peer.keepBlocks(model, keptFolder) : () => model.close()
-    return { handle: client.keep(new ModelHandle(model as FlowingModel, close)), root: model.root, repo }
+    const root = model.knownRoot
+    // An early model has its blocks on disk already, and only its own `close` can say that some were wrong.
+    const isKept = keep && keptFolder !== undefined && root !== undefined
+    const close = isKept ? await client.peer.keepBlocks(model, keptFolder) : () => model.close()
+    return { handle: client.keep(new ModelHandle(model as FlowingModel, close)), root, repo }
   },
+
+  root: ({ handle }: OnHandle, client) => client.get(handle, ModelHandle).model.root,
 
   async list({ handle }: OnHandle, client) {
     const { model } = client.get(handle, ModelHandle)

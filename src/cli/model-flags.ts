@@ -1,12 +1,32 @@
 import type { Command } from 'commander'
+import type { Output } from './output.js'
 import { repeated } from './peer-flags.js'
 
-export const MODEL = 'a ticket, a root or hf://org/name[@revision], or @file or - to read one from'
+export const MODEL = 'a ticket, a root, hf://org/name[@revision] or s3://bucket/prefix, or @file or - to read one from'
 
 export function withFilter(command: Command): Command {
   return command
     .option('--include <glob>', 'take only the paths that match; repeatable', repeated)
     .option('--exclude <glob>', 'leave out the paths that match; repeatable', repeated)
+}
+
+export interface OriginFlags {
+  early?: boolean
+  refresh?: boolean
+}
+
+export function withRefresh(command: Command): Command {
+  return command.option('--refresh', 'ask the Hub or S3 what the name means now, whatever the team or the cache says')
+}
+
+export function withEarly(command: Command): Command {
+  return command.option('--early', "read only what is asked for from the Hub or S3, and wait for no whole file's hash")
+}
+
+/** For a model that is not named at an origin. It is no error, so that one script can take any kind of model. */
+export function warnOfOriginFlags(flags: OriginFlags, output: Output): void {
+  for (const name of ['early', 'refresh'] as const)
+    if (flags[name]) output.warn(`--${name} has no effect here, since it is only for an hf:// or s3:// name`)
 }
 
 export interface ShareFlags {

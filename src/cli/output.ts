@@ -71,7 +71,7 @@ export class Output {
   }
 
   /** Shows progress at a steady pace, so that a stall shows as one. */
-  meter(phase: 'hashing' | 'fetching' | 'verifying', sources?: () => number): Meter {
+  meter(phase: 'hashing' | 'fetching' | 'verifying', sessions?: () => number): Meter {
     let progress: Progress | undefined
     let samples: { at: number; bytes: number }[] = []
     let linedAt = performance.now()
@@ -80,29 +80,33 @@ export class Output {
       const now = performance.now()
       samples = [...samples.filter(({ at }) => now - at < RATE_WINDOW_MS), { at: now, bytes: progress.doneBytes }]
       const bytesPerSecond = ((progress.doneBytes - samples[0].bytes) * 1000) / Math.max(now - samples[0].at, 1)
+      const sources = sessions && countSources(progress, sessions())
       if (this.isJson) {
         this.result({
           event: 'progress',
           phase,
           ...progress,
           bytesPerSecond: Math.round(bytesPerSecond),
-          sources: sources?.(),
+          sources,
         })
       } else if (process.stderr.isTTY) {
         const filled = Math.floor(BAR_WIDTH * shareOf(progress))
-        const bar = process.stderr.columns < 100 ? '' : `[${'='.repeat(filled).padEnd(BAR_WIDTH)}] `
-        const line = `${phase} ${bar}${describe(progress, bytesPerSecond, sources?.())}`
+        const leastColumns = progress.originBytes === undefined ? 100 : 140
+        const bar = process.stderr.columns < leastColumns ? '' : `[${'='.repeat(filled).padEnd(BAR_WIDTH)}] `
+        const line = `${phase} ${bar}${describe(progress, bytesPerSecond, sources)}`
         process.stderr.write(`\r${line.slice(0, (process.stderr.columns || 120) - 1)}\x1b[K`)
         this.#hasBar = true
       } else if (now - linedAt >= LINE_EVERY_MS) {
         linedAt = now
-        this.note(`${phase} ${describe(progress, bytesPerSecond, sources?.())}`)
+        this.note(`${phase} ${describe(progress, bytesPerSecond, sources)}`)
       }
     }
     const timer = setInterval(draw, DRAW_EVERY_MS)
     return {
       update: (latest) => {
-        // The count starts again when a download from the Hub is hashed, or a daemon retries.
+        // The share or save that follows a download counts the same bytes again.
+        if (latest.originBytes === undefined && (progress?.originBytes || progress?.peerBytes)) return
+        // The count starts again when a daemon retries.
         if (progress === undefined || latest.doneBytes < progress.doneBytes)
           samples = [{ at: performance.now(), bytes: latest.doneBytes }]
         progress = latest
@@ -125,6 +129,17 @@ function shareOf({ doneBytes, totalBytes }: Progress): number {
   return totalBytes === 0 ? 1 : Math.min(1, doneBytes / totalBytes)
 }
 
+/** An origin is a source once it has sent something, and also while there is no other. */
+function countSources({ originBytes }: Progress, sessions: number): number {
+  return originBytes === undefined ? sessions : Math.max(1, sessions + Number(originBytes > 0))
+}
+
+/** Undefined unless the files come by a name at an origin. */
+export function describeSources({ originBytes, peerBytes = 0 }: Partial<Progress>): string | undefined {
+  if (originBytes === undefined) return undefined
+  return `${spelledSize(originBytes)} from the origin, ${spelledSize(peerBytes)} from peers`
+}
+
 function describe(progress: Progress, bytesPerSecond: number, sources: number | undefined): string {
   const leftBytes = progress.totalBytes - progress.doneBytes
   const pace =
@@ -132,9 +147,10 @@ function describe(progress: Progress, bytesPerSecond: number, sources: number | 
   const parts = [
     `${Math.floor(100 * shareOf(progress))}% of ${spelledSize(progress.totalBytes)}`,
     leftBytes > 0 ? pace : 'finishing',
+    describeSources(progress),
+    sources === undefined ? undefined : counted(sources, 'source'),
   ]
-  if (sources !== undefined) parts.push(counted(sources, 'source'))
-  return parts.join(', ')
+  return parts.filter((part) => part !== undefined).join(', ')
 }
 
 /** What every command is given. */

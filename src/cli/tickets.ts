@@ -9,12 +9,17 @@ import { cleanWord } from '../store/saved-text.js'
 
 const MAX_TICKET_FILE_BYTES = 64 * 1024
 
+function adviceOn(argument: string): string {
+  if (/^s3[an]:|^https?:\/\/[^/]*\bs3\b/i.test(argument)) return '; write a model in S3 as s3://bucket/prefix'
+  return /^\w[\w.-]*\/[\w.-]+$/.test(argument) ? '; write a Hub repo as hf://org/name' : ''
+}
+
 /** For an argument that may be a path or a model. Call it where no such path exists, to say so if it is no model either. */
 export function checkIsModel(argument: string): void {
-  if (/^(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:|hf:)/i.test(cleanWord(argument))) return
+  if (/^(@|-$|tswap|Qm|baf|\/ipfs\/|ipfs:|hf:|s3:)/i.test(cleanWord(argument))) return
   // A long word may be a mangled ticket, which is a secret.
   const named = /\w{40}/.test(argument) ? 'that' : `'${argument}'`
-  const advice = /^\w[\w.-]*\/[\w.-]+$/.test(argument) ? '; write a Hub repo as hf://org/name' : ''
+  const advice = adviceOn(argument)
   throw new TensorSwapError('NOT_FOUND', `${named} is no file or folder here, and neither a ticket nor a root${advice}`)
 }
 

@@ -1,4 +1,4 @@
-// One attempt to carry out a job's order: to share a path, or to fetch a model or a Hub repo, and then serve it.
+// One attempt to carry out a job's order: to share a path, or to fetch a model from peers or an origin, and then serve it.
 import { join } from 'node:path'
 import type { Model, Progress, SaveResult } from '../index.js'
 import type { Backend } from '../peer/backend/backend.js'
@@ -14,7 +14,8 @@ type OrderOf<Kind> = Order & { kind: Kind }
 
 /** What the caller of an `add` gives beside the order. None of it is stored. */
 export interface AddOptions {
-  overwrite: boolean
+  overwrite?: boolean
+  refresh?: boolean
   /** Is told what was left out, removed or moved aside. */
   onWarning(message: string): void
 }
@@ -24,10 +25,12 @@ export interface JobAttempt {
   peer: Backend
   modelsFolder: string
   /** The attempt keeps these fields of its job up to date. It fills in the record's root and path as it learns them. */
-  job: { record: JobRecord; state: ModelStatus['state']; hasOpened: boolean; isChecked: boolean }
+  job: { record: JobRecord; state: ModelStatus['state']; hasOpened: boolean; isChecked: boolean; originBytes: number }
   /** Undefined for a job that a restart or the mirror has made. */
   add: AddOptions | undefined
   newSecret: boolean
+  /** Whether the origin is asked what a name means now, whatever the team says. */
+  refresh: boolean
   signal: AbortSignal
   /** Runs work that hashes files on disk in the daemon's `CheckQueue`. */
   inTurn<Result>(check: (endTurn: () => void) => Promise<Result>): Promise<Result>
@@ -115,9 +118,23 @@ async function fetchModel(attempt: JobAttempt, order: OrderOf<'fetch'>): Promise
   }
 }
 
-/** Until it succeeds, each attempt decides afresh between the team and the Hub. */
-async function holdRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<Served> {
-  const { job } = attempt
+/** The share or save that follows a download counts the same bytes again, so only its end is reported. */
+function downloadProgress({ job, onProgress }: JobAttempt): JobAttempt['onProgress'] {
+  let download: Progress | undefined
+  return (progress) => {
+    if (progress.originBytes !== undefined) {
+      download = progress
+      job.hasOpened = true
+      onProgress(progress)
+    } else if (!(download?.originBytes || download?.peerBytes) || progress.doneBytes === progress.totalBytes)
+      onProgress({ ...download, ...progress })
+  }
+}
+
+/** Until it succeeds, each attempt decides afresh between the team and the origin. */
+async function holdRepo(given: JobAttempt, asked: OrderOf<'hub'>): Promise<Served> {
+  const { job } = given
+  const attempt = { ...given, onProgress: downloadProgress(given) }
   job.state = 'fetching'
   const { order, entry, source, path, root, place } = await resolveRepo(attempt, asked)
   Object.assign(job.record, { path, root, place, entries: entry && [entry] })
@@ -126,7 +143,7 @@ async function holdRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<Ser
   return served
 }
 
-/** An order for a Hub repo as an ordinary one, now that it is known where the files are. */
+/** An order for a name at an origin as an ordinary one, now that it is known where the files are. */
 interface ResolvedRepo {
   order: OrderOf<'share' | 'fetch'>
   path: string
@@ -140,10 +157,14 @@ interface ResolvedRepo {
 }
 
 async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<ResolvedRepo> {
-  const { peer, modelsFolder, add, signal, onProgress } = attempt
+  const { peer, modelsFolder, job, add, refresh, signal, onProgress } = attempt
   const { name, include, exclude, ...rest } = asked
-  const folderFor = (root: string): string => rest.dir ?? join(modelsFolder, root)
-  const found = await peer.repos.locate(name, { signal, onProgress, include, exclude, onWarning: add?.onWarning })
+  const folderFor = (root: string): string => rest.dir ?? join(modelsFolder, job.record.folder ?? root)
+  const isWhole = rest.layers === undefined && rest.tensors === undefined
+  const saveTo = isWhole && rest.dir !== undefined ? { dir: rest.dir, overwrite: add?.overwrite } : undefined
+  const options = { signal, onProgress, include, exclude, refresh, saveTo, onWarning: add?.onWarning }
+  const found = await peer.repos.locate(name, options)
+  job.originBytes = (found as { originBytes?: number }).originBytes ?? 0
   if ('root' in found) {
     const { root } = found
     const order = { ...rest, kind: 'fetch', model: root, include, isTeams: true, exclude: found.exclude } as const
@@ -151,7 +172,6 @@ async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<
   }
   const source = await peer.share(found.dir, { signal, onProgress, include: found.include }, add?.onWarning)
   const { root, ticket } = source
-  const isWhole = rest.layers === undefined && rest.tensors === undefined
   const entry = isWhole ? await found.entryFor(root) : undefined
   if (rest.dir !== undefined || !isWhole)
     return { order: { ...rest, kind: 'fetch', model: ticket, include }, root, path: folderFor(root), entry, source }

@@ -20,14 +20,15 @@ type Handlers = {
 
 function handlersOf(daemon: Daemon): Handlers {
   return {
-    async add({ order, newSecret, overwrite }, report) {
+    async add({ order, newSecret, overwrite, refresh }, report) {
       checkOrder(order)
       let job: Job | undefined
       const timer = setInterval(() => job?.progress && report(job.progress), PROGRESS_EVERY_MS)
       const onJob = (made: Job): void => {
         job = made
       }
-      return daemon.add(order, newSecret, onJob, overwrite === true).finally(() => clearInterval(timer))
+      const flags = { overwrite: overwrite === true, refresh: refresh === true }
+      return daemon.add(order, newSecret, onJob, flags).finally(() => clearInterval(timer))
     },
 
     rm(request) {

@@ -1,17 +1,19 @@
 import { join } from 'node:path'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
-import type { Backend } from '../peer/backend/backend.js'
+import type { Backend, Report } from '../peer/backend/backend.js'
 import type { CatalogEntry } from '../peer/backend/catalog.js'
 import {
-  channelCopies,
   checkSaveDestination,
   type FreeOptions,
   freeCopy,
+  homeCopies,
+  ownFolderName,
   type StoredCopy,
 } from '../peer/backend/disk.js'
-import { describeTicket } from '../peer/backend/inputs.js'
+import { describeTicket, isS3Name, parseOriginName } from '../peer/backend/inputs.js'
 import { storeAndFree } from '../store/durable.js'
 import { globWarnings } from '../store/glob-warnings.js'
+import type { AddOptions } from './attempt.js'
 import { DaemonChannels } from './channels.js'
 import { CheckQueue } from './check-queue.js'
 import { EntryFinder } from './entry-finder.js'
@@ -32,6 +34,14 @@ function overlaps(a: string, b: string): boolean {
 function canSupply({ record, state }: Job): boolean {
   if (state === 'stale' || state === 'failed') return false
   return state !== 'retrying' || record.order.kind !== 'share'
+}
+
+/** Until a download from an origin has a root, its swarm goes by the name of the repo. */
+function sessionsOf({ root, name }: Job['status'], swarms: Report['models']): number {
+  const repo = root === undefined && name !== undefined ? parseOriginName(name).repo : undefined
+  return swarms
+    .filter((swarm) => (repo === undefined ? swarm.root === root : 'repo' in swarm && swarm.repo === repo))
+    .reduce((sum, { sessions }) => sum + sessions, 0)
 }
 
 /** The models that a daemon holds. The list is stored before it is acted on, so a restart carries on from it. */
@@ -92,14 +102,19 @@ export class Daemon {
   }
 
   /** An earlier model at the same path is served until this has succeeded. `onJob` is given the job once it exists. */
-  async add(order: Order, newSecret: boolean, onJob: (job: Job) => void, overwrite = false): Promise<Results['add']> {
+  async add(
+    order: Order,
+    newSecret: boolean,
+    onJob: (job: Job) => void,
+    flags: Omit<AddOptions, 'onWarning'> = {},
+  ): Promise<Results['add']> {
     const warnings = new Set<string>()
     const onWarning = (message: string): void => {
       warnings.add(message)
       this.#log('warning', message)
     }
     const unused = await this.#models.unused()
-    const job = this.#jobs.add(new Job(this.#resources, await this.#recordOf(order), { overwrite, onWarning }))
+    const job = this.#jobs.add(new Job(this.#resources, await this.#recordOf(order), { ...flags, onWarning }))
     onJob(job)
     try {
       await this.#jobs.store()
@@ -107,7 +122,7 @@ export class Daemon {
       await this.#held(job)
       // A share has checked its globs already, and against the files that they leave out too.
       const ofGlobs = order.kind === 'share' ? [] : globWarnings(order, this.#peer.pathsOf(held.root))
-      return { ...held, warnings: [...new Set([...warnings, ...ofGlobs])] }
+      return { ...held, originBytes: job.originBytes, warnings: [...new Set([...warnings, ...ofGlobs])] }
     } catch (thrown) {
       const error = asTensorSwapError(thrown)
       if (!this.#jobs.has(job) || this.#stopped.signal.aborted) throw error
@@ -173,16 +188,13 @@ export class Daemon {
 
   /** What takes space in the home, and is none of this daemon's models or channels. */
   async copies(): Promise<StoredCopy[]> {
-    return [...(await this.#models.copies()), ...(await channelCopies(this.#peer.settings.home, this.channels.paths))]
+    return [...(await this.#models.copies()), ...(await homeCopies(this.#peer.settings.home, this.channels.paths))]
   }
 
   status(): Status {
     const { bytes, sessions } = this.#peer.stats()
     const { crossZone, models: swarms } = this.#peer.report()
-    const models = this.#jobs.all.map(({ status }) => ({
-      ...status,
-      sessions: swarms.reduce((sum, swarm) => sum + (swarm.root === status.root ? swarm.sessions : 0), 0),
-    }))
+    const models = this.#jobs.all.map(({ status }) => ({ ...status, sessions: sessionsOf(status, swarms) }))
     return {
       peerId: this.#peer.id,
       addrs: this.#peer.addrs,
@@ -251,8 +263,11 @@ export class Daemon {
   async #recordOf(order: Order): Promise<JobRecord> {
     if (order.kind === 'share') return { order, path: order.path }
     const name = order.kind === 'hub' ? order.name : undefined
-    if (order.kind === 'hub' && order.dir === undefined)
-      return { order, name, path: order.name, place: JSON.stringify(order) }
+    if (order.kind === 'hub' && order.dir === undefined) {
+      if (!isS3Name(order.name)) return { order, name, path: order.name, place: JSON.stringify(order) }
+      const folder = ownFolderName(order.name, order)
+      return { order, name, folder, path: this.#models.pathOf(folder) }
+    }
     const root = order.kind === 'hub' ? undefined : describeTicket(order.model).root
     const path = order.dir ?? this.#models.pathOf(root ?? '')
     const source = this.#jobs.all.find(({ record }) => record.order.kind === 'share' && overlaps(record.path, path))

@@ -1,15 +1,15 @@
 import { TensorSwapError } from '../errors.js'
-import { isHubName, parseHubName } from '../peer/backend/inputs.js'
+import { isOriginName, parseOriginName } from '../peer/backend/inputs.js'
 import { RecordFile } from '../store/record-file.js'
 import { RetriedTask } from '../store/retried-task.js'
 import type { Job } from './job.js'
 import { type JobRecord, placeOf, readHoldings } from './lists.js'
 import type { Log } from './log.js'
 
-/** Until it has been downloaded or hashed, a model has no root, and only its `hf://` name or its path to go by. */
+/** Until it has been downloaded or hashed, a model has no root, and only its name at the origin or its path to go by. */
 function isOf({ root, name, path }: JobRecord, model: string): boolean {
-  if (name === undefined || !isHubName(model)) return root === model || path === model
-  const [held, asked] = [name, model].map(parseHubName)
+  if (name === undefined || !isOriginName(model)) return root === model || path === model
+  const [held, asked] = [name, model].map(parseOriginName)
   return held.repo === asked.repo && held.revision === asked.revision
 }
 
@@ -40,7 +40,7 @@ export class JobList {
     return job
   }
 
-  /** The jobs of a root, a path or an `hf://` name. */
+  /** The jobs of a root, a path, or an `hf://` or `s3://` name. */
   of(model: string): Job[] {
     return this.all.filter(({ record }) => isOf(record, model))
   }
@@ -53,8 +53,10 @@ export class JobList {
 
   /** The error for a model that has no job. For a repo, it names the revisions that have one. */
   notHeld(model: string): TensorSwapError {
-    const repo = isHubName(model) ? parseHubName(model).repo : undefined
-    const names = this.all.flatMap(({ record: { name } }) => (name && parseHubName(name).repo === repo ? [name] : []))
+    const repo = isOriginName(model) ? parseOriginName(model).repo : undefined
+    const names = this.all.flatMap(({ record: { name } }) =>
+      name && parseOriginName(name).repo === repo ? [name] : [],
+    )
     const advice = names.length > 0 ? `it holds ${[...new Set(names)].join(', ')}` : 'see tensorswap status'
     return new TensorSwapError('NOT_FOUND', `the daemon does not hold ${model}; ${advice}`)
   }

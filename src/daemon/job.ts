@@ -12,6 +12,8 @@ import type { Held, ModelStatus } from './messages.js'
 const FIRST_RETRY_MS = 500
 const LAST_RETRY_MS = 60_000
 const MAX_ENTRIES = 16
+/** Trying again would hash the folder or download a file each minute, and could never mend these. */
+const LASTING_CODES = ['DAMAGED', 'WOULD_OVERWRITE', 'BAD_CHECKSUM']
 
 /** What all the jobs of a daemon share. */
 export interface JobResources {
@@ -32,8 +34,10 @@ export class Job {
   readonly record: JobRecord
   state: ModelStatus['state'] = 'retrying'
   progress: Progress | undefined
-  /** Whether the model's manifest has been fetched, so that the ticket is known to be good. */
+  /** Whether the model's manifest has been fetched or its download has begun, so that the order is known to be good. */
   hasOpened = false
+  /** What the last attempt read from the Hub or S3. */
+  originBytes = 0
   /** Whether what is on disk has been hashed, or an attempt has ended without that. */
   isChecked = false
   readonly #resources: JobResources
@@ -134,8 +138,7 @@ export class Job {
         this.#problem = asTensorSwapError(error)
         this.#readable = Promise.withResolvers()
         this.#withdraw?.()
-        // Trying again would hash the folder each minute, and could never mend these two.
-        this.state = ['DAMAGED', 'WOULD_OVERWRITE'].includes(this.#problem.code) ? 'failed' : 'retrying'
+        this.state = LASTING_CODES.includes(this.#problem.code) ? 'failed' : 'retrying'
         throw this.#problem
       },
     )
@@ -194,6 +197,7 @@ export class Job {
       job: this,
       add: this.#add,
       newSecret,
+      refresh: this.#add?.refresh === true || this.#problem?.code === 'SOURCE_CHANGED',
       signal,
       inTurn: (check) =>
         checks.run(this.#awaited.signal, (endTurn) => {

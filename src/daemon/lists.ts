@@ -2,7 +2,8 @@
 import { isAbsolute, join } from 'node:path'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { type EntryText, entryJson } from '../peer/backend/catalog.js'
-import { parseHubName } from '../peer/backend/inputs.js'
+import { isOwnFolderName } from '../peer/backend/disk.js'
+import { parseOriginName } from '../peer/backend/inputs.js'
 import type { RecordFile } from '../store/record-file.js'
 import type { Order } from './messages.js'
 import { checkFields, checkOrder } from './request.js'
@@ -13,13 +14,15 @@ export interface JobRecord {
   /** What is served: the shared path, or the folder fetched into. */
   path: string
   root?: string
-  /** For a Hub repo: `hf://…`. */
+  /** `hf://…` or `s3://…`, if it was added by such a name. */
   name?: string
+  /** For a model from S3 that lives under the home: the name of its folder, which for any other is the root. */
+  folder?: string
   /** Set once the order has been carried out. */
   wasHeld?: boolean
   /** For a folder of the user's: the stamps that its files had when it was last known to be right. */
   stamps?: string[]
-  /** For a Hub repo: its catalog entries. They are listed while the root is held. */
+  /** For a model from an origin: its catalog entries. They are listed while the root is held. */
   entries?: EntryText[]
   /** A later order replaces this one if it has the same place. Default: the path. */
   place?: string
@@ -51,18 +54,20 @@ async function readList<Item>(
 }
 
 function checkHolding(record: JobRecord, modelsFolder: string): JobRecord {
-  checkFields(record, ['path', 'root?', 'name?', 'place?', 'stamps[]', 'entries[]'])
-  const { order, root, name, entries = [] } = record
+  checkFields(record, ['path', 'root?', 'name?', 'folder?', 'place?', 'stamps[]', 'entries[]'])
+  const { order, root, name, folder, entries = [] } = record
   checkOrder(order)
   if (root !== undefined && !/^[a-z0-9]{1,200}$/i.test(root)) throw new Error('a root is no CID')
-  if (name !== undefined) parseHubName(name)
+  if (name !== undefined) parseOriginName(name)
+  if (folder !== undefined && !isOwnFolderName(folder)) throw new Error('a folder has a name that no model has')
   for (const entry of entries) entryJson(entry)
   // Such an order is resolved afresh, and gets its entry then.
-  if (order.kind === 'hub') return { ...record, entries: undefined }
+  if (order.kind === 'hub')
+    return { ...record, path: folder === undefined ? record.path : join(modelsFolder, folder), entries: undefined }
   if (order.kind === 'fetch' && order.dir === undefined) {
     if (root === undefined) throw new Error('a fetched model has no root')
     // The home may have been moved since, or be mounted elsewhere.
-    return { ...record, path: join(modelsFolder, root) }
+    return { ...record, path: join(modelsFolder, folder ?? root) }
   }
   if (order.kind === 'fetch' && !isAbsolute(record.path)) throw new Error('a folder has no absolute path')
   return record

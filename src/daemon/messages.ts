@@ -9,7 +9,7 @@ export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
   /** With no `dir`, the model lives under the home. `isTeams` says that `model` is a root from the team's catalog. */
   | ({ kind: 'fetch'; model: string; dir?: string; base?: string; isTeams?: boolean } & FileFilter & TensorPick)
-  /** `name` is `hf://…`. Once it is held, it is stored as one of the other kinds. */
+  /** `name` is `hf://…` or `s3://…`. Once it is held, it is stored as one of the other kinds. */
   | ({ kind: 'hub'; name: string; dir?: string; base?: string } & FileFilter & TensorPick)
 )
 
@@ -20,8 +20,8 @@ export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgr
 
 /** The arguments of each command. To add one, add it here and to `Results`, and give it a handler in calls.ts. */
 export interface Requests {
-  add: { order: Order; newSecret: boolean; overwrite?: boolean }
-  /** `root` may also be a path or an `hf://` name. */
+  add: { order: Order; newSecret: boolean; overwrite?: boolean; refresh?: boolean }
+  /** `root` may also be a path, or an `hf://` or `s3://` name. */
   rm: { root: string; force?: boolean }
   rmChannel: { name: string }
   status: object
@@ -54,9 +54,9 @@ export interface Held {
 export const MODEL_STATES = ['hashing', 'fetching', 'held', 'stale', 'retrying', 'failed'] as const
 
 export interface ModelStatus extends Partial<Progress> {
-  /** Undefined while a shared folder is first hashed, or a Hub repo is downloaded. */
+  /** Undefined while a shared folder is first hashed, or files are downloaded from an origin. */
   root: string | undefined
-  /** For a Hub repo: `hf://…`. */
+  /** `hf://…` or `s3://…`, if it was added by such a name. */
   name?: string
   path: string
   state: (typeof MODEL_STATES)[number]
@@ -87,7 +87,7 @@ export interface Cluster {
 }
 
 export interface Results {
-  add: Held & { warnings: string[] }
+  add: Held & { originBytes: number; warnings: string[] }
   /** The paths that are no longer served, and the user's files that stay in a copy under the home. */
   rm: { paths: string[]; left: string[] }
   rmChannel: string

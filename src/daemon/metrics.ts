@@ -26,7 +26,7 @@ function byCode(counts: Map<ErrorCode, number>): Series[] {
   return ERROR_CODES.map((code) => [{ code }, counts.get(code) ?? 0])
 }
 
-function transferFamilies({ received, sent, reused, crossZone, credit, memory, models }: Report): Family[] {
+function transferFamilies({ received, origin, sent, reused, crossZone, credit, memory, models }: Report): Family[] {
   const wants = PRIORITIES.flatMap((priority) =>
     WANT_STATES.map(
       (state): Series => [{ priority, state }, models.reduce((sum, model) => sum + model.wants[priority][state], 0)],
@@ -38,6 +38,7 @@ function transferFamilies({ received, sent, reused, crossZone, credit, memory, m
   const limits = by('budget', { credit: credit.limitBytes, memory: memory.limitBytes })
   return [
     ['received_bytes_total', 'Bytes of blocks received.', by('transport', received)],
+    ['origin_bytes_total', 'Bytes read from the Hub or S3.', origin],
     ['sent_bytes_total', 'Bytes of blocks sent.', sent],
     ['reused_bytes_total', 'Bytes of blocks copied from this machine in place of being fetched.', reused],
     ['cross_zone_bytes_total', 'Bytes traded with peers in other zones.', zoneBytes],

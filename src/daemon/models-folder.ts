@@ -2,18 +2,23 @@ import { dirname, join } from 'node:path'
 import { type FreeOptions, foldersIn, freeCopy, modelCopies, type StoredCopy } from '../peer/backend/disk.js'
 import type { JobList } from './job-list.js'
 
+export function modelsFolderIn(daemonFolder: string): string {
+  return join(daemonFolder, 'models')
+}
+
 /** Where a daemon fetches models that are given no folder. It is the only place from which `rm` deletes one. */
 export class ModelsFolder {
   readonly path: string
   readonly #jobs: JobList
 
   constructor(daemonFolder: string, jobs: JobList) {
-    this.path = join(daemonFolder, 'models')
+    this.path = modelsFolderIn(daemonFolder)
     this.#jobs = jobs
   }
 
-  pathOf(root: string): string {
-    return join(this.path, root)
+  /** `name` is a root, or the `ownFolderName` of a model from S3. */
+  pathOf(name: string): string {
+    return join(this.path, name)
   }
 
   /** The folders that no job has, as when an `rm` was killed or has left the user's files. */

@@ -1,6 +1,6 @@
 import { badArgument } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
-import { parseHubName } from '../peer/backend/inputs.js'
+import { parseOriginName } from '../peer/backend/inputs.js'
 import type { Order } from './messages.js'
 
 const FILTER = ['include[]', 'exclude[]']
@@ -31,5 +31,5 @@ export function checkOrder(order: Order): void {
   checkFields(order, fields)
   // Any other value would give a private model away.
   if (![undefined, true, false].includes(order.public)) throw badArgument('public', 'true or false', order.public)
-  if (order.kind === 'hub') parseHubName(order.name)
+  if (order.kind === 'hub') parseOriginName(order.name)
 }

@@ -6,8 +6,13 @@ import { parseOriginName } from './name.js'
 /** The folder in the home that holds these folders, unless the peer is started with another. */
 export const ORIGINS_FOLDER = 'origins'
 
+const OWN_FOLDER = /^s3-[\w.-]+$/
 const MAX_LABEL_CHARS = 48
 const HASH_CHARS = 16
+
+export function isOwnFolderName(name: string): boolean {
+  return OWN_FOLDER.test(name)
+}
 
 /** The same name and pick always give the same folder, so a new version upgrades the one that is there. */
 export function ownFolderName(name: string, { include = [], exclude = [] }: FileFilter): string {

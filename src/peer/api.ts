@@ -63,8 +63,8 @@ export interface PeerStats {
   wants: number
   /** The loops that are running, and those that wait because of `maxStreams`. */
   streams: { active: number; queued: number }
-  /** The block bytes moved since the peer started. */
-  bytes: { received: number; sent: number }
+  /** The block bytes moved since the peer started. `origin` came from the Hub or S3, and is no part of `received`. */
+  bytes: { received: number; sent: number; origin: number }
   /** How much of `maxMemoryBytes` is in use. */
   memory: { usedBytes: number; limitBytes: number }
   /** Whether any loop has stopped asking because its consumer is behind. */
@@ -78,7 +78,7 @@ export interface Peer extends AsyncDisposable {
   /** Multiaddrs that others can dial, each ending in the id. */
   readonly addrs: string[]
   /**
-   * Hashes a folder, a file or an `hf://` repo, and serves it until the share is closed or the peer stops.
+   * Hashes a folder, a file, or an `hf://` or `s3://` model, and serves it until the share is closed or the peer stops.
    *
    * @example
    * ```ts
@@ -88,8 +88,9 @@ export interface Peer extends AsyncDisposable {
    */
   share(path: string, options?: ShareOptions): Promise<Share>
   /**
-   * Opens a model by its ticket, its root or an `hf://` name. From peers it fetches only the manifest, and a
-   * `config.json` where that decides which files are the weights. From the Hub it downloads the selected files.
+   * Opens a model by its ticket, its root, or an `hf://` or `s3://` name. From peers it fetches only the manifest, and a
+   * `config.json` where that decides which files are the weights. From the Hub or S3 it downloads the selected files,
+   * unless `early` is set.
    *
    * @example
    * ```ts

@@ -20,7 +20,7 @@ export function statsOf({ swarms, models, memory, bytes }: Running): PeerStats {
     lanes: all.flatMap((swarm) => swarm.sessions()).reduce((sum, { lanes }) => sum + lanes.count, 0),
     wants: all.reduce((sum, { content }) => sum + (content?.fetcher.wants ?? 0), 0),
     streams: { active: models.loops.active, queued: models.loops.queued },
-    bytes: { received: totalReceived(bytes), sent: bytes.sent },
+    bytes: { received: totalReceived(bytes), sent: bytes.sent, origin: bytes.origin },
     memory: { usedBytes: memory.usedBytes, limitBytes: memory.limitBytes },
     backpressure: [...memory.consumers].some((consumer) => consumer.isHolding),
   }

@@ -1,6 +1,6 @@
 import '../promise-shim.js'
 import { EventEmitter } from 'node:events'
-import { checkKeys } from '../arguments.js'
+import { badArgument, checkFlag, checkKeys } from '../arguments.js'
 import type { Following, FollowOptions, Published, PublishOptions } from '../channel/api.js'
 import type { Channels } from '../channel/channels.js'
 import type { Manifest } from '../dag/manifest.js'
@@ -12,7 +12,7 @@ import { Lifetime } from '../model/lifetime.js'
 import type { OpenModel } from '../model/model.js'
 import { progressCounter } from '../model/progress.js'
 import type { RangeOptions } from '../model/range-writer.js'
-import { isHubName } from '../origin/hub/name.js'
+import { isOriginName } from '../origin/name.js'
 import { INSPECT, withTicketHidden } from '../printable.js'
 import { parseTicket } from '../session/ticket.js'
 import { readKeyFile } from '../store/home/key-file.js'
@@ -26,6 +26,7 @@ import { describeSelf, reportOf, sourcesOf, statsOf } from './observe.js'
 import type { Running } from './running.js'
 import { type Settings, settingsOf } from './settings.js'
 
+const SHARE_OPTIONS = ['signal', 'onProgress', 'include', 'exclude', 'followLinks', 'newSecret', 'public', 'refresh']
 const OPEN_OPTIONS = ['signal', 'onProgress', 'subfolder', 'variant', 'include', 'exclude', 'early', 'refresh']
 
 /** A peer: it checks each call, ties it to the peer's lifetime, and passes it to a part. `Backend` documents the calls. */
@@ -97,17 +98,9 @@ export class LocalPeer implements backend.Backend {
     onWarning?: Settings['onWarning'],
     heldRoot?: string,
   ): Promise<Share> {
-    checkKeys('share', options, [
-      'signal',
-      'onProgress',
-      'include',
-      'exclude',
-      'followLinks',
-      'newSecret',
-      'public',
-      'refresh',
-    ])
-    if (!isHubName(path)) return this.offer(await this.read(path, options, onWarning, heldRoot), options)
+    checkKeys('share', options, SHARE_OPTIONS)
+    checkFlag('refresh', options.refresh)
+    if (!isOriginName(path)) return this.offer(await this.read(path, options, onWarning, heldRoot), options)
     const origins = await this.parts.origins()
     return this.#lifetime.run(options.signal, (signal) => origins.share(path, { ...options, signal }))
   }
@@ -136,13 +129,17 @@ export class LocalPeer implements backend.Backend {
 
   async open(text: string, options: OpenOptions = {}): Promise<OpenModel> {
     checkKeys('open', options, OPEN_OPTIONS)
+    checkFlag('early', options.early)
+    checkFlag('refresh', options.refresh)
+    if (options.onProgress !== undefined && typeof options.onProgress !== 'function')
+      throw badArgument('onProgress', 'a function', options.onProgress)
     const model = await this.openFiles(text, options)
     await model.chooseWeights(options)
     return model
   }
 
   async openFiles(text: string, options: backend.OpenFilesOptions = {}, known?: Manifest): Promise<OpenModel> {
-    if (isHubName(text)) {
+    if (isOriginName(text)) {
       const origins = await this.parts.origins()
       return this.#lifetime.run(options.signal, (signal) => origins.open(text, { ...options, signal }))
     }

@@ -139,7 +139,7 @@ export function parseTicket(text: string): Ticket {
     return { root: parseRoot(word.replace(/^(\/ipfs\/|ipfs:\/\/)|\/$/g, '')), secret: undefined, peers: [] }
   } catch {
     throw badTicket(
-      `this is neither a ticket, which starts with ${PREFIX}, nor a root; write a Hub repo as hf://org/name`,
+      `this is neither a ticket, which starts with ${PREFIX}, nor a root; write a Hub repo as hf://org/name, and a model in S3 as s3://bucket/prefix`,
     )
   }
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 from ._bridge import Bridge
 from ._copying import HOST, Bytes, Copier, Destination, ItemInfo
+from ._errors import TensorSwapError
 from ._flow import read_flow
 from ._held_files import Unusable, read_located
 from ._memory import SharedMemory
@@ -15,6 +16,7 @@ from ._tickets import ticket_argument
 
 # The shared memory that a flow passes through, which is also how far it is fetched ahead of its reader.
 WINDOW_BYTES = 64 << 20
+OPEN_OPTIONS = ("subfolder", "variant", "include", "exclude", "early", "refresh")
 
 
 @dataclass(frozen=True)
@@ -32,12 +34,12 @@ class TensorInfo:
     layer: int | None
     """The number of its layer, from 0. None for embeddings, heads and unknown names."""
     cid: str | None
-    """The CID of its data. None if the model's blocks were not cut at tensor boundaries."""
+    """The CID of its data. None if the model's blocks were not cut at tensor boundaries, or it was opened early."""
 
 
 def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Removes and returns the options that choose files, which leaves the peer options."""
-    taken = {name: options.pop(name, None) for name in ("subfolder", "variant", "include", "exclude")}
+    """Removes and returns the options that choose files and say how to read them, which leaves the peer options."""
+    taken = {name: options.pop(name, None) for name in OPEN_OPTIONS}
     return taken | {name: [taken[name]] for name in ("include", "exclude") if isinstance(taken[name], str)}
 
 
@@ -45,11 +47,20 @@ class Model:
     def __init__(self, bridge: Bridge, model: str, **options: Any) -> None:
         opened = bridge.call("weights.open", model=ticket_argument(model), **options)
         self.bridge = bridge
-        self.root: str = opened["root"]
+        self._root: str | None = opened.get("root")
+        # Whether bytes are handed over before their file's hash has matched. A model that is already held has a root.
+        self.is_early = self._root is None
         # `org/name`, if the model was named by `hf://`.
         self.repo: str | None = opened.get("repo")
         self._handle: int = opened["handle"]
         self._idle_windows: deque[SharedMemory] = deque()
+
+    @property
+    def root(self) -> str:
+        """Raises `NO_ROOT` until all of an early model is held."""
+        if self._root is None:
+            self._root = self.bridge.call("weights.root", handle=self._handle)
+        return self._root
 
     def list(self) -> tuple[dict[str, int], dict[str, TensorInfo]]:
         """Each file's size, and the tensors in computation order."""
@@ -95,6 +106,20 @@ class Model:
             if (idle := self._idle_windows.pop()).size == size:
                 return idle
         return SharedMemory(self.bridge, size)
+
+    def finish(self) -> None:
+        """Call it after the last read. It raises `BAD_CHECKSUM` if bytes that were read early have proved wrong."""
+        if not self.is_early:
+            return
+        # The root can be asked for only while the model is open.
+        with suppress(TensorSwapError):
+            self._root = self.root
+        try:
+            self.bridge.call("handle.close", handle=self._handle)
+        except TensorSwapError as error:
+            # A connection that has ended says nothing against the bytes.
+            if error.code == "BAD_CHECKSUM":
+                raise
 
     def close(self) -> None:
         self._idle_windows.clear()

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import warnings
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from ._bridge import WAKE_SECONDS
 from ._connect import connect
 from ._copying import HOST
-from ._errors import TensorSwapError
+from ._errors import TensorSwapError, TensorSwapWarning
 from ._model import Model, TensorInfo, take_open_options
 from ._small_files import SmallFiles, fetch_small_files, is_of_adapter
 
@@ -45,7 +46,10 @@ class Prefetch:
         self._untaken: dict[str, memoryview] = {}
         # What ended the fetch, if anything has.
         self.error: BaseException | None = None
+        # Of an early model, the tensor that is held back until the files' hashes have matched.
+        self._last: str | None = None
         self._cancelled = Future[None]()
+        self._ended = Future[None]()
         self._thread = threading.Thread(target=self._run, args=(model, options), name="tensorswap fetch", daemon=True)
         self._thread.start()
 
@@ -63,6 +67,20 @@ class Prefetch:
         """A tensor's bytes, once all of them are here. Each is handed over once, and freed with its last user."""
         self.wait_for(name)
         return self._untaken.pop(name)
+
+    def wait_until_checked(self) -> None:
+        """Raises `BAD_CHECKSUM` if bytes that were handed over early prove wrong."""
+        if self._last is not None:
+            self.wait_for(self._last)
+
+    def warn_if_wrong(self) -> None:
+        """For a caller that does not wait, and may never use the tensor that is held back."""
+
+        def warn(_: object) -> None:
+            if isinstance(self.error, TensorSwapError) and self.error.code == "BAD_CHECKSUM":
+                warnings.warn(f"the model has wrong weights: {self.error}", TensorSwapWarning, stacklevel=1)
+
+        self._ended.add_done_callback(warn)
 
     def cancel(self) -> None:
         self._cancelled.cancel()
@@ -87,6 +105,7 @@ class Prefetch:
             with self._changed:
                 self.error = error
                 self._changed.notify_all()
+        self._ended.set_result(None)
 
     def _fetch(self, model: Model, subfolder: str | None) -> None:
         files, listed = model.list()
@@ -94,6 +113,8 @@ class Prefetch:
         wanted = [name for name, info in listed.items() if _is_own(name, info.file.removeprefix(prefix))]
         small_files = fetch_small_files(model, files, prefix)
         tensors = {name: listed[name] for name in wanted}
+        if model.is_early and wanted:
+            self._last = wanted[-1]
         with self._changed:
             self._checkpoint = Checkpoint(prefix, model.repo, frozenset(files), small_files, tensors)
             self._changed.notify_all()
@@ -101,8 +122,18 @@ class Prefetch:
         if not wanted:
             return
         pick = wanted if len(wanted) < len(listed) else None
+        held_back = None
         for about, data in model.read("stream", HOST, READ_AHEAD_BYTES, tensors=pick):
-            with self._changed:
-                self._untaken[about["name"]] = data
-                self._arrived.add(about["name"])
-                self._changed.notify_all()
+            if about["name"] == self._last:
+                held_back = data
+            else:
+                self._hand_over(about["name"], data)
+        model.finish()
+        if self._last is not None and held_back is not None:
+            self._hand_over(self._last, held_back)
+
+    def _hand_over(self, name: str, data: memoryview) -> None:
+        with self._changed:
+            self._untaken[name] = data
+            self._arrived.add(name)
+            self._changed.notify_all()

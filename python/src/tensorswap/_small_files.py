@@ -34,10 +34,18 @@ def _is_small(name: str, size: int) -> bool:
     return is_beside_weights and size <= MAX_SMALL_FILE_BYTES and not is_media and not _WEIGHTS.search(name)
 
 
+def _is_for_loading(name: str) -> bool:
+    return name.endswith(("config.json", "index.json")) or name in ADAPTER_WEIGHTS
+
+
 def fetch_small_files(model: Model, sizes: Mapping[str, int], folder: str) -> SmallFiles:
     """The files of `folder`, which is empty or ends in a slash, by their names within it."""
     within = {path.removeprefix(folder): size for path, size in sizes.items() if path.startswith(folder)}
-    names = sorted({*_SETTINGS, *(name for name, size in within.items() if _is_small(name, size))})
+    small = [name for name, size in within.items() if _is_small(name, size)]
+    if model.is_early and model.repo is not None:
+        # The model is named after its repo, so nobody looks for the tokenizer among these files.
+        small = [name for name in small if _is_for_loading(name)]
+    names = sorted({*_SETTINGS, *small})
 
     def read(name: str) -> bytes | None:
         try:

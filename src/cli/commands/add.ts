@@ -4,15 +4,24 @@ import { type Command, Option } from 'commander'
 import { askDaemon } from '../../daemon/control-socket.js'
 import type { Order } from '../../daemon/messages.js'
 import type { FileFilter } from '../../index.js'
-import { isHubName, parseModel } from '../../peer/backend/inputs.js'
-import { cleanWord } from '../../store/saved-text.js'
+import { cleanName, isOriginName, parseModel } from '../../peer/backend/inputs.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
-import { MODEL, type PickFlags, type ShareFlags, withFilter, withPick, withShareFlags } from '../model-flags.js'
+import {
+  MODEL,
+  type OriginFlags,
+  type PickFlags,
+  type ShareFlags,
+  warnOfOriginFlags,
+  withFilter,
+  withPick,
+  withRefresh,
+  withShareFlags,
+} from '../model-flags.js'
 import type { Run } from '../output.js'
 import { checkIsModel, modelText, writeTicketFile } from '../tickets.js'
 import { badUsage, parseLayers, spelledSize } from '../units.js'
 
-type AddFlags = DaemonFlags & FileFilter & PickFlags & ShareFlags & { output?: string }
+type AddFlags = DaemonFlags & FileFilter & OriginFlags & PickFlags & ShareFlags & { output?: string }
 
 function refuse(given: Record<string, unknown>, what: string): void {
   const flag = Object.keys(given).find((name) => given[name] !== undefined)
@@ -42,18 +51,21 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
     ...pick,
     public: flags.public,
   }
-  return isHubName(model) ? { kind: 'hub', name: cleanWord(model), ...wanted } : { kind: 'fetch', model, ...wanted }
+  return isOriginName(model) ? { kind: 'hub', name: cleanName(model), ...wanted } : { kind: 'fetch', model, ...wanted }
 }
 
 async function add(argument: string, flags: AddFlags, { output, signal }: Run): Promise<void> {
   const order = await orderOf(argument, flags, signal)
+  if (order.kind !== 'hub') warnOfOriginFlags(flags, output)
   const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
   signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
-  const request = { command: 'add', order, newSecret: flags.newSecret ?? false, overwrite: flags.overwrite } as const
+  const { newSecret = false, overwrite, refresh } = flags
+  const request = { command: 'add', order, newSecret, overwrite, refresh } as const
   const { warnings, ...held } = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
   for (const warning of warnings) output.warn(warning)
   await writeTicketFile(flags.ticketFile, held.ticket)
-  output.note(`the daemon holds ${held.root}, ${spelledSize(held.bytes)}, at ${held.path}`)
+  const read = held.originBytes > 0 ? `; ${spelledSize(held.originBytes)} read from the origin` : ''
+  output.note(`the daemon holds ${held.root}, ${spelledSize(held.bytes)}, at ${held.path}${read}`)
   output.result({ event: 'added', ...held }, held.ticket)
 }
 
@@ -62,7 +74,7 @@ export function define(command: Command, run: Run): void {
     .argument('<model>', `a path, or ${MODEL}`)
     .option('-o, --output <dir>', 'the folder to fetch into (default: under the home)')
     .action((model, flags) => add(model, flags, run))
-  withFilter(withPick(withShareFlags(command)))
+  withRefresh(withFilter(withPick(withShareFlags(command))))
   for (const flag of ['--peer', '--via', '--secret-file']) {
     const explain = (): never => {
       throw badUsage(`add has no peer of its own; give ${flag} to tensorswap daemon, which does the fetching`)

@@ -6,6 +6,7 @@ import { Daemon } from '../../daemon/daemon.js'
 import { DaemonFolder } from '../../daemon/folder.js'
 import { type HttpServer, MAX_CONNECTIONS } from '../../daemon/listen.js'
 import { logTo } from '../../daemon/log.js'
+import { modelsFolderIn } from '../../daemon/models-folder.js'
 import { asTensorSwapError } from '../../errors.js'
 import { checkMirrorAddress, serveMirror } from '../../mirror/mirror.js'
 import type { StartOptions } from '../../peer/backend/backend.js'
@@ -76,7 +77,7 @@ async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void>
   let hub: HttpServer | undefined
   try {
     const identity = await identityOf(home, folder)
-    await peer.start({ identity, signal, isDaemon: true, ...relayOptions })
+    await peer.start({ identity, signal, isDaemon: true, originsFolder: modelsFolderIn(folder.path), ...relayOptions })
     if (httpAddress !== undefined)
       http = await (await import('../../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()

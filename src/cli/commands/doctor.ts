@@ -3,9 +3,9 @@ import { asTensorSwapError, messageOf, TensorSwapError } from '../../errors.js'
 import { addon, whyNoAddon } from '../../kernels/addon.js'
 import { describeHashing } from '../../kernels/sha256.js'
 import type { Backend } from '../../peer/backend/backend.js'
-import { channelCopies, checkDestination } from '../../peer/backend/disk.js'
-import { describeTicket, isHubName, parseHubName } from '../../peer/backend/inputs.js'
-import { MODEL } from '../model-flags.js'
+import { checkDestination, homeCopies } from '../../peer/backend/disk.js'
+import { describeTicket, isOriginName, isS3Name, parseOriginName } from '../../peer/backend/inputs.js'
+import { MODEL, type OriginFlags, warnOfOriginFlags, withRefresh } from '../model-flags.js'
 import type { Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
 import { modelText } from '../tickets.js'
@@ -29,7 +29,7 @@ async function checkMachine(peer: Backend, report: ReportCheck, signal: AbortSig
     () => report('home', 'ok', home.path),
     (error) => report('home', 'warning', `${messageOf(error)}; tickets and hashes will not outlive a share`),
   )
-  await channelCopies(home).then(
+  await homeCopies(home).then(
     (copies) => {
       for (const copy of copies) report('copies', 'ok', copyLine(copy))
     },
@@ -62,18 +62,29 @@ async function checkModel(peer: Backend, text: string, report: ReportCheck, sign
     throw new TensorSwapError('UNREACHABLE', `no peer that can be reached has all of ${incompletePath}`)
 }
 
-/** Finds the repo in the team or on the Hub, and downloads none of its files. */
-async function checkRepo(peer: Backend, text: string, report: ReportCheck, signal: AbortSignal): Promise<void> {
-  const name = parseHubName(text)
+/** Finds the repo in the team or at its origin, and downloads none of its files. */
+async function checkRepo(
+  peer: Backend,
+  text: string,
+  refresh: boolean,
+  report: ReportCheck,
+  signal: AbortSignal,
+): Promise<void> {
+  const name = parseOriginName(text)
+  const [origin, version] = isS3Name(text) ? ['s3', 'version'] : ['hub', 'commit']
   const { entries, isTeamAway } = await peer.repos.lookUp(name.repo, name.revision, signal)
-  const listed = entries.length > 0 ? `the team has commit ${entries[0].commit}` : 'no entry'
+  const listed = entries.length > 0 ? `the team has ${version} ${entries[0].commit}` : 'no entry'
   report('catalog', isTeamAway ? 'warning' : 'ok', `${listed}${isTeamAway ? '; some peer could not be asked' : ''}`)
-  if (entries.length > 0) return checkModel(peer, peer.repos.ticketFor(entries[0].root), report, signal)
-  const { endpoint, commit } = await peer.repos.askHub(text, signal)
-  report('hub', 'ok', `${endpoint} has commit ${commit}`)
+  let entry = entries.at(0)
+  if (entry === undefined || refresh) {
+    const { endpoint, commit } = await peer.repos.askHub(text, signal)
+    report(origin, 'ok', `${endpoint} has ${version} ${commit}`)
+    entry = entries.find((each) => each.commit === commit)
+  }
+  if (entry !== undefined) await checkModel(peer, peer.repos.ticketFor(entry.root), report, signal)
 }
 
-async function doctor(model: string | undefined, flags: PeerFlags, run: Run): Promise<void> {
+async function doctor(model: string | undefined, flags: PeerFlags & OriginFlags, run: Run): Promise<void> {
   const report: ReportCheck = (name, status, detail) =>
     run.output.result({ event: 'check', name, status, detail }, `${status.padEnd(7)}  ${name.padEnd(16)}  ${detail}`)
   const options = peerOptionsOf(flags)
@@ -82,7 +93,9 @@ async function doctor(model: string | undefined, flags: PeerFlags, run: Run): Pr
     if (model === undefined) return
     try {
       const text = await modelText(model, run.signal)
-      await (isHubName(text) ? checkRepo : checkModel)(peer, text, report, run.signal)
+      if (isOriginName(text)) return await checkRepo(peer, text, flags.refresh ?? false, report, run.signal)
+      warnOfOriginFlags(flags, run.output)
+      await checkModel(peer, text, report, run.signal)
     } catch (error) {
       report('model', 'failed', asTensorSwapError(error).code)
       throw error
@@ -91,5 +104,5 @@ async function doctor(model: string | undefined, flags: PeerFlags, run: Run): Pr
 }
 
 export function define(command: Command, run: Run): void {
-  withPeerFlags(command.argument('[model]', MODEL)).action((model, flags) => doctor(model, flags, run))
+  withPeerFlags(withRefresh(command.argument('[model]', MODEL))).action((model, flags) => doctor(model, flags, run))
 }

@@ -2,7 +2,15 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import type { Command } from 'commander'
 import type { FileFilter } from '../../index.js'
 import type { Backend } from '../../peer/backend/backend.js'
-import { MODEL, type PickFlags, withFilter, withPick } from '../model-flags.js'
+import {
+  MODEL,
+  type OriginFlags,
+  type PickFlags,
+  withEarly,
+  withFilter,
+  withPick,
+  withRefresh,
+} from '../model-flags.js'
 import type { Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
 import { badUsage, parseLayers, parseTime, spelledTime } from '../units.js'
@@ -10,7 +18,7 @@ import { withPeer } from '../with-peer.js'
 
 const TELL_OF_LINGER_MS = 1000
 
-interface GetFlags extends PeerFlags, FileFilter, PickFlags {
+interface GetFlags extends PeerFlags, FileFilter, OriginFlags, PickFlags {
   output: string
   seedFor?: string
 }
@@ -54,5 +62,5 @@ export function define(command: Command, run: Run): void {
     .requiredOption('-o, --output <dir>', 'the folder')
     .option('--seed-for <time>', 'go on serving the model for this long afterwards')
     .action((model, flags) => get(model, flags, run))
-  withPeerFlags(withFilter(withPick(command)))
+  withPeerFlags(withRefresh(withEarly(withFilter(withPick(command)))))
 }

@@ -1,6 +1,8 @@
 import { stat } from 'node:fs/promises'
 import type { Command } from 'commander'
 import { messageOf } from '../../errors.js'
+import type { Progress } from '../../index.js'
+import type { Backend } from '../../peer/backend/backend.js'
 import {
   type Contents,
   contentsOfHashed,
@@ -8,21 +10,25 @@ import {
   pathsToShare,
   type SharePreview,
 } from '../../peer/backend/disk.js'
-import { isHubName, parseModel } from '../../peer/backend/inputs.js'
-import { MODEL } from '../model-flags.js'
+import { isOriginName, parseModel } from '../../peer/backend/inputs.js'
+import { MODEL, type OriginFlags, warnOfOriginFlags, withEarly, withRefresh } from '../model-flags.js'
 import type { Output, Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
 import { checkIsModel, modelText } from '../tickets.js'
 import { spelledSize } from '../units.js'
 import { withPeer } from '../with-peer.js'
 
-interface LsFlags extends PeerFlags {
+/** A smaller download is over before the advice could be taken. */
+const ADVISE_EARLY_BYTES = 64 * 1024 * 1024
+
+interface LsFlags extends PeerFlags, OriginFlags {
   tensors?: boolean
   followLinks?: boolean
 }
 
-function print(contents: Contents, showTensors: boolean, output: Output): void {
-  const { root, files } = contents
+/** `root` is undefined for a model that was opened early. */
+function print(root: string | undefined, contents: Contents, showTensors: boolean, output: Output): void {
+  const { files } = contents
   const bytes = [...files.values()].reduce((sum, { size }) => sum + size, 0)
   const tensors = showTensors ? [...contents.tensors] : undefined
   output.result({ event: 'model', root, bytes, files: files.size }, root)
@@ -55,21 +61,37 @@ async function warnOfUnlisted(dir: string, { files }: Contents, options: SharePr
   }
 }
 
+async function listModel(text: string, flags: LsFlags, peer: Backend, { output, signal }: Run): Promise<void> {
+  const { tensors = false, early, refresh } = flags
+  await peer.start({ signal })
+  const meter = output.meter('fetching')
+  let hasAdvised = false
+  const onProgress = (progress: Progress): void => {
+    const leftBytes = progress.totalBytes - progress.doneBytes
+    if (!hasAdvised && leftBytes >= ADVISE_EARLY_BYTES) {
+      output.note(`downloading ${spelledSize(leftBytes)} to learn the root; with --early, ls reads only the headers`)
+      hasAdvised = true
+    }
+    meter.update(progress)
+  }
+  const options = { signal, early, refresh, onProgress: early ? undefined : onProgress }
+  const model = await (tensors ? peer.open(text, options) : peer.openFiles(text, options)).finally(meter.stop)
+  print(model.knownRoot, model, tensors, output)
+}
+
 async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
   const { output, signal } = run
   const isPath = (await stat(argument).catch(() => undefined)) !== undefined
   if (!isPath) checkIsModel(argument)
-  await withPeer({ ...peerOptionsOf(flags), lanes: false }, run, async (peer) => {
-    const show = (contents: Contents): void => print(contents, flags.tensors ?? false, output)
-    if (!isPath) {
-      const text = await modelText(argument, signal)
-      parseModel(text)
-      await peer.start({ signal: signal })
-      if (!isHubName(text))
-        return show(await (flags.tensors ? peer.open(text, { signal }) : peer.openFiles(text, { signal })))
-      const meter = output.meter('fetching')
-      return show(await peer.open(text, { signal, onProgress: meter.update }).finally(meter.stop))
-    }
+  const peerOptions = peerOptionsOf(flags)
+  const text = isPath ? undefined : await modelText(argument, signal)
+  if (text !== undefined) parseModel(text)
+  if (!isOriginName(text)) warnOfOriginFlags(flags, output)
+  // A manifest or a header is here before a lane could open, but a name may need all of its files from the team.
+  const mayDownload = isOriginName(text) && !flags.early
+  await withPeer(mayDownload ? peerOptions : { ...peerOptions, lanes: false }, run, async (peer) => {
+    if (text !== undefined) return listModel(text, flags, peer, run)
+    const show = (contents: Contents): void => print(contents.root, contents, flags.tensors ?? false, output)
     const fetched = await listFetched(argument)
     if (fetched !== undefined) {
       show(fetched)
@@ -88,5 +110,5 @@ export function define(command: Command, run: Run): void {
     .option('--tensors', 'list the tensors, in computation order')
     .option('--follow-links', 'for a path: as for share')
     .action((model, flags) => ls(model, flags, run))
-  withPeerFlags(command)
+  withPeerFlags(withRefresh(withEarly(command)))
 }

@@ -5,10 +5,9 @@ import { askDaemon } from '../../daemon/control-socket.js'
 import type { Results } from '../../daemon/messages.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
-import { parseModel } from '../../peer/backend/inputs.js'
+import { cleanName, parseModel } from '../../peer/backend/inputs.js'
 import { Home } from '../../store/home/home.js'
 import { spelledPaths } from '../../store/paths.js'
-import { cleanWord } from '../../store/saved-text.js'
 import { type DaemonFlags, homeOf, socketOf, withDaemonFlags } from '../daemon-flags.js'
 import type { Run } from '../output.js'
 import { modelText } from '../tickets.js'
@@ -24,7 +23,7 @@ async function heldAs(text: string, signal: AbortSignal): Promise<['path' | 'roo
   const model = await modelText(text, signal)
   try {
     const parsed = parseModel(model)
-    return 'root' in parsed ? ['root', parsed.root] : ['name', cleanWord(model)]
+    return 'root' in parsed ? ['root', parsed.root] : ['name', cleanName(model)]
   } catch (error) {
     const { code, message } = asTensorSwapError(error)
     throw new TensorSwapError(code, `${message}; for a channel, use rm --channel <name>`)
@@ -39,9 +38,9 @@ function orWithoutDaemon(
 ): (error: unknown) => Promise<Results['rm']> {
   return async (error) => {
     if (asTensorSwapError(error).code !== 'UNREACHABLE') throw error
-    const { channelCopies, freeCopy } = await import('../../peer/backend/disk.js')
+    const { homeCopies, freeCopy } = await import('../../peer/backend/disk.js')
     const home = new Home(homeOf(flags))
-    const copies = (await channelCopies(home)).filter(isNamed)
+    const copies = (await homeCopies(home)).filter(isNamed)
     if (copies.length === 0) throw error
     const left: string[] = []
     for (const copy of copies) left.push(...(await freeCopy(copy, { home, signal, force: flags.force })))
@@ -74,7 +73,7 @@ async function remove(text: string, flags: RemoveFlags, { output, signal }: Run)
 
 export function define(command: Command, run: Run): void {
   withDaemonFlags(command)
-    .argument('<root>', "the model's root, path or hf:// name, or the path of a copy that status lists")
+    .argument('<root>', "the model's root, path, or hf:// or s3:// name, or the path of a copy that status lists")
     .option('--channel', "take the argument as a channel's name, and stop publishing that")
     .option('--force', 'also delete what you have added to or edited in a copy under the home')
     .action((model, flags) => remove(model, flags, run))

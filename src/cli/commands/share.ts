@@ -5,15 +5,22 @@ import type { Command } from 'commander'
 import { throwIfAborted } from '../../errors.js'
 import type { FileFilter, Share } from '../../index.js'
 import type { Backend } from '../../peer/backend/backend.js'
-import { isHubName, parseHubName, spelledAddress } from '../../peer/backend/inputs.js'
-import { type ShareFlags, withFilter, withShareFlags } from '../model-flags.js'
+import { isOriginName, parseOriginName, spelledAddress } from '../../peer/backend/inputs.js'
+import {
+  type OriginFlags,
+  type ShareFlags,
+  warnOfOriginFlags,
+  withFilter,
+  withRefresh,
+  withShareFlags,
+} from '../model-flags.js'
 import type { Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
 import { modelText, writeTicketFile } from '../tickets.js'
 import { badUsage, counted, spelledSize } from '../units.js'
 import { withPeer } from '../with-peer.js'
 
-type Flags = PeerFlags & FileFilter & ShareFlags
+type Flags = PeerFlags & FileFilter & OriginFlags & ShareFlags
 
 /** The same source, home and host give the same identity, so that old tickets stay good. */
 async function startFor(source: string, peer: Backend, signal: AbortSignal): Promise<void> {
@@ -25,6 +32,7 @@ async function startFor(source: string, peer: Backend, signal: AbortSignal): Pro
 
 async function sharePath(path: string, flags: Flags, peer: Backend, { output, signal }: Run): Promise<Share> {
   const { include, exclude, followLinks } = flags
+  warnOfOriginFlags(flags, output)
   const meter = output.meter('hashing')
   const source = await peer
     .read(path, { include, exclude, followLinks, signal, onProgress: meter.update })
@@ -35,10 +43,10 @@ async function sharePath(path: string, flags: Flags, peer: Backend, { output, si
 
 /** The peer starts first, to ask the team. */
 async function shareRepo(name: string, flags: Flags, peer: Backend, { output, signal }: Run): Promise<Share> {
-  const { include, exclude, newSecret } = flags
-  await startFor(JSON.stringify([parseHubName(name), include, exclude]), peer, signal)
+  const { include, exclude, newSecret, refresh } = flags
+  await startFor(JSON.stringify([parseOriginName(name), include, exclude]), peer, signal)
   const meter = output.meter('fetching')
-  const options = { include, exclude, newSecret, public: flags.public, signal, onProgress: meter.update }
+  const options = { include, exclude, newSecret, refresh, public: flags.public, signal, onProgress: meter.update }
   return peer.share(name, options).finally(meter.stop)
 }
 
@@ -48,9 +56,9 @@ function share(argument: string, flags: Flags, run: Run): Promise<void> {
   return withPeer(peerOptionsOf(flags), run, async (peer) => {
     const isRead = /^(@|-$)/.test(argument) && !existsSync(argument)
     const text = isRead ? await modelText(argument, signal) : argument
-    if (isRead && !isHubName(text))
-      throw badUsage(`share takes a path or hf://org/name, and ${argument} holds no such name`)
-    const { ticket, root, bytes } = await (isHubName(text) ? shareRepo : sharePath)(text, flags, peer, run)
+    if (isRead && !isOriginName(text))
+      throw badUsage(`share takes a path, hf://org/name or s3://bucket/prefix, and ${argument} holds no such name`)
+    const { ticket, root, bytes } = await (isOriginName(text) ? shareRepo : sharePath)(text, flags, peer, run)
     await writeTicketFile(ticketFile, ticket)
     output.note(`sharing ${counted(peer.pathsOf(root).length, 'file')}, ${spelledSize(bytes)}, as ${root}`)
     output.note(`listening on ${peer.addrs.map(spelledAddress).join(', ')}`)
@@ -61,6 +69,8 @@ function share(argument: string, flags: Flags, run: Run): Promise<void> {
 }
 
 export function define(command: Command, run: Run): void {
-  command.argument('<path>', 'a folder, a file or hf://org/name').action((path, flags) => share(path, flags, run))
-  withPeerFlags(withFilter(withShareFlags(command)))
+  command
+    .argument('<path>', 'a folder, a file, hf://org/name or s3://bucket/prefix')
+    .action((path, flags) => share(path, flags, run))
+  withPeerFlags(withRefresh(withFilter(withShareFlags(command))))
 }

@@ -4,7 +4,7 @@ import { askDaemon } from '../../daemon/control-socket.js'
 import type { ModelStatus, Status } from '../../daemon/messages.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
-import type { Run } from '../output.js'
+import { describeSources, type Run } from '../output.js'
 import { counted, spelledCost, spelledSize } from '../units.js'
 
 const WATCH_EVERY_MS = 1000
@@ -15,7 +15,13 @@ function modelLine(model: ModelStatus): string {
     totalBytes && state !== 'held' && state !== 'stale' ? ` ${Math.floor((100 * doneBytes) / totalBytes)}%` : ''
   const size = totalBytes === undefined ? '-' : spelledSize(totalBytes)
   const line = `${(state + share).padEnd(13)}  ${size.padStart(10)}  ${counted(sessions, 'peer').padStart(8)}  ${root}  ${path}`
-  return `${line}${name === path ? '' : `  ${name}`}${model.public ? '  public' : ''}${problem === undefined ? '' : `  (${problem})`}`
+  const notes = [
+    name !== path && name,
+    model.public && 'public',
+    state === 'fetching' && describeSources(model),
+    problem !== undefined && `(${problem})`,
+  ]
+  return [line, ...notes].filter(Boolean).join('  ')
 }
 
 function channelLine({ name, versions, followers, problem }: Status['channels'][number]): string {
@@ -24,7 +30,8 @@ function channelLine({ name, versions, followers, problem }: Status['channels'][
 }
 
 export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
-  const owner = { channel: `the publisher of '${name ?? '?'}'`, follow: 'a follower', model: 'an earlier add' }[kind]
+  const channel = `the publisher of '${name ?? '?'}'`
+  const owner = { channel, follow: 'a follower', model: 'an earlier add', origin: 'a download from S3' }[kind]
   return `${spelledSize(bytes)} kept by ${owner}, which rm of this path frees but for files of yours: ${path}`
 }
 
@@ -40,7 +47,8 @@ async function status(flags: DaemonFlags & { watch?: boolean }, { output, signal
     const { warnings, ...found } = await askDaemon(socketOf(flags), { command: 'status' }, signal)
     for (const warning of warnings) output.warn(warning)
     const { peerId, models, bytes } = found
-    const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent`
+    const read = bytes.origin > 0 ? `, ${spelledSize(bytes.origin)} read from origins` : ''
+    const moved = `${spelledSize(bytes.received)} received, ${spelledSize(bytes.sent)} sent${read}`
     output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
     output.details(crossZoneLines(found.crossZone))
     output.details(models.map(modelLine))

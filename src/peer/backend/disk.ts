@@ -1,11 +1,12 @@
 // What front ends do with folders on this machine. Nothing here needs a running peer or the network.
-import { join } from 'node:path'
+import { basename, join } from 'node:path'
 import type { StoredCopy } from '../../channel/stored.js'
 import type { Manifest } from '../../dag/manifest.js'
-import { TensorSwapError } from '../../errors.js'
+import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { CallOptions } from '../../model/api.js'
 import { type Contents, contentsOfFetched, contentsOfHashed } from '../../model/contents.js'
 import { progressCounter } from '../../model/progress.js'
+import { isOwnFolderName, ORIGINS_FOLDER } from '../../origin/own-folder.js'
 import { parseTicket } from '../../session/ticket.js'
 import type { Hasher } from '../../store/blocks/hasher.js'
 import { readManifest, readState, STATE_FOLDER } from '../../store/fetched/folder-state.js'
@@ -16,10 +17,11 @@ import { unlessWrong } from '../../store/record.js'
 import { scanSource } from '../../store/source/scan.js'
 import { WorkerPool } from '../../worker/pool.js'
 
+export { ownFolderName } from '../../origin/own-folder.js'
 export { checkDestination, checkSaveDestination } from '../../store/fetched/destination.js'
 export { checkUnchanged, stampsOf } from '../../store/fetched/unchanged.js'
 export { readLocalWeights } from '../../store/source/local-weights.js'
-export { type Contents, contentsOfHashed, type StoredCopy }
+export { type Contents, contentsOfHashed, isOwnFolderName, type StoredCopy }
 
 /** Runs `use` on a peer's threads, or without those on threads that last as long as the call. */
 async function withHasher<Result>(
@@ -99,6 +101,12 @@ export async function channelCopies(home: Home, except?: string[]): Promise<Stor
   return (await import('../../channel/stored.js')).storedCopies(home, except)
 }
 
+/** `channelCopies`, and the models from S3 that peers other than a daemon have left in the home. */
+export async function homeCopies(home: Home, except?: string[]): Promise<StoredCopy[]> {
+  const origins = (await foldersIn(join(home.path, ORIGINS_FOLDER))).filter((path) => isOwnFolderName(basename(path)))
+  return [...(await modelCopies(origins)), ...(await channelCopies(home, except))]
+}
+
 /** The paths of a folder's subfolders. It has none if it is missing. */
 export async function foldersIn(path: string): Promise<string[]> {
   return (await import('../../channel/stored.js')).foldersIn(path)
@@ -108,7 +116,8 @@ export async function foldersIn(path: string): Promise<string[]> {
 export async function modelCopies(paths: string[]): Promise<StoredCopy[]> {
   const { bytesIn } = await import('../../channel/stored.js')
   const copies: StoredCopy[] = []
-  for (const path of paths) copies.push({ kind: 'model', path, bytes: await bytesIn(path) })
+  for (const path of paths)
+    copies.push({ kind: isOwnFolderName(basename(path)) ? 'origin' : 'model', path, bytes: await bytesIn(path) })
   return copies
 }
 
@@ -123,10 +132,23 @@ export interface FreeOptions {
   wasChecked?(path: string): boolean
 }
 
+/** Any process of the home may be downloading into a folder for S3. */
+async function checkNotDownloading(path: string, signal: AbortSignal): Promise<void> {
+  const { lockForSoleUse } = await import('../../store/sole-use.js')
+  const busy = (holder: string): string => `${holder} is downloading into ${path}; remove it once that has ended`
+  try {
+    await (await lockForSoleUse(join(path, STATE_FOLDER), signal, busy)).release()
+  } catch (error) {
+    // Removing a copy is how room is made, and no download gets on meanwhile.
+    if (asTensorSwapError(error).code !== 'DISK_FULL') throw error
+  }
+}
+
 /** Deletes what TensorSwap wrote in a copy, and gives the paths of the user's files that stay. */
 export function freeCopy({ kind, path }: Pick<StoredCopy, 'kind' | 'path'>, options: FreeOptions): Promise<string[]> {
   return withHasher(options.hasher, async (hasher) => {
-    if (kind === 'model') return removeFetched(path, { ...options, hasher })
+    if (kind === 'origin') await checkNotDownloading(path, options.signal)
+    if (kind === 'model' || kind === 'origin') return removeFetched(path, { ...options, hasher })
     const { removeStoredCopy } = await import('../../channel/stored.js')
     return removeStoredCopy(options.home, { kind, path, bytes: 0 }, { ...options, hasher })
   })

@@ -1,11 +1,14 @@
 // Reads what users type into plain data. It loads little, so that bad input and the daemon's clients are quick.
 import { multiaddr } from '@multiformats/multiaddr'
 import { hostOf, nameOf, parseAddress, portOf } from '../../host/address.js'
-import { type HubName, isHubName, parseHubName } from '../../origin/hub/name.js'
+import type { HubName } from '../../origin/hub/name.js'
+import { isOriginName, parseOriginName } from '../../origin/name.js'
+import { isS3Name } from '../../origin/s3/name.js'
 import { parseChannelTicket, parseTicket } from '../../session/ticket.js'
+import { cleanWord } from '../../store/saved-text.js'
 
 export { isLoopbackHost } from '../../host/address.js'
-export { isHubName, parseHubName }
+export { isOriginName, isS3Name, parseOriginName }
 
 /** What a ticket says, without its secret. */
 export interface TicketFacts {
@@ -20,9 +23,14 @@ export function describeTicket(text: string): TicketFacts {
   return { root: root.toString(), addresses: secret && peers.flatMap(({ addresses }) => addresses.map(nameOf)) }
 }
 
-/** Throws unless the text is a model's ticket, a root or an `hf://` name. */
+/** Throws unless the text is a model's ticket, a root, or an `hf://` or `s3://` name. */
 export function parseModel(text: string): TicketFacts | HubName {
-  return isHubName(text) ? parseHubName(text) : describeTicket(text)
+  return isOriginName(text) ? parseOriginName(text) : describeTicket(text)
+}
+
+/** An `hf://` or `s3://` name without what pasting has added. A key in S3 keeps its spaces. */
+export function cleanName(text: string): string {
+  return isS3Name(text) ? parseOriginName(text).repo : cleanWord(text)
 }
 
 export function checkChannelTicket(text: string): void {

@@ -156,7 +156,9 @@ def build_model(fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any,
             (move_without_waiting if lazy else move_as_they_arrive)(model, device)
         build.is_over = True
     if build is not None and lazy:
+        fetch.warn_if_wrong()
         fill_in_background(model, fetch.cancel)
         return model
+    fetch.wait_until_checked()
     fetch.cancel()
     return model if device.type == "cpu" else model.to(device)

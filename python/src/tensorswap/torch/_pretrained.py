@@ -14,6 +14,7 @@ SPELLED_OTHERWISE = {
     "device_map": "device",
     "revision": "hf://org/name@revision",
     "token": "the variable HF_TOKEN",
+    "force_download": "refresh",
 }
 # transformers is given a folder of the chosen files, in which the weights' files are empty.
 NOT_FOR_TRANSFORMERS = {

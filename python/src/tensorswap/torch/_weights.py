@@ -55,14 +55,13 @@ def iter_weights(
         with closing(opened.read("stream", to, **pick)) as items:  # type: ignore[arg-type]
             for info, data in items:
                 yield info["name"], to.tensor(info, data)
+        opened.finish()
 
 
 class Weights:
     """An open model, from `open`. Any number of threads may read from it. The end of a `with` block closes it."""
 
     def __init__(self, model: Model, device: torch.device) -> None:
-        self.root: str = model.root
-        """The CID that names the model's contents."""
         files, tensors = model.list()
         self.files: Mapping[str, int] = files
         """The size of each file, by path."""
@@ -71,6 +70,11 @@ class Weights:
         self._model = model
         self._device = device
         self._close = weakref.finalize(self, model.close)
+
+    @property
+    def root(self) -> str:
+        """The CID that names the model's contents. With `early`, it raises `NO_ROOT` until all of the model is held."""
+        return self._model.root
 
     def tensor(
         self, name: str, *, slice: tuple[int, int, int] | None = None, device: Device | None = None
@@ -106,12 +110,17 @@ class Weights:
     def close(self) -> None:
         """Closes the model. Tensors that have been fetched stay valid.
 
+        With `early`, it raises `BAD_CHECKSUM` if bytes that were fetched have proved wrong.
+
         Example:
             weights = ts.open(ticket)
             norm = weights.tensor("model.norm.weight")
             weights.close()
         """
-        self._close()
+        try:
+            self._model.finish()
+        finally:
+            self._close()
 
     def __enter__(self) -> "Weights":
         return self
@@ -123,8 +132,9 @@ class Weights:
 def open(model: str, *, device: Device = "cpu", **options: Any) -> Weights:
     """Opens a model, from which tensors can then be fetched in any order.
 
-    `model` is a ticket, a root, an `hf://` name, or `@path` for a file that holds one. From peers only the manifest is
-    fetched. `options` are `subfolder`, `variant`, `include`, `exclude` and the peer options.
+    `model` is a ticket, a root, an `hf://` or `s3://` name, or `@path` for a file that holds one. From peers only the
+    manifest is fetched. `options` are `subfolder`, `variant`, `include`, `exclude`, `early`, `refresh` and the peer
+    options.
 
     Example:
         with ts.open(ticket) as weights:
