@@ -5,7 +5,7 @@ import type { Admitter, Session } from '../session/admission.js'
 import { PeerErrors } from '../session/peer-errors.js'
 import { usable } from '../session/peer-lists.js'
 import { DeadEnd, type Dialer, isSelfDial, reach } from '../session/reach.js'
-import { type CatalogEntry, openEntry } from './catalog-entry.js'
+import { type CatalogEntry, openEntry, repoKey } from './catalog-entry.js'
 import { rootTag } from './catalog-news.js'
 import { ANSWER_MS, type Answer, CatalogRpc, type Question } from './catalog-rpc.js'
 import type { SignedEntry } from './wire.js'
@@ -36,7 +36,12 @@ export interface CatalogClientOptions {
 
 export function isAbout(entry: CatalogEntry, question: Question): boolean {
   if (question.rootTag !== undefined) return rootTag(entry.root) === question.rootTag
-  return entry.repo.toLowerCase() === question.repo.toLowerCase()
+  return repoKey(entry.repo) === repoKey(question.repo)
+}
+
+/** A decoded entry's fields are views, which would keep the whole answer, or a pooled buffer, in memory. */
+export function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
+  return { body: new Uint8Array(body), signer: new Uint8Array(signer), signature: new Uint8Array(signature) }
 }
 
 export class CatalogClient {
@@ -55,7 +60,7 @@ export class CatalogClient {
     for (const { entry: signed, holders } of answer.listings.slice(0, MAX_ENTRIES_IN_ANSWER)) {
       try {
         const entry = signed && (await openEntry(signed, teamTag))
-        if (!signed || !entry || !isAbout(entry, question)) throw new Error('it does not verify')
+        if (!signed || !entry || entry.isProvisional || !isAbout(entry, question)) throw new Error('it does not verify')
         found.push({ entry, signed, holders: holders.slice(0, MAX_HOLDERS).map((holder) => usable(holder, session)) })
       } catch (error) {
         const warning = `a catalog entry from ${session.name} is ignored: ${messageOf(error)}`
@@ -65,22 +70,26 @@ export class CatalogClient {
     return { found, isIncomplete: answer.incomplete }
   }
 
-  /** Opens a session for this one question. */
-  async dialAndAsk(contact: Contact, question: Question, given?: AbortSignal): Promise<FoundEntries> {
-    const { peer: dialer, admitter, answer } = this.#options
-    if (contact.id === dialer.host.id) return { found: [], isIncomplete: false }
+  /** Opens a catalog session. A `stranger` is this peer itself or is of another team, so it has none of this team's entries. */
+  async dial(contact: Contact, given?: AbortSignal): Promise<Session | 'stranger' | 'away'> {
+    const { peer: dialer, admitter } = this.#options
+    if (contact.id === dialer.host.id) return 'stranger'
     const late = new AbortController()
     const timer = setTimeout(() => late.abort(), ANSWER_MS.own)
     const signal = AbortSignal.any([late.signal, ...(given ? [given] : [])])
     const reached = await reach({ dialer, contact, signal, admitter, peerErrors: new PeerErrors() })
     clearTimeout(timer)
-    if (!('stream' in reached)) {
-      // A peer that refuses us is of another team, so none of this team's entries are missed.
-      const isNoMember = (error: unknown): boolean =>
-        (error instanceof DeadEnd && error.code !== 'UNSUPPORTED_FORMAT') || isSelfDial(error)
-      return { found: [], isIncomplete: !(Array.isArray(reached) && reached.some(isNoMember)) }
-    }
-    const rpc = new CatalogRpc(reached.stream, answer)
+    if ('stream' in reached) return reached
+    const isNoMember = (error: unknown): boolean =>
+      (error instanceof DeadEnd && error.code !== 'UNSUPPORTED_FORMAT') || isSelfDial(error)
+    return Array.isArray(reached) && reached.some(isNoMember) ? 'stranger' : 'away'
+  }
+
+  /** Opens a session for this one question. */
+  async dialAndAsk(contact: Contact, question: Question, signal?: AbortSignal): Promise<FoundEntries> {
+    const reached = await this.dial(contact, signal)
+    if (typeof reached === 'string') return { found: [], isIncomplete: reached === 'away' }
+    const rpc = new CatalogRpc(reached.stream, this.#options.answer)
     reached.stream.listen()
     return this.ask(reached, rpc, question).finally(() => reached.stream.close('it has been answered'))
   }

@@ -1,7 +1,7 @@
 // A catalog entry: what a Hub repo or an S3 prefix held at one commit, and the root under which the team has it.
 import type { PrivateKey } from '@libp2p/interface'
 import { checkPath } from '../dag/names.js'
-import type { FileHash } from '../kernels/file-hash.js'
+import { type FileHash, isFileHash } from '../kernels/file-hash.js'
 import { isShallow } from '../safetensors/json-reader.js'
 import { parseRoot } from '../session/ticket.js'
 import { hasValidTimes, newestFirst, type Resolution } from './resolution.js'
@@ -14,6 +14,7 @@ interface HubFile {
   lfsSha256?: string
   etag?: undefined
   checksum?: undefined
+  isWholeKey?: undefined
 }
 
 interface S3File {
@@ -21,6 +22,8 @@ interface S3File {
   size: number
   etag: string
   checksum?: FileHash
+  /** Set if the `s3://` name is this object's own key, of which `path` is the last part. */
+  isWholeKey?: true
   gitOid?: undefined
   lfsSha256?: undefined
 }
@@ -82,6 +85,23 @@ export function isWellFormed({ size, gitOid, lfsSha256 }: RepoFile): boolean {
   return isSize && isHex(gitOid, 40) && (lfsSha256 === undefined || isHex(lfsSha256, 64))
 }
 
+/** An ETag goes into a request's header, so it must be printable. */
+function isWellFormedAtS3({ size, etag, checksum, isWholeKey = true, gitOid, lfsSha256 }: RepoFile): boolean {
+  const isSize = Number.isSafeInteger(size) && size >= 0
+  const isVersion = typeof etag === 'string' && /^[ -~]{1,256}$/.test(etag)
+  const hasHubFields = gitOid !== undefined || lfsSha256 !== undefined
+  return isSize && isVersion && !hasHubFields && isWholeKey === true && (checksum === undefined || isFileHash(checksum))
+}
+
+function isPrefix(repo: string): boolean {
+  return repo.startsWith('s3://')
+}
+
+/** One spelling for each repo. The Hub ignores the case of a name, and S3 does not. */
+export function repoKey(repo: string): string {
+  return isPrefix(repo) ? repo : repo.toLowerCase()
+}
+
 /** The entry's files as the origin listed them. */
 export function listingOf({ files }: CatalogEntry): RepoFile[] {
   return files.map(({ held, ...file }) => file)
@@ -102,7 +122,7 @@ export function offerKey({ root, lacks = [] }: CatalogEntry): string {
   return [root, ...lacks].join('\0')
 }
 
-export function answersTo({ commit, refs }: CatalogEntry, revision: string): boolean {
+export function answersTo({ commit, refs }: Pick<CatalogEntry, 'commit' | 'refs'>, revision: string): boolean {
   return isHex(revision, 40) ? commit === revision : refs.includes(revision)
 }
 
@@ -136,12 +156,23 @@ export async function openEntry(signed: SignedEntry, teamTag: Uint8Array): Promi
   try {
     if (signer.length !== 32 || !(await publicKeyFromRaw(signer).verify(signedBytes(body, teamTag), signature))) return
     const entry: CatalogEntry = JSON.parse(Buffer.from(body).toString())
-    const { repo, commit, refs, resolvedAt, order, root, files, lacks } = entry
+    const { repo, commit, refs, resolvedAt, order, root, files, lacks, isProvisional } = entry
     if (!isShallow(files)) return
     for (const { path } of files) checkPath(path)
     const areNames = [[repo], refs, lacks ?? []].every((names) => names.every((name) => typeof name === 'string'))
-    if (!areNames || !isHex(commit, 40) || !hasValidTimes(entry) || !files.every(isWellFormed)) return
-    return { repo, commit, refs, resolvedAt, order, root: parseRoot(root).toString(), files, lacks: lacks ?? undefined }
+    if (!areNames || !isHex(commit, 40) || !hasValidTimes(entry)) return
+    if (!files.every(isPrefix(repo) ? isWellFormedAtS3 : isWellFormed)) return
+    const opened = {
+      repo,
+      commit,
+      refs,
+      resolvedAt,
+      order,
+      root: parseRoot(root).toString(),
+      files,
+      lacks: lacks ?? undefined,
+    }
+    return isProvisional ? { ...opened, isProvisional: true } : opened
   } catch {
     return undefined
   }

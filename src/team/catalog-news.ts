@@ -6,7 +6,7 @@ import type { MessageStream } from '../session/message-stream.js'
 import { TeamMessage } from './wire.js'
 
 const MAX_TAGS = 4096
-const TAG_BYTES = 16
+export const TAG_BYTES = 16
 
 /** A hash that messages use in place of a root, because any member that learns a root can fetch that model. */
 export function rootTag(root: string): string {

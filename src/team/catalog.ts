@@ -1,5 +1,4 @@
 import { EventEmitter } from 'node:events'
-import { setTimeout as sleep } from 'node:timers/promises'
 import type { PrivateKey } from '@libp2p/interface'
 import { LRUCache } from 'lru-cache'
 import { CID } from 'multiformats/cid'
@@ -13,6 +12,7 @@ import { deriveKey } from '../session/secrets.js'
 import { contactToWire, encodeTicket, parseTicket } from '../session/ticket.js'
 import {
   CatalogClient,
+  copyOf,
   type FoundEntries,
   type HeldEntry,
   isAbout,
@@ -30,7 +30,12 @@ import {
   signEntry,
 } from './catalog-entry.js'
 import { rootTag, sendNews } from './catalog-news.js'
-import { ANSWER_MS, type Answer, CatalogRpc, type Question } from './catalog-rpc.js'
+import type { Answer, Question } from './catalog-rpc.js'
+import { FetchBoard } from './fetch-board.js'
+import { FetchLinks } from './fetch-links.js'
+import { type Notice, repoTag } from './fetch-notice.js'
+import { ProvisionalEntries } from './provisional-entries.js'
+import { RepoWatch } from './repo-watch.js'
 import { newestFirst } from './resolution.js'
 import type { Team } from './team.js'
 import type { SignedEntry } from './wire.js'
@@ -41,16 +46,9 @@ const MAX_REMEMBERED = 256
 const MAX_NEARBY_ASKED = 8
 /** How many of the members that have a root's entries are asked for them. */
 const MAX_ASKED_OF_ROOT = 3
-/** A session that was opened for one question is closed after this. */
-const ONE_QUESTION_MS = 2 * ANSWER_MS.onBehalf
 
 /** What the catalog needs of the local peer. */
 type CatalogPeer = Pick<MeshPeer, 'host' | 'finder' | 'named' | 'warnOnce'>
-
-/** A decoded entry's fields are views, which would keep the whole answer, or a pooled buffer, in memory. */
-function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
-  return { body: new Uint8Array(body), signer: new Uint8Array(signer), signature: new Uint8Array(signature) }
-}
 
 function keyOf(entry: CatalogEntry): string {
   const { repo, commit, resolvedAt, order, refs } = entry
@@ -69,13 +67,13 @@ function merge(parts: FoundEntries[]): HeldEntry[] {
 
 /**
  * This peer's catalog entries, and look-ups of the whole team's. Daemons ask each other over their `Team` sessions.
- * Any other member of the team is admitted here, to a short session for one question.
+ * Any other member of the team is admitted here, to a session for one question or for the notices of who fetches what.
  */
 export class TeamCatalog implements Admitter {
   readonly keys: Uint8Array[]
   /** `news` gives the tags of roots for which a member, or this peer, has listed entries. */
   readonly events = new EventEmitter<{ news: [rootTags: string[]] }>()
-  /** Rises whenever this peer lists or withdraws an entry, or a member announces one. */
+  /** Rises whenever this peer lists or withdraws a final entry, or a member announces one. */
   version = 0
   /** Set while a daemon has yet to read what it holds. */
   isLoading = false
@@ -86,6 +84,9 @@ export class TeamCatalog implements Admitter {
   /** The entries that recent look-ups found, by `keyOf`. */
   readonly #heard = new LRUCache<string, HeldEntry>({ max: MAX_REMEMBERED })
   readonly #client: CatalogClient
+  readonly #board: FetchBoard
+  readonly #links: FetchLinks
+  readonly #provisional: ProvisionalEntries
   #team: Team | undefined
 
   constructor(peer: CatalogPeer, teamKey: Uint8Array | undefined) {
@@ -95,6 +96,22 @@ export class TeamCatalog implements Admitter {
     this.keys = teamKey ? [deriveKey(this.#teamTag, 'proof', ABOUT)] : []
     const answer = (question: Question): Promise<Answer> => this.answer({ ...question, onBehalf: false })
     this.#client = new CatalogClient({ peer, admitter: this, teamTag: this.#teamTag, answer })
+    const board = new FetchBoard(peer.host)
+    const links = new FetchLinks({
+      host: peer.host,
+      board,
+      client: this.#client,
+      others: (isPreferred) => this.#others(isPreferred),
+      answer: (question) => this.answer(question),
+    })
+    this.#board = board
+    this.#links = links
+    this.#provisional = new ProvisionalEntries({
+      board,
+      links,
+      teamTag: this.#teamTag,
+      sign: (entry) => this.sign(entry),
+    })
   }
 
   get team(): Team | undefined {
@@ -104,15 +121,16 @@ export class TeamCatalog implements Admitter {
   set team(team: Team) {
     this.#team = team
     const ownTags = (): string[] => [...this.#own].map(({ entry }) => rootTag(entry.root))
-    team.events.on('joined', ({ stream }) => sendNews(stream, ownTags()))
+    team.events.on('joined', (session, rpc) => {
+      sendNews(session.stream, ownTags())
+      this.#links.addDaemon(session, rpc)
+    })
     team.events.on('news', (tags) => this.#onNews(tags))
   }
 
-  async join({ stream }: Session): Promise<undefined> {
-    new CatalogRpc(stream, (question) => this.answer(question))
-    const timer = setTimeout(() => stream.close('its question has had its time'), ONE_QUESTION_MS).unref()
-    stream.listen(() => clearTimeout(timer))
-    await stream.gone
+  async join(session: Session): Promise<undefined> {
+    this.#links.accept(session)
+    await session.stream.gone
   }
 
   sign(entry: CatalogEntry): Promise<SignedEntry> {
@@ -124,7 +142,7 @@ export class TeamCatalog implements Admitter {
    */
   async list(signed: SignedEntry): Promise<(() => void) | undefined> {
     const entry = await openEntry(signed, this.#teamTag)
-    if (entry === undefined) return undefined
+    if (entry === undefined || entry.isProvisional) return undefined
     const held = { entry, signed, holders: [this.#peer.host.contact] }
     this.#own.add(held)
     const tags = [rootTag(entry.root)]
@@ -140,18 +158,36 @@ export class TeamCatalog implements Admitter {
   /** Tells the team that this peer fetches `tree` under a provisional root, and reports each member that does so too. */
   async listFetch(tree: RepoTree, root: string, onFetcher: (contact: Contact) => void): Promise<{ withdraw(): void }> {
     if (this.#teamKey === undefined) return { withdraw: () => {} }
-    const { found } = await this.#gather({ repo: tree.repo, revision: tree.commit, onBehalf: true })
-    for (const { entry, holders } of found) if (entry.root === root) holders.forEach(onFetcher)
-    return { withdraw: () => {} }
+    const { commit, refs, resolvedAt, order } = tree
+    const { contact: holder } = this.#peer.host
+    const own = { repoTag: repoTag(tree.repo), rootTag: rootTag(root), commit, refs, resolvedAt, order, holder }
+    const report = (notice: Notice): void => {
+      const { id, addresses } = notice.holder
+      if (notice.rootTag === own.rootTag && id !== holder.id && addresses.length > 0) onFetcher(notice.holder)
+    }
+    const undo = [this.#provisional.offer(tree, root), this.#board.post(own)]
+    const known = this.#board.notices(own.repoTag)
+    this.#board.events.on('posted', report)
+    const watch = this.#links.watch(own.repoTag)
+    known.forEach(report)
+    await watch.ready
+    const withdraw = (): void => {
+      this.#board.events.off('posted', report)
+      for (const step of [...undo, watch.close]) step()
+    }
+    return { withdraw }
+  }
+
+  /** Follows a repo's entries of either kind, until the watch is closed. */
+  watch(repo: string): RepoWatch {
+    const lookUp = this.lookUp.bind(this)
+    return new RepoWatch(repo, { board: this.#board, links: this.#links, provisional: this.#provisional, lookUp })
   }
 
   /** The first entry that any member has, or comes to have, for the commit. A final one is preferred. */
-  async waitForEntry(repo: string, commit: string, signal: AbortSignal): Promise<CatalogEntry> {
-    for (;;) {
-      const [entry] = (await this.lookUp(repo, commit, signal)).entries
-      if (entry !== undefined) return entry
-      await sleep(500, undefined, { signal }).catch(() => throwIfAborted(signal))
-    }
+  waitForEntry(repo: string, commit: string, signal: AbortSignal): Promise<CatalogEntry> {
+    const watch = this.watch(repo)
+    return watch.first(commit, signal).finally(() => watch.close())
   }
 
   /** The entry as its maker signed it, if it is held here or was lately looked up. */
@@ -167,7 +203,11 @@ export class TeamCatalog implements Admitter {
     const holders = [...this.#heard.values()]
       .reverse()
       .flatMap(({ entry, holders }) => (entry.root === text ? holders : []))
-    const peers = holders.filter(({ id }) => id !== this.#peer.host.id).slice(-MAX_HOLDERS)
+    const tag = rootTag(text)
+    const fetchers = this.#board.notices().flatMap((notice) => (notice.rootTag === tag ? [notice.holder] : []))
+    const peers = [...sample(fetchers, MAX_HOLDERS + 1), ...holders]
+      .filter(({ id }) => id !== this.#peer.host.id)
+      .slice(-MAX_HOLDERS)
     return encodeTicket({ root, secret: deriveKey(this.#teamKey, 'team', root.bytes), peers })
   }
 
@@ -206,9 +246,7 @@ export class TeamCatalog implements Admitter {
 
   /** As many of the repo's entries as fit, with the revision's first. A question is forwarded at most once. */
   async answer(question: Question): Promise<Answer> {
-    const { found, isIncomplete } = question.onBehalf
-      ? await this.#gather({ ...question, onBehalf: false })
-      : this.#ownOf(question)
+    const { found, isIncomplete } = await this.#findFor(question)
     const rank = ({ entry }: HeldEntry): number => Number(answersTo(entry, question.revision))
     found.sort((a, b) => rank(b) - rank(a) || newestFirst(a.entry, b.entry))
     let bytes = 0
@@ -222,8 +260,17 @@ export class TeamCatalog implements Admitter {
     return { listings, incomplete: isIncomplete }
   }
 
+  async #findFor(question: Question): Promise<FoundEntries> {
+    const { repo, revision: commit, rootTag = '', onBehalf, provisional } = question
+    if (question.watch !== undefined) return { found: [], isIncomplete: false }
+    if (!provisional) return onBehalf ? this.#gather({ ...question, onBehalf: false }) : this.#ownOf(question)
+    const opened = await this.#provisional.get(repo, { commit, rootTag })
+    return { found: opened === undefined ? [] : [{ ...opened, holders: [] }], isIncomplete: false }
+  }
+
   #onNews(tags: string[]): void {
     this.version++
+    this.#board.tellOfChange()
     this.events.emit('news', tags)
   }
 
@@ -252,17 +299,24 @@ export class TeamCatalog implements Admitter {
     return { found: [...this.#own].filter(({ entry }) => isAbout(entry, question)), isIncomplete: this.isLoading }
   }
 
-  async #gather(question: Question, signal?: AbortSignal): Promise<FoundEntries> {
+  /** The named peers and some nearby ones, without those that this peer has a `Team` session with. */
+  #others(isPreferred: (contact: Contact) => boolean = () => false): Contact[] {
+    if (this.keys.length === 0) return []
     const { named, finder } = this.#peer
     const members = this.team?.members ?? []
     const isMember = ({ id, addresses }: Contact): boolean =>
       members.some(({ session }) => session.remoteId === id || addresses.some((at) => nameOf(at) === session.name))
-    const nearby = this.team ? [] : sample(finder.nearby.values(), MAX_NEARBY_ASKED)
-    const others = this.keys.length === 0 ? [] : [...named, ...nearby].filter((contact) => !isMember(contact))
+    const nearby = this.team ? [] : sample(finder.nearby.values(), finder.nearby.size)
+    nearby.sort((a, b) => Number(isPreferred(b)) - Number(isPreferred(a)))
+    return [...named, ...nearby.slice(0, MAX_NEARBY_ASKED)].filter((contact) => !isMember(contact))
+  }
+
+  async #gather(question: Question, signal?: AbortSignal): Promise<FoundEntries> {
+    const members = this.team?.members ?? []
     const parts = await Promise.all([
       this.#ownOf(question),
       ...members.map(({ session, state }) => this.#client.ask(session, state.rpc, { ...question, onBehalf: false })),
-      ...others.map((contact) => this.#client.dialAndAsk(contact, question, signal)),
+      ...this.#others().map((contact) => this.#client.dialAndAsk(contact, question, signal)),
     ])
     const isIncomplete = parts.some((part) => part.isIncomplete) || this.team?.hasAbsentees === true
     return { found: merge(parts), isIncomplete }

@@ -56,7 +56,7 @@ function checked({ loadBytesPerSecond, ...said }: Capabilities): PeerRecord['tea
 
 /** A daemon's sessions with the other daemons of its team. They carry each machine's capabilities, and the catalog. */
 export class Team extends Mesh<CatalogState, TeamPeer> {
-  readonly events = new EventEmitter<{ joined: [Session]; news: [rootTags: string[]] }>()
+  readonly events = new EventEmitter<{ joined: [Session, CatalogRpc]; news: [rootTags: string[]] }>()
   /** When each member that has gone was last here. */
   readonly #absent = new Map<string, number>()
   readonly #answer: (question: Question) => Promise<Answer>
@@ -107,8 +107,9 @@ export class Team extends Mesh<CatalogState, TeamPeer> {
     })
     this.#absent.delete(session.remoteId)
     if (this.#capabilities !== undefined) stream.send(TeamMessage, { capabilities: this.#capabilities })
-    this.events.emit('joined', session)
-    return { rpc: new CatalogRpc(stream, this.#answer), announced }
+    const rpc = new CatalogRpc(stream, this.#answer)
+    this.events.emit('joined', session, rpc)
+    return { rpc, announced }
   }
 
   protected ended({ remoteId }: Session): void {

@@ -1,0 +1,69 @@
+// Decides which listing an s3:// name means. A prefix can be overwritten and a listing is cheap, so S3 is always asked.
+import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
+import type { RepoFile } from '../../team/catalog-entry.js'
+import { type Resolution, resolutionAfter } from '../../team/resolution.js'
+import { briefly, isShutOut, type Resolved, type TeamAccess, TeamInquiry } from '../team-inquiry.js'
+import type { S3Listing, S3Options, S3Origin } from './origin.js'
+
+export interface PrefixOptions extends S3Options {
+  /** The name in its one spelling, `s3://bucket/prefix`. */
+  repo: string
+  /** Fail where S3 does not answer, and do not take the team's answer. */
+  refresh?: boolean
+  isWanted(path: string): boolean
+}
+
+type ResolvedPrefix = Resolved & { files: RepoFile[] }
+
+async function resolveWith(team: TeamInquiry, origin: S3Origin, options: PrefixOptions): Promise<ResolvedPrefix> {
+  const { repo, refresh, isWanted, signal, timeoutMs, onWarning } = options
+  const fromS3 = async ({ files, ...answer }: S3Listing): Promise<ResolvedPrefix> => ({
+    ...(await team.resolvedAs(resolutionAfter(team.earlier, answer), 's3')),
+    files,
+  })
+  const fromTeam = async (answer: Resolution, failure: unknown): Promise<ResolvedPrefix> => {
+    const { files, ...resolved } = await team.resolvedAs(answer, 'team')
+    if (files === undefined) throw failure
+    const listedAt = new Date(answer.resolvedAt).toISOString()
+    onWarning(`${messageOf(failure)}; taking ${repo} as a member of the team listed it at ${listedAt}`)
+    return { ...resolved, files }
+  }
+  // It is not yet known whether the team has an answer to fall back on, so the first try is brief.
+  const mayFallBack = team.hasTeam && !refresh
+  const listing = origin.list(isWanted, { signal, ...(mayFallBack ? briefly(timeoutMs) : { timeoutMs }) })
+  const tried = listing.catch((failure: unknown) => {
+    if (!mayFallBack || !isShutOut(failure)) throw failure
+    return { failure }
+  })
+  const [first] = await Promise.all([tried, team.look()])
+  throwIfAborted(signal)
+  if (!('failure' in first)) return fromS3(first)
+  const { failure } = first
+  if (team.answer !== undefined) return fromTeam(team.answer, failure)
+
+  const isRefused = failure instanceof TensorSwapError && failure.code === 'REFUSED'
+  const askAgain = (signal: AbortSignal): Promise<S3Listing> =>
+    isRefused ? Promise.reject(failure) : origin.list(isWanted, { signal, timeoutMs })
+  const second = await team.race(askAgain, { mayTeamHelp: isShutOut })
+  return 'fromOrigin' in second ? fromS3(second.fromOrigin) : fromTeam(second.fromTeam, second.failure ?? failure)
+}
+
+/** The team's newest answer is used only if S3 cannot be reached, or refuses this member. */
+export async function resolvePrefix(
+  peer: TeamAccess,
+  origin: S3Origin,
+  options: PrefixOptions,
+): Promise<ResolvedPrefix> {
+  const done = new AbortController()
+  const signal = AbortSignal.any([options.signal, done.signal])
+  const team = new TeamInquiry(peer, { ...options, signal, revision: 'main' })
+  try {
+    return await resolveWith(team, origin, { ...options, signal })
+  } catch (error) {
+    // Whichever of S3 and the team is still being asked is given up.
+    done.abort()
+    throw error
+  } finally {
+    team.close()
+  }
+}
