@@ -107,6 +107,12 @@ export class TeamInquiry {
     onWarning(`${repo} does not come from a team: ${why}`)
   }
 
+  /** Takes in the fetches that have begun since the look. */
+  async catchUp(): Promise<void> {
+    const fetching = (await this.#watch?.fetching(this.#options.revision, this.#options.signal)) ?? []
+    if (fetching.length > 0) this.#fetching = fetching
+  }
+
   /** When the team heard that the revision leads to this commit, if it has. */
   async timeOf(commit: string): Promise<Resolution | undefined> {
     const newest = newestAnswer(await this.#entriesOf(commit), this.#options.revision)

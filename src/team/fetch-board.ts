@@ -10,6 +10,8 @@ const MAX_NOTICES = 16_384
 const MAX_NOTICES_OF_LINK = 2048
 const MAX_WATCHED = 1024
 const NOTICES_PER_MESSAGE = 256
+/** A fleet finishes together, so its news is gathered for this long into one hint. */
+const CHANGE_DELAY_MS = 100
 /**
  * How many other members' notices of one fetch are passed over a link. Without this, 500 members that name one daemon
  * would cost it 250,000 messages. Those of a swarm tell each other of the rest.
@@ -80,6 +82,7 @@ export class FetchBoard {
   /** By repo tag, and then by `noticeKey`. */
   readonly #postings = new Map<string, Map<string, Posting>>()
   #count = 0
+  #changeTimer: NodeJS.Timeout | undefined
 
   constructor(host: Pick<Host, 'id' | 'tellOfLimit'>) {
     this.#host = host
@@ -145,8 +148,11 @@ export class FetchBoard {
   /** Members that are no daemons get no news of roots, so those that wait for something are told to ask again. */
   tellOfChange(): void {
     this.events.emit('changed')
-    for (const { kind, watched, session } of this.#links)
-      if (kind !== 'team' && watched.size > 0) session.stream.send(FetchMessage, { catalogChanged: true })
+    this.#changeTimer ??= setTimeout(() => {
+      this.#changeTimer = undefined
+      for (const { kind, watched, session } of this.#links)
+        if (kind !== 'team' && watched.size > 0) session.stream.send(FetchMessage, { catalogChanged: true })
+    }, CHANGE_DELAY_MS).unref()
   }
 
   #postingsOf(repoTag?: string): Posting[] {

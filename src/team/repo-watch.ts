@@ -120,12 +120,17 @@ export class RepoWatch {
 
   /** Any entry of the commit. One that is final now is preferred, but a silent member is not waited for. */
   async first(commit: string, signal: AbortSignal): Promise<CatalogEntry> {
-    const final = this.#options.lookUp(this.#repo, commit, signal).then(({ entries }) => entries.at(0))
-    void final.then(
-      (entry) => entry && this.#changed.raise(),
-      () => {},
-    )
-    return (await upTo(FIRST_LOOK_MS, signal, final)) ?? (await this.next(commit, signal))[0]
+    const done = new AbortController()
+    const either = AbortSignal.any([signal, done.signal])
+    const final = this.#options.lookUp(this.#repo, commit, either).then(({ entries }) => entries.at(0))
+    try {
+      const found = await upTo(FIRST_LOOK_MS, either, final)
+      if (found !== undefined) return found
+      const next = this.next(commit, either).then(([entry]) => entry)
+      return await Promise.race([next, final.then((entry) => entry ?? next)])
+    } finally {
+      done.abort()
+    }
   }
 
   close(): void {

@@ -126,6 +126,7 @@ it('names the add that is missing, and refuses bad requests', async () => {
     [get(`/${REPO}/resolve/v2/a`), 404, 'RevisionNotFound', /add hf:\/\/acme\/tiny@v2$/],
     [get(`/api/datasets/${REPO}`), 404, 'RepoNotFound', /only models/],
     [resolve('é%0D%0Ax-made:%201'), 404, 'EntryNotFound', /^%C3%A9%0D%0Ax-made: 1 does not exist/],
+    [get('/s3%3A%2F%2Fbucket/prefix/resolve/main/a'), 404, null, /serves only/],
     [get('/api/whoami-v2'), 404, null, /serves only/],
     [get(`/api/models/${REPO}/refs`), 404, null, /serves only/],
     [resolve('%ff'), 400, null, /percent-encoded/],

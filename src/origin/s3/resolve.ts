@@ -39,6 +39,7 @@ async function resolveWith(team: TeamInquiry, origin: S3Origin, options: PrefixO
   throwIfAborted(signal)
   if (!('failure' in first)) return fromS3(first)
   const { failure } = first
+  await team.catchUp()
   if (team.answer !== undefined) return fromTeam(team.answer, failure)
 
   const isRefused = failure instanceof TensorSwapError && failure.code === 'REFUSED'

@@ -13,6 +13,7 @@ import { LocalPeer } from '../../../dist/peer/peer.js'
 import { linkOf, requestAdmission } from '../../../dist/session/admission.js'
 import { deriveKey } from '../../../dist/session/secrets.js'
 import { contactToWire, parseChannelTicket, parseTicket } from '../../../dist/session/ticket.js'
+import { repoTag } from '../../../dist/team/fetch-notice.js'
 import { AnyMessage, listenToAll } from '../../support/messages.js'
 import { itemsOf, listOf, protowise } from '../mutate.js'
 import { CONTACT, MANIFEST, SECRET, WEIGHTS } from './samples.js'
@@ -67,7 +68,8 @@ async function session(peer, secret, about, seeds) {
   const tamed = (message) => {
     if (message.laneOffer) message.laneOffer.port = port
     const holders = message.catalogAnswer?.listings.flatMap(({ holders }) => holders) ?? []
-    for (const contact of [message.here ?? [], message.peers?.peers ?? [], holders].flat()) {
+    const fetchers = message.fetchNews?.notices.flatMap(({ holder }) => holder ?? []) ?? []
+    for (const contact of [message.here ?? [], message.peers?.peers ?? [], holders, fetchers].flat()) {
       // One that cannot be read is left as it is, since it leads nowhere.
       contact.addresses = contact.addresses.map((bytes) => {
         try {
@@ -150,11 +152,28 @@ export const SESSIONS = {
     const about = Buffer.from('members')
     const capabilities = { cores: 2, memoryBytes: 1, fastPaths: ['avx2'], gpus: [{ vendor: 'a', memoryBytes: 1 }] }
     const listings = [{ entry: { body: SECRET, signer: SECRET, signature: SECRET }, holders: [contact] }]
+    const commit = 'a'.repeat(40)
+    const notice = {
+      repoTag: repoTag('a/b'),
+      rootTag: 'b'.repeat(32),
+      commit,
+      refs: ['main'],
+      order: 1,
+      holder: contact,
+    }
     return session(peer, deriveKey(SECRET, 'team', about), about, [
       [...GREETING, { capabilities }],
       [
         { catalogQuestion: { id: 1, repo: 'a/b', revision: 'main', onBehalf: true } },
         { catalogAnswer: { id: 1, listings } },
+      ],
+      [
+        { fetchNews: { notices: [notice] } },
+        { catalogQuestion: { id: 2, watch: { repoTags: [notice.repoTag] } } },
+        { catalogQuestion: { id: 3, repo: 'a/b', revision: commit, rootTag: notice.rootTag, provisional: true } },
+        { catalogAnswer: { id: 1, listings } },
+        { fetchNews: { notices: [{ ...notice, ended: true }] } },
+        { catalogChanged: true },
       ],
     ])
   },

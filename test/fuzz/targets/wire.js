@@ -10,7 +10,7 @@ import { decodeRuns, encodeRuns } from '../../../dist/exchange/runs.js'
 import { FrameBuffer, FrameReader } from '../../../dist/lane/frames.js'
 import { MessageStream } from '../../../dist/session/message-stream.js'
 import { BATCH_BYTES } from '../../../dist/store/blocks/block-io.js'
-import { ofRevision, openEntry } from '../../../dist/team/catalog-entry.js'
+import { ofRevision, openEntry, versionOf } from '../../../dist/team/catalog-entry.js'
 import { AnyMessage, listenToAll } from '../../support/messages.js'
 import { bytewise, delimited, jsonwise, piecesOf, protowise } from '../mutate.js'
 import { isCount, isText, json, MANIFEST, SECRET } from './samples.js'
@@ -131,9 +131,12 @@ export const WIRE = {
     const key = await generateKeyPairFromSeed('Ed25519', SECRET)
     const prefix = Buffer.concat([Buffer.from('tensorswap/1 catalog entry'), SECRET])
     const files = [{ path: 'a/b', size: 1, gitOid: 'b'.repeat(40), lfsSha256: 'c'.repeat(64), held: true }]
+    const checksum = { algorithm: 'sha256', value: 'c'.repeat(64) }
+    const objects = [{ path: 'a', size: 1, etag: 'b-2', checksum, isWholeKey: true, held: false }]
     const root = String(MANIFEST.root)
+    const common = { repo: 'a/b', commit: 'a'.repeat(40), refs: ['main'], resolvedAt: 1, root, files }
     return {
-      seeds: [json({ repo: 'a/b', commit: 'a'.repeat(40), refs: ['main'], resolvedAt: 1, root, files })],
+      seeds: [json(common), json({ ...common, repo: 's3://a/B', files: objects, isProvisional: true })],
       mutate: jsonwise,
       cost: 4,
       async read(body) {
@@ -141,6 +144,9 @@ export const WIRE = {
         const entry = await openEntry({ body, signer: key.publicKey.raw, signature }, SECRET)
         if (entry === undefined) return false
         for (const { path, size } of entry.files) assert(isText(path) && isCount(size) && !checkPath(path))
+        // A Hub file's version becomes a name in the cache, and an object's goes into a header.
+        const version = entry.repo.startsWith('s3://') ? /^[ -~]+$/ : /^[0-9a-f]+$/
+        for (const file of entry.files) assert.match(versionOf(file), version)
         assert.deepEqual(ofRevision([entry], entry.commit), [entry])
         json(entry)
       },
