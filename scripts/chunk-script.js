@@ -20,7 +20,12 @@ function pairsIn(list) {
 
 /** A copy would miss a later assignment. esbuild finds those, once the variables are declared as constants. */
 async function checkNeverAssigned(text, names) {
-  const asConstants = text.replace(/^var ([\w$]+)( =|;)/gm, (line, name, rest) =>
+  // The variables of a module that is set up on first use are declared in one list.
+  const oneEach = text.replace(
+    /^var ([\w$]+(?:, [\w$]+)+);$/gm,
+    (_, list) => `var ${list.replaceAll(', ', ';\nvar ')};`,
+  )
+  const asConstants = oneEach.replace(/^var ([\w$]+)( =|;)/gm, (line, name, rest) =>
     names.includes(name) ? `const ${name} =${rest === ';' ? ' 0;' : ''}` : line,
   )
   const { warnings } = await transform(asConstants, { logLimit: 0 })

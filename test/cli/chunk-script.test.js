@@ -8,7 +8,10 @@ test("a chunk takes another's names, and gives its own as plain values", async (
   expect(Object.getOwnPropertyDescriptor(module.exports, 'total').value).toBe(3)
 })
 
-test.each(['var count = 0;', 'var count;'])('refuses a shared `%s` that is assigned later', async (declaration) => {
-  const text = `${declaration}\nfunction set(to) {\n  count = to;\n}\nexport {\n  count,\n  set\n};\n`
-  await expect(chunkScript(text)).rejects.toThrow('count = to')
-})
+test.each(['var count = 0;', 'var count;', 'var other, count;'])(
+  'refuses a shared `%s` that is assigned later',
+  async (declaration) => {
+    const text = `${declaration}\nfunction set(to) {\n  count = to;\n}\nexport {\n  count,\n  set\n};\n`
+    await expect(chunkScript(text)).rejects.toThrow('count = to')
+  },
+)
