@@ -36,10 +36,13 @@ export class BlockedError extends TransientError {
   override readonly retryable = false
 }
 
+/** The origin asks for a longer wait than a user would sit through. The caller may come back later. */
+class LongWaitError extends TransientError {}
+
 const inSeconds = (ms: number): string => `${Math.ceil(ms / 1000)} s`
 
 function checkBearable({ message }: TransientError, waitMs: number): void {
-  if (waitMs > MAX_RETRY_AFTER_MS) throw new TransientError(`${message}, and asks for a wait of ${inSeconds(waitMs)}`)
+  if (waitMs > MAX_RETRY_AFTER_MS) throw new LongWaitError(`${message}, and asks for a wait of ${inSeconds(waitMs)}`)
 }
 
 function pause(ms: number, signal: AbortSignal): Promise<void> {
@@ -96,7 +99,7 @@ export class Retries {
   async after(error: unknown): Promise<void> {
     const { signal, onWarning } = this.#options
     throwIfAborted(signal)
-    if (!(error instanceof TransientError && error.retryable)) throw error
+    if (!(error instanceof TransientError && error.retryable) || error instanceof LongWaitError) throw error
     const isLimit = error instanceof RateLimitError
     const waitMs = Math.max(error.afterMs, (isLimit ? FIRST_LIMITED_RETRY_MS : FIRST_RETRY_MS) * 2 ** this.#failures)
     const isNews = isLimit && this.#shared ? this.#shared.extend(error, waitMs) : true
