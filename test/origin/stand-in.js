@@ -22,10 +22,16 @@ export async function startHub(files, intercept = () => {}, options = {}) {
   return hub
 }
 
+/** A proxy that the tests are run behind could not reach a stand-in. */
+const NO_PROXIES = Object.fromEntries(
+  ['http_proxy', 'https_proxy', 'all_proxy'].flatMap((name) => [[name], [name.toUpperCase()]]),
+)
+
 /** The variables of a user with an empty cache and no token. */
 export function hubVariables(endpoint, more = {}) {
   const HF_HOME = scratch()
   const unset = {
+    ...(endpoint?.includes('//127.0.0.1') && NO_PROXIES),
     HF_TOKEN: undefined,
     HF_TOKEN_PATH: undefined,
     HUGGING_FACE_HUB_TOKEN: undefined,

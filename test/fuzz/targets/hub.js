@@ -10,6 +10,7 @@ import { readListing } from '../../../dist/origin/hub/cache/listing.js'
 import { RepoCache } from '../../../dist/origin/hub/cache/repo-cache.js'
 import { hubEnvironment } from '../../../dist/origin/hub/environment.js'
 import { pickFiles } from '../../../dist/origin/hub/pick.js'
+import { HubReader } from '../../../dist/origin/hub/reader.js'
 import { askRevision, filesAt } from '../../../dist/origin/hub/repo.js'
 import { Home } from '../../../dist/store/home/home.js'
 import { hasValidTimes, resolutionAfter } from '../../../dist/team/resolution.js'
@@ -146,6 +147,40 @@ export const HUB = {
           throw error
         })
         checkFiles(files)
+      },
+    }
+  },
+
+  /** The status line and headers of the answer to a range. A read that ends has yielded as many bytes as were asked for. */
+  async 'hub-range'(dir) {
+    let head
+    const part = CONTENTS.slice(4, 12)
+    const ranged = `206 OK\r\ncontent-range: bytes 4-11/${SIZE}`
+    const { call, close } = await standIn(dir, (_, count) => reply(part, count === 1 ? head : ranged))
+    const file = { path: 'model.safetensors', size: SIZE, gitOid: OID, lfsSha256: SHA256 }
+    return {
+      seeds: [
+        `${ranged}\r\ncontent-length: 8\r\nx-repo-commit: ${COMMIT}\r\netag: "${SHA256}"`,
+        `${ranged}\r\ncontent-encoding: identity`,
+        `302 Found\r\nlocation: /a?Expires=1&signature=secret\r\nx-linked-size: ${SIZE}\r\nx-linked-etag: "${SHA256}"`,
+        '302 Found\r\nlocation: /a?X-Amz-Date=20240219T105745Z&X-Amz-Expires=3600&signature=secret',
+      ],
+      mutate: textwise,
+      codes: [...CODES, 'SOURCE_CHANGED'],
+      cost: 4,
+      close,
+      async read(bytes) {
+        head = bytes.toString()
+        const access = call()
+        let count = 0
+        try {
+          for await (const chunk of new HubReader(access, COMMIT).read(file, 4, 12, access.signal))
+            count += chunk.length
+        } catch (error) {
+          assert(!error.message.includes(TOKEN) && !error.message.includes('signature='))
+          throw error
+        }
+        assert.equal(count, part.length)
       },
     }
   },
