@@ -1,9 +1,14 @@
+import { mkdirSync, writeFileSync } from 'node:fs'
+import { join } from 'node:path'
 import { afterEach, describe, expect, it, vi } from 'vitest'
 import { RepoCache } from '../../dist/origin/hub/cache/repo-cache.js'
 import { hubEnvironment } from '../../dist/origin/hub/environment.js'
 import { resolveRevision } from '../../dist/origin/hub/resolve.js'
-import { REPO, startHub, useHub } from '../origin/stand-in.js'
+import { openS3 } from '../../dist/origin/s3/origin.js'
+import { resolvePrefix } from '../../dist/origin/s3/resolve.js'
+import { REPO, serve, startHub, useHub } from '../origin/stand-in.js'
 import { IS_LONG } from '../support/long.js'
+import { WITHOUT_AWS } from '../support/s3.js'
 import { fetchAt, listFinal, never, OTHER_ROOT, ROOT, startCatalogs, TREE } from './fetchers.js'
 
 afterEach(() => vi.unstubAllEnvs())
@@ -17,14 +22,14 @@ async function startPair() {
 describe('a name on the Hub', () => {
   async function startResolving(variables) {
     const hub = await startHub({ 'config.json': '{}' })
-    useHub(hub, variables)
+    const folder = useHub(hub, variables)
     const pair = await startPair()
     const resolve = (options, member = pair.member) => {
       const environment = hubEnvironment()
       const access = { repo: REPO, revision: 'main', environment, signal: never, timeoutMs: 600_000, onWarning() {} }
       return resolveRevision(member, access, new RepoCache(access, member.settings.home), options)
     }
-    return { hub, resolve, ...pair }
+    return { hub, folder, resolve, ...pair }
   }
   const fromFetcher = { source: 'team', resolution: { commit: TREE.commit }, entries: [], files: TREE.files }
 
@@ -75,6 +80,21 @@ describe('a name on the Hub', () => {
     expect(hub.requests).toEqual([])
   })
 
+  it('is waited for where the cache has some file of an older commit, but no listing', async () => {
+    const { hub, folder, resolve, daemon } = await startResolving()
+    const old = 'e'.repeat(40)
+    for (const dir of ['refs', `snapshots/${old}`]) mkdirSync(join(folder, dir), { recursive: true })
+    writeFileSync(join(folder, 'refs', 'main'), old)
+    writeFileSync(join(folder, 'snapshots', old, 'config.json'), '{}')
+    // The fetch begins only after the last try has failed.
+    let tries = 0
+    hub.intercept = (request) => {
+      if (++tries === 2) setTimeout(() => fetchAt(daemon), 200)
+      return request.socket.destroy()
+    }
+    expect(await resolve()).toMatchObject(fromFetcher)
+  })
+
   it('is not waited for where the Hub has no such repo, or there is nobody to ask', async () => {
     const { hub, resolve, daemon, start } = await startResolving()
     const alone = await start([])
@@ -91,5 +111,69 @@ describe('a name on the Hub', () => {
     const { hub, resolve } = await startResolving()
     hub.intercept = (request) => request.socket.destroy()
     await expect(resolve()).rejects.toMatchObject({ code: 'UNREACHABLE' })
+  })
+})
+
+describe('a prefix at S3', () => {
+  const repo = 's3://bucket/Model'
+  const OLD = { ...TREE, repo, files: [{ path: 'config.json', size: 2, etag: 'old' }] }
+  const DATE = 'Thu, 01 Jan 2015 00:00:00 GMT'
+  const OBJECT = '<Contents><Key>Model/config.json</Key><Size>2</Size><ETag>"new"</ETag></Contents>'
+  const listing = (objects) => (_, response) =>
+    response
+      .writeHead(200, { date: DATE })
+      .end(`<ListBucketResult><Name>bucket</Name><IsTruncated>false</IsTruncated>${objects}</ListBucketResult>`)
+  const refusal = (status, code) => (_, response) =>
+    response.writeHead(status).end(`<Error><Code>${code}</Code></Error>`)
+  const FAILURES = [
+    ['cuts the connection', (request) => request.socket.destroy(), 'UNREACHABLE'],
+    ['is silent', () => {}, 'UNREACHABLE'],
+    ['refuses this member', refusal(403, 'AccessDenied'), 'REFUSED'],
+  ]
+
+  async function startResolving(handle, timeoutMs = 20_000) {
+    const keys = { AWS_ACCESS_KEY_ID: 'made-up', AWS_SECRET_ACCESS_KEY: 'made-up', AWS_REGION: 'us-east-1' }
+    for (const [name, value] of Object.entries({ ...WITHOUT_AWS, ...keys, AWS_ENDPOINT_URL: await serve(handle) }))
+      vi.stubEnv(name, value)
+    const [pair, warnings] = [await startPair(), []]
+    const options = { repo, isWanted: () => false, signal: never, timeoutMs, onWarning: (text) => warnings.push(text) }
+    const resolve = async (more) => resolvePrefix(pair.member, await openS3(repo, options), { ...options, ...more })
+    return { resolve, warnings, ...pair }
+  }
+
+  it("is what S3 says now, ordered by the server's clock and after the team's answer", async () => {
+    const { resolve, warnings, daemon } = await startResolving(listing(OBJECT))
+    const alone = await resolve()
+    const answeredAt = Date.parse(DATE)
+    expect(alone).toMatchObject({ source: 's3', resolution: { resolvedAt: answeredAt, order: answeredAt } })
+    await listFinal(daemon, OLD)
+    await fetchAt(daemon, { ...OLD, ...alone.resolution, files: alone.files })
+    const { resolution, ...resolved } = await resolve()
+    expect(resolved).toMatchObject({ source: 's3', entries: [], fetching: [{ root: ROOT }], files: [{ etag: 'new' }] })
+    expect([resolution.commit, resolution.order, warnings]).toEqual([alone.resolution.commit, OLD.order + 1, []])
+  })
+
+  it.each(FAILURES)("is the team's, with a warning, where S3 %s", async (_, handle, code) => {
+    const { resolve, warnings, daemon } = await startResolving(handle, 300)
+    await listFinal(daemon, OLD)
+    expect(await resolve()).toMatchObject({ source: 'team', entries: [{ root: OTHER_ROOT }], files: OLD.files })
+    expect(warnings).toEqual([
+      expect.stringMatching(/; taking s3:\/\/bucket\/Model as a member of the team listed it at/),
+    ])
+    // Only a refusal is not tried again, which takes seconds.
+    if (code === 'REFUSED' || IS_LONG) await expect(resolve({ refresh: true })).rejects.toMatchObject({ code })
+  })
+
+  it.each(FAILURES)('comes from a member that begins later, where S3 %s', async (_, handle) => {
+    const { resolve, daemon } = await startResolving(handle, 300)
+    const resolving = resolve()
+    setTimeout(() => fetchAt(daemon, OLD), 500)
+    expect(await resolving).toMatchObject({ source: 'team', fetching: [{ root: ROOT }], files: OLD.files })
+  })
+
+  it('is not taken from the team once S3 says that it has gone', async () => {
+    const { resolve, daemon } = await startResolving(refusal(404, 'NoSuchBucket'))
+    await listFinal(daemon, OLD)
+    await expect(resolve()).rejects.toMatchObject({ code: 'NOT_FOUND' })
   })
 })

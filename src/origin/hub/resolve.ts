@@ -24,24 +24,30 @@ async function cachedResolution(team: TeamInquiry, cache: RepoCache): Promise<Re
   return ref.order === undefined ? ((await team.timeOf(ref.commit)) ?? ref) : ref
 }
 
+/** Without a listing, the cache can serve only a caller who names each file. */
+async function hasListing(cache: RepoCache, commit: string): Promise<boolean> {
+  return ((await cache.listing('own', commit)) ?? (await cache.listing('python', commit))) !== undefined
+}
+
 async function resolveWith(
   team: TeamInquiry,
   access: RepoAccess,
-  cached: Resolution | undefined,
+  cache: RepoCache,
   refresh: boolean,
 ): Promise<Resolved> {
   const { repo, revision, environment } = access
+  const cached = await cachedResolution(team, cache)
   const teamAnswer = team.answer
   const known = [teamAnswer, cached].filter((each) => each !== undefined).sort(newestFirst)
   const earlier = [...known, ...team.earlier]
   const fromHub = ({ fromMirror, ...answer }: HubAnswer): Promise<Resolved> =>
     team.resolvedAs(fromMirror ?? resolutionAfter(earlier, answer), fromMirror === undefined ? 'hub' : 'mirror')
+  const mayTeamHelp = (error: unknown): boolean => environment.isOffline || isShutOut(error)
   if (refresh) return fromHub(await askRevision(access))
   if (known.length === 0) {
-    const mayTeamHelp = (error: unknown): boolean => environment.isOffline || isShutOut(error)
     const first = await team.race((signal) => askRevision({ ...access, signal }), { mayTeamHelp })
     // What the team has come to list may be an old answer, so it is weighed like any other.
-    return 'fromOrigin' in first ? fromHub(first.fromOrigin) : resolveWith(team, access, cached, refresh)
+    return 'fromOrigin' in first ? fromHub(first.fromOrigin) : resolveWith(team, access, cache, refresh)
   }
 
   const [newest] = known
@@ -52,7 +58,8 @@ async function resolveWith(
 
   const doubt = rival === undefined ? '' : `; for the cache's, which may be newer, name hf://${repo}@${rival}`
   const instead = `taking commit ${newest.commit}, which the ${source} has${doubt}`
-  if (environment.isOffline) {
+  const isWorthWaiting = team.hasTeam && teamAnswer === undefined && !(await hasListing(cache, newest.commit))
+  if (environment.isOffline && !isWorthWaiting) {
     if (rival !== undefined) access.onWarning(`HF_HUB_OFFLINE is set; ${instead}`)
     return team.resolvedAs(newest, source)
   }
@@ -60,17 +67,18 @@ async function resolveWith(
   const patience = teamAnswer === undefined ? { tries: 2 } : briefly(access.timeoutMs)
   const second = await team
     .race((signal) => askRevision({ ...access, ...patience, signal }), {
-      mayTeamHelp: () => false,
+      mayTeamHelp: (error) => isWorthWaiting && mayTeamHelp(error),
       isWanted: (answer) => isRecent(answer, revision) && newestFirst(answer, newest) < 0,
     })
     .catch((error): undefined => {
       throwIfAborted(access.signal)
+      if (environment.isOffline) return
       // Where the team has an answer, even a refusal is only a warning, since a member may have no access of its own.
       if (teamAnswer === undefined && !(error instanceof TransientError)) throw error
       access.onWarning(`${messageOf(error)}; ${instead}`)
     })
   if (second === undefined) return team.resolvedAs(newest, source)
-  if ('fromTeam' in second) return resolveWith(team, access, cached, refresh)
+  if ('fromTeam' in second) return resolveWith(team, access, cache, refresh)
   const { fromMirror } = second.fromOrigin
   const isOutdated = fromMirror !== undefined && newestFirst(newest, fromMirror) < 0
   return isOutdated ? team.resolvedAs(newest, source) : fromHub(second.fromOrigin)
@@ -90,7 +98,7 @@ export async function resolveRevision(
   const team = new TeamInquiry(peer, access)
   try {
     await team.look()
-    return await resolveWith(team, access, await cachedResolution(team, cache), refresh)
+    return await resolveWith(team, access, cache, refresh)
   } finally {
     team.close()
   }
