@@ -122,6 +122,15 @@ describe('ranges', () => {
     await expect(read(path)).rejects.toMatchObject({ code: 'SOURCE_CHANGED' })
   })
 
+  it('lets many reads share a signal without a warning from Node', async () => {
+    const { readsRight } = await setUp()
+    const [{ signal }, onWarning] = [new AbortController(), vi.fn()]
+    process.once('warning', onWarning)
+    await Promise.all(startsOf(16).map((start) => readsRight(LFS, start, start + 9, signal)))
+    process.off('warning', onWarning)
+    expect(onWarning).not.toHaveBeenCalled()
+  })
+
   it('keeps to its commit when the branch moves', async () => {
     const { hub, readsRight } = await setUp()
     hub.addCommit({ [LFS]: 'newer' })

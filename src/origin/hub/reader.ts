@@ -53,7 +53,8 @@ export class HubReader implements OriginReader {
   }
 
   async *read(file: RepoFile, start: number, end: number, signal: AbortSignal): AsyncGenerator<Uint8Array, void> {
-    const access = { ...this.#access, signal }
+    // Reads may share a signal, and Node warns of a leak once one has more than ten listeners.
+    const access = { ...this.#access, signal: AbortSignal.any([signal]) }
     const retries = new Retries(access, this.#wait)
     const read: Read = { access, file, next: start, end, retries, stalls: 0, renewals: 0, needsNewConnection: false }
     while (read.next < end) {
