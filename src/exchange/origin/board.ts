@@ -63,6 +63,11 @@ export class Board {
     return this.#recent.bytes * Math.exp(Math.min(0, this.#recent.at - now) / RECENT_MS)
   }
 
+  /** The rate at which they have read them. */
+  recentBytesPerMs(now: number): number {
+    return this.recentBytes(now) / RECENT_MS
+  }
+
   isReadElsewhere(block: number): boolean {
     return this.#states[block] === READ_ELSEWHERE
   }

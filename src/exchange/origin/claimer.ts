@@ -10,8 +10,6 @@ import type { OwnRuns, Run } from './own-runs.js'
 import type { Pace } from './pace.js'
 import type { Patience } from './patience.js'
 
-/** How many tiny runs a member holds. Among few that is more than it reads at once, which hides the settle time. */
-const TINY_RUNS = { few: 48, crowd: 4 }
 /** The next run is claimed this long, plus the settle time, before a read is expected to end. */
 const LEAD_MS = 150
 /** A crowd may always have this many blocks' worth under claim, and no run takes more than one such share. */
@@ -20,7 +18,11 @@ const CROWD_RUNS = 32
 const CROWD_TRIES = 16
 const MAX_REST_MS = 10_000
 /** Another member's claim is overdue after this margin, plus so many times what this member would take to read it. */
-const OVERDUE = { marginMs: 4000, factor: 4 }
+const OVERDUE = { marginMs: 3000, factor: 4 }
+/** A member that takes this long over a block, and is this much slower than the average, would only hold the others up. */
+const LAGGARD = { blockMs: 2000, factor: 8 }
+/** A member that may have unseen company makes its first claims anywhere within so many bytes of the front. */
+const BLIND_BYTES = 128 * BLOCK_BYTES
 
 export interface ClaimerParts<Tag> {
   owner: number
@@ -59,12 +61,9 @@ export class Claimer<Tag> {
   /** Claims as many runs as there is room for. Returns how many demands and blocks it has looked at. */
   claim(now: number): number {
     const { company, runs, patience } = this.#parts
-    if (now < this.#restsUntil) return 0
+    if (now < this.#restsUntil || this.#isLaggard(now)) return 0
     const settleMs = patience.isSelfReliant ? 0 : company.settleMs
-    const room = {
-      large: this.connections - runs.busyCount(settleMs > 0 && runs.isKeeping ? settleMs + LEAD_MS : 0, now),
-      tiny: TINY_RUNS[company.isCrowd ? 'crowd' : 'few'] - runs.all.filter(({ isTiny }) => isTiny).length,
-    }
+    const room = runs.room(this.connections, settleMs > 0 && runs.isKeeping ? settleMs + LEAD_MS : 0, now)
     const { spans, steps } = this.#candidates(now)
     for (const span of this.#spread(spans)) {
       if (room[runs.isTiny(span) ? 'tiny' : 'large']-- <= 0) continue
@@ -79,6 +78,19 @@ export class Claimer<Tag> {
     const { all } = this.#parts.runs
     const claims = all.length > 0 ? this.#respected(now) : []
     return all.filter((run) => run.next < run.read.end && this.#reviewRun(run, claims, now)).length > 0
+  }
+
+  /** With ordered blocks, the first matter too much to be left for later. */
+  get #startsBlind(): boolean {
+    const { company, needs, runs } = this.#parts
+    return this.#isContended && company.isBlind && runs.isKeeping && !needs.isAnyOrdered
+  }
+
+  #isLaggard(now: number): boolean {
+    const { board, company, pace } = this.#parts
+    const averageBytesPerMs = board.recentBytesPerMs(now) / company.claimers
+    const limit = Math.min(BLOCK_BYTES / LAGGARD.blockMs, averageBytesPerMs / LAGGARD.factor)
+    return pace.bytesPerMs > 0 && pace.bytesPerMs < limit && this.#respected(now).length > 0
   }
 
   /** The other members' claims that this one keeps clear of. */
@@ -120,7 +132,7 @@ export class Claimer<Tag> {
       return { spans: needs.cut(free, pace.shrunk(fullBytes, freeBytes + claimedBytes, CROWD_RUNS)), steps }
     }
     const reads = connections * company.claimers
-    const horizonBytes = pace.horizonBytes(fullBytes, reads)
+    const horizonBytes = Math.max(pace.horizonBytes(fullBytes, reads), this.#startsBlind ? BLIND_BYTES : 0)
     const { free, freeBytes, claimedBytes, steps } = needs.survey(
       isNeeded,
       isClaimed,
@@ -132,6 +144,7 @@ export class Claimer<Tag> {
   /** Puts the runs in the order in which this member tries them, so that members that claim at once seldom collide. */
   #spread(spans: Span[]): Span[] {
     const { company, flood, owner, random, runs } = this.#parts
+    if (this.#startsBlind) return [...spans.splice(Math.floor(random() * spans.length)), ...spans]
     if (company.claimers === 1 || !runs.isKeeping) return spans
     if (company.isCrowd) return sample(spans, spans.length, random)
     if (!this.#isContended) return spans

@@ -43,6 +43,11 @@ export class Company {
     return this.#beganAt !== undefined
   }
 
+  /** Whether others may be starting at this moment, of whom no news has come. */
+  get isBlind(): boolean {
+    return this.#hasTeam && this.#met.size === 0
+  }
+
   /** When the wait at the start ends, if nobody turns up. */
   get newsAt(): number {
     return this.#createdAt + NEWS_MS

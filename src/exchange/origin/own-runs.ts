@@ -1,5 +1,6 @@
 import type { Board } from './board.js'
 import type { Claim, ClaimName, Span } from './claim.js'
+import type { Company } from './company.js'
 import type { Flood } from './flood.js'
 import type { Layout } from './layout.js'
 import type { Pace } from './pace.js'
@@ -8,8 +9,12 @@ import type { Pace } from './pace.js'
 const TINY_BYTES = 256 * 1024
 /** ...and this many are read at once. */
 const TINY_READS = 16
-/** The news that a run is done waits this long for a new claim to travel with. */
-const DONE_WAIT_MS = 300
+/** Up to so many more wait their turn, which hides the settle time. */
+const TINY_AHEAD = 32
+/** A read starts while the one before it is ending, so that no connection idles. This share of them may overlap at once. */
+const OVERLAP_SHARE = 0.5
+/** The news that a run is done waits for a new claim to travel with. A crowd paces itself by that news. */
+const DONE_WAIT_MS = { few: 1500, crowd: 300 }
 /** A read that has been silent for this long is not about to end, however little of it is left. */
 const SILENT_MS = 1000
 
@@ -44,15 +49,17 @@ export class OwnRuns {
   readonly #owner: number
   readonly #layout: Layout
   readonly #board: Board
+  readonly #company: Company
   readonly #flood: Flood
   readonly #pace: Pace
   readonly #actions: ReadAction[] = []
   #readCount = 0
 
-  constructor(owner: number, parts: { layout: Layout; board: Board; flood: Flood; pace: Pace }) {
+  constructor(owner: number, parts: { layout: Layout; board: Board; company: Company; flood: Flood; pace: Pace }) {
     this.#owner = owner
     this.#layout = parts.layout
     this.#board = parts.board
+    this.#company = parts.company
     this.#flood = parts.flood
     this.#pace = parts.pace
   }
@@ -60,6 +67,11 @@ export class OwnRuns {
   /** Oldest first. */
   get all(): Run[] {
     return [...this.#runs.values()]
+  }
+
+  /** Whether a tiny run is waiting for its turn. */
+  get hasTinyAhead(): boolean {
+    return this.all.some(({ isTiny, isStarted }) => isTiny && !isStarted)
   }
 
   takeActions(): ReadAction[] {
@@ -70,12 +82,16 @@ export class OwnRuns {
     return this.#layout.bytesOf(span) < TINY_BYTES
   }
 
-  /** How many connections are spoken for, leaving out the reads that will end within `leadMs`. */
-  busyCount(leadMs: number, now: number): number {
-    const leadBytes = leadMs * this.#pace.readBytesPerMs
-    const isEnding = ({ isStarted, read, heardBytes, heardAt }: Run): boolean =>
-      isStarted && now - heardAt < SILENT_MS && leadBytes > Math.max(0, this.#layout.bytesOf(read) - heardBytes)
-    return this.all.filter((run) => !run.isTiny && !isEnding(run)).length
+  /** How many more runs of each kind to claim, if they are to start in `leadMs`. */
+  room(connections: number, leadMs: number, now: number): { large: number; tiny: number } {
+    const { all } = this
+    const tinyCount = all.filter(({ isTiny }) => isTiny).length
+    // Behind a stalled read, runs would expire and be claimed again for ever, and so keep the others from them.
+    const isStalled = all.some(({ isStarted, heardAt }) => isStarted && now - heardAt >= SILENT_MS)
+    return {
+      large: connections + this.#endingCount(leadMs, now) - (all.length - tinyCount),
+      tiny: TINY_READS + (isStalled || this.#company.isCrowd ? 0 : TINY_AHEAD) - tinyCount,
+    }
   }
 
   /** The claims that a new neighbour must be told of. */
@@ -105,7 +121,8 @@ export class OwnRuns {
 
   /** The runs that have settled, as far as there are connections for them. */
   startable(connections: number, now: number): Run[] {
-    const room = { tiny: TINY_READS, large: connections }
+    const overlap = Math.min(this.#endingCount(0, now), Math.ceil(connections * OVERLAP_SHARE))
+    const room = { tiny: TINY_READS, large: connections + overlap }
     const takesRoom = ({ isTiny }: Run): boolean => room[isTiny ? 'tiny' : 'large']-- > 0
     for (const run of this.#runs.values()) if (run.isStarted) takesRoom(run)
     return this.all.filter((run) => !run.isStarted && run.settlesAt <= now && takesRoom(run))
@@ -123,6 +140,7 @@ export class OwnRuns {
     const run = this.#runs.get(read)
     if (run === undefined || bytes === 0) return
     this.#pace.measure(bytes, this.#readCount, now)
+    if (run.heardBytes === 0) this.#pace.answered(now - run.heardAt)
     run.heardBytes += bytes
     run.heardAt = now
     this.#renew(run, now)
@@ -157,6 +175,14 @@ export class OwnRuns {
     this.#close(run, isNews || run.next > run.read.first, now)
   }
 
+  /** How many reads will have ended by the time that a request made in `leadMs` is answered. */
+  #endingCount(leadMs: number, now: number): number {
+    const leadBytes = (leadMs + this.#pace.latencyMs) * this.#pace.readBytesPerMs
+    const isEnding = ({ isTiny, read, heardBytes, heardAt }: Run): boolean =>
+      !isTiny && heardBytes > 0 && now - heardAt < SILENT_MS && this.#layout.bytesOf(read) - heardBytes < leadBytes
+    return this.all.filter(isEnding).length
+  }
+
   #close(run: Run, isNews: boolean, now: number): void {
     this.#runs.delete(run.read)
     if (run.isStarted) this.#pace.measure(0, this.#readCount--, now)
@@ -164,7 +190,8 @@ export class OwnRuns {
     run.version++
     const count = this.isKeeping ? run.next - run.read.first : 0
     const claim = { ...this.#claimOf(run, now), count, msLeft: 0, isDone: count > 0 }
-    this.#flood.announce(claim, run.next === run.read.end ? DONE_WAIT_MS : 0, now)
+    const waitMs = DONE_WAIT_MS[this.#company.isCrowd ? 'crowd' : 'few']
+    this.#flood.announce(claim, run.next === run.read.end ? waitMs : 0, now)
   }
 
   #renew(run: Run, now: number): void {

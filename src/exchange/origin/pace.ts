@@ -23,9 +23,14 @@ const MIN_LIFETIME_MS = 4000
 const LIFETIME_BLOCKS = 2
 /** The rate forgets with this time constant, counted in time spent reading. */
 const RATE_MEMORY_MS = 1500
+/** A longer wait for a first byte is a retry or a queue, and says nothing of the next request. */
+const MAX_LATENCY_MS = 300
+const LATENCY_WEIGHT = 0.25
 
 /** Measures this member's rate from the origin, and derives from it how much to read at once. */
 export class Pace {
+  /** How long a request usually waits for its first byte. */
+  latencyMs = 0
   #totalBytes = 0
   #bytes = 0
   #ms = 0
@@ -36,6 +41,11 @@ export class Pace {
   /** The rate of one read. It is zero until a block's worth has come. */
   get readBytesPerMs(): number {
     return this.#totalBytes < BLOCK_BYTES ? 0 : this.#bytes / Math.max(this.#readMs, 1)
+  }
+
+  /** The rate of all reads together. It too is zero at first. */
+  get bytesPerMs(): number {
+    return this.#totalBytes < BLOCK_BYTES ? 0 : this.#bytes / Math.max(this.#ms, 1)
   }
 
   get lifetimeMs(): number {
@@ -54,8 +64,12 @@ export class Pace {
     this.#measuredAt = now
   }
 
+  answered(waitedMs: number): void {
+    this.latencyMs += LATENCY_WEIGHT * (Math.min(waitedMs, MAX_LATENCY_MS) - this.latencyMs)
+  }
+
   connections(claimers: number): number {
-    const bytesPerMs = this.#totalBytes < BLOCK_BYTES ? 0 : this.#bytes / Math.max(this.#ms, 1)
+    const { bytesPerMs } = this
     if (bytesPerMs >= FAST.bytesPerMs) return FAST.connections
     const share = claimers > 2 * CONNECTIONS ? 1 : Math.max(MIN_CONNECTIONS, Math.ceil(CONNECTIONS / claimers))
     return Math.min(Math.max(share, Math.ceil(bytesPerMs / BYTES_PER_MS_PER_CONNECTION)), CONNECTIONS)

@@ -61,12 +61,12 @@ export class OriginPlanner<Tag> {
   constructor({ localId, lengths, fileStarts, scheduler, random, hasTeam }: OriginPlannerOptions<Tag>, now: number) {
     const owner = tagOf(localId)
     const layout = new Layout(lengths, fileStarts)
-    const shared = { layout, board: new Board(layout), flood: new Flood(), pace: new Pace() }
+    const company = new Company(hasTeam, now)
+    const shared = { layout, company, board: new Board(layout), flood: new Flood(), pace: new Pace() }
     this.#parts = {
       ...shared,
       owner,
       random,
-      company: new Company(hasTeam, now),
       needs: new Needs(scheduler, layout, shared.board),
       patience: new Patience(random, now),
       runs: new OwnRuns(owner, shared),
@@ -161,8 +161,9 @@ export class OriginPlanner<Tag> {
 
   /** The read has finished, failed or been aborted. Blocks that it did not deliver are claimed again. */
   ended(read: Read, now: number): void {
-    if (this.#parts.runs.ended(read, now)) this.#claimer.restUntil(now + FAILURE_REST_MS)
-    this.#mustClaim = true
+    const { runs } = this.#parts
+    if (runs.ended(read, now)) this.#claimer.restUntil(now + FAILURE_REST_MS)
+    this.#mustClaim ||= !runs.isTiny(read) || !runs.hasTinyAhead
   }
 
   /** These blocks were found wrong. While they are wanted, this member reads them itself, whoever has or claims them. */
