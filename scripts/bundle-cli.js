@@ -29,6 +29,7 @@ const { metafile, outputFiles } = await build({
   outdir,
   bundle: true,
   splitting: true,
+  external: ['@aws-sdk/*', '@smithy/*'],
   format: 'esm',
   platform: 'node',
   metafile: true,

@@ -60,7 +60,12 @@ export class Manifest implements ModelFiles {
   #headers: Map<string, Header> | undefined
   #indexes: Map<string, WeightMap> | undefined
 
-  constructor(held: ManifestBytes, files: ManifestFile[], table: BlockTable, kept: KeptBlocks) {
+  constructor(
+    held: ManifestBytes,
+    files: ManifestFile[],
+    table: Pick<BlockTable, 'count' | 'digests' | 'lengths' | 'wrapped'>,
+    kept: KeptBlocks,
+  ) {
     this.root = cidOf(held.nodes[0].address)
     this.files = files
     this.totalBytes = files.reduce((sum, file) => sum + file.size, 0)

@@ -33,8 +33,13 @@ export class Lifetime {
     }
   }
 
+  /** Fails the running calls, and all later ones, with this error. */
+  abort(error: TensorSwapError): void {
+    this.#ended.abort(error)
+  }
+
   async end(message: string): Promise<void> {
-    this.#ended.abort(new TensorSwapError('CLOSED', message))
+    this.abort(new TensorSwapError('CLOSED', message))
     await Promise.allSettled(this.#running)
   }
 }

@@ -2,7 +2,7 @@ import { join, resolve } from 'node:path'
 import { badArgument, checkDuration, checkKeys, checkStrings } from '../arguments.js'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
-import { throwIfAborted } from '../errors.js'
+import { type TensorSwapError, throwIfAborted } from '../errors.js'
 import type { MemoryBudget, Watermarks } from '../exchange/read-ahead.js'
 import type { Contact } from '../host/address.js'
 import { INSPECT } from '../printable.js'
@@ -13,6 +13,7 @@ import type { Window } from '../store/blocks/window.js'
 import { readIfSame } from '../store/fetched/local-copy.js'
 import { planPick } from '../store/fetched/pick.js'
 import { type PlannedFile, planWhole } from '../store/fetched/planned-file.js'
+import { NOTHING_ARRIVED } from '../swarm/arrived.js'
 import type { Content } from '../swarm/content.js'
 import type { Swarm } from '../swarm/swarm.js'
 import type * as api from './api.js'
@@ -53,8 +54,10 @@ export interface SwarmLease {
 
 /** A model that a caller has opened. */
 export class OpenModel implements api.Model {
-  readonly root: string
   readonly swarm: Swarm
+  /** What came over the network before the model was opened. Its next save reports that too. */
+  arrived = NOTHING_ARRIVED
+  readonly #root: string
   readonly #content: Content
   readonly #listing: Listing
   readonly #lease: SwarmLease
@@ -67,7 +70,7 @@ export class OpenModel implements api.Model {
   #closing: Promise<void> | undefined
 
   constructor(swarm: Swarm, content: Content, listing: Listing, lease: SwarmLease, resources: ModelResources) {
-    this.root = swarm.root.toString()
+    this.#root = swarm.root.toString()
     this.swarm = swarm
     this.#content = content
     this.#listing = listing
@@ -79,6 +82,10 @@ export class OpenModel implements api.Model {
   /** Logging a model must not print its swarm, which holds the secret. */
   [INSPECT](): object {
     return { root: this.root }
+  }
+
+  get root(): string {
+    return this.#root
   }
 
   /** `root`, but undefined where that would throw. */
@@ -239,21 +246,13 @@ export class OpenModel implements api.Model {
     options: api.SaveOptions = {},
     onWarning = this.#resources.settings.onWarning,
   ): Promise<api.SaveResult> {
-    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
+    const files = await this.planSave(dir, options)
     const { base } = options
-    if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
-    if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
-    if (isPicking(options)) {
-      const read = async (file: ManifestFile): Promise<Uint8Array> =>
-        (await readIfSame(this.manifest, file, join(dir, file.path))) ??
-        this.#fetchFile(file, { signal: options.signal })
-      await this.#listing.readConfigs(read, true)
-      await this.#listing.prepare()
-    }
     const request = {
       dir,
       base: base !== undefined && resolve(base) === resolve(dir) ? undefined : base,
-      files: this.#planFiles(options),
+      files,
+      arrived: this.arrived,
       overwrite: options.overwrite === true,
       priority: priorityOf(options.priority),
       onProgress: options.onProgress,
@@ -263,6 +262,7 @@ export class OpenModel implements api.Model {
     return this.#lifetime.run(options.signal, async (signal) => {
       await this.#forgetSaved(dir)
       const [result, saved] = await save(this.swarm, this.#content, { ...request, signal }, this.#resources)
+      this.arrived = NOTHING_ARRIVED
       const forgetting = this.#forgetSaved(dir)
       this.#saved.set(resolve(dir), saved)
       await forgetting
@@ -272,7 +272,7 @@ export class OpenModel implements api.Model {
 
   close(): Promise<void> {
     this.#closing ??= (async () => {
-      await this.#lifetime.end('the model has been closed')
+      await this.endCalls()
       this.#calls.close()
       await Promise.all([...this.#saved.keys()].map((dir) => this.#forgetSaved(dir)))
       await this.#lease.release()
@@ -290,11 +290,36 @@ export class OpenModel implements api.Model {
     await saved?.close()
   }
 
-  #planFiles(pick: api.TensorPick): PlannedFile[] {
+  /** Runs a call that closing the model aborts, and waits for. */
+  protected run<Result>(
+    signal: AbortSignal | undefined,
+    call: (signal: AbortSignal) => Promise<Result>,
+  ): Promise<Result> {
+    return this.#lifetime.run(signal, call)
+  }
+
+  protected abortCalls(error: TensorSwapError): void {
+    this.#lifetime.abort(error)
+  }
+
+  protected endCalls(): Promise<void> {
+    return this.#lifetime.end('the model has been closed')
+  }
+
+  /** Checks the arguments of a save, and gives the files that it is to write. */
+  protected async planSave(dir: string, options: api.SaveOptions): Promise<PlannedFile[]> {
+    checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
+    const { base, signal } = options
+    if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
+    if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
     const listing = this.#listing
-    if (!isPicking(pick)) return listing.files.map(planWhole)
+    if (!isPicking(options)) return listing.files.map(planWhole)
+    const read = async (file: ManifestFile): Promise<Uint8Array> =>
+      (await readIfSame(this.manifest, file, join(dir, file.path))) ?? this.#fetchFile(file, { signal })
+    await listing.readConfigs(read, true)
+    await listing.prepare()
     const beside = listing.files.filter(({ path }) => listing.hasInclude && !isSafetensors(path) && !isIndex(path))
-    return [...planPick(listing.manifest, listing.pickToSave(pick)), ...beside.map(planWhole)]
+    return [...planPick(listing.manifest, listing.pickToSave(options)), ...beside.map(planWhole)]
   }
 
   #targetOf(entry: OrderedTensor): ReadTarget {

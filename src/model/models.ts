@@ -5,7 +5,7 @@ import { globWarnings } from '../store/glob-warnings.js'
 import type { HashedSource } from '../store/source/source.js'
 import type { Content } from '../swarm/content.js'
 import type { Offer } from '../swarm/offer.js'
-import type { Swarms } from '../swarm/swarms.js'
+import type { Hold, Swarms } from '../swarm/swarms.js'
 import type { OpenOptions, Share, ShareOptions } from './api.js'
 import { keepModel } from './kept-model.js'
 import { Listing } from './listing.js'
@@ -39,24 +39,33 @@ export class Models {
    * about after `chooseWeights`. If the caller already has the manifest and passes it as `known`, no peer is needed.
    */
   async open(ticket: Ticket, options: OpenOptions & { signal: AbortSignal }, known?: Manifest): Promise<OpenModel> {
-    const { swarm, release } = await this.#swarms.join(ticket, known, options.signal)
+    const hold = await this.#swarms.join(ticket, known, options.signal)
     try {
-      const content = swarm.content as Content
-      const listing = new Listing(content.manifest, options)
-      const paths = content.manifest.files.map(({ path }) => path)
-      for (const warning of globWarnings(options, paths)) this.#resources.settings.onWarning(warning)
-      const lease = {
-        peers: ticket.peers,
-        borrow: () => this.#swarms.borrowable(swarm),
-        release: () => release().finally(() => this.#unclosed.delete(model)),
-      }
-      const model: OpenModel = new OpenModel(swarm, content, listing, lease, this.#resources)
-      this.#unclosed.add(model)
-      return model
+      const { manifest } = hold.swarm.content as Content
+      const listing = new Listing(manifest, options)
+      for (const warning of globWarnings(options, manifest.paths)) this.#resources.settings.onWarning(warning)
+      return this.openOn(hold, listing, (...model) => new OpenModel(...model), ticket.peers)
     } catch (error) {
-      await release()
+      await hold.release()
       throw error
     }
+  }
+
+  /** Opens a model on a swarm that has its manifest. Closing the model releases the hold. */
+  openOn(
+    { swarm, release }: Hold,
+    listing: Listing,
+    make: (...model: ConstructorParameters<typeof OpenModel>) => OpenModel,
+    peers: Ticket['peers'] = [],
+  ): OpenModel {
+    const lease = {
+      peers,
+      borrow: () => this.#swarms.borrowable(swarm),
+      release: () => release().finally(() => this.#unclosed.delete(model)),
+    }
+    const model = make(swarm, swarm.content as Content, listing, lease, this.#resources)
+    this.#unclosed.add(model)
+    return model
   }
 
   async share(source: HashedSource, options: ShareOptions): Promise<Share> {

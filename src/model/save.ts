@@ -10,6 +10,7 @@ import { readBaseVersion } from '../store/fetched/base-version.js'
 import { FolderDownload } from '../store/fetched/folder-download.js'
 import type { PlannedFile } from '../store/fetched/planned-file.js'
 import type { Home } from '../store/home/home.js'
+import { type Arrived, arrivedSince } from '../swarm/arrived.js'
 import { baseKeyOf } from '../swarm/bases.js'
 import type { Transport } from '../swarm/block-lanes.js'
 import type { Content } from '../swarm/content.js'
@@ -31,6 +32,8 @@ export interface SaveResources {
 export interface SaveRequest extends CallOptions {
   dir: string
   files: PlannedFile[]
+  /** What came before the save, when the files were downloaded from an origin. */
+  arrived: Arrived
   priority: number
   signal: AbortSignal
   /** The path of an older version. */
@@ -63,9 +66,11 @@ async function fetchLacking(
   totalBytes: number,
 ): Promise<number> {
   const { fetcher, model, localBlocks } = content
-  const { priority, signal } = request
+  const { priority, signal, onProgress } = request
   const bytesOf = (block: number): number => model.lengths[block] * placeCount(holding, block)
-  const count = progressCounter(totalBytes, request.onProgress)
+  const { originBytes, peerBytes } = request.arrived
+  const sources = originBytes + peerBytes > 0 && { originBytes, peerBytes }
+  const count = progressCounter(totalBytes, onProgress && ((progress) => onProgress({ ...progress, ...sources })))
   const bytesOfAll = (blocks: number[]): number => blocks.reduce((sum, block) => sum + bytesOf(block), 0)
   const lackedAtFirst = lackingBlocks(holding)
   // Callers take the first progress report to mean that the disk has been checked, so it comes before the wait for a
@@ -164,19 +169,19 @@ export async function save(
     const saved = await download.commit()
     await localBlocks.add(saved)
 
-    const { received, crossZone } = swarm.tally
-    const carried = (transport: Transport): number => received[transport] - before.received[transport]
+    const { received, ...arrived } = arrivedSince(before, swarm.tally, request.arrived)
+    const foundBytes = files.reduce((sum, file) => sum - (file.prefix?.length ?? 0), bytes - fetchedBytes)
     const transports: Transport[] = settings.lanes ? ['lane', 'stream', 'bitswap'] : ['stream', 'bitswap']
     const result: SaveResult = {
       root: manifest.root.toString(),
       bytes,
-      wireBytes: totalReceived(swarm.tally) - totalReceived(before),
-      originBytes: 0,
-      reusedBytes: files.reduce((sum, file) => sum - (file.prefix?.length ?? 0), bytes - fetchedBytes),
+      wireBytes: totalReceived({ received }),
+      originBytes: arrived.originBytes,
+      reusedBytes: Math.max(0, foundBytes - arrived.fetchedBytes),
       seconds: (performance.now() - startedAt) / 1000,
-      transport: transports.reduce((most, other) => (carried(other) > carried(most) ? other : most)),
-      crossZoneBytes: crossZone.receivedBytes - before.crossZone.receivedBytes,
-      egressCost: crossZone.receivedCost - before.crossZone.receivedCost,
+      transport: transports.reduce((most, other) => (received[other] > received[most] ? other : most)),
+      crossZoneBytes: arrived.crossZoneBytes,
+      egressCost: arrived.egressCost,
     }
     resources.bytes.reused += result.reusedBytes
     isBaseKept = true

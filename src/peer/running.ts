@@ -1,5 +1,6 @@
 // Makes the parts of a peer that is on the network, and gives each the others that it uses.
 import type { EventEmitter } from 'node:events'
+import { join } from 'node:path'
 import { Channels, type ChannelsOptions } from '../channel/channels.js'
 import { Allowance } from '../exchange/allowance.js'
 import type { Credit } from '../exchange/ledger.js'
@@ -12,7 +13,8 @@ import { whyNoAddon } from '../kernels/addon.js'
 import { LaneListener } from '../lane/listener.js'
 import { limitLog } from '../limit-log.js'
 import { Models } from '../model/models.js'
-import type { Origins, OriginsOptions } from '../origin/origins.js'
+import type { Origins } from '../origin/origins.js'
+import { ORIGINS_FOLDER } from '../origin/own-folder.js'
 import { type Admitter, answerAdmission, linkOf, type Session } from '../session/admission.js'
 import { Finder } from '../session/finder.js'
 import { RelayAdmitter } from '../session/relay-admitter.js'
@@ -29,8 +31,11 @@ import { TeamRepos } from './backend/catalog.js'
 import type { Settings } from './settings.js'
 
 /** What a peer has before it starts, and those of its calls that the parts make. */
-type PeerBase = Pick<ChannelsOptions, 'read' | 'openFiles'> &
-  OriginsOptions['models'] & { settings: Settings; pool: WorkerPool; events: EventEmitter<PeerEvents> }
+type PeerBase = Pick<ChannelsOptions, 'read' | 'openFiles'> & {
+  settings: Settings
+  pool: WorkerPool
+  events: EventEmitter<PeerEvents>
+}
 
 /** The parts that a peer has once it is on the network. Origins, groups and Bitswap load when they are first used. */
 export class Running {
@@ -49,6 +54,7 @@ export class Running {
   readonly #dialing: { host: Host; finder: Finder; named: Contact[]; warnOnce(topic: string, message: string): void }
   readonly #peer: PeerBase
   readonly #teamKey: Uint8Array | undefined
+  readonly #originsFolder: string | undefined
   readonly #warned = new Set<string>()
   #relayAdmitter: RelayAdmitter | undefined
   #bitswap: Promise<BitswapService> | undefined
@@ -77,7 +83,7 @@ export class Running {
       tellOfLimit,
       onStream: (stream) => void admit(stream),
     })
-    running = new Running(peer, host, lanes, teamKey, isDaemon)
+    running = new Running(peer, host, lanes, teamKey, options)
     return running
   }
 
@@ -86,7 +92,7 @@ export class Running {
     host: Host,
     lanes: LaneListener,
     teamKey: Uint8Array | undefined,
-    isDaemon: boolean,
+    { isDaemon = false, originsFolder }: StartOptions,
   ) {
     const { settings, pool, events } = peer
     const { maxDownloadBytesPerSecond: downloadRate } = settings
@@ -94,6 +100,7 @@ export class Running {
     this.lanes = lanes
     this.#peer = peer
     this.#teamKey = teamKey
+    this.#originsFolder = originsFolder
     this.credit = { limitBytes: settings.maxMemoryBytes, usedBytes: 0 }
     this.memory = new MemoryBudget(settings.maxMemoryBytes)
     this.#dialing = {
@@ -142,7 +149,11 @@ export class Running {
 
   async origins(): Promise<Origins> {
     const { Origins } = await import('../origin/origins.js')
-    return new Origins({ settings: this.#peer.settings, catalog: this.catalog, models: this.#peer })
+    const [{ catalog, models, swarms, bytes }, peer] = [this, this.#peer]
+    const { settings, pool } = peer
+    const originsFolder = this.#originsFolder ?? join(settings.home.path, ORIGINS_FOLDER)
+    const read: PeerBase['read'] = (path, options) => peer.read(path, options)
+    return new Origins({ settings, pool, catalog, models, swarms, bytes, originsFolder, read })
   }
 
   groups(): Promise<Groups> {

@@ -14,7 +14,18 @@ export function isPublic(secret: Uint8Array): boolean {
 /** Each use of a secret has a key of its own, so that none reveals or stands in for another. */
 export function deriveKey(
   secret: Uint8Array,
-  use: 'channel' | 'signing' | 'identity' | 'ticket' | 'team' | 'proof' | 'dht' | 'etcd' | 'base' | 'standby',
+  use:
+    | 'channel'
+    | 'signing'
+    | 'identity'
+    | 'ticket'
+    | 'team'
+    | 'proof'
+    | 'dht'
+    | 'etcd'
+    | 'base'
+    | 'standby'
+    | 'provisional',
   about: Uint8Array,
 ): Uint8Array<ArrayBuffer> {
   return new Uint8Array(hkdfSync('sha256', secret, about, `tensorswap/1 ${use}`, SECRET_BYTES))

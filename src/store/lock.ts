@@ -1,5 +1,5 @@
 import { randomBytes } from 'node:crypto'
-import { open, readdir, rm, utimes, writeFile } from 'node:fs/promises'
+import { open, readdir, rm, stat, utimes, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
@@ -54,6 +54,7 @@ export class FolderLock {
   readonly #beats = new Map<string, { beat: number; since: number }>()
   #heartbeat: NodeJS.Timeout | undefined
   #hasIdentity = false
+  #folderChangedAt: number | undefined
 
   constructor(folder: string) {
     this.#folder = folder
@@ -79,6 +80,33 @@ export class FolderLock {
       if (isFirst) onWait(...other)
       await sleep(RETRY_MS * (0.5 + Math.random()))
     }
+    this.#startHeartbeat()
+  }
+
+  /** `acquire`, but with no options it does not wait, and resolves to whether it has the lock. */
+  async take(waiting: LockOptions | undefined): Promise<boolean> {
+    if (waiting !== undefined) return this.acquire(waiting).then(() => true)
+    // Looking first leaves the folder untouched, so the holder does not take this for a contender that waits.
+    if (await this.#findLiveHolder(Number.POSITIVE_INFINITY)) return false
+    let isAlone = false
+    try {
+      await this.#create()
+      isAlone = (await this.#findLiveHolder(Number.POSITIVE_INFINITY)) === undefined
+    } finally {
+      if (isAlone) this.#startHeartbeat()
+      else await this.release()
+    }
+    return isAlone
+  }
+
+  /** Whether a contender may have tried for the lock since the last call. Each try makes a file in the folder. */
+  async isAwaited(): Promise<boolean> {
+    const before = this.#folderChangedAt
+    this.#folderChangedAt = (await stat(this.#folder)).mtimeMs
+    return before !== undefined && before !== this.#folderChangedAt
+  }
+
+  #startHeartbeat(): void {
     // A beat that fails shows in `check`, before anything takes its final name.
     const beat = (): Promise<void> => this.#beat().catch(() => {})
     this.#heartbeat = setInterval(beat, HEARTBEAT_MS).unref()

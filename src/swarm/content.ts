@@ -1,4 +1,5 @@
 import type { Manifest } from '../dag/manifest.js'
+import type { ProvisionalManifest } from '../dag/provisional.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { Inventory, type InventoryChange } from '../exchange/inventory.js'
 import { type PeerErrors, spelledDuration } from '../session/peer-errors.js'
@@ -7,6 +8,7 @@ import type { Home } from '../store/home/home.js'
 import { cacheName } from '../store/source/source.js'
 import { Fetcher, type FetchingPeer, type Supplier } from './fetcher.js'
 import { LocalBlocks } from './local-blocks.js'
+import type { Provisional, ProvisionalHooks } from './provisional/provisional.js'
 
 /** What a swarm has once its manifest is known. */
 export interface Content {
@@ -15,6 +17,8 @@ export interface Content {
   localBlocks: LocalBlocks
   fetcher: Fetcher
   inventory: Inventory
+  /** Set if the manifest is a provisional one. */
+  provisional: Provisional | undefined
 }
 
 export interface ContentOptions {
@@ -27,6 +31,8 @@ export interface ContentOptions {
   changed(change: InventoryChange): void
   /** A demand has been made, so the scheduler needs ticks. */
   demanded(): void
+  /** Set for a provisional swarm. */
+  hooks: ProvisionalHooks | undefined
 }
 
 export function fileOf({ files }: Manifest, block: number): string | undefined {
@@ -34,10 +40,11 @@ export function fileOf({ files }: Manifest, block: number): string | undefined {
 }
 
 export async function makeContent(manifest: Manifest, options: ContentOptions): Promise<Content> {
-  const { peer, modelId, peerErrors, changed, demanded } = options
+  const { peer, modelId, peerErrors, changed, hooks } = options
   const { home, onWarning, timeoutMs } = peer.settings
   const model = tableOf(manifest, modelId)
   await peer.pool.addModel(model)
+  let provisional: Provisional | undefined
   const inventory = new Inventory(manifest.blockCount)
 
   const isOffered = (block: number): boolean => localBlocks.servedFrom(block) !== undefined
@@ -58,6 +65,9 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     onWarning(`${file.name} ${reason}; it is offered again as soon as it can be`)
   const explainStuck = (block: number, supplier: Supplier | undefined): TensorSwapError => {
     const file = fileOf(manifest, block)
+    const { failure } = provisional?.origin ?? {}
+    if (failure !== undefined)
+      return new TensorSwapError(failure.code, `${failure.message}; no other member has sent the rest of ${file}`)
     const [whyLost] = [...inventory.withdrawn].find(([, blocks]) => blocks.includes(block)) ?? []
     if (supplier === undefined && whyLost !== undefined)
       return new TensorSwapError(
@@ -81,9 +91,21 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     peer,
     model,
     localBlocks,
-    demanded,
-    written: (blocks) => update(blocks, ''),
+    demanded: () => {
+      options.demanded()
+      provisional?.demanded(fetcher.scheduler.demands.size === 0)
+    },
+    handedOver: (block) => provisional?.handedOver.fill(1, block, block + 1),
+    written: (blocks) => {
+      update(blocks, '')
+      provisional?.events.emit('written', blocks)
+    },
     explainStuck,
   })
-  return { manifest, model, localBlocks, fetcher, inventory }
+  const content = { manifest, model, localBlocks, fetcher, inventory }
+  if (hooks !== undefined) {
+    const { Provisional } = await import('./provisional/provisional.js')
+    provisional = new Provisional({ ...hooks, ...content, peer, manifest: manifest as ProvisionalManifest })
+  }
+  return { ...content, provisional }
 }

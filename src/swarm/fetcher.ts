@@ -17,6 +17,8 @@ const COPY_BYTES = 4 * BATCH_BYTES
 export interface Sink {
   /** The holding that workers write them to. Without one they are wanted in memory. */
   holding?: Holding
+  /** Set if no caller sees the blocks until their file has been checked against the origin's hash. */
+  isHeldBack?: boolean
   /** False for a block that workers copy to where it is wanted. Without this method, every block's bytes are needed. */
   needsBytes?(block: number): boolean
   /** `bytes` are valid only during the call. Returns whether the block has reached the sink. */
@@ -48,6 +50,8 @@ export interface FetcherOptions {
   localBlocks: LocalBlocks
   /** A demand has been made, so the scheduler needs ticks. */
   demanded(): void
+  /** A block has reached a sink that is not held back. */
+  handedOver(block: number): void
   /** These blocks have been written. */
   written(blocks: number[]): void
   explainStuck(block: number, supplier: Supplier | undefined): TensorSwapError
@@ -146,7 +150,7 @@ export class Fetcher {
   }
 
   deliver(source: Source<Sink>, { blocks, data, failures }: Delivery): void {
-    const { peer, model, written } = this.#options
+    const { peer, model, written, handedOver } = this.#options
     const errors = new Map<Sink, TensorSwapError>()
     const now = performance.now()
     let offset = 0
@@ -158,7 +162,9 @@ export class Fetcher {
       if (bytes !== undefined) model.toMemory[block] = 0
       this.scheduler.received(source, block, (sink) => {
         try {
-          return !errors.has(sink) && sink.take(block, bytes, source === this.#local)
+          const isTaken = !errors.has(sink) && sink.take(block, bytes, source === this.#local)
+          if (isTaken && !sink.isHeldBack) handedOver(block)
+          return isTaken
         } catch (error) {
           errors.set(sink, asTensorSwapError(error))
           return false

@@ -60,6 +60,13 @@ export class LocalBlocks {
     await Promise.all(ids.map((id) => this.#pool.dropHolding(id)))
   }
 
+  /** These blocks may be wrong, so the unfinished files that have them must take them again. */
+  takeBack(blocks: number[]): void {
+    for (const { kind, has } of this.#holdings.values())
+      if (kind === 'unfinished') for (const block of blocks) Atomics.store(has, block, 0)
+    this.#events.changed(blocks, '')
+  }
+
   servedFrom(block: number): Holding | undefined {
     for (const holding of this.#holdings.values())
       if (holding.kind !== 'old' && this.#canRead(holding, block)) return holding

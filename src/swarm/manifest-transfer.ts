@@ -1,6 +1,7 @@
 import type { CID } from 'multiformats/cid'
 import { ManifestCollector } from '../dag/collect.js'
 import type { Manifest } from '../dag/manifest.js'
+import { ProvisionalCollector } from '../dag/provisional.js'
 import type { MessageStream } from '../session/message-stream.js'
 import { inSlices } from '../slices.js'
 import { ManifestMessage, type ManifestPart } from './wire.js'
@@ -27,14 +28,14 @@ export async function sendManifest(stream: MessageStream, manifest: Manifest): P
 /** A manifest on its way from one peer. */
 export class ManifestDownload {
   readonly #stream: MessageStream
-  readonly #collector: ManifestCollector
+  readonly #collector: ManifestCollector | ProvisionalCollector
   #takenBytes = 0
   #seenBytes = 0
   #isWhole = false
 
-  constructor(stream: MessageStream, root: CID) {
+  constructor(stream: MessageStream, root: CID, isProvisional: boolean) {
     this.#stream = stream
-    this.#collector = new ManifestCollector(root)
+    this.#collector = isProvisional ? new ProvisionalCollector(root) : new ManifestCollector(root)
   }
 
   get receivedBytes(): number {
@@ -49,7 +50,7 @@ export class ManifestDownload {
       this.#takenBytes += entry.length
     }
     this.#isWhole = last
-    return last ? inSlices(this.#collector.finish()) : undefined
+    return last ? inSlices<Manifest>(this.#collector.finish()) : undefined
   }
 
   /** Whether more has come than at any earlier call. The time that this side takes to check it is not the peer's silence. */

@@ -1,11 +1,12 @@
 import type { Manifest } from '../dag/manifest.js'
-import type { ErrorCode } from '../errors.js'
+import { type ErrorCode, TensorSwapError } from '../errors.js'
 import type { Ending } from '../exchange/dial-plan.js'
 import type { Exchange } from '../exchange/exchange.js'
 import type { Request } from '../exchange/ledger.js'
-import type { MessageBodies, MessageKind } from '../exchange/messages.js'
+import type { Message, MessageBodies, MessageKind, Runs } from '../exchange/messages.js'
 import type { Neighbour } from '../exchange/neighbour.js'
 import { IDLE_MS } from '../exchange/neighbours.js'
+import { encodeRuns } from '../exchange/runs.js'
 import { type Source, UNHEALTHY_TIER } from '../exchange/source.js'
 import { tierOf } from '../exchange/zones.js'
 import type { Contact } from '../host/address.js'
@@ -25,9 +26,17 @@ import type { Content } from './content.js'
 import type { Sink, Supplier } from './fetcher.js'
 import { byHolding } from './local-blocks.js'
 import { sendManifest } from './manifest-transfer.js'
+import type { Provisional } from './provisional/provisional.js'
 import type { Traffic } from './report.js'
 import { type IdleStream, QUIET_LIMIT_MS, STANDBY_FEATURE } from './standby.js'
-import { CodingMessage, ExchangeMessage, ManifestMessage, type ManifestPart, StandbyMessage } from './wire.js'
+import {
+  CodingMessage,
+  ExchangeMessage,
+  ManifestMessage,
+  type ManifestPart,
+  OriginMessage,
+  StandbyMessage,
+} from './wire.js'
 
 const PING_EVERY_MS = 5000
 
@@ -42,6 +51,7 @@ export type SessionPeer = HeartbeatPeer &
 /** What all the sessions of one model share. */
 export interface SessionModel {
   readonly modelId: number
+  readonly isProvisional: boolean
   readonly exchange: Exchange<Contact>
   readonly peerErrors: PeerErrors
   readonly traffic: Traffic
@@ -142,9 +152,15 @@ export class ModelSession implements Supplier {
         this.#model.exchange.receive(neighbour, kind, body, performance.now())
         this.#events.changed()
       }
+    const have = pass('have')
     stream.on(ExchangeMessage, {
       manifestRequest: pass('manifestRequest'),
-      have: pass('have'),
+      have: (body) => {
+        if (this.#model.isProvisional && body.runs.length > 0)
+          throw new TensorSwapError('PROTOCOL_ERROR', 'it announced blocks without their hashes')
+        have(body)
+        this.#started?.provisional?.meet(neighbour)
+      },
       lost: pass('lost'),
       spread: pass('spread'),
       want: pass('want'),
@@ -153,6 +169,7 @@ export class ModelSession implements Supplier {
       release: pass('release'),
       morePeers: pass('morePeers'),
     })
+    if (this.#model.isProvisional) this.#listenForVouchers(have)
     stream.on(LaneMessage, this.lanes.handlers)
     stream.on(ManifestMessage, { manifestPart: this.#events.manifestPart })
     stream.on(CodingMessage, this.coding.handlers)
@@ -176,7 +193,15 @@ export class ModelSession implements Supplier {
     const source = content.fetcher.addSupplier(this, this.#heartbeat.record.health.bytesPerMs)
     this.#started = { ...content, source }
     this.rate()
+    content.provisional?.addNeighbour(this.neighbour, this.session.stream, this.name)
     this.#model.exchange.startNeighbour(this.neighbour, source)
+    content.provisional?.meet(this.neighbour)
+  }
+
+  send(message: Message): void {
+    const provisional = this.#started?.provisional
+    if (provisional !== undefined && 'have' in message) provisional.sendHave(this.neighbour, message.have.runs)
+    else this.session.stream.send(ExchangeMessage, message)
   }
 
   sendManifest(): void {
@@ -253,10 +278,29 @@ export class ModelSession implements Supplier {
   /** Ends the session, but leaves its stream open for `take`. `listen` then resolves with what `take` returns. */
   handOver(take: (idle: IdleStream) => Promise<Ending> | undefined): void {
     const { session } = this
-    const families = [ExchangeMessage, LaneMessage, ManifestMessage, CodingMessage, GoodbyeMessage, PeersMessage]
+    const families = [
+      ExchangeMessage,
+      LaneMessage,
+      ManifestMessage,
+      CodingMessage,
+      GoodbyeMessage,
+      PeersMessage,
+      OriginMessage,
+    ]
     for (const family of families) session.stream.off(family)
     this.#heartbeat.listener = {}
     this.#end(take({ session, heartbeat: this.#heartbeat, contact: this.#contact }))
+  }
+
+  #listenForVouchers(have: (body: Runs) => void): void {
+    const provisional = (): Provisional => {
+      if (this.#started?.provisional !== undefined && this.neighbour.hasManifest) return this.#started.provisional
+      throw new TensorSwapError('PROTOCOL_ERROR', 'it named blocks before both ends had the manifest')
+    }
+    this.session.stream.on(OriginMessage, {
+      vouch: (vouch) => have({ runs: encodeRuns(provisional().receiveVouch(this.neighbour, vouch)) }),
+      claims: (claims) => provisional().receiveClaims(this.neighbour, claims),
+    })
   }
 
   #isIdle(now: number): boolean {
@@ -268,6 +312,7 @@ export class ModelSession implements Supplier {
     this.#hasEnded = true
     this.lanes.close()
     this.coding.close()
+    this.#started?.provisional?.removeNeighbour(this.neighbour)
     this.#started?.fetcher.removeSupplier(this.#started.source)
     this.#events.ended()
     this.#ended.resolve(ending)

@@ -17,12 +17,14 @@ import { ManifestDownload } from './manifest-transfer.js'
 import { ModelSession, type SessionModel, type SessionPeer } from './model-session.js'
 import type { SessionReport } from './report.js'
 import { STANDBY_FEATURE, type Standby } from './standby.js'
-import { ExchangeMessage, type ManifestPart } from './wire.js'
+import type { ManifestPart } from './wire.js'
 
 /** A peer's new session may come before its old one is known to be dead. Past this many, the oldest is ended. */
 const MAX_SESSIONS_PER_PEER = 4
 /** After this many lanes to one peer have broken or gone silent, its blocks take the stream. */
 const MAX_LANE_FAILURES = 2
+/** In a provisional swarm either end may have doubted a block's hash while the block was on its way. */
+const EXCUSED_BAD_BLOCKS = 4
 /** Ids cost nothing to make, so only the latest peers that were banned or lost lanes are remembered. */
 const MAX_MARKED_PEERS = 4096
 
@@ -46,7 +48,7 @@ export interface ModelSessionsOptions {
 export class ModelSessions {
   readonly #options: ModelSessionsOptions
   readonly #sessions = new Map<Neighbour, ModelSession>()
-  readonly #marks = new LRUCache<string, { isBanned?: true; laneFailures?: number }>({
+  readonly #marks = new LRUCache<string, { isBanned?: true; laneFailures?: number; badBlocks?: number }>({
     maxSize: MAX_MARKED_PEERS,
     sizeCalculation: () => 1,
   })
@@ -149,7 +151,7 @@ export class ModelSessions {
     const asked = model.exchange.seekManifest()
     const from = asked && this.#sessions.get(asked)
     if (from === undefined) return
-    this.#download = { from, manifest: new ManifestDownload(from.session.stream, root) }
+    this.#download = { from, manifest: new ManifestDownload(from.session.stream, root, model.isProvisional) }
     this.changed()
   }
 
@@ -230,7 +232,7 @@ export class ModelSessions {
   }
 
   #carryOutOn(to: ModelSession, action: NeighbourAction<Contact>): void {
-    if (action.type === 'send') to.session.stream.send(ExchangeMessage, action.message)
+    if (action.type === 'send') to.send(action.message)
     else if (action.type === 'upload') to.upload()
     else if (action.type === 'introduce') tell(to.session, action.contacts)
     else if (action.type === 'sendManifest') to.sendManifest()
@@ -263,7 +265,15 @@ export class ModelSessions {
     }
   }
 
-  #receivedBadBlock({ session, name }: ModelSession, block: number): void {
+  #receivedBadBlock(from: ModelSession, block: number): void {
+    const { session, name } = from
+    const marks = this.#marks.peek(session.remoteId)
+    const badBlocks = (marks?.badBlocks ?? 0) + 1
+    if (this.#options.model.isProvisional && badBlocks <= EXCUSED_BAD_BLOCKS) {
+      this.#marks.set(session.remoteId, { ...marks, badBlocks })
+      from.leave('one of its blocks had another hash here', block)
+      return
+    }
     const file = this.#content && fileOf(this.#content.manifest, block)
     const problem = `it sent a block of ${file} that failed its hash, and was dropped`
     this.#options.peer.settings.onWarning(`${name}: ${problem}`)

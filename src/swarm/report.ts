@@ -40,6 +40,10 @@ export class Traffic {
     }
   }
 
+  readFromOrigin(bytes: number): void {
+    for (const counts of this.#all) counts.origin += bytes
+  }
+
   sent(bytes: number, to: Place): void {
     for (const counts of this.#all) {
       counts.sent += bytes
@@ -50,7 +54,7 @@ export class Traffic {
   }
 }
 
-export function totalReceived({ received }: ByteCounts): number {
+export function totalReceived({ received }: Pick<ByteCounts, 'received'>): number {
   return received.lane + received.stream + received.bitswap
 }
 
@@ -66,6 +70,8 @@ export interface SessionReport {
 
 export interface ModelReport {
   root: string
+  /** Set while the model is still coming from this Hub repo or S3 prefix. Its root is then a provisional one. */
+  repo?: string
   sessions: number
   heldBytes: number
   totalBytes: number

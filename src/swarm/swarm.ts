@@ -21,6 +21,7 @@ import type { Transport } from './block-lanes.js'
 import { type Content, makeContent } from './content.js'
 import { ModelSessions } from './model-sessions.js'
 import type { SwarmsOptions } from './options.js'
+import type { ProvisionalHooks } from './provisional/provisional.js'
 import { type ByteCounts, type ModelReport, type SessionReport, Traffic } from './report.js'
 import { SourceWait } from './source-wait.js'
 import type { Standby } from './standby.js'
@@ -37,6 +38,13 @@ export interface SharedBySwarms {
   readonly bases: Set<Base>
   readonly standby: Standby
   teamSecret(root: CID): Uint8Array | undefined
+}
+
+/** Marks a swarm as provisional: its model is still coming from an origin, and its root stands only for a listing. */
+export interface ProvisionalSpec {
+  /** The Hub repo or S3 prefix. */
+  repo: string
+  hasTeam: boolean
 }
 
 /** One model under one secret: its blocks on this machine, the search for its peers, and the sessions with them. */
@@ -59,6 +67,7 @@ export class Swarm implements Admitter, PublicSwarm {
   isWithheld = false
   readonly #peer: SwarmsOptions
   readonly #shared: SharedBySwarms
+  readonly #provisional: ProvisionalSpec | undefined
   readonly #modelId = newModelId()
   readonly #traffic: Traffic
   readonly #exchange: Exchange<Contact>
@@ -70,10 +79,19 @@ export class Swarm implements Admitter, PublicSwarm {
   #wokenAt = Number.NEGATIVE_INFINITY
   #adopting: Promise<Content> | undefined
   #asBase: Base | undefined
+  /** The ids of the members that have been introduced. */
+  readonly #introduced = new Set<string | undefined>()
+  #isWideningDue = false
   #hasMetAnyone = false
   #isClosed = false
 
-  constructor(peer: SwarmsOptions, shared: SharedBySwarms, root: CID, secret: Uint8Array<ArrayBuffer>) {
+  constructor(
+    peer: SwarmsOptions,
+    shared: SharedBySwarms,
+    root: CID,
+    secret: Uint8Array<ArrayBuffer>,
+    provisional?: ProvisionalSpec,
+  ) {
     const { settings, events, finder } = peer
     const { bases, standby } = shared
     const tag = Buffer.from(deriveKey(secret, 'standby', root.bytes)).toString('hex')
@@ -88,12 +106,21 @@ export class Swarm implements Admitter, PublicSwarm {
     this.bitswapPeers = new BitswapPeers(this, peer)
     this.#peer = peer
     this.#shared = shared
+    this.#provisional = provisional
     this.#traffic = new Traffic(peer.bytes, settings.place)
     this.#exchange = exchange
     this.#sessions = new ModelSessions({
       root,
       peer,
-      model: { modelId: this.#modelId, exchange, peerErrors, traffic: this.#traffic, bases, spared: this.spared },
+      model: {
+        modelId: this.#modelId,
+        isProvisional: provisional !== undefined,
+        exchange,
+        peerErrors,
+        traffic: this.#traffic,
+        bases,
+        spared: this.spared,
+      },
       standby,
       tag,
       active: () => this.#timer.touch(),
@@ -157,6 +184,7 @@ export class Swarm implements Admitter, PublicSwarm {
     const { model, inventory, fetcher } = this.content
     return {
       root: this.root.toString(),
+      repo: this.#provisional?.repo,
       sessions: this.sessionCount,
       heldBytes: model.lengths.reduce((sum, length, block) => sum + length * inventory.has[block], 0),
       totalBytes: model.lengths.reduce((sum, length) => sum + length, 0),
@@ -171,6 +199,20 @@ export class Swarm implements Admitter, PublicSwarm {
   async join(session: Session): Promise<Ending> {
     if (this.#isClosed || this.#sessions.isBanned(session.remoteId)) return void session.stream.close('not wanted')
     return this.#sessions.join(session, this.isNeedy)
+  }
+
+  /** Dials a member that is known to be in this swarm, without waiting for the next tick. */
+  introduce(contact: Contact): void {
+    this.contacts.learn(contact)
+    this.#introduced.add(contact.id)
+    if (this.#isWideningDue) return
+    this.#isWideningDue = true
+    // Many may be introduced at once, and those to dial are picked at random from all of them.
+    setImmediate(() => {
+      this.#isWideningDue = false
+      if (!this.#isClosed)
+        this.contacts.widen(this.#exchange.seekPeers(this.contacts.dialingCount, false, performance.now()))
+    })
   }
 
   /** Takes the manifest from this machine or from a peer, whichever has it first. */
@@ -225,6 +267,7 @@ export class Swarm implements Admitter, PublicSwarm {
     this.#shared.standby.wake(this.tag)
     const closed = new TensorSwapError('CLOSED', 'the model has been closed')
     this.#wait.settle(closed)
+    this.content?.provisional?.close()
     this.content?.fetcher.failAll(closed)
     await Promise.all([
       this.#sessions.close(),
@@ -255,6 +298,7 @@ export class Swarm implements Admitter, PublicSwarm {
       peerErrors: this.peerErrors,
       changed: (change) => this.#inventoryChanged(change),
       demanded: () => this.#timer.touch(),
+      hooks: this.#provisional && this.#hooksFor(this.#provisional),
     })
     this.content = content
     const holding = (): Holding | undefined => (this.isWithheld ? undefined : content.localBlocks.wholes[0])
@@ -265,6 +309,23 @@ export class Swarm implements Admitter, PublicSwarm {
     this.#sessions.start(content)
     this.#advance()
     return content
+  }
+
+  #hooksFor({ hasTeam }: ProvisionalSpec): ProvisionalHooks {
+    const { contacts } = this
+    return {
+      hasTeam,
+      localId: this.#peer.host.id,
+      company: () => ({
+        pendingPeers: contacts.dialingCount + Number(this.#isWideningDue),
+        knownPeers: this.#introduced.size,
+      }),
+      heard: (bytes) => this.#traffic.readFromOrigin(bytes),
+      ban: (id, name, problem) => {
+        this.#peer.settings.onWarning(`${name}: ${problem}`)
+        this.ban(id, name, 'BAD_BLOCK', problem)
+      },
+    }
   }
 
   #inventoryChanged(change: InventoryChange): void {
@@ -282,7 +343,7 @@ export class Swarm implements Admitter, PublicSwarm {
 
   #tick(now: number, elapsedMs: number): void {
     const { pool, finder } = this.#peer
-    if (this.#isWanting) this.#seek(now)
+    if (this.#isWanting && this.#provisional?.hasTeam !== false) this.#seek(now)
     if (this.#isWanting || this.bitswapPeers.size > 0) this.#timer.touch()
     this.#sessions.tick(now, elapsedMs)
     this.bitswapPeers.tick(now, pool.isHeldUp ? 0 : elapsedMs)
@@ -295,7 +356,8 @@ export class Swarm implements Admitter, PublicSwarm {
       isHopeless,
     })
     if (this.content === undefined) return
-    const { fetcher } = this.content
+    const { fetcher, provisional } = this.content
+    provisional?.tick()
     const isWorthFinding = fetcher.holdsAll || (fetcher.holdsAny && now - this.#madeAt > ANNOUNCE_AFTER_MS)
     if (isWorthFinding && !this.isWithheld) this.#search.announce(now)
     fetcher.scheduler.tick(now, pool.isHeldUp)

@@ -1,15 +1,16 @@
+import { randomBytes } from 'node:crypto'
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { CID } from 'multiformats/cid'
 import type { Manifest } from '../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
-import { deriveKey, isPublic, PUBLIC_SECRET } from '../session/secrets.js'
+import { deriveKey, isPublic, PUBLIC_SECRET, SECRET_BYTES } from '../session/secrets.js'
 import type { Ticket } from '../session/ticket.js'
 import { startTicks } from '../session/ticks.js'
 import { blockMap, borrowedLayouts } from '../store/blocks/borrow.js'
 import type { FileLayout } from '../store/blocks/holding.js'
 import type { SwarmsOptions } from './options.js'
 import { Standby } from './standby.js'
-import { type SharedBySwarms, Swarm } from './swarm.js'
+import { type ProvisionalSpec, type SharedBySwarms, Swarm } from './swarm.js'
 
 /** The team is asked first, which spares most fetches a second round of dials. */
 const PUBLIC_LATER_MS = 300
@@ -32,6 +33,8 @@ function keyOf(root: CID, secret: Uint8Array): string {
 export class Swarms {
   readonly #options: SwarmsOptions
   readonly #teamKey: Uint8Array | undefined
+  /** It stands in for the team's key where there is none. */
+  readonly #privateKey = randomBytes(SECRET_BYTES)
   readonly #entries = new Map<string, { swarm: Swarm; users: number }>()
   readonly #shared: SharedBySwarms = {
     bases: new Set(),
@@ -58,13 +61,28 @@ export class Swarms {
     return this.#teamKey && deriveKey(this.#teamKey, 'team', root.bytes)
   }
 
-  hold(root: CID, secret: Uint8Array<ArrayBuffer>): Hold {
+  /** The swarm of the members that are fetching one listing of `repo`. With no team, no other peer can join it. */
+  holdProvisional(root: CID, repo: string): Hold {
+    const secret = deriveKey(this.#teamKey ?? this.#privateKey, 'provisional', root.bytes)
+    return this.hold(root, secret, { repo, hasTeam: this.#teamKey !== undefined })
+  }
+
+  /** The secret for a model that this peer has made itself, and that no ticket names yet. */
+  localSecret(root: CID): Uint8Array<ArrayBuffer> {
+    return deriveKey(this.#teamKey ?? this.#privateKey, 'team', root.bytes)
+  }
+
+  hold(root: CID, secret: Uint8Array<ArrayBuffer>, provisional?: ProvisionalSpec): Hold {
     const key = keyOf(root, secret)
-    const entry = this.#entries.get(key) ?? { swarm: new Swarm(this.#options, this.#shared, root, secret), users: 0 }
+    const entry = this.#entries.get(key) ?? {
+      swarm: new Swarm(this.#options, this.#shared, root, secret, provisional),
+      users: 0,
+    }
     this.#entries.set(key, entry)
     entry.users++
     this.#startIdleTimer()
-    for (const contact of this.#options.named) entry.swarm.contacts.add(contact, true)
+    if (provisional?.hasTeam !== false)
+      for (const contact of this.#options.named) entry.swarm.contacts.add(contact, true)
     const release = async (): Promise<void> => {
       if (--entry.users > 0) return
       this.#entries.delete(key)

@@ -4,6 +4,7 @@ import type { Pace } from '../lane/pacer.js'
 import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
 import type { Fault, WriteFailure } from '../store/blocks/block-io.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
+import type { HashStep } from '../store/blocks/ordered-hashes.js'
 import type { Window } from '../store/blocks/window.js'
 import type { WriteClock } from '../store/blocks/write-clock.js'
 
@@ -61,6 +62,7 @@ export interface WorkerCalls {
   addHolding(holding: Holding): void
   dropHolding(id: number): void
   closeFiles(holdingId: number): void
+  catchUp(): void
   addWindow(window: Window): void
   dropWindow(id: number): void
   keepCoded(keeping: CodedKeeping | undefined): void
@@ -70,6 +72,12 @@ export interface WorkerCalls {
   receiveLeaves(modelIds: number[], leaves: Uint8Array[]): ReceivedLeaves
   /** The verified leaf of each block, or why it cannot be had. It is undefined once the holding has gone. */
   readLeaves(holdingId: number, blocks: number[]): (Uint8Array | Fault | undefined)[]
+  /** The digests of blocks that lie back to back in shared memory. */
+  hashBatch(lengths: Uint32Array, payload: Uint8Array): Uint8Array
+  /** Delivers such a batch, once the main thread has accepted its digests. Undefined if the model has gone. */
+  deliverBatch(modelId: number, blocks: number[], payload: Uint8Array): Delivery | undefined
+  stepHash(step: HashStep): boolean | undefined
+  dropHash(id: number): void
   /** Delivers blocks from a holding as if a peer had sent them. */
   copy(holdingId: number, blocks: number[]): Copied
 }

@@ -10,6 +10,7 @@ import type { Hasher } from '../store/blocks/hasher.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
 import type { Window } from '../store/blocks/window.js'
 import { createWriteClock, isWriteSlow } from '../store/blocks/write-clock.js'
+import type { HashingThread } from '../store/partial/hash-pass.js'
 import { hasSpareRoom, startThread } from './address-space.js'
 import { CodedKeeper } from './coded-keeper.js'
 import type {
@@ -206,6 +207,26 @@ export class WorkerPool implements Hasher {
     return this.#leastBusy('calls').call('checkFile', path, offset, checks, isUncached)
   }
 
+  /** The payload is at most a block's worth of bytes, in shared memory. */
+  async hashBatch(lengths: Uint32Array, payload: Uint8Array): Promise<Uint8Array> {
+    return this.#leastBusy('calls').call('hashBatch', lengths, payload)
+  }
+
+  async deliverBatch(modelId: number, blocks: number[], payload: Uint8Array): Promise<Delivery | undefined> {
+    return this.#leastBusy('calls').call('deliverBatch', modelId, blocks, payload)
+  }
+
+  hashingThread(): HashingThread {
+    const thread = this.#leastBusy('calls')
+    return {
+      step: async (step) => {
+        if (!this.#threads.has(thread)) throw stopped()
+        return thread.call('stepHash', step)
+      },
+      drop: (id) => thread.post({ type: 'call', id: 0, method: 'dropHash', args: [id] }),
+    }
+  }
+
   /** The leaves must lie in one buffer, which is transferred to a worker and comes back in the result. */
   async receiveLeaves(modelIds: number[], leaves: Uint8Array[]): Promise<ReceivedLeaves> {
     return this.#leastBusy('calls').call('receiveLeaves', modelIds, leaves)
@@ -258,6 +279,11 @@ export class WorkerPool implements Hasher {
   /** Has every thread close the holding's files, which is when a network file system reports failed writes. */
   async flush(holding: Holding): Promise<void> {
     await this.#callAll('closeFiles', holding.id)
+  }
+
+  /** Resolves once every thread has finished what it was doing. */
+  async catchUp(): Promise<void> {
+    await this.#callAll('catchUp')
   }
 
   /** The bytes of a `heard` event's delivery are valid only while `onEvent` runs. */

@@ -1,15 +1,19 @@
 // The entry of a worker thread. It imports little, because a fetch waits for it to start.
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
+import { DIGEST_BYTES } from '../dag/cut.js'
 import { asTensorSwapError } from '../errors.js'
+import { hashBlocks } from '../kernels/sha256.js'
 import { Pacer } from '../lane/pacer.js'
 import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
 import { BlockIo } from '../store/blocks/block-io.js'
+import { OrderedHashes } from '../store/blocks/ordered-hashes.js'
 import { readLeaf, receiveLeaves } from './bitswap-leaves.js'
 import { BlockWriter } from './block-writer.js'
 import { CodedFrames } from './coded-frames.js'
 import type {
   Copied,
+  Delivery,
   FromWorker,
   LaneCommand,
   LaneEvent,
@@ -26,6 +30,7 @@ const pacer = uploadPace && new Pacer(uploadPace)
 const io = new BlockIo(writeClock)
 const writer = new BlockWriter(io)
 const coded = new CodedFrames(io, writer)
+const orderedHashes = new OrderedHashes()
 const lanes = new Map<number, WorkerLane>()
 /** For each lane whose connection is on the main thread, the callback of the write that the main thread is doing. */
 const pendingWrites = new Map<number, () => void>()
@@ -36,6 +41,7 @@ const calls: WorkerCalls = {
   addHolding: (holding) => void io.holdings.set(holding.id, holding),
   dropHolding: (id) => io.release(id),
   closeFiles: (id) => io.closeFiles(id),
+  catchUp: () => {},
   addWindow: (window) => writer.windows.add(window),
   dropWindow: (id) => writer.windows.drop(id),
   keepCoded: (keeping) => coded.keep(keeping),
@@ -43,6 +49,17 @@ const calls: WorkerCalls = {
   checkFile: (path, offset, checks, isUncached) => io.checkFile(path, offset, checks, isUncached),
   receiveLeaves: (modelIds, leaves) => receiveLeaves(io, modelIds, leaves),
   readLeaves: (holdingId, blocks) => blocks.map((block) => readLeaf(io, holdingId, block)),
+  hashBatch: (lengths, payload) => {
+    const digests = new Uint8Array(lengths.length * DIGEST_BYTES)
+    hashBlocks(lengths, digests, payload)
+    return digests
+  },
+  deliverBatch: (modelId, blocks, payload) => {
+    const model = io.models.get(modelId)
+    return model && writer.deliver(model, blocks, payload)
+  },
+  stepHash: (step) => orderedHashes.step(step),
+  dropHash: (id) => orderedHashes.drop(id),
   copy: (holdingId, blocks) => writer.copy(holdingId, blocks),
 }
 
@@ -123,6 +140,7 @@ function command(id: number, message: LaneCommand): void {
 /** The bytes in a result that are transferred to the main thread instead of being copied. */
 function transferredBytes(method: keyof WorkerCalls, value: unknown): (Uint8Array | undefined)[] {
   if (method === 'copy') return (value as Copied).deliveries.map((delivery) => delivery.data)
+  if (method === 'deliverBatch') return [(value as Delivery | undefined)?.data]
   if (method === 'receiveLeaves') return (value as ReceivedLeaves).leaves.slice(0, 1)
   return method === 'readLeaves' ? (value as unknown[]).filter((leaf) => leaf instanceof Uint8Array) : []
 }

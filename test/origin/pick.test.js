@@ -1,5 +1,5 @@
 import { expect, it } from 'vitest'
-import { pickFiles } from '../../dist/origin/hub/pick.js'
+import { pickFiles } from '../../dist/origin/pick.js'
 
 const words = (text) => text.split(/\s+/).filter(Boolean)
 const SHARDS = 'model.safetensors.index.json model-00001-of-00002.safetensors model-00002-of-00002.safetensors'

@@ -1,6 +1,6 @@
 import fc from 'fast-check'
 import { expect, it } from 'vitest'
-import { exactly } from '../../dist/origin/hub/pick.js'
+import { exactly } from '../../dist/origin/pick.js'
 import { globMatcher, pathFilter } from '../../dist/store/glob.js'
 import { globWarnings, noFileMatches } from '../../dist/store/glob-warnings.js'
 

@@ -23,6 +23,10 @@ type HasFile = (path: string) => boolean
 /** The picked files of a repo are in a model of the team's, which is open until `close`. */
 export interface RepoInTeam {
   root: string
+  /** It opens the model until `close`, with or without a team. */
+  ticket: string
+  /** What has just been read from the origin. */
+  originBytes: number
   /** Leaves out what the root has beyond the pick. */
   exclude: string[]
   /** Set if the files have just been saved to this folder from S3, so that no other member may have them yet. */
@@ -37,6 +41,8 @@ export interface RepoInCache {
   dir: string
   /** Takes the pick out of the snapshot. */
   include: string[]
+  /** What has just been read from the Hub. */
+  originBytes: number
   /** The branches and tags that led to the snapshot. */
   refs: string[]
   /** The entry for the pick, once this peer shares it under `root`. Undefined if nothing says what the repo holds. */
@@ -128,23 +134,31 @@ export class TeamRepos {
     })
   }
 
-  /** Finds the picked files of an `hf://` name in the cache or in the team, or else downloads them to the cache. */
+  /** Finds the picked files of an `hf://` or `s3://` name on this machine or in the team, or else downloads them. */
   async locate(name: string, options: LocateOptions): Promise<RepoInTeam | RepoInCache> {
     const origins = await this.#origins()
     const found = await origins.locate(name, options)
     if ('model' in found) {
       const { entry, exclude, model } = found
       const entryFor: RepoInTeam['entryFor'] = (hasFile) => this.#asHeld(entry, hasFile)
-      return { root: entry.root, exclude, entryFor, close: () => model.close() }
+      const { root } = entry
+      return { root, ticket: this.ticketFor(root), exclude, originBytes: 0, entryFor, close: () => model.close() }
     }
-    const { dir, include, tree } = found
+    const { dir, include = [], source, tree, arrived } = found
+    const { originBytes } = arrived
+    if (source !== undefined && tree !== undefined) {
+      const { root, ticket, close } = await origins.shareStored(found, {})
+      const files = tree.files.map((file) => ({ ...file, held: source.manifest.file(file.path) !== undefined }))
+      const entryFor: RepoInTeam['entryFor'] = (hasFile) => this.#asHeld({ ...tree, root, files }, hasFile)
+      return { root, ticket, dir, exclude: [], originBytes, entryFor, close }
+    }
     const entryFor: RepoInCache['entryFor'] = async (root) => tree && textOf(await origins.signEntry(tree, root))
-    return { dir, include, refs: tree?.refs ?? [], entryFor }
+    return { dir, include: [...include], refs: tree?.refs ?? [], originBytes, entryFor }
   }
 
-  /** Asks the Hub once which commit an `hf://` name leads to. It downloads nothing. */
+  /** Asks the Hub or S3 once which version a name leads to. It downloads nothing. */
   async askHub(name: string, signal: AbortSignal): Promise<{ endpoint: string; commit: string }> {
-    return (await this.#origins()).askHub(name, { signal, timeoutMs: this.#waitMs })
+    return (await this.#origins()).ask(name, { signal, timeoutMs: this.#waitMs })
   }
 
   async #asHeld(entry: CatalogEntry, hasFile: HasFile): Promise<EntryText | undefined> {

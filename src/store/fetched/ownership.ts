@@ -243,8 +243,12 @@ export class Ownership {
   }
 }
 
-function wouldOverwrite(dir: string, inTheWay: StampedPath[], shadowing: StampedPath[]): TensorSwapError {
-  const named = (found: StampedPath[]): string => spelledPaths(found.map(({ path }) => path))
+export function wouldOverwrite(
+  dir: string,
+  inTheWay: { path: string }[],
+  shadowing: { path: string }[],
+): TensorSwapError {
+  const named = (found: { path: string }[]): string => spelledPaths(found.map(({ path }) => path))
   const problems = [
     ...(inTheWay.length > 0 ? [`the model would replace ${named(inTheWay)}, which TensorSwap did not write`] : []),
     ...(shadowing.length > 0 ? [`a loader would take ${named(shadowing)} in place of the model's weights`] : []),

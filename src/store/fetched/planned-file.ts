@@ -1,6 +1,9 @@
 import { lstat, open, realpath } from 'node:fs/promises'
+import { DIGEST_BYTES } from '../../dag/cut.js'
+import { isDigestOf } from '../../dag/digest-index.js'
 import type { Manifest, ManifestFile } from '../../dag/manifest.js'
 import { errnoOf } from '../../errors.js'
+import { freshHashes } from '../blocks/fresh-hashes.js'
 import { checkRange, type HashOptions } from '../blocks/hasher.js'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { stampOf } from '../stamp.js'
@@ -47,6 +50,16 @@ async function startsWith(path: string, prefix: Uint8Array): Promise<boolean> {
   }
 }
 
+/** Whether this process has just written the planned bytes, and hashed them as it did. */
+function isFresh({ lengths, digests }: Manifest, { prefix, blocks }: PlannedFile, stamp: string): boolean {
+  const fresh = freshHashes(
+    stamp,
+    blocks.map((block) => lengths[block]),
+  )
+  if (fresh === undefined || prefix !== undefined) return false
+  return blocks.every((block, leaf) => isDigestOf(digests, block, fresh, leaf * DIGEST_BYTES))
+}
+
 /** Hashes what is at `path` against the plan. Undefined if no regular file is there; a link does not count. */
 export function inspect(
   manifest: Manifest,
@@ -60,7 +73,8 @@ export function inspect(
     const size = Number(stats.size)
     const present = file.blocks.filter((_, leaf) => file.offsets[leaf + 1] <= size)
     const good = new Uint8Array(file.blocks.length)
-    good.set(await checkRange(path, file.offsets[0], manifest, present, options))
+    if (isFresh(manifest, file, stampOf(stats))) good.fill(1)
+    else good.set(await checkRange(path, file.offsets[0], manifest, present, options))
     const isPrefixGood = file.prefix === undefined || (await startsWith(path, file.prefix))
     const isWhole = size === file.size && isPrefixGood && !good.includes(0)
     return { size, stamp: stampOf(stats), good, isPrefixGood, isWhole }

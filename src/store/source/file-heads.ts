@@ -52,6 +52,24 @@ async function readStart(handle: FileHandle, length: number, name: string): Prom
   return bytes
 }
 
+/** Reads what a manifest keeps of a file, which is nothing for most. `read` gives so many bytes from the file's start. */
+export async function readKept(
+  name: string,
+  size: number,
+  read: (length: number) => Promise<Uint8Array>,
+): Promise<Pick<FileHead, 'header' | 'keep'>> {
+  if (isIndex(name)) {
+    if (size <= MAX_INDEX_BYTES) return { keep: await read(size) }
+    throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
+  }
+  if (!isSafetensors(name)) return {}
+  const length = keptHeaderBytes(await read(Math.min(size, LENGTH_BYTES)), size)
+  const head = await read(length)
+  const header = await inSlices(ifWellFormedSliced(parseHeaderSliced(head, { fileName: name, fileSize: size })))
+  const wholeBlocks = Math.min(size, Math.ceil(length / BLOCK_BYTES) * BLOCK_BYTES)
+  return { header, keep: header === undefined ? await read(wholeBlocks) : head }
+}
+
 async function readFileHead(file: SourceFile): Promise<FileHead> {
   const handle = await open(file.path, 'r')
   try {
@@ -60,20 +78,12 @@ async function readFileHead(file: SourceFile): Promise<FileHead> {
     if (waitMs > 0) await sleep(waitMs)
     const fileHead: FileHead = { ...file, size: Number(stats.size), stamp: stampOf(stats) }
     const { name, size } = fileHead
-    if (isSafetensors(name)) {
-      const length = keptHeaderBytes(await readStart(handle, Math.min(size, LENGTH_BYTES), name), size)
-      const head = await readStart(handle, length, name)
-      fileHead.header = await inSlices(ifWellFormedSliced(parseHeaderSliced(head, { fileName: name, fileSize: size })))
-      const wholeBlocks = Math.min(size, Math.ceil(length / BLOCK_BYTES) * BLOCK_BYTES)
-      fileHead.keep = fileHead.header === undefined ? await readStart(handle, wholeBlocks, name) : head
-    } else if (isIndex(name)) {
-      if (size > MAX_INDEX_BYTES) {
-        throw new TensorSwapError('BAD_INDEX', `${name} is over the limit of ${grouped(MAX_INDEX_BYTES)} bytes`)
-      }
-      fileHead.keep = await readStart(handle, size, name)
-      fileHead.weightMap = await inSlices(ifWellFormedSliced(parseIndexSliced(fileHead.keep, name)))
-    } else if (size <= MAX_POINTER_BYTES) fileHead.isLfsPointer = isLfsPointer(await readStart(handle, size, name))
-    return fileHead
+    const read = (length: number): Promise<Uint8Array> => readStart(handle, length, name)
+    const { header, keep } = await readKept(name, size, read)
+    if (keep === undefined && size <= MAX_POINTER_BYTES) fileHead.isLfsPointer = isLfsPointer(await read(size))
+    if (keep !== undefined && isIndex(name))
+      fileHead.weightMap = await inSlices(ifWellFormedSliced(parseIndexSliced(keep, name)))
+    return { ...fileHead, header, keep }
   } finally {
     await handle.close()
   }

@@ -6,6 +6,7 @@ import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { isSafetensors } from '../../safetensors/index-file.js'
 import { checkModel } from '../../safetensors/weight-check.js'
 import { inSlices } from '../../slices.js'
+import { freshHashes } from '../blocks/fresh-hashes.js'
 import { type HashOptions, hashRange } from '../blocks/hasher.js'
 import type { FileLayout } from '../blocks/holding.js'
 import { onDisk } from '../disk-error.js'
@@ -13,7 +14,7 @@ import { pMapDrained } from '../file-batches.js'
 import { pathFilter } from '../glob.js'
 import type { Home } from '../home/home.js'
 import { stampOf, watchWrites } from '../stamp.js'
-import { changedWhileRead, LocalModelFiles, readFileHeads } from './file-heads.js'
+import { changedWhileRead, type FileHead, LocalModelFiles, readFileHeads } from './file-heads.js'
 import { type ScanOptions, scanSource } from './scan.js'
 import type { SourceFile } from './source-file.js'
 
@@ -40,12 +41,21 @@ export function cacheName(file: SourceFile): string {
 
 /** Reads a source's headers and hashes its blocks, or takes their hashes from the home. It writes only to the home. */
 export async function readSource(source: string, options: SourceOptions): Promise<HashedSource> {
-  const { home, signal, onTotalBytes, onWarning } = options
   const scan = await scanSource(source, options)
-  const files = await readFileHeads(scan.files)
-  const model = new LocalModelFiles(files)
   // A file that the filter leaves out, or that lies beside the one file that is shared, is no sign of a broken model.
-  const isWanted = scan.isFolder ? pathFilter(options) : (path: string): boolean => path === files[0].name
+  const isWanted = scan.isFolder ? pathFilter(options) : (path: string): boolean => path === scan.files[0].name
+  return { path: scan.path, ...(await readModel(source, scan.files, { ...options, isWanted })) }
+}
+
+/** What `readSource` does once the files are listed. `name` is what messages call the model. */
+export async function readModel(
+  name: string,
+  listed: SourceFile[],
+  options: HashFilesOptions & Pick<SourceOptions, 'isVerbatim' | 'heldRoot'> & { isWanted?(path: string): boolean },
+): Promise<Omit<HashedSource, 'path'>> {
+  const { isWanted, onWarning } = options
+  const files = await readFileHeads(listed)
+  const model = new LocalModelFiles(files)
   const pointers = new Set(files.filter((file) => file.isLfsPointer).map(({ name }) => name))
   let fault: TensorSwapError | undefined
   try {
@@ -55,21 +65,42 @@ export async function readSource(source: string, options: SourceOptions): Promis
     if (options.heldRoot === undefined || !(error instanceof TensorSwapError)) throw error
     fault = error
   }
+  const manifest = await inSlices(buildManifest(await hashFiles(files, options)))
+  if (fault !== undefined) {
+    if (manifest.root.toString() !== options.heldRoot) throw fault
+    onWarning(`${name} is served as it was before, but ${fault.message}`)
+  }
+  const byName = new Map(files.map(({ name, path, stamp }) => [name, { name, path, stamp }]))
+  const layouts = manifest.files.map(({ path, blocks, offsets }) => ({
+    file: byName.get(path) as FileLayout['file'],
+    blocks,
+    offsets,
+  }))
+  return { manifest, layouts }
+}
 
+/** Without a home, no hash is taken from its cache or put there. */
+type HashFilesOptions = Partial<Pick<SourceOptions, 'home'>> &
+  Pick<SourceOptions, 'hasher' | 'signal' | 'onTotalBytes' | 'onWarning'>
+
+export async function hashFiles(files: FileHead[], options: HashFilesOptions): Promise<HashedFile[]> {
+  const { signal, onTotalBytes, onWarning } = options
   const onHashed = onTotalBytes?.(files.reduce((sum, file) => sum + file.size, 0))
   let cacheFailure: unknown
   const hashed = await pMapDrained(files, async (file): Promise<HashedFile> => {
     throwIfAborted(signal)
     const parts = partsOf(file.size, file.header)
     const lengths = blockLengths(parts)
-    const isWorthCaching = file.size > BLOCK_BYTES
+    // A small file is hashed faster than its cache is read.
+    const home = file.size > BLOCK_BYTES ? options.home : undefined
     // The suffix says that `watchWrites` ran before these hashes were taken, so any later write has changed the stamp.
     const cacheStamp = `${file.stamp}:watched`
-    let digests = isWorthCaching ? await home.cachedDigests(cacheName(file), cacheStamp) : undefined
-    const isCached = digests?.length === lengths.length * DIGEST_BYTES
-    const isToCache = isWorthCaching && !isCached && (await onDisk(`read ${file.name}`, () => watchWrites(file.path)))
-    if (digests === undefined || !isCached) digests = await hashRange(file.path, 0, lengths, { ...options, onHashed })
-    else onHashed?.(file.size)
+    const cached = await home?.cachedDigests(cacheName(file), cacheStamp)
+    const isCached = cached?.length === lengths.length * DIGEST_BYTES
+    const isToCache = home && !isCached && (await onDisk(`read ${file.name}`, () => watchWrites(file.path)))
+    const known = isCached ? cached : freshHashes(file.stamp, lengths)
+    const digests = known ?? (await hashRange(file.path, 0, lengths, { ...options, onHashed }))
+    if (known !== undefined) onHashed?.(file.size)
     const after = await onDisk(`read ${file.name}`, () => stat(file.path, { bigint: true }))
     if (stampOf(after) !== file.stamp) throw changedWhileRead(file.name)
     if (isToCache) {
@@ -80,17 +111,5 @@ export async function readSource(source: string, options: SourceOptions): Promis
     return { path: file.name, parts, digests, keep: file.keep }
   })
   if (cacheFailure !== undefined) onWarning(`${messageOf(cacheFailure)}; the files will be hashed again next time`)
-
-  const manifest = await inSlices(buildManifest(hashed))
-  if (fault !== undefined) {
-    if (manifest.root.toString() !== options.heldRoot) throw fault
-    onWarning(`${source} is served as it was before, but ${fault.message}`)
-  }
-  const byName = new Map(files.map(({ name, path, stamp }) => [name, { name, path, stamp }]))
-  const layouts = manifest.files.map(({ path, blocks, offsets }) => ({
-    file: byName.get(path) as FileLayout['file'],
-    blocks,
-    offsets,
-  }))
-  return { path: scan.path, manifest, layouts }
+  return hashed
 }

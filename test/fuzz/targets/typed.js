@@ -11,7 +11,7 @@ import { contactAt, nameOf, parseAddress, portOf } from '../../../dist/host/addr
 import { HttpRefusal } from '../../../dist/mirror/refusal.js'
 import { pathsOf, rangeOf, routeOf } from '../../../dist/mirror/request.js'
 import { parseHubName } from '../../../dist/origin/hub/name.js'
-import { exactly } from '../../../dist/origin/hub/pick.js'
+import { exactly } from '../../../dist/origin/pick.js'
 import * as tickets from '../../../dist/session/ticket.js'
 import { globMatcher } from '../../../dist/store/glob.js'
 import { keyIn } from '../../../dist/store/home/key-file.js'

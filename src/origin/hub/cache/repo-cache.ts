@@ -6,8 +6,9 @@ import { ifPresent, onDisk } from '../../../store/disk-error.js'
 import { pMapDrained } from '../../../store/file-batches.js'
 import type { Home } from '../../../store/home/home.js'
 import { FolderLock } from '../../../store/lock.js'
-import { blobName, download, hasHubHash } from '../blob.js'
-import { pickFiles, spelledPaths } from '../pick.js'
+import type { FileStore, OpenStore, Stage, Stored } from '../../fetch/version.js'
+import { exactly, pickFiles, spelledPaths } from '../../pick.js'
+import { blobName, hasHubHash } from '../blob.js'
 import type { RepoFile, RepoTree } from '../repo.js'
 import { notInCache, type RepoAccess } from '../request.js'
 import { HashChecker } from './hash-checker.js'
@@ -15,13 +16,11 @@ import { type ListingOwner, readListing, writeListing } from './listing.js'
 import { CachedRef } from './ref.js'
 import { CachedSnapshot } from './snapshot.js'
 
-const DOWNLOADS_AT_ONCE = 8
-
-export interface FillOptions {
-  /** It is told how many bytes are to be fetched, and returns a function that counts them as they come. */
-  onTotalBytes: (totalBytes: number) => (bytes: number) => void
-  /** Puts files in a folder by some other way than the Hub. What it leaves out, or gets wrong, is downloaded. */
-  stage?: (dir: string, files: RepoFile[]) => Promise<void>
+export interface StoreOptions {
+  /** Whether members are fetching the commit, so that files may come although the Hub is not to be asked. */
+  isFetchedByOthers: boolean
+  /** The snapshot now has every picked file. */
+  onFinished(): Promise<void>
 }
 
 /**
@@ -68,30 +67,16 @@ export class RepoCache {
     return bytes && JSON.parse(Buffer.from(bytes).toString())
   }
 
-  /** Whether the cache has the right contents of all the files. */
-  hasAll(commit: string, files: RepoFile[]): Promise<boolean> {
-    return onDisk(`read the Hub cache ${this.#folder}`, async () => {
-      const { lacking, foreign } = await this.#filesOf(commit).check(files)
-      return lacking.length + foreign.length === 0
-    })
-  }
-
-  /** Puts the files in the snapshot. A cache that has them all already may be read-only. */
-  fill(tree: RepoTree, files: RepoFile[], options: FillOptions): Promise<void> {
-    return onDisk(`write to the Hub cache ${this.#folder}`, async () => {
-      const cached = this.#filesOf(tree.commit)
-      const { unplaced, lacking, foreign } = await cached.check(files)
-      if (foreign.length > 0) throw cached.inTheWay(foreign)
-      if (options.stage === undefined) await this.#checkOnline(tree.commit, lacking)
-      if (unplaced.length === 0) return this.#keepListingIfWritable(tree, files)
-      await this.#locked(async () => {
-        const { unplaced, lacking } = await cached.check(files)
-        const fetched = [...new Map(lacking.map((file) => [blobName(file), file])).values()]
-        await this.#fetch(tree.commit, cached, fetched, options)
-        await this.#keepListing(tree, files)
-        await cached.place(unplaced, fetched)
-      })
-    })
+  /** The place of some files of a commit in the cache. A cache that has them all already may be read-only. */
+  storeFor(tree: RepoTree, files: RepoFile[], options: StoreOptions): FileStore {
+    return {
+      hasAll: () =>
+        onDisk(`read the Hub cache ${this.#folder}`, async () => {
+          const { lacking, foreign } = await this.#filesOf(tree.commit).check(files)
+          return lacking.length + foreign.length === 0
+        }),
+      open: (opening) => this.#writing(() => this.#open(tree, files, { ...options, ...opening })),
+    }
   }
 
   /**
@@ -148,43 +133,79 @@ export class RepoCache {
     }
   }
 
-  async #locked(action: () => Promise<void>): Promise<void> {
-    const { signal, timeoutMs, repo, onWarning } = this.#access
-    await mkdir(this.#locks, { recursive: true })
-    const lock = new FolderLock(this.#locks)
-    await lock.acquire({
-      signal,
-      timeoutMs,
-      onWait: (who) => onWarning(`waiting for ${who}, which is downloading ${repo}`),
-    })
-    await action().finally(() => lock.release())
+  #writing<Result>(action: () => Promise<Result>): Promise<Result> {
+    return onDisk(`write to the Hub cache ${this.#folder}`, action)
   }
 
-  async #fetch(commit: string, cached: CachedSnapshot, files: RepoFile[], options: FillOptions): Promise<void> {
-    const { stage, onTotalBytes } = options
-    const largestFirst = files.toSorted((a, b) => b.size - a.size)
-    const staging = join(this.#locks, 'staging')
-    if (files.length > 0) await stage?.(staging, largestFirst)
-    await mkdir(join(this.#folder, 'blobs'), { recursive: true })
-    const count = onTotalBytes(files.reduce((sum, { size }) => sum + size, 0))
-    const failed = new AbortController()
-    const access = { ...this.#access, signal: AbortSignal.any([this.#access.signal, failed.signal]) }
-    const fetchOne = async (file: RepoFile): Promise<void> => {
-      const staged = join(staging, file.path)
-      const partial = `${cached.blob(file)}.tensorswap.incomplete`
-      const isStaged = stage !== undefined && (await ifPresent(hasHubHash(staged, file, access.signal)))
-      if (isStaged) count(file.size)
-      else {
-        await this.#checkOnline(commit, [file])
-        await download(access, commit, file, partial, count)
+  async #open(
+    tree: RepoTree,
+    files: RepoFile[],
+    { signal, mayWait, stage, isFetchedByOthers, onFinished }: StoreOptions & Parameters<FileStore['open']>[0],
+  ): Promise<OpenStore | undefined> {
+    const { timeoutMs, repo, onWarning } = this.#access
+    const cached = this.#filesOf(tree.commit)
+    const dir = this.snapshot(tree.commit)
+    const folder = join(this.#folder, 'blobs')
+    let state = await cached.check(files)
+    if (state.foreign.length > 0) throw cached.inTheWay(state.foreign)
+    if (stage === undefined && !isFetchedByOthers) await this.#checkOnline(tree.commit, state.lacking)
+    const lock = state.unplaced.length === 0 ? undefined : new FolderLock(this.#locks)
+    let fetched: RepoFile[] = []
+    let lacking: RepoFile[] = []
+    if (lock !== undefined) {
+      await mkdir(this.#locks, { recursive: true })
+      const onWait = (who: string): void => onWarning(`waiting for ${who}, which is downloading ${repo}`)
+      if (!(await lock.take(mayWait ? { signal, timeoutMs, onWait } : undefined))) return undefined
+      try {
+        state = await cached.check(files)
+        fetched = [...new Map(state.lacking.map((file) => [blobName(file), file])).values()]
+        await mkdir(folder, { recursive: true })
+        lacking = stage === undefined ? fetched : await this.#takeStaged(cached, fetched, stage, signal)
+        if (!isFetchedByOthers) await this.#checkOnline(tree.commit, lacking)
+      } catch (error) {
+        await lock.release()
+        throw error
       }
-      await cached.addBlob(file, isStaged ? staged : partial)
     }
-    const abortOthers = (error: unknown): never => {
-      failed.abort(error)
-      throw failed.signal.reason
+    const { unplaced } = state
+    const [isUnplaced, blobsToCome] = [new Set(unplaced), new Set(lacking.map(blobName))]
+    const whole = files.filter((file) => !isUnplaced.has(file) || !blobsToCome.has(blobName(file)))
+    const partialPath = (file: RepoFile): string => `${cached.blob(file)}.tensorswap.incomplete`
+    const close = async (): Promise<void> => lock?.release()
+    const finish = async (): Promise<Stored> => {
+      await (lock === undefined ? this.#keepListingIfWritable(tree, files) : this.#keepListing(tree, files))
+      await cached.place(unplaced, fetched)
+      if (stage !== undefined) await rm(join(this.#locks, 'staging'), { recursive: true, force: true })
+      await close()
+      await onFinished()
+      return { dir, include: exactly(files.map(({ path }) => path)) }
     }
-    await pMapDrained(largestFirst, (file) => fetchOne(file).catch(abortOthers), { concurrency: DOWNLOADS_AT_ONCE })
-    await rm(staging, { recursive: true, force: true })
+    return {
+      folder,
+      lock,
+      whole: whole.map((file) => ({
+        name: file.path,
+        path: isUnplaced.has(file) ? cached.blob(file) : join(dir, file.path),
+      })),
+      lacking,
+      partialPath,
+      keptPath: (file) => cached.blob(file),
+      keep: (file) => cached.addBlob(file, partialPath(file)),
+      finish: () => this.#writing(finish),
+      close,
+    }
+  }
+
+  /** Makes blobs of the files that the team can supply with the Hub's hashes, and returns the others. */
+  async #takeStaged(cached: CachedSnapshot, files: RepoFile[], stage: Stage, signal: AbortSignal): Promise<RepoFile[]> {
+    const staging = join(this.#locks, 'staging')
+    if (files.length > 0) await stage(staging, files)
+    const areTaken = await pMapDrained(files, async (file) => {
+      const staged = join(staging, file.path)
+      const isRight = await ifPresent(hasHubHash(staged, file, signal))
+      if (isRight) await cached.addBlob(file, staged)
+      return isRight
+    })
+    return files.filter((_, index) => !areTaken[index])
   }
 }

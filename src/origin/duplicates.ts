@@ -1,7 +1,7 @@
 // Tells by their names which files of a repo are other forms of its safetensors weights. What is in doubt is no
 // duplicate: a file too many costs time, and a file too few breaks the model.
-import { folderOf } from '../../safetensors/index-file.js'
-import { LOADERS, standardNames } from '../../safetensors/weight-names.js'
+import { folderOf } from '../safetensors/index-file.js'
+import { LOADERS, standardNames } from '../safetensors/weight-names.js'
 
 const TORCH = 'safetensors|bin|pt|pth|ckpt'
 const INDEX = new RegExp(`^(.+)\\.(${TORCH})\\.index(\\.[^.]+)?\\.json$`)

@@ -1,9 +1,7 @@
-import { escapeGlob, type Filter, pathFilter } from '../../store/glob.js'
-import { noFileMatches } from '../../store/glob-warnings.js'
+import { escapeGlob, type Filter, pathFilter } from '../store/glob.js'
+import { noFileMatches } from '../store/glob-warnings.js'
 import { duplicatesAmong } from './duplicates.js'
 
-/** `share` always leaves these paths out. */
-const NEVER_SHARED = /(^|\/)\.(git|cache|env)(\/|$)/
 const MAX_PATHS_SHOWN = 20
 
 export interface PickOptions extends Filter {
@@ -11,12 +9,19 @@ export interface PickOptions extends Filter {
   within?: string
   /** A converted file may be named after its repo. */
   repo?: string
+  /** A bucket has only what its owner put there, so nothing in it counts as a duplicate. */
+  takesDuplicates?: boolean
 }
 
 export interface RepoPick {
   picked: Set<string>
   /** They name the files that match the globs but are left out. */
   warnings: string[]
+}
+
+/** `share` always leaves these paths out. */
+export function isNeverShared(path: string): boolean {
+  return /(^|\/)\.(git|cache|env|tensorswap)(\/|$)/.test(path)
 }
 
 /** Lists the paths for a message, and cuts a long list short. */
@@ -32,9 +37,9 @@ export function pickFiles(paths: string[], options: PickOptions): RepoPick {
   const inFolder = paths.filter(pathFilter(within))
   if (inFolder.length === 0) throw noFileMatches(within, paths)
   const matching = inFolder.filter(pathFilter(options))
-  const picked = new Set(matching.filter((path) => !NEVER_SHARED.test(path)))
+  const picked = new Set(matching.filter((path) => !isNeverShared(path)))
   const unshared = matching.filter((path) => !picked.has(path))
-  const duplicates = include?.length ? [] : [...duplicatesAmong(picked, paths, repo)]
+  const duplicates = include?.length || options.takesDuplicates ? [] : [...duplicatesAmong(picked, paths, repo)]
   for (const path of duplicates) picked.delete(path)
   if (picked.size === 0) throw noFileMatches({ ...options, include: include ?? within.include }, inFolder)
   const warning = (left: string[], why: string): string[] =>

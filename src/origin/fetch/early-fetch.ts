@@ -1,0 +1,150 @@
+// What goes on behind an early model: the blocks that its calls ask for are kept, until they make the whole model.
+import { asTensorSwapError, messageOf, TensorSwapError } from '../../errors.js'
+import { LEVELS } from '../../exchange/rank.js'
+import type { Holding } from '../../store/blocks/holding.js'
+import { type Downloaded, type DownloadOptions, download, type FetchingPeer, fillHolding } from './download.js'
+import { Keeper } from './keeper.js'
+import type { Membership } from './membership.js'
+import type { OpenStore, Stored, Version } from './version.js'
+
+/** How often an idle fetch looks for another that waits for the store, and how often one without the store tries for it. */
+const LOOK_AT_LOCK_MS = 1000
+
+export interface EarlyFetchOptions extends Pick<DownloadOptions, 'onWarning' | 'isSupplied'> {
+  peer: FetchingPeer
+  version: Version
+  membership: Membership
+  /** All the picked files are here and have been checked. */
+  onStored(stored: Stored): Promise<void>
+  /** Bytes that a caller has been given may be wrong. */
+  onSpoiled(error: TensorSwapError): void
+}
+
+/**
+ * The store is opened at the first read. An early model may stay open for hours, so it never waits for the store's lock,
+ * and gives that up when it is idle and another fetch waits. Without the store its blocks are only handed over.
+ */
+export class EarlyFetch {
+  /** Set if bytes that were handed over may be wrong. */
+  spoiled: TensorSwapError | undefined
+  readonly #options: EarlyFetchOptions
+  readonly #closed = new AbortController()
+  #keeper: Keeper | undefined
+  /** The changes of `#keeper`, one after another. */
+  #work: Promise<unknown> = Promise.resolve()
+  #timer: NodeJS.Timeout | undefined
+  #triedAt = Number.NEGATIVE_INFINITY
+  /** Set once there is no point in trying for the store again. */
+  #isDone = false
+
+  constructor(options: EarlyFetchOptions) {
+    this.#options = options
+    options.membership.provisional.events.on('demand', this.#demanded).on('doubted', this.#doubted)
+  }
+
+  /** Fetches all the rest, as a model that is not early would. */
+  async download(options: Pick<DownloadOptions, 'signal' | 'saveTo' | 'onProgress'>): Promise<Downloaded> {
+    const { peer, version, onWarning, isSupplied } = this.#options
+    await this.#inTurn(() => this.#letGo())
+    return download(peer, version, { ...options, onWarning, isSupplied })
+  }
+
+  /** It first checks the files that are full, since a caller must learn if they were wrong. */
+  async close(): Promise<void> {
+    const { membership, version } = this.#options
+    await this.#inTurn(async () => this.#keeper?.settle())
+    // If that was the last file, it is given its name now.
+    await this.#inTurn(() => this.#letGo())
+    this.#closed.abort()
+    membership.provisional.events.off('demand', this.#demanded).off('doubted', this.#doubted)
+    await membership.leave()
+    version.reader.close()
+  }
+
+  #inTurn(action: () => Promise<unknown>): Promise<unknown> {
+    this.#work = this.#work.then(action).catch((error) => {
+      if (!this.#closed.signal.aborted) this.#failed(asTensorSwapError(error))
+    })
+    return this.#work
+  }
+
+  readonly #demanded = (): void => {
+    const now = performance.now()
+    if (this.#isDone || this.#keeper !== undefined || now - this.#triedAt < LOOK_AT_LOCK_MS) return
+    this.#triedAt = now
+    const { membership } = this.#options
+    void membership.provisional.origin.pausedFor(
+      this.#inTurn(() => this.#takeStore().finally(() => membership.announce())),
+    )
+  }
+
+  readonly #doubted = (blocks: number[]): void => {
+    const { membership, version, onSpoiled } = this.#options
+    const { manifest, handedOver } = membership.provisional
+    const block = blocks.find((each) => handedOver[each])
+    if (block === undefined || this.spoiled !== undefined) return
+    const { path } = manifest.files[manifest.fileIndexOf(block)]
+    const problem = `bytes of ${path} of ${version.tree.repo} that were read early may be wrong`
+    const cause = `the file has failed the hash that ${version.reader.name} gives for it, or members disagree about it`
+    this.spoiled = new TensorSwapError('BAD_CHECKSUM', `${problem}: ${cause}; discard what was read, and load it again`)
+    onSpoiled(this.spoiled)
+  }
+
+  async #takeStore(): Promise<void> {
+    const { peer, version, membership, onWarning } = this.#options
+    const { signal } = this.#closed
+    if (this.#keeper !== undefined || this.#isDone || signal.aborted) return
+    const store = await version.store.open({ signal, mayWait: false })
+    if (store === undefined) return
+    const { content } = membership
+    const keeper = new Keeper({ pool: peer.pool, home: peer.settings.home, version, store, content, signal, onWarning })
+    this.#keeper = keeper
+    await keeper.open()
+    // Such an origin sends a file from its start for every read, so each is better read once, and whole.
+    if (version.reader.ignoresRanges) this.#fetchAll(keeper)
+    keeper.allKept.then(
+      () => this.#inTurn(async () => this.#keeper === keeper && this.#finish(keeper)),
+      (error) => this.#inTurn(() => Promise.reject(error)),
+    )
+    this.#timer = setInterval(() => this.#inTurn(() => this.#yieldIfAwaited(store)), LOOK_AT_LOCK_MS).unref()
+  }
+
+  #fetchAll(keeper: Keeper): void {
+    const holding = keeper.holding as Holding
+    const wanted = { holding, isHeldBack: true, priority: LEVELS.low, lacking: () => keeper.lackingBlocks }
+    const events = { payload: { fetchedBytes: 0, peerBytes: 0 }, until: keeper.allKept, signal: keeper.closed }
+    // A failure that matters to a caller fails that caller's own demand too.
+    fillHolding(this.#options.membership, wanted, events).catch(() => {})
+  }
+
+  async #finish(keeper: Keeper): Promise<void> {
+    this.#isDone = true
+    clearInterval(this.#timer)
+    await this.#options.onStored(await keeper.finish())
+  }
+
+  async #yieldIfAwaited({ lock }: OpenStore): Promise<void> {
+    if (this.#isDone || this.#keeper === undefined || !(await lock?.isAwaited())) return
+    if (this.#options.membership.content.fetcher.scheduler.demands.size > 0) return
+    await this.#letGo()
+    this.#triedAt = performance.now()
+  }
+
+  async #letGo(): Promise<void> {
+    const keeper = this.#keeper
+    this.#keeper = undefined
+    clearInterval(this.#timer)
+    await keeper?.close()
+  }
+
+  /** A store that is full, read-only or broken does not stop the reads. */
+  #failed(error: TensorSwapError): void {
+    const { version, onWarning } = this.#options
+    this.#isDone = true
+    if (this.spoiled === undefined)
+      onWarning(
+        `${messageOf(error)}; what is read of ${version.tree.repo} is not kept, and not checked against its hashes`,
+      )
+    if (this.#keeper !== undefined) void this.#inTurn(() => this.#letGo())
+  }
+}

@@ -1,0 +1,93 @@
+// Resolves an hf:// name to the files of one commit, which are kept in the Hub cache.
+import { TensorSwapError } from '../../errors.js'
+import { literalOf, pathFilter } from '../../store/glob.js'
+import type { Home } from '../../store/home/home.js'
+import { isHex, type RepoFile } from '../../team/catalog-entry.js'
+import type { Stored, Version } from '../fetch/version.js'
+import { exactly, type PickOptions, pickFiles, spelledPaths } from '../pick.js'
+import { isShutOut, TeamInquiry } from '../team-inquiry.js'
+import { RepoCache } from './cache/repo-cache.js'
+import { hubEnvironment } from './environment.js'
+import { parseHubName } from './name.js'
+import { HubReader } from './reader.js'
+import { filesAt } from './repo.js'
+import { notInCache, type RepoAccess } from './request.js'
+import { type Resolved, resolveRevision, type TeamAccess } from './resolve.js'
+
+export interface HubVersionOptions extends PickOptions, Pick<RepoAccess, 'signal' | 'onWarning'> {
+  refresh?: boolean
+}
+
+/** huggingface_hub's cached listing is the last choice, because it may come from a mirror that lists only what it holds. */
+async function listingOf(
+  peer: TeamAccess,
+  access: RepoAccess,
+  cache: RepoCache,
+  resolved: Resolved,
+): Promise<RepoFile[] | undefined> {
+  const { resolution, source, files } = resolved
+  const known = files ?? (await cache.listing('own', resolution.commit))
+  if (known !== undefined) return known
+  if (source !== 'hub' && source !== 'mirror') return cache.listing('python', resolution.commit)
+  // A gated repo tells anyone its commit, and refuses only now. Another member may have the token for it.
+  const inquiry = new TeamInquiry(peer, { ...access, revision: resolution.commit })
+  try {
+    const ask = (signal: AbortSignal): Promise<RepoFile[]> => filesAt({ ...access, signal }, resolution.commit)
+    const raced = await inquiry.race(ask, { mayTeamHelp: isShutOut })
+    return 'fromOrigin' in raced ? raced.fromOrigin : (await inquiry.resolvedAs(resolution, source)).files
+  } finally {
+    inquiry.close()
+  }
+}
+
+/** With no listing, a pick is known to be whole only if it names each of its files. */
+async function unlisted(access: RepoAccess, cache: RepoCache, commit: string, options: PickOptions): Promise<Stored> {
+  const { repo, environment } = access
+  const { include = [], exclude, within = '*' } = options
+  const dir = cache.snapshot(commit)
+  const present = await cache.paths(commit)
+  const names = include.flatMap((glob) => literalOf(glob) ?? [])
+  const code = environment.isOffline ? 'NOT_FOUND' : 'UNREACHABLE'
+  if (names.length === 0 || names.length < include.length) {
+    const why = environment.isOffline ? 'HF_HUB_OFFLINE is set' : 'the Hub cannot be reached'
+    const problem = `it is unknown which files ${repo} has, since the cache has no listing of it and ${why}`
+    const advice = 'run this once with the Hub in reach, or name each file with --include'
+    throw new TensorSwapError(code, `${problem}; ${dir} has ${spelledPaths(present)}; ${advice}`)
+  }
+  const missing = names.filter(pathFilter({ include: [within], exclude })).filter((path) => !present.includes(path))
+  if (missing.length > 0) throw notInCache(access, spelledPaths(missing), missing.length)
+  const { picked } = pickFiles(present, options)
+  await cache.checkUnlisted(commit, [...picked])
+  return { dir, include: exactly(picked) }
+}
+
+/** If no listing of the repo can be had, it gives the cached files that the caller has named. */
+export async function hubVersion(
+  peer: TeamAccess & { settings: { home: Home; timeoutMs: number } },
+  name: string,
+  options: HubVersionOptions,
+): Promise<Version | Stored> {
+  const { signal, onWarning, refresh } = options
+  const { home, timeoutMs } = peer.settings
+  const access = { ...parseHubName(name), environment: hubEnvironment(), signal, timeoutMs, onWarning }
+  const { repo, revision } = access
+  const cache = new RepoCache(access, home)
+  const resolved = await resolveRevision(peer, access, cache, { refresh })
+  const { resolution, entries, fetching, source } = resolved
+  const files = await listingOf(peer, access, cache, resolved)
+  if (files === undefined) return unlisted(access, cache, resolution.commit, options)
+
+  const naming = isHex(revision, 40) ? {} : { ...resolution, order: resolution.order, refs: [revision] }
+  const tree = { repo, ...resolution, refs: [], ...naming, files }
+  const pick = pickFiles(
+    files.map(({ path }) => path),
+    { ...options, repo },
+  )
+  for (const warning of pick.warnings) onWarning(warning)
+  const picked = files.filter(({ path }) => pick.picked.has(path))
+  const store = cache.storeFor(tree, picked, {
+    isFetchedByOthers: fetching.length > 0,
+    onFinished: () => cache.ref.write(resolution, source === 'hub'),
+  })
+  return { tree, picked, entries, naming, store, reader: new HubReader(access, resolution.commit) }
+}

@@ -1,0 +1,50 @@
+// Resolves an s3:// name to the objects that it has now, which are kept in a folder of their own.
+import { join } from 'node:path'
+import { pathFilter } from '../../store/glob.js'
+import type { SaveTo, Version } from '../fetch/version.js'
+import type { TeamAccess } from '../hub/resolve.js'
+import { parseOriginName } from '../name.js'
+import { ownFolderName } from '../own-folder.js'
+import { isNeverShared, type PickOptions, pickFiles } from '../pick.js'
+import { FolderStore, type FolderStoreOptions } from './folder-store.js'
+import { openS3 } from './origin.js'
+import { resolvePrefix } from './resolve.js'
+
+export interface S3VersionOptions extends PickOptions {
+  signal: AbortSignal
+  refresh?: boolean
+  saveTo?: SaveTo
+  onWarning(message: string): void
+}
+
+export async function s3Version(
+  peer: TeamAccess & FolderStoreOptions['peer'] & { originsFolder: string },
+  name: string,
+  options: S3VersionOptions,
+): Promise<Version> {
+  const { signal, refresh, onWarning, include = [], exclude, within } = options
+  const { timeoutMs } = peer.settings
+  const { repo, revision } = parseOriginName(name)
+  const filters = [pathFilter(options), pathFilter({ include: [within ?? '*'] })]
+  const isWanted = (path: string): boolean => filters.every((passes) => passes(path)) && !isNeverShared(path)
+  const reader = await openS3(repo, { signal, timeoutMs, onWarning })
+  try {
+    const asking = { repo, refresh, isWanted, signal, timeoutMs, onWarning }
+    const { resolution, entries, files } = await resolvePrefix(peer, reader, asking)
+    const naming = { ...resolution, order: resolution.order, refs: [revision] }
+    const pick = pickFiles(
+      files.map(({ path }) => path),
+      { ...options, repo, takesDuplicates: true },
+    )
+    for (const warning of pick.warnings) onWarning(warning)
+    const picked = files.filter(({ path }) => pick.picked.has(path))
+    const folder = ownFolderName(name, { include: within === undefined ? include : [...include, within], exclude })
+    // Only TensorSwap writes in a folder of its own, so whatever is in the way there is left from an earlier run.
+    const saveTo = options.saveTo ?? { dir: join(peer.originsFolder, folder), overwrite: true }
+    const store = new FolderStore({ peer, repo, files: picked, saveTo, onWarning })
+    return { tree: { repo, ...naming, files }, picked, entries, naming, store, reader }
+  } catch (error) {
+    reader.close()
+    throw error
+  }
+}

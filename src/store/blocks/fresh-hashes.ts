@@ -1,0 +1,31 @@
+// The block hashes of files that this process has just written from an origin. The share or save that follows takes
+// them from here, which spares it a second pass over every byte.
+import { LRUCache } from 'lru-cache'
+
+/** Long enough for that share or save. Later ones hash the file, or go by the home's stricter cache. */
+const FRESH_MS = 60_000
+const MAX_BYTES = 512 * 2 ** 20
+
+const fresh = new LRUCache<string, { lengths: Uint32Array; digests: Uint8Array }>({
+  ttl: FRESH_MS,
+  ttlAutopurge: true,
+  maxSize: MAX_BYTES,
+  sizeCalculation: ({ lengths, digests }) => 1 + lengths.byteLength + digests.length,
+})
+
+/** The change time is left out, because giving a file its name moves it. */
+function keyOf(stamp: string): string {
+  const [size, modifiedAt, , inode] = stamp.split(':')
+  return `${size}:${modifiedAt}:${inode}`
+}
+
+export function noteFreshHashes(stamp: string, lengths: Uint32Array, digests: Uint8Array): void {
+  fresh.set(keyOf(stamp), { lengths, digests })
+}
+
+/** The digests of the file with this stamp, if it has just been hashed in blocks of these lengths. */
+export function freshHashes(stamp: string, lengths: Uint32Array): Uint8Array | undefined {
+  const found = fresh.get(keyOf(stamp))
+  const isSameCut = found?.lengths.length === lengths.length && found.lengths.every((each, at) => each === lengths[at])
+  return isSameCut ? found.digests : undefined
+}

@@ -1,0 +1,192 @@
+import { EventEmitter } from 'node:events'
+import type { ProvisionalManifest } from '../../dag/provisional.js'
+import { TensorSwapError } from '../../errors.js'
+import type { Inventory } from '../../exchange/inventory.js'
+import type { Neighbour } from '../../exchange/neighbour.js'
+import type { ClaimsBody } from '../../exchange/origin/claim.js'
+import { type Verdict, Vouchers } from '../../exchange/origin/vouchers.js'
+import { decodeRuns } from '../../exchange/runs.js'
+import type { MessageStream } from '../../session/message-stream.js'
+import type { ModelTable } from '../../store/blocks/holding.js'
+import type { Delivery } from '../../worker/messages.js'
+import type { Fetcher, FetchingPeer } from '../fetcher.js'
+import type { LocalBlocks } from '../local-blocks.js'
+import type { Vouch } from '../wire.js'
+import { OriginSource, type OriginSourceOptions } from './origin-source.js'
+import { readVouch, VoucherLinks } from './voucher-links.js'
+
+/** What the swarm around it provides. */
+export interface ProvisionalHooks extends Pick<OriginSourceOptions, 'localId' | 'hasTeam' | 'company' | 'heard'> {
+  ban(id: string, name: string, problem: string): void
+}
+
+export interface ProvisionalOptions extends ProvisionalHooks {
+  peer: FetchingPeer
+  manifest: ProvisionalManifest
+  model: ModelTable
+  fetcher: Fetcher
+  localBlocks: LocalBlocks
+  inventory: Inventory
+}
+
+export interface ProvisionalEvents {
+  /** A caller has asked for blocks. */
+  demand: []
+  /** These blocks have been written to every unfinished holding that lacked them. */
+  written: [blocks: number[]]
+  /** These blocks may be wrong, and have been taken out of every unfinished holding. */
+  doubted: [blocks: number[]]
+}
+
+/** What a swarm does besides while its blocks' hashes are still being learned, from the origin and from its neighbours. */
+export class Provisional {
+  readonly manifest: ProvisionalManifest
+  readonly vouchers: Vouchers
+  readonly origin: OriginSource
+  readonly events = new EventEmitter<ProvisionalEvents>().setMaxListeners(0)
+  /** Set for each block that has reached a caller. */
+  readonly handedOver: Uint8Array
+  hasMetOthers = false
+  readonly #options: ProvisionalOptions
+  readonly #links: VoucherLinks
+  #doubting: Promise<unknown> = Promise.resolve()
+  #keepers = 0
+
+  constructor(options: ProvisionalOptions) {
+    const { peer, manifest, fetcher, inventory } = options
+    this.manifest = manifest
+    this.vouchers = new Vouchers(manifest.digests, manifest.headBlocks)
+    this.handedOver = new Uint8Array(manifest.blockCount)
+    this.#options = options
+    this.#links = new VoucherLinks(this.vouchers, inventory)
+    this.origin = new OriginSource({
+      ...options,
+      allowance: peer.allowance,
+      company: () => {
+        const { pendingPeers, knownPeers } = options.company()
+        return { pendingPeers: pendingPeers + this.#links.pendingCount, knownPeers }
+      },
+      send: (to, claims) => this.#links.sendClaims(to, claims),
+      write: (blocks, payload) => this.#writeFromOrigin(blocks, payload),
+      failed: (error) => {
+        // No other member can read a version that is gone, either.
+        if (error.code === 'SOURCE_CHANGED') fetcher.failAll(error)
+        else this.#failIfAlone()
+      },
+    })
+    this.origin.planner.isKeeping = false
+  }
+
+  /** Resolves once no worker can still be writing a block that has been doubted. */
+  get settled(): Promise<unknown> {
+    return this.#doubting
+  }
+
+  /** A member claims blocks only while it stores them, since others wait for what it claims. */
+  startKeeping(): () => void {
+    const count = (change: number): void => {
+      this.#keepers += change
+      this.origin.planner.isKeeping = this.#keepers > 0
+    }
+    count(1)
+    return () => count(-1)
+  }
+
+  demanded(isFirst: boolean): void {
+    if (isFirst) this.origin.retry()
+    this.events.emit('demand')
+    this.origin.pollSoon()
+  }
+
+  tick(): void {
+    this.#failIfAlone()
+    this.origin.pollSoon()
+  }
+
+  addNeighbour(neighbour: Neighbour, stream: MessageStream, name: string): void {
+    this.#links.add(neighbour, stream, name)
+  }
+
+  /** Call it when the neighbour has been started, and when its `have` has come. */
+  meet(neighbour: Neighbour): void {
+    if (!this.#links.open(neighbour)) return
+    this.hasMetOthers = true
+    this.origin.planner.addNeighbour(neighbour, performance.now())
+    this.origin.pollSoon()
+  }
+
+  removeNeighbour(neighbour: Neighbour): void {
+    this.#links.remove(neighbour)
+    this.origin.planner.removeNeighbour(neighbour)
+    this.origin.pollSoon()
+  }
+
+  sendHave(to: Neighbour, runs: Uint8Array): void {
+    this.#links.vouch(to, decodeRuns(runs, this.manifest.blockCount))
+  }
+
+  /** Returns the blocks that the neighbour has under the hashes that are believed here. */
+  receiveVouch(from: Neighbour, vouch: Vouch): number[] {
+    const blocks = readVouch(vouch, this.manifest.blockCount)
+    this.origin.pollSoon()
+    return this.apply(this.vouchers.vouched(from.peerId, vouch.basis, blocks, vouch.digests))
+  }
+
+  receiveClaims(from: Neighbour, claims: ClaimsBody): void {
+    this.origin.planner.receive(from, claims, performance.now())
+    this.origin.pollSoon()
+  }
+
+  /** Acts on a verdict's doubts, and returns the blocks that it accepts. */
+  apply({ accepted, doubted }: Verdict): number[] {
+    this.doubt(doubted)
+    return accepted
+  }
+
+  /** Forgets that these blocks are anywhere, here or with a neighbour. */
+  doubt(blocks: number[]): void {
+    if (blocks.length === 0) return
+    const { peer, fetcher, localBlocks } = this.#options
+    const takeBack = (): void => {
+      localBlocks.takeBack(blocks)
+      this.events.emit('doubted', blocks)
+    }
+    for (const { source } of this.#links.neighbours) if (source) fetcher.scheduler.lost(source as never, blocks)
+    this.origin.planner.distrust(blocks)
+    takeBack()
+    // A worker may have verified one of them just before its hash was cleared, and be writing it now.
+    this.#doubting = Promise.allSettled([this.#doubting, peer.pool.catchUp()]).then(takeBack)
+  }
+
+  /** A file is whole here, and `isChecked` if it has matched the origin's hash. */
+  finishFile(path: string, blocks: number[], isChecked: boolean): void {
+    for (const id of this.vouchers.finished(blocks, isChecked)) {
+      const problem = `it vouched for wrong bytes of ${path}, and was dropped`
+      this.#options.ban(id, this.#links.nameOf(id) ?? id, problem)
+    }
+    // A neighbour that has doubts about the file, and no route to the origin, waits for this word.
+    if (isChecked) for (const neighbour of this.#links.neighbours) this.#links.vouch(neighbour, blocks)
+  }
+
+  close(): void {
+    this.origin.close()
+  }
+
+  #failIfAlone(): void {
+    const { failure } = this.origin
+    const isAlone = this.#links.neighbours.length === 0 && this.#options.company().pendingPeers === 0
+    if (failure !== undefined && isAlone) this.#options.fetcher.failAll(failure)
+  }
+
+  async #writeFromOrigin(blocks: number[], payload: Uint8Array): Promise<Delivery | undefined> {
+    const { peer, manifest, model } = this.#options
+    const lengths = Uint32Array.from(blocks, (block) => manifest.lengths[block])
+    const digests = await peer.pool.hashBatch(lengths, payload)
+    if (this.apply(this.vouchers.read(blocks, digests)).length < blocks.length) {
+      const { path } = manifest.files[manifest.fileIndexOf(blocks[0])]
+      throw new TensorSwapError('BAD_CHECKSUM', `the origin has given two different contents for a part of ${path}`)
+    }
+    await this.#doubting
+    return peer.pool.deliverBatch(model.id, blocks, payload)
+  }
+}
