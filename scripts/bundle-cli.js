@@ -4,6 +4,7 @@
 import { mkdirSync, readdirSync, readFileSync, renameSync, rmSync, writeFileSync } from 'node:fs'
 import { basename, join } from 'node:path'
 import { build } from 'esbuild'
+import { awsAsModules } from './aws-as-modules.js'
 import { chunkScript } from './chunk-script.js'
 import { withoutWebAssembly } from './without-webassembly.js'
 
@@ -29,13 +30,12 @@ const { metafile, outputFiles } = await build({
   outdir,
   bundle: true,
   splitting: true,
-  external: ['@aws-sdk/*', '@smithy/*'],
   format: 'esm',
   platform: 'node',
   metafile: true,
   outExtension: { '.js': '.cjs' },
   write: false,
-  plugins: [withoutWebAssembly, plainDebug],
+  plugins: [withoutWebAssembly, plainDebug, awsAsModules],
 })
 // esbuild splits only ES modules, so each piece is then turned into the script that bin/bundle.js loads.
 const scripts = await Promise.all(outputFiles.map(({ text }) => chunkScript(text)))
