@@ -80,11 +80,11 @@ export class Board {
   hear(claim: Claim, now: number): boolean {
     const { owner, serial, version, first, count } = claim
     const span = { first, end: first + count }
+    if (serial < MAX_FOLLOWED_SERIAL) this.#serial = Math.max(this.#serial, serial)
     if (version === SUMMARY_VERSION) return this.#mark(span, (state) => state === UNREAD) > 0
     const key = keyOf(claim)
     const known = this.#live.get(key)
     if (version <= (known?.version ?? this.#ended.get(key) ?? 0)) return false
-    if (serial < MAX_FOLLOWED_SERIAL) this.#serial = Math.max(this.#serial, serial)
     if (this.#claimers.size < MAX_LIVE_CLAIMS) this.#claimers.set(owner, now)
     if (claim.isDone) {
       const bytes = this.#mark(span, (state) => state === UNREAD || state === LAPSED)
@@ -145,7 +145,7 @@ export class Board {
       while (isRead(block)) block++
       claims.push({
         owner: 0,
-        serial: 0,
+        serial: this.#serial,
         version: SUMMARY_VERSION,
         first,
         count: block - first,

@@ -29,12 +29,12 @@ export class Company {
   members = 1
   readonly #met = new Set<Neighbour>()
   readonly #hasTeam: boolean
-  readonly #createdAt: number
+  /** When this member first wanted a block, which is when it tells the team of its fetch. */
+  #wantedAt = Number.POSITIVE_INFINITY
   #beganAt: number | undefined
 
   constructor(hasTeam: boolean, now: number) {
     this.#hasTeam = hasTeam
-    this.#createdAt = now
     if (!hasTeam) this.#beganAt = now
   }
 
@@ -50,7 +50,7 @@ export class Company {
 
   /** When the wait at the start ends, if nobody turns up. */
   get newsAt(): number {
-    return this.#createdAt + NEWS_MS
+    return this.#wantedAt + NEWS_MS
   }
 
   /** Whether there are too many members for all to be neighbours. */
@@ -75,10 +75,15 @@ export class Company {
     this.#met.delete(neighbour)
   }
 
+  /** This member wants blocks. */
+  want(now: number): void {
+    this.#wantedAt = Math.min(this.#wantedAt, now)
+  }
+
   update(peers: PeerCounts, neighbourCount: number, otherClaimers: number, now: number): void {
     this.members = 1 + Math.max(peers.knownPeers, neighbourCount, otherClaimers)
     const unmet = peers.pendingPeers + neighbourCount - this.#met.size
-    if (this.#beganAt === undefined && now - this.#createdAt >= this.#waitMs(unmet)) this.#beganAt = now
+    if (this.#beganAt === undefined && now - this.#wantedAt >= this.#waitMs(unmet)) this.#beganAt = now
     const isOpening = this.#hasTeam && now - (this.#beganAt ?? now) < OPENING_MS
     this.claimers = 1 + Math.max(otherClaimers, isOpening ? neighbourCount : 0)
   }

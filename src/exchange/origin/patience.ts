@@ -5,6 +5,16 @@ const LAPSE_MS = { few: 1500, crowd: 5000 }
 /** With no block for this long, the other members are not relied on for as long again. */
 const SELF_RELIANCE_MS = 120_000
 
+interface WaitState {
+  isWanting: boolean
+  /** Whether this member has a read of its own under way. */
+  isReading: boolean
+  /** Whether a dependable source has a wanted block. */
+  isOffered: boolean
+  isCrowd: boolean
+  receivedCount: number
+}
+
 /** Decides when a member has waited for the others long enough. Time counts only while it wants blocks. */
 export class Patience {
   readonly #random: () => number
@@ -34,15 +44,13 @@ export class Patience {
   }
 
   /** Returns whether the done claims lapse now. */
-  check(
-    state: { isWanting: boolean; isOffered: boolean; isCrowd: boolean; receivedCount: number },
-    now: number,
-  ): boolean {
+  check(state: WaitState, now: number): boolean {
     const elapsedMs = Math.min(now - this.#checkedAt, MAX_TICK_MS)
     const isWaiting = state.isWanting && state.receivedCount === this.#receivedCount
     this.#checkedAt = now
     this.#receivedCount = state.receivedCount
-    this.#blockAgoMs = isWaiting ? this.#blockAgoMs + elapsedMs : 0
+    // If its own reads bring nothing either, the origin is at fault, and must not be rushed when it is back.
+    this.#blockAgoMs = isWaiting && !state.isReading ? this.#blockAgoMs + elapsedMs : 0
     this.#unfedMs = isWaiting && !state.isOffered ? this.#unfedMs + elapsedMs : 0
     if (this.#blockAgoMs >= SELF_RELIANCE_MS) this.#selfReliantUntil = now + SELF_RELIANCE_MS
     if (now < this.#lapseAt && this.#unfedMs < LAPSE_MS[state.isCrowd ? 'crowd' : 'few'] * (1 + this.#luck))

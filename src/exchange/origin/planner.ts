@@ -176,23 +176,26 @@ export class OriginPlanner<Tag> {
   poll(now: number, peers: PeerCounts): OriginAction[] {
     const { board, company, flood, needs, runs } = this.#parts
     this.#polledAt = now
+    if (this.#scheduler.ledger.wantedCount > 0) company.want(now)
     company.update(peers, flood.tags.size, board.claimerCount, now)
     needs.refresh()
     if (this.#mustRestart) for (const run of runs.all) runs.drop(run, true, now)
     if (this.#mustRestart || now >= this.#checkAt) this.#check(now)
+    this.#mustClaim ||= this.#mustRestart
     this.#mustRestart = false
     if (this.#hasRoute && company.hasBegun) this.#plan(now)
     return [...flood.take(now), ...runs.takeActions()]
   }
 
   #check(now: number): void {
-    const { board, company, needs, patience } = this.#parts
+    const { board, company, needs, patience, runs } = this.#parts
     const { ledger, receivedCount } = this.#scheduler
     this.#checkAt = now + CHECK_EVERY_MS
     this.#mustReview = true
     board.expire(now)
     const isWanting = ledger.wantedCount > 0
-    const state = { isWanting, isOffered: needs.isAnyOffered, isCrowd: company.isCrowd, receivedCount }
+    const isReading = runs.all.some(({ isStarted }) => isStarted)
+    const state = { isWanting, isReading, isOffered: needs.isAnyOffered, isCrowd: company.isCrowd, receivedCount }
     if (patience.check(state, now)) board.lapse()
     if (needs.isAnyOrdered) this.#streamedAt = now
     this.#outlook.isStreaming = now - this.#streamedAt < STREAMING_MS
