@@ -44,7 +44,7 @@ function rig(offered, ids) {
     exchange.inventoryChanged(changed, now)
     return actions()
   }
-  return { exchange, neighbours, actions, start, receive, change }
+  return { exchange, scheduler, neighbours, actions, start, receive, change }
 }
 
 it('reads the haves that came before the manifest, and drops a neighbour whose haves prove to be out of range', () => {
@@ -97,4 +97,16 @@ it('releases a leaving neighbour only once another has its blocks', () => {
   receive(neighbours[1], 'have', runs(1))
   exchange.tick(100, 100)
   expect(actions()).toEqual(['a release'])
+})
+
+it('with an origin, holds a leaving neighbour only for blocks that are wanted, or that a consumer may go on to', () => {
+  const leave = (wanted, isStreaming) => {
+    const { scheduler, neighbours, start, receive } = rig([], ['a'])
+    scheduler.origin = { isComing: true, isStreaming }
+    scheduler.demand({ blocks: wanted, priority: 50, deadline: Number.POSITIVE_INFINITY, order: 0, bulk: true }, 0)
+    start()
+    receive(neighbours[0], 'have', runs(0, 1))
+    return receive(neighbours[0], 'leaving')
+  }
+  expect([leave([2], false), leave([1, 2], false), leave([2], true)]).toEqual([['a release'], [], []])
 })

@@ -24,9 +24,10 @@ export class SimulatedPeer {
   isGone = false
   isSilent = false
   hasFailed = false
-  #scheduler
-  #plan
-  #sessions = new Map()
+  scheduler
+  plan
+  /** By neighbour. */
+  sessions = new Map()
   #suppliers = new Map()
   #hasManifest = false
 
@@ -41,21 +42,21 @@ export class SimulatedPeer {
     this.inventory = new Inventory(lengths.length)
     if (role === 'seed' || role === 'mute') this.inventory.update([...lengths.keys()], () => true)
     this.exchange = new Exchange({ timeoutMs, random, otherContacts: () => [] }, 0)
-    this.#scheduler = new Scheduler({ lengths, credit: { limitBytes: CREDIT_BYTES, usedBytes: 0 }, timeoutMs, random })
+    this.scheduler = new Scheduler({ lengths, credit: { limitBytes: CREDIT_BYTES, usedBytes: 0 }, timeoutMs, random })
     const isBanned = (other) => this.banned.has(other)
-    const isConnected = (other) => [...this.#sessions.keys()].some(({ peerId }) => peerId === other)
-    this.#plan = new DialPlan({ localId: id, random, isBanned, isConnected })
+    const isConnected = (other) => [...this.sessions.keys()].some(({ peerId }) => peerId === other)
+    this.plan = new DialPlan({ localId: id, random, isBanned, isConnected })
   }
 
   get isNeedy() {
-    return !this.isDone && (!this.#hasManifest || this.#sessions.size === 0 || this.#scheduler.isStarved)
+    return !this.isDone && (!this.#hasManifest || this.sessions.size === 0 || this.scheduler.isStarved)
   }
 
   start() {
     this.startedAt = this.network.now
     if (this.role === 'seed') this.adoptManifest()
-    else this.#dial(this.#plan.keep(this.swarm.origin.contact))
-    this.#tick()
+    else this.dial(this.plan.keep(this.swarm.origin.contact))
+    this.tick()
   }
 
   /** The process ends. If the machine goes with it, nobody is told. */
@@ -63,21 +64,24 @@ export class SimulatedPeer {
     if (this.isGone) return
     this.isGone = true
     this.isSilent = isSilent
-    for (const session of this.#sessions.values()) isSilent ? session.close() : session.leave()
+    for (const session of this.sessions.values()) isSilent ? session.close() : session.leave()
   }
 
   learn(contacts) {
-    for (const contact of contacts) this.#plan.learn(contact)
+    for (const contact of contacts) this.plan.learn(contact)
   }
 
   adoptManifest() {
     const { lengths } = this.swarm
     this.#hasManifest = true
-    this.exchange.start({ lengths, inventory: this.inventory, scheduler: this.#scheduler })
-    for (const session of this.#sessions.values()) this.#startSession(session)
-    if (this.inventory.isComplete) return
+    this.exchange.start({ lengths, inventory: this.inventory, scheduler: this.scheduler })
+    for (const session of this.sessions.values()) this.startSession(session)
+    if (!this.inventory.isComplete) this.demand()
+  }
+
+  demand(blocks = [...this.swarm.lengths.keys()]) {
     const rank = { priority: LEVELS.normal, deadline: Number.POSITIVE_INFINITY, order: UNORDERED }
-    this.#scheduler.demand({ ...rank, blocks: [...lengths.keys()], bulk: true }, this.network.now)
+    this.scheduler.demand({ ...rank, blocks, bulk: true }, this.network.now)
     this.swarm.pollSoon(this)
   }
 
@@ -91,18 +95,22 @@ export class SimulatedPeer {
     neighbour.heard(bytes, now)
     if (blocks.length === 0) return
     neighbour.moved(now)
-    for (const block of blocks) this.#scheduler.received(neighbour.source, block, () => true)
+    this.received(neighbour.source, blocks)
+  }
+
+  received(source, blocks) {
+    for (const block of blocks) this.scheduler.received(source, block, () => true)
     const change = this.inventory.update(blocks, () => true)
-    this.exchange.inventoryChanged(change, now)
+    this.exchange.inventoryChanged(change, this.network.now)
     this.swarm.pollSoon(this)
   }
 
   sessionEnded({ neighbour, remote, dial, ending }) {
-    this.#sessions.delete(neighbour)
+    this.sessions.delete(neighbour)
     if (this.isGone) return
     this.exchange.remove(neighbour)
-    if (this.#suppliers.delete(neighbour.source)) this.#scheduler.removeSource(neighbour.source)
-    if (dial !== undefined) this.#plan.ended(dial, remote.id, ending, this.network.now)
+    if (this.#suppliers.delete(neighbour.source)) this.scheduler.removeSource(neighbour.source)
+    if (dial !== undefined) this.plan.ended(dial, remote.id, ending, this.network.now)
     this.#seekManifest()
     this.swarm.pollSoon(this)
   }
@@ -110,8 +118,8 @@ export class SimulatedPeer {
   /** Carries out the scheduler's actions. */
   poll() {
     if (this.isGone) return
-    for (const action of this.#scheduler.poll(this.network.now)) {
-      if (action.type === 'done') this.#finish()
+    for (const action of this.scheduler.poll(this.network.now)) {
+      if (action.type === 'done') this.finish()
       else if (action.type === 'stuck') this.#fail()
       else if (action.type === 'silent') this.#suppliers.get(action.source)?.leave()
       else this.#suppliers.get(action.source)?.neighbour.request(action, this.network.now)
@@ -122,7 +130,7 @@ export class SimulatedPeer {
   /** Carries out the exchange's actions. */
   act() {
     for (let action = this.exchange.nextAction(); action !== undefined; action = this.exchange.nextAction()) {
-      const session = this.#sessions.get(action.neighbour)
+      const session = this.sessions.get(action.neighbour)
       if (action.type === 'schedule') this.swarm.pollSoon(this)
       else if (action.type === 'met') this.#seekManifest()
       else if (action.type === 'released') this.exit()
@@ -145,8 +153,8 @@ export class SimulatedPeer {
     session.leave('full')
   }
 
-  #startSession(session) {
-    const source = this.#scheduler.addSource(this.swarm.prefersZones && session.remote.zone !== this.zone ? 1 : 0)
+  startSession(session) {
+    const source = this.scheduler.addSource(this.swarm.prefersZones && session.remote.zone !== this.zone ? 1 : 0)
     source.roundTripMs = 2 * this.network.delayMs
     this.#suppliers.set(source, session)
     this.exchange.startNeighbour(session.neighbour, source)
@@ -157,7 +165,7 @@ export class SimulatedPeer {
     this.exit()
   }
 
-  #finish() {
+  finish() {
     this.isDone = true
     this.doneAt = this.network.now
     this.network.after(this.swarm.seedForMs, () => {
@@ -167,30 +175,33 @@ export class SimulatedPeer {
     })
   }
 
-  #tick() {
+  tick() {
     if (this.isGone) return
     const { now } = this.network
-    const plan = this.#plan
-    this.network.after(TICK_MS, () => this.#tick())
-    for (const dial of plan.takeDue(now, this.isNeedy)) this.#dial(dial)
-    const count = this.isDone ? 0 : this.exchange.seekPeers(plan.dialingCount, this.isNeedy, now)
-    for (const dial of plan.takeLearned(count)) this.#dial(dial)
-    for (const session of this.#sessions.values()) session.tick(now)
+    this.network.after(TICK_MS, () => this.tick())
+    for (const dial of this.plan.takeDue(now, this.isNeedy)) this.dial(dial)
+    this.dialLearned()
+    for (const session of this.sessions.values()) session.tick(now)
     this.exchange.tick(now, TICK_MS)
     if (!this.#hasManifest && now - this.startedAt >= this.swarm.timeoutMs) this.#fail()
-    this.#scheduler.tick(now)
+    this.scheduler.tick(now)
     this.swarm.pollSoon(this)
   }
 
-  #dial(dial) {
+  dialLearned() {
+    const count = this.isDone ? 0 : this.exchange.seekPeers(this.plan.dialingCount, this.isNeedy, this.network.now)
+    for (const dial of this.plan.takeLearned(count)) this.dial(dial)
+  }
+
+  dial(dial) {
     const { network, isNeedy } = this
     const other = this.swarm.peers[dial.contact.id]
     const ms = other.isSilent ? DIAL_MS : 2 * network.delayMs * (other.isGone ? 1 : SESSION.roundTrips)
     network.after(ms, () => {
       if (this.isGone) return
-      if (!other.isGone) return this.#connect(dial, other, isNeedy)
+      if (!other.isGone && other.startedAt !== undefined) return this.#connect(dial, other, isNeedy)
       network.spend(this, other, REFUSED_BYTES)
-      this.#plan.failed(dial, false, this.isNeedy, network.now)
+      this.plan.failed(dial, false, this.isNeedy, network.now)
     })
   }
 
@@ -200,8 +211,8 @@ export class SimulatedPeer {
     const { now } = network
     this.swarm.dials++
     network.spendBothWays(this, other, SESSION.bytes)
-    if (!this.#plan.reached(dial, other.id, now)) return
-    if (other.banned.has(this.id)) return this.#plan.ended(dial, other.id, undefined, now)
+    if (!this.plan.reached(dial, other.id, now)) return
+    if (other.banned.has(this.id)) return this.plan.ended(dial, other.id, undefined, now)
     const isNeedy = wasNeedy || other.isNeedy
     const theirs = other.#admit(this, isNeedy)
     const ours = theirs && this.#admit(other, isNeedy)
@@ -210,14 +221,14 @@ export class SimulatedPeer {
       network.spend(other, this, introductionBytes(contacts))
       this.learn(contacts)
       theirs?.close()
-      return this.#plan.ended(dial, other.id, 'full', now)
+      return this.plan.ended(dial, other.id, 'full', now)
     }
     Object.assign(ours, { twin: theirs, dial })
     theirs.twin = ours
     network.spendBothWays(this, other, LANE.bytes)
     for (const session of [ours, theirs]) {
       session.sendAddresses()
-      if (session.peer.#hasManifest) session.peer.#startSession(session)
+      if (session.peer.#hasManifest) session.peer.startSession(session)
       session.peer.act()
       network.after(2 * network.delayMs * LANE.roundTrips, () => {
         session.hasLane = true
@@ -230,8 +241,8 @@ export class SimulatedPeer {
     const neighbour = this.exchange.add(other.id, isNeedy, this.network.now)
     this.act()
     if (neighbour === undefined) return undefined
-    this.#sessions.set(neighbour, new SimulatedSession(this, other, neighbour))
-    this.mostNeighbours = Math.max(this.mostNeighbours, this.#sessions.size)
-    return this.#sessions.get(neighbour)
+    this.sessions.set(neighbour, new SimulatedSession(this, other, neighbour))
+    this.mostNeighbours = Math.max(this.mostNeighbours, this.sessions.size)
+    return this.sessions.get(neighbour)
   }
 }

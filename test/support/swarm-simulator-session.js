@@ -1,12 +1,14 @@
 import { BLOCK_BYTES } from '../../dist/dag/cut.js'
+import { decodeRuns } from '../../dist/exchange/runs.js'
 import { GoodbyeMessage, HeartbeatMessage, PeersMessage } from '../../dist/session/wire.js'
-import { ExchangeMessage, ManifestMessage } from '../../dist/swarm/wire.js'
+import { ExchangeMessage, ManifestMessage, OriginMessage } from '../../dist/swarm/wire.js'
 import { wireBytes } from './swarm-simulator-network.js'
 
 const PING_EVERY_MS = 5000
 const HEARD_EVERY_MS = 50
 /** Two sends in a lane and one in the socket's buffer. A cancel comes too late for these. */
-const COMMITTED_BLOCKS = 3
+const COMMITTED_BYTES = 3 * BLOCK_BYTES
+const DIGEST_BYTES = 32
 /** A block's CID and size in its parent node. */
 const MANIFEST_BYTES_PER_BLOCK = 52
 /** An Ed25519 peer id with two IPv4 addresses. */
@@ -38,9 +40,13 @@ export class SimulatedSession {
 
   send(message) {
     const [[kind, body]] = Object.entries(message)
-    this.#post(wireBytes(ExchangeMessage, message), ({ peer, neighbour }) =>
-      peer.exchange.receive(neighbour, kind, body, this.network.now),
-    )
+    const bytes = kind === 'have' && this.peer.planner ? this.#vouchBytes(body) : wireBytes(ExchangeMessage, message)
+    this.#post(bytes, ({ peer, neighbour }) => peer.exchange.receive(neighbour, kind, body, this.network.now))
+  }
+
+  sendClaims(claims) {
+    this.peer.swarm.claimMessages++
+    this.#post(wireBytes(OriginMessage, { claims }), ({ peer, neighbour }) => peer.heardClaims(neighbour, claims))
   }
 
   sendAddresses() {
@@ -85,9 +91,11 @@ export class SimulatedSession {
 
   upload() {
     if (!this.isOpen || !this.hasLane || this.peer.role === 'mute') return
-    while (this.neighbour.hasUploads && this.#committed.length < COMMITTED_BLOCKS) {
-      this.#committed.push(...this.neighbour.takeUploads(BLOCK_BYTES, this.network.now))
-      this.unsentBytes += BLOCK_BYTES
+    while (this.neighbour.hasUploads && this.#headBytes + this.unsentBytes < COMMITTED_BYTES) {
+      for (const block of this.neighbour.takeUploads(BLOCK_BYTES, this.network.now)) {
+        this.#committed.push(block)
+        this.unsentBytes += this.peer.swarm.lengths[block]
+      }
       this.network.start(this)
     }
   }
@@ -100,15 +108,24 @@ export class SimulatedSession {
     this.unsentBytes -= bytes
     this.#headBytes += bytes
     this.#unheardBytes += bytes
-    if (this.#headBytes < BLOCK_BYTES && network.now - this.#heardAt <= HEARD_EVERY_MS) return
-    const blocks = this.#committed.splice(0, Math.floor(this.#headBytes / BLOCK_BYTES))
+    const blocks = []
+    while (this.#headBytes >= peer.swarm.lengths[this.#committed[0]]) {
+      blocks.push(this.#committed.shift())
+      this.#headBytes -= peer.swarm.lengths[blocks.at(-1)]
+    }
+    if (blocks.length === 0 && network.now - this.#heardAt <= HEARD_EVERY_MS) return
     const heardBytes = this.#unheardBytes
-    this.#headBytes %= BLOCK_BYTES
     this.#unheardBytes = 0
     this.#heardAt = network.now
     if (blocks.length > 0) this.neighbour.moved(network.now)
     this.#post(0, (twin) => twin.peer.heard(twin, heardBytes, blocks))
     this.upload()
+  }
+
+  /** In a provisional swarm a have carries the hash of each block. */
+  #vouchBytes({ runs }) {
+    const digests = new Uint8Array(DIGEST_BYTES * decodeRuns(runs, this.peer.swarm.lengths.length).length)
+    return wireBytes(OriginMessage, { vouch: { runs, digests } })
   }
 
   /** Spends control bytes, and calls `arrive` with the other end once they are there. */

@@ -28,30 +28,30 @@ const DEFAULTS = {
 const SLOW_FACTOR = 10
 const LIMIT_MS = 3_600_000
 
-class SimulatedSwarm {
+/** Fills in the defaults, and refuses an option that has none. */
+export function withDefaults(defaults, options) {
+  const unknown = Object.keys(options).find((name) => !Object.hasOwn(defaults, name))
+  if (unknown !== undefined) throw new Error(`the simulator has no option '${unknown}'`)
+  return { ...defaults, ...options }
+}
+
+/** The network and the peers on it. */
+export class SimulatedSwarm {
   crossZoneBytes = 0
   dials = 0
   /** Each peer's id is its index here. */
   peers = []
+  /** The honest peers that stay until they have finished. */
+  stayers = []
   #due = new Set()
 
-  constructor(options) {
-    const { seed, blocks, mbit, seedMbits = [mbit], delayMs, timeoutMs, seedForMs, prefersZones } = options
-    Object.assign(this, { timeoutMs, seedForMs, prefersZones, random: seededRandom(seed) })
+  constructor({ seed, delayMs, timeoutMs, seedForMs, prefersZones }, lengths) {
+    Object.assign(this, { lengths, timeoutMs, seedForMs, prefersZones, random: seededRandom(seed) })
     this.network = new Network(delayMs)
-    this.lengths = new Uint32Array(blocks).fill(BLOCK_BYTES)
-    this.oneCopyMs = (blocks * BLOCK_BYTES) / (125 * Math.min(mbit, seedMbits[0]))
-    this.seeds = seedMbits.map(
-      (rate) => new SimulatedPeer(this, { role: 'seed', upMbit: rate, downMbit: rate, zone: 0, isDialable: true }),
-    )
-    this.origin = this.seeds[0]
-    for (const peer of this.seeds) peer.start()
-    this.receivers = []
-    /** The honest receivers that stay until they have finished. */
-    this.stayers = []
-    const kinds = ['leaving', 'vanishing', 'slow', 'liars', 'mutes'].flatMap((kind) => Array(options[kind]).fill(kind))
-    if (kinds.length >= options.receivers) throw new Error('no ordinary receiver is left')
-    for (let index = 0; index < options.receivers; index++) this.#addReceiver(kinds[index], index, options)
+  }
+
+  get isRunning() {
+    return this.stayers.some(({ isDone, hasFailed }) => !isDone && !hasFailed)
   }
 
   pollSoon(peer) {
@@ -59,11 +59,37 @@ class SimulatedSwarm {
   }
 
   step() {
+    if (this.network.now > LIMIT_MS) throw new Error(`the swarm is still running after ${LIMIT_MS} ms`)
     this.network.step()
     for (const peer of this.#due) {
       this.#due.delete(peer)
       peer.poll()
     }
+  }
+
+  /** How many of the stayers have finished, and when. */
+  outcome() {
+    const times = this.stayers.flatMap(({ doneAt }) => doneAt ?? []).sort((a, b) => a - b)
+    const failed = this.stayers.length - times.length
+    return { finished: times.length, failed, medianMs: times[times.length >> 1], lastMs: times.at(-1) }
+  }
+}
+
+/** A swarm in which some peers start with every block. */
+class SeededSwarm extends SimulatedSwarm {
+  constructor(options) {
+    const { blocks, mbit, seedMbits = [mbit] } = options
+    super(options, new Uint32Array(blocks).fill(BLOCK_BYTES))
+    this.oneCopyMs = (blocks * BLOCK_BYTES) / (125 * Math.min(mbit, seedMbits[0]))
+    this.seeds = seedMbits.map(
+      (rate) => new SimulatedPeer(this, { role: 'seed', upMbit: rate, downMbit: rate, zone: 0, isDialable: true }),
+    )
+    this.origin = this.seeds[0]
+    for (const peer of this.seeds) peer.start()
+    this.receivers = []
+    const kinds = ['leaving', 'vanishing', 'slow', 'liars', 'mutes'].flatMap((kind) => Array(options[kind]).fill(kind))
+    if (kinds.length >= options.receivers) throw new Error('no ordinary receiver is left')
+    for (let index = 0; index < options.receivers; index++) this.#addReceiver(kinds[index], index, options)
   }
 
   #addReceiver(kind, index, { mbit, zones, reachesOnlySeeds, startWithinMs }) {
@@ -86,14 +112,11 @@ class SimulatedSwarm {
 
 /** Runs a swarm until every honest receiver that stays has finished or failed. The same options give the same result. */
 export function simulate(options = {}) {
-  const unknown = Object.keys(options).find((name) => !Object.hasOwn(DEFAULTS, name))
-  if (unknown !== undefined) throw new Error(`the simulator has no option '${unknown}'`)
-  const swarm = new SimulatedSwarm({ ...DEFAULTS, ...options })
+  const swarm = new SeededSwarm(withDefaults(DEFAULTS, options))
   const { network, origin, peers, receivers, stayers, lengths, oneCopyMs } = swarm
   let heldBlocks = 0
   let heldAtMs
-  while (stayers.some(({ isDone, hasFailed }) => !isDone && !hasFailed)) {
-    if (network.now > LIMIT_MS) throw new Error(`the swarm is still running after ${LIMIT_MS} ms`)
+  while (swarm.isRunning) {
     swarm.step()
     if (heldAtMs !== undefined) continue
     while (stayers.some(({ inventory }) => inventory.has[heldBlocks])) heldBlocks++
@@ -105,14 +128,10 @@ export function simulate(options = {}) {
   const modelBytes = lengths.length * BLOCK_BYTES
   const fetchers = receivers.filter(({ role }) => role !== 'mute')
   const payloadBytes = BLOCK_BYTES * fetchers.reduce((total, { inventory }) => total + flagged(inventory.has).length, 0)
-  const times = stayers.flatMap(({ doneAt }) => doneAt ?? []).sort((a, b) => a - b)
   return {
-    finished: times.length,
-    failed: stayers.length - times.length,
+    ...swarm.outcome(),
     oneCopyMs,
     heldAtMs,
-    medianMs: times[times.length >> 1],
-    lastMs: times.at(-1),
     isOriginGone: origin.isGone,
     originCopies: origin.sentBytes / modelBytes,
     crossZoneCopies: swarm.crossZoneBytes / modelBytes,
