@@ -62,6 +62,8 @@ export class Fetcher {
   readonly scheduler: Scheduler<Sink>
   /** The older version that deltas can be applied to. */
   base: Base | undefined
+  /** While this is above 0, the scheduler is not polled. */
+  pauses = 0
   readonly #options: FetcherOptions
   readonly #suppliers = new Map<Source<Sink>, Supplier>()
   /** This machine's own disks, which the scheduler sees as the best of the sources. */
@@ -186,6 +188,7 @@ export class Fetcher {
     this.#isPollDue = true
     queueMicrotask(() => {
       this.#isPollDue = false
+      if (this.pauses > 0) return
       for (const action of this.scheduler.poll(performance.now())) this.#act(action)
     })
   }

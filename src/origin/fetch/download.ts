@@ -115,6 +115,7 @@ async function fetchLacking(
     copy = isElsewhere ? await openCopy(saveTo.dir, store, membership) : undefined
     await Promise.all([copy?.open(), membership.announce()])
     const holding = keeper.holding as Holding
+    payload.fetchedBytes += await membership.provisional.writeHeads(holding)
     const wanted = { holding, isHeldBack: true, priority: LEVELS.normal, lacking: () => keeper.lackingBlocks }
     await fillHolding(membership, wanted, { payload, until: keeper.allKept, signal })
     const [stored] = await Promise.all([keeper.finish(), copy?.finish()])

@@ -73,7 +73,7 @@ export class EarlyFetch {
     if (this.#isDone || this.#keeper !== undefined || now - this.#triedAt < LOOK_AT_LOCK_MS) return
     this.#triedAt = now
     const { membership } = this.#options
-    void membership.provisional.origin.pausedFor(
+    void membership.provisional.pausedFor(
       this.#inTurn(() => this.#takeStore().finally(() => membership.announce())),
     )
   }
@@ -100,6 +100,7 @@ export class EarlyFetch {
     const keeper = new Keeper({ pool: peer.pool, home: peer.settings.home, version, store, content, signal, onWarning })
     this.#keeper = keeper
     await keeper.open()
+    await membership.provisional.writeHeads(keeper.holding as Holding)
     // Such an origin sends a file from its start for every read, so each is better read once, and whole.
     if (version.reader.ignoresRanges) this.#fetchAll(keeper)
     keeper.allKept.then(

@@ -38,7 +38,6 @@ export class OriginSource {
   /** Each call that uses the swarm brings its own way to the origin, and any one will do. */
   readonly #routes = new Set<OriginRanges>()
   readonly #reads = new Map<Read, { route: OriginRanges; aborted: AbortController }>()
-  #pauses = 0
   #isPollDue = false
   #timer: NodeJS.Timeout | undefined
   #isClosed = false
@@ -78,24 +77,13 @@ export class OriginSource {
     this.#routesChanged()
   }
 
-  /** Starts no read until `work` has ended, since that may find the blocks on this machine. */
-  async pausedFor<Result>(work: Promise<Result>): Promise<Result> {
-    this.#pauses++
-    try {
-      return await work
-    } finally {
-      this.#pauses--
-      this.pollSoon()
-    }
-  }
-
   pollSoon(): void {
     if (this.#isPollDue) return
     this.#isPollDue = true
     // A loop makes its demands one after another, and they are better planned together.
     setImmediate(() => {
       this.#isPollDue = false
-      if (!this.#isClosed && this.#pauses === 0) this.#poll()
+      if (!this.#isClosed && this.#options.fetcher.pauses === 0) this.#poll()
     })
   }
 

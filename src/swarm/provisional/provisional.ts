@@ -7,7 +7,8 @@ import type { ClaimsBody } from '../../exchange/origin/claim.js'
 import { type Verdict, Vouchers } from '../../exchange/origin/vouchers.js'
 import { decodeRuns } from '../../exchange/runs.js'
 import type { MessageStream } from '../../session/message-stream.js'
-import type { ModelTable } from '../../store/blocks/holding.js'
+import { pMapDrained } from '../../store/file-batches.js'
+import { type Holding, lacks, type ModelTable } from '../../store/blocks/holding.js'
 import type { Delivery } from '../../worker/messages.js'
 import type { Fetcher, FetchingPeer } from '../fetcher.js'
 import type { LocalBlocks } from '../local-blocks.js'
@@ -90,6 +91,27 @@ export class Provisional {
     }
     count(1)
     return () => count(-1)
+  }
+
+  /** Writes the heads that the holding lacks, which have come with the manifest. Returns how many bytes that was. */
+  async writeHeads(holding: Holding): Promise<number> {
+    const { peer, manifest, model, fetcher } = this.#options
+    const blocks = manifest.headBlocks.filter((block) => lacks(holding, block))
+    await pMapDrained(blocks, async (block) => {
+      // A view would take all of the manifest with it to the worker.
+      const delivery = await peer.pool.deliverBatch(model.id, [block], new Uint8Array(manifest.heldLeaf(block) ?? []))
+      if (delivery !== undefined) fetcher.deliver(this.origin.planner.source, delivery)
+    })
+    return blocks.reduce((sum, block) => sum + model.lengths[block], 0)
+  }
+
+  /** Asks for no block until `work` has ended, since that may find them on this machine, or make a place for them. */
+  async pausedFor(work: Promise<unknown>): Promise<void> {
+    const { fetcher } = this.#options
+    fetcher.pauses++
+    await work.finally(() => fetcher.pauses--)
+    fetcher.pollSoon()
+    this.origin.pollSoon()
   }
 
   demanded(isFirst: boolean): void {
