@@ -73,9 +73,7 @@ export class EarlyFetch {
     if (this.#isDone || this.#keeper !== undefined || now - this.#triedAt < LOOK_AT_LOCK_MS) return
     this.#triedAt = now
     const { membership } = this.#options
-    void membership.provisional.pausedFor(
-      this.#inTurn(() => this.#takeStore().finally(() => membership.announce())),
-    )
+    void membership.provisional.pausedFor(this.#inTurn(() => this.#takeStore().finally(() => membership.announce())))
   }
 
   readonly #doubted = (blocks: number[]): void => {
