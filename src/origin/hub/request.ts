@@ -155,16 +155,14 @@ async function follow(access: RepoAccess, hubRequest: HubRequest, token: string 
 }
 
 interface Reply {
-  status: number
   headers: HttpHeaders
   /** Reading it to its end, or leaving the loop, frees the connection. */
   body: AsyncGenerator<Uint8Array>
 }
 
 /** Makes one try, and follows its redirects to their end. */
-export async function request(access: RepoAccess, url: string, what: string, fromByte = 0): Promise<Reply> {
-  const range = fromByte > 0 ? `bytes=${fromByte}-` : undefined
-  const answer = (await send(access, { url: new URL(url), what, range })).answer as HttpGet
+export async function request(access: RepoAccess, url: string, what: string): Promise<Reply> {
+  const answer = (await send(access, { url: new URL(url), what })).answer as HttpGet
   async function* body(): AsyncGenerator<Uint8Array> {
     try {
       for (let chunks = await answer.take(); chunks.length > 0; chunks = await answer.take()) yield* chunks
@@ -172,5 +170,5 @@ export async function request(access: RepoAccess, url: string, what: string, fro
       answer.close()
     }
   }
-  return { status: answer.status, headers: answer.headers, body: body() }
+  return { headers: answer.headers, body: body() }
 }
