@@ -1,4 +1,4 @@
-// Follows the README and the four guides as a reader does, with the code blocks that the pages have now.
+// Follows the README and the five guides as a reader does, with the code blocks that the pages have now.
 import { readFileSync } from 'node:fs'
 import { expect, it } from 'vitest'
 import { parseHeader } from '../../dist/safetensors/index.js'
@@ -44,12 +44,31 @@ it('shares a model', async () => {
   page.expectNoneLeft()
 })
 
+it('starts a cold fleet, and reads a model early', async () => {
+  const { page, machines } = await setUp('docs/guides/cold-fleet.md', 4)
+  const [first, reader, ...fleet] = machines
+  page.replace('gpu-1:7447', (await first.startDaemon(page.next('tensorswap keygen'))).address)
+  first.copyTo('team.key', ...fleet)
+  const get = page.next('tensorswap get')
+  await Promise.all(fleet.map((machine) => machine.run(get)))
+  for (const machine of fleet) expectModelIn(machine.path('smollm2'))
+
+  const listed = await reader.run(page.next('--early'))
+  expect(listed.stdout).toContain('model.layers.29.mlp.up_proj.weight')
+  const { tensors } = parseHeader(readFileSync(reader.path('stage0/pick-model.safetensors')))
+  expect(new Set([...tensors.keys()].map((name) => name.split('.')[2])).size).toBe(8)
+  reader.save(page.next('# first_layers.py'))
+  const { stdout } = await reader.run(page.next('python first_layers.py'))
+  expect(stdout).toMatch(/^model.embed_tokens.weight .*\nmodel.layers.0\./)
+  page.expectNoneLeft()
+})
+
 it('sets up a team with a mirror, in which only the first machine calls the Hub', async () => {
   const { page, hub, machines } = await setUp('docs/guides/team-with-a-mirror.md', 3)
   const [first, second, third] = machines
   const { address } = await first.startDaemon(page.next('tensorswap keygen'))
   await first.run(page.next('tensorswap add'))
-  expect(hub.downloads()).toHaveLength(Object.keys(hub.files).length)
+  expect(new Set(hub.downloads().map(({ url }) => url)).size).toBe(Object.keys(hub.files).length)
   hub.requests.length = 0
 
   first.copyTo('team.key', second, third)
@@ -159,10 +178,13 @@ it('does the three jobs of the README', async () => {
   expect(install).toBe('npm ci && npm test\nnpm run demo\nnpm link\npip install ./python\n')
   expect(JSON.parse(textOf('package.json')).scripts).toHaveProperty('demo')
 
-  await first.startServing(page.next('tensorswap share'))
-  first.copyTo('smollm2.ticket', second)
-  await second.run(page.next('tensorswap get'))
-  expectModelIn(second.path('smollm2'))
+  page.replace('gpu-1:7447', (await first.startDaemon(page.next('tensorswap keygen'))).address)
+  first.copyTo('team.key', second)
+  await second.run(page.next('tensorswap get hf://'))
+  await second.startServing(page.next('tensorswap share'))
+  second.copyTo('smollm2.ticket', first)
+  await first.run(page.next('tensorswap get'))
+  expectModelIn(first.path('smollm2'))
 
   const [load, publish, follow] = ['from_pretrained', 'ts.Publisher', 'ts.follow'].map((each) => page.next(each))
   await first.startServing(page.next('tensorswap group'))

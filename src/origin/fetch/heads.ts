@@ -12,7 +12,9 @@ import type { OriginReader } from '../reader.js'
 const FIRST_READ_BYTES = 16 * 1024
 const HEADS_AT_ONCE = 16
 /** To meet members with other picks, a member also cuts the files that it has not picked, unless there are too many. */
-const MAX_UNPICKED = { heads: 256, files: 10_000, bytes: 256 * 2 ** 30 }
+const MAX_UNPICKED_FILES = 10_000
+const MAX_UNPICKED_HEADS = 256
+const MAX_UNPICKED_BYTES = 256 * 2 ** 30
 
 export interface HeadsRequest {
   reader: OriginReader
@@ -58,9 +60,9 @@ async function readHeads(files: RepoFile[], request: HeadsRequest): Promise<Prov
 export async function readProvisional(request: HeadsRequest): Promise<ProvisionalManifest> {
   const { needed, others, signal } = request
   const areFew =
-    others.length <= MAX_UNPICKED.files &&
-    others.filter(hasHead).length <= MAX_UNPICKED.heads &&
-    others.reduce((sum, { size }) => sum + size, 0) <= MAX_UNPICKED.bytes
+    others.length <= MAX_UNPICKED_FILES &&
+    others.filter(hasHead).length <= MAX_UNPICKED_HEADS &&
+    others.reduce((sum, { size }) => sum + size, 0) <= MAX_UNPICKED_BYTES
   const own = await readHeads(needed, request)
   // A file that was not picked may be one that this member cannot read, which is no reason to fail.
   const rest = areFew ? await readHeads(others, request).catch(() => []) : []
