@@ -3,7 +3,7 @@ import { BaseSequencer } from 'vitest/node'
 
 /** They need no outside program, and start too many peers for `npm test` to stay quick. */
 const SLOW = [
-  'test/cli/inspect.test.js',
+  'test/cli/{inspect,origins}.test.js',
   'test/docs/api-reference.test.js',
   'test/examples/examples.test.js',
   'test/origin/{cache,early,fleet,hub-reader,source}.test.js',
@@ -20,7 +20,7 @@ const SLOW = [
 const CHAOS = 'test/interop/chaos.test.js'
 const INTEROP = [
   'test/interop/**/*.test.js',
-  'test/daemon/{daemon,http,peers}.test.js',
+  'test/daemon/{daemon,http,origins,peers}.test.js',
   'test/cli/transfer.test.js',
   'test/docs/guides.test.js',
   'test/compat/{commands,python}.test.js',

@@ -60,6 +60,13 @@ export const calls: CallHandlers = {
     return { handle: client.keep(new ModelHandle(model as FlowingModel, close)), root, repo }
   },
 
+  /** An early model checks its last files as it closes, and may get its root only then. */
+  async close({ handle }: OnHandle, client) {
+    const { model } = client.get(handle, ModelHandle)
+    await client.release(handle)
+    return { root: model.knownRoot }
+  },
+
   root: ({ handle }: OnHandle, client) => client.get(handle, ModelHandle).model.root,
 
   async list({ handle }: OnHandle, client) {

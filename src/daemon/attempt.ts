@@ -164,10 +164,12 @@ async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<
   const saveTo = isWhole && rest.dir !== undefined ? { dir: rest.dir, overwrite: add?.overwrite } : undefined
   const options = { signal, onProgress, include, exclude, refresh, saveTo, onWarning: add?.onWarning }
   const found = await peer.repos.locate(name, options)
-  job.originBytes = (found as { originBytes?: number }).originBytes ?? 0
+  job.originBytes = found.originBytes
   if ('root' in found) {
     const { root } = found
-    const order = { ...rest, kind: 'fetch', model: root, include, isTeams: true, exclude: found.exclude } as const
+    // With no team, a bare root would not lead to the files that have just been downloaded.
+    const named = peer.settings.secretFile === undefined ? { model: found.ticket } : { model: root, isTeams: true }
+    const order = { ...rest, kind: 'fetch', ...named, include, exclude: found.exclude } as const
     return { order, root, path: folderFor(root), entry: await found.entryFor(takenBy(order)), source: found }
   }
   const source = await peer.share(found.dir, { signal, onProgress, include: found.include }, add?.onWarning)

@@ -40,7 +40,7 @@ function canSupply({ record, state }: Job): boolean {
 function sessionsOf({ root, name }: Job['status'], swarms: Report['models']): number {
   const repo = root === undefined && name !== undefined ? parseOriginName(name).repo : undefined
   return swarms
-    .filter((swarm) => (repo === undefined ? swarm.root === root : 'repo' in swarm && swarm.repo === repo))
+    .filter((swarm) => (repo === undefined ? swarm.root === root : swarm.repo === repo))
     .reduce((sum, { sessions }) => sum + sessions, 0)
 }
 

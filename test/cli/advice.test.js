@@ -49,6 +49,7 @@ it('warns a sharer of an exclude that holds nothing back', async () => {
 it.each([
   [['get', 'hf://org/name', '-o', 'x', '--include', 'a', 'b'], '--include takes one glob, so repeat it'],
   [['add', 'org/name'], 'write a Hub repo as hf://org/name'],
+  [['ls', 's3a://bucket/model'], 'write a model in S3 as s3://bucket/prefix'],
 ])('says how to write %j', async (args, advice) => {
   expect((await cli(args).ended).stderr).toContain(advice)
 })

@@ -50,6 +50,7 @@ class Model:
         self._root: str | None = opened.get("root")
         # Whether bytes are handed over before their file's hash has matched. A model that is already held has a root.
         self.is_early = self._root is None
+        self._is_finished = False
         # `org/name`, if the model was named by `hf://`.
         self.repo: str | None = opened.get("repo")
         self._handle: int = opened["handle"]
@@ -58,6 +59,8 @@ class Model:
     @property
     def root(self) -> str:
         """Raises `NO_ROOT` until all of an early model is held."""
+        if self._root is None and self._is_finished:
+            raise TensorSwapError("NO_ROOT", "the model was opened early, and closed before all of it was held")
         if self._root is None:
             self._root = self.bridge.call("weights.root", handle=self._handle)
         return self._root
@@ -109,13 +112,11 @@ class Model:
 
     def finish(self) -> None:
         """Call it after the last read. It raises `BAD_CHECKSUM` if bytes that were read early have proved wrong."""
-        if not self.is_early:
+        if not self.is_early or self._is_finished:
             return
-        # The root can be asked for only while the model is open.
-        with suppress(TensorSwapError):
-            self._root = self.root
+        self._is_finished = True
         try:
-            self.bridge.call("handle.close", handle=self._handle)
+            self._root = self.bridge.call("weights.close", handle=self._handle).get("root")
         except TensorSwapError as error:
             # A connection that has ended says nothing against the bytes.
             if error.code == "BAD_CHECKSUM":

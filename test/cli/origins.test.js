@@ -1,0 +1,62 @@
+import { join } from 'node:path'
+import { expect, it } from 'vitest'
+import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
+import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
+import { cli, cliGet, startPeer } from '../support/peers.js'
+import { scratch } from '../support/scratch.js'
+
+const LAYERS = Object.fromEntries([0, 1, 2, 3].map((layer) => [`layers.${layer}.w`, 2 * MIB]))
+const FILES = { 'config.json': '{}', 'model.safetensors': tensorFile(LAYERS) }
+const BYTES = 2 + FILES['model.safetensors'].length
+
+const eventsOf = ({ events }, name) => events.filter(({ event }) => event === name)
+
+it('counts a download once, with the origin as its source, and not again for the save', async () => {
+  const hub = await startHub(FILES)
+  const [out, env] = [scratch(), hubVariables(hub.url)]
+  const child = cli(['get', NAME, '-o', out, '--json'], { env })
+  hub.onChunk = async (_, { offset }) => {
+    if (offset > 4 * MIB) await child.event('progress', ({ originBytes }) => originBytes > 0)
+  }
+  await child.succeeded()
+  const progress = eventsOf(child, 'progress')
+  const counts = progress.map(({ doneBytes }) => doneBytes)
+  expect(counts).toEqual(counts.toSorted((a, b) => a - b))
+  for (const event of progress) expect(event).toMatchObject({ totalBytes: BYTES, peerBytes: 0, sources: 1 })
+  expect(counts.at(-1)).toBe(BYTES)
+  const done = await child.event('done')
+  expect(done).toMatchObject({ bytes: BYTES, wireBytes: 0, reusedBytes: 0, root: expect.any(String) })
+  expect(done.originBytes / BYTES).toBeCloseTo(1, 1)
+  expect(digestsOf(out)).toEqual(digestsOf(folderOf(FILES)))
+})
+
+it('reads only the headers, or the picked layers, with --early, and prints no root', async () => {
+  const hub = await startHub(FILES)
+  const env = hubVariables(hub.url)
+  const listed = await cli(['ls', NAME, '--tensors', '--early', '--json'], { env }).succeeded()
+  expect(eventsOf(listed, 'model')).toEqual([{ event: 'model', bytes: BYTES, files: 2 }])
+  expect(eventsOf(listed, 'tensor').map(({ name, cid }) => cid ?? name)).toEqual(Object.keys(LAYERS))
+  expect(hub.counts.payloadBytes).toBeLessThan(MIB)
+
+  const out = scratch()
+  const done = await cliGet(NAME, out, ['--layers', '1', '--early'], { env })
+  expect(done).not.toHaveProperty('root')
+  expect(done.originBytes).toBeGreaterThan(MIB)
+  expect(hub.counts.payloadBytes).toBeLessThan(3 * MIB)
+  const peer = await startPeer()
+  const [model, expected] = [await peer.open((await peer.share(folderOf(FILES))).ticket), scratch()]
+  await model.save(expected, { layers: { first: 1, last: 1 } })
+  expect(digestsOf(out)).toEqual(digestsOf(expected))
+})
+
+it('takes the options for an origin with a ticket too, and says that they do nothing', async () => {
+  const peer = await startPeer()
+  const { ticket, root } = await peer.share(folderOf({ a: '1' }), { refresh: true })
+  const done = await cliGet(ticket, join(scratch(), 'out'), ['--early', '--refresh'])
+  expect(done).toMatchObject({ root, originBytes: 0 })
+  expect(done.stderr.match(/--\w+ has no effect/g)).toEqual(['--early has no effect', '--refresh has no effect'])
+  expect((await peer.open(ticket, { early: true, refresh: true })).root).toBe(root)
+  for (const options of [{ early: 'yes' }, { refresh: 1 }, { onProgress: true }])
+    await expect(peer.open(ticket, options)).rejects.toThrow(`${Object.keys(options)} must be`)
+  await expect(peer.share(NAME, { refresh: 'no' })).rejects.toThrow('refresh must be true or false')
+})
