@@ -1,10 +1,14 @@
 // S3 as an origin, against SeaweedFS.
+import { readFileSync } from 'node:fs'
+import { join } from 'node:path'
 import { afterAll, beforeAll, expect, it } from 'vitest'
 import { list, open, readAll, setEnv } from '../origin/s3-stand-in.js'
-import { folderOf, MIB } from '../support/folders.js'
+import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
 import { IS_LONG } from '../support/long.js'
+import { cli, cliGet, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { startS3 } from '../support/s3.js'
+import { scratch } from '../support/scratch.js'
 
 const FILES = {
   "a b/+%20@é日本 (1)!'&=?#.txt": Buffer.from('odd'),
@@ -87,4 +91,48 @@ it.runIf(IS_LONG)('lists more keys than one page holds', async () => {
   const names = Array.from({ length: 1003 }, (_, index) => `${index % 7}/${index}`)
   await upload(Object.fromEntries(names.map((name) => [name, name])), 's3://models/many')
   expect((await list('s3://models/many')).files.map(({ path }) => path)).toEqual(names.sort())
+})
+
+const MODEL = {
+  'config.json': '{}',
+  'sub dir/é+.txt': 'text',
+  'model.safetensors': tensorFile({ 'model.layers.0.weight': 3 * MIB, 'model.layers.1.weight': 4 * MIB }),
+}
+
+it('gets the files that s5cmd gets, with the root of a share, and then only what has changed', async () => {
+  await upload(MODEL, 's3://models/whole')
+  const [ours, theirs] = [scratch(), scratch()]
+  await s3.s5cmd('cp', 's3://models/whole/*', `${theirs}/`)
+  const { root } = await (await startPeer()).share(theirs)
+  expect(await cliGet('s3://models/whole/', ours)).toMatchObject({ root })
+  expect(digestsOf(ours)).toEqual(digestsOf(theirs))
+  await upload({ 'config.json': '[]' }, 's3://models/whole')
+  const again = await cliGet('s3://models/whole', ours)
+  expect(again.originBytes).toBeLessThan(MIB)
+  expect(readFileSync(join(ours, 'config.json'), 'utf8')).toBe('[]')
+})
+
+it('opens a prefix, and one object', async () => {
+  await upload(MODEL, 's3://models/opened')
+  const peer = await startPeer()
+  const expected = MODEL['model.safetensors'].subarray(-4 * MIB)
+  for (const [name, early] of [
+    ['s3://models/opened', true],
+    ['s3://models/opened/model.safetensors', false],
+  ]) {
+    const model = await peer.open(name, { early })
+    const { data } = await model.tensor('model.layers.1.weight')
+    expect(Buffer.compare(data, expected)).toBe(0)
+    await model.close()
+  }
+})
+
+it.runIf(IS_LONG)('gives a member that S3 refuses the model from its team', async () => {
+  await upload(MODEL, 's3://models/team')
+  const secret = ['--secret-file', teamKey()]
+  const { addrs } = await cli(['share', 's3://models/team', '--json', ...secret]).event('sharing')
+  const [out, env] = [scratch(), { AWS_SECRET_ACCESS_KEY: 'wrong' }]
+  const done = await cliGet('s3://models/team', out, [...secret, '--peer', addrs[0]], { env })
+  expect(done.originBytes).toBe(0)
+  expect(digestsOf(out)).toEqual(digestsOf(folderOf(MODEL)))
 })

@@ -3,7 +3,7 @@ import { readFileSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { describe, expect, it } from 'vitest'
 import { folderOf } from '../support/folders.js'
-import { list, open, readAll, refuse, setEnv, startStandInS3, xml } from './s3-stand-in.js'
+import { grantRole, list, open, readAll, refuse, setEnv, startStandInS3, xml } from './s3-stand-in.js'
 
 const NO_KEYS = { AWS_ACCESS_KEY_ID: undefined, AWS_SECRET_ACCESS_KEY: undefined }
 const failure = (code, text) => ({ code, message: expect.stringContaining(text) })
@@ -56,11 +56,7 @@ describe('credentials', () => {
         return response
           .writeHead(403)
           .end(xml({ ErrorResponse: { Error: { Code: 'AccessDenied', Message: 'Not authorized' } } }))
-      const Expiration = new Date(Date.now() + (given === 'first' ? 20_000 : 3_600_000)).toISOString()
-      const Credentials = { AccessKeyId: given, SecretAccessKey: 'made-up', SessionToken: 'session', Expiration }
-      return response.end(
-        xml({ AssumeRoleWithWebIdentityResponse: { AssumeRoleWithWebIdentityResult: { Credentials } } }),
-      )
+      return grantRole(response, given, given === 'first' ? 20_000 : undefined)
     }
     const origin = await open('s3://b/m')
     const { files } = await origin.list(() => true)

@@ -21,6 +21,13 @@ export function refuse(response, status, Code, headers = {}, fields = {}) {
   return response.writeHead(status, headers).end(xml({ Error: { Code, ...fields } }))
 }
 
+/** Answers as STS does, with keys that are named after the web identity's token. */
+export function grantRole(response, token, lifeMs = 3_600_000) {
+  const Expiration = new Date(Date.now() + lifeMs).toISOString()
+  const Credentials = { AccessKeyId: token, SecretAccessKey: 'made-up', SessionToken: 'session', Expiration }
+  return response.end(xml({ AssumeRoleWithWebIdentityResponse: { AssumeRoleWithWebIdentityResult: { Credentials } } }))
+}
+
 /** Sets variables until the test ends. */
 export function setEnv(variables) {
   for (const [name, value] of Object.entries(variables)) vi.stubEnv(name, value)

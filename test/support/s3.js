@@ -1,4 +1,5 @@
 // SeaweedFS, a real S3 server that checks signatures. Benchmarks use this file too, so it does not import vitest.
+import { randomInt } from 'node:crypto'
 import { once } from 'node:events'
 import { mkdtempSync, rmSync, writeFileSync } from 'node:fs'
 import { createServer } from 'node:net'
@@ -19,12 +20,21 @@ export const WITHOUT_AWS = {
   AWS_SHARED_CREDENTIALS_FILE: '/dev/null',
 }
 
+/** They lie below the range from which the system picks, since the server takes seconds to bind them all. */
 async function freePorts(count) {
-  const servers = Array.from({ length: count }, () => createServer().listen(0, '127.0.0.1'))
-  await Promise.all(servers.map((server) => once(server, 'listening')))
-  const ports = servers.map((server) => server.address().port)
-  await Promise.all(servers.map((server) => once(server.close(), 'close')))
-  return ports
+  const ports = new Set()
+  while (ports.size < count) {
+    const port = randomInt(10_000, 32_768)
+    const server = createServer().listen(port, '127.0.0.1')
+    try {
+      await once(server, 'listening')
+      await once(server.close(), 'close')
+      ports.add(port)
+    } catch (error) {
+      if (error.code !== 'EADDRINUSE') throw error
+    }
+  }
+  return [...ports]
 }
 
 function identities() {
@@ -89,7 +99,10 @@ export async function startS3({ address = '127.0.0.1', prefix = [], parent = tmp
     await stop()
     throw error
   }
-  /** Copies all under a folder to a name such as `s3://models/tiny`. Files above 50 MiB go in parts. */
+  /**
+   * Copies all under a folder to a name such as `s3://models/tiny`. Files above 50 MiB go in parts.
+   * In its first 15 s, SeaweedFS may hold writes back.
+   */
   const upload = (folder, name) => s5cmd('cp', `${folder}/`, `${name}/`)
   return { url, port: ports[0], env, readerEnv: { ...env, ...keysOf('reader') }, child, s5cmd, upload, stop }
 }
