@@ -23,7 +23,7 @@ import type { ManifestPart } from './wire.js'
 const MAX_SESSIONS_PER_PEER = 4
 /** After this many lanes to one peer have broken or gone silent, its blocks take the stream. */
 const MAX_LANE_FAILURES = 2
-/** In a provisional swarm either end may have doubted a block's hash while the block was on its way. */
+/** In a provisional swarm the sender may have changed its mind about a block's hash while the want was on its way. */
 const EXCUSED_BAD_BLOCKS = 4
 /** Ids cost nothing to make, so only the latest peers that were banned or lost lanes are remembered. */
 const MAX_MARKED_PEERS = 4096
@@ -268,8 +268,9 @@ export class ModelSessions {
   #receivedBadBlock(from: ModelSession, block: number): void {
     const { session, name } = from
     const marks = this.#marks.peek(session.remoteId)
-    const badBlocks = (marks?.badBlocks ?? 0) + 1
-    if (this.#options.model.isProvisional && badBlocks <= EXCUSED_BAD_BLOCKS) {
+    const vouchers = this.#content?.provisional?.vouchers
+    const badBlocks = (marks?.badBlocks ?? 0) + Number(!vouchers?.wasDoubted(block))
+    if (vouchers !== undefined && badBlocks <= EXCUSED_BAD_BLOCKS) {
       this.#marks.set(session.remoteId, { ...marks, badBlocks })
       from.leave('one of its blocks had another hash here', block)
       return

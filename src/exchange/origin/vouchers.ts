@@ -34,6 +34,7 @@ export class Vouchers {
   readonly #levels: Uint8Array
   /** The least level at which each block's hash is accepted. */
   readonly #floors: Uint8Array
+  readonly #doubted: Uint8Array
   /** The neighbours that stand behind each block's present hash. Most blocks share one such list. */
   readonly #backers: (readonly string[] | undefined)[]
   readonly #alone = new Map<string, readonly string[]>()
@@ -46,12 +47,17 @@ export class Vouchers {
     this.#digests = digests
     this.#levels = new Uint8Array(count)
     this.#floors = new Uint8Array(count)
+    this.#doubted = new Uint8Array(count)
     this.#backers = new Array(count).fill(undefined)
     for (const block of known) [this.#levels[block], this.#floors[block]] = [READ, FINAL]
   }
 
   isKnown(block: number): boolean {
     return this.#levels[block] !== UNKNOWN
+  }
+
+  wasDoubted(block: number): boolean {
+    return this.#doubted[block] === 1
   }
 
   /** What this member's own voucher for the block rests on. */
@@ -167,6 +173,7 @@ export class Vouchers {
     const digest = digestAt(this.#digests, block)
     for (const peerId of this.#backers[block] ?? []) this.#dispute(block, peerId, digest)
     digest.fill(0)
+    this.#doubted[block] = 1
     this.#backers[block] = undefined
     this.#levels[block] = UNKNOWN
     this.#floors[block] = floor

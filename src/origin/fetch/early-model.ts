@@ -6,8 +6,9 @@ import { OpenModel } from '../../model/model.js'
 import { priorityOf } from '../../model/options.js'
 import { progressCounter } from '../../model/progress.js'
 import { INSPECT } from '../../printable.js'
-import { lacks } from '../../store/blocks/holding.js'
-import { onDisk } from '../../store/disk-error.js'
+import { digestOf } from '../../store/blocks/hasher.js'
+import { type Holding, lacks } from '../../store/blocks/holding.js'
+import { changedMeanwhile, onDisk } from '../../store/disk-error.js'
 import type { PlannedFile } from '../../store/fetched/planned-file.js'
 import { HashPass } from '../../store/partial/hash-pass.js'
 import { PartsFolder } from '../../store/partial/parts-folder.js'
@@ -135,12 +136,15 @@ export class EarlyModel extends OpenModel {
     let manifest: Manifest
     let fetchedBytes: number
     try {
-      await copy.open()
-      fetchedBytes = await this.#fetchPick(copy, files, options)
+      fetchedBytes = await this.#fetchPick(await copy.open(), files, options)
       await copy.finish()
       await this.#checkWholeFiles(folder, files)
       const parts = files.map(({ path }) => ({ name: path, path: folder.partOf(path) }))
       manifest = (await readModel(dir, parts, { hasher: peer.pool, isVerbatim: true, signal, onWarning })).manifest
+      for (const file of files) {
+        const found = [...(manifest.file(file.path)?.blocks ?? [])].map((block) => digestOf(manifest.digests, block))
+        if (!Buffer.concat(found).equals(copy.expectedOf(file).digests)) throw changedMeanwhile(file.path)
+      }
     } finally {
       await copy.close()
     }
@@ -154,7 +158,7 @@ export class EarlyModel extends OpenModel {
 
   /** Returns how many bytes of the files were not on this machine. */
   async #fetchPick(
-    { holding }: FolderCopy,
+    holding: Holding,
     files: PlannedFile[],
     options: SaveOptions & { signal: AbortSignal },
   ): Promise<number> {

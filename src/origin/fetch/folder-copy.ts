@@ -1,9 +1,13 @@
+import { createHash } from 'node:crypto'
 import { writeFile } from 'node:fs/promises'
+import { BLOCK_BYTES, blocksIn } from '../../dag/cut.js'
 import { EarlySync } from '../../store/blocks/early-sync.js'
 import { noteFreshHashes } from '../../store/blocks/fresh-hashes.js'
 import { createHolding, fileWith, type Holding, placeCount } from '../../store/blocks/holding.js'
 import { onDisk } from '../../store/disk-error.js'
 import { checkSpace } from '../../store/fetched/destination.js'
+import { partsFolder } from '../../store/fetched/folder-state.js'
+import { PartWatch } from '../../store/fetched/part-watch.js'
 import type { PlannedFile } from '../../store/fetched/planned-file.js'
 import { pMapDrained } from '../../store/file-batches.js'
 import { makePartial, syncPartial } from '../../store/partial/partial-file.js'
@@ -16,28 +20,25 @@ import type { Provisional } from '../../swarm/provisional/provisional.js'
  * then has nothing left to copy. It fetches nothing itself.
  */
 export class FolderCopy {
-  readonly holding: Holding
+  /** Undefined until `open` has made the parts. */
+  holding: Holding | undefined
   readonly #folder: PartsFolder
   readonly #files: PlannedFile[]
   readonly #content: Content
   readonly #provisional: Provisional
+  readonly #watch: PartWatch
   readonly #earlySync = new EarlySync()
 
   /** It takes over the folder's lock. */
   constructor(folder: PartsFolder, files: PlannedFile[], content: Content) {
-    const layouts = files.map(({ path: name, blocks, offsets }) => {
-      const path = folder.partOf(name)
-      return { file: { name, path, finalPath: path }, blocks, offsets }
-    })
-    this.holding = createHolding(content.model, 'unfinished', layouts)
-    this.holding.has.fill(0)
     this.#folder = folder
     this.#files = files
     this.#content = content
     this.#provisional = content.provisional as Provisional
+    this.#watch = new PartWatch(partsFolder(folder.dir))
   }
 
-  open(): Promise<void> {
+  open(): Promise<Holding> {
     const folder = this.#folder
     return onDisk(`write to ${folder.dir}`, async () => {
       const neededBytes = await pMapDrained(this.#files, async ({ path, size, prefix }) => {
@@ -49,33 +50,60 @@ export class FolderCopy {
         folder.dir,
         neededBytes.reduce((sum, bytes) => sum + bytes, 0),
       )
+      const large = this.#files.filter(({ size }) => size > BLOCK_BYTES).sort((a, b) => b.size - a.size)
+      await this.#watch.start(large.map(({ path }) => folder.partOf(path)))
+      const layouts = this.#files.map(({ path: name, blocks, offsets }) => {
+        const path = folder.partOf(name)
+        return { file: { name, path, finalPath: path, descriptor: this.#watch.descriptorOf(path) }, blocks, offsets }
+      })
+      const holding = createHolding(this.#content.model, 'unfinished', layouts)
+      holding.has.fill(0)
+      this.holding = holding
       this.#provisional.events.on('written', this.#written)
-      await this.#content.localBlocks.add(this.holding)
+      await this.#content.localBlocks.add(holding)
+      return holding
     })
   }
 
-  /** Syncs the parts, and notes the hashes of those that are whole. The save copies what the others lack. */
+  /** The lengths and hashes of the blocks that one of the files should have, if it is cut as a model's file. */
+  expectedOf({ prefix = new Uint8Array(), blocks }: PlannedFile): { lengths: Uint32Array; digests: Uint8Array } {
+    const starts = Array.from({ length: blocksIn(prefix.length) }, (_, index) => index * BLOCK_BYTES)
+    const own = starts.map((start) => prefix.subarray(start, start + BLOCK_BYTES))
+    const lengths = [...own.map(({ length }) => length), ...blocks.map((block) => this.#content.model.lengths[block])]
+    const digests = own.map((bytes) => createHash('sha256').update(bytes).digest())
+    return {
+      lengths: Uint32Array.from(lengths),
+      digests: Buffer.concat([...digests, this.#provisional.vouchers.digestsOf(blocks)]),
+    }
+  }
+
+  /** Syncs the parts that are whole and that no other program has touched, and notes their hashes. The save reads the others back. */
   finish(): Promise<void> {
-    const { model, localBlocks } = this.#content
+    const holding = this.holding as Holding
     return onDisk(`write to ${this.#folder.dir}`, async () => {
-      await localBlocks.remove(this.holding)
+      await this.#content.localBlocks.remove(holding)
       await this.#earlySync.finish()
-      await pMapDrained(this.#files, async ({ path, blocks, prefix }) => {
-        if (prefix !== undefined || !blocks.every((block) => this.holding.has[block])) return
-        const stamp = await syncPartial(this.#folder.partOf(path))
-        const lengths = blocks.map((block) => model.lengths[block])
-        noteFreshHashes(stamp, lengths, this.#provisional.vouchers.digestsOf(blocks))
+      await pMapDrained(this.#files, async (file) => {
+        const path = this.#folder.partOf(file.path)
+        if (this.#watch.descriptorOf(path) === undefined || !file.blocks.every((block) => holding.has[block])) return
+        const stamp = await syncPartial(path)
+        const { lengths, digests } = this.expectedOf(file)
+        if (await this.#watch.isUntouched(path)) noteFreshHashes(stamp, lengths, digests)
       })
     })
   }
 
   async close(): Promise<void> {
     this.#provisional.events.off('written', this.#written)
-    await this.#content.localBlocks.remove(this.holding).finally(() => this.#folder.close())
+    try {
+      if (this.holding !== undefined) await this.#content.localBlocks.remove(this.holding)
+    } finally {
+      await this.#watch.close().finally(() => this.#folder.close())
+    }
   }
 
   readonly #written = (blocks: number[]): void => {
-    const { holding } = this
+    const holding = this.holding as Holding
     for (const block of blocks.filter((each) => placeCount(holding, each) > 0))
       this.#earlySync.wrote(holding.files[fileWith(holding, block)].path, this.#content.model.lengths[block])
   }

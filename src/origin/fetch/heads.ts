@@ -11,6 +11,7 @@ import type { OriginReader } from '../reader.js'
 /** Most headers end within this, so one request is enough for them. */
 const FIRST_READ_BYTES = 16 * 1024
 const HEADS_AT_ONCE = 16
+const UNPICKED_SILENCE_MS = 3000
 /** To meet members with other picks, a member also cuts the files that it has not picked, unless there are too many. */
 const MAX_UNPICKED_FILES = 10_000
 const MAX_UNPICKED_HEADS = 256
@@ -57,6 +58,20 @@ async function readHeads(files: RepoFile[], request: HeadsRequest): Promise<Prov
   return reading.finally(() => ended.abort())
 }
 
+/** A file that was not picked may be one that this member cannot read, which is no reason to fail or to wait long. */
+async function readOthers(request: HeadsRequest): Promise<ProvisionalFile[]> {
+  const silent = new AbortController()
+  const timer = setTimeout(() => silent.abort(), UNPICKED_SILENCE_MS)
+  const heard = (bytes: number): void => {
+    timer.refresh()
+    request.heard(bytes)
+  }
+  const signal = AbortSignal.any([request.signal, silent.signal])
+  return readHeads(request.others, { ...request, signal, heard })
+    .catch(() => [])
+    .finally(() => clearTimeout(timer))
+}
+
 export async function readProvisional(request: HeadsRequest): Promise<ProvisionalManifest> {
   const { needed, others, signal } = request
   const areFew =
@@ -64,8 +79,7 @@ export async function readProvisional(request: HeadsRequest): Promise<Provisiona
     others.filter(hasHead).length <= MAX_UNPICKED_HEADS &&
     others.reduce((sum, { size }) => sum + size, 0) <= MAX_UNPICKED_BYTES
   const own = await readHeads(needed, request)
-  // A file that was not picked may be one that this member cannot read, which is no reason to fail.
-  const rest = areFew ? await readHeads(others, request).catch(() => []) : []
+  const rest = areFew ? await readOthers(request) : []
   throwIfAborted(signal)
   return inSlices(buildProvisional([...own, ...rest]))
 }

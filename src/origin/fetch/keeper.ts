@@ -1,12 +1,13 @@
 import { stat } from 'node:fs/promises'
-import { join } from 'node:path'
-import { blockLengths } from '../../dag/cut.js'
+import { dirname, join } from 'node:path'
+import { BLOCK_BYTES, blockLengths } from '../../dag/cut.js'
 import type { ManifestFile } from '../../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
-import { noteFreshHashes } from '../../store/blocks/fresh-hashes.js'
+import { contentStamp, noteFreshHashes } from '../../store/blocks/fresh-hashes.js'
 import { createHolding, type FileLayout, type Holding, lacks } from '../../store/blocks/holding.js'
-import { onDisk } from '../../store/disk-error.js'
+import { changedMeanwhile, ifPresent, onDisk } from '../../store/disk-error.js'
 import { checkSpace } from '../../store/fetched/destination.js'
+import { PartWatch } from '../../store/fetched/part-watch.js'
 import { FILES_AT_ONCE, pMapDrained } from '../../store/file-batches.js'
 import type { Home } from '../../store/home/home.js'
 import { PartialFile } from '../../store/partial/partial-file.js'
@@ -63,6 +64,7 @@ export class Keeper {
   readonly #outcome = Promise.withResolvers<void>()
   readonly #closed = new AbortController()
   #holdings: Holding[] = []
+  #watch: PartWatch | undefined
   #leftCount = 0
   #hasWarnedOfTrust = false
   #stopKeeping: (() => void) | undefined
@@ -106,9 +108,13 @@ export class Keeper {
         this.#incoming.set(index, { file, cut, partial: new PartialFile(spec, pool), round: 0 })
       }
       const all = [...this.#incoming.values()]
-      const resumed = await pMapDrained(all, ({ partial }) => partial.open(signal))
+      await pMapDrained(all, ({ partial }) => partial.make())
+      const large = all.map(({ partial }) => partial).filter(({ size }) => size > BLOCK_BYTES)
+      this.#watch = large.length === 0 ? undefined : new PartWatch(dirname(large[0].path))
+      await this.#watch?.start(large.sort((a, b) => b.size - a.size).map(({ path }) => path))
+      const resumed = await pMapDrained(all, ({ partial }) => partial.resume(signal))
       const layouts = all.map(({ file, cut: { blocks, offsets }, partial: { path } }) => ({
-        file: { name: file.path, path, finalPath: store.keptPath(file) },
+        file: { name: file.path, path, finalPath: store.keptPath(file), descriptor: this.#watch?.descriptorOf(path) },
         blocks,
         offsets,
       }))
@@ -140,8 +146,7 @@ export class Keeper {
     const { store, content, pool } = this.#options
     const all = [...this.#incoming.values()]
     await pool.flush(this.holding as Holding)
-    for (const { cut, partial, stamp } of all)
-      noteFreshHashes(stamp as string, partial.lengths, this.#provisional.vouchers.digestsOf(cut.blocks))
+    await onDisk(`read ${store.folder}`, () => pMapDrained(all, (incoming) => this.#noteHashes(incoming)))
     await pMapDrained(all, ({ partial }) => partial.close())
     const stored = await store.finish()
     const layouts = await onDisk(`read ${stored.dir}`, () =>
@@ -153,6 +158,7 @@ export class Keeper {
     const earlier = this.#holdings.splice(0)
     await this.#hold(createHolding(content.model, 'whole', layouts))
     await Promise.all(earlier.map((holding) => content.localBlocks.remove(holding)))
+    await this.#watch?.close()
     this.#incoming.clear()
     this.#stopListening()
     return stored
@@ -169,11 +175,22 @@ export class Keeper {
       const partials = [...this.#incoming.values()].map(({ partial }) => partial)
       for (const partial of partials) partial.stopHashing()
       await this.settle()
+      await this.#watch?.close()
       await onDisk(`write to ${store.folder}`, () =>
         pMapDrained(partials, (partial) => partial.close()).finally(() => store.close()),
       )
     })()
     return this.#closing
+  }
+
+  /** A file may have been kept hours ago, so it is read back if it has been written since. */
+  async #noteHashes({ file, cut, partial, stamp: checked }: Incoming): Promise<void> {
+    const path = (await ifPresent(stat(partial.path))) ? partial.path : this.#options.store.keptPath(file)
+    const stats = await ifPresent(stat(path, { bigint: true }))
+    const digests = this.#provisional.vouchers.digestsOf(cut.blocks)
+    const isSame = stats && contentStamp(stampOf(stats)) === contentStamp(checked as string)
+    if (!stats || !(isSame || (await partial.readsBack(digests, path)))) throw changedMeanwhile(file.path)
+    noteFreshHashes(stampOf(stats), partial.lengths, digests)
   }
 
   #stopListening(): void {
@@ -288,12 +305,17 @@ export class Keeper {
     const { file, cut, partial, round } = incoming
     const { store, version, onWarning } = this.#options
     const { vouchers } = this.#provisional
+    const blocks = [...cut.blocks]
+    const isChecked = hashOf(file) !== undefined
     const stamp = await partial.check()
+    // The origin's hash is taken as the file fills, so it misses what another program writes behind it.
+    const isSafe =
+      stamp === undefined || (isChecked && file.size <= BLOCK_BYTES) || (await this.#watch?.isUntouched(partial.path))
+    const isIntact = isSafe || (await partial.readsBack(vouchers.digestsOf(blocks)))
     await this.#provisional.settled
     if (incoming.round !== round || incoming.stamp !== undefined || this.closed.aborted) return
-    const blocks = [...cut.blocks]
     if (stamp === undefined) return this.#mismatched(incoming, blocks)
-    const isChecked = hashOf(file) !== undefined
+    if (!isIntact) throw changedMeanwhile(file.path)
     if (!isChecked && !this.#hasWarnedOfTrust && this.#provisional.hasMetOthers && vouchers.restsOnOthers(blocks)) {
       this.#hasWarnedOfTrust = true
       const problem = `${version.reader.name} gives no checksum for ${file.path} of ${version.tree.repo}`

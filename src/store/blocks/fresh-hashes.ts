@@ -13,19 +13,19 @@ const fresh = new LRUCache<string, { lengths: Uint32Array; digests: Uint8Array }
   sizeCalculation: ({ lengths, digests }) => 1 + lengths.byteLength + digests.length,
 })
 
-/** The change time is left out, because giving a file its name moves it. */
-function keyOf(stamp: string): string {
+/** A stamp without its change time, which moves when the file is given its name. */
+export function contentStamp(stamp: string): string {
   const [size, modifiedAt, , inode] = stamp.split(':')
   return `${size}:${modifiedAt}:${inode}`
 }
 
 export function noteFreshHashes(stamp: string, lengths: Uint32Array, digests: Uint8Array): void {
-  fresh.set(keyOf(stamp), { lengths, digests })
+  fresh.set(contentStamp(stamp), { lengths, digests })
 }
 
 /** The digests of the file with this stamp, if it has just been hashed in blocks of these lengths. */
 export function freshHashes(stamp: string, lengths: Uint32Array): Uint8Array | undefined {
-  const found = fresh.get(keyOf(stamp))
+  const found = fresh.get(contentStamp(stamp))
   const isSameCut = found?.lengths.length === lengths.length && found.lengths.every((each, at) => each === lengths[at])
   return isSameCut ? found.digests : undefined
 }

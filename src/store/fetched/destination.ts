@@ -1,11 +1,12 @@
 import { constants } from 'node:fs'
 import { access, lstat, mkdir, readdir, realpath, stat } from 'node:fs/promises'
 import { dirname, join, resolve } from 'node:path'
-import { asTensorSwapError, grouped, TensorSwapError } from '../../errors.js'
+import { asTensorSwapError, errnoOf, grouped, TensorSwapError } from '../../errors.js'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { syncFolder } from '../durable.js'
 import { pMapDrained } from '../file-batches.js'
 import { freeSpace } from '../file-system.js'
+import { FolderLock, type LockOptions } from '../lock.js'
 import { foldersAbove, linkInTheWay, makeOwnFolder } from '../paths.js'
 import { STATE_FOLDER } from './folder-state.js'
 import type { PlannedFile } from './planned-file.js'
@@ -45,6 +46,23 @@ export async function makeFolder(dir: string): Promise<string> {
   }
   await makeOwnFolder(join(real, STATE_FOLDER))
   return real
+}
+
+/** Makes the folder and takes its lock, and gives its real path. Without `waiting`, it gives nothing if the folder is locked. */
+export async function lockFolder(
+  given: string,
+  waiting: LockOptions | undefined,
+): Promise<[string, FolderLock] | undefined> {
+  for (let isFirst = true; ; isFirst = false) {
+    const dir = await makeFolder(given)
+    const lock = new FolderLock(join(dir, STATE_FOLDER))
+    try {
+      return (await lock.take(waiting)) ? [dir, lock] : undefined
+    } catch (error) {
+      // The process that held the lock removes `.tensorswap` as it leaves, if it has written nothing.
+      if (!isFirst || errnoOf(error) !== 'ENOENT') throw error
+    }
+  }
 }
 
 /** Finds now, before anything is fetched, what would keep the files from taking their names. */

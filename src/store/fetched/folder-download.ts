@@ -1,7 +1,7 @@
 import { lstat, open, readFile, realpath, rmdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { encodeCar } from '../../dag/car.js'
-import { errnoOf, TensorSwapError } from '../../errors.js'
+import { TensorSwapError } from '../../errors.js'
 import { inSlices } from '../../slices.js'
 import type { HashOptions } from '../blocks/hasher.js'
 import { createHolding, type Holding, type ModelTable } from '../blocks/holding.js'
@@ -12,7 +12,7 @@ import { FolderLock, type LockOptions } from '../lock.js'
 import { spelledPaths } from '../paths.js'
 import { stampOf } from '../stamp.js'
 import { type BaseVersion, versionIn } from './base-version.js'
-import { checkWayIsClear, makeFolder } from './destination.js'
+import { checkWayIsClear, lockFolder } from './destination.js'
 import { checkNames, respellings } from './disk-names.js'
 import {
   type FolderState,
@@ -48,21 +48,6 @@ interface FolderContents {
   older: BaseVersion | undefined
 }
 
-/** Makes the folder and takes its lock. Gives its real path. */
-async function lockFolder(given: string, options: LockOptions): Promise<[string, FolderLock]> {
-  for (let isFirst = true; ; isFirst = false) {
-    const dir = await makeFolder(given)
-    const lock = new FolderLock(join(dir, STATE_FOLDER))
-    try {
-      await lock.acquire(options)
-      return [dir, lock]
-    } catch (error) {
-      // The process that held the lock removes `.tensorswap` as it leaves, if its own fetch was refused.
-      if (!isFirst || errnoOf(error) !== 'ENOENT') throw error
-    }
-  }
-}
-
 /** One model on its way into one folder. It holds the folder's lock from `begin` until `close`. */
 export class FolderDownload {
   readonly #dir: string
@@ -91,7 +76,7 @@ export class FolderDownload {
 
   static async begin(given: string, next: FolderState, options: FolderDownloadOptions): Promise<FolderDownload> {
     try {
-      const [dir, lock] = await lockFolder(given, options)
+      const [dir, lock] = (await lockFolder(given, options)) as [string, FolderLock]
       return new FolderDownload(dir, next, options, lock)
     } catch (thrown) {
       const error = diskError(thrown, `write to ${given}`)

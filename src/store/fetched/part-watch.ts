@@ -25,6 +25,7 @@ export class PartWatch {
   readonly #folder: string
   readonly #handles = new Map<string, FileHandle>()
   readonly #touched = new Set<string>()
+  #catchingUp = Promise.resolve(true)
   #watcher: FSWatcher | undefined
   #onOwnEvent: (() => void) | undefined
 
@@ -35,6 +36,7 @@ export class PartWatch {
   /** Watches as many of the parts as it can, in order. It need not manage any, since the rest are read back. */
   async start(paths: string[]): Promise<void> {
     try {
+      await rm(secondNameIn(this.#folder), { force: true })
       if (paths.length === 0 || !(await isOnLocalDisk(this.#folder))) return
       spareDescriptors ??= Math.floor(descriptorLimit() * SHARE_OF_DESCRIPTORS)
       this.#watcher = watch(this.#folder, { persistent: false }, (_, name) => {
@@ -61,11 +63,16 @@ export class PartWatch {
   async untouched(): Promise<Set<string>> {
     const untouched = new Set<string>()
     if (!(await this.#catchUp())) return untouched
-    for (const [path, handle] of this.#handles) {
-      // A write through a further name would not have been reported here.
-      if (!this.#touched.has(path) && (await handle.stat()).nlink === 1) untouched.add(path)
-    }
+    for (const [path, handle] of this.#handles) if (await this.#isClean(path, handle)) untouched.add(path)
     return untouched
+  }
+
+  /** `untouched`, for one part. Calls may overlap. */
+  async isUntouched(path: string): Promise<boolean> {
+    const handle = this.#handles.get(path)
+    if (handle === undefined) return false
+    this.#catchingUp = this.#catchingUp.then(() => this.#catchUp())
+    return (await this.#catchingUp) && this.#isClean(path, handle)
   }
 
   /** No thread may use the descriptors any more. */
@@ -75,6 +82,11 @@ export class PartWatch {
     this.#handles.clear()
     if (spareDescriptors !== undefined) spareDescriptors += handles.length
     await Promise.all(handles.map((handle) => handle.close()))
+  }
+
+  /** A write through a further name would not have been reported here. */
+  async #isClean(path: string, handle: FileHandle): Promise<boolean> {
+    return !this.#touched.has(path) && (await handle.stat()).nlink === 1
   }
 
   async #openBySecondName(path: string): Promise<FileHandle> {
@@ -100,6 +112,6 @@ export class PartWatch {
 }
 
 /** A kill can leave this name behind. */
-export function secondNameIn(partsFolder: string): string {
+function secondNameIn(partsFolder: string): string {
   return join(dirname(partsFolder), `part${TEMPORARY_SUFFIX}`)
 }

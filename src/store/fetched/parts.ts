@@ -15,7 +15,7 @@ import { makeOwnFolder } from '../paths.js'
 import { stampOf } from '../stamp.js'
 import { checkSpace } from './destination.js'
 import { partPath, partsFolder } from './folder-state.js'
-import { PartWatch, secondNameIn } from './part-watch.js'
+import { PartWatch } from './part-watch.js'
 import { type Inspection, inspect, type PlannedFile } from './planned-file.js'
 
 /** After a fetch that was slower than this, reading all of it back adds a few percent at most. */
@@ -46,7 +46,6 @@ export class PartFiles {
   async open(files: PlannedFile[]): Promise<Holding> {
     const dir = this.#dir
     await makeOwnFolder(partsFolder(dir))
-    await rm(secondNameIn(partsFolder(dir)), { force: true })
     const isResumed = await pMapDrained(files, (file) => this.#make(file))
     const large = files.filter((file) => !isSmall(file)).sort((a, b) => b.size - a.size)
     await this.#watch.start(large.map(({ path }) => partPath(dir, path)))

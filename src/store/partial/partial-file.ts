@@ -1,5 +1,5 @@
 import { constants } from 'node:fs'
-import { lstat, open, rm } from 'node:fs/promises'
+import { lstat, open, rm, stat } from 'node:fs/promises'
 import { BLOCK_BYTES, DIGEST_BYTES } from '../../dag/cut.js'
 import type { FileHash } from '../../kernels/file-hash.js'
 import { EarlySync } from '../blocks/early-sync.js'
@@ -56,7 +56,7 @@ export class PartialFile {
   readonly #journal: BlockJournal | undefined
   readonly #has: Uint8Array
   readonly #earlySync = new EarlySync()
-  /** Undefined until it has been opened. */
+  /** Undefined until it has been made. */
   #sizeAtOpen: number | undefined
   #firstGap = 0
   #pass: HashPass | undefined
@@ -81,11 +81,14 @@ export class PartialFile {
     return this.#has[leaf] === 1
   }
 
-  /** Makes the file, and returns the blocks that an earlier run has left in it. They count once they are `add`ed. */
-  async open(signal: AbortSignal): Promise<{ leaves: number[]; digests: Uint8Array }> {
+  async make(): Promise<void> {
+    this.#sizeAtOpen = await makePartial(this.path, this.size)
+  }
+
+  /** Call it after `make`. It returns the blocks that an earlier run has left, which count once they are `add`ed. */
+  async resume(signal: AbortSignal): Promise<{ leaves: number[]; digests: Uint8Array }> {
     const { offsets } = this.#spec
-    const sizeAtOpen = await makePartial(this.path, this.size)
-    this.#sizeAtOpen = sizeAtOpen
+    const sizeAtOpen = this.#sizeAtOpen ?? 0
     const noted = sizeAtOpen === 0 ? undefined : await this.#journal?.read()
     const leaves: number[] = []
     const found: Uint8Array[] = []
@@ -134,6 +137,12 @@ export class PartialFile {
       this.#earlySync.finish().then(() => syncPartial(this.path)),
     ])
     return isRight ? stamp : undefined
+  }
+
+  /** Reads the file back, at `path` if it has been moved, and resolves to whether its blocks have these hashes. */
+  async readsBack(digests: Uint8Array, path = this.path): Promise<boolean> {
+    const found = await hashRange(path, 0, this.lengths, { hasher: this.#threads })
+    return Buffer.compare(found, digests) === 0 && (await stat(path)).size === this.size
   }
 
   /** The file has been checked. Its journal goes once it has left its path, and serves a resumed run until then. */

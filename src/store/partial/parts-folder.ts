@@ -1,10 +1,10 @@
 import { rmdir } from 'node:fs/promises'
 import { join } from 'node:path'
-import { makeFolder } from '../fetched/destination.js'
+import { lockFolder } from '../fetched/destination.js'
 import { partPath, partsFolder, readStates, STATE_FOLDER } from '../fetched/folder-state.js'
 import { wouldOverwrite } from '../fetched/ownership.js'
 import { pMapDrained } from '../file-batches.js'
-import { FolderLock, type LockOptions } from '../lock.js'
+import type { FolderLock, LockOptions } from '../lock.js'
 import { makeOwnFolder, statsAt } from '../paths.js'
 
 /** Throws if a file of the user's is sure to be in the way. The save decides the rest, once the hashes are known. */
@@ -29,15 +29,16 @@ export class PartsFolder {
   readonly dir: string
   readonly lock: FolderLock
 
-  private constructor(dir: string) {
+  private constructor(dir: string, lock: FolderLock) {
     this.dir = dir
-    this.lock = new FolderLock(join(dir, STATE_FOLDER))
+    this.lock = lock
   }
 
   /** Without `waiting`, it resolves to undefined if the folder is locked. */
   static async open(given: string, waiting: LockOptions | undefined): Promise<PartsFolder | undefined> {
-    const folder = new PartsFolder(await makeFolder(given))
-    if (!(await folder.lock.take(waiting))) return undefined
+    const locked = await lockFolder(given, waiting)
+    if (locked === undefined) return undefined
+    const folder = new PartsFolder(...locked)
     try {
       await makeOwnFolder(partsFolder(folder.dir))
       return folder

@@ -16,6 +16,9 @@ import type { Vouch } from '../wire.js'
 import { OriginSource, type OriginSourceOptions } from './origin-source.js'
 import { readVouch, VoucherLinks } from './voucher-links.js'
 
+/** A member with no route outlasts the loss of all its sessions for this long, in which they may be made again. */
+const REDIAL_MS = 5000
+
 /** What the swarm around it provides. */
 export interface ProvisionalHooks extends Pick<OriginSourceOptions, 'localId' | 'hasTeam' | 'company' | 'heard'> {
   ban(id: string, name: string, problem: string): void
@@ -52,6 +55,7 @@ export class Provisional {
   readonly #links: VoucherLinks
   #doubting: Promise<unknown> = Promise.resolve()
   #keepers = 0
+  #accompaniedAt = performance.now()
 
   constructor(options: ProvisionalOptions) {
     const { peer, manifest, fetcher, inventory } = options
@@ -197,7 +201,9 @@ export class Provisional {
   #failIfAlone(): void {
     const { failure } = this.origin
     const isAlone = this.#links.neighbours.length === 0 && this.#options.company().pendingPeers === 0
-    if (failure !== undefined && isAlone) this.#options.fetcher.failAll(failure)
+    if (!isAlone) this.#accompaniedAt = performance.now()
+    const isFinal = isAlone && (!this.hasMetOthers || performance.now() - this.#accompaniedAt > REDIAL_MS)
+    if (failure !== undefined && isFinal) this.#options.fetcher.failAll(failure)
   }
 
   async #writeFromOrigin(blocks: number[], payload: Uint8Array): Promise<Delivery | undefined> {

@@ -19,7 +19,8 @@ const digestsOf = (leaves) =>
 async function open(path, version = 'one') {
   const offsets = Float64Array.from([...LEAVES, 10], (leaf) => leaf * MIB)
   const file = new PartialFile({ path, version, offsets, hash: { algorithm: 'sha256', value: sha256(BYTES) } }, pool)
-  return { file, ...(await file.open(new AbortController().signal)) }
+  await file.make()
+  return { file, ...(await file.resume(new AbortController().signal)) }
 }
 
 it('resumes only blocks that it noted, that are still right, and that are of the same version', async () => {
