@@ -96,9 +96,9 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
       provisional?.demanded(fetcher.scheduler.demands.size === 0)
     },
     handedOver: (block) => provisional?.handedOver.fill(1, block, block + 1),
-    written: (blocks) => {
+    written: (blocks, failures) => {
       update(blocks, '')
-      provisional?.events.emit('written', blocks)
+      provisional?.events.emit('written', blocks, failures)
     },
     explainStuck,
   })

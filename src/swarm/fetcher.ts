@@ -52,8 +52,8 @@ export interface FetcherOptions {
   demanded(): void
   /** A block has reached a sink that is not held back. */
   handedOver(block: number): void
-  /** These blocks have been written. */
-  written(blocks: number[]): void
+  /** These blocks have been written, except to the holdings that have failed. */
+  written(blocks: number[], failures: Delivery['failures']): void
   explainStuck(block: number, supplier: Supplier | undefined): TensorSwapError
 }
 
@@ -178,7 +178,7 @@ export class Fetcher {
       const error = failure ? new TensorSwapError(failure.code, failure.message) : errors.get(demand.tag)
       if (error !== undefined) this.#fail(demand, error)
     }
-    written(blocks)
+    written(blocks, failures)
     this.pollSoon()
   }
 

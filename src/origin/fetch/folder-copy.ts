@@ -1,10 +1,10 @@
 import { createHash } from 'node:crypto'
-import { writeFile } from 'node:fs/promises'
+import { lstat, rm, writeFile } from 'node:fs/promises'
 import { BLOCK_BYTES, blocksIn } from '../../dag/cut.js'
 import { EarlySync } from '../../store/blocks/early-sync.js'
 import { noteFreshHashes } from '../../store/blocks/fresh-hashes.js'
 import { createHolding, fileWith, type Holding, placeCount } from '../../store/blocks/holding.js'
-import { onDisk } from '../../store/disk-error.js'
+import { ifPresent, onDisk } from '../../store/disk-error.js'
 import { checkSpace } from '../../store/fetched/destination.js'
 import { partsFolder } from '../../store/fetched/folder-state.js'
 import { PartWatch } from '../../store/fetched/part-watch.js'
@@ -14,6 +14,10 @@ import { makePartial, syncPartial } from '../../store/partial/partial-file.js'
 import type { PartsFolder } from '../../store/partial/parts-folder.js'
 import type { Content } from '../../swarm/content.js'
 import type { Provisional } from '../../swarm/provisional/provisional.js'
+
+async function removeIfBlank(path: string): Promise<void> {
+  if ((await ifPresent(lstat(path)))?.size === 0) await rm(path)
+}
 
 /**
  * Has the workers write a provisional swarm's blocks into a folder's parts too, as they pass. The save into that folder
@@ -28,6 +32,7 @@ export class FolderCopy {
   readonly #provisional: Provisional
   readonly #watch: PartWatch
   readonly #earlySync = new EarlySync()
+  #isFinished = false
 
   /** It takes over the folder's lock. */
   constructor(folder: PartsFolder, files: PlannedFile[], content: Content) {
@@ -80,6 +85,7 @@ export class FolderCopy {
   /** Syncs the parts that are whole and that no other program has touched, and notes their hashes. The save reads the others back. */
   finish(): Promise<void> {
     const holding = this.holding as Holding
+    this.#isFinished = true
     return onDisk(`write to ${this.#folder.dir}`, async () => {
       await this.#content.localBlocks.remove(holding)
       await this.#earlySync.finish()
@@ -97,6 +103,7 @@ export class FolderCopy {
     this.#provisional.events.off('written', this.#written)
     try {
       if (this.holding !== undefined) await this.#content.localBlocks.remove(this.holding)
+      if (!this.#isFinished) await pMapDrained(this.#files, ({ path }) => removeIfBlank(this.#folder.partOf(path)))
     } finally {
       await this.#watch.close().finally(() => this.#folder.close())
     }

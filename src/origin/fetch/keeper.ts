@@ -3,6 +3,7 @@ import { dirname, join } from 'node:path'
 import { BLOCK_BYTES, blockLengths } from '../../dag/cut.js'
 import type { ManifestFile } from '../../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
+import type { WriteFailure } from '../../store/blocks/block-io.js'
 import { contentStamp, noteFreshHashes } from '../../store/blocks/fresh-hashes.js'
 import { createHolding, type FileLayout, type Holding, lacks } from '../../store/blocks/holding.js'
 import { changedMeanwhile, ifPresent, onDisk } from '../../store/disk-error.js'
@@ -147,7 +148,7 @@ export class Keeper {
     const all = [...this.#incoming.values()]
     await pool.flush(this.holding as Holding)
     await onDisk(`read ${store.folder}`, () => pMapDrained(all, (incoming) => this.#noteHashes(incoming)))
-    await pMapDrained(all, ({ partial }) => partial.close())
+    await pMapDrained(all, ({ partial }) => partial.flush())
     const stored = await store.finish()
     const layouts = await onDisk(`read ${stored.dir}`, () =>
       pMapDrained(this.#served, async ({ path: name, blocks, offsets }) => {
@@ -247,9 +248,11 @@ export class Keeper {
     return byFile
   }
 
-  readonly #written = (blocks: number[]): void => {
+  readonly #written = (blocks: number[], failures: WriteFailure[]): void => {
     const { vouchers } = this.#provisional
-    const { has } = this.holding as Holding
+    const { id, has } = this.holding as Holding
+    const failure = failures.find(({ holdingId }) => holdingId === id)
+    if (failure !== undefined) this.#outcome.reject(new TensorSwapError(failure.code, failure.message))
     for (const [incoming, all] of this.#byFile(blocks.filter((block) => has[block] && vouchers.isKnown(block)))) {
       const { cut, partial } = incoming
       const leaves = all.filter((leaf) => !partial.has(leaf))

@@ -155,11 +155,15 @@ export class PartialFile {
     this.#pass?.drop()
   }
 
+  async flush(): Promise<void> {
+    await this.#journal?.flush()
+  }
+
   /** The file stays, for a later run to resume, unless nothing was ever written to it. */
   async close(): Promise<void> {
     this.#pass?.drop()
-    await this.#journal?.flush()
-    if (this.#sizeAtOpen === 0 && this.size > 0 && !this.#has.includes(1)) await this.remove()
+    await this.flush()
+    if (this.#sizeAtOpen === 0 && !this.#has.includes(1)) await this.remove()
   }
 
   /** Removes the file and its journal. */

@@ -2,6 +2,7 @@ import { rmdir } from 'node:fs/promises'
 import { join } from 'node:path'
 import { lockFolder } from '../fetched/destination.js'
 import { partPath, partsFolder, readStates, STATE_FOLDER } from '../fetched/folder-state.js'
+import { finishInterruptedCommit } from '../fetched/journal.js'
 import { wouldOverwrite } from '../fetched/ownership.js'
 import { pMapDrained } from '../file-batches.js'
 import type { FolderLock, LockOptions } from '../lock.js'
@@ -40,6 +41,8 @@ export class PartsFolder {
     if (locked === undefined) return undefined
     const folder = new PartsFolder(...locked)
     try {
+      // Otherwise a later run would finish that switch, and give a half-written part its name.
+      await finishInterruptedCommit(folder.dir)
       await makeOwnFolder(partsFolder(folder.dir))
       return folder
     } catch (error) {

@@ -36,8 +36,8 @@ export interface ProvisionalOptions extends ProvisionalHooks {
 export interface ProvisionalEvents {
   /** A caller has asked for blocks. */
   demand: []
-  /** These blocks have been written to every unfinished holding that lacked them. */
-  written: [blocks: number[]]
+  /** These blocks have been written to every unfinished holding that lacked them, but for the failures. */
+  written: [blocks: number[], failures: Delivery['failures']]
   /** These blocks may be wrong, and have been taken out of every unfinished holding. */
   doubted: [blocks: number[]]
 }
