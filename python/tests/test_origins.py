@@ -89,3 +89,10 @@ def test_wrong_bytes_that_were_read_early_end_in_an_error(hub, read):
     with hub("wrong"), pytest.raises(ts.TensorSwapError) as raised:
         read(NAME)
     assert raised.value.code == "BAD_CHECKSUM"
+
+
+@pytest.mark.filterwarnings("ignore:the model has wrong weights")
+def test_a_lazy_model_of_wrong_bytes_fails_at_its_first_use(hub):
+    with hub("wrong"), pytest.raises(ts.TensorSwapError) as raised:
+        output_of(ts.from_pretrained(NAME, early=True, lazy=True))
+    assert raised.value.code == "BAD_CHECKSUM"

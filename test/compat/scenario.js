@@ -2,7 +2,7 @@
 import { mkdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { startDaemon } from '../daemon/start-daemon.js'
-import { NAME, startHub } from '../origin/stand-in.js'
+import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { flipByte, folderOf, tensorFile } from '../support/folders.js'
 import { cli, cliShare } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
@@ -38,7 +38,11 @@ export async function runEverything(dir) {
   await ask('publish', 'own', source)
   const channel = await ask('publish', 'policy', source, '--key-file', key, '--number', '7', '--metadata', 'step=9')
   const damaged = scratch()
+  // Unlike a quick add, a get always prints its last progress.
+  const download = cli(['get', NAME, '-o', scratch(), '--json'], { env: hubVariables(daemon.standIn.url) })
+  children.push(download)
   await Promise.all([
+    download.succeeded(),
     run('get', shared.ticket, '-o', join(dir, 'fetched')),
     run('get', shared.ticket, '-o', join(dir, 'picked'), '--layers', '1-1'),
     run('get', shared.ticket, '-o', damaged),
