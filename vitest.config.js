@@ -7,6 +7,7 @@ const SLOW = [
   'test/docs/api-reference.test.js',
   'test/examples/examples.test.js',
   'test/origin/{cache,early,fleet,hub-reader,source}.test.js',
+  'test/origin/fetch-*.test.js',
   'test/mirror/{mirror,team}.test.js',
   'test/model/weight-files.test.js',
   'test/peer/{limits,share}.test.js',
