@@ -77,17 +77,27 @@ def fields_of(body, aliases):
                 yield {"name": name, "type": type_of(statement.annotation, aliases), "text": text}
 
 
+def is_property(node):
+    return any(ast.unparse(decorator) == "property" for decorator in node.decorator_list)
+
+
 def class_of(node, aliases):
     # Of a method's overloads, the last is the one with a body.
     methods = {each.name: each for each in node.body if isinstance(each, ast.FunctionDef)}
-    calls = [call_of(each, f"{node.name}.{name}", aliases) for name, each in methods.items() if is_public(name)]
+    public = [each for name, each in methods.items() if is_public(name)]
+    calls = [call_of(each, f"{node.name}.{each.name}", aliases) for each in public if not is_property(each)]
+    properties = [
+        {"name": each.name, "type": type_of(each.returns, aliases), **comment_of(each)}
+        for each in public
+        if is_property(each)
+    ]
     body = node.body
     if constructor := methods.get("__init__"):
         body = [*body, *constructor.body]
         # Only the constructors that users call have a docstring.
         if ast.get_docstring(constructor):
             calls.insert(0, call_of(constructor, node.name, aliases))
-    return {"name": node.name, **comment_of(node), "fields": list(fields_of(body, aliases)), "calls": calls}
+    return {"name": node.name, **comment_of(node), "fields": [*properties, *fields_of(body, aliases)], "calls": calls}
 
 
 def items_of(module):
