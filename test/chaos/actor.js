@@ -37,8 +37,8 @@ export class Actor {
     const isLiar = stage.suffers(options?.name ?? host.name, 'lie')
     const env = { TENSORSWAP_COMPRESS: compress, TENSORSWAP_NO_LANES: lanes && !isLiar ? '0' : '1' }
     return new Actor(stage, host, [...(isLiar ? script('liar.js') : TENSORSWAP), ...args, '--json'], {
-      env,
       ...options,
+      env: { ...env, ...options?.env },
     })
   }
 

@@ -40,13 +40,14 @@ export function cellsOf(outcomes) {
 }
 
 export function tableOf(cells) {
-  const rows = Object.keys(SCENARIOS).map((scenario) => [
-    scenario,
-    ...FAULTS.map((kind) => {
+  const scenarios = Object.keys(SCENARIOS)
+  const rows = FAULTS.map((kind) => [
+    kind,
+    ...scenarios.map((scenario) => {
       const cell = cells.find((each) => each.scenario === scenario && each.kind === kind)
       return cell ? `${cell.landed}/${cell.planned}` : '-'
     }),
   ])
   const line = ([first, ...rest]) => first.padEnd(15) + rest.map((text) => text.padStart(10)).join('')
-  return [['landed/planned', ...FAULTS], ...rows].map(line).join('\n')
+  return [['landed/planned', ...scenarios], ...rows].map(line).join('\n')
 }

@@ -13,7 +13,7 @@ import {
 import { join } from 'node:path'
 import { seededBytes } from '../support/random.js'
 import { ifPresent } from './oracles.js'
-import { diceOf } from './plan.js'
+import { diceOf, ORIGIN_FAULTS } from './plan.js'
 import { run } from './stage.js'
 
 /** So much between two looks is more than pings and handshakes. */
@@ -21,6 +21,8 @@ const FLOWING_BYTES = 8192
 const FLIP_EVERY_BYTES = 200_000
 /** The user saves over this file of the model: a new file in a first fetch, and an edit in an upgrade. */
 export const CONTESTED = 'tuned.safetensors'
+/** Where a host's Hub cache has the model, on its disk. */
+export const REPO_FOLDER = 'hf/hub/models--org--model'
 
 /** Drops what matches, and returns a healer that tells whether anything did. */
 function drop({ prefix }, table, rules) {
@@ -37,7 +39,9 @@ function drop({ prefix }, table, rules) {
 /** The unfinished files anywhere on a host. */
 function partsOn({ disk }) {
   const list = (dir) => (ifPresent(() => readdirSync(dir)) ?? []).map((name) => join(dir, name))
-  return [join(disk, 'out'), ...list(join(disk, 'out/versions'))].flatMap((dir) => list(join(dir, '.tensorswap/parts')))
+  const folders = [join(disk, 'out'), ...list(join(disk, 'out/versions'))]
+  const blobs = list(join(disk, REPO_FOLDER, 'blobs')).filter((path) => path.includes('.incomplete'))
+  return [...folders.flatMap((dir) => list(join(dir, '.tensorswap/parts'))), ...blobs]
 }
 
 const writtenPartsOn = (host) => partsOn(host).filter((path) => ifPresent(() => statSync(path).size))
@@ -95,8 +99,21 @@ function prlimit(child, ...flags) {
   }
 }
 
+/** The folder in which a file turns on the fault of that name, for origin-server.js. */
+export const switchesOf = ({ root }) => join(root, 'switches')
+
+function spoilOrigin(_, { kind }, stage) {
+  const [path, server] = [join(switchesOf(stage), kind), stage.actors.get('origin')]
+  writeFileSync(path, '')
+  return () => {
+    rmSync(path)
+    return server.eventsOf('struck').some(({ fault }) => fault === kind)
+  }
+}
+
 /** Each inflicts its fault and gives a healer, which returns whether the fault has had an effect. */
 const INFLICT = {
+  ...Object.fromEntries(ORIGIN_FAULTS.map((kind) => [kind, spoilOrigin])),
   async kill(victim, fault) {
     victim.heldBy.add(fault)
     await victim.kill()

@@ -1,6 +1,7 @@
 // Usage: one-run.js <seed>. Prints the outcome as one event.
 import { channel } from './channel.js'
 import { fetch } from './fetch.js'
+import { origin } from './origin.js'
 import { planOf } from './plan.js'
 import { rounds } from './rounds.js'
 import { Stage } from './stage.js'
@@ -10,7 +11,7 @@ for (const signal of ['SIGINT', 'SIGTERM']) process.on(signal, () => stage.fail(
 const stage = new Stage(plan)
 const outcome = { event: 'outcome', landed: [] }
 try {
-  outcome.landed = await { fetch, channel, rounds }[plan.scenario](stage)
+  outcome.landed = await { fetch, channel, rounds, origin }[plan.scenario](stage)
   await stage.checkNoProcessIsLeft()
 } catch (error) {
   outcome.problem = error.message

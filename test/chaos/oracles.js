@@ -7,9 +7,10 @@ const ALWAYS = /^(UNREACHABLE|TIMEOUT|REFUSED|DROPPED|COORDINATOR_LOST|ROUND_OUT
 const CAUSES = {
   DISK_FULL: ['disk'],
   BAD_BLOCK: ['lie', 'tamper'],
+  BAD_CHECKSUM: ['vouch'],
   BAD_MANIFEST: ['lie'],
   IO_ERROR: ['emfile'],
-  SOURCE_CHANGED: ['tamper'],
+  SOURCE_CHANGED: ['tamper', 'change'],
 }
 
 /** Undefined if a file or a process goes while it is being read. */
@@ -39,6 +40,22 @@ export function checkWhole(dir, model) {
   for (const [path, bytes] of model) {
     if (!ifPresent(() => readFileSync(join(dir, path)))?.equals(bytes))
       throw new Error(`wrong bytes: ${join(dir, path)} is missing or unlike its source`)
+  }
+}
+
+/** Which of the models a folder holds in full. A mix of two is as wrong as any other bytes. */
+export function versionIn(dir, models) {
+  const holds = ([path, bytes]) => ifPresent(() => readFileSync(join(dir, path)))?.equals(bytes)
+  const version = models.findIndex((model) => [...model].every(holds))
+  if (version < 0) throw new Error(`wrong bytes: ${dir} holds no whole version`)
+  return version
+}
+
+/** Each of `results` has the `version` that a member fetched, and the `root` that it reported. */
+export function checkOneRootEach(results) {
+  for (const a of results) {
+    const b = results.find(({ version, root }) => (version === a.version) !== (root === a.root))
+    if (b) throw new Error(`wrong root: ${a.root} for version ${a.version}, and ${b.root} for version ${b.version}`)
   }
 }
 

@@ -7,13 +7,15 @@ import {
   checkKept,
   checkNothingElse,
   checkNothingWithdrawn,
+  checkOneRootEach,
   checkRounds,
   checkWhole,
   fetchedFiles,
+  versionIn,
   watchCurrent,
   watchNames,
 } from './oracles.js'
-import { planOf, SCENARIOS } from './plan.js'
+import { FULL_RUNS, planOf, SCENARIOS } from './plan.js'
 
 const modelOf = (step) =>
   new Map(Object.entries({ step, 'a/w': `weights ${step}` }).map(([path, text]) => [path, Buffer.from(`${text}`)]))
@@ -28,6 +30,17 @@ test('a wrong or missing byte under a final name is caught', () => {
     expect(watch).toThrow('partial or wrong')
     expect(() => checkWhole(dir, modelOf(1))).toThrow('wrong bytes')
   }
+})
+
+test('a mix of two versions is caught, and so is a root that does not follow from the version', () => {
+  const [dir, models] = [write(1), [0, 1].map(modelOf)]
+  expect(versionIn(dir, models)).toBe(1)
+  folderOf({ step: '0' }, dir)
+  expect(() => versionIn(dir, models)).toThrow('no whole version')
+  const results = [0, 0, 1].map((version) => ({ version, root: `root ${version}` }))
+  checkOneRootEach(results)
+  expect(() => checkOneRootEach([...results, { version: 0, root: 'other' }])).toThrow('wrong root')
+  expect(() => checkOneRootEach([...results, { version: 2, root: 'root 1' }])).toThrow('wrong root')
 })
 
 test('a current that is wrong or goes back is caught', () => {
@@ -91,8 +104,8 @@ test.each([
   expect(() => checkRounds([report, { ...report, id: 'b', ...wrong }])).toThrow('round 1')
 })
 
-test('a seed fixes its plan, and 30 in a row have every fault in every scenario', () => {
-  const plans = Array.from({ length: 30 }, (_, seed) => planOf(seed))
+test('a seed fixes its plan, and a full set of seeds has every fault in every scenario', () => {
+  const plans = Array.from({ length: FULL_RUNS }, (_, seed) => planOf(seed))
   expect(planOf(7)).toEqual(plans[7])
   const cells = new Set(plans.map(({ scenario, faults }) => `${scenario} ${faults[0].kind}`))
   expect(cells.size).toBe(Object.values(SCENARIOS).flat().length)

@@ -3,8 +3,8 @@ import { setMaxListeners } from 'node:events'
 import { availableParallelism } from 'node:os'
 import { InvalidArgumentError, program } from 'commander'
 import { campaign, cellsOf, tableOf } from './campaign.js'
+import { FULL_RUNS } from './plan.js'
 
-const FULL_RUNS = 200
 /** A run spends most of its time waiting on slow links and timeouts. */
 const JOBS_PER_CORE = 4
 
