@@ -6,6 +6,7 @@ import { mkdirSync, readdirSync, readFileSync, rmSync, writeFileSync } from 'nod
 import { createServer, Socket } from 'node:net'
 import { join } from 'node:path'
 import { checkPath } from '../../../dist/dag/names.js'
+import { download } from '../../../dist/origin/fetch/download.js'
 import { readListing } from '../../../dist/origin/hub/cache/listing.js'
 import { RepoCache } from '../../../dist/origin/hub/cache/repo-cache.js'
 import { hubEnvironment } from '../../../dist/origin/hub/environment.js'
@@ -16,6 +17,7 @@ import { Home } from '../../../dist/store/home/home.js'
 import { hasValidTimes, resolutionAfter } from '../../../dist/team/resolution.js'
 import { jsonwise, textwise } from '../mutate.js'
 import { isCount, json } from './samples.js'
+import { startPeer } from './sessions.js'
 
 const CODES = ['PROTOCOL_ERROR', 'UNREACHABLE', 'REFUSED', 'NOT_FOUND', 'BAD_PATH']
 const COMMIT = 'c'.repeat(40)
@@ -97,12 +99,15 @@ export const HUB = {
   async 'hub-listing'(dir) {
     let body
     const { call, close } = await standIn(dir, (url) => reply(url.includes('/resolve/') ? CONTENTS : body))
+    const peer = await startPeer(join(dir, 'peer'), 'fetcher', { listen: [] })
+    const { swarms, catalog, bytes: counts } = peer.parts
+    const fetching = { swarms, catalog, bytes: counts, pool: peer.pool, settings: peer.settings }
     return {
       seeds: [json(ITEMS)],
       mutate: jsonwise,
-      codes: [...CODES, 'BAD_CHECKSUM', 'NO_MATCH'],
+      codes: [...CODES, 'BAD_CHECKSUM', 'NO_MATCH', 'LIMIT_EXCEEDED', 'DISK_FULL'],
       cost: 6,
-      close,
+      close: () => peer.stop().finally(close),
       async read(bytes) {
         body = bytes
         const files = await filesAt(call(), COMMIT)
@@ -115,10 +120,13 @@ export const HUB = {
         )
         pickFiles(paths, {})
         rmSync(join(dir, 'hf'), { recursive: true, force: true })
-        const cache = new RepoCache(call(), new Home(join(dir, 'hf', 'home')))
-        await cache.fill({ repo: 'org/model', commit: COMMIT, files }, files, { onTotalBytes: () => () => {} })
+        const [access, tree] = [call(), { repo: 'org/model', commit: COMMIT, files }]
+        const cache = new RepoCache(access, new Home(join(dir, 'hf', 'home')))
+        const store = cache.storeFor(tree, files, { isFetchedByOthers: false, onFinished: async () => {} })
+        const reader = new HubReader(access, COMMIT)
+        await download(fetching, { tree, picked: files, store, reader }, access).finally(() => reader.close())
         for (const path of paths) assert.equal(readFileSync(join(cache.snapshot(COMMIT), path), 'utf8'), CONTENTS)
-        assert.deepEqual(readdirSync(dir), ['hf'])
+        assert.deepEqual(readdirSync(dir), ['hf', 'peer'])
       },
     }
   },

@@ -1,5 +1,6 @@
 // The handlers of a running peer's sessions. No input may lead it to a socket that the target did not make.
 import assert from 'node:assert/strict'
+import { hash } from 'node:crypto'
 import { once } from 'node:events'
 import { mkdirSync, writeFileSync } from 'node:fs'
 import { createServer } from 'node:net'
@@ -15,6 +16,7 @@ import { deriveKey } from '../../../dist/session/secrets.js'
 import { contactToWire, parseChannelTicket, parseTicket } from '../../../dist/session/ticket.js'
 import { repoTag } from '../../../dist/team/fetch-notice.js'
 import { AnyMessage, listenToAll } from '../../support/messages.js'
+import { REPO, startStandInHub } from '../../support/stand-in-hub.js'
 import { itemsOf, listOf, protowise } from '../mutate.js'
 import { CONTACT, MANIFEST, SECRET, WEIGHTS } from './samples.js'
 
@@ -125,7 +127,46 @@ async function session(peer, secret, about, seeds) {
   }
 }
 
+/** The peer is fetching from a Hub that has sent it the header, and never sends the rest. */
+async function provisionalSession(dir) {
+  const stalled = Promise.withResolvers()
+  const intercept = ({ url }) => url.endsWith('.bin') && (stalled.resolve() ?? true)
+  const files = { 'model.safetensors': WEIGHTS, 'a.bin': 'plain', 'b.bin': Buffer.alloc(3 * 2 ** 20) }
+  const hub = await startStandInHub(files, { redirects: false, intercept })
+  const { env } = process
+  process.env = { HF_ENDPOINT: hub.url, HF_HOME: join(dir, 'hf') }
+  const peer = await startPeer(dir, 'fetcher', { secretFile: keyFileIn(dir), timeoutMs: 3_600_000 })
+  let failure
+  const fetching = peer.share(`hf://${REPO}`).catch((error) => {
+    failure = error
+  })
+  await Promise.race([stalled.promise, fetching]).finally(() => Object.assign(process, { env }))
+  const [{ root }] = peer.parts.swarms.all
+  const [have, runs] = [{ have: { runs: new Uint8Array() } }, encodeRuns([0])]
+  const vouch = (text, basis) => ({ vouch: { runs, digests: hash('sha256', text, 'buffer'), basis } })
+  const frames = Buffer.concat([Buffer.from('010001000500000000000000', 'hex'), Buffer.from('wrong')])
+  const claim = { owner: 1, serial: 1, version: 1, first: 1, count: 2, msLeft: 50, isDone: false }
+  const claims = (change) => ({ claims: { claims: [{ ...claim, ...change }], told: [2] } })
+  const target = await session(peer, deriveKey(SECRET, 'provisional', root.bytes), root.bytes, [
+    [...GREETING, { manifestRequest: true }, have, { want: { runs: encodeRuns([4, 5]) } }],
+    [have, vouch('wrong', 1), { frames }, vouch('other', 0), vouch('plain', 2), { lost: { runs, reason: 'changed' } }],
+    [have, { vouch: { runs: encodeRuns([1, 2, 4]), digests: Buffer.alloc(96, 1), basis: 1 } }],
+    [have, claims({}), claims({ version: 2, isDone: true }), claims({ version: 3, count: 0 })],
+    [have, claims({ owner: 0, version: 0, isDone: true }), { leaving: true }],
+  ])
+  return {
+    ...target,
+    async read(bytes) {
+      const isSent = await target.read(bytes)
+      assert.ifError(failure)
+      return isSent
+    },
+    close: () => target.close().finally(hub.close),
+  }
+}
+
 export const SESSIONS = {
+  'provisional-session': provisionalSession,
   async 'source-session'(dir) {
     const peer = await startPeer(dir, 'source')
     return modelSession(peer, (await peer.share(join(dir, 'model'))).ticket)
