@@ -5,7 +5,7 @@ import type { CID } from 'multiformats/cid'
 import { parseHeaderSliced } from '../safetensors/header.js'
 import { isSafetensors } from '../safetensors/index-file.js'
 import { ifWellFormedSliced } from '../safetensors/weight-files.js'
-import type { Sliced } from '../slices.js'
+import { mapSliced, type Sliced, sortSliced } from '../slices.js'
 import { addressOf, cidOf, RAW } from './address.js'
 import { BLOCK_BYTES, blockLengths, blocksIn, DIGEST_BYTES, partsOf } from './cut.js'
 import { KeptBlocks } from './kept-blocks.js'
@@ -31,6 +31,7 @@ export class ProvisionalManifest extends Manifest {
   /** The blocks that the heads cover. */
   readonly headBlocks: number[]
   readonly #encoded: Uint8Array
+  readonly #heads: Map<string, Uint8Array>
 
   constructor(encoded: Uint8Array, cut: CutFile[]) {
     const address = addressOf(RAW, encoded)
@@ -63,6 +64,7 @@ export class ProvisionalManifest extends Manifest {
     this.fileStarts = fileStarts
     this.headBlocks = [...heads.keys()]
     this.#encoded = encoded
+    this.#heads = new Map(cut.map(({ path, head }) => [path, head]))
   }
 
   /** The encoded form, in pieces. */
@@ -73,6 +75,10 @@ export class ProvisionalManifest extends Manifest {
 
   override rangeCid(): undefined {
     return undefined
+  }
+
+  headOf(path: string): Uint8Array {
+    return this.#heads.get(path) ?? new Uint8Array()
   }
 
   /** The index in `files` of the one that has the block. */
@@ -107,7 +113,7 @@ function* manifestOf(encoded: Uint8Array, files: ProvisionalFile[]): Sliced<Prov
 /** The encoded form is the length of a JSON list of the files, that list, and then the heads end to end. */
 export function* buildProvisional(files: ProvisionalFile[]): Sliced<ProvisionalManifest> {
   const keyed = files.map((file) => ({ file, key: Buffer.from(file.path) }))
-  const sorted = keyed.sort((a, b) => Buffer.compare(a.key, b.key)).map(({ file }) => file)
+  const sorted = (yield* sortSliced(keyed, (a, b) => Buffer.compare(a.key, b.key))).map(({ file }) => file)
   const list = Buffer.from(JSON.stringify(sorted.map((file) => [file.path, file.size, file.version, file.head.length])))
   const length = Buffer.alloc(LENGTH_BYTES)
   length.writeUInt32LE(list.length)
@@ -119,11 +125,15 @@ function* decode(encoded: Buffer): Sliced<ProvisionalManifest> {
   const rows = parseList(encoded.subarray(LENGTH_BYTES, at))
   checkLimit(rows.length, MAX_PATHS, 'files and folders')
   const isCount = (value: unknown): value is number => Number.isSafeInteger(value) && (value as number) >= 0
-  const files = rows.map((row): ProvisionalFile => {
+  let lastKey = Buffer.alloc(0)
+  const files = yield* mapSliced(rows, (row): ProvisionalFile => {
     const [path, size, version, headBytes] = Array.isArray(row) ? row : []
     if (typeof path !== 'string' || typeof version !== 'string' || !isCount(size) || !isCount(headBytes))
       throw badManifest('a file in its list is malformed')
     checkPath(path)
+    const key = Buffer.from(path)
+    if (Buffer.compare(lastKey, key) >= 0) throw badManifest('its files are out of order, or one is listed twice')
+    lastKey = key
     at += headBytes
     return { path, size, version, head: encoded.subarray(at - headBytes, at) }
   })

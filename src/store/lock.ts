@@ -158,7 +158,8 @@ export class FolderLock {
         await rm(join(this.#folder, name), { force: true })
         continue
       }
-      const who = holder.pid === undefined ? 'another process' : `process ${holder.pid} on ${holder.host}`
+      const other = holder.pid === undefined ? 'another process' : `process ${holder.pid} on ${holder.host}`
+      const who = isVisible && holder.pid === process.pid ? 'another call in this process' : other
       live = [who, isVisible]
       if (isVisible && stillMs > Math.max(timeoutMs, 3 * HEARTBEAT_MS)) {
         throw new TensorSwapError('FOLDER_BUSY', `${who} holds ${this.#folder} and has stopped; resume it or end it`)

@@ -21,6 +21,7 @@ import type { Transport } from './block-lanes.js'
 import { type Content, makeContent } from './content.js'
 import { ModelSessions } from './model-sessions.js'
 import type { SwarmsOptions } from './options.js'
+import { Introductions } from './provisional/introductions.js'
 import type { ProvisionalHooks } from './provisional/provisional.js'
 import { type ByteCounts, type ModelReport, type SessionReport, Traffic } from './report.js'
 import { SourceWait } from './source-wait.js'
@@ -56,6 +57,7 @@ export class Swarm implements Admitter, PublicSwarm {
   readonly tag: string
   readonly peerErrors: PeerErrors
   readonly contacts: Contacts
+  readonly introductions: Introductions
   /** The ids of peers that are asked only for what no other peer of their zone has. */
   readonly spared = new Set<string>()
   readonly bitswapPeers: BitswapPeers
@@ -79,9 +81,6 @@ export class Swarm implements Admitter, PublicSwarm {
   #wokenAt = Number.NEGATIVE_INFINITY
   #adopting: Promise<Content> | undefined
   #asBase: Base | undefined
-  /** The ids of the members that have been introduced. */
-  readonly #introduced = new Set<string | undefined>()
-  #isWideningDue = false
   #hasMetAnyone = false
   #isClosed = false
 
@@ -144,6 +143,9 @@ export class Swarm implements Admitter, PublicSwarm {
       join: (session) => this.join(session),
       joinForeign: isPublic(secret) ? (stranger) => this.bitswapPeers.join(stranger) : undefined,
     })
+    this.introductions = new Introductions(this.contacts, () =>
+      this.#isClosed ? 0 : exchange.seekPeers(this.contacts.dialingCount, false, performance.now()),
+    )
     this.#search = new Search(finder, this.contacts, secret, root.bytes)
     this.#wait = new SourceWait(peer, root, peerErrors)
   }
@@ -199,20 +201,6 @@ export class Swarm implements Admitter, PublicSwarm {
   async join(session: Session): Promise<Ending> {
     if (this.#isClosed || this.#sessions.isBanned(session.remoteId)) return void session.stream.close('not wanted')
     return this.#sessions.join(session, this.isNeedy)
-  }
-
-  /** Dials a member that is known to be in this swarm, without waiting for the next tick. */
-  introduce(contact: Contact): void {
-    this.contacts.learn(contact)
-    this.#introduced.add(contact.id)
-    if (this.#isWideningDue) return
-    this.#isWideningDue = true
-    // Many may be introduced at once, and those to dial are picked at random from all of them.
-    setImmediate(() => {
-      this.#isWideningDue = false
-      if (!this.#isClosed)
-        this.contacts.widen(this.#exchange.seekPeers(this.contacts.dialingCount, false, performance.now()))
-    })
   }
 
   /** Takes the manifest from this machine or from a peer, whichever has it first. */
@@ -312,14 +300,10 @@ export class Swarm implements Admitter, PublicSwarm {
   }
 
   #hooksFor({ hasTeam }: ProvisionalSpec): ProvisionalHooks {
-    const { contacts } = this
     return {
       hasTeam,
       localId: this.#peer.host.id,
-      company: () => ({
-        pendingPeers: contacts.dialingCount + Number(this.#isWideningDue),
-        knownPeers: this.#introduced.size,
-      }),
+      company: () => this.introductions.counts,
       heard: (bytes) => this.#traffic.readFromOrigin(bytes),
       ban: (id, name, problem) => {
         this.#peer.settings.onWarning(`${name}: ${problem}`)

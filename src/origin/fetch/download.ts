@@ -26,7 +26,7 @@ export interface FetchingPeer extends JoiningPeer {
   settings: JoiningPeer['settings'] & { home: Home; timeoutMs: number; onWarning(message: string): void }
 }
 
-export interface DownloadOptions extends CallOptions, Pick<JoinOptions, 'isSupplied'> {
+export interface DownloadOptions extends CallOptions, Pick<JoinOptions, 'isSupplied' | 'isWary'> {
   signal: AbortSignal
   saveTo?: SaveTo
   stage?: Stage
@@ -95,8 +95,8 @@ async function fetchLacking(
   store: OpenStore,
   options: DownloadOptions,
 ): Promise<Downloaded> {
-  const { signal, saveTo, onWarning, isSupplied, onProgress } = options
-  const membership = await Membership.join(peer, version, { needed: store.lacking, signal, isSupplied })
+  const { signal, saveTo, onWarning, isSupplied, isWary, onProgress } = options
+  const membership = await Membership.join(peer, version, { needed: store.lacking, signal, isSupplied, isWary })
   const { swarm, content } = membership
   const before = structuredClone(swarm.tally)
   const payload = { fetchedBytes: 0, peerBytes: 0 }
@@ -117,7 +117,11 @@ async function fetchLacking(
     const holding = keeper.holding as Holding
     payload.fetchedBytes += await membership.provisional.writeHeads(holding)
     const wanted = { holding, isHeldBack: true, priority: LEVELS.normal, lacking: () => keeper.lackingBlocks }
-    await fillHolding(membership, wanted, { payload, until: keeper.allKept, signal })
+    await fillHolding(membership, wanted, {
+      payload,
+      until: keeper.allKept,
+      signal: AbortSignal.any([signal, membership.misled]),
+    })
     const [stored] = await Promise.all([keeper.finish(), copy?.finish()])
     await copy?.close()
     const arrived = { ...arrivedSince(before, swarm.tally), ...payload, originBytes: originBytes() }
@@ -129,7 +133,9 @@ async function fetchLacking(
   } catch (error) {
     await Promise.allSettled([copy?.close(), keeper.close()])
     await membership.leave()
-    throw error
+    if (!membership.misled.aborted) throw error
+    onWarning(`${messageOf(membership.misled.reason)}, so the download starts again without it`)
+    return download(peer, version, { ...options, isWary: true })
   }
 }
 

@@ -1,7 +1,10 @@
 // What goes on behind an early model: the blocks that its calls ask for are kept, until they make the whole model.
 import { asTensorSwapError, messageOf, TensorSwapError } from '../../errors.js'
+import { BASIS } from '../../exchange/origin/vouchers.js'
 import { LEVELS } from '../../exchange/rank.js'
 import type { Holding } from '../../store/blocks/holding.js'
+import { spelledPaths } from '../../store/paths.js'
+import { hashOf, type RepoFile } from '../../team/catalog-entry.js'
 import { type Downloaded, type DownloadOptions, download, type FetchingPeer, fillHolding } from './download.js'
 import { Keeper } from './keeper.js'
 import type { Membership } from './membership.js'
@@ -40,6 +43,8 @@ export class EarlyFetch {
   constructor(options: EarlyFetchOptions) {
     this.#options = options
     options.membership.provisional.events.on('demand', this.#demanded).on('doubted', this.#doubted)
+    const { misled } = options.membership
+    misled.addEventListener('abort', () => this.#spoil(misled.reason))
   }
 
   /** Fetches all the rest, as a model that is not early would. */
@@ -52,10 +57,11 @@ export class EarlyFetch {
   /** It first checks the files that are full, since a caller must learn if they were wrong. */
   async close(): Promise<void> {
     const { membership, version } = this.#options
-    await this.#inTurn(async () => this.#keeper?.settle())
+    await this.#inTurn(() => membership.provisional.checksEnded())
     // If that was the last file, it is given its name now.
     await this.#inTurn(() => this.#letGo())
     this.#closed.abort()
+    this.#warnOfUnchecked()
     membership.provisional.events.off('demand', this.#demanded).off('doubted', this.#doubted)
     await membership.leave()
     version.reader.close()
@@ -77,15 +83,36 @@ export class EarlyFetch {
   }
 
   readonly #doubted = (blocks: number[]): void => {
-    const { membership, version, onSpoiled } = this.#options
+    const { membership, version } = this.#options
     const { manifest, handedOver } = membership.provisional
     const block = blocks.find((each) => handedOver[each])
-    if (block === undefined || this.spoiled !== undefined) return
+    if (block === undefined) return
     const { path } = manifest.files[manifest.fileIndexOf(block)]
     const problem = `bytes of ${path} of ${version.tree.repo} that were read early may be wrong`
     const cause = `the file has failed the hash that ${version.reader.name} gives for it, or members disagree about it`
-    this.spoiled = new TensorSwapError('BAD_CHECKSUM', `${problem}: ${cause}; discard what was read, and load it again`)
-    onSpoiled(this.spoiled)
+    this.#spoil(new TensorSwapError('BAD_CHECKSUM', `${problem}: ${cause}; discard what was read, and load it again`))
+  }
+
+  #spoil(error: TensorSwapError): void {
+    this.spoiled ??= error
+    this.#options.onSpoiled(this.spoiled)
+  }
+
+  /** A caller that has read all of a file expects it to have been checked, which takes a copy on the disk. */
+  #warnOfUnchecked(): void {
+    const { membership, version, onWarning } = this.#options
+    const { manifest, handedOver, vouchers } = membership.provisional
+    const isUnchecked = (file: RepoFile): boolean => {
+      const blocks = [...(manifest.file(file.path)?.blocks ?? [])].filter((block) => !manifest.heldLeaf(block))
+      const isUnseen = (block: number): boolean => handedOver[block] === 1 && vouchers.basisOf(block) !== BASIS.checked
+      return hashOf(file) !== undefined && blocks.length > 0 && blocks.every(isUnseen)
+    }
+    const paths = this.#isDone || this.spoiled ? [] : version.picked.filter(isUnchecked).map(({ path }) => path)
+    if (paths.length === 0) return
+    const problem = `what was read of ${spelledPaths(paths)} has not been checked against the hashes of ${version.reader.name}`
+    onWarning(
+      `${problem}, since another fetch was writing the files of ${version.tree.repo}; a daemon would share one fetch`,
+    )
   }
 
   async #takeStore(): Promise<void> {

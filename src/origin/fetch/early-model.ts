@@ -19,7 +19,7 @@ import { hashOf } from '../../team/catalog-entry.js'
 import { type Downloaded, type FetchingPeer, fillHolding } from './download.js'
 import { EarlyFetch, type EarlyFetchOptions } from './early-fetch.js'
 import { FolderCopy } from './folder-copy.js'
-import { mismatchOf } from './keeper.js'
+import { mismatchOf } from './incoming-file.js'
 import { type SavingPeer, saveParts } from './save-parts.js'
 import type { Stored } from './version.js'
 

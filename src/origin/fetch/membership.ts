@@ -1,5 +1,6 @@
 // Joins the provisional swarm of a version, with a manifest from the origin or, failing that, from another member.
 import { setTimeout as sleep } from 'node:timers/promises'
+import type { ProvisionalManifest } from '../../dag/provisional.js'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { IDLE_MS } from '../../exchange/neighbours.js'
 import type { Contact } from '../../host/address.js'
@@ -35,12 +36,19 @@ export interface JoinOptions {
   /** The files that the manifest must have. */
   needed: RepoFile[]
   signal: AbortSignal
+  /** Set if the heads must come from the origin. */
+  isWary?: boolean
   /** Whether a finished entry of the team's makes the fetch needless. */
   isSupplied(entry: CatalogEntry): boolean
 }
 
 export function isNoRoute(error: unknown): boolean {
   return NO_ROUTE.has(asTensorSwapError(error).code)
+}
+
+function wrongHeads({ tree, reader }: Version): TensorSwapError {
+  const problem = `another member of the team has given other headers for ${tree.repo} than ${reader.name} does`
+  return new TensorSwapError('BAD_CHECKSUM', problem)
 }
 
 /** Joins the swarm of a member that has the heads, once one turns up. */
@@ -56,7 +64,7 @@ async function joinOthers(peer: JoiningPeer, { tree }: Version, options: JoinOpt
       if (!entry.isProvisional) throw new TensorSwapError('UNREACHABLE', `the origin of ${tree.repo} is slow to answer`)
       const { root, peers } = parseTicket(peer.catalog.ticketFor(entry.root))
       const hold = peer.swarms.holdProvisional(root, tree.repo)
-      for (const contact of peers) hold.swarm.introduce(contact)
+      for (const contact of peers) hold.swarm.introductions.add(contact)
       // A member that has gone meanwhile is no reason to fail, while the origin or another member may yet answer.
       await hold.swarm.firstSource(signal, true).catch(() => {})
       const manifest = hold.swarm.content?.manifest
@@ -76,8 +84,9 @@ export class Membership {
   readonly #peer: JoiningPeer
   readonly #version: Version
   readonly #stopped = new AbortController()
+  readonly #misled = new AbortController()
   /** Resolves once the origin has given the heads, which shows that there is a route to it. */
-  #ownManifest: ReturnType<typeof readProvisional> | undefined
+  #ownManifest: Promise<ProvisionalManifest> | undefined
   #hold: Hold | undefined
   #announcing: Promise<{ withdraw(): void }> | undefined
   #redialTimer: NodeJS.Timeout | undefined
@@ -111,6 +120,11 @@ export class Membership {
     return this.content.provisional as Provisional
   }
 
+  /** Aborts if the heads were taken from another member, and the origin has since given different ones. */
+  get misled(): AbortSignal {
+    return this.#misled.signal
+  }
+
   get hasTeam(): boolean {
     return this.#peer.settings.secretFile !== undefined
   }
@@ -122,7 +136,7 @@ export class Membership {
     const met: Contact[] = []
     this.#announcing ??= this.#peer.catalog.listFetch(this.#version.tree, swarm.root.toString(), (contact) => {
       if (met.push(contact) > MAX_REDIALLED) met.shift()
-      swarm.introduce(contact)
+      swarm.introductions.add(contact)
     })
     // A peer that is only learned of is dialled once, and the others' word of it comes only over a session.
     this.#redialTimer ??= setInterval(() => {
@@ -171,7 +185,7 @@ export class Membership {
           this.#peer.bytes.origin += bytes
         },
       })
-      this.#hold = this.hasTeam ? await this.#joinThroughTeam(options) : undefined
+      this.#hold = this.hasTeam && !options.isWary ? await this.#joinThroughTeam(options) : undefined
       if (this.#hold === undefined) {
         const manifest = await this.#ownManifest
         this.#hold = this.#peer.swarms.holdProvisional(manifest.root, tree.repo)
@@ -179,7 +193,7 @@ export class Membership {
       }
       throwIfAborted(signal)
       this.#ownManifest.then(
-        () => this.#addRoute(),
+        (own) => (this.#hasHeadsOf(own, needed) ? this.#addRoute() : this.#misled.abort(wrongHeads(this.#version))),
         (error) => this.#stopped.signal.aborted || this.provisional.origin.noteFailure(asTensorSwapError(error)),
       )
     } finally {
@@ -209,6 +223,11 @@ export class Membership {
       clearTimeout(timer)
       decided.abort()
     }
+  }
+
+  #hasHeadsOf(own: ProvisionalManifest, files: RepoFile[]): boolean {
+    const joined = this.provisional.manifest
+    return own === joined || files.every(({ path }) => Buffer.compare(own.headOf(path), joined.headOf(path)) === 0)
   }
 
   #addRoute(): void {

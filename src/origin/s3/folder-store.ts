@@ -23,6 +23,8 @@ export interface FolderStoreOptions {
   peer: SavingPeer & { pool: WorkerPool; settings: { timeoutMs: number } }
   repo: string
   files: RepoFile[]
+  /** Whether the caller's globs take a path. A shard that they leave out is not missed. */
+  isWanted(path: string): boolean
   saveTo: SaveTo
   onWarning(message: string): void
 }
@@ -72,7 +74,7 @@ export class FolderStore implements FileStore {
   }
 
   #opened(parts: PartsFolder | undefined, notes: Notes, whole: RepoFile[], signal: AbortSignal): OpenStore {
-    const { peer, files, repo, saveTo, onWarning } = this.#options
+    const { peer, files, repo, saveTo, isWanted, onWarning } = this.#options
     const isWhole = new Set(whole)
     const keptPath = ({ path }: RepoFile): string => join(this.#dir, path)
     const partialPath = ({ path }: RepoFile): string => (parts as PartsFolder).partOf(path)
@@ -87,7 +89,7 @@ export class FolderStore implements FileStore {
         name: file.path,
         path: (isWhole.has(file) ? keptPath : partialPath)(file),
       }))
-      const { manifest } = await readModel(repo, listed, { hasher: peer.pool, signal, onWarning })
+      const { manifest } = await readModel(repo, listed, { hasher: peer.pool, signal, isWanted, onWarning })
       await parts?.lock.check()
       const record = { format: FORMAT, name: repo, files: Object.fromEntries(notes) }
       if (lacking.length > 0) await writeAtomically(this.#notesPath, `${JSON.stringify(record)}\n`)

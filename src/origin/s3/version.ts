@@ -41,7 +41,7 @@ export async function s3Version(
     const folder = ownFolderName(name, { include: within === undefined ? include : [...include, within], exclude })
     // Only TensorSwap writes in a folder of its own, so whatever is in the way there is left from an earlier run.
     const saveTo = options.saveTo ?? { dir: join(peer.originsFolder, folder), overwrite: true }
-    const store = new FolderStore({ peer, repo, files: picked, saveTo, onWarning })
+    const store = new FolderStore({ peer, repo, files: picked, isWanted, saveTo, onWarning })
     return { tree: { repo, ...naming, files }, picked, entries, naming, store, reader }
   } catch (error) {
     reader.close()

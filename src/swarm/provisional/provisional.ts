@@ -33,6 +33,11 @@ export interface ProvisionalOptions extends ProvisionalHooks {
   inventory: Inventory
 }
 
+/** Stores the swarm's blocks in files, and checks those. */
+interface BlockKeeper {
+  settle(): Promise<void>
+}
+
 export interface ProvisionalEvents {
   /** A caller has asked for blocks. */
   demand: []
@@ -54,7 +59,7 @@ export class Provisional {
   readonly #options: ProvisionalOptions
   readonly #links: VoucherLinks
   #doubting: Promise<unknown> = Promise.resolve()
-  #keepers = 0
+  readonly #keepers = new Set<BlockKeeper>()
   #accompaniedAt = performance.now()
 
   constructor(options: ProvisionalOptions) {
@@ -87,14 +92,19 @@ export class Provisional {
     return this.#doubting
   }
 
-  /** A member claims blocks only while it stores them, since others wait for what it claims. */
-  startKeeping(): () => void {
-    const count = (change: number): void => {
-      this.#keepers += change
-      this.origin.planner.isKeeping = this.#keepers > 0
-    }
-    count(1)
-    return () => count(-1)
+  /** A member claims blocks only while something stores them, since others wait for what it claims. */
+  addKeeper(keeper: BlockKeeper): void {
+    this.origin.planner.isKeeping = this.#keepers.add(keeper).size > 0
+  }
+
+  removeKeeper(keeper: BlockKeeper): void {
+    this.#keepers.delete(keeper)
+    this.origin.planner.isKeeping = this.#keepers.size > 0
+  }
+
+  /** Resolves once every file that is full has been checked, whichever call stores it. */
+  async checksEnded(): Promise<void> {
+    await Promise.all([...this.#keepers].map((keeper) => keeper.settle()))
   }
 
   /** Writes the heads that the holding lacks, which have come with the manifest. Returns how many bytes that was. */
