@@ -75,11 +75,17 @@ it('gives a member that may not ask the origin everything, the listing included'
 
 it('mends what a member has vouched for wrongly, and bans that member', async () => {
   const { hub, join, open } = team()
-  const spoil = (bytes, { offset }) => (offset < MIB ? undefined : Buffer.from(bytes).fill(7))
+  // The liar never gets the end of a file, so it does not find its own mistake first.
+  const spoil = (bytes, { path, offset }) =>
+    offset + bytes.length === FILES[path].length ? new Promise(() => {}) : Buffer.from(bytes).fill(7)
   const liar = await join(await hub(spoil))
-  const origin = await hub()
+  const misled = Promise.withResolvers()
+  const origin = await hub(() => misled.promise)
   const [honest, offline] = [await join(origin), await join(origin, {}, { HF_HUB_OFFLINE: '1' })]
   open()
+  for (const { peer } of [honest, offline])
+    await vi.waitFor(() => expect(peer.stats().bytes.received).toBeGreaterThan(MIB / 2), 30_000)
+  misled.resolve()
   for (const { done, dir } of [honest, offline]) {
     await done
     expect(digestsOf(dir)).toEqual(digestsOf(folderOf(FILES)))
