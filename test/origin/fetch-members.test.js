@@ -7,7 +7,7 @@ import { BASIS } from '../../dist/exchange/origin/vouchers.js'
 import { decodeRuns, encodeRuns } from '../../dist/exchange/runs.js'
 import { requestAdmission } from '../../dist/session/admission.js'
 import { deriveKey } from '../../dist/session/secrets.js'
-import { digestsOf, folderOf, MIB } from '../support/folders.js'
+import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
 import { IS_LONG } from '../support/long.js'
 import { AnyMessage, listenToAll } from '../support/messages.js'
 import { startLocalPeer, teamKey } from '../support/peers.js'
@@ -120,4 +120,23 @@ it.each([
   onTestFinished(() => clearInterval(timer))
   await vi.waitFor(() => expect(turn).toBeGreaterThan(6), 20_000)
   await finish()
+})
+
+it('gives up the headers that it took from a member, once its own slow origin gives others', async () => {
+  const [files, secretFile] = [{ 'model.safetensors': tensorFile({ weights: MIB }) }, teamKey()]
+  const [stalled, allowed] = [Promise.withResolvers(), Promise.withResolvers()]
+  const damage = (bytes, { offset, end }) => {
+    if (offset > 0 || end > MIB) return stalled.resolve() ?? new Promise(() => {})
+    return Buffer.from(bytes.toString('latin1').replace('weights', 'Weights'), 'latin1')
+  }
+  useHub(await startHub(files, undefined, { onChunk: damage }))
+  const first = await startLocalPeer({ secretFile })
+  await Promise.race([stalled.promise, first.share(NAME)])
+
+  useHub(await startHub(files, undefined, { onChunk: () => allowed.promise }))
+  const second = await startLocalPeer({ secretFile, peers: first.addrs })
+  const sharing = second.share(NAME)
+  await vi.waitFor(() => expect(second.parts.swarms.all.some(({ content }) => content)).toBe(true), 20_000)
+  allowed.resolve()
+  expect((await sharing).root).toBe((await second.share(folderOf(files))).root)
 })

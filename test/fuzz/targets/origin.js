@@ -57,6 +57,7 @@ function provisionalManifest() {
       for (const piece of piecesOf(encoded)) collector.add(piece)
       const manifest = atOnce(collector.finish())
       assert(manifest.root.equals(root))
+      assert.equal(manifest.paths.length, manifest.files.length, 'a path is listed twice')
       for (const [index, { path, size, blocks, offsets }] of manifest.files.entries()) {
         checkPath(path)
         assert(isCount(size) && offsets.at(-1) === size)
