@@ -3,7 +3,7 @@ import { BLOCK_BYTES } from '../../dag/cut.js'
 import type { ManifestFile } from '../../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { WriteFailure } from '../../store/blocks/block-io.js'
-import { createHolding, type Holding, lacks } from '../../store/blocks/holding.js'
+import { createHolding, type Holding } from '../../store/blocks/holding.js'
 import { onDisk } from '../../store/disk-error.js'
 import { checkSpace } from '../../store/fetched/destination.js'
 import { PartWatch } from '../../store/fetched/part-watch.js'
@@ -63,9 +63,9 @@ export class Keeper {
     return this.#closed.signal
   }
 
+  /** A block that a worker has written counts as lacking until this thread has heard of it, which it may never do. */
   get lackingBlocks(): number[] {
-    const holding = this.holding as Holding
-    return [...this.#incoming.values()].flatMap(({ blocks }) => blocks.filter((block) => lacks(holding, block)))
+    return [...this.#incoming.values()].flatMap(({ blocks, partial }) => blocks.filter((_, leaf) => !partial.has(leaf)))
   }
 
   /** Finds what the store has already, and begins to take blocks. */
