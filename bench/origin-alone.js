@@ -48,13 +48,18 @@ export async function early(bench, modelBytes = 512 * MIB) {
     },
     { unit: '%' },
   )
+  const untilFirst = []
   const [first, whole] = await bench.takeTurns({
     'a new process, until it has layer 0': async (out) => {
       const command = [...host.prefix, process.execPath, pathOf('support/consumer.js'), 'early', hub.name]
-      return (await run(command, { env: hub.envOf(out) })).events[0].first
+      const before = origin.sentBytes()
+      const { events } = await run(command, { env: hub.envOf(out) })
+      untilFirst.push((100 * (origin.sentBytes() - before)) / model.bytes)
+      return events[0].first
     },
     'get of the whole model': downloader(model, hub, (to) => bench.peerCommand(['get', hub.name, '-o', to], host)),
   })
+  bench.note('sent by the origin until that process ends', median(untilFirst), '%')
   bench.target('ls --tensors --early, percent of the model that the origin sends', listed, { atMost: 2 })
   bench.target('a quarter of the layers, percent of the model that the origin sends', quarter, { atMost: 30 })
   bench.target("layer 0 at 200 Mbit/s, time over the download's", first / whole, { atMost: 0.15 })
