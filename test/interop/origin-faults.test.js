@@ -225,6 +225,19 @@ describe.each(Object.keys(START))('from %s', (kind) => {
       expect(originBytes / bytes).toBeLessThan(0.5)
     })
 
+    long('nothing is left by a killed get whose next run takes the model from the team', async () => {
+      const origin = await start()
+      const [{ members, flags }, machine] = [await teamOf(origin, [{}]), await machineOf(origin)]
+      const get = machine.get()
+      await during(get, machine.gateway.holdAt(BYTES / 2))
+      await get.kill()
+      await resultOf(members[0].add())
+      const [{ originBytes }] = await expectAllRight([machine], [machine.get(...flags)])
+      expect(originBytes).toBe(0)
+      const left = machine.folders.flatMap((dir) => readdirSync(dir, { recursive: true }))
+      expect(left.filter((path) => /\.incomplete|parts\/|lock-/.test(path))).toEqual([])
+    })
+
     long('a daemon resumes unasked, and reads few bytes twice', async () => {
       const machine = await machineOf(await start(files), paced)
       await machine.startDaemon()

@@ -97,6 +97,7 @@ export async function machineOf(origin, { bytesPerSecond = Number.POSITIVE_INFIN
   const machine = {
     gateway,
     out,
+    folders: [home, out, ...(env.HF_HOME ? [env.HF_HOME] : [])],
     get: (...flags) => cli(['get', origin.name, '-o', out, '--json', ...flags], { env }),
     add: (...flags) => machine.daemon.command('add', origin.name, '-o', out, ...flags),
     async startDaemon(...flags) {
