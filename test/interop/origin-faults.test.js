@@ -71,7 +71,7 @@ function addChecksums({ gateway }) {
 describe.each(Object.keys(START))('from %s', (kind) => {
   const start = (files = FILES) => START[kind](files)
   const long = it.runIf(IS_LONG)
-  const quickFor = (quickKind) => it.runIf(IS_LONG || kind === quickKind)
+  const quick = it.runIf(IS_LONG || kind === 'Hub')
 
   async function loseClaimer(signal) {
     const { members } = await teamOf(await start(), [{ bytesPerSecond: 2 * MIB }, PACED, PACED], SHORT)
@@ -86,7 +86,7 @@ describe.each(Object.keys(START))('from %s', (kind) => {
     return { victim, lost }
   }
 
-  quickFor('Hub')('the others read what a killed member had claimed', () => loseClaimer('SIGKILL'))
+  quick('the others read what a killed member had claimed', () => loseClaimer('SIGKILL'))
 
   long('the others read what a frozen member had claimed, and it catches up from them', async () => {
     const { victim, lost } = await loseClaimer('SIGSTOP')
@@ -95,7 +95,7 @@ describe.each(Object.keys(START))('from %s', (kind) => {
     expect(copiesTo([victim])).toBeLessThan(0.6)
   })
 
-  quickFor('Hub')('a member that vouches for wrong bytes is banned, and the others end right', async () => {
+  quick('a member that vouches for wrong bytes is banned, and the others end right', async () => {
     const { members } = await teamOf(await start(), [{}, PACED, PACED])
     const [liar, ...honest] = members
     if (kind === 'S3') members.forEach(addChecksums)
@@ -125,7 +125,7 @@ describe.each(Object.keys(START))('from %s', (kind) => {
     await expectAllRight([machine], [machine.get()])
   })
 
-  quickFor('S3')('a change midway gives one version or an error, and the next run gives the new one', async () => {
+  quick('a change midway gives one version or an error, and the next run gives the new one', async () => {
     const origin = await start()
     const [machine, next] = [await machineOf(origin), modelOf(32, 'b')]
     const get = machine.get()
