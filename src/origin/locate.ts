@@ -135,6 +135,7 @@ export class Locator {
     const exclude = exactly(pathsInRoot(entry).filter((path) => !picked.has(path)))
     const opening = this.#open(entry, { ...options, exclude: [...(options.exclude ?? []), ...exclude] })
     const model = await opening.catch((error) => this.#fallBack(version, entry, error))
+    if (model !== undefined) await version.store.tidy?.()
     return model && { entry: { ...entry, ...version.naming }, exclude, model }
   }
 

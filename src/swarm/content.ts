@@ -65,9 +65,11 @@ export async function makeContent(manifest: Manifest, options: ContentOptions): 
     onWarning(`${file.name} ${reason}; it is offered again as soon as it can be`)
   const explainStuck = (block: number, supplier: Supplier | undefined): TensorSwapError => {
     const file = fileOf(manifest, block)
-    const { failure } = provisional?.origin ?? {}
-    if (failure !== undefined)
-      return new TensorSwapError(failure.code, `${failure.message}; no other member has sent the rest of ${file}`)
+    if (provisional !== undefined) {
+      // Members refuse once they have left the swarm, so their errors would only mislead.
+      const { code = 'UNREACHABLE', message = 'the origin has not answered' } = provisional.origin.failure ?? {}
+      return new TensorSwapError(code, `${message}; no other member has sent the rest of ${file}`)
+    }
     const [whyLost] = [...inventory.withdrawn].find(([, blocks]) => blocks.includes(block)) ?? []
     if (supplier === undefined && whyLost !== undefined)
       return new TensorSwapError(

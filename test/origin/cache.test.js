@@ -1,4 +1,13 @@
-import { existsSync, lstatSync, readdirSync, readFileSync, rmSync, symlinkSync, writeFileSync } from 'node:fs'
+import {
+  existsSync,
+  lstatSync,
+  readdirSync,
+  readFileSync,
+  rmSync,
+  symlinkSync,
+  utimesSync,
+  writeFileSync,
+} from 'node:fs'
 import { homedir, userInfo } from 'node:os'
 import { join } from 'node:path'
 import { afterEach, expect, it, vi } from 'vitest'
@@ -89,6 +98,15 @@ it('does without links when told to, and adopts such a snapshot as it is', async
   hub.requests.length = 0
   expect([(await (await startPeer()).share(NAME)).root, hub.downloads()]).toEqual([root, []])
   expect(Object.keys(FILES).filter((path) => !lstatSync(join(snapshot, path)).isFile())).toEqual([])
+})
+
+it('removes a partial file of another commit once it is a day old', async () => {
+  const { peer, folder } = await setUp()
+  const [old, recent] = ['a', 'b'].map((digit) => `${digit.repeat(64)}.tensorswap.incomplete`)
+  const blobs = folderOf({ [old]: '1', [`${old}.blocks`]: '', [recent]: '2' }, join(folder, 'blobs'))
+  for (const name of [old, `${old}.blocks`]) utimesSync(join(blobs, name), 0, Date.now() / 1000 - 90_000)
+  await peer.share(NAME)
+  expect(readdirSync(blobs).filter((name) => name.includes('.'))).toEqual([recent])
 })
 
 it('leaves a ref that another program has moved during the download', async () => {

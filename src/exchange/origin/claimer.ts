@@ -122,7 +122,7 @@ export class Claimer<Tag> {
       return { spans: needs.cutByFile(free, (block) => isNeeded(block) && !isClaimed(block)), steps }
     }
     const { connections } = this
-    const fullBytes = pace.runBytes(connections, !needs.isAnyOrdered)
+    const fullBytes = pace.runBytes(connections, !needs.isAnyOrdered, company.members === 1)
     if (company.isCrowd && company.claimers > 1) {
       // If the origin's uplink is the limit, more reads only make every block late. So a crowd claims no more than it
       // has read in the last few seconds, which keeps growing for as long as more reads bring more bytes.

@@ -10,12 +10,15 @@ const BYTES_PER_MS_PER_CONNECTION = 3000
 /** ...and goes past `CONNECTIONS` above 1.2 Gbit/s. */
 const FAST = { bytesPerMs: 150_000, connections: 16 }
 const MAX_RUN_BYTES = 64 * BLOCK_BYTES
-/** A run is sized to take this long... */
-const RUN_MS = 2000
-/** ...and at the end to take no less than this, since each request costs a round trip. */
+/**
+ * A run is sized to take this long. A file is hashed only up to its first gap, so what is under way at the end is hashed
+ * after it. Among others, longer runs save messages.
+ */
+const RUN_MS = { alone: 400, shared: 2000 }
+/** At the end a run takes no less than this, since each request costs a round trip. */
 const SHORTEST_RUN_MS = 150
 /** The runs under way hold at most this share of what has been read so far. Ordered blocks must not fall far behind. */
-const GROWTH = { bulk: 3, ordered: 0.5 }
+const GROWTH = { bulk: 3, ordered: 0.15 }
 /** Near the end, a run is the rest divided by this many times the connections. */
 const END_DIVISOR = 1.5
 const MIN_LIFETIME_MS = 4000
@@ -76,9 +79,12 @@ export class Pace {
   }
 
   /** The size of a run while the end is far off. */
-  runBytes(connections: number, isBulk: boolean): number {
+  runBytes(connections: number, isBulk: boolean, isAlone: boolean): number {
     const grownBytes = (GROWTH[isBulk ? 'bulk' : 'ordered'] * this.#totalBytes) / connections
-    return Math.max(BLOCK_BYTES, Math.min(this.readBytesPerMs * RUN_MS, grownBytes, MAX_RUN_BYTES))
+    return Math.max(
+      BLOCK_BYTES,
+      Math.min(this.readBytesPerMs * RUN_MS[isAlone ? 'alone' : 'shared'], grownBytes, MAX_RUN_BYTES),
+    )
   }
 
   /** How much must be left to read, by `reads` connections in all, for runs to keep their size. */

@@ -110,10 +110,12 @@ async function fetchLacking(
   let copy: FolderCopy | undefined
   try {
     count(sizeOf(version.picked) - sizeOf(store.lacking))
-    await keeper.open()
-    const isElsewhere = saveTo !== undefined && resolve(saveTo.dir) !== store.folder
-    copy = isElsewhere ? await openCopy(saveTo.dir, store, membership) : undefined
-    await Promise.all([copy?.open(), membership.announce()])
+    const startCopy = async (): Promise<void> => {
+      if (saveTo === undefined || resolve(saveTo.dir) === store.folder) return
+      copy = await openCopy(saveTo.dir, store, membership)
+      await copy?.open()
+    }
+    await pMapDrained([() => keeper.open(), startCopy, () => membership.announce()], (start) => start())
     const holding = keeper.holding as Holding
     payload.fetchedBytes += await membership.provisional.writeHeads(holding)
     const wanted = { holding, isHeldBack: true, priority: LEVELS.normal, lacking: () => keeper.lackingBlocks }

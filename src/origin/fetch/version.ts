@@ -25,6 +25,8 @@ export type Stage = (dir: string, files: RepoFile[]) => Promise<boolean>
 export interface FileStore {
   /** Whether it seems to have them all. */
   hasAll(): Promise<boolean>
+  /** The files have come some other way, so what an earlier fetch has left of them may go. */
+  tidy?(): Promise<void>
   /** Takes the store's lock. Unless it `mayWait`, it resolves to undefined if another fetch has that. */
   open(options: { signal: AbortSignal; mayWait: boolean; stage?: Stage }): Promise<OpenStore | undefined>
 }

@@ -1,7 +1,7 @@
 // One repo in huggingface_hub's cache.
 import { mkdir, readdir, rm, stat } from 'node:fs/promises'
 import { join } from 'node:path'
-import { asTensorSwapError, TensorSwapError } from '../../../errors.js'
+import { asTensorSwapError, errnoOf, TensorSwapError } from '../../../errors.js'
 import { ifPresent, onDisk } from '../../../store/disk-error.js'
 import { pMapDrained } from '../../../store/file-batches.js'
 import type { Home } from '../../../store/home/home.js'
@@ -12,6 +12,7 @@ import { blobName, hasHubHash } from '../blob.js'
 import type { RepoFile, RepoTree } from '../repo.js'
 import { notInCache, type RepoAccess } from '../request.js'
 import { HashChecker } from './hash-checker.js'
+import { findLeftovers, PARTIAL_SUFFIX, removeLeftovers } from './leftovers.js'
 import { type ListingOwner, readListing, writeListing } from './listing.js'
 import { CachedRef } from './ref.js'
 import { CachedSnapshot } from './snapshot.js'
@@ -75,6 +76,7 @@ export class RepoCache {
           const { lacking, foreign } = await this.#filesOf(tree.commit).check(files)
           return lacking.length + foreign.length === 0
         }),
+      tidy: () => this.#tidy(tree, files),
       open: (opening) => this.#writing(() => this.#open(tree, files, { ...options, ...opening })),
     }
   }
@@ -133,6 +135,23 @@ export class RepoCache {
     }
   }
 
+  /** It only frees space, so a cache that is busy or read-only is left as it is. */
+  async #tidy(tree: RepoTree, files: RepoFile[]): Promise<void> {
+    const where = [
+      join(this.#folder, 'blobs'),
+      new Set(files.map(blobName)),
+      new Set(tree.files.map(blobName)),
+    ] as const
+    const lock = new FolderLock(this.#locks)
+    try {
+      if ((await findLeftovers(...where)).length === 0) return
+      await mkdir(this.#locks, { recursive: true })
+      if (await lock.take(undefined)) await removeLeftovers(...where).finally(() => lock.release())
+    } catch (error) {
+      if (errnoOf(error) === undefined) throw error
+    }
+  }
+
   #writing<Result>(action: () => Promise<Result>): Promise<Result> {
     return onDisk(`write to the Hub cache ${this.#folder}`, action)
   }
@@ -170,13 +189,14 @@ export class RepoCache {
     const { unplaced } = state
     const [isUnplaced, blobsToCome] = [new Set(unplaced), new Set(lacking.map(blobName))]
     const whole = files.filter((file) => !isUnplaced.has(file) || !blobsToCome.has(blobName(file)))
-    const partialPath = (file: RepoFile): string => `${cached.blob(file)}.tensorswap.incomplete`
+    const partialPath = (file: RepoFile): string => `${cached.blob(file)}${PARTIAL_SUFFIX}`
     const close = async (): Promise<void> => lock?.release()
     const finish = async (): Promise<Stored> => {
       await (lock === undefined ? this.#keepListingIfWritable(tree, files) : this.#keepListing(tree, files))
       await cached.place(unplaced, fetched)
       if (stage !== undefined) await rm(join(this.#locks, 'staging'), { recursive: true, force: true })
       await close()
+      await this.#tidy(tree, files)
       await onFinished()
       return { dir, include: exactly(files.map(({ path }) => path)) }
     }
