@@ -1,3 +1,4 @@
+import { BLOCK_BYTES } from '../../dag/cut.js'
 import type { Board } from './board.js'
 import type { Claim, ClaimName, Span } from './claim.js'
 import type { Company } from './company.js'
@@ -17,6 +18,10 @@ const OVERLAP_SHARE = 0.5
 const DONE_WAIT_MS = { few: 1500, crowd: 300 }
 /** A read that has been silent for this long is not about to end, however little of it is left. */
 const SILENT_MS = 1000
+
+/** A read is late if it has had under this share of its part, after so long and once all reads have brought so much. */
+const LATE = { share: 0.25, ms: 300, bytes: 6 * BLOCK_BYTES }
+const MAX_REPEATS = 3
 
 /** One range request within one file. The planner may lower `end`, so the driver checks it between blocks. */
 export type Read = Span
@@ -39,6 +44,8 @@ export interface Run extends ClaimName {
   isStarted: boolean
   heardBytes: number
   heardAt: number
+  /** When it started, and what all reads had brought by then. */
+  start?: { at: number; totalBytes: number }
 }
 
 /** This member's own runs, from the claim to the end of the read. It tells the other members of each change. */
@@ -53,6 +60,8 @@ export class OwnRuns {
   readonly #flood: Flood
   readonly #pace: Pace
   readonly #actions: ReadAction[] = []
+  /** How often a run has been dropped for being late, by its first block. */
+  readonly #repeats = new Map<number, number>()
   #readCount = 0
 
   constructor(owner: number, parts: { layout: Layout; board: Board; company: Company; flood: Flood; pace: Pace }) {
@@ -131,6 +140,7 @@ export class OwnRuns {
   start(run: Run, now: number): void {
     this.#pace.measure(0, this.#readCount++, now)
     run.isStarted = true
+    run.start = { at: now, totalBytes: this.#pace.totalBytes }
     run.heardAt = now
     this.#actions.push({ type: 'read', read: run.read })
     this.#renew(run, now)
@@ -173,6 +183,29 @@ export class OwnRuns {
   drop(run: Run, isNews: boolean, now: number): void {
     if (run.isStarted) this.#actions.push({ type: 'abort', read: run.read })
     this.#close(run, isNews || run.next > run.read.first, now)
+  }
+
+  /**
+   * Drops the reads that are late, so that they are made again, and returns whether there was one. A connection that is
+   * opened on a full link may get a tenth of the others' rate for seconds. A run gets only a few such tries, since the origin itself
+   * may be slow for that file.
+   */
+  dropLate(now: number): boolean {
+    const { totalBytes, latencyMs } = this.#pace
+    const repeatsOf = ({ first }: Read): number => this.#repeats.get(first) ?? 0
+    const isLate = ({ start, heardBytes, read }: Run): boolean => {
+      if (start === undefined || now - start.at < LATE.ms + 4 * latencyMs || repeatsOf(read) >= MAX_REPEATS)
+        return false
+      const allBytes = totalBytes - start.totalBytes
+      const partBytes = Math.min(allBytes / this.#readCount, this.#layout.bytesOf(read))
+      return allBytes > LATE.bytes && heardBytes < LATE.share * partBytes
+    }
+    const late = this.all.filter(isLate)
+    for (const run of late) {
+      this.#repeats.set(run.read.first, repeatsOf(run.read) + 1)
+      this.drop(run, true, now)
+    }
+    return late.length > 0
   }
 
   /** How many reads will have ended by the time that a request made in `leadMs` is answered. */

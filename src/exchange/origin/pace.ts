@@ -15,6 +15,8 @@ const MAX_RUN_BYTES = 64 * BLOCK_BYTES
  * after it. Among others, longer runs save messages.
  */
 const RUN_MS = { alone: 400, shared: 2000 }
+/** Against a distant origin, a lone member's run takes this many times a request's latency. */
+const RUN_LATENCIES = 50
 /** At the end a run takes no less than this, since each request costs a round trip. */
 const SHORTEST_RUN_MS = 150
 /** The runs under way hold at most this share of what has been read so far. Ordered blocks must not fall far behind. */
@@ -34,7 +36,8 @@ const LATENCY_WEIGHT = 0.25
 export class Pace {
   /** How long a request usually waits for its first byte. */
   latencyMs = 0
-  #totalBytes = 0
+  /** All that has come. */
+  totalBytes = 0
   #bytes = 0
   #ms = 0
   /** Time, counted once for each read that was under way. */
@@ -43,12 +46,12 @@ export class Pace {
 
   /** The rate of one read. It is zero until a block's worth has come. */
   get readBytesPerMs(): number {
-    return this.#totalBytes < BLOCK_BYTES ? 0 : this.#bytes / Math.max(this.#readMs, 1)
+    return this.totalBytes < BLOCK_BYTES ? 0 : this.#bytes / Math.max(this.#readMs, 1)
   }
 
   /** The rate of all reads together. It too is zero at first. */
   get bytesPerMs(): number {
-    return this.#totalBytes < BLOCK_BYTES ? 0 : this.#bytes / Math.max(this.#ms, 1)
+    return this.totalBytes < BLOCK_BYTES ? 0 : this.#bytes / Math.max(this.#ms, 1)
   }
 
   get lifetimeMs(): number {
@@ -60,7 +63,7 @@ export class Pace {
   measure(bytes: number, readCount: number, now: number): void {
     const elapsedMs = readCount > 0 ? now - this.#measuredAt : 0
     const kept = Math.exp(-elapsedMs / RATE_MEMORY_MS)
-    this.#totalBytes += bytes
+    this.totalBytes += bytes
     this.#bytes = this.#bytes * kept + bytes
     this.#ms = this.#ms * kept + elapsedMs
     this.#readMs = this.#readMs * kept + elapsedMs * readCount
@@ -80,11 +83,10 @@ export class Pace {
 
   /** The size of a run while the end is far off. */
   runBytes(connections: number, isBulk: boolean, isAlone: boolean): number {
-    const grownBytes = (GROWTH[isBulk ? 'bulk' : 'ordered'] * this.#totalBytes) / connections
-    return Math.max(
-      BLOCK_BYTES,
-      Math.min(this.readBytesPerMs * RUN_MS[isAlone ? 'alone' : 'shared'], grownBytes, MAX_RUN_BYTES),
-    )
+    const aloneMs = Math.max(RUN_MS.alone, RUN_LATENCIES * this.latencyMs)
+    const runMs = Math.min(RUN_MS.shared, isAlone ? aloneMs : RUN_MS.shared)
+    const grownBytes = (GROWTH[isBulk ? 'bulk' : 'ordered'] * this.totalBytes) / connections
+    return Math.max(BLOCK_BYTES, Math.min(this.readBytesPerMs * runMs, grownBytes, MAX_RUN_BYTES))
   }
 
   /** How much must be left to read, by `reads` connections in all, for runs to keep their size. */

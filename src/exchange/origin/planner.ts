@@ -213,6 +213,7 @@ export class OriginPlanner<Tag> {
     const { runs } = this.#parts
     const { demandCount, ledger } = this.#scheduler
     const { connections } = this.#claimer
+    this.#mustClaim = (!this.ignoresRanges && runs.dropLate(now)) || this.#mustClaim
     const mustReview = this.#mustReview || runs.startable(connections, now).length > 0
     const hasGivenUp = mustReview && this.#claimer.review(now)
     const isDue = hasGivenUp || this.#mustClaim || demandCount !== this.#demandCount || now >= this.#claimAt

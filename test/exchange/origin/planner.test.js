@@ -68,6 +68,18 @@ function rig({ blocks = 4, blockBytes = BLOCK_BYTES, fileStarts = [0, blocks], h
 }
 
 describe('alone', () => {
+  it('makes a request again, a few times, if the others pass it by', () => {
+    const { want, poll, wait, reads, finish } = rig({ blocks: 16_384, hasTeam: false })
+    want()
+    poll()
+    expect(wait(1000)).toEqual([])
+    const finishOthers = () => {
+      for (const read of reads.splice(0)) if (read.first > 0) finish(read)
+    }
+    const log = wait(4000, finishOthers).filter((line) => / 0-/.test(line))
+    expect(log).toEqual(Array(3).fill(['abort 0-1', 'read 0-1']).flat())
+  })
+
   it('starts eight reads at once, in the order of the demands', () => {
     const { want, poll } = rig({ blocks: 32, hasTeam: false })
     want(range(0, 16), { order: 1 })
