@@ -162,7 +162,7 @@ export class FolderLock {
       const who = isVisible && holder.pid === process.pid ? 'another call in this process' : other
       live = [who, isVisible]
       if (isVisible && stillMs > Math.max(timeoutMs, 3 * HEARTBEAT_MS)) {
-        throw new TensorSwapError('FOLDER_BUSY', `${who} holds ${this.#folder} and has stopped; resume it or end it`)
+        throw new TensorSwapError('FOLDER_BUSY', `${other} holds ${this.#folder} and has stopped; resume it or end it`)
       }
     }
     return live

@@ -10,9 +10,11 @@ import { Home } from '../../dist/store/home/home.js'
 import { readKeyFile, writeKeyFile } from '../../dist/store/home/key-file.js'
 import { FolderLock } from '../../dist/store/lock.js'
 import { identityOf } from '../../dist/store/machine/process-identity.js'
+import { BlockJournal } from '../../dist/store/partial/block-journal.js'
 import { stampOf } from '../../dist/store/stamp.js'
+import { startStandInS3 } from '../origin/s3-stand-in.js'
 import { digestsOf, folderOf, sha256 } from '../support/folders.js'
-import { openShared } from '../support/peers.js'
+import { cliGet, openShared } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { foundIn, hex, Samples } from './guard.js'
@@ -23,7 +25,7 @@ const samples = new Samples('records')
 it('knows every place that stamps a format on a record', () => {
   // A new one needs a sample: here, or from a step in scenario.js.
   const firstFields = foundIn('src', '.ts', /\bformat: FORMAT,\s+(?:\.\.\.)?(?:this\.#)?(\w+)/g)
-  expect(firstFields).toEqual(['epoch', 'fields', 'identityOf', 'journal', 'key', 'root', 'self', 'stamp'])
+  expect(firstFields).toEqual('epoch fields identityOf journal key name root self stamp version'.split(' '))
   expect(foundIn('src', '.ts', /new (?:RecordFile|JobList)\(.*'([\w.]+)'/g)).toEqual(['channels.json', 'holdings.json'])
 })
 
@@ -106,6 +108,26 @@ it('reads a key file', async () => {
   await writeKeyFile(join(dir, 'key'))
   const { tree, key } = samples.get('key file', { tree: treeOf(dir), key: hex(await readKeyFile(join(dir, 'key'))) })
   expect(hex(await readKeyFile(join(plant(tree), 'key')))).toBe(key)
+})
+
+it('reads the hashes that were kept beside a partial file', async () => {
+  const [dir, digests] = [scratch(), seededBytes(64, 2)]
+  await new BlockJournal(join(dir, 'part'), 'v1').start([0, 5], digests)
+  const earlier = new BlockJournal(join(plant(samples.same('block journal', treeOf(dir))), 'part'), 'v1')
+  expect([...(await earlier.read())]).toEqual([
+    [0, digests.subarray(0, 32)],
+    [5, digests.subarray(32)],
+  ])
+})
+
+it('knows which objects of S3 a folder has already', async () => {
+  const [s3, dir] = [await startStandInS3({ 'm/a': 'x' }), scratch()]
+  await cliGet('s3://b/m', dir)
+  const sample = samples.get('folder from S3', treeOf(dir))
+  expect(layoutOf(treeOf(dir))).toEqual(layoutOf(sample))
+  s3.requests.length = 0
+  expect(await cliGet('s3://b/m', plant(sample))).toMatchObject({ bytes: 1, originBytes: 0 })
+  expect(s3.requests.filter(({ method, key }) => method === 'GET' && key === 'm/a')).toEqual([])
 })
 
 it('has lost nothing that there is a sample of', () => expect(samples.unread()).toEqual([]))
