@@ -32,6 +32,15 @@ export function checkStrings(name: string, value: unknown): string[] {
   throw badArgument(name, 'an array of strings', value)
 }
 
+/** An address such as `s3://bucket/key` is also a valid relative path, and saving to that would look like an upload. */
+export function checkFolder(name: string, value: unknown): void {
+  if (typeof value !== 'string' || value === '') throw badArgument(name, 'a path', value)
+  const [scheme] = /^[a-z][a-z\d+.-]+:\/\//i.exec(value) ?? []
+  if (scheme === undefined) return
+  const problem = `${name} must be a path on this machine, not an address that starts with ${scheme}`
+  throw new TensorSwapError('BAD_ARGUMENT', `${problem}; TensorSwap does not upload`)
+}
+
 export function checkFlag(name: string, value: unknown): void {
   if (value !== undefined && typeof value !== 'boolean') throw badArgument(name, 'true or false', value)
 }

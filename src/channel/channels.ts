@@ -1,4 +1,4 @@
-import { badArgument, checkInteger, checkKeys } from '../arguments.js'
+import { badArgument, checkFolder, checkInteger, checkKeys } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
 import type { MeshPeer } from '../session/mesh.js'
 import { deriveKey } from '../session/secrets.js'
@@ -89,7 +89,7 @@ export class Channels {
     checkKeys('follow', options, ['signal', 'onProgress', 'dir', 'keep', 'overwrite'])
     const { dir, keep, overwrite = false } = options
     if (typeof overwrite !== 'boolean') throw badArgument('overwrite', 'true or false', overwrite)
-    if (dir !== undefined && (typeof dir !== 'string' || dir === '')) throw badArgument('dir', 'a path', dir)
+    if (dir !== undefined) checkFolder('dir', dir)
     if (keep !== undefined) checkInteger('keep', keep, 1)
     this.#checkRunning()
     // Only follows write under the home, so files there may be replaced even if a damaged record does not list them.

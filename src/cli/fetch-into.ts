@@ -55,7 +55,7 @@ export async function fetchInto(
 
 export function summaryOf(result: Fetched): string {
   const { root, bytes, originBytes, wireBytes, reusedBytes, seconds, transport, crossZoneBytes, egressCost } = result
-  const fetched = `${spelledSize(wireBytes)} fetched over ${TRANSPORTS[transport]}`
+  const fetched = `${spelledSize(wireBytes)} fetched from peers over ${TRANSPORTS[transport]}`
   const cost = egressCost > 0 ? `, at a cost of ${spelledCost(egressCost)}` : ''
   const parts = [
     ...(originBytes > 0

@@ -16,6 +16,12 @@ const SIGNALLED = 128
 const RESUMED = ['get', 'share', 'follow']
 const TAKE_GLOBS = ['--include', '--exclude', '--tensors']
 const SEE_HELP = 'see tensorswap <command> --help'
+/** Flags of `aws s3` and s5cmd, which TensorSwap takes from the environment. */
+const AWS_VARIABLES = new Map([
+  ['--endpoint-url', 'AWS_ENDPOINT_URL'],
+  ['--profile', 'AWS_PROFILE'],
+  ['--region', 'AWS_REGION'],
+])
 
 hideSecretArguments()
 const output = new Output(process.argv.includes('--json'))
@@ -46,7 +52,9 @@ function usageError({ code, message }: CommanderError): TensorSwapError {
     .replace(/^error: /, '')
     .replace(/\s*\n/g, ' ')
     .replace(/\.$/, '')
-  const advice = code === 'commander.excessArguments' ? adviceOnExcess(process.argv) : SEE_HELP
+  const variable = AWS_VARIABLES.get(/^unknown option '(--[\w-]+)/.exec(problem)?.[1] ?? '')
+  const instead = variable === undefined ? SEE_HELP : `set ${variable} instead`
+  const advice = code === 'commander.excessArguments' ? adviceOnExcess(process.argv) : instead
   return badUsage(code === 'commander.help' ? 'a command is needed' : `${problem}; ${advice}`)
 }
 

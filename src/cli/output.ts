@@ -93,7 +93,8 @@ export class Output {
         const filled = Math.floor(BAR_WIDTH * shareOf(progress))
         const leastColumns = progress.originBytes === undefined ? 100 : 140
         const bar = process.stderr.columns < leastColumns ? '' : `[${'='.repeat(filled).padEnd(BAR_WIDTH)}] `
-        const line = `${phase} ${bar}${describe(progress, bytesPerSecond, sources)}`
+        const isNarrow = process.stderr.columns < 110 && progress.originBytes !== undefined
+        const line = `${phase} ${bar}${describe(progress, bytesPerSecond, sources, isNarrow)}`
         process.stderr.write(`\r${line.slice(0, (process.stderr.columns || 120) - 1)}\x1b[K`)
         this.#hasBar = true
       } else if (now - linedAt >= LINE_EVERY_MS) {
@@ -140,15 +141,16 @@ export function describeSources({ originBytes, peerBytes = 0 }: Partial<Progress
   return `${spelledSize(originBytes)} from the origin, ${spelledSize(peerBytes)} from peers`
 }
 
-function describe(progress: Progress, bytesPerSecond: number, sources: number | undefined): string {
-  const leftBytes = progress.totalBytes - progress.doneBytes
-  const pace =
-    bytesPerSecond > 0 ? `${spelledSize(bytesPerSecond)}/s, ${spelledTime(leftBytes / bytesPerSecond)} left` : 'stalled'
+function describe(progress: Progress, bytesPerSecond: number, sources: number | undefined, isNarrow = false): string {
+  const { totalBytes, doneBytes, originBytes = 0, peerBytes = 0 } = progress
+  const leftBytes = totalBytes - doneBytes
+  const rate = isNarrow ? '' : `${spelledSize(bytesPerSecond)}/s, `
+  const pace = bytesPerSecond > 0 ? `${rate}${spelledTime(leftBytes / bytesPerSecond)} left` : 'stalled'
   const parts = [
-    `${Math.floor(100 * shareOf(progress))}% of ${spelledSize(progress.totalBytes)}`,
+    `${Math.floor(100 * shareOf(progress))}% of ${spelledSize(totalBytes)}`,
     leftBytes > 0 ? pace : 'finishing',
-    describeSources(progress),
-    sources === undefined ? undefined : counted(sources, 'source'),
+    isNarrow ? `origin ${spelledSize(originBytes)}, peers ${spelledSize(peerBytes)}` : describeSources(progress),
+    sources === undefined || isNarrow ? undefined : counted(sources, 'source'),
   ]
   return parts.filter((part) => part !== undefined).join(', ')
 }

@@ -1,4 +1,5 @@
 import parseDuration from 'parse-duration'
+import { checkFolder } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
 
 const QUANTITY = /^(\d+(?:\.\d*)?|\.\d+)\s*([a-z/]*)$/i
@@ -51,6 +52,11 @@ export function parseCount(flag: string): (text: string) => number {
     if (/^[1-9]\d{0,14}$/.test(text)) return Number(text)
     throw badUsage(`${flag} '${text}' is not a whole number of at least 1`)
   }
+}
+
+export function checkOutput(dir: string): void {
+  if (dir === '') throw badUsage('-o needs a folder, and got an empty word')
+  checkFolder('-o', dir)
 }
 
 export function parseLayers(text: string): { first: number; last: number } {

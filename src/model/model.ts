@@ -1,5 +1,5 @@
 import { join, resolve } from 'node:path'
-import { badArgument, checkDuration, checkKeys, checkStrings } from '../arguments.js'
+import { badArgument, checkDuration, checkFolder, checkKeys, checkStrings } from '../arguments.js'
 import type { Manifest, ManifestFile } from '../dag/manifest.js'
 import type { EinsumGraph } from '../einsum/index.js'
 import { type TensorSwapError, throwIfAborted } from '../errors.js'
@@ -311,7 +311,7 @@ export class OpenModel implements api.Model {
     checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
     const { base, signal } = options
     if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
-    if (typeof dir !== 'string' || dir === '') throw badArgument('the folder to save to', 'a path', dir)
+    checkFolder('the folder to save to', dir)
     const listing = this.#listing
     if (!isPicking(options)) return listing.files.map(planWhole)
     const read = async (file: ManifestFile): Promise<Uint8Array> =>

@@ -101,9 +101,10 @@ export class TeamInquiry {
       this.#fetching = both[1]
     }
     if (this.#found.isRepoKnown || watch?.hasMembers || settings.peers.length === 0 || catalog.team) return
-    const why = watch
-      ? 'no named peer lists it under this --secret-file'
-      : 'there is no --secret-file to ask the named peers with'
+    const unlisted = this.#found.isTeamAway
+      ? 'a peer that is named with --peer cannot be reached; check its address, and that it is running'
+      : 'no named peer lists it under this --secret-file'
+    const why = watch ? unlisted : 'there is no --secret-file to ask the named peers with'
     onWarning(`${repo} does not come from a team: ${why}`)
   }
 

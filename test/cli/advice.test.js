@@ -90,3 +90,12 @@ it('says where the peers of add are named', async () => {
   await child.ended
   expect(child.stderr).toMatch(/give --peer to tensorswap daemon/)
 })
+
+it.each([
+  [['get', 'hf://org/name', '-o', 's3://bucket/x'], /-o must be a path on this machine.*does not upload/],
+  [['add', 'hf://org/name', '-o', 'hf://org/copy'], /-o must be a path on this machine/],
+  [['ls', 's3://bucket/x', '--endpoint-url', 'http://localhost'], /set AWS_ENDPOINT_URL instead/],
+  [['verify', 's3://bucket/x'], /takes the folder that get has filled/],
+])('explains what is wrong with %j', async (words, message) => {
+  expect(await cli(words).ended).toMatchObject({ status: 2, stderr: expect.stringMatching(message) })
+})

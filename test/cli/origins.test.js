@@ -1,5 +1,7 @@
+import { readdirSync } from 'node:fs'
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
+import { startStandInS3 } from '../origin/s3-stand-in.js'
 import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
 import { cli, cliGet, startPeer } from '../support/peers.js'
@@ -59,4 +61,25 @@ it('takes the options for an origin with a ticket too, and says that they do not
   for (const options of [{ early: 'yes' }, { refresh: 1 }, { onProgress: true }])
     await expect(peer.open(ticket, options)).rejects.toThrow(`${Object.keys(options)} must be`)
   await expect(peer.share(NAME, { refresh: 'no' })).rejects.toThrow('refresh must be true or false')
+})
+
+it('tells a peer that is down from one that lacks the model', async () => {
+  const [hub, key] = [await startHub({ a: '1' }), join(scratch(), 'key')]
+  await cli(['keygen', '-o', key]).succeeded()
+  const flags = ['--secret-file', key, '--peer', '127.0.0.1:1']
+  const { stderr } = await cliGet(NAME, scratch(), flags, { env: hubVariables(hub.url) })
+  expect(stderr).toMatch(/--peer cannot be reached/)
+})
+
+it.each([
+  ['all', ['ls'], 0],
+  ['some', ['get', '-o', '<out>', '--layers', '0-2', '--early'], 3 * MIB],
+])('does not read from S3 again when the home has %s of a model, and frees that by name', async (_, words, most) => {
+  await startStandInS3(Object.fromEntries(Object.entries(FILES).map(([path, bytes]) => [`m/${path}`, bytes])))
+  const [home, out] = [['--home', scratch()], scratch()]
+  await cli([...words.map((word) => word.replace('<out>', scratch())), 's3://b/m', ...home]).succeeded()
+  expect((await cliGet('s3://b/m', out, home)).originBytes).toBeLessThanOrEqual(most)
+  expect(digestsOf(out)).toEqual(digestsOf(folderOf(FILES)))
+  await cli(['rm', 's3://b/m/', ...home]).succeeded()
+  expect(readdirSync(join(home[1], 'origins'))).toEqual([])
 })

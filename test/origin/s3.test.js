@@ -75,6 +75,8 @@ describe('a listing', () => {
   it('says when there is nothing, or no such bucket', async () => {
     const s3 = await startStandInS3({ 'm/': '', 'm2/a': 'a' })
     await expect(list('s3://b/m')).rejects.toMatchObject(failure('NOT_FOUND', 'there is nothing at s3://b/m'))
+    await expect(list('s3://b/m2/*')).rejects.toMatchObject(failure('NOT_FOUND', 'a * is no pattern'))
+    await expect(list('s3://b//m2')).rejects.toMatchObject(failure('NOT_FOUND', 'doubled slash'))
     s3.intercept = (_, response) => refuse(response, 404, 'NoSuchBucket')
     await expect(list('s3://b/m')).rejects.toMatchObject(failure('NOT_FOUND', 'has no bucket b'))
   })

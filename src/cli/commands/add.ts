@@ -19,7 +19,7 @@ import {
 } from '../model-flags.js'
 import type { Run } from '../output.js'
 import { checkIsModel, modelText, writeTicketFile } from '../tickets.js'
-import { badUsage, parseLayers, spelledSize } from '../units.js'
+import { badUsage, checkOutput, parseLayers, spelledSize } from '../units.js'
 
 type AddFlags = DaemonFlags & FileFilter & OriginFlags & PickFlags & ShareFlags & { output?: string }
 
@@ -39,7 +39,7 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
   }
   checkIsModel(argument)
   refuse({ '--follow-links': followLinks, '--new-secret': newSecret }, 'a model that is fetched')
-  if (output === '') throw badUsage('-o needs a folder, and got an empty word')
+  if (output !== undefined) checkOutput(output)
   const model = await modelText(argument, signal)
   parseModel(model)
   const pick = { tensors, layers: layers === undefined ? undefined : parseLayers(layers) }

@@ -7,7 +7,7 @@ import { Hook } from '../hook.js'
 import type { Meter, Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
 import { modelText } from '../tickets.js'
-import { badUsage, parseCount, spelledSize } from '../units.js'
+import { badUsage, checkOutput, parseCount, spelledSize } from '../units.js'
 import { withPeer } from '../with-peer.js'
 
 interface FollowFlags extends PeerFlags {
@@ -21,7 +21,7 @@ interface FollowFlags extends PeerFlags {
 async function follow(argument: string, flags: FollowFlags, run: Run): Promise<void> {
   const { output, signal } = run
   const { output: dir, keep, exec, overwrite } = flags
-  if (dir === '') throw badUsage('-o needs a folder, and got an empty word')
+  checkOutput(dir)
   if (exec === '') throw badUsage('--exec needs a program, and got an empty word')
   const ticket = await modelText(argument, signal)
   checkChannelTicket(ticket)

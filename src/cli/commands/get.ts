@@ -13,7 +13,7 @@ import {
 } from '../model-flags.js'
 import type { Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
-import { badUsage, parseLayers, parseTime, spelledTime } from '../units.js'
+import { checkOutput, parseLayers, parseTime, spelledTime } from '../units.js'
 import { withPeer } from '../with-peer.js'
 
 const TELL_OF_LINGER_MS = 1000
@@ -39,7 +39,7 @@ async function linger(peer: Backend, { output, signal }: Run): Promise<void> {
 }
 
 async function get(model: string, flags: GetFlags, run: Run): Promise<void> {
-  if (flags.output === '') throw badUsage('-o needs a folder, and got an empty word')
+  checkOutput(flags.output)
   const wanted = { ...flags, layers: flags.layers === undefined ? undefined : parseLayers(flags.layers) }
   const seedMs = flags.seedFor === undefined ? 0 : parseTime(flags.seedFor, '--seed-for')
   // The help and bad input should not wait for the code that reads tickets and folders to load.

@@ -5,7 +5,7 @@ import { askDaemon } from '../../daemon/control-socket.js'
 import type { Results } from '../../daemon/messages.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
-import { cleanName, parseModel } from '../../peer/backend/inputs.js'
+import { cleanName, isCopyOf, parseModel } from '../../peer/backend/inputs.js'
 import { Home } from '../../store/home/home.js'
 import { spelledPaths } from '../../store/paths.js'
 import { type DaemonFlags, homeOf, socketOf, withDaemonFlags } from '../daemon-flags.js'
@@ -59,7 +59,7 @@ async function remove(text: string, flags: RemoveFlags, { output, signal }: Run)
     return output.result({ event: 'removed', channel: text }, text)
   }
   const [kind, root] = await heldAs(text, signal)
-  const locally = orWithoutDaemon(flags, ({ path }) => path === root, signal)
+  const locally = orWithoutDaemon(flags, (copy) => isCopyOf(copy, root), signal)
   const request = { command: 'rm', root, force: flags.force } as const
   const { paths, left } = await askDaemon(socketOf(flags), request, signal).catch(locally)
   for (const path of paths) {

@@ -32,7 +32,7 @@ function channelLine({ name, versions, followers, problem }: Status['channels'][
 export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
   const channel = `the publisher of '${name ?? '?'}'`
   const owner = { channel, follow: 'a follower', model: 'an earlier add', origin: 'a download from S3' }[kind]
-  return `${spelledSize(bytes)} kept by ${owner}, which rm of this path frees but for files of yours: ${path}`
+  return `${spelledSize(bytes)} kept by ${owner}; to free it, run: tensorswap rm ${path}`
 }
 
 function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {

@@ -1,7 +1,7 @@
 import type { Command } from 'commander'
 import { TensorSwapError } from '../../errors.js'
 import { verifyFetched } from '../../peer/backend/disk.js'
-import { describeTicket } from '../../peer/backend/inputs.js'
+import { describeTicket, isOriginName } from '../../peer/backend/inputs.js'
 import type { Run } from '../output.js'
 import { badUsage, counted, spelledSize } from '../units.js'
 
@@ -42,6 +42,7 @@ export async function verifyFolder(
 }
 
 async function verify(dir: string, flags: { root?: string }, run: Run): Promise<void> {
+  if (isOriginName(dir)) throw badUsage('verify takes the folder that get has filled, and not the name of a model')
   const verified = await verifyFolder(dir, flags.root === undefined ? undefined : expectedRoot(flags.root), run)
   const { root, files, bytes } = verified
   run.output.result({ event: 'verified', ...verified }, `ok: ${counted(files, 'file')}, ${spelledSize(bytes)}, ${root}`)

@@ -1,12 +1,13 @@
 // Keeps the files of an S3 prefix in an ordinary fetched folder, so that they are on the disk once.
 import { createHash } from 'node:crypto'
 import { join, resolve } from 'node:path'
-import { blockLengths } from '../../dag/cut.js'
+import { BLOCK_BYTES, blockLengths } from '../../dag/cut.js'
 import { noteFreshHashes } from '../../store/blocks/fresh-hashes.js'
 import { onDisk } from '../../store/disk-error.js'
 import { writeAtomically } from '../../store/durable.js'
-import { STATE_FOLDER } from '../../store/fetched/folder-state.js'
+import { partPath, STATE_FOLDER } from '../../store/fetched/folder-state.js'
 import { pMapDrained } from '../../store/file-batches.js'
+import { BlockJournal } from '../../store/partial/block-journal.js'
 import { PartsFolder } from '../../store/partial/parts-folder.js'
 import { statsAt } from '../../store/paths.js'
 import { FORMAT, parseRecord, readRecordText, unlessWrong } from '../../store/record.js'
@@ -50,6 +51,21 @@ export class FolderStore implements FileStore {
 
   async hasAll(): Promise<boolean> {
     return (await this.#likelyWhole(await this.#readNotes())).length === this.#options.files.length
+  }
+
+  /** About how much of the files an earlier fetch has left here. A folder with some other version counts as empty. */
+  async heldBytes(): Promise<number> {
+    const { files } = this.#options
+    const notes = await this.#readNotes()
+    if (notes.size > 0) {
+      const isWhole = (await this.#likelyWhole(notes)).length === files.length
+      return isWhole ? files.reduce((sum, { size }) => sum + size, 0) : 0
+    }
+    const journalOf = (file: RepoFile): BlockJournal =>
+      new BlockJournal(partPath(this.#dir, file.path), versionOf(file))
+    const large = files.filter(({ size }) => size > BLOCK_BYTES)
+    const noted = await onDisk(`read ${this.#dir}`, () => pMapDrained(large, (file) => journalOf(file).read()))
+    return noted.reduce((sum, { size }) => sum + size * BLOCK_BYTES, 0)
   }
 
   open({ signal, mayWait, stage }: Parameters<FileStore['open']>[0]): Promise<OpenStore | undefined> {

@@ -2,7 +2,7 @@
 import { createHash } from 'node:crypto'
 import type { _Object } from '@aws-sdk/client-s3'
 import { checkPath } from '../../dag/names.js'
-import { grouped, TensorSwapError } from '../../errors.js'
+import { asTensorSwapError, grouped, TensorSwapError } from '../../errors.js'
 import { inSlices } from '../../slices.js'
 import type { RepoFile } from '../../team/catalog-entry.js'
 import type { Bucket, RequestOptions } from './bucket.js'
@@ -13,6 +13,7 @@ const MAX_KEYS = 100_000
 const MAX_PAGES = 2000
 /** How the console, Hadoop and others mark a folder, with an empty object. */
 const FOLDER_MARKER = /(\/|_\$folder\$)$/
+const DOUBLED_SLASH = /^\/|\/\//
 
 export type S3File = Extract<RepoFile, { etag: string }>
 
@@ -169,6 +170,12 @@ async function listObject(bucket: Bucket, key: string, request: RequestOptions):
   }
 }
 
+function adviceOn(prefix: string): string {
+  if (prefix.includes('*')) return 'a * is no pattern here, so name the folder alone, and pick its files with --include'
+  if (DOUBLED_SLASH.test(prefix)) return 'the name has a doubled slash, which S3 takes as part of the key'
+  return 'check the spelling: case counts, and a prefix must be a whole folder'
+}
+
 /** The files come sorted by path, and have no checksums yet. */
 export async function listFiles(
   bucket: Bucket,
@@ -176,15 +183,16 @@ export async function listFiles(
   isWanted: (path: string) => boolean,
   request: RequestOptions,
 ): Promise<Listed> {
-  const advice = 'check the spelling: case counts, and a prefix must be a whole folder'
-  let failure = new TensorSwapError('NOT_FOUND', `there is nothing at ${bucket.nameOf(prefix)}; ${advice}`)
+  let failure = new TensorSwapError('NOT_FOUND', `there is nothing at ${bucket.nameOf(prefix)}; ${adviceOn(prefix)}`)
   try {
     const listed = await listFolder(bucket, prefix, isWanted, request)
     if (listed.files.length > 0) return listed
   } catch (error) {
     // A user may be allowed to read an object and not to list.
-    if (!(error instanceof Refusal)) throw error
-    failure = error
+    if (error instanceof Refusal) failure = error
+    // Some servers take a doubled slash for one, and then list keys that were not asked for.
+    else if (DOUBLED_SLASH.test(prefix) && asTensorSwapError(error).code === 'PROTOCOL_ERROR') throw failure
+    else throw error
   }
   if (prefix === '') throw failure
   return listObject(bucket, prefix, request).catch((error) => {

@@ -33,7 +33,7 @@ export class Refusal extends TensorSwapError {
 export const EXPIRED = /^(ExpiredToken|TokenRefreshRequired)/
 
 export function changed(name: string, how = 'has changed'): TensorSwapError {
-  return new TensorSwapError('SOURCE_CHANGED', `${name} ${how} since it was listed; fetch it again with --refresh`)
+  return new TensorSwapError('SOURCE_CHANGED', `${name} ${how} since it was listed; fetch it again`)
 }
 
 export function notLikeS3(name: string, problem: string): TensorSwapError {

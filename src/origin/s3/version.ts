@@ -17,6 +17,13 @@ export interface S3VersionOptions extends PickOptions {
   onWarning(message: string): void
 }
 
+/** Where the home has more of the files than the caller's folder, the fetch goes on there, and the caller gets a copy. */
+async function fullerOf(callers: FolderStore, own: FolderStore): Promise<FolderStore> {
+  // A home that cannot be read only costs a download.
+  const ownBytes = await own.heldBytes().catch(() => 0)
+  return ownBytes > 0 && ownBytes > (await callers.heldBytes()) ? own : callers
+}
+
 export async function s3Version(
   peer: TeamAccess & FolderStoreOptions['peer'] & { originsFolder: string },
   name: string,
@@ -39,9 +46,11 @@ export async function s3Version(
     for (const warning of pick.warnings) onWarning(warning)
     const picked = files.filter(({ path }) => pick.picked.has(path))
     const folder = ownFolderName(name, { include: within === undefined ? include : [...include, within], exclude })
+    const storeIn = (saveTo: SaveTo): FolderStore =>
+      new FolderStore({ peer, repo, files: picked, isWanted, saveTo, onWarning })
     // Only TensorSwap writes in a folder of its own, so whatever is in the way there is left from an earlier run.
-    const saveTo = options.saveTo ?? { dir: join(peer.originsFolder, folder), overwrite: true }
-    const store = new FolderStore({ peer, repo, files: picked, isWanted, saveTo, onWarning })
+    const own = storeIn({ dir: join(peer.originsFolder, folder), overwrite: true })
+    const store = options.saveTo === undefined ? own : await fullerOf(storeIn(options.saveTo), own)
     return { tree: { repo, ...naming, files }, picked, entries, naming, store, reader }
   } catch (error) {
     reader.close()

@@ -1,8 +1,10 @@
 // Reads what users type into plain data. It loads little, so that bad input and the daemon's clients are quick.
+import { basename } from 'node:path'
 import { multiaddr } from '@multiformats/multiaddr'
 import { hostOf, nameOf, parseAddress, portOf } from '../../host/address.js'
 import type { HubName } from '../../origin/hub/name.js'
 import { isOriginName, parseOriginName } from '../../origin/name.js'
+import { ownFolderName } from '../../origin/own-folder.js'
 import { isS3Name } from '../../origin/s3/name.js'
 import { parseChannelTicket, parseTicket } from '../../session/ticket.js'
 import { cleanWord } from '../../store/saved-text.js'
@@ -31,6 +33,11 @@ export function parseModel(text: string): TicketFacts | HubName {
 /** An `hf://` or `s3://` name without what pasting has added. A key in S3 keeps its spaces. */
 export function cleanName(text: string): string {
   return isS3Name(text) ? parseOriginName(text).repo : cleanWord(text)
+}
+
+/** Whether `model` is the path of a copy in the home, or the `s3://` name of which it has the default pick. */
+export function isCopyOf({ path }: { path: string }, model: string): boolean {
+  return path === model || (isS3Name(model) && basename(path) === ownFolderName(model, {}))
 }
 
 export function checkChannelTicket(text: string): void {

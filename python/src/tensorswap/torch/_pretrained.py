@@ -43,6 +43,9 @@ def from_pretrained(
     With `lazy`, the call returns while weights are arriving, and each is waited for where it is first used. A weight
     that the checkpoint lacks is an error. `model_kwargs` go to transformers. `model` and `options` are as for `open`.
 
+    An `hf://` or `s3://` model that no peer has is downloaded to disk first. With `early=True` and `lazy`, the call
+    returns while that download runs.
+
     Example:
         model = ts.from_pretrained(ticket, lazy=True)
         print(model(torch.tensor([[1, 2, 3]])).logits.shape)
