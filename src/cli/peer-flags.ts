@@ -66,7 +66,7 @@ export function setting<Value>(
   return text === '' ? undefined : parse(text, variable)
 }
 
-function list(flag: string, given: string[] | undefined): string[] | undefined {
+export function list(flag: string, given: string[] | undefined): string[] | undefined {
   return given ?? setting(flag, undefined, (text) => text.split(/[\s,]+/).filter(Boolean))
 }
 

@@ -10,7 +10,7 @@ import {
   ownFolderName,
   type StoredCopy,
 } from '../peer/backend/disk.js'
-import { describeTicket, isS3Name, parseOriginName } from '../peer/backend/inputs.js'
+import { describeTicket, isCopyOf, isS3Name, parseOriginName } from '../peer/backend/inputs.js'
 import { storeAndFree } from '../store/durable.js'
 import { globWarnings } from '../store/glob-warnings.js'
 import type { AddOptions } from './attempt.js'
@@ -24,6 +24,7 @@ import type { Log } from './log.js'
 import type { Cluster, Order, Results, Status } from './messages.js'
 import { ModelsFolder } from './models-folder.js'
 import { orderFor, takes } from './orders.js'
+import { type DaemonPolicy, DEFAULT_POLICY } from './policy.js'
 import { TrafficMeter } from './traffic-meter.js'
 
 function overlaps(a: string, b: string): boolean {
@@ -49,6 +50,7 @@ export class Daemon {
   /** How many attempts to hold a model have failed with each code. */
   readonly failures = new Map<ErrorCode, number>()
   readonly channels: DaemonChannels
+  readonly policy: DaemonPolicy
   readonly #peer: Backend
   readonly #log: Log
   readonly #jobs: JobList
@@ -61,7 +63,8 @@ export class Daemon {
   #restored: Job[] | undefined
 
   /** `folder` is this host's own in the home, and the caller has locked it. */
-  constructor(peer: Backend, folder: string, log: Log) {
+  constructor(peer: Backend, folder: string, log: Log, policy = DEFAULT_POLICY) {
+    this.policy = policy
     this.#peer = peer
     this.#log = log
     this.#jobs = new JobList(join(folder, 'holdings.json'), log)
@@ -241,7 +244,7 @@ export class Daemon {
   async #removeCopy(model: string, force: boolean): Promise<Results['rm']> {
     const channel = this.channels.nameAt(model)
     if (channel !== undefined) return this.channels.remove(channel).then(() => ({ paths: [model], left: [] }))
-    const copy = (await this.copies()).find(({ path }) => path === model || path === this.#models.pathOf(model))
+    const copy = (await this.copies()).find((each) => isCopyOf(each, model) || each.path === this.#models.pathOf(model))
     if (copy === undefined) throw this.#jobs.notHeld(model)
     const options = { ...this.#freeing, force }
     const left = await (copy.kind === 'model' ? this.#models.free(copy.path, options) : freeCopy(copy, options))

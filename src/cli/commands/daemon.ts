@@ -17,9 +17,10 @@ import { RetriedTask } from '../../store/retried-task.js'
 import { type DaemonFlags, socketOf, withSocketFlag } from '../daemon-flags.js'
 import type { Run } from '../output.js'
 import { isOn, type PeerFlags, peerOptionsOf, setting, withPeerFlags } from '../peer-flags.js'
+import { type PolicyFlags, policyOf, withPolicyFlags } from '../policy-flags.js'
 import { badUsage } from '../units.js'
 
-interface ServeFlags extends PeerFlags, DaemonFlags {
+interface ServeFlags extends PeerFlags, DaemonFlags, PolicyFlags {
   http?: string
   hub?: string
   hubOpen?: boolean
@@ -54,6 +55,7 @@ async function identityOf(home: Home, folder: DaemonFolder): Promise<StartOption
 async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void> {
   const hubAddress = setting('hub', flags.hub, parseListenAddress)
   if (hubAddress !== undefined) checkMirrorAddress(hubAddress, isOn('hub-open', flags.hubOpen))
+  const policy = policyOf(flags, hubAddress !== undefined)
   const warnings = new EventEmitter<{ warning: [string] }>().on('warning', (message) => log('warning', message))
   // Each download from the mirror is a stream, and its client would not wait in a queue. Memory has its own limit.
   const maxStreams = hubAddress === undefined ? undefined : MAX_CONNECTIONS
@@ -71,7 +73,7 @@ async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void>
     () => folder.settle(),
     ({ code, message }) => log('warning', message, { code }),
   )
-  const running = new Daemon(peer, folder.path, log)
+  const running = new Daemon(peer, folder.path, log, policy)
   let closeControl: (() => void) | undefined
   let http: HttpServer | undefined
   let hub: HttpServer | undefined
@@ -115,5 +117,5 @@ export function define(command: Command, run: Run): void {
     .option('--relay', "relay for the team's peers that name this daemon with --via (also TENSORSWAP_RELAY)")
     .option('--relay-open', 'relay for anyone, and not only for the team (also TENSORSWAP_RELAY_OPEN)')
     .action((flags) => daemon(flags, run))
-  withSocketFlag(withPeerFlags(command))
+  withSocketFlag(withPeerFlags(withPolicyFlags(command)))
 }
