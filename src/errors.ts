@@ -26,6 +26,7 @@ const KINDS = {
   REFUSED: 'failure',
   PROTOCOL_ERROR: 'failure',
   DISK_FULL: 'failure',
+  OVER_DISK_CAP: 'failure',
   PERMISSION_DENIED: 'failure',
   IO_ERROR: 'failure',
   ADDRESS_UNAVAILABLE: 'failure',
@@ -146,6 +147,11 @@ export function asTensorSwapError(error: unknown): TensorSwapError {
 /** A count as error messages spell it: `1,048,576`. */
 export function grouped(count: number | bigint): string {
   return String(count).replace(/\B(?=(\d{3})+$)/g, ',')
+}
+
+export function spelledSize(bytes: number): string {
+  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10))
+  return power === 0 ? `${Math.round(bytes)} B` : `${(bytes / 1024 ** power).toFixed(1)} ${'KMGT'[power - 1]}iB`
 }
 
 /** The error for an aborted signal: its reason, if that is one of ours. Otherwise the caller gave up, and wants no retry. */

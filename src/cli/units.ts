@@ -2,6 +2,8 @@ import parseDuration from 'parse-duration'
 import { checkFolder } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
 
+export { spelledSize } from '../errors.js'
+
 const QUANTITY = /^(\d+(?:\.\d*)?|\.\d+)\s*([a-z/]*)$/i
 /** parse-duration skips what it does not understand, so a time must have this form first. Only its end may lack a unit. */
 const TIME = /^(?:(?:\d+(?:\.\d*)?|\.\d+)\s*(?:(?:ms|s|sec|m|min|h|d)(?:\s*(?=\d)|$)|$))+$/i
@@ -65,11 +67,6 @@ export function parseLayers(text: string): { first: number; last: number } {
     throw badUsage(`--layers '${text}' is not a range; write it like 16-31, or 7 for one layer`)
   }
   return { first: Number(first), last: countable(Number(last), text, '--layers') }
-}
-
-export function spelledSize(bytes: number): string {
-  const power = Math.min(4, Math.floor(Math.log2(Math.max(bytes, 1)) / 10))
-  return power === 0 ? `${Math.round(bytes)} B` : `${(bytes / 1024 ** power).toFixed(1)} ${'KMGT'[power - 1]}iB`
 }
 
 export function spelledTime(seconds: number): string {

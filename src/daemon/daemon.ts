@@ -16,6 +16,8 @@ import { globWarnings } from '../store/glob-warnings.js'
 import type { AddOptions } from './attempt.js'
 import { DaemonChannels } from './channels.js'
 import { CheckQueue } from './check-queue.js'
+import type { DiskCap } from './disk-cap.js'
+import { capDisk } from './disk-holders.js'
 import { EntryFinder } from './entry-finder.js'
 import { Job, type JobResources, type Reading } from './job.js'
 import { JobList } from './job-list.js'
@@ -50,6 +52,7 @@ export class Daemon {
   /** How many attempts to hold a model have failed with each code. */
   readonly failures = new Map<ErrorCode, number>()
   readonly channels: DaemonChannels
+  readonly disk: DiskCap
   readonly policy: DaemonPolicy
   readonly #peer: Backend
   readonly #log: Log
@@ -68,6 +71,7 @@ export class Daemon {
     this.#peer = peer
     this.#log = log
     this.#jobs = new JobList(join(folder, 'holdings.json'), log)
+    this.disk = capDisk({ peer, folder, jobs: this.#jobs, log, policy })
     this.#models = new ModelsFolder(folder, this.#jobs)
     this.#resources = { peer, modelsFolder: this.#models.path, checks: new CheckQueue() }
     this.#entries = new EntryFinder(peer, this.#jobs)
@@ -102,6 +106,7 @@ export class Daemon {
     this.#restored = this.#jobs.all.filter(({ record }) => record.wasHeld)
     await Promise.all(this.#restored.map((job) => job.list()))
     this.#peer.repos.finishLoading()
+    await this.disk.start()
   }
 
   /** An earlier model at the same path is served until this has succeeded. `onJob` is given the job once it exists. */
@@ -223,7 +228,7 @@ export class Daemon {
     this.#stopped.abort(reason)
     this.#traffic.stop()
     this.channels.stop(reason)
-    await this.#jobs.stop(reason)
+    await Promise.all([this.#jobs.stop(reason), this.disk.stop()])
   }
 
   /** The model's manifest is fetched unless one of the jobs has it. */

@@ -66,6 +66,19 @@ export interface ModelStatus extends Partial<Progress> {
   sessions: number
 }
 
+export interface DiskUsage {
+  /** All that counts against the cap, with the room that is reserved for running downloads. */
+  usedBytes: number
+  /** The part of it that eviction could free. */
+  evictableBytes: number
+  /** Undefined without `--max-disk`. */
+  capBytes?: number
+  /** These three count from the daemon's start. */
+  evictions: number
+  evictedBytes: number
+  refusals: number
+}
+
 export interface Status extends Pick<PeerStats, 'bytes' | 'sessions'> {
   peerId: string
   addrs: string[]

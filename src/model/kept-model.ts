@@ -1,12 +1,13 @@
 // The ranks of a Python job ask a daemon for the same blocks at different times, so the daemon keeps what it fetches
 // for them in a sparse file.
 import { randomUUID } from 'node:crypto'
-import { mkdir, rm, writeFile } from 'node:fs/promises'
+import { mkdir, rm, truncate, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import { createHolding } from '../store/blocks/holding.js'
 import { onDisk } from '../store/disk-error.js'
 import { freeSpace } from '../store/file-system.js'
+import type { Home } from '../store/home/home.js'
 import type { Content } from '../swarm/content.js'
 import type { Swarm } from '../swarm/swarm.js'
 import type { OpenModel } from './model.js'
@@ -14,20 +15,31 @@ import type { OpenModel } from './model.js'
 /** How long blocks stay after the last rank has closed the model, for one that starts late. */
 const LINGER_MS = 300_000
 
+interface KeepSettings {
+  home: Home
+  onWarning(message: string): void
+}
+
 const kept = new WeakMap<Swarm, KeptModel>()
 
 /** Workers write each verified block to every unfinished holding, and later reads of it are local. */
-async function keepBlocks({ model, localBlocks }: Content, folder: string): Promise<() => Promise<void>> {
+async function keepBlocks(content: Content, folder: string, home: Home): Promise<() => Promise<void>> {
+  const { manifest, model, localBlocks } = content
   const path = join(folder, randomUUID())
   const offsets = new Float64Array(model.lengths.length + 1)
   for (const [block, length] of model.lengths.entries()) offsets[block + 1] = offsets[block] + length
+  const files = [{ path, bytes: offsets[model.lengths.length] }]
+  // The ranks can do without, so they do not wait for room that others are using.
+  const release = await home.reserve({ name: manifest.root.toString(), files, mayWait: false })
   await onDisk(`write to ${folder}`, async () => {
     await mkdir(folder, { recursive: true, mode: 0o700 })
     const space = await freeSpace(folder)
     if (space !== undefined && space.availableBytes < offsets[model.lengths.length])
       throw new TensorSwapError('DISK_FULL', `${folder} has no room for the model`)
     await writeFile(path, '', { mode: 0o600 })
-  })
+    // The cap counts a file's length, so the file itself keeps its room from here on.
+    await truncate(path, files[0].bytes)
+  }).finally(release)
   const file = { name: 'the kept blocks', path, finalPath: path }
   const holding = createHolding(model, 'unfinished', [{ file, blocks: [...model.lengths.keys()], offsets }])
   holding.has.fill(0)
@@ -43,10 +55,10 @@ class KeptModel {
   #users = 0
   #timer: NodeJS.Timeout | undefined
 
-  constructor(first: OpenModel, folder: string, onWarning: (message: string) => void) {
+  constructor(first: OpenModel, folder: string, { home, onWarning }: KeepSettings) {
     this.#onWarning = onWarning
     this.#first = first
-    this.ready = keepBlocks(first.swarm.content as Content, folder).catch((error) => {
+    this.ready = keepBlocks(first.swarm.content as Content, folder, home).catch((error) => {
       this.#onWarning(`${asTensorSwapError(error).message}, so ranks may fetch a block more than once`)
       return undefined
     })
@@ -74,11 +86,11 @@ class KeptModel {
 export async function keepModel(
   model: OpenModel,
   folder: string,
-  onWarning: (message: string) => void,
+  settings: KeepSettings,
 ): Promise<() => Promise<void>> {
   const { swarm } = model
   if (!kept.has(swarm) && swarm.content?.fetcher.holdsAll) return () => model.close()
-  const keeper = kept.get(swarm) ?? new KeptModel(model, folder, onWarning)
+  const keeper = kept.get(swarm) ?? new KeptModel(model, folder, settings)
   kept.set(swarm, keeper)
   const close = keeper.use(model)
   await keeper.ready

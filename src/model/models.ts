@@ -77,7 +77,7 @@ export class Models {
   }
 
   keepBlocks(model: OpenModel, folder: string): Promise<() => Promise<void>> {
-    return keepModel(model, folder, this.#resources.settings.onWarning)
+    return keepModel(model, folder, this.#resources.settings)
   }
 
   writeRange(model: OpenModel, options: RangeOptions): Promise<void> {

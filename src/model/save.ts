@@ -132,6 +132,7 @@ export async function save(
       model,
       hasher: pool,
       overwrite: request.overwrite,
+      reserve: (parts) => home.reserve({ name: manifest.root.toString(), files: parts, signal }),
       signal,
       timeoutMs: settings.timeoutMs,
       onWarning,

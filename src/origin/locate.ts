@@ -5,7 +5,7 @@ import type { OpenModel } from '../model/model.js'
 import { parseTicket } from '../session/ticket.js'
 import { NOTHING_ARRIVED } from '../swarm/arrived.js'
 import { type CatalogEntry, offerKey, pathsInRoot, pathsOffered, type RepoTree } from '../team/catalog-entry.js'
-import { type Downloaded, download, type FetchingPeer } from './fetch/download.js'
+import { type Downloaded, type DownloadOptions, download, type FetchingPeer } from './fetch/download.js'
 import { isNoRoute } from './fetch/membership.js'
 import type { SavingPeer } from './fetch/save-parts.js'
 import type { SaveTo, Stage, Stored, Version } from './fetch/version.js'
@@ -22,7 +22,7 @@ export type LocatingPeer = TeamAccess &
     originsFolder: string
   }
 
-export interface LocateOptions extends FileFilter, CallOptions {
+export interface LocateOptions extends FileFilter, CallOptions, Pick<DownloadOptions, 'reserve'> {
   signal: AbortSignal
   /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string

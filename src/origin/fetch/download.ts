@@ -9,6 +9,7 @@ import { progressCounter } from '../../model/progress.js'
 import type { Holding } from '../../store/blocks/holding.js'
 import { planWhole } from '../../store/fetched/planned-file.js'
 import { pMapDrained } from '../../store/file-batches.js'
+import type { DiskNeed } from '../../store/home/disk-need.js'
 import type { Home } from '../../store/home/home.js'
 import { checkNothingInTheWay, PartsFolder } from '../../store/partial/parts-folder.js'
 import { statsAt } from '../../store/paths.js'
@@ -18,6 +19,7 @@ import type { WorkerPool } from '../../worker/pool.js'
 import { FolderCopy } from './folder-copy.js'
 import { Keeper } from './keeper.js'
 import { type JoiningPeer, type JoinOptions, Membership } from './membership.js'
+import { needOf } from './need.js'
 import type { OpenStore, SaveTo, Stage, Stored, Version } from './version.js'
 
 /** What a download needs of the local peer. */
@@ -30,6 +32,8 @@ export interface DownloadOptions extends CallOptions, Pick<JoinOptions, 'isSuppl
   signal: AbortSignal
   saveTo?: SaveTo
   stage?: Stage
+  /** Asks for room for the files of that commit, in place of the home's `reserve`. */
+  reserve?(need: DiskNeed, commit: string): Promise<() => void>
   onWarning(message: string): void
 }
 
@@ -146,8 +150,10 @@ export async function download(peer: FetchingPeer, version: Version, options: Do
   if (saveTo !== undefined && !saveTo.overwrite) await checkNothingInTheWay(saveTo.dir, version.picked)
   const store = (await version.store.open({ signal, mayWait: true, stage })) as OpenStore
   try {
-    if (store.lacking.length > 0) return await fetchLacking(peer, version, store, options)
-    return { ...(await store.finish()), arrived: NOTHING_ARRIVED }
+    if (store.lacking.length === 0) return { ...(await store.finish()), arrived: NOTHING_ARRIVED }
+    const { reserve = peer.settings.home.reserve } = options
+    const release = await reserve(needOf(version, store, signal), version.tree.commit)
+    return await fetchLacking(peer, version, store, options).finally(release)
   } finally {
     await store.close()
   }

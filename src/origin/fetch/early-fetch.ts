@@ -8,6 +8,7 @@ import { hashOf, type RepoFile } from '../../team/catalog-entry.js'
 import { type Downloaded, type DownloadOptions, download, type FetchingPeer, fillHolding } from './download.js'
 import { Keeper } from './keeper.js'
 import type { Membership } from './membership.js'
+import { needOf } from './need.js'
 import type { OpenStore, Stored, Version } from './version.js'
 
 /** How often an idle fetch looks for another that waits for the store, and how often one without the store tries for it. */
@@ -33,6 +34,8 @@ export class EarlyFetch {
   readonly #options: EarlyFetchOptions
   readonly #closed = new AbortController()
   #keeper: Keeper | undefined
+  /** Gives back the room that was reserved for the keeper's files. */
+  #release: (() => void) | undefined
   /** The changes of `#keeper`, one after another. */
   #work: Promise<unknown> = Promise.resolve()
   #timer: NodeJS.Timeout | undefined
@@ -124,6 +127,7 @@ export class EarlyFetch {
     const { content } = membership
     const keeper = new Keeper({ pool: peer.pool, home: peer.settings.home, version, store, content, signal, onWarning })
     this.#keeper = keeper
+    this.#release = await peer.settings.home.reserve(needOf(version, store, signal))
     await keeper.open()
     await membership.provisional.writeHeads(keeper.holding as Holding)
     // Such an origin sends a file from its start for every read, so each is better read once, and whole.
@@ -146,7 +150,7 @@ export class EarlyFetch {
   async #finish(keeper: Keeper): Promise<void> {
     this.#isDone = true
     clearInterval(this.#timer)
-    await this.#options.onStored(await keeper.finish())
+    await this.#options.onStored(await keeper.finish().finally(this.#release))
   }
 
   async #yieldIfAwaited({ lock }: OpenStore): Promise<void> {
@@ -160,7 +164,7 @@ export class EarlyFetch {
     const keeper = this.#keeper
     this.#keeper = undefined
     clearInterval(this.#timer)
-    await keeper?.close()
+    await keeper?.close().finally(this.#release)
   }
 
   /** A store that is full, read-only or broken does not stop the reads. */

@@ -8,6 +8,7 @@ import { createHolding, type Holding, type ModelTable } from '../blocks/holding.
 import { changedMeanwhile, diskError, ifPresent, onDisk } from '../disk-error.js'
 import { writeAtomically } from '../durable.js'
 import { pMapDrained } from '../file-batches.js'
+import type { NeededFile } from '../home/disk-need.js'
 import { FolderLock, type LockOptions } from '../lock.js'
 import { spelledPaths } from '../paths.js'
 import { stampOf } from '../stamp.js'
@@ -18,6 +19,7 @@ import {
   type FolderState,
   journalPath,
   manifestPath,
+  partPath,
   readStates,
   recordOf,
   STATE_FOLDER,
@@ -33,6 +35,8 @@ import { succeeds } from './succession.js'
 export interface FolderDownloadOptions extends HashOptions, LockOptions {
   model: ModelTable
   overwrite: boolean
+  /** Asks for room for the parts. What it gives is called when the download is closed. */
+  reserve(files: NeededFile[]): Promise<() => void>
   onWarning: (message: string) => void
 }
 
@@ -59,6 +63,7 @@ export class FolderDownload {
   #models: FolderState[] = []
   #ownership: Ownership
   #whole = new Map<PlannedFile, string>()
+  #release: (() => void) | undefined
 
   private constructor(
     dir: string,
@@ -95,6 +100,9 @@ export class FolderDownload {
       const plan = await this.#decide()
       this.#whole = plan.whole
       const files = this.#unfinishedUnder(plan)
+      this.#release = await this.#options.reserve(
+        files.map(({ path, size }) => ({ path: partPath(dir, path), keptPath: join(dir, path), bytes: size })),
+      )
       const unfinished = files.length === 0 ? createHolding(model, 'unfinished', []) : await this.#parts.open(files)
       if (this.#lock instanceof FolderLock) await this.#storeManifest()
       // A model whose files all have new names may still be a close base for deltas.
@@ -141,6 +149,7 @@ export class FolderDownload {
   close(): Promise<void> {
     return onDisk(`write to ${this.#dir}`, async () => {
       const lock = this.#lock
+      this.#release?.()
       if (!(lock instanceof FolderLock)) return
       await this.#parts.close().finally(() => lock.release())
       // A refused fetch leaves the folder as it found it. After any other fetch the folder is not empty, and stays.

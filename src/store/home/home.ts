@@ -6,8 +6,11 @@ import { errnoOf, TensorSwapError } from '../../errors.js'
 import { onDisk } from '../disk-error.js'
 import { writeAtomically } from '../durable.js'
 import { FORMAT, parseRecord, readRecordText } from '../record.js'
+import type { Reserve } from './disk-need.js'
 
 const KEY_BYTES = 32
+/** What the names in the cache begin with, if they are about one file. */
+const FILE_KEYS = ['tensors', 'plain', 'blob']
 /** What file systems without hard links answer. */
 const NO_HARD_LINKS = ['EPERM', 'EACCES', 'ENOTSUP', 'ENOSYS', 'EINVAL', 'EXDEV', 'EMLINK']
 
@@ -35,6 +38,8 @@ async function placeIfAbsent(temporary: string, path: string): Promise<void> {
 /** What a user's processes keep between runs. It has no lock: a key appears whole or not at all, and a cache is checked. */
 export class Home {
   readonly path: string
+  /** Every download calls this first, wherever it goes. A daemon puts its disk cap here. */
+  reserve: Reserve = async () => () => {}
 
   constructor(path: string) {
     this.path = path
@@ -69,6 +74,11 @@ export class Home {
 
   forgetDigests(name: string): Promise<void> {
     return onDisk(`write to the home ${this.path}`, () => rm(this.#cachePath(name), { force: true }))
+  }
+
+  /** Forgets the cached hashes of files that have been deleted, by their real paths. */
+  async forgetFiles(paths: string[]): Promise<void> {
+    for (const path of paths) await Promise.all(FILE_KEYS.map((key) => this.forgetDigests(`${key}:${path}`)))
   }
 
   #cachePath(name: string): string {

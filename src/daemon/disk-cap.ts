@@ -1,0 +1,334 @@
+// `--max-disk`. Whatever writes a download reserves its room here first, and the least recently used pulls make way.
+import { existsSync } from 'node:fs'
+import { join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { asTensorSwapError, spelledSize, TensorSwapError, throwIfAborted } from '../errors.js'
+import type { DiskNeed, NeededFile } from '../store/home/disk-need.js'
+import type { Home } from '../store/home/home.js'
+import { isWithin, measure, RealPaths, type Sizes, sumOf } from './disk-measure.js'
+import { UseOrder } from './disk-order.js'
+import { type Holder, type Stay, Survey, type SurveyedPull } from './disk-survey.js'
+import type { Log } from './log.js'
+import type { DiskUsage } from './messages.js'
+
+/** How long a download waits for the readers of what would have to be evicted. */
+const MAX_ROOM_WAIT_MS = 30_000
+const LOOK_AGAIN_MS = 250
+/** For this long, downloads that plainly fit are let in without measuring again. */
+const MEASURE_LASTS_MS = 2000
+/** Lists and other records are written without a reservation, so this much of the cap, or 2%, is left for them. */
+const RECORDS_BYTES = 2 ** 20
+const PAGE_BYTES = 4096
+
+/** A pull, as the cap sees it. */
+export interface Evictable {
+  /** It must be the same after a restart. */
+  id: string
+  name: string
+  repo: string
+  commit: string
+  /** Its snapshot. */
+  dir: string
+  /** The files that the daemon has written for it, partial ones included. They need not exist. */
+  paths(): string[]
+  isBusy(): boolean
+  /** It is called in the same tick as the last `isBusy`. */
+  evict(): Promise<void>
+}
+
+export interface DiskCapOptions {
+  capBytes: number | undefined
+  /** The daemon's folder. */
+  folder: string
+  home: Home
+  log: Log
+  /** What counts and is never evicted, whether or not it lies in the daemon's folder. */
+  holders(): Holder[]
+  whyKept(pull: Evictable): 'held' | 'pinned' | undefined
+  waitMs?: number
+}
+
+/** A need, with real paths. A file has a `keptPath` only if nothing was there, so that what appears there is that file. */
+interface Reservation extends DiskNeed {
+  /** Room for the folders, links, journals, hashes and manifest that go with the files. */
+  extraBytes: number
+}
+
+async function reservationFor(need: DiskNeed): Promise<Reservation> {
+  const real = new RealPaths()
+  const resolved = async ({ path, keptPath, bytes }: NeededFile): Promise<NeededFile> => ({
+    path: await real.ofFile(path),
+    keptPath: keptPath === undefined || existsSync(keptPath) ? undefined : await real.ofFile(keptPath),
+    bytes: Math.ceil(bytes / PAGE_BYTES) * PAGE_BYTES,
+  })
+  const files = await Promise.all(need.files.map(resolved))
+  const extraOf = ({ bytes }: NeededFile): number =>
+    bytes > 2 ** 20 ? 4 * PAGE_BYTES + bytes / PAGE_BYTES : PAGE_BYTES
+  return { ...need, files, extraBytes: Math.ceil(files.reduce((sum, file) => sum + extraOf(file), 8 * PAGE_BYTES)) }
+}
+
+function bytesOf({ files }: DiskNeed): number {
+  return files.reduce((sum, { bytes }) => sum + bytes, 0)
+}
+
+/** What the files will take once these reservations have been written in full. */
+function whenWritten(measured: Sizes, reservations: Iterable<Reservation>): Sizes {
+  const sizes = new Map(measured)
+  for (const { files, extraBytes } of reservations) {
+    for (const [index, { path, keptPath = '', bytes }] of files.entries()) {
+      sizes.delete(keptPath)
+      sizes.set(path, Math.max(sizes.get(path) ?? 0, bytes + (index === 0 ? extraBytes : 0)))
+    }
+  }
+  return sizes
+}
+
+export class DiskCap {
+  readonly #options: DiskCapOptions
+  readonly #pulls = new Map<string, Evictable>()
+  /** How many requests are reading each pull. */
+  readonly #readers = new Map<string, number>()
+  readonly #reservations = new Set<Reservation>()
+  readonly #order: UseOrder
+  readonly #counts = { evictions: 0, evictedBytes: 0, refusals: 0 }
+  readonly #started = Promise.withResolvers<void>()
+  /** Decisions are made one after another, and none before `start`. */
+  #turn: Promise<unknown> = this.#started.promise
+  /** The last measurement, with all that has been reserved since. */
+  #ceiling = { bytes: 0, at: Number.NEGATIVE_INFINITY }
+
+  constructor(options: DiskCapOptions) {
+    this.#options = options
+    this.#order = new UseOrder(join(options.folder, 'use-order.json'), options.log)
+  }
+
+  /** The most that downloads may bring the files to. */
+  get #limitBytes(): number {
+    const { capBytes = Number.POSITIVE_INFINITY } = this.#options
+    return capBytes - Math.min(RECORDS_BYTES, Math.floor(capBytes / 50))
+  }
+
+  /** Call it once the stored pulls have been registered. */
+  async start(): Promise<void> {
+    await this.#order.start((id) => this.#pulls.has(id))
+    const trimmed = this.trim()
+    this.#started.resolve()
+    await trimmed
+  }
+
+  async stop(): Promise<void> {
+    this.#started.resolve()
+    await this.#turn
+    await this.#order.stop()
+  }
+
+  /** Gives what to call if the pull is removed other than by eviction. */
+  register(pull: Evictable): () => void {
+    this.#pulls.set(pull.id, pull)
+    return () => this.#unregister(pull)
+  }
+
+  touch(id: string): void {
+    this.#order.touch(id)
+  }
+
+  /** Keeps the pull from being evicted until the result is called. */
+  use(id: string): () => void {
+    const count = (change: number): void => {
+      const readers = (this.#readers.get(id) ?? 0) + change
+      if (readers > 0) this.#readers.set(id, readers)
+      else this.#readers.delete(id)
+      if (this.#pulls.has(id)) this.touch(id)
+    }
+    let hasEnded = false
+    count(1)
+    return () => {
+      if (!hasEnded) count(-1)
+      hasEnded = true
+    }
+  }
+
+  /** Throws if the files would not fit even after every eviction. It evicts and reserves nothing. */
+  async check(need: DiskNeed): Promise<void> {
+    if (this.#options.capBytes === undefined || need.files.length === 0) return
+    const wanted = await reservationFor(need)
+    await this.#inTurn(async () => this.#plainlyFits(wanted) || this.#checkCouldFit(wanted, await this.#survey(wanted)))
+  }
+
+  /** Makes room for the files, wherever they lie, and keeps it until the result is called. */
+  async reserve(need: DiskNeed): Promise<() => void> {
+    const { capBytes, waitMs = MAX_ROOM_WAIT_MS } = this.#options
+    if (need.id !== undefined) this.touch(need.id)
+    if (capBytes === undefined || need.files.length === 0) return () => {}
+    const wanted = await reservationFor(need)
+    const deadline = performance.now() + (need.mayWait === false ? 0 : waitMs)
+    while (!(await this.#inTurn(() => this.#admit(wanted, performance.now() >= deadline))))
+      await sleep(LOOK_AGAIN_MS, undefined, { signal: need.signal }).catch(() => {})
+    return () => void this.#reservations.delete(wanted)
+  }
+
+  /** `reserve` for any download of the daemon's peer. One into a folder that does not count is let through. */
+  async reserveIfCounted(need: DiskNeed): Promise<() => void> {
+    if (this.#options.capBytes === undefined || need.files.length === 0) return () => {}
+    const real = new RealPaths()
+    const [path, counted] = [await real.ofFile(need.files[0].path), await this.#countedPaths(real)]
+    return counted.some((folder) => isWithin(path, folder)) ? this.reserve(need) : () => {}
+  }
+
+  /** Evicts until the files are within the cap, as they may not be after it was lowered. It never rejects. */
+  async trim(): Promise<void> {
+    const { capBytes, log } = this.#options
+    if (capBytes === undefined) return
+    const trim = async (): Promise<void> => {
+      const { usedBytes } = await this.#survey()
+      if (usedBytes <= capBytes) return
+      const over = `${spelledSize(usedBytes)}, which is over --max-disk ${spelledSize(capBytes)}`
+      log('warning', `the daemon's files take ${over}, so it evicts what it may`, { usedBytes, capBytes })
+      const survey = await this.#evictFor(undefined, () => true)
+      if (survey.usedBytes <= capBytes) return
+      const still = `the daemon's files still take ${spelledSize(survey.usedBytes)}, so it downloads nothing more`
+      log('warning', `${still}: ${survey.describeHolders()}`, { code: 'OVER_DISK_CAP' })
+    }
+    await this.#inTurn(trim).catch((error) => this.#warn(error))
+  }
+
+  async usage(): Promise<DiskUsage> {
+    const { usedBytes, evictableBytes } = await this.#survey()
+    return { usedBytes, evictableBytes, capBytes: this.#options.capBytes, ...this.#counts }
+  }
+
+  /** The files that count, as they are now. */
+  async sizes(real = new RealPaths()): Promise<Sizes> {
+    const pulled = await real.ofFiles([...this.#pulls.values()].flatMap((pull) => pull.paths()))
+    return measure([...(await this.#countedPaths(real)), ...pulled])
+  }
+
+  #inTurn<Result>(decide: () => Promise<Result>): Promise<Result> {
+    const decided = this.#turn.then(decide)
+    this.#turn = Promise.allSettled([decided])
+    return decided
+  }
+
+  #countedPaths(real: RealPaths): Promise<string[]> {
+    const { folder, home, holders } = this.#options
+    // The folder of models may be a link to another disk.
+    const folders = [folder, join(folder, 'models'), join(folder, 'hub'), join(home.path, 'hashes')]
+    return Promise.all([...folders, ...holders().flatMap(({ paths }) => paths)].map((path) => real.ofFolder(path)))
+  }
+
+  #whyStays(pull: Evictable, wanted: Reservation | undefined): Stay | undefined {
+    if (pull.id === wanted?.id) return 'the same model'
+    const isWritten = [...this.#reservations].some(({ id }) => id === pull.id)
+    return (
+      this.#options.whyKept(pull) ?? (isWritten || this.#readers.has(pull.id) || pull.isBusy() ? 'in use' : undefined)
+    )
+  }
+
+  /** What the disk would be like with `wanted` too. */
+  async #survey(wanted?: Reservation, failed = new Set<string>()): Promise<Survey> {
+    // A file that is renamed meanwhile may be missed, so a reservation that ends meanwhile still counts.
+    const reservations = [...this.#reservations, ...(wanted ? [wanted] : [])]
+    const real = new RealPaths()
+    const sizes = whenWritten(await this.sizes(real), reservations)
+    const surveyed = async (pull: Evictable): Promise<SurveyedPull> => {
+      const { id, name } = pull
+      const coming = reservations.flatMap((each) => (each.id === id && each !== wanted ? each.files : []))
+      const paths = new Set([...(await real.ofFiles(pull.paths())), ...coming.map(({ path }) => path)])
+      const stays = failed.has(id) ? 'cannot be deleted' : this.#whyStays(pull, wanted)
+      return { id, name, paths: [...paths].filter((path) => sizes.has(path)), stays }
+    }
+    const pulls = await Promise.all(this.#order.sorted([...this.#pulls.values()]).map(surveyed))
+    const resolved = async ({ name, paths }: Holder): Promise<Holder> => ({
+      name,
+      paths: await Promise.all(paths.map((path) => real.ofFolder(path))),
+    })
+    return new Survey(sizes, pulls, await Promise.all(this.#options.holders().map(resolved)))
+  }
+
+  #plainlyFits(wanted: Reservation): boolean {
+    const { bytes, at } = this.#ceiling
+    return performance.now() - at < MEASURE_LASTS_MS && bytes + bytesOf(wanted) + wanted.extraBytes <= this.#limitBytes
+  }
+
+  /** Resolves to false if it has to wait for readers. */
+  async #admit(wanted: Reservation, isLastTry: boolean): Promise<boolean> {
+    throwIfAborted(wanted.signal)
+    const reserved = new Set([...this.#reservations].flatMap(({ files }) => files.map(({ path }) => path)))
+    if (this.#plainlyFits(wanted) || wanted.files.every(({ path }) => reserved.has(path))) {
+      this.#ceiling.bytes += bytesOf(wanted) + wanted.extraBytes
+    } else {
+      const mayEvict = wanted.mayEvict !== false
+      const isEnough = ({ usedBytes, idleBytes }: Survey): boolean => usedBytes - idleBytes <= this.#limitBytes
+      const survey = await this.#evictFor(wanted, (each) => mayEvict && isEnough(each))
+      if (survey.usedBytes > this.#limitBytes) {
+        if (!mayEvict) throw new TensorSwapError('OVER_DISK_CAP', `--max-disk has no free room for ${wanted.name}`)
+        this.#checkCouldFit(wanted, survey)
+        if (isLastTry) throw this.#refusal(wanted, survey, true)
+        return false
+      }
+      this.#ceiling = { bytes: survey.usedBytes, at: performance.now() }
+    }
+    this.#reservations.add(wanted)
+    return true
+  }
+
+  /** Evicts while there is too little room and that `isWorthIt`, and gives the last survey. */
+  async #evictFor(wanted: Reservation | undefined, isWorthIt: (survey: Survey) => boolean): Promise<Survey> {
+    const failed = new Set<string>()
+    for (;;) {
+      const survey = await this.#survey(wanted, failed)
+      const victims = isWorthIt(survey) ? survey.victimsFor(survey.usedBytes - this.#limitBytes) : []
+      if (victims.length === 0) return survey
+      for (const { id, paths } of victims) {
+        const before = await measure(paths)
+        const pull = this.#pulls.get(id)
+        if (pull === undefined || this.#whyStays(pull, wanted) !== undefined) break
+        await this.#evict(pull, before, wanted).catch((error) => {
+          failed.add(id)
+          this.#warn(error)
+        })
+      }
+    }
+  }
+
+  async #evict(pull: Evictable, before: Sizes, wanted: Reservation | undefined): Promise<void> {
+    await pull.evict()
+    this.#unregister(pull)
+    const after = await measure([...before.keys()])
+    const gone = [...before.keys()].filter((path) => !after.has(path))
+    const bytes = sumOf(before, gone)
+    this.#counts.evictions++
+    this.#counts.evictedBytes += bytes
+    this.#options.log('info', 'evicted', { name: pull.name, bytes, for: wanted?.name })
+    await this.#options.home.forgetFiles(gone)
+  }
+
+  #unregister(pull: Evictable): void {
+    if (this.#pulls.get(pull.id) !== pull) return
+    this.#pulls.delete(pull.id)
+    this.#order.forget(pull.id)
+  }
+
+  #checkCouldFit(wanted: Reservation, survey: Survey): void {
+    if (survey.usedBytes - survey.evictableBytes > this.#limitBytes) throw this.#refusal(wanted, survey, false)
+  }
+
+  #refusal(wanted: Reservation, survey: Survey, retryable: boolean): TensorSwapError {
+    this.#counts.refusals++
+    const needs = `${wanted.name} needs ${spelledSize(bytesOf(wanted))}, and --max-disk is ${spelledSize(this.#options.capBytes ?? 0)}`
+    if (bytesOf(wanted) + wanted.extraBytes > this.#limitBytes) {
+      const records = bytesOf(wanted) > (this.#options.capBytes ?? 0) ? '' : ', with a little of that kept for records'
+      return new TensorSwapError('OVER_DISK_CAP', `${needs}${records}; raise it, or pick fewer files`)
+    }
+    const holders = survey.describeHolders(wanted.files.map(({ path }) => path))
+    const advice = retryable ? 'try again when its readers have finished' : 'rm a model, or raise --max-disk'
+    return new TensorSwapError('OVER_DISK_CAP', `${needs}, of which this must stay: ${holders}; ${advice}`, {
+      retryable,
+    })
+  }
+
+  #warn(thrown: unknown): void {
+    const { code, message } = asTensorSwapError(thrown)
+    this.#options.log('warning', message, { code })
+  }
+}
