@@ -1,4 +1,4 @@
-import { join } from 'node:path'
+import { dirname, join } from 'node:path'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Backend, Report } from '../peer/backend/backend.js'
 import type { CatalogEntry } from '../peer/backend/catalog.js'
@@ -94,6 +94,7 @@ export class Daemon {
 
   /** Call it once the peer has started. */
   async restore(): Promise<void> {
+    await this.#peer.records.open(dirname(this.#models.path))
     this.#traffic.watch(() => this.#peer.stats().bytes)
     await this.channels.restore()
     const earlier = new Map<string, Job>()

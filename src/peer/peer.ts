@@ -74,6 +74,14 @@ export class LocalPeer implements backend.Backend {
     return this.parts.repos
   }
 
+  get records(): backend.Backend['records'] {
+    return this.parts.catalog.records
+  }
+
+  get pins(): backend.Backend['pins'] {
+    return this.parts.catalog.pins
+  }
+
   get channels(): Channels {
     return this.parts.channels
   }

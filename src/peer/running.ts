@@ -169,6 +169,7 @@ export class Running {
     await this.channels.stop()
     const [models] = await Promise.allSettled([this.models.close()])
     await this.swarms.close()
+    await this.catalog.records.close()
     this.catalog.team?.close()
     await this.#groups?.stop()
     // If Bitswap failed to start, whoever asked for it has been told.

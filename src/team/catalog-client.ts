@@ -32,16 +32,13 @@ export interface CatalogClientOptions {
   teamTag: Uint8Array
   /** Answers a question that the other side asks in return. */
   answer(question: Question): Promise<Answer>
+  /** Is given the team records that come with an answer, before the answer is used. */
+  takeRecords(records: SignedEntry[]): Promise<unknown>
 }
 
 export function isAbout(entry: CatalogEntry, question: Question): boolean {
   if (question.rootTag !== undefined) return rootTag(entry.root) === question.rootTag
   return repoKey(entry.repo) === repoKey(question.repo)
-}
-
-/** A decoded entry's fields are views, which would keep the whole answer, or a pooled buffer, in memory. */
-export function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
-  return { body: new Uint8Array(body), signer: new Uint8Array(signer), signature: new Uint8Array(signature) }
 }
 
 export class CatalogClient {
@@ -56,6 +53,7 @@ export class CatalogClient {
     const { peer, teamTag } = this.#options
     const answer = await rpc.ask(question)
     if (answer === undefined) return { found: [], isIncomplete: true }
+    await this.#options.takeRecords(answer.records)
     const found: HeldEntry[] = []
     for (const { entry: signed, holders } of answer.listings.slice(0, MAX_ENTRIES_IN_ANSWER)) {
       try {

@@ -62,6 +62,10 @@ export interface LookUp {
   isTeamAway: boolean
   /** The revision's newest entry, where `entries` is empty because only a member that is away has its commit. */
   ofAbsent?: CatalogEntry
+  /** The commit that a pin or a given name has the revision mean, whatever the Hub says. `entries` are of that commit. */
+  pinned?: string
+  /** Set if the commit was made by `add --as`, so that the Hub must not be asked about it. */
+  isTeamOnly?: true
 }
 
 export function isHex(text: unknown, digits: number): text is string {
@@ -93,7 +97,7 @@ function isWellFormedAtS3({ size, etag, checksum, isWholeKey = true, gitOid, lfs
   return isSize && isVersion && !hasHubFields && isWholeKey === true && (checksum === undefined || isFileHash(checksum))
 }
 
-function isPrefix(repo: string): boolean {
+export function isPrefix(repo: string): boolean {
   return repo.startsWith('s3://')
 }
 
@@ -136,6 +140,11 @@ export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEn
     const twins = ofCommit.filter((other) => offerKey(other) === offerKey(entry))
     return entry === (twins.find((twin) => answersTo(twin, revision)) ?? twins[0])
   })
+}
+
+/** A decoded entry's fields are views, which would keep the whole answer, or a pooled buffer, in memory. */
+export function copyOf({ body, signer, signature }: SignedEntry): SignedEntry {
+  return { body: new Uint8Array(body), signer: new Uint8Array(signer), signature: new Uint8Array(signature) }
 }
 
 /** `teamTag` is derived from the team's key, so an entry that one team signed does not verify in another. */

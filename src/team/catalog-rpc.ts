@@ -48,7 +48,7 @@ export class CatalogRpc {
     if (this.#answering >= MAX_OPEN_QUESTIONS) return
     this.#answering++
     void this.#answer(question)
-      .catch((): Answer => ({ listings: [], incomplete: true }))
+      .catch((): Answer => ({ listings: [], records: [], incomplete: true }))
       .then((found) => {
         this.#answering--
         this.#stream.send(CatalogMessage, { catalogAnswer: { ...found, id: question.id } })

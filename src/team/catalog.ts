@@ -12,7 +12,6 @@ import { deriveKey } from '../session/secrets.js'
 import { contactToWire, encodeTicket, parseTicket } from '../session/ticket.js'
 import {
   CatalogClient,
-  copyOf,
   type FoundEntries,
   type HeldEntry,
   isAbout,
@@ -22,6 +21,9 @@ import {
 import {
   answersTo,
   type CatalogEntry,
+  copyOf,
+  isHex,
+  isPrefix,
   type LookUp,
   offerKey,
   ofRevision,
@@ -34,7 +36,9 @@ import type { Answer, Question } from './catalog-rpc.js'
 import { FetchBoard } from './fetch-board.js'
 import { FetchLinks } from './fetch-links.js'
 import { type Notice, repoTag } from './fetch-notice.js'
+import { Pins } from './pins.js'
 import { ProvisionalEntries } from './provisional-entries.js'
+import { TeamRecords } from './records.js'
 import { RepoWatch } from './repo-watch.js'
 import { newestFirst } from './resolution.js'
 import type { Team } from './team.js'
@@ -73,10 +77,12 @@ export class TeamCatalog implements Admitter {
   readonly keys: Uint8Array[]
   /** `news` gives the tags of roots for which a member, or this peer, has listed entries. */
   readonly events = new EventEmitter<{ news: [rootTags: string[]] }>()
-  /** Rises whenever this peer lists or withdraws a final entry, or a member announces one. */
+  /** Rises whenever this peer lists or withdraws a final entry, a member announces one, or a pin changes. */
   version = 0
   /** Set while a daemon has yet to read what it holds. */
   isLoading = false
+  readonly records: TeamRecords
+  readonly pins: Pins
   readonly #peer: CatalogPeer
   readonly #teamKey: Uint8Array | undefined
   readonly #teamTag: Uint8Array
@@ -95,7 +101,11 @@ export class TeamCatalog implements Admitter {
     this.#teamTag = teamKey ? deriveKey(teamKey, 'team', ABOUT) : new Uint8Array()
     this.keys = teamKey ? [deriveKey(this.#teamTag, 'proof', ABOUT)] : []
     const answer = (question: Question): Promise<Answer> => this.answer({ ...question, onBehalf: false })
-    this.#client = new CatalogClient({ peer, admitter: this, teamTag: this.#teamTag, answer })
+    this.records = new TeamRecords(peer, this.#teamTag)
+    this.pins = new Pins(this.records)
+    this.pins.onChange(() => this.#onNews([]))
+    const takeRecords = (records: SignedEntry[]): Promise<unknown> => this.records.take(records)
+    this.#client = new CatalogClient({ peer, admitter: this, teamTag: this.#teamTag, answer, takeRecords })
     const board = new FetchBoard(peer.host)
     const links = new FetchLinks({
       host: peer.host,
@@ -120,6 +130,7 @@ export class TeamCatalog implements Admitter {
 
   set team(team: Team) {
     this.#team = team
+    this.records.exchangeWith(team)
     const ownTags = (): string[] => [...this.#own].map(({ entry }) => rootTag(entry.root))
     team.events.on('joined', (session, rpc) => {
       sendNews(session.stream, ownTags())
@@ -216,9 +227,10 @@ export class TeamCatalog implements Admitter {
     const { found, isIncomplete } = await this.#gather(question, signal)
     throwIfAborted(signal)
     const all = found.map(({ entry }) => entry)
-    const entries = ofRevision(all, revision)
+    const meaning = this.pins.meaningOf(repo, revision)
+    const entries = ofRevision(all, meaning.pinned ?? revision)
     const isRepoKnown = found.length > 0
-    if (isIncomplete && entries.length > 0) {
+    if (isIncomplete && entries.length > 0 && meaning.pinned === undefined) {
       // A branch does not go back to an older commit merely because the holder of the newer one is away.
       const [newest] = ofRevision([...entries, ...this.#heardFromAbsent(question)], revision)
       if (newest.commit !== entries[0].commit) return { entries: [], isRepoKnown, isTeamAway: true, ofAbsent: newest }
@@ -226,7 +238,7 @@ export class TeamCatalog implements Admitter {
     this.#remember(found.filter(({ entry }) => entries.includes(entry)))
     const own = new Set(this.#ownOf(question).found.map(({ entry }) => offerKey(entry)))
     entries.sort((a, b) => Number(own.has(offerKey(b))) - Number(own.has(offerKey(a))))
-    return { entries, isRepoKnown, isTeamAway: isIncomplete }
+    return { entries, isRepoKnown, isTeamAway: isIncomplete, ...meaning }
   }
 
   /** The entries that name a root, newest first. If no member has any, the peers in `ticket` are asked. */
@@ -247,7 +259,8 @@ export class TeamCatalog implements Admitter {
   /** As many of the repo's entries as fit, with the revision's first. A question is forwarded at most once. */
   async answer(question: Question): Promise<Answer> {
     const { found, isIncomplete } = await this.#findFor(question)
-    const rank = ({ entry }: HeldEntry): number => Number(answersTo(entry, question.revision))
+    const { pinned: wanted = question.revision } = this.pins.meaningOf(question.repo, question.revision)
+    const rank = ({ entry }: HeldEntry): number => Number(answersTo(entry, wanted))
     found.sort((a, b) => rank(b) - rank(a) || newestFirst(a.entry, b.entry))
     let bytes = 0
     const fitting = found.slice(0, MAX_ENTRIES_IN_ANSWER).filter(({ signed }) => {
@@ -257,7 +270,7 @@ export class TeamCatalog implements Admitter {
       return bytes <= MAX_ANSWER_BYTES
     })
     const listings = fitting.map(({ signed, holders }) => ({ entry: signed, holders: holders.map(contactToWire) }))
-    return { listings, incomplete: isIncomplete }
+    return { listings, records: this.pins.recordsOf(question.repo, question.revision), incomplete: isIncomplete }
   }
 
   async #findFor(question: Question): Promise<FoundEntries> {
@@ -312,6 +325,8 @@ export class TeamCatalog implements Admitter {
   }
 
   async #gather(question: Question, signal?: AbortSignal): Promise<FoundEntries> {
+    // The branch may have been pinned while this daemon was down.
+    if (!isHex(question.revision, 40) && !isPrefix(question.repo)) await this.records.caughtUp()
     const members = this.team?.members ?? []
     const parts = await Promise.all([
       this.#ownOf(question),

@@ -20,7 +20,7 @@ const LAST_REDIAL_MS = 4000
 /** How long a peer of another team is left alone. */
 const STRANGER_MS = 30_000
 const MAX_LINKS = 2048
-const NO_ENTRIES: Answer = { listings: [], incomplete: false }
+const NO_ENTRIES: Answer = { listings: [], records: [], incomplete: false }
 
 export interface FetchLinksOptions {
   host: Host

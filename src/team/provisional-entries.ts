@@ -1,8 +1,7 @@
 // The listings behind fetch notices. One is sent only to a member that asks for it, along the way that its notice came.
 import { setTimeout as sleep } from 'node:timers/promises'
 import { LRUCache } from 'lru-cache'
-import { copyOf } from './catalog-client.js'
-import { type CatalogEntry, openEntry, type RepoTree } from './catalog-entry.js'
+import { type CatalogEntry, copyOf, openEntry, type RepoTree } from './catalog-entry.js'
 import { rootTag } from './catalog-news.js'
 import type { FetchBoard, Link } from './fetch-board.js'
 import type { FetchLinks } from './fetch-links.js'

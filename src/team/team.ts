@@ -1,6 +1,7 @@
 import { EventEmitter } from 'node:events'
 import { MAX_PEERS_TOLD } from '../exchange/neighbours.js'
 import { sample } from '../exchange/sample.js'
+import type { Contact } from '../host/address.js'
 import type { Session } from '../session/admission.js'
 import type { Heartbeat } from '../session/heartbeat.js'
 import { Mesh, type MeshPeer, type MeshSession } from '../session/mesh.js'
@@ -91,6 +92,11 @@ export class Team extends Mesh<CatalogState, TeamPeer> {
 
   get hasAbsentees(): boolean {
     return this.#absent.size > 0
+  }
+
+  /** Dials a daemon once, unless there is a session with it. */
+  recall(contact: Contact): void {
+    this.contacts.learn(contact)
   }
 
   protected start(session: Session, { record }: Heartbeat): CatalogState {

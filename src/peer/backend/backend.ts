@@ -4,6 +4,7 @@
 //   backend.ts  the calls on a peer, and the plain data that they return; types only
 //   create.ts   makes a peer
 //   catalog.ts  the Hub repos that a team holds
+//   records.ts  the team's records and pins; types only
 //   disk.ts     the calls on folders, which need no network
 //   inputs.ts   reads tickets, names and addresses
 //
@@ -27,6 +28,7 @@ import type { PeerEvents, Report } from '../../swarm/report.js'
 import type { Peer } from '../api.js'
 import type { Settings } from '../settings.js'
 import type { TeamRepos } from './catalog.js'
+import type { Pins, TeamRecords } from './records.js'
 
 export type { HashedSource, KnownPeer, ReduceRequest, Report, Summary as StateSummary }
 
@@ -43,6 +45,8 @@ export interface Backend extends Peer {
   /** The default lane port, if the peer wanted it and another program has it. */
   readonly takenLanePort: number | undefined
   readonly repos: TeamRepos
+  readonly records: TeamRecords
+  readonly pins: Pins
   readonly channels: BackendChannels
 
   start(options?: StartOptions): Promise<void>
