@@ -65,6 +65,18 @@ def test_state_dicts_arrive_bit_for_bit(tmp_path):
         assert (next(follower).version, os.readlink(tmp_path / "current")) == (3, "versions/3")
 
 
+def test_a_version_is_a_model_and_a_follower_can_stay_at_it(tmp_path):
+    with ts.Publisher("steps") as publisher:
+        for step in (1, 2):
+            publisher.publish({"step": torch.tensor(step)})
+        (tmp_path / "ticket").write_text(f"{publisher.ticket}\n")
+        for model, step in [(publisher.ticket, 2), (f"@{tmp_path}/ticket@1", 1)]:
+            with ts.open(model) as weights:
+                assert weights["step"] == step
+        with ts.follow(publisher.ticket, dir=tmp_path / "out", number=1) as follower:
+            assert dict(next(follower).tensors()) == {"step": 1}
+
+
 def test_three_followers_hold_the_bits_of_a_model_in_training(tmp_path):
     from transformers import AutoModel, AutoTokenizer
 

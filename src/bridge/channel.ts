@@ -73,8 +73,8 @@ export const calls: CallHandlers = {
 
   drain: ({ handle }: OnHandle, client, signal) => client.get(handle, PublisherHandle).publisher.drain(signal),
 
-  async follow({ ticket, ...options }: { ticket: TicketArgument } & FollowOptions, client) {
-    const follower = client.peer.channels.follow(ticketText(ticket), options)
+  async follow({ ticket, number, ...options }: { ticket: TicketArgument; number?: number } & FollowOptions, client) {
+    const follower = client.peer.channels.follow(ticketText(ticket), options, { number })
     const handle = client.keep(new FollowerHandle(follower))
     await follower.opened
     follower.check()

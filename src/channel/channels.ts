@@ -1,14 +1,16 @@
 import { badArgument, checkFolder, checkInteger, checkKeys } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
+import { Lifetime } from '../model/lifetime.js'
 import type { MeshPeer } from '../session/mesh.js'
 import { deriveKey } from '../session/secrets.js'
-import { parseChannelTicket } from '../session/ticket.js'
+import { parseChannelTicket, parseVersionTicket } from '../session/ticket.js'
 import { readKeyFile } from '../store/home/key-file.js'
 import type { FollowOptions, Published, PublishOptions } from './api.js'
 import { Follower, type FollowerOptions, type FollowerPeer } from './follower.js'
 import { type ChannelMesh, ChannelMeshes } from './mesh.js'
 import { Publisher, type PublisherPeer } from './publisher.js'
 import { idOf, ownChannel } from './record.js'
+import { type ResolvedVersion, resolveVersion } from './resolve.js'
 
 const NAME = /^[\p{L}\p{N}][\p{L}\p{N}._/-]{0,127}$/u
 
@@ -27,13 +29,15 @@ interface OpenPublisher {
   closed?: Promise<void>
 }
 
-/** The channels that a peer publishes or follows. */
+/** The channels that a peer publishes, follows or reads a version of. */
 export class Channels {
   readonly #peer: PublisherPeer & FollowerPeer
   readonly #meshes: ChannelMeshes
   /** By the channel's id. */
   readonly #publishers = new Map<string, OpenPublisher>()
   readonly #followers = new Set<Follower>()
+  readonly #resolved = new Set<ResolvedVersion>()
+  readonly #searches = new Lifetime()
   #isStopped = false
 
   constructor(options: ChannelsOptions) {
@@ -91,6 +95,7 @@ export class Channels {
     if (typeof overwrite !== 'boolean') throw badArgument('overwrite', 'true or false', overwrite)
     if (dir !== undefined) checkFolder('dir', dir)
     if (keep !== undefined) checkInteger('keep', keep, 1)
+    if (own.number !== undefined) checkInteger('number', own.number, 1)
     this.#checkRunning()
     // Only follows write under the home, so files there may be replaced even if a damaged record does not list them.
     const all = { ...options, overwrite: overwrite || dir === undefined, ...own }
@@ -100,8 +105,38 @@ export class Channels {
     return follower
   }
 
+  /** Finds the model that `<channel ticket>[@<number>]` means. */
+  resolve(text: string, given?: AbortSignal): Promise<ResolvedVersion> {
+    return this.#searches.run(given, async (signal) => {
+      const ticket = parseVersionTicket(text) ?? { ...parseChannelTicket(text), number: undefined }
+      const version = await resolveVersion(this.#peer, this.#meshes, ticket, signal)
+      const { release } = version
+      this.#resolved.add(version)
+      version.release = () => release().finally(() => this.#resolved.delete(version))
+      return version
+    })
+  }
+
+  /** Opens the model that the text means. The version stays resolved until that model is closed. */
+  async open<Opened extends { close(): Promise<void> }>(
+    text: string,
+    signal: AbortSignal | undefined,
+    openTicket: (ticket: string) => Promise<Opened>,
+  ): Promise<Opened> {
+    const { ticket, release } = await this.resolve(text, signal)
+    const model = await openTicket(ticket).catch(async (error) => {
+      await release()
+      throw error
+    })
+    const close = model.close.bind(model)
+    model.close = () => close().finally(release)
+    return model
+  }
+
   async stop(): Promise<void> {
     this.#isStopped = true
+    await this.#searches.end('the peer has been stopped')
+    await Promise.allSettled([...this.#resolved].map((version) => version.release()))
     const publishers = [...this.#publishers.values()].map(({ publisher }) => publisher)
     await Promise.allSettled([...this.#followers, ...publishers].map((each) => each.close()))
   }

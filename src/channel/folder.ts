@@ -9,7 +9,7 @@ import { lockForSoleUse } from '../store/sole-use.js'
 export const DEFAULT_KEEP = 2
 export const STATE_FILE = 'channel.json'
 export const VERSIONS = 'versions'
-/** A follower's link to its newest whole version. */
+/** A follower's link to its newest whole version, or to the one that it was told to stay at. */
 export const CURRENT = 'current'
 
 /** The locked folder in which a publisher or a follower keeps `channel.json`. */

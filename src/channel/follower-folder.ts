@@ -17,6 +17,8 @@ const MAX_FOLDERS = 64
 export interface FollowerFolderOptions extends HashOptions {
   signal: AbortSignal
   overwrite: boolean
+  /** The version at which `current` is to stay. */
+  pinned?: number | undefined
   onWarning(message: string): void
 }
 
@@ -34,7 +36,7 @@ export class FollowerFolder {
   versions: VersionRecord[] = []
   /** The highest version that has been announced. */
   seen: VersionRecord | undefined
-  /** The highest version that the consumer has said it is done with. */
+  /** The last version that the consumer has said it is done with, or 0 if `current` has gone back since. */
   handled = 0
   /** The number that `current` leads to. */
   current: number | undefined
@@ -87,6 +89,14 @@ export class FollowerFolder {
     }
   }
 
+  get pinned(): number | undefined {
+    return this.#options.pinned
+  }
+
+  recordOf(number: number): VersionRecord | undefined {
+    return this.versions.find((each) => each.number === number)
+  }
+
   pathOf(number: number): string {
     return join(this.dir, VERSIONS, String(number))
   }
@@ -105,7 +115,10 @@ export class FollowerFolder {
   /** Call it once the version's folder is whole and synced. */
   switchTo(record: VersionRecord): Promise<void> {
     return onDisk(`write to ${this.dir}`, async () => {
-      if (!this.versions.some(({ number }) => number === record.number)) this.versions = [...this.versions, record]
+      if (this.recordOf(record.number) === undefined)
+        this.versions = [...this.versions, record].sort((a, b) => a.number - b.number)
+      // After a rollback the consumer has to act again, both on this version and on the newer ones that it had handled.
+      if (record.number < Math.max(this.current ?? 0, this.handled)) this.handled = 0
       await this.#store()
       await this.#link(record.number)
     })
@@ -119,7 +132,7 @@ export class FollowerFolder {
     const sweep = async (): Promise<void> => {
       const names = await onDisk(`list ${this.dir}`, () => ifPresent(readdir(join(this.dir, VERSIONS))))
       for (const number of (names ?? []).filter((name) => /^[1-9]\d*$/.test(name)).map(Number)) {
-        const isWanted = number === this.unfinished || this.versions.some((each) => each.number === number)
+        const isWanted = number === this.unfinished || number === this.pinned || this.recordOf(number) !== undefined
         if (isWanted || this.#finished.has(number) || number > (this.seen?.number ?? 0)) continue
         const isRemoved = await this.#remove(number).catch((error) => void failures.push(error))
         if (isRemoved === false) isDone = false
@@ -171,7 +184,10 @@ export class FollowerFolder {
     this.handled = Number.isSafeInteger(state.handled) ? (state.handled as number) : 0
     this.unfinished = this.seen?.number
     const newest = this.versions.at(-1)
-    if (newest !== undefined) await this.#link(newest.number)
+    if (newest === undefined) return
+    // A link that leads to an older version stays there until the next one has been checked, as after a rollback.
+    const linked = (await this.#readLink()) ?? (this.pinned === undefined ? newest.number : undefined)
+    if (linked !== undefined) await this.#link(linked)
   }
 
   /** The number that `current` leads to, if it is a link that a follow made. Throws if it may not be replaced. */

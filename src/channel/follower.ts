@@ -5,12 +5,15 @@ import { spelledDuration } from '../session/peer-errors.js'
 import type { ChannelTicket } from '../session/ticket.js'
 import type { HashOptions } from '../store/blocks/hasher.js'
 import type { Following, FollowOptions, Version } from './api.js'
+import { Changes } from './changes.js'
 import { DEFAULT_KEEP } from './folder.js'
 import { FollowerFolder } from './follower-folder.js'
-import type { ChannelMesh, ChannelMeshes, Participant } from './mesh.js'
+import { serveKept } from './kept-version.js'
+import { type ChannelMesh, type ChannelMeshes, NO_STANDING, type Participant } from './mesh.js'
 import type { VersionRecord } from './record.js'
 import { Retention } from './retention.js'
 import { type FetchedVersion, VersionFetch, type VersionFetchPeer } from './version-fetch.js'
+import { VersionSearch } from './version-search.js'
 import type { ChannelStanding } from './wire.js'
 
 /** How long a start waits to hear of a newer version, before it settles for the one on disk. */
@@ -34,6 +37,8 @@ export interface FollowerPeer extends VersionFetchPeer {
 export interface FollowerOptions extends FollowOptions {
   /** End after one version, and fail rather than wait for ever on peers that are not there. */
   once?: boolean
+  /** Keep `current` at this version, also if it is older than those in the folder. */
+  number?: number | undefined
   /** Called as `current` switches, whatever the consumer is doing. */
   onVersion?: (version: Version) => void
   /** Called once the folder is locked. It names a version that an earlier run left in use, which stays until a poll. */
@@ -58,6 +63,11 @@ export class Follower implements Following, Participant {
   readonly #options: FollowerOptions
   readonly #lifetime = new Lifetime()
   readonly #news = new EventEmitter().setMaxListeners(0)
+  readonly #changes = new Changes()
+  /** Kept versions that a peer has asked for, and that are to be checked and served. */
+  readonly #requested = new Set<number>()
+  /** Kept versions whose check has failed. They are not offered again. */
+  readonly #unservable = new Set<number>()
   #parts: FollowerParts | undefined
   #activeFetch: VersionFetch | undefined
   #needs: number[] = []
@@ -87,16 +97,24 @@ export class Follower implements Following, Participant {
   }
 
   get standing(): ChannelStanding {
-    return { publishing: false, holds: [...(this.#parts?.retention.served.keys() ?? [])], needs: this.#needs }
+    const holds = [...(this.#parts?.retention.served.keys() ?? [])]
+    const listed = this.#parts?.folder.versions.map(({ number }) => number) ?? []
+    const keeps = listed.filter((number) => !holds.includes(number) && !this.#unservable.has(number))
+    return { ...NO_STANDING, holds, keeps, needs: this.#needs, pinned: this.#options.number !== undefined }
   }
 
   get isOver(): boolean {
     return this.#isOver
   }
 
-  /** The highest number given to `markHandled`, in this run or an earlier one. */
+  /** The last number given to `markHandled`, in this run or an earlier one. A rollback sets it to 0. */
   get handled(): number {
     return this.#parts?.folder.handled ?? 0
+  }
+
+  get #listenMs(): number {
+    const { waitMs } = this.#peer.settings
+    return this.#options.once ? waitMs : Math.min(waitMs, LISTEN_MS)
   }
 
   async markHandled(number: number): Promise<void> {
@@ -148,7 +166,13 @@ export class Follower implements Following, Participant {
     const latest = this.#parts?.mesh.latest
     if (latest !== undefined) this.#parts?.folder.see(latest).catch(() => this.#parts?.retention.prune())
     this.#activeFetch?.review()
-    this.#news.emit('change')
+    this.#changes.wake()
+  }
+
+  asked(number: number): VersionRecord | undefined {
+    if (this.standing.keeps.includes(number)) this.#requested.add(number)
+    this.#changes.wake()
+    return this.#parts?.folder.recordOf(number)
   }
 
   async close(): Promise<void> {
@@ -161,9 +185,9 @@ export class Follower implements Following, Participant {
   }
 
   async #follow(ticket: ChannelTicket, signal: AbortSignal): Promise<void> {
-    const { dir, keep = DEFAULT_KEEP, overwrite = false } = this.#options
+    const { dir, keep = DEFAULT_KEEP, overwrite = false, number } = this.#options
     const { settings, pool: hasher } = this.#peer
-    const options = { signal, overwrite, hasher, onWarning: settings.onWarning }
+    const options = { signal, overwrite, pinned: number, hasher, onWarning: settings.onWarning }
     const home = settings.home.path
     const folder = await (dir === undefined
       ? FollowerFolder.openUnder(home, ticket, options)
@@ -179,12 +203,15 @@ export class Follower implements Following, Participant {
       const mesh = this.#meshes.join(ticket, this)
       this.#parts = { mesh, folder, retention, signal }
       if (folder.seen !== undefined) mesh.advance(folder.seen)
+      mesh.sendStanding()
       mesh.dial(ticket.peers)
       this.#news.emit('opened')
-      await this.#start(this.#parts)
-      await this.#keepUp(this.#parts)
+      if (number === undefined) {
+        await this.#start(this.#parts)
+        await this.#keepUp(this.#parts)
+      } else await this.#goTo(this.#parts, number)
       // The folder stays locked while the consumer uses the one version.
-      await this.#until(() => false, signal)
+      await this.#serveUntil(this.#parts, () => false)
     } finally {
       this.#meshes.leave(this)
       this.#parts = undefined
@@ -196,12 +223,12 @@ export class Follower implements Following, Participant {
   /** Checks and serves what an earlier run left, and hands it over unless a peer offers a newer version. */
   async #start(parts: FollowerParts): Promise<void> {
     const { mesh, folder, retention, signal } = parts
-    const { waitMs, onWarning } = this.#peer.settings
+    const { onWarning } = this.#peer.settings
     const hasHeard = (): boolean => mesh.standings.length > 1
     const newest = folder.versions.at(-1)
-    const listenMs = this.#options.once ? waitMs : Math.min(waitMs, LISTEN_MS)
+    const listenMs = this.#listenMs
     const found = newest && (await this.#fetchVersion(parts, newest))
-    if (!(await this.#until(hasHeard, signal, listenMs))) {
+    if (!(await this.#changes.until(hasHeard, signal, listenMs))) {
       const alone = `no peer of the channel has answered within ${spelledDuration(listenMs)}`
       const error = mesh.peerErrors.explain(alone, 'UNREACHABLE')
       if (this.#options.once) throw error
@@ -215,22 +242,19 @@ export class Follower implements Following, Participant {
 
   async #keepUp(parts: FollowerParts): Promise<void> {
     const { mesh, folder, retention, signal } = parts
-    const isAvailable = (number: number): boolean => number === folder.current || mesh.isOnOffer(number)
+    const isAvailable = (number: number): boolean => folder.recordOf(number) !== undefined || mesh.isOnOffer(number)
+    const isCurrent = (number: number): boolean => number === folder.current && retention.served.has(number)
     const isBehind = (): boolean =>
-      mesh.latest !== undefined && !retention.served.has(mesh.latest.number) && isAvailable(mesh.latest.number)
+      mesh.latest !== undefined && !isCurrent(mesh.latest.number) && isAvailable(mesh.latest.number)
     let retryMs = FIRST_RETRY_MS
     while (!this.#options.once || (this.#ready === undefined && this.#inUse === 0)) {
-      await this.#until(isBehind, signal)
+      await this.#serveUntil(parts, isBehind)
       const record = mesh.latest as VersionRecord
       const fetched = await this.#fetchVersion(parts, record)
       if (fetched instanceof TensorSwapError) {
         if (mesh.latest !== record) continue
-        if (retryMs > FIRST_RETRY_MS) {
-          if (this.#options.once) throw fetched
-          const message = `version ${record.number} is not here yet: ${fetched.message}; still trying`
-          this.#peer.warnOnce(`${record.root} ${fetched.code}`, message)
-        }
-        await this.#until(() => mesh.latest !== record, signal, retryMs)
+        if (retryMs > FIRST_RETRY_MS) this.#failedAgain(record.number, fetched)
+        await this.#changes.until(() => mesh.latest !== record, signal, retryMs)
         retryMs = Math.min(2 * retryMs, LAST_RETRY_MS)
         continue
       }
@@ -240,15 +264,75 @@ export class Follower implements Following, Participant {
     }
   }
 
+  /** Makes one version current, from the folder if it is there. It waits for one that may yet appear. */
+  async #goTo(parts: FollowerParts, number: number): Promise<void> {
+    const { folder, retention, signal } = parts
+    for (let retryMs = FIRST_RETRY_MS; ; retryMs = Math.min(2 * retryMs, LAST_RETRY_MS)) {
+      const record = folder.recordOf(number) ?? (await this.#search(parts, number))
+      const fetched = record instanceof TensorSwapError ? record : await this.#fetchVersion(parts, record)
+      if (!(fetched instanceof TensorSwapError)) return retention.prune().then(() => this.#handOver(fetched))
+      if (retryMs > FIRST_RETRY_MS || fetched === record) this.#failedAgain(number, fetched)
+      await this.#changes.until(() => false, signal, retryMs)
+    }
+  }
+
+  /** Returns a failure that may pass, and throws any other. */
+  async #search({ mesh, signal }: FollowerParts, number: number): Promise<VersionRecord | TensorSwapError> {
+    const search = new VersionSearch(number)
+    this.#meshes.join(mesh.channel, search)
+    try {
+      return await search.run(mesh, { signal, waitMs: this.#listenMs, isFollower: true })
+    } catch (thrown) {
+      throwIfAborted(signal)
+      const error = asTensorSwapError(thrown)
+      if (error.retryable || TRANSIENT_CODES.test(error.code)) return error
+      throw error
+    } finally {
+      this.#meshes.leave(search)
+    }
+  }
+
+  #failedAgain(number: number, error: TensorSwapError): void {
+    if (this.#options.once) throw error
+    const message = `version ${number} is not here yet: ${error.message}; still trying`
+    this.#peer.warnOnce(`${this.#parts?.folder.dir} ${number} ${error.code}`, message)
+  }
+
+  /** Waits for the condition. Meanwhile it checks and serves the versions from earlier runs that peers ask for. */
+  async #serveUntil(parts: FollowerParts, holds: () => boolean): Promise<void> {
+    const { mesh, folder, retention, signal } = parts
+    for (;;) {
+      await this.#changes.until(() => holds() || this.#requested.size > 0, signal)
+      const [number] = this.#requested
+      if (number === undefined) return
+      const record = retention.served.has(number) ? undefined : folder.recordOf(number)
+      if (record !== undefined) {
+        retention.checking = number
+        const served = await serveKept(this.#peer, mesh.channel, record, folder.pathOf(number), signal)
+        if (served instanceof TensorSwapError) {
+          this.#unservable.add(number)
+          this.#peer.settings.onWarning(`version ${number} is not served to the peer that asked: ${served.message}`)
+        } else retention.served.set(number, served)
+        retention.checking = undefined
+        mesh.sendStanding()
+      }
+      this.#requested.delete(number)
+    }
+  }
+
   /** Makes a version whole and current. Returns a failure that may pass, and throws any other. */
   async #fetchVersion(
     { mesh, folder, retention, signal }: FollowerParts,
     record: VersionRecord,
   ): Promise<Version | TensorSwapError> {
     const { number } = record
+    await retention.served.get(number)?.model.close()
+    retention.served.delete(number)
     await retention.makeRoomFor(number)
-    const base = folder.versions.findLast((each) => each.number < number)?.number
-    const attempt = new VersionFetch(this.#peer, mesh, record, base)
+    const others = folder.versions.map((each) => each.number).filter((each) => each !== number)
+    // A rollback may have only newer versions to take blocks from.
+    const base = others.findLast((each) => each < number) ?? others.at(0)
+    const attempt = new VersionFetch(this.#peer, mesh, record, base, folder.pinned !== undefined)
     this.#activeFetch = attempt
     this.#needs = base === undefined ? [number] : [number, base]
     mesh.sendStanding()
@@ -268,7 +352,7 @@ export class Follower implements Following, Participant {
       throwIfAborted(signal)
       const error = asTensorSwapError(thrown)
       // An old version that cannot be deleted yet may be what fills the disk.
-      const isRoomToCome = error.code === 'DISK_FULL' && folder.hasOpenLeftovers
+      const isRoomToCome = /^(DISK_FULL|OVER_DISK_CAP)$/.test(error.code) && folder.hasOpenLeftovers
       if (attempt.isOvertaken || error.retryable || TRANSIENT_CODES.test(error.code) || isRoomToCome) return error
       throw error
     }
@@ -289,22 +373,5 @@ export class Follower implements Following, Participant {
   #dropped(numbers: number[]): void {
     if (numbers.includes(this.#ready?.version ?? 0)) this.#ready = undefined
     this.#parts?.mesh.sendStanding()
-  }
-
-  /** Resolves to whether the condition has come to hold, rather than the time run out. */
-  async #until(holds: () => boolean, signal: AbortSignal, limitMs?: number): Promise<boolean> {
-    let isLate = false
-    const wake = (): void => void this.#news.emit('change')
-    const expire = (): void => {
-      isLate = true
-      wake()
-    }
-    const timer = limitMs === undefined ? undefined : setTimeout(expire, limitMs)
-    signal.addEventListener('abort', wake)
-    while (!signal.aborted && !isLate && !holds()) await once(this.#news, 'change')
-    signal.removeEventListener('abort', wake)
-    clearTimeout(timer)
-    throwIfAborted(signal)
-    return !isLate
   }
 }

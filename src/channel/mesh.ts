@@ -13,14 +13,27 @@ const WANTED_SESSIONS = 6
 /** How many version numbers each list of a standing may have. */
 export const MAX_STANDING_VERSIONS = 64
 
-/** A publisher or a follower in this process. */
+export const NO_STANDING: ChannelStanding = {
+  publishing: false,
+  holds: [],
+  needs: [],
+  keeps: [],
+  pinned: false,
+  reading: false,
+}
+
+/** A publisher, a follower or a search for a version, in this process. */
 export interface Participant {
   /** Whether it publishes, which versions it holds, and which it needs for a fetch. */
   readonly standing: ChannelStanding
+  /** Whether it wants more peers dialled, even if the publisher is in reach. */
+  readonly isSeeking?: boolean
   /** The newest version, or anyone's standing, may have changed. */
   changed(): void
   /** Another peer has announced a version, which may be an old one. */
   heard?(record: VersionRecord): void
+  /** Someone wants that version. Returns its record, if this participant holds or keeps it. */
+  asked?(number: number): VersionRecord | undefined
 }
 
 interface RemoteState {
@@ -31,8 +44,11 @@ interface RemoteState {
 
 export type ChannelSession = MeshSession<RemoteState>
 
-function bounded({ publishing, holds, needs }: ChannelStanding): ChannelStanding {
-  return { publishing, holds: holds.slice(-MAX_STANDING_VERSIONS), needs: needs.slice(-MAX_STANDING_VERSIONS) }
+function bounded(standing: ChannelStanding): ChannelStanding {
+  const [holds, needs, keeps] = [standing.holds, standing.needs, standing.keeps].map((list) =>
+    list.slice(-MAX_STANDING_VERSIONS),
+  )
+  return { ...standing, holds, needs, keeps }
 }
 
 /** The sessions of one channel. They carry signed versions, and each peer's standing: what it holds and needs. */
@@ -40,7 +56,8 @@ export class ChannelMesh extends Mesh<RemoteState> {
   readonly channel: Channel
   readonly participants = new Set<Participant>()
   latest: VersionRecord | undefined
-  readonly #ticketPeers: Contact[] = []
+  /** Each is kept once, though every search for a version brings its ticket's again. */
+  readonly #ticketAddresses = new Map<string, Contact['addresses'][number]>()
   /** Dials the ticket's addresses without their ids. `contacts` would skip them, as peers that it dials already. */
   readonly #byAddress = this.newContacts()
   #redialledAt = performance.now()
@@ -60,12 +77,22 @@ export class ChannelMesh extends Mesh<RemoteState> {
 
   /** Followers that have only each other keep looking, since the publisher may be back somewhere else. */
   get isNeedy(): boolean {
+    if ([...this.participants].some(({ isSeeking }) => isSeeking)) return true
     if (this.#ownStanding.publishing) return this.sessions.size === 0
     return ![...this.sessions].some(({ state }) => state.standing?.publishing)
   }
 
-  /** The standings of the other peers that have sent one, and of the participants here. */
+  /** The standings of the publisher and the followers, here and among the other peers. */
   get standings(): ChannelStanding[] {
+    return this.#allStandings.filter(({ reading }) => !reading)
+  }
+
+  /** The versions that are being read as models. */
+  get beingRead(): number[] {
+    return this.#allStandings.flatMap(({ reading, needs }) => (reading ? needs : []))
+  }
+
+  get #allStandings(): ChannelStanding[] {
     const remote = [...this.sessions].map(({ state }) => state)
     return [...remote, ...this.participants].flatMap(({ standing }) => standing ?? [])
   }
@@ -76,6 +103,9 @@ export class ChannelMesh extends Mesh<RemoteState> {
       publishing: all.some(({ publishing }) => publishing),
       holds: all.flatMap(({ holds }) => holds),
       needs: all.flatMap(({ needs }) => needs),
+      keeps: all.flatMap(({ keeps }) => keeps),
+      pinned: all.every(({ pinned }) => pinned),
+      reading: all.every(({ reading }) => reading),
     })
   }
 
@@ -85,8 +115,14 @@ export class ChannelMesh extends Mesh<RemoteState> {
   }
 
   dial(peers: Contact[]): void {
-    this.#ticketPeers.push(...peers)
+    for (const address of peers.flatMap(({ addresses }) => addresses))
+      this.#ticketAddresses.set(String(address), address)
     for (const contact of peers) this.contacts.add(contact)
+  }
+
+  /** Asks a peer for a version's record, which participants then hear of. */
+  ask({ session }: ChannelSession, number: number): void {
+    session.stream.send(ChannelMessage, { askVersion: number })
   }
 
   /** Takes a verified version and passes it on, unless one as high is known. */
@@ -113,6 +149,10 @@ export class ChannelMesh extends Mesh<RemoteState> {
     const state: RemoteState = { announced: 0 }
     session.stream.on(ChannelMessage, {
       version: (signed) => this.#receiveVersion(session, state, signed),
+      askVersion: (number) => {
+        const record = [...this.participants].map((each) => each.asked?.(number)).find(Boolean)
+        if (record !== undefined) session.stream.send(ChannelMessage, { version: record.signed })
+      },
       standing: (standing) => {
         state.standing = bounded(standing)
         this.#changed()
@@ -132,8 +172,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
     if (isNeedy && now - this.#redialledAt >= REDIAL_EVERY_MS) {
       this.#redialledAt = now
       // A publisher that is back at the same address may have another id.
-      for (const address of this.#ticketPeers.flatMap(({ addresses }) => addresses))
-        this.#byAddress.learn({ addresses: [address] })
+      for (const address of this.#ticketAddresses.values()) this.#byAddress.learn({ addresses: [address] })
       this.#byAddress.widen(WANTED_SESSIONS - this.#byAddress.dialingCount)
     }
     this.search.seek(now, isNeedy)

@@ -10,7 +10,7 @@ import type { HashedSource } from '../store/source/source.js'
 import type { Published, PublishOptions } from './api.js'
 import { type CopiesPeer, PublishedCopies, type PublishedCopy, readPublisherState } from './copies.js'
 import { StateFolder } from './folder.js'
-import { type ChannelMesh, type ChannelMeshes, MAX_STANDING_VERSIONS, type Participant } from './mesh.js'
+import { type ChannelMesh, type ChannelMeshes, MAX_STANDING_VERSIONS, NO_STANDING, type Participant } from './mesh.js'
 import * as records from './record.js'
 import { asUnfinished, snapshot, syncFiles } from './snapshot.js'
 import type { ChannelStanding } from './wire.js'
@@ -66,7 +66,7 @@ export class Publisher implements Participant {
   }
 
   get standing(): ChannelStanding {
-    return { publishing: true, holds: this.#copies.served.map(({ number }) => number), needs: [] }
+    return { ...NO_STANDING, publishing: true, holds: this.#copies.served.map(({ number }) => number) }
   }
 
   get followerCount(): number {
@@ -154,7 +154,8 @@ export class Publisher implements Participant {
     const { timeoutMs } = this.#peer.settings
     return this.#inTurn(given, async (signal) => {
       const newest = this.#copies.served.at(-1)?.number ?? 0
-      const isLacking = ({ holds }: ChannelStanding): boolean => Math.max(0, ...holds) < newest
+      const isLacking = ({ holds, needs, pinned }: ChannelStanding): boolean =>
+        pinned ? needs.length > 0 : Math.max(0, ...holds) < newest
       let [sentBytes, movedAt] = [this.#sentBytes(), performance.now()]
       while (!signal.aborted && performance.now() - movedAt < timeoutMs && this.#mesh?.standings.some(isLacking)) {
         await sleep(DRAIN_TICK_MS)
@@ -176,6 +177,10 @@ export class Publisher implements Participant {
     this.#warning = `${ahead}${ignored}; numbering goes on from ${number + 1}`
     this.#peer.warnOnce(this.#warning, this.#warning)
     void this.#copies.tidy()
+  }
+
+  asked(number: number): records.VersionRecord | undefined {
+    return this.#copies.served.find((record) => record.number === number)
   }
 
   /** For a caller in another process, which does not see the peer's warnings. */
@@ -229,9 +234,11 @@ export class Publisher implements Participant {
   #surplus(): PublishedCopy[] {
     const { older } = this.#copies
     if (older.length === 0) return []
-    const needed = new Set(this.#mesh?.standings.flatMap(({ needs }) => needs))
-    // The oldest are spared first: their fetches are the furthest along.
-    const spared = older.filter(({ record }) => needed.has(record.number)).slice(0, MAX_SPARED)
+    const among = (numbers: number[] = []): PublishedCopy[] =>
+      older.filter(({ record }) => numbers.includes(record.number))
+    // The oldest are spared first: their fetches are the furthest along. Readers come last, since a model may stay open for days.
+    const needed = [...among(this.#mesh?.standings.flatMap(({ needs }) => needs)), ...among(this.#mesh?.beingRead)]
+    const spared = [...new Set(needed)].slice(0, MAX_SPARED)
     return older.filter((copy) => !spared.includes(copy))
   }
 

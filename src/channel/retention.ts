@@ -19,6 +19,8 @@ export interface RetentionOptions {
  */
 export class Retention {
   readonly served = new Map<number, FetchedVersion>()
+  /** A kept version whose files are being checked so that it can be served. It stays meanwhile. */
+  checking: number | undefined
   readonly #folder: FollowerFolder
   readonly #options: RetentionOptions
   readonly #pruning = new RetriedTask(
@@ -67,7 +69,8 @@ export class Retention {
   async #prune(): Promise<boolean> {
     const { keep, inUse, onDropped } = this.#options
     const numbers = this.#folder.versions.map(({ number }) => number)
-    const surplus = numbers.slice(0, -keep).filter((number) => number !== inUse() && number !== this.#folder.current)
+    const staying = [inUse(), this.#folder.current, this.#folder.pinned, this.checking]
+    const surplus = numbers.slice(0, -keep).filter((number) => !staying.includes(number))
     const models = surplus.map((number) => this.served.get(number)?.model)
     for (const number of surplus) this.served.delete(number)
     if (surplus.length > 0) onDropped(surplus)

@@ -13,7 +13,7 @@ import type { ChannelMesh, ChannelSession } from './mesh.js'
 import { modelSecret, type VersionRecord } from './record.js'
 
 /** How many holders of the version are dialled until they answer. The version's swarm introduces the rest. */
-const MAX_SOURCES = 3
+export const MAX_SOURCES = 3
 /**
  * A small delta has been sent before a swarm can share it out, so every follower would take it from the publisher.
  * Instead, the follower with the lowest id goes first, and the rest wait and then take it from followers. Neither phase
@@ -47,14 +47,23 @@ export class VersionFetch {
   readonly #overtaken = new AbortController()
   readonly #turn = Promise.withResolvers<void>()
   readonly #base: number | undefined
+  readonly #isPinned: boolean
   /**
    * `waiting` is for another follower to go first. `sparing` prefers followers to the publisher. `fetching` uses all.
    */
   #phase: 'waiting' | 'sparing' | 'fetching' = 'waiting'
   #timer: NodeJS.Timeout
 
-  constructor(peer: VersionFetchPeer, mesh: ChannelMesh, record: VersionRecord, base: number | undefined) {
+  /** A fetch that `isPinned` is for this version and no other, so it neither gives way to a newer one nor waits its turn. */
+  constructor(
+    peer: VersionFetchPeer,
+    mesh: ChannelMesh,
+    record: VersionRecord,
+    base: number | undefined,
+    isPinned: boolean,
+  ) {
     this.#base = base
+    this.#isPinned = isPinned
     this.#timer = setTimeout(() => this.#enter('fetching'), TURN_MS)
     this.#record = record
     this.#peer = peer
@@ -74,17 +83,18 @@ export class VersionFetch {
     const { number } = this.#record
     const { standings, sessions, latest } = this.#mesh
     const held = standings.flatMap(({ holds }) => holds)
-    if (latest !== undefined && latest.number > number && held.includes(latest.number) && !held.includes(number))
+    const isSuperseded = !this.#isPinned && latest !== undefined && latest.number > number
+    if (isSuperseded && held.includes(latest.number) && !held.includes(number))
       this.#overtaken.abort(new TensorSwapError('ABORTED', `version ${number} has been pruned`))
     if (this.#phase === 'waiting') {
       const { id } = this.#peer.host
       const holds = ({ state }: ChannelSession, wanted = 0): boolean => !!state.standing?.holds.includes(wanted)
       const followers = [...sessions].filter(
-        ({ state, contact }) => !state.standing?.publishing && contact?.addresses.length,
+        ({ state, contact }) => !state.standing?.publishing && !state.standing?.pinned && contact?.addresses.length,
       )
       const withBase = followers.filter((each) => holds(each, this.#base))
       if (withBase.some((each) => holds(each, number))) this.#enter('sparing')
-      else if (!withBase.some(({ session }) => session.remoteId < id)) this.#enter('fetching')
+      else if (this.#isPinned || !withBase.some(({ session }) => session.remoteId < id)) this.#enter('fetching')
       return
     }
     const { contacts, spared } = this.#hold.swarm
@@ -103,7 +113,7 @@ export class VersionFetch {
 
   async run(
     path: string,
-    older: string | undefined,
+    basePath: string | undefined,
     options: FollowOptions & { signal: AbortSignal },
   ): Promise<FetchedVersion> {
     const { number, root, metadata } = this.#record
@@ -120,7 +130,9 @@ export class VersionFetch {
       const ticket = encodeTicket({ root, secret: this.#hold.swarm.secret, peers: [] })
       model = await this.#peer.openFiles(ticket, { signal }, known)
       const base =
-        older !== undefined && (await onDisk(`read ${older}`, () => ifPresent(stat(older)))) ? older : undefined
+        basePath !== undefined && (await onDisk(`read ${basePath}`, () => ifPresent(stat(basePath))))
+          ? basePath
+          : undefined
       const fetcher = this.#hold.swarm.content?.fetcher
       // Two versions may have one root, and so one swarm.
       const earlier = fetcher?.base

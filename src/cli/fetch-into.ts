@@ -13,8 +13,8 @@ const TRANSPORTS = { lane: 'lanes', stream: 'the libp2p stream', bitswap: 'Bitsw
 /** A thread takes about 35 ms of a core to start. Cores are idle before the first block, and may all be busy after it. */
 const EARLY_THREADS = 2
 
-/** A part of a model that was read early has no root. */
-type Fetched = Omit<SaveResult, 'root'> & { root?: string }
+/** A part of a model that was read early has no root. Only a channel's model has a version. */
+type Fetched = Omit<SaveResult, 'root'> & { root?: string; version?: number }
 
 /** Starts the peer and fetches. `seconds` includes the start and the manifest. */
 export async function fetchInto(
@@ -29,7 +29,7 @@ export async function fetchInto(
   const startedAt = performance.now()
   const named = parseModel(text)
   const isWhole = tensors === undefined && layers === undefined
-  if ('root' in named) warnOfOriginFlags(wanted, output)
+  if (!('repo' in named)) warnOfOriginFlags(wanted, output)
   else if (wanted.early && isWhole)
     output.warn('--early has no effect without --layers or --tensors, since a whole file always waits for its hash')
   const early = wanted.early && !isWhole
@@ -37,9 +37,14 @@ export async function fetchInto(
   // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
   const stored = 'root' in named ? storedManifest(dir, named.root).catch(() => undefined) : undefined
   const [known] = await Promise.all([stored, peer.start({ signal, threads: EARLY_THREADS })])
+  const version = 'channel' in named ? await peer.channels.resolve(text, signal) : undefined
   const meter = output.meter('fetching', () => peer.stats().sessions)
   const open = { include, exclude, early, refresh, signal, saveTo: isWhole ? { dir, overwrite } : undefined }
-  const opening = peer.openFiles(text, { ...open, onProgress: early ? undefined : meter.update }, known)
+  const opening = peer.openFiles(
+    version?.ticket ?? text,
+    { ...open, onProgress: early ? undefined : meter.update },
+    known,
+  )
   opening.catch(meter.stop)
   const model = await opening
   optimiseOnlyHotCode()
@@ -50,7 +55,9 @@ export async function fetchInto(
   }
   const onProgress = model.knownRoot === undefined ? withSources : meter.update
   const result = await model.save(dir, { tensors, layers, base, overwrite, signal, onProgress }).finally(meter.stop)
-  return { root: model.knownRoot, ...(result as Fetched), seconds: (performance.now() - startedAt) / 1000 }
+  await version?.release()
+  const seconds = (performance.now() - startedAt) / 1000
+  return { root: model.knownRoot, ...(result as Fetched), ...(version && { version: version.number }), seconds }
 }
 
 export function summaryOf(result: Fetched): string {
@@ -66,5 +73,6 @@ export function summaryOf(result: Fetched): string {
     ...(crossZoneBytes > 0 ? [`${spelledSize(crossZoneBytes)} from other zones${cost}`] : []),
   ]
   const outcome = root === undefined ? "synced, with no wait for whole files' hashes," : 'verified and synced'
-  return [`${spelledSize(bytes)} ${outcome} in ${spelledTime(seconds)}`, ...parts].join('; ')
+  const version = result.version === undefined ? '' : `version ${result.version}: `
+  return [`${version}${spelledSize(bytes)} ${outcome} in ${spelledTime(seconds)}`, ...parts].join('; ')
 }

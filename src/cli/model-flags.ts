@@ -2,7 +2,8 @@ import type { Command } from 'commander'
 import type { Output } from './output.js'
 import { repeated } from './peer-flags.js'
 
-export const MODEL = 'a ticket, a root, hf://org/name[@revision] or s3://bucket/prefix, or @file or - to read one from'
+export const MODEL =
+  'a ticket, a root, <channel ticket>[@number], hf://org/name[@revision] or s3://bucket/prefix, or @file or - to read one from'
 
 export function withFilter(command: Command): Command {
   return command

@@ -27,13 +27,14 @@ export async function writeTicketFile(path: string | undefined, ticket: string):
   if (path !== undefined) await onDisk(`write ${path}`, () => writeAtomically(path, `${ticket}\n`, { mode: 0o600 }))
 }
 
-/** A model argument is the ticket or root itself, or `@file` or `-` to read it from. */
+/** A model argument is the ticket or root itself, or `@file` or `-` to read it from. `@file@7` adds the number. */
 export async function modelText(argument: string, signal: AbortSignal): Promise<string> {
   if (argument !== '-' && !argument.startsWith('@')) {
     if (isModel(argument) || !existsSync(argument)) return argument
     throw new TensorSwapError('BAD_TICKET', `${argument} is a path; to read a ticket from a file, write @${argument}`)
   }
-  const name = argument === '-' ? 'standard input' : argument.slice(1)
+  const numbered = existsSync(argument.slice(1)) ? null : /^@(.+)(@\d+)$/.exec(argument)
+  const name = argument === '-' ? 'standard input' : (numbered?.[1] ?? argument.slice(1))
   let bytes = Buffer.alloc(0)
   try {
     for await (const chunk of addAbortSignal(signal, argument === '-' ? process.stdin : createReadStream(name))) {
@@ -47,7 +48,7 @@ export async function modelText(argument: string, signal: AbortSignal): Promise<
     throwIfAborted(signal)
     throw diskError(error, `read ${name}`)
   }
-  return decodeText(bytes)
+  return decodeText(bytes) + (numbered?.[2] ?? '')
 }
 
 function isModel(text: string): boolean {

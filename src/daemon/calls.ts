@@ -36,6 +36,11 @@ function handlersOf(daemon: Daemon): Handlers {
       return daemon.remove(request.root, request.force === true)
     },
 
+    rootOfVersion(request) {
+      checkFields(request, ['model'])
+      return daemon.versions.rootOf(request.model)
+    },
+
     async rmChannel(request) {
       checkFields(request, ['name'])
       await daemon.channels.remove(request.name)
@@ -58,7 +63,7 @@ function handlersOf(daemon: Daemon): Handlers {
 
     peers(request) {
       checkFields(request, ['model?'])
-      return daemon.cluster(request.model)
+      return daemon.versions.withTicket(request.model, (model) => daemon.cluster(model))
     },
   }
 }

@@ -14,6 +14,7 @@ import { describeTicket, isCopyOf, isS3Name, parseOriginName } from '../peer/bac
 import { storeAndFree } from '../store/durable.js'
 import { globWarnings } from '../store/glob-warnings.js'
 import type { AddOptions } from './attempt.js'
+import { ChannelVersions, namesChannel } from './channel-versions.js'
 import { DaemonChannels } from './channels.js'
 import { CheckQueue } from './check-queue.js'
 import type { DiskCap } from './disk-cap.js'
@@ -53,6 +54,7 @@ export class Daemon {
   readonly failures = new Map<ErrorCode, number>()
   readonly channels: DaemonChannels
   readonly disk: DiskCap
+  readonly versions: ChannelVersions
   readonly policy: DaemonPolicy
   readonly #peer: Backend
   readonly #log: Log
@@ -75,6 +77,7 @@ export class Daemon {
     this.#models = new ModelsFolder(folder, this.#jobs)
     this.#resources = { peer, modelsFolder: this.#models.path, checks: new CheckQueue() }
     this.#entries = new EntryFinder(peer, this.#jobs)
+    this.versions = new ChannelVersions(peer, this.#jobs, this.#stopped.signal)
     this.channels = new DaemonChannels(peer, folder, log, this.#resources.checks)
     peer.events.on('spoiled', (root, path) => this.#spoiled(root, path))
   }
@@ -117,6 +120,7 @@ export class Daemon {
     onJob: (job: Job) => void,
     flags: Omit<AddOptions, 'onWarning'> = {},
   ): Promise<Results['add']> {
+    if (namesChannel(order)) return this.versions.add(order, (fixed) => this.add(fixed, newSecret, onJob, flags))
     const warnings = new Set<string>()
     const onWarning = (message: string): void => {
       warnings.add(message)

@@ -4,11 +4,25 @@ import type { FileFilter, PeerStats, Progress, Published, PublishOptions, Tensor
 import type { KnownPeer, Report } from '../peer/backend/backend.js'
 import type { StoredCopy } from '../peer/backend/disk.js'
 
+/** The version of a channel that an order's model is. `channel` is the channel's id, which is no secret. */
+export interface AddedVersion {
+  channel: string
+  number: number
+}
+
 /** What `add` tells the daemon to hold. */
 export type Order = { public?: boolean } & (
   | ({ kind: 'share'; path: string; followLinks?: boolean } & FileFilter)
   /** With no `dir`, the model lives under the home. `isTeams` says that `model` is a root from the team's catalog. */
-  | ({ kind: 'fetch'; model: string; dir?: string; base?: string; isTeams?: boolean } & FileFilter & TensorPick)
+  | ({
+      kind: 'fetch'
+      model: string
+      dir?: string
+      base?: string
+      isTeams?: boolean
+      version?: AddedVersion
+    } & FileFilter &
+      TensorPick)
   /** `name` is `hf://…` or `s3://…`. Once it is held, it is stored as one of the other kinds. */
   | ({ kind: 'hub'; name: string; dir?: string; base?: string } & FileFilter & TensorPick)
 )
@@ -24,6 +38,8 @@ export interface Requests {
   /** `root` may also be a path, or an `hf://` or `s3://` name. */
   rm: { root: string; force?: boolean }
   rmChannel: { name: string }
+  /** `model` is `<channel ticket>[@<number>]`, as `rm` was given it. */
+  rootOfVersion: { model: string }
   status: object
   publish: PublishRequest
   /** `model` is a ticket or a root, whose size is wanted. */
@@ -100,10 +116,11 @@ export interface Cluster {
 }
 
 export interface Results {
-  add: Held & { originBytes: number; warnings: string[] }
+  add: Held & { version?: number; originBytes: number; warnings: string[] }
   /** The paths that are no longer served, and the user's files that stay in a copy under the home. */
   rm: { paths: string[]; left: string[] }
   rmChannel: string
+  rootOfVersion: string
   /**
    * `copies` is what else takes space in the home. `warnings` says why if that cannot be listed, and names each version
    * that is served with private files in it.

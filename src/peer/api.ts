@@ -88,9 +88,9 @@ export interface Peer extends AsyncDisposable {
    */
   share(path: string, options?: ShareOptions): Promise<Share>
   /**
-   * Opens a model by its ticket, its root, or an `hf://` or `s3://` name. From peers it fetches only the manifest, and a
-   * `config.json` where that decides which files are the weights. From the Hub or S3 it downloads the selected files,
-   * unless `early` is set.
+   * Opens a model by its ticket, its root, or an `hf://` or `s3://` name. A channel's ticket means its newest version,
+   * and `${ticket}@7` that one. From peers it fetches only the manifest, and a `config.json` where that decides which
+   * files are the weights. From the Hub or S3 it downloads the selected files, unless `early` is set.
    *
    * @example
    * ```ts

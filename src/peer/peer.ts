@@ -14,7 +14,7 @@ import { progressCounter } from '../model/progress.js'
 import type { RangeOptions } from '../model/range-writer.js'
 import { isOriginName } from '../origin/name.js'
 import { INSPECT, withTicketHidden } from '../printable.js'
-import { parseTicket } from '../session/ticket.js'
+import { parseTicket, parseVersionTicket } from '../session/ticket.js'
 import { readKeyFile } from '../store/home/key-file.js'
 import { type HashedSource, readSource } from '../store/source/source.js'
 import type { PeerEvents } from '../swarm/report.js'
@@ -151,6 +151,8 @@ export class LocalPeer implements backend.Backend {
       const origins = await this.parts.origins()
       return this.#lifetime.run(options.signal, (signal) => origins.open(text, { ...options, signal }))
     }
+    if (parseVersionTicket(text) !== undefined)
+      return this.channels.open(text, options.signal, (ticket) => this.openFiles(ticket, options))
     const ticket = parseTicket(text)
     return this.#lifetime.run(options.signal, (signal) => this.parts.models.open(ticket, { ...options, signal }, known))
   }

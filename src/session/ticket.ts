@@ -38,6 +38,11 @@ export interface ChannelTicket {
   peers: Contact[]
 }
 
+/** `<channel ticket>[@<number>]`. With no number, it means the newest version. */
+export interface VersionTicket extends ChannelTicket {
+  number: number | undefined
+}
+
 function checksum(body: Uint8Array): Buffer {
   return createHash('sha256').update(body).digest().subarray(0, CHECKSUM_BYTES)
 }
@@ -125,10 +130,21 @@ export function parseRoot(text: string): CID {
   return CID.parse(text)
 }
 
+/** Parts a ticket from what follows its `@`. */
+function splitNumber(word: string): [ticket: string, number: string | undefined] {
+  const at = word.indexOf('@')
+  return at < 0 ? [word, undefined] : [cleanWord(word.slice(0, at)), word.slice(at + 1)]
+}
+
 /** Reads a model's ticket or a bare root. */
 export function parseTicket(text: string): Ticket {
   const word = wordOf(text)
   if (word.toLowerCase().startsWith(PREFIX)) {
+    const [ticket, number] = splitNumber(word)
+    if (number !== undefined) {
+      parseTicket(ticket)
+      throw badTicket("the ticket is for one model, and only a channel's ticket takes an @number")
+    }
     return readTicket(
       word,
       'a model',
@@ -144,12 +160,36 @@ export function parseTicket(text: string): Ticket {
   }
 }
 
-export function parseChannelTicket(text: string): ChannelTicket {
-  return readTicket(wordOf(text), 'a channel', ({ channel, secret, peers }) =>
+function readChannelTicket(word: string): ChannelTicket {
+  return readTicket(word, 'a channel', ({ channel, secret, peers }) =>
     channel?.length === PUBLIC_KEY_BYTES
       ? { secret, publicKey: channel, peers: peers.map(contactFromWire) }
       : undefined,
   )
+}
+
+export function parseChannelTicket(text: string): ChannelTicket {
+  const [word, number] = splitNumber(wordOf(text))
+  const ticket = readChannelTicket(word)
+  if (number === undefined) return ticket
+  throw badTicket('a channel is followed by its ticket alone; to stay at one version, give follow --number')
+}
+
+/** Undefined unless the text starts with a sound ticket of a channel. `parseTicket` says what is wrong with any other. */
+export function parseVersionTicket(text: string): VersionTicket | undefined {
+  let ticket: ChannelTicket
+  let digits: string | undefined
+  try {
+    const [word, after] = splitNumber(wordOf(text))
+    ticket = readChannelTicket(word)
+    digits = after
+  } catch {
+    return undefined
+  }
+  if (digits === undefined) return { ...ticket, number: undefined }
+  const number = Number(digits)
+  if (/^\d+$/.test(digits) && Number.isSafeInteger(number) && number >= 1) return { ...ticket, number }
+  throw badTicket("after a channel's ticket and @ comes a version's number, from 1; leave both out for the newest")
 }
 
 export function parseGroupTicket(text: string): GroupTicket {

@@ -65,7 +65,8 @@ async function add(argument: string, flags: AddFlags, { output, signal }: Run): 
   for (const warning of warnings) output.warn(warning)
   await writeTicketFile(flags.ticketFile, held.ticket)
   const read = held.originBytes > 0 ? `; ${spelledSize(held.originBytes)} read from the origin` : ''
-  output.note(`the daemon holds ${held.root}, ${spelledSize(held.bytes)}, at ${held.path}${read}`)
+  const version = held.version === undefined ? '' : `version ${held.version}, `
+  output.note(`the daemon holds ${version}${held.root}, ${spelledSize(held.bytes)}, at ${held.path}${read}`)
   output.result({ event: 'added', ...held }, held.ticket)
 }
 

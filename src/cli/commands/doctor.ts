@@ -4,7 +4,7 @@ import { addon, whyNoAddon } from '../../kernels/addon.js'
 import { describeHashing } from '../../kernels/sha256.js'
 import type { Backend } from '../../peer/backend/backend.js'
 import { checkDestination, homeCopies } from '../../peer/backend/disk.js'
-import { describeTicket, isOriginName, isS3Name, parseOriginName } from '../../peer/backend/inputs.js'
+import { describeTicket, describeVersion, isOriginName, isS3Name, parseOriginName } from '../../peer/backend/inputs.js'
 import { MODEL, type OriginFlags, warnOfOriginFlags, withRefresh } from '../model-flags.js'
 import type { Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
@@ -95,7 +95,9 @@ async function doctor(model: string | undefined, flags: PeerFlags & OriginFlags,
       const text = await modelText(model, run.signal)
       if (isOriginName(text)) return await checkRepo(peer, text, flags.refresh ?? false, report, run.signal)
       warnOfOriginFlags(flags, run.output)
-      await checkModel(peer, text, report, run.signal)
+      const version = describeVersion(text) && (await peer.channels.resolve(text, run.signal))
+      if (version !== undefined) report('channel', 'ok', `version ${version.number}, signed by the publisher`)
+      await checkModel(peer, version?.ticket ?? text, report, run.signal)
     } catch (error) {
       report('model', 'failed', asTensorSwapError(error).code)
       throw error

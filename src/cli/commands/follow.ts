@@ -13,6 +13,7 @@ import { withPeer } from '../with-peer.js'
 interface FollowFlags extends PeerFlags {
   output: string
   keep?: number
+  number?: number
   once?: boolean
   overwrite?: boolean
   exec?: string
@@ -42,7 +43,7 @@ async function follow(argument: string, flags: FollowFlags, run: Run): Promise<v
   await withPeer(peerOptionsOf(flags), run, async (peer) => {
     await peer.start({ signal })
     const hook = new Hook(dir, run)
-    const hooks = { once: flags.once, onVersion, inherit: () => hook.inherit() }
+    const hooks = { once: flags.once, number: flags.number, onVersion, inherit: () => hook.inherit() }
     // The follower is not given the signal, so that the folder stays locked until a program that is running has ended.
     const follower = peer.channels.follow(ticket, { dir, keep, overwrite, onProgress }, hooks)
     await follower.opened
@@ -68,6 +69,7 @@ export function define(command: Command, run: Run): void {
     .argument('<ticket>', "the channel's ticket, or @file or - to read it from")
     .requiredOption('-o, --output <dir>', 'the folder')
     .option('--keep <n>', 'how many whole versions stay on disk (default: 2)', parseCount('--keep'))
+    .option('--number <n>', 'keep current at this version, also if it is older', parseCount('--number'))
     .option('--overwrite', 'replace files that TensorSwap did not write, where current or a version belongs')
     .option('--once', 'end after one version')
     .option('--exec <program>', "run this after each switch, with the version's path and number")

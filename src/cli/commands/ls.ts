@@ -1,7 +1,7 @@
 import { stat } from 'node:fs/promises'
 import type { Command } from 'commander'
 import { messageOf } from '../../errors.js'
-import type { Progress } from '../../index.js'
+import type { FileFilter, Progress } from '../../index.js'
 import type { Backend } from '../../peer/backend/backend.js'
 import {
   type Contents,
@@ -10,8 +10,9 @@ import {
   pathsToShare,
   type SharePreview,
 } from '../../peer/backend/disk.js'
-import { isOriginName, parseModel } from '../../peer/backend/inputs.js'
-import { MODEL, type OriginFlags, warnOfOriginFlags, withEarly, withRefresh } from '../model-flags.js'
+import { describeVersion, isOriginName, parseModel } from '../../peer/backend/inputs.js'
+import { pathFilter } from '../../store/glob.js'
+import { MODEL, type OriginFlags, warnOfOriginFlags, withEarly, withFilter, withRefresh } from '../model-flags.js'
 import type { Output, Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
 import { checkIsModel, modelText } from '../tickets.js'
@@ -21,17 +22,22 @@ import { withPeer } from '../with-peer.js'
 /** A smaller download is over before the advice could be taken. */
 const ADVISE_EARLY_BYTES = 64 * 1024 * 1024
 
-interface LsFlags extends PeerFlags, OriginFlags {
+interface LsFlags extends PeerFlags, OriginFlags, FileFilter {
   tensors?: boolean
   followLinks?: boolean
 }
 
-/** `root` is undefined for a model that was opened early. */
-function print(root: string | undefined, contents: Contents, showTensors: boolean, output: Output): void {
+/** `root` is undefined for a model that was opened early, and `version` for any that is not a channel's. */
+function print(
+  { root, version }: { root?: string; version?: number },
+  contents: Contents,
+  showTensors: boolean,
+  output: Output,
+): void {
   const { files } = contents
   const bytes = [...files.values()].reduce((sum, { size }) => sum + size, 0)
   const tensors = showTensors ? [...contents.tensors] : undefined
-  output.result({ event: 'model', root, bytes, files: files.size }, root)
+  output.result({ event: 'model', root, version, bytes, files: files.size }, root)
   if (tensors === undefined) {
     for (const file of files.values())
       output.result({ event: 'file', ...file }, `${spelledSize(file.size).padStart(10)}  ${file.path}`)
@@ -49,9 +55,14 @@ function print(root: string | undefined, contents: Contents, showTensors: boolea
 }
 
 /** People list a folder to see what they are about to give away, so what a share would take besides is named in full. */
-async function warnOfUnlisted(dir: string, { files }: Contents, options: SharePreview): Promise<void> {
+async function warnOfUnlisted(
+  dir: string,
+  { files }: Contents,
+  filter: FileFilter,
+  options: SharePreview,
+): Promise<void> {
   try {
-    const unlisted = (await pathsToShare(dir, options)).filter((path) => !files.has(path))
+    const unlisted = (await pathsToShare(dir, options)).filter(pathFilter(filter)).filter((path) => !files.has(path))
     if (unlisted.length > 0)
       options.onWarning(
         `only the fetched model is listed; a share of ${dir} would also take ${unlisted.sort().join(', ')}`,
@@ -62,8 +73,10 @@ async function warnOfUnlisted(dir: string, { files }: Contents, options: SharePr
 }
 
 async function listModel(text: string, flags: LsFlags, peer: Backend, { output, signal }: Run): Promise<void> {
-  const { tensors = false, early, refresh } = flags
+  const { tensors = false, early, refresh, include, exclude } = flags
   await peer.start({ signal })
+  const version = describeVersion(text) && (await peer.channels.resolve(text, signal))
+  const named = version?.ticket ?? text
   const meter = output.meter('fetching')
   let hasAdvised = false
   const onProgress = (progress: Progress): void => {
@@ -74,9 +87,10 @@ async function listModel(text: string, flags: LsFlags, peer: Backend, { output, 
     }
     meter.update(progress)
   }
-  const options = { signal, early, refresh, onProgress: early ? undefined : onProgress }
-  const model = await (tensors ? peer.open(text, options) : peer.openFiles(text, options)).finally(meter.stop)
-  print(model.knownRoot, model, tensors, output)
+  const options = { signal, early, refresh, include, exclude, onProgress: early ? undefined : onProgress }
+  const model = await (tensors ? peer.open(named, options) : peer.openFiles(named, options)).finally(meter.stop)
+  if (version !== undefined) output.note(`version ${version.number}`)
+  print({ root: model.knownRoot, version: version?.number }, model, tensors, output)
 }
 
 async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
@@ -91,15 +105,21 @@ async function ls(argument: string, flags: LsFlags, run: Run): Promise<void> {
   const mayDownload = isOriginName(text) && !flags.early
   await withPeer(mayDownload ? peerOptions : { ...peerOptions, lanes: false }, run, async (peer) => {
     if (text !== undefined) return listModel(text, flags, peer, run)
-    const show = (contents: Contents): void => print(contents.root, contents, flags.tensors ?? false, output)
-    const fetched = await listFetched(argument)
+    const show = (contents: Contents): void => print({ root: contents.root }, contents, flags.tensors ?? false, output)
+    const { include, exclude, followLinks } = flags
+    const onWarning = (message: string): void => output.warn(message)
+    const fetched = await listFetched(argument, { include, exclude }, onWarning)
     if (fetched !== undefined) {
       show(fetched)
-      const options = { home: peer.settings.home, followLinks: flags.followLinks }
-      return warnOfUnlisted(argument, fetched, { ...options, onWarning: (message) => output.warn(message) })
+      return warnOfUnlisted(
+        argument,
+        fetched,
+        { include, exclude },
+        { home: peer.settings.home, followLinks, onWarning },
+      )
     }
     const meter = output.meter('hashing')
-    const options = { signal, followLinks: flags.followLinks, onProgress: meter.update }
+    const options = { signal, include, exclude, followLinks, onProgress: meter.update }
     show(await contentsOfHashed(await peer.read(argument, options).finally(meter.stop)))
   })
 }
@@ -110,5 +130,5 @@ export function define(command: Command, run: Run): void {
     .option('--tensors', 'list the tensors, in computation order')
     .option('--follow-links', 'for a path: as for share')
     .action((model, flags) => ls(model, flags, run))
-  withPeerFlags(withRefresh(withEarly(command)))
+  withPeerFlags(withRefresh(withEarly(withFilter(command))))
 }

@@ -5,7 +5,7 @@ import { askDaemon } from '../../daemon/control-socket.js'
 import type { Results } from '../../daemon/messages.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
-import { cleanName, isCopyOf, parseModel } from '../../peer/backend/inputs.js'
+import { cleanName, describeVersion, isCopyOf, parseModel } from '../../peer/backend/inputs.js'
 import { Home } from '../../store/home/home.js'
 import { spelledPaths } from '../../store/paths.js'
 import { type DaemonFlags, homeOf, socketOf, withDaemonFlags } from '../daemon-flags.js'
@@ -18,9 +18,15 @@ interface RemoveFlags extends DaemonFlags {
 }
 
 /** How the argument names the model. An absolute path need not exist, since `status` may still show it. */
-async function heldAs(text: string, signal: AbortSignal): Promise<['path' | 'root' | 'name', string]> {
+async function heldAs(
+  text: string,
+  flags: DaemonFlags,
+  signal: AbortSignal,
+): Promise<['path' | 'root' | 'name', string]> {
   if (existsSync(text) || /^\/(?!ipfs\/)/.test(text)) return ['path', resolve(text)]
   const model = await modelText(text, signal)
+  if (describeVersion(model) !== undefined)
+    return ['root', await askDaemon(socketOf(flags), { command: 'rootOfVersion', model }, signal)]
   try {
     const parsed = parseModel(model)
     return 'root' in parsed ? ['root', parsed.root] : ['name', cleanName(model)]
@@ -58,7 +64,7 @@ async function remove(text: string, flags: RemoveFlags, { output, signal }: Run)
     )
     return output.result({ event: 'removed', channel: text }, text)
   }
-  const [kind, root] = await heldAs(text, signal)
+  const [kind, root] = await heldAs(text, flags, signal)
   const locally = orWithoutDaemon(flags, (copy) => isCopyOf(copy, root), signal)
   const request = { command: 'rm', root, force: flags.force } as const
   const { paths, left } = await askDaemon(socketOf(flags), request, signal).catch(locally)

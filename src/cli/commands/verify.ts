@@ -1,11 +1,25 @@
 import type { Command } from 'commander'
 import { TensorSwapError } from '../../errors.js'
 import { verifyFetched } from '../../peer/backend/disk.js'
-import { describeTicket, isOriginName } from '../../peer/backend/inputs.js'
+import { describeTicket, describeVersion, isOriginName } from '../../peer/backend/inputs.js'
 import type { Run } from '../output.js'
+import { type PeerFlags, peerOptionsOf, withPeerFlags } from '../peer-flags.js'
+import { modelText } from '../tickets.js'
 import { badUsage, counted, spelledSize } from '../units.js'
+import { withPeer } from '../with-peer.js'
 
-function expectedRoot(text: string): string {
+/** Only a channel's version needs a peer, to learn its root. */
+async function expectedRoot(argument: string, flags: PeerFlags, run: Run): Promise<string> {
+  const { output, signal } = run
+  const text = await modelText(argument, signal)
+  if (describeVersion(text) !== undefined) {
+    return withPeer({ ...peerOptionsOf(flags), lanes: false }, run, async (peer) => {
+      await peer.start({ signal })
+      const { root, number } = await peer.channels.resolve(text, signal)
+      output.note(`comparing with version ${number}`)
+      return root
+    })
+  }
   try {
     return describeTicket(text).root
   } catch {
@@ -41,9 +55,13 @@ export async function verifyFolder(
   return verified
 }
 
-async function verify(dir: string, flags: { root?: string }, run: Run): Promise<void> {
+async function verify(dir: string, flags: PeerFlags & { root?: string }, run: Run): Promise<void> {
   if (isOriginName(dir)) throw badUsage('verify takes the folder that get has filled, and not the name of a model')
-  const verified = await verifyFolder(dir, flags.root === undefined ? undefined : expectedRoot(flags.root), run)
+  const verified = await verifyFolder(
+    dir,
+    flags.root === undefined ? undefined : await expectedRoot(flags.root, flags, run),
+    run,
+  )
   const { root, files, bytes } = verified
   run.output.result({ event: 'verified', ...verified }, `ok: ${counted(files, 'file')}, ${spelledSize(bytes)}, ${root}`)
 }
@@ -51,6 +69,7 @@ async function verify(dir: string, flags: { root?: string }, run: Run): Promise<
 export function define(command: Command, run: Run): void {
   command
     .argument('<dir>', 'a folder that get has filled')
-    .option('--root <cid>', 'the root that it should hold')
+    .option('--root <cid>', "the root, ticket or channel's version that it should hold, or @file or -")
     .action((dir, flags) => verify(dir, flags, run))
+  withPeerFlags(command)
 }

@@ -14,6 +14,7 @@ import type { EventEmitter } from 'node:events'
 import type { Following, FollowOptions } from '../../channel/api.js'
 import type { Follower, FollowerOptions } from '../../channel/follower.js'
 import type { Publisher } from '../../channel/publisher.js'
+import type { ResolvedVersion } from '../../channel/resolve.js'
 import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'
 import type { Group, JoinGroupOptions } from '../../group/api.js'
@@ -138,6 +139,8 @@ export interface BackendChannels {
   /** Opens the channel of that name, and serves the versions that the home has of it until `release`. */
   hold(name: string, keyFile: string | undefined): Promise<HeldChannel>
   follow(ticket: string, options: FollowOptions, hooks?: Omit<FollowerOptions, keyof FollowOptions>): ChannelFollower
+  /** Finds the model that `<channel ticket>[@<number>]` means. The caller releases it. */
+  resolve(text: string, signal?: AbortSignal): Promise<ResolvedVersion>
 }
 
 export interface HeldChannel {

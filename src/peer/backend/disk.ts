@@ -3,7 +3,7 @@ import { basename, join } from 'node:path'
 import type { StoredCopy } from '../../channel/stored.js'
 import type { Manifest } from '../../dag/manifest.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
-import type { CallOptions } from '../../model/api.js'
+import type { CallOptions, FileFilter } from '../../model/api.js'
 import { type Contents, contentsOfFetched, contentsOfHashed } from '../../model/contents.js'
 import { progressCounter } from '../../model/progress.js'
 import { isOwnFolderName, ORIGINS_FOLDER } from '../../origin/own-folder.js'
@@ -12,6 +12,8 @@ import type { Hasher } from '../../store/blocks/hasher.js'
 import { readManifest, readState, STATE_FOLDER } from '../../store/fetched/folder-state.js'
 import { removeFetched } from '../../store/fetched/remove.js'
 import { type Damage, findDamage, findShadows, readFetched } from '../../store/fetched/verify.js'
+import { pathFilter } from '../../store/glob.js'
+import { globWarnings, noFileMatches } from '../../store/glob-warnings.js'
 import type { Home } from '../../store/home/home.js'
 import { unlessWrong } from '../../store/record.js'
 import { scanSource } from '../../store/source/scan.js'
@@ -48,10 +50,20 @@ export async function isFetched(dir: string): Promise<boolean> {
   return (await unlessWrong(readState(dir))) !== undefined
 }
 
-/** What a fetch has put in the folder, or undefined if none has. */
-export async function listFetched(dir: string): Promise<Contents | undefined> {
+/** What a fetch has put in the folder and the filter takes, or undefined if no fetch has. */
+export async function listFetched(
+  dir: string,
+  filter: FileFilter,
+  onWarning: (message: string) => void,
+): Promise<Contents | undefined> {
   const state = await readState(dir)
-  return state && contentsOfFetched(dir, state)
+  if (state === undefined) return undefined
+  const paths = state.files.map(({ path }) => path)
+  const passes = pathFilter(filter)
+  const files = state.files.filter(({ path }) => passes(path))
+  if (files.length === 0 && paths.length > 0) throw noFileMatches(filter, paths)
+  for (const warning of globWarnings(filter, paths)) onWarning(warning)
+  return contentsOfFetched(dir, { ...state, files })
 }
 
 export interface SharePreview {

@@ -1,12 +1,13 @@
 // Reads what users type into plain data. It loads little, so that bad input and the daemon's clients are quick.
 import { basename } from 'node:path'
 import { multiaddr } from '@multiformats/multiaddr'
+import { idOf } from '../../channel/record.js'
 import { hostOf, nameOf, parseAddress, portOf } from '../../host/address.js'
 import type { HubName } from '../../origin/hub/name.js'
 import { isOriginName, parseOriginName } from '../../origin/name.js'
 import { ownFolderName } from '../../origin/own-folder.js'
 import { isS3Name } from '../../origin/s3/name.js'
-import { parseChannelTicket, parseTicket } from '../../session/ticket.js'
+import { parseChannelTicket, parseTicket, parseVersionTicket } from '../../session/ticket.js'
 import { cleanWord } from '../../store/saved-text.js'
 
 export { isLoopbackHost } from '../../host/address.js'
@@ -25,9 +26,23 @@ export function describeTicket(text: string): TicketFacts {
   return { root: root.toString(), addresses: secret && peers.flatMap(({ addresses }) => addresses.map(nameOf)) }
 }
 
-/** Throws unless the text is a model's ticket, a root, or an `hf://` or `s3://` name. */
-export function parseModel(text: string): TicketFacts | HubName {
-  return isOriginName(text) ? parseOriginName(text) : describeTicket(text)
+/** What `<channel ticket>[@<number>]` says, without its secret. */
+export interface VersionFacts {
+  /** The channel's id. */
+  channel: string
+  /** Undefined for the newest version. */
+  number: number | undefined
+}
+
+/** Undefined unless the text is a channel's ticket. Throws if a bad number follows that. */
+export function describeVersion(text: string): VersionFacts | undefined {
+  const ticket = parseVersionTicket(text)
+  return ticket && { channel: idOf(ticket), number: ticket.number }
+}
+
+/** Throws unless the text is a model's ticket, a root, a channel's version, or an `hf://` or `s3://` name. */
+export function parseModel(text: string): TicketFacts | VersionFacts | HubName {
+  return isOriginName(text) ? parseOriginName(text) : (describeVersion(text) ?? describeTicket(text))
 }
 
 /** An `hf://` or `s3://` name without what pasting has added. A key in S3 keeps its spaces. */

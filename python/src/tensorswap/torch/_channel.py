@@ -242,12 +242,14 @@ def follow(
     dir: str | os.PathLike[str] | None = None,
     keep: int | None = None,
     overwrite: bool = False,
+    number: int | None = None,
     **options: Any,
 ) -> Follower:
     """Starts to fetch a channel's versions in the background.
 
     The last `keep` whole versions, by default 2, are kept in `dir`, or else under the home. With `overwrite`, files in
-    `dir` that TensorSwap did not write are replaced where they are in the way.
+    `dir` that TensorSwap did not write are replaced where they are in the way. With `number`, it gives that version
+    and no other, also if `dir` has newer ones.
 
     Example:
         for update in ts.follow(ticket):
@@ -258,5 +260,6 @@ def follow(
         "dir": dir and os.path.abspath(dir),
         "keep": keep,
         "overwrite": overwrite,
+        "number": number,
     }
     return Follower(args, options)

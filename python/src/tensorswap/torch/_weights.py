@@ -132,9 +132,9 @@ class Weights:
 def open(model: str, *, device: Device = "cpu", **options: Any) -> Weights:
     """Opens a model, from which tensors can then be fetched in any order.
 
-    `model` is a ticket, a root, an `hf://` or `s3://` name, or `@path` for a file that holds one. From peers only the
-    manifest is fetched. `options` are `subfolder`, `variant`, `include`, `exclude`, `early`, `refresh` and the peer
-    options.
+    `model` is a ticket, a root, a channel's ticket with or without `@number`, an `hf://` or `s3://` name, or `@path`
+    for a file that holds one. From peers only the manifest is fetched. `options` are `subfolder`, `variant`,
+    `include`, `exclude`, `early`, `refresh` and the peer options.
 
     Example:
         with ts.open(ticket) as weights:
