@@ -48,6 +48,18 @@ describe('ls', () => {
     expect(named(listed, 'warning').at(-1).message).toMatch(/would also take sub\/notes.txt$/)
   })
 
+  it('lists only the pick of a ticket, a path and a fetched folder, and warns of an idle glob', async () => {
+    const [{ share, model }, out] = [await openShared(LAYERED), scratch()]
+    await model.save(out)
+    const globs = ['--include', '*.txt', '--include', '*.bin', '--exclude', 'b*', '--json']
+    for (const given of [share.ticket, folderOf(LAYERED), out]) {
+      const listed = await cli(['ls', given, ...globs]).succeeded()
+      expect(named(listed, 'file').map(({ path }) => path)).toEqual(['a.txt'])
+      expect(named(listed, 'warning').map(({ message }) => message)).toEqual(["include '*.bin' takes no file"])
+    }
+    expect((await cli(['ls', out, '--include', '*.bin', '--json']).ended).events.at(-1).code).toBe('NO_MATCH')
+  })
+
   it('keeps a name with control characters from reaching the terminal', async () => {
     const { stdout } = await cli(['ls', folderOf({ 'a\x1b[2J\nb': '123' })]).succeeded()
     expect(stdout).toMatch(/^bafy\w+\n +3 B {2}a\\u001b\[2J\\u000ab\n$/)

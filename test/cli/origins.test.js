@@ -51,6 +51,19 @@ it('reads only the headers, or the picked layers, with --early, and prints no ro
   expect(digestsOf(out)).toEqual(digestsOf(expected))
 })
 
+it.each([NAME, 's3://b/m'])('downloads only the pick of %s to list it, with the warnings of get', async (name) => {
+  const hub = await startHub(FILES)
+  await startStandInS3(Object.fromEntries(Object.entries(FILES).map(([path, bytes]) => [`m/${path}`, bytes])))
+  const [env, globs] = [hubVariables(hub.url), ['--include', '*.json', '--include', '*.bin', '--json']]
+  const listed = await cli(['ls', name, ...globs], { env }).succeeded()
+  expect(eventsOf(listed, 'file').map(({ path }) => path)).toEqual(['config.json'])
+  expect(new Set(eventsOf(listed, 'progress').map(({ totalBytes }) => totalBytes))).toEqual(new Set([2]))
+  const got = await cli(['get', name, '-o', scratch(), ...globs], { env }).succeeded()
+  expect([eventsOf(listed, 'warning').length, hub.counts.payloadBytes < MIB]).toEqual([1, true])
+  expect(eventsOf(listed, 'warning')).toEqual(eventsOf(got, 'warning'))
+  expect((await listed.event('model')).root).toBe((await got.event('done')).root)
+})
+
 it('takes the options for an origin with a ticket too, and says that they do nothing', async () => {
   const peer = await startPeer()
   const { ticket, root } = await peer.share(folderOf({ a: '1' }), { refresh: true })
