@@ -12,6 +12,7 @@ import type { SaveTo, Stage, Stored, Version } from './fetch/version.js'
 import type { TeamAccess } from './hub/resolve.js'
 import { hubVersion } from './hub/version.js'
 import { exactly } from './pick.js'
+import { nameAt, namedAs, type ResolvedName, resolvedNameOf } from './resolved-name.js'
 import { isS3Name } from './s3/name.js'
 
 /** What a locator needs of the peer. */
@@ -27,6 +28,10 @@ export interface LocateOptions extends FileFilter, CallOptions, Pick<DownloadOpt
   /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string
   refresh?: boolean
+  /** What the name meant to another member. That version is taken, whatever the name means now. */
+  resolved?: ResolvedName
+  /** Is told what the name means, before any file is fetched. */
+  onResolved?(resolved: ResolvedName): void
   /** The folder that the caller will save all the picked files to. They are then written there as they arrive. */
   saveTo?: SaveTo
   /** It is told of warnings in place of the peer's handler. */
@@ -83,8 +88,10 @@ export class Locator {
 
   async #locate<Found>(get: (version: Version, covering?: CatalogEntry) => Promise<Found>): Promise<OnDisk | Found> {
     const { signal, onWarning } = this.#options
-    const version = await this.#resolve()
-    if (!('tree' in version)) return { ...version, arrived: NOTHING_ARRIVED }
+    const found = await this.#resolve()
+    if (!('tree' in found)) return { ...found, arrived: NOTHING_ARRIVED }
+    const version = namedAs(found, this.#options.resolved)
+    this.#options.onResolved?.(resolvedNameOf(version))
     const { tree, entries, store, reader } = version
     try {
       const needsTeam = entries.length > 0 && !(await store.hasAll())
@@ -104,7 +111,7 @@ export class Locator {
   }
 
   async #resolve(): Promise<Version | Stored> {
-    if (!isS3Name(this.#name)) return hubVersion(this.#peer, this.#name, this.#options)
+    if (!isS3Name(this.#name)) return hubVersion(this.#peer, nameAt(this.#name, this.#options.resolved), this.#options)
     const { s3Version } = await import('./s3/version.js')
     return s3Version(this.#peer, this.#name, this.#options)
   }

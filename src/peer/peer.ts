@@ -82,6 +82,10 @@ export class LocalPeer implements backend.Backend {
     return this.parts.catalog.pins
   }
 
+  get members(): backend.Backend['members'] {
+    return this.parts.members
+  }
+
   get channels(): Channels {
     return this.parts.channels
   }

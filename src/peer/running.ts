@@ -24,6 +24,7 @@ import type { BitswapService } from '../swarm/bitswap-peer.js'
 import { emptyByteCounts, type PeerEvents } from '../swarm/report.js'
 import { Swarms } from '../swarm/swarms.js'
 import { TeamCatalog } from '../team/catalog.js'
+import { MemberReports } from '../team/member-reports.js'
 import { Team } from '../team/team.js'
 import type { WorkerPool } from '../worker/pool.js'
 import type { StartOptions } from './backend/backend.js'
@@ -49,6 +50,7 @@ export class Running {
   readonly models: Models
   readonly catalog: TeamCatalog
   readonly repos: TeamRepos
+  readonly members = new MemberReports()
   readonly channels: Channels
   /** What every part that dials other peers is given. */
   readonly #dialing: { host: Host; finder: Finder; named: Contact[]; warnOnce(topic: string, message: string): void }
@@ -182,6 +184,7 @@ export class Running {
     const [{ catalog, roster, bytes }, { settings, events }] = [this, this.#peer]
     const options = { ...this.#dialing, roster, bytes, settings, events }
     catalog.team = new Team(options, teamKey, (question) => catalog.answer(question))
+    this.members.exchangeWith(catalog.team)
   }
 
   async #serveRelay(isOpen: boolean): Promise<void> {

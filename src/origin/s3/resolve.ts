@@ -10,8 +10,13 @@ export interface PrefixOptions extends S3Options {
   repo: string
   /** Fail where S3 does not answer, and do not take the team's answer. */
   refresh?: boolean
+  /** The listing to take, also if the prefix has changed since. */
+  resolved?: Resolution
   isWanted(path: string): boolean
 }
+
+/** How long the member that has named a listing may take to offer it. */
+const LISTED_WITHIN_MS = 5000
 
 type ResolvedPrefix = Resolved & { files: RepoFile[] }
 
@@ -49,6 +54,22 @@ async function resolveWith(team: TeamInquiry, origin: S3Origin, options: PrefixO
   return 'fromOrigin' in second ? fromS3(second.fromOrigin) : fromTeam(second.fromTeam, second.failure ?? failure)
 }
 
+/** S3 lists only what a prefix has now, so any other listing must come from a member that holds or fetches it. */
+async function fromMember(
+  peer: TeamAccess,
+  team: TeamInquiry,
+  wanted: Resolution,
+  { repo, signal }: PrefixOptions,
+): Promise<ResolvedPrefix> {
+  const patience = AbortSignal.any([signal, AbortSignal.timeout(LISTED_WITHIN_MS)])
+  await peer.catalog.waitForEntry(repo, wanted.commit, patience).catch(() => throwIfAborted(signal))
+  await team.look()
+  const { files, ...resolved } = await team.resolvedAs(wanted, 'team')
+  if (files !== undefined) return { ...resolved, files }
+  const problem = `${repo} has changed since it was ordered, and no member that can be asked holds that version`
+  throw new TensorSwapError('NOT_FOUND', `${problem}; give the order again`)
+}
+
 /** The team's newest answer is used only if S3 cannot be reached, or refuses this member. */
 export async function resolvePrefix(
   peer: TeamAccess,
@@ -59,7 +80,9 @@ export async function resolvePrefix(
   const signal = AbortSignal.any([options.signal, done.signal])
   const team = new TeamInquiry(peer, { ...options, signal, revision: 'main' })
   try {
-    return await resolveWith(team, origin, { ...options, signal })
+    const found = await resolveWith(team, origin, { ...options, signal })
+    const { resolved = found.resolution } = options
+    return resolved.commit === found.resolution.commit ? found : await fromMember(peer, team, resolved, options)
   } catch (error) {
     // Whichever of S3 and the team is still being asked is given up.
     done.abort()

@@ -8,11 +8,12 @@ import { ownFolderName } from '../own-folder.js'
 import { isNeverShared, type PickOptions, pickFiles } from '../pick.js'
 import { FolderStore, type FolderStoreOptions } from './folder-store.js'
 import { openS3 } from './origin.js'
-import { resolvePrefix } from './resolve.js'
+import { type PrefixOptions, resolvePrefix } from './resolve.js'
 
 export interface S3VersionOptions extends PickOptions {
   signal: AbortSignal
   refresh?: boolean
+  resolved?: PrefixOptions['resolved']
   saveTo?: SaveTo
   onWarning(message: string): void
 }
@@ -36,7 +37,7 @@ export async function s3Version(
   const isWanted = (path: string): boolean => filters.every((passes) => passes(path)) && !isNeverShared(path)
   const reader = await openS3(repo, { signal, timeoutMs, onWarning })
   try {
-    const asking = { repo, refresh, isWanted, signal, timeoutMs, onWarning }
+    const asking = { repo, refresh, resolved: options.resolved, isWanted, signal, timeoutMs, onWarning }
     const { resolution, entries, files } = await resolvePrefix(peer, reader, asking)
     const naming = { ...resolution, order: resolution.order, refs: [revision] }
     const pick = pickFiles(

@@ -5,6 +5,7 @@
 //   create.ts   makes a peer
 //   catalog.ts  the Hub repos that a team holds
 //   records.ts  the team's records and pins; types only
+//   members.ts  what a team's orders name, and what its daemons report
 //   disk.ts     the calls on folders, which need no network
 //   inputs.ts   reads tickets, names and addresses
 //
@@ -29,6 +30,7 @@ import type { PeerEvents, Report } from '../../swarm/report.js'
 import type { Peer } from '../api.js'
 import type { Settings } from '../settings.js'
 import type { TeamRepos } from './catalog.js'
+import type { MemberReports } from './members.js'
 import type { Pins, TeamRecords } from './records.js'
 
 export type { HashedSource, KnownPeer, ReduceRequest, Report, Summary as StateSummary }
@@ -48,6 +50,7 @@ export interface Backend extends Peer {
   readonly repos: TeamRepos
   readonly records: TeamRecords
   readonly pins: Pins
+  readonly members: MemberReports
   readonly channels: BackendChannels
 
   start(options?: StartOptions): Promise<void>
