@@ -28,6 +28,7 @@ import type { Cluster, Order, Results, Status } from './messages.js'
 import { ModelsFolder } from './models-folder.js'
 import { orderFor, takes } from './orders.js'
 import { type DaemonPolicy, DEFAULT_POLICY } from './policy.js'
+import { Pulls } from './pulls/pulls.js'
 import { TrafficMeter } from './traffic-meter.js'
 
 function overlaps(a: string, b: string): boolean {
@@ -54,6 +55,7 @@ export class Daemon {
   readonly failures = new Map<ErrorCode, number>()
   readonly channels: DaemonChannels
   readonly disk: DiskCap
+  readonly pulls: Pulls
   readonly versions: ChannelVersions
   readonly policy: DaemonPolicy
   readonly #peer: Backend
@@ -74,6 +76,7 @@ export class Daemon {
     this.#log = log
     this.#jobs = new JobList(join(folder, 'holdings.json'), log)
     this.disk = capDisk({ peer, folder, jobs: this.#jobs, log, policy })
+    this.pulls = new Pulls({ peer, folder, policy, jobs: this.#jobs, disk: this.disk, log })
     this.#models = new ModelsFolder(folder, this.#jobs)
     this.#resources = { peer, modelsFolder: this.#models.path, checks: new CheckQueue() }
     this.#entries = new EntryFinder(peer, this.#jobs)
@@ -109,6 +112,7 @@ export class Daemon {
     this.#entries.start()
     this.#restored = this.#jobs.all.filter(({ record }) => record.wasHeld)
     await Promise.all(this.#restored.map((job) => job.list()))
+    await this.pulls.restore()
     this.#peer.repos.finishLoading()
     await this.disk.start()
   }
@@ -182,8 +186,9 @@ export class Daemon {
   async remove(model: string, force = false): Promise<Results['rm']> {
     const jobs = this.#jobs.of(model)
     const paths = [...new Set(jobs.map(({ record }) => record.path))]
-    if (jobs.length === 0) return this.#removeCopy(model, force)
     await this.#jobs.drop(jobs, new TensorSwapError('CLOSED', 'the model has been removed from the daemon'))
+    const pulled = await this.pulls.remove(model)
+    if (jobs.length === 0) return pulled.length > 0 ? { paths: pulled, left: [] } : this.#removeCopy(model, force)
     const left: string[] = []
     const frees = paths.map((path) => async () => {
       const last = jobs.findLast(({ record }) => record.path === path && record.wasHeld)
@@ -196,7 +201,7 @@ export class Daemon {
       throw error
     })
     this.#log('info', 'removed', { root: jobs[0].record.root, name: jobs[0].record.name })
-    return { paths, left }
+    return { paths: [...new Set([...paths, ...pulled])], left }
   }
 
   /** What takes space in the home, and is none of this daemon's models or channels. */
@@ -214,7 +219,7 @@ export class Daemon {
       bytes,
       sessions,
       crossZone,
-      models,
+      models: [...models, ...this.pulls.status()],
       channels: this.channels.status(),
     }
   }
@@ -233,7 +238,7 @@ export class Daemon {
     this.#stopped.abort(reason)
     this.#traffic.stop()
     this.channels.stop(reason)
-    await Promise.all([this.#jobs.stop(reason), this.disk.stop()])
+    await Promise.all([this.#jobs.stop(reason), this.pulls.stop(reason), this.disk.stop()])
   }
 
   /** The model's manifest is fetched unless one of the jobs has it. */

@@ -77,6 +77,8 @@ export interface ModelStatus extends Partial<Progress> {
   path: string
   state: (typeof MODEL_STATES)[number]
   public: boolean
+  /** Set if the mirror has fetched it for a client, so that it may be evicted. */
+  isPulled?: true
   /** Why it is stale, is retrying or has failed. */
   problem?: string
   sessions: number

@@ -4,7 +4,14 @@ import type { CallOptions, FileFilter, OpenOptions } from '../model/api.js'
 import type { OpenModel } from '../model/model.js'
 import { parseTicket } from '../session/ticket.js'
 import { NOTHING_ARRIVED } from '../swarm/arrived.js'
-import { type CatalogEntry, offerKey, pathsInRoot, pathsOffered, type RepoTree } from '../team/catalog-entry.js'
+import {
+  type CatalogEntry,
+  offerKey,
+  pathsInRoot,
+  pathsOffered,
+  type RepoFile,
+  type RepoTree,
+} from '../team/catalog-entry.js'
 import { type Downloaded, type DownloadOptions, download, type FetchingPeer } from './fetch/download.js'
 import { isNoRoute } from './fetch/membership.js'
 import type { SavingPeer } from './fetch/save-parts.js'
@@ -28,6 +35,8 @@ export interface LocateOptions extends FileFilter, CallOptions, Pick<DownloadOpt
   /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string
   refresh?: boolean
+  /** Uses no token and no AWS credential, and takes from the Hub cache only what the Hub gives to anyone. */
+  isAnonymous?: boolean
   /** What the name meant to another member. That version is taken, whatever the name means now. */
   resolved?: ResolvedName
   /** Is told what the name means, before any file is fetched. */
@@ -56,6 +65,11 @@ export interface InTeam {
 
 /** Opens a version that is neither here nor in the team, without downloading it. */
 export type OpenEarly<Opened> = (version: Version, isSupplied: (entry: CatalogEntry) => boolean) => Promise<Opened>
+
+function offeredBy(entry: CatalogEntry, files: RepoFile[]): RepoFile[] {
+  const offered = pathsOffered(entry)
+  return files.filter(({ path }) => offered.has(path))
+}
 
 /** One look-up of a name. */
 export class Locator {
@@ -129,12 +143,30 @@ export class Locator {
 
   async #download(version: Version, stage?: Stage): Promise<OnDisk> {
     const isSupplied = (entry: CatalogEntry): boolean => this.#supplies(version, entry)
-    return { ...(await download(this.#peer, version, { ...this.#options, stage, isSupplied })), tree: version.tree }
+    const options = { ...this.#options, stage: stage ?? (await this.#stageFromPull(version)), isSupplied }
+    return { ...(await download(this.#peer, version, options)), tree: version.tree }
+  }
+
+  /** A pull has only what its clients asked for, so it seldom covers a pick. It often has the weights, though. */
+  async #stageFromPull(version: Version): Promise<Stage | undefined> {
+    const { catalog, settings } = this.#peer
+    const { tree, picked } = version
+    const hasTeam = settings.secretFile !== undefined
+    const { entries } = hasTeam ? version : await catalog.lookUp(tree.repo, tree.commit, this.#options.signal)
+    const bytesIn = (entry: CatalogEntry): number => offeredBy(entry, picked).reduce((sum, { size }) => sum + size, 0)
+    const pulls = entries.filter((entry) => entry.isPulled && !this.#tried.has(offerKey(entry)) && bytesIn(entry) > 0)
+    const [fullest] = pulls.sort((a, b) => bytesIn(b) - bytesIn(a))
+    return fullest && this.#stageFrom(version, fullest)
   }
 
   #open({ root }: CatalogEntry, options: OpenOptions): Promise<OpenModel> {
-    const { models, catalog } = this.#peer
-    return models.open(parseTicket(catalog.ticketFor(root)), { ...options, signal: this.#options.signal })
+    const { models, catalog, swarms } = this.#peer
+    const ticket = parseTicket(catalog.ticketFor(root))
+    // With no team, the entry is that of a pull of this peer's.
+    return models.open(
+      { ...ticket, secret: ticket.secret ?? swarms.localSecret(ticket.root) },
+      { ...options, signal: this.#options.signal },
+    )
   }
 
   async #openInTeam(version: Version, entry: CatalogEntry, options: OpenOptions): Promise<InTeam | undefined> {
@@ -149,11 +181,13 @@ export class Locator {
   /** Only we write in the folder that is staged to, so an earlier run's leftovers are replaced. */
   #stageFrom(version: Version, entry: CatalogEntry): Stage {
     const { signal, onProgress } = this.#options
-    return async (dir, files) => {
+    return async (dir, wanted) => {
+      const files = offeredBy(entry, wanted)
+      if (files.length === 0) return false
       try {
         const model = await this.#open(entry, { include: exactly(files.map(({ path }) => path)) })
         await model.save(dir, { signal, onProgress, overwrite: true }).finally(() => model.close())
-        return true
+        return files.length === wanted.length
       } catch (error) {
         return this.#fallBack(version, entry, error) ?? false
       }

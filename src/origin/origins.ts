@@ -16,6 +16,7 @@ import { hubEnvironment } from './hub/environment.js'
 import { askRevision } from './hub/repo.js'
 import { type InTeam, type LocateOptions, type LocatingPeer, Locator, type OnDisk, type OpenEarly } from './locate.js'
 import { parseOriginName } from './name.js'
+import type { Puller, PullerOptions } from './pull/puller.js'
 import { isS3Name } from './s3/name.js'
 
 export type { LocateOptions }
@@ -72,6 +73,10 @@ export class Origins {
     const shared = new Set(this.#options.models.pathsOf(root))
     const files = tree.files.map((file) => ({ ...file, held: shared.has(file.path) }))
     return this.#options.catalog.sign({ ...tree, root, files })
+  }
+
+  async puller(options: PullerOptions): Promise<Puller> {
+    return new (await import('./pull/puller.js')).Puller(this.#options, options)
   }
 
   /** Asks the origin once which version a name means. It uses neither this machine's copy nor the team. */

@@ -36,6 +36,14 @@ export type CatalogFile = RepoFile & {
   held: boolean
 }
 
+/** What the Hub says of a repo beside its files, as far as its clients act on that. */
+export interface RepoCard {
+  /** The repo's real name. An entry has it only if it is listed under an old one. */
+  id?: string
+  pipelineTag?: string
+  libraryName?: string
+}
+
 export interface CatalogEntry extends Resolution {
   /** A Hub repo's `org/name`, or `s3://bucket/prefix`. A prefix's `commit` is a hash of its listing. */
   repo: string
@@ -47,10 +55,13 @@ export interface CatalogEntry extends Resolution {
   lacks?: string[]
   /** Set if its holders are still fetching. `root` is then the provisional root, and no file counts as held. */
   isProvisional?: true
+  /** Set if it is a pull's, whose root is replaced as files are added. */
+  isPulled?: true
+  card?: RepoCard
 }
 
 /** Every file of a repo at one commit. */
-export interface RepoTree extends Omit<CatalogEntry, 'root' | 'files' | 'lacks' | 'isProvisional'> {
+export interface RepoTree extends Omit<CatalogEntry, 'root' | 'files' | 'lacks' | 'isProvisional' | 'isPulled'> {
   files: RepoFile[]
 }
 
@@ -70,6 +81,19 @@ export interface LookUp {
 
 export function isHex(text: unknown, digits: number): text is string {
   return typeof text === 'string' && text.length === digits && /^[0-9a-f]*$/.test(text)
+}
+
+/** Keeps the fields that are well formed. They go into answers and addresses, so each is one short word. */
+export function cardOf(fields: unknown): RepoCard | undefined {
+  const { id, pipelineTag, libraryName } = (fields ?? {}) as RepoCard
+  const isWord = ([, text]: [string, unknown]): boolean => typeof text === 'string' && /^[\w./-]{1,200}$/.test(text)
+  const kept = Object.entries({ id, pipelineTag, libraryName }).filter(isWord)
+  return kept.length > 0 ? Object.fromEntries(kept) : undefined
+}
+
+/** Whether the revision is the commit, or its start as git shortens it. A branch of that name would come first. */
+export function isCommitsName(revision: string, commit: string): boolean {
+  return revision.length >= 7 && commit.startsWith(revision)
 }
 
 /** The origin's hash of the file's contents. S3 often has none. */
@@ -135,7 +159,9 @@ export function answersTo({ commit, refs }: Pick<CatalogEntry, 'commit' | 'refs'
  */
 export function ofRevision(entries: CatalogEntry[], revision: string): CatalogEntry[] {
   const newest = entries.toSorted(newestFirst)
-  const ofCommit = newest.filter(({ commit }) => commit === newest.find((each) => answersTo(each, revision))?.commit)
+  const named =
+    newest.find((each) => answersTo(each, revision)) ?? newest.find(({ commit }) => isCommitsName(revision, commit))
+  const ofCommit = newest.filter(({ commit }) => commit === named?.commit)
   return ofCommit.filter((entry) => {
     const twins = ofCommit.filter((other) => offerKey(other) === offerKey(entry))
     return entry === (twins.find((twin) => answersTo(twin, revision)) ?? twins[0])
@@ -180,6 +206,8 @@ export async function openEntry(signed: SignedEntry, teamTag: Uint8Array): Promi
       root: parseRoot(root).toString(),
       files,
       lacks: lacks ?? undefined,
+      card: cardOf(entry.card),
+      isPulled: entry.isPulled === true || undefined,
     }
     return isProvisional ? { ...opened, isProvisional: true } : opened
   } catch {

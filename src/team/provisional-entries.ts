@@ -65,9 +65,10 @@ export class ProvisionalEntries {
     return asking
   }
 
-  async #make({ repo, commit, refs, resolvedAt, order, files: listed }: RepoTree, root: string): Promise<OpenedEntry> {
+  async #make(tree: RepoTree, root: string): Promise<OpenedEntry> {
+    const { repo, commit, refs, resolvedAt, order, card, files: listed } = tree
     const files = listed.map((file) => ({ ...file, held: false }))
-    const entry: CatalogEntry = { repo, commit, refs, resolvedAt, order, root, files, isProvisional: true }
+    const entry: CatalogEntry = { repo, commit, refs, resolvedAt, order, card, root, files, isProvisional: true }
     return { entry, signed: await this.#options.sign(entry) }
   }
 

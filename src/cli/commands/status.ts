@@ -18,6 +18,7 @@ function modelLine(model: ModelStatus): string {
   const notes = [
     name !== path && name,
     model.public && 'public',
+    model.isPulled && 'pulled',
     state === 'fetching' && describeSources(model),
     problem !== undefined && `(${problem})`,
   ]

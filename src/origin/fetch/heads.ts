@@ -72,14 +72,18 @@ async function readOthers(request: HeadsRequest): Promise<ProvisionalFile[]> {
     .finally(() => clearTimeout(timer))
 }
 
+export function areFew(files: RepoFile[]): boolean {
+  return (
+    files.length <= MAX_UNPICKED_FILES &&
+    files.filter(hasHead).length <= MAX_UNPICKED_HEADS &&
+    files.reduce((sum, { size }) => sum + size, 0) <= MAX_UNPICKED_BYTES
+  )
+}
+
 export async function readProvisional(request: HeadsRequest): Promise<ProvisionalManifest> {
   const { needed, others, signal } = request
-  const areFew =
-    others.length <= MAX_UNPICKED_FILES &&
-    others.filter(hasHead).length <= MAX_UNPICKED_HEADS &&
-    others.reduce((sum, { size }) => sum + size, 0) <= MAX_UNPICKED_BYTES
   const own = await readHeads(needed, request)
-  const rest = areFew ? await readOthers(request) : []
+  const rest = areFew(others) ? await readOthers(request) : []
   throwIfAborted(signal)
   return inSlices(buildProvisional([...own, ...rest]))
 }

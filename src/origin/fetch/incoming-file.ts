@@ -9,9 +9,9 @@ import { PartialFile, type PartialThreads } from '../../store/partial/partial-fi
 import { stampOf } from '../../store/stamp.js'
 import type { Provisional } from '../../swarm/provisional/provisional.js'
 import { hashOf, type RepoFile, versionOf } from '../../team/catalog-entry.js'
-import type { OpenStore, Version } from './version.js'
+import type { OpenStore, ReadableTree } from './version.js'
 
-export function mismatchOf({ tree, reader }: Version, { path }: RepoFile): TensorSwapError {
+export function mismatchOf({ tree, reader }: ReadableTree, { path }: RepoFile): TensorSwapError {
   const message = `${path} of ${tree.repo} does not have the hash that ${reader.name} gives for it`
   return new TensorSwapError('BAD_CHECKSUM', message)
 }

@@ -13,13 +13,13 @@ import type { Content } from '../../swarm/content.js'
 import type { Provisional } from '../../swarm/provisional/provisional.js'
 import type { WorkerPool } from '../../worker/pool.js'
 import { IncomingFile, mismatchOf } from './incoming-file.js'
-import type { OpenStore, Stored, Version } from './version.js'
+import type { OpenStore, ReadableTree, Stored } from './version.js'
 import { layoutsIn, vouchForWhole } from './whole-files.js'
 
 export interface KeeperOptions {
   pool: WorkerPool
   home: Home
-  version: Version
+  version: ReadableTree
   store: OpenStore
   content: Content
   signal: AbortSignal

@@ -12,7 +12,7 @@ import type { Hold, Swarms } from '../../swarm/swarms.js'
 import type { TeamCatalog } from '../../team/catalog.js'
 import type { CatalogEntry, RepoFile } from '../../team/catalog-entry.js'
 import { readProvisional } from './heads.js'
-import type { Version } from './version.js'
+import type { ReadableTree } from './version.js'
 
 /** The origin has this long to give the heads before the team is asked too. Heads that it gives need no trust. */
 const HEAD_START_MS = 1500
@@ -35,6 +35,8 @@ export interface JoiningPeer {
 export interface JoinOptions {
   /** The files that the manifest must have. */
   needed: RepoFile[]
+  /** The files that it has too, if their heads can be had. The default is the rest of the listing. */
+  others?: RepoFile[]
   signal: AbortSignal
   /** Set if the heads must come from the origin. */
   isWary?: boolean
@@ -46,13 +48,13 @@ export function isNoRoute(error: unknown): boolean {
   return NO_ROUTE.has(asTensorSwapError(error).code)
 }
 
-function wrongHeads({ tree, reader }: Version): TensorSwapError {
+function wrongHeads({ tree, reader }: ReadableTree): TensorSwapError {
   const problem = `another member of the team has given other headers for ${tree.repo} than ${reader.name} does`
   return new TensorSwapError('BAD_CHECKSUM', problem)
 }
 
 /** Joins the swarm of a member that has the heads, once one turns up. */
-async function joinOthers(peer: JoiningPeer, { tree }: Version, options: JoinOptions): Promise<Hold> {
+async function joinOthers(peer: JoiningPeer, { tree }: ReadableTree, options: JoinOptions): Promise<Hold> {
   const { needed, signal, isSupplied } = options
   const lacking = new Set<string>()
   const isNew = (entry: CatalogEntry): boolean => (entry.isProvisional ? !lacking.has(entry.root) : isSupplied(entry))
@@ -82,7 +84,7 @@ export class Membership {
   /** The bytes of heads that have come from the origin. */
   headBytes = 0
   readonly #peer: JoiningPeer
-  readonly #version: Version
+  readonly #version: ReadableTree
   readonly #stopped = new AbortController()
   readonly #misled = new AbortController()
   /** Resolves once the origin has given the heads, which shows that there is a route to it. */
@@ -91,12 +93,12 @@ export class Membership {
   #announcing: Promise<{ withdraw(): void }> | undefined
   #redialTimer: NodeJS.Timeout | undefined
 
-  private constructor(peer: JoiningPeer, version: Version) {
+  private constructor(peer: JoiningPeer, version: ReadableTree) {
     this.#peer = peer
     this.#version = version
   }
 
-  static async join(peer: JoiningPeer, version: Version, options: JoinOptions): Promise<Membership> {
+  static async join(peer: JoiningPeer, version: ReadableTree, options: JoinOptions): Promise<Membership> {
     const membership = new Membership(peer, version)
     try {
       await membership.#join(options)
@@ -178,7 +180,7 @@ export class Membership {
       this.#ownManifest = readProvisional({
         reader,
         needed,
-        others: this.hasTeam ? tree.files.filter(({ path }) => !paths.has(path)) : [],
+        others: options.others ?? (this.hasTeam ? tree.files.filter(({ path }) => !paths.has(path)) : []),
         signal: this.#stopped.signal,
         heard: (bytes) => {
           this.headBytes += bytes

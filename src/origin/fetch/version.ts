@@ -18,6 +18,9 @@ export interface Version {
   store: FileStore
 }
 
+/** What reading a version's files takes, wherever they are kept. */
+export type ReadableTree = Pick<Version, 'tree' | 'reader'>
+
 /** Puts files in a folder from the team's copy. It resolves to false if the team could not supply them. */
 export type Stage = (dir: string, files: RepoFile[]) => Promise<boolean>
 

@@ -1,10 +1,10 @@
 // The Hub's API for one repo: which commit a revision means, and which files a commit has.
 import { checkPath } from '../../dag/names.js'
 import { grouped, TensorSwapError } from '../../errors.js'
-import { isHex, isWellFormed, type RepoFile, type RepoTree } from '../../team/catalog-entry.js'
+import { cardOf, isHex, isWellFormed, type RepoFile, type RepoTree } from '../../team/catalog-entry.js'
 import { hasValidTimes, type Resolution, type TimedAnswer } from '../../team/resolution.js'
 import type { HttpHeaders } from './http-get.js'
-import { type RepoAccess, request, retrying } from './request.js'
+import { type RepoAccess, type RepoFacts, request, retrying } from './request.js'
 
 const MAX_PAGE_BYTES = 64 * 2 ** 20
 const MAX_PAGES = 1000
@@ -52,13 +52,19 @@ function timeOf(text: unknown): number | undefined {
   return (typeof text === 'string' && Date.parse(text)) || undefined
 }
 
+function factsOf(commit: string, fields: Record<string, unknown>): RepoFacts {
+  const card = cardOf({ id: fields.id, pipelineTag: fields.pipeline_tag, libraryName: fields.library_name })
+  return { commit, card, isGated: Boolean(fields.gated || fields.private) }
+}
+
 export async function askRevision(access: RepoAccess): Promise<HubAnswer> {
   const { environment, repo, revision } = access
   const url = `${environment.endpoint}/api/models/${repo}/revision/${encodeURIComponent(revision)}`
   const { value, headers } = await getJson(access, url)
-  const { sha: commit, lastModified, tensorswap } = fieldsOf(value)
+  const { sha: commit, lastModified, tensorswap, ...rest } = fieldsOf(value)
   if (!isHex(commit, 40)) throw notLikeHub(access, 'it names no commit')
   if (isHex(revision, 40) && commit !== revision) throw notLikeHub(access, `it gives commit ${commit} for ${revision}`)
+  access.onFacts?.(factsOf(commit, rest))
   if (tensorswap === undefined)
     return { commit, answeredAt: timeOf(headers.get('date')), committedAt: timeOf(lastModified) }
   const { resolvedAt, order } = fieldsOf(tensorswap)

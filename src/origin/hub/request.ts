@@ -1,7 +1,8 @@
 // HTTP to the Hub: its token, redirects and refusals.
 import { setImmediate as nextTurn } from 'node:timers/promises'
 import { type ErrorCode, TensorSwapError } from '../../errors.js'
-import { RateLimitError, type RetryOptions, retrying, TransientError } from '../network/retry.js'
+import type { RepoCard } from '../../team/catalog-entry.js'
+import { BlockedError, RateLimitError, type RetryOptions, retrying, TransientError } from '../network/retry.js'
 import type { SilenceLimit } from '../network/silence.js'
 import type { HubEnvironment } from './environment.js'
 import { HttpGet, type HttpHeaders } from './http-get.js'
@@ -10,12 +11,25 @@ import type { HubName } from './name.js'
 export { retrying, TransientError }
 
 const MAX_REDIRECTS = 10
+/** A mirror's answer to a request that another mirror makes for a pull. */
+const LOOP_DETECTED = 508
+
+/** What the Hub says of a repo along with a commit. */
+export interface RepoFacts {
+  commit: string
+  card: RepoCard | undefined
+  /** Whether its files need a token. */
+  isGated: boolean
+}
 
 /** The repo and revision to ask the Hub about, and how to ask. */
 export interface RepoAccess extends HubName, RetryOptions {
   environment: HubEnvironment
   /** How long the Hub may be silent. */
   timeoutMs: number
+  /** Marks the requests, so that a mirror at the endpoint does not pull for them in turn. */
+  isForPull?: boolean
+  onFacts?(facts: RepoFacts): void
 }
 
 export interface HubRequest {
@@ -58,6 +72,10 @@ export class Refusal extends TensorSwapError {
 /** The environments whose token the Hub has turned down. Each lasts for one look-up of a name. */
 const withoutToken = new WeakSet<HubEnvironment>()
 
+export function withoutCredentials(environment: HubEnvironment): HubEnvironment {
+  return { ...environment, token: async () => undefined }
+}
+
 /** The time at the server that sent these headers. A time that it names is compared with this, as our clock may differ. */
 export function serverTime(headers: HttpHeaders): number {
   return Date.parse(headers.get('date') ?? '') || Date.now()
@@ -76,6 +94,10 @@ function refusal({ status, headers }: HttpGet, access: RepoAccess, what: string,
   const answers = `the Hub answers ${status} for ${what}`
   const afterMs = retryAfterMs(headers)
   if (status === 429 || (status === 503 && afterMs > 0)) return new RateLimitError(answers, afterMs)
+  if (status === LOOP_DETECTED && access.isForPull) {
+    const problem = `the daemon's own HF_ENDPOINT, ${environment.endpoint}, is a TensorSwap mirror, which it cannot pull from`
+    return new BlockedError(`${problem}; unset that for the daemon, or set it to the Hub`)
+  }
   if (status === 408 || status >= 500) return new TransientError(answers)
   const refused = (kind: ErrorCode, message: string) => new Refusal(kind, message, status, code)
   if (code === 'GatedRepo')
@@ -132,6 +154,7 @@ async function follow(access: RepoAccess, hubRequest: HubRequest, token: string 
       'user-agent': 'tensorswap',
       'accept-encoding': 'identity',
       ...(range !== undefined && { range }),
+      ...(access.isForPull && isAtEndpoint && { 'x-tensorswap-pull': '1' }),
       ...(token !== undefined && isAtEndpoint && { authorization: `Bearer ${token}` }),
     }
     const answer = await HttpGet.start({ url, headers: sent, what, network, signal, silence, needsNewConnection })

@@ -2,33 +2,35 @@
 import { TensorSwapError } from '../../errors.js'
 import { literalOf, pathFilter } from '../../store/glob.js'
 import type { Home } from '../../store/home/home.js'
-import { isHex, type RepoFile } from '../../team/catalog-entry.js'
+import { cardOf, isHex, type RepoFile } from '../../team/catalog-entry.js'
 import type { Stored, Version } from '../fetch/version.js'
 import { exactly, type PickOptions, pickFiles, spelledPaths } from '../pick.js'
 import { isShutOut, TeamInquiry } from '../team-inquiry.js'
+import { publicOnly } from './anonymous.js'
 import { RepoCache } from './cache/repo-cache.js'
 import { hubEnvironment } from './environment.js'
 import { parseHubName } from './name.js'
 import { HubReader } from './reader.js'
 import { filesAt } from './repo.js'
-import { notInCache, type RepoAccess } from './request.js'
+import { notInCache, type RepoAccess, type RepoFacts, withoutCredentials } from './request.js'
 import { type Resolved, resolveRevision, type TeamAccess } from './resolve.js'
 
 export interface HubVersionOptions extends PickOptions, Pick<RepoAccess, 'signal' | 'onWarning'> {
   refresh?: boolean
+  isAnonymous?: boolean
 }
 
 /** huggingface_hub's cached listing is the last choice, because it may come from a mirror that lists only what it holds. */
 async function listingOf(
   peer: TeamAccess,
   access: RepoAccess,
-  cache: RepoCache,
+  cache: RepoCache | undefined,
   resolved: Resolved,
 ): Promise<RepoFile[] | undefined> {
   const { resolution, source, files } = resolved
-  const known = files ?? (await cache.listing('own', resolution.commit))
+  const known = files ?? (await cache?.listing('own', resolution.commit))
   if (known !== undefined) return known
-  if (source !== 'hub' && source !== 'mirror') return cache.listing('python', resolution.commit)
+  if (cache && source !== 'hub' && source !== 'mirror') return cache.listing('python', resolution.commit)
   // A gated repo tells anyone its commit, and refuses only now. Another member may have the token for it.
   const inquiry = new TeamInquiry(peer, { ...access, revision: resolution.commit })
   try {
@@ -67,18 +69,25 @@ export async function hubVersion(
   name: string,
   options: HubVersionOptions,
 ): Promise<Version | Stored> {
-  const { signal, onWarning, refresh } = options
+  const { signal, onWarning, refresh, isAnonymous } = options
   const { home, timeoutMs } = peer.settings
-  const access = { ...parseHubName(name), environment: hubEnvironment(), signal, timeoutMs, onWarning }
+  const environment = isAnonymous ? withoutCredentials(hubEnvironment()) : hubEnvironment()
+  let told: RepoFacts | undefined
+  const onFacts = (facts: RepoFacts): void => {
+    told = facts
+  }
+  const access = { ...parseHubName(name), environment, signal, timeoutMs, onWarning, onFacts }
   const { repo, revision } = access
   const cache = new RepoCache(access, home)
   const resolved = await resolveRevision(peer, access, cache, { refresh })
   const { resolution, entries, fetching, source } = resolved
-  const files = await listingOf(peer, access, cache, resolved)
+  const files = await listingOf(peer, access, isAnonymous ? undefined : cache, resolved)
+  if (files === undefined && isAnonymous) throw notInCache(access, `the listing of ${repo}`)
   if (files === undefined) return unlisted(access, cache, resolution.commit, options)
 
   const naming = isHex(revision, 40) ? {} : { ...resolution, order: resolution.order, refs: [revision] }
-  const tree = { repo, ...resolution, refs: [], ...naming, files }
+  const card = cardOf({ ...(told?.card ?? [...entries, ...fetching].find((each) => each.card)?.card), id: undefined })
+  const tree = { repo, ...resolution, refs: [], ...naming, card, files }
   const pick = pickFiles(
     files.map(({ path }) => path),
     { ...options, repo },
@@ -89,5 +98,6 @@ export async function hubVersion(
     isFetchedByOthers: fetching.length > 0,
     onFinished: () => cache.ref.write(resolution, source === 'hub'),
   })
-  return { tree, picked, entries, naming, store, reader: new HubReader(access, resolution.commit) }
+  const version = { tree, picked, entries, naming, store, reader: new HubReader(access, resolution.commit) }
+  return isAnonymous && (await cache.isUsed()) ? { ...version, store: publicOnly(access, version) } : version
 }

@@ -15,6 +15,7 @@ const FLOWING_BYTES = 2 ** 20
 export interface RequestOptions extends RetryOptions {
   /** How long the server may be silent. */
   timeoutMs: number
+  isAnonymous?: boolean
 }
 
 type Send<Output> = (client: S3Client, sdk: Sdk, options: SendOptions & { abortSignal: AbortSignal }) => Promise<Output>
@@ -147,7 +148,7 @@ export class Bucket {
   }
 
   #load(): Promise<Settings> {
-    this.#loading ??= loadSettings(this.#lifetime.signal, this.#lifetime.timeoutMs)
+    this.#loading ??= loadSettings(this.#lifetime.signal, this.#lifetime.timeoutMs, this.#lifetime.isAnonymous)
       .then((settings) => {
         this.#settings = settings
         return settings

@@ -19,6 +19,8 @@ export interface S3Options {
   signal: AbortSignal
   /** How long the server may be silent. */
   timeoutMs: number
+  /** Requests go unsigned, and no credential is looked for. */
+  isAnonymous?: boolean
   onWarning(message: string): void
 }
 

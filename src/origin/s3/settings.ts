@@ -97,7 +97,7 @@ function credentialError(error: unknown, name: string, profile: Profile): Tensor
 }
 
 /** Loads the library, and finds the credentials. With none set up anywhere, requests go unsigned. */
-export async function loadSettings(signal: AbortSignal, timeoutMs: number): Promise<Settings> {
+export async function loadSettings(signal: AbortSignal, timeoutMs: number, isUnsigned = false): Promise<Settings> {
   const sdk = await import('./sdk.js')
   const { env } = process
   const name = env.AWS_PROFILE || 'default'
@@ -131,10 +131,12 @@ export async function loadSettings(signal: AbortSignal, timeoutMs: number): Prom
   const explain = (error: unknown): never => {
     throw credentialError(error, name, hasKeys ? {} : profile)
   }
-  const isAnonymous = await chain().then(
-    () => false,
-    (error) => (isEndOfChain(error) && brokenSource(name, profile) === undefined) || explain(error),
-  )
+  const isAnonymous =
+    isUnsigned ||
+    (await chain().then(
+      () => false,
+      (error) => (isEndOfChain(error) && brokenSource(name, profile) === undefined) || explain(error),
+    ))
   // The chain keeps its credentials and renews them in time, so the client must not keep them too.
   const credentials: Credentials = Object.assign(() => chain().catch(explain), { memoized: true })
   // Few servers other than AWS's have a host name for each bucket.

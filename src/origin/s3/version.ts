@@ -13,6 +13,7 @@ import { type PrefixOptions, resolvePrefix } from './resolve.js'
 export interface S3VersionOptions extends PickOptions {
   signal: AbortSignal
   refresh?: boolean
+  isAnonymous?: boolean
   resolved?: PrefixOptions['resolved']
   saveTo?: SaveTo
   onWarning(message: string): void
@@ -35,7 +36,7 @@ export async function s3Version(
   const { repo, revision } = parseOriginName(name)
   const filters = [pathFilter(options), pathFilter({ include: [within ?? '*'] })]
   const isWanted = (path: string): boolean => filters.every((passes) => passes(path)) && !isNeverShared(path)
-  const reader = await openS3(repo, { signal, timeoutMs, onWarning })
+  const reader = await openS3(repo, { signal, timeoutMs, onWarning, isAnonymous: options.isAnonymous })
   try {
     const asking = { repo, refresh, resolved: options.resolved, isWanted, signal, timeoutMs, onWarning }
     const { resolution, entries, files } = await resolvePrefix(peer, reader, asking)

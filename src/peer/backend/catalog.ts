@@ -1,5 +1,6 @@
 // The Hub repos that a team holds, and the way to the Hub for those that it lacks.
 import type { LocateOptions, Origins } from '../../origin/origins.js'
+import type { Puller, PullerOptions } from '../../origin/pull/puller.js'
 import type { TeamCatalog } from '../../team/catalog.js'
 import {
   type CatalogEntry,
@@ -12,7 +13,13 @@ import {
 import { rootTag } from '../../team/catalog-news.js'
 import { SignedEntry } from '../../team/wire.js'
 
-export { type CatalogEntry, type CatalogFile, type LookUp, newestAnswer, pathsOffered }
+export { NotServed } from '../../origin/pull/not-served.js'
+export type { OpenFile, Pull } from '../../origin/pull/pull.js'
+export type { PullRecord } from '../../origin/pull/pull-context.js'
+export type { FoundRepo } from '../../origin/pull/repo-finder.js'
+export { isHex, isWellFormed, type RepoFile } from '../../team/catalog-entry.js'
+export { hasValidTimes } from '../../team/resolution.js'
+export { type CatalogEntry, type CatalogFile, type LookUp, newestAnswer, type Puller, pathsOffered }
 
 /** A catalog entry with its signature, in base64, which is how a daemon stores it. */
 export type EntryText = string
@@ -156,6 +163,11 @@ export class TeamRepos {
     return { dir, include: [...include], refs: tree?.refs ?? [], originBytes, entryFor }
   }
 
+  /** What fetches files for a daemon's mirror. */
+  async puller(options: PullerOptions): Promise<Puller> {
+    return (await this.#origins()).puller(options)
+  }
+
   /** Asks the Hub or S3 once which version a name leads to. It downloads nothing. */
   async askHub(name: string, signal: AbortSignal): Promise<{ endpoint: string; commit: string }> {
     return (await this.#origins()).ask(name, { signal, timeoutMs: this.#waitMs })
@@ -165,7 +177,7 @@ export class TeamRepos {
     const paths = pathsInRoot(entry)
     const lacks = paths.filter((path) => !hasFile(path))
     if (lacks.length === paths.length) return undefined
-    const held = { ...entry, lacks: lacks.length > 0 ? lacks : undefined }
-    return textOf(this.#catalog.signedOf(held) ?? (await this.#catalog.sign(held)))
+    const held = { ...entry, lacks: lacks.length > 0 ? lacks : undefined, isPulled: undefined }
+    return textOf((!entry.isPulled && this.#catalog.signedOf(held)) || (await this.#catalog.sign(held)))
   }
 }

@@ -13,7 +13,7 @@ const FOLDERS = { python: 'trees', own: 'tensorswap-trees' }
 
 export type ListingOwner = keyof typeof FOLDERS
 
-function listingPath(repoFolder: string, owner: ListingOwner, commit: string): string {
+export function listingPath(repoFolder: string, owner: ListingOwner, commit: string): string {
   return join(repoFolder, FOLDERS[owner], `${commit}.json`)
 }
 

@@ -50,6 +50,11 @@ export class RepoCache {
     return join(this.#folder, 'snapshots', commit)
   }
 
+  /** Whether any download of the repo has begun here. */
+  async isUsed(): Promise<boolean> {
+    return (await onDisk(`read ${this.#folder}`, () => ifPresent(stat(this.#folder)))) !== undefined
+  }
+
   /** The files that the snapshot has, whatever their contents. */
   paths(commit: string): Promise<string[]> {
     const dir = this.snapshot(commit)

@@ -40,14 +40,16 @@ export interface SnapshotState {
 
 type FileState = 'placed' | 'unplaced' | 'lacking' | 'foreign'
 
+type SnapshotAccess = Pick<RepoAccess, 'repo' | 'onWarning'> & { environment: { usesSymlinks: boolean } }
+
 export class CachedSnapshot {
-  readonly #access: RepoAccess
+  readonly #access: SnapshotAccess
   readonly #checker: HashChecker
   readonly #snapshot: string
   readonly #blobs: string
   #usesLinks: boolean
 
-  constructor(access: RepoAccess, checker: HashChecker, snapshot: string, blobs: string) {
+  constructor(access: SnapshotAccess, checker: HashChecker, snapshot: string, blobs: string) {
     this.#access = access
     this.#checker = checker
     this.#snapshot = snapshot

@@ -1,0 +1,340 @@
+// What the Hub mirror serves: the files of the daemon's jobs, and its pulls, which are all that it fetches for clients.
+import { join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
+import { abortError, messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
+import type { Backend } from '../../peer/backend/backend.js'
+import type { CatalogEntry, FoundRepo, OpenFile, Pull, Puller, RepoFile } from '../../peer/backend/catalog.js'
+import { isOriginName, parseOriginName } from '../../peer/backend/inputs.js'
+import { RecordFile } from '../../store/record-file.js'
+import { RetriedTask } from '../../store/retried-task.js'
+import type { DiskCap } from '../disk-cap.js'
+import type { Job } from '../job.js'
+import type { JobList } from '../job-list.js'
+import type { Log } from '../log.js'
+import type { ModelStatus } from '../messages.js'
+import { takes } from '../orders.js'
+import { type DaemonPolicy, mayUseCredentials } from '../policy.js'
+import { type PullList, readPulls } from './pull-list.js'
+
+const TICK_MS = 1000
+/** A start waits this long for its pulls to be shared. Longer means that their files have to be hashed again. */
+const RESTORE_WAITS_MS = 3000
+
+export interface PullsOptions {
+  peer: Backend
+  /** The daemon's folder. */
+  folder: string
+  policy: DaemonPolicy
+  jobs: JobList
+  disk: DiskCap
+  log: Log
+}
+
+/** A pull on the list. */
+interface Listed {
+  pull: Pull
+  /** How many requests are opening or reading its files. */
+  requests: number
+  unregister(): void
+}
+
+const keyOf = ({ repo, commit }: { repo: string; commit: string }): string => `${repo.toLowerCase()}@${commit}`
+
+/** Whether a job has what it was told to hold, or may yet get it. A snapshot that has left the cache does not come back. */
+function canSupply({ record, state }: Job): boolean {
+  if (state === 'stale' || state === 'failed') return false
+  return state !== 'retrying' || record.order.kind !== 'share'
+}
+
+/** The work goes on when the caller gives up, so that the client's next try finds it. */
+function unlessAborted<Value>(
+  work: Promise<Value>,
+  signal: AbortSignal,
+  late?: (value: Value) => void,
+): Promise<Value> {
+  return new Promise((resolve, reject) => {
+    const abort = (): void => reject(abortError(signal))
+    if (signal.aborted) abort()
+    signal.addEventListener('abort', abort)
+    work
+      .then((value) => (signal.aborted ? late?.(value) : resolve(value)), reject)
+      .finally(() => signal.removeEventListener('abort', abort))
+  })
+}
+
+export class Pulls {
+  readonly #options: PullsOptions
+  readonly #file: RecordFile
+  readonly #storing: RetriedTask
+  readonly #stopped = new AbortController()
+  readonly #listed = new Map<string, Listed>()
+  /** Pulls that are being restored or deleted, which requests for their repos wait for. */
+  readonly #changing = new Map<Pull, Promise<unknown>>()
+  /** Pulls whose files are being deleted. They stay on the stored list until that is done. */
+  readonly #leaving = new Set<Pull>()
+  #owner = ''
+  #puller: Promise<Puller> | undefined
+  #timer: NodeJS.Timeout | undefined
+
+  constructor(options: PullsOptions) {
+    this.#options = options
+    this.#file = new RecordFile(join(options.folder, 'pulls.json'))
+    this.#storing = new RetriedTask(
+      () => this.#store(),
+      ({ code, message }) => options.log('warning', `${message}; it is tried again later`, { code }),
+    )
+  }
+
+  get #all(): Pull[] {
+    return [...this.#listed.values()].map(({ pull }) => pull)
+  }
+
+  async restore(): Promise<void> {
+    const { owner, pulls } = await readPulls(this.#file)
+    this.#owner = owner
+    for (const record of pulls) {
+      const { pull } = this.#list((await this.#load()).restore(record))
+      const warn = (error: unknown): void => this.#options.log('warning', messageOf(error), { name: pull.name })
+      void this.#change(pull, pull.restore().catch(warn))
+    }
+    await Promise.race([Promise.all(this.#changing.values()), sleep(RESTORE_WAITS_MS, undefined, { ref: false })])
+  }
+
+  /** Which commit the revision means, and its files. It fetches none of them. */
+  lookUp(repo: string, revision: string, signal: AbortSignal): Promise<FoundRepo> {
+    const lookUp = async (): Promise<FoundRepo> => {
+      await this.#settled(repo)
+      const found = await (await this.#load()).find(repo, revision)
+      this.#listed.get(keyOf(found))?.pull.learn(found)
+      return found
+    }
+    return unlessAborted(lookUp(), signal)
+  }
+
+  /** Throws what `open` would, as far as that can be known without fetching. */
+  async admit(found: FoundRepo, path: string): Promise<void> {
+    const { disk } = this.#options
+    const puller = await this.#load()
+    if (this.#jobWith(puller.holdersOf(found, path), path) !== undefined) return
+    const listed = this.#listed.get(keyOf(found))?.pull
+    if (listed !== undefined) disk.touch(listed.name)
+    if (listed?.has(path)) return
+    puller.checkSource(found, path)
+    await disk.check(await (listed ?? puller.create(found)).needOf(found, fileOf(found, path)))
+  }
+
+  /** The file is not evicted until it is released. Its fetch goes on after that, and after the signal aborts. */
+  open(found: FoundRepo, path: string, signal: AbortSignal): Promise<OpenFile> {
+    return unlessAborted(this.#open(found, path), signal, (opened) => opened.release())
+  }
+
+  status(): ModelStatus[] {
+    return this.#all
+      .filter(({ record }) => record.files.length > 0)
+      .map((pull) => {
+        const { name, folder, share, progress, isFetching } = pull
+        const root = share.current?.model.root
+        const isChecking = this.#changing.has(pull)
+        const state = isChecking ? 'hashing' : isFetching ? 'fetching' : root === undefined ? 'failed' : 'held'
+        const unfinished = state === 'failed' ? 'it goes on when a client asks for it' : undefined
+        const sessions = share.editions.reduce((sum, { model }) => sum + model.swarm.sessionCount, 0)
+        const problem = pull.problem ?? unfinished
+        return {
+          root,
+          name,
+          path: folder.snapshot,
+          state,
+          public: false,
+          isPulled: true,
+          ...progress,
+          problem,
+          sessions,
+        }
+      })
+  }
+
+  /** Deletes the pulls of a root, a path or an `hf://` name, and gives their paths. There may be none. */
+  async remove(model: string): Promise<string[]> {
+    const pulls = this.#all.filter((pull) => this.#isOf(pull, model))
+    const reason = new TensorSwapError('CLOSED', 'the model has been removed from the daemon')
+    await Promise.all(pulls.map((pull) => this.#delete(pull, reason)))
+    for (const { name } of pulls) this.#options.log('info', 'removed', { name })
+    return pulls.map(({ folder }) => folder.snapshot)
+  }
+
+  /** Partial files stay, and are resumed when a client asks for them again. */
+  async stop(reason: TensorSwapError): Promise<void> {
+    this.#stopped.abort(reason)
+    clearInterval(this.#timer)
+    await Promise.allSettled([...this.#all.map((pull) => pull.stop(reason)), ...this.#changing.values()])
+    if (this.#storing.isOverdue) await this.#storing.run()
+    await this.#storing.stop()
+    await this.#file.settled()
+  }
+
+  /** The code for origins is loaded only by a daemon that has pulls, or whose mirror is asked. */
+  #load(): Promise<Puller> {
+    const { peer, folder, policy, disk } = this.#options
+    this.#timer ??= setInterval(() => this.#tick(), TICK_MS).unref()
+    this.#puller ??= peer.repos.puller({
+      folder: join(folder, 'hub'),
+      owner: this.#owner,
+      usesHubCache: policy.ownHubCache,
+      mayPull: policy.hubPull,
+      mayUseToken: (repo) => mayUseCredentials(policy, `hf://${repo}`),
+      signal: this.#stopped.signal,
+      reserve: (need) => disk.reserve(need),
+      store: () => this.#store(),
+      storeOrRetry: () => this.#storing.run(),
+      isHeld: ({ entries }, path) => this.#jobWith(entries, path) !== undefined,
+      owns: (blob, asker) => this.#all.some((pull) => pull !== asker && pull.hasFetched(blob)),
+    })
+    return this.#puller
+  }
+
+  #store(): Promise<void> {
+    return this.#file.store((): PullList => {
+      const pulls = [...this.#leaving, ...this.#all].map(({ record }) => record).filter(({ files }) => files.length > 0)
+      return { owner: this.#owner, pulls }
+    })
+  }
+
+  #tick(): void {
+    for (const [key, { pull, requests, unregister }] of this.#listed) {
+      pull.tick(performance.now())
+      if (pull.isSending()) this.#options.disk.touch(pull.name)
+      // One whose first file was refused has nothing on the disk.
+      if (pull.record.files.length > 0 || requests > 0 || pull.isFetching) continue
+      this.#listed.delete(key)
+      unregister()
+    }
+  }
+
+  #list(pull: Pull): Listed {
+    const { name, record, folder } = pull
+    const unregister = this.#options.disk.register({
+      id: name,
+      name,
+      repo: record.repo,
+      commit: record.commit,
+      dir: folder.snapshot,
+      paths: () => pull.own.flatMap((file) => folder.pathsOf(file)),
+      isBusy: () => pull.isBusy || this.#changing.has(pull),
+      evict: () => this.#delete(pull, new TensorSwapError('CLOSED', `${name} has been evicted`)),
+    })
+    const listed = { pull, requests: 0, unregister }
+    this.#listed.set(keyOf(record), listed)
+    return listed
+  }
+
+  #change(pull: Pull, work: Promise<void>): Promise<void> {
+    const ended: Promise<unknown> = Promise.allSettled([work]).then(
+      () => this.#changing.get(pull) === ended && this.#changing.delete(pull),
+    )
+    this.#changing.set(pull, ended)
+    return work
+  }
+
+  async #settled(repo: string): Promise<void> {
+    const isOfRepo = ({ record }: Pull): boolean =>
+      [record.repo, record.askedAs].some((name) => name.toLowerCase() === repo.toLowerCase())
+    for (const [pull, ended] of this.#changing) if (isOfRepo(pull)) await ended
+  }
+
+  #jobWith(entries: CatalogEntry[], path: string): { job: Job; entry: CatalogEntry } | undefined {
+    for (const job of this.#options.jobs.all.toReversed()) {
+      const entry = entries.find(({ root }) => root === job.record.root)
+      const isInRoot = entry?.files.some((file) => file.path === path && file.held)
+      if (entry && isInRoot && canSupply(job) && takes(job.record, path)) return { job, entry }
+    }
+    return undefined
+  }
+
+  async #open(found: FoundRepo, path: string): Promise<OpenFile> {
+    const puller = await this.#load()
+    const file = fileOf(found, path)
+    const held = this.#jobWith(puller.holdersOf(found, path), path)
+    if (held !== undefined) return this.#openHeld(held.job, held.entry, file)
+    await this.#settled(found.repo)
+    throwIfAborted(this.#stopped.signal)
+    if (!this.#listed.get(keyOf(found))?.pull.has(path)) puller.checkSource(found, path)
+    const listed = this.#listed.get(keyOf(found)) ?? this.#list(puller.create(found))
+    const endUse = this.#options.disk.use(listed.pull.name)
+    listed.requests++
+    let opened: OpenFile | undefined
+    let isReleased = false
+    const release = (): void => {
+      if (isReleased) return
+      isReleased = true
+      listed.requests--
+      opened?.release()
+      endUse()
+    }
+    try {
+      opened = await listed.pull.open(found, file)
+      return { ...opened, release }
+    } catch (error) {
+      release()
+      throw error
+    }
+  }
+
+  /** The job takes on the entry too, so that the name lasts when the member that made it has gone. */
+  async #openHeld(job: Job, entry: CatalogEntry, { path, size }: RepoFile): Promise<OpenFile> {
+    const { peer, jobs } = this.#options
+    const signed = entry.isPulled ? undefined : await peer.repos.textOf(entry)
+    const isNews = signed && takes(job.record) && job.adopt(signed)
+    const news = isNews ? [jobs.storeOrRetry(), job.state === 'held' && job.list()] : []
+    const source = job.record.wasHeld ? 'here' : 'team'
+    const [{ model }] = await Promise.all([job.read(), ...news])
+    if (model.root !== entry.root || model.files.get(path)?.size !== size)
+      throw new TensorSwapError('BAD_MANIFEST', `${entry.root} does not have ${path} as the catalog lists it`)
+    return { source, model, path, checked: Promise.resolve(), doubted: new AbortController().signal, release: () => {} }
+  }
+
+  #isOf({ record, folder, share }: Pull, model: string): boolean {
+    if (!isOriginName(model))
+      return folder.snapshot === model || share.editions.some((each) => each.model.root === model)
+    const { repo, revision } = parseOriginName(model)
+    const names = record.names.filter((name) => name.repo.toLowerCase() === repo.toLowerCase())
+    const isCommit = revision.length >= 7 && record.commit.startsWith(revision)
+    // A pinned commit is pulled under no branch, so a name with no revision means every commit.
+    return names.some(({ ref }) => ref === revision || isCommit || !model.includes('@'))
+  }
+
+  /** No request finds the pull from this tick on. If its files cannot be deleted, it is back on the list afterwards. */
+  #delete(pull: Pull, reason: TensorSwapError): Promise<void> {
+    const listed = this.#listed.get(keyOf(pull.record))
+    if (listed?.pull !== pull) return Promise.resolve()
+    const { record, folder } = pull
+    const earlier = this.#changing.get(pull)
+    this.#listed.delete(keyOf(record))
+    this.#leaving.add(pull)
+    const isNeeded = (file: RepoFile): boolean => this.#all.some((other) => other.hasFetched(folder.blob(file)))
+    const deleteFiles = async (): Promise<void> => {
+      await Promise.all([pull.stop(reason), earlier])
+      // An add of the same snapshot takes the files over.
+      const isAdded = this.#options.jobs.all.some(({ record: { path } }) =>
+        `${path}/`.startsWith(`${folder.snapshot}/`),
+      )
+      try {
+        await pull.deleteFiles(isAdded, isNeeded)
+      } catch (error) {
+        const { pull: again } = this.#list((await this.#load()).restore(record))
+        await again.restore().catch(() => {})
+        throw error
+      } finally {
+        listed.unregister()
+        this.#leaving.delete(pull)
+      }
+      await this.#storing.run()
+    }
+    return this.#change(pull, deleteFiles())
+  }
+}
+
+function fileOf({ repo, files }: FoundRepo, path: string): RepoFile {
+  const file = files.find((each) => each.path === path)
+  if (file === undefined) throw new TensorSwapError('NOT_FOUND', `${repo} has no file ${path}`)
+  return file
+}

@@ -1,0 +1,188 @@
+// The files of one pull, in a folder with the Hub cache's layout.
+import { mkdir, readdir, readFile, readlink, rm, rmdir, stat } from 'node:fs/promises'
+import { basename, dirname, join } from 'node:path'
+import { errnoOf } from '../../errors.js'
+import { ifPresent, onDisk } from '../../store/disk-error.js'
+import type { Home } from '../../store/home/home.js'
+import { stampOf } from '../../store/stamp.js'
+import type { RepoFile } from '../../team/catalog-entry.js'
+import { blobName } from '../hub/blob.js'
+import { HashChecker } from '../hub/cache/hash-checker.js'
+import { listingPath, readListing, writeListing } from '../hub/cache/listing.js'
+import { CachedSnapshot } from '../hub/cache/snapshot.js'
+
+/** A file on the disk that has matched the Hub's hash under this stamp. */
+export interface WholeFile {
+  path: string
+  stamp: string
+}
+
+export interface PullFolderOptions {
+  cache: string
+  repo: string
+  commit: string
+  /** Names this daemon's partial files, which no other program writes, so that they need no lock. */
+  owner: string
+  usesSymlinks: boolean
+  home: Home
+  signal: AbortSignal
+  onWarning(message: string): void
+}
+
+async function removeIfEmpty(path: string): Promise<boolean> {
+  try {
+    await rmdir(path)
+  } catch (error) {
+    if (errnoOf(error) === 'ENOTEMPTY' || errnoOf(error) === 'EEXIST') return false
+    if (errnoOf(error) !== 'ENOENT') throw error
+  }
+  return true
+}
+
+/** The paths of all that lies under a folder, by kind. */
+async function contentsOf(dir: string): Promise<Record<'links' | 'files' | 'folders', string[]>> {
+  const all = (await ifPresent(readdir(dir, { recursive: true, withFileTypes: true }))) ?? []
+  const those = (kind: 'isSymbolicLink' | 'isFile' | 'isDirectory'): string[] =>
+    all.filter((each) => each[kind]()).map(({ parentPath, name }) => join(parentPath, name))
+  return { links: those('isSymbolicLink'), files: those('isFile'), folders: those('isDirectory') }
+}
+
+export class PullFolder {
+  readonly snapshot: string
+  readonly blobs: string
+  readonly #repo: string
+  readonly #partials: string
+  readonly #commit: string
+  readonly #checker: HashChecker
+  readonly #cached: CachedSnapshot
+
+  constructor({ cache, repo, commit, owner, usesSymlinks, home, signal, onWarning }: PullFolderOptions) {
+    this.#repo = join(cache, `models--${repo.replace('/', '--')}`)
+    this.#partials = join(this.#repo, `tensorswap-partial-${owner}`)
+    this.#commit = commit
+    this.snapshot = join(this.#repo, 'snapshots', commit)
+    this.blobs = join(this.#repo, 'blobs')
+    this.#checker = new HashChecker(home, signal)
+    const access = { repo, environment: { usesSymlinks }, onWarning }
+    this.#cached = new CachedSnapshot(access, this.#checker, this.snapshot, this.blobs)
+  }
+
+  blob(file: RepoFile): string {
+    return this.#cached.blob(file)
+  }
+
+  /** Each has two folders to itself, because a `PartWatch` watches the inner one and makes a name in the outer. */
+  partial(file: RepoFile): string {
+    return join(this.#partials, blobName(file), 'parts', 'file')
+  }
+
+  /** Wherever the file's bytes may lie. */
+  pathsOf(file: RepoFile): string[] {
+    return [this.blob(file), this.partial(file), `${this.partial(file)}.blocks`, join(this.snapshot, file.path)]
+  }
+
+  readListing(): Promise<RepoFile[] | undefined> {
+    return readListing(this.#repo, 'own', this.#commit)
+  }
+
+  writeListing(files: RepoFile[]): Promise<void> {
+    return this.#writing(() => writeListing(this.#repo, 'own', this.#commit, files))
+  }
+
+  /** Undefined unless the file is here and right. It is hashed unless it still has the stamp that is `known`. */
+  find(file: RepoFile, known?: WholeFile): Promise<WholeFile | undefined> {
+    return onDisk(`read ${this.#repo}`, async () => {
+      // Without symbolic links, the file itself is in the snapshot.
+      for (const path of [this.blob(file), join(this.snapshot, file.path)]) {
+        const stats = await ifPresent(stat(path, { bigint: true }))
+        if (stats === undefined) continue
+        if (path === known?.path && stampOf(stats) === known.stamp) return known
+        if (await this.#checker.isRight(path, file)) return { path, stamp: stampOf(stats) }
+      }
+      return undefined
+    })
+  }
+
+  /** Whether something of its size is in its place. It hashes nothing. */
+  async seemsHere(file: RepoFile): Promise<boolean> {
+    for (const path of [this.blob(file), join(this.snapshot, file.path)])
+      if ((await onDisk(`read ${this.#repo}`, () => ifPresent(stat(path))))?.size === file.size) return true
+    return false
+  }
+
+  async hasPartial(file: RepoFile): Promise<boolean> {
+    return (await onDisk(`read ${this.#repo}`, () => ifPresent(stat(this.partial(file))))) !== undefined
+  }
+
+  /** Makes the folders that a fetch of the file needs. It throws if a file of the user's has its place. */
+  prepare(file: RepoFile): Promise<void> {
+    return this.#writing(async () => {
+      const { foreign } = await this.#cached.check([file])
+      if (foreign.length > 0) throw this.#cached.inTheWay(foreign)
+      await mkdir(dirname(this.partial(file)), { recursive: true })
+      await mkdir(this.blobs, { recursive: true })
+    })
+  }
+
+  /** Makes the checked partial file the blob. Resolves to false if another program has put the blob there meanwhile. */
+  keep(file: RepoFile): Promise<boolean> {
+    return this.#writing(async () => {
+      const wasThere = await this.#checker.isRight(this.blob(file), file)
+      await this.#cached.addBlob(file, this.partial(file))
+      return !wasThere
+    })
+  }
+
+  /** Gives a file whose blob is here its name in the snapshot. */
+  place(file: RepoFile, isFetched: boolean): Promise<void> {
+    return this.#writing(() => this.#cached.place([file], isFetched ? [file] : []))
+  }
+
+  removePartial(file: RepoFile): Promise<void> {
+    return this.#writing(() => rm(join(this.#partials, blobName(file)), { recursive: true, force: true }))
+  }
+
+  /**
+   * Deletes files that the daemon has fetched. A blob stays if another snapshot links to it, or if it `isNeeded`.
+   * Links go before their blobs, so a kill leaves none that dangles.
+   */
+  remove(files: RepoFile[], isNeeded: (file: RepoFile) => boolean): Promise<void> {
+    return this.#writing(async () => {
+      const own = new Set(files.map(blobName))
+      const linkedElsewhere = new Set<string>()
+      for (const link of (await contentsOf(dirname(this.snapshot))).links) {
+        const blob = basename((await ifPresent(readlink(link))) ?? '')
+        if (!link.startsWith(`${this.snapshot}/`)) linkedElsewhere.add(blob)
+        else if (own.has(blob)) await rm(link, { force: true })
+      }
+      for (const file of files) {
+        const placed = join(this.snapshot, file.path)
+        // Without links the file itself lies here, and it stays if the user has changed it.
+        if (await this.#checker.isRight(placed, file)) await rm(placed, { force: true })
+        if (!linkedElsewhere.has(blobName(file)) && !isNeeded(file)) await rm(this.blob(file), { force: true })
+      }
+      await this.#tidy()
+    })
+  }
+
+  /** huggingface_hub reports a cache as corrupt if a ref names no snapshot, or a repo has no folder of them. */
+  async #tidy(): Promise<void> {
+    const { folders } = await contentsOf(this.snapshot)
+    for (const folder of folders.sort((a, b) => b.length - a.length)) await removeIfEmpty(folder)
+    await removeIfEmpty(this.#partials)
+    if (!(await removeIfEmpty(this.snapshot))) return
+    for (const ref of (await contentsOf(join(this.#repo, 'refs'))).files)
+      if ((await ifPresent(readFile(ref, 'utf8')))?.trim() === this.#commit) await rm(ref, { force: true })
+    const listings = (['own', 'python'] as const).map((owner) => listingPath(this.#repo, owner, this.#commit))
+    for (const path of [...listings, join(this.#repo, '.no_exist', this.#commit)])
+      await rm(path, { recursive: true, force: true })
+    const rest = await contentsOf(this.#repo)
+    // Another pull of the repo has a listing here from its start, so nobody is about to use these folders.
+    if (rest.files.length + rest.links.length > 0) return
+    for (const folder of [...rest.folders.sort((a, b) => b.length - a.length), this.#repo]) await removeIfEmpty(folder)
+  }
+
+  #writing<Result>(action: () => Promise<Result>): Promise<Result> {
+    return onDisk(`write to ${this.#repo}`, action)
+  }
+}
