@@ -7,6 +7,8 @@ import { parseRoot } from '../session/ticket.js'
 import { hasValidTimes, newestFirst, type Resolution } from './resolution.js'
 import type { SignedEntry } from './wire.js'
 
+const MAX_CARD_TAGS = 256
+
 interface HubFile {
   path: string
   size: number
@@ -42,6 +44,8 @@ export interface RepoCard {
   id?: string
   pipelineTag?: string
   libraryName?: string
+  /** transformers reads `base_model:` among them, and fixes some tokenizers by that. */
+  tags?: string[]
 }
 
 export interface CatalogEntry extends Resolution {
@@ -85,10 +89,13 @@ export function isHex(text: unknown, digits: number): text is string {
 
 /** Keeps the fields that are well formed. They go into answers and addresses, so each is one short word. */
 export function cardOf(fields: unknown): RepoCard | undefined {
-  const { id, pipelineTag, libraryName } = (fields ?? {}) as RepoCard
-  const isWord = ([, text]: [string, unknown]): boolean => typeof text === 'string' && /^[\w./-]{1,200}$/.test(text)
-  const kept = Object.entries({ id, pipelineTag, libraryName }).filter(isWord)
-  return kept.length > 0 ? Object.fromEntries(kept) : undefined
+  const { id, pipelineTag, libraryName, tags } = (fields ?? {}) as RepoCard
+  const isWord = (text: unknown): boolean => typeof text === 'string' && /^[\w.:/-]{1,250}$/.test(text)
+  const card: RepoCard = Object.fromEntries(
+    Object.entries({ id, pipelineTag, libraryName }).filter(([, text]) => isWord(text)),
+  )
+  if (Array.isArray(tags) && tags.length > 0) card.tags = tags.filter(isWord).slice(-MAX_CARD_TAGS)
+  return Object.keys(card).length > 0 ? card : undefined
 }
 
 /** Whether the revision is the commit, or its start as git shortens it. A branch of that name would come first. */

@@ -1,9 +1,9 @@
 // What the Hub mirror serves: the files of the daemon's jobs, and its pulls, which are all that it fetches for clients.
-import { join } from 'node:path'
+import { dirname, join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { abortError, messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import type { Backend } from '../../peer/backend/backend.js'
-import type { CatalogEntry, FoundRepo, OpenFile, Pull, Puller, RepoFile } from '../../peer/backend/catalog.js'
+import type { CatalogEntry, FoundRepo, OpenFile, Pull, Puller, RepoFile, RepoRefs } from '../../peer/backend/catalog.js'
 import { isOriginName, parseOriginName } from '../../peer/backend/inputs.js'
 import { RecordFile } from '../../store/record-file.js'
 import { RetriedTask } from '../../store/retried-task.js'
@@ -83,6 +83,9 @@ export class Pulls {
       () => this.#store(),
       ({ code, message }) => options.log('warning', `${message}; it is tried again later`, { code }),
     )
+    options.peer.events.on('spoiled', (_, path) => {
+      for (const pull of this.#all) if (dirname(path) === pull.folder.blobs) pull.spoil(path).catch(this.#warn)
+    })
   }
 
   get #all(): Pull[] {
@@ -94,8 +97,7 @@ export class Pulls {
     this.#owner = owner
     for (const record of pulls) {
       const { pull } = this.#list((await this.#load()).restore(record))
-      const warn = (error: unknown): void => this.#options.log('warning', messageOf(error), { name: pull.name })
-      void this.#change(pull, pull.restore().catch(warn))
+      void this.#change(pull, pull.restore().catch(this.#warn))
     }
     await Promise.race([Promise.all(this.#changing.values()), sleep(RESTORE_WAITS_MS, undefined, { ref: false })])
   }
@@ -109,6 +111,11 @@ export class Pulls {
       return found
     }
     return unlessAborted(lookUp(), signal)
+  }
+
+  /** The Hub's branches and tags. Undefined if it may not be asked, or gives none. */
+  async refs(repo: string, signal: AbortSignal): Promise<RepoRefs | undefined> {
+    return unlessAborted((await this.#load()).refs(repo), signal)
   }
 
   /** Throws what `open` would, as far as that can be known without fetching. */
@@ -192,6 +199,10 @@ export class Pulls {
     return this.#puller
   }
 
+  readonly #warn = (error: unknown): void => {
+    if (!this.#stopped.signal.aborted) this.#options.log('warning', messageOf(error))
+  }
+
   #store(): Promise<void> {
     return this.#file.store((): PullList => {
       const pulls = [...this.#leaving, ...this.#all].map(({ record }) => record).filter(({ files }) => files.length > 0)
@@ -203,10 +214,10 @@ export class Pulls {
     for (const [key, { pull, requests, unregister }] of this.#listed) {
       pull.tick(performance.now())
       if (pull.isSending()) this.#options.disk.touch(pull.name)
-      // One whose first file was refused has nothing on the disk.
-      if (pull.record.files.length > 0 || requests > 0 || pull.isFetching) continue
-      this.#listed.delete(key)
-      unregister()
+      // Its first file may have been refused, or the user may have deleted them all.
+      if (pull.record.files.length > 0 || requests > 0 || pull.isFetching || this.#changing.has(pull)) continue
+      if (pull.hasWritten) this.#delete(pull, new TensorSwapError('CLOSED', 'it has no file')).catch(this.#warn)
+      else if (this.#listed.delete(key)) unregister()
     }
   }
 
@@ -320,8 +331,10 @@ export class Pulls {
       try {
         await pull.deleteFiles(isAdded, isNeeded)
       } catch (error) {
-        const { pull: again } = this.#list((await this.#load()).restore(record))
-        await again.restore().catch(() => {})
+        if (record.files.length > 0)
+          await this.#list((await this.#load()).restore(record))
+            .pull.restore()
+            .catch(this.#warn)
         throw error
       } finally {
         listed.unregister()

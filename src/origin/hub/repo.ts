@@ -30,7 +30,7 @@ export function fieldsOf(value: unknown): Record<string, unknown> {
   return typeof value === 'object' && value !== null ? (value as Record<string, unknown>) : {}
 }
 
-function getJson(access: RepoAccess, url: string): Promise<{ value: unknown; headers: HttpHeaders }> {
+export function getJson(access: RepoAccess, url: string): Promise<{ value: unknown; headers: HttpHeaders }> {
   return retrying(access, async () => {
     const { headers, body } = await request(access, url, access.repo)
     const chunks: Uint8Array[] = []
@@ -53,7 +53,8 @@ function timeOf(text: unknown): number | undefined {
 }
 
 function factsOf(commit: string, fields: Record<string, unknown>): RepoFacts {
-  const card = cardOf({ id: fields.id, pipelineTag: fields.pipeline_tag, libraryName: fields.library_name })
+  const { id, pipeline_tag: pipelineTag, library_name: libraryName, tags } = fields
+  const card = cardOf({ id, pipelineTag, libraryName, tags })
   return { commit, card, isGated: Boolean(fields.gated || fields.private) }
 }
 

@@ -81,7 +81,8 @@ export class HubAccess {
   }
 }
 
-function nameOf(repo: string, revision: string): { repo: string; revision: string } {
+/** Throws unless the Hub could have such names. */
+export function nameOf(repo: string, revision = 'main'): { repo: string; revision: string } {
   const parses = (text: string): boolean => {
     try {
       return parseHubName(text).repo === repo

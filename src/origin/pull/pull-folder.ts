@@ -114,6 +114,18 @@ export class PullFolder {
     return (await onDisk(`read ${this.#repo}`, () => ifPresent(stat(this.partial(file))))) !== undefined
   }
 
+  /** False if the disk is not mounted, in which case no file counts as lost. */
+  async hasCache(): Promise<boolean> {
+    return (await onDisk(`read ${this.#repo}`, () => ifPresent(stat(dirname(this.#repo))))) !== undefined
+  }
+
+  removeBlob(file: RepoFile): Promise<void> {
+    return this.#writing(async () => {
+      await rm(join(this.snapshot, file.path), { force: true })
+      await rm(this.blob(file), { force: true })
+    })
+  }
+
   /** Makes the folders that a fetch of the file needs. It throws if a file of the user's has its place. */
   prepare(file: RepoFile): Promise<void> {
     return this.#writing(async () => {

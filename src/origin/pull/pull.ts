@@ -38,8 +38,8 @@ export interface OpenFile {
 
 /** A file that is not yet under the pull's root. */
 interface Coming {
-  file: RepoFile
   arrival: Arrival
+  isTeamOnly: boolean
   /** Resolves once it is in the snapshot. */
   placed: Promise<void>
   /** Resolves once it is under the root, or has failed. */
@@ -52,6 +52,8 @@ export class Pull {
   readonly share: PullShare
   /** Why the last file has not come. */
   problem: string | undefined
+  /** Whether it may have left anything on the disk. */
+  hasWritten: boolean
   readonly #context: PullContext
   readonly #stopped = new AbortController()
   readonly #signal: AbortSignal
@@ -72,6 +74,7 @@ export class Pull {
     const signal = AbortSignal.any([context.signal, this.#stopped.signal])
     const usesSymlinks = record.cache === undefined || context.usesSymlinks
     this.record = record
+    this.hasWritten = record.files.length > 0
     this.folder = new PullFolder({
       cache,
       repo: askedAs,
@@ -149,13 +152,24 @@ export class Pull {
   /** Shares what an earlier run has left. It asks nobody. */
   async restore(): Promise<void> {
     this.#listing = (await this.folder.readListing()) ?? []
-    for (const file of this.record.files) {
+    const hasCache = await this.folder.hasCache()
+    for (const file of [...this.record.files]) {
+      if (hasCache) await this.#forgetIfGone(file)
       if (file.state !== 'partial' || (await this.folder.find(file)) === undefined) continue
       // Our partial file becomes the blob by a rename, so if both are here, the blob is another program's.
       const isOthers = this.record.cache !== undefined && (await this.folder.hasPartial(file))
       file.state = isOthers ? 'found' : 'fetched'
       await this.folder.place(file, false)
       await this.folder.removePartial(file)
+    }
+    await this.#updating.run()
+  }
+
+  /** Call it when a file that is served has given wrong bytes. One that has rotted keeps its stamp, so it has to go. */
+  async spoil(path: string): Promise<void> {
+    for (const file of this.own) {
+      const known = this.share.current?.files.get(file.path)
+      if (known?.path === path && (await this.folder.find(file, known)) === known) await this.folder.removeBlob(file)
     }
     await this.#updating.run()
   }
@@ -200,9 +214,11 @@ export class Pull {
       }
       const coming = this.#start(found, file, LEVELS.normal)
       const { doubted } = coming.arrival
-      const transfer = await Promise.race([coming.placed, coming.arrival.transfer])
+      // A file that only followed another was not to come from the Hub, and now it may.
+      const placed = coming.isTeamOnly && !found.whyNoHub ? coming.placed.catch(() => {}) : coming.placed
+      const transfer = await Promise.race([placed, coming.arrival.transfer])
       if (transfer === undefined || transfer.users.count === 0) {
-        await coming.placed
+        await placed
         await coming.ended
         continue
       }
@@ -325,7 +341,7 @@ export class Pull {
     )
     const settle = async (problem?: string): Promise<void> => {
       this.problem = problem
-      if (problem === undefined) await this.#updating.run()
+      await (problem === undefined ? this.#updating.run() : this.#forgetIfGone(pulled).catch(() => {}))
       this.#coming.delete(file.path)
       if (twin === undefined) arrivals.delete(blob)
       if (twin === undefined) arrival.end()
@@ -335,7 +351,7 @@ export class Pull {
       () => settle(),
       (error) => settle(messageOf(error)),
     )
-    const coming = { file, arrival, placed, ended }
+    const coming = { arrival, isTeamOnly: found.whyNoHub !== undefined, placed, ended }
     this.#coming.set(file.path, coming)
     if (twin === undefined) arrivals.set(blob, coming)
     return coming
@@ -343,9 +359,17 @@ export class Pull {
 
   #note(file: PulledFile, state: PulledFile['state']): void {
     file.state = state
+    this.hasWritten = true
     if (this.#files.has(file.path)) return
     this.#files.set(file.path, file)
     this.record.files.push(file)
+  }
+
+  async #forgetIfGone(file: PulledFile): Promise<void> {
+    if ((await this.folder.seemsHere(file)) || (await this.folder.hasPartial(file))) return
+    if (!this.#files.delete(file.path)) return
+    this.record.files = [...this.#files.values()]
+    if (!this.#context.owns(this.folder.blob(file), this)) await this.folder.removePartial(file)
   }
 
   async #bring(found: FoundRepo, pulled: PulledFile, arrival: Arrival | undefined): Promise<void> {
@@ -362,6 +386,8 @@ export class Pull {
       return folder.place(file, false)
     }
     if (arrival === undefined) throw new TensorSwapError('SOURCE_CHANGED', `${folder.blob(file)} has gone missing`)
+    // In the daemon's own folder, a wrong blob is nobody's edit that would be worth its room.
+    if (this.record.cache === undefined) await folder.removeBlob(file)
     const release = await this.#context.reserve(this.#needOf([file]))
     try {
       // Only what the stored list names is ever evicted, so a file is on it before its first byte.

@@ -3,6 +3,7 @@ import type { TensorSwapError } from '../../errors.js'
 import { hubEnvironment } from '../hub/environment.js'
 import { offers } from './arrival.js'
 import { HubAccess, type HubAccessOptions } from './hub-access.js'
+import { HubRefs, type RepoRefs } from './hub-refs.js'
 import { NotServed } from './not-served.js'
 import { Pull } from './pull.js'
 import type { PullContext, PullHooks, PullRecord } from './pull-context.js'
@@ -16,6 +17,7 @@ export interface PullerOptions extends PullHooks, Pick<HubAccessOptions, 'mayPul
 
 export class Puller {
   readonly #context: PullContext
+  readonly #refs: HubRefs
   readonly #cache: string | undefined
 
   constructor(peer: PullingPeer, options: PullerOptions) {
@@ -25,11 +27,17 @@ export class Puller {
     const finder = new RepoFinder(peer, hub, options.signal)
     const refusalOf = (found: FoundRepo, path: string): TensorSwapError => this.#refusalOf(found, path)
     this.#cache = cache
+    this.#refs = new HubRefs(hub)
     this.#context = { ...options, peer, hub, finder, usesSymlinks, arrivals: new Map(), refusalOf }
   }
 
   find(repo: string, revision: string): Promise<FoundRepo> {
     return this.#context.finder.find(repo, revision)
+  }
+
+  refs(repo: string): Promise<RepoRefs | undefined> {
+    const { isTeamOnly } = this.#context.peer.catalog.pins.meaningOf(repo, 'main')
+    return isTeamOnly ? Promise.resolve(undefined) : this.#refs.of(repo)
   }
 
   /** The team's entries that offer the file. */

@@ -18,7 +18,7 @@ import { RepoCache } from '../hub/cache/repo-cache.js'
 import { askRevision, filesAt } from '../hub/repo.js'
 import type { RepoFacts } from '../hub/request.js'
 import { isRecent, resolveRevision, type TeamAccess } from '../hub/resolve.js'
-import type { HubAccess } from './hub-access.js'
+import { type HubAccess, nameOf } from './hub-access.js'
 import { NotServed } from './not-served.js'
 
 /** How long the team's answer is reused while a member is away, which costs each look-up seconds. */
@@ -94,7 +94,10 @@ export class RepoFinder {
     const found = await this.#find(repo, revision)
     const real = found.card?.id
     if (real === undefined || repoKey(real) === repoKey(repo)) return found
-    return { ...(await this.#find(real, revision)), askedAs: repo }
+    // A member has added it under the old name, and its files would be fetched again under the real one.
+    if (found.entries.some(({ isPulled }) => !isPulled)) return found
+    const { pinned = revision } = this.#peer.catalog.pins.meaningOf(repo, revision)
+    return { ...(await this.#find(real, pinned)), askedAs: repo }
   }
 
   /** Asks the team anew, unless a look-up is under way or is worth reusing. */
@@ -116,7 +119,9 @@ export class RepoFinder {
   }
 
   /** The names that are known to have led to the commit. A client names its branch once, and then only the commit. */
-  namesOf({ repo, askedAs, commit, entries, resolvedAt, order }: FoundRepo): RepoName[] {
+  namesOf({ repo, askedAs, commit, entries, resolvedAt, order, whyNoHub }: FoundRepo): RepoName[] {
+    // A name that was given with `add --as` is a team record, and must end with that.
+    if (whyNoHub === 'team-only') return [{ repo, resolvedAt, order }]
     const ofTeam = entries.flatMap(({ repo, refs, resolvedAt, order }) =>
       refs.map((ref) => ({ repo, ref, resolvedAt, order })),
     )
@@ -129,7 +134,7 @@ export class RepoFinder {
   }
 
   async #find(repo: string, given: string): Promise<FoundRepo> {
-    const team = await this.askTeam(repo, given)
+    const team = await this.askTeam(nameOf(repo).repo, given)
     const revision = team.pinned ?? given
     const entry = newestAnswer(team.entries, revision) ?? team.entries.at(0)
     if (!this.#hub.mayPull || team.isTeamOnly) {
