@@ -1,8 +1,12 @@
 // The daemon's flags that say what it does for the mirror's clients and for its team.
+import { existsSync } from 'node:fs'
 import type { Command } from 'commander'
 import type { DaemonPolicy } from '../daemon/policy.js'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { parseModel } from '../peer/backend/inputs.js'
 import { cleanValue } from '../store/saved-text.js'
 import { isOn, list, repeated, setting } from './peer-flags.js'
+import { checkIsModel, modelText } from './tickets.js'
 import { badUsage, parseSize } from './units.js'
 
 export interface PolicyFlags {
@@ -36,4 +40,19 @@ export function policyOf(flags: PolicyFlags, hasMirror: boolean): DaemonPolicy {
     hold: list('hold', flags.hold) ?? [],
     teamAdds: isOn('team-adds', flags.teamAdds),
   }
+}
+
+/** Reads each `@file`, and refuses what is no model, since no retry would mend that. */
+export async function heldModels(given: string[], signal: AbortSignal): Promise<string[]> {
+  const read = async (argument: string): Promise<string> => {
+    if (existsSync(argument)) throw badUsage(`${argument} is a path; add it, or write @${argument} for a ticket in it`)
+    checkIsModel(argument)
+    const text = await modelText(argument, signal)
+    parseModel(text)
+    return text
+  }
+  return Promise.all(given.map(read)).catch((thrown) => {
+    const { code, message } = asTensorSwapError(thrown)
+    throw new TensorSwapError(code, `--hold: ${message}`)
+  })
 }

@@ -6,7 +6,7 @@ import type { Run } from './output.js'
 import { PACKAGE_JSON } from './package-files.js'
 import { badUsage } from './units.js'
 
-const MAY_HOLD_TICKET = ['--root', '--fits', '--metadata']
+const MAY_HOLD_TICKET = ['--hold', '--root', '--fits', '--metadata']
 
 /** A ticket or a key in a path's place would become the name of a file, and be printed as one. */
 function refuseMisplacedSecrets(command: Command): void {

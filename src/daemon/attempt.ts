@@ -1,8 +1,15 @@
 // One attempt to carry out a job's order: to share a path, or to fetch a model from peers or an origin, and then serve it.
+import { once } from 'node:events'
 import { join } from 'node:path'
+import { throwIfAborted } from '../errors.js'
 import type { Model, Progress, SaveResult } from '../index.js'
 import type { Backend } from '../peer/backend/backend.js'
+import type { LocateOptions, RepoInCache } from '../peer/backend/catalog.js'
 import { checkUnchanged, isFetched, stampsOf, storedManifest } from '../peer/backend/disk.js'
+import { isS3Name } from '../peer/backend/inputs.js'
+import type { DiskNeed } from '../store/home/disk-need.js'
+import { isOfFiles, picksOf, withPicksOf } from './adds/picks.js'
+import { isWithin } from './disk/measure.js'
 import type { JobRecord } from './lists.js'
 import type { Held, ModelStatus, Order } from './messages.js'
 import { takenBy } from './orders.js'
@@ -37,6 +44,9 @@ export interface JobAttempt {
   onProgress(progress: Progress): void
   /** The model may now be read beside the save. */
   onReadable(model: Model): void
+  /** The jobs that were made before this one. `ended` settles when the attempt that one is making has. */
+  earlier(): { record: JobRecord; state: ModelStatus['state']; ended: Promise<unknown> }[]
+  reserveInHubCache(need: DiskNeed, commit: string): Promise<() => void>
 }
 
 /** A model that is being served. */
@@ -67,6 +77,24 @@ async function share(attempt: JobAttempt, order: OrderOf<'share'>): Promise<Serv
   }
   record.root = root
   return { held: { ticket, root, bytes, path }, close }
+}
+
+/** The jobs that have the same model in the same folder. */
+function sameAs({ earlier }: JobAttempt, root: string | undefined, path: string): ReturnType<JobAttempt['earlier']> {
+  return earlier().filter(({ record }) => record.root === root && record.path === path)
+}
+
+/** A save of a smaller pick that came second would cut the tensors of this one out of the folder again. */
+async function afterEarlierPicks(attempt: JobAttempt): Promise<void> {
+  const { job, signal } = attempt
+  const saving = sameAs(attempt, job.record.root, job.record.path).filter(
+    ({ record: { order }, state }) =>
+      state === 'fetching' && order.kind !== 'share' && !picksOf(order).every(isOfFiles),
+  )
+  if (saving.length === 0) return
+  throwIfAborted(signal)
+  await Promise.race([Promise.allSettled(saving.map(({ ended }) => ended)), once(signal, 'abort')])
+  throwIfAborted(signal)
 }
 
 async function fetchModel(attempt: JobAttempt, order: OrderOf<'fetch'>): Promise<Served> {
@@ -101,9 +129,10 @@ async function fetchModel(attempt: JobAttempt, order: OrderOf<'fetch'>): Promise
       job.state = 'fetching'
       job.isChecked = true
     }
-    return model.save(path, { tensors, layers, base, overwrite, signal, onProgress }, add?.onWarning)
+    return model.save(path, { tensors, layers, base, overwrite, signal, onProgress }, add?.onWarning, order.also)
   }
   try {
+    await afterEarlierPicks(attempt)
     const { root, bytes } = await attempt.inTurn(save)
     const { savedPaths } = model
     if (isUsersFolder) record.stamps = await stampsOf(path, savedPaths)
@@ -156,27 +185,80 @@ interface ResolvedRepo {
   source: { close(): Promise<void> }
 }
 
+async function closingOnFailure(
+  source: ResolvedRepo['source'],
+  use: () => Promise<ResolvedRepo>,
+): Promise<ResolvedRepo> {
+  return use().catch(async (error) => {
+    await source.close()
+    throw error
+  })
+}
+
+/** The files of a snapshot that earlier adds share are shared with the new ones, so that one entry offers them all. */
+async function widened(attempt: JobAttempt, asked: OrderOf<'hub'>, found: RepoInCache): Promise<RepoInCache> {
+  const { peer, signal, earlier } = attempt
+  const shared = earlier().flatMap(({ record: { order, name, path }, state }) => {
+    const isAlike = name !== undefined && path === found.dir && Boolean(order.public) === Boolean(asked.public)
+    return isAlike && state === 'held' ? (order.include ?? []) : []
+  })
+  const include = [...new Set([...found.include, ...shared])]
+  if (include.length === found.include.length) return found
+  // This checks them against the Hub's hashes again. If it fails, the earlier adds still serve what they have.
+  const wider = await peer.repos.locate(asked.name, { ...accessOf(attempt, asked), signal, include }).catch(() => found)
+  if ('root' in wider) return wider.close().then(() => found)
+  return wider.dir === found.dir ? { ...wider, originBytes: found.originBytes + wider.originBytes } : found
+}
+
+/** What every look-up of the order's name is given. */
+function accessOf({ add, reserveInHubCache }: JobAttempt, { name }: OrderOf<'hub'>): Partial<LocateOptions> {
+  return { onWarning: add?.onWarning, reserve: isS3Name(name) ? undefined : reserveInHubCache }
+}
+
+/** The folder that the files are written to as they arrive, if that spares a copy. */
+function saveToOf({ peer, job, add }: JobAttempt, asked: OrderOf<'hub'>): LocateOptions['saveTo'] {
+  const { name, dir, also } = asked
+  if (dir === undefined) return also && job.record.folder ? { dir: job.record.path, overwrite: true } : undefined
+  // The copy that is made beside a download from the Hub reserves no room, so it is left to the save.
+  const isCounted = !isS3Name(name) && isWithin(dir, peer.settings.home.path)
+  return picksOf(asked).every(isOfFiles) && !isCounted ? { dir, overwrite: add?.overwrite } : undefined
+}
+
 async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<ResolvedRepo> {
   const { peer, modelsFolder, job, add, refresh, signal, onProgress } = attempt
-  const { name, include, exclude, ...rest } = asked
+  const { name, include, exclude, also, ...rest } = asked
   const folderFor = (root: string): string => rest.dir ?? join(modelsFolder, job.record.folder ?? root)
-  const isWhole = rest.layers === undefined && rest.tensors === undefined
-  const saveTo = isWhole && rest.dir !== undefined ? { dir: rest.dir, overwrite: add?.overwrite } : undefined
-  const options = { signal, onProgress, include, exclude, refresh, saveTo, onWarning: add?.onWarning }
-  const found = await peer.repos.locate(name, options)
-  job.originBytes = found.originBytes
-  if ('root' in found) {
-    const { root } = found
-    // With no team, a bare root would not lead to the files that have just been downloaded.
-    const named = peer.settings.secretFile === undefined ? { model: found.ticket } : { model: root, isTeams: true }
-    const order = { ...rest, kind: 'fetch', ...named, include, exclude: found.exclude } as const
-    return { order, root, path: folderFor(root), entry: await found.entryFor(takenBy(order)), source: found }
+  /** `unpicked` are the files of the root that none of the picks takes. */
+  const fetchOf = (root: string, named: { model: string }, unpicked: string[] = []): OrderOf<'fetch'> => {
+    const [own, ...more] = picksOf(asked).map((pick) => ({ ...pick, exclude: [...(pick.exclude ?? []), ...unpicked] }))
+    const same = sameAs(attempt, root, folderFor(root)).map(({ record }) => record)
+    return withPicksOf({ ...rest, kind: 'fetch', ...named, ...own, also: more }, same)
   }
+  const isWhole = picksOf(asked).every(isOfFiles)
+  const saveTo = saveToOf(attempt, asked)
+  const options = { ...accessOf(attempt, asked), signal, onProgress, include, exclude, also, refresh, saveTo }
+  const located = await peer.repos.locate(name, options)
+  job.originBytes = located.originBytes
+  if ('root' in located) {
+    const { root, ticket } = located
+    // With no team, a bare root would not lead to the files that have just been downloaded.
+    const named = peer.settings.secretFile === undefined ? { model: ticket } : { model: root, isTeams: true }
+    return closingOnFailure(located, async () => {
+      const order = fetchOf(root, named, located.exclude)
+      return { order, root, path: folderFor(root), entry: await located.entryFor(takenBy(order)), source: located }
+    })
+  }
+  const isInPlace = rest.dir === undefined && isWhole
+  const found = isInPlace ? await widened(attempt, asked, located) : located
   const source = await peer.share(found.dir, { signal, onProgress, include: found.include }, add?.onWarning)
   const { root, ticket } = source
   const entry = isWhole ? await found.entryFor(root) : undefined
-  if (rest.dir !== undefined || !isWhole)
-    return { order: { ...rest, kind: 'fetch', model: ticket, include }, root, path: folderFor(root), entry, source }
+  if (!isInPlace) {
+    job.record.snapshots = [...new Set([...(job.record.snapshots ?? []), found.dir])]
+    return closingOnFailure(source, async () => {
+      return { order: fetchOf(root, { model: ticket }), root, path: folderFor(root), entry, source }
+    })
+  }
   const order = { kind: 'share', path: found.dir, include: found.include, public: rest.public } as const
   return { order, root, path: found.dir, entry, source, place: [found.dir, root, ...found.refs].join(' ') }
 }

@@ -41,16 +41,15 @@ function handlersOf(daemon: Daemon): Handlers {
       return daemon.versions.rootOf(request.model)
     },
 
-    async rmChannel(request) {
+    rmChannel(request) {
       checkFields(request, ['name'])
-      await daemon.channels.remove(request.name)
-      return request.name
+      return daemon.channels.remove(request.name)
     },
 
     /** It answers even if the home cannot be read, which is when the status is wanted most. */
     async status() {
-      const found = await daemon.copies().then(
-        (copies) => ({ copies, warnings: [] }),
+      const found = await Promise.all([daemon.copies(), daemon.disk.usage()]).then(
+        ([copies, disk]) => ({ copies, disk, warnings: [] }),
         (error) => ({ copies: [], warnings: [messageOf(error)] }),
       )
       return { ...daemon.status(), ...found, warnings: [...found.warnings, ...daemon.channels.leaks] }

@@ -2,6 +2,7 @@
 import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Backend } from '../peer/backend/backend.js'
 import { describeVersion, type VersionFacts } from '../peer/backend/inputs.js'
+import type { Job } from './job.js'
 import type { JobList } from './job-list.js'
 import type { Order, Results } from './messages.js'
 
@@ -39,6 +40,15 @@ export class ChannelVersions {
     if (held !== undefined && isSamePick(held.order)) return addModel(held.order.model, held.number)
     const { ticket, number, release } = await this.#peer.channels.resolve(order.model, this.#signal)
     return addModel(ticket, number).finally(release)
+  }
+
+  /** `add` for a job that is not waited for. The publisher keeps the version until the job's first attempt has ended. */
+  async keep(given: Order, keep: (order: Order) => Promise<Job>): Promise<Job> {
+    const order = given as FetchOrder
+    const { ticket, channel, number, release } = await this.#peer.channels.resolve(order.model, this.#signal)
+    const kept = keep({ ...order, model: ticket, version: { channel, number } })
+    void Promise.allSettled([kept.then((job) => job.tried).finally(release)])
+    return kept
   }
 
   /** Calls `use` with the version's own ticket. Any other text is passed on as it is. */

@@ -2,14 +2,14 @@ import { join } from 'node:path'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
 import type { Published } from '../index.js'
 import type { Backend, HeldChannel } from '../peer/backend/backend.js'
-import { channelCopies, freeCopy } from '../peer/backend/disk.js'
+import { channelCopies, freeCopy, freedIn } from '../peer/backend/disk.js'
 import { storeAndFree } from '../store/durable.js'
 import { RecordFile } from '../store/record-file.js'
 import { RetriedTask } from '../store/retried-task.js'
 import type { CheckQueue } from './check-queue.js'
 import { type ChannelRecord, readChannels } from './lists.js'
 import type { Log } from './log.js'
-import type { ChannelStatus, PublishRequest, PublishResult } from './messages.js'
+import type { ChannelStatus, PublishRequest, PublishResult, Removed } from './messages.js'
 
 /** A channel on the daemon's list. */
 interface ListedChannel {
@@ -23,6 +23,8 @@ interface ListedChannel {
 
 /** The channels that a daemon publishes, one for each name. A restart opens them again. */
 export class DaemonChannels {
+  /** How many versions have been published with `publish` since the start. */
+  publishCount = 0
   readonly #peer: Backend
   readonly #log: Log
   readonly #checks: CheckQueue
@@ -93,6 +95,7 @@ export class DaemonChannels {
       }
       void earlier?.opening?.stop()
       await earlier?.held?.release()
+      this.publishCount++
       this.#log('info', 'published', { channel: name, version: published.version, root: published.root })
       return { ...published, warnings: [...warnings, ...publisher.takeWarnings(), ...publisher.leaks] }
     })
@@ -108,7 +111,7 @@ export class DaemonChannels {
   }
 
   /** It also frees the copies of a channel of that name that was published from this home without the daemon. */
-  remove(name: string): Promise<void> {
+  remove(name: string): Promise<Removed> {
     return this.#serially(name, async () => {
       const listed = this.#listed.get(name)
       const { home } = this.#peer.settings
@@ -117,16 +120,18 @@ export class DaemonChannels {
         throw new TensorSwapError('NOT_FOUND', `the daemon has no channel '${name}'; see tensorswap status`)
       const options = { home, hasher: this.#peer.pool, signal: this.#stopped.signal }
       const frees = stored.map((copy) => async () => void (await freeCopy(copy, options)))
-      this.#listed.delete(name)
-      try {
+      const paths = listed?.held ? [listed.held.publisher.path] : stored.map(({ path }) => path)
+      const freedBytes = await freedIn(paths, async () => {
+        this.#listed.delete(name)
         await storeAndFree(() => this.#store(), [async () => listed?.held?.publisher.empty(), ...frees])
-      } catch (error) {
+      }).catch(async (error) => {
         await this.#putBack(name, listed)
         throw error
-      }
+      })
       void listed?.opening?.stop()
       await listed?.held?.release()
-      this.#log('info', 'removed', { channel: name })
+      this.#log('info', 'removed', { channel: name, freedBytes })
+      return { paths, left: [], freedBytes, kept: [] }
     })
   }
 

@@ -47,8 +47,12 @@ export class JobList {
 
   /** The earlier jobs that this one takes the place of. */
   replacedBy(job: Job): Job[] {
+    return this.before(job).filter(({ record }) => placeOf(record) === placeOf(job.record))
+  }
+
+  before(job: Job): Job[] {
     const { all } = this
-    return all.slice(0, Math.max(0, all.indexOf(job))).filter(({ record }) => placeOf(record) === placeOf(job.record))
+    return all.slice(0, Math.max(0, all.indexOf(job)))
   }
 
   /** The error for a model that has no job. For a repo, it names the revisions that have one. */

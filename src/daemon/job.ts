@@ -4,10 +4,12 @@ import type { Model, Progress } from '../index.js'
 import type { Backend } from '../peer/backend/backend.js'
 import type { EntryText } from '../peer/backend/catalog.js'
 import { storedManifest } from '../peer/backend/disk.js'
+import type { DiskNeed } from '../store/home/disk-need.js'
 import { type AddOptions, carryOut, type JobAttempt, type Served } from './attempt.js'
 import type { CheckQueue } from './check-queue.js'
 import type { JobRecord } from './lists.js'
 import type { Held, ModelStatus } from './messages.js'
+import { takes } from './orders.js'
 
 const FIRST_RETRY_MS = 500
 const LAST_RETRY_MS = 60_000
@@ -20,6 +22,8 @@ export interface JobResources {
   peer: Backend
   modelsFolder: string
   checks: CheckQueue
+  jobs: { before(job: Job): Job[] }
+  downloads: { reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> }
 }
 
 /** A model that can be read while it is being saved. */
@@ -40,11 +44,14 @@ export class Job {
   originBytes = 0
   /** Whether what is on disk has been hashed, or an attempt has ended without that. */
   isChecked = false
+  /** How many attempts have failed. */
+  failures = 0
   readonly #resources: JobResources
   readonly #add: AddOptions | undefined
   readonly #stopped = new AbortController()
   /** Aborts once someone waits for this job, which then does not queue behind the checks of a restart. */
   readonly #awaited = new AbortController()
+  readonly #tried = Promise.withResolvers<void>()
   #problem: TensorSwapError | undefined
   #served: Served | undefined
   /** The attempt that is running, or else the last one. */
@@ -62,6 +69,15 @@ export class Job {
     this.record = record
     this.#add = add
     if (add !== undefined) this.#awaited.abort()
+  }
+
+  /** Resolves once its first attempt has ended, or it has been stopped. */
+  get tried(): Promise<void> {
+    return this.#tried.promise
+  }
+
+  get problem(): TensorSwapError | undefined {
+    return this.#problem
   }
 
   get status(): Omit<ModelStatus, 'sessions'> {
@@ -114,8 +130,7 @@ export class Job {
   hasChecked(name: string): boolean {
     const { order, wasHeld = false } = this.record
     if (order.kind !== 'fetch') return false
-    const isWhole = [order.include, order.exclude, order.tensors, order.layers].every((pick) => pick === undefined)
-    return this.#served?.savedPaths?.has(name) ?? (wasHeld && isWhole)
+    return this.#served?.savedPaths?.has(name) ?? (wasHeld && takes(this.record))
   }
 
   /** Call it when a file that is served is found to have changed. */
@@ -135,6 +150,7 @@ export class Job {
         return held
       },
       (error) => {
+        this.failures++
         this.#problem = asTensorSwapError(error)
         this.#readable = Promise.withResolvers()
         this.#withdraw?.()
@@ -144,6 +160,7 @@ export class Job {
     )
     const ended = attempt.finally(() => {
       this.isChecked = true
+      this.#tried.resolve()
     })
     this.#attempt = ended
     return ended
@@ -180,6 +197,7 @@ export class Job {
     this.#stopped.abort(reason)
     this.#awaited.abort()
     await Promise.allSettled([this.#attempt])
+    this.#tried.resolve()
     this.#withdraw?.()
     await this.#reader?.then(
       (model) => model.close(),
@@ -189,7 +207,7 @@ export class Job {
   }
 
   async #hold(newSecret: boolean): Promise<Held> {
-    const { peer, modelsFolder, checks } = this.#resources
+    const { peer, modelsFolder, checks, jobs, downloads } = this.#resources
     const { signal } = this.#stopped
     const attempt: JobAttempt = {
       peer,
@@ -208,6 +226,8 @@ export class Job {
         this.progress = progress
       },
       onReadable: this.#readable.resolve,
+      earlier: () => jobs.before(this).map((job) => ({ record: job.record, state: job.state, ended: job.#attempt })),
+      reserveInHubCache: (need, commit) => downloads.reserve(this.record, need, commit),
     }
     this.#served = await carryOut(attempt, this.record.order)
     await this.list()

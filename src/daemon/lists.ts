@@ -1,4 +1,4 @@
-// The daemon's two stored lists. A restart acts on them, so their form is checked as a request's is.
+// The daemon's stored lists. A restart acts on them, so their form is checked as a request's is.
 import { isAbsolute, join } from 'node:path'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { type EntryText, entryJson } from '../peer/backend/catalog.js'
@@ -26,6 +26,14 @@ export interface JobRecord {
   entries?: EntryText[]
   /** A later order replaces this one if it has the same place. Default: the path. */
   place?: string
+  /** Who wants it, if no user of this machine has added it. */
+  by?: 'team' | 'hold'
+  /** The team's order that it was made for. */
+  team?: { order: string; isOwn?: true }
+  /** The marks of the `--hold` flags that want it. */
+  holds?: string[]
+  /** The snapshots in the Hub cache that it has downloaded into or copied from. */
+  snapshots?: string[]
 }
 
 export interface ChannelRecord {
@@ -38,7 +46,7 @@ export function placeOf({ place, path }: JobRecord): string {
 }
 
 /** `check` throws for an item that is wrong. */
-async function readList<Item>(
+export async function readList<Item>(
   file: RecordFile,
   key: string,
   advice: string,
@@ -54,7 +62,18 @@ async function readList<Item>(
 }
 
 function checkHolding(record: JobRecord, modelsFolder: string): JobRecord {
-  checkFields(record, ['path', 'root?', 'name?', 'folder?', 'place?', 'stamps[]', 'entries[]'])
+  checkFields(record, [
+    'path',
+    'root?',
+    'name?',
+    'folder?',
+    'place?',
+    'by?',
+    'stamps[]',
+    'entries[]',
+    'holds[]',
+    'snapshots[]',
+  ])
   const { order, root, name, folder, entries = [] } = record
   checkOrder(order)
   if (root !== undefined && !/^[a-z0-9]{1,200}$/i.test(root)) throw new Error('a root is no CID')

@@ -1,7 +1,7 @@
 // The arguments and results of the daemon's calls. bridge/messages.ts has the lines that carry them.
 
-import type { FileFilter, PeerStats, Progress, Published, PublishOptions, TensorPick } from '../index.js'
-import type { KnownPeer, Report } from '../peer/backend/backend.js'
+import type { FileFilter, PeerStats, Progress, Published, PublishOptions } from '../index.js'
+import type { KnownPeer, ModelPick, Report } from '../peer/backend/backend.js'
 import type { StoredCopy } from '../peer/backend/disk.js'
 
 /** The version of a channel that an order's model is. `channel` is the channel's id, which is no secret. */
@@ -9,6 +9,11 @@ export interface AddedVersion {
   channel: string
   number: number
 }
+
+export type { ModelPick }
+
+/** `also` has the picks of the earlier adds that an order has taken the place of. */
+type Picks = ModelPick & { also?: ModelPick[] }
 
 /** What `add` tells the daemon to hold. */
 export type Order = { public?: boolean } & (
@@ -21,10 +26,9 @@ export type Order = { public?: boolean } & (
       base?: string
       isTeams?: boolean
       version?: AddedVersion
-    } & FileFilter &
-      TensorPick)
+    } & Picks)
   /** `name` is `hf://…` or `s3://…`. Once it is held, it is stored as one of the other kinds. */
-  | ({ kind: 'hub'; name: string; dir?: string; base?: string } & FileFilter & TensorPick)
+  | ({ kind: 'hub'; name: string; dir?: string; base?: string } & Picks)
 )
 
 export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgress'> {
@@ -97,12 +101,36 @@ export interface DiskUsage {
   refusals: number
 }
 
+export interface HoldStatus {
+  /** The name, the root or the channel that `--hold` was given. */
+  name: string
+  isHeld: boolean
+  problem?: string
+}
+
+/** What `rm` has left on the disk, and why. */
+export interface Kept {
+  path: string
+  /** It was shared in place, was named with `-o`, lies in the Hub cache, or is used by another model. */
+  reason: 'shared' | 'folder' | 'hub-cache' | 'in-use'
+}
+
+export interface Removed {
+  /** The paths that are no longer served. */
+  paths: string[]
+  /** The user's files that stay in a copy under the home. */
+  left: string[]
+  freedBytes: number
+  kept: Kept[]
+}
+
 export interface Status extends Pick<PeerStats, 'bytes' | 'sessions'> {
   peerId: string
   addrs: string[]
   crossZone: Report['crossZone']
   models: ModelStatus[]
   channels: ChannelStatus[]
+  holds: HoldStatus[]
 }
 
 export interface ClusterPeer extends KnownPeer {
@@ -119,15 +147,14 @@ export interface Cluster {
 
 export interface Results {
   add: Held & { version?: number; originBytes: number; warnings: string[] }
-  /** The paths that are no longer served, and the user's files that stay in a copy under the home. */
-  rm: { paths: string[]; left: string[] }
-  rmChannel: string
+  rm: Removed
+  rmChannel: Removed
   rootOfVersion: string
   /**
-   * `copies` is what else takes space in the home. `warnings` says why if that cannot be listed, and names each version
+   * `copies` is what else takes space in the home. `warnings` says why if that or `disk` is unknown, and names each version
    * that is served with private files in it.
    */
-  status: Status & { copies: StoredCopy[]; warnings: string[] }
+  status: Status & { copies: StoredCopy[]; disk?: DiskUsage; warnings: string[] }
   publish: PublishResult
   peers: Cluster
 }

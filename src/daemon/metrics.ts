@@ -2,7 +2,7 @@ import { Counter, Gauge, Histogram, Registry } from 'prom-client'
 import { ERROR_CODES, type ErrorCode } from '../errors.js'
 import type { Backend, Report } from '../peer/backend/backend.js'
 import type { Daemon } from './daemon.js'
-import { MODEL_STATES } from './messages.js'
+import { type DiskUsage, MODEL_STATES, type Status } from './messages.js'
 
 const PRIORITIES = ['low', 'normal', 'high', 'urgent', 'critical'] as const
 const WANT_STATES = ['waiting', 'bound', 'lost'] as const
@@ -49,6 +49,28 @@ function transferFamilies({ received, origin, sent, reused, crossZone, credit, m
   ]
 }
 
+function diskFamilies(disk: DiskUsage): Family[] {
+  return [
+    ['disk_used_bytes', 'What counts against --max-disk, with the room reserved for downloads.', disk.usedBytes],
+    ['disk_evictable_bytes', 'The part of that which eviction could free.', disk.evictableBytes],
+    ['disk_cap_bytes', '--max-disk, or 0 without it.', disk.capBytes ?? 0],
+    ['disk_evictions_total', 'Pulls evicted.', disk.evictions],
+    ['disk_evicted_bytes_total', 'Bytes freed by evictions.', disk.evictedBytes],
+    ['disk_refusals_total', 'Downloads refused with OVER_DISK_CAP.', disk.refusals],
+  ]
+}
+
+function channelFamilies(channels: Status['channels'], publishCount: number): Family[] {
+  const failing = channels.filter(({ problem }) => problem !== undefined).length
+  const followers = channels.reduce((sum, each) => sum + each.followers, 0)
+  return [
+    ['channels', 'Channels that the daemon publishes.', by('state', { serving: channels.length - failing, failing })],
+    ['channel_versions', 'Versions that those channels serve.', channels.flatMap(({ versions }) => versions).length],
+    ['channel_followers', 'Followers connected to those channels.', followers],
+    ['channel_publishes_total', 'Versions published to them.', publishCount],
+  ]
+}
+
 function register(registry: Registry, name: string, help: string, given: Family[2]): void {
   const series: Series[] = typeof given === 'number' ? [[{}, given]] : given
   const options = { name, help, labelNames: Object.keys(series[0][0]), registers: [registry] }
@@ -66,6 +88,7 @@ export class Metrics {
   readonly #daemon: Daemon
   readonly #histograms = new Registry()
   readonly #peerErrors = new Map<ErrorCode, number>()
+  #disk: DiskUsage = { usedBytes: 0, evictableBytes: 0, evictions: 0, evictedBytes: 0, refusals: 0 }
 
   constructor(peer: Backend, daemon: Daemon) {
     this.#peer = peer
@@ -79,7 +102,9 @@ export class Metrics {
     peer.events.on('trouble', (code) => this.#peerErrors.set(code, (this.#peerErrors.get(code) ?? 0) + 1))
   }
 
-  scrape(): Promise<string> {
+  async scrape(): Promise<string> {
+    // The other metrics are wanted most when the home cannot be read, so its figures then stay as they were.
+    this.#disk = await this.#daemon.disk.usage().catch(() => this.#disk)
     const registry = Registry.merge([this.#histograms])
     for (const [name, help, series] of [...transferFamilies(this.#peer.report()), ...this.#daemonFamilies()])
       register(registry, `tensorswap_${name}`, help, series)
@@ -91,7 +116,7 @@ export class Metrics {
   }
 
   #daemonFamilies(): Family[] {
-    const { models, sessions } = this.#daemon.status()
+    const { models, sessions, channels, holds } = this.#daemon.status()
     const leftBytes = models
       .filter(({ state }) => state === 'fetching' || state === 'retrying')
       .reduce((sum, { doneBytes = 0, totalBytes = 0 }) => sum + totalBytes - doneBytes, 0)
@@ -102,6 +127,9 @@ export class Metrics {
       ['sessions', 'Open sessions, each with one peer about one model.', sessions],
       ['models', 'Models that the daemon holds or is trying to.', byState(MODEL_STATES, models)],
       ['remaining_bytes', 'Bytes that unfinished fetches still lack.', leftBytes],
+      ...diskFamilies(this.#disk),
+      ...channelFamilies(channels, this.#daemon.channels.publishCount),
+      ['holds_pending', 'Models of --hold that are not here yet.', holds.filter(({ isHeld }) => !isHeld).length],
       ['ready', '1 while /readyz answers 200.', Number(this.#daemon.phase === 'ready')],
     ]
   }

@@ -1,13 +1,15 @@
 // Which files of a root an order takes. A catalog entry must say so, since it names this daemon as their holder.
 import { type CatalogEntry, entryJson } from '../peer/backend/catalog.js'
 import { escapeGlob, pathFilter } from '../store/glob.js'
+import { isOfAll, isOfFiles, picksOf } from './adds/picks.js'
 import type { JobRecord } from './lists.js'
 import type { Order } from './messages.js'
 
 /** Tests whether the order takes a file of its root as it is. A pick of tensors writes files of its own. */
 export function takenBy(order: Order): (path: string) => boolean {
   if (order.kind === 'share') return () => true
-  return order.tensors === undefined && order.layers === undefined ? pathFilter(order) : () => false
+  const filters = picksOf(order).filter(isOfFiles).map(pathFilter)
+  return (path) => filters.some((passes) => passes(path))
 }
 
 /** Whether the job has, or is getting, that file of its root. With no path, whether it takes all of the root. */
@@ -20,7 +22,7 @@ export function takes({ order, entries }: JobRecord, path?: string): boolean {
     return path === undefined ? lacks.length === 0 : !lacks.includes(path)
   }
   if (path !== undefined) return takenBy(order)(path)
-  return order.tensors === undefined && order.layers === undefined && !order.include?.length && !order.exclude?.length
+  return picksOf(order).some(isOfAll)
 }
 
 /** The order that fetches what an entry offers. It will replace the jobs of its folder, so it takes their files too. */

@@ -31,5 +31,8 @@ export function checkOrder(order: Order): void {
   checkFields(order, fields)
   // Any other value would give a private model away.
   if (![undefined, true, false].includes(order.public)) throw badArgument('public', 'true or false', order.public)
+  const { also = [] } = order.kind === 'share' ? {} : order
+  if (!Array.isArray(also)) throw badArgument('also', 'a list of picks', also)
+  for (const pick of also) checkFields(pick, ['tensors[]', ...FILTER])
   if (order.kind === 'hub') parseOriginName(order.name)
 }

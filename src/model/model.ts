@@ -6,13 +6,11 @@ import { type TensorSwapError, throwIfAborted } from '../errors.js'
 import type { MemoryBudget, Watermarks } from '../exchange/read-ahead.js'
 import type { Contact } from '../host/address.js'
 import { INSPECT } from '../printable.js'
-import { isIndex, isSafetensors } from '../safetensors/index-file.js'
 import { borrowedLayouts } from '../store/blocks/borrow.js'
 import type { FileLayout } from '../store/blocks/holding.js'
 import type { Window } from '../store/blocks/window.js'
 import { readIfSame } from '../store/fetched/local-copy.js'
-import { planPick } from '../store/fetched/pick.js'
-import { type PlannedFile, planWhole } from '../store/fetched/planned-file.js'
+import type { PlannedFile } from '../store/fetched/planned-file.js'
 import { NOTHING_ARRIVED } from '../swarm/arrived.js'
 import type { Content } from '../swarm/content.js'
 import type { Swarm } from '../swarm/swarm.js'
@@ -22,14 +20,22 @@ import { abortOnReturn } from './disposable.js'
 import { Flow } from './flow.js'
 import { type FlowRequest, flowItems } from './flow-items.js'
 import { Lifetime } from './lifetime.js'
-import { isPicking, type Listing, type OrderedTensor } from './listing.js'
+import type { Listing, OrderedTensor } from './listing.js'
 import { type Located, locate } from './locate.js'
 import { type LoopPlan, runLoop } from './loop.js'
 import type { LoopLimiter } from './loop-limiter.js'
 import { assemblyOf, planChunks, planLayers, planRange, planSteps, planStream } from './loop-plans.js'
 import { OpenWindow } from './open-window.js'
 import { priorityOf, watermarksOf } from './options.js'
-import { type SavedFolder, type SaveResources, save } from './save.js'
+import {
+  type ModelPick,
+  planTaken,
+  type SavedFolder,
+  type SaveResources,
+  save,
+  takenByEarlier,
+  takenFrom,
+} from './save.js'
 import { type ReadTarget, TensorCalls } from './tensor-calls.js'
 
 const FETCH_OPTIONS = ['signal', 'onProgress', 'priority']
@@ -240,13 +246,14 @@ export class OpenModel implements api.Model {
     return locate(() => flowItems(this.#listing, request), this.#content.localBlocks, this.#resources.pool)
   }
 
-  /** `onWarning` is told of files that are removed or moved aside. */
+  /** `onWarning` is told of files that are removed or moved aside. What the picks in `also` take is saved too. */
   async save(
     dir: string,
     options: api.SaveOptions = {},
     onWarning = this.#resources.settings.onWarning,
+    also: ModelPick[] = [],
   ): Promise<api.SaveResult> {
-    const files = await this.planSave(dir, options)
+    const files = await this.planSave(dir, options, also)
     const { base } = options
     const request = {
       dir,
@@ -307,19 +314,15 @@ export class OpenModel implements api.Model {
   }
 
   /** Checks the arguments of a save, and gives the files that it is to write. */
-  protected async planSave(dir: string, options: api.SaveOptions): Promise<PlannedFile[]> {
+  protected async planSave(dir: string, options: api.SaveOptions, also: ModelPick[] = []): Promise<PlannedFile[]> {
     checkKeys('save', options, [...FETCH_OPTIONS, 'tensors', 'layers', 'base', 'overwrite'])
     const { base, signal } = options
     if (base !== undefined && (typeof base !== 'string' || base === '')) throw badArgument('base', 'a path', base)
     checkFolder('the folder to save to', dir)
-    const listing = this.#listing
-    if (!isPicking(options)) return listing.files.map(planWhole)
     const read = async (file: ManifestFile): Promise<Uint8Array> =>
       (await readIfSame(this.manifest, file, join(dir, file.path))) ?? this.#fetchFile(file, { signal })
-    await listing.readConfigs(read, true)
-    await listing.prepare()
-    const beside = listing.files.filter(({ path }) => listing.hasInclude && !isSafetensors(path) && !isIndex(path))
-    return [...planPick(listing.manifest, listing.pickToSave(options)), ...beside.map(planWhole)]
+    const own = await takenFrom(this.#listing, options, read)
+    return planTaken(this.manifest, [own, ...(await takenByEarlier(this.manifest, also, read))])
   }
 
   #targetOf(entry: OrderedTensor): ReadTarget {

@@ -2,13 +2,17 @@
 // fetcher for the other blocks, and puts the files in place. Worker threads verify and write the blocks
 // (worker/worker-lane.ts).
 import { setImmediate as turn } from 'node:timers/promises'
-import { abortError, throwIfAborted } from '../errors.js'
+import type { Manifest, ManifestFile } from '../dag/manifest.js'
+import { abortError, asTensorSwapError, isBadInput, throwIfAborted } from '../errors.js'
 import { UNORDERED } from '../exchange/rank.js'
+import { isIndex, isSafetensors } from '../safetensors/index-file.js'
+import type { ListedTensor } from '../safetensors/tensor-list.js'
 import { createHolding, type FileLayout, fileWith, type Holding, lacks, placeCount } from '../store/blocks/holding.js'
 import { changedMeanwhile } from '../store/disk-error.js'
 import { readBaseVersion } from '../store/fetched/base-version.js'
 import { FolderDownload } from '../store/fetched/folder-download.js'
-import type { PlannedFile } from '../store/fetched/planned-file.js'
+import { planPick } from '../store/fetched/pick.js'
+import { type PlannedFile, planWhole } from '../store/fetched/planned-file.js'
 import type { Home } from '../store/home/home.js'
 import { type Arrived, arrivedSince } from '../swarm/arrived.js'
 import { baseKeyOf } from '../swarm/bases.js'
@@ -18,7 +22,8 @@ import { totalReceived } from '../swarm/report.js'
 import type { Swarm } from '../swarm/swarm.js'
 import { reusableIn } from '../swarm/use-base.js'
 import type { WorkerPool } from '../worker/pool.js'
-import type { CallOptions, SaveResult } from './api.js'
+import type { CallOptions, FileFilter, SaveResult, TensorPick } from './api.js'
+import { isPicking, Listing } from './listing.js'
 import { progressCounter } from './progress.js'
 
 /** What a save needs of the peer. */
@@ -48,6 +53,44 @@ export interface SaveRequest extends CallOptions {
 export interface SavedFolder {
   holding: Holding
   close(): Promise<void>
+}
+
+export type ModelPick = FileFilter & TensorPick
+type ReadConfig = (file: ManifestFile) => Promise<Uint8Array>
+
+/** What a pick takes: files as they are, and tensors that are cut out of others. */
+interface Taken {
+  files: ManifestFile[]
+  tensors: ListedTensor[]
+}
+
+export async function takenFrom(listing: Listing, pick: TensorPick, read: ReadConfig): Promise<Taken> {
+  if (!isPicking(pick)) return { files: listing.files, tensors: [] }
+  await listing.readConfigs(read, true)
+  await listing.prepare()
+  const beside = listing.files.filter(({ path }) => listing.hasInclude && !isSafetensors(path) && !isIndex(path))
+  return { files: beside, tensors: listing.pickToSave(pick) }
+}
+
+/** An earlier pick that takes nothing was refused when it was made, and is no fault of this save's. */
+export async function takenByEarlier(manifest: Manifest, picks: ModelPick[], read: ReadConfig): Promise<Taken[]> {
+  const taken: Taken[] = []
+  for (const pick of picks) {
+    try {
+      taken.push(await takenFrom(new Listing(manifest, pick), pick, read))
+    } catch (error) {
+      if (!isBadInput(asTensorSwapError(error))) throw error
+    }
+  }
+  return taken
+}
+
+/** No tensor is cut out of a file that is saved whole. */
+export function planTaken(manifest: Manifest, taken: Taken[]): PlannedFile[] {
+  const files = new Map(taken.flatMap(({ files }) => files.map((file) => [file.path, file])))
+  const cut = taken.flatMap(({ tensors }) => tensors.filter(({ file }) => !files.has(file)))
+  const tensors = new Map(cut.map((tensor) => [`${tensor.file}\0${tensor.nameInFile}`, tensor]))
+  return [...planPick(manifest, [...tensors.values()]), ...[...files.values()].map(planWhole)]
 }
 
 function lackingBlocks(holding: Holding): number[] {

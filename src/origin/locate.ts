@@ -34,6 +34,8 @@ export interface LocateOptions extends FileFilter, CallOptions, Pick<DownloadOpt
   signal: AbortSignal
   /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string
+  /** Earlier picks, whose files are taken too. */
+  also?: FileFilter[]
   refresh?: boolean
   /** Uses no token and no AWS credential, and takes from the Hub cache only what the Hub gives to anyone. */
   isAnonymous?: boolean

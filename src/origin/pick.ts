@@ -11,6 +11,8 @@ export interface PickOptions extends Filter {
   repo?: string
   /** A bucket has only what its owner put there, so nothing in it counts as a duplicate. */
   takesDuplicates?: boolean
+  /** Earlier picks, whose files are taken too. */
+  also?: Filter[]
 }
 
 export interface RepoPick {
@@ -42,10 +44,18 @@ export function pickFiles(paths: string[], options: PickOptions): RepoPick {
   const duplicates = include?.length || options.takesDuplicates ? [] : [...duplicatesAmong(picked, paths, repo)]
   for (const path of duplicates) picked.delete(path)
   if (picked.size === 0) throw noFileMatches({ ...options, include: include ?? within.include }, inFolder)
+  for (const { include, exclude } of options.also ?? []) {
+    // A new version may have no file of an earlier pick.
+    if (inFolder.filter(pathFilter({ include, exclude })).every(isNeverShared)) continue
+    for (const path of pickFiles(paths, { ...options, include, exclude, also: undefined }).picked) picked.add(path)
+  }
   const warning = (left: string[], why: string): string[] =>
     left.length === 0 ? [] : [`left out of ${repo}, ${why}: ${spelledPaths(left)}`]
   const warnings = [
-    ...warning(duplicates, "as other forms of its safetensors weights (--include '*' takes them)"),
+    ...warning(
+      duplicates.filter((path) => !picked.has(path)),
+      "as other forms of its safetensors weights (--include '*' takes them)",
+    ),
     ...warning(unshared, 'since no model has files of such names'),
   ]
   return { picked, warnings }

@@ -17,7 +17,7 @@ import { RetriedTask } from '../../store/retried-task.js'
 import { type DaemonFlags, socketOf, withSocketFlag } from '../daemon-flags.js'
 import type { Run } from '../output.js'
 import { isOn, type PeerFlags, peerOptionsOf, setting, withPeerFlags } from '../peer-flags.js'
-import { type PolicyFlags, policyOf, withPolicyFlags } from '../policy-flags.js'
+import { heldModels, type PolicyFlags, policyOf, withPolicyFlags } from '../policy-flags.js'
 import { badUsage } from '../units.js'
 
 interface ServeFlags extends PeerFlags, DaemonFlags, PolicyFlags {
@@ -56,6 +56,7 @@ async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void>
   const hubAddress = setting('hub', flags.hub, parseListenAddress)
   if (hubAddress !== undefined) checkMirrorAddress(hubAddress, isOn('hub-open', flags.hubOpen))
   const policy = policyOf(flags, hubAddress !== undefined)
+  policy.hold = await heldModels(policy.hold, signal)
   const warnings = new EventEmitter<{ warning: [string] }>().on('warning', (message) => log('warning', message))
   // Each download from the mirror is a stream, and its client would not wait in a queue. Memory has its own limit.
   const maxStreams = hubAddress === undefined ? undefined : MAX_CONNECTIONS

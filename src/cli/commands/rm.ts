@@ -2,7 +2,7 @@ import { existsSync } from 'node:fs'
 import { relative, resolve } from 'node:path'
 import type { Command } from 'commander'
 import { askDaemon } from '../../daemon/control-socket.js'
-import type { Results } from '../../daemon/messages.js'
+import type { Kept, Results } from '../../daemon/messages.js'
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
 import { cleanName, describeVersion, isCopyOf, parseModel } from '../../peer/backend/inputs.js'
@@ -11,10 +11,18 @@ import { spelledPaths } from '../../store/paths.js'
 import { type DaemonFlags, homeOf, socketOf, withDaemonFlags } from '../daemon-flags.js'
 import type { Run } from '../output.js'
 import { modelText } from '../tickets.js'
+import { spelledSize } from '../units.js'
 
 interface RemoveFlags extends DaemonFlags {
   channel?: boolean
   force?: boolean
+}
+
+const WHY_KEPT: Record<Kept['reason'], string> = {
+  shared: 'which was shared where it lies',
+  folder: 'which is the folder that -o named',
+  'hub-cache': 'which is in the Hub cache; hf cache rm frees that',
+  'in-use': "which another of the daemon's models uses",
 }
 
 /** How the argument names the model. An absolute path need not exist, since `status` may still show it. */
@@ -44,37 +52,43 @@ function orWithoutDaemon(
 ): (error: unknown) => Promise<Results['rm']> {
   return async (error) => {
     if (asTensorSwapError(error).code !== 'UNREACHABLE') throw error
-    const { homeCopies, freeCopy } = await import('../../peer/backend/disk.js')
+    const { homeCopies, freeCopy, freedIn } = await import('../../peer/backend/disk.js')
     const home = new Home(homeOf(flags))
     const copies = (await homeCopies(home)).filter(isNamed)
     if (copies.length === 0) throw error
     const left: string[] = []
-    for (const copy of copies) left.push(...(await freeCopy(copy, { home, signal, force: flags.force })))
-    return { paths: copies.map(({ path }) => path), left }
+    const paths = copies.map(({ path }) => path)
+    const freedBytes = await freedIn(paths, async () => {
+      for (const copy of copies) left.push(...(await freeCopy(copy, { home, signal, force: flags.force })))
+    })
+    return { paths, left, freedBytes, kept: [] }
   }
 }
 
 async function remove(text: string, flags: RemoveFlags, { output, signal }: Run): Promise<void> {
   if (flags.channel) {
     const locally = orWithoutDaemon(flags, ({ name }) => name === text, signal)
-    await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal).catch(locally)
+    const { freedBytes } = await askDaemon(socketOf(flags), { command: 'rmChannel', name: text }, signal).catch(locally)
+    output.note(`freed ${spelledSize(freedBytes)}`)
     const advice = 'to shut its holders out, publish under another name'
     output.warn(
       `the key of '${text}' is kept, so its ticket opens whatever is published under that name again; ${advice}`,
     )
-    return output.result({ event: 'removed', channel: text }, text)
+    return output.result({ event: 'removed', channel: text, freedBytes }, text)
   }
   const [kind, root] = await heldAs(text, flags, signal)
   const locally = orWithoutDaemon(flags, (copy) => isCopyOf(copy, root), signal)
   const request = { command: 'rm', root, force: flags.force } as const
-  const { paths, left } = await askDaemon(socketOf(flags), request, signal).catch(locally)
+  const { paths, left, freedBytes, kept } = await askDaemon(socketOf(flags), request, signal).catch(locally)
   for (const path of paths) {
     const names = left.filter((file) => file.startsWith(`${path}/`)).map((file) => relative(path, file))
     if (names.length === 0) continue
     const advice = `move what you need away and rm that path, or lose it with rm --force ${path}`
     output.warn(`${path} is freed but for ${spelledPaths(names)}, which TensorSwap did not write; ${advice}`)
   }
-  output.result({ event: 'removed', [kind]: root, paths, left }, root)
+  output.note(`freed ${spelledSize(freedBytes)}`)
+  for (const { path, reason } of kept) output.note(`left ${path}, ${WHY_KEPT[reason]}`)
+  output.result({ event: 'removed', [kind]: root, paths, left, freedBytes, kept }, root)
 }
 
 export function define(command: Command, run: Run): void {

@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import type { Command } from 'commander'
 import { askDaemon } from '../../daemon/control-socket.js'
-import type { ModelStatus, Status } from '../../daemon/messages.js'
+import type { DiskUsage, HoldStatus, ModelStatus, Status } from '../../daemon/messages.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
 import { describeSources, type Run } from '../output.js'
@@ -36,6 +36,18 @@ export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
   return `${spelledSize(bytes)} kept by ${owner}; to free it, run: tensorswap rm ${path}`
 }
 
+function diskLines(disk: DiskUsage | undefined): string[] {
+  if (disk === undefined) return []
+  const { usedBytes, capBytes, evictableBytes, evictions, evictedBytes } = disk
+  if (capBytes === undefined) return [`disk: ${spelledSize(usedBytes)}, with no cap`]
+  const used = `${spelledSize(usedBytes)} of ${spelledSize(capBytes)}, of which ${spelledSize(evictableBytes)} can be evicted`
+  return [`disk: ${used}; ${counted(evictions, 'eviction')} freed ${spelledSize(evictedBytes)}`]
+}
+
+function holdLine({ name, isHeld, problem }: HoldStatus): string {
+  return `--hold ${name}: ${isHeld ? 'held' : 'not here yet'}${problem === undefined ? '' : `  (${problem})`}`
+}
+
 function crossZoneLines({ receivedBytes, sentBytes, receivedCost, sentCost }: Status['crossZone']): string[] {
   if (receivedBytes + sentBytes === 0) return []
   const costing = (cost: number): string => `at a cost of ${spelledCost(cost)}`
@@ -55,6 +67,7 @@ async function status(flags: DaemonFlags & { watch?: boolean }, { output, signal
     output.details(models.map(modelLine))
     output.details(found.channels.map(channelLine))
     output.details(found.copies.map(copyLine))
+    output.details([...found.holds.map(holdLine), ...diskLines(found.disk)])
     if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
   } while (flags.watch && !signal.aborted && !output.hasLostReader)
 }

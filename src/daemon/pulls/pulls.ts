@@ -7,7 +7,7 @@ import type { CatalogEntry, FoundRepo, OpenFile, Pull, Puller, RepoFile, RepoRef
 import { isOriginName, parseOriginName } from '../../peer/backend/inputs.js'
 import { RecordFile } from '../../store/record-file.js'
 import { RetriedTask } from '../../store/retried-task.js'
-import type { DiskCap } from '../disk-cap.js'
+import type { DiskCap } from '../disk/cap.js'
 import type { Job } from '../job.js'
 import type { JobList } from '../job-list.js'
 import type { Log } from '../log.js'
@@ -160,9 +160,13 @@ export class Pulls {
       })
   }
 
+  of(model: string): Pull[] {
+    return this.#all.filter((pull) => this.#isOf(pull, model))
+  }
+
   /** Deletes the pulls of a root, a path or an `hf://` name, and gives their paths. There may be none. */
   async remove(model: string): Promise<string[]> {
-    const pulls = this.#all.filter((pull) => this.#isOf(pull, model))
+    const pulls = this.of(model)
     const reason = new TensorSwapError('CLOSED', 'the model has been removed from the daemon')
     await Promise.all(pulls.map((pull) => this.#delete(pull, reason)))
     for (const { name } of pulls) this.#options.log('info', 'removed', { name })

@@ -34,7 +34,8 @@ export async function s3Version(
   const { signal, refresh, onWarning, include = [], exclude, within } = options
   const { timeoutMs } = peer.settings
   const { repo, revision } = parseOriginName(name)
-  const filters = [pathFilter(options), pathFilter({ include: [within ?? '*'] })]
+  const picks = [options, ...(options.also ?? [])].map(pathFilter)
+  const filters = [(path: string) => picks.some((takes) => takes(path)), pathFilter({ include: [within ?? '*'] })]
   const isWanted = (path: string): boolean => filters.every((passes) => passes(path)) && !isNeverShared(path)
   const reader = await openS3(repo, { signal, timeoutMs, onWarning, isAnonymous: options.isAnonymous })
   try {

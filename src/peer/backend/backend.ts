@@ -22,6 +22,7 @@ import type { Group, JoinGroupOptions } from '../../group/api.js'
 import type { JoinedGroup, ReduceRequest } from '../../group/group.js'
 import type { Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
 import type { RangeOptions } from '../../model/range-writer.js'
+import type { ModelPick } from '../../model/save.js'
 import type { LocateOptions } from '../../origin/origins.js'
 import type { KnownPeer } from '../../session/roster.js'
 import type { Hasher } from '../../store/blocks/hasher.js'
@@ -33,7 +34,7 @@ import type { TeamRepos } from './catalog.js'
 import type { MemberReports } from './members.js'
 import type { Pins, TeamRecords } from './records.js'
 
-export type { HashedSource, KnownPeer, ReduceRequest, Report, Summary as StateSummary }
+export type { HashedSource, KnownPeer, ModelPick, ReduceRequest, Report, Summary as StateSummary }
 
 type OnWarning = (message: string) => void
 
@@ -118,8 +119,8 @@ export interface SavableModel extends Model {
   readonly knownRoot: string | undefined
   /** The paths, within the model, of the files that `save` has written or found whole. */
   readonly savedPaths: string[]
-  /** `onWarning` is told what is removed or moved aside, in place of the peer's own. */
-  save(dir: string, options?: SaveOptions, onWarning?: OnWarning): Promise<SaveResult>
+  /** `onWarning` is told what is removed or moved aside, in place of the peer's own. The picks in `also` are saved too. */
+  save(dir: string, options?: SaveOptions, onWarning?: OnWarning, also?: ModelPick[]): Promise<SaveResult>
 }
 
 export interface ModelSources {

@@ -20,7 +20,7 @@ export type { PullRecord } from '../../origin/pull/pull-context.js'
 export type { FoundRepo } from '../../origin/pull/repo-finder.js'
 export { isHex, isWellFormed, type RepoFile } from '../../team/catalog-entry.js'
 export { hasValidTimes } from '../../team/resolution.js'
-export { type CatalogEntry, type CatalogFile, type LookUp, newestAnswer, type Puller, pathsOffered }
+export { type CatalogEntry, type CatalogFile, type LocateOptions, type LookUp, newestAnswer, type Puller, pathsOffered }
 
 /** A catalog entry with its signature, in base64, which is how a daemon stores it. */
 export type EntryText = string

@@ -124,9 +124,28 @@ export async function foldersIn(path: string): Promise<string[]> {
   return (await import('../../channel/stored.js')).foldersIn(path)
 }
 
+/** The space that a file takes, or a folder's files. */
+export async function bytesIn(path: string): Promise<number> {
+  return (await import('../../channel/stored.js')).bytesIn(path)
+}
+
+/** Gives how much less the folders take after `free`. */
+export async function freedIn(folders: string[], free: () => Promise<unknown>): Promise<number> {
+  // The figure is only reported, so a folder that cannot be measured is removed all the same.
+  const measured = async (): Promise<number> =>
+    (await Promise.all(folders.map((path) => bytesIn(path).catch(() => 0)))).reduce((sum, bytes) => sum + bytes, 0)
+  const before = await measured()
+  await free()
+  return Math.max(0, before - (await measured()))
+}
+
+/** Deletes those of a snapshot's blobs that no other snapshot has, and gives the paths that stay. */
+export async function removeDownloaded(snapshot: string, paths: string[]): Promise<string[]> {
+  return (await import('../../origin/hub/cache/removal.js')).removeDownloaded(snapshot, paths)
+}
+
 /** Measures folders that models have been fetched into. */
 export async function modelCopies(paths: string[]): Promise<StoredCopy[]> {
-  const { bytesIn } = await import('../../channel/stored.js')
   const copies: StoredCopy[] = []
   for (const path of paths)
     copies.push({ kind: isOwnFolderName(basename(path)) ? 'origin' : 'model', path, bytes: await bytesIn(path) })

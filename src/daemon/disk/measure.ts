@@ -2,14 +2,18 @@
 import { lstat, readdir, realpath } from 'node:fs/promises'
 import { basename, dirname, join, resolve } from 'node:path'
 import pMap from 'p-map'
-import { ifPresent, onDisk } from '../store/disk-error.js'
-import { FILES_AT_ONCE } from '../store/file-batches.js'
+import { ifPresent, onDisk } from '../../store/disk-error.js'
+import { FILES_AT_ONCE } from '../../store/file-batches.js'
 
 /** The bytes of each file and folder, by its real path. */
 export type Sizes = Map<string, number>
 
 export function isWithin(path: string, folder: string): boolean {
   return `${path}/`.startsWith(`${folder}/`)
+}
+
+export function overlaps(a: string, b: string): boolean {
+  return isWithin(a, b) || isWithin(b, a)
 }
 
 export function sumOf(sizes: Sizes, paths: Iterable<string> = sizes.keys()): number {

@@ -1,6 +1,6 @@
 // Works out from one measurement what could be evicted, and what holds the rest of the space. It does no I/O.
-import { spelledSize } from '../errors.js'
-import { isWithin, type Sizes, sumOf } from './disk-measure.js'
+import { spelledSize } from '../../errors.js'
+import { isWithin, type Sizes, sumOf } from './measure.js'
 
 const MAX_HOLDERS_NAMED = 6
 

@@ -1,15 +1,15 @@
 // `--max-disk`. Whatever writes a download reserves its room here first, and the least recently used pulls make way.
-import { existsSync } from 'node:fs'
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
-import { asTensorSwapError, spelledSize, TensorSwapError, throwIfAborted } from '../errors.js'
-import type { DiskNeed, NeededFile } from '../store/home/disk-need.js'
-import type { Home } from '../store/home/home.js'
-import { isWithin, measure, RealPaths, type Sizes, sumOf } from './disk-measure.js'
-import { UseOrder } from './disk-order.js'
-import { type Holder, type Stay, Survey, type SurveyedPull } from './disk-survey.js'
-import type { Log } from './log.js'
-import type { DiskUsage } from './messages.js'
+import { asTensorSwapError, spelledSize, TensorSwapError, throwIfAborted } from '../../errors.js'
+import type { DiskNeed } from '../../store/home/disk-need.js'
+import type { Home } from '../../store/home/home.js'
+import type { Log } from '../log.js'
+import type { DiskUsage } from '../messages.js'
+import { isWithin, measure, RealPaths, sumOf } from './measure.js'
+import { bytesOf, type Reservation, reservationFor, whenWritten } from './reservation.js'
+import { type Holder, type Stay, Survey, type SurveyedPull } from './survey.js'
+import { UseOrder } from './use-order.js'
 
 /** How long a download waits for the readers of what would have to be evicted. */
 const MAX_ROOM_WAIT_MS = 30_000
@@ -18,7 +18,6 @@ const LOOK_AGAIN_MS = 250
 const MEASURE_LASTS_MS = 2000
 /** Lists and other records are written without a reservation, so this much of the cap, or 2%, is left for them. */
 const RECORDS_BYTES = 2 ** 20
-const PAGE_BYTES = 4096
 
 /** A pull, as the cap sees it. */
 export interface Evictable {
@@ -46,41 +45,6 @@ export interface DiskCapOptions {
   holders(): Holder[]
   whyKept(pull: Evictable): 'held' | 'pinned' | undefined
   waitMs?: number
-}
-
-/** A need, with real paths. A file has a `keptPath` only if nothing was there, so that what appears there is that file. */
-interface Reservation extends DiskNeed {
-  /** Room for the folders, links, journals, hashes and manifest that go with the files. */
-  extraBytes: number
-}
-
-async function reservationFor(need: DiskNeed): Promise<Reservation> {
-  const real = new RealPaths()
-  const resolved = async ({ path, keptPath, bytes }: NeededFile): Promise<NeededFile> => ({
-    path: await real.ofFile(path),
-    keptPath: keptPath === undefined || existsSync(keptPath) ? undefined : await real.ofFile(keptPath),
-    bytes: Math.ceil(bytes / PAGE_BYTES) * PAGE_BYTES,
-  })
-  const files = await Promise.all(need.files.map(resolved))
-  const extraOf = ({ bytes }: NeededFile): number =>
-    bytes > 2 ** 20 ? 4 * PAGE_BYTES + bytes / PAGE_BYTES : PAGE_BYTES
-  return { ...need, files, extraBytes: Math.ceil(files.reduce((sum, file) => sum + extraOf(file), 8 * PAGE_BYTES)) }
-}
-
-function bytesOf({ files }: DiskNeed): number {
-  return files.reduce((sum, { bytes }) => sum + bytes, 0)
-}
-
-/** What the files will take once these reservations have been written in full. */
-function whenWritten(measured: Sizes, reservations: Iterable<Reservation>): Sizes {
-  const sizes = new Map(measured)
-  for (const { files, extraBytes } of reservations) {
-    for (const [index, { path, keptPath = '', bytes }] of files.entries()) {
-      sizes.delete(keptPath)
-      sizes.set(path, Math.max(sizes.get(path) ?? 0, bytes + (index === 0 ? extraBytes : 0)))
-    }
-  }
-  return sizes
 }
 
 export class DiskCap {
@@ -126,6 +90,10 @@ export class DiskCap {
   register(pull: Evictable): () => void {
     this.#pulls.set(pull.id, pull)
     return () => this.#unregister(pull)
+  }
+
+  hasPullIn(snapshot: string): boolean {
+    return [...this.#pulls.values()].some(({ dir }) => dir === snapshot)
   }
 
   touch(id: string): void {
@@ -197,10 +165,14 @@ export class DiskCap {
     return { usedBytes, evictableBytes, capBytes: this.#options.capBytes, ...this.#counts }
   }
 
-  /** The files that count, as they are now. */
-  async sizes(real = new RealPaths()): Promise<Sizes> {
-    const pulled = await real.ofFiles([...this.#pulls.values()].flatMap((pull) => pull.paths()))
-    return measure([...(await this.#countedPaths(real)), ...pulled])
+  /** Runs `remove`, and gives the size of those of the files that have gone. Their cached hashes go too. */
+  async deleting(paths: string[], remove: () => Promise<unknown>): Promise<number> {
+    const before = await measure(await new RealPaths().ofFiles(paths))
+    await remove()
+    const after = await measure([...before.keys()])
+    const gone = [...before.keys()].filter((path) => !after.has(path))
+    await this.#options.home.forgetFiles(gone).catch((error) => this.#warn(error))
+    return sumOf(before, gone)
   }
 
   #inTurn<Result>(decide: () => Promise<Result>): Promise<Result> {
@@ -229,7 +201,8 @@ export class DiskCap {
     // A file that is renamed meanwhile may be missed, so a reservation that ends meanwhile still counts.
     const reservations = [...this.#reservations, ...(wanted ? [wanted] : [])]
     const real = new RealPaths()
-    const sizes = whenWritten(await this.sizes(real), reservations)
+    const pulled = await real.ofFiles([...this.#pulls.values()].flatMap((pull) => pull.paths()))
+    const sizes = whenWritten(await measure([...(await this.#countedPaths(real)), ...pulled]), reservations)
     const surveyed = async (pull: Evictable): Promise<SurveyedPull> => {
       const { id, name } = pull
       const coming = reservations.flatMap((each) => (each.id === id && each !== wanted ? each.files : []))
@@ -253,8 +226,8 @@ export class DiskCap {
   /** Resolves to false if it has to wait for readers. */
   async #admit(wanted: Reservation, isLastTry: boolean): Promise<boolean> {
     throwIfAborted(wanted.signal)
-    const reserved = new Set([...this.#reservations].flatMap(({ files }) => files.map(({ path }) => path)))
-    if (this.#plainlyFits(wanted) || wanted.files.every(({ path }) => reserved.has(path))) {
+    const reserved = whenWritten(new Map(), this.#reservations)
+    if (this.#plainlyFits(wanted) || wanted.files.every(({ path, bytes }) => bytes <= (reserved.get(path) ?? -1))) {
       this.#ceiling.bytes += bytesOf(wanted) + wanted.extraBytes
     } else {
       const mayEvict = wanted.mayEvict !== false
@@ -279,28 +252,31 @@ export class DiskCap {
       const survey = await this.#survey(wanted, failed)
       const victims = isWorthIt(survey) ? survey.victimsFor(survey.usedBytes - this.#limitBytes) : []
       if (victims.length === 0) return survey
-      for (const { id, paths } of victims) {
-        const before = await measure(paths)
-        const pull = this.#pulls.get(id)
-        if (pull === undefined || this.#whyStays(pull, wanted) !== undefined) break
-        await this.#evict(pull, before, wanted).catch((error) => {
-          failed.add(id)
+      for (const victim of victims) {
+        const isEvicted = await this.#evict(victim, wanted).catch((error) => {
+          failed.add(victim.id)
           this.#warn(error)
         })
+        if (!isEvicted) break
       }
     }
   }
 
-  async #evict(pull: Evictable, before: Sizes, wanted: Reservation | undefined): Promise<void> {
-    await pull.evict()
-    this.#unregister(pull)
-    const after = await measure([...before.keys()])
-    const gone = [...before.keys()].filter((path) => !after.has(path))
-    const bytes = sumOf(before, gone)
+  /** Resolves to false if the pull has come into use since it was chosen. */
+  async #evict({ id, paths }: SurveyedPull, wanted: Reservation | undefined): Promise<boolean> {
+    const pull = this.#pulls.get(id)
+    let isEvicted = false
+    const bytes = await this.deleting(paths, async () => {
+      if (pull === undefined || this.#pulls.get(id) !== pull || this.#whyStays(pull, wanted) !== undefined) return
+      await pull.evict()
+      this.#unregister(pull)
+      isEvicted = true
+    })
+    if (!isEvicted) return false
     this.#counts.evictions++
     this.#counts.evictedBytes += bytes
-    this.#options.log('info', 'evicted', { name: pull.name, bytes, for: wanted?.name })
-    await this.#options.home.forgetFiles(gone)
+    this.#options.log('info', 'evicted', { name: pull?.name, bytes, for: wanted?.name })
+    return true
   }
 
   #unregister(pull: Evictable): void {

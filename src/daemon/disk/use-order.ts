@@ -1,7 +1,7 @@
 import { setTimeout as sleep } from 'node:timers/promises'
-import { asTensorSwapError } from '../errors.js'
-import { RecordFile } from '../store/record-file.js'
-import type { Log } from './log.js'
+import { asTensorSwapError } from '../../errors.js'
+import { RecordFile } from '../../store/record-file.js'
+import type { Log } from '../log.js'
 
 /** A busy mirror changes the order with every request, and each write is synced. */
 const BETWEEN_WRITES_MS = 250

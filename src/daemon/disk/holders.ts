@@ -1,0 +1,54 @@
+// Tells the disk cap what else of a daemon's counts, and which pulls must stay.
+import { join } from 'node:path'
+import type { Backend } from '../../peer/backend/backend.js'
+import type { JobList } from '../job-list.js'
+import type { Log } from '../log.js'
+import type { DaemonPolicy } from '../policy.js'
+import { DiskCap, type Evictable } from './cap.js'
+import { HubDownloads } from './hub-downloads.js'
+import { isWithin, overlaps } from './measure.js'
+import type { Holder } from './survey.js'
+
+interface CappedDaemon {
+  peer: Backend
+  folder: string
+  jobs: JobList
+  log: Log
+  policy: DaemonPolicy
+}
+
+/** From then on, the peer reserves room for each download that lands in a folder that counts. */
+export function capDisk({ peer, folder, jobs, log, policy }: CappedDaemon): { cap: DiskCap; downloads: HubDownloads } {
+  const { home } = peer.settings
+  const downloads = new HubDownloads({
+    folder,
+    home,
+    jobs,
+    log,
+    policy,
+    isPulled: (dir) => cap.hasPullIn(dir),
+    reserve: (need) => cap.reserve(need),
+  })
+  const holders = (): Holder[] => [
+    ...jobs.all.flatMap(({ record: { order, path, name, root } }) =>
+      order.kind !== 'share' && path.startsWith('/') && isWithin(path, home.path)
+        ? [{ name: `${name ?? root} (held)`, paths: [path] }]
+        : [],
+    ),
+    ...downloads.holders,
+    { name: 'copies that status lists', paths: [join(folder, 'models')] },
+    { name: 'blocks kept for Python', paths: [join(folder, 'kept')] },
+    { name: "followers' versions", paths: [join(home.path, 'follows')] },
+  ]
+  const whyKept = ({ repo, commit, dir }: Evictable): 'held' | 'pinned' | undefined => {
+    if (jobs.all.some(({ record }) => overlaps(record.path, dir))) return 'held'
+    if (peer.pins.isPinned(repo, commit)) return 'pinned'
+    // An add that copies out of the snapshot needs it until it has finished.
+    return jobs.all.some(({ record, state }) => state === 'fetching' && record.snapshots?.includes(dir))
+      ? 'held'
+      : undefined
+  }
+  const cap: DiskCap = new DiskCap({ capBytes: policy.maxDiskBytes, folder, home, log, holders, whyKept })
+  home.reserve = (need) => cap.reserveIfCounted(need)
+  return { cap, downloads }
+}

@@ -1,0 +1,163 @@
+// What adds have downloaded into the Hub cache. Other programs write there too, so only a stored list can tell.
+import { dirname, isAbsolute, join } from 'node:path'
+import { asTensorSwapError } from '../../errors.js'
+import { bytesIn, removeDownloaded } from '../../peer/backend/disk.js'
+import type { DiskNeed, Reserve } from '../../store/home/disk-need.js'
+import type { Home } from '../../store/home/home.js'
+import { RecordFile } from '../../store/record-file.js'
+import type { JobList } from '../job-list.js'
+import { type JobRecord, readList } from '../lists.js'
+import type { Log } from '../log.js'
+import type { DaemonPolicy } from '../policy.js'
+import { checkFields } from '../request.js'
+import { isWithin, RealPaths } from './measure.js'
+import type { Holder } from './survey.js'
+
+interface Download {
+  name: string
+  snapshot: string
+  /** The blobs, and the partial files that they are made from. */
+  paths: string[]
+  /** Whether they are deleted once no job needs them. Otherwise they become the user's then, and stop counting. */
+  isOwn: boolean
+}
+
+interface HubDownloadsOptions {
+  folder: string
+  home: Home
+  jobs: JobList
+  log: Log
+  policy: DaemonPolicy
+  /** Whether a pull lies in that snapshot too. */
+  isPulled(snapshot: string): boolean
+  reserve: Reserve
+}
+
+function repoFolderOf(snapshot: string): string {
+  return dirname(dirname(snapshot))
+}
+
+function checkDownload(download: Download): Download {
+  checkFields(download, ['name', 'snapshot', 'paths[]'])
+  const { snapshot, paths } = download
+  const blobs = join(repoFolderOf(snapshot), 'blobs')
+  if (!isAbsolute(snapshot) || !/\/snapshots\/[0-9a-f]{40}$/.test(snapshot)) throw new Error('a snapshot is none')
+  if (!paths?.every((path) => dirname(path) === blobs)) throw new Error('a file is no blob of its repo')
+  return download
+}
+
+function snapshotsOf({ path, snapshots = [] }: JobRecord): string[] {
+  return [path, ...snapshots]
+}
+
+export class HubDownloads {
+  readonly #options: HubDownloadsOptions
+  readonly #file: RecordFile
+  #downloads: Download[] = []
+  /** Changes are made one after another. */
+  #turn: Promise<unknown> = Promise.resolve()
+
+  constructor(options: HubDownloadsOptions) {
+    this.#options = options
+    this.#file = new RecordFile(join(options.folder, 'hub-downloads.json'))
+  }
+
+  get holders(): Holder[] {
+    return this.#downloads.map(({ name, paths }) => ({ name: `${name} (held)`, paths }))
+  }
+
+  async read(): Promise<void> {
+    const advice = 'what it listed stays in the Hub cache without being counted'
+    this.#downloads = await readList(this.#file, 'downloads', advice, checkDownload)
+  }
+
+  /** Makes room for files of a commit, and lists them before any is written, so that a kill leaves none uncounted. */
+  async reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> {
+    const snapshot = join(dirname(dirname(need.files[0].path)), 'snapshots', commit)
+    record.snapshots = [...new Set([...(record.snapshots ?? []), snapshot])]
+    const release = await this.#options.reserve(need)
+    await this.#note(record, need, snapshot).catch((error) => {
+      release()
+      throw error
+    })
+    return release
+  }
+
+  async #note(record: JobRecord, { name, files }: DiskNeed, snapshot: string): Promise<void> {
+    const { policy, home, jobs } = this.#options
+    const [real, hasCap] = [new RealPaths(), policy.maxDiskBytes !== undefined]
+    const isUnderHome = isWithin(await real.ofFolder(snapshot), await real.ofFolder(home.path))
+    // Nobody at this machine has asked for what --hold and the team add, so nobody would clean up after them.
+    const isOwn = policy.ownHubCache || isUnderHome || (hasCap && record.by !== undefined)
+    if (!isOwn && !hasCap) return
+    await jobs.store()
+    await this.#inTurn(() => {
+      const same = this.#downloads.find((each) => each.snapshot === snapshot && each.isOwn === isOwn)
+      const added = files.flatMap(({ path, keptPath = path }) => [keptPath, path, `${path}.blocks`])
+      const paths = [...new Set([...(same?.paths ?? []), ...added])]
+      this.#downloads = [...this.#downloads.filter((each) => each !== same), { name, snapshot, paths, isOwn }]
+      return this.#store()
+    })
+  }
+
+  /** Lets go of what no job needs any more, and gives the bytes that this has freed. What fails is left for the next call. */
+  sweep(): Promise<number> {
+    return this.#inTurn(async () => {
+      let freedBytes = 0
+      const unneeded = this.#downloads.filter((download) => !this.#isNeeded(download))
+      for (const download of unneeded) freedBytes += await this.#letGo(download).catch((error) => this.#warn(error))
+      if (unneeded.length > 0) await this.#store().catch((error) => this.#warn(error))
+      return freedBytes
+    })
+  }
+
+  /** An add that is looking at the repo may have found some of the blobs there, and not have linked them yet. */
+  #isNeeded({ name, snapshot }: Download): boolean {
+    const { jobs, isPulled } = this.#options
+    const repo = name.replace(/@.*/, '').toLowerCase()
+    const isNeededBy = ({ record, state }: JobList['all'][number]): boolean =>
+      snapshotsOf(record).includes(snapshot) ||
+      (state === 'fetching' && record.order.kind === 'hub' && record.name?.replace(/@.*/, '').toLowerCase() === repo)
+    return jobs.all.some(isNeededBy) || isPulled(snapshot)
+  }
+
+  /** A blob that another commit has too passes to that commit, if the daemon holds it. */
+  async #letGo(download: Download): Promise<number> {
+    const { snapshot, paths, isOwn } = download
+    const { jobs, home } = this.#options
+    const sizeOf = async (some: string[]): Promise<number> =>
+      (await Promise.all(some.map(bytesIn))).reduce((sum, bytes) => sum + bytes, 0)
+    const isOfRepo = (other: string): boolean => repoFolderOf(other) === repoFolderOf(snapshot)
+    const others = this.#downloads.filter((each) => each !== download)
+    const before = await sizeOf(paths)
+    let staying = paths
+    if (isOwn) {
+      const real = await new RealPaths().ofFiles(paths)
+      staying = await removeDownloaded(snapshot, paths)
+      await home.forgetFiles([...new Set([...paths, ...real])].filter((path) => !staying.includes(path)))
+    }
+    const heir = others.find((each) => each.isOwn && isOfRepo(each.snapshot))
+    const held = jobs.all.flatMap(({ record }) => snapshotsOf(record)).find(isOfRepo)
+    if (isOwn && heir !== undefined) heir.paths = [...new Set([...heir.paths, ...staying])]
+    else if (isOwn && held !== undefined && staying.length > 0)
+      others.push({ ...download, snapshot: held, paths: staying })
+    this.#downloads = others
+    return before - (await sizeOf(staying))
+  }
+
+  #inTurn<Result>(change: () => Promise<Result>): Promise<Result> {
+    const changed = this.#turn.then(change)
+    this.#turn = Promise.allSettled([changed])
+    return changed
+  }
+
+  #store(): Promise<void> {
+    return this.#file.store(() => ({ downloads: this.#downloads }))
+  }
+
+  #warn(thrown: unknown): number {
+    const { code, message } = asTensorSwapError(thrown)
+    this.#options.log('warning', message, { code })
+    return 0
+  }
+}
