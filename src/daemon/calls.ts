@@ -6,6 +6,7 @@ import { isShallow } from '../safetensors/json-reader.js'
 import type { Daemon } from './daemon.js'
 import type { Job } from './job.js'
 import type { Requests, Results } from './messages.js'
+import { parseBranch } from './names/branch-name.js'
 import { checkFields, checkOrder } from './request.js'
 
 const PROGRESS_EVERY_MS = 250
@@ -20,15 +21,22 @@ type Handlers = {
 
 function handlersOf(daemon: Daemon): Handlers {
   return {
-    async add({ order, newSecret, overwrite, refresh }, report) {
+    async add({ order, newSecret, overwrite, refresh, as }, report) {
       checkOrder(order)
+      checkFields({ as }, ['as?'])
+      if (as !== undefined) parseBranch(as)
       let job: Job | undefined
       const timer = setInterval(() => job?.progress && report(job.progress), PROGRESS_EVERY_MS)
       const onJob = (made: Job): void => {
         job = made
       }
       const flags = { overwrite: overwrite === true, refresh: refresh === true }
-      return daemon.add(order, newSecret, onJob, flags).finally(() => clearInterval(timer))
+      try {
+        const added = await daemon.add(order, newSecret, onJob, flags)
+        return as === undefined ? added : { ...added, named: await daemon.names.give(job as Job, as) }
+      } finally {
+        clearInterval(timer)
+      }
     },
 
     rm(request) {
@@ -46,13 +54,24 @@ function handlersOf(daemon: Daemon): Handlers {
       return daemon.channels.remove(request.name)
     },
 
+    pin(request) {
+      checkFields(request, ['name', 'commit'])
+      return daemon.names.pin(request.name, request.commit)
+    },
+
+    unpin(request) {
+      checkFields(request, ['name'])
+      return daemon.names.unpin(request.name)
+    },
+
     /** It answers even if the home cannot be read, which is when the status is wanted most. */
     async status() {
       const found = await Promise.all([daemon.copies(), daemon.disk.usage()]).then(
         ([copies, disk]) => ({ copies, disk, warnings: [] }),
         (error) => ({ copies: [], warnings: [messageOf(error)] }),
       )
-      return { ...daemon.status(), ...found, warnings: [...found.warnings, ...daemon.channels.leaks] }
+      const status = await daemon.names.addTo(daemon.status())
+      return { ...status, ...found, warnings: [...found.warnings, ...daemon.channels.leaks] }
     },
 
     publish(request) {

@@ -22,6 +22,7 @@ import { placeOf } from './lists.js'
 import type { Log } from './log.js'
 import type { Cluster, Order, Results, Status } from './messages.js'
 import { ModelsFolder } from './models-folder.js'
+import { DaemonNames } from './names/names.js'
 import { orderFor, takes } from './orders.js'
 import { type DaemonPolicy, DEFAULT_POLICY } from './policy.js'
 import { Pulls } from './pulls/pulls.js'
@@ -51,6 +52,7 @@ export class Daemon {
   readonly holds: Holds
   readonly jobs: JobList
   readonly versions: ChannelVersions
+  readonly names: DaemonNames
   readonly policy: DaemonPolicy
   readonly #peer: Backend
   readonly #log: Log
@@ -79,6 +81,7 @@ export class Daemon {
     this.holds = new Holds(policy.hold, peer, this, log)
     this.#entries = new EntryFinder(peer, this.jobs)
     this.versions = new ChannelVersions(peer, this.jobs, this.#stopped.signal)
+    this.names = new DaemonNames(peer, this.jobs, log, this.#stopped.signal)
     this.channels = new DaemonChannels(peer, folder, log, this.#resources.checks)
     peer.events.on('spoiled', (root, path) => this.#spoiled(root, path))
   }
@@ -95,7 +98,7 @@ export class Daemon {
 
   /** Call it once the peer has started. */
   async restore(): Promise<void> {
-    await this.#peer.records.open(dirname(this.#models.path))
+    await this.names.open(dirname(this.#models.path))
     this.#traffic.watch(() => this.#peer.stats().bytes)
     await this.channels.restore()
     await this.#remover.downloads.read()
@@ -192,10 +195,11 @@ export class Daemon {
 
   /** Stops serving a model, and deletes it if it lies under the home. `model` may also name one of the `copies`. */
   async remove(model: string, force = false): Promise<Results['rm']> {
-    const jobs = this.jobs.of(model)
+    const jobs = [...new Set([...this.jobs.of(model), ...this.names.jobsOf(model)])]
     checkNotHeld(jobs)
+    const wasName = await this.names.takeBack(model, jobs, force)
     const removed = await removeModel(model, jobs, force, this.#remover)
-    return removed.paths.length > 0 ? removed : this.#removeCopy(model, force)
+    return removed.paths.length > 0 || wasName ? removed : this.#removeCopy(model, force)
   }
 
   removeJobs(jobs: Job[]): Promise<Results['rm']> {

@@ -3,6 +3,7 @@
 import type { FileFilter, PeerStats, Progress, Published, PublishOptions } from '../index.js'
 import type { KnownPeer, ModelPick, Report } from '../peer/backend/backend.js'
 import type { StoredCopy } from '../peer/backend/disk.js'
+import type { Confirmed } from '../peer/backend/records.js'
 
 /** The version of a channel that an order's model is. `channel` is the channel's id, which is no secret. */
 export interface AddedVersion {
@@ -38,12 +39,15 @@ export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgr
 
 /** The arguments of each command. To add one, add it here and to `Results`, and give it a handler in calls.ts. */
 export interface Requests {
-  add: { order: Order; newSecret: boolean; overwrite?: boolean; refresh?: boolean }
+  /** `as` is the Hub name that the model is to have within the team. */
+  add: { order: Order; newSecret: boolean; overwrite?: boolean; refresh?: boolean; as?: string }
   /** `root` may also be a path, or an `hf://` or `s3://` name. */
   rm: { root: string; force?: boolean }
   rmChannel: { name: string }
   /** `model` is `<channel ticket>[@<number>]`, as `rm` was given it. */
   rootOfVersion: { model: string }
+  pin: { name: string; commit: string }
+  unpin: { name: string }
   status: object
   publish: PublishRequest
   /** `model` is a ticket or a root, whose size is wanted. */
@@ -78,6 +82,8 @@ export interface ModelStatus extends Partial<Progress> {
   root: string | undefined
   /** `hf://…` or `s3://…`, if it was added by such a name. */
   name?: string
+  /** The Hub's commit, or the one that `add --as` has made. */
+  commit?: string
   path: string
   state: (typeof MODEL_STATES)[number]
   public: boolean
@@ -124,6 +130,22 @@ export interface Removed {
   kept: Kept[]
 }
 
+export interface NameStatus {
+  /** `hf://org/name@branch`. */
+  name: string
+  commit: string
+  /** What says so: a pin, `add --as`, or the newest answer that the team has had from the Hub. */
+  source: 'pin' | 'add' | 'hub'
+}
+
+/** A branch whose meaning has been changed. The members are the team's other daemons. */
+export interface Repointed extends Confirmed {
+  name: string
+  /** For `unpin`, the commit that was pinned. */
+  commit: string
+  warnings: string[]
+}
+
 export interface Status extends Pick<PeerStats, 'bytes' | 'sessions'> {
   peerId: string
   addrs: string[]
@@ -146,15 +168,17 @@ export interface Cluster {
 }
 
 export interface Results {
-  add: Held & { version?: number; originBytes: number; warnings: string[] }
+  add: Held & { version?: number; originBytes: number; warnings: string[]; named?: Repointed }
   rm: Removed
   rmChannel: Removed
+  pin: Repointed
+  unpin: Repointed
   rootOfVersion: string
   /**
    * `copies` is what else takes space in the home. `warnings` says why if that or `disk` is unknown, and names each version
    * that is served with private files in it.
    */
-  status: Status & { copies: StoredCopy[]; disk?: DiskUsage; warnings: string[] }
+  status: Status & { names: NameStatus[]; copies: StoredCopy[]; disk?: DiskUsage; warnings: string[] }
   publish: PublishResult
   peers: Cluster
 }

@@ -196,9 +196,9 @@ export class Locator {
     }
   }
 
-  #fallBack({ tree, reader }: Version, entry: CatalogEntry, error: unknown): undefined {
+  #fallBack({ tree, reader, isTeamOnly }: Version, entry: CatalogEntry, error: unknown): undefined {
     throwIfAborted(this.#options.signal)
-    if (isBadInput(asTensorSwapError(error))) throw error
+    if (isTeamOnly || isBadInput(asTensorSwapError(error))) throw error
     this.#tried.add(offerKey(entry))
     this.#options.onWarning(`the team cannot supply ${tree.repo}, so ${reader.name} is asked: ${messageOf(error)}`)
   }

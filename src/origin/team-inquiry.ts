@@ -20,7 +20,9 @@ export interface TeamAccess {
 export interface Resolved {
   resolution: Resolution
   /** Where the answer came from. A `mirror` is an endpoint that repeats what the Hub once told its team. */
-  source: 'hub' | 's3' | 'mirror' | 'team' | 'cache'
+  source: 'hub' | 's3' | 'mirror' | 'team' | 'cache' | 'pin'
+  /** Set if the commit was made by `add --as`, so that the Hub must not be asked about it. */
+  isTeamOnly?: true
   /** The team's catalog entries for that commit. */
   entries: CatalogEntry[]
   /** The provisional entries of the members that are fetching that commit. */

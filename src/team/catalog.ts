@@ -102,7 +102,7 @@ export class TeamCatalog implements Admitter {
     this.keys = teamKey ? [deriveKey(this.#teamTag, 'proof', ABOUT)] : []
     const answer = (question: Question): Promise<Answer> => this.answer({ ...question, onBehalf: false })
     this.records = new TeamRecords(peer, this.#teamTag)
-    this.pins = new Pins(this.records)
+    this.pins = new Pins(this.records, peer.host.id)
     this.pins.onChange(() => this.#onNews([]))
     const takeRecords = (records: SignedEntry[]): Promise<unknown> => this.records.take(records)
     this.#client = new CatalogClient({ peer, admitter: this, teamTag: this.#teamTag, answer, takeRecords })
@@ -122,6 +122,11 @@ export class TeamCatalog implements Admitter {
       teamTag: this.#teamTag,
       sign: (entry) => this.sign(entry),
     })
+  }
+
+  /** The entries of which this peer is a holder. */
+  get listed(): CatalogEntry[] {
+    return [...this.#own].map(({ entry }) => entry)
   }
 
   get team(): Team | undefined {
@@ -239,6 +244,13 @@ export class TeamCatalog implements Admitter {
     const own = new Set(this.#ownOf(question).found.map(({ entry }) => offerKey(entry)))
     entries.sort((a, b) => Number(own.has(offerKey(b))) - Number(own.has(offerKey(a))))
     return { entries, isRepoKnown, isTeamAway: isIncomplete, ...meaning }
+  }
+
+  /** The commits of a repo that members hold, or held when they went away. It brings the records of the branch too. */
+  async commitsOf(repo: string, branch: string): Promise<string[]> {
+    const question = { repo, revision: branch, onBehalf: true }
+    const { found } = await this.#gather(question)
+    return [...found.map(({ entry }) => entry), ...this.#heardFromAbsent(question)].map(({ commit }) => commit)
   }
 
   /** The entries that name a root, newest first. If no member has any, the peers in `ticket` are asked. */

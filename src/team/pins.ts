@@ -6,6 +6,7 @@ import type { SignedEntry } from './wire.js'
 
 /** The commits that a given name meant before. They are known to be the team's own, and can be pinned. */
 const MAX_EARLIER_COMMITS = 64
+const MAX_GIVERS = 32
 /** So many records of the largest size fit in an answer beside its entries. */
 const MAX_RECORDS_IN_ANSWER = 96
 
@@ -21,6 +22,8 @@ export interface Pin {
 interface Meaning {
   commit: string
   earlier?: string[]
+  /** The peer ids of the daemons that have given the name to this commit. */
+  givers?: string[]
 }
 
 /** A repo's name has no `@`. */
@@ -38,22 +41,28 @@ function commitsOf(record: TeamRecord | undefined): string[] {
   return isHex(commit, 40) ? [commit, ...(Array.isArray(earlier) ? earlier : []).filter((each) => isHex(each, 40))] : []
 }
 
+function giversOf(record: TeamRecord | undefined): string[] {
+  const { givers } = (record?.value ?? {}) as Partial<Meaning>
+  return Array.isArray(givers) ? givers.filter((id) => typeof id === 'string') : []
+}
+
 export class Pins {
   readonly #records: TeamRecords
+  readonly #ownId: string
 
-  constructor(records: TeamRecords) {
+  constructor(records: TeamRecords, ownId: string) {
     this.#records = records
+    this.#ownId = ownId
+  }
+
+  /** The names that `add --as` has given, pinned or not. */
+  get names(): Pin[] {
+    return this.#ofKind('name')
   }
 
   /** One for each branch, of one repo or of all. A pin hides the given name that it overrides. */
   list(repo?: string): Pin[] {
-    const byKey = new Map<string, Pin>()
-    for (const kind of ['name', 'pin'] as const)
-      for (const record of this.#records.list(kind)) {
-        const [commit] = commitsOf(record)
-        const [, name, branch] = /^([^@]+)@(.+)$/.exec(record.key) ?? []
-        if (commit !== undefined && name !== undefined) byKey.set(record.key, { kind, repo: name, branch, commit })
-      }
+    const byKey = new Map([...this.names, ...this.#ofKind('pin')].map((pin) => [keyOf(pin.repo, pin.branch), pin]))
     return [...byKey.values()].filter((pin) => repo === undefined || pin.repo === repoKey(repo))
   }
 
@@ -68,6 +77,11 @@ export class Pins {
 
   get(kind: Pin['kind'], repo: string, branch: string): string | undefined {
     return commitsOf(this.#records.get(kind, keyOf(repo, branch))).at(0)
+  }
+
+  /** The commit that a given name means, and then those that it meant before. */
+  historyOf(repo: string, branch: string): string[] {
+    return commitsOf(this.#records.get('name', keyOf(repo, branch)))
   }
 
   /** The commits of the repo that `add --as` has made. */
@@ -90,16 +104,49 @@ export class Pins {
     return sorted.slice(0, MAX_RECORDS_IN_ANSWER).map(({ signed }) => signed)
   }
 
-  set({ kind, repo, branch, commit }: Pin): Promise<TeamRecord> {
-    const key = keyOf(repo, branch)
-    const before = kind === 'name' ? commitsOf(this.#records.get(kind, key)) : []
-    const earlier = before.filter((each) => each !== commit).slice(0, MAX_EARLIER_COMMITS)
-    const meaning: Meaning = earlier.length > 0 ? { commit, earlier } : { commit }
-    return this.#records.put(kind, key, meaning)
+  pin(repo: string, branch: string, commit: string): Promise<TeamRecord> {
+    return this.#records.put('pin', keyOf(repo, branch), { commit })
   }
 
-  remove(kind: Pin['kind'], repo: string, branch: string): Promise<TeamRecord> {
-    return this.#records.remove(kind, keyOf(repo, branch))
+  unpin(repo: string, branch: string): Promise<TeamRecord> {
+    return this.#records.remove('pin', keyOf(repo, branch))
+  }
+
+  /** Has the branch mean a commit that this daemon has made. */
+  give(repo: string, branch: string, commit: string): Promise<TeamRecord> {
+    const record = this.#records.get('name', keyOf(repo, branch))
+    const before = commitsOf(record)
+    const earlier = before.filter((each) => each !== commit).slice(0, MAX_EARLIER_COMMITS)
+    const givers = [...new Set([this.#ownId, ...(before[0] === commit ? giversOf(record) : [])])].slice(0, MAX_GIVERS)
+    return this.#records.put('name', keyOf(repo, branch), { commit, earlier, givers } satisfies Meaning)
+  }
+
+  /** Whether this daemon is one of those that have given the name to that commit. */
+  isGiver({ repo, branch, commit }: Pin): boolean {
+    const record = this.#records.get('name', keyOf(repo, branch))
+    return commitsOf(record)[0] === commit && giversOf(record).includes(this.#ownId)
+  }
+
+  /** This daemon no longer stands for the name, which goes with the last that does. */
+  async withdraw(name: Pin): Promise<void> {
+    if (!this.isGiver(name)) return
+    const key = keyOf(name.repo, name.branch)
+    const record = this.#records.get('name', key)
+    const [commit, ...earlier] = commitsOf(record)
+    const givers = giversOf(record).filter((id) => id !== this.#ownId)
+    await this.#records.put('name', key, givers.length > 0 ? { commit, earlier, givers } : undefined)
+  }
+
+  removeName(repo: string, branch: string): Promise<TeamRecord> {
+    return this.#records.remove('name', keyOf(repo, branch))
+  }
+
+  #ofKind(kind: Pin['kind']): Pin[] {
+    return this.#records.list(kind).flatMap((record) => {
+      const [commit] = commitsOf(record)
+      const [, repo, branch] = /^([^@]+)@(.+)$/.exec(record.key) ?? []
+      return commit === undefined || repo === undefined ? [] : [{ kind, repo, branch, commit }]
+    })
   }
 
   #of(repo: string): ReturnType<TeamRecords['select']> {

@@ -19,8 +19,9 @@ export interface ExchangedRecords {
   digest(): Uint8Array
   /** Resolves to whether they, or later ones under their keys, are on disk. */
   take(records: SignedEntry[], from: Session): Promise<boolean>
-  /** This daemon now has all that some member had. */
-  onCaughtUp(): void
+  isCatchingUp(): boolean
+  /** This daemon now has all that the member had. */
+  onHeard(memberId: string, isMemberCatchingUp: boolean): void
 }
 
 /** Which of the other daemons have a record. */
@@ -93,17 +94,20 @@ export class RecordExchange {
   }
 
   async #send({ stream }: Session, records: SignedEntry[], areAll: boolean): Promise<void> {
+    const isCatchingUp = this.#records.isCatchingUp()
     for (let at = 0; at === 0 || at < records.length; at += BATCH_RECORDS) {
       const isLast = areAll && at + BATCH_RECORDS >= records.length
-      stream.send(RecordMessage, { recordBatch: { records: records.slice(at, at + BATCH_RECORDS), id: 0, isLast } })
+      stream.send(RecordMessage, {
+        recordBatch: { records: records.slice(at, at + BATCH_RECORDS), id: 0, isLast, isCatchingUp },
+      })
       await stream.drained()
     }
   }
 
-  async #take(session: Session, { records, id, isLast }: RecordBatch): Promise<void> {
+  async #take(session: Session, { records, id, isLast, isCatchingUp }: RecordBatch): Promise<void> {
     const isStored = await this.#records.take(records.slice(0, BATCH_RECORDS), session)
     if (id !== 0) session.stream.send(RecordMessage, { recordReceipt: { id, isStored } })
-    if (isLast) this.#records.onCaughtUp()
+    if (isLast) this.#records.onHeard(session.remoteId, isCatchingUp)
   }
 
   async #ask({ stream }: Session, record: SignedEntry): Promise<boolean> {
@@ -111,7 +115,7 @@ export class RecordExchange {
     const { promise, resolve } = Promise.withResolvers<boolean>()
     const timer = setTimeout(() => resolve(false), ANSWER_MS.own)
     this.#waiting.set(id, resolve)
-    stream.send(RecordMessage, { recordBatch: { records: [record], id, isLast: false } })
+    stream.send(RecordMessage, { recordBatch: { records: [record], id, isLast: false, isCatchingUp: false } })
     const isStored = await promise
     clearTimeout(timer)
     this.#waiting.delete(id)

@@ -44,6 +44,8 @@ export class TeamRecords {
   readonly #members = new KnownMembers()
   readonly #opened = Promise.withResolvers<void>()
   readonly #heardFromTeam = Promise.withResolvers<void>()
+  /** The members of its last run that a daemon which has just started is still waiting for. */
+  readonly #unheard = new Set<string>()
   readonly #timers: NodeJS.Timeout[] = []
   readonly #storing: RetriedTask
   #caughtUp = Promise.resolve()
@@ -81,9 +83,11 @@ export class TeamRecords {
       all: () => [...this.#held.values()].sort(oldestFirst).map(({ signed }) => signed),
       digest: () => this.#digestOfAll(),
       take: (records, from) => this.take(records, from),
-      onCaughtUp: () => {
+      isCatchingUp: () => this.#unheard.size > 0,
+      onHeard: (id, isMemberCatchingUp) => {
         this.#noteMembers()
-        this.#heardFromTeam.resolve()
+        this.#unheard.delete(id)
+        if (!isMemberCatchingUp || this.#unheard.size === 0) this.#endCatchUp()
       },
     })
   }
@@ -98,15 +102,16 @@ export class TeamRecords {
     for (const path of this.#held.size === 0 ? await file.others() : [])
       this.#peer.warnOnce(path, `the pins and orders in ${path} were made under another key, and do not apply now`)
     for (const contact of this.#members.contacts) this.#team?.recall(contact)
-    if (this.#members.all.length > 0) {
+    for (const { id } of this.#members.all) this.#unheard.add(id)
+    if (this.#unheard.size > 0) {
       this.#caughtUp = this.#heardFromTeam.promise
-      this.#timers.push(setTimeout(this.#heardFromTeam.resolve, CATCH_UP_MS))
+      this.#timers.push(setTimeout(() => this.#endCatchUp(), CATCH_UP_MS))
     }
     if (this.#team) this.#timers.push(setInterval(() => this.#noteMembers(), NOTE_MEMBERS_EVERY_MS).unref())
     this.#opened.resolve()
   }
 
-  /** Resolves once a daemon that has met others before has heard from one since its start, or has waited long enough. */
+  /** Resolves once a daemon has heard from a member that is up to date, or from all that it knew, or has waited enough. */
   caughtUp(): Promise<void> {
     return this.#caughtUp
   }
@@ -199,13 +204,18 @@ export class TeamRecords {
 
   async close(): Promise<void> {
     for (const timer of this.#timers) clearTimeout(timer)
-    this.#heardFromTeam.resolve()
+    this.#endCatchUp()
     this.#exchange?.close()
     await this.#storing.stop()
     // The daemon gives up its folder next, so nothing may be written there any more.
     await this.#inTurn(async () => {
       this.#file = undefined
     })
+  }
+
+  #endCatchUp(): void {
+    this.#unheard.clear()
+    this.#heardFromTeam.resolve()
   }
 
   #inTurn<Result>(change: () => Promise<Result>): Promise<Result> {

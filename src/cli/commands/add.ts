@@ -3,6 +3,7 @@ import { resolve } from 'node:path'
 import { type Command, Option } from 'commander'
 import { askDaemon } from '../../daemon/control-socket.js'
 import type { Order } from '../../daemon/messages.js'
+import { parseBranch } from '../../daemon/names/branch-name.js'
 import type { FileFilter } from '../../index.js'
 import { cleanName, isOriginName, parseModel } from '../../peer/backend/inputs.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
@@ -17,11 +18,12 @@ import {
   withRefresh,
   withShareFlags,
 } from '../model-flags.js'
+import { nameLine, reportSpread } from '../names-output.js'
 import type { Run } from '../output.js'
 import { checkIsModel, modelText, writeTicketFile } from '../tickets.js'
 import { badUsage, checkOutput, parseLayers, spelledSize } from '../units.js'
 
-type AddFlags = DaemonFlags & FileFilter & OriginFlags & PickFlags & ShareFlags & { output?: string }
+type AddFlags = DaemonFlags & FileFilter & OriginFlags & PickFlags & ShareFlags & { as?: string; output?: string }
 
 function refuse(given: Record<string, unknown>, what: string): void {
   const flag = Object.keys(given).find((name) => given[name] !== undefined)
@@ -30,6 +32,7 @@ function refuse(given: Record<string, unknown>, what: string): void {
 
 async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): Promise<Order> {
   const { include, exclude, output, base, layers, tensors, followLinks, newSecret, overwrite } = flags
+  if (flags.as !== undefined) parseBranch(flags.as)
   if (existsSync(argument)) {
     refuse(
       { '-o': output, '--base': base, '--layers': layers, '--tensors': tensors, '--overwrite': overwrite },
@@ -39,6 +42,8 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
   }
   checkIsModel(argument)
   refuse({ '--follow-links': followLinks, '--new-secret': newSecret }, 'a model that is fetched')
+  const picks = { '--include': include, '--exclude': exclude, '--layers': layers, '--tensors': tensors }
+  if (flags.as !== undefined) refuse(picks, 'a model that is fetched and named with --as, which must be whole')
   if (output !== undefined) checkOutput(output)
   const model = await modelText(argument, signal)
   parseModel(model)
@@ -59,21 +64,28 @@ async function add(argument: string, flags: AddFlags, { output, signal }: Run): 
   if (order.kind !== 'hub') warnOfOriginFlags(flags, output)
   const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
   signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
-  const { newSecret = false, overwrite, refresh } = flags
-  const request = { command: 'add', order, newSecret, overwrite, refresh } as const
-  const { warnings, ...held } = await askDaemon(socketOf(flags), request, signal, meter.update).finally(meter.stop)
+  const { newSecret = false, overwrite, refresh, as } = flags
+  const request = { command: 'add', order, newSecret, overwrite, refresh, as } as const
+  const { warnings, named, ...held } = await askDaemon(socketOf(flags), request, signal, meter.update).finally(
+    meter.stop,
+  )
   for (const warning of warnings) output.warn(warning)
   await writeTicketFile(flags.ticketFile, held.ticket)
   const read = held.originBytes > 0 ? `; ${spelledSize(held.originBytes)} read from the origin` : ''
   const version = held.version === undefined ? '' : `version ${held.version}, `
   output.note(`the daemon holds ${version}${held.root}, ${spelledSize(held.bytes)}, at ${held.path}${read}`)
-  output.result({ event: 'added', ...held }, held.ticket)
+  if (named !== undefined) {
+    output.note(nameLine({ ...named, source: 'add' }))
+    reportSpread(named, 'the name', output)
+  }
+  output.result({ event: 'added', ...held, name: named?.name, commit: named?.commit }, held.ticket)
 }
 
 export function define(command: Command, run: Run): void {
   withDaemonFlags(command)
     .argument('<model>', `a path, or ${MODEL}`)
     .option('-o, --output <dir>', 'the folder to fetch into (default: under the home)')
+    .option('--as <org/name[@revision]>', 'give the model this Hub name within the team, for hf:// and the mirror')
     .action((model, flags) => add(model, flags, run))
   withRefresh(withFilter(withPick(withShareFlags(command))))
   for (const flag of ['--peer', '--via', '--secret-file']) {

@@ -72,12 +72,14 @@ async function checkRepo(
 ): Promise<void> {
   const name = parseOriginName(text)
   const [origin, version] = isS3Name(text) ? ['s3', 'version'] : ['hub', 'commit']
-  const { entries, isTeamAway } = await peer.repos.lookUp(name.repo, name.revision, signal)
+  const { entries, isTeamAway, pinned, isTeamOnly } = await peer.repos.lookUp(name.repo, name.revision, signal)
   const listed = entries.length > 0 ? `the team has ${version} ${entries[0].commit}` : 'no entry'
   report('catalog', isTeamAway ? 'warning' : 'ok', `${listed}${isTeamAway ? '; some peer could not be asked' : ''}`)
+  if (pinned !== undefined)
+    report('pin', isTeamOnly && entries.length === 0 ? 'warning' : 'ok', `the team has the name mean commit ${pinned}`)
   let entry = entries.at(0)
-  if (entry === undefined || refresh) {
-    const { endpoint, commit } = await peer.repos.askHub(text, signal)
+  if (!isTeamOnly && (entry === undefined || refresh)) {
+    const { endpoint, commit } = await peer.repos.askHub(pinned ? `hf://${name.repo}@${pinned}` : text, signal)
     report(origin, 'ok', `${endpoint} has ${version} ${commit}`)
     entry = entries.find((each) => each.commit === commit)
   }

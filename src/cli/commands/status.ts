@@ -4,6 +4,7 @@ import { askDaemon } from '../../daemon/control-socket.js'
 import type { DiskUsage, HoldStatus, ModelStatus, Status } from '../../daemon/messages.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
+import { nameLine } from '../names-output.js'
 import { describeSources, type Run } from '../output.js'
 import { counted, spelledCost, spelledSize } from '../units.js'
 
@@ -17,6 +18,7 @@ function modelLine(model: ModelStatus): string {
   const line = `${(state + share).padEnd(13)}  ${size.padStart(10)}  ${counted(sessions, 'peer').padStart(8)}  ${root}  ${path}`
   const notes = [
     name !== path && name,
+    model.commit !== undefined && !name.endsWith(model.commit) && `commit ${model.commit.slice(0, 12)}`,
     model.public && 'public',
     model.isPulled && 'pulled',
     state === 'fetching' && describeSources(model),
@@ -65,6 +67,7 @@ async function status(flags: DaemonFlags & { watch?: boolean }, { output, signal
     output.result({ event: 'status', ...found }, `${peerId}: ${counted(models.length, 'model')}, ${moved}`)
     output.details(crossZoneLines(found.crossZone))
     output.details(models.map(modelLine))
+    output.details(found.names.map(nameLine))
     output.details(found.channels.map(channelLine))
     output.details(found.copies.map(copyLine))
     output.details([...found.holds.map(holdLine), ...diskLines(found.disk)])

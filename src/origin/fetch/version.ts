@@ -16,6 +16,8 @@ export interface Version {
   naming: Partial<CatalogEntry>
   reader: OriginReader
   store: FileStore
+  /** Set if the version was made by `add --as`, so that there is no origin to turn to. */
+  isTeamOnly?: true
 }
 
 /** What reading a version's files takes, wherever they are kept. */

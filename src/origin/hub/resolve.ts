@@ -84,21 +84,50 @@ async function resolveWith(
   return isOutdated ? team.resolvedAs(newest, source) : fromHub(second.fromOrigin)
 }
 
-/** With `refresh` only the Hub's answer counts, though the team's entries of that commit are still given. */
+/** The answer that a pin or a given name dictates. Undefined if the revision has neither. */
+async function resolvePinned(
+  { catalog: { pins } }: TeamAccess,
+  team: TeamInquiry,
+  access: RepoAccess,
+  refresh: boolean,
+): Promise<Resolved | undefined> {
+  const { repo, revision, onWarning } = access
+  const { pinned, isTeamOnly } = pins.meaningOf(repo, revision)
+  if (pinned === undefined && !isTeamOnly) return undefined
+  const name = `hf://${repo}@${revision}`
+  const despite = refresh ? ', also with --refresh' : ''
+  if (pins.get('pin', repo, revision) !== undefined)
+    onWarning(`${name} is pinned to commit ${pinned} for the team, whatever the Hub says${despite}`)
+  else if (refresh) onWarning(`${name} was named with add --as, so the Hub is not asked${despite}`)
+  return { ...(await team.resolvedAs({ commit: pinned ?? revision, resolvedAt: 0 }, 'pin')), isTeamOnly }
+}
+
+/**
+ * A pin comes before all else. Without one, `refresh` has only the Hub's answer count, though the team's entries of that
+ * commit are still given.
+ */
 export async function resolveRevision(
   peer: TeamAccess,
   access: RepoAccess,
   cache: RepoCache,
   { refresh = false }: { refresh?: boolean } = {},
 ): Promise<Resolved> {
-  if (refresh && access.environment.isOffline) {
-    const problem = `${access.repo} cannot be refreshed, since HF_HUB_OFFLINE is set`
-    throw new TensorSwapError('UNREACHABLE', `${problem}; unset that, or leave out --refresh`)
-  }
   const team = new TeamInquiry(peer, access)
   try {
     await team.look()
-    return await resolveWith(team, access, cache, refresh)
+    const pinned = await resolvePinned(peer, team, access, refresh)
+    if (pinned !== undefined) {
+      // The ref may be moved only from what it has been seen to hold.
+      await cache.ref.read()
+      return pinned
+    }
+    if (refresh && access.environment.isOffline) {
+      const problem = `${access.repo} cannot be refreshed, since HF_HUB_OFFLINE is set`
+      throw new TensorSwapError('UNREACHABLE', `${problem}; unset that, or leave out --refresh`)
+    }
+    const resolved = await resolveWith(team, access, cache, refresh)
+    // A pin may have come while the Hub was being asked.
+    return (await resolvePinned(peer, team, access, refresh)) ?? resolved
   } finally {
     team.close()
   }

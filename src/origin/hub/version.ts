@@ -1,5 +1,5 @@
 // Resolves an hf:// name to the files of one commit, which are kept in the Hub cache.
-import { TensorSwapError } from '../../errors.js'
+import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { literalOf, pathFilter } from '../../store/glob.js'
 import type { Home } from '../../store/home/home.js'
 import { cardOf, isHex, type RepoFile } from '../../team/catalog-entry.js'
@@ -14,6 +14,7 @@ import { HubReader } from './reader.js'
 import { filesAt } from './repo.js'
 import { notInCache, type RepoAccess, type RepoFacts, withoutCredentials } from './request.js'
 import { type Resolved, resolveRevision, type TeamAccess } from './resolve.js'
+import { noHolder, refusingReader, refusingStore } from './team-only.js'
 
 export interface HubVersionOptions extends PickOptions, Pick<RepoAccess, 'signal' | 'onWarning'> {
   refresh?: boolean
@@ -30,6 +31,8 @@ async function listingOf(
   const { resolution, source, files } = resolved
   const known = files ?? (await cache?.listing('own', resolution.commit))
   if (known !== undefined) return known
+  if (resolved.isTeamOnly) throw noHolder(access, resolution.commit)
+  if (source === 'pin') return pinnedListing(peer, access, cache, resolved)
   if (cache && source !== 'hub' && source !== 'mirror') return cache.listing('python', resolution.commit)
   // A gated repo tells anyone its commit, and refuses only now. Another member may have the token for it.
   const inquiry = new TeamInquiry(peer, { ...access, revision: resolution.commit })
@@ -39,6 +42,25 @@ async function listingOf(
     return 'fromOrigin' in raced ? raced.fromOrigin : (await inquiry.resolvedAs(resolution, source)).files
   } finally {
     inquiry.close()
+  }
+}
+
+/** Nothing has shown yet that the Hub has a pinned commit, or can be reached. */
+async function pinnedListing(
+  peer: TeamAccess,
+  access: RepoAccess,
+  cache: RepoCache | undefined,
+  resolved: Resolved,
+): Promise<RepoFile[] | undefined> {
+  const { commit } = resolved.resolution
+  try {
+    return await listingOf(peer, { ...access, revision: commit }, cache, { ...resolved, source: 'hub' })
+  } catch (thrown) {
+    throwIfAborted(access.signal)
+    if (cache && (await cache.paths(commit)).length > 0) return cache.listing('python', commit)
+    const { code, message, retryable } = asTensorSwapError(thrown)
+    const problem = `hf://${access.repo}@${access.revision} is pinned to commit ${commit}, which no member in reach holds`
+    throw new TensorSwapError(code, `${problem}, and ${message}`, { retryable })
   }
 }
 
@@ -85,7 +107,9 @@ export async function hubVersion(
   if (files === undefined && isAnonymous) throw notInCache(access, `the listing of ${repo}`)
   if (files === undefined) return unlisted(access, cache, resolution.commit, options)
 
-  const naming = isHex(revision, 40) ? {} : { ...resolution, order: resolution.order, refs: [revision] }
+  // An entry must not say that the branch led to a pinned commit, or that would outlast the pin.
+  const isByCommit = isHex(revision, 40) || source === 'pin'
+  const naming = isByCommit ? {} : { ...resolution, order: resolution.order, refs: [revision] }
   const card = cardOf({ ...(told?.card ?? [...entries, ...fetching].find((each) => each.card)?.card), id: undefined })
   const tree = { repo, ...resolution, refs: [], ...naming, card, files }
   const pick = pickFiles(
@@ -96,8 +120,11 @@ export async function hubVersion(
   const picked = files.filter(({ path }) => pick.picked.has(path))
   const store = cache.storeFor(tree, picked, {
     isFetchedByOthers: fetching.length > 0,
-    onFinished: () => cache.ref.write(resolution, source === 'hub'),
+    onFinished: () => cache.ref.write(resolution, source === 'hub' || source === 'pin'),
   })
-  const version = { tree, picked, entries, naming, store, reader: new HubReader(access, resolution.commit) }
-  return isAnonymous && (await cache.isUsed()) ? { ...version, store: publicOnly(access, version) } : version
+  const { isTeamOnly } = resolved
+  const reader = isTeamOnly ? refusingReader(access, resolution.commit) : new HubReader(access, resolution.commit)
+  const version = { tree, picked, entries, naming, store, reader, isTeamOnly }
+  if (!isAnonymous || !(await cache.isUsed())) return version
+  return { ...version, store: isTeamOnly ? refusingStore(access, resolution.commit) : publicOnly(access, version) }
 }

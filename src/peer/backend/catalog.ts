@@ -96,6 +96,20 @@ export class TeamRepos {
     return this.#catalog.lookUp(repo, revision, signal)
   }
 
+  /** The entries of which this peer is a holder. */
+  get listed(): CatalogEntry[] {
+    return this.#catalog.listed
+  }
+
+  /** The commits of a repo that the team holds. Like a look-up, it brings the team's newest records of the branch. */
+  commitsOf(repo: string, branch: string): Promise<string[]> {
+    return this.#catalog.commitsOf(repo, branch)
+  }
+
+  async sign(entry: CatalogEntry): Promise<EntryText> {
+    return textOf(this.#catalog.signedOf(entry) ?? (await this.#catalog.sign(entry)))
+  }
+
   /** The team's ticket for a root of the catalog, with the holders that are known. */
   ticketFor(root: string): string {
     return this.#catalog.ticketFor(root)
