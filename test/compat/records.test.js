@@ -14,7 +14,7 @@ import { BlockJournal } from '../../dist/store/partial/block-journal.js'
 import { stampOf } from '../../dist/store/stamp.js'
 import { startStandInS3 } from '../origin/s3-stand-in.js'
 import { digestsOf, folderOf, sha256 } from '../support/folders.js'
-import { cliGet, openShared } from '../support/peers.js'
+import { cliGet, openShared, startLocalPeer } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { foundIn, hex, Samples } from './guard.js'
@@ -101,6 +101,26 @@ it('reads cached hashes under their stamp', async () => {
   await new Home(home).cacheDigests(name, stamp, digests)
   const earlier = new Home(plant(samples.same('cached hashes', treeOf(home))))
   expect(await earlier.cachedDigests(name, stamp)).toEqual(digests)
+})
+
+it("reads a team's records, and the members that were met", async () => {
+  const key = join(folderOf({ key: `tskey1${'07'.repeat(32)}\n` }), 'key')
+  const start = async (dir, options) => {
+    const peer = await startLocalPeer({ secretFile: key, ...options }, { isDaemon: true })
+    return peer.records.open(dir).then(() => peer)
+  }
+  const dir = scratch()
+  const first = await start(dir)
+  await first.pins.pin('org/model', 'main', 'a'.repeat(40))
+  await first.pins.give('org/own', 'v1', 'b'.repeat(40))
+  await first.pins.unpin('org/model', 'old')
+  const tree = treeOf(dir)
+  const [file] = Object.values(tree)
+  const members = [{ id: first.id, name: '127.0.0.1:7447', addresses: ['/ip4/127.0.0.1/tcp/7447'], day: 1 }]
+  file.text = `${JSON.stringify({ ...JSON.parse(file.text), members })}\n`
+  const sample = samples.get('team records', tree)
+  expect(layoutOf(tree)).toEqual(layoutOf(sample))
+  expect((await start(plant(sample))).pins.list()).toEqual(first.pins.list())
 })
 
 it('reads a key file', async () => {

@@ -61,6 +61,12 @@ export async function runEverything(dir) {
     ask('peers', '--fits', shared.root),
   ])
   await ask('rm', (await ask('add', folderOf({ a: 'passing' }))).root)
+  // The name of a team's file of records follows from its key, so these run outside `dir`. records.test.js has its sample.
+  const lone = await startDaemon()
+  const askLone = (...args) => run(...args, '--socket', lone.socket)
+  const { name, commit } = await askLone('add', source, '--as', 'org/own')
+  await askLone('pin', name, commit)
+  await askLone('unpin', name)
   await ask('publish', 'passing', source)
   await ask('rm', '--channel', 'passing')
   return { daemon, children, shared, channel }
