@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs the outside programs that `npm run test:interop` and `npm run bench` use: system ones with apt, and the
-# rest under .tools. It needs root on Debian or Ubuntu, and micromamba for Kubo, SeaweedFS, Node 24 and PyTorch.
+# rest under .tools. It needs root on Debian or Ubuntu, and micromamba for Kubo, Helm, SeaweedFS, Node 24 and PyTorch.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -11,11 +11,12 @@ s3_install=$!
 
 apt-get update -qq
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-  bindfs curl exfat-fuse exfatprogs g++ iperf3 iproute2 iputils-ping libssl-dev make nftables nginx-light openssl python3-libtorrent rsync systemd time \
+  bindfs bubblewrap curl exfat-fuse exfatprogs g++ iperf3 iproute2 iputils-ping libssl-dev make nftables nginx-light openssl python3-libtorrent rsync systemd time \
   util-linux util-linux-extra vde-wirefilter zstd >/dev/null
 wait "$s3_install"
 
 [ -x .tools/kubo/bin/ipfs ] || micromamba create -y -q -p "$PWD/.tools/kubo" -c conda-forge kubo
+[ -x .tools/helm/bin/helm ] || micromamba create -y -q -p "$PWD/.tools/helm" -c conda-forge kubernetes-helm
 [ -x .tools/node24/bin/node ] || micromamba create -y -q -p "$PWD/.tools/node24" -c conda-forge nodejs=24
 # Debian's packages are unpacked and not installed, because installing one would start its server.
 if [ ! -x .tools/debian/usr/bin/promtool ]; then
