@@ -76,7 +76,7 @@ export async function removeModel(
   const ofJobs = removed.length > 0 ? await removeJobs(removed, force, remover) : { paths: [], left: [], freedBytes: 0 }
   const pulled = model === undefined ? [] : pulls.of(model)
   const snapshots = pulled.map(({ folder }) => folder.snapshot)
-  const files = pulled.flatMap(({ own, folder }) => own.flatMap((file) => folder.pathsOf(file)))
+  const files = pulled.flatMap(({ files, folder }) => files.own.flatMap((file) => folder.pathsOf(file)))
   const ofPulls = await cap.deleting([...new Set(files)], async () => model && pulls.remove(model))
   const freedBytes = ofJobs.freedBytes + ofPulls + (await downloads.sweep())
   if (records.length > 0) log('info', 'removed', { root: records[0].root, name: records[0].name, freedBytes })

@@ -127,7 +127,7 @@ export class Pulls {
     if (listed !== undefined) disk.touch(listed.name)
     if (listed?.has(path)) return
     puller.checkSource(found, path)
-    await disk.check(await (listed ?? puller.create(found)).needOf(found, fileOf(found, path)))
+    await disk.check(await (listed ?? puller.create(found)).fetches.needOf(found, fileOf(found, path)))
   }
 
   /** The file is not evicted until it is released. Its fetch goes on after that, and after the signal aborts. */
@@ -139,13 +139,13 @@ export class Pulls {
     return this.#all
       .filter(({ record }) => record.files.length > 0)
       .map((pull) => {
-        const { name, folder, share, progress, isFetching } = pull
+        const { name, folder, share, progress, fetches } = pull
         const root = share.current?.model.root
         const isChecking = this.#changing.has(pull)
-        const state = isChecking ? 'hashing' : isFetching ? 'fetching' : root === undefined ? 'failed' : 'held'
+        const state = isChecking ? 'hashing' : fetches.isRunning ? 'fetching' : root === undefined ? 'failed' : 'held'
         const unfinished = state === 'failed' ? 'it goes on when a client asks for it' : undefined
         const sessions = share.editions.reduce((sum, { model }) => sum + model.swarm.sessionCount, 0)
-        const problem = pull.problem ?? unfinished
+        const problem = fetches.problem ?? unfinished
         return {
           root,
           name,
@@ -168,7 +168,8 @@ export class Pulls {
   async remove(model: string): Promise<string[]> {
     const pulls = this.of(model)
     const reason = new TensorSwapError('CLOSED', 'the model has been removed from the daemon')
-    await Promise.all(pulls.map((pull) => this.#delete(pull, reason)))
+    // One at a time, or each would leave a blob that they share to the other.
+    for (const pull of pulls) await this.#delete(pull, reason)
     for (const { name } of pulls) this.#options.log('info', 'removed', { name })
     return pulls.map(({ folder }) => folder.snapshot)
   }
@@ -198,7 +199,7 @@ export class Pulls {
       store: () => this.#store(),
       storeOrRetry: () => this.#storing.run(),
       isHeld: ({ entries }, path) => this.#jobWith(entries, path) !== undefined,
-      owns: (blob, asker) => this.#all.some((pull) => pull !== asker && pull.hasFetched(blob)),
+      owns: (blob, asker) => this.#all.some((pull) => pull.record !== asker && pull.files.owns(blob)),
     })
     return this.#puller
   }
@@ -219,8 +220,8 @@ export class Pulls {
       pull.tick(performance.now())
       if (pull.isSending()) this.#options.disk.touch(pull.name)
       // Its first file may have been refused, or the user may have deleted them all.
-      if (pull.record.files.length > 0 || requests > 0 || pull.isFetching || this.#changing.has(pull)) continue
-      if (pull.hasWritten) this.#delete(pull, new TensorSwapError('CLOSED', 'it has no file')).catch(this.#warn)
+      if (pull.record.files.length > 0 || requests > 0 || pull.fetches.isRunning || this.#changing.has(pull)) continue
+      if (pull.files.hasWritten) this.#delete(pull, new TensorSwapError('CLOSED', 'it has no file')).catch(this.#warn)
       else if (this.#listed.delete(key)) unregister()
     }
   }
@@ -233,7 +234,7 @@ export class Pulls {
       repo: record.repo,
       commit: record.commit,
       dir: folder.snapshot,
-      paths: () => pull.own.flatMap((file) => folder.pathsOf(file)),
+      paths: () => pull.files.own.flatMap((file) => folder.pathsOf(file)),
       isBusy: () => pull.isBusy || this.#changing.has(pull),
       evict: () => this.#delete(pull, new TensorSwapError('CLOSED', `${name} has been evicted`)),
     })
@@ -325,7 +326,6 @@ export class Pulls {
     const earlier = this.#changing.get(pull)
     this.#listed.delete(keyOf(record))
     this.#leaving.add(pull)
-    const isNeeded = (file: RepoFile): boolean => this.#all.some((other) => other.hasFetched(folder.blob(file)))
     const deleteFiles = async (): Promise<void> => {
       await Promise.all([pull.stop(reason), earlier])
       // An add of the same snapshot takes the files over.
@@ -333,7 +333,7 @@ export class Pulls {
         `${path}/`.startsWith(`${folder.snapshot}/`),
       )
       try {
-        await pull.deleteFiles(isAdded, isNeeded)
+        await pull.files.remove(isAdded)
       } catch (error) {
         if (record.files.length > 0)
           await this.#list((await this.#load()).restore(record))

@@ -35,7 +35,7 @@ export interface PullHooks {
   /** Whether a job has the file, or is fetching it. */
   isHeld(found: FoundRepo, path: string): boolean
   /** Whether the daemon has fetched that blob for a pull other than `asker`. */
-  owns(blob: string, asker: object): boolean
+  owns(blob: string, asker: PullRecord): boolean
 }
 
 export interface PullContext extends PullHooks {

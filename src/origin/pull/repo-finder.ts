@@ -1,7 +1,6 @@
 // Tells which commit a client's repo and revision mean, and which files that has. A client asks this for every file.
 import { LRUCache } from 'lru-cache'
 import { messageOf } from '../../errors.js'
-import type { Home } from '../../store/home/home.js'
 import {
   type CatalogEntry,
   isCommitsName,
@@ -17,9 +16,11 @@ import { newestFirst, type Resolution } from '../../team/resolution.js'
 import { RepoCache } from '../hub/cache/repo-cache.js'
 import { askRevision, filesAt } from '../hub/repo.js'
 import type { RepoFacts } from '../hub/request.js'
-import { isRecent, resolveRevision, type TeamAccess } from '../hub/resolve.js'
+import { isRecent, resolveRevision } from '../hub/resolve.js'
+import { briefly } from '../team-inquiry.js'
 import { type HubAccess, nameOf } from './hub-access.js'
 import { NotServed } from './not-served.js'
+import type { PullingPeer } from './transfer.js'
 
 /** How long the team's answer is reused while a member is away, which costs each look-up seconds. */
 const REUSE_MS = 15_000
@@ -53,11 +54,11 @@ export interface FoundRepo extends Resolution {
   whyNoHub?: 'off' | 'gated' | 'team-only'
 }
 
-interface Answer extends Resolution {
+type Listed = Resolution & Pick<FoundRepo, 'files' | 'card'>
+
+interface Answer extends Listed {
   repo: string
   revision: string
-  files: RepoFile[]
-  card?: RepoCard
   isGated: boolean
   /** On the clock of `performance.now()`. */
   askedAt: number
@@ -68,7 +69,7 @@ interface Answer extends Resolution {
 const keyOf = (repo: string, revision: string): string => `${repoKey(repo)}@${revision}`
 
 export class RepoFinder {
-  readonly #peer: TeamAccess & { settings: { home: Home; onWarning(message: string): void } }
+  readonly #peer: PullingPeer
   readonly #hub: HubAccess
   readonly #signal: AbortSignal
   readonly #ofTeam = new Map<string, { lookUp: Promise<LookUp>; version: number }>()
@@ -79,11 +80,7 @@ export class RepoFinder {
   })
   readonly #listings = new WeakMap<CatalogEntry, RepoFile[]>()
 
-  constructor(
-    peer: TeamAccess & { settings: { home: Home; onWarning(message: string): void } },
-    hub: HubAccess,
-    signal: AbortSignal,
-  ) {
+  constructor(peer: PullingPeer, hub: HubAccess, signal: AbortSignal) {
     this.#peer = peer
     this.#hub = hub
     this.#signal = signal
@@ -145,13 +142,13 @@ export class RepoFinder {
     const isTeamsNewest = entry && (remembered === undefined || newestFirst(entry, remembered) <= 0)
     if (isTeamsNewest && (isRecent(entry, revision) || isCommitsName(revision, entry.commit) || remembered))
       return this.#withAccess(this.#fromEntry(entry, team.entries, repo))
-    const { commit, resolvedAt, order, files, card, isGated } = remembered ?? (await this.#ask(repo, revision))
+    const { commit, resolvedAt, order, files, card, isGated } =
+      remembered ?? (await this.#ask(repo, revision, entry && this.#fromEntry(entry, team.entries, repo)))
     const isListed = entry?.commit === commit
     const { entries } = isListed || (remembered && !team.isRepoKnown) ? team : await this.askTeam(repo, commit)
-    const isOld = card?.id !== undefined && repoKey(card.id) !== repoKey(repo)
-    if (isGated && entries.length === 0 && !isOld && !this.#hub.mayUseToken(repo)) throw this.#hub.gated(repo)
-    const real = isOld ? repo : (card?.id ?? repo)
-    return this.#withAccess({ repo: real, askedAs: repo, commit, resolvedAt, order, files, card, entries })
+    if (isGated && entries.length === 0 && !this.#hub.mayUseToken(repo)) throw this.#hub.gated(repo)
+    const spelled = card?.id !== undefined && repoKey(card.id) === repoKey(repo) ? card.id : repo
+    return this.#withAccess({ repo: spelled, askedAs: repo, commit, resolvedAt, order, files, card, entries })
   }
 
   #withAccess(found: FoundRepo): FoundRepo {
@@ -174,15 +171,29 @@ export class RepoFinder {
     if (performance.now() - answer.askedAt < ASK_AGAIN_MS) return answer
     if (answer.isConfirmed) return undefined
     answer.askedAt = performance.now()
-    this.#ask(repo, revision).catch((error) => this.#signal.aborted || this.#peer.settings.onWarning(messageOf(error)))
+    void this.#ask(repo, revision, answer)
     return answer
   }
 
-  #ask(repo: string, revision: string): Promise<Answer> {
+  /** With an `older` answer to fall back on, the Hub is asked only briefly, and this does not reject. */
+  #ask(repo: string, revision: string, older?: Listed): Promise<Answer> {
     const key = keyOf(repo, revision)
     const running = this.#asking.get(key)
-    if (running !== undefined) return running
-    const asking = this.#resolve(repo, revision).catch((error) => Promise.reject(this.#hub.explain(error, repo)))
+    const asking = running ?? this.#share(key, this.#resolve(repo, revision, older !== undefined), repo)
+    if (older === undefined) return asking
+    return asking.catch((error) => {
+      const { commit, resolvedAt, order, files, card } = older
+      const kept = { repo, revision, commit, resolvedAt, order, files, card, askedAt: performance.now() }
+      const answer = { isGated: false, ...kept, isConfirmed: false }
+      if (running === undefined && !this.#signal.aborted)
+        this.#peer.settings.onWarning(`${messageOf(error)}; taking commit ${commit}, which the team has`)
+      this.#answers.set(key, answer)
+      return answer
+    })
+  }
+
+  #share(key: string, resolving: Promise<Answer>, repo: string): Promise<Answer> {
+    const asking = resolving.catch((error) => Promise.reject(this.#hub.explain(error, repo)))
     const forget = (): unknown => this.#asking.delete(key)
     this.#asking.set(key, asking)
     asking.then(forget, (error) =>
@@ -191,12 +202,13 @@ export class RepoFinder {
     return asking
   }
 
-  async #resolve(repo: string, revision: string): Promise<Answer> {
+  async #resolve(repo: string, revision: string, isBrief: boolean): Promise<Answer> {
     let told: RepoFacts | undefined
     const onFacts = (facts: RepoFacts): void => {
       told = facts
     }
-    const access = { ...this.#hub.to(repo, revision), onFacts }
+    const patient = this.#hub.to(repo, revision)
+    const access = { ...patient, ...(isBrief && briefly(patient.timeoutMs)), onFacts }
     try {
       const resolved = await resolveRevision(this.#peer, access, new RepoCache(access, this.#peer.settings.home))
       const { resolution, entries, fetching, source } = resolved
@@ -206,10 +218,8 @@ export class RepoFinder {
       if (listed === undefined && told?.commit !== commit) await askRevision({ ...access, revision: commit })
       const fresh = told?.commit === commit ? told : undefined
       const card = fresh?.card ?? earlier?.card ?? [...entries, ...fetching].find((each) => each.card)?.card
-      const isOld = card?.id !== undefined && repoKey(card.id) !== repoKey(repo)
       const isGated = fresh?.isGated ?? earlier?.isGated ?? false
-      // The real name is looked up next, and decides whether the token is used.
-      const files = listed ?? (isOld ? [] : await filesAt(access, commit))
+      const files = listed ?? (await filesAt(access, commit))
       const isConfirmed = source === 'hub' || isRecent(resolution, revision)
       const answer = { ...resolution, repo, revision, files, card, isGated, askedAt: performance.now(), isConfirmed }
       // A pin that has come meanwhile says nothing of where the branch leads at the Hub.
