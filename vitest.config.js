@@ -8,7 +8,7 @@ const SLOW = [
   'test/examples/examples.test.js',
   'test/origin/{cache,early,fleet,hub-reader,source}.test.js',
   'test/origin/fetch-*.test.js',
-  'test/mirror/{mirror,team}.test.js',
+  'test/mirror/{arriving,mirror,team}.test.js',
   'test/model/weight-files.test.js',
   'test/peer/{limits,share}.test.js',
   'test/session/finding.test.js',

@@ -1,7 +1,6 @@
 import { dirname, join } from 'node:path'
 import { asTensorSwapError, type ErrorCode, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Backend, Report } from '../peer/backend/backend.js'
-import type { CatalogEntry } from '../peer/backend/catalog.js'
 import { homeCopies, type StoredCopy } from '../peer/backend/disk.js'
 import { describeTicket, isCopyOf, parseOriginName } from '../peer/backend/inputs.js'
 import { globWarnings } from '../store/glob-warnings.js'
@@ -16,23 +15,17 @@ import type { DiskCap } from './disk/cap.js'
 import { capDisk } from './disk/holders.js'
 import { overlaps } from './disk/measure.js'
 import { EntryFinder } from './entry-finder.js'
-import { Job, type JobResources, type Reading } from './job.js'
+import { Job, type JobResources } from './job.js'
 import { JobList } from './job-list.js'
 import { placeOf } from './lists.js'
 import type { Log } from './log.js'
 import type { Cluster, Order, Results, Status } from './messages.js'
+import { MirrorCounts } from './mirror-counts.js'
 import { ModelsFolder } from './models-folder.js'
 import { DaemonNames } from './names/names.js'
-import { orderFor, takes } from './orders.js'
 import { type DaemonPolicy, DEFAULT_POLICY } from './policy.js'
 import { Pulls } from './pulls/pulls.js'
 import { TrafficMeter } from './traffic-meter.js'
-
-/** Whether a job has what it was told to hold, or may yet get it. A snapshot that has left the cache does not come back. */
-function canSupply({ record, state }: Job): boolean {
-  if (state === 'stale' || state === 'failed') return false
-  return state !== 'retrying' || record.order.kind !== 'share'
-}
 
 /** Until a download from an origin has a root, its swarm goes by the name of the repo. */
 function sessionsOf({ root, name }: Job['status'], swarms: Report['models']): number {
@@ -46,6 +39,7 @@ function sessionsOf({ root, name }: Job['status'], swarms: Report['models']): nu
 export class Daemon {
   /** How many attempts to hold a model have failed with each code. */
   readonly failures = new Map<ErrorCode, number>()
+  readonly mirrorCounts = new MirrorCounts()
   readonly channels: DaemonChannels
   readonly disk: DiskCap
   readonly pulls: Pulls
@@ -170,27 +164,6 @@ export class Daemon {
     await this.jobs.store().catch((error) => this.jobs.drop([job], error).then(() => Promise.reject(error)))
     this.#keepTrying(job, this.jobs.replacedBy(job).at(-1))
     return job
-  }
-
-  /** Fetches an entry's model from peers, unless it is here or on its way, and keeps it. The model stays the daemon's. */
-  async hold(entry: CatalogEntry, path?: string): Promise<Reading> {
-    const { root, repo, commit } = entry
-    const signed = await this.#peer.repos.textOf(entry)
-    throwIfAborted(this.#stopped.signal)
-    let job = this.jobs.all.findLast((each) => each.record.root === root && canSupply(each) && takes(each.record, path))
-    if (job === undefined) {
-      if (signed === undefined)
-        throw new TensorSwapError('UNREACHABLE', `no member that can be asked holds ${repo} now`)
-      const folder = this.#models.pathOf(root)
-      const replaced = this.jobs.all.map(({ record }) => record).filter((record) => record.path === folder)
-      const record = { order: orderFor(entry, replaced), root, name: `hf://${repo}@${commit}`, path: folder }
-      job = this.jobs.add(new Job(this.#resources, record))
-      this.#keepTrying(job)
-      void this.jobs.storeOrRetry()
-    }
-    const isNews = signed && takes(job.record) && job.adopt(signed)
-    const news = isNews ? [this.jobs.storeOrRetry(), job.state === 'held' && job.list()] : []
-    return (await Promise.all([job.read(), ...news]))[0]
   }
 
   /** Stops serving a model, and deletes it if it lies under the home. `model` may also name one of the `copies`. */

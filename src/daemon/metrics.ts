@@ -3,6 +3,7 @@ import { ERROR_CODES, type ErrorCode } from '../errors.js'
 import type { Backend, Report } from '../peer/backend/backend.js'
 import type { Daemon } from './daemon.js'
 import { type DiskUsage, MODEL_STATES, type Status } from './messages.js'
+import type { MirrorCounts } from './mirror-counts.js'
 
 const PRIORITIES = ['low', 'normal', 'high', 'urgent', 'critical'] as const
 const WANT_STATES = ['waiting', 'bound', 'lost'] as const
@@ -71,6 +72,20 @@ function channelFamilies(channels: Status['channels'], publishCount: number): Fa
   ]
 }
 
+function mirrorFamilies({ requests, files, sentBytes, refusals, downloads }: MirrorCounts): Family[] {
+  return [
+    ['mirror_requests_total', 'Requests to the Hub mirror.', by('route', requests)],
+    [
+      'mirror_files_total',
+      'Downloads of a file that was here (hit), or came from the team or the Hub.',
+      by('result', files),
+    ],
+    ['mirror_sent_bytes_total', 'Bytes of those downloads.', by('result', sentBytes)],
+    ['mirror_refusals_total', 'Requests that the mirror refused or cut short.', by('reason', refusals)],
+    ['mirror_downloads', 'Files that the mirror is sending.', downloads],
+  ]
+}
+
 function register(registry: Registry, name: string, help: string, given: Family[2]): void {
   const series: Series[] = typeof given === 'number' ? [[{}, given]] : given
   const options = { name, help, labelNames: Object.keys(series[0][0]), registers: [registry] }
@@ -131,6 +146,7 @@ export class Metrics {
       ...channelFamilies(channels, this.#daemon.channels.publishCount),
       ['holds_pending', 'Models of --hold that are not here yet.', holds.filter(({ isHeld }) => !isHeld).length],
       ['ready', '1 while /readyz answers 200.', Number(this.#daemon.phase === 'ready')],
+      ...mirrorFamilies(this.#daemon.mirrorCounts),
     ]
   }
 }

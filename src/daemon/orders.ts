@@ -1,6 +1,6 @@
 // Which files of a root an order takes. A catalog entry must say so, since it names this daemon as their holder.
 import { type CatalogEntry, entryJson } from '../peer/backend/catalog.js'
-import { escapeGlob, pathFilter } from '../store/glob.js'
+import { pathFilter } from '../store/glob.js'
 import { isOfAll, isOfFiles, picksOf } from './adds/picks.js'
 import type { JobRecord } from './lists.js'
 import type { Order } from './messages.js'
@@ -23,10 +23,4 @@ export function takes({ order, entries }: JobRecord, path?: string): boolean {
   }
   if (path !== undefined) return takenBy(order)(path)
   return picksOf(order).some(isOfAll)
-}
-
-/** The order that fetches what an entry offers. It will replace the jobs of its folder, so it takes their files too. */
-export function orderFor({ root, lacks = [] }: CatalogEntry, replaced: JobRecord[]): Order {
-  const exclude = lacks.filter((path) => !replaced.some((record) => takes(record, path))).map(escapeGlob)
-  return { kind: 'fetch', model: root, isTeams: true, ...(exclude.length > 0 && { exclude }) }
 }

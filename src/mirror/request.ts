@@ -6,10 +6,12 @@ import { HttpRefusal } from './refusal.js'
 const MAX_BODY_BYTES = 2 ** 20
 const FILE_VERBS = ['resolve', 'raw'] as const
 const API_VERBS = ['revision', 'tree', 'paths-info'] as const
+/** These are about a repo as a whole, so no revision follows them. */
+const REPO_VERBS = ['refs', 'auth-check'] as const
 const REPO = /^\w[\w.-]{0,95}(\/\w[\w.-]{0,95})?$/
 
 export interface HubRoute {
-  verb: (typeof FILE_VERBS | typeof API_VERBS)[number]
+  verb: (typeof FILE_VERBS | typeof API_VERBS | typeof REPO_VERBS)[number]
   repo: string
   revision: string
   /** Empty for the top of the repo. */
@@ -34,12 +36,14 @@ export function routeOf(url: string): HubRoute {
   const segments = isApi ? all.slice(2) : all
   const verbs: readonly string[] = isApi ? API_VERBS : FILE_VERBS
   // The oldest repos, such as gpt2, have no owner in their names.
-  const verbAt = [2, 1].find((at) => verbs.includes(segments[at]) && segments.length > at + 1)
+  const isRepoVerb = (at: number): boolean => isApi && REPO_VERBS.some((verb) => verb === segments.slice(at).join('/'))
+  const verbAt =
+    [2, 1].find((at) => verbs.includes(segments[at]) && segments.length > at + 1) ?? [2, 1].find(isRepoVerb)
   const repo = segments.slice(0, verbAt).join('/')
   const [verb = 'revision', revision = 'main', ...rest] = verbAt === undefined ? [] : segments.slice(verbAt)
   const isServed = isApi ? all[1] === 'models' && (verb === 'tree' || rest.length === 0) : rest.length > 0
   if (!isServed || !REPO.test(repo))
-    throw new HttpRefusal(404, "this TensorSwap mirror serves only a model's files, info, tree and paths-info")
+    throw new HttpRefusal(404, "this TensorSwap mirror serves only a model's files, info, tree, paths-info and refs")
   if (!/^[^\p{Cc}]{1,255}$/u.test(revision))
     throw new HttpRefusal(400, 'the revision is not a branch, a tag or a commit')
   return {
@@ -79,6 +83,11 @@ export async function pathsOf(request: IncomingMessage): Promise<{ paths: string
   const paths = [body?.paths].flat()
   if (!paths.every((path) => typeof path === 'string')) throw new HttpRefusal(400, 'paths must be a list of strings')
   return { paths, expand: body?.expand === true }
+}
+
+/** Whether the client wants the whole file, or all of it from some byte on, which is how clients resume. */
+export function isOpenEnded({ headers }: IncomingMessage): boolean {
+  return headers.range === undefined || /^bytes=\d+-$/i.test(headers.range)
 }
 
 /** The range asked for, half-open. Undefined means the whole file, which RFC 9110 allows for several ranges or a malformed one. */

@@ -1,9 +1,9 @@
 import { createHash } from 'node:crypto'
-import { type CatalogEntry, type CatalogFile, newestAnswer, pathsOffered } from '../peer/backend/catalog.js'
-import { leftOut, unknownPath } from './refusal.js'
+import type { FoundRepo, RepoFile } from '../peer/backend/catalog.js'
+import { unknownPath } from './refusal.js'
 
 /** What git itself stores for a file in LFS. */
-export function lfsPointer({ lfsSha256, size }: CatalogFile): string {
+export function lfsPointer({ lfsSha256, size }: RepoFile): string {
   return `version https://git-lfs.github.com/spec/v1\noid sha256:${lfsSha256}\nsize ${size}\n`
 }
 
@@ -11,40 +11,46 @@ function parentOf(path: string): string {
   return path.slice(0, Math.max(0, path.lastIndexOf('/')))
 }
 
+interface FileIndex {
+  files: Map<string, RepoFile>
+  /** The paths directly in each folder. */
+  folders: Map<string, Set<string>>
+}
+
+/** A client makes two requests for each file, so without this a large repo would take time by the square of its files. */
+const indexes = new WeakMap<RepoFile[], FileIndex>()
+
+function indexOf(listing: RepoFile[]): FileIndex {
+  const known = indexes.get(listing)
+  if (known !== undefined) return known
+  const index: FileIndex = { files: new Map(), folders: new Map([['', new Set()]]) }
+  const { files, folders } = index
+  for (const file of listing) {
+    files.set(file.path, file)
+    for (let path = file.path; path !== ''; path = parentOf(path))
+      folders.set(parentOf(path), (folders.get(parentOf(path)) ?? new Set<string>()).add(path))
+  }
+  indexes.set(listing, index)
+  return index
+}
+
 /** One commit of a repo as the Hub's API describes it. Clients keep a listing for good, so it has every file, held or not. */
 export class Snapshot {
-  readonly commit: string
-  readonly #repo: string
-  readonly #entries: CatalogEntry[]
-  /** The newest of the entries that answer to the revision. */
-  readonly #answer: CatalogEntry
-  readonly #files = new Map<string, CatalogFile>()
-  /** The paths that each entry holds. */
-  readonly #picks: Set<string>[]
-  /** The paths directly in each folder. */
-  readonly #folders = new Map([['', new Set<string>()]])
+  readonly #found: FoundRepo
+  readonly #files: FileIndex['files']
+  readonly #folders: FileIndex['folders']
 
-  /** There is at least one entry, and all are of the commit that `revision` leads to. */
-  constructor(entries: CatalogEntry[], revision: string) {
-    this.commit = entries[0].commit
-    this.#repo = entries[0].repo
-    this.#entries = entries
-    this.#picks = entries.map(pathsOffered)
-    this.#answer = newestAnswer(entries, revision) ?? entries[0]
-    for (const file of entries.flatMap(({ files }) => files)) {
-      this.#files.set(file.path, file)
-      for (let path = file.path; path !== ''; path = parentOf(path)) {
-        this.#folders.set(parentOf(path), (this.#folders.get(parentOf(path)) ?? new Set<string>()).add(path))
-      }
-    }
+  constructor(found: FoundRepo) {
+    const { files, folders } = indexOf(found.files)
+    this.#found = found
+    this.#files = files
+    this.#folders = folders
   }
 
-  file(path: string): { file: CatalogFile; holders: CatalogEntry[] } {
+  file(path: string): RepoFile {
     const file = this.#files.get(path)
-    if (file === undefined) throw unknownPath(this.#repo, this.commit, path)
-    const holders = this.#entries.filter((_, index) => this.#picks[index].has(path))
-    if (holders.length === 0) throw leftOut(this.#repo, this.commit, path)
-    return { file, holders }
+    if (file === undefined) throw unknownPath(this.#found.repo, this.#found.commit, path)
+    return file
   }
 
   info(withBlobs: boolean): object {
@@ -53,22 +59,26 @@ export class Snapshot {
       const lfs = lfsSha256 && { sha256: lfsSha256, size, pointerSize: lfsPointer(file).length }
       return withBlobs ? { rfilename: path, blobId: gitOid, size, lfs } : { rfilename: path }
     })
-    const { resolvedAt, order } = this.#answer
+    const { repo, commit, resolvedAt, order, card } = this.#found
+    const id = card?.id ?? repo
     // This tells TensorSwap's own client that the answer is the team's and not the Hub's, and how old it is.
     const tensorswap = { resolvedAt, order }
     return {
-      id: this.#repo,
-      modelId: this.#repo,
-      sha: this.commit,
+      id,
+      modelId: id,
+      author: id.includes('/') ? id.split('/')[0] : undefined,
+      sha: commit,
       lastModified: this.#date,
-      tags: [],
+      pipeline_tag: card?.pipelineTag,
+      library_name: card?.libraryName,
+      tags: card?.tags ?? [],
       siblings,
       tensorswap,
     }
   }
 
   tree(folder: string, isRecursive: boolean, expand: boolean): object[] {
-    if (!this.#folders.has(folder)) throw unknownPath(this.#repo, this.commit, folder)
+    if (!this.#folders.has(folder)) throw unknownPath(this.#found.repo, this.#found.commit, folder)
     const under = (path: string): string[] => {
       const children = [...(this.#folders.get(path) ?? [])].sort()
       return isRecursive ? children.flatMap((child) => [child, ...under(child)]) : children
@@ -78,7 +88,7 @@ export class Snapshot {
 
   /** Paths that do not exist are passed over, as on the Hub. */
   describe(paths: string[], expand: boolean): object[] {
-    const lastCommit = expand ? { id: this.commit, title: '', date: this.#date } : undefined
+    const lastCommit = expand ? { id: this.#found.commit, title: '', date: this.#date } : undefined
     const exists = (path: string): boolean => path !== '' && (this.#files.has(path) || this.#folders.has(path))
     return [...new Set(paths)].filter(exists).map((path) => {
       const file = this.#files.get(path)
@@ -90,7 +100,7 @@ export class Snapshot {
 
   /** The catalog has no history, so this is when the team took the commit from the Hub. */
   get #date(): string {
-    return new Date(this.#answer.resolvedAt).toISOString()
+    return new Date(this.#found.resolvedAt).toISOString()
   }
 
   /** Git's own, unless the folder has an executable file: the catalog has no modes. */

@@ -1,7 +1,8 @@
 // Writes a range of a model's file to a client that may be slow, such as one of the Hub mirror.
-import type { Writable } from 'node:stream'
+import { type FileHandle, open } from 'node:fs/promises'
 import { BLOCK_BYTES } from '../dag/cut.js'
 import { throwIfAborted } from '../errors.js'
+import { stampOf } from '../store/stamp.js'
 import { type MemoryTurns, TURN_BYTES, type Turn } from './memory-turns.js'
 import type { OpenModel } from './model.js'
 
@@ -11,14 +12,17 @@ const READ_AHEAD_BYTES = MAX_CLIENT_BYTES - TURN_BYTES - BLOCK_BYTES
 /** The most memory that a client can hold outside the budget. */
 const SLICE_BYTES = 64 * 2 ** 10
 
+/** Reading into a buffer that has been used before costs no page faults and no garbage. */
+const spareBlocks: Buffer[] = []
+const MAX_SPARE_BLOCKS = 8
+
 export interface RangeOptions {
   path: string
   /** The first byte, and the one after the last. */
   range: [number, number]
-  client: Writable
+  /** Each write waits for the one before. Its bytes are reused after `done`. */
+  client: { write(bytes: Uint8Array, done: () => void): void }
   signal: AbortSignal
-  /** It is called once the first block is here, before any of it is written. */
-  onFirstBlock(): void
 }
 
 export class RangeWriter {
@@ -41,6 +45,7 @@ export class RangeWriter {
   /** When a turn ends, what it had read ahead is dropped, and the next turn reads that again. */
   async run(): Promise<void> {
     const { range, signal } = this.#options
+    await this.#writeFromDisk()
     while (this.#offset < range[1]) {
       const turn = await this.#turns.take(signal)
       await this.#writeDuring(turn).finally(() => turn.end())
@@ -49,8 +54,45 @@ export class RangeWriter {
     }
   }
 
+  /**
+   * Sends a file that is whole on this machine with no hashing, for as long as its stamp vouches for it. Whatever goes
+   * wrong, the rest is left to the turns, which hash each block, find another source and report a changed file.
+   */
+  async #writeFromDisk(): Promise<void> {
+    const { path, range, signal } = this.#options
+    const located = await this.#model.locate({ kind: 'file', path })
+    const [place] = located?.files ?? []
+    const file = place && (await open(place.path).catch(() => undefined))
+    if (located === undefined || file === undefined) return
+    const [{ offset }] = located.items as { offset: number }[]
+    try {
+      while (this.#offset < range[1] && (await this.#writePiece(file, offset, place.stamp))) throwIfAborted(signal)
+    } finally {
+      await file.close()
+    }
+  }
+
+  /** The model's file starts at `shift` in `file`. Returns false, having written nothing, if that has changed. */
+  async #writePiece(file: FileHandle, shift: number, stamp: string): Promise<boolean> {
+    const { range, signal } = this.#options
+    const leftBytes = range[1] - this.#offset
+    const isPinned = leftBytes > SLICE_BYTES && this.#turns.pin()
+    const buffer = isPinned ? (spareBlocks.pop() ?? Buffer.allocUnsafeSlow(BLOCK_BYTES)) : this.#ownSlice
+    try {
+      const piece = buffer.subarray(0, leftBytes)
+      if (!(await readUnchanged(file, piece, shift + this.#offset, stamp))) return false
+      throwIfAborted(signal)
+      await this.#send(piece)
+      return true
+    } finally {
+      if (isPinned) this.#turns.unpin()
+      // The socket of an aborted write may still be reading the buffer.
+      if (isPinned && !signal.aborted && spareBlocks.length < MAX_SPARE_BLOCKS) spareBlocks.push(buffer)
+    }
+  }
+
   async #writeDuring(turn: Turn): Promise<void> {
-    const { path, range, onFirstBlock } = this.#options
+    const { path, range } = this.#options
     const backpressure = { highBytes: READ_AHEAD_BYTES }
     const blocks = this.#model.range(path, this.#offset, range[1], {
       signal: turn.signal,
@@ -59,7 +101,6 @@ export class RangeWriter {
     })
     try {
       for await (const { data } of blocks) {
-        if (this.#offset === range[0]) onFirstBlock()
         for (const start = this.#offset; this.#offset < start + data.length; ) {
           this.#write(data.subarray(this.#offset - start))
           turn.stalledAt = performance.now()
@@ -77,22 +118,39 @@ export class RangeWriter {
    * Writing a view keeps its whole block for as long as the client stalls. With no room for that, a slice is copied.
    */
   #write(rest: Uint8Array): void {
-    const { client, signal } = this.#options
     const isPinned = this.#turns.pin()
-    const bytes = isPinned ? rest : this.#copyOfStart(rest)
-    this.#offset += bytes.length
-    const { promise, resolve } = Promise.withResolvers<void>()
-    client.write(bytes, () => resolve())
-    this.#written = untilAborted(promise, signal).then(() => {
+    this.#written = this.#send(isPinned ? rest : this.#copyOfStart(rest)).then(() => {
       if (isPinned) this.#turns.unpin()
     })
   }
 
+  #send(bytes: Uint8Array): Promise<void> {
+    const { client, signal } = this.#options
+    this.#offset += bytes.length
+    const { promise, resolve } = Promise.withResolvers<void>()
+    client.write(bytes, () => resolve())
+    return untilAborted(promise, signal)
+  }
+
+  get #ownSlice(): Buffer {
+    this.#slice ??= Buffer.allocUnsafeSlow(SLICE_BYTES)
+    return this.#slice
+  }
+
   #copyOfStart(bytes: Uint8Array): Uint8Array {
     const start = bytes.subarray(0, SLICE_BYTES)
-    this.#slice ??= Buffer.allocUnsafeSlow(SLICE_BYTES)
-    this.#slice.set(start)
-    return this.#slice.subarray(0, start.length)
+    this.#ownSlice.set(start)
+    return this.#ownSlice.subarray(0, start.length)
+  }
+}
+
+/** A write changes the stamp before it changes a byte, so a stamp that is the same after the read vouches for it. */
+async function readUnchanged(file: FileHandle, into: Buffer, position: number, stamp: string): Promise<boolean> {
+  try {
+    const { bytesRead } = await file.read(into, 0, into.length, position)
+    return bytesRead === into.length && stampOf(await file.stat({ bigint: true })) === stamp
+  } catch {
+    return false
   }
 }
 

@@ -1,11 +1,9 @@
 import { execFileSync } from 'node:child_process'
 import { once } from 'node:events'
-import { readdirSync, rmSync } from 'node:fs'
+import { closeSync, openSync, readdirSync, writeSync } from 'node:fs'
 import { get as httpGet } from 'node:http'
 import { connect } from 'node:net'
-import { hostname } from 'node:os'
 import { basename, join } from 'node:path'
-import { setTimeout as sleep } from 'node:timers/promises'
 import { downloadFile, fileExists, listFiles, modelInfo, snapshotDownload } from '@huggingface/hub'
 import { expect, it, onTestFinished, vi } from 'vitest'
 import { checkMirrorAddress } from '../../dist/mirror/mirror.js'
@@ -25,17 +23,17 @@ const headersOf = (response) => ({ status: response.status, ...Object.fromEntrie
 
 it("gives the JavaScript client a whole snapshot under the Hub's blob names", async () => {
   const files = awkwardModel()
-  const { hubUrl, held, entries } = await startMirror(files)
+  const { hubUrl, held, listing, sources } = await startMirror(files)
   const cacheDir = scratch()
   const dir = await snapshotDownload({ repo: REPO, hubUrl, cacheDir, revision: 'refs/pr/1' })
   const digests = digestsOf(folderOf(files))
   expect([basename(dir), digestsOf(dir)]).toEqual([COMMIT, digests])
-  const names = entries[0].files.map((file) => file.lfsSha256 ?? file.gitOid)
+  const names = listing.map((file) => file.lfsSha256 ?? file.gitOid)
   expect(readdirSync(join(dir, '../../blobs')).sort()).toEqual(names.sort())
   expect((await modelInfo({ name: REPO, hubUrl, additionalFields: ['sha'] })).sha).toBe(COMMIT)
   const exists = (path) => fileExists({ repo: REPO, hubUrl, path })
   expect([await exists('model.safetensors'), await exists('nothing')]).toEqual([true, false])
-  const kept = await held.get(entries[0])
+  const kept = await held.get(sources[0])
   await kept.saved
   expect(digestsOf(kept.dir)).toEqual(digests)
 })
@@ -112,8 +110,25 @@ it('lists the whole commit, and tells a file that was left out from one that doe
   )
 })
 
+it("lists the Hub's branches and tags, with main as the mirror gives it", async () => {
+  const { get, pulls } = await startMirror({ a: '1' })
+  const refs = async () => (await get(`/api/models/${REPO}/refs`)).json()
+  const main = { name: 'main', ref: 'refs/heads/main', targetCommit: COMMIT }
+  expect(await refs()).toMatchObject({ branches: [main], tags: [], converts: [] })
+  const commit = 'b'.repeat(40)
+  pulls.refs = async () => ({
+    branches: ['main', 'dev'].map((name) => ({ name, commit })),
+    tags: [{ name: 'v1', commit }],
+  })
+  expect(await refs()).toMatchObject({
+    branches: [main, { name: 'dev', ref: 'refs/heads/dev', targetCommit: commit }],
+    tags: [{ name: 'v1', ref: 'refs/tags/v1', targetCommit: commit }],
+  })
+  expect((await get(`/api/models/${REPO}/auth-check`)).status).toBe(200)
+})
+
 it('names the add that is missing, and refuses bad requests', async () => {
-  const { hubUrl, get, resolve, team } = await startMirror({ a: '1' })
+  const { hubUrl, get, resolve, pulls } = await startMirror({ a: '1' })
   await expect(modelInfo({ name: 'acme/other', hubUrl })).rejects.toThrow('tensorswap add hf://acme/other.')
   const post = (body) =>
     get(`/api/models/${REPO}/paths-info/main`, {
@@ -128,7 +143,10 @@ it('names the add that is missing, and refuses bad requests', async () => {
     [resolve('é%0D%0Ax-made:%201'), 404, 'EntryNotFound', /^%C3%A9%0D%0Ax-made: 1 does not exist/],
     [get('/s3%3A%2F%2Fbucket/prefix/resolve/main/a'), 404, null, /serves only/],
     [get('/api/whoami-v2'), 404, null, /serves only/],
-    [get(`/api/models/${REPO}/refs`), 404, null, /serves only/],
+    [get(`/api/models/${REPO}/auth-check/write`), 404, null, /serves only/],
+    [get('/api/models/acme/other/auth-check'), 404, 'RepoNotFound', /add hf:\/\/acme\/other$/],
+    [resolve('a', { headers: { 'x-tensorswap-pull': '1' } }), 508, null, /unset HF_ENDPOINT/],
+    [resolve('a', { headers: { 'sec-fetch-site': 'cross-site' } }), 403, null, /web pages/],
     [resolve('%ff'), 400, null, /percent-encoded/],
     [get(`/${REPO}/resolve/a%0Ab/a`), 400, null, /revision/],
     [resolve('a', { method: 'PUT' }), 405, null, /GET and HEAD/],
@@ -140,51 +158,35 @@ it('names the add that is missing, and refuses bad requests', async () => {
     expect([given, headers.get('x-error-code')]).toEqual([status, code])
     expect(headers.get('x-error-message')).toMatch(message)
   }
-  team.isTeamAway = true
+  pulls.isTeamAway = true
   const away = await get('/gpt2/resolve/main/a')
   expect([away.status, away.headers.get('x-error-code'), (await resolve('a')).status]).toEqual([503, null, 200])
 })
 
-it('asks the catalog afresh for each request, except while that means waiting for a member', async () => {
-  const { resolve, team } = await startMirror({ a: '1' })
-  const lookUp = vi.spyOn(team, 'lookUp')
-  for (const isTeamAway of [false, false, true, true, true]) {
-    team.isTeamAway = isTeamAway
-    expect(await (await resolve('a')).text()).toBe('1')
-  }
-  expect(lookUp).toHaveBeenCalledTimes(3)
-})
-
 it.each([
   ['/api/models/gpt2/tree/main/a', { repo: 'gpt2', verb: 'tree', path: 'a' }],
+  ['/api/models/gpt2/refs', { repo: 'gpt2', verb: 'refs', revision: 'main' }],
+  ['/api/models/acme/refs/auth-check', { repo: 'acme/refs', verb: 'auth-check' }],
+  ['/api/models/acme/tiny/tree/refs', { repo: 'acme/tiny', verb: 'tree', revision: 'refs' }],
   ['/api/models/acme/tree', { repo: 'acme/tree', verb: 'revision', revision: 'main' }],
   ['/acme/resolve/resolve/a%2Fb/c/d?download=true', { repo: 'acme/resolve', revision: 'a/b', path: 'c/d' }],
 ])('reads %s', (url, route) => expect(routeOf(url)).toMatchObject(route))
 
-it('answers 503 while no block comes, logs no token, and then puts the awaited file ahead of the save', async () => {
+it('has a proxy ask again while no block comes, and then puts the awaited file ahead of the save', async () => {
   const files = { 'a.bin': seededBytes(4 * MIB, 'a'), 'z.bin': WEIGHTS }
-  const { resolve, sources, warnings } = await startMirror(files, { script: { allowance: 0 }, patienceMs: 500 })
-  const away = await resolve('z.bin?token=hf_secret', { headers: { authorization: 'Bearer hf_secret' } })
-  expect([away.status, away.headers.get('x-error-code')]).toEqual([503, null])
-  expect(warnings).toEqual([expect.stringMatching(/z\.bin: cannot get z\.bin/)])
-  expect(warnings[0]).not.toContain('hf_secret')
+  const { resolve, sources } = await startMirror(files, { script: { allowance: 0 }, patienceMs: 500 })
+  const proxied = { headers: { via: '1.1 proxy' } }
+  expect(headersOf(await resolve('z.bin', proxied))).toMatchObject({ status: 429, 'retry-after': '1' })
   const [source] = sources
   const isOfWeights = (block) => WEIGHTS.includes(source.blocks[block].subarray(0, 32))
   const urgent = () => source.wants.filter(({ priority }) => priority === 100).flatMap(({ blocks }) => blocks)
   await eventually(async () => {
-    await resolve('z.bin')
+    await resolve('z.bin', proxied)
     expect(urgent().length).toBeGreaterThan(0)
   })
   expect(urgent().every(isOfWeights)).toBe(true)
   source.allow()
   await eventually(async () => expect(sha256(await bytesOf(await resolve('z.bin')))).toBe(sha256(WEIGHTS)))
-})
-
-it('turns to another entry when the first has no source', async () => {
-  const picks = [['a', 'b'], ['a']]
-  const { resolve, sources } = await startMirror({ a: '1', b: '2' }, { picks, script: {}, patienceMs: 1000 })
-  sources[0].allow(0)
-  await eventually(async () => expect(await (await resolve('a')).text()).toBe('1'))
 })
 
 it('cuts the connection rather than pass on a bad block', async () => {
@@ -205,10 +207,28 @@ it('cuts the connection rather than pass on a bad block', async () => {
   expect(warnings).toHaveLength(1)
 })
 
-it('stops reading for a client that does not read, and lets go when it leaves', async () => {
-  const { hubUrl, peer, held, entries } = await startMirror({ 'w.bin': seededBytes(48 * MIB, 'large') })
+it('reads a whole file straight from the disk, and stops doing so once it changes', async () => {
+  const weights = seededBytes(24 * MIB, 'warm')
+  const { hubUrl, resolve, held, sources } = await startMirror({ 'w.bin': weights })
+  await bytesOf(await resolve('w.bin', { headers: { range: 'bytes=0-0' } }))
+  const { model, dir, saved } = await held.get(sources[0])
+  await saved
+  const hashedReads = vi.spyOn(model, 'range')
+  const tail = await bytesOf(await resolve('w.bin', { headers: { range: `bytes=${MIB + 3}-` } }))
+  expect([sha256(tail), hashedReads.mock.calls]).toEqual([sha256(weights.subarray(MIB + 3)), []])
+
   const [response] = await once(httpGet(`${hubUrl}/${REPO}/resolve/main/w.bin`), 'response')
-  await (await held.get(entries[0])).saved
+  const file = openSync(join(dir, 'w.bin'), 'r+')
+  writeSync(file, 'changed', weights.length - MIB)
+  closeSync(file)
+  expect(sha256(Buffer.concat(await response.toArray()))).toBe(sha256(weights))
+  expect(sha256(await bytesOf(await resolve('w.bin')))).toBe(sha256(weights))
+})
+
+it('stops reading for a client that does not read, and lets go when it leaves', async () => {
+  const { hubUrl, peer, held, sources } = await startMirror({ 'w.bin': seededBytes(48 * MIB, 'large') })
+  const [response] = await once(httpGet(`${hubUrl}/${REPO}/resolve/main/w.bin`), 'response')
+  await (await held.get(sources[0])).saved
   await eventually(() => expect(peer.stats()).toMatchObject({ backpressure: true, streams: { active: 1 } }))
   expect(peer.stats().memory.usedBytes).toBeLessThanOrEqual(16 * MIB)
   response.destroy()
@@ -256,14 +276,6 @@ it.each([':0', '[::]:0', '127.example.test:0'])('takes %s only with --hub-open',
   expect(() => checkMirrorAddress(parseListenAddress(text, 'hub'), true)).not.toThrow()
 })
 
-it('does not look a large repo up again for each of its files', async () => {
-  const files = Object.fromEntries(Array.from({ length: 15_000 }, (_, index) => [`${index}.txt`, `${index}`]))
-  const { resolve, team } = await startMirror(files, { picks: [['1.txt'], ['2.txt']] })
-  const lookUp = vi.spyOn(team, 'lookUp')
-  const texts = [await (await resolve('1.txt')).text(), await (await resolve('2.txt')).text()]
-  expect([texts, (await resolve('3.txt')).ok, lookUp.mock.calls.length]).toEqual([['1', '2'], false, 1])
-})
-
 it('advises a command that can be pasted from the header, whatever the name', async () => {
   const { resolve } = await startMirror({ a: '1', 'é[𝑥].txt': '2' }, { picks: [['a']] })
   const { headers } = await resolve(encodeURIComponent('é[𝑥].txt'))
@@ -276,7 +288,7 @@ it('runs in a daemon, at the address in TENSORSWAP_HUB', async () => {
   expect((await fetch(`http://${hub}/api/models/${REPO}`)).headers.get('x-error-code')).toBe('RepoNotFound')
 })
 
-it('fetches a file once, though its folder is slow to open', async () => {
+it("fetches a member's file once, and keeps it", async () => {
   const team = ['--secret-file', teamKey()]
   const env = hubVariables((await startHub({ 'w.bin': WEIGHTS })).url)
   const source = await startDaemon(scratch(), team, { env })
@@ -285,17 +297,8 @@ it('fetches a file once, though its folder is slow to open', async () => {
   const url = `http://${mirror.hub}/org/model/resolve/main/w.bin`
   await eventually(async () => expect((await fetch(url, { method: 'HEAD' })).status).toBe(200))
 
-  const state = folderOf(
-    { 'lock-other': '' },
-    join(mirror.home, 'daemons', encodeURIComponent(hostname()), 'models', root, '.tensorswap'),
-  )
-  const response = fetch(url).then(bytesOf)
-  await mirror.child.until(({ stderr }) => stderr.includes('waiting for'))
-  // Nothing announces that a read has not begun, so one is given time to.
-  await Promise.race([response, sleep(500)])
-  rmSync(join(state, 'lock-other'))
-  expect(sha256(await response)).toBe(sha256(WEIGHTS))
-  await eventually(async () => expect((await mirror.result('status')).models).toMatchObject([{ state: 'held' }]))
+  expect(sha256(await fetch(url).then(bytesOf))).toBe(sha256(WEIGHTS))
+  await eventually(async () => expect((await mirror.result('status')).models).toMatchObject([{ state: 'held', root }]))
   expect(total(seriesOf(await mirror.scrape()), /^received_bytes_total/)).toBeLessThan(1.1 * WEIGHTS.length)
-  expect((await mirror.command('rm', NAME).ended).stderr).toContain(`; it holds ${NAME}@`)
+  expect(seriesOf(await mirror.scrape())['mirror_files_total{result="team"}']).toBe(1)
 })

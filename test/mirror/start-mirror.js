@@ -1,6 +1,8 @@
 import { createHash } from 'node:crypto'
 import { onTestFinished } from 'vitest'
+import { MirrorCounts } from '../../dist/daemon/mirror-counts.js'
 import { serveMirror } from '../../dist/mirror/mirror.js'
+import { NotServed } from '../../dist/peer/backend/catalog.js'
 import { parseListenAddress } from '../../dist/peer/backend/inputs.js'
 import { folderOf, sha256 } from '../support/folders.js'
 import { startLocalPeer } from '../support/peers.js'
@@ -10,6 +12,8 @@ import { ScriptedPeer } from '../support/scripted-peer.js'
 export const REPO = 'acme/tiny'
 export const COMMIT = 'c0ffee'.padEnd(40, '1')
 
+const notServed = (why) => new NotServed(why, why)
+
 export function gitOid(contents) {
   return createHash('sha1')
     .update(`blob ${Buffer.byteLength(contents)}\0`)
@@ -18,50 +22,53 @@ export function gitOid(contents) {
 }
 
 /**
- * A mirror of one commit, in front of a real peer. Each of `picks` is the paths of one entry, which another peer
+ * A mirror of one commit, in front of a real peer. Each of `picks` is the paths of one model, which another peer
  * shares. With `script`, those peers are scripted.
  */
-export async function startMirror(files, { picks = [Object.keys(files)], script, peerOptions, patienceMs } = {}) {
+export async function startMirror(files, { picks = [Object.keys(files)], script, peerOptions, ...timing } = {}) {
   const [peer, sharer] = await Promise.all([startLocalPeer(peerOptions), script ? undefined : startLocalPeer()])
   const sources = []
   for (const paths of picks) {
     const picked = Object.fromEntries(paths.map((path) => [path, files[path]]))
     sources.push(await (script ? ScriptedPeer.start(picked, script) : sharer.share(folderOf(picked))))
   }
-  const entries = picks.map((paths, index) => ({
-    repo: REPO,
-    commit: COMMIT,
-    refs: ['main', 'refs/pr/1'],
-    resolvedAt: 1_700_000_000_000,
-    root: `${sources[index].root}`,
-    files: Object.entries(files).map(([path, contents]) => ({
-      path,
-      size: Buffer.byteLength(contents),
-      gitOid: gitOid(contents),
-      lfsSha256: /\.(bin|safetensors)$/.test(path) ? sha256(contents) : undefined,
-      held: paths.includes(path),
-    })),
+  const listing = Object.entries(files).map(([path, contents]) => ({
+    path,
+    size: Buffer.byteLength(contents),
+    gitOid: gitOid(contents),
+    lfsSha256: /\.(bin|safetensors)$/.test(path) ? sha256(contents) : undefined,
   }))
   const held = new Map()
-  async function fetchAndKeep(entry) {
-    const model = await peer.open(sources[entries.indexOf(entry)].ticket)
+  async function fetchAndKeep(source) {
+    const model = await peer.open(source.ticket)
     const dir = scratch()
     const saved = model.save(dir)
     saved.catch(() => {})
     return { model, dir, saved }
   }
-  const team = {
+  const pulls = {
     isTeamAway: false,
     async lookUp(repo, revision) {
-      const isFound = repo === REPO && [COMMIT, ...entries[0].refs].includes(revision)
-      return { entries: isFound ? entries : [], isRepoKnown: repo === REPO, isTeamAway: this.isTeamAway }
+      if (repo !== REPO) throw notServed(this.isTeamAway ? 'team-away' : 'no-repo')
+      if (![COMMIT, 'main', 'refs/pr/1'].includes(revision)) throw notServed('no-revision')
+      return { repo, commit: COMMIT, files: listing, resolvedAt: 1_700_000_000_000 }
     },
-    hold: (entry) => held.get(entry) ?? held.set(entry, fetchAndKeep(entry)).get(entry),
+    refs: async () => undefined,
+    async admit(_, path) {
+      if (!picks.flat().includes(path)) throw notServed('left-out')
+    },
+    async open(found, path) {
+      await this.admit(found, path)
+      const source = sources[picks.findIndex((paths) => paths.includes(path))]
+      const { model } = await (held.get(source) ?? held.set(source, fetchAndKeep(source)).get(source))
+      return { source: 'team', model, path, checked: Promise.resolve(), release() {} }
+    },
   }
   const warnings = []
-  const onWarning = (message) => warnings.push(message)
-  const options = { peer: { repos: team, writeRange: peer.writeRange.bind(peer) }, onWarning, patienceMs }
-  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), team, options)
+  const log = (level, message, fields) => level === 'warning' && warnings.push(JSON.stringify({ message, ...fields }))
+  const daemon = { pulls, policy: { hubPull: false }, mirrorCounts: new MirrorCounts() }
+  const options = { peer, folder: scratch(), log, ...timing }
+  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), daemon, options)
   onTestFinished(async () => {
     server.close()
     await peer.stop()
@@ -69,5 +76,5 @@ export async function startMirror(files, { picks = [Object.keys(files)], script,
   const hubUrl = `http://${server.address}`
   const get = (path, init) => fetch(`${hubUrl}${path}`, init)
   const resolve = (path, init) => get(`/${REPO}/resolve/main/${path}`, init)
-  return { hubUrl, get, resolve, peer, team, entries, sources, held, warnings }
+  return { hubUrl, get, resolve, peer, pulls, listing, sources, held, warnings }
 }

@@ -23,8 +23,8 @@ afterEach(() => {
 const setClock = (aheadMs) => vi.spyOn(Date, 'now').mockImplementation(() => realNow() + aheadMs)
 const moveMain = (hub) => Object.assign(hub, { commit: NEWER, files: { ...FILES, 'config.json': '[]' } })
 
-async function startMirrorOf({ peer, daemon }) {
-  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), daemon, { peer, onWarning: () => {} })
+async function startMirrorOf({ peer, daemon, folder }) {
+  const server = await serveMirror(parseListenAddress('127.0.0.1:0', 'hub'), daemon, { peer, folder, log: () => {} })
   onTestFinished(() => server.close())
   const url = `http://${server.address}`
   const get = (path, init) => fetch(`${url}/${REPO}/resolve/main/${path}`, init)
@@ -45,12 +45,13 @@ async function setUp() {
   return { hub, secretFile, first, team, join }
 }
 
-it('starts no job for a request that is still being looked up when the daemon begins to stop', async () => {
+it('starts no fetch for a request that is still being looked up when the daemon begins to stop', async () => {
   const { first, join } = await setUp()
   await first.add()
-  const { peer, daemon } = await join()
-  const [entry] = (await peer.repos.lookUp(REPO, 'main')).entries
-  const [holding] = await Promise.allSettled([daemon.hold(entry, 'config.json'), daemon.stop()])
+  const { daemon } = await join()
+  const { signal } = new AbortController()
+  const found = await daemon.pulls.lookUp(REPO, 'main', signal)
+  const [holding] = await Promise.allSettled([daemon.pulls.open(found, 'config.json', signal), daemon.stop()])
   expect(holding.reason).toMatchObject({ code: 'ABORTED' })
   expect(daemon.status().models).toEqual([])
 })
@@ -114,7 +115,9 @@ describe('a member serves what it holds', () => {
     await first.stop()
     const { get } = await startMirrorOf(third)
     expect(await (await get('config.json')).text()).toBe('{}')
-    await eventually(() => expect(third.daemon.status().models).toMatchObject([{ state: 'held' }]))
+    await eventually(() =>
+      expect(third.daemon.status().models).toMatchObject([{ state: 'held' }, { state: 'held', isPulled: true }]),
+    )
     await second.stop()
     expect([await (await get('config.json')).text(), await (await get('pytorch_model.bin')).text()]).toEqual([
       '{}',

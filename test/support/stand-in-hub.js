@@ -1,18 +1,19 @@
-// A Hub with one repo, and the CDN behind it. It needs no test runner, so benchmarks and child processes use it too.
+// A Hub and the CDN behind it. It needs no test runner, so benchmarks and child processes use it too.
 import { createHash, createHmac, randomBytes } from 'node:crypto'
 import { once } from 'node:events'
 import { closeSync, createReadStream, openSync, readdirSync, readSync, statSync } from 'node:fs'
 import { createServer } from 'node:http'
 import { createServer as createTlsServer } from 'node:https'
 import { join } from 'node:path'
+import { json as readJson } from 'node:stream/consumers'
 
 export const REPO = 'org/model'
 const PAGE = 3
 const CHUNK_BYTES = 2 ** 16
-const ROUTE = /^(?:\/api\/models)?\/(.+?)\/(revision|tree|resolve)\/([^/]+)\/?(.*)/
+const ROUTE = /^(?:\/api\/models)?\/(.+?)\/(revision|tree|resolve|paths-info)\/([^/]+)\/?(.*)/
 
 const sha1 = (text) => createHash('sha1').update(text).digest('hex')
-const isLfs = (path) => /\.(safetensors|bin)$/.test(path)
+const isLfs = (path) => /\.(safetensors|bin|gguf)$/.test(path)
 const isOnDisk = (contents) => contents.onDisk !== undefined
 const bytesOf = (contents) => (typeof contents === 'string' ? Buffer.from(contents) : contents)
 const sizeOf = (contents) => (isOnDisk(contents) ? statSync(contents.onDisk).size : bytesOf(contents).length)
@@ -86,9 +87,12 @@ async function sendFile(hub, request, response, { path, contents, headers }) {
 }
 
 /**
- * Starts a hub. `files` maps each path to a string, bytes, or `{ onDisk }`. Names that end in .safetensors or .bin are
- * LFS files. Every option but `host`, `port`, `cdnPort` and `tls` is a field of the hub, and may be changed while it runs.
+ * Starts a hub. `files` maps each path to a string, bytes, or `{ onDisk }`. Names that end in .safetensors, .bin or
+ * .gguf are LFS files. Every option but `host`, `port`, `cdnPort` and `tls` is a field of the hub, and may be changed
+ * while it runs.
  *
+ * - `card`: more fields of the repo's info, such as `pipeline_tag`.
+ * - `others` maps the names of further repos to `{ files, card }`. `renamed` maps old names to those that they redirect to.
  * - `redirects`: LFS files are served from `cdnUrl`, at a signed address that lasts `signedForMs`.
  * - `refusesOpenRanges`, `maxRangeBytes`: such ranges get a 400, as from the real CDN. `ignoresRanges`: all get a 200.
  * - `intercept(request, response)` may answer first, on either port, by returning something.
@@ -101,6 +105,8 @@ export async function startStandInHub(files, { host = '127.0.0.1', port = 0, cdn
   let key = randomBytes(16)
   const hub = {
     repo: REPO,
+    others: {},
+    renamed: {},
     redirects: true,
     signedForMs: 3_600_000,
     refusesOpenRanges: false,
@@ -125,7 +131,10 @@ export async function startStandInHub(files, { host = '127.0.0.1', port = 0, cdn
       key = randomBytes(16)
     },
   }
-  const filesAt = (commit) => (commit === hub.commit ? hub.files : earlier.get(commit))
+  const otherAt = (commit) => Object.entries(hub.others).find(([repo]) => sha1(repo) === commit)?.[1]
+  const filesAt = (commit) => (commit === hub.commit ? hub.files : (earlier.get(commit) ?? otherAt(commit)?.files))
+  /** The newest comes first. */
+  const commitsOf = (repo) => (repo === hub.repo ? [hub.commit, ...earlier.keys()] : [sha1(repo)])
   const signatureOf = (pathname, expires) => createHmac('sha256', key).update(`${pathname} ${expires}`).digest('hex')
   // The query is the real CDN's, and the path ends as the file's does, so that one `intercept` suits both ports.
   const signed = (commit, encodedPath) => {
@@ -133,18 +142,37 @@ export async function startStandInHub(files, { host = '127.0.0.1', port = 0, cdn
     return `${hub.cdnUrl}${pathname}?Expires=${expires}&Signature=${signatureOf(pathname, expires)}`
   }
 
-  function answerAsHub(request, response, { pathname, searchParams }) {
+  function answerAsHub(request, response, { pathname, search, searchParams }) {
     const refuse = (status, code) => response.writeHead(status, { 'x-error-code': code }).end()
     const json = (value) => response.end(JSON.stringify(value))
-    const route = ROUTE.exec(pathname) ?? ROUTE.exec(`${pathname}/revision/main`)
+    const route = ROUTE.exec(pathname) ?? ROUTE.exec(`${pathname.replace(/\/(refs|auth-check)$/, '')}/revision/main`)
     const [, repo, kind, revision, encodedPath] = route ?? []
-    if (repo !== hub.repo) return refuse(401, 'RepoNotFound')
-    const commit = revision === 'main' ? hub.commit : revision
+    if (Object.hasOwn(hub.renamed, repo))
+      return response.writeHead(307, { location: `${pathname.replace(repo, hub.renamed[repo])}${search}` }).end()
+    if (repo !== hub.repo && !Object.hasOwn(hub.others, repo)) return refuse(401, 'RepoNotFound')
+    const isNamed = (commit) =>
+      ['main', 'HEAD'].includes(revision) || (revision.length > 4 && commit.startsWith(revision))
+    const commit = commitsOf(repo).find(isNamed)
     const files = filesAt(commit)
     if (files === undefined) return refuse(404, 'RevisionNotFound')
     const paths = Object.keys(files)
-    if (kind === 'revision') return json({ id: repo, sha: commit, siblings: paths.map((rfilename) => ({ rfilename })) })
+    if (kind === 'revision' && pathname.endsWith('/refs'))
+      return json({
+        branches: [{ name: 'main', ref: 'refs/heads/main', targetCommit: commit }],
+        tags: [],
+        converts: [],
+      })
+    if (kind === 'revision') {
+      const siblings = paths.map((rfilename) => ({ rfilename }))
+      return json({ id: repo, sha: commit, siblings, ...(hub.others[repo] ?? hub).card })
+    }
+    if (kind === 'paths-info') {
+      const describe = (path) => ({ ...itemOf(path, files[path]), lastCommit: { id: commit } })
+      return readJson(request).then((body) => json(paths.filter((path) => body.paths.includes(path)).map(describe)))
+    }
     if (kind === 'tree') {
+      const folder = decodeURIComponent(encodedPath)
+      if (folder !== '' && !paths.some((path) => path.startsWith(`${folder}/`))) return refuse(404, 'EntryNotFound')
       const from = Number(searchParams.get('cursor'))
       if (from + PAGE < paths.length)
         response.setHeader('link', `<${hub.url}${pathname}?cursor=${from + PAGE}>; rel="next"`)

@@ -28,7 +28,18 @@ async function startTeam() {
   return { hub, secretFile, first, root, team: { secretFile, peers: first.peer.addrs } }
 }
 
-it('holds an entry from peers, and keeps it with its signature across a restart', async () => {
+/** Asks for the weights as the mirror does, and waits until the daemon has the whole entry's root. */
+async function hold({ daemon }, root, revision = 'main') {
+  const { signal } = new AbortController()
+  const found = await daemon.pulls.lookUp(REPO, revision, signal)
+  const opened = await daemon.pulls.open(found, 'model.safetensors', signal)
+  await opened.checked
+  opened.release()
+  const isHeld = (each) => each.root === root && each.state === 'held'
+  await eventually(() => expect(daemon.status().models.filter(isHeld)).not.toEqual([]))
+}
+
+it('holds an entry from peers, and keeps it across a restart', async () => {
   const { hub, secretFile, first, root, team } = await startTeam()
   const second = await startMember(team)
   await eventually(() => expect(second.peer.parts.catalog.team.members).toHaveLength(1))
@@ -39,20 +50,16 @@ it('holds an entry from peers, and keeps it with its signature across a restart'
   ])
   expect(await second.peer.repos.lookUp(REPO, 'v2')).toMatchObject({ entries: [], isRepoKnown: true })
   expect(await second.peer.repos.lookUp('org/other', 'main')).toMatchObject({ isRepoKnown: false })
-  const [own, held] = await Promise.all([first, second, second].map(({ daemon }) => daemon.hold(entries[0])))
-  for (const { model } of [own, held]) expect((await model.tensor('b')).data).toHaveLength(5)
-  await held.saved
-  expect(digestsOf(held.dir)).toEqual(digestsOf(folderOf(PICKED)))
+  await Promise.all([first, second, second].map((member) => hold(member, root)))
+  expect(digestsOf(second.daemon.status().models[0].path)).toEqual(digestsOf(folderOf(PICKED)))
   expect(second.daemon.status().models).toMatchObject([{ root, state: 'held' }])
-  const { signature } = first.peer.parts.catalog.signedOf(entries[0])
 
   await first.stop()
   expect(await second.peer.repos.lookUp('org/other', 'main')).toMatchObject({ isTeamAway: true })
   await second.stop()
   const again = await startMember({ secretFile }, second.folder)
-  expect((await again.peer.repos.lookUp(REPO, hub.commit)).entries).toEqual(entries)
-  expect(Buffer.from(again.peer.parts.catalog.signedOf(entries[0]).signature)).toEqual(Buffer.from(signature))
-  await (await again.daemon.hold(entries[0])).saved
+  expect((await again.peer.repos.lookUp(REPO, hub.commit)).entries).toEqual([{ ...entries[0], isPulled: true }])
+  await hold(again, root)
   await again.daemon.remove(root)
   expect((await again.peer.repos.lookUp(REPO, 'main')).entries).toEqual([])
   expect(hub.requests).toEqual([])
@@ -99,12 +106,12 @@ it('keeps the entry of a later commit whose picked files are the same', async ()
   const commits = [hub.commit, 'b'.repeat(40)]
   hub.commit = commits[1]
   await first.add({ name: `${NAME}@${commits[1]}` })
-  for (const commit of commits)
-    await (await second.daemon.hold((await second.peer.repos.lookUp(REPO, commit)).entries[0])).saved
+  for (const commit of commits) await hold(second, root, commit)
+  const held = { root, state: 'held' }
+  await eventually(() => expect(second.daemon.status().models).toMatchObject([held, held]))
   await first.stop()
   for (const commit of commits)
     expect((await second.peer.repos.lookUp(REPO, commit)).entries).toMatchObject([{ root, commit }])
-  expect(second.daemon.status().models).toHaveLength(1)
 })
 
 it('turns to the Hub when an entry has no source', async () => {

@@ -47,7 +47,7 @@ export async function listFiles(model: Model, { peer, signal, onProgress }: List
         done()
       },
     })
-    await peer.writeRange(model, { path, range: [0, size], client, signal, onFirstBlock: () => {} })
+    await peer.writeRange(model, { path, range: [0, size], client, signal })
     const digest = hash.digest('hex')
     const hashes = isLfs ? { gitOid: pointerOid(digest, size), lfsSha256: digest } : { gitOid: digest }
     files.push({ path, size, ...hashes, held: true })
