@@ -9,6 +9,8 @@ import { churn } from './churn.js'
 import { codec, coded, delta } from './coding.js'
 import { idle } from './idle.js'
 import { lossy } from './lossy.js'
+import { fleet as mirrorFleet, warm as mirrorWarm } from './mirror.js'
+import { crowd as mirrorCrowd } from './mirror-crowd.js'
 import { early, gigabit, streamer } from './origin-alone.js'
 import { stripes, uplink } from './origin-fleet.js'
 import { cpu, start } from './overhead.js'
@@ -45,6 +47,9 @@ const BENCHMARKS = {
   'origin-early': early,
   'origin-gigabit': gigabit,
   'origin-streamer': streamer,
+  'mirror-warm': mirrorWarm,
+  'mirror-crowd': mirrorCrowd,
+  'mirror-fleet': mirrorFleet,
   chunks,
   reduce,
   nearby,
