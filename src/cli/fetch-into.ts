@@ -20,7 +20,9 @@ type Fetched = Omit<SaveResult, 'root'> & { root?: string; version?: number }
 export async function fetchInto(
   dir: string,
   argument: string,
-  wanted: FileFilter & OriginFlags & Pick<SaveOptions, 'tensors' | 'layers' | 'base' | 'overwrite'>,
+  wanted: FileFilter &
+    OriginFlags &
+    Pick<SaveOptions, 'tensors' | 'layers' | 'base' | 'overwrite'> & { seedFor?: string },
   peer: Backend,
   { output, signal }: Run,
 ): Promise<Fetched> {
@@ -36,7 +38,8 @@ export async function fetchInto(
   await checkSaveDestination(dir)
   // With a manifest from an earlier run, a folder that is whole needs no peer. A damaged one is simply fetched again.
   const stored = 'root' in named ? storedManifest(dir, named.root).catch(() => undefined) : undefined
-  const [known] = await Promise.all([stored, peer.start({ signal, threads: EARLY_THREADS })])
+  const isForOrigins = 'repo' in named && wanted.seedFor === undefined
+  const [known] = await Promise.all([stored, peer.start({ signal, threads: EARLY_THREADS, isForOrigins })])
   const version = 'channel' in named ? await peer.channels.resolve(text, signal) : undefined
   const meter = output.meter('fetching', () => peer.stats().sessions)
   const open = { include, exclude, early, refresh, signal, saveTo: isWhole ? { dir, overwrite } : undefined }
@@ -47,7 +50,8 @@ export async function fetchInto(
   )
   opening.catch(meter.stop)
   const model = await opening
-  optimiseOnlyHotCode()
+  // A download from an origin is over by now, and the change of flags would only slow what is left.
+  if (model.knownRoot === undefined || peer.stats().bytes.origin === 0) optimiseOnlyHotCode()
   // Of an early model, it is the save that reads from the origin.
   const withSources = (progress: Progress): void => {
     const { origin, received } = peer.stats().bytes

@@ -1,7 +1,7 @@
 import '../promise-shim.js'
+import { randomBytes } from 'node:crypto'
 import { setMaxListeners } from 'node:events'
 import { isIP } from 'node:net'
-import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
 import {
   type Connection,
   type Libp2p,
@@ -14,11 +14,12 @@ import {
 } from '@libp2p/interface'
 import type { TransportManager } from '@libp2p/interface-internal'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
+import { base58btc } from 'multiformats/bases/base58'
 import { TensorSwapError } from '../errors.js'
 import type { LimitLog } from '../limit-log.js'
 import { type Contact, hostOf, isLoopback, isRelayed, nameOf, withoutId } from './address.js'
-import { GonePeers } from './gone-peers.js'
-import { type ListenOptions, listenOn } from './listen.js'
+import type { GonePeers } from './gone-peers.js'
+import type { ListenOptions } from './listen.js'
 import { PROTOCOL } from './names.js'
 import type { PeerStream } from './peer-stream.js'
 import { UnadmittedConnections } from './unadmitted-connections.js'
@@ -39,8 +40,6 @@ export interface CircuitTransport extends Transport {
 }
 
 export interface HostOptions extends ListenOptions {
-  /** The seed of the peer's key. Without one, a new identity is made. */
-  identitySeed?: Uint8Array
   /** Whether this peer answers DHT queries. Its hello says so to every peer that dials it. */
   isRouter: boolean
   /** It is given each stream of TensorSwap's protocol that another peer opens. */
@@ -58,6 +57,8 @@ export class Host {
   gonePeers!: GonePeers
   readonly #options: HostOptions
   readonly #stopping = new AbortController()
+  /** Set only for a host that has no node. */
+  #offlineId: string | undefined
   #identifying: Promise<void> | undefined
   #circuits: Promise<CircuitTransport> | undefined
 
@@ -70,11 +71,10 @@ export class Host {
 
   static async start(options: HostOptions): Promise<Host> {
     const host = new Host(options)
-    const { identitySeed } = options
-    const key = await (identitySeed ? generateKeyPairFromSeed('Ed25519', identitySeed) : generateKeyPair('Ed25519'))
-    await listenOn(key, host, options, (node) => {
+    const { listenOn } = await import('./listen.js')
+    await listenOn(host, options, (node, gonePeers) => {
       host.node = node
-      host.gonePeers = new GonePeers(node)
+      host.gonePeers = gonePeers
       // libp2p's own limit resets streams without a warning, so it is set above ours.
       const terms = { runOnLimitedConnection: true, maxInboundStreams: 2 * MAX_STREAMS_PER_CONNECTION }
       return node.handle(PROTOCOL, (stream, connection) => host.#accept(stream, connection), terms)
@@ -82,8 +82,15 @@ export class Host {
     return host
   }
 
+  /** A host for a peer that will meet no other. It loads no libp2p and opens no port, so it has an id and no address. */
+  static offline(options: HostOptions): Host {
+    const host = new Host(options)
+    host.#offlineId = base58btc.baseEncode(randomBytes(32))
+    return host
+  }
+
   get id(): string {
-    return this.node.peerId.toString()
+    return this.#offlineId ?? this.node.peerId.toString()
   }
 
   get components(): Components {
@@ -99,6 +106,7 @@ export class Host {
    * other.
    */
   get addresses(): Multiaddr[] {
+    if (this.#offlineId !== undefined) return []
     const all = this.node.getMultiaddrs().filter((address) => !isRelayed(address))
     const isChosen = this.#options.listen?.some(isLoopback) || this.#options.announce.length > 0
     return [
@@ -164,7 +172,7 @@ export class Host {
   async stop(): Promise<void> {
     this.#stopping.abort()
     this.#options.laneListener?.close()
-    await this.node.stop()
+    if (this.#offlineId === undefined) await this.node.stop()
   }
 
   /**

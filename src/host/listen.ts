@@ -1,6 +1,7 @@
 // Makes the libp2p node, and binds its port and the lane port.
 
-import type { Libp2p, PrivateKey } from '@libp2p/interface'
+import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
+import type { Libp2p } from '@libp2p/interface'
 import { tcp } from '@libp2p/tcp'
 import { yamux } from '@libp2p/yamux'
 import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
@@ -8,6 +9,7 @@ import { createLibp2p } from 'libp2p'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
 import type { LimitLog } from '../limit-log.js'
 import { hostOf, MAX_ADDRESS_BYTES, nameOf, resolveName } from './address.js'
+import { GonePeers } from './gone-peers.js'
 import { DEFAULT_LANE_PORT, DEFAULT_PORT } from './names.js'
 import { noise } from './noise.js'
 import type { UnadmittedConnections } from './unadmitted-connections.js'
@@ -28,6 +30,8 @@ export interface LaneServer {
 }
 
 export interface ListenOptions {
+  /** The seed of the peer's key. Without one, a new identity is made. */
+  identitySeed?: Uint8Array
   /** If it is undefined, the host listens on all interfaces, and on the default port if that is free. */
   listen: Multiaddr[] | undefined
   announce: Multiaddr[]
@@ -68,12 +72,14 @@ async function listenForLanes(lanes: LaneServer, [first, ...others]: string[], o
  * `prepare` is given the node before it listens. If the default port is taken, it is called again with a second node.
  */
 export async function listenOn(
-  privateKey: PrivateKey,
   { unadmitted, tellOfLimit }: ConnectionLimits,
   options: ListenOptions,
-  prepare: (node: Libp2p) => Promise<void>,
+  prepare: (node: Libp2p, gonePeers: GonePeers) => Promise<void>,
 ): Promise<void> {
-  const { listen, announce, laneListener } = options
+  const { listen, announce, laneListener, identitySeed } = options
+  const privateKey = await (identitySeed
+    ? generateKeyPairFromSeed('Ed25519', identitySeed)
+    : generateKeyPair('Ed25519'))
   const start = async (addresses: Multiaddr[]): Promise<Libp2p> => {
     const node = await createLibp2p({
       start: false,
@@ -102,11 +108,11 @@ export async function listenOn(
       if (node.getConnections().length >= MAX_CONNECTIONS)
         tellOfLimit(MAX_CONNECTIONS, 'connections', 'further ones are closed')
     })
-    await prepare(node)
+    await prepare(node, new GonePeers(node))
     await node.start()
     return node
   }
-  let addresses = everywhere(0)
+  let addresses = listen ?? everywhere(0)
   let node: Libp2p
   try {
     if (listen !== undefined) addresses = (await Promise.all(listen.map(resolveName))).map(([first]) => first)

@@ -6,13 +6,13 @@ import type { HashedSource } from '../store/source/source.js'
 import type { Content } from '../swarm/content.js'
 import type { Offer } from '../swarm/offer.js'
 import type { Hold, Swarms } from '../swarm/swarms.js'
-import type { OpenOptions, Share, ShareOptions } from './api.js'
+import type { OpenOptions, Share } from './api.js'
 import { keepModel } from './kept-model.js'
 import { Listing } from './listing.js'
 import { LoopLimiter } from './loop-limiter.js'
 import { MemoryTurns } from './memory-turns.js'
 import { type ModelResources, OpenModel } from './model.js'
-import { Offers, type OffersOptions } from './offers.js'
+import { type OfferOptions, Offers, type OffersOptions } from './offers.js'
 import { type RangeOptions, RangeWriter } from './range-writer.js'
 
 export type ModelsOptions = Omit<ModelResources, 'loops'> & OffersOptions & { settings: { maxStreams: number } }
@@ -68,7 +68,7 @@ export class Models {
     return model
   }
 
-  async share(source: HashedSource, options: ShareOptions): Promise<Share> {
+  async share(source: HashedSource, options: OfferOptions): Promise<Share> {
     return this.#track(await this.#offers.share(source, options))
   }
 

@@ -16,6 +16,9 @@ const MAX_TICKET_PEERS = 3
 /** These errors mean that no key can be stored. After any other, a stored key may exist that earlier tickets need. */
 const HOME_UNUSABLE = new Set<ErrorCode>(['PERMISSION_DENIED', 'DISK_FULL', 'BAD_PATH', 'NOT_FOUND'])
 
+/** With `isLocal`, the ticket is only for this peer to open, so no key for it is stored in the home. */
+export type OfferOptions = ShareOptions & { isLocal?: boolean }
+
 export interface OffersOptions {
   swarms: Swarms
   host: { readonly contact: Contact }
@@ -30,16 +33,17 @@ export class Offers {
     this.#options = options
   }
 
-  async share({ path, manifest, layouts }: HashedSource, options: ShareOptions): Promise<Share> {
+  async share({ path, manifest, layouts }: HashedSource, options: OfferOptions): Promise<Share> {
     const { root } = manifest
     const teamSecret = this.#options.swarms.teamSecret(root)
     if (options.newSecret && (options.public || teamSecret !== undefined)) {
       const forTeam = "a team's tickets follow from its key, so a new secret needs a new key file"
       throw new TensorSwapError('BAD_ARGUMENT', options.public ? 'a public model has no secret to renew' : forTeam)
     }
+    const localSecret = options.isLocal ? this.#options.swarms.localSecret(root) : undefined
     const secret = options.public
       ? PUBLIC_SECRET
-      : (teamSecret ?? (await this.#ownSecret(path, root, options.newSecret)))
+      : (teamSecret ?? localSecret ?? (await this.#ownSecret(path, root, options.newSecret)))
     const secrets = options.public && teamSecret !== undefined ? [secret, teamSecret] : [secret]
     const { close } = await offerFiles(this.#options.swarms, manifest, layouts, secrets)
     return disposable({

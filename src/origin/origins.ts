@@ -3,6 +3,7 @@
 import type { OpenOptions, Share, ShareOptions } from '../model/api.js'
 import { Listing, subfolderOf } from '../model/listing.js'
 import type { OpenModel } from '../model/model.js'
+import type { OfferOptions } from '../model/offers.js'
 import { parseTicket } from '../session/ticket.js'
 import { escapeGlob } from '../store/glob.js'
 import { globWarnings } from '../store/glob-warnings.js'
@@ -63,7 +64,7 @@ export class Origins {
     return new Locator(this.#options, name, options).onDiskOrInTeam({})
   }
 
-  async shareStored({ dir, include, source }: Stored, options: ShareOptions): Promise<Share> {
+  async shareStored({ dir, include, source }: Stored, options: OfferOptions): Promise<Share> {
     const { models, read } = this.#options
     return models.share(source ?? (await read(dir, { include, signal: options.signal })), options)
   }
@@ -92,7 +93,7 @@ export class Origins {
 
   /** The stored files are shared for as long as the model is open, which makes them its source. */
   async #openStored(stored: Stored | Downloaded, options: OpenOptions & Abortable): Promise<OpenModel> {
-    const share = await this.shareStored(stored, { signal: options.signal })
+    const share = await this.shareStored(stored, { signal: options.signal, isLocal: true })
     try {
       const model = await this.#options.models.open(parseTicket(share.ticket), options)
       if ('arrived' in stored) model.arrived = stored.arrived

@@ -92,14 +92,24 @@ export class LocalPeer implements backend.Backend {
 
   start(options: backend.StartOptions = {}): Promise<void> {
     return this.#lifetime.run(options.signal, async (signal) => {
-      const { secretFile } = this.settings
+      const { secretFile, peers, via, mdns } = this.settings
+      const isAlone = secretFile === undefined && peers.length + via.length === 0 && !mdns
+      const isOffline = isAlone && options.isForOrigins === true
       const teamKey = secretFile === undefined ? undefined : await readKeyFile(secretFile)
       this.pool.warmUp()
       // libp2p is slow to load, and neither hashing nor bad input should wait for it.
-      const { Running } = await import('./running.js')
+      const [{ Running }] = await Promise.all([import('./running.js'), isOffline || import('../host/listen.js')])
       // The first thread has had a core to itself meanwhile. Any others have one while this thread shakes hands.
-      this.pool.warmUp(options.threads)
-      this.#running = await Running.listen(this, teamKey, options)
+      // With no libp2p to load, the first is still starting, and a second would compete with this thread for a core.
+      const warmUp = (): void => this.pool.warmUp(options.threads)
+      // A thread that fails or cannot start is reported by the call that needs it.
+      if (isOffline)
+        this.pool
+          .catchUp()
+          .then(warmUp)
+          .catch(() => {})
+      else warmUp()
+      this.#running = await Running.listen(this, teamKey, { ...options, isOffline })
       await this.#running.join(options, signal)
     })
   }

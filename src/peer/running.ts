@@ -63,8 +63,12 @@ export class Running {
   #loadingGroups: Promise<Groups> | undefined
   #groups: Groups | undefined
 
-  /** The first half of a start, which opens the ports. */
-  static async listen(peer: PeerBase, teamKey: Uint8Array | undefined, options: StartOptions): Promise<Running> {
+  /** The first half of a start, which opens the ports unless the peer `isOffline`. */
+  static async listen(
+    peer: PeerBase,
+    teamKey: Uint8Array | undefined,
+    options: StartOptions & { isOffline: boolean },
+  ): Promise<Running> {
     const { settings, pool } = peer
     const { identity, isDaemon = false } = options
     const tellOfLimit = limitLog(settings.onWarning)
@@ -75,7 +79,7 @@ export class Running {
       const admitted = await answerAdmission(linkOf(stream), () => running?.admitters ?? []).catch(() => undefined)
       await admitted?.[0].join(admitted[1])
     }
-    const host = await Host.start({
+    const host = await (options.isOffline ? Host.offline : Host.start)({
       listen: settings.listen,
       announce: settings.announce,
       lanePort: settings.lanePort,

@@ -32,6 +32,14 @@ it('counts a download once, with the origin as its source, and not again for the
   expect(digestsOf(out)).toEqual(digestsOf(folderOf(FILES)))
 })
 
+it('opens no port for a download that no peer can share in, unless it is to seed', async () => {
+  const [hub, peer] = [await startHub({ a: '1' }), await startPeer()]
+  const [env, taken] = [hubVariables(hub.url), ['--listen', peer.addrs[0].replace(/\/p2p\/.*/, '')]]
+  expect((await cliGet(NAME, scratch(), taken, { env })).originBytes).toBe(1)
+  const seeding = await cli(['get', NAME, '-o', scratch(), '--seed-for', '1s', '--json', ...taken], { env }).ended
+  expect(seeding.events.at(-1).code).toBe('ADDRESS_UNAVAILABLE')
+})
+
 it('reads only the headers, or the picked layers, with --early, and prints no root', async () => {
   const hub = await startHub(FILES)
   const env = hubVariables(hub.url)

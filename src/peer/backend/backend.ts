@@ -104,6 +104,11 @@ export interface StartOptions {
   identity?: { key: Uint8Array; name: string }
   /** How many worker threads to start ahead of need. The default is 1. */
   threads?: number
+  /**
+   * The caller will only read from origins, and serve nothing. With no team and no peer to look for, the peer then stays
+   * off the network, which spares it the loading of libp2p.
+   */
+  isForOrigins?: boolean
   /** A daemon answers DHT queries, and keeps in touch with its team. */
   isDaemon?: boolean
   /** Each model from S3 that is saved nowhere else gets a folder in this one. The default is `origins` in the home. */

@@ -2,6 +2,8 @@ import { open } from 'node:fs/promises'
 
 /** About a third of a second at full speed, so that the syncs themselves cost little. */
 const SYNC_EVERY_BYTES = 192 * 1024 * 1024
+/** Below this, a sync of its own saves the final one less than it costs. */
+const LEAST_SYNC_BYTES = 16 * 1024 * 1024
 
 /**
  * Syncs a file now and then while it is written. Write-back only reaches the disk's own cache, and under a hypervisor
@@ -12,9 +14,11 @@ export class EarlySync {
   #running: Promise<void> | undefined
   #failure: unknown
 
-  wrote(path: string, bytes: number): void {
+  /** Where `leftBytes` says how much is still to come, the syncs get closer near the end, and leave the final one little. */
+  wrote(path: string, bytes: number, leftBytes = SYNC_EVERY_BYTES): void {
     this.#unsyncedBytes += bytes
-    if (this.#unsyncedBytes < SYNC_EVERY_BYTES || this.#running !== undefined) return
+    const dueBytes = Math.min(SYNC_EVERY_BYTES, Math.max(LEAST_SYNC_BYTES, leftBytes))
+    if (this.#unsyncedBytes < dueBytes || leftBytes === 0 || this.#running !== undefined) return
     this.#unsyncedBytes = 0
     this.#running = open(path, 'r+')
       .then(

@@ -59,6 +59,7 @@ export class PartialFile {
   /** Undefined until it has been made. */
   #sizeAtOpen: number | undefined
   #firstGap = 0
+  #lackingBytes: number
   #pass: HashPass | undefined
 
   constructor(spec: PartialSpec, threads: PartialThreads) {
@@ -67,6 +68,7 @@ export class PartialFile {
     this.size = offsets[offsets.length - 1]
     this.lengths = new Uint32Array(offsets.length - 1).map((_, leaf) => offsets[leaf + 1] - offsets[leaf])
     this.#spec = spec
+    this.#lackingBytes = this.size
     this.#threads = threads
     this.#journal = this.size > BLOCK_BYTES ? new BlockJournal(path, version) : undefined
     this.#has = new Uint8Array(this.lengths.length)
@@ -113,8 +115,9 @@ export class PartialFile {
   /** These blocks have been written, and have these hashes. Resumed ones are in the journal already, and need none. */
   add(leaves: number[], digests?: Uint8Array): void {
     for (const leaf of leaves) {
+      if (!this.has(leaf)) this.#lackingBytes -= this.lengths[leaf]
       this.#has[leaf] = 1
-      if (digests !== undefined) this.#earlySync.wrote(this.path, this.lengths[leaf])
+      if (digests !== undefined) this.#earlySync.wrote(this.path, this.lengths[leaf], this.#lackingBytes)
     }
     if (digests !== undefined) this.#journal?.add(leaves, digests)
     while (this.#has[this.#firstGap] === 1) this.#firstGap++
@@ -123,7 +126,10 @@ export class PartialFile {
 
   /** These blocks may be wrong, and will be written again. */
   takeBack(leaves: number[]): void {
-    for (const leaf of leaves) this.#has[leaf] = 0
+    for (const leaf of leaves) {
+      if (this.has(leaf)) this.#lackingBytes += this.lengths[leaf]
+      this.#has[leaf] = 0
+    }
     this.#journal?.add(leaves, new Uint8Array(leaves.length * DIGEST_BYTES))
     const firstGap = leaves.reduce((least, leaf) => Math.min(least, leaf), this.#firstGap)
     if (firstGap < this.#firstGap) this.#restartPass()

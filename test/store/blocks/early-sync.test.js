@@ -14,6 +14,14 @@ it('leaves a small file to the final sync', async () => {
   await expect(sync.finish()).resolves.toBeUndefined()
 })
 
+it('syncs sooner when little is left to come', async () => {
+  const [far, near] = [new EarlySync(), new EarlySync()]
+  far.wrote(UNSYNCABLE, GIB / 32, GIB)
+  near.wrote(UNSYNCABLE, GIB / 32, GIB / 32)
+  await expect(near.finish()).rejects.toMatchObject({ code: 'EINVAL' })
+  await expect(far.finish()).resolves.toBeUndefined()
+})
+
 it('reports a failed sync at the end, even after one that worked', async () => {
   const [sync, path] = [new EarlySync(), join(scratch(), 'part')]
   writeFileSync(path, 'bytes')
