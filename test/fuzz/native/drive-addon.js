@@ -88,6 +88,8 @@ const CALLS = {
   applyDelta: (n) => [coded((room) => addon.encodeDelta(view(n), view(n), 1 << dice.below(3), room), n), view(n)],
   ...by('crc32', CRC32_SETS, (n, at) => [view(at + n), at, at + n, dice.below(2 ** 32)]),
   ...by('copyWithCrc32', CRC32_SETS, (n, at) => [view(n), view(at + n), at, dice.below(2 ** 32)]),
+  updateCrc32c: (n) => [new Uint32Array(new ArrayBuffer(8)), view(n)],
+  updateCrc64Nvme: (n) => [new Uint32Array(new ArrayBuffer(8)), view(n)],
   hashBlocks: toHash,
   ...by('sum', FLOAT_SETS, toSum),
   ...by('quantise', FLOAT_SETS, toQuantise),
