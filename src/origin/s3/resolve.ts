@@ -1,6 +1,7 @@
 // Decides which listing an s3:// name means. A prefix can be overwritten and a listing is cheap, so S3 is always asked.
 import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import type { RepoFile } from '../../team/catalog-entry.js'
+import { upTo } from '../../team/repo-watch.js'
 import { type Resolution, resolutionAfter } from '../../team/resolution.js'
 import { briefly, isShutOut, type Resolved, type TeamAccess, TeamInquiry } from '../team-inquiry.js'
 import type { S3Listing, S3Options, S3Origin } from './origin.js'
@@ -61,8 +62,9 @@ async function fromMember(
   wanted: Resolution,
   { repo, signal }: PrefixOptions,
 ): Promise<ResolvedPrefix> {
-  const patience = AbortSignal.any([signal, AbortSignal.timeout(LISTED_WITHIN_MS)])
-  await peer.catalog.waitForEntry(repo, wanted.commit, patience).catch(() => throwIfAborted(signal))
+  const done = new AbortController()
+  const listed = peer.catalog.waitForEntry(repo, wanted.commit, AbortSignal.any([signal, done.signal]))
+  await upTo(LISTED_WITHIN_MS, signal, listed).finally(() => done.abort())
   await team.look()
   const { files, ...resolved } = await team.resolvedAs(wanted, 'team')
   if (files !== undefined) return { ...resolved, files }
