@@ -70,6 +70,12 @@ export class Output {
     process.stderr.write(`error: ${message} [${code}]\n`)
   }
 
+  /** For a terminal. The line stays until anything else is printed. */
+  showLine(line: string): void {
+    process.stderr.write(`\r${printable(line).slice(0, (process.stderr.columns || 120) - 1)}\x1b[K`)
+    this.#hasBar = true
+  }
+
   /** Shows progress at a steady pace, so that a stall shows as one. */
   meter(phase: 'hashing' | 'fetching' | 'verifying', sessions?: () => number): Meter {
     let progress: Progress | undefined
@@ -95,8 +101,7 @@ export class Output {
         const bar = process.stderr.columns < leastColumns ? '' : `[${'='.repeat(filled).padEnd(BAR_WIDTH)}] `
         const isNarrow = process.stderr.columns < 110 && progress.originBytes !== undefined
         const line = `${phase} ${bar}${describe(progress, bytesPerSecond, sources, isNarrow)}`
-        process.stderr.write(`\r${line.slice(0, (process.stderr.columns || 120) - 1)}\x1b[K`)
-        this.#hasBar = true
+        this.showLine(line)
       } else if (now - linedAt >= LINE_EVERY_MS) {
         linedAt = now
         this.note(`${phase} ${describe(progress, bytesPerSecond, sources)}`)

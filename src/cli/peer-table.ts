@@ -47,10 +47,14 @@ function cellOf(text: string | undefined): string {
   return characters.join('')
 }
 
-/** A column with nothing in it is left out. */
 export function peerTable(peers: Row[]): string[] {
+  return tableOf(peers, COLUMNS)
+}
+
+/** A column with nothing in it is left out. */
+export function tableOf<Peer>(peers: Peer[], readers: Record<string, (peer: Peer) => string | undefined>): string[] {
   if (peers.length === 0) return []
-  const columns = Object.entries(COLUMNS)
+  const columns = Object.entries(readers)
     .filter(([, read]) => peers.some(read))
     .map(([heading, read]) => {
       const cells = [heading, ...peers.map((peer) => cellOf(read(peer)))]

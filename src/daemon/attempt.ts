@@ -13,6 +13,7 @@ import { isWithin } from './disk/measure.js'
 import type { JobRecord } from './lists.js'
 import type { Held, ModelStatus, Order } from './messages.js'
 import { takenBy } from './orders.js'
+import { type DaemonPolicy, mayUseCredentials } from './policy.js'
 
 /** Well within what a client of the Hub mirror waits for its first byte. */
 const MAX_READER_WAIT_MS = 3000
@@ -23,6 +24,7 @@ type OrderOf<Kind> = Order & { kind: Kind }
 export interface AddOptions {
   overwrite?: boolean
   refresh?: boolean
+  onResolved?: LocateOptions['onResolved']
   /** Is told what was left out, removed or moved aside. */
   onWarning(message: string): void
 }
@@ -31,6 +33,7 @@ export interface AddOptions {
 export interface JobAttempt {
   peer: Backend
   modelsFolder: string
+  policy: DaemonPolicy
   /** The attempt keeps these fields of its job up to date. It fills in the record's root and path as it learns them. */
   job: { record: JobRecord; state: ModelStatus['state']; hasOpened: boolean; isChecked: boolean; originBytes: number }
   /** Undefined for a job that a restart or the mirror has made. */
@@ -211,8 +214,13 @@ async function widened(attempt: JobAttempt, asked: OrderOf<'hub'>, found: RepoIn
 }
 
 /** What every look-up of the order's name is given. */
-function accessOf({ add, reserveInHubCache }: JobAttempt, { name }: OrderOf<'hub'>): Partial<LocateOptions> {
-  return { onWarning: add?.onWarning, reserve: isS3Name(name) ? undefined : reserveInHubCache }
+function accessOf(attempt: JobAttempt, { name, resolved }: OrderOf<'hub'>): Partial<LocateOptions> {
+  const { add, job, policy, reserveInHubCache } = attempt
+  const { by, team } = job.record
+  // It is decided afresh each time, since a restart may have come with other flags.
+  const isAnonymous = by === 'team' && team?.isOwn !== true && !mayUseCredentials(policy, name)
+  const reserve = isS3Name(name) ? undefined : reserveInHubCache
+  return { onWarning: add?.onWarning, onResolved: add?.onResolved, resolved, isAnonymous, reserve }
 }
 
 /** The folder that the files are written to as they arrive, if that spares a copy. */
@@ -226,7 +234,7 @@ function saveToOf({ peer, job, add }: JobAttempt, asked: OrderOf<'hub'>): Locate
 
 async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<ResolvedRepo> {
   const { peer, modelsFolder, job, add, refresh, signal, onProgress } = attempt
-  const { name, include, exclude, also, ...rest } = asked
+  const { name, include, exclude, also, resolved, ...rest } = asked
   const folderFor = (root: string): string => rest.dir ?? join(modelsFolder, job.record.folder ?? root)
   /** `unpicked` are the files of the root that none of the picks takes. */
   const fetchOf = (root: string, named: { model: string }, unpicked: string[] = []): OrderOf<'fetch'> => {

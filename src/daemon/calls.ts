@@ -1,30 +1,36 @@
 // What the daemon does for each command on its control socket.
 import type { CallHandler } from '../bridge/client.js'
 import { messageOf, TensorSwapError } from '../errors.js'
-import type { Progress } from '../index.js'
 import { isShallow } from '../safetensors/json-reader.js'
 import type { Daemon } from './daemon.js'
 import type { Job } from './job.js'
-import type { Requests, Results } from './messages.js'
+import type { ProgressOf, Requests, Results } from './messages.js'
 import { parseBranch } from './names/branch-name.js'
 import { checkFields, checkOrder } from './request.js'
+import type { TeamCommands } from './team/commands.js'
 
 const PROGRESS_EVERY_MS = 250
 
-/** None takes a signal: a command that goes away, as at Ctrl-C, leaves its work running. */
+/** A command that goes away, as at Ctrl-C, leaves its work running. `signal` says only that nobody is watching. */
 type Handlers = {
   [Command in keyof Requests]: (
     request: Requests[Command],
-    report: (progress: Progress) => void,
+    report: (progress: ProgressOf<Command>) => void,
+    signal: AbortSignal,
   ) => Promise<Results[Command]>
 }
 
-function handlersOf(daemon: Daemon): Handlers {
+function checkAdd(request: Requests['add']): Requests['add'] {
+  checkOrder(request.order)
+  checkFields(request, ['as?'])
+  if (request.as !== undefined) parseBranch(request.as)
+  return request
+}
+
+function handlersOf(daemon: Daemon, team: TeamCommands): Handlers {
   return {
-    async add({ order, newSecret, overwrite, refresh, as }, report) {
-      checkOrder(order)
-      checkFields({ as }, ['as?'])
-      if (as !== undefined) parseBranch(as)
+    async add(request, report) {
+      const { order, newSecret, overwrite, refresh, as } = checkAdd(request)
       let job: Job | undefined
       const timer = setInterval(() => job?.progress && report(job.progress), PROGRESS_EVERY_MS)
       const onJob = (made: Job): void => {
@@ -74,6 +80,15 @@ function handlersOf(daemon: Daemon): Handlers {
       return { ...status, ...found, warnings: [...found.warnings, ...daemon.channels.leaks] }
     },
 
+    teamAdd: (request, report, signal) => team.add(checkAdd(request), report, signal),
+
+    teamRm(request, report, signal) {
+      checkFields(request, ['root'])
+      return team.remove(request, report, signal)
+    },
+
+    teamStatus: () => team.status(),
+
     publish(request) {
       checkFields(request, ['name', 'path', 'keyFile?'])
       return daemon.channels.publish(request)
@@ -87,13 +102,13 @@ function handlersOf(daemon: Daemon): Handlers {
 }
 
 /** The handlers as the bridge's calls `daemon.add`, `daemon.rm` and so on. */
-export function daemonCalls(daemon: Daemon): Map<string, CallHandler> {
+export function daemonCalls(daemon: Daemon, team: TeamCommands): Map<string, CallHandler> {
   const calls = new Map<string, CallHandler>()
-  for (const [command, handle] of Object.entries(handlersOf(daemon))) {
-    calls.set(`daemon.${command}`, (request, _client, _signal, report) => {
+  for (const [command, handle] of Object.entries(handlersOf(daemon, team))) {
+    calls.set(`daemon.${command}`, (request, _client, signal, report) => {
       // A request is stored before it is acted on, and writing out a deep one would overflow the stack.
       if (!isShallow(request)) throw new TensorSwapError('PROTOCOL_ERROR', 'the request is nested too deeply')
-      return handle(request, report)
+      return handle(request, report, signal)
     })
   }
   return calls

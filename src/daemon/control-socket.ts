@@ -9,18 +9,19 @@ import { send } from '../bridge/lines.js'
 import { type BridgeMessage, PROTOCOL } from '../bridge/messages.js'
 import { serveBridge } from '../bridge/serve.js'
 import { errnoOf, TensorSwapError, throwIfAborted } from '../errors.js'
-import type { Progress } from '../index.js'
 import { diskError } from '../store/disk-error.js'
 import { daemonCalls } from './calls.js'
 import type { Daemon } from './daemon.js'
-import type { Requests, Results } from './messages.js'
+import type { ProgressOf, Requests, Results } from './messages.js'
 import { checkOwner, connectTo, SocketListener } from './socket-file.js'
+import type { TeamCommands } from './team/commands.js'
 
 /** A daemon that runs says that it is alive far more often than this. */
 const SILENCE_MS = 30_000
 
 export interface ControlOptions {
   peer: BridgeHost['peer']
+  team: TeamCommands
   /** Where blocks are kept for Python clients. It is emptied when the socket opens and closes. */
   keptFolder: string
   /** The peer's warnings, which are passed on to every client. */
@@ -31,7 +32,14 @@ export interface ControlOptions {
 export async function serveControl(path: string, daemon: Daemon, options: ControlOptions): Promise<() => void> {
   const { peer, keptFolder, warnings } = options
   const onWarning = (message: string): void => void warnings.emit('warning', message)
-  const host = { peer, onWarning, keptFolder, sharedFolder: dirname(path), isDaemon: true, calls: daemonCalls(daemon) }
+  const host = {
+    peer,
+    onWarning,
+    keptFolder,
+    sharedFolder: dirname(path),
+    isDaemon: true,
+    calls: daemonCalls(daemon, options.team),
+  }
   const emptyKeptFolder = (): void => {
     try {
       rmSync(keptFolder, { recursive: true, force: true })
@@ -60,7 +68,7 @@ export async function askDaemon<Command extends keyof Requests>(
   path: string,
   { command, ...args }: { command: Command } & Requests[Command],
   signal: AbortSignal,
-  onProgress?: (progress: Progress) => void,
+  onProgress?: (progress: ProgressOf<Command>) => void,
 ): Promise<Results[Command]> {
   await checkOwner(path)
   const socket = await connectTo(path)
@@ -82,7 +90,7 @@ export async function askDaemon<Command extends keyof Requests>(
   try {
     for await (const line of lines) {
       const reply: BridgeMessage = JSON.parse(line)
-      if (reply.type === 'progress') onProgress?.(reply.progress as Progress)
+      if (reply.type === 'progress') onProgress?.(reply.progress as ProgressOf<Command>)
       if (reply.type === 'result') return reply.result as Results[Command]
       if (reply.type === 'error') throw new TensorSwapError(reply.code, reply.message, { retryable: reply.retryable })
     }

@@ -71,12 +71,13 @@ export class Daemon {
     this.#models = new ModelsFolder(folder, this.jobs)
     const freeing = { home: peer.settings.home, hasher: peer.pool, signal: this.#stopped.signal }
     this.#remover = { jobs: this.jobs, models: this.#models, pulls: this.pulls, cap, downloads, freeing, log }
-    this.#resources = { peer, modelsFolder: this.#models.path, checks: new CheckQueue(), jobs: this.jobs, downloads }
+    const checks = new CheckQueue()
+    this.#resources = { peer, modelsFolder: this.#models.path, policy, checks, jobs: this.jobs, downloads }
     this.holds = new Holds(policy.hold, peer, this, log)
     this.#entries = new EntryFinder(peer, this.jobs)
     this.versions = new ChannelVersions(peer, this.jobs, this.#stopped.signal)
     this.names = new DaemonNames(peer, this.jobs, log, this.#stopped.signal)
-    this.channels = new DaemonChannels(peer, folder, log, this.#resources.checks)
+    this.channels = new DaemonChannels(peer, folder, log, checks)
     peer.events.on('spoiled', (root, path) => this.#spoiled(root, path))
   }
 

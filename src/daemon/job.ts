@@ -21,6 +21,7 @@ const LASTING_CODES = ['DAMAGED', 'WOULD_OVERWRITE', 'BAD_CHECKSUM']
 export interface JobResources {
   peer: Backend
   modelsFolder: string
+  policy: JobAttempt['policy']
   checks: CheckQueue
   jobs: { before(job: Job): Job[] }
   downloads: { reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> }
@@ -207,11 +208,12 @@ export class Job {
   }
 
   async #hold(newSecret: boolean): Promise<Held> {
-    const { peer, modelsFolder, checks, jobs, downloads } = this.#resources
+    const { peer, modelsFolder, policy, checks, jobs, downloads } = this.#resources
     const { signal } = this.#stopped
     const attempt: JobAttempt = {
       peer,
       modelsFolder,
+      policy,
       job: this,
       add: this.#add,
       newSecret,

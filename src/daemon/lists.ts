@@ -28,8 +28,8 @@ export interface JobRecord {
   place?: string
   /** Who wants it, if no user of this machine has added it. */
   by?: 'team' | 'hold'
-  /** The team's order that it was made for. */
-  team?: { order: string; isOwn?: true }
+  /** The key of the team's order that it was made for. An own order has none until it is given, and may have a name to give. */
+  team?: { order?: string; isOwn?: true; as?: string }
   /** The marks of the `--hold` flags that want it. */
   holds?: string[]
   /** The snapshots in the Hub cache that it has downloaded into or copied from. */

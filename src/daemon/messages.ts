@@ -3,7 +3,9 @@
 import type { FileFilter, PeerStats, Progress, Published, PublishOptions } from '../index.js'
 import type { KnownPeer, ModelPick, Report } from '../peer/backend/backend.js'
 import type { StoredCopy } from '../peer/backend/disk.js'
+import type { ResolvedName } from '../peer/backend/members.js'
 import type { Confirmed } from '../peer/backend/records.js'
+import type { MemberProgress, MemberStatus, TeamProgress } from './team/messages.js'
 
 /** The version of a channel that an order's model is. `channel` is the channel's id, which is no secret. */
 export interface AddedVersion {
@@ -28,8 +30,8 @@ export type Order = { public?: boolean } & (
       isTeams?: boolean
       version?: AddedVersion
     } & Picks)
-  /** `name` is `hf://…` or `s3://…`. Once it is held, it is stored as one of the other kinds. */
-  | ({ kind: 'hub'; name: string; dir?: string; base?: string } & Picks)
+  /** `name` is `hf://…` or `s3://…`. Once it is held, it is stored as one of the other kinds. `resolved` is a team order's version. */
+  | ({ kind: 'hub'; name: string; dir?: string; base?: string; resolved?: ResolvedName } & Picks)
 )
 
 export interface PublishRequest extends Omit<PublishOptions, 'signal' | 'onProgress'> {
@@ -49,6 +51,9 @@ export interface Requests {
   pin: { name: string; commit: string }
   unpin: { name: string }
   status: object
+  teamAdd: Requests['add']
+  teamRm: Requests['rm']
+  teamStatus: object
   publish: PublishRequest
   /** `model` is a ticket or a root, whose size is wanted. */
   peers: { model?: string }
@@ -181,4 +186,11 @@ export interface Results {
   status: Status & { names: NameStatus[]; copies: StoredCopy[]; disk?: DiskUsage; warnings: string[] }
   publish: PublishResult
   peers: Cluster
+  /** `added` is undefined if the order was given, and then failed on this daemon. */
+  teamAdd: { added: Results['add'] | undefined; members: MemberProgress[] }
+  teamRm: { members: MemberProgress[] }
+  teamStatus: MemberStatus[]
 }
+
+/** What a command is told while it runs. */
+export type ProgressOf<Command> = Command extends 'teamAdd' | 'teamRm' ? TeamProgress : Progress

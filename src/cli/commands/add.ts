@@ -2,7 +2,7 @@ import { existsSync } from 'node:fs'
 import { resolve } from 'node:path'
 import { type Command, Option } from 'commander'
 import { askDaemon } from '../../daemon/control-socket.js'
-import type { Order } from '../../daemon/messages.js'
+import type { Order, Requests, Results } from '../../daemon/messages.js'
 import { parseBranch } from '../../daemon/names/branch-name.js'
 import type { FileFilter } from '../../index.js'
 import { cleanName, isOriginName, parseModel } from '../../peer/backend/inputs.js'
@@ -20,10 +20,15 @@ import {
 } from '../model-flags.js'
 import { nameLine, reportSpread } from '../names-output.js'
 import type { Run } from '../output.js'
+import { askTeam } from '../team-output.js'
 import { checkIsModel, modelText, writeTicketFile } from '../tickets.js'
 import { badUsage, checkOutput, parseLayers, spelledSize } from '../units.js'
 
-type AddFlags = DaemonFlags & FileFilter & OriginFlags & PickFlags & ShareFlags & { as?: string; output?: string }
+type AddFlags = DaemonFlags &
+  FileFilter &
+  OriginFlags &
+  PickFlags &
+  ShareFlags & { as?: string; output?: string; team?: boolean }
 
 function refuse(given: Record<string, unknown>, what: string): void {
   const flag = Object.keys(given).find((name) => given[name] !== undefined)
@@ -59,16 +64,26 @@ async function orderOf(argument: string, flags: AddFlags, signal: AbortSignal): 
   return isOriginName(model) ? { kind: 'hub', name: cleanName(model), ...wanted } : { kind: 'fetch', model, ...wanted }
 }
 
-async function add(argument: string, flags: AddFlags, { output, signal }: Run): Promise<void> {
+function addHere(request: Requests['add'], flags: AddFlags, { output, signal }: Run): Promise<Results['add']> {
+  const meter = output.meter(request.order.kind === 'share' ? 'hashing' : 'fetching')
+  signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
+  return askDaemon(socketOf(flags), { command: 'add', ...request }, signal, meter.update).finally(meter.stop)
+}
+
+async function addToTeam(request: Requests['add'], flags: AddFlags, run: Run): Promise<Results['add']> {
+  const { added, members } = await askTeam(socketOf(flags), { command: 'teamAdd', ...request }, run)
+  // No member has failed, so this daemon holds it.
+  return Object.assign(added as Results['add'], { members })
+}
+
+async function add(argument: string, flags: AddFlags, run: Run): Promise<void> {
+  const { output, signal } = run
+  if (flags.team) refuse({ '-o': flags.output, '--public': flags.public }, '--team; give it in an add without --team')
   const order = await orderOf(argument, flags, signal)
   if (order.kind !== 'hub') warnOfOriginFlags(flags, output)
-  const meter = output.meter(order.kind === 'share' ? 'hashing' : 'fetching')
-  signal.addEventListener('abort', () => output.note('the daemon carries on; tensorswap rm stops it'))
   const { newSecret = false, overwrite, refresh, as } = flags
-  const request = { command: 'add', order, newSecret, overwrite, refresh, as } as const
-  const { warnings, named, ...held } = await askDaemon(socketOf(flags), request, signal, meter.update).finally(
-    meter.stop,
-  )
+  const request = { order, newSecret, overwrite, refresh, as }
+  const { warnings, named, ...held } = await (flags.team ? addToTeam : addHere)(request, flags, run)
   for (const warning of warnings) output.warn(warning)
   await writeTicketFile(flags.ticketFile, held.ticket)
   const read = held.originBytes > 0 ? `; ${spelledSize(held.originBytes)} read from the origin` : ''
@@ -86,6 +101,7 @@ export function define(command: Command, run: Run): void {
     .argument('<model>', `a path, or ${MODEL}`)
     .option('-o, --output <dir>', 'the folder to fetch into (default: under the home)')
     .option('--as <org/name[@revision]>', 'give the model this Hub name within the team, for hf:// and the mirror')
+    .option('--team', 'also on every member that has --team-adds')
     .action((model, flags) => add(model, flags, run))
   withRefresh(withFilter(withPick(withShareFlags(command))))
   for (const flag of ['--peer', '--via', '--secret-file']) {

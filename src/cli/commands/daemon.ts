@@ -7,6 +7,7 @@ import { DaemonFolder } from '../../daemon/folder.js'
 import { type HttpServer, MAX_CONNECTIONS } from '../../daemon/listen.js'
 import { logTo } from '../../daemon/log.js'
 import { modelsFolderIn } from '../../daemon/models-folder.js'
+import { TeamCommands } from '../../daemon/team/commands.js'
 import { asTensorSwapError } from '../../errors.js'
 import { checkMirrorAddress, serveMirror } from '../../mirror/mirror.js'
 import type { StartOptions } from '../../peer/backend/backend.js'
@@ -75,6 +76,7 @@ async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void>
     ({ code, message }) => log('warning', message, { code }),
   )
   const running = new Daemon(peer, folder.path, log, policy)
+  const team = new TeamCommands(peer, running, folder.path, log)
   let closeControl: (() => void) | undefined
   let http: HttpServer | undefined
   let hub: HttpServer | undefined
@@ -84,8 +86,9 @@ async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void>
     if (httpAddress !== undefined)
       http = await (await import('../../daemon/http.js')).serveHttp(httpAddress, peer, running)
     await running.restore()
+    await team.start()
     if (hubAddress !== undefined) hub = await serveMirror(hubAddress, running, { peer, folder: folder.path, log })
-    closeControl = await serveControl(socket, running, { peer, warnings, keptFolder: join(folder.path, 'kept') })
+    closeControl = await serveControl(socket, running, { peer, team, warnings, keptFolder: join(folder.path, 'kept') })
     await settling.run()
     if (folder.formerHost !== undefined) log('info', 'renamed', { formerHost: folder.formerHost, path: folder.path })
     const ready = { peerId: peer.id, addrs: peer.addrs, socket, http: http?.address, hub: hub?.address }
@@ -101,7 +104,7 @@ async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void>
   } finally {
     closeControl?.()
     hub?.close()
-    await running.stop()
+    await Promise.all([running.stop(), team.stop()])
     await peer.stop()
     http?.close()
     await settling.stop()

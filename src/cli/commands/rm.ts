@@ -10,12 +10,14 @@ import { Home } from '../../store/home/home.js'
 import { spelledPaths } from '../../store/paths.js'
 import { type DaemonFlags, homeOf, socketOf, withDaemonFlags } from '../daemon-flags.js'
 import type { Run } from '../output.js'
+import { askTeam } from '../team-output.js'
 import { modelText } from '../tickets.js'
-import { spelledSize } from '../units.js'
+import { badUsage, spelledSize } from '../units.js'
 
 interface RemoveFlags extends DaemonFlags {
   channel?: boolean
   force?: boolean
+  team?: boolean
 }
 
 const WHY_KEPT: Record<Kept['reason'], string> = {
@@ -65,6 +67,13 @@ function orWithoutDaemon(
   }
 }
 
+async function removeFromTeam(text: string, flags: RemoveFlags, run: Run): Promise<void> {
+  if (flags.channel) throw badUsage('--team does not apply to --channel, since one daemon publishes a channel')
+  const [kind, root] = await heldAs(text, flags, run.signal)
+  const { members } = await askTeam(socketOf(flags), { command: 'teamRm', root, force: flags.force }, run)
+  run.output.result({ event: 'removed', [kind]: root, members }, root)
+}
+
 async function remove(text: string, flags: RemoveFlags, { output, signal }: Run): Promise<void> {
   if (flags.channel) {
     const locally = orWithoutDaemon(flags, ({ name }) => name === text, signal)
@@ -96,5 +105,6 @@ export function define(command: Command, run: Run): void {
     .argument('<root>', "the model's root, path, or hf:// or s3:// name, or the path of a copy that status lists")
     .option('--channel', "take the argument as a channel's name, and stop publishing that")
     .option('--force', 'also delete what you have added to or edited in a copy under the home')
-    .action((model, flags) => remove(model, flags, run))
+    .option('--team', 'also on every member that has --team-adds')
+    .action((model, flags) => (flags.team ? removeFromTeam : remove)(model, flags, run))
 }

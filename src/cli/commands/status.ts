@@ -6,6 +6,7 @@ import type { StoredCopy } from '../../peer/backend/disk.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
 import { nameLine } from '../names-output.js'
 import { describeSources, type Run } from '../output.js'
+import { teamStatusLines } from '../team-output.js'
 import { counted, spelledCost, spelledSize } from '../units.js'
 
 const WATCH_EVERY_MS = 1000
@@ -75,8 +76,18 @@ async function status(flags: DaemonFlags & { watch?: boolean }, { output, signal
   } while (flags.watch && !signal.aborted && !output.hasLostReader)
 }
 
+async function teamStatus(flags: DaemonFlags & { watch?: boolean }, { output, signal }: Run): Promise<void> {
+  do {
+    const members = await askDaemon(socketOf(flags), { command: 'teamStatus' }, signal)
+    output.result({ event: 'team', members })
+    output.details(teamStatusLines(members))
+    if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})
+  } while (flags.watch && !signal.aborted && !output.hasLostReader)
+}
+
 export function define(command: Command, run: Run): void {
   withDaemonFlags(command)
     .option('--watch', 'print again every second')
-    .action((flags) => status(flags, run))
+    .option('--team', 'show which member holds which model, and its disk use')
+    .action((flags) => (flags.team ? teamStatus : status)(flags, run))
 }
