@@ -3,18 +3,17 @@ import { dirname, join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { abortError, messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import type { Backend } from '../../peer/backend/backend.js'
-import type { CatalogEntry, FoundRepo, OpenFile, Pull, Puller, RepoFile, RepoRefs } from '../../peer/backend/catalog.js'
-import { isOriginName, parseOriginName } from '../../peer/backend/inputs.js'
+import type { FoundRepo, OpenFile, Pull, Puller, RepoFile, RepoRefs } from '../../peer/backend/catalog.js'
 import { RecordFile } from '../../store/record-file.js'
 import { RetriedTask } from '../../store/retried-task.js'
 import type { DiskCap } from '../disk/cap.js'
-import type { Job } from '../job.js'
 import type { JobList } from '../job-list.js'
 import type { Log } from '../log.js'
 import type { ModelStatus } from '../messages.js'
-import { takes } from '../orders.js'
 import { type DaemonPolicy, mayUseCredentials } from '../policy.js'
+import { jobWith, openHeld } from './held-files.js'
 import { type PullList, readPulls } from './pull-list.js'
+import { isOf, statusOf } from './pull-names.js'
 
 const TICK_MS = 1000
 /** A start waits this long for its pulls to be shared. Longer means that their files have to be hashed again. */
@@ -39,12 +38,6 @@ interface Listed {
 }
 
 const keyOf = ({ repo, commit }: { repo: string; commit: string }): string => `${repo.toLowerCase()}@${commit}`
-
-/** Whether a job has what it was told to hold, or may yet get it. A snapshot that has left the cache does not come back. */
-function canSupply({ record, state }: Job): boolean {
-  if (state === 'stale' || state === 'failed') return false
-  return state !== 'retrying' || record.order.kind !== 'share'
-}
 
 /** The work goes on when the caller gives up, so that the client's next try finds it. */
 function unlessAborted<Value>(
@@ -122,7 +115,7 @@ export class Pulls {
   async admit(found: FoundRepo, path: string): Promise<void> {
     const { disk } = this.#options
     const puller = await this.#load()
-    if (this.#jobWith(puller.holdersOf(found, path), path) !== undefined) return
+    if (jobWith(this.#options.jobs, puller.holdersOf(found, path), path) !== undefined) return
     const listed = this.#listed.get(keyOf(found))?.pull
     if (listed !== undefined) disk.touch(listed.name)
     if (listed?.has(path)) return
@@ -138,35 +131,19 @@ export class Pulls {
   status(): ModelStatus[] {
     return this.#all
       .filter(({ record }) => record.files.length > 0)
-      .map((pull) => {
-        const { name, folder, share, progress, fetches } = pull
-        const root = share.current?.model.root
-        const isChecking = this.#changing.has(pull)
-        const state = isChecking ? 'hashing' : fetches.isRunning ? 'fetching' : root === undefined ? 'failed' : 'held'
-        const unfinished = state === 'failed' ? 'it goes on when a client asks for it' : undefined
-        const sessions = share.editions.reduce((sum, { model }) => sum + model.swarm.sessionCount, 0)
-        const problem = fetches.problem ?? unfinished
-        return {
-          root,
-          name,
-          path: folder.snapshot,
-          state,
-          public: false,
-          isPulled: true,
-          ...progress,
-          problem,
-          sessions,
-        }
-      })
+      .map((pull) => statusOf(pull, this.#changing.has(pull)))
   }
 
   of(model: string): Pull[] {
-    return this.#all.filter((pull) => this.#isOf(pull, model))
+    return this.#all.filter((pull) => isOf(pull, model))
   }
 
-  /** Deletes the pulls of a root, a path or an `hf://` name, and gives their paths. There may be none. */
+  /**
+   * Deletes the pulls of a root, a path or an `hf://` name, and gives their paths. There may be none. One whose snapshot
+   * an add shares stays, so that its files still count, and can go once the add has.
+   */
   async remove(model: string): Promise<string[]> {
-    const pulls = this.of(model)
+    const pulls = this.of(model).filter((pull) => !this.#isAdded(pull))
     const reason = new TensorSwapError('CLOSED', 'the model has been removed from the daemon')
     // One at a time, or each would leave a blob that they share to the other.
     for (const pull of pulls) await this.#delete(pull, reason)
@@ -198,7 +175,7 @@ export class Pulls {
       reserve: (need) => disk.reserve(need),
       store: () => this.#store(),
       storeOrRetry: () => this.#storing.run(),
-      isHeld: ({ entries }, path) => this.#jobWith(entries, path) !== undefined,
+      isHeld: ({ entries }, path) => jobWith(this.#options.jobs, entries, path) !== undefined,
       owns: (blob, asker) => this.#all.some((pull) => pull.record !== asker && pull.files.owns(blob)),
     })
     return this.#puller
@@ -257,20 +234,17 @@ export class Pulls {
     for (const [pull, ended] of this.#changing) if (isOfRepo(pull)) await ended
   }
 
-  #jobWith(entries: CatalogEntry[], path: string): { job: Job; entry: CatalogEntry } | undefined {
-    for (const job of this.#options.jobs.all.toReversed()) {
-      const entry = entries.find(({ root }) => root === job.record.root)
-      const isInRoot = entry?.files.some((file) => file.path === path && file.held)
-      if (entry && isInRoot && canSupply(job) && takes(job.record, path)) return { job, entry }
-    }
-    return undefined
-  }
-
   async #open(found: FoundRepo, path: string): Promise<OpenFile> {
     const puller = await this.#load()
     const file = fileOf(found, path)
-    const held = this.#jobWith(puller.holdersOf(found, path), path)
-    if (held !== undefined) return this.#openHeld(held.job, held.entry, file)
+    const held = jobWith(this.#options.jobs, puller.holdersOf(found, path), path)
+    try {
+      if (held !== undefined) return await openHeld(this.#options, held, file)
+    } catch (error) {
+      // The job's own source may be away, while the Hub or another member's root has the file.
+      const isElsewhere = puller.holdersOf(found, path).some(({ root }) => root !== held?.entry.root)
+      if (found.whyNoHub !== undefined && !isElsewhere) throw error
+    }
     await this.#settled(found.repo)
     throwIfAborted(this.#stopped.signal)
     if (!this.#listed.get(keyOf(found))?.pull.has(path)) puller.checkSource(found, path)
@@ -295,50 +269,25 @@ export class Pulls {
     }
   }
 
-  /** The job takes on the entry too, so that the name lasts when the member that made it has gone. */
-  async #openHeld(job: Job, entry: CatalogEntry, { path, size }: RepoFile): Promise<OpenFile> {
-    const { peer, jobs } = this.#options
-    const signed = entry.isPulled ? undefined : await peer.repos.textOf(entry)
-    const isNews = signed && takes(job.record) && job.adopt(signed)
-    const news = isNews ? [jobs.storeOrRetry(), job.state === 'held' && job.list()] : []
-    const source = job.record.wasHeld ? 'here' : 'team'
-    const [{ model }] = await Promise.all([job.read(), ...news])
-    if (model.root !== entry.root || model.files.get(path)?.size !== size)
-      throw new TensorSwapError('BAD_MANIFEST', `${entry.root} does not have ${path} as the catalog lists it`)
-    return { source, model, path, checked: Promise.resolve(), doubted: new AbortController().signal, release: () => {} }
-  }
-
-  #isOf({ record, folder, share }: Pull, model: string): boolean {
-    if (!isOriginName(model))
-      return folder.snapshot === model || share.editions.some((each) => each.model.root === model)
-    const { repo, revision } = parseOriginName(model)
-    const names = record.names.filter((name) => name.repo.toLowerCase() === repo.toLowerCase())
-    const isCommit = revision.length >= 7 && record.commit.startsWith(revision)
-    // A pinned commit is pulled under no branch, so a name with no revision means every commit.
-    return names.some(({ ref }) => ref === revision || isCommit || !model.includes('@'))
+  #isAdded({ folder }: Pull): boolean {
+    return this.#options.jobs.all.some(({ record }) => `${record.path}/`.startsWith(`${folder.snapshot}/`))
   }
 
   /** No request finds the pull from this tick on. If its files cannot be deleted, it is back on the list afterwards. */
   #delete(pull: Pull, reason: TensorSwapError): Promise<void> {
     const listed = this.#listed.get(keyOf(pull.record))
     if (listed?.pull !== pull) return Promise.resolve()
-    const { record, folder } = pull
+    const { record } = pull
     const earlier = this.#changing.get(pull)
     this.#listed.delete(keyOf(record))
     this.#leaving.add(pull)
     const deleteFiles = async (): Promise<void> => {
       await Promise.all([pull.stop(reason), earlier])
-      // An add of the same snapshot takes the files over.
-      const isAdded = this.#options.jobs.all.some(({ record: { path } }) =>
-        `${path}/`.startsWith(`${folder.snapshot}/`),
-      )
       try {
-        await pull.files.remove(isAdded)
+        await pull.files.remove()
       } catch (error) {
-        if (record.files.length > 0)
-          await this.#list((await this.#load()).restore(record))
-            .pull.restore()
-            .catch(this.#warn)
+        const again = record.files.length > 0 ? this.#list((await this.#load()).restore(record)) : undefined
+        await again?.pull.restore().catch(this.#warn)
         throw error
       } finally {
         listed.unregister()

@@ -75,12 +75,12 @@ export class PulledFiles {
     }
   }
 
-  /** Call it once the pull has stopped. With `keepsWhole`, only partial files go. */
-  async remove(keepsWhole: boolean): Promise<void> {
+  /** Call it once the pull has stopped. */
+  async remove(): Promise<void> {
     const { own } = this
     const isNeeded = (file: RepoFile): boolean => this.#isOthers(this.#folder.blob(file))
     const fetched = own.filter(({ state }) => state === 'fetched' || !this.isInUsersCache)
     for (const file of own) if (!isNeeded(file)) await this.#folder.removePartial(file)
-    await this.#folder.remove(keepsWhole ? [] : fetched, isNeeded)
+    await this.#folder.remove(fetched, isNeeded)
   }
 }
