@@ -85,6 +85,11 @@ export class DialPlan<Contact extends PeerAddresses> {
     return [...this.#kept.values()].map(({ retry }) => retry)
   }
 
+  /** Whether it is a kept peer, which `dialingCount` leaves out, and is being dialled. */
+  isDialingKept({ addresses }: Contact): boolean {
+    return this.#kept.get(addresses.join())?.retry.state === 'dialing'
+  }
+
   /** Returns the first dial, unless the peer is kept already or cannot be dialled. */
   keep(contact: Contact): Dial<Contact> | undefined {
     if (!this.#isNew(contact)) return undefined

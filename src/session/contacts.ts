@@ -50,6 +50,10 @@ export class Contacts {
     return this.#plan.areAllTried
   }
 
+  isDialingKept(contact: Contact): boolean {
+    return this.#plan.isDialingKept(contact)
+  }
+
   /** Dials a peer whenever there is no session with it. `isNamed`: by the user, and not by a ticket. */
   add(contact: Contact, isNamed = false): void {
     if (isNamed) this.#named.add(contact)

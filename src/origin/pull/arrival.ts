@@ -36,6 +36,10 @@ function bestFirst(a: CatalogEntry, b: CatalogEntry): number {
   return Number(a.isPulled === true) - Number(b.isPulled === true) || rank(a) - rank(b)
 }
 
+export function bestOffer(entries: CatalogEntry[], path: string): CatalogEntry | undefined {
+  return entries.filter((entry) => offers(entry, path)).sort(bestFirst)[0]
+}
+
 export class Arrival {
   doneBytes = 0
   readonly #peer: PullingPeer
@@ -100,7 +104,10 @@ export class Arrival {
   async #tryTeam(sources: Sources, known: CatalogEntry[]): Promise<{ error?: unknown } | undefined> {
     const { file, signal } = this.#request
     const best = (entries: CatalogEntry[]): CatalogEntry | undefined =>
-      entries.filter((each) => offers(each, file.path) && !this.#tried.has(offerKey(each))).sort(bestFirst)[0]
+      bestOffer(
+        entries.filter((each) => !this.#tried.has(offerKey(each))),
+        file.path,
+      )
     const failure: { error?: unknown } = {}
     while (this.#peer.settings.secretFile !== undefined) {
       const entry = (failure.error === undefined ? best(known) : undefined) ?? best(await sources.askTeam())

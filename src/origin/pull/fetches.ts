@@ -4,7 +4,7 @@ import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { LEVELS } from '../../exchange/rank.js'
 import type { DiskNeed } from '../../store/home/disk-need.js'
 import { type CatalogEntry, type RepoFile, type RepoTree, repoKey } from '../../team/catalog-entry.js'
-import { Arrival, offers, type Sources } from './arrival.js'
+import { Arrival, bestOffer, offers, type Sources } from './arrival.js'
 import { HubSwarms } from './from-hub.js'
 import type { PullContext, PullRecord } from './pull-context.js'
 import type { PullFolder } from './pull-folder.js'
@@ -178,7 +178,9 @@ export class Fetches {
       files.note(file, isFetched ? 'fetched' : 'found')
       await this.#context.store()
       await folder.writeListing(found.files)
-      return folder.place(file, false)
+      await folder.place(file, false)
+      const entry = bestOffer(found.entries, file.path)
+      return entry && this.#followEntry(found, entry)
     }
     if (arrival === undefined) throw new TensorSwapError('SOURCE_CHANGED', `${folder.blob(file)} has gone missing`)
     // In the daemon's own folder, a wrong blob is nobody's edit that would be worth its room.

@@ -7,6 +7,8 @@ export class Introductions {
   readonly #contacts: Contacts
   readonly #dialsWanted: () => number
   readonly #ids = new Set<string | undefined>()
+  /** Those that are dialled already, since the user has named them, and that have yet to answer. */
+  #named: Contact[] = []
   #isDialDue = false
 
   constructor(contacts: Contacts, dialsWanted: () => number) {
@@ -15,11 +17,14 @@ export class Introductions {
   }
 
   get counts(): PeerCounts {
-    return { pendingPeers: this.#contacts.dialingCount + Number(this.#isDialDue), knownPeers: this.#ids.size }
+    this.#named = this.#named.filter((contact) => this.#contacts.isDialingKept(contact))
+    const pendingPeers = this.#contacts.dialingCount + this.#named.length + Number(this.#isDialDue)
+    return { pendingPeers, knownPeers: this.#ids.size }
   }
 
   add(contact: Contact): void {
     this.#contacts.learn(contact)
+    if (!this.#ids.has(contact.id) && this.#contacts.isDialingKept(contact)) this.#named.push(contact)
     this.#ids.add(contact.id)
     if (this.#isDialDue) return
     this.#isDialDue = true
