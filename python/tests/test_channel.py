@@ -1,9 +1,10 @@
 import os
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 
 import pytest
 import torch
+from peers import serving
 from safetensors.torch import load_file
 
 import tensorswap.torch as ts
@@ -65,14 +66,16 @@ def test_state_dicts_arrive_bit_for_bit(tmp_path):
         assert (next(follower).version, os.readlink(tmp_path / "current")) == (3, "versions/3")
 
 
-def test_a_version_is_a_model_and_a_follower_can_stay_at_it(tmp_path):
-    with ts.Publisher("steps") as publisher:
+@pytest.mark.parametrize("has_daemon", [False, True])
+def test_a_version_is_a_model_and_a_follower_can_stay_at_it(tmp_path, monkeypatch, has_daemon):
+    monkeypatch.setenv("TENSORSWAP_HOME", str(tmp_path / "home"))
+    with serving("daemon") if has_daemon else nullcontext(), ts.Publisher("steps") as publisher:
         for step in (1, 2):
             publisher.publish({"step": torch.tensor(step)})
         (tmp_path / "ticket").write_text(f"{publisher.ticket}\n")
         for model, step in [(publisher.ticket, 2), (f"@{tmp_path}/ticket@1", 1)]:
             with ts.open(model) as weights:
-                assert weights["step"] == step
+                assert weights.tensor("step") == step
         with ts.follow(publisher.ticket, dir=tmp_path / "out", number=1) as follower:
             assert dict(next(follower).tensors()) == {"step": 1}
 

@@ -126,9 +126,14 @@ test('--number rolls back from peers or from the folder, and a plain follow goes
   expect(hook.runs()).toEqual(['3:3', '2:2', '4:4', '3:3'])
 })
 
-test.runIf(IS_LONG)('ls, doctor and peers take a version, and no process shows its ticket', async () => {
+test.runIf(IS_LONG)('ls, doctor, peers and --hold take a version, and no process shows its ticket', async () => {
   const { ticket, roots } = await channelOf(2)
-  const [daemon, dir] = [await startDaemon(), scratch()]
+  const [daemon, dir] = [await startDaemon(scratch(), ['--hold', `${ticket}@1`]), scratch()]
+  await daemon.logged('held')
+  const status = await daemon.result('status')
+  expect(status.models).toMatchObject([{ root: roots[1], state: 'held' }])
+  const shown = JSON.stringify(status) + daemon.child.stderr + readFileSync(`/proc/${daemon.child.process.pid}/cmdline`)
+  expect(shown).not.toContain(ticket.slice(10, 40))
   const listing = cli(['ls', '-', '--json'], { input: `${ticket}@1\n` })
   expect(await listing.event('model')).toMatchObject({ root: roots[1], version: 1 })
   expect((await cli(['doctor', `${ticket}@1`]).succeeded()).stdout).toContain('version 1, signed by the publisher')
