@@ -49,6 +49,8 @@ export interface JobAttempt {
   onReadable(model: Model): void
   /** The jobs that were made before this one. `ended` settles when the attempt that one is making has. */
   earlier(): { record: JobRecord; state: ModelStatus['state']; ended: Promise<unknown> }[]
+  /** Makes this job the latest. */
+  requeue(): void
   reserveInHubCache(need: DiskNeed, commit: string): Promise<() => void>
 }
 
@@ -239,6 +241,9 @@ async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<
   /** `unpicked` are the files of the root that none of the picks takes. */
   const fetchOf = (root: string, named: { model: string }, unpicked: string[] = []): OrderOf<'fetch'> => {
     const [own, ...more] = picksOf(asked).map((pick) => ({ ...pick, exclude: [...(pick.exclude ?? []), ...unpicked] }))
+    // Where the root decides the folder, the job that learns its root last is the one that takes the others over.
+    if (rest.dir === undefined && job.record.folder === undefined) attempt.requeue()
+    Object.assign(job.record, { root, path: folderFor(root) })
     const same = sameAs(attempt, root, folderFor(root)).map(({ record }) => record)
     return withPicksOf({ ...rest, kind: 'fetch', ...named, ...own, also: more }, same)
   }

@@ -40,6 +40,10 @@ export class JobList {
     return job
   }
 
+  moveToEnd(job: Job): void {
+    if (this.#jobs.delete(job)) this.#jobs.add(job)
+  }
+
   /** The jobs of a root, a path, or an `hf://` or `s3://` name. */
   of(model: string): Job[] {
     return this.all.filter(({ record }) => isOf(record, model))

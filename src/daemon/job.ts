@@ -23,7 +23,7 @@ export interface JobResources {
   modelsFolder: string
   policy: JobAttempt['policy']
   checks: CheckQueue
-  jobs: { before(job: Job): Job[] }
+  jobs: { before(job: Job): Job[]; moveToEnd(job: Job): void }
   downloads: { reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> }
 }
 
@@ -55,6 +55,8 @@ export class Job {
   readonly #tried = Promise.withResolvers<void>()
   #problem: TensorSwapError | undefined
   #served: Served | undefined
+  /** What a later job holds of the same model in the same folder. It has taken this job's picks along. */
+  #heldByLater: Held | undefined
   /** The attempt that is running, or else the last one. */
   #attempt: Promise<unknown> = Promise.resolve()
   /** Resolves once the model that the attempt fetches can be read. A shared one is opened as `#reader` instead. */
@@ -148,6 +150,8 @@ export class Job {
         this.state = 'held'
         this.record.wasHeld = true
         this.#problem = undefined
+        for (const job of this.#resources.jobs.before(this))
+          if (job.record.root === held.root && job.record.path === held.path) job.#heldByLater = held
         return held
       },
       (error) => {
@@ -164,7 +168,7 @@ export class Job {
       this.#tried.resolve()
     })
     this.#attempt = ended
-    return ended
+    return ended.catch((error) => (error.code === 'CLOSED' && this.#heldByLater) || Promise.reject(error))
   }
 
   /**
@@ -229,6 +233,7 @@ export class Job {
       },
       onReadable: this.#readable.resolve,
       earlier: () => jobs.before(this).map((job) => ({ record: job.record, state: job.state, ended: job.#attempt })),
+      requeue: () => jobs.moveToEnd(this),
       reserveInHubCache: (need, commit) => downloads.reserve(this.record, need, commit),
     }
     this.#served = await carryOut(attempt, this.record.order)

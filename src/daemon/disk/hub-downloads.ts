@@ -1,7 +1,10 @@
 // What adds have downloaded into the Hub cache. Other programs write there too, so only a stored list can tell.
+import { readdir } from 'node:fs/promises'
 import { dirname, isAbsolute, join } from 'node:path'
 import { asTensorSwapError } from '../../errors.js'
 import { bytesIn, removeDownloaded } from '../../peer/backend/disk.js'
+import { ifPresent } from '../../store/disk-error.js'
+import { removeIfEmpty } from '../../store/empty-folder.js'
 import type { DiskNeed, Reserve } from '../../store/home/disk-need.js'
 import type { Home } from '../../store/home/home.js'
 import { RecordFile } from '../../store/record-file.js'
@@ -35,6 +38,12 @@ interface HubDownloadsOptions {
 
 function repoFolderOf(snapshot: string): string {
   return dirname(dirname(snapshot))
+}
+
+/** huggingface_hub reports a repo's folder as corrupt if it has no snapshots, as after a refused download. */
+async function removeIfUnused(repo: string): Promise<void> {
+  if (String(await ifPresent(readdir(repo))) !== 'blobs') return
+  for (const folder of [join(repo, 'blobs'), repo]) await removeIfEmpty(folder)
 }
 
 function checkDownload(download: Download): Download {
@@ -75,7 +84,10 @@ export class HubDownloads {
   async reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> {
     const snapshot = join(dirname(dirname(need.files[0].path)), 'snapshots', commit)
     record.snapshots = [...new Set([...(record.snapshots ?? []), snapshot])]
-    const release = await this.#options.reserve(need)
+    const release = await this.#options.reserve(need).catch(async (error) => {
+      await removeIfUnused(repoFolderOf(snapshot)).catch((failure) => this.#warn(failure))
+      throw error
+    })
     await this.#note(record, need, snapshot).catch((error) => {
       release()
       throw error

@@ -60,8 +60,8 @@ export class Survey {
       for (const path of its) freed.add(path)
       freedBytes += sumOf(this.#sizes, its)
     }
-    // A pull whose files all stay, as those of another commit, would be lost for nothing.
-    return victims.filter(({ paths }) => paths.length === 0 || paths.some((path) => freed.has(path)))
+    // A pull whose files all stay, as the user's or another commit's, would be lost for nothing.
+    return victims.filter(({ paths }) => paths.some((path) => freed.has(path)))
   }
 
   /** Names the largest of what cannot be evicted now, each with its size. The files that are `wanted` are left out. */
