@@ -149,8 +149,11 @@ export async function answer(resources: RouteResources, asked: Asked): Promise<v
     case 'auth-check':
       await lookUpMain(resources, asked)
       return reply.whole(200, { 'content-type': 'text/plain', 'content-length': 2 }, 'OK')
-    case 'revision':
-      return reply.json(200, (await snapshot()).info(isSet(query.get('blobs'))))
+    case 'revision': {
+      const found = await snapshot()
+      const { pinned } = resources.peer.pins.meaningOf(asked.route.repo, asked.route.revision)
+      return reply.json(200, found.info(isSet(query.get('blobs')), pinned !== undefined))
+    }
     case 'tree':
       return reply.json(200, (await snapshot()).tree(path, isSet(query.get('recursive')), isSet(query.get('expand'))))
     case 'paths-info': {

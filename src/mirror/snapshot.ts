@@ -53,7 +53,7 @@ export class Snapshot {
     return file
   }
 
-  info(withBlobs: boolean): object {
+  info(withBlobs: boolean, isPinned: boolean): object {
     const siblings = [...this.#files.values()].map((file) => {
       const { path, size, gitOid, lfsSha256 } = file
       const lfs = lfsSha256 && { sha256: lfsSha256, size, pointerSize: lfsPointer(file).length }
@@ -61,8 +61,8 @@ export class Snapshot {
     })
     const { repo, commit, resolvedAt, order, card } = this.#found
     const id = card?.id ?? repo
-    // This tells TensorSwap's own client that the answer is the team's and not the Hub's, and how old it is.
-    const tensorswap = { resolvedAt, order }
+    // This tells TensorSwap's own client that the answer is the team's and not the Hub's, and how to weigh it.
+    const tensorswap = { resolvedAt, order, isPinned: isPinned || undefined }
     return {
       id,
       modelId: id,

@@ -5,7 +5,7 @@ import { expect, it, onTestFinished } from 'vitest'
 import { eventually, startDaemon } from '../daemon/start-daemon.js'
 import { hubVariables, NAME, REPO, startHub } from '../origin/stand-in.js'
 import { Child } from '../support/child.js'
-import { digestsOf, folderOf } from '../support/folders.js'
+import { digestsOf, folderOf, sha256 } from '../support/folders.js'
 import { IS_LONG } from '../support/long.js'
 import { cliGet, teamKey } from '../support/peers.js'
 import { scratch } from '../support/scratch.js'
@@ -46,10 +46,15 @@ it('gives the pinned commit on every mirror, also on one that was down, and afte
   const bad = hub.addCommit({ 'config.json': 'bad' })
   await c.result('add', NAME, '--refresh')
   await eventually(async () => expect(await b.config()).toEqual([bad, 'bad']))
+  // This client has no key, and the newer commit in its cache.
+  const client = { env: hubVariables(`http://${b.hub}`) }
+  const fetched = async (dir = scratch()) => cliGet(NAME, dir, [], client).then(() => digestsOf(dir)['config.json'])
+  expect(await fetched()).toBe(sha256('bad'))
   await c.child.kill()
 
   const pinned = await b.result('pin', NAME, good.slice(0, 7))
   expect(pinned).toMatchObject({ event: 'pinned', commit: good, stored: [{ id: a.peerId }], away: [{ id: c.peerId }] })
+  expect(await fetched()).toBe(sha256('good'))
   // It names no peer, holds the newer commit, and is asked as soon as it listens.
   await c.start()
   for (const node of [c, a, b]) expect(await node.config()).toEqual([good, 'good'])
@@ -61,6 +66,22 @@ it('gives the pinned commit on every mirror, also on one that was down, and afte
   expect((await c.text('status')).stdout).toContain(`${NAME}@main is pinned to ${good}`)
   await a.result('unpin', NAME)
   for (const node of [a, b, c]) await eventually(async () => expect(await node.config()).toEqual([bad, 'bad']))
+})
+
+it.runIf(IS_LONG)('pulls a pinned commit that no member holds, and gives no other when it cannot', async () => {
+  const hub = await startHub({ 'config.json': 'oldest' })
+  const [oldest, good] = [hub.commit, hub.addCommit({ 'config.json': 'good' })]
+  const bad = hub.addCommit({ 'config.json': 'bad' })
+  const node = await nodeOf(hub, teamKey()).start('--hub-pull')
+  expect(await node.config()).toEqual([bad, 'bad'])
+  await node.result('pin', NAME, good)
+  expect(await node.config()).toEqual([good, 'good'])
+  await node.result('pin', NAME, oldest)
+  hub.intercept = (_, response) => response.writeHead(403).end()
+  expect(await node.config()).toEqual([null, expect.stringContaining('error')])
+  hub.intercept = () => {}
+  await node.result('unpin', NAME)
+  expect(await node.config()).toEqual([bad, 'bad'])
 })
 
 it.runIf(IS_LONG)(

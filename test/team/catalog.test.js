@@ -78,7 +78,9 @@ it('leads a member that is no daemon to the holder, and asks the Hub only for wh
   expect(hub.requests).toEqual([])
 
   await first.add({ include: ['*.bin'] })
-  expect(hub.requests.map(({ url }) => url.split('/').at(-1))).toEqual(['pytorch_model.bin'])
+  // The header of a file that is not picked is read too, so that members with other picks can meet.
+  const asked = hub.requests.map(({ url, headers }) => `${url.split('/').at(-1)} ${headers.range}`)
+  expect(asked).toEqual(['model.safetensors bytes=0-16383', expect.stringMatching(/^pytorch_model.bin /)])
   expect((await between.peer.repos.lookUp(REPO, 'main')).entries).toHaveLength(2)
   const dir = join(scratch(), 'out')
   await first.add({ include: ['*.bin', '*.json'], dir })
@@ -115,13 +117,16 @@ it('keeps the entry of a later commit whose picked files are the same', async ()
 })
 
 it('turns to the Hub when an entry has no source', async () => {
-  const { hub, first, team } = await startTeam()
+  const { hub, first, secretFile } = await startTeam()
   const [entry] = (await first.peer.repos.lookUp(REPO, 'main')).entries
-  await first.daemon.remove(entry.root)
-  await first.peer.parts.catalog.list(await first.peer.parts.catalog.sign(entry))
-  const peer = await startPeer({ ...team, waitMs: 300 })
+  // The member that fetched the files would go on serving them for a while, under their provisional root.
+  await first.stop()
+  const { peer: lister } = await startMember({ secretFile })
+  await lister.parts.catalog.list(await lister.parts.catalog.sign(entry))
+  const peer = await startPeer({ secretFile, peers: lister.addrs, waitMs: 300 })
   expect((await peer.open(NAME)).root).toBe(entry.root)
-  expect([peer.warnings.join(), hub.downloads().length]).toEqual([expect.stringMatching(/so the Hub is asked/), 2])
+  expect(peer.warnings.join()).toMatch(/so the Hub is asked/)
+  expect(new Set(hub.downloads().map(({ url }) => url.split('/').at(-1)))).toEqual(new Set(Object.keys(PICKED)))
 })
 
 it("answers from a team's share, and shows nothing to another team", async () => {

@@ -16,6 +16,8 @@ export type { RepoFile, RepoTree }
 export interface HubAnswer extends TimedAnswer {
   /** Set if the endpoint is a team's mirror, which only repeats what the Hub once said. */
   fromMirror?: Resolution
+  /** Whether that mirror's team has pinned the revision, so that no newer answer counts. */
+  isPinned?: boolean
 }
 
 function notLikeHub({ environment, repo }: RepoAccess, problem: string): TensorSwapError {
@@ -68,10 +70,10 @@ export async function askRevision(access: RepoAccess): Promise<HubAnswer> {
   access.onFacts?.(factsOf(commit, rest))
   if (tensorswap === undefined)
     return { commit, answeredAt: timeOf(headers.get('date')), committedAt: timeOf(lastModified) }
-  const { resolvedAt, order } = fieldsOf(tensorswap)
+  const { resolvedAt, order, isPinned } = fieldsOf(tensorswap)
   const fromMirror = { commit, resolvedAt, order } as Resolution
   if (!hasValidTimes(fromMirror)) throw notLikeHub(access, 'it does not say when it learned of the commit')
-  return { commit, fromMirror }
+  return { commit, fromMirror, isPinned: isPinned === true }
 }
 
 /** Ignoring a link would cut the listing short, so one that cannot be read is an error. */

@@ -40,8 +40,10 @@ async function resolveWith(
   const teamAnswer = team.answer
   const known = [teamAnswer, cached].filter((each) => each !== undefined).sort(newestFirst)
   const earlier = [...known, ...team.earlier]
-  const fromHub = ({ fromMirror, ...answer }: HubAnswer): Promise<Resolved> =>
-    team.resolvedAs(fromMirror ?? resolutionAfter(earlier, answer), fromMirror === undefined ? 'hub' : 'mirror')
+  const fromHub = ({ fromMirror, isPinned, ...answer }: HubAnswer): Promise<Resolved> => {
+    if (isPinned) return team.resolvedAs({ commit: answer.commit, resolvedAt: 0 }, 'pin')
+    return team.resolvedAs(fromMirror ?? resolutionAfter(earlier, answer), fromMirror === undefined ? 'hub' : 'mirror')
+  }
   const mayTeamHelp = (error: unknown): boolean => environment.isOffline || isShutOut(error)
   if (refresh) return fromHub(await askRevision(access))
   if (known.length === 0) {
@@ -79,8 +81,8 @@ async function resolveWith(
     })
   if (second === undefined) return team.resolvedAs(newest, source)
   if ('fromTeam' in second) return resolveWith(team, access, cache, refresh)
-  const { fromMirror } = second.fromOrigin
-  const isOutdated = fromMirror !== undefined && newestFirst(newest, fromMirror) < 0
+  const { fromMirror, isPinned } = second.fromOrigin
+  const isOutdated = fromMirror !== undefined && !isPinned && newestFirst(newest, fromMirror) < 0
   return isOutdated ? team.resolvedAs(newest, source) : fromHub(second.fromOrigin)
 }
 
