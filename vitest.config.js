@@ -13,7 +13,7 @@ const SLOW = [
   'test/peer/{limits,share}.test.js',
   'test/session/finding.test.js',
   'test/swarm/{coding,faults,standby,swarm}.test.js',
-  'test/team/{catalog,fetches,resolve}.test.js',
+  'test/team/{catalog,fetches,pins,resolve}.test.js',
   'test/bitswap/fetch.test.js',
   'test/channel/channel.test.js',
 ]

@@ -103,6 +103,8 @@ export class TeamRecords {
       this.#peer.warnOnce(path, `the pins and orders in ${path} were made under another key, and do not apply now`)
     for (const contact of this.#members.contacts) this.#team?.recall(contact)
     for (const { id } of this.#members.all) this.#unheard.add(id)
+    // A look-up asks the named peers itself, but those on the local network must first be found.
+    if (this.#unheard.size === 0 && this.#team?.usesMdns) this.#unheard.add('any member nearby')
     if (this.#unheard.size > 0) {
       this.#caughtUp = this.#heardFromTeam.promise
       this.#timers.push(setTimeout(() => this.#endCatchUp(), CATCH_UP_MS))

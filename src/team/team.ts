@@ -29,7 +29,7 @@ const ABOUT = Buffer.from('members')
 
 /** What a team needs of the local peer. */
 export interface TeamPeer extends MeshPeer {
-  readonly settings: MeshPeer['settings'] & { readonly home: { readonly path: string } }
+  readonly settings: MeshPeer['settings'] & { readonly home: { readonly path: string }; readonly mdns: boolean }
   readonly bytes: ByteCounts
 }
 
@@ -88,6 +88,11 @@ export class Team extends Mesh<CatalogState, TeamPeer> {
   /** One session for each daemon. */
   get members(): MeshSession<CatalogState>[] {
     return [...new Map([...this.sessions].map((each) => [each.session.remoteId, each])).values()]
+  }
+
+  /** Whether members may turn up that this daemon has neither met nor been given. */
+  get usesMdns(): boolean {
+    return this.peer.settings.mdns
   }
 
   get hasAbsentees(): boolean {

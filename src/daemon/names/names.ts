@@ -103,13 +103,13 @@ export class DaemonNames {
 
   /**
    * Takes back the names that this daemon gave to the jobs that `rm` is removing, and the name that `rm` was given.
-   * With `force`, that may be one that another member gave. Resolves to whether there was any.
+   * With `force` and no jobs, that may be one that another member gave. Resolves to whether there was any.
    */
   async takeBack(model: string, jobs: Job[], force: boolean): Promise<boolean> {
     const { pins } = this.#peer
     const asked = isOriginName(model) ? parseOriginName(model) : undefined
     const isAsked = ({ repo, branch }: Pin): boolean => repo === asked?.repo.toLowerCase() && branch === asked.revision
-    const foreign = force ? pins.names.filter(isAsked) : []
+    const foreign = force && jobs.length === 0 ? pins.names.filter(isAsked) : []
     for (const { repo, branch } of foreign) await pins.removeName(repo, branch)
     const isLeft = (name: Pin): boolean => this.#jobs.all.some((job) => !jobs.includes(job) && hasEntryFor(job, name))
     const isOrphaned = (name: Pin): boolean => jobs.some((job) => hasEntryFor(job, name)) && !isLeft(name)

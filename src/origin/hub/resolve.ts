@@ -10,7 +10,7 @@ import { type RepoAccess, TransientError } from './request.js'
 export type { Resolved, TeamAccess }
 
 /** For this long after a member has asked the Hub, the team uses that member's answer for a branch or tag. */
-export const BELIEVED_MS = 3_600_000
+const BELIEVED_MS = 3_600_000
 
 export function isRecent({ resolvedAt }: Resolution, revision: string): boolean {
   return isHex(revision, 40) || Math.abs(Date.now() - resolvedAt) < BELIEVED_MS
