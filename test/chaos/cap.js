@@ -111,7 +111,7 @@ export async function underCap(seed) {
   const listing = execFileSync('find', [home, '-type', 'f', '-printf', '%s %P\n'], { encoding: 'utf8' })
   expect(
     sizesOf(home).apparent,
-    `${flags.join(' ')}\n${listing}${logs.map(({ stderr }) => stderr).join('')}`,
+    `${flags.join(' ')}\n${listing}${logs.map(({ stderr }) => stderr.replace(/.*"mirror download".*\n/g, '')).join('')}`,
   ).toBeLessThan(MIB / 2)
   const { apparent, allocated } = stopSampling()
   expect(Math.max(apparent, allocated)).toBeLessThanOrEqual(CAP_MIB * MIB)

@@ -92,12 +92,12 @@ export class DiskCap {
     return () => this.#unregister(pull)
   }
 
-  hasPullIn(snapshot: string): boolean {
-    return [...this.#pulls.values()].some(({ dir }) => dir === snapshot)
+  pulledPaths(): string[] {
+    return [...this.#pulls.values()].flatMap((pull) => pull.paths())
   }
 
   touch(id: string): void {
-    this.#order.touch(id)
+    if (this.#pulls.has(id)) this.#order.touch(id)
   }
 
   /** Keeps the pull from being evicted until the result is called. */
@@ -106,7 +106,7 @@ export class DiskCap {
       const readers = (this.#readers.get(id) ?? 0) + change
       if (readers > 0) this.#readers.set(id, readers)
       else this.#readers.delete(id)
-      if (this.#pulls.has(id)) this.touch(id)
+      this.touch(id)
     }
     let hasEnded = false
     count(1)
@@ -201,7 +201,7 @@ export class DiskCap {
     // A file that is renamed meanwhile may be missed, so a reservation that ends meanwhile still counts.
     const reservations = [...this.#reservations, ...(wanted ? [wanted] : [])]
     const real = new RealPaths()
-    const pulled = await real.ofFiles([...this.#pulls.values()].flatMap((pull) => pull.paths()))
+    const pulled = await real.ofFiles(this.pulledPaths())
     const sizes = whenWritten(await measure([...(await this.#countedPaths(real)), ...pulled]), reservations)
     const surveyed = async (pull: Evictable): Promise<SurveyedPull> => {
       const { id, name } = pull

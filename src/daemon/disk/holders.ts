@@ -20,15 +20,7 @@ interface CappedDaemon {
 /** From then on, the peer reserves room for each download that lands in a folder that counts. */
 export function capDisk({ peer, folder, jobs, log, policy }: CappedDaemon): { cap: DiskCap; downloads: HubDownloads } {
   const { home } = peer.settings
-  const downloads = new HubDownloads({
-    folder,
-    home,
-    jobs,
-    log,
-    policy,
-    isPulled: (dir) => cap.hasPullIn(dir),
-    reserve: (need) => cap.reserve(need),
-  })
+  const downloads = new HubDownloads({ folder, home, jobs, log, policy, cap: () => cap })
   const holders = (): Holder[] => [
     ...jobs.all.flatMap(({ record: { order, path, name, root } }) =>
       order.kind !== 'share' && path.startsWith('/') && isWithin(path, home.path)

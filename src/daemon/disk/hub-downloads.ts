@@ -2,10 +2,10 @@
 import { readdir } from 'node:fs/promises'
 import { dirname, isAbsolute, join } from 'node:path'
 import { asTensorSwapError } from '../../errors.js'
-import { bytesIn, removeDownloaded } from '../../peer/backend/disk.js'
+import { bytesIn, removeDownloaded, removeStaged } from '../../peer/backend/disk.js'
 import { ifPresent } from '../../store/disk-error.js'
 import { removeIfEmpty } from '../../store/empty-folder.js'
-import type { DiskNeed, Reserve } from '../../store/home/disk-need.js'
+import type { DiskNeed } from '../../store/home/disk-need.js'
 import type { Home } from '../../store/home/home.js'
 import { RecordFile } from '../../store/record-file.js'
 import type { JobList } from '../job-list.js'
@@ -13,6 +13,7 @@ import { type JobRecord, readList } from '../lists.js'
 import type { Log } from '../log.js'
 import type { DaemonPolicy } from '../policy.js'
 import { checkFields } from '../request.js'
+import type { DiskCap } from './cap.js'
 import { isWithin, RealPaths } from './measure.js'
 import type { Holder } from './survey.js'
 
@@ -31,9 +32,7 @@ interface HubDownloadsOptions {
   jobs: JobList
   log: Log
   policy: DaemonPolicy
-  /** Whether a pull lies in that snapshot too. */
-  isPulled(snapshot: string): boolean
-  reserve: Reserve
+  cap(): Pick<DiskCap, 'reserve' | 'touch' | 'pulledPaths'>
 }
 
 function repoFolderOf(snapshot: string): string {
@@ -78,13 +77,18 @@ export class HubDownloads {
   async read(): Promise<void> {
     const advice = 'what it listed stays in the Hub cache without being counted'
     this.#downloads = await readList(this.#file, 'downloads', advice, checkDownload)
+    await this.#removeStaged()
   }
 
   /** Makes room for files of a commit, and lists them before any is written, so that a kill leaves none uncounted. */
   async reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> {
-    const snapshot = join(dirname(dirname(need.files[0].path)), 'snapshots', commit)
+    const [{ path, keptPath = path }] = need.files
+    const snapshot = join(dirname(dirname(keptPath)), 'snapshots', commit)
+    const cap = this.#options.cap()
+    // The files may be copied from the pull of the same commit, which should therefore be the last to go.
+    cap.touch(need.name)
     record.snapshots = [...new Set([...(record.snapshots ?? []), snapshot])]
-    const release = await this.#options.reserve(need).catch(async (error) => {
+    const release = await cap.reserve(need).catch(async (error) => {
       await removeIfUnused(repoFolderOf(snapshot)).catch((failure) => this.#warn(failure))
       throw error
     })
@@ -105,7 +109,10 @@ export class HubDownloads {
     await jobs.store()
     await this.#inTurn(() => {
       const same = this.#downloads.find((each) => each.snapshot === snapshot && each.isOwn === isOwn)
-      const added = files.flatMap(({ path, keptPath = path }) => [keptPath, path, `${path}.blocks`])
+      const blobs = join(repoFolderOf(snapshot), 'blobs')
+      const added = files
+        .flatMap(({ path, keptPath = path }) => [keptPath, path, `${path}.blocks`])
+        .filter((path) => dirname(path) === blobs)
       const paths = [...new Set([...(same?.paths ?? []), ...added])]
       this.#downloads = [...this.#downloads.filter((each) => each !== same), { name, snapshot, paths, isOwn }]
       return this.#store()
@@ -116,6 +123,7 @@ export class HubDownloads {
   sweep(): Promise<number> {
     return this.#inTurn(async () => {
       let freedBytes = 0
+      await this.#removeStaged()
       const unneeded = this.#downloads.filter((download) => !this.#isNeeded(download))
       for (const download of unneeded) freedBytes += await this.#letGo(download).catch((error) => this.#warn(error))
       if (unneeded.length > 0) await this.#store().catch((error) => this.#warn(error))
@@ -123,20 +131,27 @@ export class HubDownloads {
     })
   }
 
+  /** They are not measured, so they may last only as long as their reservation. */
+  async #removeStaged(): Promise<void> {
+    for (const { snapshot } of this.#downloads) await removeStaged(snapshot).catch((error) => this.#warn(error))
+  }
+
   /** An add that is looking at the repo may have found some of the blobs there, and not have linked them yet. */
   #isNeeded({ name, snapshot }: Download): boolean {
-    const { jobs, isPulled } = this.#options
+    const { jobs } = this.#options
     const repo = name.replace(/@.*/, '').toLowerCase()
     const isNeededBy = ({ record, state }: JobList['all'][number]): boolean =>
       snapshotsOf(record).includes(snapshot) ||
       (state === 'fetching' && record.order.kind === 'hub' && record.name?.replace(/@.*/, '').toLowerCase() === repo)
-    return jobs.all.some(isNeededBy) || isPulled(snapshot)
+    return jobs.all.some(isNeededBy)
   }
 
-  /** A blob that another commit has too passes to that commit, if the daemon holds it. */
+  /** A blob that another commit has too passes to that commit, if the daemon holds it, and a pull keeps what it has fetched too. */
   async #letGo(download: Download): Promise<number> {
-    const { snapshot, paths, isOwn } = download
-    const { jobs, home } = this.#options
+    const { snapshot, isOwn } = download
+    const { jobs, home, cap } = this.#options
+    const pulled = new Set(cap().pulledPaths())
+    const paths = download.paths.filter((path) => !pulled.has(path))
     const sizeOf = async (some: string[]): Promise<number> =>
       (await Promise.all(some.map(bytesIn))).reduce((sum, bytes) => sum + bytes, 0)
     const isOfRepo = (other: string): boolean => repoFolderOf(other) === repoFolderOf(snapshot)

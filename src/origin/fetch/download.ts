@@ -9,7 +9,7 @@ import { progressCounter } from '../../model/progress.js'
 import type { Holding } from '../../store/blocks/holding.js'
 import { planWhole } from '../../store/fetched/planned-file.js'
 import { pMapDrained } from '../../store/file-batches.js'
-import type { DiskNeed } from '../../store/home/disk-need.js'
+import type { DiskNeed, NeededFile } from '../../store/home/disk-need.js'
 import type { Home } from '../../store/home/home.js'
 import { checkNothingInTheWay, PartsFolder } from '../../store/partial/parts-folder.js'
 import { statsAt } from '../../store/paths.js'
@@ -19,7 +19,7 @@ import type { WorkerPool } from '../../worker/pool.js'
 import { FolderCopy } from './folder-copy.js'
 import { Keeper } from './keeper.js'
 import { type JoiningPeer, type JoinOptions, Membership } from './membership.js'
-import { needOf } from './need.js'
+import { lackingIn, needOf } from './need.js'
 import type { OpenStore, SaveTo, Stage, Stored, Version } from './version.js'
 
 /** What a download needs of the local peer. */
@@ -148,11 +148,12 @@ async function fetchLacking(
 export async function download(peer: FetchingPeer, version: Version, options: DownloadOptions): Promise<Downloaded> {
   const { signal, stage, saveTo } = options
   if (saveTo !== undefined && !saveTo.overwrite) await checkNothingInTheWay(saveTo.dir, version.picked)
-  const store = (await version.store.open({ signal, mayWait: true, stage })) as OpenStore
+  const reserve = (files: NeededFile[]): Promise<() => void> =>
+    (options.reserve ?? peer.settings.home.reserve)(needOf(version, files, signal), version.tree.commit)
+  const store = (await version.store.open({ signal, mayWait: true, stage, reserve })) as OpenStore
   try {
     if (store.lacking.length === 0) return { ...(await store.finish()), arrived: NOTHING_ARRIVED }
-    const { reserve = peer.settings.home.reserve } = options
-    const release = await reserve(needOf(version, store, signal), version.tree.commit)
+    const release = await reserve(lackingIn(store))
     return await fetchLacking(peer, version, store, options).finally(release)
   } finally {
     await store.close()

@@ -8,7 +8,7 @@ import { hashOf, type RepoFile } from '../../team/catalog-entry.js'
 import { type Downloaded, type DownloadOptions, download, type FetchingPeer, fillHolding } from './download.js'
 import { Keeper } from './keeper.js'
 import type { Membership } from './membership.js'
-import { needOf } from './need.js'
+import { lackingIn, needOf } from './need.js'
 import type { OpenStore, Stored, Version } from './version.js'
 
 /** How often an idle fetch looks for another that waits for the store, and how often one without the store tries for it. */
@@ -127,7 +127,7 @@ export class EarlyFetch {
     const { content } = membership
     const keeper = new Keeper({ pool: peer.pool, home: peer.settings.home, version, store, content, signal, onWarning })
     this.#keeper = keeper
-    this.#release = await peer.settings.home.reserve(needOf(version, store, signal))
+    this.#release = await peer.settings.home.reserve(needOf(version, lackingIn(store), signal))
     await keeper.open()
     await membership.provisional.writeHeads(keeper.holding as Holding)
     // Such an origin sends a file from its start for every read, so each is better read once, and whole.

@@ -1,12 +1,14 @@
-import type { DiskNeed } from '../../store/home/disk-need.js'
+import type { DiskNeed, NeededFile } from '../../store/home/disk-need.js'
 import type { OpenStore, Version } from './version.js'
 
-/** The room that the files which a store lacks will take. */
-export function needOf({ tree: { repo, commit } }: Version, store: OpenStore, signal: AbortSignal): DiskNeed {
-  const files = store.lacking.map((file) => ({
+export function lackingIn(store: OpenStore): NeededFile[] {
+  return store.lacking.map((file) => ({
     path: store.partialPath(file),
     keptPath: store.keptPath(file),
     bytes: file.size,
   }))
+}
+
+export function needOf({ tree: { repo, commit } }: Version, files: NeededFile[], signal: AbortSignal): DiskNeed {
   return { name: repo.includes('://') ? repo : `hf://${repo}@${commit}`, files, signal }
 }

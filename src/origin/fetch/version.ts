@@ -1,5 +1,6 @@
 // What a fetch needs of a name, whichever origin it is at: its files, a way to read them, and a place to keep them.
 import type { FileFilter } from '../../model/api.js'
+import type { NeededFile } from '../../store/home/disk-need.js'
 import type { FolderLock } from '../../store/lock.js'
 import type { HashedSource } from '../../store/source/source.js'
 import type { SourceFile } from '../../store/source/source-file.js'
@@ -26,6 +27,14 @@ export type ReadableTree = Pick<Version, 'tree' | 'reader'>
 /** Puts files in a folder from the team's copy. It resolves to false if the team could not supply them. */
 export type Stage = (dir: string, files: RepoFile[]) => Promise<boolean>
 
+interface OpenOptions {
+  signal: AbortSignal
+  mayWait: boolean
+  stage?: Stage
+  /** Asks for room for what is staged outside the store's own folder. */
+  reserve?(files: NeededFile[]): Promise<() => void>
+}
+
 /** Where the picked files are kept: the Hub cache, or a folder. */
 export interface FileStore {
   /** Whether it seems to have them all. */
@@ -33,7 +42,7 @@ export interface FileStore {
   /** The files have come some other way, so what an earlier fetch has left of them may go. */
   tidy?(): Promise<void>
   /** Takes the store's lock. Unless it `mayWait`, it resolves to undefined if another fetch has that. */
-  open(options: { signal: AbortSignal; mayWait: boolean; stage?: Stage }): Promise<OpenStore | undefined>
+  open(options: OpenOptions): Promise<OpenStore | undefined>
 }
 
 export interface OpenStore {

@@ -144,6 +144,11 @@ export async function removeDownloaded(snapshot: string, paths: string[]): Promi
   return (await import('../../origin/hub/cache/removal.js')).removeDownloaded(snapshot, paths)
 }
 
+/** Deletes the copies that a fetch into that snapshot has left beside the Hub cache's locks. */
+export async function removeStaged(snapshot: string): Promise<void> {
+  return (await import('../../origin/hub/cache/removal.js')).removeStaged(snapshot)
+}
+
 /** Measures folders that models have been fetched into. */
 export async function modelCopies(paths: string[]): Promise<StoredCopy[]> {
   const copies: StoredCopy[] = []

@@ -1,9 +1,11 @@
 // Deletes files that a daemon's add has downloaded into the Hub cache, and no others.
-import { readdir, readFile, readlink, rm } from 'node:fs/promises'
+
+import { lstat, readdir, readFile, readlink, rm } from 'node:fs/promises'
 import { basename, dirname, join, resolve } from 'node:path'
 import { ifPresent, onDisk } from '../../../store/disk-error.js'
 import { removeIfEmpty } from '../../../store/empty-folder.js'
 import { sweepFolders } from '../../../store/fetched/remove.js'
+import { FolderLock } from '../../../store/lock.js'
 import { listingPath } from './listing.js'
 
 async function entriesBelow(folder: string): Promise<{ path: string; isLink: boolean }[]> {
@@ -46,5 +48,16 @@ export function removeDownloaded(snapshot: string, paths: string[]): Promise<str
     for (const path of paths) if (!linked.has(path)) await rm(path, { force: true })
     await removeIfBare(snapshot)
     return paths.filter((path) => linked.has(path))
+  })
+}
+
+/** Deletes what a fetch that was cut short has copied from the team for the snapshot's repo, unless one is running. */
+export function removeStaged(snapshot: string): Promise<void> {
+  const repo = dirname(dirname(snapshot))
+  const locks = join(dirname(repo), '.locks', basename(repo))
+  return onDisk(`write to ${locks}`, async () => {
+    const [staging, lock] = [join(locks, 'staging'), new FolderLock(locks)]
+    if ((await ifPresent(lstat(staging))) === undefined || !(await lock.take(undefined))) return
+    await rm(staging, { recursive: true, force: true }).finally(() => lock.release())
   })
 }

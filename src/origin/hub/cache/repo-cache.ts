@@ -164,7 +164,7 @@ export class RepoCache {
   async #open(
     tree: RepoTree,
     files: RepoFile[],
-    { signal, mayWait, stage, isFetchedByOthers, onFinished }: StoreOptions & Parameters<FileStore['open']>[0],
+    { signal, mayWait, stage, reserve, isFetchedByOthers, onFinished }: StoreOptions & Parameters<FileStore['open']>[0],
   ): Promise<OpenStore | undefined> {
     const { timeoutMs, repo, onWarning } = this.#access
     const cached = this.#filesOf(tree.commit)
@@ -184,7 +184,14 @@ export class RepoCache {
         state = await cached.check(files)
         fetched = [...new Map(state.lacking.map((file) => [blobName(file), file])).values()]
         await mkdir(folder, { recursive: true })
-        lacking = stage === undefined ? fetched : await this.#takeStaged(cached, fetched, stage, signal)
+        lacking = fetched
+        if (stage !== undefined && fetched.length > 0) {
+          const staged = (file: RepoFile): string => join(this.#locks, 'staging', file.path)
+          const release = await reserve?.(
+            fetched.map((file) => ({ path: staged(file), keptPath: cached.blob(file), bytes: file.size })),
+          )
+          lacking = await this.#takeStaged(cached, fetched, stage, signal).finally(release)
+        }
         if (!isFetchedByOthers) await this.#checkOnline(tree.commit, lacking)
       } catch (error) {
         await lock.release()
@@ -224,7 +231,7 @@ export class RepoCache {
   /** Makes blobs of the files that the team can supply with the Hub's hashes, and returns the others. */
   async #takeStaged(cached: CachedSnapshot, files: RepoFile[], stage: Stage, signal: AbortSignal): Promise<RepoFile[]> {
     const staging = join(this.#locks, 'staging')
-    if (files.length > 0) await stage(staging, files)
+    await stage(staging, files)
     const areTaken = await pMapDrained(files, async (file) => {
       const staged = join(staging, file.path)
       const isRight = await ifPresent(hasHubHash(staged, file, signal))
