@@ -101,6 +101,9 @@ export class TeamInquiry {
       const both = await Promise.all([catalog.lookUp(repo, revision, signal), watch.fetching(revision, signal)])
       this.#found = both[0]
       this.#fetching = both[1]
+    } else if (catalog.pins.meaningOf(repo, revision).isTeamOnly) {
+      // A daemon with no team has given the name itself.
+      this.#found = await catalog.lookUp(repo, revision, signal)
     }
     if (this.#found.isRepoKnown || watch?.hasMembers || settings.peers.length === 0 || catalog.team) return
     const unlisted = this.#found.isTeamAway

@@ -124,7 +124,7 @@ export class Running {
     )
     this.swarms = swarms
     this.models = new Models({ host, settings, pool, bytes, memory, swarms })
-    this.catalog = new TeamCatalog(this.#dialing, teamKey)
+    this.catalog = new TeamCatalog({ ...this.#dialing, secretOf: (root) => swarms.secretOf(root) }, teamKey)
     this.catalog.isLoading = isDaemon
     this.repos = new TeamRepos(this.catalog, () => this.origins(), settings.waitMs)
     const calls: Pick<ChannelsOptions, 'read' | 'openFiles'> = {

@@ -61,6 +61,11 @@ export class Swarms {
     return this.#teamKey && deriveKey(this.#teamKey, 'team', root.bytes)
   }
 
+  /** The secret of a swarm that has this model's manifest. */
+  secretOf(root: CID): Uint8Array<ArrayBuffer> | undefined {
+    return this.all.find((swarm) => swarm.content !== undefined && swarm.root.equals(root))?.secret
+  }
+
   /** The swarm of the members that are fetching one listing of `repo`. With no team, no other peer can join it. */
   holdProvisional(root: CID, repo: string): Hold {
     const secret = deriveKey(this.#teamKey ?? this.#privateKey, 'provisional', root.bytes)

@@ -52,7 +52,10 @@ const MAX_NEARBY_ASKED = 8
 const MAX_ASKED_OF_ROOT = 3
 
 /** What the catalog needs of the local peer. */
-type CatalogPeer = Pick<MeshPeer, 'host' | 'finder' | 'named' | 'warnOnce'>
+type CatalogPeer = Pick<MeshPeer, 'host' | 'finder' | 'named' | 'warnOnce'> & {
+  /** The secret under which this peer has a model. */
+  secretOf(root: CID): Uint8Array<ArrayBuffer> | undefined
+}
 
 function keyOf(entry: CatalogEntry): string {
   const { repo, commit, resolvedAt, order, refs } = entry
@@ -214,8 +217,12 @@ export class TeamCatalog implements Admitter {
 
   /** A ticket for a root of the catalog, with the team's secret for it and the holders that are known. */
   ticketFor(text: string): string {
-    if (this.#teamKey === undefined) return text
     const root = CID.parse(text)
+    if (this.#teamKey === undefined) {
+      // With no team, an entry can only be this peer's own.
+      const secret = this.listed.some((entry) => entry.root === text) ? this.#peer.secretOf(root) : undefined
+      return secret === undefined ? text : encodeTicket({ root, secret, peers: [] })
+    }
     const holders = [...this.#heard.values()]
       .reverse()
       .flatMap(({ entry, holders }) => (entry.root === text ? holders : []))

@@ -1,11 +1,12 @@
 import { execFileSync } from 'node:child_process'
-import { writeFileSync } from 'node:fs'
+import { readFileSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
 import { afterEach, expect, it, vi } from 'vitest'
 import { eventually } from '../daemon/start-daemon.js'
 import { NAME, REPO, startHub, useHub } from '../origin/stand-in.js'
 import { folderOf, tensorFile } from '../support/folders.js'
 import { startPeer, teamKey } from '../support/peers.js'
+import { scratch } from '../support/scratch.js'
 import { startMember } from './start-member.js'
 
 const GOOD = { 'config.json': '"good"', 'model.safetensors': tensorFile({ a: 5 }) }
@@ -113,6 +114,15 @@ it("keeps the Hub's repo from taking over a given name, moves the name, and drop
   expect((await addAs(first, folderOf({ ...GOOD, 'config.json': '"ours"' }))).commit).toBe(commit)
   await first.daemon.remove(first.peer.repos.listed.find((entry) => entry.commit === commit).root)
   expect(first.peer.pins.list()).toEqual([])
+})
+
+it('lets a daemon with no team open and fetch a name that it has given', async () => {
+  const { hub, first } = await startTeam()
+  await addAs(first, folderOf({ ...GOOD, 'config.json': '"ours"' }))
+  expect(await configOf(first.peer)).toBe('ours')
+  const dir = join(scratch(), 'out')
+  await first.add({ dir })
+  expect([readFileSync(join(dir, 'config.json'), 'utf8'), hub.requests]).toEqual(['"ours"', []])
 })
 
 it('keeps a name that two daemons have given until both have removed it, or one does so by force', async () => {

@@ -8,7 +8,7 @@ import type { Run } from '../output.js'
 async function unpin(name: string, flags: DaemonFlags, { output, signal }: Run): Promise<void> {
   parseBranch(name)
   const result = await askDaemon(socketOf(flags), { command: 'unpin', name }, signal)
-  reportSpread(result, 'the end of the pin', output)
+  reportSpread(result, 'the change', output)
   const { warnings: _, ...unpinned } = result
   output.result({ event: 'unpinned', ...unpinned }, `${unpinned.name} is no longer pinned to ${unpinned.commit}`)
 }
