@@ -8,45 +8,18 @@ import type { Daemon } from '../daemon.js'
 import type { Job } from '../job.js'
 import type { Log } from '../log.js'
 import type { Order, Requests, Results } from '../messages.js'
-import { followOrder } from './follow.js'
+import { Changes, followOrder } from './follow.js'
 import { modelsOf, removalOf } from './holdings.js'
 import type { MemberProgress, MemberStatus, TeamMember, TeamProgress } from './messages.js'
-import { type AddOrder, keyFor, keyOfAdd, pickOf, type RmOrder } from './order.js'
+import { type AddOrder, isEnded, keyFor, keyOfAdd, pickOf, type RmOrder } from './order.js'
 import { failureOf, OrderReceiver, reportOfJob } from './receiver.js'
 import { TeamState } from './state.js'
 
-const REPORT_EVERY_MS = 250
 const STATUS_WAITS_MS = 3000
 /** An `rm` record is needed only for pulls once the records of its adds are removed, so old ones may go. */
 const MAX_RM_RECORDS = 512
 
 type OnProgress = (progress: TeamProgress) => void
-
-/** Gathers the members' changes, and reports them a few times a second. */
-class Changes {
-  isGiven = false
-  readonly #changed = new Map<string, MemberProgress>()
-  readonly #timer: NodeJS.Timeout
-  readonly #last = new Map<string, string>()
-
-  constructor(report: OnProgress, beforeReport: () => void = () => {}) {
-    this.#timer = setInterval(() => {
-      beforeReport()
-      report({ isGiven: this.isGiven, members: [...this.#changed.values()] })
-      this.#changed.clear()
-    }, REPORT_EVERY_MS)
-  }
-
-  readonly note = (member: MemberProgress): void => {
-    const text = JSON.stringify(member)
-    if (this.#last.get(member.id) !== text) this.#changed.set(member.id, member)
-    this.#last.set(member.id, text)
-  }
-
-  stop(): void {
-    clearInterval(this.#timer)
-  }
-}
 
 function byName(a: TeamMember, b: TeamMember): number {
   const [first, second] = [a, b].map(({ name = '', address }) => `${name} ${address}`)
@@ -65,6 +38,7 @@ export class TeamCommands {
   readonly #state: TeamState
   readonly #orders: OrderReceiver
   readonly #giving: RetriedTask
+  readonly #warn: (error: unknown) => void
   /** The jobs whose `add --team` is still running, and gives the order itself. */
   readonly #attended = new Set<Job>()
 
@@ -73,10 +47,11 @@ export class TeamCommands {
     this.#daemon = daemon
     this.#state = new TeamState(peer, folder, log)
     this.#orders = new OrderReceiver(peer, daemon, this.#state, log)
-    this.#giving = new RetriedTask(
-      () => this.#giveOverdue(),
-      ({ code, message }) => log('warning', `cannot give an order to the team: ${message}`, { code }),
-    )
+    this.#warn = (error) => {
+      const { code, message } = asTensorSwapError(error)
+      log('warning', `cannot go on with an add --team: ${message}`, { code })
+    }
+    this.#giving = new RetriedTask(() => this.#giveOverdue(), this.#warn)
   }
 
   /** Call it once the daemon has been restored. */
@@ -157,8 +132,9 @@ export class TeamCommands {
         changes.note(own)
         return added
       },
-      (error) => {
+      async (error) => {
         if (giving === undefined) return void given.reject(error)
+        await giving.then((record) => this.#keepTrying(job as Job, record, error)).catch(this.#warn)
         own = this.#own(failureOf(error))
         changes.note(own)
         return undefined
@@ -183,8 +159,13 @@ export class TeamCommands {
       await this.#peer.records.caughtUp()
       const held = (await this.status()).flatMap(({ models }) => models)
       const order = removalOf(this.#rootsAt(root) ?? [root], held, this.#peer.records.list('add'))
-      const record = await this.#takeBack(order)
-      const removing = this.#removeHere(root, force === true, order, record).then((outcome) => {
+      const resume = this.#orders.leaveOwnRemovals()
+      const record = await this.#takeBack(order).catch((error) => {
+        resume()
+        throw error
+      })
+      const removing = this.#removeHere(root, force === true, order, record).then(async (outcome) => {
+        await this.#state.take(record).finally(resume)
         changes.note(this.#own(outcome))
         return this.#own(outcome)
       })
@@ -237,6 +218,13 @@ export class TeamCommands {
     if (job?.record.team !== undefined) job.record.team = { ...job.record.team, order: record.key }
     await this.#daemon.jobs.storeOrRetry()
     return record
+  }
+
+  /** The order stands though it has failed here, so this daemon goes on trying as any member does. */
+  async #keepTrying(job: Job, { key }: TeamRecord, error: unknown): Promise<void> {
+    const isOver = ['CLOSED', 'ABORTED'].includes(asTensorSwapError(error).code) || isEnded(this.#peer.records, key)
+    if (isOver || this.#daemon.jobs.has(job)) return
+    await this.#daemon.keep(job.record.order, { by: 'team', team: { order: key, isOwn: true } })
   }
 
   /** Gives the orders that a restart or a failed attempt has held up. Resolves to whether none is left. */

@@ -2,8 +2,9 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { throwIfAborted } from '../../errors.js'
 import type { MemberReports, OrderName, OrderReport } from '../../peer/backend/members.js'
-import { isFinal, type MemberProgress, type TeamMember, WORKING_STATES } from './messages.js'
+import { isFinal, type MemberProgress, type TeamMember, type TeamProgress, WORKING_STATES } from './messages.js'
 
+const REPORT_EVERY_MS = 250
 const ASK_EVERY_MS = 250
 /** In a large team, each member is asked less often. */
 const MAX_QUESTIONS_PER_SECOND = 200
@@ -29,6 +30,32 @@ export interface FollowOptions {
 
 function failed(code: string, problem: string): Outcome {
   return { state: 'failed', code, problem }
+}
+
+/** Gathers the members' changes, and reports them a few times a second. */
+export class Changes {
+  isGiven = false
+  readonly #changed = new Map<string, MemberProgress>()
+  readonly #timer: NodeJS.Timeout
+  readonly #last = new Map<string, string>()
+
+  constructor(report: (progress: TeamProgress) => void, beforeReport: () => void = () => {}) {
+    this.#timer = setInterval(() => {
+      beforeReport()
+      report({ isGiven: this.isGiven, members: [...this.#changed.values()] })
+      this.#changed.clear()
+    }, REPORT_EVERY_MS)
+  }
+
+  readonly note = (member: MemberProgress): void => {
+    const text = JSON.stringify(member)
+    if (this.#last.get(member.id) !== text) this.#changed.set(member.id, member)
+    this.#last.set(member.id, text)
+  }
+
+  stop(): void {
+    clearInterval(this.#timer)
+  }
 }
 
 /** A member retries for ever, so it is for the one who waits to say when that has become a failure. */

@@ -23,7 +23,7 @@ export interface MemberStatus extends TeamMember {
 }
 
 export const WORKING_STATES = ['waiting', 'queued', 'hashing', 'fetching', 'retrying'] as const
-export const FINAL_STATES = ['held', 'removed', 'failed', 'declined', 'away'] as const
+const FINAL_STATES = ['held', 'removed', 'failed', 'declined', 'away'] as const
 
 export interface MemberProgress extends TeamMember {
   /** `waiting` is for the order to reach it, and `queued` for its earlier orders. `declined` is for lack of `--team-adds`. */

@@ -46,10 +46,12 @@ export function failureOf(thrown: unknown): OrderReport {
 export function reportOfJob({ status, failures, problem }: Job): OrderReport {
   const { state, root, doneBytes, totalBytes } = status
   const report = { root, doneBytes, totalBytes, failures, code: problem?.code, problem: problem?.message, kept: [] }
+  // A job counts as retrying until its first attempt, which may wait for another job's.
+  if (state === 'retrying' && failures === 0) return { ...report, state: 'queued' }
   return { ...report, state: state === 'stale' ? 'failed' : state }
 }
 
-export function reportOfRemovals(removals: Results['rm'][], stillHeld: KeptPath[] = []): OrderReport {
+function reportOfRemovals(removals: Results['rm'][], stillHeld: KeptPath[] = []): OrderReport {
   const kept = removals.flatMap(({ kept, left }) => [...kept, ...left.map((path) => ({ path, reason: 'edited' }))])
   return {
     state: 'removed',
@@ -70,6 +72,8 @@ export class OrderReceiver {
   /** The job that each add began with. A later job may have taken its place. */
   readonly #jobs = new WeakMap<TeamRecord, WeakRef<Job>>()
   #isDue = false
+  /** How many `rm --team` commands are at work on this daemon. */
+  #ownRemovals = 0
 
   constructor(peer: Backend, daemon: Daemon, state: TeamState, log: Log) {
     this.#peer = peer
@@ -96,6 +100,12 @@ export class OrderReceiver {
 
   stop(): Promise<void> {
     return this.#obeying.stop()
+  }
+
+  /** Until the result is called, this daemon's own `rm` is left to its command. One that a crash cuts short is done here. */
+  leaveOwnRemovals(): () => void {
+    this.#ownRemovals++
+    return () => void this.#ownRemovals--
   }
 
   reportOf({ kind, key, number }: OrderName): OrderReport {
@@ -133,9 +143,11 @@ export class OrderReceiver {
   async #obeyAll(): Promise<void> {
     this.#isDue = false
     const { records } = this.#peer
-    const isNew = (record: TeamRecord): boolean => record.signer !== this.#peer.id && !this.#state.isTaken(record)
-    for (const record of records.list('rm').filter(isNew)) {
+    const isNew = (record: TeamRecord): boolean => !this.#state.isTaken(record)
+    const isOwn = ({ signer }: TeamRecord): boolean => signer === this.#peer.id
+    for (const record of records.list('rm')) {
       if (this.#hasStopped) return
+      if (!isNew(record) || (isOwn(record) && this.#ownRemovals > 0)) continue
       const removing = async (): Promise<OrderReport> => this.remove(readRm(record), record.number)
       const outcome = await removing().catch(failureOf)
       if (this.#hasStopped) return
@@ -149,7 +161,7 @@ export class OrderReceiver {
     const over = this.#daemon.jobs.all.filter(isTeams).filter(isOver)
     if (over.length > 0) await this.#removeJobs(over)
     const unstored: unknown[] = []
-    for (const record of records.list('add').filter(isNew)) {
+    for (const record of records.list('add').filter((each) => isNew(each) && !isOwn(each))) {
       if (this.#hasStopped || records.get('add', record.key) !== record || isEnded(records, record.key)) continue
       await this.#add(record).catch((error) => {
         const outcome = failureOf(error)
