@@ -72,6 +72,22 @@ it.runIf(IS_LONG)('has the Hub send one copy when they ask at different times, a
   expect(hub.counts.payloadBytes / TOTAL_BYTES).toBeLessThan(1.1)
 })
 
+it.runIf(IS_LONG)('goes on from the Hub, in the same response, when the member that has a file is killed', async () => {
+  const path = SHARDS[0]
+  const hub = await startHub({ [path]: FILES[path] })
+  const team = ['--secret-file', teamKey()]
+  const holder = await startMirror(hub, [...team, '--max-upload', '4MiB/s'])
+  await holder.digest(path)
+  const mirror = await startMirror(hub, [...team, '--peer', holder.addrs[0]])
+  hub.counts.payloadBytes = 0
+  const digest = mirror.digest(path)
+  await eventually(async () => expect((await mirror.models())[0].doneBytes).toBeGreaterThan(4 * MIB))
+  await holder.child.kill()
+  expect(await digest).toBe(digestOf(FILES[path]))
+  expect(hub.counts.payloadBytes).toBeGreaterThan(0)
+  expect(hub.counts.payloadBytes).toBeLessThan(21 * MIB)
+})
+
 it('resumes a file after kill -9, and serves it after another with the Hub down', async () => {
   const [path] = SHARDS
   const onChunk = (_, { offset }) => (offset >= 16 * MIB ? new Promise(() => {}) : undefined)

@@ -160,6 +160,17 @@ describe('under a cap', () => {
     expect(await puller.get('pytorch_model.bin')).toBe(right('pytorch_model.bin'))
   })
 
+  it('puts one quantisation of a repo in the place of another', async () => {
+    const files = { 'q4.gguf': seededBytes(2 * MIB, 'q4'), 'q8.gguf': seededBytes(3 * MIB, 'q8') }
+    const hubOptions = { others: { 'org/gguf': { files } } }
+    const { puller } = await setUp({ policy: { maxDiskBytes: 4 * MIB }, hubOptions })
+    for (const [path, bytes] of Object.entries(files)) {
+      expect(await puller.get(path, 'org/gguf')).toBe(digestOf(bytes))
+      await puller.settled()
+      expect(readdirSync(puller.pulled()[0].path)).toEqual([path])
+    }
+  })
+
   it("evicts from the user's cache only what it fetched and nothing else needs, and leaves no dangling link", async () => {
     const others = { 'org/next': { files: { 'next.bin': seededBytes(9 * MIB, 'next') } } }
     const policy = { ownHubCache: true, maxDiskBytes: 10 * MIB }

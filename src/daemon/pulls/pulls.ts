@@ -111,16 +111,14 @@ export class Pulls {
     return unlessAborted((await this.#load()).refs(repo), signal)
   }
 
-  /** Throws what `open` would, as far as that can be known without fetching. */
+  /** Throws if the file has no source, as far as that can be known without fetching. */
   async admit(found: FoundRepo, path: string): Promise<void> {
     const { disk } = this.#options
     const puller = await this.#load()
     if (jobWith(this.#options.jobs, puller.holdersOf(found, path), path) !== undefined) return
     const listed = this.#listed.get(keyOf(found))?.pull
     if (listed !== undefined) disk.touch(listed.name)
-    if (listed?.has(path)) return
-    puller.checkSource(found, path)
-    await disk.check(await (listed ?? puller.create(found)).fetches.needOf(found, fileOf(found, path)))
+    if (!listed?.has(path)) puller.checkSource(found, path)
   }
 
   /** The file is not evicted until it is released. Its fetch goes on after that, and after the signal aborts. */
@@ -246,8 +244,17 @@ export class Pulls {
       if (found.whyNoHub !== undefined && !isElsewhere) throw error
     }
     await this.#settled(found.repo)
+    const earlier = this.#listed.get(keyOf(found))?.pull
+    if (!earlier?.has(path)) puller.checkSource(found, path)
+    // With no id, the cap may evict the pull itself.
+    const need = await earlier?.fetches.needInPlaceOfOthers(found, file)
+    const release = need && (await this.#options.disk.reserve({ ...need, id: undefined, signal: this.#stopped.signal }))
+    return this.#openPulled(puller, found, file).finally(release)
+  }
+
+  async #openPulled(puller: Puller, found: FoundRepo, file: RepoFile): Promise<OpenFile> {
+    await this.#settled(found.repo)
     throwIfAborted(this.#stopped.signal)
-    if (!this.#listed.get(keyOf(found))?.pull.has(path)) puller.checkSource(found, path)
     const listed = this.#listed.get(keyOf(found)) ?? this.#list(puller.create(found))
     const endUse = this.#options.disk.use(listed.pull.name)
     listed.requests++

@@ -1,4 +1,5 @@
 // One blob on its way into a pull. It tries one source after another, and no client's going ends it.
+import { setMaxListeners } from 'node:events'
 import { asTensorSwapError, type ErrorCode, messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { type CatalogEntry, offerKey, pathsInRoot, pathsOffered } from '../../team/catalog-entry.js'
 import { isNoRoute } from '../fetch/membership.js'
@@ -66,6 +67,8 @@ export class Arrival {
 
   /** Aborts if bytes that are read from now on turn out to be doubtful. */
   get doubted(): AbortSignal {
+    // Each of the file's clients listens to it.
+    setMaxListeners(0, this.#doubt.signal)
     return this.#doubt.signal
   }
 
@@ -113,8 +116,9 @@ export class Arrival {
       const entry = (failure.error === undefined ? best(known) : undefined) ?? best(await sources.askTeam())
       if (entry === undefined) break
       this.#tried.add(offerKey(entry))
+      const hasOtherSource = sources.fromHub !== undefined || best(known) !== undefined
       try {
-        await this.#follow(fromTeam(this.#peer, entry, this.#request), () => sources.onEntry(entry))
+        await this.#follow(fromTeam(this.#peer, entry, this.#request, hasOtherSource), () => sources.onEntry(entry))
         return undefined
       } catch (error) {
         throwIfAborted(signal)

@@ -11,7 +11,7 @@ import type { PullFolder } from './pull-folder.js'
 import type { PullShare } from './pull-share.js'
 import type { PulledFiles } from './pulled-files.js'
 import type { FoundRepo } from './repo-finder.js'
-import { setKeyOf } from './weight-sets.js'
+import { isQuantised, setKeyOf } from './weight-sets.js'
 
 const FOLLOWERS_AT_ONCE = 4
 
@@ -60,8 +60,15 @@ export class Fetches {
     return this.#coming.get(path)
   }
 
-  /** The room for the file's set, but for what is here. A set is of no use in part, so it fits whole or is refused. */
-  async needOf(found: FoundRepo, file: RepoFile): Promise<DiskNeed> {
+  /**
+   * The room for a quantisation, if it may take the place of others that the pull has. In the user's cache it may not,
+   * since a client that is fetching several would lose the first.
+   */
+  async needInPlaceOfOthers(found: FoundRepo, file: RepoFile): Promise<DiskNeed | undefined> {
+    const { files } = this.#pull
+    const isOther = ({ path }: RepoFile): boolean => isQuantised(path) && setKeyOf(path) !== setKeyOf(file.path)
+    if (!isQuantised(file.path) || files.isInUsersCache || !files.own.some(isOther)) return undefined
+    if (this.#isShared(file) || this.#coming.has(file.path)) return undefined
     return this.#needOf(await this.#lacking(this.#setOf(found, file)))
   }
 
@@ -85,7 +92,7 @@ export class Fetches {
     return this.#pull.share.current?.files.has(path) === true
   }
 
-  /** The shards that go with the file, and that have a source. */
+  /** The shards that go with the file, and that have a source. A set is of no use in part, so it fits whole or is refused. */
   #setOf(found: FoundRepo, file: RepoFile): RepoFile[] {
     const key = setKeyOf(file.path)
     if (key === file.path) return [file]

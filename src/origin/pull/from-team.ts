@@ -13,11 +13,17 @@ import { checkSpace } from '../../store/fetched/destination.js'
 import { PartialFile } from '../../store/partial/partial-file.js'
 import { stampOf } from '../../store/stamp.js'
 import type { Content } from '../../swarm/content.js'
+import type { Swarm } from '../../swarm/swarm.js'
 import { type CatalogEntry, hashOf, versionOf } from '../../team/catalog-entry.js'
 import { type PullingPeer, type Transfer, type TransferRequest, Users } from './transfer.js'
 
+/** Where there is another source, a root that has had no peer for this long is given up, well before its timeout. */
+const ALONE_MS = 4000
+const LOOK_EVERY_MS = 500
+
 class TeamFile {
   readonly #peer: PullingPeer
+  readonly #swarm: Swarm
   readonly #content: Content
   readonly #request: TransferRequest
   readonly #partial: PartialFile
@@ -35,6 +41,7 @@ class TeamFile {
     const { blocks, offsets } = cut
     const path = folder.partial(file)
     this.#peer = peer
+    this.#swarm = swarm
     this.#content = content
     this.#request = request
     this.#blocks = [...blocks]
@@ -62,11 +69,11 @@ class TeamFile {
     await this.#content.localBlocks.add(this.#holding)
   }
 
-  async fetch(root: string): Promise<void> {
+  async fetch(root: string, hasOtherSource: boolean): Promise<void> {
     const { file, folder, keep, onDoubt } = this.#request
     const partial = this.#partial
     try {
-      await this.#fill()
+      await this.#fill(hasOtherSource)
       await this.#peer.pool.flush(this.#holding)
     } catch (error) {
       await this.stop()
@@ -99,14 +106,21 @@ class TeamFile {
     return this.#content.localBlocks.remove(this.#holding)
   }
 
-  #fill(): Promise<void> {
-    const { priority, signal, onBytes } = this.#request
+  #fill(hasOtherSource: boolean): Promise<void> {
+    const { file, priority, signal, onBytes } = this.#request
     const { fetcher } = this.#content
     const holding = this.#holding
     throwIfAborted(signal)
     const { promise, resolve, reject } = Promise.withResolvers<void>()
+    let aloneMs = 0
+    const look = (): void => {
+      aloneMs = this.#swarm.sessionCount > 0 ? 0 : aloneMs + LOOK_EVERY_MS
+      if (aloneMs >= ALONE_MS) reject(new TensorSwapError('UNREACHABLE', `the members that had ${file.path} have gone`))
+    }
+    const timer = hasOtherSource ? setInterval(look, LOOK_EVERY_MS) : undefined
     const take = (block: number): boolean => {
       if (Atomics.load(holding.has, block) === 0) return false
+      aloneMs = 0
       const leaves = this.#lacking.get(block) ?? []
       this.#lacking.delete(block)
       this.#partial.add(leaves, this.#digestsOf(leaves))
@@ -121,6 +135,7 @@ class TeamFile {
     signal.addEventListener('abort', onAbort)
     return promise.finally(() => {
       signal.removeEventListener('abort', onAbort)
+      clearInterval(timer)
       fetcher.cancel(demand)
     })
   }
@@ -134,7 +149,12 @@ class TeamFile {
   }
 }
 
-export async function fromTeam(peer: PullingPeer, { root }: CatalogEntry, request: TransferRequest): Promise<Transfer> {
+export async function fromTeam(
+  peer: PullingPeer,
+  { root }: CatalogEntry,
+  request: TransferRequest,
+  hasOtherSource: boolean,
+): Promise<Transfer> {
   const { file, folder, signal } = request
   const writing = `write to ${folder.blobs}`
   const model = await peer.models.open(parseTicket(peer.catalog.ticketFor(root)), { signal })
@@ -147,7 +167,9 @@ export async function fromTeam(peer: PullingPeer, { root }: CatalogEntry, reques
         .finally(() => model.close())
         .catch((error) => signal.aborted || peer.settings.onWarning(messageOf(error)))
     }
-    const done = onDisk(writing, () => teamFile.fetch(root))
+    const done = onDisk(writing, () => teamFile.fetch(root, hasOtherSource))
+    // Its readers would wait out their own timeouts, and can go on from the next source instead.
+    done.catch(close)
     return { source: 'team', model, path: file.path, done, users: new Users(close).add() }
   } catch (error) {
     await model.close()

@@ -55,6 +55,7 @@ export class PullFolder {
   readonly #commit: string
   readonly #checker: HashChecker
   readonly #cached: CachedSnapshot
+  #hasListing = false
 
   constructor({ cache, repo, commit, owner, usesSymlinks, home, signal, onWarning }: PullFolderOptions) {
     this.#repo = join(cache, `models--${repo.replace('/', '--')}`)
@@ -85,8 +86,13 @@ export class PullFolder {
     return readListing(this.#repo, 'own', this.#commit)
   }
 
+  /** It is called for every file, so only the first call reads what is there. */
   writeListing(files: RepoFile[]): Promise<void> {
-    return this.#writing(() => writeListing(this.#repo, 'own', this.#commit, files))
+    return this.#writing(async () => {
+      if (this.#hasListing && (await ifPresent(stat(listingPath(this.#repo, 'own', this.#commit))))) return
+      await writeListing(this.#repo, 'own', this.#commit, files)
+      this.#hasListing = true
+    })
   }
 
   /** Undefined unless the file is here and right. It is hashed unless it still has the stamp that is `known`. */
