@@ -2,6 +2,7 @@
 import { readFileSync } from 'node:fs'
 import { expect, it } from 'vitest'
 import { parseHeader } from '../../dist/safetensors/index.js'
+import { REPO } from '../origin/stand-in.js'
 import { digestsOf, folderOf } from '../support/folders.js'
 import { setUp, signalAll } from './machine.js'
 import { textOf } from './page.js'
@@ -63,30 +64,58 @@ it('starts a cold fleet, and reads a model early', async () => {
   page.expectNoneLeft()
 })
 
-it('sets up a team with a mirror, in which only the first machine calls the Hub', async () => {
-  const { page, hub, machines } = await setUp('docs/guides/team-with-a-mirror.md', 3)
-  const [first, second, third] = machines
-  const { address } = await first.startDaemon(page.next('tensorswap keygen'))
-  await first.run(page.next('tensorswap add'))
-  expect(new Set(hub.downloads().map(({ url }) => url)).size).toBe(Object.keys(hub.files).length)
-  hub.requests.length = 0
+it('runs a fleet: a pull, a rollout, a rollback, a compile cache and a clean-up', async () => {
+  const { page, hub, machines } = await setUp('docs/guides/fleet.md', 2)
+  const [first, second] = machines
+  // The page says which of the blocks for Kubernetes are run, and test/interop/kubernetes.test.js runs them.
+  const pass = (...excerpts) => excerpts.map((excerpt) => page.next(excerpt))
+  pass('docker build', '# fleet.yaml', 'helm upgrade', 'kubectl -n tensorswap exec')
 
-  first.copyTo('team.key', second, third)
-  page.replace('gpu-1:7447', address)
   page.replace('--hub 127.0.0.1:7450', '--hub 127.0.0.1:0')
-  const mirror = await second.startDaemon(page.next('--hub'))
-  page.replace('127.0.0.1:7450', mirror.hub)
-  const clients = await second.run(page.next('hf download'))
-  expect(digestsOf(second.path('smollm2'))).toMatchObject(digestsOf(folderOf(hub.files)))
-  expect(clients.stdout).toMatch(/^llama$/m)
+  const daemons = [await first.startDaemon(page.next('tensorswap keygen'))]
+  first.copyTo('team.key', second)
+  page.replace('gpu-1:7447', daemons[0].address)
+  daemons.push(await second.startDaemon(page.next('--peer')))
+  const download = page.next('hf download')
+  await Promise.all(machines.map((machine, at) => machine.run(download.replace('127.0.0.1:7450', daemons[at].hub))))
+  const model = digestsOf(folderOf(hub.files))
+  for (const machine of machines) expect(digestsOf(machine.path('smollm2'))).toMatchObject(model)
+  expect(hub.counts.payloadBytes).toBeLessThan(1.1 * hub.files['model.safetensors'].length)
+  pass('# vllm.yaml', 'kubectl apply', 'sglang', 'clusterstoragecontainer')
 
-  await third.run(page.next('tensorswap get'))
-  expectModelIn(third.path('smollm2'))
-  expect(hub.requests.map(({ url }) => url)).toEqual([])
+  const commitAt = async (daemon) => (await (await fetch(`http://${daemon.hub}/api/models/${REPO}`)).json()).sha
+  const commits = () => Promise.all(daemons.map(commitAt))
+  const modelsOf = async (machine) => (await machine.run('tensorswap status --json')).events[0].models
+  const rollOut = page.next('tensorswap add')
+  await first.run(rollOut)
+  const [good, bad] = [hub.commit, hub.addCommit({ ...hub.files, 'config.json': '{}' })]
+  await first.run(rollOut)
+  for (const machine of machines) expect(JSON.stringify(await modelsOf(machine))).toContain(bad)
+  expect(await commits()).toEqual([bad, bad])
+  page.replace('<commit>', good)
+  await second.run(page.next('tensorswap pin'))
+  expect(await commits()).toEqual([good, good])
+  await first.run(page.next('tensorswap unpin'))
+  expect(await commits()).toEqual([bad, bad])
 
-  const { stdout } = await first.run(page.next('tensorswap rm'))
-  expect(stdout).toMatch(/held[\s\S]+healthy/)
-  expect((await first.run('tensorswap status --json')).events[0].models).toEqual([])
+  await first.run(`mkdir steps
+    for step in 1 2; do echo $step >steps/step.txt; tensorswap publish policy steps --ticket-file policy.ticket; done`)
+  first.copyTo('policy.ticket', second)
+  await second.run('tensorswap follow @policy.ticket -o policy --once')
+  await second.start(page.next('--number 1')).until(({ stdout }) => stdout !== '')
+  expect(readFileSync(second.path('policy/current/step.txt'), 'utf8')).toBe('1\n')
+
+  pass('tar -C')
+  const cache = folderOf({ '3f9a/rank_0_0/graph.py': 'compiled', '3f9a/rank_0_0/kernel.so': 'machine code' })
+  page.replace('/srv/tensorswap/torch_compile_cache', cache)
+  page.replace('~/', second.path('/'))
+  await first.run(page.next('--as'))
+  await second.run(`HF_ENDPOINT=http://${daemons[1].hub} ${page.next('hf download')}`)
+  expect(digestsOf(second.path('.cache/vllm/torch_compile_cache'))).toMatchObject(digestsOf(cache))
+
+  await second.run(page.next('tensorswap rm'))
+  for (const machine of machines) expect(JSON.stringify(await modelsOf(machine))).not.toContain(REPO)
+  pass('helm uninstall')
   page.expectNoneLeft()
 })
 
