@@ -118,6 +118,11 @@ export async function origin(stage) {
     const { host, results, command, daemon } = member
     const files = fetchedFiles('out', models[versionIn(outOf(host), models)], results.at(-1).root)
     if (plan.store === 's3') files.push('out/.tensorswap/origin.json')
+    // A fetch that failed and then took the later commit keeps the earlier one's partial file for a day.
+    else if (versionIn(outOf(host), models) === 1) {
+      const partial = `${REPO_FOLDER}/blobs/${sha256(models[0].get('new.safetensors'))}.tensorswap.incomplete`
+      files.push(partial, `${partial}.blocks`)
+    }
     checkNothingElse(host.disk, [...files, HOME_FILES, DAEMON_FILES, CACHE_FILES])
     checkNothingWithdrawn(host.name, (daemon ?? command).output)
     checkBlame(stage, member)
