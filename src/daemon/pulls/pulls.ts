@@ -66,6 +66,7 @@ export class Pulls {
   /** Pulls whose files are being deleted. They stay on the stored list until that is done. */
   readonly #leaving = new Set<Pull>()
   #owner = ''
+  #nextStore: Promise<void> | undefined
   #puller: Promise<Puller> | undefined
   #timer: NodeJS.Timeout | undefined
 
@@ -172,7 +173,7 @@ export class Pulls {
       signal: this.#stopped.signal,
       reserve: (need) => disk.reserve(need),
       store: () => this.#store(),
-      storeOrRetry: () => this.#storing.run(),
+      storeOrRetry: () => this.#store().catch(() => this.#storing.run()),
       isHeld: ({ entries }, path) => jobWith(this.#options.jobs, entries, path) !== undefined,
       owns: (blob, asker) => this.#all.some((pull) => pull.record !== asker && pull.files.owns(blob)),
     })
@@ -183,11 +184,14 @@ export class Pulls {
     if (!this.#stopped.signal.aborted) this.#options.log('warning', messageOf(error))
   }
 
+  /** Each file asks twice, so calls share the write that has yet to begin. */
   #store(): Promise<void> {
-    return this.#file.store((): PullList => {
+    this.#nextStore ??= this.#file.store((): PullList => {
+      this.#nextStore = undefined
       const pulls = [...this.#leaving, ...this.#all].map(({ record }) => record).filter(({ files }) => files.length > 0)
       return { owner: this.#owner, pulls }
     })
+    return this.#nextStore
   }
 
   #tick(): void {

@@ -80,7 +80,7 @@ export class Pull {
       files,
       share,
       signal,
-      update: () => this.#updating.run(),
+      update: () => this.#update(),
     })
   }
 
@@ -119,14 +119,14 @@ export class Pull {
     this.share.tick(now)
     if (now < this.#lookAt) return
     this.#lookAt = Number.POSITIVE_INFINITY
-    void this.#updating.run()
+    void this.#update()
   }
 
   /** Shares what an earlier run has left. It asks nobody. */
   async restore(): Promise<void> {
     this.#listing = (await this.folder.readListing()) ?? []
     await this.files.restore()
-    await this.#updating.run()
+    await this.#update()
   }
 
   /** Call it when a file that is served has given wrong bytes. One that has rotted keeps its stamp, so it has to go. */
@@ -135,7 +135,7 @@ export class Pull {
       const known = this.share.current?.files.get(file.path)
       if (known?.path === path && (await this.folder.find(file, known)) === known) await this.folder.removeBlob(file)
     }
-    await this.#updating.run()
+    await this.#update()
   }
 
   /** Takes note of the names that lead to the commit, so that they still do with the Hub down. */
@@ -154,7 +154,7 @@ export class Pull {
     if (!isListed) this.#listing = found.files
     if (record.files.length === 0) return
     void this.#context.storeOrRetry()
-    void this.#updating.run()
+    void this.#update()
   }
 
   has(path: string): boolean {
@@ -195,6 +195,11 @@ export class Pull {
   async stop(reason: TensorSwapError): Promise<void> {
     this.#stopped.abort(reason)
     await Promise.all([this.share.close(), this.fetches.close(), this.#updating.stop()])
+  }
+
+  /** Calls that overlap share one update. It never rejects: a failure is logged, and tried again later. */
+  #update(): Promise<void> {
+    return this.share.update().catch(() => (this.#updating.isOverdue ? undefined : this.#updating.run()))
   }
 
   #released(users: { remove(): void }): void {
