@@ -71,8 +71,8 @@ function asPinned(route: HubRoute, pins: MirrorOptions['peer']['pins']): HubRout
 
 function logRefusal(log: Log, { method, url = '' }: IncomingMessage, refusal: HttpRefusal, cause: unknown): void {
   const { status, reason, headers } = refusal
-  // transformers asks for a dozen optional files whenever it loads a model.
-  if (headers['x-error-code'] === 'EntryNotFound') return
+  // transformers asks for a dozen optional files whenever it loads a model, and `hf` for this list whenever it starts.
+  if (headers['x-error-code'] === 'EntryNotFound' || url === '/api/agent-harnesses') return
   const level = status >= 500 || reason === 'private' ? 'warning' : 'info'
   const problem = reason === 'not_held' ? refusal.message : messageOf(cause)
   // The query is left out, since it may carry a token.

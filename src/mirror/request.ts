@@ -8,6 +8,7 @@ const FILE_VERBS = ['resolve', 'raw'] as const
 const API_VERBS = ['revision', 'tree', 'paths-info'] as const
 /** These are about a repo as a whole, so no revision follows them. */
 const REPO_VERBS = ['refs', 'auth-check'] as const
+const SERVED = "a model's files, info, tree, paths-info and refs"
 const REPO = /^\w[\w.-]{0,95}(\/\w[\w.-]{0,95})?$/
 
 export interface HubRoute {
@@ -32,7 +33,12 @@ export function routeOf(url: string): HubRoute {
   const all = pathname.replace(/\/$/, '').split('/').slice(1).map(decoded)
   const isApi = all[0] === 'api'
   if (['datasets', 'spaces', 'kernels', 'buckets'].includes(all[isApi ? 1 : 0]))
-    throw new HttpRefusal(404, 'this TensorSwap mirror holds only models', { 'x-error-code': 'RepoNotFound' })
+    throw new HttpRefusal(
+      404,
+      'this TensorSwap mirror holds only models',
+      { 'x-error-code': 'RepoNotFound' },
+      'not_found',
+    )
   const segments = isApi ? all.slice(2) : all
   const verbs: readonly string[] = isApi ? API_VERBS : FILE_VERBS
   // The oldest repos, such as gpt2, have no owner in their names.
@@ -43,7 +49,7 @@ export function routeOf(url: string): HubRoute {
   const [verb = 'revision', revision = 'main', ...rest] = verbAt === undefined ? [] : segments.slice(verbAt)
   const isServed = isApi ? all[1] === 'models' && (verb === 'tree' || rest.length === 0) : rest.length > 0
   if (!isServed || !REPO.test(repo))
-    throw new HttpRefusal(404, "this TensorSwap mirror serves only a model's files, info, tree, paths-info and refs")
+    throw new HttpRefusal(404, `this TensorSwap mirror serves only ${SERVED}`, {}, 'not_found')
   if (!/^[^\p{Cc}]{1,255}$/u.test(revision))
     throw new HttpRefusal(400, 'the revision is not a branch, a tag or a commit')
   return {

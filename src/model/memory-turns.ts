@@ -5,7 +5,7 @@ import { abortError, throwIfAborted } from '../errors.js'
 import { DEFAULT_WATERMARKS, type MemoryBudget, ReadAhead } from '../exchange/read-ahead.js'
 
 /** A turn holds the block that is being written and the one that is awaited, and neither counts as read-ahead. */
-export const TURN_BYTES = 2 * BLOCK_BYTES
+const TURN_BYTES = 2 * BLOCK_BYTES
 /** While others wait, a turn ends once its client has taken nothing for `stalled`, or it has lasted for `longest`. */
 const CONTESTED_MS = { stalled: 50, longest: 1000 }
 /** With nobody waiting, a stalled client keeps its blocks this long. Others read further ahead without them. */
@@ -13,12 +13,28 @@ const STALLED_MS = 5000
 const CHECK_EVERY_MS = 25
 /** Stalled clients can tie up this share of the budget at most, in writes of whole blocks. */
 const PINNED_SHARE = 1 / 4
+/**
+ * Turns take this share of the budget at most, and so does what they read ahead. The process needs the rest, because
+ * sockets and threads have buffers too, and what a turn drops waits for the garbage collector.
+ */
+const TURNS_SHARE = 1 / 4
+/** A snapshot is fetched 8 files at a time, and with this they all read ahead in the default budget. */
+const MAX_READ_AHEAD_BYTES = 8 * BLOCK_BYTES
+/** A thread reads a block into a buffer outside the budget, and has only this many to reuse. */
+const LOCAL_READS = 4
+/** A read that takes longer is waiting for something other than a thread, so it stops holding up the others. */
+const LOCAL_READ_MS = 1000
 
 export class Turn {
   /** When the client stopped taking bytes, on the clock of `performance.now()`. It is undefined while it keeps up. */
   stalledAt: number | undefined
   readonly startedAt = performance.now()
+  readonly readAheadBytes: number
   readonly #over = new AbortController()
+
+  constructor(readAheadBytes: number) {
+    this.readAheadBytes = readAheadBytes
+  }
 
   /** Aborts when the turn is over. Its holder must then let go of its blocks. */
   get signal(): AbortSignal {
@@ -35,6 +51,9 @@ export class MemoryTurns {
   readonly #running = new Set<Turn>()
   /** The functions that start the waiting downloads' turns, in order of arrival. */
   readonly #waiting = new Set<() => void>()
+  /** The functions that start the reads from this machine's disks that wait, in order of arrival. */
+  readonly #waitingReads: (() => void)[] = []
+  #localReads = 0
   #pinnedBytes = 0
   #timer: NodeJS.Timeout | undefined
 
@@ -54,7 +73,7 @@ export class MemoryTurns {
       reject(abortError(signal))
     }
     const start = (): void => {
-      const turn = new Turn()
+      const turn = new Turn(this.#spareReadAheadBytes())
       const end = (): void => turn.end()
       account.asked(TURN_BYTES)
       this.#running.add(turn)
@@ -93,10 +112,34 @@ export class MemoryTurns {
     this.#budget.usedBytes -= BLOCK_BYTES
   }
 
+  /** Runs a read of a block that is on this machine, once few enough others are running. */
+  async readLocally<Value>(read: () => Promise<Value>): Promise<Value> {
+    if (++this.#localReads > LOCAL_READS) await new Promise<void>((resolve) => this.#waitingReads.push(resolve))
+    const over = Promise.withResolvers<void>()
+    const timer = setTimeout(over.resolve, LOCAL_READ_MS)
+    void over.promise.then(() => {
+      clearTimeout(timer)
+      this.#localReads--
+      this.#waitingReads.shift()?.()
+    })
+    return read().finally(over.resolve)
+  }
+
+  /** A new turn gets no more than an equal part, and no more than the running ones have left. */
+  #spareReadAheadBytes(): number {
+    const allBytes = this.#budget.limitBytes * TURNS_SHARE
+    const takenBytes = [...this.#running].reduce((sum, turn) => sum + turn.readAheadBytes, 0)
+    const equalBytes = allBytes / (1 + this.#running.size + this.#waiting.size)
+    return Math.floor(Math.min(MAX_READ_AHEAD_BYTES, equalBytes, allBytes - takenBytes))
+  }
+
   /** One download always runs, even if the peer's other consumers have all of the memory. */
   #admit(): void {
     for (const start of this.#waiting) {
-      if (this.#running.size > 0 && this.#budget.freeBytes < TURN_BYTES) return
+      const { freeBytes, limitBytes } = this.#budget
+      // Only one of a turn's two blocks is ever in memory beside what it reads ahead.
+      const isFull = freeBytes < TURN_BYTES || this.#running.size * BLOCK_BYTES >= limitBytes * TURNS_SHARE
+      if (this.#running.size > 0 && isFull) return
       this.#waiting.delete(start)
       start()
     }

@@ -1,14 +1,14 @@
 // Writes a range of a model's file to a client that may be slow, such as one of the Hub mirror.
 import { type FileHandle, open } from 'node:fs/promises'
+import { MessageChannel, type MessagePort } from 'node:worker_threads'
 import { BLOCK_BYTES } from '../dag/cut.js'
+import { blockAt } from '../dag/manifest.js'
 import { throwIfAborted } from '../errors.js'
 import { stampOf } from '../store/stamp.js'
-import { type MemoryTurns, TURN_BYTES, type Turn } from './memory-turns.js'
+import type { Chunk } from './api.js'
+import type { MemoryTurns, Turn } from './memory-turns.js'
 import type { OpenModel } from './model.js'
 
-/** A snapshot is fetched 8 files at a time, and two such clients fit in the default memory budget. */
-const MAX_CLIENT_BYTES = 16 * 2 ** 20
-const READ_AHEAD_BYTES = MAX_CLIENT_BYTES - TURN_BYTES - BLOCK_BYTES
 /** The most memory that a client can hold outside the budget. */
 const SLICE_BYTES = 64 * 2 ** 10
 
@@ -30,6 +30,8 @@ export class RangeWriter {
   readonly #options: RangeOptions
   readonly #turns: MemoryTurns
   #slice: Buffer | undefined
+  /** Whether the last write was of a block itself, and not of a copy in the slice. */
+  #isWritingView = false
   /** The next byte to write. */
   #offset: number
   /** The last write, which may outlast its turn. It resolves once the kernel has the bytes, or the client has gone. */
@@ -93,25 +95,45 @@ export class RangeWriter {
 
   async #writeDuring(turn: Turn): Promise<void> {
     const { path, range } = this.#options
-    const backpressure = { highBytes: READ_AHEAD_BYTES }
+    const backpressure = { highBytes: turn.readAheadBytes }
     const blocks = this.#model.range(path, this.#offset, range[1], {
       signal: turn.signal,
       priority: 'high',
       backpressure,
     })
     try {
-      for await (const { data } of blocks) {
-        for (const start = this.#offset; this.#offset < start + data.length; ) {
-          this.#write(data.subarray(this.#offset - start))
-          turn.stalledAt = performance.now()
-          await untilAborted(this.#written, turn.signal)
-          turn.stalledAt = undefined
-          throwIfAborted(turn.signal)
-        }
+      while (this.#offset < range[1]) {
+        const { value } = await (this.#isNextHere() ? this.#turns.readLocally(() => blocks.next()) : blocks.next())
+        await this.#writeBlock((value as Chunk).data, turn)
       }
     } catch (error) {
       if (!turn.signal.aborted) throw error
+    } finally {
+      await blocks.return()
     }
+  }
+
+  async #writeBlock(data: Uint8Array, turn: Turn): Promise<void> {
+    const { signal } = this.#options
+    try {
+      for (const start = this.#offset; this.#offset < start + data.length; ) {
+        this.#write(data.subarray(this.#offset - start))
+        turn.stalledAt = performance.now()
+        await untilAborted(this.#written, turn.signal)
+        turn.stalledAt = undefined
+        throwIfAborted(turn.signal)
+      }
+    } finally {
+      // The socket of an aborted write may still be reading the block.
+      if (this.#isWritingView) void this.#written.then(() => signal.aborted || free(data))
+      else free(data)
+    }
+  }
+
+  #isNextHere(): boolean {
+    const { content } = this.#model.swarm
+    const file = content?.manifest.file(this.#options.path)
+    return file !== undefined && content?.localBlocks.copiedFrom(file.blocks[blockAt(file, this.#offset)]) !== undefined
   }
 
   /**
@@ -119,6 +141,7 @@ export class RangeWriter {
    */
   #write(rest: Uint8Array): void {
     const isPinned = this.#turns.pin()
+    this.#isWritingView = isPinned
     this.#written = this.#send(isPinned ? rest : this.#copyOfStart(rest)).then(() => {
       if (isPinned) this.#turns.unpin()
     })
@@ -142,6 +165,20 @@ export class RangeWriter {
     this.#ownSlice.set(start)
     return this.#ownSlice.subarray(0, start.length)
   }
+}
+
+let closedPort: MessagePort | undefined
+
+/**
+ * Frees a block now, by moving it to a port that drops it. Under a crowd, blocks are used up so fast that hundreds would
+ * be waiting for the garbage collector.
+ */
+function free({ buffer }: Uint8Array): void {
+  if (closedPort === undefined) {
+    closedPort = new MessageChannel().port1
+    closedPort.close()
+  }
+  closedPort.postMessage(undefined, [buffer as ArrayBuffer])
 }
 
 /** A write changes the stamp before it changes a byte, so a stamp that is the same after the read vouches for it. */
