@@ -82,7 +82,10 @@ export async function crowd(bench, fileBytes = 16 * MIB) {
     await mirror.child.kill('SIGTERM')
     return grown.at(-1)
   }
-  const contestants = { 'warm files, resident over an idle daemon': contestant(true), 'arriving files, over the peak with 4 clients': contestant(false) }
+  const contestants = {
+    'warm files, resident over an idle daemon': contestant(true),
+    'arriving files, over the peak with 4 clients': contestant(false),
+  }
   await bench.takeTurns(contestants, { unit: 'MiB' })
   bench.target(`${CLIENTS} clients, most MiB of the budget in use`, Math.max(...used), { atMost: MAX_MEMORY_MIB })
   bench.target(`${CLIENTS} clients, most resident MiB that they add`, Math.max(...grown), { atMost: MAX_MEMORY_MIB })

@@ -2,7 +2,6 @@
 import type { IncomingMessage } from 'node:http'
 import type { Log } from '../daemon/log.js'
 import type { Pulls } from '../daemon/pulls/pulls.js'
-import { asTensorSwapError } from '../errors.js'
 import type { Backend } from '../peer/backend/backend.js'
 import { type FoundRepo, NotServed, type RepoFile } from '../peer/backend/catalog.js'
 import { Download, type DownloadResources } from './download.js'
@@ -103,10 +102,7 @@ async function sendContents(
 ): Promise<void> {
   const download = new Download(resources, request, reply, found, file)
   if (request.method === 'HEAD' || file.size === 0) {
-    await resources.pulls.admit(found, file.path).catch((error) => {
-      // Python would hide this message, and transformers would take the file for one that it can do without.
-      if (asTensorSwapError(error).code !== 'OVER_DISK_CAP') throw error
-    })
+    await resources.pulls.admit(found, file.path)
     return reply.whole(download.status, download.headers)
   }
   const startedAt = performance.now()
