@@ -73,6 +73,11 @@ export class ModelSessions {
     return this.#with(peerId).length > 0
   }
 
+  hasReaders(withinMs: number): boolean {
+    const now = performance.now()
+    return [...this.#sessions.keys()].some((each) => !each.source?.hasAll && each.quietMs(now) < withinMs)
+  }
+
   isBanned(peerId: string): boolean {
     return !!this.#marks.peek(peerId)?.isBanned
   }

@@ -176,6 +176,11 @@ export class Swarm implements Admitter, PublicSwarm {
     return this.content !== undefined && this.#hasMetAnyone && !this.isWithheld
   }
 
+  /** Whether a connected peer that still lacks blocks has asked for some within this time, or has joined in it. */
+  hasReaders(withinMs: number): boolean {
+    return this.#sessions.hasReaders(withinMs)
+  }
+
   sessions(): SessionReport[] {
     return this.#sessions.report()
   }

@@ -159,7 +159,7 @@ it.runIf(IS_LONG)("evicts under a lowered cap, but not what is pinned or added, 
   expect(Math.floor((await second.result('rm', 'hf://org/recent')).freedBytes / MIB)).toBe(4)
 })
 
-it.runIf(IS_LONG)('cuts no slow member off, and evicts its model once it has finished', async () => {
+it.runIf(IS_LONG)('cuts off no member that pauses, and evicts its model once it has finished', async () => {
   const hub = await hubOf({ 'org/a': 12, 'org/b': 12 })
   const [env, team] = [hubVariables(hub.url), ['--secret-file', teamKey()]]
   const daemon = await startDaemon(scratch(), [...PULLING, ...capOf(20), ...team], { env })
@@ -169,11 +169,14 @@ it.runIf(IS_LONG)('cuts no slow member off, and evicts its model once it has fin
     expect(models).toMatchObject([{ state: 'held' }])
     return models[0]
   })
-  const out = scratch()
-  const getting = cliGet(root, out, [...team, '--peer', daemon.addrs[0], '--max-download', '1.5MiB/s'])
-  await eventually(async () => expect(seriesOf(await daemon.scrape()).sent_bytes_total).toBeGreaterThan(MIB))
-  await Promise.all([read(daemon, hub, 'org/b'), getting])
-  expect(digestsOf(out)['model.safetensors']).toBe(sha256(hub.others['org/a'].files['model.safetensors']))
+  const member = await startPeer({ secretFile: team[1], peers: [daemon.addrs[0]] })
+  const model = await member.open(root)
+  await model.tensor('org/a', { slice: [[0, 1024]] })
+  const waiting = read(daemon, hub, 'org/b')
+  // The pause is what is tested: it is longer than any gap between the blocks of a busy reader.
+  await sleep(4000)
+  expect(sha256(await model.file('model.safetensors'))).toBe(sha256(hub.others['org/a'].files['model.safetensors']))
+  await Promise.all([model.close(), waiting])
   expect(await reposOf(daemon)).toEqual(['org/b'])
 })
 

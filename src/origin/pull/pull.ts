@@ -14,6 +14,8 @@ import type { FoundRepo } from './repo-finder.js'
 const MAX_NAMES = 8
 /** A pull that has sent a block to a member within this time counts as being read. */
 const READ_WITHIN_MS = 2000
+/** A member that stays connected and lacks blocks may pause for this long. A daemon that took only a part never leaves. */
+const MAX_PAUSE_MS = 60_000
 /** A client that shares the cache puts its own copy in the blob's place soon after its download. */
 const LOOK_FOR_REPLACED_MS = 1000
 
@@ -90,7 +92,10 @@ export class Pull {
 
   /** Whether it is being fetched or read, here or by a member. */
   get isBusy(): boolean {
-    const isRead = this.share.editions.some(({ model }) => model.swarm.content?.fetcher.scheduler.demands.size)
+    const swarms = this.share.editions.map(({ model }) => model.swarm)
+    const isRead = swarms.some(
+      (swarm) => swarm.content?.fetcher.scheduler.demands.size || swarm.hasReaders(MAX_PAUSE_MS),
+    )
     return this.fetches.isRunning || this.fetches.hub.isRead || isRead || this.isSending()
   }
 
