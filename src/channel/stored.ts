@@ -14,8 +14,8 @@ import { CURRENT, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
 
 /** A folder in the home that holds whole models, or parts of them. */
 export interface StoredCopy {
-  /** A publisher's versions, those of a follower that named no folder, what a daemon once fetched, or files from S3. */
-  kind: 'channel' | 'follow' | 'model' | 'origin'
+  /** A publisher's versions, those of a follower that named no folder, what a daemon once fetched, or files from S3 or the Hub. */
+  kind: 'channel' | 'follow' | 'model' | 'origin' | 'cache'
   path: string
   /** A publisher's channel. */
   name?: string

@@ -186,7 +186,8 @@ export class Daemon {
 
   /** What takes space in the home, and is none of this daemon's models or channels. */
   async copies(): Promise<StoredCopy[]> {
-    return [...(await this.#models.copies()), ...(await homeCopies(this.#peer.settings.home, this.channels.paths))]
+    const inHome = homeCopies(this.#peer.settings.home, this.channels.paths)
+    return (await Promise.all([this.#models.copies(), inHome, this.#remover.downloads.copies()])).flat()
   }
 
   status(): Status {

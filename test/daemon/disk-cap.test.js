@@ -73,19 +73,16 @@ it('evicts nothing for what could not fit, and says what holds the space', async
   const { cap, need, evicted, kept, models } = await filled()
   kept.set('a', 'pinned')
   write(join(models, 'weights'), 5)
-  for (const call of ['check', 'reserve']) {
-    await expect(cap[call](need('huge', 101))).rejects.toMatchObject({
-      code: 'OVER_DISK_CAP',
-      message: expect.stringContaining('huge needs 101.0 MiB, and --max-disk is 100.0 MiB'),
-    })
-    await expect(cap[call](need('large', 70))).rejects.toMatchObject({
-      retryable: false,
-      message: expect.stringContaining('30.0 MiB for a (pinned), 5.0 MiB for an add'),
-    })
-  }
+  await expect(cap.reserve(need('huge', 101))).rejects.toMatchObject({
+    code: 'OVER_DISK_CAP',
+    message: expect.stringContaining('huge needs 101.0 MiB, and --max-disk is 100.0 MiB'),
+  })
+  await expect(cap.reserve(need('large', 70))).rejects.toMatchObject({
+    retryable: false,
+    message: expect.stringContaining('30.0 MiB for a (pinned), 5.0 MiB for an add'),
+  })
   await expect(cap.reserve(need('later', 20, { mayEvict: false }))).rejects.toMatchObject({ code: 'OVER_DISK_CAP' })
-  await cap.check(need('fitting', 60))
-  expect([evicted, (await cap.usage()).refusals]).toEqual([[], 4])
+  expect([evicted, (await cap.usage()).refusals]).toEqual([[], 2])
 })
 
 it('passes over what is being read, and waits for it if nothing else makes room', async () => {

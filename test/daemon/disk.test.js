@@ -1,8 +1,11 @@
 import { createHash } from 'node:crypto'
 import { existsSync, readdirSync, writeFileSync } from 'node:fs'
+import { connect } from 'node:net'
 import { join } from 'node:path'
+import { createInterface } from 'node:readline'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { expect, it, onTestFinished } from 'vitest'
+import { PROTOCOL } from '../../dist/bridge/messages.js'
 import { underCap } from '../chaos/cap.js'
 import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { sampleSizes, sizesOf } from '../support/disk-sampler.js'
@@ -171,7 +174,7 @@ it.runIf(IS_LONG)('cuts off no member that pauses, and evicts its model once it 
   })
   const member = await startPeer({ secretFile: team[1], peers: [daemon.addrs[0]] })
   const model = await member.open(root)
-  await model.tensor('org/a', { slice: [[0, 1024]] })
+  await model.tensor('org/a', { slice: { dim: 0, start: 0, end: 1024 } })
   const waiting = read(daemon, hub, 'org/b')
   // The pause is what is tested: it is longer than any gap between the blocks of a busy reader.
   await sleep(4000)
@@ -191,4 +194,41 @@ it.runIf(IS_LONG)('counts what an earlier run has left, and names it', async () 
   expect((await daemon.command('add', ticket).event('error')).message).toContain('8.0 MiB for ')
   expect((await daemon.result('rm', path, '--force')).freedBytes).toBeGreaterThanOrEqual(8 * MIB)
   await daemon.result('add', ticket)
+})
+
+/** Gives a function that makes calls as Python does. */
+function bridgeTo(daemon) {
+  const socket = connect(daemon.socket)
+  onTestFinished(() => socket.destroy())
+  const replies = createInterface({ input: socket })[Symbol.asyncIterator]()
+  socket.write(`${JSON.stringify({ command: 'bridge', protocol: PROTOCOL })}\n`)
+  let id = 0
+  return async (call, args) => {
+    socket.write(`${JSON.stringify({ id: id++, call, args })}\n`)
+    for (;;) {
+      const reply = JSON.parse((await replies.next()).value)
+      if (reply.type === 'result' || reply.type === 'error') return reply
+    }
+  }
+}
+
+it.runIf(IS_LONG)('counts what it downloads and keeps for Python', async () => {
+  const [hub, home] = [await hubOf({ 'org/large': 9 }), scratch()]
+  const env = hubVariables(hub.url, { HF_HUB_CACHE: join(home, 'huggingface', 'hub') })
+  const first = await startDaemon(home, capOf(12), { env })
+  expect(await bridgeTo(first)('weights.open', { model: NAME })).toMatchObject({ type: 'result' })
+  await first.child.kill()
+  const daemon = await startDaemon(home, capOf(12), { env })
+  const [call, sharer] = [bridgeTo(daemon), await startPeer()]
+  expect((await call('weights.open', { model: 'hf://org/large' })).message).toMatch(/4.0 MiB for hf:\S+ \(for Python\)/)
+  const usedMib = async () => Math.floor((await daemon.result('status')).disk.usedBytes / MIB)
+  for (const name of ['kept', 'not kept']) {
+    const { ticket } = await sharer.share(folderOf(modelOf(name, 5)))
+    expect(await call('weights.open', { model: ticket, keep: true })).toMatchObject({ type: 'result' })
+    expect(await usedMib()).toBe(9)
+  }
+  expect(daemon.child.stderr).toMatch(/5.0 MiB for blocks kept for Python.*so ranks may fetch/)
+  const [copy] = (await daemon.result('status')).copies
+  expect(await daemon.result('rm', copy.path)).toMatchObject({ freedBytes: copy.bytes, kept: [] })
+  expect(await usedMib()).toBe(5)
 })

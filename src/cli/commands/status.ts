@@ -35,7 +35,13 @@ function channelLine({ name, versions, followers, problem }: Status['channels'][
 
 export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
   const channel = `the publisher of '${name ?? '?'}'`
-  const owner = { channel, follow: 'a follower', model: 'an earlier add', origin: 'a download from S3' }[kind]
+  const owner = {
+    channel,
+    follow: 'a follower',
+    model: 'an earlier add',
+    origin: 'a download from S3',
+    cache: 'a download from the Hub',
+  }[kind]
   return `${spelledSize(bytes)} kept by ${owner}; to free it, run: tensorswap rm ${path}`
 }
 

@@ -84,16 +84,15 @@ export async function removeModel(
   return { paths, left: ofJobs.left, freedBytes, kept: keptOf(records, snapshots, remover) }
 }
 
-export async function removeCopy(
-  copy: StoredCopy,
-  force: boolean,
-  { models, freeing, log }: Remover,
-): Promise<Removed> {
+export async function removeCopy(copy: StoredCopy, force: boolean, remover: Remover): Promise<Removed> {
+  const { models, downloads, freeing, log } = remover
+  const { kind, path } = copy
   const options = { ...freeing, force }
   let left: string[] = []
-  const freedBytes = await freedIn([copy.path], async () => {
-    left = await (copy.kind === 'model' ? models.free(copy.path, options) : freeCopy(copy, options))
-  })
-  log('info', 'removed', { path: copy.path, freedBytes })
-  return { paths: [copy.path], left, freedBytes, kept: [] }
+  const free = async (): Promise<void> => {
+    left = await (kind === 'model' ? models.free(path, options) : freeCopy(copy, options))
+  }
+  const freedBytes = await (kind === 'cache' ? downloads.removeCopy(path) : freedIn([path], free))
+  log('info', 'removed', { path, freedBytes })
+  return { paths: [path], left, freedBytes, kept: keptOf([], kind === 'cache' ? [path] : [], remover) }
 }

@@ -116,13 +116,6 @@ export class DiskCap {
     }
   }
 
-  /** Throws if the files would not fit even after every eviction. It evicts and reserves nothing. */
-  async check(need: DiskNeed): Promise<void> {
-    if (this.#options.capBytes === undefined || need.files.length === 0) return
-    const wanted = await reservationFor(need)
-    await this.#inTurn(async () => this.#plainlyFits(wanted) || this.#checkCouldFit(wanted, await this.#survey(wanted)))
-  }
-
   /** Makes room for the files, wherever they lie, and keeps it until the result is called. */
   async reserve(need: DiskNeed): Promise<() => void> {
     const { capBytes, waitMs = MAX_ROOM_WAIT_MS } = this.#options
@@ -235,7 +228,7 @@ export class DiskCap {
       const survey = await this.#evictFor(wanted, (each) => mayEvict && isEnough(each))
       if (survey.usedBytes > this.#limitBytes) {
         if (!mayEvict) throw new TensorSwapError('OVER_DISK_CAP', `--max-disk has no free room for ${wanted.name}`)
-        this.#checkCouldFit(wanted, survey)
+        if (survey.usedBytes - survey.evictableBytes > this.#limitBytes) throw this.#refusal(wanted, survey, false)
         if (isLastTry) throw this.#refusal(wanted, survey, true)
         return false
       }
@@ -283,10 +276,6 @@ export class DiskCap {
     if (this.#pulls.get(pull.id) !== pull) return
     this.#pulls.delete(pull.id)
     this.#order.forget(pull.id)
-  }
-
-  #checkCouldFit(wanted: Reservation, survey: Survey): void {
-    if (survey.usedBytes - survey.evictableBytes > this.#limitBytes) throw this.#refusal(wanted, survey, false)
   }
 
   #refusal(wanted: Reservation, survey: Survey, retryable: boolean): TensorSwapError {

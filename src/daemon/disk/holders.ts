@@ -6,7 +6,7 @@ import type { Log } from '../log.js'
 import type { DaemonPolicy } from '../policy.js'
 import { DiskCap, type Evictable } from './cap.js'
 import { HubDownloads } from './hub-downloads.js'
-import { isWithin, overlaps } from './measure.js'
+import { isWithin } from './measure.js'
 import type { Holder } from './survey.js'
 
 interface CappedDaemon {
@@ -33,7 +33,7 @@ export function capDisk({ peer, folder, jobs, log, policy }: CappedDaemon): { ca
     { name: "followers' versions", paths: [join(home.path, 'follows')] },
   ]
   const whyKept = ({ repo, commit, dir }: Evictable): 'held' | 'pinned' | undefined => {
-    if (jobs.all.some(({ record }) => overlaps(record.path, dir))) return 'held'
+    if (jobs.all.some(({ record }) => isWithin(record.path, dir))) return 'held'
     if (peer.pins.isPinned(repo, commit)) return 'pinned'
     // An add that copies out of the snapshot needs it until it has finished.
     return jobs.all.some(({ record, state }) => state === 'fetching' && record.snapshots?.includes(dir))
@@ -41,6 +41,9 @@ export function capDisk({ peer, folder, jobs, log, policy }: CappedDaemon): { ca
       : undefined
   }
   const cap: DiskCap = new DiskCap({ capBytes: policy.maxDiskBytes, folder, home, log, holders, whyKept })
-  home.reserve = (need) => cap.reserveIfCounted(need)
+  home.reserve = (need) => {
+    const commit = /^hf:.*@(\w+)$/.exec(need.name)?.[1]
+    return commit && need.files.length > 0 ? downloads.reserve(undefined, need, commit) : cap.reserveIfCounted(need)
+  }
   return { cap, downloads }
 }

@@ -1,8 +1,8 @@
-// What adds have downloaded into the Hub cache. Other programs write there too, so only a stored list can tell.
+// What adds and Python's calls have downloaded into the Hub cache. Other programs write there too, so only a stored list can tell.
 import { readdir } from 'node:fs/promises'
 import { dirname, isAbsolute, join } from 'node:path'
 import { asTensorSwapError } from '../../errors.js'
-import { bytesIn, removeDownloaded, removeStaged } from '../../peer/backend/disk.js'
+import { bytesIn, removeDownloaded, removeStaged, type StoredCopy } from '../../peer/backend/disk.js'
 import { ifPresent } from '../../store/disk-error.js'
 import { removeIfEmpty } from '../../store/empty-folder.js'
 import type { DiskNeed } from '../../store/home/disk-need.js'
@@ -24,6 +24,8 @@ interface Download {
   paths: string[]
   /** Whether they are deleted once no job needs them. Otherwise they become the user's then, and stop counting. */
   isOwn: boolean
+  /** Set if a Python call has asked for them. Its caller may still use their paths, so they stay until `rm`. */
+  isForClient?: boolean
 }
 
 interface HubDownloadsOptions {
@@ -58,6 +60,10 @@ function snapshotsOf({ path, snapshots = [] }: JobRecord): string[] {
   return [path, ...snapshots]
 }
 
+async function sizeOf(paths: string[]): Promise<number> {
+  return (await Promise.all(paths.map(bytesIn))).reduce((sum, bytes) => sum + bytes, 0)
+}
+
 export class HubDownloads {
   readonly #options: HubDownloadsOptions
   readonly #file: RecordFile
@@ -71,7 +77,25 @@ export class HubDownloads {
   }
 
   get holders(): Holder[] {
-    return this.#downloads.map(({ name, paths }) => ({ name: `${name} (held)`, paths }))
+    return this.#downloads.map(({ name, paths, isForClient }) => ({
+      name: `${name} (${isForClient ? 'for Python' : 'held'})`,
+      paths,
+    }))
+  }
+
+  /** What was downloaded for Python, and is none of the daemon's models. */
+  copies(): Promise<StoredCopy[]> {
+    const held = new Set(this.#options.jobs.all.flatMap(({ record }) => snapshotsOf(record)))
+    const copies = this.#downloads.filter(({ snapshot, isForClient }) => isForClient && !held.has(snapshot))
+    return Promise.all(
+      copies.map(async ({ snapshot, paths }) => ({ kind: 'cache', path: snapshot, bytes: await sizeOf(paths) })),
+    )
+  }
+
+  /** Deletes one of the `copies`, and gives the bytes that this has freed. */
+  removeCopy(snapshot: string): Promise<number> {
+    for (const download of this.#downloads) if (download.snapshot === snapshot) download.isForClient = undefined
+    return this.sweep()
   }
 
   async read(): Promise<void> {
@@ -81,32 +105,34 @@ export class HubDownloads {
   }
 
   /** Makes room for files of a commit, and lists them before any is written, so that a kill leaves none uncounted. */
-  async reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> {
+  async reserve(record: JobRecord | undefined, need: DiskNeed, commit: string): Promise<() => void> {
     const [{ path, keptPath = path }] = need.files
     const snapshot = join(dirname(dirname(keptPath)), 'snapshots', commit)
+    const { policy, home } = this.#options
+    const [real, hasCap] = [new RealPaths(), policy.maxDiskBytes !== undefined]
+    const isOwnCache = policy.ownHubCache || isWithin(await real.ofFolder(snapshot), await real.ofFolder(home.path))
+    if (record !== undefined) record.snapshots = [...new Set([...(record.snapshots ?? []), snapshot])]
+    // With no job, it is for Python, which fills a cache that is its user's as huggingface_hub would.
+    if (record === undefined ? !(hasCap && isOwnCache) : !(hasCap || isOwnCache)) return () => {}
+    // Nobody at this machine has asked for what --hold and the team add, so nobody would clean up after them.
+    const isOwn = isOwnCache || record?.by !== undefined
     const cap = this.#options.cap()
     // The files may be copied from the pull of the same commit, which should therefore be the last to go.
     cap.touch(need.name)
-    record.snapshots = [...new Set([...(record.snapshots ?? []), snapshot])]
     const release = await cap.reserve(need).catch(async (error) => {
       await removeIfUnused(repoFolderOf(snapshot)).catch((failure) => this.#warn(failure))
       throw error
     })
-    await this.#note(record, need, snapshot).catch((error) => {
+    await this.#note({ name: need.name, snapshot, isOwn, isForClient: record === undefined }, need).catch((error) => {
       release()
       throw error
     })
     return release
   }
 
-  async #note(record: JobRecord, { name, files }: DiskNeed, snapshot: string): Promise<void> {
-    const { policy, home, jobs } = this.#options
-    const [real, hasCap] = [new RealPaths(), policy.maxDiskBytes !== undefined]
-    const isUnderHome = isWithin(await real.ofFolder(snapshot), await real.ofFolder(home.path))
-    // Nobody at this machine has asked for what --hold and the team add, so nobody would clean up after them.
-    const isOwn = policy.ownHubCache || isUnderHome || (hasCap && record.by !== undefined)
-    if (!isOwn && !hasCap) return
-    await jobs.store()
+  async #note(download: Omit<Download, 'paths'>, { files }: DiskNeed): Promise<void> {
+    const { snapshot, isOwn } = download
+    await this.#options.jobs.store()
     await this.#inTurn(() => {
       const same = this.#downloads.find((each) => each.snapshot === snapshot && each.isOwn === isOwn)
       const blobs = join(repoFolderOf(snapshot), 'blobs')
@@ -114,7 +140,8 @@ export class HubDownloads {
         .flatMap(({ path, keptPath = path }) => [keptPath, path, `${path}.blocks`])
         .filter((path) => dirname(path) === blobs)
       const paths = [...new Set([...(same?.paths ?? []), ...added])]
-      this.#downloads = [...this.#downloads.filter((each) => each !== same), { name, snapshot, paths, isOwn }]
+      const isForClient = download.isForClient || same?.isForClient
+      this.#downloads = [...this.#downloads.filter((each) => each !== same), { ...download, paths, isForClient }]
       return this.#store()
     })
   }
@@ -124,7 +151,7 @@ export class HubDownloads {
     return this.#inTurn(async () => {
       let freedBytes = 0
       await this.#removeStaged()
-      const unneeded = this.#downloads.filter((download) => !this.#isNeeded(download))
+      const unneeded = this.#downloads.filter((download) => !download.isForClient && !this.#isNeeded(download))
       for (const download of unneeded) freedBytes += await this.#letGo(download).catch((error) => this.#warn(error))
       if (unneeded.length > 0) await this.#store().catch((error) => this.#warn(error))
       return freedBytes
@@ -152,8 +179,6 @@ export class HubDownloads {
     const { jobs, home, cap } = this.#options
     const pulled = new Set(cap().pulledPaths())
     const paths = download.paths.filter((path) => !pulled.has(path))
-    const sizeOf = async (some: string[]): Promise<number> =>
-      (await Promise.all(some.map(bytesIn))).reduce((sum, bytes) => sum + bytes, 0)
     const isOfRepo = (other: string): boolean => repoFolderOf(other) === repoFolderOf(snapshot)
     const others = this.#downloads.filter((each) => each !== download)
     const before = await sizeOf(paths)
