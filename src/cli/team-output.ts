@@ -167,8 +167,8 @@ function modelLines(holdings: Holding[]): string[] {
   const bytes = models.reduce((most, { totalBytes = 0 }) => Math.max(most, totalBytes), 0)
   const commits = all('commit').map((commit) => `commit ${commit}`)
   const heading = [all('root')[0] ?? '-', bytes > 0 && spelledSize(bytes), ...all('name'), ...commits]
-  const byState = grouped(holdings, ({ state, pulled, problem }) =>
-    pulled && state === 'held' ? 'pulled' : `${state}${problem === undefined ? '' : ` (${problem})`}`,
+  const byState = grouped(holdings, ({ state, isPulled, problem }) =>
+    isPulled && state === 'held' ? 'pulled' : `${state}${problem === undefined ? '' : ` (${problem})`}`,
   )
   const lines = [...byState].map(([state, group]) => {
     const holders = group.map(({ holder, model }) => holder + (/ing$/.test(state) ? shareOf(model) : ''))

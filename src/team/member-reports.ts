@@ -29,7 +29,7 @@ function boundedModel(model: MemberModel): MemberModel {
     name: cut(model.name),
     commit: cut(model.commit, MAX_NAME_CHARACTERS),
     state: cut(model.state, MAX_NAME_CHARACTERS),
-    pulled: model.pulled,
+    isPulled: model.isPulled,
     order: cut(model.order, MAX_NAME_CHARACTERS),
     doneBytes: amount(model.doneBytes),
     totalBytes: amount(model.totalBytes),

@@ -3,6 +3,7 @@ import { readdirSync, readFileSync, renameSync, rmSync, symlinkSync } from 'node
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
 import { Hook } from '../../dist/cli/hook.js'
+import { TeamState } from '../../dist/daemon/team/state.js'
 import { partPath, statePath } from '../../dist/store/fetched/folder-state.js'
 import { commit, finishInterruptedCommit } from '../../dist/store/fetched/journal.js'
 import { readFetched } from '../../dist/store/fetched/verify.js'
@@ -26,7 +27,11 @@ it('knows every place that stamps a format on a record', () => {
   // A new one needs a sample: here, or from a step in scenario.js.
   const firstFields = foundIn('src', '.ts', /\bformat: FORMAT,\s+(?:\.\.\.)?(?:this\.#)?(\w+)/g)
   expect(firstFields).toEqual('epoch fields identityOf journal key name root self stamp version'.split(' '))
-  expect(foundIn('src', '.ts', /new (?:RecordFile|JobList)\(.*'([\w.]+)'/g)).toEqual(['channels.json', 'holdings.json'])
+  expect(foundIn('src', '.ts', /new (?:RecordFile|JobList)\(.*'([\w.]+)'/g)).toEqual([
+    'channels.json',
+    'holdings.json',
+    'pulls.json',
+  ])
 })
 
 it('finishes the switch that a journal and its parts describe', async () => {
@@ -121,6 +126,20 @@ it("reads a team's records, and the members that were met", async () => {
   const sample = samples.get('team records', tree)
   expect(layoutOf(tree)).toEqual(layoutOf(sample))
   expect((await start(plant(sample))).pins.list()).toEqual(first.pins.list())
+})
+
+it("knows which of the team's orders it has carried out", async () => {
+  const peer = await startLocalPeer({}, { isDaemon: true })
+  await peer.records.open(scratch())
+  const open = async (dir) => {
+    const state = new TeamState(peer, dir, () => {})
+    return state.open().then(() => state)
+  }
+  const dir = scratch()
+  const record = { ...(await peer.records.put('rm', 'key', { models: [], orders: [] })), signer: 'signer' }
+  await (await open(dir)).take(record)
+  const earlier = await open(plant(samples.same('taken orders', treeOf(dir))))
+  expect([earlier.isTaken(record), earlier.isTaken({ ...record, number: 2 })]).toEqual([true, false])
 })
 
 it('reads a key file', async () => {

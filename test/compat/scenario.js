@@ -62,11 +62,14 @@ export async function runEverything(dir) {
   ])
   await ask('rm', (await ask('add', folderOf({ a: 'passing' }))).root)
   // The name of a team's file of records follows from its key, so these run outside `dir`. records.test.js has its sample.
-  const lone = await startDaemon()
+  const lone = await startDaemon(scratch(), ['--secret-file', key, '--team-adds', '--max-disk', '1G'])
   const askLone = (...args) => run(...args, '--socket', lone.socket)
   const { name, commit } = await askLone('add', source, '--as', 'org/own')
   await askLone('pin', name, commit)
   await askLone('unpin', name)
+  const ordered = await askLone('add', folderOf({ a: 'for all' }), '--team')
+  await askLone('status', '--team')
+  await askLone('rm', ordered.root, '--team')
   await ask('publish', 'passing', source)
   await ask('rm', '--channel', 'passing')
   return { daemon, children, shared, channel }

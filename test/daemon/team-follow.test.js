@@ -32,7 +32,7 @@ it.each([
 })
 
 it('lists a model once however many hold it, and tells apart members of one name', () => {
-  const models = [{ root: 'bafy', state: 'held', pulled: false }]
+  const models = [{ root: 'bafy', state: 'held', isPulled: false }]
   const member = (_, index) => ({
     name: index < 2 ? 'pod' : `n${index}`,
     address: `h:${index}`,

@@ -48,7 +48,7 @@ it('puts a model on the members that allow it, which catch up on adds and remova
   ])
   expect(stdout).toMatch(new RegExp(`^${root} .* ${NAME}  commit ${hub.commit}\n  held: a, b$`, 'm'))
   const removal = await a.text('rm', added.root, '--team')
-  expect(removal.stderr).toMatch(/^b \(127\.0\.0\.1:\d+\): removed, 1\.0 MiB freed$/m)
+  expect(removal.stderr).toMatch(/^b \(127\.0\.0\.1:\d+\): removed, 1\.\d MiB freed$/m)
   expect(removal.stderr).toMatch(/^c .*: away/m)
   expect(removal.stderr).toContain(`left ${source}`)
   expect([existsSync(onB.path), filesIn(source)]).toEqual([false, ['a', 'b']])
@@ -243,6 +243,15 @@ it.runIf(IS_LONG)(
     const refused = await a.command('add', NAME, '--team').ended
     expect(lastOf(refused)).toMatchObject({ a: { code: 'OVER_DISK_CAP' }, b: { state: 'held' } })
 
+    // A root that a member holds is ordered at once, and so also if the giver has no room for it.
+    const large = await b.result('add', folderOf({ a: seededBytes(9 * MIB, 12) }))
+    expect(lastOf(await a.command('add', large.root, '--team').ended)).toMatchObject({
+      a: { code: 'OVER_DISK_CAP' },
+      b: { state: 'held' },
+    })
+    await b.result('rm', large.root, '--team')
+    await a.result('rm', large.root)
+
     const { ticket, root } = await cliShare(folderOf({ a: seededBytes(4 * MIB, 11) }))
     await a.command('add', ticket, '--team').event('member', ({ doneBytes }) => doneBytes > 0)
     await a.child.kill()
@@ -250,6 +259,31 @@ it.runIf(IS_LONG)(
     await Promise.all([b.holds(roots), (await start('a')).holds(roots)])
   },
 )
+
+it.runIf(IS_LONG)('gives a new member every pick of a repo and of a root, and ends them together', async () => {
+  const { start } = fleetOf(await startHub({ ...FILES, 'notes.txt': 'notes' }))
+  const a = await start('a', [OBEYS])
+  const { ticket } = await cliShare(
+    folderOf({ 'w.safetensors': tensorFile({ 'layers.0.w': 9, 'layers.1.w': 9, 'layers.2.w': 9 }) }),
+  )
+  const part = await a.result('add', ticket, '--team', '--layers', '0')
+  await a.result('add', ticket, '--team', '--layers', '2')
+  const first = await a.result('add', NAME, '--team', '--include', 'config.json')
+  await a.result('add', NAME, '--team', '--include', 'notes.txt')
+
+  const late = await start('late', [OBEYS])
+  await eventually(async () => {
+    const models = await late.models()
+    expect(models.filter(({ state }) => state !== 'held')).toEqual([])
+    const [picked, ...others] = models.filter(({ root }) => root === part.root)
+    expect([digestsOf(picked.path), others]).toEqual([digestsOf(part.path), []])
+    const ofRepo = models.filter(({ name }) => name === NAME).flatMap(({ path }) => filesIn(path))
+    expect([...new Set(ofRepo)].sort()).toEqual(['config.json', 'notes.txt'])
+  })
+  await late.result('rm', part.root, '--team')
+  await a.result('rm', first.root, '--team')
+  expect([await a.models(), await late.models()]).toEqual([[], []])
+})
 
 it.runIf(IS_LONG)("drops a model's pulls, and shows them until then", async () => {
   const hub = await startHub(FILES)

@@ -71,7 +71,8 @@ async function removeFromTeam(text: string, flags: RemoveFlags, run: Run): Promi
   if (flags.channel) throw badUsage('--team does not apply to --channel, since one daemon publishes a channel')
   const [kind, root] = await heldAs(text, flags, run.signal)
   const { members } = await askTeam(socketOf(flags), { command: 'teamRm', root, force: flags.force }, run)
-  run.output.result({ event: 'removed', [kind]: root, members }, root)
+  const freedBytes = members.reduce((sum, member) => sum + (member.freedBytes ?? 0), 0)
+  run.output.result({ event: 'removed', [kind]: root, freedBytes, members }, root)
 }
 
 async function remove(text: string, flags: RemoveFlags, { output, signal }: Run): Promise<void> {

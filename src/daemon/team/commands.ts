@@ -4,6 +4,7 @@ import type { Backend } from '../../peer/backend/backend.js'
 import type { MemberReport, OrderName, OrderReport, ResolvedName } from '../../peer/backend/members.js'
 import type { TeamRecord } from '../../peer/backend/records.js'
 import { RetriedTask } from '../../store/retried-task.js'
+import { isOfAll } from '../adds/picks.js'
 import type { Daemon } from '../daemon.js'
 import type { Job } from '../job.js'
 import type { Log } from '../log.js'
@@ -84,8 +85,8 @@ export class TeamCommands {
   }
 
   /**
-   * A name at an origin is ordered as soon as it is resolved, so that all members fetch it together. Anything else is
-   * ordered once it is held here. `signal` ends only the following of the order.
+   * A name at an origin is ordered as soon as it is resolved, so that all members fetch it together. So is a root that a
+   * member holds. Anything else is ordered once it is held here. `signal` ends only the following of the order.
    */
   async add(request: Requests['add'], report: OnProgress, signal: AbortSignal): Promise<Results['teamAdd']> {
     const { order, newSecret, overwrite, refresh, as } = request
@@ -98,10 +99,6 @@ export class TeamCommands {
     const give = (ordered: AddOrder): void => {
       giving ??= this.#give(ordered, job)
       given.resolve(giving)
-    }
-    const onJob = (made: Job): void => {
-      job = made
-      this.#attended.add(made)
     }
     const onResolved = (resolved: ResolvedName): void => {
       if (job?.record.order.kind !== 'hub' || order.kind !== 'hub' || as !== undefined || giving !== undefined) return
@@ -121,10 +118,15 @@ export class TeamCommands {
       by: 'team',
       team: { isOwn: true, as },
     } as const
-    const addHere = async (): Promise<Results['add']> => ({
-      ...(await this.#daemon.add(order, newSecret, onJob, flags)),
-      named: await this.#name(job as Job, as),
-    })
+    const addHere = async (): Promise<Results['add']> => {
+      const root = as === undefined ? await this.#rootInTeam(order) : undefined
+      const onJob = (made: Job): void => {
+        job = made
+        this.#attended.add(made)
+        if (root !== undefined) give({ model: root })
+      }
+      return { ...(await this.#daemon.add(order, newSecret, onJob, flags)), named: await this.#name(job as Job, as) }
+    }
     const adding = addHere().then(
       (added) => {
         give(orderOfRoot(added.root, order, added.named?.name))
@@ -207,6 +209,13 @@ export class TeamCommands {
     changes.isGiven = true
     const options = { reports: this.#peer.members, members: this.#state, signal, onChange: changes.note }
     return followOrder({ ...options, order: { kind, key, number } }).then((members) => members.sort(byName))
+  }
+
+  /** The order's model, if that is a bare root which a member holds. A pick must first be tried here, since it may match nothing. */
+  async #rootInTeam(order: Order): Promise<string | undefined> {
+    if (order.kind !== 'fetch' || !isOfAll(order) || /^tswap/i.test(order.model)) return undefined
+    const held = (await this.status()).flatMap(({ models }) => models)
+    return held.find(({ root, state }) => root === order.model && state === 'held')?.root
   }
 
   async #name(job: Job, as: string | undefined): Promise<Results['add']['named']> {

@@ -21,7 +21,7 @@ export function modelsOf({ repos, pins }: Backend, daemon: Daemon): MemberModel[
     const name = model.name ?? (entry && given && spelledBranch({ repo: entry.repo, branch: given.branch }))
     const commit = entry && !isS3Name(entry.repo) ? entry.commit : undefined
     const order = orders.get(`${root} ${path}`)
-    return { root, name, commit, state, pulled: isPulled, order, doneBytes, totalBytes, problem }
+    return { root, name, commit, state, isPulled, order, doneBytes, totalBytes, problem }
   })
 }
 
@@ -57,7 +57,7 @@ export function removalOf(asked: string[], held: MemberModel[], adds: TeamRecord
   const known = held.filter(isWellFormed)
   const ofRoots = known.filter(({ root = '' }) => asked.includes(root))
   const ofName = known.filter(({ name }) => name !== undefined && isOrderOf({ model: name }, asked[0]))
-  const added = ofRoots.filter(({ pulled }) => !pulled)
+  const added = ofRoots.filter(({ isPulled }) => !isPulled)
   const ended = adds.flatMap(readable).filter((order) => {
     const { key, model, resolved } = order
     if (asked.some((each) => isOrderOf(order, each)) || ofName.some(({ root }) => root === model)) return true
