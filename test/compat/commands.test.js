@@ -17,6 +17,7 @@ const ROUTES = [
   'GET /api/models/<repo>',
   'GET /api/models/<repo>/revision/main',
   'GET /api/models/<repo>/tree/main',
+  'GET /api/models/<repo>/refs',
   'POST /api/models/<repo>/paths-info/main',
   'GET /<repo>/resolve/main/config.json',
   'HEAD /<repo>/resolve/main/weights.bin',
