@@ -104,6 +104,8 @@ export class Metrics {
   readonly #histograms = new Registry()
   readonly #peerErrors = new Map<ErrorCode, number>()
   #disk: DiskUsage = { usedBytes: 0, evictableBytes: 0, evictions: 0, evictedBytes: 0, refusals: 0 }
+  /** Scrapes that overlap share one walk of the files. */
+  #measuring: Promise<DiskUsage> | undefined
 
   constructor(peer: Backend, daemon: Daemon) {
     this.#peer = peer
@@ -119,7 +121,9 @@ export class Metrics {
 
   async scrape(): Promise<string> {
     // The other metrics are wanted most when the home cannot be read, so its figures then stay as they were.
-    this.#disk = await this.#daemon.disk.usage().catch(() => this.#disk)
+    this.#measuring ??= this.#daemon.disk.usage().catch(() => this.#disk)
+    this.#disk = await this.#measuring
+    this.#measuring = undefined
     const registry = Registry.merge([this.#histograms])
     for (const [name, help, series] of [...transferFamilies(this.#peer.report()), ...this.#daemonFamilies()])
       register(registry, `tensorswap_${name}`, help, series)

@@ -3,6 +3,8 @@ import { readdirSync, readFileSync, renameSync, rmSync, symlinkSync } from 'node
 import { join } from 'node:path'
 import { expect, it } from 'vitest'
 import { Hook } from '../../dist/cli/hook.js'
+import { HubDownloads } from '../../dist/daemon/disk/hub-downloads.js'
+import { UseOrder } from '../../dist/daemon/disk/use-order.js'
 import { TeamState } from '../../dist/daemon/team/state.js'
 import { partPath, statePath } from '../../dist/store/fetched/folder-state.js'
 import { commit, finishInterruptedCommit } from '../../dist/store/fetched/journal.js'
@@ -27,10 +29,12 @@ it('knows every place that stamps a format on a record', () => {
   // A new one needs a sample: here, or from a step in scenario.js.
   const firstFields = foundIn('src', '.ts', /\bformat: FORMAT,\s+(?:\.\.\.)?(?:this\.#)?(\w+)/g)
   expect(firstFields).toEqual('epoch fields identityOf journal key name root self stamp version'.split(' '))
-  expect(foundIn('src', '.ts', /new (?:RecordFile|JobList)\(.*'([\w.]+)'/g)).toEqual([
+  expect(foundIn('src', '.ts', /new (?:RecordFile|JobList)\(.*'([\w.-]+)'/g)).toEqual([
     'channels.json',
     'holdings.json',
+    'hub-downloads.json',
     'pulls.json',
+    'team-orders.json',
   ])
 })
 
@@ -140,6 +144,36 @@ it("knows which of the team's orders it has carried out", async () => {
   await (await open(dir)).take(record)
   const earlier = await open(plant(samples.same('taken orders', treeOf(dir))))
   expect([earlier.isTaken(record), earlier.isTaken({ ...record, number: 2 })]).toEqual([true, false])
+})
+
+it('knows in which order pulls were used', async () => {
+  const open = async (dir) => {
+    const order = new UseOrder(join(dir, 'use-order.json'), () => {})
+    return order.start(() => true).then(() => order)
+  }
+  const dir = scratch()
+  const order = await open(dir)
+  for (const id of ['b', 'a']) order.touch(id)
+  await order.stop()
+  const earlier = await open(plant(samples.same('use order', treeOf(dir))))
+  expect(earlier.sorted([{ id: 'a' }, { id: 'b' }])).toEqual([{ id: 'b' }, { id: 'a' }])
+})
+
+it('knows what it has downloaded into a Hub cache', async () => {
+  const [jobs, cap] = [
+    { all: [], store() {} },
+    { touch() {}, reserve: async () => {}, pulledPaths: () => [] },
+  ]
+  const downloadsIn = (folder) =>
+    new HubDownloads({ folder, home: new Home(folder), jobs, policy: { maxDiskBytes: 2 ** 20 }, cap: () => cap })
+  const [dir, other, commit, blob] = [scratch(), scratch(), 'c'.repeat(40), 'models--org--model/blobs/b']
+  const files = [{ path: join(dir, `${blob}.part`), keptPath: join(dir, blob), bytes: 5 }]
+  await downloadsIn(dir).reserve(undefined, { name: `hf://org/model@${commit}`, files }, commit)
+  const sample = samples.same('downloads into the Hub cache', treeOf(folderOf({ [blob]: 'bytes' }, dir), { dir }))
+  const earlier = downloadsIn(plant(sample, other, { dir: other }))
+  await earlier.read()
+  const [{ path }] = await earlier.copies()
+  expect([await earlier.removeCopy(path), readdirSync(other)]).toEqual([5, ['hub-downloads.json']])
 })
 
 it('reads a key file', async () => {

@@ -1,6 +1,6 @@
 import { existsSync, mkdirSync, renameSync, rmSync, truncateSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
-import { expect, it, onTestFinished } from 'vitest'
+import { expect, it, onTestFinished, vi } from 'vitest'
 import '../../dist/promise-shim.js'
 import { DiskCap } from '../../dist/daemon/disk/cap.js'
 import { Home } from '../../dist/store/home/home.js'
@@ -147,4 +147,6 @@ it('evicts what it may under a lowered cap, whatever has become of the stored or
     'evicted',
     expect.stringContaining('30.0 MiB for a (pinned)'),
   ])
+  kept.clear()
+  await vi.waitFor(() => expect(existsSync(join(folder, 'a'))).toBe(false), 30_000)
 })

@@ -7,6 +7,7 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import { expect, it, onTestFinished } from 'vitest'
 import { PROTOCOL } from '../../dist/bridge/messages.js'
 import { underCap } from '../chaos/cap.js'
+import { startStandInS3 } from '../origin/s3-stand-in.js'
 import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { sampleSizes, sizesOf } from '../support/disk-sampler.js'
 import { digestsOf, folderOf, MIB, sha256, tensorFile } from '../support/folders.js'
@@ -232,3 +233,23 @@ it.runIf(IS_LONG)('counts what it downloads and keeps for Python', async () => {
   expect(await daemon.result('rm', copy.path)).toMatchObject({ freedBytes: copy.bytes, kept: [] })
   expect(await usedMib()).toBe(5)
 })
+
+it.runIf(IS_LONG)(
+  "refuses a prefix in S3 and a channel's version that do not fit, and reads none of the prefix",
+  async () => {
+    const s3 = await startStandInS3({
+      'small/a.bin': seededBytes(5 * MIB, 'a'),
+      'large/b.bin': seededBytes(8 * MIB, 'b'),
+    })
+    const [daemon, publisher] = await Promise.all([startDaemon(scratch(), capOf(12)), startDaemon(scratch(), HTTP)])
+    const { ticket } = await publisher.result('publish', 'run', folderOf(modelOf('version', 8)))
+    await daemon.result('add', 's3://b/small')
+    for (const model of ['s3://b/large', ticket])
+      expect((await daemon.command('add', model).event('error')).message).toContain('5.0 MiB for s3://b/small (held)')
+    expect(s3.requests.filter(({ method, key }) => method === 'GET' && key === 'large/b.bin')).toEqual([])
+    expect(await daemon.result('status')).toMatchObject({ copies: [], disk: { refusals: 2 } })
+    const series = { 'channels{state="serving"}': 1, channel_versions: 1, channel_publishes_total: 1 }
+    expect(seriesOf(await publisher.scrape())).toMatchObject(series)
+    expect(Math.floor((await publisher.result('rm', '--channel', 'run')).freedBytes / MIB)).toBe(8)
+  },
+)

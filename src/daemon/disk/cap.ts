@@ -4,6 +4,7 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import { asTensorSwapError, spelledSize, TensorSwapError, throwIfAborted } from '../../errors.js'
 import type { DiskNeed } from '../../store/home/disk-need.js'
 import type { Home } from '../../store/home/home.js'
+import { RetriedTask } from '../../store/retried-task.js'
 import type { Log } from '../log.js'
 import type { DiskUsage } from '../messages.js'
 import { isWithin, measure, RealPaths, sumOf } from './measure.js'
@@ -60,6 +61,12 @@ export class DiskCap {
   #turn: Promise<unknown> = this.#started.promise
   /** The last measurement, with all that has been reserved since. */
   #ceiling = { bytes: 0, at: Number.NEGATIVE_INFINITY }
+  /** What could not go at the start may go later, when it has been checked, read or unpinned. */
+  readonly #trimming = new RetriedTask(
+    () => this.#inTurn(() => this.#trim()),
+    (error) => this.#warn(error),
+  )
+  #wasOver = false
 
   constructor(options: DiskCapOptions) {
     this.#options = options
@@ -75,14 +82,14 @@ export class DiskCap {
   /** Call it once the stored pulls have been registered. */
   async start(): Promise<void> {
     await this.#order.start((id) => this.#pulls.has(id))
-    const trimmed = this.trim()
+    const trimmed = this.#trimming.run()
     this.#started.resolve()
     await trimmed
   }
 
   async stop(): Promise<void> {
     this.#started.resolve()
-    await this.#turn
+    await Promise.all([this.#trimming.stop(), this.#turn])
     await this.#order.stop()
   }
 
@@ -136,23 +143,6 @@ export class DiskCap {
     return counted.some((folder) => isWithin(path, folder)) ? this.reserve(need) : () => {}
   }
 
-  /** Evicts until the files are within the cap, as they may not be after it was lowered. It never rejects. */
-  async trim(): Promise<void> {
-    const { capBytes, log } = this.#options
-    if (capBytes === undefined) return
-    const trim = async (): Promise<void> => {
-      const { usedBytes } = await this.#survey()
-      if (usedBytes <= capBytes) return
-      const over = `${spelledSize(usedBytes)}, which is over --max-disk ${spelledSize(capBytes)}`
-      log('warning', `the daemon's files take ${over}, so it evicts what it may`, { usedBytes, capBytes })
-      const survey = await this.#evictFor(undefined, () => true)
-      if (survey.usedBytes <= capBytes) return
-      const still = `the daemon's files still take ${spelledSize(survey.usedBytes)}, so it downloads nothing more`
-      log('warning', `${still}: ${survey.describeHolders()}`, { code: 'OVER_DISK_CAP' })
-    }
-    await this.#inTurn(trim).catch((error) => this.#warn(error))
-  }
-
   async usage(): Promise<DiskUsage> {
     const { usedBytes, evictableBytes } = await this.#survey()
     return { usedBytes, evictableBytes, capBytes: this.#options.capBytes, ...this.#counts }
@@ -166,6 +156,23 @@ export class DiskCap {
     const gone = [...before.keys()].filter((path) => !after.has(path))
     await this.#options.home.forgetFiles(gone).catch((error) => this.#warn(error))
     return sumOf(before, gone)
+  }
+
+  /** Evicts until the files are within the cap, as they may not be after it was lowered. Resolves to whether they are. */
+  async #trim(): Promise<boolean> {
+    const { capBytes, log } = this.#options
+    if (capBytes === undefined) return true
+    const { usedBytes } = await this.#survey()
+    if (usedBytes <= capBytes) return true
+    const isFirst = !this.#wasOver
+    this.#wasOver = true
+    const over = `${spelledSize(usedBytes)}, which is over --max-disk ${spelledSize(capBytes)}`
+    if (isFirst) log('warning', `the daemon's files take ${over}, so it evicts what it may`, { usedBytes, capBytes })
+    const survey = await this.#evictFor(undefined, () => true)
+    if (survey.usedBytes <= capBytes) return true
+    const still = `the daemon's files still take ${spelledSize(survey.usedBytes)}, so it downloads nothing more`
+    if (isFirst) log('warning', `${still}: ${survey.describeHolders()}`, { code: 'OVER_DISK_CAP' })
+    return false
   }
 
   #inTurn<Result>(decide: () => Promise<Result>): Promise<Result> {
