@@ -7,6 +7,7 @@ import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
 import { IS_LONG } from '../support/long.js'
 import { teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
+import { startStandInS3 } from './s3-stand-in.js'
 import { NAME, REPO, startHub, useHub } from './stand-in.js'
 import { bytesUnder, digestOf, startPuller } from './start-puller.js'
 
@@ -150,6 +151,13 @@ describe('a gated repo', () => {
     hub.intercept = undefined
     expect(await puller.peer.repos.locate(NAME, anonymous)).toMatchObject({ originBytes: 0 })
   })
+})
+
+it('signs no request to S3 for a fetch that may use no credentials', async () => {
+  const s3 = await startStandInS3({ 'm/config.json': '{}' })
+  const { peer } = await startPuller()
+  await (await peer.repos.locate('s3://b/m', { isAnonymous: true, signal: new AbortController().signal })).close()
+  expect(new Set(s3.requests.map(({ headers }) => headers.authorization))).toEqual(new Set([undefined]))
 })
 
 describe('under a cap', () => {

@@ -30,6 +30,7 @@ export interface FetchingPull {
 export interface Coming {
   arrival: Arrival
   isTeamOnly: boolean
+  hasFailed?: boolean
   /** Resolves once it is in the snapshot. */
   placed: Promise<void>
   /** Resolves once it is under the root, or has failed. */
@@ -74,6 +75,8 @@ export class Fetches {
 
   /** Starts the file, unless it is on its way. Undefined if it has come meanwhile. */
   async begin(found: FoundRepo, file: RepoFile): Promise<Coming | undefined> {
+    // One that has just failed is still tidying up, and its error is not this client's.
+    if (this.#coming.get(file.path)?.hasFailed) await this.#coming.get(file.path)?.ended
     if (!this.#coming.has(file.path)) {
       const set = this.#setOf(found, file)
       if (set.length > 1) await this.#follow(setKeyOf(file.path), found, set, { first: file })
@@ -159,6 +162,7 @@ export class Fetches {
     const placed = (twin?.placed ?? Promise.resolve()).then(() => this.#bring(found, file, twin ? undefined : arrival))
     const settle = async (problem?: string): Promise<void> => {
       this.problem = problem
+      coming.hasFailed = problem !== undefined
       await (problem === undefined ? update() : files.forgetIfGone(file).catch(() => {}))
       this.#coming.delete(file.path)
       if (twin === undefined) arrivals.delete(blob)
@@ -169,7 +173,7 @@ export class Fetches {
       () => settle(),
       (error) => settle(messageOf(error)),
     )
-    const coming = { arrival, isTeamOnly: found.whyNoHub !== undefined, placed, ended }
+    const coming: Coming = { arrival, isTeamOnly: found.whyNoHub !== undefined, placed, ended }
     this.#coming.set(file.path, coming)
     if (twin === undefined) arrivals.set(blob, coming)
     return coming
