@@ -19,6 +19,8 @@ mkdir -p "$slim"
 unshare --mount debootstrap --variant=minbase bookworm "$slim" >/dev/null
 micromamba create -y -q -p "$slim/opt/node" --relocate-prefix /opt/node -c conda-forge "nodejs=$version"
 ln -s /opt/node/bin/{node,npm,npx} "$slim/usr/local/bin"
+# The official builds keep these headers among Node's own.
+ln -s ../{uv.h,uv,openssl} "$slim/opt/node/include/node"
 
 cp -a "$slim" "$full.partial"
 DEBIAN_FRONTEND=noninteractive chroot "$full.partial" \

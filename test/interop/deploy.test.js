@@ -122,6 +122,7 @@ async function expectWorkingPods(image) {
     const { stdout } = await first.exec('tensorswap', 'status', '--team').succeeded()
     for (const { name } of nodes) expect(stdout).toContain(name)
   })
+  await first.exec('tensorswap', 'add', 'hf://org/model', '--team').succeeded()
   for (const pod of [first, second]) expect((await pod.stop()).status).toBe(0)
 
   const peerIdOf = ({ child }) => /"peerId":"(\w+)"/.exec(child.stderr)[1]
