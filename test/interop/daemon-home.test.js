@@ -139,3 +139,12 @@ test("a removed channel keeps its ticket and says so, and deleting the home's ke
   for (const [index, secret] of (await secretsOf(second)).entries()) expect(secret).not.toEqual(before[index])
   expect((await second.result('status')).copies).toEqual([])
 })
+
+test('works for a user id with no account, as in a container, once it is told where its home is', async () => {
+  // The files still belong to the real user, so only the look-up of the account changes.
+  const prefix = ['unshare', '--user', '--map-user=54321', '--map-group=54321']
+  const env = { HOME: undefined, XDG_STATE_HOME: undefined, TENSORSWAP_HOME: undefined }
+  const list = (...more) => cli(['ls', folderOf({ a: '1' }), ...more], { prefix, env })
+  expect((await list().ended).stderr).toMatch(/no home folder; set HOME or TENSORSWAP_HOME/)
+  await list('--home', scratch()).succeeded()
+})

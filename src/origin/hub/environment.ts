@@ -1,11 +1,12 @@
 // The variables of huggingface_hub, read as it reads them.
 import { existsSync, readFileSync } from 'node:fs'
 import { readFile } from 'node:fs/promises'
-import { homedir, userInfo } from 'node:os'
+import { userInfo } from 'node:os'
 import { join, resolve } from 'node:path'
 import { TensorSwapError } from '../../errors.js'
 import { decodeText } from '../../safetensors/decode-text.js'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
+import { userHome } from '../../store/home/home.js'
 import { cleanValue } from '../../store/saved-text.js'
 import { Network } from '../network/network.js'
 
@@ -24,7 +25,7 @@ export interface HubEnvironment {
 
 /** Node can look up only its own user, so other users' homes are read from /etc/passwd. */
 function homeOf(user: string): string {
-  if (user === '') return homedir()
+  if (user === '') return userHome('HF_HOME')
   const accounts = existsSync(PASSWD) ? readFileSync(PASSWD, 'utf8').split('\n') : []
   const home = accounts.find((line) => line.startsWith(`${user}:`))?.split(':')[5]
   if (home !== undefined) return home

@@ -14,9 +14,19 @@ const FILE_KEYS = ['tensors', 'plain', 'blob']
 /** What file systems without hard links answer. */
 const NO_HARD_LINKS = ['EPERM', 'EACCES', 'ENOTSUP', 'ENOSYS', 'EINVAL', 'EXDEV', 'EMLINK']
 
+/** A container may run as a user id that has no account. `setting` is what the user can set in place of HOME. */
+export function userHome(setting: string): string {
+  try {
+    return homedir()
+  } catch {
+    throw new TensorSwapError('BAD_ARGUMENT', `this user has no home folder; set HOME or ${setting}`)
+  }
+}
+
 export function defaultHome(): string {
   const state = process.env.XDG_STATE_HOME
-  return join(state !== undefined && isAbsolute(state) ? state : join(homedir(), '.local', 'state'), 'tensorswap')
+  if (state !== undefined && isAbsolute(state)) return join(state, 'tensorswap')
+  return join(userHome('TENSORSWAP_HOME'), '.local', 'state', 'tensorswap')
 }
 
 function sha256Hex(data: string | Uint8Array): string {

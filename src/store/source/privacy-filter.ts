@@ -33,7 +33,8 @@ export class PrivacyFilter {
 
   static async of(root: string, home: string | undefined, filter: Filter): Promise<PrivacyFilter> {
     // A home that cannot be reached cannot be walked into either.
-    const homes = [home ?? defaultHome(), defaultHome()].map((path) => realpath(path).catch(() => undefined))
+    const realHome = async (path?: string): Promise<string> => realpath(path ?? defaultHome())
+    const homes = [realHome(home), realHome()].map((real) => real.catch(() => undefined))
     return new PrivacyFilter(root, await Promise.all(homes), filter)
   }
 
