@@ -19,8 +19,11 @@ function compile() {
   const gyp = process.env.npm_config_node_gyp
   const [program, ...first] = gyp ? [process.execPath, gyp] : ['node-gyp']
   const args = [...first, 'configure', 'build', '--jobs=max', '--loglevel=error', ...headers]
+  // conda's Node shares libuv and OpenSSL with other packages, so their headers lie one folder up.
+  const CXXFLAGS = `${process.env.CXXFLAGS ?? ''} -idirafter '${join(prefix, 'include')}'`
+  const env = existsSync(join(prefix, 'include/node/uv.h')) ? process.env : { ...process.env, CXXFLAGS }
   // Standard output belongs to `npm pack`, which prints the tarball's name there.
-  return spawnSync(program, args, { stdio: ['ignore', 2, 2] }).status === 0
+  return spawnSync(program, args, { env, stdio: ['ignore', 2, 2] }).status === 0
 }
 
 // A checkout makes the prebuild. npm packs a git dependency without `prepack`, so it is done at every install.
