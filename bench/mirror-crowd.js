@@ -53,8 +53,7 @@ function restartPeakMib({ process: { pid } }) {
 
 export async function crowd(bench, fileBytes = 16 * MIB) {
   const paths = ['a.bin', 'b.bin', 'c.bin', 'd.bin']
-  const others = paths.map((path) => `other-${path}`)
-  const files = Object.fromEntries([...paths, ...others].map((path) => [path, seededBytes(fileBytes, path)]))
+  const files = Object.fromEntries(paths.map((path) => [path, seededBytes(fileBytes, path)]))
   const onChunk = (bytes, { offset }) =>
     offset % MIB < bytes.length ? sleep((ARRIVAL_MS * MIB) / fileBytes) : undefined
   const hub = await startStandInHub(files, { onChunk })
@@ -65,10 +64,8 @@ export async function crowd(bench, fileBytes = 16 * MIB) {
     const flags = ['--hub-pull', '--max-memory', `${MAX_MEMORY_MIB}MiB`, '--http', '127.0.0.1:0']
     const mirror = await startMirror(bench, userOf(hub.url, out), flags)
     const ask = (path) => request(`${mirror.url}/${REPO}/resolve/main/${path}`)
-    // Four pulls take memory of their own, so a crowd on arriving files is measured against one client for each.
-    const before = isWarm ? paths : others
-    await Promise.all(before.map(async (path) => readAndCompare(await ask(path), files[path])))
-    const baseMib = isWarm ? restartPeakMib(mirror.child) : peakMib(mirror.child)
+    if (isWarm) await Promise.all(paths.map(async (path) => readAndCompare(await ask(path), files[path])))
+    const baseMib = restartPeakMib(mirror.child)
     const serveAll = async () => {
       const wanted = Array.from({ length: CLIENTS }, (_, index) => paths[index % paths.length])
       const responses = wanted.map(ask)
@@ -84,7 +81,7 @@ export async function crowd(bench, fileBytes = 16 * MIB) {
   }
   const contestants = {
     'warm files, resident over an idle daemon': contestant(true),
-    'arriving files, over the peak with 4 clients': contestant(false),
+    'arriving files, resident over an idle daemon': contestant(false),
   }
   await bench.takeTurns(contestants, { unit: 'MiB' })
   bench.target(`${CLIENTS} clients, most MiB of the budget in use`, Math.max(...used), { atMost: MAX_MEMORY_MIB })
