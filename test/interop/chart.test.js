@@ -35,7 +35,9 @@ it('closes a port whose list of callers is empty, and makes no key beside an exi
 })
 
 it('keeps values as text', async () => {
-  const awkward = ['a: b # c', '"\n- --relay-open', '{{ .Release.Name }}', '--team-adds', 'a,b c', '007']
+  const awkward = ['a: b # c', '"\n- --relay-open', '{{ .Release.Name }}', '--team-adds', 'a,b c', '007'].map(
+    (text) => `s3://b/${text}`,
+  )
   const objects = await render({
     hold: awkward,
     hubPrivate: ['*', '$(TENSORSWAP_PEER)$$'],
@@ -57,6 +59,8 @@ it.each([
   ['maxDisk', { maxDisk: 'plenty' }],
   ['adds', { team: { adds: 'false' } }],
   ['hold', { hold: 'hf://org/model' }],
+  ['hold', { hold: ['org/model'] }],
+  ['repository', { image: { repository: 'registry:5000/tensorswap:0.1.0' } }],
   ['home', { hostPaths: { home: '/var' } }],
 ])('refuses a bad %s, and names it', async (name, values) => {
   const { status, stderr } = await helm(['template', 'tensorswap'], values).ended
