@@ -54,6 +54,16 @@ function variableOf(flag: string): string {
   return `TENSORSWAP_${flag.toUpperCase().replaceAll('-', '_')}`
 }
 
+/** Warnings for the variables that differ from one of the command's only by case or underscores, and so do nothing. */
+export function misspeltVariables({ options }: Command): string[] {
+  const loose = (name: string): string => name.toUpperCase().replace(/[_-]/g, '')
+  const known = options.map(({ long = '' }) => variableOf(long.slice(2)))
+  return Object.keys(process.env).flatMap((name) => {
+    const meant = known.find((each) => each !== name && loose(each) === loose(name))
+    return meant === undefined ? [] : [`${name} is ignored; write ${meant}`]
+  })
+}
+
 /** A flag wins over its variable, and an empty variable is as good as none. */
 export function setting<Value>(
   flag: string,

@@ -3,7 +3,7 @@ import { existsSync } from 'node:fs'
 import type { Command } from 'commander'
 import type { DaemonPolicy } from '../daemon/policy.js'
 import { asTensorSwapError, TensorSwapError } from '../errors.js'
-import { parseModel } from '../peer/backend/inputs.js'
+import { isLoopbackHost, type ListenAddress, parseModel } from '../peer/backend/inputs.js'
 import { cleanValue } from '../store/saved-text.js'
 import { isOn, list, repeated, setting } from './peer-flags.js'
 import { checkIsModel, modelText } from './tickets.js'
@@ -29,14 +29,36 @@ export function withPolicyFlags(command: Command): Command {
     .option('--team-adds', 'obey add --team and rm --team from other members')
 }
 
-export function policyOf(flags: PolicyFlags, hasMirror: boolean): DaemonPolicy {
+/** A forgotten unit would have the daemon evict all that it may. */
+function parseCap(text: string, name: string): number {
+  const bytes = parseSize(text, name)
+  if (bytes < 2 ** 20) throw badUsage(`${name} '${text}' is less than 1MiB; write it with a unit, as in 500GiB`)
+  return bytes
+}
+
+/** HF_ENDPOINT is often set for a whole node, or for the shell that the daemon is started from. */
+function checkCanPull(mirror: ListenAddress | undefined): void {
+  if (mirror === undefined) throw badUsage('--hub-pull is for the mirror, so give --hub 127.0.0.1:7450 too')
+  const endpoint = URL.parse(cleanValue(process.env.HF_ENDPOINT ?? ''))
+  if (endpoint?.port !== String(mirror.port)) return
+  const isOnAll = ['0.0.0.0', '::'].includes(mirror.host ?? '')
+  const isLocalName = isOnAll
+    ? isLoopbackHost(endpoint.hostname)
+    : endpoint.hostname === 'localhost' && isLoopbackHost(mirror.host)
+  if (endpoint.host !== mirror.name && !isLocalName) return
+  const advice = 'it is for the clients, so start the daemon with env -u HF_ENDPOINT, or set it to the Hub'
+  throw badUsage(`HF_ENDPOINT names this daemon's own mirror, which it cannot pull from; ${advice}`)
+}
+
+/** `mirror` is the address of `--hub`. */
+export function policyOf(flags: PolicyFlags, mirror: ListenAddress | undefined): DaemonPolicy {
   const hubPull = isOn('hub-pull', flags.hubPull)
-  if (hubPull && !hasMirror) throw badUsage('--hub-pull is for the mirror, so give --hub 127.0.0.1:7450 too')
+  if (hubPull) checkCanPull(mirror)
   return {
     hubPull,
     hubPrivate: (list('hub-private', flags.hubPrivate) ?? []).map(cleanValue),
     ownHubCache: isOn('own-hub-cache', flags.ownHubCache),
-    maxDiskBytes: setting('max-disk', flags.maxDisk, parseSize),
+    maxDiskBytes: setting('max-disk', flags.maxDisk, parseCap),
     hold: list('hold', flags.hold) ?? [],
     teamAdds: isOn('team-adds', flags.teamAdds),
   }

@@ -11,7 +11,9 @@ const MAX_TICKET_FILE_BYTES = 64 * 1024
 
 function adviceOn(argument: string): string {
   if (/^s3[an]:|^https?:\/\/[^/]*\bs3\b/i.test(argument)) return '; write a model in S3 as s3://bucket/prefix'
-  return /^\w[\w.-]*\/[\w.-]+$/.test(argument) ? '; write a Hub repo as hf://org/name' : ''
+  return /^\w[\w.-]*\/[\w.-]+$|^(https?:\/\/)?(huggingface|hf)\.co\//i.test(argument)
+    ? '; write a Hub repo as hf://org/name'
+    : ''
 }
 
 /** For an argument that may be a path or a model. Call it where no such path exists, to say so if it is no model either. */

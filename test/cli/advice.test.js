@@ -99,3 +99,13 @@ it.each([
 ])('explains what is wrong with %j', async (words, message) => {
   expect(await cli(words).ended).toMatchObject({ status: 2, stderr: expect.stringMatching(message) })
 })
+
+const PULLING = ['daemon', '--hub', '127.0.0.1:7450', '--hub-pull']
+
+it.each([
+  [PULLING, { HF_ENDPOINT: 'http://localhost:7450/' }, /HF_ENDPOINT names this daemon's own mirror/],
+  [['daemon', '--max-disk', '500'], { TENSORSWAP_MAXDISK: '5G' }, /write TENSORSWAP_MAX_DISK.*with a unit/s],
+  [['ls', 'https://huggingface.co/org/name'], {}, /write a Hub repo as hf:\/\/org\/name/],
+])('refuses %j with %j, and says why', async (words, env, message) => {
+  expect(await cli(words, { env }).ended).toMatchObject({ status: 2, stderr: expect.stringMatching(message) })
+})

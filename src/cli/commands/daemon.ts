@@ -17,7 +17,7 @@ import type { Home } from '../../store/home/home.js'
 import { RetriedTask } from '../../store/retried-task.js'
 import { type DaemonFlags, socketOf, withSocketFlag } from '../daemon-flags.js'
 import type { Run } from '../output.js'
-import { isOn, type PeerFlags, peerOptionsOf, setting, withPeerFlags } from '../peer-flags.js'
+import { isOn, misspeltVariables, type PeerFlags, peerOptionsOf, setting, withPeerFlags } from '../peer-flags.js'
 import { heldModels, type PolicyFlags, policyOf, withPolicyFlags } from '../policy-flags.js'
 import { badUsage } from '../units.js'
 
@@ -56,7 +56,7 @@ async function identityOf(home: Home, folder: DaemonFolder): Promise<StartOption
 async function daemon(flags: ServeFlags, { output, signal }: Run): Promise<void> {
   const hubAddress = setting('hub', flags.hub, parseListenAddress)
   if (hubAddress !== undefined) checkMirrorAddress(hubAddress, isOn('hub-open', flags.hubOpen))
-  const policy = policyOf(flags, hubAddress !== undefined)
+  const policy = policyOf(flags, hubAddress)
   policy.hold = await heldModels(policy.hold, signal)
   const warnings = new EventEmitter<{ warning: [string] }>().on('warning', (message) => log('warning', message))
   // Each download from the mirror is a stream, and its client would not wait in a queue. Memory has its own limit.
@@ -119,6 +119,9 @@ export function define(command: Command, run: Run): void {
     .option('--hub-open', 'let --hub, which has no login, bind beyond loopback (also TENSORSWAP_HUB_OPEN)')
     .option('--relay', "relay for the team's peers that name this daemon with --via (also TENSORSWAP_RELAY)")
     .option('--relay-open', 'relay for anyone, and not only for the team (also TENSORSWAP_RELAY_OPEN)')
-    .action((flags) => daemon(flags, run))
+    .action((flags) => {
+      for (const warning of misspeltVariables(command)) log('warning', warning)
+      return daemon(flags, run)
+    })
   withSocketFlag(withPeerFlags(withPolicyFlags(command)))
 }
