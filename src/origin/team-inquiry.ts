@@ -1,5 +1,5 @@
 // The team's part in resolving a name, which is the same for every origin.
-import { TensorSwapError, throwIfAborted } from '../errors.js'
+import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { TeamCatalog } from '../team/catalog.js'
 import { type CatalogEntry, type LookUp, listingOf, newestAnswer, type RepoFile } from '../team/catalog-entry.js'
 import { type RepoWatch, upTo } from '../team/repo-watch.js'
@@ -89,7 +89,21 @@ export class TeamInquiry {
   /** The answers that a new one from the origin must be ordered after. */
   get earlier(): Resolution[] {
     const { entries, ofAbsent } = this.#found
-    return [...entries, ...(ofAbsent ? [ofAbsent] : []), ...(this.#watch?.notices.slice(0, 1) ?? [])]
+    const move = this.#peer.catalog.pins.lastMove(this.#options.repo, this.#options.revision)
+    return [...entries, ofAbsent, move, this.#watch?.notices.at(0)].filter((each) => each !== undefined)
+  }
+
+  /** Whether the Hub has since been seen to give another commit, which no member need hold any more. */
+  hasMovedFrom(answer: Resolution): boolean {
+    return this.#peer.catalog.pins.hasMovedFrom(answer, this.#options.repo, this.#options.revision)
+  }
+
+  /** Tells the team if the answer moves the branch. It is good even if that fails. */
+  async noteAnswer(answer: Resolution, known: Resolution[]): Promise<void> {
+    const { repo, revision, onWarning } = this.#options
+    await this.#peer.catalog.pins
+      .noteAnswer(answer, known, repo, revision)
+      .catch((error) => onWarning(`the team is not told that ${revision} of ${repo} has moved: ${messageOf(error)}`))
   }
 
   /** Asks the team once. */

@@ -1,12 +1,15 @@
-// The two kinds of team record that say which commit a branch means: pins, and the names that `add --as` gives.
+// The team records that say which commit a branch means: pins, the names that `add --as` gives, and moves at the Hub.
 import { isHex, type LookUp, repoKey } from './catalog-entry.js'
 import type { TeamRecords } from './records.js'
+import { hasValidTimes, newestFirst, type Resolution } from './resolution.js'
 import { oldestFirst, type TeamRecord } from './team-record.js'
 import type { SignedEntry } from './wire.js'
 
 /** The commits that a given name meant before. They are known to be the team's own, and can be pinned. */
 const MAX_EARLIER_COMMITS = 64
 const MAX_GIVERS = 32
+/** A move matters only while the answer that it replaces would count as recent, so old ones may go. */
+const MAX_MOVES = 512
 /** So many records of the largest size fit in an answer beside its entries. */
 const MAX_RECORDS_IN_ANSWER = 96
 
@@ -32,7 +35,7 @@ function keyOf(repo: string, branch: string): string {
 }
 
 function isOfPins({ kind }: TeamRecord): boolean {
-  return kind === 'pin' || kind === 'name'
+  return kind === 'pin' || kind === 'name' || kind === 'moved'
 }
 
 /** The commit that the record gives, and then those that it gave before. A removal has none, nor has a malformed record. */
@@ -95,6 +98,29 @@ export class Pins {
     const pinned = isCommit ? undefined : (this.get('pin', repo, revision) ?? this.get('name', repo, revision))
     const isTeamOnly = (isCommit || pinned !== undefined) && this.givenCommits(repo).includes(pinned ?? revision)
     return { ...(pinned && { pinned }), ...(isTeamOnly && { isTeamOnly }) }
+  }
+
+  /** The Hub's answer by which the branch was last seen to move. It outlasts the entries of that commit. */
+  lastMove(repo: string, branch: string): Resolution | undefined {
+    const move = this.#records.get('moved', keyOf(repo, branch))?.value as Resolution | undefined
+    return isHex(move?.commit, 40) && hasValidTimes(move) ? move : undefined
+  }
+
+  /** Whether the Hub has since been seen to give another commit for the branch. */
+  hasMovedFrom(answer: Resolution, repo: string, branch: string): boolean {
+    const move = this.lastMove(repo, branch)
+    return move !== undefined && move.commit !== answer.commit && newestFirst(move, answer) < 0
+  }
+
+  /** Records a new answer of the Hub's, if it replaces the last move or one of the `known` answers. */
+  async noteAnswer(answer: Resolution, known: Resolution[], repo: string, branch: string): Promise<void> {
+    const { commit, resolvedAt, order } = answer
+    const move = this.lastMove(repo, branch)
+    const isReplaced = (each: Resolution): boolean => each.commit !== commit && newestFirst(answer, each) < 0
+    const isNews = (each: Resolution): boolean => isReplaced(each) && !this.hasMovedFrom(each, repo, branch)
+    if (![...known, ...(move ? [move] : [])].some(isNews)) return
+    await this.#records.put('moved', keyOf(repo, branch), { commit, resolvedAt, order })
+    for (const { key } of this.#records.list('moved').slice(0, -MAX_MOVES)) await this.#records.remove('moved', key)
   }
 
   /** What goes with an answer about a revision: its own records, and then the repo's newest. */

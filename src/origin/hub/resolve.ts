@@ -40,9 +40,12 @@ async function resolveWith(
   const teamAnswer = team.answer
   const known = [teamAnswer, cached].filter((each) => each !== undefined).sort(newestFirst)
   const earlier = [...known, ...team.earlier]
-  const fromHub = ({ fromMirror, isPinned, ...answer }: HubAnswer): Promise<Resolved> => {
+  const isBelieved = (answer: Resolution): boolean => isRecent(answer, revision) && !team.hasMovedFrom(answer)
+  const fromHub = async ({ fromMirror, isPinned, ...answer }: HubAnswer): Promise<Resolved> => {
     if (isPinned) return team.resolvedAs({ commit: answer.commit, resolvedAt: 0 }, 'pin')
-    return team.resolvedAs(fromMirror ?? resolutionAfter(earlier, answer), fromMirror === undefined ? 'hub' : 'mirror')
+    const resolution = fromMirror ?? resolutionAfter(earlier, answer)
+    await team.noteAnswer(resolution, known)
+    return team.resolvedAs(resolution, fromMirror === undefined ? 'hub' : 'mirror')
   }
   const mayTeamHelp = (error: unknown): boolean => environment.isOffline || isShutOut(error)
   if (refresh) return fromHub(await askRevision(access))
@@ -56,7 +59,7 @@ async function resolveWith(
   const source = newest.commit === teamAnswer?.commit ? 'team' : 'cache'
   // The cache's answer is of unknown age, so only the Hub can tell whether the team's is the newer.
   const rival = cached?.resolvedAt === 0 && cached.commit !== newest.commit ? cached.commit : undefined
-  if (source === 'team' && isRecent(newest, revision) && rival === undefined) return team.resolvedAs(newest, source)
+  if (source === 'team' && isBelieved(newest) && rival === undefined) return team.resolvedAs(newest, source)
 
   const doubt = rival === undefined ? '' : `; for the cache's, which may be newer, name hf://${repo}@${rival}`
   const instead = `taking commit ${newest.commit}, which the ${source} has${doubt}`
@@ -70,7 +73,7 @@ async function resolveWith(
   const second = await team
     .race((signal) => askRevision({ ...access, ...patience, signal }), {
       mayTeamHelp: (error) => isWorthWaiting && mayTeamHelp(error),
-      isWanted: (answer) => isRecent(answer, revision) && newestFirst(answer, newest) < 0,
+      isWanted: (answer) => isBelieved(answer) && newestFirst(answer, newest) < 0,
     })
     .catch((error): undefined => {
       throwIfAborted(access.signal)

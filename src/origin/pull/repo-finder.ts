@@ -140,7 +140,10 @@ export class RepoFinder {
     }
     const remembered = this.#remembered(repo, revision)
     const isTeamsNewest = entry && (remembered === undefined || newestFirst(entry, remembered) <= 0)
-    if (isTeamsNewest && (isRecent(entry, revision) || isCommitsName(revision, entry.commit) || remembered))
+    if (
+      isTeamsNewest &&
+      (this.#isBelieved(entry, repo, revision) || isCommitsName(revision, entry.commit) || remembered)
+    )
       return this.#withAccess(this.#fromEntry(entry, team.entries, repo))
     const { commit, resolvedAt, order, files, card, isGated } =
       remembered ?? (await this.#ask(repo, revision, entry && this.#fromEntry(entry, team.entries, repo)))
@@ -164,10 +167,15 @@ export class RepoFinder {
     return { repo, askedAs, commit, resolvedAt, order, files, card, entries }
   }
 
+  #isBelieved(answer: Resolution, repo: string, revision: string): boolean {
+    return isRecent(answer, revision) && !this.#peer.catalog.pins.hasMovedFrom(answer, repo, revision)
+  }
+
   /** Undefined if the Hub has to be asked first. */
   #remembered(repo: string, revision: string): Answer | undefined {
     const answer = this.#answers.get(keyOf(repo, revision))
-    if (answer === undefined || isRecent(answer, revision)) return answer
+    if (answer === undefined || this.#isBelieved(answer, repo, revision)) return answer
+    if (answer.isConfirmed && this.#peer.catalog.pins.hasMovedFrom(answer, repo, revision)) return undefined
     if (performance.now() - answer.askedAt < ASK_AGAIN_MS) return answer
     if (answer.isConfirmed) return undefined
     answer.askedAt = performance.now()
@@ -220,7 +228,7 @@ export class RepoFinder {
       const card = fresh?.card ?? earlier?.card ?? [...entries, ...fetching].find((each) => each.card)?.card
       const isGated = fresh?.isGated ?? earlier?.isGated ?? false
       const files = listed ?? (await filesAt(access, commit))
-      const isConfirmed = source === 'hub' || isRecent(resolution, revision)
+      const isConfirmed = source === 'hub' || this.#isBelieved(resolution, repo, revision)
       const answer = { ...resolution, repo, revision, files, card, isGated, askedAt: performance.now(), isConfirmed }
       // A pin that has come meanwhile says nothing of where the branch leads at the Hub.
       if (this.#peer.catalog.pins.meaningOf(repo, revision).pinned === undefined)
