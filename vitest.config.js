@@ -21,7 +21,7 @@ const SLOW = [
 const CHAOS = 'test/interop/chaos.test.js'
 const INTEROP = [
   'test/interop/**/*.test.js',
-  'test/daemon/{daemon,disk,holds,http,origins,peers,picks,team}.test.js',
+  'test/daemon/{daemon,disk,holds,http,origins,peers,picks,team,team-changes}.test.js',
   'test/cli/transfer.test.js',
   'test/docs/guides.test.js',
   'test/compat/{commands,python}.test.js',

@@ -55,7 +55,7 @@ function stateText(member: MemberProgress): string {
 
 /** Shows each member's progress while a command waits, and its outcome once it has one. */
 class TeamMeter {
-  /** Whether the order has gone out to the team. */
+  /** Whether the order has gone out to the team, and stands. */
   isGiven = false
   readonly #output: Output
   readonly #members = new Map<string, MemberProgress>()
@@ -134,6 +134,7 @@ export async function askTeam<Command extends 'teamAdd' | 'teamRm'>(
     throw new TensorSwapError(code, `${message}; ${standing}; ${advice}`, { retryable })
   })
   const failure = meter.finish(result.members)
+  for (const warning of (result as { warnings?: string[] }).warnings ?? []) output.warn(warning)
   if (failure !== undefined) throw failure
   return result
 }

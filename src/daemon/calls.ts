@@ -47,7 +47,7 @@ function handlersOf(daemon: Daemon, team: TeamCommands): Handlers {
 
     rm(request) {
       checkFields(request, ['root'])
-      return daemon.remove(request.root, request.force === true)
+      return daemon.names.warnOfPins(() => daemon.remove(request.root, request.force === true))
     },
 
     rootOfVersion(request) {

@@ -133,6 +133,7 @@ export interface Removed {
   left: string[]
   freedBytes: number
   kept: Kept[]
+  warnings?: string[]
 }
 
 export interface NameStatus {
@@ -188,7 +189,7 @@ export interface Results {
   peers: Cluster
   /** `added` is undefined if the order was given, and then failed on this daemon. */
   teamAdd: { added: Results['add'] | undefined; members: MemberProgress[] }
-  teamRm: { members: MemberProgress[] }
+  teamRm: { members: MemberProgress[]; warnings: string[] }
   teamStatus: MemberStatus[]
 }
 

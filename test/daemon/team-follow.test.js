@@ -26,6 +26,9 @@ it.each([
   ['hashes for long after an early failure', 'hashing', [0, 'fetching', 9, 1], [600, 'hashing', 9, 1]],
   ['never gets the order', 'failed', [0, 'waiting'], [21, 'waiting']],
   ['has earlier orders to finish', 'queued', [0, 'queued'], [600, 'queued']],
+  ['stays queued', 'failed', [0, 'queued'], [901, 'queued']],
+  ['stands still in a fetch', 'failed', [0, 'fetching', 9], [901, 'fetching', 9]],
+  ['hashes slowly what it has fetched', 'hashing', [0, 'fetching', 9], [800, 'hashing', 1], [1600, 'hashing', 2]],
   ['reports an unknown state', 'failed', [0, 'declined']],
 ])('a member that %s counts as %s', (_, state, ...reports) => {
   expect(judged(...reports)).toBe(state)

@@ -89,7 +89,9 @@ async function remove(text: string, flags: RemoveFlags, { output, signal }: Run)
   const [kind, root] = await heldAs(text, flags, signal)
   const locally = orWithoutDaemon(flags, (copy) => isCopyOf(copy, root), signal)
   const request = { command: 'rm', root, force: flags.force } as const
-  const { paths, left, freedBytes, kept } = await askDaemon(socketOf(flags), request, signal).catch(locally)
+  const removed = await askDaemon(socketOf(flags), request, signal).catch(locally)
+  const { paths, left, freedBytes, kept, warnings = [] } = removed
+  for (const warning of warnings) output.warn(warning)
   for (const path of paths) {
     const names = left.filter((file) => file.startsWith(`${path}/`)).map((file) => relative(path, file))
     if (names.length === 0) continue

@@ -9,11 +9,11 @@ import { RetriedTask } from '../../store/retried-task.js'
 import type { Job } from '../job.js'
 import type { JobList } from '../job-list.js'
 import type { Log } from '../log.js'
-import type { ModelStatus, NameStatus, Repointed, Status } from '../messages.js'
+import type { ModelStatus, NameStatus, Removed, Repointed, Status } from '../messages.js'
 import { takes } from '../orders.js'
 import { type Branch, parseBranch, spelledBranch } from './branch-name.js'
 import { commitOf, listFiles } from './given-entry.js'
-import { pin, unpin } from './pinning.js'
+import { pin, pinWarnings, unpin } from './pinning.js'
 
 /** `status` asks the team about so many names at most, waits this long for it, and reuses an answer for a while. */
 const ASKING = { names: 64, waitMs: 1000, reuseMs: 10_000 }
@@ -69,6 +69,30 @@ export class DaemonNames {
     return unpin(this.#peer, name)
   }
 
+  /** Runs a removal, and warns of each pinned commit of which it has taken files. */
+  async warnOfPins(remove: () => Promise<Removed>): Promise<Removed> {
+    const { repos, pins } = this.#peer
+    const before = repos.listed
+    const removed = await remove()
+    const left = new Set(repos.listed.map(({ root }) => root))
+    const gone = before.filter(({ root }) => !left.has(root))
+    const isGone = ({ kind, repo, commit }: Pin): boolean =>
+      kind === 'pin' && gone.some((entry) => entry.commit === commit && entry.repo.toLowerCase() === repo)
+    return { ...removed, warnings: pinWarnings(pins.list().filter(isGone)) }
+  }
+
+  /** Tells what `add --as` has called an entry. A version that the name no longer means goes by its repo and commit. */
+  namer(): (entry: CatalogEntry) => string | undefined {
+    const { pins } = this.#peer
+    const { names } = pins
+    return ({ repo, commit }) => {
+      const ofRepo = names.filter((name) => name.repo === repo.toLowerCase())
+      const given = ofRepo.find((name) => name.commit === commit)
+      if (given !== undefined) return spelledBranch({ repo, branch: given.branch })
+      return ofRepo.length > 0 && pins.givenCommits(repo).includes(commit) ? `hf://${repo}@${commit}` : undefined
+    }
+  }
+
   /** Gives a job that is held a name. The entry is listed and stored first, so that the name never leads nowhere. */
   async give(job: Job, text: string): Promise<Repointed> {
     const { repos, pins, records } = this.#peer
@@ -95,6 +119,8 @@ export class DaemonNames {
     const { pins } = this.#peer
     const { repo: spelled, revision } = parseOriginName(model)
     const repo = spelled.toLowerCase()
+    if (pins.givenCommits(repo).includes(revision))
+      return this.#jobs.all.filter((job) => hasEntryFor(job, { repo, commit: revision }))
     const others = pins.names.filter((name) => pins.isGiver(name) && (name.repo !== repo || name.branch !== revision))
     const commits = pins.historyOf(repo, revision)
     const named = this.#jobs.all.filter((job) => commits.some((commit) => hasEntryFor(job, { repo, commit })))
@@ -121,12 +147,10 @@ export class DaemonNames {
 
   /** Adds each model's commit, and what each name means. */
   async addTo(status: Status): Promise<Status & { names: NameStatus[] }> {
-    const { names } = this.#peer.pins
+    const nameOf = this.namer()
     const models = status.models.map((model) => {
       const entry = this.#entryOf(model)
-      const given = names.find(({ repo, commit }) => commit === entry?.commit && repo === entry.repo.toLowerCase())
-      const name = model.name ?? (entry && given && spelledBranch({ repo: entry.repo, branch: given.branch }))
-      return { ...model, name, commit: entry?.commit }
+      return { ...model, name: model.name ?? (entry && nameOf(entry)), commit: entry?.commit }
     })
     return { ...status, models, names: await this.#meanings() }
   }

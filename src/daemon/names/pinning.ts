@@ -1,6 +1,7 @@
 // What the daemon does for `pin` and `unpin`.
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { Backend } from '../../peer/backend/backend.js'
+import type { Pin } from '../../peer/backend/records.js'
 import type { Repointed } from '../messages.js'
 import { type Branch, parseBranch, spelledBranch } from './branch-name.js'
 
@@ -52,6 +53,15 @@ export async function pin(peer: Backend, text: string, commitText: string): Prom
   if (peer.pins.get('pin', name.repo, name.branch) !== commit)
     warnings.push('another member has changed this pin at the same time, and its change stands; see tensorswap status')
   return { name: spelledBranch(name), commit, ...confirmed, warnings }
+}
+
+/** What `rm` says of the pins whose commits it has removed. */
+export function pinWarnings(pins: Pin[]): string[] {
+  return pins.map((each) => {
+    const name = spelledBranch(each)
+    const risk = 'that name now depends on another copy or on the Hub'
+    return `${name} is pinned to the removed commit ${each.commit}, so ${risk}; add it again, or run: tensorswap unpin ${name}`
+  })
 }
 
 export async function unpin(peer: Backend, text: string): Promise<Repointed> {

@@ -1,7 +1,7 @@
 // `add`, `rm` and `status` with `--team`, on the daemon that the command asks.
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { Backend } from '../../peer/backend/backend.js'
-import type { MemberReport, OrderName, OrderReport, ResolvedName } from '../../peer/backend/members.js'
+import type { MemberModel, MemberReport, OrderName, OrderReport, ResolvedName } from '../../peer/backend/members.js'
 import type { TeamRecord } from '../../peer/backend/records.js'
 import { RetriedTask } from '../../store/retried-task.js'
 import { isOfAll } from '../adds/picks.js'
@@ -9,8 +9,9 @@ import type { Daemon } from '../daemon.js'
 import type { Job } from '../job.js'
 import type { Log } from '../log.js'
 import type { Order, Requests, Results } from '../messages.js'
+import { pinWarnings } from '../names/pinning.js'
 import { Changes, followOrder } from './follow.js'
-import { modelsOf, removalOf } from './holdings.js'
+import { holdersOf, modelsOf, removalOf } from './holdings.js'
 import type { MemberProgress, MemberStatus, TeamMember, TeamProgress } from './messages.js'
 import { type AddOrder, isEnded, keyFor, keyOfAdd, pickOf, type RmOrder } from './order.js'
 import { failureOf, OrderReceiver, reportOfJob } from './receiver.js'
@@ -147,8 +148,12 @@ export class TeamCommands {
       return this.#giving.run()
     })
     try {
-      const others = await this.#follow(await given.promise, changes, signal)
-      return { added: await adding, members: [own as MemberProgress, ...others] }
+      const record = await given.promise
+      const others = await this.#follow(record, changes, signal)
+      const added = await adding
+      if (isEnded(this.#peer.records, record.key))
+        changes.endWith(new TensorSwapError('CLOSED', 'an rm --team has taken the order back meanwhile'))
+      return { added, members: [own as MemberProgress, ...others] }
     } finally {
       changes.stop()
     }
@@ -159,7 +164,7 @@ export class TeamCommands {
     const changes = new Changes(report)
     try {
       await this.#peer.records.caughtUp()
-      const held = (await this.status()).flatMap(({ models }) => models)
+      const held = await this.#held()
       const order = removalOf(this.#rootsAt(root) ?? [root], held, this.#peer.records.list('add'))
       const resume = this.#orders.leaveOwnRemovals()
       const record = await this.#takeBack(order).catch((error) => {
@@ -167,7 +172,7 @@ export class TeamCommands {
         throw error
       })
       const removing = this.#removeHere(root, force === true, order, record).then(async (outcome) => {
-        await this.#state.take(record).finally(resume)
+        await this.#orders.noteOwnRemoval(record, outcome).finally(resume)
         changes.note(this.#own(outcome))
         return this.#own(outcome)
       })
@@ -177,12 +182,22 @@ export class TeamCommands {
         state === 'declined' || (state === 'removed' && !dropped && !kept?.length)
       if (order.orders.length === 0 && members.every(isUntouched)) {
         const problem = `${root} has no order, and no member that takes orders holds it`
-        throw new TensorSwapError('NOT_FOUND', `${problem}; see tensorswap status --team`)
+        changes.endWith(new TensorSwapError('NOT_FOUND', `${problem}; see tensorswap status --team`))
       }
-      return { members }
+      return { members, warnings: await this.#pinWarnings(held) }
     } finally {
       changes.stop()
     }
+  }
+
+  async #held(): Promise<MemberModel[]> {
+    return (await this.status()).flatMap(({ models }) => models)
+  }
+
+  async #pinWarnings(before: MemberModel[]): Promise<string[]> {
+    const pins = this.#peer.pins.list().filter((pin) => pin.kind === 'pin' && holdersOf(pin, before) > 0)
+    const after = pins.length > 0 ? await this.#held() : []
+    return pinWarnings(pins.filter((pin) => holdersOf(pin, after) < holdersOf(pin, before)))
   }
 
   #checkTeam(): void {
@@ -214,7 +229,7 @@ export class TeamCommands {
   /** The order's model, if that is a bare root which a member holds. A pick must first be tried here, since it may match nothing. */
   async #rootInTeam(order: Order): Promise<string | undefined> {
     if (order.kind !== 'fetch' || !isOfAll(order) || /^tswap/i.test(order.model)) return undefined
-    const held = (await this.status()).flatMap(({ models }) => models)
+    const held = await this.#held()
     return held.find(({ root, state }) => root === order.model && state === 'held')?.root
   }
 
@@ -224,6 +239,7 @@ export class TeamCommands {
 
   async #give(order: AddOrder, job: Job | undefined): Promise<TeamRecord> {
     const record = await this.#peer.records.put('add', keyOfAdd(order), order)
+    if (job !== undefined) this.#orders.noteOwnAdd(record, job)
     if (job?.record.team !== undefined) job.record.team = { ...job.record.team, order: record.key }
     await this.#daemon.jobs.storeOrRetry()
     return record

@@ -16,6 +16,8 @@ const RECONNECT_MS = 3000
 /** A member has failed after this many failed attempts without progress, or after one and `STALLED_MS`. */
 const MAX_FAILED_ATTEMPTS = 3
 const STALLED_MS = 20_000
+/** A member may wait for an earlier job of its own, but its giver does not wait for ever. */
+const UNCHANGED_MS = 900_000
 
 type Outcome = Omit<MemberProgress, keyof TeamMember>
 
@@ -38,13 +40,22 @@ export class Changes {
   readonly #changed = new Map<string, MemberProgress>()
   readonly #timer: NodeJS.Timeout
   readonly #last = new Map<string, string>()
+  readonly #report: () => void
 
   constructor(report: (progress: TeamProgress) => void, beforeReport: () => void = () => {}) {
-    this.#timer = setInterval(() => {
+    this.#report = () => {
       beforeReport()
       report({ isGiven: this.isGiven, members: [...this.#changed.values()] })
       this.#changed.clear()
-    }, REPORT_EVERY_MS)
+    }
+    this.#timer = setInterval(this.#report, REPORT_EVERY_MS)
+  }
+
+  /** Ends the command with an error that leaves the members nothing to carry on with. */
+  endWith(error: Error): never {
+    this.isGiven = false
+    this.#report()
+    throw error
   }
 
   readonly note = (member: MemberProgress): void => {
@@ -61,6 +72,7 @@ export class Changes {
 /** A member retries for ever, so it is for the one who waits to say when that has become a failure. */
 export class Judge {
   #best = { doneBytes: -1, failures: 0, at: performance.now() }
+  #changed = { to: '', at: 0 }
 
   outcomeOf({ state, failures = 0, kept, ...rest }: OrderReport, now = performance.now()): Outcome {
     if (state === 'held' || state === 'failed') return { state, ...rest }
@@ -74,6 +86,10 @@ export class Judge {
     const inVain = failures - this.#best.failures
     if (inVain >= MAX_FAILED_ATTEMPTS || (isStalled && (inVain > 0 || working === 'retrying')))
       return { ...rest, ...failed(code, `${problem}; it keeps trying`) }
+    const to = `${working} ${doneBytes}`
+    if (to !== this.#changed.to) this.#changed = { to, at: now }
+    const unchanged = `it has been ${working} for ${UNCHANGED_MS / 60_000} minutes with no progress; it carries on`
+    if (now - this.#changed.at > UNCHANGED_MS) return { ...rest, ...failed('TIMEOUT', unchanged) }
     return { state: working, ...rest }
   }
 }

@@ -2,23 +2,22 @@
 import type { Backend } from '../../peer/backend/backend.js'
 import { isOriginName, isS3Name, parseOriginName } from '../../peer/backend/inputs.js'
 import type { MemberModel } from '../../peer/backend/members.js'
-import type { TeamRecord } from '../../peer/backend/records.js'
+import type { Pin, TeamRecord } from '../../peer/backend/records.js'
 import type { Daemon } from '../daemon.js'
-import { spelledBranch } from '../names/branch-name.js'
 import { type AddOrder, checkModel, isOrderOf, type RmOrder, readAdd } from './order.js'
 
 const MAX_NAMES_IN_RM = 32
 
 /** Unlike `status`, it asks nobody, since every member makes this list at the same moment. */
-export function modelsOf({ repos, pins }: Backend, daemon: Daemon): MemberModel[] {
+export function modelsOf({ repos }: Backend, daemon: Daemon): MemberModel[] {
   const orders = new Map(daemon.jobs.all.map(({ record }) => [`${record.root} ${record.path}`, record.team?.order]))
-  const [{ listed }, { names }] = [repos, pins]
+  const { listed } = repos
+  const nameOf = daemon.names.namer()
   return daemon.status().models.map((model) => {
     const { root, path, state, isPulled = false, doneBytes, totalBytes, problem } = model
     const repo = model.name && parseOriginName(model.name).repo.toLowerCase()
     const entry = listed.findLast((each) => each.root === root && (!repo || each.repo.toLowerCase() === repo))
-    const given = names.find(({ commit }) => commit === entry?.commit)
-    const name = model.name ?? (entry && given && spelledBranch({ repo: entry.repo, branch: given.branch }))
+    const name = model.name ?? (entry && nameOf(entry))
     const commit = entry && !isS3Name(entry.repo) ? entry.commit : undefined
     const order = orders.get(`${root} ${path}`)
     return { root, name, commit, state, isPulled, order, doneBytes, totalBytes, problem }
@@ -46,6 +45,12 @@ function isWellFormed({ name, commit }: MemberModel): boolean {
   } catch {
     return false
   }
+}
+
+/** How many of the members' models are of the pin's commit. */
+export function holdersOf({ repo, commit }: Pin, held: MemberModel[]): number {
+  const ofCommit = held.filter((model) => model.commit === commit && isWellFormed(model))
+  return ofCommit.filter(({ name }) => name === undefined || parseOriginName(name).repo.toLowerCase() === repo).length
 }
 
 /**

@@ -40,7 +40,7 @@ export interface MemberProgress extends TeamMember {
 }
 
 export interface TeamProgress {
-  /** False while this daemon must first resolve, hash or fetch the model. */
+  /** False while this daemon must first resolve, hash or fetch the model, and again if the order has come to nothing. */
   isGiven: boolean
   /** Those that have changed since the last report. */
   members: MemberProgress[]

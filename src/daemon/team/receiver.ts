@@ -108,6 +108,17 @@ export class OrderReceiver {
     return () => void this.#ownRemovals--
   }
 
+  /** This daemon's own add is carried out by its command. A member that gave it at the same time asks how that goes. */
+  noteOwnAdd(record: TeamRecord, job: Job): void {
+    this.#jobs.set(record, new WeakRef(job))
+  }
+
+  noteOwnRemoval(record: TeamRecord, outcome: OrderReport): Promise<void> {
+    this.#outcomes.set(record, outcome)
+    return this.#state.take(record)
+  }
+
+  /** A later record under the order's key answers for it, whoever has signed that. */
   reportOf({ kind, key, number }: OrderName): OrderReport {
     const record = this.#peer.records.get(kind, key)
     if (record === undefined || record.number < number) return { state: 'waiting', kept: [] }
@@ -115,7 +126,7 @@ export class OrderReceiver {
       return failureOf(new TensorSwapError('CLOSED', 'rm --team has taken the order back'))
     const outcome = this.#outcomes.get(record)
     if (outcome !== undefined) return outcome
-    if (!this.#state.isTaken(record)) return { state: 'queued', kept: [] }
+    if (this.#isToDo(record)) return { state: 'queued', kept: [] }
     if (kind !== 'add') return reportOfRemovals([])
     const job = this.#jobFor(record)
     return job ? reportOfJob(job) : failureOf(new TensorSwapError('CLOSED', 'the model has been removed on that node'))
@@ -139,11 +150,17 @@ export class OrderReceiver {
     return reportOfRemovals(removals, stillHeld)
   }
 
+  /** Whether `#obeyAll` has yet to act on the record. No other may be reported as queued, since it would stay so. */
+  #isToDo(record: TeamRecord): boolean {
+    const isOwnAdd = record.kind === 'add' && record.signer === this.#peer.id
+    return record.value !== undefined && !isOwnAdd && !this.#state.isTaken(record)
+  }
+
   /** Removals come first, since they make room. */
   async #obeyAll(): Promise<void> {
     this.#isDue = false
     const { records } = this.#peer
-    const isNew = (record: TeamRecord): boolean => !this.#state.isTaken(record)
+    const isNew = (record: TeamRecord): boolean => this.#isToDo(record)
     const isOwn = ({ signer }: TeamRecord): boolean => signer === this.#peer.id
     for (const record of records.list('rm')) {
       if (this.#hasStopped) return
@@ -161,7 +178,7 @@ export class OrderReceiver {
     const over = this.#daemon.jobs.all.filter(isTeams).filter(isOver)
     if (over.length > 0) await this.#removeJobs(over)
     const unstored: unknown[] = []
-    for (const record of records.list('add').filter((each) => isNew(each) && !isOwn(each))) {
+    for (const record of records.list('add').filter(isNew)) {
       if (this.#hasStopped || records.get('add', record.key) !== record || isEnded(records, record.key)) continue
       await this.#add(record).catch((error) => {
         const outcome = failureOf(error)

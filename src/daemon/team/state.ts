@@ -64,9 +64,10 @@ export class TeamState {
     return this.#taken.get(slotOf(record)) === versionOf(record)
   }
 
-  /** A failure to store it is logged and retried. */
+  /** A failure to store it is logged and retried. A record that has been replaced must not undo the taking of the later one. */
   take(record: TeamRecord): Promise<void> {
-    this.#taken.set(slotOf(record), versionOf(record))
+    const newest = this.#peer.records.get(record.kind, record.key) ?? record
+    if (!this.isTaken(newest)) this.#taken.set(slotOf(record), versionOf(record))
     return this.#storing.run()
   }
 
