@@ -52,6 +52,8 @@ export interface JobAttempt {
   /** Makes this job the latest. */
   requeue(): void
   reserveInHubCache(need: DiskNeed, commit: string): Promise<() => void>
+  onReused: NonNullable<LocateOptions['onReused']>
+  joinPull: NonNullable<LocateOptions['joinPull']>
 }
 
 /** A model that is being served. */
@@ -216,13 +218,20 @@ async function widened(attempt: JobAttempt, asked: OrderOf<'hub'>, found: RepoIn
 }
 
 /** What every look-up of the order's name is given. */
-function accessOf(attempt: JobAttempt, { name, resolved }: OrderOf<'hub'>): Partial<LocateOptions> {
-  const { add, job, policy, reserveInHubCache } = attempt
+function accessOf(attempt: JobAttempt, asked: OrderOf<'hub'>): Partial<LocateOptions> {
+  const { name, resolved } = asked
+  const { add, job, policy, reserveInHubCache, onReused } = attempt
   const { by, team } = job.record
   // It is decided afresh each time, since a restart may have come with other flags.
   const isAnonymous = by === 'team' && team?.isOwn !== true && !mayUseCredentials(policy, name)
   const reserve = isS3Name(name) ? undefined : reserveInHubCache
-  return { onWarning: add?.onWarning, onResolved: add?.onResolved, resolved, isAnonymous, reserve }
+  const joinPull = isInPlace(asked) ? attempt.joinPull : undefined
+  return { onWarning: add?.onWarning, onResolved: add?.onResolved, resolved, isAnonymous, reserve, joinPull, onReused }
+}
+
+/** Whether the files are served where a download puts them, and not copied to a folder. */
+function isInPlace(order: OrderOf<'hub'>): boolean {
+  return order.dir === undefined && picksOf(order).every(isOfFiles)
 }
 
 /** The folder that the files are written to as they arrive, if that spares a copy. */
@@ -261,12 +270,11 @@ async function resolveRepo(attempt: JobAttempt, asked: OrderOf<'hub'>): Promise<
       return { order, root, path: folderFor(root), entry: await located.entryFor(takenBy(order)), source: located }
     })
   }
-  const isInPlace = rest.dir === undefined && isWhole
-  const found = isInPlace ? await widened(attempt, asked, located) : located
+  const found = isInPlace(asked) ? await widened(attempt, asked, located) : located
   const source = await peer.share(found.dir, { signal, onProgress, include: found.include }, add?.onWarning)
   const { root, ticket } = source
   const entry = isWhole ? await found.entryFor(root) : undefined
-  if (!isInPlace) {
+  if (!isInPlace(asked)) {
     job.record.snapshots = [...new Set([...(job.record.snapshots ?? []), found.dir])]
     return closingOnFailure(source, async () => {
       return { order: fetchOf(root, { model: ticket }), root, path: folderFor(root), entry, source }

@@ -24,6 +24,7 @@ import { MirrorCounts } from './mirror-counts.js'
 import { ModelsFolder } from './models-folder.js'
 import { DaemonNames } from './names/names.js'
 import { type DaemonPolicy, DEFAULT_POLICY } from './policy.js'
+import { joinPullOf } from './pulls/beside-pulls.js'
 import { Pulls } from './pulls/pulls.js'
 import { TrafficMeter } from './traffic-meter.js'
 
@@ -67,12 +68,13 @@ export class Daemon {
     this.jobs = new JobList(join(folder, 'holdings.json'), log)
     const { cap, downloads } = capDisk({ peer, folder, jobs: this.jobs, log, policy })
     this.disk = cap
-    this.pulls = new Pulls({ peer, folder, policy, jobs: this.jobs, disk: cap, log })
+    this.pulls = new Pulls({ peer, folder, policy, jobs: this.jobs, disk: cap, downloads, log })
     this.#models = new ModelsFolder(folder, this.jobs)
     const freeing = { home: peer.settings.home, hasher: peer.pool, signal: this.#stopped.signal }
     this.#remover = { jobs: this.jobs, models: this.#models, pulls: this.pulls, cap, downloads, freeing, log }
     const checks = new CheckQueue()
-    this.#resources = { peer, modelsFolder: this.#models.path, policy, checks, jobs: this.jobs, downloads }
+    const joinPull = joinPullOf({ jobs: this.jobs, pulls: this.pulls, disk: cap })
+    this.#resources = { peer, modelsFolder: this.#models.path, policy, checks, jobs: this.jobs, downloads, joinPull }
     this.holds = new Holds(policy.hold, peer, this, log)
     this.#entries = new EntryFinder(peer, this.jobs)
     this.versions = new ChannelVersions(peer, this.jobs, this.#stopped.signal)

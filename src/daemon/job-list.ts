@@ -2,6 +2,7 @@ import { TensorSwapError } from '../errors.js'
 import { isOriginName, parseOriginName } from '../peer/backend/inputs.js'
 import { RecordFile } from '../store/record-file.js'
 import { RetriedTask } from '../store/retried-task.js'
+import { isWithin } from './disk/measure.js'
 import type { Job } from './job.js'
 import { type JobRecord, placeOf, readHoldings } from './lists.js'
 import type { Log } from './log.js'
@@ -47,6 +48,14 @@ export class JobList {
   /** The jobs of a root, a path, or an `hf://` or `s3://` name. */
   of(model: string): Job[] {
     return this.all.filter(({ record }) => isOf(record, model))
+  }
+
+  /** Whether a job serves that snapshot of a Hub cache, or has yet to finish filling it or copying out of it. */
+  need(snapshot: string): boolean {
+    return this.all.some(
+      ({ record: { path, snapshots, wasHeld }, state }) =>
+        isWithin(path, snapshot) || (!wasHeld && state !== 'failed' && snapshots?.includes(snapshot)),
+    )
   }
 
   /** The earlier jobs that this one takes the place of. */

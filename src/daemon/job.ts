@@ -2,7 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Model, Progress } from '../index.js'
 import type { Backend } from '../peer/backend/backend.js'
-import type { EntryText } from '../peer/backend/catalog.js'
+import type { AddedFiles, EntryText } from '../peer/backend/catalog.js'
 import { storedManifest } from '../peer/backend/disk.js'
 import type { DiskNeed } from '../store/home/disk-need.js'
 import { type AddOptions, carryOut, type JobAttempt, type Served } from './attempt.js'
@@ -24,7 +24,11 @@ export interface JobResources {
   policy: JobAttempt['policy']
   checks: CheckQueue
   jobs: { before(job: Job): Job[]; moveToEnd(job: Job): void }
-  downloads: { reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void> }
+  downloads: {
+    reserve(record: JobRecord, need: DiskNeed, commit: string): Promise<() => void>
+    reuse(record: JobRecord, name: string, blobs: string[]): Promise<void>
+  }
+  joinPull(record: JobRecord, added: AddedFiles, signal: AbortSignal): Promise<string | undefined>
 }
 
 /** A model that can be read while it is being saved. */
@@ -212,7 +216,7 @@ export class Job {
   }
 
   async #hold(newSecret: boolean): Promise<Held> {
-    const { peer, modelsFolder, policy, checks, jobs, downloads } = this.#resources
+    const { peer, modelsFolder, policy, checks, jobs, downloads, joinPull } = this.#resources
     const { signal } = this.#stopped
     const attempt: JobAttempt = {
       peer,
@@ -234,6 +238,8 @@ export class Job {
       onReadable: this.#readable.resolve,
       earlier: () => jobs.before(this).map((job) => ({ record: job.record, state: job.state, ended: job.#attempt })),
       requeue: () => jobs.moveToEnd(this),
+      onReused: (name, blobs) => downloads.reuse(this.record, name, blobs),
+      joinPull: (added) => joinPull(this.record, added, signal),
       reserveInHubCache: (need, commit) => downloads.reserve(this.record, need, commit),
     }
     this.#served = await carryOut(attempt, this.record.order)

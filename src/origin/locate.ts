@@ -17,7 +17,7 @@ import { isNoRoute } from './fetch/membership.js'
 import type { SavingPeer } from './fetch/save-parts.js'
 import type { SaveTo, Stage, Stored, Version } from './fetch/version.js'
 import type { TeamAccess } from './hub/resolve.js'
-import { hubVersion } from './hub/version.js'
+import { type HubVersionOptions, hubVersion } from './hub/version.js'
 import { exactly } from './pick.js'
 import { nameAt, namedAs, type ResolvedName, resolvedNameOf } from './resolved-name.js'
 import { isS3Name } from './s3/name.js'
@@ -30,7 +30,11 @@ export type LocatingPeer = TeamAccess &
     originsFolder: string
   }
 
-export interface LocateOptions extends FileFilter, CallOptions, Pick<DownloadOptions, 'reserve'> {
+export interface LocateOptions
+  extends FileFilter,
+    CallOptions,
+    Pick<DownloadOptions, 'reserve'>,
+    Pick<HubVersionOptions, 'joinPull' | 'onReused'> {
   signal: AbortSignal
   /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string
@@ -95,6 +99,8 @@ export class Locator {
   /** The same, except that if the team has files that are not here, its model is opened with `options` instead. */
   onDiskOrInTeam<Early = never>(options: OpenOptions, openEarly?: OpenEarly<Early>): Promise<OnDisk | InTeam | Early> {
     return this.#locate(async (version, covering) => {
+      const filled = covering && version.isBesidePull && (await this.#fillFrom(version, covering))
+      if (filled) return filled
       const inTeam = covering && (await this.#openInTeam(version, covering, options))
       if (inTeam !== undefined) return inTeam
       if (openEarly === undefined || (await version.store.hasAll())) return this.#download(version)
@@ -147,6 +153,15 @@ export class Locator {
     const isSupplied = (entry: CatalogEntry): boolean => this.#supplies(version, entry)
     const options = { ...this.#options, stage: stage ?? (await this.#stageFromPull(version)), isSupplied }
     return { ...(await download(this.#peer, version, options)), tree: version.tree }
+  }
+
+  /** Undefined if the store is closed to a fetch with no credentials, or the Hub is needed and is away. */
+  #fillFrom(version: Version, entry: CatalogEntry): Promise<OnDisk | undefined> {
+    return this.#download(version, this.#stageFrom(version, entry)).catch((error) => {
+      throwIfAborted(this.#options.signal)
+      if (asTensorSwapError(error).code === 'OVER_DISK_CAP') throw error
+      return undefined
+    })
   }
 
   /** A pull has only what its clients asked for, so it seldom covers a pick. It often has the weights, though. */

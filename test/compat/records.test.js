@@ -162,7 +162,7 @@ it('knows in which order pulls were used', async () => {
 it('knows what it has downloaded into a Hub cache', async () => {
   const [jobs, cap] = [
     { all: [], store() {} },
-    { touch() {}, reserve: async () => {}, pulledPaths: () => [] },
+    { reserve: async () => {}, pulls: { touch() {}, paths: [], all: [] } },
   ]
   const downloadsIn = (folder) =>
     new HubDownloads({ folder, home: new Home(folder), jobs, policy: { maxDiskBytes: 2 ** 20 }, cap: () => cap })

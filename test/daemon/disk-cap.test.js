@@ -39,7 +39,7 @@ function rig(capMib, { folder = scratch(), waitMs = 0 } = {}) {
       evicted.push(id)
       for (const path of paths) if (![...pulls.values()].flat().includes(path)) rmSync(path)
     }
-    cap.register({ id, name: id, paths: () => paths, isBusy: () => busy.has(id), evict: remove })
+    cap.pulls.register({ id, name: id, paths: () => paths, isBusy: () => busy.has(id), evict: remove })
   }
   const need = (name, mib, more) => ({
     name,
@@ -58,7 +58,7 @@ async function filled(options) {
 
 it('evicts the least recently used, and no more than it must, in an order that outlasts a restart', async () => {
   const first = await filled()
-  for (const id of ['c', 'a', 'b']) first.cap.use(id)()
+  for (const id of ['c', 'a', 'b']) first.cap.pulls.use(id)()
   await first.cap.stop()
   const { cap, need, evicted, lines } = await filled({ folder: first.folder })
   await cap.reserve(need('d', 30))
@@ -87,9 +87,9 @@ it('evicts nothing for what could not fit, and says what holds the space', async
 
 it('passes over what is being read, and waits for it if nothing else makes room', async () => {
   const { cap, need, evicted, busy } = await filled({ waitMs: 30_000 })
-  const endRead = cap.use('a')
+  const endRead = cap.pulls.use('a')
   busy.add('b')
-  cap.touch('c')
+  cap.pulls.touch('c')
   await cap.reserve(need('d', 30))
   const waiting = cap.reserve(need('e', 30))
   await expect(cap.reserve(need('f', 30, { mayWait: false }))).rejects.toMatchObject({

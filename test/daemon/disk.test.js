@@ -15,6 +15,7 @@ import { IS_LONG } from '../support/long.js'
 import { cliGet, startPeer, teamKey } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
+import { fleetOf, OBEYS } from './fleet.js'
 import { eventually, HTTP, seriesOf, startDaemon } from './start-daemon.js'
 
 const PULLING = ['--hub', '127.0.0.1:0', '--hub-pull', ...HTTP]
@@ -162,6 +163,29 @@ it.runIf(IS_LONG)("evicts under a lowered cap, but not what is pinned or added, 
   expect(digestsOf(users)).toEqual(digestsOf(folderOf(hub.files)))
   expect(Math.floor((await second.result('rm', 'hf://org/recent')).freedBytes / MIB)).toBe(4)
 })
+
+it.runIf(IS_LONG)(
+  "counts a blob of two of the team's commits until the last is removed, and then deletes it",
+  async () => {
+    const hub = await hubOf({})
+    const fleet = fleetOf(hub)
+    const flags = [...PULLING, ...capOf(60), OBEYS]
+    const nodes = [await fleet.start('a', flags), await fleet.start('b', flags)]
+    const [first] = nodes
+    const mibOf = async ({ env, home, result }) => {
+      const sizes = [(await result('status')).disk.usedBytes, sizesOf(home, env.HF_HOME).apparent]
+      return sizes.map((bytes) => Math.floor(bytes / MIB))
+    }
+    await fleet.met(first)
+    await first.result('add', NAME, '--team')
+    hub.addCommit({ ...hub.files, 'config.json': '[]' })
+    const { root } = await first.result('add', NAME, '--team', '--refresh')
+    await first.result('rm', root, '--team')
+    for (const node of nodes) expect(await mibOf(node)).toEqual([4, 4])
+    await first.result('rm', NAME, '--team')
+    for (const node of nodes) expect(await mibOf(node)).toEqual([0, 0])
+  },
+)
 
 it.runIf(IS_LONG)('cuts off no member that pauses, and evicts its model once it has finished', async () => {
   const hub = await hubOf({ 'org/a': 12, 'org/b': 12 })

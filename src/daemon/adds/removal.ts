@@ -28,9 +28,10 @@ function snapshotsOf({ order, name, path, snapshots = [] }: JobRecord): string[]
   return order.kind === 'share' && name !== undefined ? [path, ...snapshots] : snapshots
 }
 
-function keptOf(records: JobRecord[], pulled: string[], { jobs }: Remover): Kept[] {
+function keptOf(records: JobRecord[], pulled: string[], { jobs, pulls }: Remover): Kept[] {
   const others = jobs.all.map(({ record }) => record)
   const inUse = new Set(others.flatMap((record) => [record.path, ...snapshotsOf(record)]))
+  for (const { folder } of pulls.all) inUse.add(folder.snapshot)
   const reasons = new Map<string, Kept['reason']>()
   for (const record of records) {
     const { order, path } = record

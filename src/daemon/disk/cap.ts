@@ -7,34 +7,20 @@ import type { Home } from '../../store/home/home.js'
 import { RetriedTask } from '../../store/retried-task.js'
 import type { Log } from '../log.js'
 import type { DiskUsage } from '../messages.js'
+import { type Evictable, Evictables } from './evictables.js'
 import { isWithin, measure, RealPaths, sumOf } from './measure.js'
 import { bytesOf, type Reservation, reservationFor, whenWritten } from './reservation.js'
 import { type Holder, type Stay, Survey, type SurveyedPull } from './survey.js'
-import { UseOrder } from './use-order.js'
 
 /** How long a download waits for the readers of what would have to be evicted. */
 const MAX_ROOM_WAIT_MS = 30_000
 const LOOK_AGAIN_MS = 250
 /** For this long, downloads that plainly fit are let in without measuring again. */
 const MEASURE_LASTS_MS = 2000
+/** Measuring takes time for every file, so a slow measurement lasts this many times as long as it took. */
+const MEASURE_LASTS_TIMES = 10
 /** Lists and other records are written without a reservation, so this much of the cap, or 2%, is left for them. */
 const RECORDS_BYTES = 2 ** 20
-
-/** A pull, as the cap sees it. */
-export interface Evictable {
-  /** It must be the same after a restart. */
-  id: string
-  name: string
-  repo: string
-  commit: string
-  /** Its snapshot. */
-  dir: string
-  /** The files that the daemon has written for it, partial ones included. They need not exist. */
-  paths(): string[]
-  isBusy(): boolean
-  /** It is called in the same tick as the last `isBusy`. */
-  evict(): Promise<void>
-}
 
 export interface DiskCapOptions {
   capBytes: number | undefined
@@ -49,28 +35,26 @@ export interface DiskCapOptions {
 }
 
 export class DiskCap {
+  readonly pulls: Evictables
   readonly #options: DiskCapOptions
-  readonly #pulls = new Map<string, Evictable>()
-  /** How many requests are reading each pull. */
-  readonly #readers = new Map<string, number>()
   readonly #reservations = new Set<Reservation>()
-  readonly #order: UseOrder
   readonly #counts = { evictions: 0, evictedBytes: 0, refusals: 0 }
   readonly #started = Promise.withResolvers<void>()
   /** Decisions are made one after another, and none before `start`. */
   #turn: Promise<unknown> = this.#started.promise
   /** The last measurement, with all that has been reserved since. */
-  #ceiling = { bytes: 0, at: Number.NEGATIVE_INFINITY }
+  #ceiling = { bytes: 0, until: Number.NEGATIVE_INFINITY }
   /** What could not go at the start may go later, when it has been checked, read or unpinned. */
   readonly #trimming = new RetriedTask(
     () => this.#inTurn(() => this.#trim()),
     (error) => this.#warn(error),
   )
   #wasOver = false
+  #measuredInMs = 0
 
   constructor(options: DiskCapOptions) {
     this.#options = options
-    this.#order = new UseOrder(join(options.folder, 'use-order.json'), options.log)
+    this.pulls = new Evictables(options.folder, options.log)
   }
 
   /** The most that downloads may bring the files to. */
@@ -81,7 +65,7 @@ export class DiskCap {
 
   /** Call it once the stored pulls have been registered. */
   async start(): Promise<void> {
-    await this.#order.start((id) => this.#pulls.has(id))
+    await this.pulls.start()
     const trimmed = this.#trimming.run()
     this.#started.resolve()
     await trimmed
@@ -90,49 +74,29 @@ export class DiskCap {
   async stop(): Promise<void> {
     this.#started.resolve()
     await Promise.all([this.#trimming.stop(), this.#turn])
-    await this.#order.stop()
-  }
-
-  /** Gives what to call if the pull is removed other than by eviction. */
-  register(pull: Evictable): () => void {
-    this.#pulls.set(pull.id, pull)
-    return () => this.#unregister(pull)
-  }
-
-  pulledPaths(): string[] {
-    return [...this.#pulls.values()].flatMap((pull) => pull.paths())
-  }
-
-  touch(id: string): void {
-    if (this.#pulls.has(id)) this.#order.touch(id)
-  }
-
-  /** Keeps the pull from being evicted until the result is called. */
-  use(id: string): () => void {
-    const count = (change: number): void => {
-      const readers = (this.#readers.get(id) ?? 0) + change
-      if (readers > 0) this.#readers.set(id, readers)
-      else this.#readers.delete(id)
-      this.touch(id)
-    }
-    let hasEnded = false
-    count(1)
-    return () => {
-      if (!hasEnded) count(-1)
-      hasEnded = true
-    }
+    await this.pulls.stop()
   }
 
   /** Makes room for the files, wherever they lie, and keeps it until the result is called. */
   async reserve(need: DiskNeed): Promise<() => void> {
     const { capBytes, waitMs = MAX_ROOM_WAIT_MS } = this.#options
-    if (need.id !== undefined) this.touch(need.id)
+    if (need.id !== undefined) this.pulls.touch(need.id)
     if (capBytes === undefined || need.files.length === 0) return () => {}
     const wanted = await reservationFor(need)
     const deadline = performance.now() + (need.mayWait === false ? 0 : waitMs)
     while (!(await this.#inTurn(() => this.#admit(wanted, performance.now() >= deadline))))
       await sleep(LOOK_AGAIN_MS, undefined, { signal: need.signal }).catch(() => {})
     return () => void this.#reservations.delete(wanted)
+  }
+
+  /** Throws what `reserve` would if the files could not fit even after every eviction. It evicts and keeps nothing. */
+  async checkFit(need: DiskNeed): Promise<void> {
+    if (this.#options.capBytes === undefined) return
+    const wanted = await reservationFor(need)
+    await this.#inTurn(async () => {
+      const survey = this.#plainlyFits(wanted) ? undefined : await this.#survey(wanted)
+      if (survey && !this.#couldFit(survey)) throw this.#refusal(wanted, survey, false)
+    })
   }
 
   /** `reserve` for any download of the daemon's peer. One into a folder that does not count is let through. */
@@ -191,18 +155,17 @@ export class DiskCap {
   #whyStays(pull: Evictable, wanted: Reservation | undefined): Stay | undefined {
     if (pull.id === wanted?.id) return 'the same model'
     const isWritten = [...this.#reservations].some(({ id }) => id === pull.id)
-    return (
-      this.#options.whyKept(pull) ?? (isWritten || this.#readers.has(pull.id) || pull.isBusy() ? 'in use' : undefined)
-    )
+    return this.#options.whyKept(pull) ?? (isWritten || this.pulls.isInUse(pull) ? 'in use' : undefined)
   }
 
   /** What the disk would be like with `wanted` too. */
   async #survey(wanted?: Reservation, failed = new Set<string>()): Promise<Survey> {
     // A file that is renamed meanwhile may be missed, so a reservation that ends meanwhile still counts.
     const reservations = [...this.#reservations, ...(wanted ? [wanted] : [])]
-    const real = new RealPaths()
-    const pulled = await real.ofFiles(this.pulledPaths())
+    const [real, startedAt] = [new RealPaths(), performance.now()]
+    const pulled = await real.ofFiles(this.pulls.paths)
     const sizes = whenWritten(await measure([...(await this.#countedPaths(real)), ...pulled]), reservations)
+    this.#measuredInMs = performance.now() - startedAt
     const surveyed = async (pull: Evictable): Promise<SurveyedPull> => {
       const { id, name } = pull
       const coming = reservations.flatMap((each) => (each.id === id && each !== wanted ? each.files : []))
@@ -210,7 +173,7 @@ export class DiskCap {
       const stays = failed.has(id) ? 'cannot be deleted' : this.#whyStays(pull, wanted)
       return { id, name, paths: [...paths].filter((path) => sizes.has(path)), stays }
     }
-    const pulls = await Promise.all(this.#order.sorted([...this.#pulls.values()]).map(surveyed))
+    const pulls = await Promise.all(this.pulls.all.map(surveyed))
     const resolved = async ({ name, paths }: Holder): Promise<Holder> => ({
       name,
       paths: await Promise.all(paths.map((path) => real.ofFolder(path))),
@@ -219,8 +182,12 @@ export class DiskCap {
   }
 
   #plainlyFits(wanted: Reservation): boolean {
-    const { bytes, at } = this.#ceiling
-    return performance.now() - at < MEASURE_LASTS_MS && bytes + bytesOf(wanted) + wanted.extraBytes <= this.#limitBytes
+    const { bytes, until } = this.#ceiling
+    return performance.now() < until && bytes + bytesOf(wanted) + wanted.extraBytes <= this.#limitBytes
+  }
+
+  #couldFit({ usedBytes, evictableBytes }: Survey): boolean {
+    return usedBytes - evictableBytes <= this.#limitBytes
   }
 
   /** Resolves to false if it has to wait for readers. */
@@ -235,11 +202,12 @@ export class DiskCap {
       const survey = await this.#evictFor(wanted, (each) => mayEvict && isEnough(each))
       if (survey.usedBytes > this.#limitBytes) {
         if (!mayEvict) throw new TensorSwapError('OVER_DISK_CAP', `--max-disk has no free room for ${wanted.name}`)
-        if (survey.usedBytes - survey.evictableBytes > this.#limitBytes) throw this.#refusal(wanted, survey, false)
+        if (!this.#couldFit(survey)) throw this.#refusal(wanted, survey, false)
         if (isLastTry) throw this.#refusal(wanted, survey, true)
         return false
       }
-      this.#ceiling = { bytes: survey.usedBytes, at: performance.now() }
+      const lastsMs = Math.max(MEASURE_LASTS_MS, MEASURE_LASTS_TIMES * this.#measuredInMs)
+      this.#ceiling = { bytes: survey.usedBytes, until: performance.now() + lastsMs }
     }
     this.#reservations.add(wanted)
     return true
@@ -264,12 +232,12 @@ export class DiskCap {
 
   /** Resolves to false if the pull has come into use since it was chosen. */
   async #evict({ id, paths }: SurveyedPull, wanted: Reservation | undefined): Promise<boolean> {
-    const pull = this.#pulls.get(id)
+    const pull = this.pulls.get(id)
     let isEvicted = false
     const bytes = await this.deleting(paths, async () => {
-      if (pull === undefined || this.#pulls.get(id) !== pull || this.#whyStays(pull, wanted) !== undefined) return
+      if (pull === undefined || this.pulls.get(id) !== pull || this.#whyStays(pull, wanted) !== undefined) return
       await pull.evict()
-      this.#unregister(pull)
+      this.pulls.unregister(pull)
       isEvicted = true
     })
     if (!isEvicted) return false
@@ -277,12 +245,6 @@ export class DiskCap {
     this.#counts.evictedBytes += bytes
     this.#options.log('info', 'evicted', { name: pull?.name, bytes, for: wanted?.name })
     return true
-  }
-
-  #unregister(pull: Evictable): void {
-    if (this.#pulls.get(pull.id) !== pull) return
-    this.#pulls.delete(pull.id)
-    this.#order.forget(pull.id)
   }
 
   #refusal(wanted: Reservation, survey: Survey, retryable: boolean): TensorSwapError {

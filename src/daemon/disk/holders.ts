@@ -4,7 +4,8 @@ import type { Backend } from '../../peer/backend/backend.js'
 import type { JobList } from '../job-list.js'
 import type { Log } from '../log.js'
 import type { DaemonPolicy } from '../policy.js'
-import { DiskCap, type Evictable } from './cap.js'
+import { DiskCap } from './cap.js'
+import type { Evictable } from './evictables.js'
 import { HubDownloads } from './hub-downloads.js'
 import { isWithin } from './measure.js'
 import type { Holder } from './survey.js'
@@ -33,12 +34,8 @@ export function capDisk({ peer, folder, jobs, log, policy }: CappedDaemon): { ca
     { name: "followers' versions", paths: [join(home.path, 'follows')] },
   ]
   const whyKept = ({ repo, commit, dir }: Evictable): 'held' | 'pinned' | undefined => {
-    if (jobs.all.some(({ record }) => isWithin(record.path, dir))) return 'held'
-    if (peer.pins.isPinned(repo, commit)) return 'pinned'
-    // An add that copies out of the snapshot needs it until it has finished.
-    return jobs.all.some(({ record, state }) => state === 'fetching' && record.snapshots?.includes(dir))
-      ? 'held'
-      : undefined
+    if (jobs.need(dir)) return 'held'
+    return peer.pins.isPinned(repo, commit) ? 'pinned' : undefined
   }
   const cap: DiskCap = new DiskCap({ capBytes: policy.maxDiskBytes, folder, home, log, holders, whyKept })
   home.reserve = (need) => {

@@ -34,7 +34,7 @@ interface HubDownloadsOptions {
   jobs: JobList
   log: Log
   policy: DaemonPolicy
-  cap(): Pick<DiskCap, 'reserve' | 'touch' | 'pulledPaths'>
+  cap(): Pick<DiskCap, 'reserve' | 'pulls'>
 }
 
 function repoFolderOf(snapshot: string): string {
@@ -56,8 +56,17 @@ function checkDownload(download: Download): Download {
   return download
 }
 
-function snapshotsOf({ path, snapshots = [] }: JobRecord): string[] {
+export function snapshotsOf({ path, snapshots = [] }: JobRecord): string[] {
   return [path, ...snapshots]
+}
+
+export function noteSnapshot(record: JobRecord, snapshot: string): void {
+  record.snapshots = [...new Set([...(record.snapshots ?? []), snapshot])]
+}
+
+/** Nobody at this machine has asked for what --hold and the team add, so nobody would clean up after them. */
+function isOwnFor(record: JobRecord | undefined, isOwnCache: boolean): boolean {
+  return isOwnCache || record?.by !== undefined
 }
 
 async function sizeOf(paths: string[]): Promise<number> {
@@ -81,6 +90,27 @@ export class HubDownloads {
       name: `${name} (${isForClient ? 'for Python' : 'held'})`,
       paths,
     }))
+  }
+
+  /** Whether the blob is the daemon's to delete, and is listed for an add. */
+  isAdded(blob: string): boolean {
+    const isOfAdd = ({ snapshot, isOwn, isForClient }: Download): boolean =>
+      isOwn && !isForClient && repoFolderOf(snapshot) === dirname(dirname(blob))
+    return this.#downloads.some((download) => isOfAdd(download) && download.paths.includes(blob))
+  }
+
+  /**
+   * An add is about to link to blobs that are there. Those that the daemon has written go on its list too, so that they
+   * count, and are deleted with their links, whichever of their commits goes last. `name` ends with the commit.
+   */
+  async reuse(record: JobRecord, name: string, blobs: string[]): Promise<void> {
+    const snapshot = join(dirname(dirname(blobs[0])), 'snapshots', name.replace(/.*@/, ''))
+    const downloaded = this.#downloads.flatMap(({ isOwn, paths }) => (isOwn ? paths : []))
+    const written = new Set([...downloaded, ...this.#options.cap().pulls.paths])
+    const paths = blobs.filter((blob) => written.has(blob))
+    if (paths.length === 0) return
+    noteSnapshot(record, snapshot)
+    await this.#note({ name, snapshot, isOwn: isOwnFor(record, await this.#isOwnCache(snapshot)) }, paths)
   }
 
   /** What was downloaded for Python, and is none of the daemon's models. */
@@ -108,37 +138,40 @@ export class HubDownloads {
   async reserve(record: JobRecord | undefined, need: DiskNeed, commit: string): Promise<() => void> {
     const [{ path, keptPath = path }] = need.files
     const snapshot = join(dirname(dirname(keptPath)), 'snapshots', commit)
-    const { policy, home } = this.#options
-    const [real, hasCap] = [new RealPaths(), policy.maxDiskBytes !== undefined]
-    const isOwnCache = policy.ownHubCache || isWithin(await real.ofFolder(snapshot), await real.ofFolder(home.path))
-    if (record !== undefined) record.snapshots = [...new Set([...(record.snapshots ?? []), snapshot])]
+    const [isOwnCache, hasCap] = [await this.#isOwnCache(snapshot), this.#options.policy.maxDiskBytes !== undefined]
+    if (record !== undefined) noteSnapshot(record, snapshot)
     // With no job, it is for Python, which fills a cache that is its user's as huggingface_hub would.
     if (record === undefined ? !(hasCap && isOwnCache) : !(hasCap || isOwnCache)) return () => {}
-    // Nobody at this machine has asked for what --hold and the team add, so nobody would clean up after them.
-    const isOwn = isOwnCache || record?.by !== undefined
+    const isOwn = isOwnFor(record, isOwnCache)
     const cap = this.#options.cap()
     // The files may be copied from the pull of the same commit, which should therefore be the last to go.
-    cap.touch(need.name)
+    cap.pulls.touch(need.name)
     const release = await cap.reserve(need).catch(async (error) => {
       await removeIfUnused(repoFolderOf(snapshot)).catch((failure) => this.#warn(failure))
       throw error
     })
-    await this.#note({ name: need.name, snapshot, isOwn, isForClient: record === undefined }, need).catch((error) => {
+    const paths = need.files.flatMap(({ path, keptPath = path }) => [keptPath, path, `${path}.blocks`])
+    await this.#note({ name: need.name, snapshot, isOwn, isForClient: record === undefined }, paths).catch((error) => {
       release()
       throw error
     })
     return release
   }
 
-  async #note(download: Omit<Download, 'paths'>, { files }: DiskNeed): Promise<void> {
+  async #isOwnCache(snapshot: string): Promise<boolean> {
+    const { policy, home, folder } = this.#options
+    if (policy.ownHubCache || isWithin(snapshot, folder)) return true
+    const real = new RealPaths()
+    return isWithin(await real.ofFolder(snapshot), await real.ofFolder(home.path))
+  }
+
+  async #note(download: Omit<Download, 'paths'>, files: string[]): Promise<void> {
     const { snapshot, isOwn } = download
     await this.#options.jobs.store()
     await this.#inTurn(() => {
       const same = this.#downloads.find((each) => each.snapshot === snapshot && each.isOwn === isOwn)
       const blobs = join(repoFolderOf(snapshot), 'blobs')
-      const added = files
-        .flatMap(({ path, keptPath = path }) => [keptPath, path, `${path}.blocks`])
-        .filter((path) => dirname(path) === blobs)
+      const added = files.filter((path) => dirname(path) === blobs)
       const paths = [...new Set([...(same?.paths ?? []), ...added])]
       const isForClient = download.isForClient || same?.isForClient
       this.#downloads = [...this.#downloads.filter((each) => each !== same), { ...download, paths, isForClient }]
@@ -177,22 +210,26 @@ export class HubDownloads {
   async #letGo(download: Download): Promise<number> {
     const { snapshot, isOwn } = download
     const { jobs, home, cap } = this.#options
-    const pulled = new Set(cap().pulledPaths())
-    const paths = download.paths.filter((path) => !pulled.has(path))
+    const { pulls } = cap()
+    const pulled = new Set(pulls.paths)
+    // The pull of the same commit needs the links too.
+    const linked = new Set(pulls.all.flatMap((pull) => (pull.dir === snapshot ? pull.paths() : [])))
+    const paths = download.paths.filter((path) => !linked.has(path))
     const isOfRepo = (other: string): boolean => repoFolderOf(other) === repoFolderOf(snapshot)
     const others = this.#downloads.filter((each) => each !== download)
+    const listed = new Set(others.flatMap((each) => (each.snapshot === snapshot ? [] : each.paths)))
     const before = await sizeOf(paths)
     let staying = paths
-    if (isOwn) {
+    if (isOwn && (paths.length > 0 || linked.size === 0)) {
       const real = await new RealPaths().ofFiles(paths)
-      staying = await removeDownloaded(snapshot, paths)
+      staying = await removeDownloaded(snapshot, paths, (path) => pulled.has(path) || listed.has(path))
       await home.forgetFiles([...new Set([...paths, ...real])].filter((path) => !staying.includes(path)))
     }
     const heir = others.find((each) => each.isOwn && isOfRepo(each.snapshot))
     const held = jobs.all.flatMap(({ record }) => snapshotsOf(record)).find(isOfRepo)
-    if (isOwn && heir !== undefined) heir.paths = [...new Set([...heir.paths, ...staying])]
-    else if (isOwn && held !== undefined && staying.length > 0)
-      others.push({ ...download, snapshot: held, paths: staying })
+    const left = isOwn ? staying.filter((path) => !pulled.has(path) && !listed.has(path)) : []
+    if (heir !== undefined) heir.paths = [...new Set([...heir.paths, ...left])]
+    else if (held !== undefined && left.length > 0) others.push({ ...download, snapshot: held, paths: left })
     this.#downloads = others
     return before - (await sizeOf(staying))
   }

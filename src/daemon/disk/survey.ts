@@ -31,7 +31,9 @@ export class Survey {
   constructor(sizes: Sizes, pulls: SurveyedPull[], holders: Holder[]) {
     this.usedBytes = sumOf(sizes)
     this.#sizes = sizes
-    this.#pulls = pulls
+    // A blob that an add has too outlasts the pull.
+    const held = new Set(holders.flatMap(({ paths }) => paths))
+    this.#pulls = pulls.map((pull) => ({ ...pull, paths: pull.paths.filter((path) => !held.has(path)) }))
     this.#holders = holders
   }
 

@@ -1,7 +1,7 @@
 // A file that a job has, or is fetching, is served from that job, and no pull is made of it.
 import { TensorSwapError } from '../../errors.js'
 import type { Backend } from '../../peer/backend/backend.js'
-import type { CatalogEntry, OpenFile, RepoFile } from '../../peer/backend/catalog.js'
+import { type CatalogEntry, type OpenFile, type Pull, pathsOffered, type RepoFile } from '../../peer/backend/catalog.js'
 import type { Job } from '../job.js'
 import type { JobList } from '../job-list.js'
 import { takes } from '../orders.js'
@@ -24,6 +24,20 @@ export function jobWith(jobs: JobList, entries: CatalogEntry[], path: string): H
     if (entry && isInRoot && canSupply(job) && takes(job.record, path)) return { job, entry }
   }
   return undefined
+}
+
+/** Whether an add has a copy of its own of all the pull's files. A folder that `-o` named is the user's to change. */
+export function isRepeated({ record }: Pull, { peer, jobs }: { peer: Backend; jobs: JobList }): boolean {
+  const isSame = ({ repo, commit, isPulled }: CatalogEntry): boolean =>
+    !isPulled && commit === record.commit && repo.toLowerCase() === record.repo.toLowerCase()
+  const isKept = (root: string): boolean =>
+    jobs.all.some(({ record: { order, ...held }, state }) => {
+      return held.root === root && state === 'held' && (order.kind === 'share' ? held.name : !order.dir)
+    })
+  return peer.repos.listed.filter(isSame).some((entry) => {
+    const offered = pathsOffered(entry)
+    return isKept(entry.root) && record.files.every(({ path }) => offered.has(path))
+  })
 }
 
 /** The job takes on the entry too, so that the name lasts when the member that made it has gone. */

@@ -4,15 +4,14 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import { abortError, messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import type { Backend } from '../../peer/backend/backend.js'
 import type { FoundRepo, OpenFile, Pull, Puller, RepoFile, RepoRefs } from '../../peer/backend/catalog.js'
-import { RecordFile } from '../../store/record-file.js'
-import { RetriedTask } from '../../store/retried-task.js'
 import type { DiskCap } from '../disk/cap.js'
+import type { HubDownloads } from '../disk/hub-downloads.js'
 import type { JobList } from '../job-list.js'
 import type { Log } from '../log.js'
 import type { ModelStatus } from '../messages.js'
 import { type DaemonPolicy, mayUseCredentials } from '../policy.js'
-import { jobWith, openHeld } from './held-files.js'
-import { type PullList, readPulls } from './pull-list.js'
+import { isRepeated, jobWith, openHeld } from './held-files.js'
+import { PullList } from './pull-list.js'
 import { isOf, statusOf } from './pull-names.js'
 
 const TICK_MS = 1000
@@ -26,6 +25,7 @@ export interface PullsOptions {
   policy: DaemonPolicy
   jobs: JobList
   disk: DiskCap
+  downloads: HubDownloads
   log: Log
 }
 
@@ -57,49 +57,39 @@ function unlessAborted<Value>(
 
 export class Pulls {
   readonly #options: PullsOptions
-  readonly #file: RecordFile
-  readonly #storing: RetriedTask
+  readonly #stored: PullList
   readonly #stopped = new AbortController()
   readonly #listed = new Map<string, Listed>()
   /** Pulls that are being restored or deleted, which requests for their repos wait for. */
   readonly #changing = new Map<Pull, Promise<unknown>>()
   /** Pulls whose files are being deleted. They stay on the stored list until that is done. */
   readonly #leaving = new Set<Pull>()
-  #owner = ''
-  #nextStore: Promise<void> | undefined
   #puller: Promise<Puller> | undefined
   #timer: NodeJS.Timeout | undefined
 
   constructor(options: PullsOptions) {
     this.#options = options
-    this.#file = new RecordFile(join(options.folder, 'pulls.json'))
-    this.#storing = new RetriedTask(
-      () => this.#store(),
-      ({ code, message }) => options.log('warning', `${message}; it is tried again later`, { code }),
-    )
+    const records = (): Pull['record'][] => [...this.#leaving, ...this.all].map(({ record }) => record)
+    this.#stored = new PullList(options.folder, records, options.log)
     options.peer.events.on('spoiled', (_, path) => {
-      for (const pull of this.#all) if (dirname(path) === pull.folder.blobs) pull.spoil(path).catch(this.#warn)
+      for (const pull of this.all) if (dirname(path) === pull.folder.blobs) pull.spoil(path).catch(this.#warn)
     })
   }
 
-  get #all(): Pull[] {
+  get all(): Pull[] {
     return [...this.#listed.values()].map(({ pull }) => pull)
   }
 
   async restore(): Promise<void> {
-    const { owner, pulls } = await readPulls(this.#file)
-    this.#owner = owner
-    for (const record of pulls) {
-      const { pull } = this.#list((await this.#load()).restore(record))
-      void this.#change(pull, pull.restore().catch(this.#warn))
-    }
+    for (const record of await this.#stored.read()) this.#list((await this.#load()).restore(record))
+    for (const pull of this.all) void this.#change(pull, pull.restore().catch(this.#warn))
     await Promise.race([Promise.all(this.#changing.values()), sleep(RESTORE_WAITS_MS, undefined, { ref: false })])
   }
 
   /** Which commit the revision means, and its files. It fetches none of them. */
   lookUp(repo: string, revision: string, signal: AbortSignal): Promise<FoundRepo> {
     const lookUp = async (): Promise<FoundRepo> => {
-      await this.#settled(repo)
+      await this.settled(repo)
       const found = await (await this.#load()).find(repo, revision)
       this.#listed.get(keyOf(found))?.pull.learn(found)
       return found
@@ -118,7 +108,7 @@ export class Pulls {
     const puller = await this.#load()
     if (jobWith(this.#options.jobs, puller.holdersOf(found, path), path) !== undefined) return
     const listed = this.#listed.get(keyOf(found))?.pull
-    if (listed !== undefined) disk.touch(listed.name)
+    if (listed !== undefined) disk.pulls.touch(listed.name)
     if (!listed?.has(path)) puller.checkSource(found, path)
   }
 
@@ -128,13 +118,13 @@ export class Pulls {
   }
 
   status(): ModelStatus[] {
-    return this.#all
+    return this.all
       .filter(({ record }) => record.files.length > 0)
       .map((pull) => statusOf(pull, this.#changing.has(pull)))
   }
 
   of(model: string): Pull[] {
-    return this.#all.filter((pull) => isOf(pull, model))
+    return this.all.filter((pull) => isOf(pull, model))
   }
 
   /**
@@ -142,7 +132,7 @@ export class Pulls {
    * an add shares stays, so that its files still count, and can go once the add has.
    */
   async remove(model: string): Promise<string[]> {
-    const pulls = this.of(model).filter((pull) => !this.#isAdded(pull))
+    const pulls = this.of(model).filter((pull) => !this.#options.jobs.need(pull.folder.snapshot))
     const reason = new TensorSwapError('CLOSED', 'the model has been removed from the daemon')
     // One at a time, or each would leave a blob that they share to the other.
     for (const pull of pulls) await this.#delete(pull, reason)
@@ -150,32 +140,40 @@ export class Pulls {
     return pulls.map(({ folder }) => folder.snapshot)
   }
 
+  /** Resolves once no pull of the repo is being restored or deleted. */
+  async settled(repo: string): Promise<void> {
+    const isOfRepo = ({ record }: Pull): boolean =>
+      [record.repo, record.askedAs].some((name) => name.toLowerCase() === repo.toLowerCase())
+    for (const [pull, ended] of this.#changing) if (isOfRepo(pull)) await ended
+  }
+
   /** Partial files stay, and are resumed when a client asks for them again. */
   async stop(reason: TensorSwapError): Promise<void> {
     this.#stopped.abort(reason)
     clearInterval(this.#timer)
-    await Promise.allSettled([...this.#all.map((pull) => pull.stop(reason)), ...this.#changing.values()])
-    if (this.#storing.isOverdue) await this.#storing.run()
-    await this.#storing.stop()
-    await this.#file.settled()
+    await Promise.allSettled([...this.all.map((pull) => pull.stop(reason)), ...this.#changing.values()])
+    await this.#stored.stop()
   }
 
   /** The code for origins is loaded only by a daemon that has pulls, or whose mirror is asked. */
   #load(): Promise<Puller> {
-    const { peer, folder, policy, disk } = this.#options
+    const { peer, folder, policy, disk, downloads } = this.#options
     this.#timer ??= setInterval(() => this.#tick(), TICK_MS).unref()
     this.#puller ??= peer.repos.puller({
       folder: join(folder, 'hub'),
-      owner: this.#owner,
+      owner: this.#stored.owner,
       usesHubCache: policy.ownHubCache,
       mayPull: policy.hubPull,
       mayUseToken: (repo) => mayUseCredentials(policy, `hf://${repo}`),
       signal: this.#stopped.signal,
       reserve: (need) => disk.reserve(need),
-      store: () => this.#store(),
-      storeOrRetry: () => this.#store().catch(() => this.#storing.run()),
+      checkFit: (need) => disk.checkFit(need),
+      store: () => this.#stored.store(),
+      storeOrRetry: () => this.#stored.storeOrRetry(),
+      storeSoon: () => this.#stored.storeSoon(),
+      isAdded: (blob) => downloads.isAdded(blob),
       isHeld: ({ entries }, path) => jobWith(this.#options.jobs, entries, path) !== undefined,
-      owns: (blob, asker) => this.#all.some((pull) => pull.record !== asker && pull.files.owns(blob)),
+      owns: (blob, asker) => this.all.some((pull) => pull.record !== asker && pull.files.owns(blob)),
     })
     return this.#puller
   }
@@ -184,30 +182,23 @@ export class Pulls {
     if (!this.#stopped.signal.aborted) this.#options.log('warning', messageOf(error))
   }
 
-  /** Each file asks twice, so calls share the write that has yet to begin. */
-  #store(): Promise<void> {
-    this.#nextStore ??= this.#file.store((): PullList => {
-      this.#nextStore = undefined
-      const pulls = [...this.#leaving, ...this.#all].map(({ record }) => record).filter(({ files }) => files.length > 0)
-      return { owner: this.#owner, pulls }
-    })
-    return this.#nextStore
-  }
-
   #tick(): void {
+    const { disk, jobs } = this.#options
     for (const [key, { pull, requests, unregister }] of this.#listed) {
       pull.tick(performance.now())
-      if (pull.isSending()) this.#options.disk.touch(pull.name)
+      if (pull.isSending()) disk.pulls.touch(pull.name)
+      if (requests > 0 || pull.fetches.isRunning || this.#changing.has(pull) || jobs.need(pull.folder.snapshot))
+        continue
       // Its first file may have been refused, or the user may have deleted them all.
-      if (pull.record.files.length > 0 || requests > 0 || pull.fetches.isRunning || this.#changing.has(pull)) continue
-      if (pull.files.hasWritten) this.#delete(pull, new TensorSwapError('CLOSED', 'it has no file')).catch(this.#warn)
+      if (pull.record.files.length > 0 && (!isRepeated(pull, this.#options) || pull.isBusy)) continue
+      if (pull.files.hasWritten) this.#delete(pull, new TensorSwapError('CLOSED', 'it is needless')).catch(this.#warn)
       else if (this.#listed.delete(key)) unregister()
     }
   }
 
   #list(pull: Pull): Listed {
     const { name, record, folder } = pull
-    const unregister = this.#options.disk.register({
+    const unregister = this.#options.disk.pulls.register({
       id: name,
       name,
       repo: record.repo,
@@ -230,12 +221,6 @@ export class Pulls {
     return work
   }
 
-  async #settled(repo: string): Promise<void> {
-    const isOfRepo = ({ record }: Pull): boolean =>
-      [record.repo, record.askedAs].some((name) => name.toLowerCase() === repo.toLowerCase())
-    for (const [pull, ended] of this.#changing) if (isOfRepo(pull)) await ended
-  }
-
   async #open(found: FoundRepo, path: string): Promise<OpenFile> {
     const puller = await this.#load()
     const file = fileOf(found, path)
@@ -247,7 +232,7 @@ export class Pulls {
       const isElsewhere = puller.holdersOf(found, path).some(({ root }) => root !== held?.entry.root)
       if (found.whyNoHub !== undefined && !isElsewhere) throw error
     }
-    await this.#settled(found.repo)
+    await this.settled(found.repo)
     const earlier = this.#listed.get(keyOf(found))?.pull
     if (!earlier?.has(path)) puller.checkSource(found, path)
     // With no id, the cap may evict the pull itself.
@@ -257,10 +242,10 @@ export class Pulls {
   }
 
   async #openPulled(puller: Puller, found: FoundRepo, file: RepoFile): Promise<OpenFile> {
-    await this.#settled(found.repo)
+    await this.settled(found.repo)
     throwIfAborted(this.#stopped.signal)
     const listed = this.#listed.get(keyOf(found)) ?? this.#list(puller.create(found))
-    const endUse = this.#options.disk.use(listed.pull.name)
+    const endUse = this.#options.disk.pulls.use(listed.pull.name)
     listed.requests++
     let opened: OpenFile | undefined
     let isReleased = false
@@ -278,10 +263,6 @@ export class Pulls {
       release()
       throw error
     }
-  }
-
-  #isAdded({ folder }: Pull): boolean {
-    return this.#options.jobs.all.some(({ record }) => `${record.path}/`.startsWith(`${folder.snapshot}/`))
   }
 
   /** No request finds the pull from this tick on. If its files cannot be deleted, it is back on the list afterwards. */
@@ -304,7 +285,7 @@ export class Pulls {
         listed.unregister()
         this.#leaving.delete(pull)
       }
-      await this.#storing.run()
+      await this.#stored.storeOrRetry()
     }
     return this.#change(pull, deleteFiles())
   }

@@ -19,6 +19,8 @@ export interface Version {
   store: FileStore
   /** Set if the version was made by `add --as`, so that there is no origin to turn to. */
   isTeamOnly?: true
+  /** Whether a pull has files in the store, so that the team's model would be a second copy of those. */
+  isBesidePull?: boolean
 }
 
 /** What reading a version's files takes, wherever they are kept. */

@@ -16,9 +16,21 @@ import { notInCache, type RepoAccess, type RepoFacts, withoutCredentials } from 
 import { type Resolved, resolveRevision, type TeamAccess } from './resolve.js'
 import { noHolder, refusingReader, refusingStore } from './team-only.js'
 
+/** What a daemon's add is about to put in the Hub cache. */
+export interface AddedFiles {
+  repo: string
+  commit: string
+  picked: RepoFile[]
+  snapshot: string
+}
+
 export interface HubVersionOptions extends PickOptions, Pick<RepoAccess, 'signal' | 'onWarning'> {
   refresh?: boolean
   isAnonymous?: boolean
+  /** Gives the cache in which the files are to join those of a pull, if there is one. */
+  joinPull?(added: AddedFiles): Promise<string | undefined>
+  /** Is told of the blobs that the commit's snapshot is about to link to, and that are not downloaded for it. */
+  onReused?(name: string, blobs: string[]): Promise<void>
 }
 
 /** huggingface_hub's cached listing is the last choice, because it may come from a mirror that lists only what it holds. */
@@ -91,7 +103,7 @@ export async function hubVersion(
   name: string,
   options: HubVersionOptions,
 ): Promise<Version | Stored> {
-  const { signal, onWarning, refresh, isAnonymous } = options
+  const { signal, onWarning, refresh, isAnonymous, onReused } = options
   const { home, timeoutMs } = peer.settings
   const environment = isAnonymous ? withoutCredentials(hubEnvironment()) : hubEnvironment()
   let told: RepoFacts | undefined
@@ -118,13 +130,20 @@ export async function hubVersion(
   )
   for (const warning of pick.warnings) onWarning(warning)
   const picked = files.filter(({ path }) => pick.picked.has(path))
-  const store = cache.storeFor(tree, picked, {
+  const { commit } = resolution
+  const joined = await options.joinPull?.({ repo, commit, picked, snapshot: cache.snapshot(commit) })
+  const isUsers = joined === undefined || joined === environment.cache
+  const kept = isUsers
+    ? cache
+    : new RepoCache({ ...access, environment: { ...environment, cache: joined, usesSymlinks: true } }, home)
+  const store = kept.storeFor(tree, picked, {
     isFetchedByOthers: fetching.length > 0,
-    onFinished: () => cache.ref.write(resolution, source === 'hub' || source === 'pin'),
+    onReused: onReused && ((blobs) => onReused(`hf://${repo}@${commit}`, blobs)),
+    onFinished: async () => (isUsers ? cache.ref.write(resolution, source === 'hub' || source === 'pin') : undefined),
   })
   const { isTeamOnly } = resolved
   const reader = isTeamOnly ? refusingReader(access, resolution.commit) : new HubReader(access, resolution.commit)
-  const version = { tree, picked, entries, naming, store, reader, isTeamOnly }
-  if (!isAnonymous || !(await cache.isUsed())) return version
+  const version = { tree, picked, entries, naming, store, reader, isTeamOnly, isBesidePull: joined !== undefined }
+  if (!isAnonymous || !isUsers || !(await cache.isUsed())) return version
   return { ...version, store: isTeamOnly ? refusingStore(access, resolution.commit) : publicOnly(access, version) }
 }

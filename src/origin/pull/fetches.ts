@@ -1,4 +1,5 @@
 // The files that a pull is fetching: those that clients have asked for, and those that follow them.
+import { setTimeout as sleep } from 'node:timers/promises'
 import pMap from 'p-map'
 import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { LEVELS } from '../../exchange/rank.js'
@@ -11,9 +12,10 @@ import type { PullFolder } from './pull-folder.js'
 import type { PullShare } from './pull-share.js'
 import type { PulledFiles } from './pulled-files.js'
 import type { FoundRepo } from './repo-finder.js'
-import { isQuantised, setKeyOf } from './weight-sets.js'
+import { isQuantised, partsBeside, setKeyOf } from './weight-sets.js'
 
 const FOLLOWERS_AT_ONCE = 4
+const LOOK_AGAIN_MS = 100
 
 export interface FetchingPull {
   name: string
@@ -70,7 +72,7 @@ export class Fetches {
     const isOther = ({ path }: RepoFile): boolean => isQuantised(path) && setKeyOf(path) !== setKeyOf(file.path)
     if (!isQuantised(file.path) || files.isInUsersCache || !files.own.some(isOther)) return undefined
     if (this.#isShared(file) || this.#coming.has(file.path)) return undefined
-    return this.#needOf(await this.#lacking(this.#setOf(found, file)))
+    return this.#needOf(await this.#lacking([...this.#setOf(found, file), ...this.#partsOf(found, file)]))
   }
 
   /** Starts the file, unless it is on its way. Undefined if it has come meanwhile. */
@@ -78,11 +80,27 @@ export class Fetches {
     // One that has just failed is still tidying up, and its error is not this client's.
     if (this.#coming.get(file.path)?.hasFailed) await this.#coming.get(file.path)?.ended
     if (!this.#coming.has(file.path)) {
-      const set = this.#setOf(found, file)
+      const [set, parts] = [this.#setOf(found, file), this.#partsOf(found, file)]
+      const lacking = parts.length > 0 ? await this.#lacking(set) : []
+      if (lacking.length > 0) await this.#context.checkFit(this.#needOf([...lacking, ...(await this.#lacking(parts))]))
       if (set.length > 1) await this.#follow(setKeyOf(file.path), found, set, { first: file })
       if (this.#isShared(file)) return undefined
     }
     return this.#start(found, file, LEVELS.normal)
+  }
+
+  /** An add is about to fetch these files. It waits for those that are arriving, and what is left of the others goes. */
+  async makeWayFor(picked: RepoFile[], signal: AbortSignal): Promise<void> {
+    const { files } = this.#pull
+    while (picked.some(({ path }) => this.#coming.has(path))) {
+      await sleep(LOOK_AGAIN_MS)
+      throwIfAborted(signal)
+    }
+    for (const file of picked.filter(({ path }) => files.get(path)?.state === 'partial')) {
+      await this.#clear(file)
+      if (!this.#coming.has(file.path)) await files.forgetIfGone(file)
+      void this.#context.storeSoon()
+    }
   }
 
   /** Call it once the signal has aborted. */
@@ -99,9 +117,18 @@ export class Fetches {
   #setOf(found: FoundRepo, file: RepoFile): RepoFile[] {
     const key = setKeyOf(file.path)
     if (key === file.path) return [file]
+    const isShard = ({ path }: RepoFile): boolean => path !== file.path && setKeyOf(path) === key
+    return [file, ...this.#toPull(found, found.files.filter(isShard))]
+  }
+
+  /** The model's other weights. They must fit too, but each is fetched only when it is asked for. */
+  #partsOf(found: FoundRepo, file: RepoFile): RepoFile[] {
+    return this.#toPull(found, partsBeside(file, found.files))
+  }
+
+  #toPull(found: FoundRepo, files: RepoFile[]): RepoFile[] {
     const canCome = (path: string): boolean => !found.whyNoHub || found.entries.some((entry) => offers(entry, path))
-    const isShard = ({ path }: RepoFile): boolean => setKeyOf(path) === key && !this.#context.isHeld(found, path)
-    return [file, ...found.files.filter((each) => each.path !== file.path && isShard(each) && canCome(each.path))]
+    return files.filter(({ path }) => canCome(path) && !this.#context.isHeld(found, path))
   }
 
   async #lacking(files: RepoFile[]): Promise<RepoFile[]> {
@@ -167,7 +194,7 @@ export class Fetches {
       this.#coming.delete(file.path)
       if (twin === undefined) arrivals.delete(blob)
       if (twin === undefined) arrival.end()
-      void this.#context.storeOrRetry()
+      void this.#context.storeSoon().then((isStored) => (isStored && !coming.hasFailed ? this.#clear(file) : undefined))
     }
     const ended = placed.then(
       () => settle(),
@@ -179,16 +206,30 @@ export class Fetches {
     return coming
   }
 
+  /** Removes the file's partial file and its mark, unless the blob is on its way again. A restart mends a failure. */
+  async #clear(file: RepoFile): Promise<void> {
+    const { arrivals, clearings } = this.#context
+    const { folder, signal } = this.#pull
+    const blob = folder.blob(file)
+    if (!signal.aborted && !arrivals.has(blob) && !clearings.has(blob)) {
+      const ended = (): void => void clearings.delete(blob)
+      clearings.set(blob, folder.removePartial(file).then(ended, ended))
+    }
+    await clearings.get(blob)
+  }
+
   async #bring(found: FoundRepo, file: RepoFile, arrival: Arrival | undefined): Promise<void> {
     const { folder, files } = this.#pull
     const earlier = files.get(file.path)?.state
+    await this.#context.clearings.get(folder.blob(file))
     if ((await folder.find(file)) !== undefined) {
       const isFetched = files.isFetched(file)
       if (!isFetched) await this.#checkMayServe(found, file)
-      if (!isFetched && earlier === 'partial') await folder.removePartial(file)
+      if (earlier === 'partial') await folder.removePartial(file)
       files.note(file, isFetched ? 'fetched' : 'found')
-      await this.#context.store()
+      await files.listed()
       await folder.writeListing(found.files)
+      if (isFetched) await folder.mark(file)
       await folder.place(file, false)
       const entry = bestOffer(found.entries, file.path)
       return entry && this.#followEntry(found, entry)
@@ -198,14 +239,14 @@ export class Fetches {
     if (!files.isInUsersCache) await folder.removeBlob(file)
     const release = await this.#context.reserve(this.#needOf([file]))
     try {
-      // Only what the stored list names is ever evicted, so a file is on it before its first byte.
+      // Only what is known to be the daemon's is ever evicted, so a file is listed or marked before its first byte.
       files.note(file, 'partial')
-      await this.#context.store()
+      await files.listed()
       await folder.writeListing(found.files)
       await folder.prepare(file)
       // If the file has been lost, the look-up may have an entry of this pull's that still offers it.
       await arrival.run(this.#sourcesOf(earlier === undefined ? found : { ...found, entries: [] }, file))
-      await folder.removePartial(file)
+      if (files.get(file.path)?.state === 'found') await folder.removePartial(file)
     } finally {
       release()
     }

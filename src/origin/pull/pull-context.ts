@@ -1,6 +1,6 @@
 // What a daemon stores of a pull, and what all its pulls share.
 import type { TensorSwapError } from '../../errors.js'
-import type { Reserve } from '../../store/home/disk-need.js'
+import type { DiskNeed, Reserve } from '../../store/home/disk-need.js'
 import type { RepoCard, RepoFile } from '../../team/catalog-entry.js'
 import type { Arrival } from './arrival.js'
 import type { HubAccess } from './hub-access.js'
@@ -30,12 +30,18 @@ export interface PullHooks {
   owner: string
   signal: AbortSignal
   reserve: Reserve
+  /** Throws if the files could not fit even after every eviction. It evicts nothing. */
+  checkFit(need: DiskNeed): Promise<void>
   store(): Promise<void>
-  storeOrRetry(): Promise<void>
+  storeOrRetry(): Promise<boolean>
+  /** Many calls share one later write. Resolves to whether that has succeeded. */
+  storeSoon(): Promise<boolean>
   /** Whether a job has the file, or is fetching it. */
   isHeld(found: FoundRepo, path: string): boolean
   /** Whether the daemon has fetched that blob for a pull other than `asker`. */
   owns(blob: string, asker: PullRecord): boolean
+  /** Whether that blob is the daemon's own, and an add has it. */
+  isAdded(blob: string): boolean
 }
 
 export interface PullContext extends PullHooks {
@@ -46,6 +52,8 @@ export interface PullContext extends PullHooks {
   usesSymlinks: boolean
   /** By the path of the blob. */
   arrivals: Map<string, { arrival: Arrival; placed: Promise<void> }>
+  /** The removals of partial files that are under way, by the path of the blob. A fetch of the blob waits for them. */
+  clearings: Map<string, Promise<void>>
   /** The error for a file that no member offers, and that may not come from the Hub. */
   refusalOf(found: FoundRepo, path: string): TensorSwapError
 }

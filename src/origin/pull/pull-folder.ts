@@ -1,14 +1,15 @@
 // The files of one pull, in a folder with the Hub cache's layout.
-import { mkdir, readdir, readFile, readlink, rm, rmdir, stat } from 'node:fs/promises'
-import { basename, dirname, join } from 'node:path'
-import { errnoOf } from '../../errors.js'
+import { lstat, mkdir, readdir, rm, stat } from 'node:fs/promises'
+import { dirname, join } from 'node:path'
 import { ifPresent, onDisk } from '../../store/disk-error.js'
+import { removeIfEmpty } from '../../store/empty-folder.js'
 import type { Home } from '../../store/home/home.js'
 import { stampOf } from '../../store/stamp.js'
 import type { RepoFile } from '../../team/catalog-entry.js'
 import { blobName } from '../hub/blob.js'
 import { HashChecker } from '../hub/cache/hash-checker.js'
 import { listingPath, readListing, writeListing } from '../hub/cache/listing.js'
+import { removeDownloaded } from '../hub/cache/removal.js'
 import { CachedSnapshot } from '../hub/cache/snapshot.js'
 
 /** A file on the disk that has matched the Hub's hash under this stamp. */
@@ -27,24 +28,6 @@ export interface PullFolderOptions {
   home: Home
   signal: AbortSignal
   onWarning(message: string): void
-}
-
-async function removeIfEmpty(path: string): Promise<boolean> {
-  try {
-    await rmdir(path)
-  } catch (error) {
-    if (errnoOf(error) === 'ENOTEMPTY' || errnoOf(error) === 'EEXIST') return false
-    if (errnoOf(error) !== 'ENOENT') throw error
-  }
-  return true
-}
-
-/** The paths of all that lies under a folder, by kind. */
-async function contentsOf(dir: string): Promise<Record<'links' | 'files' | 'folders', string[]>> {
-  const all = (await ifPresent(readdir(dir, { recursive: true, withFileTypes: true }))) ?? []
-  const those = (kind: 'isSymbolicLink' | 'isFile' | 'isDirectory'): string[] =>
-    all.filter((each) => each[kind]()).map(({ parentPath, name }) => join(parentPath, name))
-  return { links: those('isSymbolicLink'), files: those('isFile'), folders: those('isDirectory') }
 }
 
 export class PullFolder {
@@ -120,6 +103,20 @@ export class PullFolder {
     return (await onDisk(`read ${this.#repo}`, () => ifPresent(stat(this.partial(file))))) !== undefined
   }
 
+  /** The names of the blobs that have a folder for a partial file. It is made only for a blob that the daemon fetches. */
+  async marks(): Promise<Set<string>> {
+    return new Set(await onDisk(`read ${this.#repo}`, () => ifPresent(readdir(this.#partials))))
+  }
+
+  /** Says that the blob is the daemon's, as `prepare` does, until `removePartial`. */
+  async mark(file: RepoFile): Promise<void> {
+    await this.#writing(() => mkdir(join(this.#partials, blobName(file)), { recursive: true }))
+  }
+
+  async isPlaced({ path }: RepoFile): Promise<boolean> {
+    return (await onDisk(`read ${this.#repo}`, () => ifPresent(lstat(join(this.snapshot, path))))) !== undefined
+  }
+
   /** False if the disk is not mounted, in which case no file counts as lost. */
   async hasCache(): Promise<boolean> {
     return (await onDisk(`read ${this.#repo}`, () => ifPresent(stat(dirname(this.#repo))))) !== undefined
@@ -160,44 +157,21 @@ export class PullFolder {
     return this.#writing(() => rm(join(this.#partials, blobName(file)), { recursive: true, force: true }))
   }
 
-  /**
-   * Deletes files that the daemon has fetched. A blob stays if another snapshot links to it, or if it `isNeeded`.
-   * Links go before their blobs, so a kill leaves none that dangles.
-   */
-  remove(files: RepoFile[], isNeeded: (file: RepoFile) => boolean): Promise<void> {
+  /** Deletes files that the daemon has fetched. A blob stays if another snapshot links to it, or if it `isNeeded`. */
+  remove(files: RepoFile[], isNeeded: (blob: string) => boolean): Promise<void> {
     return this.#writing(async () => {
-      const own = new Set(files.map(blobName))
-      const linkedElsewhere = new Set<string>()
-      for (const link of (await contentsOf(dirname(this.snapshot))).links) {
-        const blob = basename((await ifPresent(readlink(link))) ?? '')
-        if (!link.startsWith(`${this.snapshot}/`)) linkedElsewhere.add(blob)
-        else if (own.has(blob)) await rm(link, { force: true })
-      }
       for (const file of files) {
         const placed = join(this.snapshot, file.path)
         // Without links the file itself lies here, and it stays if the user has changed it.
-        if (await this.#checker.isRight(placed, file)) await rm(placed, { force: true })
-        if (!linkedElsewhere.has(blobName(file)) && !isNeeded(file)) await rm(this.blob(file), { force: true })
+        if ((await ifPresent(lstat(placed)))?.isFile() && (await this.#checker.isRight(placed, file))) await rm(placed)
       }
-      await this.#tidy()
+      await removeIfEmpty(this.#partials)
+      await removeDownloaded(
+        this.snapshot,
+        files.map((file) => this.blob(file)),
+        isNeeded,
+      )
     })
-  }
-
-  /** huggingface_hub reports a cache as corrupt if a ref names no snapshot, or a repo has no folder of them. */
-  async #tidy(): Promise<void> {
-    const { folders } = await contentsOf(this.snapshot)
-    for (const folder of folders.sort((a, b) => b.length - a.length)) await removeIfEmpty(folder)
-    await removeIfEmpty(this.#partials)
-    if (!(await removeIfEmpty(this.snapshot))) return
-    for (const ref of (await contentsOf(join(this.#repo, 'refs'))).files)
-      if ((await ifPresent(readFile(ref, 'utf8')))?.trim() === this.#commit) await rm(ref, { force: true })
-    const listings = (['own', 'python'] as const).map((owner) => listingPath(this.#repo, owner, this.#commit))
-    for (const path of [...listings, join(this.#repo, '.no_exist', this.#commit)])
-      await rm(path, { recursive: true, force: true })
-    const rest = await contentsOf(this.#repo)
-    // Another pull of the repo has a listing here from its start, so nobody is about to use these folders.
-    if (rest.files.length + rest.links.length > 0) return
-    for (const folder of [...rest.folders.sort((a, b) => b.length - a.length), this.#repo]) await removeIfEmpty(folder)
   }
 
   #writing<Result>(action: () => Promise<Result>): Promise<Result> {

@@ -63,7 +63,7 @@ export class Pull {
       onWarning,
     })
     this.#context = context
-    this.files = new PulledFiles(record, this.folder, (blob) => context.owns(blob, record))
+    this.files = new PulledFiles(record, this.folder, context)
     this.share = new PullShare(peer, this.folder, signal, () => {
       const whole = record.files.filter(({ state }) => state !== 'partial')
       return { repo, commit, listing: this.#listing, card: record.card, names: record.names, whole }
@@ -130,7 +130,7 @@ export class Pull {
   /** Shares what an earlier run has left. It asks nobody. */
   async restore(): Promise<void> {
     this.#listing = (await this.folder.readListing()) ?? []
-    await this.files.restore()
+    await this.files.restore(this.#listing)
     await this.#update()
   }
 

@@ -28,7 +28,16 @@ export class Puller {
     const refusalOf = (found: FoundRepo, path: string): TensorSwapError => this.#refusalOf(found, path)
     this.#cache = cache
     this.#refs = new HubRefs(hub)
-    this.#context = { ...options, peer, hub, finder, usesSymlinks, arrivals: new Map(), refusalOf }
+    this.#context = {
+      ...options,
+      peer,
+      hub,
+      finder,
+      usesSymlinks,
+      arrivals: new Map(),
+      clearings: new Map(),
+      refusalOf,
+    }
   }
 
   find(repo: string, revision: string): Promise<FoundRepo> {

@@ -13,6 +13,7 @@ import {
 import { rootTag } from '../../team/catalog-news.js'
 import { SignedEntry } from '../../team/wire.js'
 
+export type { AddedFiles } from '../../origin/hub/version.js'
 export type { RepoRefs } from '../../origin/pull/hub-refs.js'
 export { NotServed } from '../../origin/pull/not-served.js'
 export type { OpenFile, Pull } from '../../origin/pull/pull.js'

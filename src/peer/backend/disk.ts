@@ -139,9 +139,13 @@ export async function freedIn(folders: string[], free: () => Promise<unknown>): 
   return Math.max(0, before - (await measured()))
 }
 
-/** Deletes those of a snapshot's blobs that no other snapshot has, and gives the paths that stay. */
-export async function removeDownloaded(snapshot: string, paths: string[]): Promise<string[]> {
-  return (await import('../../origin/hub/cache/removal.js')).removeDownloaded(snapshot, paths)
+/** Deletes those of a snapshot's blobs that nothing else needs, and gives the paths that stay. */
+export async function removeDownloaded(
+  snapshot: string,
+  paths: string[],
+  isNeeded: (path: string) => boolean,
+): Promise<string[]> {
+  return (await import('../../origin/hub/cache/removal.js')).removeDownloaded(snapshot, paths, isNeeded)
 }
 
 /** Deletes the copies that a fetch into that snapshot has left beside the Hub cache's locks. */

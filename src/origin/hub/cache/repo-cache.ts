@@ -20,6 +20,8 @@ import { CachedSnapshot } from './snapshot.js'
 export interface StoreOptions {
   /** Whether members are fetching the commit, so that files may come although the Hub is not to be asked. */
   isFetchedByOthers: boolean
+  /** Is told of the blobs that are here already and that the snapshot is about to link to, before room is made. */
+  onReused?(blobs: string[]): Promise<void>
   /** The snapshot now has every picked file. */
   onFinished(): Promise<void>
 }
@@ -164,8 +166,9 @@ export class RepoCache {
   async #open(
     tree: RepoTree,
     files: RepoFile[],
-    { signal, mayWait, stage, reserve, isFetchedByOthers, onFinished }: StoreOptions & Parameters<FileStore['open']>[0],
+    options: StoreOptions & Parameters<FileStore['open']>[0],
   ): Promise<OpenStore | undefined> {
+    const { signal, mayWait, stage, reserve, isFetchedByOthers, onReused, onFinished } = options
     const { timeoutMs, repo, onWarning } = this.#access
     const cached = this.#filesOf(tree.commit)
     const dir = this.snapshot(tree.commit)
@@ -182,6 +185,12 @@ export class RepoCache {
       if (!(await lock.take(mayWait ? { signal, timeoutMs, onWait } : undefined))) return undefined
       try {
         state = await cached.check(files)
+        if (onReused !== undefined && state.unplaced.length > state.lacking.length) {
+          const isLacking = new Set(state.lacking)
+          await onReused(state.unplaced.filter((file) => !isLacking.has(file)).map((file) => cached.blob(file)))
+          // One may have been evicted meanwhile.
+          state = await cached.check(files)
+        }
         fetched = [...new Map(state.lacking.map((file) => [blobName(file), file])).values()]
         await mkdir(folder, { recursive: true })
         lacking = fetched
