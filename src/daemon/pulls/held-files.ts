@@ -26,7 +26,7 @@ export function jobWith(jobs: JobList, entries: CatalogEntry[], path: string): H
   return undefined
 }
 
-/** Whether an add has a copy of its own of all the pull's files. A folder that `-o` named is the user's to change. */
+/** Whether an add has a copy of its own of all the pull's files, under all its branches. A folder that `-o` named is the user's to change. */
 export function isRepeated({ record }: Pull, { peer, jobs }: { peer: Backend; jobs: JobList }): boolean {
   const isSame = ({ repo, commit, isPulled }: CatalogEntry): boolean =>
     !isPulled && commit === record.commit && repo.toLowerCase() === record.repo.toLowerCase()
@@ -34,9 +34,13 @@ export function isRepeated({ record }: Pull, { peer, jobs }: { peer: Backend; jo
     jobs.all.some(({ record: { order, ...held }, state }) => {
       return held.root === root && state === 'held' && (order.kind === 'share' ? held.name : !order.dir)
     })
-  return peer.repos.listed.filter(isSame).some((entry) => {
+  const entries = peer.repos.listed.filter(isSame)
+  // With the Hub down, the pull may be all that knows where a branch leads.
+  const isKnown = ({ repo, ref }: Pull['record']['names'][number]): boolean =>
+    ref === undefined || entries.some(({ refs }) => refs.includes(ref)) || !!peer.pins.meaningOf(repo, ref).pinned
+  return entries.some((entry) => {
     const offered = pathsOffered(entry)
-    return isKept(entry.root) && record.files.every(({ path }) => offered.has(path))
+    return isKept(entry.root) && record.files.every(({ path }) => offered.has(path)) && record.names.every(isKnown)
   })
 }
 

@@ -98,7 +98,7 @@ export class PulledFiles {
       await folder.place(file, false)
     }
     const whole = this.#record.files.filter((file) => isMarked(file) && file.state !== 'partial')
-    if (whole.length > 0) await this.#hooks.store()
+    if (whole.length === 0 || !(await this.#hooks.storeOrRetry())) return
     for (const file of whole) await folder.removePartial(file)
   }
 
