@@ -1,5 +1,6 @@
 import { existsSync, readdirSync, rmSync, writeFileSync } from 'node:fs'
 import { join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
 import { expect, it } from 'vitest'
 import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { digestsOf, folderOf, MIB, tensorFile } from '../support/folders.js'
@@ -98,6 +99,21 @@ it.runIf(IS_LONG).each(['1GiB', '3MiB'])(
     expect((await daemon.result('status')).disk.usedBytes).toBeLessThan(3 * MIB)
   },
 )
+
+it.runIf(IS_LONG)('keeps what it holds when the pinned commit is larger than the cap', async () => {
+  const hub = await startHub({ 'weights.bin': Buffer.alloc(4 * MIB, 1) })
+  const [large, small] = [hub.commit, hub.addCommit(modelOf('small'))]
+  const flags = [...HTTP, '--hold', NAME, '--secret-file', teamKey(), '--max-disk', '3MiB']
+  const daemon = await startDaemon(scratch(), flags, { env: hubVariables(hub.url) })
+  await whenReady(daemon)
+  await daemon.result('pin', NAME, large)
+  await eventually(async () => expect((await daemon.result('status')).holds[0].problem).toMatch(/--max-disk/))
+  // The holds are looked at four times a second.
+  await sleep(1000)
+  expect(await modelsOf(daemon)).toContainEqual(
+    expect.objectContaining({ state: 'held', path: expect.stringContaining(small) }),
+  )
+})
 
 it.runIf(IS_LONG)("holds a channel's version, and takes the newest once at each start", async () => {
   const publisher = await startDaemon()

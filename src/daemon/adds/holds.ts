@@ -2,6 +2,7 @@
 import { asTensorSwapError, TensorSwapError } from '../../errors.js'
 import type { Backend } from '../../peer/backend/backend.js'
 import { cleanName, parseModel } from '../../peer/backend/inputs.js'
+import { LargerThanCap } from '../disk/cap.js'
 import type { Job } from '../job.js'
 import type { JobList } from '../job-list.js'
 import type { Log } from '../log.js'
@@ -174,10 +175,11 @@ export class Holds {
     if (current === undefined) return
     const isHeld = current.state === 'held'
     if (isHeld && !hold.isToAsk) hold.retry = { at: 0, afterMs: FIRST_RETRY_MS }
+    const needsRoom = current.problem?.code === 'OVER_DISK_CAP' && !(current.problem instanceof LargerThanCap)
     const mayGo = (job: Job): boolean => {
       if (job.record.path === current.record.path && job.record.root === current.record.root && job.state === 'held')
         return isHeld
-      return isHeld || !job.record.wasHeld || current.problem?.code === 'OVER_DISK_CAP'
+      return isHeld || !job.record.wasHeld || needsRoom
     }
     const isOfHold = (mark: string): boolean => nameIn(mark) === hold.name
     const mark = markOf(hold)

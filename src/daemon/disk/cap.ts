@@ -34,6 +34,9 @@ export interface DiskCapOptions {
   waitMs?: number
 }
 
+/** The refusal of a model that would not fit even on its own, so that removing others is of no use. */
+export class LargerThanCap extends TensorSwapError {}
+
 export class DiskCap {
   readonly pulls: Evictables
   readonly #options: DiskCapOptions
@@ -252,7 +255,7 @@ export class DiskCap {
     const needs = `${wanted.name} needs ${spelledSize(bytesOf(wanted))}, and --max-disk is ${spelledSize(this.#options.capBytes ?? 0)}`
     if (bytesOf(wanted) + wanted.extraBytes > this.#limitBytes) {
       const records = bytesOf(wanted) > (this.#options.capBytes ?? 0) ? '' : ', with a little of that kept for records'
-      return new TensorSwapError('OVER_DISK_CAP', `${needs}${records}; raise it, or pick fewer files`)
+      return new LargerThanCap('OVER_DISK_CAP', `${needs}${records}; raise it, or pick fewer files`)
     }
     const holders = survey.describeHolders(wanted.files.map(({ path }) => path))
     const advice = retryable ? 'try again when its readers have finished' : 'rm a model, or raise --max-disk'
