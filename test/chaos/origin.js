@@ -17,7 +17,7 @@ import {
 } from './oracles.js'
 import { run } from './stage.js'
 
-const DAEMON_FILES = /^home\/daemons\/[^/]+\/(holdings|host)\.json$/
+const DAEMON_FILES = /^home\/daemons\/[^/]+\/(holdings|host|team-orders|records-[0-9a-f]+)\.json$/
 const CACHE_FILES = new RegExp(
   `^${REPO_FOLDER}/(blobs/[0-9a-f]+|snapshots/[0-9a-f]{40}/.+|refs/main|(tensorswap-)?trees/[0-9a-f]{40}\\.json)$`,
 )

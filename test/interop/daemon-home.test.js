@@ -45,7 +45,10 @@ test('rm leaves what was added, edited or moved aside, and lists it until it is 
   expect([existsSync(join(path, 'sub/weights.bin')), await daemon.copies()]).toMatchObject([false, [{ path }]])
   await fetch()
   expect(textsOf((await daemon.remove(root)).left)).toEqual(['ASIDE', 'EDITS', 'NOTES'])
-  expect([await daemon.remove(path, true), existsSync(path)]).toEqual([{ paths: [path], left: [] }, false])
+  expect([await daemon.remove(path, true), existsSync(path)]).toEqual([
+    { paths: [path], left: [], kept: [], freedBytes: expect.any(Number) },
+    false,
+  ])
 })
 
 test("an earlier pick's edited file outlives rm, and a file of the user's outlives add", async () => {
