@@ -10,17 +10,17 @@ from .._errors import TensorSwapError as TensorSwapError
 
 if TYPE_CHECKING:
     from .._model import TensorInfo as TensorInfo
-    from ._channel import Follower as Follower
-    from ._channel import Published as Published
-    from ._channel import Publisher as Publisher
-    from ._channel import Update as Update
-    from ._channel import follow as follow
+    from ._follower import Follower as Follower
+    from ._follower import Update as Update
+    from ._follower import follow as follow
     from ._group import Group as Group
     from ._group import Work as Work
     from ._group import join as join
     from ._group_hook import allreduce_hook as allreduce_hook
     from ._group_rounds import Result as Result
     from ._pretrained import from_pretrained as from_pretrained
+    from ._publisher import Published as Published
+    from ._publisher import Publisher as Publisher
     from ._weights import Weights as Weights
     from ._weights import iter_weights as iter_weights
     from ._weights import open as open
@@ -31,11 +31,11 @@ _MODULES: dict[str, str] = {
     "Work": "._group",
     "allreduce_hook": "._group_hook",
     "join": "._group",
-    "Follower": "._channel",
-    "Published": "._channel",
-    "Publisher": "._channel",
-    "Update": "._channel",
-    "follow": "._channel",
+    "Follower": "._follower",
+    "Published": "._publisher",
+    "Publisher": "._publisher",
+    "Update": "._follower",
+    "follow": "._follower",
     "TensorInfo": ".._model",
     "Weights": "._weights",
     "from_pretrained": "._pretrained",
