@@ -1,0 +1,25 @@
+"""The entry point that vLLM runs in each of its processes, whether or not the engine uses TensorSwap."""
+
+import logging
+from collections.abc import Callable
+
+NAME = "tensorswap"
+
+# vLLM prints only what is logged under its own name.
+logger = logging.getLogger("vllm.tensorswap")
+
+# Each part imports as little as it can, and leaves the rest until an engine asks for it by name.
+_PARTS: dict[str, Callable[[], None]] = {}
+_tried: set[str] = set()
+
+
+def register() -> None:
+    """Never raises, because an error here would stop every engine, and another release of vLLM may lack a hook."""
+    for part, add in _PARTS.items():
+        if part in _tried:
+            continue
+        _tried.add(part)
+        try:
+            add()
+        except Exception as error:
+            logger.warning("TensorSwap's %s does not work with this release of vLLM: %r", part, error)
