@@ -8,6 +8,7 @@ import { isAdapterFile } from '../safetensors/weight-files.js'
 import { inSlices, mapSliced } from '../slices.js'
 import type { CallHandlers, OnHandle } from './client.js'
 import { SharedMemory } from './memory.js'
+import { progressTo } from './progress.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 class ModelHandle {
@@ -47,11 +48,12 @@ export const calls: CallHandlers = {
     { model: given, keep, ...options }: { model: TicketArgument; keep?: boolean } & OpenOptions,
     client,
     signal,
+    report,
   ) {
     const text = ticketText(given)
     if (typeof text !== 'string') throw badArgument('the model', 'a ticket, a root, or an hf:// or s3:// name', text)
     const repo = isOriginName(text) && !isS3Name(text) ? parseOriginName(text).repo : undefined
-    const model = await client.peer.open(text, { ...options, signal })
+    const model = await client.peer.open(text, { ...options, signal, onProgress: progressTo(report) })
     const { keptFolder } = client.host
     const root = model.knownRoot
     // An early model has its blocks on disk already, and only its own `close` can say that some were wrong.

@@ -15,6 +15,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from ._errors import TensorSwapError, TensorSwapWarning
+from ._progress import Bar, current_bar
 
 PROTOCOL = 4
 # The bridge says that it is alive every 5 s.
@@ -47,6 +48,7 @@ class Bridge:
         # Reentrant, because a finalizer may close something in the middle of a call.
         self._sending = threading.RLock()
         self._pending: dict[int | None, Future[Any]] = {}
+        self._bars: dict[int, Bar] = {}
         self._warnings: deque[str] = deque()
         self._ended: TensorSwapError | None = None
         connection.settimeout(SILENCE_SECONDS)
@@ -69,6 +71,9 @@ class Bridge:
         line = _line({"id": number, "call": call, "args": {k: v for k, v in args.items() if v is not None}})
         future = self._pending[number] = Future[Any]()
         future.add_done_callback(lambda done: self._send(_line({"cancel": number})) if done.cancelled() else None)
+        if (bar := current_bar()) is not None:
+            self._bars[number] = bar
+            future.add_done_callback(lambda _: self._bars.pop(number))
         self._send(line)
         if self._ended is not None:
             self._fail_pending()
@@ -161,6 +166,8 @@ class Bridge:
         kind = message["type"]
         if kind == "warning":
             self._warnings.append(message["message"])
+        if kind == "progress" and (bar := self._bars.get(message["id"])) is not None:
+            bar.set(message["progress"].get("doneBytes", 0), message["progress"].get("totalBytes"))
         if kind not in ("ready", "result", "error") or (future := self._pending.pop(message.get("id"), None)) is None:
             return
         result = message.get("result")
