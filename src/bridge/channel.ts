@@ -1,6 +1,7 @@
 import { throwIfAborted } from '../errors.js'
 import type { FollowOptions, Published, PublishOptions } from '../index.js'
-import type { ChannelFollower, ChannelPublisher, HeldChannel } from '../peer/backend/backend.js'
+import type { ChannelPublisher, FollowerWait, HeldChannel } from '../peer/backend/backend.js'
+import { FollowerHandle } from './channel-following.js'
 import type { CallHandlers, OnHandle } from './client.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
@@ -11,15 +12,6 @@ class PublisherHandle {
   constructor({ publisher, release }: HeldChannel) {
     this.publisher = publisher
     this.close = release
-  }
-}
-
-class FollowerHandle {
-  readonly follower: ChannelFollower
-  readonly close = (): Promise<void> => this.follower.close()
-
-  constructor(follower: ChannelFollower) {
-    this.follower = follower
   }
 }
 
@@ -73,20 +65,30 @@ export const calls: CallHandlers = {
 
   drain: ({ handle }: OnHandle, client, signal) => client.get(handle, PublisherHandle).publisher.drain(signal),
 
+  followers: ({ handle }: OnHandle, client) => ({ followers: client.get(handle, PublisherHandle).publisher.followers }),
+
+  waitForFollowers: ({ handle, ...wait }: OnHandle & FollowerWait, client, signal) =>
+    client.get(handle, PublisherHandle).publisher.waitForFollowers(wait, signal),
+
   async follow({ ticket, number, ...options }: { ticket: TicketArgument; number?: number } & FollowOptions, client) {
     const follower = client.peer.channels.follow(ticketText(ticket), options, { number })
-    const handle = client.keep(new FollowerHandle(follower))
+    const handle = client.keep(new FollowerHandle(follower, number))
     await follower.opened
     follower.check()
     return { handle }
   },
 
-  /** Waits for a version but leaves it for `poll` to take, so that cancelling the wait loses no version. */
-  async wait({ handle }: OnHandle, client, signal) {
-    const { follower } = client.get(handle, FollowerHandle)
-    await follower.whenReady(signal)
-    return { isOver: follower.isOver }
+  async wait({ handle, atLeast, timeoutMs }: OnHandle & { atLeast?: number; timeoutMs?: number }, client, signal) {
+    const following = client.get(handle, FollowerHandle)
+    await following.wait(atLeast, timeoutMs, signal)
+    return { isOver: following.follower.isOver }
   },
 
-  poll: ({ handle }: OnHandle, client) => client.get(handle, FollowerHandle).follower.poll(),
+  poll: ({ handle, atLeast }: OnHandle & { atLeast?: number }, client) =>
+    client.get(handle, FollowerHandle).poll(atLeast),
+
+  applied: ({ handle, version }: OnHandle & { version: number }, client) =>
+    client.get(handle, FollowerHandle).follower.markApplied(version),
+
+  pulse: ({ handle }: OnHandle, client, signal) => client.get(handle, FollowerHandle).pulse(signal),
 }

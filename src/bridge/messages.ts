@@ -3,7 +3,7 @@
 import type { ErrorCode } from '../errors.js'
 
 /** Both sides must speak the same one. Raise it, here and in `_bridge.py`, with any change to a call or to what it does. */
-export const PROTOCOL = 4
+export const PROTOCOL = 5
 
 export type Arguments = Record<string, unknown>
 

@@ -1,10 +1,10 @@
 // The public types of channels.
-import type { CallOptions } from '../model/api.js'
+import type { CallOptions, FileFilter } from '../model/api.js'
 
 /** The options of `peer.publish`. */
-export interface PublishOptions extends CallOptions {
-  /** Labels that are signed with the version and reach its followers. At most 64 KiB as JSON. */
-  metadata?: Readonly<Record<string, string>> | undefined
+export interface PublishOptions extends CallOptions, FileFilter {
+  /** Strings and numbers that are signed with the version and reach its followers. At most 64 KiB as JSON. */
+  metadata?: Readonly<Record<string, string | number>> | undefined
   /** How many of the latest versions to go on serving. Default: 2. */
   keep?: number | undefined
   /**
@@ -39,14 +39,14 @@ export interface FollowOptions extends CallOptions {
   overwrite?: boolean | undefined
 }
 
-/** A version of a channel that is whole and verified on this machine. */
-export interface Version {
+/** A version of a channel that is whole and verified on this machine. `Metadata` is the type of what its publisher gives. */
+export interface Version<Metadata = Record<string, string>> {
   /** The version's number. */
   version: number
   /** The CID that names the version's contents. */
   root: string
-  /** The labels that the publisher gave it. */
-  metadata: Record<string, string>
+  /** The strings and numbers that the publisher gave it. */
+  metadata: Metadata
   /** The folder with the version's files. It stays until the follower has returned a later version. */
   path: string
   /** The size of those files. */
@@ -59,7 +59,7 @@ export interface Version {
  * A channel that is being followed. A `for await` loop gets the newest whole version each time, so a slow loop skips
  * versions. Leaving the loop closes it.
  */
-export interface Following extends AsyncIterableIterator<Version> {
+export interface Following<Metadata = Record<string, string>> extends AsyncIterableIterator<Version<Metadata>> {
   /**
    * Returns the newest whole version without waiting, or undefined if there is none that has not been returned yet.
    *
@@ -69,7 +69,20 @@ export interface Following extends AsyncIterableIterator<Version> {
    * setInterval(() => console.log(following.poll()?.path ?? 'nothing new'), 1000)
    * ```
    */
-  poll(): Version | undefined
+  poll(): Version<Metadata> | undefined
+  /**
+   * Tells the publisher that this version is now in use here, which a trainer may be waiting for.
+   *
+   * @example
+   * ```ts
+   * const following = peer.follow(ticket)
+   * for await (const { version, path } of following) {
+   *   console.log(`loading ${path}`)
+   *   following.markApplied(version)
+   * }
+   * ```
+   */
+  markApplied(version: number): void
   /**
    * Stops following, and ends a loop that is waiting. The versions stay on disk.
    *

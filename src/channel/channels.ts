@@ -51,7 +51,16 @@ export class Channels {
 
   /** The channel is then served until the peer stops. A publish that fails opens none. */
   async publish(name: string, source: string, options: PublishOptions = {}): Promise<Published> {
-    checkKeys('publish', options, ['signal', 'onProgress', 'metadata', 'keep', 'keyFile', 'number'])
+    checkKeys('publish', options, [
+      'signal',
+      'onProgress',
+      'metadata',
+      'keep',
+      'keyFile',
+      'number',
+      'include',
+      'exclude',
+    ])
     const { publisher, release } = await this.hold(name, options.keyFile)
     return publisher.publish(source, options).catch(async (error) => {
       await release()

@@ -1,4 +1,5 @@
 import { EventEmitter, once } from 'node:events'
+import { checkInteger } from '../arguments.js'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
 import { Lifetime } from '../model/lifetime.js'
 import { spelledDuration } from '../session/peer-errors.js'
@@ -6,10 +7,13 @@ import type { ChannelTicket } from '../session/ticket.js'
 import type { HashOptions } from '../store/blocks/hasher.js'
 import type { Following, FollowOptions, Version } from './api.js'
 import { Changes } from './changes.js'
+import { Consumer } from './consumer.js'
 import { DEFAULT_KEEP } from './folder.js'
 import { FollowerFolder } from './follower-folder.js'
+import type { OwnReport } from './follower-reports.js'
 import { serveKept } from './kept-version.js'
 import { type ChannelMesh, type ChannelMeshes, NO_STANDING, type Participant } from './mesh.js'
+import { type SpelledMetadata, spellMetadata } from './metadata.js'
 import type { VersionRecord } from './record.js'
 import { Retention } from './retention.js'
 import { type FetchedVersion, VersionFetch, type VersionFetchPeer } from './version-fetch.js'
@@ -58,6 +62,7 @@ export class Follower implements Following, Participant {
   /** Resolves once this follower has locked its folder, or has failed. */
   readonly opened: Promise<void>
   readonly ended: Promise<void>
+  readonly consumer = new Consumer(() => this.#parts?.mesh.sendReports())
   readonly #peer: FollowerPeer
   readonly #meshes: ChannelMeshes
   readonly #options: FollowerOptions
@@ -103,6 +108,11 @@ export class Follower implements Following, Participant {
     return { ...NO_STANDING, holds, keeps, needs: this.#needs, pinned: this.#options.number !== undefined }
   }
 
+  get report(): OwnReport | undefined {
+    const { applied, isFrozen } = this.consumer
+    return isFrozen ? undefined : { holds: this.standing.holds, applied, pinnedTo: this.#options.number ?? 0 }
+  }
+
   get isOver(): boolean {
     return this.#isOver
   }
@@ -121,6 +131,16 @@ export class Follower implements Following, Participant {
     if (!this.#isOver) await this.#parts?.folder.markHandled(number).catch(() => this.#parts?.retention.prune())
   }
 
+  markApplied(version: number): void {
+    checkInteger('version', version, 1)
+    if (this.#parts !== undefined) this.consumer.markApplied(version, this.#parts.mesh.latest?.number ?? 0)
+  }
+
+  /** A version's metadata, with its numbers as the publisher spelled them. Call it straight after `poll`. */
+  spelledMetadata({ version, metadata }: Version): SpelledMetadata {
+    return this.#parts?.folder.recordOf(version)?.spelledMetadata ?? spellMetadata(metadata)
+  }
+
   [Symbol.asyncIterator](): this {
     return this
   }
@@ -134,12 +154,18 @@ export class Follower implements Following, Participant {
     }
   }
 
-  /** Resolves once there is a version to poll for, or there will be no more, or the signal aborts. */
-  async whenReady(signal?: AbortSignal): Promise<void> {
-    if (this.#ready !== undefined || this.#isOver) return
-    await once(this.#news, 'version', { signal }).catch((error) => {
-      if (!signal?.aborted) throw error
-    })
+  /**
+   * Resolves once there is a version to poll for, or there will be no more, or the signal aborts. With `atLeast`, the
+   * version must be that high, and one that has been polled already will do.
+   */
+  async whenReady(signal?: AbortSignal, atLeast?: number): Promise<void> {
+    const isReady = (): boolean =>
+      atLeast === undefined ? this.#ready !== undefined : (this.#ready?.version ?? this.#inUse) >= Math.max(1, atLeast)
+    while (!isReady() && !this.#isOver && !signal?.aborted) {
+      await once(this.#news, 'version', { signal }).catch((error) => {
+        if (!signal?.aborted) throw error
+      })
+    }
   }
 
   /** Throws what has ended the follow, if it failed. */

@@ -1,7 +1,9 @@
 import type { Contact } from '../host/address.js'
 import type { Session } from '../session/admission.js'
+import type { Heartbeat } from '../session/heartbeat.js'
 import { Mesh, type MeshPeer, type MeshSession } from '../session/mesh.js'
 import { PeerErrors } from '../session/peer-errors.js'
+import { FollowerReports, type OwnReport } from './follower-reports.js'
 import { type Channel, idOf, type VersionRecord, verifyVersion } from './record.js'
 import { ChannelMessage, type ChannelStanding, type SignedVersion } from './wire.js'
 
@@ -26,6 +28,8 @@ export const NO_STANDING: ChannelStanding = {
 export interface Participant {
   /** Whether it publishes, which versions it holds, and which it needs for a fetch. */
   readonly standing: ChannelStanding
+  /** Only a follower has one, and only while it is to be counted. */
+  readonly report?: OwnReport | undefined
   /** Whether it wants more peers dialled, even if the publisher is in reach. */
   readonly isSeeking?: boolean
   /** The newest version, or anyone's standing, may have changed. */
@@ -55,6 +59,7 @@ function bounded(standing: ChannelStanding): ChannelStanding {
 export class ChannelMesh extends Mesh<RemoteState> {
   readonly channel: Channel
   readonly participants = new Set<Participant>()
+  readonly reports: FollowerReports
   latest: VersionRecord | undefined
   /** Each is kept once, though every search for a version brings its ticket's again. */
   readonly #ticketAddresses = new Map<string, Contact['addresses'][number]>()
@@ -73,6 +78,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
       closeReason: 'it has left the channel',
     })
     this.channel = channel
+    this.reports = new FollowerReports(peer.host.contact.id as string, MAX_STANDING_VERSIONS)
   }
 
   /** Followers that have only each other keep looking, since the publisher may be back somewhere else. */
@@ -137,7 +143,14 @@ export class ChannelMesh extends Mesh<RemoteState> {
   sendStanding(): void {
     const standing = this.#ownStanding
     for (const { session } of this.sessions) session.stream.send(ChannelMessage, { standing })
+    this.sendReports()
     this.#changed()
+  }
+
+  /** Call it when only a follower's report has changed. */
+  sendReports(): void {
+    const own = [...this.participants].flatMap((each) => (each.report ? [[each, each.report] as const] : []))
+    this.reports.setOwn(this.#ownStanding.publishing, new Map(own))
   }
 
   override close(): void {
@@ -145,7 +158,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
     super.close()
   }
 
-  protected start(session: Session): RemoteState {
+  protected start(session: Session, heartbeat: Heartbeat): RemoteState {
     const state: RemoteState = { announced: 0 }
     session.stream.on(ChannelMessage, {
       version: (signed) => this.#receiveVersion(session, state, signed),
@@ -160,14 +173,17 @@ export class ChannelMesh extends Mesh<RemoteState> {
     })
     this.#sendLatest(session, state)
     session.stream.send(ChannelMessage, { standing: this.#ownStanding })
+    this.reports.add(session, heartbeat)
     return state
   }
 
-  protected ended(): void {
+  protected ended(session: Session): void {
+    this.reports.remove(session)
     this.#changed()
   }
 
   protected tick(now: number): void {
+    this.reports.tick()
     const { isNeedy } = this
     if (isNeedy && now - this.#redialledAt >= REDIAL_EVERY_MS) {
       this.#redialledAt = now

@@ -3,13 +3,14 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import { checkInteger } from '../arguments.js'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Contact } from '../host/address.js'
-import type { CallOptions } from '../model/api.js'
+import type { CallOptions, FileFilter } from '../model/api.js'
 import { Lifetime } from '../model/lifetime.js'
 import { encodeChannelTicket } from '../session/ticket.js'
 import type { HashedSource } from '../store/source/source.js'
 import type { Published, PublishOptions } from './api.js'
 import { type CopiesPeer, PublishedCopies, type PublishedCopy, readPublisherState } from './copies.js'
 import { StateFolder } from './folder.js'
+import { type FollowerStatus, type FollowerWait, statusesOf, waitForFollowers } from './follower-wait.js'
 import { type ChannelMesh, type ChannelMeshes, MAX_STANDING_VERSIONS, NO_STANDING, type Participant } from './mesh.js'
 import * as records from './record.js'
 import { asUnfinished, snapshot, syncFiles } from './snapshot.js'
@@ -30,7 +31,7 @@ export interface PublisherPeer extends CopiesPeer {
   readonly settings: CopiesPeer['settings'] & { readonly timeoutMs: number }
   readonly host: { readonly contact: Contact }
   /** Scans and hashes a folder, as `share` does. */
-  read(path: string, options: CallOptions): Promise<HashedSource>
+  read(path: string, options: CallOptions & FileFilter & { isFiltered: boolean }): Promise<HashedSource>
   warnOnce(topic: string, message: string): void
 }
 
@@ -69,8 +70,8 @@ export class Publisher implements Participant {
     return { ...NO_STANDING, publishing: true, holds: this.#copies.served.map(({ number }) => number) }
   }
 
-  get followerCount(): number {
-    return this.#mesh?.standings.filter(({ publishing }) => !publishing).length ?? 0
+  get followers(): FollowerStatus[] {
+    return statusesOf(this.#mesh?.reports)
   }
 
   /** Why a version that it keeps is not served, while one is not. */
@@ -109,7 +110,11 @@ export class Publisher implements Participant {
   /** `onWarning` is told which files are left out. */
   publish(source: string, options: PublishOptions, onWarning = this.#peer.settings.onWarning): Promise<Published> {
     const { home } = this.#peer.settings
-    return this.publishWritten((dir, signal) => snapshot(source, dir, signal, { home, onWarning }), options)
+    const { include, exclude } = options
+    return this.publishWritten(
+      (dir, signal) => snapshot(source, dir, signal, { home, onWarning, include, exclude }),
+      options,
+    )
   }
 
   /** `write` fills an empty folder, which then is the publisher's copy. */
@@ -124,7 +129,11 @@ export class Publisher implements Participant {
     return this.#inTurn(options.signal, async (signal) => {
       const make = async (dir: string): Promise<[HashedSource, records.VersionRecord]> => {
         await write(dir, signal)
-        const source = await this.#peer.read(dir, { signal, onProgress: options.onProgress }).catch(asUnfinished)
+        // The filter says which private files were meant, and which missing shards are no fault.
+        const { onProgress, include, exclude } = options
+        const source = await this.#peer
+          .read(dir, { signal, onProgress, include, exclude, isFiltered: true })
+          .catch(asUnfinished)
         await syncFiles(
           dir,
           source.layouts.map(({ file }) => file),
@@ -163,6 +172,12 @@ export class Publisher implements Participant {
         sentBytes = this.#sentBytes()
       }
     })
+  }
+
+  /** It takes no turn, so that a publish can run meanwhile. */
+  waitForFollowers(wait: FollowerWait, given: AbortSignal): Promise<void> {
+    const { reports } = this.#mesh as ChannelMesh
+    return this.#lifetime.run(given, (signal) => waitForFollowers(reports, wait, this.#copies.highest, signal))
   }
 
   heard({ number, root }: records.VersionRecord): void {

@@ -1,14 +1,24 @@
 // A channel's keys, and the signed record of one version.
 import { createPrivateKey, createPublicKey, type KeyObject, sign, verify } from 'node:crypto'
 import { CID } from 'multiformats/cid'
-import { badArgument } from '../arguments.js'
-import { grouped, TensorSwapError } from '../errors.js'
+import { TensorSwapError } from '../errors.js'
 import { deriveKey } from '../session/secrets.js'
 import type { ChannelTicket } from '../session/ticket.js'
+import type { Version } from './api.js'
+import {
+  checkMetadata,
+  type GivenMetadata,
+  MAX_METADATA_BYTES,
+  metadataOf,
+  type SpelledMetadata,
+  spellMetadata,
+} from './metadata.js'
 import { SignedVersion, VersionBody } from './wire.js'
 
-const MAX_METADATA_BYTES = 64 * 1024
-const MAX_BODY_BYTES = MAX_METADATA_BYTES + 256
+export { checkMetadata }
+
+/** The keys of numbers are in the body twice. */
+const MAX_BODY_BYTES = 2 * MAX_METADATA_BYTES + 256
 const SIGNED_AS = Buffer.from('tensorswap/1 channel version\0')
 const ABOUT = Buffer.from('channel')
 /** The DER that comes before an Ed25519 key's 32 bytes (RFC 8410). */
@@ -25,7 +35,9 @@ export interface OwnChannel extends Channel {
 export interface VersionRecord {
   number: number
   root: CID
-  metadata: Record<string, string>
+  /** It may hold numbers too. The type is the one that `follow` gives a caller who names no other. */
+  metadata: Version['metadata']
+  spelledMetadata: SpelledMetadata
   signed: SignedVersion
 }
 
@@ -45,20 +57,17 @@ export function modelSecret({ secret }: Channel, root: CID): Uint8Array<ArrayBuf
   return deriveKey(secret, 'ticket', root.bytes)
 }
 
-export function checkMetadata(metadata: unknown): Record<string, string> {
-  const isPlain = typeof metadata === 'object' && metadata !== null && !(Symbol.iterator in metadata)
-  if (!isPlain) throw badArgument('metadata', 'an object of strings', metadata)
-  for (const [key, value] of Object.entries(metadata))
-    if (typeof value !== 'string') throw badArgument(`metadata.${key}`, 'a string', value)
-  if (Buffer.byteLength(JSON.stringify(metadata)) <= MAX_METADATA_BYTES) return { ...metadata }
-  throw new TensorSwapError('TOO_LARGE', `metadata is over the limit of ${grouped(MAX_METADATA_BYTES)} bytes`)
-}
-
-export function signVersion(channel: OwnChannel, version: Omit<VersionRecord, 'signed'>): VersionRecord {
-  const { number, root, metadata } = version
-  const body = new Uint8Array(VersionBody.encode({ number, root: root.bytes, metadata: JSON.stringify(metadata) }))
+export function signVersion(
+  channel: OwnChannel,
+  { number, root, metadata }: { number: number; root: CID; metadata: GivenMetadata },
+): VersionRecord {
+  const spelledMetadata = spellMetadata(metadata)
+  const { texts, numberKeys } = spelledMetadata
+  const body = new Uint8Array(
+    VersionBody.encode({ number, root: root.bytes, metadata: JSON.stringify(texts), numberKeys }),
+  )
   const signature = new Uint8Array(sign(null, Buffer.concat([SIGNED_AS, body]), channel.privateKey))
-  return { ...version, signed: { body, signature } }
+  return { number, root, metadata: metadataOf(spelledMetadata), spelledMetadata, signed: { body, signature } }
 }
 
 /** Undefined unless the channel's key has signed it and it is well formed. */
@@ -67,9 +76,10 @@ export function verifyVersion({ publicKey }: Channel, signed: SignedVersion): Ve
   try {
     const key = createPublicKey({ key: Buffer.concat([SPKI, publicKey]), format: 'der', type: 'spki' })
     if (!verify(null, Buffer.concat([SIGNED_AS, signed.body]), key, signed.signature)) return undefined
-    const { number, root, metadata } = VersionBody.decode(signed.body)
+    const { number, root, metadata, numberKeys } = VersionBody.decode(signed.body)
     if (!Number.isSafeInteger(number) || number < 1) return undefined
-    return { number, root: CID.decode(root), metadata: checkMetadata(JSON.parse(metadata)), signed }
+    const spelledMetadata = { texts: spellMetadata(checkMetadata(JSON.parse(metadata))).texts, numberKeys }
+    return { number, root: CID.decode(root), metadata: metadataOf(spelledMetadata), spelledMetadata, signed }
   } catch {
     return undefined
   }

@@ -15,12 +15,12 @@ import { stampOf } from '../store/stamp.js'
 
 const BATCHED = { concurrency: FILES_AT_ONCE }
 
-/** A publish has neither `--include` nor `--follow-links`, so advice to use them would mislead. */
+/** A publish has no `--follow-links`, so advice to use it would mislead. */
 function withoutShareFlags(error: unknown): never {
   if (!(error instanceof TensorSwapError) || error.code !== 'BAD_PATH') throw error
   const message = error.message
-    .replace(/, or share it all the same with .*/, '')
-    .replace(/pass --follow-links .*/, 'copy what it leads to in its place')
+    .replace(', or share it all the same with', ', or publish it all the same with')
+    .replace(/pass --follow-links .*/, 'copy what it leads to in its place, or exclude it')
   throw new TensorSwapError(error.code, message)
 }
 

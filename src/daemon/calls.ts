@@ -90,7 +90,7 @@ function handlersOf(daemon: Daemon, team: TeamCommands): Handlers {
     teamStatus: () => team.status(),
 
     publish(request) {
-      checkFields(request, ['name', 'path', 'keyFile?'])
+      checkFields(request, ['name', 'path', 'keyFile?', 'include?[]', 'exclude?[]'])
       return daemon.channels.publish(request)
     },
 

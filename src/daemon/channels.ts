@@ -105,7 +105,8 @@ export class DaemonChannels {
     return [...this.#listed].map(([name, { held, problem }]) => ({
       name,
       versions: held?.publisher.standing.holds ?? [],
-      followers: held?.publisher.followerCount ?? 0,
+      followers: held?.publisher.followers.length ?? 0,
+      followerDetails: held?.publisher.followers ?? [],
       problem: held === undefined ? problem : held.publisher.problem,
     }))
   }

@@ -1,7 +1,7 @@
 // The arguments and results of the daemon's calls. bridge/messages.ts has the lines that carry them.
 
 import type { FileFilter, PeerStats, Progress, Published, PublishOptions } from '../index.js'
-import type { KnownPeer, ModelPick, Report } from '../peer/backend/backend.js'
+import type { FollowerStatus, KnownPeer, ModelPick, Report } from '../peer/backend/backend.js'
 import type { StoredCopy } from '../peer/backend/disk.js'
 import type { ResolvedName } from '../peer/backend/members.js'
 import type { Confirmed } from '../peer/backend/records.js'
@@ -69,6 +69,7 @@ export interface ChannelStatus {
   /** The numbers that are served. */
   versions: number[]
   followers: number
+  followerDetails: FollowerStatus[]
   /** Why it, or one of its versions, is not served now. */
   problem?: string
 }

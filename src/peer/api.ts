@@ -105,13 +105,14 @@ export interface Peer extends AsyncDisposable {
    *
    * @example
    * ```ts
-   * const { ticket, version } = await peer.publish('policy', './checkpoint', { metadata: { step: '7' } })
+   * const { ticket, version } = await peer.publish('policy', './checkpoint', { metadata: { step: 7 } })
    * console.log(`version ${version} of ${ticket}`) // every version has the same ticket
    * ```
    */
   publish(name: string, source: string, options?: PublishOptions): Promise<Published>
   /**
-   * Starts to fetch a channel's versions in the background, and returns at once.
+   * Starts to fetch a channel's versions in the background, and returns at once. If the publisher gives numbers as
+   * metadata, name their type, as in `follow<{ step: number }>(ticket)`.
    *
    * @example
    * ```ts
@@ -120,7 +121,7 @@ export interface Peer extends AsyncDisposable {
    * }
    * ```
    */
-  follow(ticket: string, options?: FollowOptions): Following
+  follow<Metadata = Record<string, string>>(ticket: string, options?: FollowOptions): Following<Metadata>
   /**
    * Makes a training group, which this peer coordinates unless `etcd` is given. To be a worker too, call `joinGroup`.
    *

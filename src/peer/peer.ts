@@ -213,8 +213,8 @@ export class LocalPeer implements backend.Backend {
     return withTicketHidden(await this.channels.publish(name, source, options))
   }
 
-  follow(ticket: string, options?: FollowOptions): Following {
-    return this.channels.follow(ticket, options)
+  follow<Metadata>(ticket: string, options?: FollowOptions): Following<Metadata> {
+    return this.channels.follow(ticket, options) as Following<unknown> as Following<Metadata>
   }
 
   stats(): PeerStats {

@@ -192,7 +192,9 @@ test('mistakes get errors that name the cause', async () => {
   await expect(twin.follow(one.ticket, { dir: foreign }).next()).rejects.toThrow(/was not made by a follow/)
   await expect(twin.publish('one', source)).rejects.toThrow(/is already publishing 'one'/)
   await expect(peer.publish('one', join(source, 'absent'))).rejects.toMatchObject({ code: 'NOT_FOUND' })
-  await expect(peer.publish('one', source, { metadata: { step: 1 } })).rejects.toThrow(/metadata.step must be a string/)
+  await expect(peer.publish('one', source, { metadata: { step: true } })).rejects.toThrow(
+    /metadata.step must be a string/,
+  )
   await expect(peer.publish('', source)).rejects.toThrow(/a channel's name/)
   const { ticket } = await peer.share(source)
   await expect(peer.open(`${ticket}@1`)).rejects.toThrow(/only a channel's ticket takes an @number/)

@@ -81,7 +81,7 @@ test('a missing version is refused with those that there are, and an open one is
   const { publisher: channel } = await publisher.channels.hold('policy')
   await publish(5)
   await model.save(dir)
-  expect([model.root, channel.standing.holds, channel.followerCount]).toEqual([roots[2], [2, 3, 4, 5], 0])
+  expect([model.root, channel.standing.holds, channel.followers.length]).toEqual([roots[2], [2, 3, 4, 5], 0])
   await model.close()
   await eventually(() => expect(channel.standing.holds).toEqual([3, 4, 5]))
 })

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from ._errors import TensorSwapError, TensorSwapWarning
 from ._progress import Bar, current_bar
 
-PROTOCOL = 4
+PROTOCOL = 5
 # The bridge says that it is alive every 5 s.
 SILENCE_SECONDS = 60
 # A signal that lands on another thread does not wake the main one, so no wait is longer than this.

@@ -35,20 +35,23 @@ async function follow(argument: string, flags: FollowFlags, run: Run): Promise<v
     meter.stop()
     meter = undefined
   }
-  const onVersion = (version: Version): void => {
-    const sizes = `${spelledSize(version.bytes)}, for ${spelledSize(version.wireBytes)} fetched`
-    output.note(`version ${version.version} is current: ${sizes}`)
-    output.result({ event: 'version', ...version }, version.path)
-  }
   await withPeer(peerOptionsOf(flags), run, async (peer) => {
     await peer.start({ signal })
     const hook = new Hook(dir, run)
+    const onVersion = (version: Version): void => {
+      if (exec === undefined) follower.markApplied(version.version)
+      const sizes = `${spelledSize(version.bytes)}, for ${spelledSize(version.wireBytes)} fetched`
+      output.note(`version ${version.version} is current: ${sizes}`)
+      output.result({ event: 'version', ...version }, version.path)
+    }
     const hooks = { once: flags.once, number: flags.number, onVersion, inherit: () => hook.inherit() }
     // The follower is not given the signal, so that the folder stays locked until a program that is running has ended.
     const follower = peer.channels.follow(ticket, { dir, keep, overwrite, onProgress }, hooks)
     await follower.opened
     follower.check()
     output.result({ event: 'following', addrs: peer.addrs })
+    // The program is not run again for the version that it last succeeded for, so that one still counts.
+    if (exec !== undefined && follower.handled > 0) follower.markApplied(follower.handled)
     await hook.outlastOrphan()
     for (;;) {
       await follower.whenReady(signal)
@@ -56,8 +59,10 @@ async function follow(argument: string, flags: FollowFlags, run: Run): Promise<v
       const version = follower.poll()
       if (version === undefined && follower.isOver) break
       if (version === undefined) continue
-      if (exec !== undefined && version.version > follower.handled && (await hook.run(exec, version)))
+      if (exec !== undefined && version.version > follower.handled && (await hook.run(exec, version))) {
+        follower.markApplied(version.version)
         await follower.markHandled(version.version)
+      }
       if (flags.once) return
     }
     if (flags.once) throwIfAborted(signal)

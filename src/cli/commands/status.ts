@@ -2,6 +2,7 @@ import { setTimeout as sleep } from 'node:timers/promises'
 import type { Command } from 'commander'
 import { askDaemon } from '../../daemon/control-socket.js'
 import type { DiskUsage, HoldStatus, ModelStatus, Status } from '../../daemon/messages.js'
+import type { FollowerStatus } from '../../peer/backend/backend.js'
 import type { StoredCopy } from '../../peer/backend/disk.js'
 import { type DaemonFlags, socketOf, withDaemonFlags } from '../daemon-flags.js'
 import { nameLine } from '../names-output.js'
@@ -28,9 +29,14 @@ function modelLine(model: ModelStatus): string {
   return [line, ...notes].filter(Boolean).join('  ')
 }
 
-function channelLine({ name, versions, followers, problem }: Status['channels'][number]): string {
+function followerLine({ id, address, holds, applied }: FollowerStatus): string {
+  const who = address === undefined ? id : `${id} at ${address}`
+  return `  ${who}: has applied ${applied ?? 'nothing'}, holds ${holds.join(', ') || 'nothing'}`
+}
+
+function channelLines({ name, versions, followers, followerDetails, problem }: Status['channels'][number]): string[] {
   const line = `channel ${name}: at version ${versions.at(-1) ?? '-'}, ${counted(followers, 'follower')}`
-  return problem === undefined ? line : `${line}  (${problem})`
+  return [problem === undefined ? line : `${line}  (${problem})`, ...followerDetails.map(followerLine)]
 }
 
 export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
@@ -75,7 +81,7 @@ async function status(flags: DaemonFlags & { watch?: boolean }, { output, signal
     output.details(crossZoneLines(found.crossZone))
     output.details(models.map(modelLine))
     output.details(found.names.map(nameLine))
-    output.details(found.channels.map(channelLine))
+    output.details(found.channels.flatMap(channelLines))
     output.details(found.copies.map(copyLine))
     output.details([...found.holds.map(holdLine), ...diskLines(found.disk)])
     if (flags.watch) await sleep(WATCH_EVERY_MS, undefined, { signal }).catch(() => {})

@@ -14,6 +14,7 @@
 import type { EventEmitter } from 'node:events'
 import type { Following, FollowOptions } from '../../channel/api.js'
 import type { Follower, FollowerOptions } from '../../channel/follower.js'
+import type { FollowerStatus, FollowerWait } from '../../channel/follower-wait.js'
 import type { Publisher } from '../../channel/publisher.js'
 import type { ResolvedVersion } from '../../channel/resolve.js'
 import type { Summary } from '../../collective/summary.js'
@@ -34,7 +35,16 @@ import type { TeamRepos } from './catalog.js'
 import type { MemberReports } from './members.js'
 import type { Pins, TeamRecords } from './records.js'
 
-export type { HashedSource, KnownPeer, ModelPick, ReduceRequest, Report, Summary as StateSummary }
+export type {
+  FollowerStatus,
+  FollowerWait,
+  HashedSource,
+  KnownPeer,
+  ModelPick,
+  ReduceRequest,
+  Report,
+  Summary as StateSummary,
+}
 
 type OnWarning = (message: string) => void
 
@@ -158,10 +168,11 @@ export interface HeldChannel {
 }
 
 export type ChannelPublisher = Pick<Publisher, 'publish' | 'publishWritten' | 'drain' | 'empty' | 'takeWarnings'> &
-  Pick<Publisher, 'ticket' | 'path' | 'standing' | 'followerCount' | 'problem' | 'leaks'>
+  Pick<Publisher, 'ticket' | 'path' | 'standing' | 'followers' | 'waitForFollowers' | 'problem' | 'leaks'>
 
 export type ChannelFollower = Following &
-  Pick<Follower, 'opened' | 'isOver' | 'handled' | 'markHandled' | 'check' | 'whenReady'>
+  Pick<Follower, 'opened' | 'isOver' | 'handled' | 'markHandled' | 'check' | 'whenReady'> &
+  Pick<Follower, 'standing' | 'consumer' | 'spelledMetadata'>
 
 /**
  * A worker whose tensors lie in another process, and which therefore takes a group's calls step by step. `reduce` is

@@ -17,6 +17,8 @@ export interface ScanOptions extends Filter {
   followLinks?: boolean
   /** The folder is our own copy of a model, so it is taken as it is, whatever a new share would leave out or refuse. */
   isVerbatim?: boolean
+  /** The folder is a copy that was made with this same filter, so it is no news that a glob matches nothing. */
+  isFiltered?: boolean
   /** The peer's home, which is left out if it lies in the source. */
   home?: { path: string }
   onWarning: (message: string) => void
@@ -146,6 +148,7 @@ export async function scanSource(source: string, options: ScanOptions): Promise<
     const names = scan.files.map((file) => file.name)
     names.forEach(checkPath)
     if (names.length > 0) {
+      if (options.isFiltered) return scan
       const seen = [...names, ...scan.filteredOut]
       for (const warning of [
         ...globWarnings(options, seen),

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from ._follower import Follower as Follower
     from ._follower import Update as Update
     from ._follower import follow as follow
+    from ._follower_watch import FollowerStatus as FollowerStatus
     from ._group import Group as Group
     from ._group import Work as Work
     from ._group import join as join
@@ -32,6 +33,7 @@ _MODULES: dict[str, str] = {
     "allreduce_hook": "._group_hook",
     "join": "._group",
     "Follower": "._follower",
+    "FollowerStatus": "._follower_watch",
     "Published": "._publisher",
     "Publisher": "._publisher",
     "Update": "._follower",

@@ -1,7 +1,9 @@
 """Following a channel. docs/guides/channels.md describes it."""
 
 import os
+import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,12 +11,38 @@ from typing import Any
 
 import torch
 
+from .._bridge import Bridge
 from .._connect import connect
 from .._errors import TensorSwapError, disk_error
 from .._tickets import ticket_argument
 from ._channel_files import map_tensors
+from ._follower_watch import timeout_ms
+from ._publish_arguments import metadata_from
 from ._update import apply_version
 from ._update_names import Version
+
+
+class _Reporter:
+    """Tells the peer what one follower has applied, and that its process is not frozen. It never waits."""
+
+    def __init__(self, bridge: Bridge | None = None, handle: int = 0) -> None:
+        self._bridge = bridge
+        self._handle = handle
+
+    def applied(self, version: int) -> None:
+        # After a fork this process is not the follower.
+        with suppress(TensorSwapError):
+            if self._bridge is not None:
+                self._bridge.submit("channel.applied", handle=self._handle, version=version)
+
+    def pulse(self, last: Future[Any] | None = None) -> None:
+        """Each call takes a few seconds, and the bridge's reader thread starts the next when it ends."""
+        if self._bridge is not None and (last is None or last.exception() is None):
+            self._bridge.submit("channel.pulse", handle=self._handle).add_done_callback(self.pulse)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An update may be sent to another process to be loaded there. That copy reports nothing."""
+        return _Reporter, ()
 
 
 @dataclass(frozen=True)
@@ -25,8 +53,8 @@ class Update:
     """The version's number."""
     root: str
     """The CID that names the version's contents."""
-    metadata: dict[str, str]
-    """The labels that the publisher gave it."""
+    metadata: dict[str, Any]
+    """The strings and numbers that the publisher gave it."""
     path: Path
     """The folder with the version's files. It stays until the follower has returned a later version."""
     nbytes: int
@@ -35,6 +63,7 @@ class Update:
     """The block bytes that came from peers for this version."""
     # The tensors that a loader would take from `path`, or the reason why that is unclear.
     _listed: list[dict[str, Any]] | TensorSwapError = field(repr=False, compare=False)
+    _reporter: _Reporter = field(default=_Reporter(), repr=False, compare=False)
 
     def tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         """Yields each name and tensor. The tensors map the files, so they cost no copy, and writing changes no file.
@@ -50,13 +79,27 @@ class Update:
         """Loads the version into the model's own tensors, as `load_state_dict` does. A failure changes nothing.
 
         Either side may be compiled, or wrapped by DDP or PEFT, and the version may be as `save_pretrained` wrote it.
-        With `strict=False`, either side may have names that the other lacks.
+        With `strict=False`, either side may have names that the other lacks. Success calls `mark_applied`.
 
         Example:
             with ts.follow(ticket) as follower:
                 next(follower).apply_to(model)
         """
         apply_version(self._open(), model, strict)
+        self.mark_applied()
+
+    def mark_applied(self) -> None:
+        """Tells the publisher that this version is now in use. Call it if you load `tensors()` or `path` yourself.
+
+        It does nothing once the follower is closed, or on a copy of the update in another process.
+
+        Example:
+            with ts.follow(ticket) as follower:
+                update = next(follower)
+                model.load_state_dict(dict(update.tensors()))
+                update.mark_applied()
+        """
+        self._reporter.applied(self.version)
 
     def _open(self) -> Version:
         pruned = TensorSwapError("NOT_FOUND", f"version {self.version} has been pruned; use the newest update")
@@ -89,6 +132,8 @@ class Follower:
         except BaseException:
             self._bridge.close()
             raise
+        self._reporter = _Reporter(self._bridge, self._handle)
+        self._reporter.pulse()
 
     def poll(self) -> Update | None:
         """Returns the newest whole version without waiting, or None if there is none that has not been returned yet.
@@ -98,30 +143,54 @@ class Follower:
             if (update := follower.poll()) is not None:  # between two batches
                 update.apply_to(model)
         """
-        if (it := self._bridge.call("channel.poll", handle=self._handle)) is None:
-            return None
-        try:
-            listed = self._bridge.call("weights.local", path=it["path"])["tensors"]
-        except TensorSwapError as error:
-            # The version's files are of use all the same.
-            listed = error
-        return Update(it["version"], it["root"], it["metadata"], Path(it["path"]), it["bytes"], it["wireBytes"], listed)
+        return self._poll(None)
+
+    def next(self, *, at_least: int | None = None, timeout: float | None = None) -> Update:
+        """Waits for a version that has not been returned yet, and returns the newest whole one.
+
+        With `at_least`, it waits for that version or a later one. If the last that was returned is high enough and
+        there is no newer one, that is returned again. After `timeout` seconds it raises `TIMEOUT`, and no version is
+        lost. It raises `CLOSED` if another thread closes the follower.
+
+        Example:
+            with ts.follow(ticket) as follower:
+                follower.next(at_least=1, timeout=60).apply_to(model)
+        """
+        left_ms, started = timeout_ms(timeout), time.monotonic()
+        limit_ms = left_ms
+        while True:
+            is_over = self._bridge.call("channel.wait", handle=self._handle, atLeast=at_least, timeoutMs=left_ms)[
+                "isOver"
+            ]
+            if (update := self._poll(at_least)) is not None:
+                return update
+            if is_over:
+                why = "the follower has been closed" if self._is_closed else "the peer that was following has stopped"
+                raise TensorSwapError("CLOSED", why)
+            # Another thread has taken the version.
+            left_ms = limit_ms and max(0, limit_ms - (time.monotonic() - started) * 1000)
 
     def __iter__(self) -> "Follower":
         return self
 
     def __next__(self) -> Update:
         try:
-            while True:
-                is_over = self._bridge.call("channel.wait", handle=self._handle)["isOver"]
-                if (update := self.poll()) is not None:
-                    return update
-                if is_over:
-                    raise TensorSwapError("CLOSED", "the peer that was following has stopped")
+            return self.next()
         except TensorSwapError:
             if self._is_closed:
                 raise StopIteration from None
             raise
+
+    def _poll(self, at_least: int | None) -> Update | None:
+        if (it := self._bridge.call("channel.poll", handle=self._handle, atLeast=at_least)) is None:
+            return None
+        try:
+            listed = self._bridge.call("weights.local", path=it["path"])["tensors"]
+        except TensorSwapError as error:
+            # The version's files are of use all the same.
+            listed = error
+        about = it["version"], it["root"], metadata_from(it["metadata"]), Path(it["path"]), it["bytes"], it["wireBytes"]
+        return Update(*about, listed, self._reporter)
 
     def close(self) -> None:
         """Stops following, and ends a loop that waits in another thread. The versions stay on disk.
