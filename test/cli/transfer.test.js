@@ -133,8 +133,9 @@ describe('an interrupted get', () => {
 
   it('by a write that fails names the file and the cause, and resumes', async () => {
     const [{ ticket }, out] = [await cliShare(folderOf(FILES)), scratch()]
-    const limited = await cli(['get', ticket, '-o', out], { prefix: ['bash', '-c', 'ulimit -f 10240; exec "$@"', '-'] })
-      .ended
+    const limited = await cli(['get', ticket, '-o', out], {
+      prefix: ['bash', '--norc', '-c', 'ulimit -f 10240; exec "$@"', '-'],
+    }).ended
     expect([limited.status, limited.stderr]).toEqual([
       1,
       expect.stringMatching(/cannot write .*weights.bin: .*\[DISK_FULL\]/),

@@ -51,7 +51,7 @@ class Machine {
 
   /** Starts shell commands, as in a terminal of their own. The first that fails ends them. */
   start(commands) {
-    const child = new Child(['bash', '-euc', commands], { cwd: this.#dir, env: this.#env, detached: true })
+    const child = new Child(['bash', '--norc', '-euc', commands], { cwd: this.#dir, env: this.#env, detached: true })
     onTestFinished(() => signalAll(child, 'SIGTERM'))
     return child
   }

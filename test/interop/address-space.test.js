@@ -28,7 +28,7 @@ describe.runIf(process.platform === 'linux').each([
 ])('with the address space capped, on %s', (_, node) => {
   function start(capMib, args, env = {}) {
     const defaults = { TENSORSWAP_HOME: scratch(), TENSORSWAP_LISTEN: '127.0.0.1:0', TENSORSWAP_LANE_PORT: '0' }
-    const capped = ['bash', '-c', `ulimit -c 0 -v ${capMib * 1024} && exec "$@"`, 'bash', node]
+    const capped = ['bash', '--norc', '-c', `ulimit -c 0 -v ${capMib * 1024} && exec "$@"`, 'bash', node]
     const child = new Child([...capped, ...args], { env: { ...defaults, ...env } })
     onTestFinished(() => child.kill())
     return child

@@ -73,7 +73,8 @@ function resourceType(group, version, kind, scope) {
 
 it.runIf(IS_LONG)('installs, upgrades and reinstalls with one key, and takes the recipes of the guide', async () => {
   const [env, cwd] = [await startApiServer(), scratch()]
-  const start = (commands, input) => new Child(['bash', '-euo', 'pipefail', '-c', commands], { env, cwd, input })
+  const start = (commands, input) =>
+    new Child(['bash', '--norc', '-euo', 'pipefail', '-c', commands], { env, cwd, input })
   const run = async (commands, input) => (await start(commands, input).succeeded()).stdout
   const get = async (what) => JSON.parse(await run(`kubectl get ${what} -o json`))
   const keyOf = async () => (await get('-n tensorswap secret/tensorswap-team')).data['team.key']

@@ -30,7 +30,7 @@ describe('a 5 GiB file', () => {
         message: expect.stringContaining('chunks()'),
       })
     }
-    const tail = execFileSync('bash', ['-c', `tail -c ${2 ** 29 + 1000} "$0" | head -c 1000`, path])
+    const tail = execFileSync('bash', ['--norc', '-c', `tail -c ${2 ** 29 + 1000} "$0" | head -c 1000`, path])
     const { data } = await model.tensor('huge', { slice: { dim: 0, start: 2.25 * 2 ** 30 - 500, end: 2.25 * 2 ** 30 } })
     expect(Buffer.from(data)).toEqual(tail)
     let last
