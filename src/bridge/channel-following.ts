@@ -2,24 +2,38 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { checkDuration, checkInteger } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
-import type { Version } from '../index.js'
-import type { ChannelFollower } from '../peer/backend/backend.js'
+import type { FollowOptions, Progress, Version } from '../index.js'
+import type { BackendChannels, ChannelFollower } from '../peer/backend/backend.js'
 
 /** How long `pulse` takes. The client calls it again at once, for as long as it runs. */
 const PULSE_MS = 2000
 
+export interface VersionWait {
+  atLeast?: number
+  timeoutMs?: number
+}
+
 export class FollowerHandle {
   readonly follower: ChannelFollower
   readonly #pinnedTo: number | undefined
+  /** One for each call that is waiting. */
+  readonly #onProgress = new Set<(progress: Progress) => void>()
   #last: Version<object> | undefined
 
-  constructor(follower: ChannelFollower, pinnedTo: number | undefined) {
-    this.follower = follower
-    this.#pinnedTo = pinnedTo
+  constructor(channels: BackendChannels, ticket: string, { number, ...options }: FollowOptions & { number?: number }) {
+    const onProgress = (progress: Progress): void => {
+      for (const tell of this.#onProgress) tell(progress)
+    }
+    this.follower = channels.follow(ticket, { ...options, onProgress }, { number })
+    this.#pinnedTo = number
   }
 
   /** Waits for a version but leaves it for `poll` to take, so that a wait that is cancelled or late loses no version. */
-  async wait(atLeast: number | undefined, timeoutMs: number | undefined, signal: AbortSignal): Promise<void> {
+  async wait(
+    { atLeast, timeoutMs }: VersionWait,
+    signal: AbortSignal,
+    onProgress: (progress: Progress) => void,
+  ): Promise<void> {
     if (atLeast !== undefined) checkInteger('at_least', atLeast, 0)
     if (timeoutMs !== undefined) checkDuration('timeout', timeoutMs, 0)
     if ((atLeast ?? 0) > (this.#pinnedTo ?? Number.POSITIVE_INFINITY)) {
@@ -28,7 +42,11 @@ export class FollowerHandle {
     }
     const late = new AbortController()
     const timer = timeoutMs === undefined ? undefined : setTimeout(() => late.abort(), timeoutMs)
-    await this.follower.whenReady(AbortSignal.any([signal, late.signal]), atLeast).finally(() => clearTimeout(timer))
+    this.#onProgress.add(onProgress)
+    await this.follower.whenReady(AbortSignal.any([signal, late.signal]), atLeast).finally(() => {
+      clearTimeout(timer)
+      this.#onProgress.delete(onProgress)
+    })
     if (!late.signal.aborted) return
     const { holds, needs } = this.follower.standing
     const wanted = atLeast === undefined ? 'a new version' : `version ${atLeast} or a later one`

@@ -1,8 +1,9 @@
 import { throwIfAborted } from '../errors.js'
 import type { FollowOptions, Published, PublishOptions } from '../index.js'
 import type { ChannelPublisher, FollowerWait, HeldChannel } from '../peer/backend/backend.js'
-import { FollowerHandle } from './channel-following.js'
+import { FollowerHandle, type VersionWait } from './channel-following.js'
 import type { CallHandlers, OnHandle } from './client.js'
+import { progressTo } from './progress.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 class PublisherHandle {
@@ -70,17 +71,18 @@ export const calls: CallHandlers = {
   waitForFollowers: ({ handle, ...wait }: OnHandle & FollowerWait, client, signal) =>
     client.get(handle, PublisherHandle).publisher.waitForFollowers(wait, signal),
 
-  async follow({ ticket, number, ...options }: { ticket: TicketArgument; number?: number } & FollowOptions, client) {
-    const follower = client.peer.channels.follow(ticketText(ticket), options, { number })
-    const handle = client.keep(new FollowerHandle(follower, number))
+  async follow({ ticket, ...options }: { ticket: TicketArgument; number?: number } & FollowOptions, client) {
+    const following = new FollowerHandle(client.peer.channels, ticketText(ticket), options)
+    const { follower } = following
+    const handle = client.keep(following)
     await follower.opened
     follower.check()
     return { handle }
   },
 
-  async wait({ handle, atLeast, timeoutMs }: OnHandle & { atLeast?: number; timeoutMs?: number }, client, signal) {
+  async wait({ handle, ...wait }: OnHandle & VersionWait, client, signal, report) {
     const following = client.get(handle, FollowerHandle)
-    await following.wait(atLeast, timeoutMs, signal)
+    await following.wait(wait, signal, progressTo(report))
     return { isOver: following.follower.isOver }
   },
 

@@ -46,7 +46,9 @@ test('the daemon keeps a name to its key and its --keep, until the channel is re
   for (const _ of [2, 3]) await publish()
   expect((await publish('--ticket-file', join(scratch(), 'typo', 'ticket'))).status).toBe(2)
   expect((await publish('--key-file', teamKey(), '--number', '1')).stderr).toContain('would cut its followers off')
-  expect((await daemon.result('status')).channels).toEqual([{ name: 'policy', versions: [1, 2, 3], followers: 0 }])
+  expect((await daemon.result('status')).channels).toEqual([
+    { name: 'policy', versions: [1, 2, 3], followers: 0, followerDetails: [] },
+  ])
   await daemon.result('rm', '--channel', 'policy')
   const left = readdirSync(join(daemon.home, 'channels'), { recursive: true })
   expect([(await daemon.result('status')).channels, left.filter((path) => path.includes('versions/'))]).toEqual([
@@ -154,4 +156,33 @@ test('kill -9 at any moment leaves current a whole version, and the next run cle
   await follow(ticket, dir, '--keep', '1', '--once').succeeded()
   expect(digestsOf(current)).toEqual(digests.get(String(digests.size)))
   expect([versionsIn(dir), readdirSync(join(dir, '.tensorswap'))]).toEqual([[String(digests.size)], ['channel.json']])
+})
+
+test('status says what each follower has applied, through a failure, a restart and a rollback', async () => {
+  const [daemon, dir] = [await startDaemon(), scratch()]
+  const hook = join(folderOf({ hook: '#!/bin/sh\n[ "$2" != 3 ]\n' }), 'hook')
+  chmodSync(hook, 0o755)
+  const publish = (step) =>
+    daemon.result('publish', 'policy', checkpoint(step), '--keep', '3', '--exclude', '*.safetensors')
+  const followers = async () => (await daemon.result('status')).channels[0].followerDetails
+  const shows = (...numbers) =>
+    eventually(async () => expect((await followers()).map(({ applied }) => applied).sort()).toEqual(numbers))
+  await publish(1)
+  const { ticket } = await publish(2)
+  const [first, plain] = [follow(ticket, dir, '--exec', hook), follow(ticket, scratch())]
+  await shows(2, 2)
+  expect(readdirSync(join(dir, 'current')).sort()).toEqual(['.tensorswap', 'step'])
+  await publish(3)
+  await Promise.all([reached(first, 'exec', 3), reached(plain, 'version', 3)])
+  await shows(2, 3)
+  const { stdout, stderr } = await daemon.text('status')
+  expect(stdout + stderr).toMatch(/\n +12D\w+\/\w{8} at 127\.0\.0\.1:\d+: has applied 2, holds 2, 3\n/)
+
+  await Promise.all([first.kill(), plain.kill()])
+  const second = follow(ticket, dir, '--exec', hook)
+  await reached(second, 'exec', 3)
+  await shows(2)
+  await second.kill()
+  follow(ticket, dir, '--exec', hook, '--number', '1')
+  await shows(1)
 })

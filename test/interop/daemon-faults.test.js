@@ -115,7 +115,9 @@ test('a channel whose key file is missing at a start is listed, and served once 
   await second.child.until(({ stderr }) => stderr.includes('"channel":"policy"'))
   expect(await channelOf()).toMatchObject({ versions: [], problem: expect.stringContaining(keyFile) })
   renameSync(`${keyFile}.away`, keyFile)
-  await eventually(async () => expect(await channelOf()).toEqual({ name: 'policy', versions: [1], followers: 0 }))
+  await eventually(async () =>
+    expect(await channelOf()).toEqual({ name: 'policy', versions: [1], followers: 0, followerDetails: [] }),
+  )
 })
 
 test('the copies that a program leaves in a home are listed, and removed with or without a daemon', async () => {

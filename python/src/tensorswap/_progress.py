@@ -140,13 +140,17 @@ def reporting_to(bar: Bar | None) -> Iterator[None]:
 
 
 @contextmanager
-def progress(description: str, total: int | None = None) -> Iterator[Bar]:
-    """A bar that a thread keeps drawing while the block runs. With no numbers it shows the time that has passed."""
+def progress(description: str, total: int | None = None, *, may_idle: bool = False) -> Iterator[Bar]:
+    """A bar that a thread keeps drawing while the block runs.
+
+    With no numbers it shows the time that has passed, or with `may_idle` nothing.
+    """
     bar, ended = Bar(description, total), threading.Event()
 
     def keep_drawing() -> None:
         while bar.is_on and not ended.wait(REDRAW_SECONDS):
-            bar.draw()
+            if not may_idle or bar._total is not None:
+                bar.draw()
 
     if bar.is_on:
         threading.Thread(target=keep_drawing, name="tensorswap progress", daemon=True).start()

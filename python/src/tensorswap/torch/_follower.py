@@ -14,6 +14,7 @@ import torch
 from .._bridge import Bridge
 from .._connect import connect
 from .._errors import TensorSwapError, disk_error
+from .._progress import progress
 from .._tickets import ticket_argument
 from ._channel_files import map_tensors
 from ._follower_watch import timeout_ms
@@ -159,12 +160,11 @@ class Follower:
         left_ms, started = timeout_ms(timeout), time.monotonic()
         limit_ms = left_ms
         while True:
-            is_over = self._bridge.call("channel.wait", handle=self._handle, atLeast=at_least, timeoutMs=left_ms)[
-                "isOver"
-            ]
+            with progress("Fetching a version", may_idle=True):
+                waited = self._bridge.call("channel.wait", handle=self._handle, atLeast=at_least, timeoutMs=left_ms)
             if (update := self._poll(at_least)) is not None:
                 return update
-            if is_over:
+            if waited["isOver"]:
                 why = "the follower has been closed" if self._is_closed else "the peer that was following has stopped"
                 raise TensorSwapError("CLOSED", why)
             # Another thread has taken the version.
