@@ -54,6 +54,13 @@ it("verifies a channel's signed version", () => {
   expect([number, String(root), metadata]).toEqual([7, ROOT, version.metadata])
 })
 
+it('verifies a signed version with numbers in its metadata', () => {
+  const [channel, metadata] = [ownChannel(KEY), { step: 9, text: '9', lr: 1e-7, loss: Number.NaN }]
+  const signed = signVersion(channel, { number: 7, root: CID.parse(ROOT), metadata })
+  const sample = samples.same('signed version with numbers', spellVersion(signed))
+  expect(storedVersion(channel, sample, 'the sample').metadata).toEqual(metadata)
+})
+
 it("verifies a catalog's signed entry", async () => {
   const files = [{ path: 'model.safetensors', size: 9, gitOid: 'b'.repeat(40), lfsSha256: 'c'.repeat(64), held: true }]
   const entry = { repo: 'org/model', commit: 'a'.repeat(40), refs: ['main'], resolvedAt: 1e12, root: ROOT, files }

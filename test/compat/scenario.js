@@ -1,7 +1,8 @@
 // Every command, run once on tiny models, for what it prints and what it leaves on disk.
 import { mkdirSync } from 'node:fs'
 import { join } from 'node:path'
-import { startDaemon } from '../daemon/start-daemon.js'
+import { expect } from 'vitest'
+import { eventually, startDaemon } from '../daemon/start-daemon.js'
 import { hubVariables, NAME, startHub } from '../origin/stand-in.js'
 import { flipByte, folderOf, tensorFile } from '../support/folders.js'
 import { cli, cliShare } from '../support/peers.js'
@@ -48,6 +49,13 @@ export async function runEverything(dir) {
     run('get', shared.ticket, '-o', damaged),
     run('follow', channel.ticket, '-o', join(dir, 'followed'), '--once', '--exec', 'true'),
   ])
+  const follower = start('follow', channel.ticket, '-o', scratch())
+  await eventually(async () => {
+    const { channels } = await daemon.result('status')
+    expect(channels.flatMap(({ followerDetails }) => followerDetails)).toMatchObject([{ applied: 7 }])
+  })
+  await ask('status')
+  await follower.kill('SIGTERM')
   flipByte(join(damaged, 'model.safetensors'), -1)
   await Promise.all([
     start('follow', channel.ticket, '-o', scratch(), '--once', '--exec', 'false').ended,
