@@ -15,7 +15,7 @@ const SLOW = [
   'test/swarm/{coding,faults,standby,swarm}.test.js',
   'test/team/{catalog,fetches,pins,resolve}.test.js',
   'test/bitswap/fetch.test.js',
-  'test/channel/{channel,control}.test.js',
+  'test/channel/{channel,control,one-pass}.test.js',
 ]
 /** Its peers have a timeout of 2 s, so it runs with no other file beside it. */
 const CHAOS = 'test/interop/chaos.test.js'

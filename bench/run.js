@@ -23,6 +23,7 @@ import { overlap, small, stall, urgent } from './streaming.js'
 import { Bench } from './support/bench.js'
 import { crowd, sources, swarm } from './swarm.js'
 import { disk, far, link, memory, share, tmpfs } from './transfer.js'
+import { pause, trained, update } from './update.js'
 
 const BENCHMARKS = {
   disk,
@@ -61,6 +62,9 @@ const BENCHMARKS = {
   codec,
   delta,
   coded,
+  update,
+  'update-pause': pause,
+  'update-bytes': trained,
   scale,
   counts,
   health,
@@ -69,9 +73,9 @@ const BENCHMARKS = {
 }
 
 const { values, positionals } = parseArgs({ options: { draw: { type: 'boolean' } }, allowPositionals: true })
-/** `origin` stands for all those whose names start with `origin-`. */
+/** `origin` stands for all those whose names start with `origin-`, and `update` for itself too. */
 function expand(name) {
-  const parts = Object.keys(BENCHMARKS).filter((each) => each.startsWith(`${name}-`))
+  const parts = Object.keys(BENCHMARKS).filter((each) => each === name || each.startsWith(`${name}-`))
   return parts.length > 0 ? parts : name
 }
 const names = positionals.length > 0 ? positionals.flatMap(expand) : Object.keys(BENCHMARKS)

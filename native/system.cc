@@ -14,6 +14,7 @@
 
 #include <cerrno>
 #include <climits>
+#include <csignal>
 #include <cstddef>
 #include <cstring>
 
@@ -52,6 +53,14 @@ Napi::Value ReadUncached(const Napi::CallbackInfo& info) {
   // It is called by its number, because musl had no preadv2 until 1.2.5. The offset's high half is for a 32-bit long.
   const long count = syscall(SYS_preadv2, fd, &vector, 1L, offset, 0L, kDontCache);
   return Napi::Number::New(info.Env(), count < 0 ? 0 : count);
+}
+
+// isOnlyDescriptor(fd): whether the file is open or mapped nowhere else, which is when Linux grants a write lease.
+Napi::Value IsOnlyDescriptor(const Napi::CallbackInfo& info) {
+  const int fd = DescriptorArgument(info);
+  // An open during the lease signals its holder. The default signal would end the process, and this one is ignored.
+  const bool is_leased = fcntl(fd, F_SETSIG, SIGURG) == 0 && fcntl(fd, F_SETLEASE, F_WRLCK) == 0;
+  return Napi::Boolean::New(info.Env(), is_leased && fcntl(fd, F_SETLEASE, F_UNLCK) == 0);
 }
 
 // limitUnsent(fd, bytes): bounds what a socket queues beyond what is in flight.
@@ -111,6 +120,7 @@ void RegisterSystem(Napi::Env env, Napi::Object exports) {
 #if defined(__linux__)
   exports.Set("startWriteback", Napi::Function::New(env, StartWriteback));
   if (sizeof(long) == sizeof(int64_t)) exports.Set("readUncached", Napi::Function::New(env, ReadUncached));
+  exports.Set("isOnlyDescriptor", Napi::Function::New(env, IsOnlyDescriptor));
   exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
   exports.Set("preferBbr", Napi::Function::New(env, PreferBbr));
   exports.Set("tcpState", Napi::Function::New(env, TcpState));

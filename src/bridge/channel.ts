@@ -1,8 +1,8 @@
-import { throwIfAborted } from '../errors.js'
-import type { FollowOptions, Published, PublishOptions } from '../index.js'
-import type { ChannelPublisher, FollowerWait, HeldChannel } from '../peer/backend/backend.js'
+import type { FollowOptions, PublishOptions } from '../index.js'
+import type { ChannelPublisher, DraftFile, FollowerWait, HeldChannel } from '../peer/backend/backend.js'
 import { FollowerHandle, type VersionWait } from './channel-following.js'
 import type { CallHandlers, OnHandle } from './client.js'
+import { DraftVersion } from './draft-version.js'
 import { progressTo } from './progress.js'
 import { type TicketArgument, ticketText } from './ticket-argument.js'
 
@@ -16,38 +16,6 @@ class PublisherHandle {
   }
 }
 
-/** A version that the client writes straight into the publisher's folder, which spares a copy. */
-class DraftVersion {
-  readonly path: Promise<string>
-  readonly #published: Promise<Published>
-  readonly #written = Promise.withResolvers<void>()
-  readonly #dropped = new AbortController()
-
-  constructor(publisher: ChannelPublisher, options: PublishOptions) {
-    const { promise, resolve, reject } = Promise.withResolvers<string>()
-    const write = async (dir: string, signal: AbortSignal): Promise<void> => {
-      throwIfAborted(signal)
-      signal.addEventListener('abort', () => this.#written.resolve())
-      resolve(dir)
-      await this.#written.promise
-      throwIfAborted(signal)
-    }
-    this.path = promise
-    this.#published = publisher.publishWritten(write, { ...options, signal: this.#dropped.signal })
-    this.#published.catch(reject)
-  }
-
-  commit(): Promise<Published> {
-    this.#written.resolve()
-    return this.#published
-  }
-
-  async close(): Promise<void> {
-    this.#dropped.abort('the version was not finished')
-    await Promise.allSettled([this.#published])
-  }
-}
-
 export const calls: CallHandlers = {
   async open({ name, keyFile }: { name: string; keyFile?: string }, client) {
     const held = new PublisherHandle(await client.peer.channels.hold(name, keyFile))
@@ -57,10 +25,13 @@ export const calls: CallHandlers = {
   publish: ({ handle, path, ...options }: OnHandle & { path: string } & PublishOptions, client, signal) =>
     client.get(handle, PublisherHandle).publisher.publish(path, { ...options, signal }),
 
-  async draft({ handle, ...options }: OnHandle & PublishOptions, client) {
-    const draft = new DraftVersion(client.get(handle, PublisherHandle).publisher, options)
+  async draft({ handle, files = [], ...options }: OnHandle & { files?: DraftFile[] } & PublishOptions, client) {
+    const draft = new DraftVersion(client.get(handle, PublisherHandle).publisher, files, options)
     return { handle: client.keep(draft), path: await draft.path }
   },
+
+  wrote: ({ handle, name, bytes }: OnHandle & { name: string; bytes: number }, client) =>
+    client.get(handle, DraftVersion).wrote(name, bytes),
 
   commit: ({ handle }: OnHandle, client) => client.get(handle, DraftVersion).commit(),
 

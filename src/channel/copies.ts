@@ -1,7 +1,7 @@
 import { randomBytes } from 'node:crypto'
 import { mkdir, readdir, realpath, rm } from 'node:fs/promises'
-import { join } from 'node:path'
-import { asTensorSwapError, isWrongContent, TensorSwapError, throwIfAborted } from '../errors.js'
+import { basename, join } from 'node:path'
+import { asTensorSwapError, isWrongContent, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import { Lifetime } from '../model/lifetime.js'
 import type { HashOptions } from '../store/blocks/hasher.js'
 import { ifPresent, onDisk } from '../store/disk-error.js'
@@ -9,12 +9,13 @@ import { storeAndFree } from '../store/durable.js'
 import { removeIfEmpty } from '../store/empty-folder.js'
 import type { Home } from '../store/home/home.js'
 import { RetriedTask } from '../store/retried-task.js'
-import { cacheName, type HashedSource, readSource } from '../store/source/source.js'
+import { cacheHashes, cacheName, type HashedSource, type KnownHashes, readSource } from '../store/source/source.js'
+import { SpareFiles } from '../store/spare-files.js'
 import { type Offer, offerFiles } from '../swarm/offer.js'
 import type { Swarms } from '../swarm/swarms.js'
-import { DEFAULT_KEEP, type StateFolder, VERSIONS } from './folder.js'
+import { DEFAULT_KEEP, SPARE, type StateFolder, VERSIONS } from './folder.js'
 import { type Channel, modelSecret, spellVersion, storedVersion, type VersionRecord } from './record.js'
-import { privateFilesIn } from './snapshot.js'
+import { privateFilesIn, syncFiles } from './snapshot.js'
 
 const FOLDER_NAME = /^[0-9a-f]{16}$/
 
@@ -32,9 +33,15 @@ export interface PublishedCopy {
   folder: string
   /** Undefined until the copy has been read, and found to match its root. */
   offer?: Offer
+  /** What is served. It is set with `offer`. */
+  source?: HashedSource
+  /** Set from its publish until its bytes have reached the disk. */
+  isUnsynced?: boolean
   /** A warning, if it holds files that a publish would now leave out. */
   leak?: string
 }
+
+export type NewCopy = PublishedCopy & { source: HashedSource }
 
 interface PublisherState {
   highest: number
@@ -60,17 +67,26 @@ export async function readPublisherState(folder: StateFolder, channel: Channel):
   }
 }
 
+function deleteFolder(dir: string): Promise<void> {
+  return rm(dir, { recursive: true, force: true })
+}
+
 /**
  * Deletes the copies in a publisher's folder that are not wanted, and their cached hashes. It goes on after a failure.
  */
-export function sweepCopies(home: Home, path: string, isWanted: (folder: string) => boolean): Promise<void> {
+export function sweepCopies(
+  home: Home,
+  path: string,
+  isWanted: (folder: string) => boolean,
+  dispose = deleteFolder,
+): Promise<void> {
   return onDisk(`remove an old version from ${path}`, async () => {
     const failures: unknown[] = []
     const remove = async (dir: string): Promise<void> => {
       const real = await realpath(dir)
       for (const name of await readdir(real, { recursive: true }))
         await home.forgetDigests(cacheName({ name, path: join(real, name) }))
-      await rm(dir, { recursive: true, force: true })
+      await dispose(dir)
     }
     for (const folder of (await ifPresent(readdir(join(path, VERSIONS)))) ?? []) {
       if (FOLDER_NAME.test(folder) && !isWanted(folder))
@@ -85,6 +101,7 @@ export class PublishedCopies {
   highest: number
   /** Why a version that is listed is not served, while one is not. */
   problem: string | undefined
+  readonly spares: SpareFiles
   readonly #name: string
   readonly #channel: Channel
   readonly #peer: CopiesPeer
@@ -101,6 +118,8 @@ export class PublishedCopies {
     () => this.#tidy(),
     (error) => this.#warn(`${error.message}; it is tried again later`),
   )
+  /** The folder of the copy that was pruned last, whose files become the spare ones. */
+  #retired: string | undefined
   #keep: number
   #listed: PublishedCopy[]
 
@@ -116,6 +135,7 @@ export class PublishedCopies {
     this.#folder = folder
     this.#peer = peer
     this.#onServed = onServed
+    this.spares = new SpareFiles(join(folder.path, SPARE))
     this.highest = state.highest
     this.#keep = state.keep
     this.#listed = state.copies
@@ -130,9 +150,10 @@ export class PublishedCopies {
     return this.listed.filter(({ offer }) => offer !== undefined).map(({ record }) => record)
   }
 
-  /** The copies that are older than the newest `keep`. */
+  /** The copies that are older than the newest `keep`. One that a power cut would leave is always among those kept. */
   get older(): PublishedCopy[] {
-    return this.listed.slice(0, -this.#keep)
+    const { listed } = this
+    return listed.slice(0, -Math.max(this.#keep, listed.at(-1)?.isUnsynced ? 2 : 1))
   }
 
   /** Serves what an earlier run left. What cannot be read now is served once it can. */
@@ -142,11 +163,11 @@ export class PublishedCopies {
     if (!signal.aborted) await this.#serving.run()
     signal.removeEventListener('abort', stop)
     throwIfAborted(signal)
-    await this.tidy()
+    await this.#tidyAll()
   }
 
   /** `make` fills an empty folder, and signs what it finds there. If anything fails, nothing is left of the version. */
-  async add(make: (dir: string) => Promise<[HashedSource, VersionRecord]>, keep = this.#keep): Promise<VersionRecord> {
+  async add(make: (dir: string) => Promise<[HashedSource, VersionRecord]>, keep = this.#keep): Promise<NewCopy> {
     const folder = randomBytes(8).toString('hex')
     const dir = this.#dirOf(folder)
     let offer: Offer | undefined
@@ -155,11 +176,12 @@ export class PublishedCopies {
       await onDisk(`write to ${dir}`, () => mkdir(dir, { recursive: true }))
       const [source, record] = await make(dir)
       offer = await this.#offer(source)
-      this.#listed.push({ record, folder, offer })
+      const copy = { record, folder, offer, source, isUnsynced: true }
+      this.#listed.push(copy)
       await this.#store(keep)
       this.#keep = keep
       this.#inUse.delete(folder)
-      return record
+      return copy
     } catch (error) {
       this.#listed = this.#listed.filter((copy) => copy.folder !== folder)
       await offer?.close()
@@ -167,6 +189,31 @@ export class PublishedCopies {
       await this.tidy()
       throw error
     }
+  }
+
+  /** Syncs a copy that `add` has made, and only then caches its hashes. One that the disk refuses is withdrawn. */
+  async sync(copy: NewCopy, hashes: KnownHashes): Promise<void> {
+    try {
+      await syncFiles(this.#dirOf(copy.folder), copy.source)
+    } catch (thrown) {
+      await this.drop([copy]).then(() => this.tidy())
+      const { code, message } = asTensorSwapError(thrown)
+      throw new TensorSwapError(
+        code,
+        `version ${copy.record.number} of '${this.#name}' was announced, and is withdrawn: ${message}`,
+      )
+    }
+    copy.isUnsynced = false
+    await cacheHashes(this.#peer.settings.home, copy.source, hashes).catch((error) =>
+      this.#warn(`${messageOf(error)}; the files will be hashed again next time`),
+    )
+  }
+
+  /** Drops and deletes old copies, but for the files of the newest of them, which the next version may take. */
+  async prune(copies: PublishedCopy[]): Promise<void> {
+    this.#retired = copies.at(-1)?.folder
+    await this.drop(copies)
+    await this.tidy()
   }
 
   /** Takes them off the list at once. The next `tidy` deletes them. */
@@ -185,13 +232,13 @@ export class PublishedCopies {
   /** Deletes every copy. A user has asked for this, so unlike `tidy` it rejects on a failure. */
   async empty(): Promise<void> {
     await this.drop(this.listed)
-    await this.tidy()
+    await this.#tidyAll()
     if (this.#tidying.isOverdue) await this.#tidy()
   }
 
   async close(): Promise<void> {
     await this.#stopServing()
-    if (this.#tidying.isOverdue) await this.tidy()
+    if (this.#tidying.isOverdue || this.#retired !== undefined) await this.#tidyAll()
     await this.#tidying.stop()
     await Promise.allSettled(this.#listed.map(({ offer }) => offer?.close()))
     if (this.highest === 0) await onDisk(`write to ${this.#folder.path}`, () => removeIfEmpty(this.#dirOf('')))
@@ -246,16 +293,34 @@ export class PublishedCopies {
       this.#warn(copy.leak)
     }
     copy.offer = await this.#offer(source)
+    copy.source = source
     if (this.#listed.includes(copy)) this.#onServed()
     else await copy.offer.close()
+  }
+
+  /** Deletes the spare files too. */
+  #tidyAll(): Promise<void> {
+    this.#retired = undefined
+    return this.tidy()
   }
 
   #tidy(): Promise<void> {
     // A copy that is dropped meanwhile is still on the list that is being stored, so it stays until the next time.
     const wanted = this.#folders()
     const isWanted = (folder: string): boolean => wanted.includes(folder) || this.#folders().includes(folder)
-    const sweep = (): Promise<void> => sweepCopies(this.#peer.settings.home, this.#folder.path, isWanted)
-    return storeAndFree(() => this.#store(), [sweep])
+    const dispose = (dir: string): Promise<void> =>
+      basename(dir) === this.#retired ? this.spares.keep(dir) : deleteFolder(dir)
+    const sweep = (): Promise<void> => sweepCopies(this.#peer.settings.home, this.#folder.path, isWanted, dispose)
+    const sweepSpares = async (): Promise<void> => {
+      if (this.#retired === undefined) await this.spares.clear()
+    }
+    const store = (): Promise<void> =>
+      this.#store().catch((error) => {
+        // The disk may be full, and then needs the room more.
+        this.#retired = undefined
+        throw error
+      })
+    return storeAndFree(store, [sweep, sweepSpares])
   }
 
   #folders(): string[] {

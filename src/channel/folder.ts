@@ -9,6 +9,8 @@ import { lockForSoleUse } from '../store/sole-use.js'
 export const DEFAULT_KEEP = 2
 export const STATE_FILE = 'channel.json'
 export const VERSIONS = 'versions'
+/** Where the files of a retired version wait to be written over. */
+export const SPARE = 'spare'
 /** A follower's link to its newest whole version, or to the one that it was told to stay at. */
 export const CURRENT = 'current'
 

@@ -1,19 +1,22 @@
 import { join } from 'node:path'
 import { setTimeout as sleep } from 'node:timers/promises'
 import { checkInteger } from '../arguments.js'
-import { TensorSwapError, throwIfAborted } from '../errors.js'
+import { messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Contact } from '../host/address.js'
 import type { CallOptions, FileFilter } from '../model/api.js'
 import { Lifetime } from '../model/lifetime.js'
 import { encodeChannelTicket } from '../session/ticket.js'
-import type { HashedSource } from '../store/source/source.js'
+import type { HashedSource, KnownHashes } from '../store/source/source.js'
 import type { Published, PublishOptions } from './api.js'
-import { type CopiesPeer, PublishedCopies, type PublishedCopy, readPublisherState } from './copies.js'
+import { type CopiesPeer, type NewCopy, PublishedCopies, type PublishedCopy, readPublisherState } from './copies.js'
+import { Draft } from './draft.js'
 import { StateFolder } from './folder.js'
 import { type FollowerStatus, type FollowerWait, statusesOf, waitForFollowers } from './follower-wait.js'
 import { type ChannelMesh, type ChannelMeshes, MAX_STANDING_VERSIONS, NO_STANDING, type Participant } from './mesh.js'
+import type { PassListener, PassStart } from './pass-listener.js'
 import * as records from './record.js'
-import { asUnfinished, snapshot, syncFiles } from './snapshot.js'
+import { asUnfinished, snapshot, syncNames } from './snapshot.js'
+import { type Comparison, type PassPool, VersionPass } from './version-pass.js'
 import type { ChannelStanding } from './wire.js'
 
 /** How many old versions stay beyond `keep` for followers: one that is being fetched, and the base of its delta. */
@@ -29,9 +32,13 @@ const DRAIN_TICK_MS = 50
 /** What a publisher needs of the local peer. */
 export interface PublisherPeer extends CopiesPeer {
   readonly settings: CopiesPeer['settings'] & { readonly timeoutMs: number }
+  readonly pool: CopiesPeer['pool'] & PassPool
   readonly host: { readonly contact: Contact }
   /** Scans and hashes a folder, as `share` does. */
-  read(path: string, options: CallOptions & FileFilter & { isFiltered: boolean }): Promise<HashedSource>
+  read(
+    path: string,
+    options: CallOptions & FileFilter & { isFiltered: boolean; written: KnownHashes },
+  ): Promise<HashedSource>
   warnOnce(topic: string, message: string): void
 }
 
@@ -111,33 +118,33 @@ export class Publisher implements Participant {
   publish(source: string, options: PublishOptions, onWarning = this.#peer.settings.onWarning): Promise<Published> {
     const { home } = this.#peer.settings
     const { include, exclude } = options
-    return this.publishWritten(
-      (dir, signal) => snapshot(source, dir, signal, { home, onWarning, include, exclude }),
-      options,
-    )
+    return this.publishWritten((draft) => snapshot(source, draft, { home, onWarning, include, exclude }), options)
   }
 
-  /** `write` fills an empty folder, which then is the publisher's copy. */
+  /**
+   * `write` fills an empty folder, which then is the publisher's copy. The version is announced before its files are
+   * synced. A caller that goes on at `onAnnounced` has a failed sync reported as a warning.
+   */
   async publishWritten(
-    write: (dir: string, signal: AbortSignal) => Promise<void>,
+    write: (draft: Draft) => Promise<void>,
     options: PublishOptions,
+    onAnnounced?: (published: Published) => void,
   ): Promise<Published> {
     const metadata = records.checkMetadata(options.metadata ?? {})
     const keep =
       options.keep === undefined ? undefined : checkInteger('keep', options.keep, 1, MAX_STANDING_VERSIONS - MAX_SPARED)
     if (options.number !== undefined) checkInteger('number', options.number, 1)
     return this.#inTurn(options.signal, async (signal) => {
+      const { onProgress, include, exclude } = options
+      const pass = new VersionPass(this.#peer.pool, (files) => this.#compare(files), signal)
       const make = async (dir: string): Promise<[HashedSource, records.VersionRecord]> => {
-        await write(dir, signal)
+        await write(new Draft(dir, pass, this.#copies.spares, { signal, onProgress }))
+          .then(() => pass.finish())
+          .finally(() => pass.settled())
         // The filter says which private files were meant, and which missing shards are no fault.
-        const { onProgress, include, exclude } = options
-        const source = await this.#peer
-          .read(dir, { signal, onProgress, include, exclude, isFiltered: true })
-          .catch(asUnfinished)
-        await syncFiles(
-          dir,
-          source.layouts.map(({ file }) => file),
-        )
+        const reading = { signal, include, exclude, isFiltered: true, written: pass.hashes }
+        const source = await this.#peer.read(dir, reading).catch(asUnfinished)
+        await syncNames(dir, source)
         if (options.number === undefined) await this.#listened
         throwIfAborted(signal)
         const { root } = source.manifest
@@ -146,10 +153,16 @@ export class Publisher implements Participant {
           records.signVersion(this.#channel, { number: this.#takeNumber(options.number), root, metadata }),
         ]
       }
-      const { number, root } = await this.#copies.add(make, keep)
+      const copy = await this.#copies.add(make, keep).catch((error) => {
+        pass.listener?.abort()
+        throw error
+      })
+      pass.listener?.finish(copy.record, copy.source.manifest)
       this.#announce()
-      await this.#pruned
-      return { ticket: this.ticket, version: number, root: root.toString() }
+      const published = { ticket: this.ticket, version: copy.record.number, root: copy.record.root.toString() }
+      onAnnounced?.(published)
+      await this.#sync(copy, pass.hashes, onAnnounced !== undefined)
+      return published
     })
   }
 
@@ -208,7 +221,7 @@ export class Publisher implements Participant {
   changed(): void {
     const surplus = this.#closing === undefined ? this.#surplus() : []
     if (surplus.length === 0) return
-    this.#pruned = this.#copies.drop(surplus).then(() => this.#copies.tidy())
+    this.#pruned = this.#copies.prune(surplus)
     this.#mesh?.sendStanding()
   }
 
@@ -220,6 +233,30 @@ export class Publisher implements Participant {
       await Promise.resolve(this.#restored?.close()).finally(() => this.#folder?.close())
     })()
     return this.#closing
+  }
+
+  /** The newest version that is served, if anyone wants a new one's deltas against it as they are made. */
+  #compare(files: PassStart['files']): Comparison | undefined {
+    const { record, source } = this.#copies.listed.findLast(({ offer }) => offer !== undefined) ?? {}
+    if (record === undefined || source === undefined) return undefined
+    const listener = this.#listen({ base: { record, manifest: source.manifest }, files })
+    return listener && { base: source, listener }
+  }
+
+  #listen(_: PassStart): PassListener | undefined {
+    return undefined
+  }
+
+  async #sync(copy: NewCopy, hashes: KnownHashes, isUnawaited: boolean): Promise<void> {
+    try {
+      await this.#copies.sync(copy, hashes)
+    } catch (error) {
+      if (isUnawaited) this.#peer.settings.onWarning(messageOf(error))
+      this.#mesh?.sendStanding()
+      throw error
+    }
+    this.changed()
+    await this.#pruned
   }
 
   /** This also prunes old versions, because `sendStanding` calls `changed`. */

@@ -1,17 +1,18 @@
-import { constants } from 'node:fs'
-import { copyFile, mkdir, open, stat } from 'node:fs/promises'
-import { dirname, join } from 'node:path'
+import { open, stat } from 'node:fs/promises'
+import { dirname } from 'node:path'
 import pMap from 'p-map'
-import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
+import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import type { FileLayout } from '../store/blocks/holding.js'
 import { onDisk } from '../store/disk-error.js'
 import { syncFolder } from '../store/durable.js'
-import { FILES_AT_ONCE, pMapDrained } from '../store/file-batches.js'
+import { FILES_AT_ONCE } from '../store/file-batches.js'
 import type { Home } from '../store/home/home.js'
 import { spelledPaths } from '../store/paths.js'
 import { type ScanOptions, scanSource } from '../store/source/scan.js'
 import type { HashedSource } from '../store/source/source.js'
 import type { SourceFile } from '../store/source/source-file.js'
 import { stampOf } from '../store/stamp.js'
+import type { Draft } from './draft.js'
 
 const BATCHED = { concurrency: FILES_AT_ONCE }
 
@@ -24,19 +25,13 @@ function withoutShareFlags(error: unknown): never {
   throw new TensorSwapError(error.code, message)
 }
 
-/** Copies the files that `share` would take of a folder or a file into `dir`, sharing extents where the disk can. */
-export async function snapshot(source: string, dir: string, signal: AbortSignal, options: ScanOptions): Promise<void> {
+/** Copies the files that `share` would take of a folder or a file into a draft. */
+export async function snapshot(source: string, draft: Draft, options: ScanOptions): Promise<void> {
   const { files } = await scanSource(source, options).catch(withoutShareFlags)
   const stamp = ({ name, path }: SourceFile): Promise<string> =>
     onDisk(`read ${name}`, async () => stampOf(await stat(path, { bigint: true })))
-  const copy = ({ name, path }: SourceFile): Promise<void> =>
-    onDisk(`copy ${name} to ${dir}`, async () => {
-      throwIfAborted(signal)
-      await mkdir(dirname(join(dir, name)), { recursive: true })
-      await copyFile(path, join(dir, name), constants.COPYFILE_FICLONE)
-    })
   const before = await pMap(files, stamp, BATCHED)
-  await pMapDrained(files, copy)
+  await draft.copy(files)
   const changed = (await pMap(files, stamp, BATCHED)).findIndex((after, index) => after !== before[index])
   // A trainer that is still saving adds files, too. Whatever is left out has been told once already.
   const copied = new Set(files.map(({ name }) => name))
@@ -76,14 +71,16 @@ export function asUnfinished(error: unknown): never {
   )
 }
 
-export function syncFiles(dir: string, files: SourceFile[]): Promise<void> {
-  return onDisk(`write to ${dir}`, async () => {
-    const sync = async ({ path }: SourceFile): Promise<void> => {
-      const file = await open(path)
-      await file.sync().finally(() => file.close())
-    }
-    await pMap(files, sync, BATCHED)
-    for (const folder of new Set([...files.map(({ path }) => dirname(path)), dir, dirname(dir)]))
-      await syncFolder(folder)
-  })
+/** After a power cut the files are then there, so that a restart finds their bytes wrong, and does not wait for them. */
+export function syncNames(dir: string, { layouts }: HashedSource): Promise<void> {
+  const folders = new Set([...layouts.map(({ file }) => dirname(file.path)), dir, dirname(dir)])
+  return onDisk(`write to ${dir}`, async () => void (await pMap(folders, (folder) => syncFolder(folder), BATCHED)))
+}
+
+export function syncFiles(dir: string, { layouts }: HashedSource): Promise<void> {
+  const sync = async ({ file: { path } }: FileLayout): Promise<void> => {
+    const file = await open(path)
+    await file.sync().finally(() => file.close())
+  }
+  return onDisk(`write to ${dir}`, async () => void (await pMap(layouts, sync, BATCHED)))
 }

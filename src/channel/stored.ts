@@ -9,8 +9,9 @@ import { type RemoveOptions, removeFetched } from '../store/fetched/remove.js'
 import type { Home } from '../store/home/home.js'
 import { unlessWrong } from '../store/record.js'
 import { RecordFile } from '../store/record-file.js'
+import { SpareFiles } from '../store/spare-files.js'
 import { sweepCopies } from './copies.js'
-import { CURRENT, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
+import { CURRENT, SPARE, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
 
 /** A folder in the home that holds whole models, or parts of them. */
 export interface StoredCopy {
@@ -57,7 +58,7 @@ export async function storedCopies(home: Home, served: string[] = []): Promise<S
   for (const path of await foldersIn(join(home.path, 'channels'))) {
     if (served.includes(path) || (await foldersIn(join(path, VERSIONS))).length === 0) continue
     const { name } = (await recordIn(path)) ?? {}
-    const bytes = await bytesIn(join(path, VERSIONS))
+    const bytes = (await bytesIn(join(path, VERSIONS))) + (await bytesIn(join(path, SPARE)))
     copies.push({ kind: 'channel', path, name: typeof name === 'string' ? name : undefined, bytes })
   }
   for (const channel of await foldersIn(join(home.path, 'follows'))) {
@@ -102,7 +103,10 @@ export async function removeStoredCopy(
     if (kind !== 'follow') {
       const state = await recordIn(path)
       const store = async (): Promise<void> => state && folder.store({ ...state, versions: [] })
-      await storeAndFree(store, [() => sweepCopies(home, path, () => false)])
+      await storeAndFree(store, [
+        () => new SpareFiles(join(path, SPARE)).clear(),
+        () => sweepCopies(home, path, () => false),
+      ])
       return []
     }
     left = await onDisk(`remove ${path}`, () => removeFollowed(path, options))

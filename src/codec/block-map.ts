@@ -1,5 +1,6 @@
 // What a model's headers say of its blocks: which hold floats, and which stand in another version's place.
 import { posix } from 'node:path'
+import { BLOCK_BYTES, blocksIn } from '../dag/cut.js'
 import { blockAt, type Manifest, type ManifestFile } from '../dag/manifest.js'
 import type { Header, TensorEntry } from '../safetensors/header.js'
 import { forEachSliced, type Sliced } from '../slices.js'
@@ -68,14 +69,51 @@ export function* formatsOf(manifest: Manifest): Sliced<Uint8Array> {
   return formats
 }
 
+/** A version's tensors, by what makes one of another version the same tensor. */
+export type BaseIndex = Map<string, TensorLeaves>
+
+function keyOf(path: string, name: string, { dtype }: TensorEntry): string {
+  return `${dtype} ${posix.dirname(path)}/${name}`
+}
+
+export function* indexBase(base: Manifest): Sliced<BaseIndex> {
+  const index: BaseIndex = new Map()
+  yield* forEachTensor(base, (tensor) => index.set(keyOf(tensor.file.path, tensor.name, tensor.entry), tensor))
+  return index
+}
+
+/** A block of the base, and where one of the base's files has it. */
+export interface BaseLeaf {
+  block: number
+  path: string
+  offset: number
+  elementBytes: number
+}
+
+/** As `baseBlocksOf`, for each leaf of a file that has a header but no hashes yet. */
+export function* baseLeavesOf(path: string, header: Header, index: BaseIndex): Sliced<(BaseLeaf | undefined)[]> {
+  const leaves: (BaseLeaf | undefined)[] = Array.from({ length: blocksIn(header.dataStart) })
+  yield* forEachSliced(header.tensors, ([name, entry]) => {
+    const old = index.get(keyOf(path, name, entry))
+    const elementBytes = elementBytesOf(FORMATS[entry.dtype] ?? 0)
+    const leafAt = (at: number): BaseLeaf | undefined => {
+      if (old?.skipped !== 0 || old.first + at >= old.end) return undefined
+      const [{ blocks, offsets, path }, leaf] = [old.file, old.first + at]
+      const length = Math.min(BLOCK_BYTES, entry.byteLength - at * BLOCK_BYTES)
+      if (offsets[leaf + 1] - offsets[leaf] !== length) return undefined
+      return { block: blocks[leaf], path, offset: offsets[leaf], elementBytes }
+    }
+    for (let at = 0; at < blocksIn(entry.byteLength); at++) leaves.push(leafAt(at))
+  })
+  return leaves
+}
+
 /** For each block, the base's block at the same range of the same-named tensor, in whichever shard, or -1. */
 export function* baseBlocksOf(manifest: Manifest, base: Manifest): Sliced<Int32Array> {
-  const keyOf = ({ name, entry, file }: TensorLeaves): string => `${entry.dtype} ${posix.dirname(file.path)}/${name}`
-  const inBase = new Map<string, TensorLeaves>()
-  yield* forEachTensor(base, (tensor) => inBase.set(keyOf(tensor), tensor))
+  const inBase = yield* indexBase(base)
   const found = new Int32Array(manifest.blockCount).fill(-1)
   yield* forEachTensor(manifest, (tensor) => {
-    const old = inBase.get(keyOf(tensor))
+    const old = inBase.get(keyOf(tensor.file.path, tensor.name, tensor.entry))
     if (old?.skipped !== tensor.skipped) return
     for (let at = 0; tensor.first + at < tensor.end && old.first + at < old.end; at++) {
       const [block, oldBlock] = [tensor.file.blocks[tensor.first + at], old.file.blocks[old.first + at]]

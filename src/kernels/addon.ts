@@ -102,6 +102,8 @@ export interface Addon extends Partial<Arithmetic> {
   /** A write for which other threads that write the same file sleep, not spin. It gives 0 after any failure. */
   writeInTurn(fd: number, bytes: Uint8Array, offset: number): number
   readUncached?(fd: number, into: Uint8Array, offset: number): number
+  /** Whether the file is open or mapped nowhere else. False also where the system will not say. */
+  isOnlyDescriptor?(fd: number): boolean
   limitUnsent?(fd: number, bytes: number): boolean
   /** Asks for BBR if the connected socket's path is long. Returns whether the socket now has it for that reason. */
   preferBbr?(fd: number): boolean

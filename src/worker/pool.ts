@@ -6,6 +6,7 @@ import { messageOf, TensorSwapError } from '../errors.js'
 import { createPace, Pacer } from '../lane/pacer.js'
 import { atOnce, inSlices, isSliceOver, type Sliced } from '../slices.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
+import type { PassJob, PassResult } from '../store/blocks/block-pass.js'
 import type { Hasher } from '../store/blocks/hasher.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
 import type { Window } from '../store/blocks/window.js'
@@ -205,6 +206,10 @@ export class WorkerPool implements Hasher {
 
   checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Promise<Uint8Array> {
     return this.#leastBusy('calls').call('checkFile', path, offset, checks, isUncached)
+  }
+
+  async passBlocks(job: PassJob): Promise<PassResult> {
+    return this.#leastBusy('calls').call('passBlocks', job)
   }
 
   /** The payload is at most a block's worth of bytes, in shared memory. */

@@ -7,6 +7,7 @@ import { Pacer } from '../lane/pacer.js'
 import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
 import { BlockIo } from '../store/blocks/block-io.js'
+import { BlockPass } from '../store/blocks/block-pass.js'
 import { OrderedHashes } from '../store/blocks/ordered-hashes.js'
 import { readLeaf, receiveLeaves } from './bitswap-leaves.js'
 import { BlockWriter } from './block-writer.js'
@@ -30,6 +31,7 @@ const pacer = uploadPace && new Pacer(uploadPace)
 const io = new BlockIo(writeClock)
 const writer = new BlockWriter(io)
 const coded = new CodedFrames(io, writer)
+const pass = new BlockPass(io)
 const orderedHashes = new OrderedHashes()
 const lanes = new Map<number, WorkerLane>()
 /** For each lane whose connection is on the main thread, the callback of the write that the main thread is doing. */
@@ -47,6 +49,7 @@ const calls: WorkerCalls = {
   keepCoded: (keeping) => coded.keep(keeping),
   hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
   checkFile: (path, offset, checks, isUncached) => io.checkFile(path, offset, checks, isUncached),
+  passBlocks: (job) => pass.run(job),
   receiveLeaves: (modelIds, leaves) => receiveLeaves(io, modelIds, leaves),
   readLeaves: (holdingId, blocks) => blocks.map((block) => readLeaf(io, holdingId, block)),
   hashBatch: (lengths, payload) => {

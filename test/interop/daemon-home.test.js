@@ -111,7 +111,7 @@ test('a stored version with a private file is served with a warning, until its c
     include: ['*', '.env.local'],
   })
   vi.spyOn(first.peer, 'read').mockResolvedValueOnce({ manifest, layouts })
-  await publisher.publishWritten(async (dir) => void folderOf({ a: '1', '.env.local': 'A=1' }, dir), {})
+  await publisher.publishWritten(async ({ dir }) => void folderOf({ a: '1', '.env.local': 'A=1' }, dir), {})
   await first.stop()
 
   const { daemon } = await start(first.home)

@@ -13,6 +13,7 @@
 
 import type { EventEmitter } from 'node:events'
 import type { Following, FollowOptions } from '../../channel/api.js'
+import type { Draft, DraftFile } from '../../channel/draft.js'
 import type { Follower, FollowerOptions } from '../../channel/follower.js'
 import type { FollowerStatus, FollowerWait } from '../../channel/follower-wait.js'
 import type { Publisher } from '../../channel/publisher.js'
@@ -36,6 +37,8 @@ import type { MemberReports } from './members.js'
 import type { Pins, TeamRecords } from './records.js'
 
 export type {
+  Draft as ChannelDraft,
+  DraftFile,
   FollowerStatus,
   FollowerWait,
   HashedSource,

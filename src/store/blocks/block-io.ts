@@ -112,7 +112,7 @@ export class BlockIo {
   /** The digests of blocks that lie back to back from `offset`. Those past the file's end are left as zeros. */
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array {
     const digests = new Uint8Array(lengths.length * DIGEST_BYTES)
-    this.#scan(path, offset, lengths, readAt, (data, first, end) =>
+    this.scan(path, offset, lengths, readAt, (data, first, end) =>
       hashBlocks(lengths.subarray(first, end), digests.subarray(first * DIGEST_BYTES), data),
     )
     return digests
@@ -121,7 +121,7 @@ export class BlockIo {
   /** A flag for each of these blocks, set if the file has it. They should lie back to back from `offset`. */
   checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array {
     const good = new Uint8Array(checks.lengths.length)
-    this.#scan(path, offset, checks.lengths, isUncached ? readUncachedAt : readAt, (data, first, end) => {
+    this.scan(path, offset, checks.lengths, isUncached ? readUncachedAt : readAt, (data, first, end) => {
       const blocks = Array.from({ length: end - first }, (_, index) => first + index)
       good.fill(1, first, end)
       for (const index of this.mismatches(checks, blocks, data)) good[first + index] = 0
@@ -192,7 +192,7 @@ export class BlockIo {
   }
 
   /** Reads blocks from `offset` on, a batch at a time, for as long as the file has them whole. */
-  #scan(
+  scan(
     path: string,
     offset: number,
     lengths: Uint32Array,

@@ -25,7 +25,13 @@ export function noteFreshHashes(stamp: string, lengths: Uint32Array, digests: Ui
 
 /** The digests of the file with this stamp, if it has just been hashed in blocks of these lengths. */
 export function freshHashes(stamp: string, lengths: Uint32Array): Uint8Array | undefined {
-  const found = fresh.get(contentStamp(stamp))
+  return ifSameCut(fresh.get(contentStamp(stamp)), lengths)
+}
+
+export function ifSameCut(
+  found: { lengths: Uint32Array; digests: Uint8Array } | undefined,
+  lengths: Uint32Array,
+): Uint8Array | undefined {
   const isSameCut = found?.lengths.length === lengths.length && found.lengths.every((each, at) => each === lengths[at])
   return isSameCut ? found.digests : undefined
 }

@@ -6,22 +6,27 @@ import { messageOf, TensorSwapError, throwIfAborted } from '../../errors.js'
 import { isSafetensors } from '../../safetensors/index-file.js'
 import { checkModel } from '../../safetensors/weight-check.js'
 import { inSlices } from '../../slices.js'
-import { freshHashes } from '../blocks/fresh-hashes.js'
+import { freshHashes, ifSameCut } from '../blocks/fresh-hashes.js'
 import { type HashOptions, hashRange } from '../blocks/hasher.js'
 import type { FileLayout } from '../blocks/holding.js'
 import { onDisk } from '../disk-error.js'
 import { pMapDrained } from '../file-batches.js'
 import { pathFilter } from '../glob.js'
 import type { Home } from '../home/home.js'
-import { stampOf, watchWrites } from '../stamp.js'
+import { sizeIn, stampOf, watchWrites } from '../stamp.js'
 import { changedWhileRead, type FileHead, LocalModelFiles, readFileHeads } from './file-heads.js'
 import { type ScanOptions, scanSource } from './scan.js'
 import type { SourceFile } from './source-file.js'
+
+/** The hashes of files by their names, each with the lengths of the blocks that it was cut into. */
+export type KnownHashes = Map<string, { lengths: Uint32Array; digests: Uint8Array }>
 
 export interface SourceOptions extends ScanOptions, Omit<HashOptions, 'onHashed'> {
   home: Home
   /** The root that the source was shared under before. While it has that root, a fault in the model is only a warning. */
   heldRoot?: string | undefined
+  /** For files that were hashed as they were written. None is then synced or cached, which is left to `cacheHashes`. */
+  written?: KnownHashes
   /** Called once the size is known. What it returns is told of bytes as they are hashed. */
   onTotalBytes?: (totalBytes: number) => (bytes: number) => void
 }
@@ -37,6 +42,20 @@ export interface HashedSource {
 /** The key of a file's cached hashes. The same bytes are cut into other blocks if they are shared as safetensors. */
 export function cacheName(file: SourceFile): string {
   return `${isSafetensors(file.name) ? 'tensors' : 'plain'}:${file.path}`
+}
+
+/** The suffix says that `watchWrites` ran before the hashes were cached, so any later write has changed the stamp. */
+function cacheStampOf(stamp: string): string {
+  return `${stamp}:watched`
+}
+
+/** Caches the hashes of a source that was read with `written`. Call it once its files have been synced. */
+export async function cacheHashes(home: Home, { layouts }: HashedSource, written: KnownHashes): Promise<void> {
+  await pMapDrained(layouts, async ({ file }) => {
+    const [{ name, path, stamp = '0' }, digests] = [file, written.get(file.name)?.digests]
+    if (digests !== undefined && sizeIn(stamp) > BLOCK_BYTES && (await onDisk(`read ${name}`, () => watchWrites(path))))
+      await home.cacheDigests(cacheName(file), cacheStampOf(stamp), digests)
+  })
 }
 
 /** Reads a source's headers and hashes its blocks, or takes their hashes from the home. It writes only to the home. */
@@ -81,7 +100,7 @@ export async function readModel(
 
 /** Without a home, no hash is taken from its cache or put there. */
 type HashFilesOptions = Partial<Pick<SourceOptions, 'home'>> &
-  Pick<SourceOptions, 'hasher' | 'signal' | 'onTotalBytes' | 'onWarning'>
+  Pick<SourceOptions, 'hasher' | 'signal' | 'onTotalBytes' | 'onWarning' | 'written'>
 
 export async function hashFiles(files: FileHead[], options: HashFilesOptions): Promise<HashedFile[]> {
   const { signal, onTotalBytes, onWarning } = options
@@ -92,13 +111,14 @@ export async function hashFiles(files: FileHead[], options: HashFilesOptions): P
     const parts = partsOf(file.size, file.header)
     const lengths = blockLengths(parts)
     // A small file is hashed faster than its cache is read.
-    const home = file.size > BLOCK_BYTES ? options.home : undefined
-    // The suffix says that `watchWrites` ran before these hashes were taken, so any later write has changed the stamp.
-    const cacheStamp = `${file.stamp}:watched`
+    const home = file.size > BLOCK_BYTES && options.written === undefined ? options.home : undefined
+    const cacheStamp = cacheStampOf(file.stamp)
     const cached = await home?.cachedDigests(cacheName(file), cacheStamp)
     const isCached = cached?.length === lengths.length * DIGEST_BYTES
     const isToCache = home && !isCached && (await onDisk(`read ${file.name}`, () => watchWrites(file.path)))
-    const known = isCached ? cached : freshHashes(file.stamp, lengths)
+    const known = isCached
+      ? cached
+      : (ifSameCut(options.written?.get(file.name), lengths) ?? freshHashes(file.stamp, lengths))
     const digests = known ?? (await hashRange(file.path, 0, lengths, { ...options, onHashed }))
     if (known !== undefined) onHashed?.(file.size)
     const after = await onDisk(`read ${file.name}`, () => stat(file.path, { bigint: true }))
