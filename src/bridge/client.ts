@@ -35,6 +35,13 @@ export interface BridgeHost {
   isDaemon: boolean
   /** Where a daemon keeps blocks that other clients may ask for. */
   keptFolder?: string
+  /** What a daemon holds of its own, which a snapshot need not copy. */
+  held?: {
+    /** The folders of that model that stay until somebody removes it. */
+    foldersOf(root: string): string[]
+    /** Keeps a snapshot in the Hub cache from being evicted or replaced. `name` ends with the commit. */
+    keepSnapshot(name: string, path: string): Promise<void>
+  }
   /** Calls that only this host answers, by their full names. */
   calls?: ReadonlyMap<string, CallHandler>
 }

@@ -8,8 +8,8 @@ import { isAdapterFile } from '../safetensors/weight-files.js'
 import { inSlices, mapSliced } from '../slices.js'
 import type { CallHandlers, OnHandle } from './client.js'
 import { SharedMemory } from './memory.js'
+import { lookingUp, type ModelArgument, readModelArgument } from './model-argument.js'
 import { progressTo } from './progress.js'
-import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 class ModelHandle {
   readonly model: FlowingModel
@@ -45,15 +45,21 @@ function optionalText(name: string, value: unknown): string | undefined {
 
 export const calls: CallHandlers = {
   async open(
-    { model: given, keep, ...options }: { model: TicketArgument; keep?: boolean } & OpenOptions,
+    { model: given, keep, ...choice }: { model: ModelArgument; keep?: boolean } & OpenOptions,
     client,
     signal,
     report,
   ) {
-    const text = ticketText(given)
-    if (typeof text !== 'string') throw badArgument('the model', 'a ticket, a root, or an hf:// or s3:// name', text)
+    const named = readModelArgument(given)
+    const options = { ...choice, signal, onProgress: progressTo(report) }
+    if ('path' in named) {
+      for (const name of ['subfolder', 'variant'] as const) optionalText(name, choice[name])
+      const model = await client.peer.openFolder(named.path, options)
+      return { handle: client.keep(new ModelHandle(model as FlowingModel, () => model.close())), root: model.root }
+    }
+    const { text } = named
     const repo = isOriginName(text) && !isS3Name(text) ? parseOriginName(text).repo : undefined
-    const model = await client.peer.open(text, { ...options, signal, onProgress: progressTo(report) })
+    const { found: model } = await lookingUp(named, (version) => client.peer.open(text, options, version))
     const { keptFolder } = client.host
     const root = model.knownRoot
     // An early model has its blocks on disk already, and only its own `close` can say that some were wrong.

@@ -15,8 +15,8 @@ import { CURRENT, SPARE, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
 
 /** A folder in the home that holds whole models, or parts of them. */
 export interface StoredCopy {
-  /** A publisher's versions, those of a follower that named no folder, what a daemon once fetched, or files from S3 or the Hub. */
-  kind: 'channel' | 'follow' | 'model' | 'origin' | 'cache'
+  /** A publisher's versions, those of a follower that named no folder, what a daemon once fetched, files from S3 or the Hub, or Python's snapshot. */
+  kind: 'channel' | 'follow' | 'model' | 'origin' | 'cache' | 'snapshot'
   path: string
   /** A publisher's channel. */
   name?: string

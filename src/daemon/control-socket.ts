@@ -38,6 +38,7 @@ export async function serveControl(path: string, daemon: Daemon, options: Contro
     keptFolder,
     sharedFolder: dirname(path),
     isDaemon: true,
+    held: daemon,
     calls: daemonCalls(daemon, options.team),
   }
   const emptyKeptFolder = (): void => {

@@ -175,6 +175,10 @@ export class Daemon {
     checkNotHeld(jobs)
     const wasName = await this.names.takeBack(model, jobs, force)
     const removed = await removeModel(model, jobs, force, this.#remover)
+    const { downloads } = this.#remover
+    // The path of a pull may also be that of a copy for Python.
+    if (removed.paths.length > 0 && downloads.isKeptForClient(model))
+      removed.freedBytes += await downloads.removeCopy(model)
     return removed.paths.length > 0 || wasName ? removed : this.#removeCopy(model, force)
   }
 
@@ -190,6 +194,21 @@ export class Daemon {
   async copies(): Promise<StoredCopy[]> {
     const inHome = homeCopies(this.#peer.settings.home, this.channels.paths)
     return (await Promise.all([this.#models.copies(), inHome, this.#remover.downloads.copies()])).flat()
+  }
+
+  /** A channel's version that `--hold` has fetched is left out, since the next start replaces it. */
+  foldersOf(root: string): string[] {
+    const isLasting = ({ record: { by, order } }: Job): boolean =>
+      !(by === 'hold' && 'version' in order && order.version)
+    const jobs = this.jobs.of(root).filter((job) => job.state === 'held' && isLasting(job))
+    // In a Hub cache, the files go when a pin moves, and may be a pull's.
+    return jobs.flatMap(({ record: { name, order, path } }) =>
+      name !== undefined && order.kind === 'share' ? [] : path,
+    )
+  }
+
+  keepSnapshot(name: string, path: string): Promise<void> {
+    return this.#remover.downloads.keepForClient(name, path)
   }
 
   status(): Status {

@@ -1,10 +1,12 @@
+import { randomBytes } from 'node:crypto'
 import type { Manifest } from '../dag/manifest.js'
 import { withTicketHidden } from '../printable.js'
+import { SECRET_BYTES } from '../session/secrets.js'
 import type { Ticket } from '../session/ticket.js'
 import { globWarnings } from '../store/glob-warnings.js'
 import type { HashedSource } from '../store/source/source.js'
 import type { Content } from '../swarm/content.js'
-import type { Offer } from '../swarm/offer.js'
+import { type Offer, offerFiles } from '../swarm/offer.js'
 import type { Hold, Swarms } from '../swarm/swarms.js'
 import type { OpenOptions, Share } from './api.js'
 import { keepModel } from './kept-model.js'
@@ -47,6 +49,24 @@ export class Models {
       return this.openOn(hold, listing, (...model) => new OpenModel(...model), ticket.peers)
     } catch (error) {
       await hold.release()
+      throw error
+    }
+  }
+
+  /** Opens files of this machine under a secret that no other peer has, not even one of the team. */
+  async openSource(
+    { manifest, layouts }: HashedSource,
+    options: OpenOptions & { signal: AbortSignal },
+  ): Promise<OpenModel> {
+    const secret = new Uint8Array(randomBytes(SECRET_BYTES))
+    const offer = await offerFiles(this.#swarms, manifest, layouts, [secret])
+    try {
+      const model = await this.open({ root: manifest.root, secret, peers: [] }, options)
+      const close = model.close.bind(model)
+      model.close = () => close().finally(offer.close)
+      return model
+    } catch (error) {
+      await offer.close()
       throw error
     }
   }

@@ -40,6 +40,8 @@ export interface LocateOptions
   within?: string
   /** Earlier picks, whose files are taken too. */
   also?: FileFilter[]
+  /** Leaves out weights in every format, and a trainer's state. */
+  withoutWeights?: boolean
   refresh?: boolean
   /** Uses no token and no AWS credential, and takes from the Hub cache only what the Hub gives to anyone. */
   isAnonymous?: boolean

@@ -40,7 +40,7 @@ export class Origins {
   /** Gets the files onto this machine and shares them from there. The name is in the catalog until the share is closed. */
   async share(name: string, options: ShareOptions & Abortable): Promise<Share> {
     const { models, catalog, settings } = this.#options
-    const found = await new Locator(this.#options, name, options).onDisk()
+    const found = await this.download(name, options)
     const share = await this.shareStored(found, options)
     for (const warning of globWarnings(options, models.pathsOf(share.root))) settings.onWarning(warning)
     const unlist = found.tree && (await catalog.list(await this.signEntry(found.tree, share.root)))
@@ -62,6 +62,10 @@ export class Origins {
   /** Opens the team's copy if this machine lacks some of the files, and otherwise gets the files. */
   locate(name: string, options: LocateOptions): Promise<OnDisk | InTeam> {
     return new Locator(this.#options, name, options).onDiskOrInTeam({})
+  }
+
+  download(name: string, options: LocateOptions): Promise<OnDisk> {
+    return new Locator(this.#options, name, options).onDisk()
   }
 
   async shareStored({ dir, include, source }: Stored, options: OfferOptions): Promise<Share> {

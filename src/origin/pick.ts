@@ -1,3 +1,4 @@
+import { isWeightsOrState } from '../safetensors/file-roles.js'
 import { escapeGlob, type Filter, pathFilter } from '../store/glob.js'
 import { noFileMatches } from '../store/glob-warnings.js'
 import { duplicatesAmong } from './duplicates.js'
@@ -7,6 +8,8 @@ const MAX_PATHS_SHOWN = 20
 export interface PickOptions extends Filter {
   /** A glob that narrows the pick. Unlike `include`, it still leaves out other forms of the same weights. */
   within?: string
+  /** Leaves out weights in every format, and a trainer's state. */
+  withoutWeights?: boolean
   /** A converted file may be named after its repo. */
   repo?: string
   /** A bucket has only what its owner put there, so nothing in it counts as a duplicate. */
@@ -38,7 +41,9 @@ export function pickFiles(paths: string[], options: PickOptions): RepoPick {
   const within = { include: [options.within ?? '*'] }
   const inFolder = paths.filter(pathFilter(within))
   if (inFolder.length === 0) throw noFileMatches(within, paths)
-  const matching = inFolder.filter(pathFilter(options))
+  const matching = inFolder
+    .filter(pathFilter(options))
+    .filter((path) => !(options.withoutWeights && isWeightsOrState(path)))
   const picked = new Set(matching.filter((path) => !isNeverShared(path)))
   const unshared = matching.filter((path) => !picked.has(path))
   const duplicates = include?.length || options.takesDuplicates ? [] : [...duplicatesAmong(picked, paths, repo)]

@@ -7,7 +7,7 @@ import type { Manifest } from '../dag/manifest.js'
 import { TensorSwapError } from '../errors.js'
 import type { CreatedGroup, CreateGroupOptions, JoinGroupOptions } from '../group/api.js'
 import { DEFAULT_LANE_PORT } from '../host/names.js'
-import type { Model, OpenOptions, Share, ShareOptions } from '../model/api.js'
+import type { CallOptions, Model, OpenOptions, Share, ShareOptions } from '../model/api.js'
 import { Lifetime } from '../model/lifetime.js'
 import type { OpenModel } from '../model/model.js'
 import { progressCounter } from '../model/progress.js'
@@ -16,7 +16,7 @@ import { isOriginName } from '../origin/name.js'
 import { INSPECT, withTicketHidden } from '../printable.js'
 import { parseTicket, parseVersionTicket } from '../session/ticket.js'
 import { readKeyFile } from '../store/home/key-file.js'
-import { type HashedSource, readSource } from '../store/source/source.js'
+import { type HashedSource, readSource, type SourceOptions } from '../store/source/source.js'
 import type { PeerEvents } from '../swarm/report.js'
 import { WorkerPool } from '../worker/pool.js'
 import type { PeerOptions, PeerStats } from './api.js'
@@ -133,12 +133,7 @@ export class LocalPeer implements backend.Backend {
     onWarning = this.settings.onWarning,
     heldRoot?: string,
   ): Promise<HashedSource> {
-    const { home } = this.settings
-    const onTotalBytes = (totalBytes: number): ((bytes: number) => void) =>
-      progressCounter(totalBytes, options.onProgress)
-    return this.#lifetime.run(options.signal, (signal) =>
-      readSource(path, { ...options, home, heldRoot, onWarning, onTotalBytes, signal, hasher: this.pool }),
-    )
+    return this.#hashing(options, (hashing) => readSource(path, { ...options, ...hashing, heldRoot, onWarning }))
   }
 
   offer(source: HashedSource, options: ShareOptions): Promise<Share> {
@@ -149,13 +144,13 @@ export class LocalPeer implements backend.Backend {
     return this.parts.models.pathsOf(root)
   }
 
-  async open(text: string, options: OpenOptions = {}): Promise<OpenModel> {
+  async open(text: string, options: OpenOptions = {}, version: backend.VersionOptions = {}): Promise<OpenModel> {
     checkKeys('open', options, OPEN_OPTIONS)
     checkFlag('early', options.early)
     checkFlag('refresh', options.refresh)
     if (options.onProgress !== undefined && typeof options.onProgress !== 'function')
       throw badArgument('onProgress', 'a function', options.onProgress)
-    const model = await this.openFiles(text, options)
+    const model = await this.openFiles(text, { ...options, ...version })
     await model.chooseWeights(options)
     return model
   }
@@ -169,6 +164,35 @@ export class LocalPeer implements backend.Backend {
       return this.channels.open(text, options.signal, (ticket) => this.openFiles(ticket, options))
     const ticket = parseTicket(text)
     return this.#lifetime.run(options.signal, (signal) => this.parts.models.open(ticket, { ...options, signal }, known))
+  }
+
+  async openFolder(path: string, options: OpenOptions): Promise<OpenModel> {
+    checkKeys('open', options, OPEN_OPTIONS)
+    const { readForLoading } = await import('../store/source/local-model.js')
+    const source = await this.#hashing(options, (hashing) => readForLoading(path, options, hashing))
+    const model = await this.openSource(source, options)
+    await model.chooseWeights(options)
+    return model
+  }
+
+  openSource(source: HashedSource, options: OpenOptions): Promise<OpenModel> {
+    return this.#lifetime.run(options.signal, (signal) => this.parts.models.openSource(source, { ...options, signal }))
+  }
+
+  async hasExactly(path: string, root: string, options: CallOptions): Promise<boolean> {
+    const { hasExactly } = await import('../store/source/local-model.js')
+    return this.#hashing(options, (hashing) => hasExactly(path, root, hashing))
+  }
+
+  #hashing<Result>(
+    options: CallOptions,
+    work: (hashing: Omit<SourceOptions, 'onWarning'>) => Promise<Result>,
+  ): Promise<Result> {
+    const onTotalBytes = (totalBytes: number): ((bytes: number) => void) =>
+      progressCounter(totalBytes, options.onProgress)
+    return this.#lifetime.run(options.signal, (signal) =>
+      work({ home: this.settings.home, onTotalBytes, signal, hasher: this.pool }),
+    )
   }
 
   // Every `Model` that a front end has came from one of the calls above, and so is an `OpenModel`.

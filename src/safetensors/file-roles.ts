@@ -23,6 +23,13 @@ export function isWeightsFile(path: string): boolean {
   return WEIGHTS.test(path) && !NOT_WEIGHTS.test(posix.basename(path)) && !isHidden(path)
 }
 
+/** What no config, tokenizer or engine reads before the weights: those, and the state that a trainer saves beside them. */
+export function isWeightsOrState(path: string): boolean {
+  return (
+    WEIGHTS.test(path.replace(/(?<=\.onnx[._]data)_\d+$/, '')) && !/^(?:tokenizer|vocab)/.test(posix.basename(path))
+  )
+}
+
 /** The weights that a loader takes from a folder that has no safetensors. */
 export function isStandardPickle(path: string): boolean {
   return STANDARD_PICKLE.test(posix.basename(path))

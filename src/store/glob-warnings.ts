@@ -42,8 +42,10 @@ export function unusedExcludeWarnings({ exclude = [] }: Filter, paths: string[])
   return unused.map((glob) => `exclude '${glob}' leaves out no file`)
 }
 
-export function noFileMatches({ include = [], exclude = [] }: Filter, paths: string[]): TensorSwapError {
+export function noFileMatches(filter: Filter & { withoutWeights?: boolean }, paths: string[]): TensorSwapError {
+  const { include = [], exclude = [] } = filter
   const patterns = [...include.map((glob) => `include '${glob}'`), ...exclude.map((glob) => `exclude '${glob}'`)]
+  if (filter.withoutWeights) patterns.push('weights=False')
   const shown = paths.slice(0, 5).join(', ') + (paths.length > 5 ? ` and ${paths.length - 5} more` : '')
   const advice = include.length > 0 ? adviceOn(include[0], new Set(paths)) : ''
   return new TensorSwapError('NO_MATCH', `no file is left by ${patterns.join(', ')}; the files are ${shown}${advice}`)

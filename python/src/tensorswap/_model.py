@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._bridge import Bridge
+from ._connect import connect
 from ._copying import HOST, Bytes, Copier, Destination, ItemInfo
 from ._errors import TensorSwapError
 from ._flow import read_flow
 from ._held_files import Unusable, read_located
 from ._memory import SharedMemory
-from ._tickets import ticket_argument
+from ._tickets import ModelName, local_path, model_argument
 
 # The shared memory that a flow passes through, which is also how far it is fetched ahead of its reader.
 WINDOW_BYTES = 64 << 20
@@ -43,9 +44,14 @@ def take_open_options(options: dict[str, Any]) -> dict[str, Any]:
     return taken | {name: [taken[name]] for name in ("include", "exclude") if isinstance(taken[name], str)}
 
 
+def connect_for(model: ModelName, options: dict[str, Any]) -> Bridge:
+    """A daemon may not see this process's files, so a local model is read by a child. Any peer option starts one."""
+    return connect(**(options if local_path(model) is None else {"mdns": False, **options}))
+
+
 class Model:
-    def __init__(self, bridge: Bridge, model: str, **options: Any) -> None:
-        opened = bridge.call("weights.open", model=ticket_argument(model), **options)
+    def __init__(self, bridge: Bridge, model: ModelName, **options: Any) -> None:
+        opened = bridge.call("weights.open", model=model_argument(model), **options)
         self.bridge = bridge
         self._root: str | None = opened.get("root")
         # Whether bytes are handed over before their file's hash has matched. A model that is already held has a root.

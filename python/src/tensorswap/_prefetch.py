@@ -8,11 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._bridge import WAKE_SECONDS
-from ._connect import connect
 from ._copying import HOST
 from ._errors import TensorSwapError, TensorSwapWarning
-from ._model import Model, TensorInfo, take_open_options
+from ._model import Model, TensorInfo, connect_for, take_open_options
+from ._progress import Bar, reporting_to
 from ._small_files import SmallFiles, fetch_small_files, is_of_adapter
+from ._tickets import ModelName
 
 # Read far ahead, since an import holds the GIL for long stretches. The peer's memory budget still applies.
 READ_AHEAD_BYTES = 256 << 20
@@ -38,7 +39,8 @@ def _is_own(name: str, file: str) -> bool:
 
 
 class Prefetch:
-    def __init__(self, model: str, options: dict[str, Any]) -> None:
+    def __init__(self, model: ModelName, options: dict[str, Any], bar: Bar) -> None:
+        self._bar = bar
         self._pid = os.getpid()
         self._changed = threading.Condition()
         self._checkpoint: Checkpoint | None = None
@@ -95,10 +97,10 @@ class Prefetch:
                 raise self.error
             self._changed.wait(WAKE_SECONDS)
 
-    def _run(self, text: str, options: dict[str, Any]) -> None:
+    def _run(self, text: ModelName, options: dict[str, Any]) -> None:
         try:
             choice = take_open_options(options)
-            with connect(**options) as bridge:
+            with reporting_to(self._bar), connect_for(text, options) as bridge:
                 self._cancelled.add_done_callback(lambda _: bridge.close())
                 self._fetch(Model(bridge, text, **choice), choice["subfolder"])
         except BaseException as error:
@@ -123,7 +125,9 @@ class Prefetch:
             return
         pick = wanted if len(wanted) < len(listed) else None
         held_back = None
+        self._bar.set(0, sum(info.nbytes for info in tensors.values()))
         for about, data in model.read("stream", HOST, READ_AHEAD_BYTES, tensors=pick):
+            self._bar.update(len(data))
             if about["name"] == self._last:
                 held_back = data
             else:

@@ -1,10 +1,15 @@
 import base64
 import os
 import re
+from typing import cast
 
 from ._errors import TensorSwapError
 
 MAX_TICKET_FILE_BYTES = 64 << 10
+_NOT_A_PATH = re.compile(r"@|\w+://|/ipfs/|tswap\d\w{40}|(baf[a-z2-7]{56}|Qm\w{44})\s*$", re.IGNORECASE)
+_REPO = re.compile(r"[\w.-]+/[\w.-]+(@\S+)?")
+
+ModelName = str | os.PathLike[str]
 
 
 def ticket_argument(given: str) -> str | dict[str, str]:
@@ -22,3 +27,24 @@ def ticket_argument(given: str) -> str | dict[str, str]:
             return {"fileBytes": base64.b64encode(file.read(MAX_TICKET_FILE_BYTES)).decode(), "suffix": suffix}
     except OSError as error:
         raise TensorSwapError("NOT_FOUND", f"cannot read a ticket: {error}") from None
+
+
+def local_path(model: ModelName) -> str | None:
+    """The absolute path of a model that is named by one. A text that has the form of a ticket or a root is no path."""
+    if not isinstance(model, os.PathLike) and (not isinstance(model, str) or _NOT_A_PATH.match(model)):
+        return None
+    text = os.fsdecode(model)
+    path = os.path.abspath(os.path.expanduser(text))
+    if text and os.path.exists(path):
+        return path
+    if isinstance(model, os.PathLike) or text.startswith(("/", ".", "~")):
+        raise TensorSwapError("NOT_FOUND", f"there is no folder {path}")
+    if _REPO.fullmatch(text):
+        raise TensorSwapError("NOT_FOUND", f"there is no folder {text}; for the model on the Hub, write hf://{text}")
+    return None
+
+
+def model_argument(model: ModelName) -> str | dict[str, str]:
+    """What a call takes for a model, which is a path or what `ticket_argument` takes."""
+    path = local_path(model)
+    return ticket_argument(cast(str, model)) if path is None else {"path": path}

@@ -47,6 +47,7 @@ export function copyLine({ kind, path, name, bytes }: StoredCopy): string {
     model: 'an earlier add',
     origin: 'a download from S3',
     cache: 'a download from the Hub',
+    snapshot: "Python's snapshot",
   }[kind]
   return `${spelledSize(bytes)} kept by ${owner}; to free it, run: tensorswap rm ${path}`
 }

@@ -1,6 +1,7 @@
 // Tells the disk cap what else of a daemon's counts, and which pulls must stay.
 import { join } from 'node:path'
 import type { Backend } from '../../peer/backend/backend.js'
+import { SNAPSHOTS_FOLDER } from '../../store/snapshot-folder.js'
 import type { JobList } from '../job-list.js'
 import type { Log } from '../log.js'
 import type { DaemonPolicy } from '../policy.js'
@@ -31,10 +32,11 @@ export function capDisk({ peer, folder, jobs, log, policy }: CappedDaemon): { ca
     ...downloads.holders,
     { name: 'copies that status lists', paths: [join(folder, 'models')] },
     { name: 'blocks kept for Python', paths: [join(folder, 'kept')] },
+    { name: 'snapshots for Python', paths: [join(home.path, SNAPSHOTS_FOLDER)] },
     { name: "followers' versions", paths: [join(home.path, 'follows')] },
   ]
   const whyKept = ({ repo, commit, dir }: Evictable): 'held' | 'pinned' | undefined => {
-    if (jobs.need(dir)) return 'held'
+    if (jobs.need(dir) || downloads.isKeptForClient(dir)) return 'held'
     return peer.pins.isPinned(repo, commit) ? 'pinned' : undefined
   }
   const cap: DiskCap = new DiskCap({ capBytes: policy.maxDiskBytes, folder, home, log, holders, whyKept })

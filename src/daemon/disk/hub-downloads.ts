@@ -113,6 +113,19 @@ export class HubDownloads {
     await this.#note({ name, snapshot, isOwn: isOwnFor(record, await this.#isOwnCache(snapshot)) }, paths)
   }
 
+  /** A Python call has been given the snapshot's path, so what the daemon would otherwise delete of it stays until `rm`. */
+  async keepForClient(name: string, snapshot: string): Promise<void> {
+    const pulls = this.#options.cap().pulls.all.filter(({ dir }) => dir === snapshot)
+    const isOwn = this.#downloads.some((each) => each.snapshot === snapshot && each.isOwn)
+    if (pulls.length === 0 && !isOwn) return
+    const pulled = pulls.flatMap((pull) => pull.paths())
+    await this.#note({ name, snapshot, isOwn: true, isForClient: true }, pulled)
+  }
+
+  isKeptForClient(snapshot: string): boolean {
+    return this.#downloads.some((each) => each.snapshot === snapshot && each.isForClient)
+  }
+
   /** What was downloaded for Python, and is none of the daemon's models. */
   copies(): Promise<StoredCopy[]> {
     const held = new Set(this.#options.jobs.all.flatMap(({ record }) => snapshotsOf(record)))

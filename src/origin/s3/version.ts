@@ -1,5 +1,6 @@
 // Resolves an s3:// name to the objects that it has now, which are kept in a folder of their own.
 import { join } from 'node:path'
+import { isWeightsOrState } from '../../safetensors/file-roles.js'
 import { pathFilter } from '../../store/glob.js'
 import type { SaveTo, Version } from '../fetch/version.js'
 import type { TeamAccess } from '../hub/resolve.js'
@@ -31,12 +32,13 @@ export async function s3Version(
   name: string,
   options: S3VersionOptions,
 ): Promise<Version> {
-  const { signal, refresh, onWarning, include = [], exclude, within } = options
+  const { signal, refresh, onWarning, include = [], exclude = [], within, withoutWeights } = options
   const { timeoutMs } = peer.settings
   const { repo, revision } = parseOriginName(name)
   const picks = [options, ...(options.also ?? [])].map(pathFilter)
   const filters = [(path: string) => picks.some((takes) => takes(path)), pathFilter({ include: [within ?? '*'] })]
-  const isWanted = (path: string): boolean => filters.every((passes) => passes(path)) && !isNeverShared(path)
+  const isWanted = (path: string): boolean =>
+    filters.every((passes) => passes(path)) && !isNeverShared(path) && !(withoutWeights && isWeightsOrState(path))
   const reader = await openS3(repo, { signal, timeoutMs, onWarning, isAnonymous: options.isAnonymous })
   try {
     const asking = { repo, refresh, resolved: options.resolved, isWanted, signal, timeoutMs, onWarning }
@@ -48,7 +50,11 @@ export async function s3Version(
     )
     for (const warning of pick.warnings) onWarning(warning)
     const picked = files.filter(({ path }) => pick.picked.has(path))
-    const folder = ownFolderName(name, { include: within === undefined ? include : [...include, within], exclude })
+    // No path starts with a slash, so the mark cannot be taken for a glob of the caller's.
+    const folder = ownFolderName(name, {
+      include: within === undefined ? include : [...include, within],
+      exclude: withoutWeights ? [...exclude, '/weights'] : exclude,
+    })
     const storeIn = (saveTo: SaveTo): FolderStore =>
       new FolderStore({ peer, repo, files: picked, isWanted, saveTo, onWarning })
     // Only TensorSwap writes in a folder of its own, so whatever is in the way there is left from an earlier run.

@@ -22,7 +22,7 @@ import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'
 import type { Group, JoinGroupOptions } from '../../group/api.js'
 import type { JoinedGroup, ReduceRequest } from '../../group/group.js'
-import type { Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
+import type { CallOptions, Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
 import type { RangeOptions } from '../../model/range-writer.js'
 import type { ModelPick } from '../../model/save.js'
 import type { LocateOptions } from '../../origin/origins.js'
@@ -86,7 +86,13 @@ export interface Backend extends Peer {
    * the caller has that as `known`, the model opens without any peer.
    */
   openFiles(ticket: string, options?: OpenFilesOptions, known?: Manifest): Promise<SavableModel>
-  open(ticket: string, options?: OpenOptions): Promise<SavableModel>
+  open(ticket: string, options?: OpenOptions, version?: VersionOptions): Promise<SavableModel>
+  /** `open` for a folder or a file on this machine. It is hashed first, and is served to no other peer. */
+  openFolder(path: string, options: OpenOptions): Promise<SavableModel>
+  /** `openFiles` for what `read` has hashed. It is served to no other peer. */
+  openSource(source: HashedSource, options: OpenOptions): Promise<SavableModel>
+  /** Whether the folder has the model of that root, and no other file. */
+  hasExactly(path: string, root: string, options: CallOptions): Promise<boolean>
   /** Serves what an open model has saved to the team too, or to anyone. The ticket names this peer first. */
   republish(model: Model, isPublic: boolean): Promise<{ ticket: string; close(): Promise<void> }>
   /** Keeps an open model's blocks under `folder` as they come. Resolves to what to call in place of its `close`. */
@@ -109,7 +115,8 @@ export interface Backend extends Peer {
   sourcesOf(model: Model, signal: AbortSignal): Promise<ModelSources>
 }
 
-export type OpenFilesOptions = OpenOptions & Pick<LocateOptions, 'saveTo'>
+export type VersionOptions = Pick<LocateOptions, 'resolved' | 'onResolved'>
+export type OpenFilesOptions = OpenOptions & VersionOptions & Pick<LocateOptions, 'saveTo' | 'withoutWeights'>
 
 export interface StartOptions {
   signal?: AbortSignal

@@ -179,6 +179,11 @@ export class TeamRepos {
     return { dir, include: [...include], refs: tree?.refs ?? [], originBytes, entryFor }
   }
 
+  /** Gets the picked files into the Hub cache or a folder of their own, even if the team has them, and gives that path. */
+  async download(name: string, options: LocateOptions): Promise<string> {
+    return (await (await this.#origins()).download(name, options)).dir
+  }
+
   /** What fetches files for a daemon's mirror. */
   async puller(options: PullerOptions): Promise<Puller> {
     return (await this.#origins()).puller(options)

@@ -16,6 +16,7 @@ import { pathFilter } from '../../store/glob.js'
 import { globWarnings, noFileMatches } from '../../store/glob-warnings.js'
 import type { Home } from '../../store/home/home.js'
 import { unlessWrong } from '../../store/record.js'
+import { SNAPSHOTS_FOLDER } from '../../store/snapshot-folder.js'
 import { scanSource } from '../../store/source/scan.js'
 import { WorkerPool } from '../../worker/pool.js'
 
@@ -66,7 +67,7 @@ export async function listFetched(
   return contentsOfFetched(dir, { ...state, files })
 }
 
-export interface SharePreview {
+export interface SharePreview extends FileFilter {
   home: Home
   followLinks?: boolean
   onWarning(message: string): void
@@ -113,10 +114,11 @@ export async function channelCopies(home: Home, except?: string[]): Promise<Stor
   return (await import('../../channel/stored.js')).storedCopies(home, except)
 }
 
-/** `channelCopies`, and the models from S3 that peers other than a daemon have left in the home. */
+/** `channelCopies`, Python's snapshots, and the models from S3 that peers other than a daemon have left in the home. */
 export async function homeCopies(home: Home, except?: string[]): Promise<StoredCopy[]> {
   const origins = (await foldersIn(join(home.path, ORIGINS_FOLDER))).filter((path) => isOwnFolderName(basename(path)))
-  return [...(await modelCopies(origins)), ...(await channelCopies(home, except))]
+  const snapshots = await modelCopies(await foldersIn(join(home.path, SNAPSHOTS_FOLDER)), 'snapshot')
+  return [...(await modelCopies(origins)), ...snapshots, ...(await channelCopies(home, except))]
 }
 
 /** The paths of a folder's subfolders. It has none if it is missing. */
@@ -154,10 +156,14 @@ export async function removeStaged(snapshot: string): Promise<void> {
 }
 
 /** Measures folders that models have been fetched into. */
-export async function modelCopies(paths: string[]): Promise<StoredCopy[]> {
+export async function modelCopies(paths: string[], kind?: StoredCopy['kind']): Promise<StoredCopy[]> {
   const copies: StoredCopy[] = []
   for (const path of paths)
-    copies.push({ kind: isOwnFolderName(basename(path)) ? 'origin' : 'model', path, bytes: await bytesIn(path) })
+    copies.push({
+      kind: kind ?? (isOwnFolderName(basename(path)) ? 'origin' : 'model'),
+      path,
+      bytes: await bytesIn(path),
+    })
   return copies
 }
 
@@ -172,7 +178,7 @@ export interface FreeOptions {
   wasChecked?(path: string): boolean
 }
 
-/** Any process of the home may be downloading into a folder for S3. */
+/** Any process of the home may be downloading into a folder for S3 or a snapshot. */
 async function checkNotDownloading(path: string, signal: AbortSignal): Promise<void> {
   const { lockForSoleUse } = await import('../../store/sole-use.js')
   const busy = (holder: string): string => `${holder} is downloading into ${path}; remove it once that has ended`
@@ -187,8 +193,8 @@ async function checkNotDownloading(path: string, signal: AbortSignal): Promise<v
 /** Deletes what TensorSwap wrote in a copy, and gives the paths of the user's files that stay. */
 export function freeCopy({ kind, path }: Pick<StoredCopy, 'kind' | 'path'>, options: FreeOptions): Promise<string[]> {
   return withHasher(options.hasher, async (hasher) => {
-    if (kind === 'origin') await checkNotDownloading(path, options.signal)
-    if (kind === 'model' || kind === 'origin') return removeFetched(path, { ...options, hasher })
+    if (kind === 'origin' || kind === 'snapshot') await checkNotDownloading(path, options.signal)
+    if (kind !== 'channel' && kind !== 'follow') return removeFetched(path, { ...options, hasher })
     const { removeStoredCopy } = await import('../../channel/stored.js')
     return removeStoredCopy(options.home, { kind, path, bytes: 0 }, { ...options, hasher })
   })

@@ -7,7 +7,7 @@ import type { HubName } from '../../origin/hub/name.js'
 import { isOriginName, parseOriginName } from '../../origin/name.js'
 import { ownFolderName } from '../../origin/own-folder.js'
 import { isS3Name } from '../../origin/s3/name.js'
-import { parseChannelTicket, parseTicket, parseVersionTicket } from '../../session/ticket.js'
+import { encodeChannelTicket, parseChannelTicket, parseTicket, parseVersionTicket } from '../../session/ticket.js'
 import { cleanWord } from '../../store/saved-text.js'
 
 export { isLoopbackHost } from '../../host/address.js'
@@ -40,6 +40,11 @@ export function describeVersion(text: string): VersionFacts | undefined {
   return ticket && { channel: idOf(ticket), number: ticket.number }
 }
 
+/** `<channel ticket>@<number>`, whichever version the text names. */
+export function versionText(text: string, number: number): string {
+  return `${encodeChannelTicket(parseVersionTicket(text) ?? parseChannelTicket(text))}@${number}`
+}
+
 /** Throws unless the text is a model's ticket, a root, a channel's version, or an `hf://` or `s3://` name. */
 export function parseModel(text: string): TicketFacts | VersionFacts | HubName {
   return isOriginName(text) ? parseOriginName(text) : (describeVersion(text) ?? describeTicket(text))
@@ -50,9 +55,9 @@ export function cleanName(text: string): string {
   return isS3Name(text) ? parseOriginName(text).repo : cleanWord(text)
 }
 
-/** Whether `model` is the path of a copy in the home, or the `s3://` name of which it has the default pick. */
+/** Whether `model` is the path of a copy in the home, the root of a whole snapshot, or the `s3://` name of which it has the default pick. */
 export function isCopyOf({ path }: { path: string }, model: string): boolean {
-  return path === model || (isS3Name(model) && basename(path) === ownFolderName(model, {}))
+  return path === model || basename(path) === (isS3Name(model) ? ownFolderName(model, {}) : model)
 }
 
 export function checkChannelTicket(text: string): void {

@@ -16,7 +16,7 @@ import { planWhole } from './planned-file.js'
 /** What NFS and FUSE rename a deleted file to, until the last program has closed it. */
 const DELETED_BUT_OPEN = /(^|\/)\.(nfs|fuse_hidden)[0-9a-f]+$/i
 /** What a fetch keeps in `.tensorswap` beside its state. */
-const OWN_RECORDS = /^(parts|lock-[0-9a-f]+|.*\.(car|tmp)|(journal|origin)\.json)$/
+const OWN_RECORDS = /^(parts|lock-[0-9a-f]+|.*\.(car|tmp)|(journal|origin|snapshot)\.json)$/
 
 export interface RemoveOptions extends HashOptions {
   /** Whether the last save verified this file. The state also lists files of earlier picks, which it did not verify. */

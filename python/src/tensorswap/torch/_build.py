@@ -2,6 +2,9 @@
 
 import json
 import tempfile
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,13 +12,29 @@ from typing import Any
 import torch
 import transformers
 
-from .._errors import TensorSwapError, some_of
+from .._errors import TensorSwapError, TensorSwapWarning, some_of
 from .._prefetch import Checkpoint, Prefetch
 from .._small_files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_of_adapter, keep_small_files, write_files
+from ._auto_device import refuse_disk, resolve_device
 from ._checkpoint_view import INDEX, ReadTensor, checkpoint_view
 from ._dtypes import tensor_over, torch_layout
+from ._load_hooks import hooked_load
 from ._pending import Build, Pending, Values
 from ._placing import fill_in_background, move_as_they_arrive, move_without_waiting
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `from_pretrained`."""
+
+    model_class: Any
+    lazy: bool
+    allow_missing: bool
+    device: Any
+    model_kwargs: dict[str, Any]
+    home: str
+    # The model's path as the caller wrote it, if it is a local folder.
+    folder: str | None
 
 
 def _settings(checkpoint: Checkpoint, name: str) -> dict[str, Any]:
@@ -84,28 +103,48 @@ def _class_of(checkpoint: Checkpoint, given: Any) -> Any:
     return given
 
 
-def _check_report(name: str, report: dict[str, Any]) -> None:
+def _check_report(name: str, report: dict[str, Any], if_missing: str = "", if_mismatched: str = "") -> None:
     if missing := sorted(report["missing_keys"]):
-        raise TensorSwapError("NOT_FOUND", f"{name} needs {some_of(missing, 5)}, which the checkpoint lacks")
+        problem = f"{name} needs {some_of(missing, 5)}, which the checkpoint lacks"
+        raise TensorSwapError("NOT_FOUND", problem + if_missing)
     for key, has, needs in sorted(report["mismatched_keys"]):
-        raise TensorSwapError("SHAPE_MISMATCH", f"{key} is {list(has)}, and {name} needs {list(needs)}")
+        raise TensorSwapError("SHAPE_MISMATCH", f"{key} is {list(has)}, and {name} needs {list(needs)}{if_mismatched}")
 
 
-def _reader(fetch: Prefetch, checkpoint: Checkpoint, build: Build | None) -> ReadTensor:
-    """With a `build` it gives pending tensors. Without one it waits for each tensor's bytes."""
+def _check_new_weights(model: Any, report: dict[str, Any], request: Request) -> None:
+    """Refuses the weights that transformers has initialised, or warns of them if the caller has allowed them."""
+    name = type(model).__name__
+    new = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
+    if new and new >= dict(model.named_parameters()).keys():
+        # This is another model's checkpoint, and no new head.
+        _check_report(name, report, ", and can use none of its weights", ", and can use none of the checkpoint")
+    refused = {
+        "missing_keys": () if request.allow_missing else report["missing_keys"],
+        "mismatched_keys": () if request.model_kwargs.get("ignore_mismatched_sizes") else report["mismatched_keys"],
+    }
+    if_mismatched = "; to initialise it anew, put ignore_mismatched_sizes=True in model_kwargs"
+    _check_report(name, refused, "; for a new head, pass allow_missing=True", if_mismatched)
+    if new:
+        message = f"{name} has newly initialised weights, which need training: {some_of(sorted(new), 20)}"
+        warnings.warn(message, TensorSwapWarning, stacklevel=4)
+
+
+def _reader(fetch: Prefetch, checkpoint: Checkpoint, get_build: Callable[[], Build | None]) -> ReadTensor:
+    """With a build it gives pending tensors. Without one it waits for each tensor's bytes."""
     ranks = {name: rank for rank, name in enumerate(checkpoint.tensors)}
     tensors = checkpoint.tensors
 
     def take(name: str) -> torch.Tensor:
         return tensor_over(fetch.take(name), name, tensors[name].dtype, tensors[name].shape)
 
-    def pending(name: str) -> torch.Tensor:
-        assert build is not None
+    def read(name: str) -> torch.Tensor:
+        if (build := get_build()) is None:
+            return take(name)
         dtype, shape = torch_layout(name, tensors[name].dtype, tensors[name].shape)
         values = Values(build, ranks[name], partial(fetch.wait_for, name), partial(take, name))
         return Pending(values, shape, dtype, torch.device("cpu"))
 
-    return take if build is None else pending
+    return read
 
 
 def _rename(model: Any, old: str, new: str) -> None:
@@ -128,17 +167,26 @@ def _load_adapter(model: Any, checkpoint: Checkpoint, options: dict[str, Any]) -
         _check_report(f"the adapter of {type(model).__name__}", vars(report))
 
 
-def build_model(fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any, options: dict[str, Any]) -> Any:
-    device = torch.device(device)
+def build_model(fetch: Prefetch, request: Request) -> Any:
+    lazy = request.lazy
+    device, options = resolve_device(request.device, request.model_kwargs)
     checkpoint = fetch.take_checkpoint()
     _check_files(checkpoint)
-    model_class = _class_of(checkpoint, given)
+    model_class = _class_of(checkpoint, request.model_class)
     # A quantizer gives weights classes of its own, which it can make only from tensors that have their memory.
     is_quantized = any(each.get("quantization_config") for each in _all_settings(checkpoint, options))
     build = Build() if (lazy or device.type != "cpu") and not is_quantized else None
+
+    def on_device_map(device_map: dict[str, Any]) -> None:
+        nonlocal build
+        refuse_disk(device_map)
+        # The hooks with which accelerate runs a model on several devices need the weights' memory too.
+        if len(set(device_map.values())) > 1:
+            build = None
+
     # Mismatches are let through only so that they are reported below, by name.
     fixed = {"output_loading_info": True, "ignore_mismatched_sizes": True, "trust_remote_code": False}
-    with checkpoint_view(checkpoint, _reader(fetch, checkpoint, build)) as folder:
+    with hooked_load(on_device_map), checkpoint_view(checkpoint, _reader(fetch, checkpoint, lambda: build)) as folder:
         try:
             model, report = model_class.from_pretrained(str(folder), **(options | fixed))
         except Exception:
@@ -146,11 +194,12 @@ def build_model(fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any,
             if fetch.error is None:
                 raise
             raise fetch.error from None
-    _check_report(type(model).__name__, report)
+    _check_new_weights(model, report, request)
     own_files = {name: data for name, data in checkpoint.small_files.items() if not is_of_adapter(name)}
-    _rename(model, str(folder), checkpoint.repo or str(keep_small_files(own_files, home)))
+    _rename(model, str(folder), request.folder or checkpoint.repo or str(keep_small_files(own_files, request.home)))
     if ADAPTER_CONFIG in checkpoint.small_files:
-        _load_adapter(model, checkpoint, options)
+        with hooked_load(refuse_disk):
+            _load_adapter(model, checkpoint, options)
     if build is not None:
         if device.type != "cpu":
             (move_without_waiting if lazy else move_as_they_arrive)(model, device)
@@ -158,7 +207,8 @@ def build_model(fetch: Prefetch, home: str, given: Any, lazy: bool, device: Any,
     if build is not None and lazy:
         fetch.warn_if_wrong()
         fill_in_background(model, fetch.cancel)
-        return model
-    fetch.wait_until_checked()
-    fetch.cancel()
-    return model if device.type == "cpu" else model.to(device)
+    else:
+        fetch.wait_until_checked()
+        fetch.cancel()
+        model = model if device.type == "cpu" else model.to(device)
+    return (model, report) if options.get("output_loading_info") else model

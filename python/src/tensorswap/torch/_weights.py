@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 
-from .._connect import connect
 from .._errors import TensorSwapError
-from .._model import Model, TensorInfo, take_open_options
+from .._model import Model, TensorInfo, connect_for, take_open_options
+from .._progress import Bar, progress
+from .._tickets import ModelName
 from ._destinations import destination_on
 
 Device = torch.device | str | int
@@ -31,7 +32,7 @@ def _layer_range(layers: Layers | None) -> dict[str, int] | None:
 
 
 def iter_weights(
-    model: str,
+    model: ModelName,
     *,
     device: Device = "cpu",
     layers: Layers | None = None,
@@ -49,11 +50,17 @@ def iter_weights(
     device = torch.device(device)
     pick = {"layers": _layer_range(layers), "tensors": [tensors] if isinstance(tensors, str) else tensors}
     choice = take_open_options(options)
-    with connect(**options) as bridge:
-        opened = Model(bridge, model, **choice)
+    # No thread draws this bar, so a loop that has been left unfinished does not go on writing to the terminal.
+    with connect_for(model, options) as bridge, closing(Bar("Loading weights")) as bar:
+        with progress("Opening the model"):
+            opened = Model(bridge, model, **choice)
+        if bar.is_on and layers is None and tensors is None:
+            bar.set(0, sum(info.nbytes for info in opened.list()[1].values()))
         to = destination_on(device)
         with closing(opened.read("stream", to, **pick)) as items:  # type: ignore[arg-type]
             for info, data in items:
+                bar.update(info["byteLength"])
+                bar.draw()
                 yield info["name"], to.tensor(info, data)
         opened.finish()
 
@@ -129,12 +136,12 @@ class Weights:
         self.close()
 
 
-def open(model: str, *, device: Device = "cpu", **options: Any) -> Weights:
+def open(model: ModelName, *, device: Device = "cpu", **options: Any) -> Weights:
     """Opens a model, from which tensors can then be fetched in any order.
 
-    `model` is a ticket, a root, a channel's ticket with or without `@number`, an `hf://` or `s3://` name, or `@path`
-    for a file that holds one. From peers only the manifest is fetched. `options` are `subfolder`, `variant`,
-    `include`, `exclude`, `early`, `refresh` and the peer options.
+    `model` is a ticket, a root, a channel's ticket with or without `@number`, an `hf://` or `s3://` name, `@path`
+    for a file that holds one, or a local folder. From peers only the manifest is fetched. `options` are `subfolder`,
+    `variant`, `include`, `exclude`, `early`, `refresh` and the peer options.
 
     Example:
         with ts.open(ticket) as weights:
@@ -142,9 +149,10 @@ def open(model: str, *, device: Device = "cpu", **options: Any) -> Weights:
                 print(name, info.dtype, info.shape)
     """
     choice = take_open_options(options)
-    bridge = connect(**options)
+    bridge = connect_for(model, options)
     try:
-        return Weights(Model(bridge, model, keep=True, **choice), torch.device(device))
+        with progress("Opening the model"):
+            return Weights(Model(bridge, model, keep=True, **choice), torch.device(device))
     except BaseException:
         bridge.close()
         raise
