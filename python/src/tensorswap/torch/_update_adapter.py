@@ -10,6 +10,9 @@ import torch
 
 from .._errors import TensorSwapError
 
+# In the header of a version whose adapter has been merged into its weights.
+MERGED_MARK = "merged_adapter"
+
 # Settings that do not change what an adapter's tensors compute, or whose effect shows in their names and shapes.
 _HARMLESS_SETTING = re.compile(
     r"base_model_name_or_path|revision|task_type|inference_mode|auto_mapping|peft_version|fan_in_fan_out|bias|r"
@@ -50,6 +53,19 @@ def check_not_merged(owner: torch.nn.Module) -> None:
     """A merged adapter is part of the base weights, so writing either would leave the two at odds."""
     if any(getattr(module, "merged", False) is True for module in owner.modules()):
         raise TensorSwapError("BAD_ARGUMENT", "the model's adapter is merged into its weights; unmerge it first")
+
+
+def check_no_merged_adapter(number: int, folder: Path) -> None:
+    """For a model with an adapter, which would act on top of the one that such a version already has in its weights."""
+    path = folder / "model.safetensors"
+    if not path.is_file():
+        return
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    if MERGED_MARK in (header.get("__metadata__") or {}):
+        message = f"version {number} has an adapter merged into its weights, and the model's own would count as well"
+        advice = "apply it to a model without an adapter, or publish the adapter alone"
+        raise TensorSwapError("NO_MATCH", f"{message}; {advice}")
 
 
 def active_adapters(owner: Any) -> list[str]:

@@ -17,7 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from .._errors import TensorSwapError, some_of
 from .._small_files import ADAPTER_CONFIG
-from ._update_adapter import active_adapters, changes_base, check_not_merged, check_settings, saved_names
+from ._update_adapter import (
+    active_adapters,
+    changes_base,
+    check_no_merged_adapter,
+    check_not_merged,
+    check_settings,
+    saved_names,
+)
 
 Tensors = dict[str, torch.Tensor]
 
@@ -159,6 +166,8 @@ def _match_model(tensors: Tensors, version: Version, model: torch.nn.Module, our
 def match_names(version: Version, model: torch.nn.Module, ours: Mapping[str, Any]) -> Match:
     """`ours` is the model's state dict."""
     owner = _inside_wrappers(model, lambda module: bool(getattr(module, "peft_config", None)))
+    if "peft" in sys.modules and any(hasattr(type(each), "adapter_layer_names") for each in model.modules()):
+        check_no_merged_adapter(version.number, version.folder)
     if owner is not None:
         check_not_merged(owner)
         version = _with_one_adapter(version, active_adapters(owner))
