@@ -15,7 +15,7 @@ from peers import COMMAND, daemon_with, serving
 
 import tensorswap.torch as ts
 from tensorswap._copying import BATCH_BYTES
-from tensorswap.torch._channel_files import write_file
+from tensorswap.torch._channel_files import PIECE_BYTES, write_file
 from tensorswap.torch._dtypes import DTYPES
 
 # About a tenth of a second, for which a stream's later work has to wait.
@@ -128,6 +128,15 @@ def net(seed):
 
 
 class TestUpdates(OnCuda):
+    def test_a_large_tensor_leaves_the_device_in_pieces(self):
+        expected = {"whole": noise(3 * PIECE_BYTES + 1, 0), "turned": noise(8 * PIECE_BYTES, 1).view(4096, -1).T}
+        state = {name: tensor.cuda() for name, tensor in expected.items()}
+        with ts.Publisher("cuda") as publisher, ts.follow(publisher.ticket, dir=self.model) as follower:
+            torch.cuda.reset_peak_memory_stats()
+            publisher.publish(state)
+            self.assertLessEqual(torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated(), 2 * PIECE_BYTES)
+            self.assert_same(dict(next(follower).tensors()), expected)
+
     def test_publishes_from_the_device_and_applies_onto_it_for_every_stream(self):
         with ts.Publisher("cuda") as publisher, ts.follow(publisher.ticket, dir=self.model) as follower:
             with torch.cuda.stream(torch.cuda.Stream()):
