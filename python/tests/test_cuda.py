@@ -106,6 +106,22 @@ class TestPretrained(OnCuda):
                             self.assertTrue(torch.equal(model(IDS.cuda()).logits, ordinary(IDS.cuda()).logits))
                         self.assert_same(model.state_dict(), ordinary.state_dict())
 
+    def test_the_automatic_device_places_a_model_as_transformers_does(self):
+        from architectures import ARCHITECTURES, IDS
+
+        if find_spec("accelerate") is None:
+            self.skipTest("it needs accelerate")
+        made = ARCHITECTURES[0].make(1)
+        made.save_pretrained(self.model)
+        half = {0: made.get_memory_footprint() * 3 // 4, "cpu": "1GB"}
+        for lazy, more in product((False, True), ({}, {"max_memory": half})):
+            with self.subTest(lazy=lazy, **more):
+                ordinary = type(made).from_pretrained(self.model, device_map="auto", **more)
+                model = ts.from_pretrained(self.model, device="auto", lazy=lazy, model_kwargs=more)
+                devices = [[each.device for each in one.parameters()] for one in (model, ordinary)]
+                self.assertEqual(*devices)
+                self.assertTrue(torch.equal(model(IDS.cuda()).logits, ordinary(IDS.cuda()).logits))
+
     def test_a_lazy_model_trains_under_ddp_on_nccl(self):
         from architectures import ARCHITECTURES, IDS
 

@@ -101,7 +101,7 @@ def test_a_ticket_gives_a_copy_that_outlasts_its_source(model, tmp_path):
         with script(code, f"@{tmp_path}/ticket") as process:
             whole, has_torch = process.stdout.read().split()
     assert (contents(whole), has_torch, model_of_folder(whole)) == (contents(model), "False", None)
-    assert snapshot(share["root"], timeout=1) == whole
+    assert snapshot(share["root"], timeout=1) == snapshot(small, timeout=1) == whole
     assert Path(small, ".tensorswap", "snapshot.json").stat().st_mode & 0o77 == 0
     with serving("share", small) as again:
         assert again["bytes"] == sum(map(len, contents(model, SMALL).values()))

@@ -44,7 +44,9 @@ def snapshot(
         for name, given in (("include", include), ("exclude", exclude))
     }
     target = None if dir is None else os.path.abspath(os.path.expanduser(dir))
-    if (source := local_path(model)) is not None and os.path.isdir(source):
+    if (source := local_path(model)) is not None and (recorded := model_of_folder(source)) is not None:
+        model, source = recorded, local_path(recorded)
+    if source is not None and os.path.isdir(source):
         if target is not None and os.path.isdir(target) and os.path.samefile(source, target):
             return target
         if target is None and weights is True and not include and not exclude:
