@@ -15,7 +15,7 @@ from peers import ROOT, serving
 from test_pretrained import save_llama
 from test_snapshot import LONG, hub, make_model
 
-SNAPSHOT = "import sys, tensorswap; tensorswap.snapshot(sys.argv[1], max_download='10Mbit')"
+SNAPSHOT = "import sys, tensorswap; tensorswap.snapshot(sys.argv[1], max_download='3Mbit')"
 WORK = """
 import sys, time
 from tensorswap._progress import progress
@@ -92,7 +92,7 @@ def test_a_snapshot_and_a_download_from_the_hub_show_their_bytes(tmp_path, monke
     model = make_model(tmp_path / "model")
     with serving("share", model) as share, hub(model, monkeypatch):
         of_peer = start((SNAPSHOT, share["ticket"]))
-        of_hub = start(("import tensorswap.torch as ts; ts.open('hf://org/model', max_download='6Mbit').close()",))
+        of_hub = start(("import tensorswap.torch as ts; ts.open('hf://org/model', max_download='2Mbit').close()",))
         assert re.search(f"Fetching the model{PART_WAY}.*/3.00M", of_peer())
         assert re.search(f"Opening the model{PART_WAY}.*/3.00M", of_hub())
 

@@ -14,6 +14,7 @@ import { readKeyFile, writeKeyFile } from '../../dist/store/home/key-file.js'
 import { FolderLock } from '../../dist/store/lock.js'
 import { identityOf } from '../../dist/store/machine/process-identity.js'
 import { BlockJournal } from '../../dist/store/partial/block-journal.js'
+import { SnapshotFolder } from '../../dist/store/snapshot-folder.js'
 import { stampOf } from '../../dist/store/stamp.js'
 import { startStandInS3 } from '../origin/s3-stand-in.js'
 import { digestsOf, folderOf, sha256 } from '../support/folders.js'
@@ -34,6 +35,7 @@ it('knows every place that stamps a format on a record', () => {
     'holdings.json',
     'hub-downloads.json',
     'pulls.json',
+    'snapshot.json',
     'team-orders.json',
   ])
 })
@@ -174,6 +176,15 @@ it('knows what it has downloaded into a Hub cache', async () => {
   await earlier.read()
   const [{ path }] = await earlier.copies()
   expect([await earlier.removeCopy(path), readdirSync(other)]).toEqual([5, ['hub-downloads.json']])
+})
+
+it("knows which model a snapshot's weights are in", async () => {
+  const [dir, model] = [folderOf({ '.tensorswap/state.json': '' }), `hf://org/model@${'c'.repeat(40)}`]
+  await new SnapshotFolder(dir).record('root', '[false,[],[]]', model, [])
+  const path = '.tensorswap/snapshot.json'
+  const record = { ...JSON.parse(readFileSync(join(dir, path))), stamps: ['1:2:3:4 .'] }
+  const earlier = new SnapshotFolder(folderOf({ [path]: JSON.stringify(samples.same('snapshot', record)) }))
+  expect([await earlier.modelOf('root'), await earlier.has('root', record.pick, model)]).toEqual([model, false])
 })
 
 it('reads a key file', async () => {

@@ -32,8 +32,8 @@ def snapshot(
     are the peer options.
 
     Example:
-        folder = tensorswap.snapshot(ticket, weights=False)
-        print(sorted(os.listdir(folder)))
+        import tensorswap
+        print(tensorswap.snapshot(ticket, weights=False))
     """
     if "revision" in options:
         raise TensorSwapError("BAD_ARGUMENT", "snapshot has no option revision; use hf://org/name@revision")
