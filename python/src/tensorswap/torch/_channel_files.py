@@ -80,7 +80,7 @@ def _pieces(tensor: torch.Tensor) -> Iterator[memoryview]:
     if tensor.nbytes > PIECE_BYTES:
         rows = tensor.view(-1) if tensor.is_contiguous() else tensor
         step = PIECE_BYTES // (tensor.nbytes // len(rows))
-        for part in rows.split(step) if step > 0 else rows.unbind():  # type: ignore[no-untyped-call]
+        for part in rows.split(step) if step > 0 else rows.unbind():
             yield from _pieces(part)
     elif tensor.nbytes > 0:
         dense = tensor.resolve_conj().resolve_neg().contiguous()
