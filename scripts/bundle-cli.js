@@ -1,6 +1,6 @@
 // Bundles the command line into dist/command. Node takes longer to find and load libp2p's thousand small modules
 // than to fetch a small model. The library uses the installed packages, but for Noise and the text decoder, whose files
-// say why. The worker thread, which has none, is bundled for both.
+// say why. The threads are bundled for both, so the command needs no node_modules, and a wheel carries none.
 import { mkdirSync, readdirSync, readFileSync, renameSync, rmSync, writeFileSync } from 'node:fs'
 import { basename, join } from 'node:path'
 import { build } from 'esbuild'
@@ -46,9 +46,12 @@ mkdirSync(unfinished)
 for (const [index, { path }] of outputFiles.entries()) writeFileSync(join(unfinished, basename(path)), scripts[index])
 renameSync(unfinished, outdir)
 
-await build({
-  entryPoints: ['dist/worker/thread.js'],
-  outfile: 'dist/worker/thread.cjs',
+const threads = await build({
+  entryPoints: ['dist/worker/thread.js', 'dist/group/thread.js'],
+  outdir: 'dist',
+  outExtension: { '.js': '.cjs' },
+  metafile: true,
+  plugins: [withoutWebAssembly],
   bundle: true,
   platform: 'node',
   define: { 'import.meta.url': 'bundleUrl' },
@@ -68,18 +71,21 @@ await build({
   plugins: [withoutWebAssembly],
 })
 
-const packages = new Set(
-  Object.keys(metafile.inputs).map((path) => /^.*node_modules\/(@[^/]+\/)?[^/]+/.exec(path)?.[0]),
-)
+// The addon is compiled from the headers of node-addon-api.
+const inputs = [...Object.keys({ ...metafile.inputs, ...threads.metafile.inputs }), 'node_modules/node-addon-api']
+const packages = new Set(inputs.map((path) => /^.*node_modules\/(@[^/]+\/)?[^/]+/.exec(path)?.[0]))
 const notices = [...packages]
   .filter(Boolean)
   .sort()
   .map((dir) => {
     const { name, version, license } = JSON.parse(readFileSync(join(dir, 'package.json'), 'utf8'))
-    const texts = readdirSync(dir).filter((file) => /^(licen[cs]e|notice)/i.test(file))
-    return [`${name} ${version} (${license})`, ...texts.map((file) => readFileSync(join(dir, file), 'utf8'))].join(
-      '\n\n',
-    )
+    const files = readdirSync(dir).filter((file) => /^(licen[cs]e|notice)/i.test(file))
+    const texts = files.map((file) => readFileSync(join(dir, file), 'utf8'))
+    if (texts.length === 0) {
+      if (!/^Apache-2\.0( OR |$)/.test(license)) throw new Error(`${dir} is bundled, and has no licence text`)
+      texts.push('It has no licence file. It is used under the Apache License 2.0, whose text is in LICENSE.')
+    }
+    return [`${name} ${version} (${license})`, ...texts].join('\n\n')
   })
 writeFileSync(join(outdir, 'THIRD-PARTY.txt'), notices.join(`\n${'-'.repeat(80)}\n`))
 

@@ -21,7 +21,7 @@ export class GroupThread {
   #death: string | undefined
 
   constructor(laneSeed: Uint8Array) {
-    this.#worker = startThread(builtFile('group/thread.js'), { workerData: { laneSeed } })
+    this.#worker = startThread(builtFile('group/thread.cjs'), { workerData: { laneSeed } })
     this.#worker.on('message', (message: FromThread) => this.#receive(message))
     this.#worker.on('error', (error) => {
       this.#death = messageOf(error)
