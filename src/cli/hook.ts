@@ -52,7 +52,7 @@ export class Hook {
   async run(program: string, { path, version }: Version): Promise<boolean> {
     const { output, signal } = this.#run
     this.#record('', 'w')
-    const child = spawn(program, [path, String(version)], { stdio: ['ignore', 2, 2] })
+    const child = spawn(program, [path, String(version)], { stdio: ['ignore', 2, 2], env: usersEnvironment() })
     if (child.pid) this.#record(JSON.stringify({ format: FORMAT, ...identityOf(child.pid), version }), 'r+')
     const stop = (): void => void child.kill('SIGTERM')
     signal.addEventListener('abort', stop)
@@ -80,4 +80,10 @@ export class Hook {
   #forget(): Promise<void> {
     return onDisk(`remove ${this.#path}`, () => rm(this.#path, { force: true }))
   }
+}
+
+/** The wheel's launcher keeps NODE_OPTIONS from its own Node. The user's program may be what they are meant for. */
+function usersEnvironment(): NodeJS.ProcessEnv {
+  const { WITHHELD_NODE_OPTIONS, ...env } = process.env
+  return WITHHELD_NODE_OPTIONS === undefined ? env : { ...env, NODE_OPTIONS: WITHHELD_NODE_OPTIONS }
 }

@@ -2,8 +2,6 @@
 
 import hashlib
 import os
-import re
-import shutil
 import signal
 import socket
 import subprocess
@@ -12,13 +10,10 @@ from contextlib import suppress
 from typing import Any
 
 from ._bridge import Bridge
+from ._command import INSTALL_ADVICE, find_command, variable
 from ._errors import TensorSwapError
 
 STOP_SECONDS = 5
-INSTALL_ADVICE = (
-    "install it with `npm ci && npm link` in a clone of TensorSwap, or set TENSORSWAP_BIN to the command's path"
-)
-_QUOTES = "\"'`\u201c\u201d\u201e\u2018\u2019\u00ab\u00bb"
 
 
 def connect(**options: Any) -> Bridge:
@@ -28,20 +23,14 @@ def connect(**options: Any) -> Bridge:
     return (_reach_daemon(path) if options.keys() <= {"home"} else None) or _start_child(options)
 
 
-def _variable(name: str) -> str:
-    """Empty if it is not set. As in the command, the quotes and the CR that an env file leaves are taken off."""
-    value = os.environ.get(name, "").lstrip("\ufeff").strip()
-    return re.sub(f"^[{_QUOTES}](.*)[{_QUOTES}]$", r"\1", value, flags=re.DOTALL).strip()
-
-
 def home_path(given: str | None) -> str:
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    return os.path.abspath(given or _variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
+    return os.path.abspath(given or variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
 
 
 def socket_path(given: str | None, home: str | None) -> str:
-    if given := given or _variable("TENSORSWAP_SOCKET"):
+    if given := given or variable("TENSORSWAP_SOCKET"):
         return os.path.abspath(given)
     return f"/tmp/tensorswap-{os.getuid()}/{hashlib.sha256(os.fsencode(home_path(home))).hexdigest()[:16]}.sock"
 
@@ -66,10 +55,8 @@ def _reach_daemon(path: str) -> Bridge | None:
 
 
 def _start_child(options: dict[str, Any]) -> Bridge:
-    name = _variable("TENSORSWAP_BIN") or "tensorswap"
-    command = shutil.which(name)
-    if command is None:
-        raise TensorSwapError("NOT_FOUND", f"there is no command {name}; {INSTALL_ADVICE}")
+    words, env = find_command()
+    command = " ".join(words)
     ours, theirs = socket.socketpair()
     log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the child)
     folder = tempfile.gettempdir()
@@ -77,12 +64,12 @@ def _start_child(options: dict[str, Any]) -> Bridge:
         with theirs:
             # In a session of its own, the terminal's Ctrl-C does not reach it. It ends when the socket does.
             child = subprocess.Popen(
-                [command, "bridge", str(theirs.fileno())],
+                [*words, "bridge", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=log,
-                env={**os.environ, "TMPDIR": folder},
+                env={**env, "TMPDIR": folder},
                 start_new_session=True,
             )
     except OSError as error:
