@@ -9,6 +9,8 @@ trap 'wait; rm -rf "$work"' EXIT
 # `npm run` sets variables that a user's shell lacks.
 for name in $(compgen -e | grep -E '^(npm_(package|lifecycle)_|npm_config_local_prefix|TENSORSWAP_)'); do unset "$name"; done
 export TENSORSWAP_HOME=$work/home TENSORSWAP_LISTEN=127.0.0.1:0 TENSORSWAP_LANE_PORT=0
+# Each install compiles the same sources. Where there is ccache, only the first pays for that.
+export PATH=/usr/lib/ccache:$PATH
 platform=$(node -p 'process.platform + "-" + process.arch')
 prebuilt=prebuilds/$platform/tensorswap.node
 node_types=@types/node@$(node -p 'require("@types/node/package.json").version')
@@ -37,11 +39,14 @@ library_works() {
   quietly node consumer.js
 }
 
-from_git() {
+make_repository() (
   mkdir "$work/repository"
   git ls-files -z --cached --others --exclude-standard | tar -c --null --ignore-failed-read -T - | tar -x -C "$work/repository"
   cd "$work/repository"
   git init -q && git add -A && git -c user.name=check -c user.email=check@localhost commit -qm 'The working tree'
+)
+
+from_git() {
   project from-git
   add "git+file://$work/repository" "$node_types"
   doctor_says '^ok +addon +loaded'
@@ -91,17 +96,37 @@ from_tarball() {
 }
 
 python_wheel() {
-  local python=$checkout/.tools/python/bin/python
-  mkdir "$work/wheel"
-  cp -r "$checkout"/python/{pyproject.toml,src} "$work/wheel"
-  quietly "$python" -m pip install --target "$work/site" "$work/wheel"
-  diff -r -x __pycache__ "$checkout/python/src/tensorswap" "$work/site/tensorswap" || fail 'the wheel differs from the source'
-  PYTHONPATH=$work/site quietly "$python" -c 'import tensorswap.torch'
-  echo 'ok: the Python wheel'
+  local python=$checkout/.tools/python/bin/python venv=$work/venv wheel packages tag
+  git clone -q "$work/repository" "$work/clone"
+  cd "$work/clone"
+  mkdir -p dist/command && echo 'process.exit(3)' | tee dist/command/main.cjs >dist/command/stale.cjs
+  quietly "$python" -m pip wheel --no-deps -w "$work/wheels" ./python
+  if git status --porcelain --ignored | grep -Evx '!! (dist|python/wheel_build/__pycache__)/'; then
+    fail 'building the wheel changed those in the clone'
+  fi
+  wheel=$(echo "$work"/wheels/*.whl)
+
+  "$python" -m venv --without-pip "$venv"
+  quietly "$python" -m pip --python "$venv/bin/python" install "$wheel"
+  packages=$(echo "$venv"/lib/python3.??/site-packages)
+  diff -r -x __pycache__ python/src/tensorswap "$packages/tensorswap" || fail 'the wheel differs from the source'
+  [ ! -e "$packages/_tensorswap_command/dist/command/stale.cjs" ] || fail "the wheel has the clone's old dist"
+  wait "$git_check"
+  quietly "$venv/bin/python" "$checkout/test/install/use-wheel.py" \
+    "$("$python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')" "$(command -v node)" "$work/from-git/node_modules/tensorswap/bin/tensorswap.js"
+
+  # auditwheel counts the needs that a carried library meets, so it gives the same tag only where none is carried.
+  if [ ! -e "$packages/_tensorswap_command/lib" ]; then
+    tag=$("$python" -m auditwheel show --json "$wheel" | node -p 'JSON.parse(fs.readFileSync(0)).overall_tag')
+    [[ $wheel == *-py3-none-$tag.whl ]] || fail "auditwheel gives $wheel the tag $tag"
+  fi
+  echo "ok: ${wheel##*/}, with no Node and no compiler"
 }
 
+make_repository
 from_git &
 git_check=$!
-from_tarball
+from_tarball &
+tarball_check=$!
 python_wheel
-wait "$git_check"
+wait "$tarball_check"

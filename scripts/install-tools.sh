@@ -10,8 +10,10 @@ mkdir -p .tools
 s3_install=$!
 
 apt-get update -qq
+# .ci/run waits for this one before it compiles.
+DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends ccache g++ make >/dev/null
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-  bindfs bubblewrap curl exfat-fuse exfatprogs g++ iperf3 iproute2 iputils-ping libssl-dev make nftables nginx-light openssl python3-libtorrent rsync systemd time \
+  bindfs bubblewrap curl exfat-fuse exfatprogs iperf3 iproute2 iputils-ping libssl-dev nftables nginx-light openssl python3-libtorrent rsync systemd time \
   util-linux util-linux-extra vde-wirefilter zstd >/dev/null
 wait "$s3_install"
 

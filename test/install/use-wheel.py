@@ -44,7 +44,7 @@ def serving(*command):
 
 
 def children():
-    return [pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()]
+    return Path("/proc/thread-self/children").read_text().split()
 
 
 def make_model(folder):
