@@ -63,5 +63,8 @@ export const calls: CallHandlers = {
   applied: ({ handle, version }: OnHandle & { version: number }, client) =>
     client.get(handle, FollowerHandle).follower.markApplied(version),
 
+  changes: ({ handle, version }: OnHandle & { version: number }, client) =>
+    client.get(handle, FollowerHandle).follower.changesOf(version),
+
   pulse: ({ handle }: OnHandle, client, signal) => client.get(handle, FollowerHandle).pulse(signal),
 }

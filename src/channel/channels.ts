@@ -8,13 +8,14 @@ import { readKeyFile } from '../store/home/key-file.js'
 import type { FollowOptions, Published, PublishOptions } from './api.js'
 import { Follower, type FollowerOptions, type FollowerPeer } from './follower.js'
 import { type ChannelMesh, ChannelMeshes } from './mesh.js'
+import type { PatchPeer } from './patch/patch-exchange.js'
 import { Publisher, type PublisherPeer } from './publisher.js'
 import { idOf, ownChannel } from './record.js'
 import { type ResolvedVersion, resolveVersion } from './resolve.js'
 
 const NAME = /^[\p{L}\p{N}][\p{L}\p{N}._/-]{0,127}$/u
 
-export type ChannelsOptions = MeshPeer & PublisherPeer & FollowerPeer
+export type ChannelsOptions = MeshPeer & PatchPeer & PublisherPeer & FollowerPeer
 
 /** One caller's hold on a publisher. The publisher closes when the last hold is released. */
 export interface Publishing {

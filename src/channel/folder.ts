@@ -11,6 +11,8 @@ export const STATE_FILE = 'channel.json'
 export const VERSIONS = 'versions'
 /** Where the files of a retired version wait to be written over. */
 export const SPARE = 'spare'
+/** Where a follower makes the next version's files from a patch, until that version has a number. */
+export const PATCHING = 'patching'
 /** A follower's link to its newest whole version, or to the one that it was told to stay at. */
 export const CURRENT = 'current'
 

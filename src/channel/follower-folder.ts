@@ -6,6 +6,7 @@ import { ifPresent, onDisk } from '../store/disk-error.js'
 import { storeAndFree, syncFolder, TEMPORARY_SUFFIX } from '../store/durable.js'
 import { makeFolder } from '../store/fetched/destination.js'
 import { STATE_FOLDER } from '../store/fetched/folder-state.js'
+import type { RemoveOptions } from '../store/fetched/remove.js'
 import { spelledPaths } from '../store/paths.js'
 import { CURRENT, StateFolder, VERSIONS } from './folder.js'
 import { type Channel, idOf, spellVersion, storedVersion, type VersionRecord } from './record.js'
@@ -44,6 +45,8 @@ export class FollowerFolder {
   unfinished: number | undefined
   /** Whether a pruned version still takes space, because a program has one of its files open. */
   hasOpenLeftovers = false
+  /** Is offered the files of pruned versions. */
+  retire: RemoveOptions['retire']
   readonly #channel: Channel
   readonly #state: StateFolder
   readonly #options: FollowerFolderOptions
@@ -154,7 +157,8 @@ export class FollowerFolder {
   async #remove(number: number): Promise<boolean> {
     const [path, { onWarning }] = [this.pathOf(number), this.#options]
     try {
-      const left = await onDisk(`remove ${path}`, () => removeVersion(path, this.#channel, this.#options))
+      const options = { ...this.#options, retire: this.retire }
+      const left = await onDisk(`remove ${path}`, () => removeVersion(path, this.#channel, options))
       if (left === 'open') return false
       if (left?.length === 0) return true
       if (left !== undefined)

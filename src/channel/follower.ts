@@ -1,10 +1,12 @@
 import { EventEmitter, once } from 'node:events'
+import { join } from 'node:path'
 import { checkInteger } from '../arguments.js'
 import { asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
 import { Lifetime } from '../model/lifetime.js'
 import { spelledDuration } from '../session/peer-errors.js'
 import type { ChannelTicket } from '../session/ticket.js'
 import type { HashOptions } from '../store/blocks/hasher.js'
+import { STATE_FOLDER } from '../store/fetched/folder-state.js'
 import type { Following, FollowOptions, Version } from './api.js'
 import { Changes } from './changes.js'
 import { Consumer } from './consumer.js'
@@ -14,6 +16,10 @@ import type { OwnReport } from './follower-reports.js'
 import { serveKept } from './kept-version.js'
 import { type ChannelMesh, type ChannelMeshes, NO_STANDING, type Participant } from './mesh.js'
 import { type SpelledMetadata, spellMetadata } from './metadata.js'
+import type { ListedChanges } from './patch/change-list.js'
+import type { PatchingPeer } from './patch/patched-parts.js'
+import { Patcher, type PatcherOptions } from './patch/patcher.js'
+import type { Heading } from './patch/pieces.js'
 import type { VersionRecord } from './record.js'
 import { Retention } from './retention.js'
 import { type FetchedVersion, VersionFetch, type VersionFetchPeer } from './version-fetch.js'
@@ -30,15 +36,15 @@ const TRANSIENT_CODES = /^(REFUSED|PROTOCOL_ERROR|BAD_MANIFEST|LIMIT_EXCEEDED|IO
 /** What a follower needs of the local peer. */
 export interface FollowerPeer extends VersionFetchPeer {
   readonly settings: {
-    readonly home: { readonly path: string }
+    readonly home: { readonly path: string } & PatchingPeer['settings']['home']
     readonly waitMs: number
     onWarning(message: string): void
   }
-  readonly pool: HashOptions['hasher']
+  readonly pool: HashOptions['hasher'] & PatchingPeer['pool']
   warnOnce(topic: string, message: string): void
 }
 
-export interface FollowerOptions extends FollowOptions {
+export interface FollowerOptions extends FollowOptions, Pick<PatcherOptions, 'listsChanges'> {
   /** End after one version, and fail rather than wait for ever on peers that are not there. */
   once?: boolean
   /** Keep `current` at this version, also if it is older than those in the folder. */
@@ -54,6 +60,7 @@ interface FollowerParts {
   mesh: ChannelMesh
   folder: FollowerFolder
   retention: Retention
+  patcher: Patcher
   signal: AbortSignal
 }
 
@@ -141,6 +148,11 @@ export class Follower implements Following, Participant {
     return this.#parts?.folder.recordOf(version)?.spelledMetadata ?? spellMetadata(metadata)
   }
 
+  /** The elements in which a version differs from the one before it, if they are known. */
+  async changesOf(version: number): Promise<ListedChanges | undefined> {
+    return this.#parts?.patcher.changesOf(version)
+  }
+
   [Symbol.asyncIterator](): this {
     return this
   }
@@ -201,6 +213,12 @@ export class Follower implements Following, Participant {
     return this.#parts?.folder.recordOf(number)
   }
 
+  spoolFolderFor({ number }: Heading['base']): string | undefined {
+    const folder = this.#parts?.folder
+    const newest = this.#needs.at(0) ?? folder?.versions.at(-1)?.number
+    return folder && folder.pinned === undefined && number === newest ? join(folder.dir, STATE_FOLDER) : undefined
+  }
+
   async close(): Promise<void> {
     await this.#lifetime.end('the follower has been closed')
     await this.ended
@@ -224,10 +242,11 @@ export class Follower implements Following, Participant {
       onDropped: (numbers) => this.#dropped(numbers),
       onWarning: settings.onWarning,
     })
+    const patcher = new Patcher(this.#peer, folder, this.#options, this.#changes.wake)
     try {
       this.#inherited = await this.#options.inherit?.()
       const mesh = this.#meshes.join(ticket, this)
-      this.#parts = { mesh, folder, retention, signal }
+      this.#parts = { mesh, folder, retention, patcher, signal }
       if (folder.seen !== undefined) mesh.advance(folder.seen)
       mesh.sendStanding()
       mesh.dial(ticket.peers)
@@ -242,6 +261,7 @@ export class Follower implements Following, Participant {
       this.#meshes.leave(this)
       this.#parts = undefined
       await retention.close()
+      await patcher.close()
       await folder.close()
     }
   }
@@ -267,15 +287,21 @@ export class Follower implements Following, Participant {
   }
 
   async #keepUp(parts: FollowerParts): Promise<void> {
-    const { mesh, folder, retention, signal } = parts
+    const { mesh, folder, retention, patcher, signal } = parts
     const isAvailable = (number: number): boolean => folder.recordOf(number) !== undefined || mesh.isOnOffer(number)
     const isCurrent = (number: number): boolean => number === folder.current && retention.served.has(number)
     const isBehind = (): boolean =>
       mesh.latest !== undefined && !isCurrent(mesh.latest.number) && isAvailable(mesh.latest.number)
+    const isDue = (): boolean => {
+      patcher.review(mesh)
+      return !patcher.isBusy && isBehind()
+    }
     let retryMs = FIRST_RETRY_MS
     while (!this.#options.once || (this.#ready === undefined && this.#inUse === 0)) {
-      await this.#serveUntil(parts, isBehind)
-      const record = mesh.latest as VersionRecord
+      await this.#serveUntil(parts, isDue)
+      // A version that has been patched is nearly here, so it is finished even if there is a newer one.
+      const { result } = patcher
+      const record = result !== undefined && mesh.isOnOffer(result.number) ? result : (mesh.latest as VersionRecord)
       const fetched = await this.#fetchVersion(parts, record)
       if (fetched instanceof TensorSwapError) {
         if (mesh.latest !== record) continue
@@ -348,17 +374,18 @@ export class Follower implements Following, Participant {
 
   /** Makes a version whole and current. Returns a failure that may pass, and throws any other. */
   async #fetchVersion(
-    { mesh, folder, retention, signal }: FollowerParts,
+    { mesh, folder, retention, patcher, signal }: FollowerParts,
     record: VersionRecord,
   ): Promise<Version | TensorSwapError> {
     const { number } = record
     await retention.served.get(number)?.model.close()
     retention.served.delete(number)
     await retention.makeRoomFor(number)
+    const headStart = await patcher.handOver(record)
     const others = folder.versions.map((each) => each.number).filter((each) => each !== number)
     // A rollback may have only newer versions to take blocks from.
     const base = others.findLast((each) => each < number) ?? others.at(0)
-    const attempt = new VersionFetch(this.#peer, mesh, record, base, folder.pinned !== undefined)
+    const attempt = new VersionFetch(this.#peer, mesh, record, base, folder.pinned !== undefined, headStart)
     this.#activeFetch = attempt
     this.#needs = base === undefined ? [number] : [number, base]
     mesh.sendStanding()

@@ -4,6 +4,8 @@ import type { Heartbeat } from '../session/heartbeat.js'
 import { Mesh, type MeshPeer, type MeshSession } from '../session/mesh.js'
 import { PeerErrors } from '../session/peer-errors.js'
 import { FollowerReports, type OwnReport } from './follower-reports.js'
+import { PatchExchange, type PatchPeer } from './patch/patch-exchange.js'
+import type { Heading } from './patch/pieces.js'
 import { type Channel, idOf, type VersionRecord, verifyVersion } from './record.js'
 import { ChannelMessage, type ChannelStanding, type SignedVersion } from './wire.js'
 
@@ -38,6 +40,8 @@ export interface Participant {
   heard?(record: VersionRecord): void
   /** Someone wants that version. Returns its record, if this participant holds or keeps it. */
   asked?(number: number): VersionRecord | undefined
+  /** A folder in which to keep a patch against that version, if this participant can use one. */
+  spoolFolderFor?(base: Heading['base']): string | undefined
 }
 
 interface RemoteState {
@@ -60,6 +64,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
   readonly channel: Channel
   readonly participants = new Set<Participant>()
   readonly reports: FollowerReports
+  readonly patches: PatchExchange
   latest: VersionRecord | undefined
   /** Each is kept once, though every search for a version brings its ticket's again. */
   readonly #ticketAddresses = new Map<string, Contact['addresses'][number]>()
@@ -67,7 +72,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
   readonly #byAddress = this.newContacts()
   #redialledAt = performance.now()
 
-  constructor(peer: MeshPeer, channel: Channel) {
+  constructor(peer: MeshPeer & PatchPeer, channel: Channel) {
     super(peer, {
       secret: channel.secret,
       about: channel.publicKey,
@@ -78,6 +83,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
       closeReason: 'it has left the channel',
     })
     this.channel = channel
+    this.patches = new PatchExchange(peer, this)
     this.reports = new FollowerReports(peer.host.contact.id as string, MAX_STANDING_VERSIONS)
   }
 
@@ -113,6 +119,10 @@ export class ChannelMesh extends Mesh<RemoteState> {
       pinned: all.every(({ pinned }) => pinned),
       reading: all.every(({ reading }) => reading),
     })
+  }
+
+  featuresFor(): string[] {
+    return this.patches.features
   }
 
   /** Whether any peer of the channel holds the version, or is fetching it. */
@@ -155,6 +165,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
 
   override close(): void {
     this.#byAddress.close()
+    this.patches.close()
     super.close()
   }
 
@@ -174,16 +185,19 @@ export class ChannelMesh extends Mesh<RemoteState> {
     this.#sendLatest(session, state)
     session.stream.send(ChannelMessage, { standing: this.#ownStanding })
     this.reports.add(session, heartbeat)
+    this.patches.add(session, heartbeat, () => state.standing)
     return state
   }
 
   protected ended(session: Session): void {
     this.reports.remove(session)
+    this.patches.remove(session)
     this.#changed()
   }
 
   protected tick(now: number): void {
     this.reports.tick()
+    this.patches.tick(now)
     const { isNeedy } = this
     if (isNeedy && now - this.#redialledAt >= REDIAL_EVERY_MS) {
       this.#redialledAt = now
@@ -196,6 +210,7 @@ export class ChannelMesh extends Mesh<RemoteState> {
   }
 
   #changed(): void {
+    this.patches.review()
     for (const participant of this.participants) participant.changed()
   }
 
@@ -221,10 +236,10 @@ export class ChannelMesh extends Mesh<RemoteState> {
 
 /** A peer's meshes, one for each channel. Each opens with its first participant, and closes with its last. */
 export class ChannelMeshes {
-  readonly #peer: MeshPeer
+  readonly #peer: MeshPeer & PatchPeer
   readonly #byChannelId = new Map<string, ChannelMesh>()
 
-  constructor(peer: MeshPeer) {
+  constructor(peer: MeshPeer & PatchPeer) {
     this.#peer = peer
   }
 

@@ -13,7 +13,7 @@ import { Draft } from './draft.js'
 import { StateFolder } from './folder.js'
 import { type FollowerStatus, type FollowerWait, statusesOf, waitForFollowers } from './follower-wait.js'
 import { type ChannelMesh, type ChannelMeshes, MAX_STANDING_VERSIONS, NO_STANDING, type Participant } from './mesh.js'
-import type { PassListener, PassStart } from './pass-listener.js'
+import type { PassStart } from './pass-listener.js'
 import * as records from './record.js'
 import { asUnfinished, snapshot, syncNames } from './snapshot.js'
 import { type Comparison, type PassPool, VersionPass } from './version-pass.js'
@@ -239,12 +239,12 @@ export class Publisher implements Participant {
   #compare(files: PassStart['files']): Comparison | undefined {
     const { record, source } = this.#copies.listed.findLast(({ offer }) => offer !== undefined) ?? {}
     if (record === undefined || source === undefined) return undefined
-    const listener = this.#listen({ base: { record, manifest: source.manifest }, files })
+    const listener = this.#mesh?.patches.begin(
+      this.#channel,
+      { base: { record, manifest: source.manifest }, files },
+      this.path,
+    )
     return listener && { base: source, listener }
-  }
-
-  #listen(_: PassStart): PassListener | undefined {
-    return undefined
   }
 
   async #sync(copy: NewCopy, hashes: KnownHashes, isUnawaited: boolean): Promise<void> {
@@ -270,7 +270,7 @@ export class Publisher implements Participant {
   #sentBytes(): number {
     const secrets = this.#copies.served.map(({ root }) => Buffer.from(records.modelSecret(this.#channel, root)))
     const own = this.#peer.swarms.all.filter((swarm) => secrets.some((secret) => secret.equals(swarm.secret)))
-    return own.reduce((sum, { tally }) => sum + tally.sent, 0)
+    return own.reduce((sum, { tally }) => sum + tally.sent, this.#mesh?.patches.sentBytes ?? 0)
   }
 
   #takeNumber(number = this.#copies.highest + 1): number {

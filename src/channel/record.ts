@@ -19,7 +19,7 @@ export { checkMetadata }
 
 /** The keys of numbers are in the body twice. */
 const MAX_BODY_BYTES = 2 * MAX_METADATA_BYTES + 256
-const SIGNED_AS = Buffer.from('tensorswap/1 channel version\0')
+const SIGNED_AS = 'channel version'
 const ABOUT = Buffer.from('channel')
 /** The DER that comes before an Ed25519 key's 32 bytes (RFC 8410). */
 const PKCS8 = Buffer.from('302e020100300506032b657004220420', 'hex')
@@ -57,6 +57,20 @@ export function modelSecret({ secret }: Channel, root: CID): Uint8Array<ArrayBuf
   return deriveKey(secret, 'ticket', root.bytes)
 }
 
+/** `use` is signed with the bytes, so that a signature cannot pass for one of another kind. */
+export function signAs({ privateKey }: OwnChannel, use: string, bytes: Uint8Array): Uint8Array<ArrayBuffer> {
+  return new Uint8Array(sign(null, withUse(use, bytes), privateKey))
+}
+
+export function isSignedBy({ publicKey }: Channel, use: string, bytes: Uint8Array, signature: Uint8Array): boolean {
+  const key = createPublicKey({ key: Buffer.concat([SPKI, publicKey]), format: 'der', type: 'spki' })
+  return verify(null, withUse(use, bytes), key, signature)
+}
+
+function withUse(use: string, bytes: Uint8Array): Buffer {
+  return Buffer.concat([Buffer.from(`tensorswap/1 ${use}\0`), bytes])
+}
+
 export function signVersion(
   channel: OwnChannel,
   { number, root, metadata }: { number: number; root: CID; metadata: GivenMetadata },
@@ -66,16 +80,15 @@ export function signVersion(
   const body = new Uint8Array(
     VersionBody.encode({ number, root: root.bytes, metadata: JSON.stringify(texts), numberKeys }),
   )
-  const signature = new Uint8Array(sign(null, Buffer.concat([SIGNED_AS, body]), channel.privateKey))
+  const signature = signAs(channel, SIGNED_AS, body)
   return { number, root, metadata: metadataOf(spelledMetadata), spelledMetadata, signed: { body, signature } }
 }
 
 /** Undefined unless the channel's key has signed it and it is well formed. */
-export function verifyVersion({ publicKey }: Channel, signed: SignedVersion): VersionRecord | undefined {
+export function verifyVersion(channel: Channel, signed: SignedVersion): VersionRecord | undefined {
   if (signed.body.length > MAX_BODY_BYTES) return undefined
   try {
-    const key = createPublicKey({ key: Buffer.concat([SPKI, publicKey]), format: 'der', type: 'spki' })
-    if (!verify(null, Buffer.concat([SIGNED_AS, signed.body]), key, signed.signature)) return undefined
+    if (!isSignedBy(channel, SIGNED_AS, signed.body, signed.signature)) return undefined
     const { number, root, metadata, numberKeys } = VersionBody.decode(signed.body)
     if (!Number.isSafeInteger(number) || number < 1) return undefined
     const spelledMetadata = { texts: spellMetadata(checkMetadata(JSON.parse(metadata))).texts, numberKeys }

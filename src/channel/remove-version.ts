@@ -1,12 +1,17 @@
 // Prunes one of a follower's versions. Its folder is the user's too, and `--exec` may well have written into it.
 import { lstat } from 'node:fs/promises'
 import { join } from 'node:path'
-import type { HashOptions } from '../store/blocks/hasher.js'
 import { ifPresent } from '../store/disk-error.js'
 import { removeIfEmpty } from '../store/empty-folder.js'
 import { type FolderState, readState, STATE_FOLDER } from '../store/fetched/folder-state.js'
 import { finishInterruptedCommit } from '../store/fetched/journal.js'
-import { isDeletedButOpen, removeOwnFiles, removeRecords, sweepFolders } from '../store/fetched/remove.js'
+import {
+  isDeletedButOpen,
+  type RemoveOptions,
+  removeOwnFiles,
+  removeRecords,
+  sweepFolders,
+} from '../store/fetched/remove.js'
 import { baseKeyOf } from '../swarm/bases.js'
 import { type Channel, modelSecret } from './record.js'
 
@@ -22,7 +27,11 @@ function isOfChannel({ manifest: { root }, baseKey }: FolderState, channel: Chan
  * Deletes what fetching a version of the channel has put in `dir`, and nothing else. Every step can be done twice.
  * Undefined if the folder is not one of the channel's versions.
  */
-export async function removeVersion(dir: string, channel: Channel, options: HashOptions): Promise<Removed | undefined> {
+export async function removeVersion(
+  dir: string,
+  channel: Channel,
+  options: RemoveOptions,
+): Promise<Removed | undefined> {
   const records = join(dir, STATE_FOLDER)
   if (!(await ifPresent(lstat(dir)))?.isDirectory()) return undefined
   if (!(await ifPresent(lstat(records)))?.isDirectory()) return void (await removeIfEmpty(dir))

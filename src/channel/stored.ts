@@ -11,7 +11,7 @@ import { unlessWrong } from '../store/record.js'
 import { RecordFile } from '../store/record-file.js'
 import { SpareFiles } from '../store/spare-files.js'
 import { sweepCopies } from './copies.js'
-import { CURRENT, SPARE, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
+import { CURRENT, PATCHING, SPARE, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
 
 /** A folder in the home that holds whole models, or parts of them. */
 export interface StoredCopy {
@@ -47,6 +47,11 @@ async function addedTo(path: string): Promise<string[]> {
   return (await pathsIn(path)).filter((each) => ![CURRENT, VERSIONS, STATE_FOLDER].includes(basename(each)))
 }
 
+/** The folders in which a follower that was killed may have left files that belong to no version. */
+function scratchOf(path: string): string[] {
+  return [PATCHING, SPARE].map((name) => join(path, STATE_FOLDER, name))
+}
+
 /** A damaged record's copies are listed with no name, and can still be removed. */
 function recordIn(folder: string): Promise<Record<string, unknown> | undefined> {
   return unlessWrong(new RecordFile(join(folder, STATE_FILE)).read())
@@ -65,7 +70,7 @@ export async function storedCopies(home: Home, served: string[] = []): Promise<S
     for (const path of await foldersIn(channel)) {
       const kept = [...(await pathsIn(join(path, VERSIONS))), ...(await addedTo(path))]
       let bytes = 0
-      for (const each of kept) bytes += await bytesIn(each)
+      for (const each of [...kept, ...scratchOf(path)]) bytes += await bytesIn(each)
       if (kept.length > 0) copies.push({ kind: 'follow', path, bytes })
     }
   }
@@ -84,6 +89,7 @@ async function removeFollowed(path: string, options: RemoveOptions): Promise<str
     else left.push(each)
   }
   await removeIfEmpty(versions)
+  for (const each of scratchOf(path)) await rm(each, { recursive: true, force: true })
   return left
 }
 

@@ -10,6 +10,7 @@ import { unlessWrong } from '../store/record.js'
 import type { Hold, Swarms } from '../swarm/swarms.js'
 import type { FollowOptions, Version } from './api.js'
 import type { ChannelMesh, ChannelSession } from './mesh.js'
+import type { HeadStart } from './patch/patcher.js'
 import { modelSecret, type VersionRecord } from './record.js'
 
 /** How many holders of the version are dialled until they answer. The version's swarm introduces the rest. */
@@ -48,6 +49,7 @@ export class VersionFetch {
   readonly #turn = Promise.withResolvers<void>()
   readonly #base: number | undefined
   readonly #isPinned: boolean
+  readonly #headStart: HeadStart | undefined
   /**
    * `waiting` is for another follower to go first. `sparing` prefers followers to the publisher. `fetching` uses all.
    */
@@ -61,7 +63,9 @@ export class VersionFetch {
     record: VersionRecord,
     base: number | undefined,
     isPinned: boolean,
+    headStart: HeadStart | undefined,
   ) {
+    this.#headStart = headStart
     this.#base = base
     this.#isPinned = isPinned
     this.#timer = setTimeout(() => this.#enter('fetching'), TURN_MS)
@@ -93,7 +97,8 @@ export class VersionFetch {
         ({ state, contact }) => !state.standing?.publishing && !state.standing?.pinned && contact?.addresses.length,
       )
       const withBase = followers.filter((each) => holds(each, this.#base))
-      if (withBase.some((each) => holds(each, number))) this.#enter('sparing')
+      if (this.#headStart?.isRestSmall) this.#enter('fetching')
+      else if (withBase.some((each) => holds(each, number))) this.#enter('sparing')
       else if (this.#isPinned || !withBase.some(({ session }) => session.remoteId < id)) this.#enter('fetching')
       return
     }
@@ -136,7 +141,8 @@ export class VersionFetch {
       const fetcher = this.#hold.swarm.content?.fetcher
       // Two versions may have one root, and so one swarm.
       const earlier = fetcher?.base
-      const { bytes, wireBytes } = await model.save(path, { base, signal, onProgress, overwrite })
+      const { bytes, ...saved } = await model.save(path, { base, signal, onProgress, overwrite })
+      const wireBytes = saved.wireBytes + (this.#headStart?.wireBytes ?? 0)
       const drop = fetcher?.base === earlier ? undefined : fetcher?.base?.drop
       const version = { version: number, root: root.toString(), metadata, path, bytes, wireBytes }
       return { model, version, base: drop && { number: this.#base ?? 0, drop } }

@@ -131,7 +131,7 @@ export class Running {
       read: (path, options) => peer.read(path, options),
       openFiles: (ticket, options, known) => peer.openFiles(ticket, options, known),
     }
-    this.channels = new Channels({ ...this.#dialing, ...calls, settings, events, pool, roster, swarms })
+    this.channels = new Channels({ ...this.#dialing, ...calls, settings, events, pool, roster, swarms, bytes })
   }
 
   /** The second half of a start, which takes up the peer's roles and begins to look for others. */

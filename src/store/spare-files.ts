@@ -6,14 +6,14 @@ import { addon } from '../kernels/addon.js'
 import { ifPresent, onDisk } from './disk-error.js'
 
 /** A channel that rests for this long gains little from them, and its disk may be needed for other things. */
-const SPARE_MS = 3_600_000
+export const SPARE_MS = 3_600_000
 /**
  * Linux's numbers for ext4, XFS, Btrfs, ZFS and tmpfs. On an overlay, a lease overlooks a mapping whose descriptor has
  * been closed, and on a network file system it may overlook other hosts.
  */
 const LEASES_SEE_ALL = new Set([0xef53, 0x58465342, 0x9123683e, 0x2fc12fc1, 0x01021994])
 
-async function canTellUse(path: string): Promise<boolean> {
+export async function canTellUse(path: string): Promise<boolean> {
   return addon?.isOnlyDescriptor !== undefined && LEASES_SEE_ALL.has((await statfs(path)).type)
 }
 

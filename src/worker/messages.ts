@@ -1,9 +1,12 @@
 // The messages between the main thread (pool.ts) and a worker thread (thread.ts).
+
+import type { ElementChanges } from '../codec/delta-changes.js'
 import type { ErrorCode } from '../errors.js'
 import type { Pace } from '../lane/pacer.js'
 import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
 import type { Fault, WriteFailure } from '../store/blocks/block-io.js'
 import type { PassJob, PassResult } from '../store/blocks/block-pass.js'
+import type { BlockDelta, PatchJob } from '../store/blocks/block-patch.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
 import type { HashStep } from '../store/blocks/ordered-hashes.js'
 import type { Window } from '../store/blocks/window.js'
@@ -70,6 +73,8 @@ export interface WorkerCalls {
   hashFile(path: string, offset: number, lengths: Uint32Array): Uint8Array
   checkFile(path: string, offset: number, checks: BlockChecks, isUncached: boolean): Uint8Array
   passBlocks(job: PassJob): PassResult
+  patchBlocks(job: PatchJob): Uint8Array
+  listChanges(spool: number, blocks: BlockDelta[]): ElementChanges
   /** Hashes leaves, which all lie in one buffer, and delivers those that are blocks of these models. */
   receiveLeaves(modelIds: number[], leaves: Uint8Array[]): ReceivedLeaves
   /** The verified leaf of each block, or why it cannot be had. It is undefined once the holding has gone. */

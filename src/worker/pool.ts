@@ -2,11 +2,13 @@ import { randomBytes } from 'node:crypto'
 import { availableParallelism } from 'node:os'
 import type { EventLoopUtilization } from 'node:perf_hooks'
 import type { Worker } from 'node:worker_threads'
+import type { ElementChanges } from '../codec/delta-changes.js'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { createPace, Pacer } from '../lane/pacer.js'
 import { atOnce, inSlices, isSliceOver, type Sliced } from '../slices.js'
 import { BATCH_BYTES } from '../store/blocks/block-io.js'
 import type { PassJob, PassResult } from '../store/blocks/block-pass.js'
+import type { BlockDelta, PatchJob } from '../store/blocks/block-patch.js'
 import type { Hasher } from '../store/blocks/hasher.js'
 import type { BlockChecks, Holding, ModelTable } from '../store/blocks/holding.js'
 import type { Window } from '../store/blocks/window.js'
@@ -210,6 +212,14 @@ export class WorkerPool implements Hasher {
 
   async passBlocks(job: PassJob): Promise<PassResult> {
     return this.#leastBusy('calls').call('passBlocks', job)
+  }
+
+  async patchBlocks(job: PatchJob): Promise<Uint8Array> {
+    return this.#leastBusy('calls').call('patchBlocks', job)
+  }
+
+  async listChanges(spool: number, blocks: BlockDelta[]): Promise<ElementChanges> {
+    return this.#leastBusy('calls').call('listChanges', spool, blocks)
   }
 
   /** The payload is at most a block's worth of bytes, in shared memory. */

@@ -8,6 +8,7 @@ import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
 import { BlockIo } from '../store/blocks/block-io.js'
 import { BlockPass } from '../store/blocks/block-pass.js'
+import { listChanges, patchBlocks } from '../store/blocks/block-patch.js'
 import { OrderedHashes } from '../store/blocks/ordered-hashes.js'
 import { readLeaf, receiveLeaves } from './bitswap-leaves.js'
 import { BlockWriter } from './block-writer.js'
@@ -50,6 +51,8 @@ const calls: WorkerCalls = {
   hashFile: (path, offset, lengths) => io.hashFile(path, offset, lengths),
   checkFile: (path, offset, checks, isUncached) => io.checkFile(path, offset, checks, isUncached),
   passBlocks: (job) => pass.run(job),
+  patchBlocks: (job) => patchBlocks(job, io.scratch),
+  listChanges,
   receiveLeaves: (modelIds, leaves) => receiveLeaves(io, modelIds, leaves),
   readLeaves: (holdingId, blocks) => blocks.map((block) => readLeaf(io, holdingId, block)),
   hashBatch: (lengths, payload) => {

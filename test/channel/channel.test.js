@@ -4,6 +4,7 @@ import { join } from 'node:path'
 import { multiaddr } from '@multiformats/multiaddr'
 import { CID } from 'multiformats/cid'
 import { expect, onTestFinished, test, vi } from 'vitest'
+import { PatchDownload } from '../../dist/channel/patch/patch-download.js'
 import { ownChannel, signVersion, verifyVersion } from '../../dist/channel/record.js'
 import { TURN_MS } from '../../dist/channel/version-fetch.js'
 import { contactAt } from '../../dist/host/address.js'
@@ -59,7 +60,11 @@ test('three followers cost the publisher about one delta', async () => {
   // Followers turn to the publisher once the first one's turn has run out, as it can on a busy machine.
   const schedule = setTimeout
   vi.stubGlobal('setTimeout', (call, ms, ...rest) => schedule(call, ms === TURN_MS ? 60_000 : ms, ...rest))
-  onTestFinished(() => vi.unstubAllGlobals())
+  const { step } = PatchDownload.prototype
+  vi.spyOn(PatchDownload.prototype, 'step').mockImplementation(function () {
+    step.call(this, 0)
+  })
+  onTestFinished(() => vi.unstubAllGlobals().restoreAllMocks())
   const before = publisher.stats().bytes.sent
   await publisher.publish('policy', checkpoint(2, 4 * MIB))
   const versions = await Promise.all(followers.map((follower) => reach(follower, 2)))

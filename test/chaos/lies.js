@@ -23,9 +23,10 @@ function lie(falsify) {
 }
 
 export function lieAboutModels() {
-  lie(({ frames, version, manifestPart: part }) => {
+  lie(({ frames, version, piece, manifestPart: part }) => {
     if (frames?.length > PAYLOAD_AT) return { frames: flipped(frames, PAYLOAD_AT) }
     if (version) return { version: { ...version, signature: flipped(version.signature) } }
+    if (piece?.deltas.length > 0) return { piece: { ...piece, deltas: flipped(piece.deltas) } }
     if (part) return { manifestPart: { ...part, entries: part.entries.map((entry) => flipped(entry)) } }
   })
 }

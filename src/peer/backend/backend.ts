@@ -182,7 +182,7 @@ export type ChannelPublisher = Pick<Publisher, 'publish' | 'publishWritten' | 'd
 
 export type ChannelFollower = Following &
   Pick<Follower, 'opened' | 'isOver' | 'handled' | 'markHandled' | 'check' | 'whenReady'> &
-  Pick<Follower, 'standing' | 'consumer' | 'spelledMetadata'>
+  Pick<Follower, 'standing' | 'consumer' | 'spelledMetadata' | 'changesOf'>
 
 /**
  * A worker whose tensors lie in another process, and which therefore takes a group's calls step by step. `reduce` is

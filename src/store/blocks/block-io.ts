@@ -92,6 +92,12 @@ export class BlockIo {
     this.#writeClock = writeClock
   }
 
+  /** Room for as many blocks as are hashed side by side. It is the caller's until the caller returns. */
+  get scratch(): Uint8Array {
+    this.#scratch ??= new Uint8Array(SCAN_BYTES)
+    return this.#scratch
+  }
+
   release(holdingId: number): void {
     try {
       this.closeFiles(holdingId)
@@ -199,16 +205,16 @@ export class BlockIo {
     read: typeof readAt,
     use: (data: Uint8Array, first: number, end: number) => void,
   ): void {
-    this.#scratch ??= new Uint8Array(SCAN_BYTES)
+    const { scratch } = this
     let fd: number | undefined
     try {
       fd = openSync(path, constants.O_RDONLY | constants.O_NONBLOCK)
       let at = offset
       for (const [first, end, bytes] of batches(lengths, SCAN_BYTES)) {
-        const count = read(fd, this.#scratch.subarray(0, bytes), at)
+        const count = read(fd, scratch.subarray(0, bytes), at)
         let whole = end
         for (let needed = bytes; needed > count; ) needed -= lengths[--whole]
-        use(this.#scratch, first, whole)
+        use(scratch, first, whole)
         if (count < bytes) break
         at += bytes
       }

@@ -3,7 +3,7 @@ import { DIGEST_BYTES } from '../../dag/cut.js'
 import { isDigestOf } from '../../dag/digest-index.js'
 import type { Manifest, ManifestFile } from '../../dag/manifest.js'
 import { errnoOf } from '../../errors.js'
-import { freshHashes } from '../blocks/fresh-hashes.js'
+import { freshHashes, takeFreshBlocks } from '../blocks/fresh-hashes.js'
 import { checkRange, type HashOptions } from '../blocks/hasher.js'
 import { ifPresent, onDisk } from '../disk-error.js'
 import { stampOf } from '../stamp.js'
@@ -60,6 +60,18 @@ function isFresh({ lengths, digests }: Manifest, { prefix, blocks }: PlannedFile
   return blocks.every((block, leaf) => isDigestOf(digests, block, fresh, leaf * DIGEST_BYTES))
 }
 
+/** A flag for each of the file's blocks, set if it has the digest that is known for its offset. */
+export function matchesOf(
+  { digests }: Manifest,
+  { blocks, offsets }: Pick<PlannedFile, 'blocks' | 'offsets'>,
+  known: Map<number, Uint8Array>,
+): Uint8Array {
+  return Uint8Array.from(blocks, (block, leaf) => {
+    const digest = known.get(offsets[leaf])
+    return Number(digest !== undefined && isDigestOf(digests, block, digest))
+  })
+}
+
 /** Hashes what is at `path` against the plan. Undefined if no regular file is there; a link does not count. */
 export function inspect(
   manifest: Manifest,
@@ -73,7 +85,9 @@ export function inspect(
     const size = Number(stats.size)
     const present = file.blocks.filter((_, leaf) => file.offsets[leaf + 1] <= size)
     const good = new Uint8Array(file.blocks.length)
-    if (isFresh(manifest, file, stampOf(stats))) good.fill(1)
+    const patched = takeFreshBlocks(stampOf(stats))
+    if (patched !== undefined) good.set(matchesOf(manifest, file, patched))
+    else if (isFresh(manifest, file, stampOf(stats))) good.fill(1)
     else good.set(await checkRange(path, file.offsets[0], manifest, present, options))
     const isPrefixGood = file.prefix === undefined || (await startsWith(path, file.prefix))
     const isWhole = size === file.size && isPrefixGood && !good.includes(0)

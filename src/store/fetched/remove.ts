@@ -21,6 +21,8 @@ const OWN_RECORDS = /^(parts|lock-[0-9a-f]+|.*\.(car|tmp)|(journal|origin|snapsh
 export interface RemoveOptions extends HashOptions {
   /** Whether the last save verified this file. The state also lists files of earlier picks, which it did not verify. */
   wasChecked?(path: string): boolean
+  /** Is offered each of our files that nobody has touched, before it is deleted, and may move it away. */
+  retire?: ((path: string, name: string, size: number) => Promise<void>) | undefined
   /** Delete the user's files too. */
   force?: boolean
 }
@@ -38,8 +40,9 @@ export async function removeOwnFiles(dir: string, models: FolderState[], options
     const stats = await statsAt(dir, path)
     if (stats === undefined || isAdopted) return
     const isUntouched = stats.isFile() && Number(stats.size) === size && stats.ctimeNs <= checkedAtNs
-    if ((isUntouched && options.wasChecked?.(path)) || (await ownership.isOurs(path)))
-      await rm(join(dir, path), { force: true })
+    const isKnown = isUntouched && options.wasChecked?.(path)
+    if (isKnown) await options.retire?.(join(dir, path), path, size)
+    if (isKnown || (await ownership.isOurs(path))) await rm(join(dir, path), { force: true })
   })
 }
 

@@ -6,6 +6,8 @@ import { mkdirSync, writeFileSync } from 'node:fs'
 import { createServer } from 'node:net'
 import { join } from 'node:path'
 import { multiaddr } from '@multiformats/multiaddr'
+import { CID } from 'multiformats/cid'
+import { signHeading, signPiece } from '../../../dist/channel/patch/pieces.js'
 import { ownChannel, signVersion } from '../../../dist/channel/record.js'
 import { encodeRuns } from '../../../dist/exchange/runs.js'
 import { Host } from '../../../dist/host/host.js'
@@ -187,6 +189,24 @@ export const SESSIONS = {
     const { signed } = signVersion(ownChannel(SECRET), { number: 2, root: MANIFEST.root, metadata: {} })
     const standing = { publishing: false, holds: [1], needs: [1, 2] }
     return session(peer, secret, publicKey, [GREETING, [{ standing }, { version: signed }]])
+  },
+  async 'patch-session'(dir) {
+    const [publisher, peer] = [await startPeer(dir, 'publisher'), await startPeer(dir, 'follower')]
+    const { ticket, root } = await publisher.publish('run', join(dir, 'model'), { keyFile: keyFileIn(dir) })
+    await peer.follow(ticket).next()
+    await publisher.stop()
+    const channel = ownChannel(deriveKey(SECRET, 'channel', Buffer.from('run')))
+    const heading = signHeading(channel, 1, { number: 1, root: CID.parse(root) })
+    const pieceOf = (index, body, deltas) => ({
+      piece: { id: 1, index, deltas, signed: signPiece(channel, heading, index, body, deltas).signed },
+    })
+    const havePatch = { heading: heading.signed, count: 2 }
+    const files = [{ path: 'model.safetensors', size: WEIGHTS.length }]
+    const blocks = [{ length: 8, baseBlock: 2, deltaAt: 0, deltaLength: 3 }]
+    return session(peer, channel.secret, channel.publicKey, [
+      [{ havePatch }, pieceOf(0, { files }, new Uint8Array()), pieceOf(1, { blocks }, Uint8Array.of(1, 0, 7))],
+      [{ havePatch }, { wantPiece: { id: 1, index: 1 } }, { dropPatch: 1 }],
+    ])
   },
   async 'team-session'(dir) {
     const peer = await startPeer(dir, 'member', { secretFile: keyFileIn(dir) }, { isDaemon: true })

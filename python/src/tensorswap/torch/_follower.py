@@ -21,10 +21,11 @@ from ._follower_watch import timeout_ms
 from ._publish_arguments import metadata_from
 from ._update import apply_version
 from ._update_names import Version
+from ._update_patch import Patcher
 
 
 class _Reporter:
-    """Tells the peer what one follower has applied, and that its process is not frozen. It never waits."""
+    """Tells the peer what one follower has applied, and that its process is not frozen. Neither waits."""
 
     def __init__(self, bridge: Bridge | None = None, handle: int = 0) -> None:
         self._bridge = bridge
@@ -35,6 +36,10 @@ class _Reporter:
         with suppress(TensorSwapError):
             if self._bridge is not None:
                 self._bridge.submit("channel.applied", handle=self._handle, version=version)
+
+    def changes(self, version: int) -> Any:
+        """Asks for the elements that the version has changed, and waits. None if they are not known."""
+        return self._bridge and self._bridge.call("channel.changes", handle=self._handle, version=version)
 
     def pulse(self, last: Future[Any] | None = None) -> None:
         """Each call takes a few seconds, and the bridge's reader thread starts the next when it ends."""
@@ -86,7 +91,10 @@ class Update:
             with ts.follow(ticket) as follower:
                 next(follower).apply_to(model)
         """
-        apply_version(self._open(), model, strict)
+        version = self._open()
+        assert not isinstance(self._listed, TensorSwapError)
+        patcher = Patcher(self.root, self._listed, version.tensors, lambda: self._reporter.changes(self.version))
+        apply_version(version, model, strict, patcher)
         self.mark_applied()
 
     def mark_applied(self) -> None:

@@ -6,8 +6,9 @@ been saved so that a failure can be undone.
 """
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.nn import Module
 from .._errors import TensorSwapError, some_of
 from ._pending import Pending
 from ._update_names import Match, Tensors, Version, match_names
+from ._update_patch import Patcher
 
 _HOOKS = ("_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks")
 _METHODS = ("state_dict", "load_state_dict", "_save_to_state_dict", "_load_from_state_dict", "set_extra_state")
@@ -127,15 +129,14 @@ def _check_names(number: int, missing: list[str], unknown: list[str], is_refused
         raise TensorSwapError("NO_MATCH", message)
 
 
-def _copy_all(copies: list[tuple[torch.Tensor, torch.Tensor]]) -> None:
+def _copy_all(copies: list[Callable[[], None]]) -> None:
     """The copies cannot be undone, so an error from a signal's handler, as on Ctrl-C, is held until the last ends."""
     interruption: BaseException | None = None
     failed_at = -1
     while copies:
         try:
             while copies:
-                ours, theirs = copies[-1]
-                ours.copy_(theirs)
+                copies[-1]()
                 copies.pop()
         except BaseException as error:
             if failed_at == len(copies) and not isinstance(error, KeyboardInterrupt):
@@ -157,7 +158,7 @@ def _load_custom(number: int, model: Module, tensors: Tensors) -> tuple[list[str
     return (result.missing_keys, result.unexpected_keys) if result else ([], [])
 
 
-def _apply(version: Version, model: Module, strict: bool) -> None:
+def _apply(version: Version, model: Module, strict: bool, patcher: Patcher) -> None:
     number, ours = version.number, model.state_dict(keep_vars=True)
     for name, tensor in ours.items():
         if hasattr(tensor, "device_mesh"):
@@ -193,11 +194,11 @@ def _apply(version: Version, model: Module, strict: bool) -> None:
         except BaseException:
             saved.restore()
             raise
-    once_each = {_memory_of(name, ours[name]): (ours[name], tensor) for name, tensor in copies.items()}
-    _copy_all(list(once_each.values())[::-1])
+    once_each = {_memory_of(name, ours[name]): name for name in copies}
+    _copy_all([partial(patcher.write, model, name, ours[name], copies[name]) for name in reversed(once_each.values())])
 
 
-def apply_version(version: Version, model: Module, strict: bool) -> None:
+def apply_version(version: Version, model: Module, strict: bool, patcher: Patcher) -> None:
     if not isinstance(model, Module):
         raise TensorSwapError("BAD_ARGUMENT", f"apply_to takes a torch.nn.Module, not {type(model).__name__}")
     tensors = [tensor for module in model.modules() for tensor in _own_tensors(module)]
@@ -205,7 +206,7 @@ def apply_version(version: Version, model: Module, strict: bool) -> None:
     is_inference = any(not torch.nn.parameter.is_lazy(tensor) and tensor.is_inference() for tensor in tensors)
     try:
         with torch.inference_mode() if is_inference else nullcontext(), torch.no_grad():
-            _apply(version, model, strict)
+            _apply(version, model, strict, patcher)
     finally:
         # Autocast keeps its casts of the old weights until its block ends.
         torch.clear_autocast_cache()
