@@ -15,6 +15,8 @@ export interface VersionWait {
 
 export class FollowerHandle {
   readonly follower: ChannelFollower
+  /** How far the latest fetch has come. It stands still while no peer sends, also if the fetch is tried again. */
+  progress = { version: 0, doneBytes: 0 }
   readonly #pinnedTo: number | undefined
   /** One for each call that is waiting. */
   readonly #onProgress = new Set<(progress: Progress) => void>()
@@ -22,6 +24,7 @@ export class FollowerHandle {
 
   constructor(channels: BackendChannels, ticket: string, { number, ...options }: FollowOptions & { number?: number }) {
     const onProgress = (progress: Progress): void => {
+      this.#progressed(progress.doneBytes)
       for (const tell of this.#onProgress) tell(progress)
     }
     this.follower = channels.follow(ticket, { ...options, onProgress }, { number })
@@ -62,6 +65,12 @@ export class FollowerHandle {
     const version = taken === undefined && atLeast === undefined ? undefined : this.#last
     if (version === undefined || version.version < (atLeast ?? 0)) return undefined
     return version
+  }
+
+  #progressed(doneBytes: number): void {
+    const { needs, holds } = this.follower.standing
+    const version = needs[0] ?? Math.max(0, ...holds) + 1
+    if (version !== this.progress.version || doneBytes > this.progress.doneBytes) this.progress = { version, doneBytes }
   }
 
   /** The peer runs on while its client is frozen, and only the lack of these calls shows that. */

@@ -60,6 +60,11 @@ export const calls: CallHandlers = {
   poll: ({ handle, atLeast }: OnHandle & { atLeast?: number }, client) =>
     client.get(handle, FollowerHandle).poll(atLeast),
 
+  progress: ({ handle }: OnHandle, client) => ({
+    ...client.get(handle, FollowerHandle).progress,
+    timeoutMs: client.peer.settings.timeoutMs,
+  }),
+
   applied: ({ handle, version }: OnHandle & { version: number }, client) =>
     client.get(handle, FollowerHandle).follower.markApplied(version),
 

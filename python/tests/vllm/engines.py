@@ -39,6 +39,9 @@ def settings(folder: Path) -> dict[str, str]:
     with (about / "entry_points.txt").open("w") as file:
         for group, points in project["entry-points"].items():
             print(f"[{group}]", *(f"{name} = {target}" for name, target in points.items()), sep="\n", file=file)
+    # The command `vllm` looks up its version under that name, and the CPU build has another.
+    (alias := folder / "vllm-0.dist-info").mkdir(exist_ok=True)
+    (alias / "METADATA").write_text("Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n")
     return {
         "PYTHONPATH": os.pathsep.join(map(str, (folder, PROJECT / "src", HERE, HERE.parent))),
         # It holds what vLLM has learnt of each architecture, which otherwise takes a process of its own to find out.

@@ -6,7 +6,12 @@ Every vLLM process imports this package, so each name loads its module only when
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-_MODULES: dict[str, str] = {}
+if TYPE_CHECKING:
+    from ._follow import Updates as Updates
+    from ._follow import follow as follow
+    from ._trainer import TrainerInitInfo as TrainerInitInfo
+
+_MODULES = {"TrainerInitInfo": "._trainer", "Updates": "._follow", "follow": "._follow"}
 
 if not TYPE_CHECKING:
     __all__ = [*_MODULES]

@@ -8,8 +8,18 @@ NAME = "tensorswap"
 # vLLM prints only what is logged under its own name.
 logger = logging.getLogger("vllm.tensorswap")
 
+
+def _add_weight_transfer() -> None:
+    from vllm.distributed.weight_transfer import WeightTransferEngineFactory
+
+    from ._core_hooks import add_core_hooks
+
+    add_core_hooks()
+    WeightTransferEngineFactory.register_engine(NAME, "tensorswap.vllm._transfer_engine", "TransferEngine")
+
+
 # Each part imports as little as it can, and leaves the rest until an engine asks for it by name.
-_PARTS: dict[str, Callable[[], None]] = {}
+_PARTS: dict[str, Callable[[], None]] = {"weight transfer": _add_weight_transfer}
 _tried: set[str] = set()
 
 
