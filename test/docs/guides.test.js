@@ -6,6 +6,7 @@ import { REPO } from '../origin/stand-in.js'
 import { digestsOf, folderOf } from '../support/folders.js'
 import { setUp, signalAll } from './machine.js'
 import { textOf } from './page.js'
+import { startSglang } from './sglang.js'
 import { LAYERS, tinyModel } from './tiny-model.js'
 
 const expectModelIn = (dir) => expect(digestsOf(dir)).toEqual(digestsOf(folderOf(tinyModel())))
@@ -128,6 +129,9 @@ it('feeds a rollout server, from Python and from a folder', async () => {
   const training = trainer.start(page.next('python trainer.py'))
   await training.until(({ stdout }) => stdout.includes('published version 1'))
   trainer.copyTo('policy.ticket', server)
+  // python/tests/vllm runs the Python of these blocks with real engines, and starts servers with the same settings.
+  for (const excerpt of ['--additional-config', 'vllm.follow', '--weight-transfer-config', 'trainer_init', 'llm.init_'])
+    page.next(excerpt)
   server.save(page.next('# server.py'))
   const serving = server.start(page.next('python server.py'))
   const isSmall = ([, wireBytes, bytes]) => wireBytes > 0 && wireBytes < bytes / 10
@@ -138,14 +142,20 @@ it('feeds a rollout server, from Python and from a folder', async () => {
   const publish = page.next('tensorswap publish')
   await trainer.run(publish)
   trainer.copyTo('checkpoints.ticket', server)
-  server.save(page.next('# reload.sh'))
+  const sglang = await startSglang()
+  page.replace('127.0.0.1:30000', sglang.address)
+  page.replace('-o policy', `-o 'a "policy" \\ é'`)
+  server.save(page.next('# reload.py'))
   const following = server.start(page.next('tensorswap follow'))
-  await following.until(({ stderr }) => stderr.includes('version 1 is in'))
-  expectModelIn(server.path('policy/current'))
+  await following.until(({ stderr }) => stderr.includes('SGLang has version 1'))
+  expectModelIn(sglang.loaded.model_path)
   trainer.save('step 2', 'smollm2/progress.txt')
   await trainer.run(publish)
-  await following.until(({ stderr }) => stderr.includes('version 2 is in'))
-  expect(digestsOf(server.path('policy/current'))).toEqual(digestsOf(trainer.path('smollm2')))
+  await following.until(({ stderr }) => stderr.includes('SGLang has version 2'))
+  expect(sglang.loaded.weight_version).toBe('2')
+  expect(digestsOf(sglang.loaded.model_path)).toMatchObject(digestsOf(trainer.path('smollm2')))
+  await trainer.run(`rm smollm2/config.json; ${publish}`)
+  await following.until(({ stderr }) => /SGLang refused version 3: .*no config/.test(stderr))
   page.expectNoneLeft()
 })
 
