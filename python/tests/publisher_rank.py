@@ -22,6 +22,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -71,6 +72,10 @@ def placements():
                 name = f"{shape} {placement} {order}"
                 expected[name] = seeded(*shape)
                 state[name] = distribute_tensor(expected[name], each, [placement], src_data_rank=None)
+    for dim, length in ((0, 4 * SIZE), (1, 7)):
+        name, strided = f"strided {dim}", [_StridedShard(dim, split_factor=2)]
+        expected[name] = seeded(length, length)
+        state[name] = distribute_tensor(expected[name], mesh, strided, src_data_rank=None)
     for dtype in (torch.bool, torch.int64, torch.float8_e4m3fn):
         expected[str(dtype)] = seeded(2 * SIZE, 3).to(dtype)
         state[str(dtype)] = DTensor.from_local(expected[str(dtype)].chunk(SIZE)[RANK], mesh, [Shard(0)])
@@ -94,6 +99,9 @@ def fsdp():
             model(seeded(2, 5))
         assert_published(model, small_model().state_dict())
     assert_published(model.state_dict(), small_model().state_dict())
+    model.register_buffer("later", torch.arange(3))
+    wrapped = torch.compile(model, backend="eager") if os.environ.get("LONG_TESTS") else model
+    assert_published(wrapped, small_model().state_dict() | {"later": torch.arange(3)})
 
 
 def two_dimensions():

@@ -188,6 +188,15 @@ def test_an_adapter_on_tied_weights_gives_the_trainers_logits(stays_tied, versio
     torch.testing.assert_close(TIED.output_of(loaded), TIED.output_of(trainer))
 
 
+def test_an_adapter_on_a_model_of_plain_torch_is_merged(version):
+    torch.manual_seed(0)
+    base = torch.nn.TransformerEncoderLayer(8, 2, 16, dropout=0).bfloat16()
+    trainer = peft.get_peft_model(base, lora("self_attn", "linear1", init_lora_weights=False))
+    trainer(torch.ones(3, 8).bfloat16())
+    tensors = dict(version(trainer).tensors())
+    torch.testing.assert_close(tensors, dict(trainer.merge_and_unload().state_dict()), rtol=0, atol=0)
+
+
 def test_an_adapter_counts_once(version):
     trainer = adapted(LLAMA, lora("q_proj"))
     expected, served = LLAMA.output_of(trainer), LLAMA.make(2)

@@ -14,7 +14,7 @@ from ._channel_files import TensorSpec
 from ._steps import Cast, Input, Step, Tensors, checked_spec, plain_step
 
 
-def _cannot_merge(why: str) -> TensorSwapError:
+def cannot_merge(why: str) -> TensorSwapError:
     advice = "to publish the adapter alone, call model.save_pretrained(folder) and publish that folder"
     return TensorSwapError("UNSUPPORTED_FORMAT", f"the adapter cannot be merged into the model: {why}; {advice}")
 
@@ -34,9 +34,9 @@ def adapter_child(module: Any) -> str | None:
         for config in (module.peft_config[name] for name in module.active_adapters):
             kind = getattr(config.peft_type, "value", config.peft_type)
             if kind == "XLORA" or not isinstance(module.base_model, peft.tuners.tuners_utils.BaseTuner):
-                raise _cannot_merge(f"{kind} is no change of the weights")
+                raise cannot_merge(f"{kind} is no change of the weights")
             if getattr(config, "layer_replication", None):
-                raise _cannot_merge("it replicates layers")
+                raise cannot_merge("it replicates layers")
         return "base_model"
     if isinstance(module, peft.tuners.tuners_utils.BaseTuner):
         return "model"
@@ -88,12 +88,12 @@ def _merge(layer: Any) -> Any:
 def merging_steps(prefix: str, layer: Any, cast: Cast) -> list[Step]:
     base = dict(_base_tensors(layer, prefix))
     if layer.disable_adapters and layer.merged:
-        raise _cannot_merge("it is merged and disabled at once")
+        raise cannot_merge("it is merged and disabled at once")
     if layer.disable_adapters or set(layer.active_adapters) <= set(layer.merged_adapters):
         return [plain_step(name, tensor, cast) for name, tensor in base.items()]
     for name, tensor in base.items():
         if not tensor.is_floating_point() or tensor.element_size() == 1 or hasattr(tensor, "quant_state"):
-            raise _cannot_merge(f"{name} is quantized")
+            raise cannot_merge(f"{name} is quantized")
     own = dict((*layer.named_parameters(prefix.removesuffix(".")), *layer.named_buffers(prefix.removesuffix("."))))
     inputs = [Input(name, tensor, checked_spec(name, tensor).dtype) for name, tensor in own.items()]
     outputs = {name: TensorSpec(cast(name, tensor.dtype), tuple(tensor.shape)) for name, tensor in base.items()}
@@ -108,7 +108,7 @@ def merging_steps(prefix: str, layer: Any, cast: Cast) -> list[Step]:
         except (NotImplementedError, ValueError, RuntimeError) as error:
             if isinstance(error, torch.cuda.OutOfMemoryError):
                 raise
-            raise _cannot_merge(f"PEFT fails at {prefix.removesuffix('.')} with {error!r}") from error
+            raise cannot_merge(f"PEFT fails at {prefix.removesuffix('.')} with {error!r}") from error
         return {name: tensor.detach().to(outputs[name].dtype) for name, tensor in _base_tensors(merged, prefix)}
 
     return [Step(inputs, outputs, make)]

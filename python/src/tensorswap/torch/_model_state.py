@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from ._merging import adapter_child, is_adapter_layer, merging_steps
+from ._merging import adapter_child, cannot_merge, is_adapter_layer, merging_steps
 from ._steps import Cast, Step, plain_step
 
 _WRAPPED_CHILDREN = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -24,6 +24,7 @@ class ModelState:
     # By their paths without wrappers. The model itself is at "".
     modules: dict[str, Any] = field(default_factory=dict)
     has_adapter: bool = False
+    _has_flat_parameters: bool = False
     # What becomes of the names that start with each prefix: another prefix, an adapter's layer, or nothing.
     _prefixes: dict[str, str | Module | None] = field(default_factory=lambda: {"": ""})
     _layer_prefixes: dict[str, str] = field(default_factory=dict)
@@ -32,6 +33,7 @@ class ModelState:
         """`live` is the prefix of the module's names in a state dict, less what `without_wrappers` takes out."""
         children: dict[str, Any] = module._modules
         if name := next((name for name in _WRAPPED_CHILDREN if name in children), None):
+            self._has_flat_parameters |= name == "_fsdp_wrapped_module"
             return self.visit(children[name], live, prefix)
         is_parallel = isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel)
         if path := "module" if is_parallel else adapter_child(module):
@@ -48,6 +50,8 @@ class ModelState:
                 self.visit(child, f"{live}{name}.", f"{prefix}{name}.")
 
     def steps(self, model: Module, cast: Cast, ignored: frozenset[str] = frozenset()) -> list[Step]:
+        if self._layer_prefixes and self._has_flat_parameters:
+            raise cannot_merge("FullyShardedDataParallel flattens the layers' weights, which fully_shard does not")
         steps: list[Step] = []
         layers = dict(self._layer_prefixes)
         # Besides listing the tensors, this makes FSDP2 go back to the shards of any that it has left gathered.

@@ -1,6 +1,7 @@
 """The channel as the one rank that owns it has it open."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -17,6 +18,7 @@ class OwnChannel:
         self._name, self._key_file, self._options = name, key_file and os.path.abspath(key_file), options
         self._pid = os.getpid()
         self._is_closed = self._is_lost = False
+        self._opening = threading.Lock()
         self._open()
 
     def _open(self) -> None:
@@ -32,12 +34,13 @@ class OwnChannel:
     @contextmanager
     def reached(self) -> Iterator[tuple[Bridge, int]]:
         """Gives the bridge, and the channel's handle on it."""
-        self._bridge.check_process()
-        if self._is_lost and not self._is_closed:
-            self._bridge.close()
-            self._open()
+        with self._opening:
+            if self._is_lost and not self._is_closed:
+                self._bridge.close()
+                self._open()
+            bridge, handle = self._bridge, self._handle
         try:
-            yield self._bridge, self._handle
+            yield bridge, handle
         except TensorSwapError:
             self._is_lost = self._bridge._ended is not None
             raise

@@ -208,9 +208,11 @@ class Publisher:
     def _publish_tensors(
         self, lockstep: Lockstep, source: object, dtype: torch.dtype | None, tokenizer: Any, args: dict[str, Any]
     ) -> Any:
+        # A model's state dict may take collectives of its own, so no rank starts on it unless all do.
+        lockstep.agree({"the source": "tensors", "dtype": str(dtype)})
         contents = contents_of(source, dtype)
         if not lockstep.is_alone:
-            lockstep.agree({"the source": "tensors", "dtype": str(dtype), **contents.facts()})
+            lockstep.agree(contents.facts())
         with ExitStack() as stack:
             if isinstance(source, TensorStream):
                 stream = stack.enter_context(_run_to_its_end(source))

@@ -20,6 +20,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from .._errors import TensorSwapError
 from ._channel_files import TensorSpec
 from ._model_state import ModelState
+from ._shards import is_dtensor
 from ._steps import Step, Tensors, cast_to, joined, memory_of
 
 Specs = dict[str, TensorSpec]
@@ -199,6 +200,10 @@ def saved_model(
     cast = cast_to(dtype, re.compile(kept).search) if kept else cast_to(dtype)
     steps = state.steps(wrapped, cast, frozenset(model._keys_to_ignore_on_save or ()))
     _check_quantizer(model, dtype)
+    is_split = (getattr(model, "_tp_size", None) or 1) > 1
+    if is_split and not any(is_dtensor(each.tensor) for step in steps for each in step.inputs):
+        problem = "this release of transformers keeps tensor-parallel shards as plain tensors"
+        raise TensorSwapError("UNSUPPORTED_FORMAT", f"{problem}; call save_pretrained, and publish that folder")
     sources = _sources(steps)
     ties = getattr(model, "all_tied_weights_keys", {}).items()
     # An adapter on one end of a tie makes the two ends differ, and a loader that tied them again would lose it.
