@@ -8,7 +8,7 @@ import { type Multiaddr, multiaddr } from '@multiformats/multiaddr'
 import { createLibp2p } from 'libp2p'
 import { errnoOf, messageOf, TensorSwapError } from '../errors.js'
 import type { LimitLog } from '../limit-log.js'
-import { hostOf, MAX_ADDRESS_BYTES, nameOf, resolveName } from './address.js'
+import { hostOf, MAX_ADDRESS_BYTES, nameOf, portOf, resolveName } from './address.js'
 import { GonePeers } from './gone-peers.js'
 import { DEFAULT_LANE_PORT, DEFAULT_PORT } from './names.js'
 import { noise } from './noise.js'
@@ -29,12 +29,20 @@ export interface LaneServer {
   close(): void
 }
 
+/** Lets a peer that may choose its port come back on the one that it had. */
+export interface PortMemory {
+  /** They are tried in this order, before any other port. */
+  earlier: number[]
+  remember(port: number): Promise<void>
+}
+
 export interface ListenOptions {
   /** The seed of the peer's key. Without one, a new identity is made. */
   identitySeed?: Uint8Array
   /** If it is undefined, the host listens on all interfaces, and on the default port if that is free. */
   listen: Multiaddr[] | undefined
   announce: Multiaddr[]
+  ports?: PortMemory
   /** Without one there is no lane port. The host closes it when it stops. */
   laneListener?: LaneServer
   lanePort: number | undefined
@@ -55,6 +63,16 @@ function everywhere(port: number): Multiaddr[] {
   return [multiaddr(`/ip4/0.0.0.0/tcp/${port}`), multiaddr(`/ip6/::/tcp/${port}`)]
 }
 
+function withPort(address: Multiaddr, port: number): Multiaddr {
+  return multiaddr(String(address).replace(/\/tcp\/0(?=\/|$)/, `/tcp/${port}`))
+}
+
+/** The node's own list has the announced addresses in place of these, if there are any. */
+function boundAddresses(node: Libp2p): Multiaddr[] {
+  type Parts = { components: { transportManager: { getAddrs(): Multiaddr[] } } }
+  return (node as Libp2p & Parts).components.transportManager.getAddrs()
+}
+
 async function listenForLanes(lanes: LaneServer, [first, ...others]: string[], options: ListenOptions): Promise<void> {
   const { lanePort, listen } = options
   if (first === undefined) return
@@ -69,14 +87,14 @@ async function listenForLanes(lanes: LaneServer, [first, ...others]: string[], o
 }
 
 /**
- * `prepare` is given the node before it listens. If the default port is taken, it is called again with a second node.
+ * `prepare` is given the node before it listens. If a preferred port is taken, it is called again with another node.
  */
 export async function listenOn(
   { unadmitted, tellOfLimit }: ConnectionLimits,
   options: ListenOptions,
   prepare: (node: Libp2p, gonePeers: GonePeers) => Promise<void>,
 ): Promise<void> {
-  const { listen, announce, laneListener, identitySeed } = options
+  const { listen, announce, laneListener, identitySeed, ports } = options
   const privateKey = await (identitySeed
     ? generateKeyPairFromSeed('Ed25519', identitySeed)
     : generateKeyPair('Ed25519'))
@@ -113,13 +131,19 @@ export async function listenOn(
     return node
   }
   let addresses = listen ?? everywhere(0)
-  let node: Libp2p
+  let node: Libp2p | undefined
+  const mayChoose = addresses.length > 0 && addresses.every((address) => portOf(address) === 0)
   try {
     if (listen !== undefined) addresses = (await Promise.all(listen.map(resolveName))).map(([first]) => first)
-    node = await (listen ? start(addresses) : start(everywhere(DEFAULT_PORT)).catch(() => start(addresses)))
+    const preferred = mayChoose ? new Set([...(ports?.earlier ?? []), ...(listen ? [] : [DEFAULT_PORT])]) : []
+    for (const port of preferred)
+      node ??= await start(addresses.map((address) => withPort(address, port))).catch(() => undefined)
+    node ??= await start(addresses)
   } catch (error) {
     throw cannotListen((listen ?? addresses).map(nameOf).join(' and '), error)
   }
+  const [bound] = boundAddresses(node)
+  if (mayChoose && bound) await ports?.remember(portOf(bound))
   try {
     const hosts = new Set(addresses.map((address) => hostOf(address) ?? ''))
     if (laneListener) await listenForLanes(laneListener, [...hosts], options)

@@ -82,6 +82,7 @@ export class Running {
     const host = await (options.isOffline ? Host.offline : Host.start)({
       listen: settings.listen,
       announce: settings.announce,
+      ports: options.ports,
       lanePort: settings.lanePort,
       laneListener: settings.lanes ? lanes : undefined,
       identitySeed: identity && deriveKey(identity.key, 'identity', Buffer.from(identity.name)),

@@ -6,6 +6,7 @@ import { Hook } from '../../dist/cli/hook.js'
 import { HubDownloads } from '../../dist/daemon/disk/hub-downloads.js'
 import { UseOrder } from '../../dist/daemon/disk/use-order.js'
 import { TeamState } from '../../dist/daemon/team/state.js'
+import { publisherStart } from '../../dist/peer/backend/publisher-start.js'
 import { partPath, statePath } from '../../dist/store/fetched/folder-state.js'
 import { commit, finishInterruptedCommit } from '../../dist/store/fetched/journal.js'
 import { readFetched } from '../../dist/store/fetched/verify.js'
@@ -29,7 +30,7 @@ const samples = new Samples('records')
 it('knows every place that stamps a format on a record', () => {
   // A new one needs a sample: here, or from a step in scenario.js.
   const firstFields = foundIn('src', '.ts', /\bformat: FORMAT,\s+(?:\.\.\.)?(?:this\.#)?(\w+)/g)
-  expect(firstFields).toEqual('epoch fields identityOf journal key name root self stamp version'.split(' '))
+  expect(firstFields).toEqual('epoch fields identityOf journal key name ports root self stamp version'.split(' '))
   expect(foundIn('src', '.ts', /new (?:RecordFile|JobList)\(.*'([\w.-]+)'/g)).toEqual([
     'channels.json',
     'holdings.json',
@@ -159,6 +160,14 @@ it('knows in which order pulls were used', async () => {
   await order.stop()
   const earlier = await open(plant(samples.same('use order', treeOf(dir))))
   expect(earlier.sorted([{ id: 'a' }, { id: 'b' }])).toEqual([{ id: 'b' }, { id: 'a' }])
+})
+
+it('knows the ports on which a Python publisher has listened', async () => {
+  const start = (dir) => publisherStart({ home: new Home(dir), onWarning() {} }, 'policy ')
+  const dir = scratch()
+  for (const port of [7447, 40000]) await (await start(dir)).ports.remember(port)
+  rmSync(join(dir, 'identity.json'))
+  expect((await start(plant(samples.same('ports', treeOf(dir))))).ports.earlier).toEqual([7447, 40000])
 })
 
 it('knows what it has downloaded into a Hub cache', async () => {

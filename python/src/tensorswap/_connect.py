@@ -16,11 +16,15 @@ from ._errors import TensorSwapError
 STOP_SECONDS = 5
 
 
-def connect(**options: Any) -> Bridge:
-    """A new connection, for the caller to close. `options` are the peer options, which only the command knows."""
+def connect(publishes: str | None = None, /, **options: Any) -> Bridge:
+    """A new connection, for the caller to close. `options` are the peer options, which only the command knows.
+
+    A child that `publishes` the same channel as an earlier one takes that one's id and port.
+    """
     options = {name: value for name, value in options.items() if value is not None}
     path = socket_path(options.pop("socket", None), options.get("home"))
-    return (_reach_daemon(path) if options.keys() <= {"home"} else None) or _start_child(options)
+    daemon = _reach_daemon(path) if options.keys() <= {"home"} else None
+    return daemon or _start_child(options | ({"publishes": publishes} if publishes else {}))
 
 
 def home_path(given: str | None) -> str:

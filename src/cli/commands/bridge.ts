@@ -10,6 +10,7 @@ import type { Arguments } from '../../bridge/messages.js'
 import { serveBridge } from '../../bridge/serve.js'
 import type { Backend } from '../../peer/backend/backend.js'
 import { createBackend } from '../../peer/backend/create.js'
+import { publisherStart } from '../../peer/backend/publisher-start.js'
 import type { Run } from '../output.js'
 import { type PeerFlags, peerOptionsOf, repeated, withPeerFlags } from '../peer-flags.js'
 import { badUsage } from '../units.js'
@@ -62,9 +63,10 @@ async function bridge(descriptor: string, { signal }: Run): Promise<void> {
 
   let peer: Backend | undefined
   const onWarning = (message: string): void => send(socket, { type: 'warning', message })
-  await serveBridge(socket, async (options) => {
+  await serveBridge(socket, async ({ publishes, ...options }) => {
     peer = createBackend({ ...peerOptionsOf(flagsOf(options)), onWarning })
-    await peer.start({ signal: gone.signal })
+    const start = typeof publishes === 'string' ? await publisherStart(peer.settings, publishes) : {}
+    await peer.start({ ...start, signal: gone.signal })
     return { peer, onWarning, sharedFolder: tmpdir(), isDaemon: false }
   })
   await peer?.stop()

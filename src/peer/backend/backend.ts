@@ -22,6 +22,7 @@ import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'
 import type { Group, JoinGroupOptions } from '../../group/api.js'
 import type { JoinedGroup, ReduceRequest } from '../../group/group.js'
+import type { PortMemory } from '../../host/listen.js'
 import type { CallOptions, Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
 import type { RangeOptions } from '../../model/range-writer.js'
 import type { ModelPick } from '../../model/save.js'
@@ -122,6 +123,7 @@ export interface StartOptions {
   signal?: AbortSignal
   /** The same key and name give the same peer id. Without them, the id is new. */
   identity?: { key: Uint8Array; name: string }
+  ports?: PortMemory
   /** How many worker threads to start ahead of need. The default is 1. */
   threads?: number
   /**

@@ -22,7 +22,7 @@ class OwnChannel:
         self._open()
 
     def _open(self) -> None:
-        bridge = connect(**self._options)
+        bridge = connect(f"{self._name} {self._key_file or ''}", **self._options)
         try:
             opened = bridge.call("channel.open", name=self._name, keyFile=self._key_file)
         except BaseException:
