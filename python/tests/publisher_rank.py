@@ -6,7 +6,6 @@ Every rank runs every case, and rank 0 follows the channel as well. A case's nam
 import os
 import signal
 import sys
-import threading
 import weakref
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
@@ -210,15 +209,27 @@ def errors():
     with fails_everywhere("DISK_FULL"), only_on(0, disk_that_fills()):
         publisher.publish(state)
     own_error = KeyboardInterrupt if RANK == LAST else ts.TensorSwapError
-    with fails_everywhere(None if RANK == LAST else f"on rank {LAST}: KeyboardInterrupt", own_error):
-        if RANK == LAST:
-            threading.Timer(0.1, os.kill, [os.getpid(), signal.SIGINT]).start()
-        publisher.wait_applied(10**6, timeout=None)
+    cause = None if RANK == LAST else f"on rank {LAST}: KeyboardInterrupt"
+    with fails_everywhere(cause, own_error), only_on(LAST, ctrl_c_before("broadcast_object_list")):
+        publisher.wait_applied(1, followers=2, timeout=None)
+    with fails_everywhere(cause, own_error), only_on(LAST, ctrl_c_before("all_to_all_single")):
+        publisher.publish(state)
     if RANK == 0:
         with ts.Publisher("alone") as alone, pytest.raises(ts.TensorSwapError, match=r"DTensor.*process_group="):
             alone.publish(state)
     with fails_everywhere("a channel's name"):
         ts.Publisher("no spaces", process_group=dist.group.WORLD)
+
+
+def ctrl_c_before(collective):
+    """The worst moment, since the other ranks are already on their way into the collective."""
+    real = getattr(dist, collective)
+
+    def interrupted(*args):
+        signal.raise_signal(signal.SIGINT)
+        return real(*args)
+
+    return mock.patch.object(dist, collective, interrupted)
 
 
 @contextmanager

@@ -80,11 +80,12 @@ def test_wrappers_leave_no_trace(version, tmp_path, monkeypatch):
         dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(
-    ("architecture", "dtype"),
-    [(BY_NAME["DeepseekV3ForCausalLM"], torch.bfloat16), (T5, torch.float16), (LLAVA, torch.bfloat16)],
-    ids=lambda each: getattr(each, "class_name", None),
-)
+CASTS = [(BY_NAME["DeepseekV3ForCausalLM"], torch.bfloat16)]
+if IS_LONG:
+    CASTS += [(T5, torch.float16), (LLAVA, torch.bfloat16)]
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), CASTS, ids=lambda each: getattr(each, "class_name", None))
 def test_dtype_casts_as_a_load_in_that_dtype_does(architecture, dtype, version, tmp_path):
     architecture.make(1).save_pretrained(tmp_path / "master")
     cast = architecture.model_class.from_pretrained(tmp_path / "master", dtype=dtype)

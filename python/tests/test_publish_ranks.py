@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from peers import ROOT
 
-COMMON = ["placements", "fsdp", "memory", "errors", "control", "stream"]
+COMMON = ["placements", "fsdp", "memory", "errors", "control", "stream", "dead_peer"]
 JOBS = {2: COMMON}
 if os.environ.get("LONG_TESTS"):
-    JOBS = {2: [*COMMON, "transformers_models", "dead_peer"], 3: COMMON, 4: ["two_dimensions"]}
+    JOBS = {2: [*COMMON, "transformers_models"], 3: COMMON, 4: ["two_dimensions"]}
 
 
 @pytest.mark.parametrize("size", JOBS)
