@@ -31,6 +31,8 @@ export interface PublishedCopy {
   record: VersionRecord
   /** The name of its folder under `versions`. */
   folder: string
+  /** The globs that it was published with. A private file that they spell out is there on purpose. */
+  include?: readonly string[] | undefined
   /** Undefined until the copy has been read, and found to match its root. */
   offer?: Offer
   /** What is served. It is set with `offer`. */
@@ -55,10 +57,11 @@ export async function readPublisherState(folder: StateFolder, channel: Channel):
   const damaged = (how: string): TensorSwapError =>
     new TensorSwapError('DAMAGED', `${folder.statePath} is damaged: ${how}`)
   if (!Number.isSafeInteger(highest) || !Number.isSafeInteger(keep)) throw damaged('it has no highest number')
-  const copies = (versions as ({ signed?: unknown; folder?: unknown } | null)[]).map((version) => {
+  const copies = (versions as ({ signed?: unknown; folder?: unknown; include?: unknown } | null)[]).map((version) => {
     if (typeof version?.folder !== 'string' || !FOLDER_NAME.test(version.folder))
       throw damaged('one of its versions has no folder')
-    return { record: storedVersion(channel, version.signed, folder.statePath), folder: version.folder }
+    const include = Array.isArray(version.include) ? version.include.map(String) : undefined
+    return { record: storedVersion(channel, version.signed, folder.statePath), folder: version.folder, include }
   })
   return {
     highest: Math.max(0, highest as number, ...copies.map(({ record }) => record.number)),
@@ -167,7 +170,11 @@ export class PublishedCopies {
   }
 
   /** `make` fills an empty folder, and signs what it finds there. If anything fails, nothing is left of the version. */
-  async add(make: (dir: string) => Promise<[HashedSource, VersionRecord]>, keep = this.#keep): Promise<NewCopy> {
+  async add(
+    make: (dir: string) => Promise<[HashedSource, VersionRecord]>,
+    keep = this.#keep,
+    include?: readonly string[],
+  ): Promise<NewCopy> {
     const folder = randomBytes(8).toString('hex')
     const dir = this.#dirOf(folder)
     let offer: Offer | undefined
@@ -176,7 +183,7 @@ export class PublishedCopies {
       await onDisk(`write to ${dir}`, () => mkdir(dir, { recursive: true }))
       const [source, record] = await make(dir)
       offer = await this.#offer(source)
-      const copy = { record, folder, offer, source, isUnsynced: true }
+      const copy = { record, folder, include, offer, source, isUnsynced: true }
       this.#listed.push(copy)
       await this.#store(keep)
       this.#keep = keep
@@ -286,7 +293,7 @@ export class PublishedCopies {
     const { home, onWarning } = settings
     const source = await readSource(this.#dirOf(copy.folder), { home, onWarning, signal, hasher, isVerbatim: true })
     if (!source.manifest.root.equals(copy.record.root)) throw new TensorSwapError('DAMAGED', 'its copy has changed')
-    const found = await privateFilesIn(this.#dirOf(copy.folder), source, home)
+    const found = await privateFilesIn(this.#dirOf(copy.folder), source, { home, include: copy.include })
     if (found !== undefined) {
       const advice = `run tensorswap rm --channel ${this.#name}, publish again, and replace those secrets`
       copy.leak = `version ${copy.record.number} of '${this.#name}' is served with what a publish would now leave out as private (${found}); ${advice}`
@@ -329,7 +336,11 @@ export class PublishedCopies {
 
   /** Nothing is written for a channel that has never had a version. */
   async #store(keep = this.#keep): Promise<void> {
-    const versions = this.#listed.map(({ record, folder }) => ({ signed: spellVersion(record), folder }))
+    const versions = this.#listed.map(({ record, folder, include }) => ({
+      signed: spellVersion(record),
+      folder,
+      include,
+    }))
     if (this.highest > 0) await this.#folder.store({ name: this.#name, highest: this.highest, keep, versions })
   }
 }

@@ -153,7 +153,7 @@ export class Publisher implements Participant {
           records.signVersion(this.#channel, { number: this.#takeNumber(options.number), root, metadata }),
         ]
       }
-      const copy = await this.#copies.add(make, keep).catch((error) => {
+      const copy = await this.#copies.add(make, keep, include).catch((error) => {
         pass.listener?.abort()
         throw error
       })

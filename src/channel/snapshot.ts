@@ -6,7 +6,6 @@ import type { FileLayout } from '../store/blocks/holding.js'
 import { onDisk } from '../store/disk-error.js'
 import { syncFolder } from '../store/durable.js'
 import { FILES_AT_ONCE } from '../store/file-batches.js'
-import type { Home } from '../store/home/home.js'
 import { spelledPaths } from '../store/paths.js'
 import { type ScanOptions, scanSource } from '../store/source/scan.js'
 import type { HashedSource } from '../store/source/source.js'
@@ -47,10 +46,14 @@ export async function snapshot(source: string, draft: Draft, options: ScanOption
 /**
  * Describes the files of a stored version that a publish would now leave out or refuse. Undefined if there are none.
  */
-export async function privateFilesIn(dir: string, { manifest }: HashedSource, home: Home): Promise<string | undefined> {
+export async function privateFilesIn(
+  dir: string,
+  { manifest }: HashedSource,
+  options: Pick<ScanOptions, 'home' | 'include'>,
+): Promise<string | undefined> {
   const names = manifest.files.map(({ path }) => path)
   try {
-    const taken = new Set((await scanSource(dir, { home, onWarning: () => {} })).files.map(({ name }) => name))
+    const taken = new Set((await scanSource(dir, { ...options, onWarning: () => {} })).files.map(({ name }) => name))
     const leftOut = names.filter((name) => !taken.has(name))
     return leftOut.length > 0 ? spelledPaths(leftOut) : undefined
   } catch (error) {

@@ -77,7 +77,8 @@ test('numbers in metadata stay numbers, also in a folder that is followed again'
 })
 
 test('include and exclude take the files that they take for share', async () => {
-  const peer = await startPeer()
+  const home = scratch()
+  const peer = await startPeer({ home })
   const source = folderOf({
     'model.safetensors.index.json': JSON.stringify({ weight_map: { a: 'a.safetensors', b: 'b.safetensors' } }),
     'a.safetensors': tensorFile({ a: 5 }),
@@ -97,4 +98,9 @@ test('include and exclude take the files that they take for share', async () => 
   }
   await expect(peer.publish('policy', source, { include: ['none'] })).rejects.toMatchObject({ code: 'NO_MATCH' })
   await expect(peer.publish('policy', source, { exclude: 'a' })).rejects.toMatchObject({ code: 'BAD_ARGUMENT' })
+
+  // The private file was asked for by name, so a restart does not report it as a leak.
+  await peer.stop()
+  const { publisher } = await (await startLocalPeer({ home })).channels.hold('policy')
+  expect([publisher.standing.holds, publisher.leaks]).toEqual([[1, 2], []])
 })
