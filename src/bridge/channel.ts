@@ -25,7 +25,7 @@ export const calls: CallHandlers = {
   publish: ({ handle, path, ...options }: OnHandle & { path: string } & PublishOptions, client, signal) =>
     client.get(handle, PublisherHandle).publisher.publish(path, { ...options, signal }),
 
-  async draft({ handle, files = [], ...options }: OnHandle & { files?: DraftFile[] } & PublishOptions, client) {
+  async draft({ handle, files, ...options }: OnHandle & { files: DraftFile[] } & PublishOptions, client) {
     const draft = new DraftVersion(client.get(handle, PublisherHandle).publisher, files, options)
     return { handle: client.keep(draft), path: await draft.path }
   },
