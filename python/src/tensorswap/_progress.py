@@ -107,9 +107,9 @@ class Bar:
         bar.bar_format = self._format
         if total != bar.total or done < bar.n:
             # Another stage of the work has begun, and what it found done says nothing of its rate.
-            bar.total, bar.initial = total, done
+            bar.total, bar.initial = total, 0
             bar.reset(total)
-            bar.n = bar.last_print_n = done
+            bar.initial = bar.n = bar.last_print_n = done
         bar.update(done - bar.n)
 
     def _take_terminal(self) -> bool:
