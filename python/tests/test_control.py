@@ -54,6 +54,7 @@ def test_a_trainer_waits_for_what_is_applied(tmp_path):
 
         old = next(first)
         old.apply_to(model())
+        publisher.wait_applied(1, followers=1)
         with fails("SHAPE_MISMATCH"):
             next(second).apply_to(model(2))
         with fails("TIMEOUT", "1 of 2 followers applied version 1 .* has applied nothing and holds 1"):
@@ -135,7 +136,7 @@ def test_numbers_keep_their_type_and_a_folder_can_be_filtered(tmp_path):
         "c": torch.tensor(2),
         "d": torch.ones((), requires_grad=True),
     }
-    for name in ("config.json", "optimizer.pt", "notes.md"):
+    for name in ("config.json", "optimizer.pt", "model.pt", "notes.md"):
         (tmp_path / name).write_text("{}")
     with ts.Publisher("numbers") as publisher, ts.follow(publisher.ticket) as updates:
         publisher.publish(step(1), metadata=plain | scalars)
@@ -145,7 +146,7 @@ def test_numbers_keep_their_type_and_a_folder_can_be_filtered(tmp_path):
                 publisher.publish(step(2), metadata={"key": bad})
 
         publisher.publish(tmp_path, include=("*.json", "*.pt"), exclude="optimizer.pt")
-        assert [path.name for path in next(updates).path.glob("[!.]*")] == ["config.json"]
+        assert {path.name for path in next(updates).path.glob("[!.]*")} == {"config.json", "model.pt"}
         with fails("BAD_ARGUMENT", "exclude"):
             publisher.publish(step(2), exclude=["weight"])
 
