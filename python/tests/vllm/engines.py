@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import tomllib
 import traceback
 import urllib.request
 from collections.abc import Callable, Iterator
@@ -17,6 +16,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import cloudpickle
+import tomllib
 
 HERE = Path(__file__).resolve().parent
 PROJECT = HERE.parents[1]
