@@ -13,6 +13,7 @@ const CALL_MODULES = new Map<string, () => Promise<{ calls: CallHandlers }>>([
   ['group', () => import('./group.js')],
   ['handle', () => import('./client.js')],
   ['memory', () => import('./memory.js')],
+  ['shared', () => import('./shared.js')],
   ['snapshot', () => import('./snapshot.js')],
   ['weights', () => import('./weights.js')],
 ])

@@ -11,7 +11,7 @@ import { SharedMemory } from './memory.js'
 import { lookingUp, type ModelArgument, readModelArgument } from './model-argument.js'
 import { progressTo } from './progress.js'
 
-class ModelHandle {
+export class ModelHandle {
   readonly model: FlowingModel
   readonly close: () => Promise<void>
 

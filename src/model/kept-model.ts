@@ -3,17 +3,23 @@
 import { randomUUID } from 'node:crypto'
 import { mkdir, rm, truncate, writeFile } from 'node:fs/promises'
 import { join } from 'node:path'
-import { asTensorSwapError, TensorSwapError } from '../errors.js'
+import { abortError, asTensorSwapError, TensorSwapError, throwIfAborted } from '../errors.js'
+import { LEVELS, UNORDERED } from '../exchange/rank.js'
 import { createHolding } from '../store/blocks/holding.js'
 import { onDisk } from '../store/disk-error.js'
 import { freeSpace } from '../store/file-system.js'
 import type { Home } from '../store/home/home.js'
 import type { Content } from '../swarm/content.js'
 import type { Swarm } from '../swarm/swarm.js'
-import type { OpenModel } from './model.js'
 
 /** How long blocks stay after the last rank has closed the model, for one that starts late. */
 const LINGER_MS = 300_000
+
+/** What is needed of an open model. */
+interface Keepable {
+  readonly swarm: Swarm
+  close(): Promise<void>
+}
 
 interface KeepSettings {
   home: Home
@@ -50,12 +56,12 @@ async function keepBlocks(content: Content, folder: string, home: Home): Promise
 class KeptModel {
   readonly ready: Promise<(() => Promise<void>) | undefined>
   /** The first rank's model. It stays open for as long as the blocks are kept, so that its swarm does too. */
-  readonly #first: OpenModel
+  readonly #first: Keepable
   readonly #onWarning: (message: string) => void
   #users = 0
   #timer: NodeJS.Timeout | undefined
 
-  constructor(first: OpenModel, folder: string, { home, onWarning }: KeepSettings) {
+  constructor(first: Keepable, folder: string, { home, onWarning }: KeepSettings) {
     this.#onWarning = onWarning
     this.#first = first
     this.ready = keepBlocks(first.swarm.content as Content, folder, home).catch((error) => {
@@ -64,7 +70,7 @@ class KeptModel {
     })
   }
 
-  use(model: OpenModel): () => Promise<void> {
+  use(model: Keepable): () => Promise<void> {
     this.#users++
     clearTimeout(this.#timer)
     return async () => {
@@ -83,11 +89,7 @@ class KeptModel {
 }
 
 /** Keeps the model's blocks under `folder` as they come. Resolves to what must be called in place of its `close`. */
-export async function keepModel(
-  model: OpenModel,
-  folder: string,
-  settings: KeepSettings,
-): Promise<() => Promise<void>> {
+export async function keepModel(model: Keepable, folder: string, settings: KeepSettings): Promise<() => Promise<void>> {
   const { swarm } = model
   if (!kept.has(swarm) && swarm.content?.fetcher.holdsAll) return () => model.close()
   const keeper = kept.get(swarm) ?? new KeptModel(model, folder, settings)
@@ -95,4 +97,19 @@ export async function keepModel(
   const close = keeper.use(model)
   await keeper.ready
   return close
+}
+
+/** Fetches the blocks that this machine lacks, at a low priority. Where they would not be kept, it does nothing. */
+export async function fillKept(swarm: Swarm, wanted: () => number[], signal: AbortSignal): Promise<void> {
+  if ((await kept.get(swarm)?.ready) === undefined) return
+  throwIfAborted(signal)
+  const { fetcher, localBlocks } = swarm.content as Content
+  const blocks = wanted().filter((block) => localBlocks.copiedFrom(block) === undefined)
+  if (blocks.length === 0) return
+  const { promise, resolve: done, reject: fail } = Promise.withResolvers<void>()
+  const tag = { needsBytes: () => false, take: () => true, done, fail }
+  const urgency = { priority: LEVELS.low, deadline: Number.POSITIVE_INFINITY, order: UNORDERED }
+  const demand = fetcher.demand({ ...urgency, blocks, bulk: true, tag })
+  signal.addEventListener('abort', () => fail(abortError(signal)))
+  await promise.finally(() => fetcher.cancel(demand))
 }

@@ -196,15 +196,21 @@ export class Listing {
 
   #pickFrom({ entries, ambiguous, lastLayer }: TensorTable, pick: TensorPick): OrderedTensor[] {
     const globs = checkStrings('tensors', pick.tensors ?? [])
-    const matchers = globs.map(globMatcher)
+    // Whole names are looked up, since a rank may ask for each of a hundred thousand tensors by its name.
+    const names = new Set(globs.length === 0 ? [] : entries.map(({ name }) => name))
+    const isWholeName = (glob: string): boolean => names.has(glob) && !/[*?[]/.test(glob)
+    const named = new Set(globs.filter(isWholeName))
+    const patterns = globs.filter((glob) => !named.has(glob))
+    const matchers = patterns.map(globMatcher)
     for (const [name, files] of ambiguous)
-      if (globs.length === 0 || matchers.some((matches) => matches(name))) throw ambiguousName(name, files)
+      if (globs.length === 0 || named.has(name) || matchers.some((matches) => matches(name)))
+        throw ambiguousName(name, files)
     if (!isPicking(pick)) return entries
     if (entries.length === 0) throw new TensorSwapError('NO_MATCH', 'no safetensors file is left to pick tensors from')
 
     const tests = matchers.map((matches, index) => ({
-      takes: (entry: OrderedTensor) => entry.name === globs[index] || matches(entry.name),
-      problem: `no tensor matches '${globs[index]}'`,
+      takes: (entry: OrderedTensor) => entry.name === patterns[index] || matches(entry.name),
+      problem: `no tensor matches '${patterns[index]}'`,
     }))
     if (pick.layers !== undefined) {
       checkKeys('layers', pick.layers, ['first', 'last'])
@@ -222,9 +228,9 @@ export class Listing {
       })
     }
     const unmatched = tests.find(({ takes }) => !entries.some(takes))
-    if (unmatched !== undefined || tests.length === 0)
+    if (unmatched !== undefined || tests.length + named.size === 0)
       throw new TensorSwapError('NO_MATCH', unmatched?.problem ?? 'no tensor is picked')
-    return entries.filter((entry) => tests.some(({ takes }) => takes(entry)))
+    return entries.filter((entry) => named.has(entry.name) || tests.some(({ takes }) => takes(entry)))
   }
 
   #findByCid(cid: string): OrderedTensor | undefined {

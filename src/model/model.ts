@@ -19,6 +19,7 @@ import { Assembly, contiguous, sliced } from './assembly.js'
 import { abortOnReturn } from './disposable.js'
 import { Flow } from './flow.js'
 import { type FlowRequest, flowItems } from './flow-items.js'
+import { fillKept } from './kept-model.js'
 import { Lifetime } from './lifetime.js'
 import type { Listing, OrderedTensor } from './listing.js'
 import { type Located, locate } from './locate.js'
@@ -209,7 +210,7 @@ export class OpenModel implements api.Model {
     })
   }
 
-  /** This and the next two methods read for another process. They are not part of the public API. */
+  /** This and the next three methods read for another process. They are not part of the public API. */
   openWindow(memory: Omit<Window, 'id'>): OpenWindow {
     return new OpenWindow(this.#resources.pool, memory)
   }
@@ -244,6 +245,15 @@ export class OpenModel implements api.Model {
 
   locate(request: FlowRequest): Promise<Located | undefined> {
     return locate(() => flowItems(this.#listing, request), this.#content.localBlocks, this.#resources.pool)
+  }
+
+  /** Fetches the blocks of every tensor behind any read, if they are being kept on disk. */
+  fetchAhead(given: AbortSignal): Promise<void> {
+    const blocks = (): number[] =>
+      [...flowItems(this.#listing, { kind: 'stream' })].flatMap(({ cover }) =>
+        cover.leaves.map((leaf) => cover.file.blocks[leaf]),
+      )
+    return this.run(given, (signal) => fillKept(this.swarm, blocks, signal))
   }
 
   /** `onWarning` is told of files that are removed or moved aside. What the picks in `also` take is saved too. */

@@ -51,7 +51,7 @@ def connect_for(model: ModelName, options: dict[str, Any]) -> Bridge:
 
 class Model:
     def __init__(self, bridge: Bridge, model: ModelName, **options: Any) -> None:
-        opened = bridge.call("weights.open", model=model_argument(model), **options)
+        opened = self._open(bridge, model, options)
         self.bridge = bridge
         self._root: str | None = opened.get("root")
         # Whether bytes are handed over before their file's hash has matched. A model that is already held has a root.
@@ -61,6 +61,9 @@ class Model:
         self.repo: str | None = opened.get("repo")
         self._handle: int = opened["handle"]
         self._idle_windows: deque[SharedMemory] = deque()
+
+    def _open(self, bridge: Bridge, model: ModelName, options: dict[str, Any]) -> Any:
+        return bridge.call("weights.open", model=model_argument(model), **options)
 
     @property
     def root(self) -> str:

@@ -44,10 +44,35 @@ function flagsOf(keywords: Arguments): PeerFlags {
   return flags
 }
 
-async function bridge(descriptor: string, { signal }: Run): Promise<void> {
+async function startPeer(
+  { publishes, ...options }: Arguments,
+  onWarning: (message: string) => void,
+  signal: AbortSignal,
+) {
+  const peer = createBackend({ ...peerOptionsOf(flagsOf(options)), onWarning })
+  const start = typeof publishes === 'string' ? await publisherStart(peer.settings, publishes) : {}
+  await peer.start({ ...start, signal }).catch(async (error) => {
+    await peer.stop()
+    throw error
+  })
+  return peer
+}
+
+async function sharedBridge(fd: number, path: string, keptFolder: string | undefined, signal: AbortSignal) {
+  const { serveShared } = await import('../shared-bridge.js')
+  const gone = new AbortController()
+  const onLeft = (): void => {
+    gone.abort()
+    setTimeout(() => process.exit(0), STOP_MS)
+  }
+  await serveShared({ fd, path, keptFolder, signal, onLeft, startPeer: (...given) => startPeer(...given, gone.signal) })
+}
+
+async function bridge(descriptor: string, flags: { shared?: string; kept?: string }, { signal }: Run): Promise<void> {
   const fd = Number(descriptor)
   const stats = await promisify(fstat)(fd).catch(() => undefined)
   if (!stats?.isSocket()) throw badUsage('bridge is for the Python package, which starts it on a socket')
+  if (flags.shared !== undefined) return sharedBridge(fd, flags.shared, flags.kept, signal)
   const socket = new Socket({ fd, readable: true, writable: true }).on('error', () => {})
   const gone = new AbortController()
   const leave = (): void => {
@@ -63,15 +88,17 @@ async function bridge(descriptor: string, { signal }: Run): Promise<void> {
 
   let peer: Backend | undefined
   const onWarning = (message: string): void => send(socket, { type: 'warning', message })
-  await serveBridge(socket, async ({ publishes, ...options }) => {
-    peer = createBackend({ ...peerOptionsOf(flagsOf(options)), onWarning })
-    const start = typeof publishes === 'string' ? await publisherStart(peer.settings, publishes) : {}
-    await peer.start({ ...start, signal: gone.signal })
+  await serveBridge(socket, async (options) => {
+    peer = await startPeer(options, onWarning, gone.signal)
     return { peer, onWarning, sharedFolder: tmpdir(), isDaemon: false }
   })
   await peer?.stop()
 }
 
 export function define(command: Command, run: Run): void {
-  command.argument('<fd>').action((fd) => bridge(fd, run))
+  command
+    .argument('<fd>')
+    .option('--shared <path>', 'the descriptor listens at this path, for the ranks of a host')
+    .option('--kept <dir>', 'where their blocks are kept')
+    .action((fd, flags) => bridge(fd, flags, run))
 }

@@ -1,4 +1,5 @@
 // What goes on behind an early model: the blocks that its calls ask for are kept, until they make the whole model.
+import { setTimeout as sleep } from 'node:timers/promises'
 import { asTensorSwapError, messageOf, TensorSwapError } from '../../errors.js'
 import { BASIS } from '../../exchange/origin/vouchers.js'
 import { LEVELS } from '../../exchange/rank.js'
@@ -42,6 +43,8 @@ export class EarlyFetch {
   #triedAt = Number.NEGATIVE_INFINITY
   /** Set once there is no point in trying for the store again. */
   #isDone = false
+  /** Why the store was given up, if it was. */
+  #failure: TensorSwapError | undefined
 
   constructor(options: EarlyFetchOptions) {
     this.#options = options
@@ -55,6 +58,25 @@ export class EarlyFetch {
     const { peer, version, onWarning, isSupplied } = this.#options
     await this.#inTurn(() => this.#letGo())
     return download(peer, version, { ...options, onWarning, isSupplied })
+  }
+
+  /** Fetches all the rest behind the reads, and resolves once every file has been checked. It waits for the store. */
+  async keepAll(signal: AbortSignal): Promise<void> {
+    while (!this.#isDone) {
+      this.#demanded()
+      await this.#work
+      const keeper = this.#keeper
+      if (this.#isDone) break
+      if (keeper?.holding === undefined) await sleep(LOOK_AT_LOCK_MS, undefined, { signal })
+      else {
+        await this.#fetchAll(keeper, AbortSignal.any([signal, keeper.closed])).catch((error) => {
+          // The store has been given up, for another fetch or for a failure that is thrown below.
+          if (!keeper.closed.aborted) throw error
+        })
+      }
+    }
+    await this.#work
+    if (this.spoiled ?? this.#failure) throw this.spoiled ?? this.#failure
   }
 
   /** It first checks the files that are full, since a caller must learn if they were wrong. */
@@ -131,7 +153,8 @@ export class EarlyFetch {
     await keeper.open()
     await membership.provisional.writeHeads(keeper.holding as Holding)
     // Such an origin sends a file from its start for every read, so each is better read once, and whole.
-    if (version.reader.ignoresRanges) this.#fetchAll(keeper)
+    // A failure that matters to a caller fails that caller's own demand too.
+    if (version.reader.ignoresRanges) this.#fetchAll(keeper, keeper.closed).catch(() => {})
     keeper.allKept.then(
       () => this.#inTurn(async () => this.#keeper === keeper && this.#finish(keeper)),
       (error) => this.#inTurn(() => Promise.reject(error)),
@@ -139,12 +162,11 @@ export class EarlyFetch {
     this.#timer = setInterval(() => this.#inTurn(() => this.#yieldIfAwaited(store)), LOOK_AT_LOCK_MS).unref()
   }
 
-  #fetchAll(keeper: Keeper): void {
+  #fetchAll(keeper: Keeper, signal: AbortSignal): Promise<void> {
     const holding = keeper.holding as Holding
     const wanted = { holding, isHeldBack: true, priority: LEVELS.low, lacking: () => keeper.lackingBlocks }
-    const events = { payload: { fetchedBytes: 0, peerBytes: 0 }, until: keeper.allKept, signal: keeper.closed }
-    // A failure that matters to a caller fails that caller's own demand too.
-    fillHolding(this.#options.membership, wanted, events).catch(() => {})
+    const events = { payload: { fetchedBytes: 0, peerBytes: 0 }, until: keeper.allKept, signal }
+    return fillHolding(this.#options.membership, wanted, events)
   }
 
   async #finish(keeper: Keeper): Promise<void> {
@@ -171,6 +193,7 @@ export class EarlyFetch {
   #failed(error: TensorSwapError): void {
     const { version, onWarning } = this.#options
     this.#isDone = true
+    this.#failure ??= error
     if (this.spoiled === undefined)
       onWarning(
         `${messageOf(error)}; what is read of ${version.tree.repo} is not kept, and not checked against its hashes`,

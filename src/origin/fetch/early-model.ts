@@ -103,6 +103,11 @@ export class EarlyModel extends OpenModel {
     })
   }
 
+  /** Unlike a read, it fails if the files cannot be stored, because they could not be checked then. */
+  override fetchAhead(given: AbortSignal): Promise<void> {
+    return this.run(given, (signal) => this.#fetch.keepAll(signal))
+  }
+
   override close(): Promise<void> {
     this.#closing ??= (async () => {
       await this.endCalls()

@@ -8,4 +8,4 @@ export type { FlowRequest } from '../../model/flow-items.js'
 export type { OpenWindow } from '../../model/open-window.js'
 
 /** Every model that a backend opens is one. */
-export type FlowingModel = SavableModel & Pick<OpenModel, 'openWindow' | 'flow' | 'locate'>
+export type FlowingModel = SavableModel & Pick<OpenModel, 'openWindow' | 'flow' | 'locate' | 'fetchAhead'>
