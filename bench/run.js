@@ -24,6 +24,7 @@ import { Bench } from './support/bench.js'
 import { crowd, sources, swarm } from './swarm.js'
 import { disk, far, link, memory, share, tmpfs } from './transfer.js'
 import { pause, trained, update } from './update.js'
+import { vllm } from './vllm.js'
 
 const BENCHMARKS = {
   disk,
@@ -58,6 +59,7 @@ const BENCHMARKS = {
   torch,
   weights,
   token,
+  vllm,
   hook,
   codec,
   delta,
