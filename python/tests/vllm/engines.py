@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -87,6 +88,10 @@ class Running:
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
+        # With several ranks on a CPU, vLLM leaves these behind however it ends.
+        for name in set(re.findall(r"vllm_dist_[0-9a-f]{32}", self.log())):
+            for path in Path("/dev/shm").glob(f"{name}-*"):
+                path.unlink()
         # pytest shows it if the test has failed.
         print(self.log()[-20_000:])
         self._log.close()

@@ -3,6 +3,8 @@
 import logging
 from collections.abc import Callable
 
+from ._hooks import add_early_start, add_load_format, hide_logged_tickets
+
 NAME = "tensorswap"
 
 # vLLM prints only what is logged under its own name.
@@ -19,7 +21,12 @@ def _add_weight_transfer() -> None:
 
 
 # Each part imports as little as it can, and leaves the rest until an engine asks for it by name.
-_PARTS: dict[str, Callable[[], None]] = {"weight transfer": _add_weight_transfer}
+_PARTS: dict[str, Callable[[], None]] = {
+    "load format": add_load_format,
+    "early start": add_early_start,
+    "hiding of tickets": hide_logged_tickets,
+    "weight transfer": _add_weight_transfer,
+}
 _tried: set[str] = set()
 
 
