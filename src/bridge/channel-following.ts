@@ -27,7 +27,7 @@ export class FollowerHandle {
       this.#progressed(progress.doneBytes)
       for (const tell of this.#onProgress) tell(progress)
     }
-    this.follower = channels.follow(ticket, { ...options, onProgress }, { number })
+    this.follower = channels.follow(ticket, { ...options, onProgress }, { number, listsChanges: true })
     this.#pinnedTo = number
   }
 
