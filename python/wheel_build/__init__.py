@@ -31,7 +31,7 @@ __all__ = [
 ]
 
 # auditwheel promises no Python interface, so it is held to one series.
-COMMAND_REQUIRES = ["auditwheel~=6.8.2", "patchelf>=0.17", "wheel>=0.45"]
+COMMAND_REQUIRES = ["auditwheel~=6.8.2", "packaging>=21", "patchelf>=0.17", "wheel>=0.45"]
 
 Settings = dict[str, str] | None
 

@@ -5,6 +5,7 @@ import json
 import zipfile
 from pathlib import Path
 
+from packaging.tags import platform_tags
 from wheel.wheelfile import WheelFile
 
 from .binaries import carry_libraries, find_needs
@@ -68,6 +69,9 @@ def add_command(client: Path, checkout: Path, toolchain: Toolchain, work: Path, 
         problems.append(f"{node.path} starts only where these files are: {', '.join(node.outside_files)}")
     if needs.problem:
         problems.append(needs.problem)
+    elif not node.emulator and needs.tag not in platform_tags():
+        # Its C++ library may be newer than is usual for its C library.
+        problems.append(f"the binaries run here, but need {needs.tag}, which an installer here would refuse")
     tag = f"py3-none-{f'linux_{needs.machine}' if problems else needs.tag}"
     for problem in problems:
         warn(f"this wheel is tagged {tag}, and is not one to pass on: {problem}")

@@ -18,7 +18,8 @@ from auditwheel.policy import WheelPolicies
 
 from .problems import BuildError
 
-LOADERS = ("ld-linux", "ld64.so", "ld-musl-", "libc.musl-")
+# How the names of the C library and its loader begin. They are always the system's.
+C_LIBRARY = ("ld-linux", "ld64.so", "ld-musl-", "libc.musl-", "libc.so")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ def find_needs(node: Path, addon: Path, root: Path) -> Needs:
     # Node's come first, as they do at run time.
     for library in (each for tree in trees for each in tree.libraries.values()):
         name, path = library.soname, library.realpath
-        if name.startswith(LOADERS) or name in carried or name in assumed:
+        if name.startswith(C_LIBRARY) or name in carried or name in assumed:
             continue
         if name in policies.lowest.whitelist and (path is None or path.resolve().parent not in own_folders):
             assumed.add(name)

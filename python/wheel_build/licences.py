@@ -21,9 +21,8 @@ def _conda_packages(prefix: Path) -> list[tuple[set[str], str]]:
         texts = _texts(installed + (list(Path(cached, "info/licenses").rglob("*")) if cached else []))
         # SQLite, which is in the public domain, has no text even in the cache.
         if texts or (cached and Path(cached, "info").is_dir()):
-            heading = f"{package['name']} {package['version']} ({package.get('license')}), from {package.get('url')}"
-            # Without the address's user and token, which a private channel's may have.
-            packages.append((set(files), re.sub(r"(?<=//)[^/]*@|(?<=/)t/[^/]+/", "", heading) + f"\n\n{texts}"))
+            heading = f"{package['name']} {package['version']} ({package.get('license')})"
+            packages.append((set(files), f"{heading}\n\n{texts}"))
     return packages
 
 
