@@ -19,6 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import tensorswap
+
 TORCH_FOLDER, *NPM_COMMAND = sys.argv[1:]
 SCRIPTS = Path(sys.executable).parent
 WHEEL_COMMAND = [str(SCRIPTS / "tensorswap")]
@@ -112,8 +114,12 @@ def check_python(work, model):
     (work / "bin/tensorswap").chmod(0o755)
     os.environ["PATH"] = str(work / "bin")
     events(sys.executable, "-m", "tensorswap", "doctor", status=9, TENSORSWAP_BIN="tensorswap")
+    with serving(*WHEEL_COMMAND, "share", model) as (_, sharing):
+        copy = Path(tensorswap.snapshot(sharing["ticket"], dir=work / "copy"))
+    assert (copy / "model.safetensors").read_bytes().endswith(WEIGHT)
+
     sys.path.append(TORCH_FOLDER)
-    import tensorswap.torch as ts
+    from tensorswap import torch as ts
     import torch
 
     assert Path(ts.__file__).is_relative_to(sys.prefix)
