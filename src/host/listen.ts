@@ -1,5 +1,7 @@
 // Makes the libp2p node, and binds its port and the lane port.
 
+import { once } from 'node:events'
+import { type AddressInfo, createServer } from 'node:net'
 import { generateKeyPair, generateKeyPairFromSeed } from '@libp2p/crypto/keys'
 import type { Libp2p } from '@libp2p/interface'
 import { tcp } from '@libp2p/tcp'
@@ -65,6 +67,14 @@ function everywhere(port: number): Multiaddr[] {
 
 function withPort(address: Multiaddr, port: number): Multiaddr {
   return multiaddr(String(address).replace(/\/tcp\/0(?=\/|$)/, `/tcp/${port}`))
+}
+
+async function freePort([address]: Multiaddr[]): Promise<number> {
+  const server = createServer()
+  await once(server.listen(0, address && hostOf(address)), 'listening')
+  const { port } = server.address() as AddressInfo
+  await once(server.close(), 'close')
+  return port
 }
 
 /** The node's own list has the announced addresses in place of these, if there are any. */
@@ -135,9 +145,12 @@ export async function listenOn(
   const mayChoose = addresses.length > 0 && addresses.every((address) => portOf(address) === 0)
   try {
     if (listen !== undefined) addresses = (await Promise.all(listen.map(resolveName))).map(([first]) => first)
+    const tryPort = (port: number): Promise<Libp2p | undefined> =>
+      start(addresses.map((address) => withPort(address, port))).catch(() => undefined)
     const preferred = mayChoose ? new Set([...(ports?.earlier ?? []), ...(listen ? [] : [DEFAULT_PORT])]) : []
-    for (const port of preferred)
-      node ??= await start(addresses.map((address) => withPort(address, port))).catch(() => undefined)
+    for (const port of preferred) node ??= await tryPort(port)
+    // With port 0 each address would get a port of its own, and only one is remembered.
+    if (ports && mayChoose && addresses.length > 1) node ??= await freePort(addresses).then(tryPort)
     node ??= await start(addresses)
   } catch (error) {
     throw cannotListen((listen ?? addresses).map(nameOf).join(' and '), error)
