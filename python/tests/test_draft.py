@@ -28,7 +28,8 @@ def state_at(step):
 
 def draft_of(publisher, state, **more):
     specs = {name: spec_of(name, tensor) for name, tensor in state.items()}
-    return Draft(publisher._bridge, {FILE: specs}, handle=publisher._handle, **more)
+    with publisher._channel.reached() as (bridge, handle):
+        return Draft(bridge, {FILE: specs}, handle=handle, **more)
 
 
 def assert_holds(update, state):
