@@ -5,7 +5,7 @@ import { type Channel, isSignedBy, type OwnChannel, signAs } from '../record.js'
 import { PatchHeading, PieceBody, type SignedBody } from '../wire.js'
 
 /** The most bytes of deltas in one piece. Pings get through between two, and a slow link still shows progress. */
-export const PIECE_BYTES = 256 * 1024
+export const PIECE_BYTES = 512 * 1024
 const HEADING_AS = 'channel patch'
 const PIECE_AS = 'channel patch piece'
 
