@@ -53,8 +53,8 @@ interface HeldPatch {
   /** Undefined for the publisher's own. */
   download: PatchDownload | undefined
   usedAt: number
-  /** When a version above its base was first heard of. */
-  overtakenAt?: number
+  /** Undefined until a version above its base has been heard of. */
+  giveUpAt?: number
 }
 
 /** A channel's latest patches, and the messages by which its peers hand them on. */
@@ -126,11 +126,15 @@ export class PatchExchange {
   }
 
   tick(now: number): void {
+    const publishers = [...this.#neighbours.values()].filter(({ standing }) => standing()?.publishing)
     for (const held of this.#held.values()) {
       const { patch, download, usedAt } = held
       download?.step(now)
-      if ((this.#mesh.latest?.number ?? 0) > patch.heading.base.number) held.overtakenAt ??= now
-      const isStalled = now - Math.max(usedAt, held.overtakenAt ?? now) > STALL_MS
+      if ((this.#mesh.latest?.number ?? 0) > patch.heading.base.number) held.giveUpAt ??= now + STALL_MS
+      // Without the publisher to turn to, a slow member could draw a patch out for hours, so progress buys it no time.
+      if (held.giveUpAt !== undefined && publishers.every(({ offers }) => offers.has(patch.heading.id)))
+        held.giveUpAt = Math.max(held.giveUpAt, usedAt + STALL_MS)
+      const isStalled = now > (held.giveUpAt ?? now)
       const isLost = download !== undefined && (isStalled || now - usedAt > this.#peer.settings.timeoutMs)
       if (patch.isOver ? now - usedAt > KEEP_MS : isLost) this.#drop(patch)
     }
