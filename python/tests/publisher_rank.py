@@ -198,8 +198,8 @@ def errors():
         publisher.publish({"a": torch.ones(RANK + 1)})
     with fails_everywhere("another order"):
         publisher.publish(dict(sorted(state.items(), reverse=RANK == LAST)))
-    with fails_everywhere("the call is publish on rank 0, and followers on rank 1"):
-        publisher.followers if RANK else publisher.publish(state)
+    with fails_everywhere("the call is publish on rank 0, and wait_applied on rank 1"):
+        publisher.wait_applied(1) if RANK else publisher.publish(state)
     with fails_everywhere("the local shard of b is"):
         local = torch.ones(5 if RANK == LAST else 2)
         odd = DTensor.from_local(local, mesh, [Shard(0)], shape=torch.Size([2 * SIZE]), stride=(1,))
@@ -265,6 +265,17 @@ def control():
     statuses = publisher.followers
     assert [each.applied for each in statuses] == [version]
     assert_same_everywhere(statuses)
+    # Each rank reads them alone, while the others are in a collective of their own.
+    for reader in range(SIZE):
+        assert reader != RANK or publisher.followers == statuses
+        dist.barrier()
+    closed = ts.Publisher("closed", process_group=dist.group.WORLD)
+    if RANK == 0:
+        closed.close()
+    dist.barrier()
+    with pytest.raises(ts.TensorSwapError, match="CLOSED"):
+        closed.followers  # noqa: B018
+    closed.close()
 
 
 def stream():

@@ -1,8 +1,9 @@
 """A publisher's view of its followers. docs/guides/channels.md describes it."""
 
 import numbers
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from .._bridge import Bridge
 from .._errors import TensorSwapError
@@ -46,8 +47,8 @@ class FollowerWatch:
         listed = self._bridge.call("channel.followers", handle=self._handle)["followers"]
         return [FollowerStatus(it["id"], it.get("address"), tuple(it["holds"]), it.get("applied")) for it in listed]
 
-    def wait(
+    def start_wait(
         self, until: Literal["applied", "held"], version: int, followers: int | None, timeout: float | None
-    ) -> None:
+    ) -> Future[Any]:
         args = {"until": until, "version": version, "followers": followers, "timeoutMs": timeout_ms(timeout)}
-        self._bridge.call("channel.waitForFollowers", handle=self._handle, **args)
+        return self._bridge.submit("channel.waitForFollowers", handle=self._handle, **args)

@@ -117,6 +117,10 @@ class Lockstep:
 
         if self.rank == 0:
             threading.Thread(target=run, name="tensorswap wait", daemon=True).start()
+        self.finish_when(future)
+
+    def finish_when(self, future: Future[Any]) -> None:
+        """Waits for the future of rank 0, and raises its error on every rank."""
         while not self.share(self.rank == 0 and bool(wait([future], _MEETING_SECONDS).done)):
             pass
         self.finish(future.result)

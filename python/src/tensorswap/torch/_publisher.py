@@ -5,6 +5,7 @@ import math
 import os
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from ._follower_watch import DEFAULT_WAIT_SECONDS, FollowerStatus, FollowerWatch
 from ._lockstep import Lockstep
 from ._own_channel import OwnChannel
 from ._publish_arguments import filter_arguments, metadata_argument
+from ._shared_followers import SharedFollowers
 from ._sources import Contents, TensorStream, TokenizerFiles, contents_of, run_steps, run_stream, saved_files
 
 
@@ -52,7 +54,7 @@ class Publisher:
         name gives the same channel on any machine.
 
         With `process_group`, which FSDP2 and other DTensors need, every rank of the group makes the publisher and
-        makes each call on it. Rank 0 owns the channel, and all ranks get the same results and errors.
+        calls its methods. Rank 0 owns the channel, and all ranks get the same results and errors.
 
         Example:
             with ts.Publisher("policy", keep=3) as publisher:
@@ -65,13 +67,18 @@ class Publisher:
         self._tokenizer_files = TokenizerFiles()
         self._is_closed = False
         self._channel: OwnChannel | None = None
+        self._shared: SharedFollowers | None = None
 
         def open_channel() -> str:
             self._channel = OwnChannel(name, key_file, options)
+            if self._shared is not None:
+                self._shared.serve(self._statuses)
             return self._channel.ticket
 
         try:
             with self._call(f"Publisher({name!r})") as lockstep:
+                if not lockstep.is_alone:
+                    self._shared = SharedFollowers(lockstep.share(os.urandom(16).hex()))
                 self.ticket: str = lockstep.finish(open_channel)
                 """What followers give to `follow`. Whoever has it can fetch every version."""
         except BaseException:
@@ -121,19 +128,15 @@ class Publisher:
 
     @property
     def followers(self) -> list[FollowerStatus]:
-        """The followers that are connected now. With a `process_group`, every rank must read it, as for any call.
+        """The followers that are connected now. With a `process_group`, any rank may read it on its own.
 
         Example:
             with ts.Publisher("policy") as publisher:
                 print([(follower.id, follower.applied) for follower in publisher.followers])
         """
-
-        def statuses() -> list[FollowerStatus]:
-            with self._own().reached() as (bridge, handle):
-                return FollowerWatch(bridge, handle).statuses()
-
-        with self._call("followers") as lockstep:
-            return lockstep.finish(statuses)
+        self._check_process()
+        self._check_open()
+        return self._shared.ask() if self._shared is not None and self._channel is None else self._statuses()
 
     def wait_applied(
         self, version: int, *, followers: int | None = None, timeout: float | None = DEFAULT_WAIT_SECONDS
@@ -169,6 +172,8 @@ class Publisher:
         self._is_closed = True
         if self._channel is not None:
             self._channel.close()
+        if self._shared is not None:
+            self._shared.close()
 
     def __enter__(self) -> "Publisher":
         return self
@@ -178,14 +183,24 @@ class Publisher:
 
     @contextmanager
     def _call(self, name: str) -> Iterator[Lockstep]:
-        if self._pid != os.getpid():
-            raise TensorSwapError("CLOSED", "this was opened before a fork; open it again in this process")
+        self._check_process()
         # Gloo's threads cannot write to tensors that were made in inference mode.
         with torch.inference_mode(False), Lockstep(self._group) as lockstep:
-            if self._is_closed:
-                raise TensorSwapError("CLOSED", "this has been closed")
+            self._check_open()
             lockstep.agree({"the call": name})
             yield lockstep
+
+    def _check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise TensorSwapError("CLOSED", "this was opened before a fork; open it again in this process")
+
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise TensorSwapError("CLOSED", "this has been closed")
+
+    def _statuses(self) -> list[FollowerStatus]:
+        with self._own().reached() as (bridge, handle):
+            return FollowerWatch(bridge, handle).statuses()
 
     def _own(self) -> OwnChannel:
         assert self._channel is not None, "only rank 0 has the channel"
@@ -194,12 +209,15 @@ class Publisher:
     def _wait(
         self, until: Literal["applied", "held"], version: int, followers: int | None, timeout: float | None
     ) -> None:
-        def wait() -> None:
-            with self._own().reached() as (bridge, handle):
-                FollowerWatch(bridge, handle).wait(until, version, followers, timeout)
-
         with self._call(f"wait_{until}") as lockstep:
-            lockstep.finish_waiting(wait)
+            if lockstep.rank > 0:
+                return lockstep.finish_when(Future())
+            with self._own().reached() as (bridge, handle):
+                waiting = FollowerWatch(bridge, handle).start_wait(until, version, followers, timeout)
+                try:
+                    bridge.wait(waiting) if lockstep.is_alone else lockstep.finish_when(waiting)
+                finally:
+                    waiting.cancel()
 
     def _publish_path(self, path: str, args: dict[str, Any]) -> Any:
         with self._own().reached() as (bridge, handle), progress("Publishing"):
