@@ -119,8 +119,8 @@ def check_python(work, model):
     assert (copy / "model.safetensors").read_bytes().endswith(WEIGHT)
 
     sys.path.append(TORCH_FOLDER)
-    from tensorswap import torch as ts
     import torch
+    from tensorswap import torch as ts
 
     assert Path(ts.__file__).is_relative_to(sys.prefix)
 
