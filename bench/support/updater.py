@@ -35,6 +35,15 @@ def bits(tensor):
     return tensor.detach().view(-1).view(torch.int16)
 
 
+def scatter(weights):
+    """Moves each f32 to a random value that rounds to the same bf16, as a long run leaves it.
+
+    A checkpoint's values lie as far as can be from the next bf16, so its first steps would change unusually few.
+    """
+    words = weights.view(torch.int32)
+    words += torch.randint_like(words, -0x7FFF, 0x8000) * (weights != 0)
+
+
 def timed(action):
     """Every process on a machine has the same monotonic clock."""
     started = time.monotonic()
@@ -63,6 +72,8 @@ class Trainer(Side):
                 tensor.detach().normal_(std=0.02)
         else:
             self.master = AutoModelForCausalLM.from_pretrained(self.source, dtype=torch.float32).train()
+            for tensor in self.master.parameters():
+                scatter(tensor.detach())
             self.optimizer = torch.optim.AdamW(self.master.parameters(), lr=LEARNING_RATE)
             # The text is Python's language reference, which comes with every Python.
             ids = AutoTokenizer.from_pretrained(self.source)("\n".join(topics.values()), return_tensors="pt").input_ids
