@@ -112,7 +112,8 @@ export interface Addon extends Partial<Arithmetic> {
 }
 
 const PLATFORM = `${process.platform}-${process.arch}`
-const MEND = 'install a C++17 compiler, make and python3, then run `npm rebuild tensorswap`'
+const MEND =
+  'install a C++17 compiler, make and python3, then run `npm rebuild tensorswap`, or build the Python wheel on this machine'
 
 /**
  * Loads the addon, preferring one that was compiled here to the prebuilt one. Every thread does this as it starts, so

@@ -212,9 +212,10 @@ it('does the three jobs of the README', async () => {
   const { page, machines } = await setUp('README.md', 2)
   const [first, second] = machines
 
-  // This block cannot run inside the tests that it starts. .ci/run installs and tests, and check-install.sh runs the demo.
+  // These blocks cannot run inside the tests that they start. .ci/run tests, and check-install.sh runs both demos.
   const install = page.next('npm ci && npm test').replace(/ *#.*/g, '')
-  expect(install).toBe('npm ci && npm test\nnpm run demo\nnpm link\npip install ./python\n')
+  expect(install).toBe('npm ci && npm test\nnpm run demo\nnpm link\n')
+  expect(page.next('pip install').replace(/ *#.*/g, '')).toBe('pip install ./python\ntensorswap demo\n')
   expect(JSON.parse(textOf('package.json')).scripts).toHaveProperty('demo')
 
   page.replace('gpu-1:7447', (await first.startDaemon(page.next('tensorswap keygen'))).address)
