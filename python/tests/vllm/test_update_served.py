@@ -3,7 +3,6 @@
 import re
 import subprocess
 import sys
-import time
 import urllib.error
 import urllib.request
 from pathlib import Path
@@ -12,7 +11,7 @@ import pytest
 import torch
 from engines import WAIT_SECONDS, served
 from tiny_models import dense, mixture, save
-from updating import ASKED, BACK_END, ENGINE, Traffic, generates
+from updating import ASKED, BACK_END, ENGINE, Traffic, generates, wait_until
 
 import tensorswap.torch as ts
 
@@ -20,13 +19,6 @@ import tensorswap.torch as ts
 def metric(server, name: str) -> float:
     with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{server.url}/metrics") as answer:
         return float(re.search(rf"^vllm:{name}{{.*}} (.+)$", answer.read().decode(), re.MULTILINE)[1])
-
-
-def wait_until(holds) -> None:
-    deadline = time.monotonic() + WAIT_SECONDS
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def push(server, number: int) -> None:

@@ -7,7 +7,20 @@ import torch
 from engines import offline
 from safetensors.torch import load_file
 from tiny_models import mixture, save
-from updating import ASKED, BACK_END, ENGINE, apply, failure_of, follow, generates, init, push, receive, unfollow
+from updating import (
+    ASKED,
+    BACK_END,
+    ENGINE,
+    apply,
+    failure_of,
+    follow,
+    generates,
+    init,
+    push,
+    receive,
+    unfollow,
+    wait_until,
+)
 
 import tensorswap.torch as ts
 
@@ -145,4 +158,12 @@ def test_a_rank_on_another_host_fetches_for_itself(engine, publisher):
         assert engine.call(apply) == number
         assert generates(engine, mixture(seed))
         publisher.wait_applied(number, followers=2, timeout=60)
+    engine.call(unfollow)
+
+
+def test_an_engine_that_is_shut_down_follows_no_more(engine, publisher):
+    engine.call(follow, publisher.ticket)
+    wait_until(lambda: publisher.followers)
+    engine.call(lambda llm: llm.llm_engine.engine_core.shutdown())
+    wait_until(lambda: not publisher.followers)
     engine.call(unfollow)

@@ -1,9 +1,10 @@
 """What the tests of live updates share. The functions that take `llm` run in an engine's process."""
 
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
-from engines import PROMPTS, EngineError, is_same
+from engines import PROMPTS, WAIT_SECONDS, EngineError, is_same
 from tiny_models import expected
 
 import tensorswap.vllm
@@ -27,6 +28,13 @@ def weights_of(model) -> dict:
 def free_address() -> str:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def wait_until(holds) -> None:
+    deadline = time.monotonic() + WAIT_SECONDS
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def failure_of(engine, function, *args) -> str:

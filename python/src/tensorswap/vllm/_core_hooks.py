@@ -1,4 +1,4 @@
-"""Gives an engine's core the calls that update it. vLLM has no hook there, so two of its methods are wrapped.
+"""Gives an engine's core the calls that update it. vLLM has no hook there, so some of its methods are wrapped.
 
 Every other call, and every engine that does not use TensorSwap, goes through unchanged.
 """
@@ -25,6 +25,7 @@ def add_core_hooks() -> None:
     from vllm.v1.engine import core
 
     core.EngineCore.collective_rpc = _taking_updates(core.EngineCore.collective_rpc)
+    core.EngineCore.shutdown = _leaving(core.EngineCore.shutdown)
     for each in (core.EngineCoreProc, core.DPEngineCoreProc):
         each.run_busy_loop = _following(each.run_busy_loop)
 
@@ -57,6 +58,18 @@ def _as_answer(task: Generator[None, None, Any]) -> Generator[None, None, list[d
         return [{"result": (yield from task)}]
     except TensorSwapError as error:
         return [{"error": list(error.args)}]
+
+
+def _leaving(shutdown: Callable[[Any], None]) -> Callable[[Any], None]:
+    """A core may end before its process does, and a trainer would go on waiting for its follower."""
+
+    @wraps(shutdown)
+    def leave(core: Any) -> None:
+        if hasattr(core, "tensorswap_updater"):
+            core.tensorswap_updater.leave()
+        shutdown(core)
+
+    return leave
 
 
 def _following(run_busy_loop: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -1,6 +1,7 @@
 """A channel that an engine follows, and the three steps that take a version into it: fetch, stage and commit."""
 
 import time
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -51,8 +52,11 @@ class EngineChannel:
             ticket = Path(self.ticket[1:]).read_text().strip() if self.ticket.startswith("@") else self.ticket
             yield from self._ranks.run("follow", ticket, self.options, ranks=self._leaders.values())
 
+    def stop_fetching(self) -> Future[None]:
+        return self._background.submit(self._follower.close)
+
     def close(self) -> Task[None]:
-        closed = self._background.submit(self._follower.close)
+        closed = self.stop_fetching()
         yield from self._ranks.run("release")
         yield from result_of(closed)
 

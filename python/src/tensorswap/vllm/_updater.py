@@ -116,6 +116,12 @@ class Updater:
         if handle == self._handle:
             yield from self._close()
 
+    def leave(self) -> None:
+        """The engine is shutting down. Its workers release their own parts."""
+        channel, self._channel, self._handle = self._channel, None, None
+        if channel is not None:
+            channel.stop_fetching()
+
     def _check_not_pulling(self) -> None:
         if self._handle is not None:
             raise TensorSwapError("BAD_ARGUMENT", "the engine pulls from a channel, so it takes no pushed update")
