@@ -25,6 +25,7 @@ import { crowd, sources, swarm } from './swarm.js'
 import { disk, far, link, memory, share, tmpfs } from './transfer.js'
 import { pause, trained, update } from './update.js'
 import { vllm } from './vllm.js'
+import { vllmUpdate } from './vllm-update.js'
 
 const BENCHMARKS = {
   disk,
@@ -60,6 +61,7 @@ const BENCHMARKS = {
   weights,
   token,
   vllm,
+  'vllm-update': vllmUpdate,
   hook,
   codec,
   delta,
