@@ -16,9 +16,12 @@ import { statSync } from 'node:fs'
 import { filesIn, startStandInHub } from './test/support/stand-in-hub.js'
 const [, mode, ...folders] = process.argv
 const isLast = (path, end) => path.endsWith('.safetensors') && end === statSync(`${folders[0]}/${path}`).size
+let sent = 0
 const hub = await startStandInHub(filesIn(folders[0]), {
-  intercept: ({ url }, response) => url === '/sent' && response.end(String(hub.counts.payloadBytes)),
-  onChunk(bytes, { path, offset }) {
+  intercept: ({ url }, response) => url === '/sent' && response.end(String(sent)),
+  onChunk(bytes, { path, offset, request }) {
+    // This is how vLLM itself reads a file's header, with any loader.
+    if (request.headers.range !== 'bytes=0-100000') sent += bytes.length
     if (mode === 'wrong' && isLast(path, offset + bytes.length)) bytes[bytes.length - 1] ^= 1
   },
 })

@@ -57,15 +57,16 @@ def copies(sent, folder):
     return round(sent / sources.weight_bytes(folder), 1)
 
 
-def test_a_snapshot_loads_its_own_version_and_reloads_others(folders, ordinary, tmp_path):
-    """It uses the mixture, because on a CPU vLLM's own reload leaves a tied head as it was."""
-    newer_folder = tiny_models.save(tiny_models.mixture(seed=1), tmp_path / "newer")
-    newer = tiny_models.expected(tiny_models.mixture(seed=1))
-    assert not is_same(newer, ordinary["mixture"])
+def test_a_snapshot_loads_its_own_version_and_reloads_others(tmp_path):
+    """On a CPU, vLLM's reload leaves a tied head stale and spoils experts, so this model has neither."""
+    models = [tiny_models.dense(seed, tie_word_embeddings=False) for seed in (0, 1)]
+    old_folder, new_folder = (tiny_models.save(model, tmp_path / str(n)) for n, model in enumerate(models))
+    old, new = map(tiny_models.expected, models)
+    assert not is_same(old, new)
     with ts.Publisher("policy", keep=3) as publisher:
-        publisher.publish(folders["mixture"])
+        publisher.publish(old_folder)
         folder = tensorswap.snapshot(publisher.ticket, weights=False)
-        publisher.publish(newer_folder)
+        publisher.publish(new_folder)
 
         def reload(path=None):
             engine.call(lambda llm: llm.collective_rpc("reload_weights", kwargs={"weights_path": path}))
@@ -73,13 +74,13 @@ def test_a_snapshot_loads_its_own_version_and_reloads_others(folders, ordinary, 
             return engine.generate()
 
         with offline(folder, **OURS) as engine:
-            assert is_same(engine.generate(), ordinary["mixture"])
-            assert is_same(reload(), ordinary["mixture"])
-            assert is_same(reload(publisher.ticket), newer)
-            publisher.publish(folders["mixture"])
-            assert is_same(reload(), newer)
-            assert is_same(reload(publisher.ticket), ordinary["mixture"])
-            assert is_same(reload(str(newer_folder)), newer)
+            assert is_same(engine.generate(), old)
+            assert is_same(reload(), old)
+            assert is_same(reload(publisher.ticket), new)
+            publisher.publish(old_folder)
+            assert is_same(reload(), new)
+            assert is_same(reload(publisher.ticket), old)
+            assert is_same(reload(str(new_folder)), new)
 
 
 def version_agreed(worker, ticket):
@@ -143,11 +144,18 @@ def test_a_server_loads_a_mixture_from_a_ticket(folders, ordinary, peer, tmp_pat
         assert ticket[:40] not in server.log()
 
 
-def test_the_stages_of_a_pipeline_take_only_their_layers(folders, ordinary, peer):
+def norms_of(worker):
+    return {name: weight.tolist() for name, weight in worker.get_model().named_parameters() if "layernorm" in name}
+
+
+def test_the_stages_of_a_pipeline_take_only_their_layers(folders, peer):
+    """It looks at the weights, because vLLM's scheduler fails on a pipeline of CPUs."""
     folder = tensorswap.snapshot(peer.add(folders["dense"]), weights=False)
     with offline(folder, pipeline_parallel_size=2, **OURS) as engine:
-        assert is_same(engine.generate(), ordinary["dense"])
+        first, second = engine.call(lambda llm: llm.collective_rpc(norms_of))
         assert re.findall(r"Streaming (\d+) of 20 tensors", engine.log()) == ["11", "11"]
+    saved = tiny_models.dense().state_dict()
+    assert first | second == {name: weight.tolist() for name, weight in saved.items() if "layernorm" in name}
 
 
 def test_a_server_loads_a_real_model_from_the_hub(tmp_path):
