@@ -21,7 +21,7 @@ export async function vllmUpdate(bench, layers = 11) {
   bench.note('the bf16 model, with 1% changed each time', bytes / GIB, 'GiB')
   bench.note("vLLM's reload from a folder", median(reloads), 's')
   bench.note('our pause', median(pauses), 's')
-  bench.note('our first pause, which saves the old weights', first, 's')
+  bench.note('our first pause', first, 's')
   bench.note('fetching and staging, before the pause', median(preparations), 's')
   bench.target("the engine's pause over a reload", median(pauses) / median(reloads), { atMost: 0.5 })
 }

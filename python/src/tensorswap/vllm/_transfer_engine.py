@@ -103,15 +103,15 @@ class TransferEngine(base.WeightTransferEngine):
             raise disk_error(f"read version {version.number}", error) from None
         self._staged = stage(version.number, tensors, self.model, self.device, self._fit)
         self._fit = self._staged.fit
+        # A GPU's weights may be put to sleep at any time, so those are saved only in the pause.
+        if self.device.type == "cpu":
+            self._old_weights(self._staged)
         return self._fit.reads
 
     def install(self) -> None:
         """Until `settle`, `undo` brings the old weights back, whether or not this has succeeded."""
         assert self._staged is not None
-        if self._live is not None and self._live.fit is self._staged.fit:
-            self._undo = self._live.layers
-        else:
-            self._undo = [weights.replaced() for weights in self._staged.layers]
+        self._undo = self._old_weights(self._staged)
         self._install(self._staged.layers)
 
     def undo(self) -> None:
@@ -123,6 +123,12 @@ class TransferEngine(base.WeightTransferEngine):
         self._live, self._staged, self._undo = self._staged, None, None
         if (follower := self._follower) is not None:
             self._background.submit(lambda: follower.mark_applied(number))
+
+    def _old_weights(self, staged: Staged) -> list[LayerWeights]:
+        """The last version that was staged is still in the host's memory. Before the first, the live one is copied."""
+        if self._live is None or self._live.fit is not staged.fit:
+            self._live = Staged([weights.replaced() for weights in staged.layers], staged.fit)
+        return self._live.layers
 
     def _install(self, layers: list[LayerWeights]) -> None:
         with set_current_vllm_config(self.vllm_config):
