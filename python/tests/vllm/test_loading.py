@@ -113,9 +113,11 @@ def test_models_load_from_s3(folders, ordinary, tmp_path):
     for name in ordinary:
         shutil.copytree(folders[name], tmp_path / "all" / name)
     with sources.s3(tmp_path / "all", "s3://models") as env:
-        for name, ranks in (("dense", 1), ("mixture", 2)):
+        # The last finds its files in the home.
+        for name, ranks in (("dense", 1), ("mixture", 2), ("mixture", 1)):
+            config = without_weights(folders[name], tmp_path / f"{name}-{ranks}")
             options = {"model_loader_extra_config": {"model": f"s3://models/{name}"}, "tensor_parallel_size": ranks}
-            with offline(without_weights(folders[name], tmp_path / name), env, **OURS, **options) as engine:
+            with offline(config, env, **OURS, **options) as engine:
                 assert is_same(engine.generate(), ordinary[name])
 
 
