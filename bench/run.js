@@ -60,13 +60,13 @@ const BENCHMARKS = {
   torch,
   weights,
   token,
-  vllm,
+  'vllm-load': vllm,
   'vllm-update': vllmUpdate,
   hook,
   codec,
   delta,
   coded,
-  update,
+  'update-time': update,
   'update-pause': pause,
   'update-bytes': trained,
   scale,
@@ -77,9 +77,9 @@ const BENCHMARKS = {
 }
 
 const { values, positionals } = parseArgs({ options: { draw: { type: 'boolean' } }, allowPositionals: true })
-/** `origin` stands for all those whose names start with `origin-`, and `update` for itself too. */
+/** `origin` stands for all those whose names start with `origin-`. */
 function expand(name) {
-  const parts = Object.keys(BENCHMARKS).filter((each) => each === name || each.startsWith(`${name}-`))
+  const parts = Object.keys(BENCHMARKS).filter((each) => each.startsWith(`${name}-`))
   return parts.length > 0 ? parts : name
 }
 const names = positionals.length > 0 ? positionals.flatMap(expand) : Object.keys(BENCHMARKS)

@@ -111,11 +111,11 @@ export async function update(bench, layers = LAYERS) {
 
   const [early, later] = [await steps(FIRST_UPDATES), await steps(ROUNDS)]
   const takenBy = (updates) => updates.map(({ taken }) => taken)
-  noteAll(bench, 'the first updates, into new files', takenBy(early))
+  noteAll(bench, 'the first updates, into blank files', takenBy(early))
   const steady = noteAll(bench, 'later updates', takenBy(later))
   const delta = median(later.map(({ applied }) => applied.wireBytes))
   bench.note('a delta', (100 * delta) / bytes, '% of the bytes')
-  bench.note('the first update, time over the faster whole', early[0].taken / whole, '')
+  bench.target('the first update, time over the faster whole', early[0].taken / whole, { atMost: 0.25 })
   bench.target('a later update, time over the faster whole', steady / whole, { atMost: 0.25 })
 
   bench.needSpace(bench.cache, 10 * GIB)
@@ -144,7 +144,7 @@ export async function pause(bench, layers = LAYERS) {
   })
   noteAll(
     bench,
-    'publish of the first updates, into new files',
+    'publish of the first updates, into blank files',
     early.map((each) => each.published.taken),
   )
   bench.target("the trainer's pause, over save_pretrained", published / saved, { atMost: 0.5 })

@@ -63,6 +63,15 @@ Napi::Value IsOnlyDescriptor(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), is_leased && fcntl(fd, F_SETLEASE, F_UNLCK) == 0);
 }
 
+// nameDescriptor(fd, path): gives a name to a file that was opened with O_TMPFILE. It never replaces one.
+Napi::Value NameDescriptor(const Napi::CallbackInfo& info) {
+  // AT_EMPTY_PATH would spare the way through /proc, but it needs a privilege before Linux 6.10.
+  const std::string from = "/proc/self/fd/" + std::to_string(DescriptorArgument(info));
+  if (!info[1].IsString()) throw Napi::TypeError::New(info.Env(), "path must be a string");
+  const std::string path = info[1].As<Napi::String>();
+  return Napi::Boolean::New(info.Env(), linkat(AT_FDCWD, from.c_str(), AT_FDCWD, path.c_str(), AT_SYMLINK_FOLLOW) == 0);
+}
+
 // limitUnsent(fd, bytes): bounds what a socket queues beyond what is in flight.
 Napi::Value LimitUnsent(const Napi::CallbackInfo& info) {
   const int fd = DescriptorArgument(info);
@@ -121,6 +130,7 @@ void RegisterSystem(Napi::Env env, Napi::Object exports) {
   exports.Set("startWriteback", Napi::Function::New(env, StartWriteback));
   if (sizeof(long) == sizeof(int64_t)) exports.Set("readUncached", Napi::Function::New(env, ReadUncached));
   exports.Set("isOnlyDescriptor", Napi::Function::New(env, IsOnlyDescriptor));
+  exports.Set("nameDescriptor", Napi::Function::New(env, NameDescriptor));
   exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
   exports.Set("preferBbr", Napi::Function::New(env, PreferBbr));
   exports.Set("tcpState", Napi::Function::New(env, TcpState));

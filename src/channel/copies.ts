@@ -247,6 +247,8 @@ export class PublishedCopies {
     await this.#stopServing()
     if (this.#tidying.isOverdue || this.#retired !== undefined) await this.#tidyAll()
     await this.#tidying.stop()
+    // Blank files may be open. Whatever else is left here, the next run deletes.
+    await Promise.allSettled([this.spares.clear()])
     await Promise.allSettled(this.#listed.map(({ offer }) => offer?.close()))
     if (this.highest === 0) await onDisk(`write to ${this.#folder.path}`, () => removeIfEmpty(this.#dirOf('')))
   }

@@ -56,7 +56,7 @@ export class Draft {
       return onDisk(`write ${path}`, async () => {
         throwIfAborted(this.signal)
         await mkdir(dirname(path), { recursive: true })
-        const file = await open(path, (await this.#spares.take(name, path)) ? 'r+' : 'w')
+        const file = await open(path, (await this.#spares.take({ name, size }, path)) ? 'r+' : 'w')
         await file.truncate(size).finally(() => file.close())
       })
     })

@@ -313,6 +313,8 @@ export class Follower implements Following, Participant {
       retryMs = FIRST_RETRY_MS
       await retention.prune()
       this.#handOver(fetched)
+      const served = retention.served.get(record.number)
+      if (served !== undefined && !this.#options.once) await patcher.expect(served.model.files)
     }
   }
 

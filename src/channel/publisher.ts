@@ -257,6 +257,7 @@ export class Publisher implements Participant {
     }
     this.changed()
     await this.#pruned
+    this.#copies.spares.expect(copy.source.manifest.files.map(({ path, size }) => ({ name: path, size })))
   }
 
   /** This also prunes old versions, because `sendStanding` calls `changed`. */

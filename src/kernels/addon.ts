@@ -104,6 +104,8 @@ export interface Addon extends Partial<Arithmetic> {
   readUncached?(fd: number, into: Uint8Array, offset: number): number
   /** Whether the file is open or mapped nowhere else. False also where the system will not say. */
   isOnlyDescriptor?(fd: number): boolean
+  /** Links a file that was opened with `O_TMPFILE`. False if that fails, as when the path is taken. */
+  nameDescriptor?(fd: number, path: string): boolean
   limitUnsent?(fd: number, bytes: number): boolean
   /** Asks for BBR if the connected socket's path is long. Returns whether the socket now has it for that reason. */
   preferBbr?(fd: number): boolean

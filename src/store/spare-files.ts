@@ -1,12 +1,11 @@
 // Writing over a cached file costs a fraction of filling a new one, so a retired version's files become the next one's.
 import { constants } from 'node:fs'
-import { open, rename, rm, statfs } from 'node:fs/promises'
-import { join } from 'node:path'
+import { lstat, open, rename, rm, statfs } from 'node:fs/promises'
+import { dirname, join } from 'node:path'
 import { addon } from '../kernels/addon.js'
+import { BlankFiles, type ExpectedFile, MIN_SPARE_BYTES, SPARE_MS } from './blank-files.js'
 import { ifPresent, onDisk } from './disk-error.js'
 
-/** A channel that rests for this long gains little from them, and its disk may be needed for other things. */
-export const SPARE_MS = 3_600_000
 /**
  * Linux's numbers for ext4, XFS, Btrfs, ZFS and tmpfs. On an overlay, a lease overlooks a mapping whose descriptor has
  * been closed, and on a network file system it may overlook other hosts.
@@ -35,9 +34,20 @@ export async function isUnused(path: string): Promise<boolean> {
   }
 }
 
-/** A folder that holds the files of at most one retired version. */
+/** The large ones among the files that have no spare file. It never rejects. */
+export async function lacking(
+  files: readonly ExpectedFile[],
+  pathOf: (name: string) => string,
+): Promise<ExpectedFile[]> {
+  const large = files.filter(({ size }) => size >= MIN_SPARE_BYTES)
+  const spares = await Promise.allSettled(large.map(({ name }) => lstat(pathOf(name))))
+  return large.filter((_, index) => spares[index].status === 'rejected')
+}
+
+/** A folder that holds the files of at most one retired version. Blank files stand in for those that it lacks. */
 export class SpareFiles {
   readonly #dir: string
+  readonly #blanks = new BlankFiles()
   #turn: Promise<unknown> = Promise.resolve()
   #timer: NodeJS.Timeout | undefined
 
@@ -57,17 +67,29 @@ export class SpareFiles {
     })
   }
 
-  /** Moves the file of that name to `path`, with its old size and bytes, if there is one that nothing else uses. */
-  take(name: string, path: string): Promise<boolean> {
-    const spare = join(this.#dir, name)
-    return this.#inTurn(
-      async () => (await isUnused(spare)) && !!(await ifPresent(rename(spare, path).then(() => true))),
+  /** Gets ready for a version with these files, in the background. */
+  expect(files: readonly ExpectedFile[]): void {
+    void this.#inTurn(async () => {
+      this.#blanks.prepare(dirname(this.#dir), await lacking(files, (name) => join(this.#dir, name)))
+    })
+  }
+
+  /** Moves the file of that name to `path`, with any size and bytes, if there is one that nothing else uses. */
+  take(file: ExpectedFile, path: string): Promise<boolean> {
+    const spare = join(this.#dir, file.name)
+    return this.#inTurn(async () =>
+      (await isUnused(spare))
+        ? !!(await ifPresent(rename(spare, path).then(() => true)))
+        : this.#blanks.take(file, path),
     )
   }
 
   clear(): Promise<void> {
     clearTimeout(this.#timer)
-    return this.#inTurn(() => onDisk(`remove ${this.#dir}`, () => remove(this.#dir)))
+    return this.#inTurn(async () => {
+      await this.#blanks.clear()
+      await onDisk(`remove ${this.#dir}`, () => remove(this.#dir))
+    })
   }
 
   #inTurn<Result>(action: () => Promise<Result>): Promise<Result> {

@@ -136,6 +136,8 @@ export class PatchedParts {
     const needed = files.map(({ part, size }) => ({ path: part, bytes: size }))
     this.#releaseRoom = await this.#peer.settings.home.reserve({ name: 'the next version', files: needed, signal })
     await checkSpace(this.#folder, neededBytes)
+    for (const { path, part, size } of files) await this.#retired.blanks.take({ name: path, size }, part)
+    await this.#retired.blanks.clear()
     for (const { part, size } of files) {
       const handle = await open(part, constants.O_WRONLY | constants.O_CREAT | constants.O_NOFOLLOW)
       // A part that is short shows the fetch how much more room it needs.

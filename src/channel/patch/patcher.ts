@@ -42,6 +42,7 @@ export class Patcher {
   #work: Promise<void> | undefined
   /** Whether the last version came as a patch, so that the next one is likely to. */
   #isInUse = false
+  #fetches = 0
 
   constructor(peer: PatchingPeer, folder: FollowerFolder, options: PatcherOptions, onIdle: () => void) {
     this.#options = options
@@ -91,9 +92,16 @@ export class Patcher {
       )
     }
     this.#isInUse = headStart !== undefined
+    this.#fetches++
     await this.#keepChangesOf(this.#isInUse && this.#options.listsChanges ? parts : undefined)
     await this.#clear().catch(() => {})
     return headStart
+  }
+
+  /** Gets ready for the next patch, unless versions have been coming in other ways. Call it after pruning. */
+  async expect(files: ReadonlyMap<string, { size: number }>): Promise<void> {
+    if (this.#isInUse || this.#fetches === 1)
+      await this.#retired.expect([...files].map(([name, { size }]) => ({ name, size })))
   }
 
   /** Undefined unless this is the version that was fetched last, and it came as a patch. */
@@ -145,6 +153,7 @@ export class Patcher {
   async #clear(): Promise<void> {
     await this.#putAway()
     await rm(this.#partsFolder, { recursive: true, force: true })
+    await this.#retired.blanks.clear()
     await this.#retired.clear()
   }
 }

@@ -1,20 +1,19 @@
 import { lstat, rename, rm } from 'node:fs/promises'
 import { basename, dirname, join } from 'node:path'
-import { BLOCK_BYTES } from '../../dag/cut.js'
+import { BlankFiles, type ExpectedFile, MIN_SPARE_BYTES, SPARE_MS } from '../../store/blank-files.js'
 import { ifPresent } from '../../store/disk-error.js'
 import { checkSpace } from '../../store/fetched/destination.js'
 import { partPath } from '../../store/fetched/folder-state.js'
 import { makeOwnFolder } from '../../store/paths.js'
-import { canTellUse, isUnused, SPARE_MS } from '../../store/spare-files.js'
-
-/** A smaller file is made anew in no time. */
-const MIN_SPARE_BYTES = 16 * BLOCK_BYTES
+import { canTellUse, isUnused, lacking } from '../../store/spare-files.js'
 
 /**
  * Files of a follower's pruned versions, at most one of each name, which the next patch writes over. They are kept one
  * by one, because a version's folder may also hold the user's files.
  */
 export class RetiredFiles {
+  /** They stand in for the files that are not here. */
+  readonly blanks = new BlankFiles()
   readonly #folder: string
   #timer: NodeJS.Timeout | undefined
 
@@ -36,6 +35,11 @@ export class RetiredFiles {
     clearTimeout(this.#timer)
     // What cannot be deleted then is met again by the next `clear`.
     this.#timer = setTimeout(() => void Promise.allSettled([this.clear()]), SPARE_MS).unref()
+  }
+
+  /** Gets ready for a patch that makes these files. */
+  async expect(files: readonly ExpectedFile[]): Promise<void> {
+    this.blanks.prepare(dirname(this.#folder), await lacking(files, (name) => this.#pathOf(name)))
   }
 
   /** Moves the file of that name to `path`, unless anything still uses it. Resolves to its size, or to 0 for none. */
