@@ -1,23 +1,22 @@
 import { randomBytes } from 'node:crypto'
-import { mkdir, readdir, realpath, rm } from 'node:fs/promises'
+import { mkdir } from 'node:fs/promises'
 import { basename, join } from 'node:path'
 import { asTensorSwapError, isWrongContent, messageOf, TensorSwapError, throwIfAborted } from '../errors.js'
 import { Lifetime } from '../model/lifetime.js'
 import type { HashOptions } from '../store/blocks/hasher.js'
-import { ifPresent, onDisk } from '../store/disk-error.js'
+import { onDisk } from '../store/disk-error.js'
 import { storeAndFree } from '../store/durable.js'
 import { removeIfEmpty } from '../store/empty-folder.js'
 import type { Home } from '../store/home/home.js'
 import { RetriedTask } from '../store/retried-task.js'
-import { cacheHashes, cacheName, type HashedSource, type KnownHashes, readSource } from '../store/source/source.js'
+import { cacheHashes, type HashedSource, type KnownHashes, readSource } from '../store/source/source.js'
 import { SpareFiles } from '../store/spare-files.js'
 import { type Offer, offerFiles } from '../swarm/offer.js'
 import type { Swarms } from '../swarm/swarms.js'
-import { DEFAULT_KEEP, SPARE, type StateFolder, VERSIONS } from './folder.js'
-import { type Channel, modelSecret, spellVersion, storedVersion, type VersionRecord } from './record.js'
+import { SPARE, type StateFolder, VERSIONS } from './folder.js'
+import { deleteFolder, type ListedCopy, type PublisherState, sweepCopies } from './publisher-folder.js'
+import { type Channel, modelSecret, spellVersion, type VersionRecord } from './record.js'
 import { privateFilesIn, syncFiles } from './snapshot.js'
-
-const FOLDER_NAME = /^[0-9a-f]{16}$/
 
 /** What a publisher's copies need of the local peer. */
 export interface CopiesPeer {
@@ -27,12 +26,7 @@ export interface CopiesPeer {
 }
 
 /** The publisher's own copy of one version. */
-export interface PublishedCopy {
-  record: VersionRecord
-  /** The name of its folder under `versions`. */
-  folder: string
-  /** The globs that it was published with. A private file that they spell out is there on purpose. */
-  include?: readonly string[] | undefined
+export interface PublishedCopy extends ListedCopy {
   /** Undefined until the copy has been read, and found to match its root. */
   offer?: Offer
   /** What is served. It is set with `offer`. */
@@ -44,60 +38,6 @@ export interface PublishedCopy {
 }
 
 export type NewCopy = PublishedCopy & { source: HashedSource }
-
-interface PublisherState {
-  highest: number
-  keep: number
-  copies: PublishedCopy[]
-}
-
-/** What a publisher's `channel.json` says. */
-export async function readPublisherState(folder: StateFolder, channel: Channel): Promise<PublisherState> {
-  const { highest, keep, versions } = (await folder.read()) ?? { highest: 0, keep: DEFAULT_KEEP, versions: [] }
-  const damaged = (how: string): TensorSwapError =>
-    new TensorSwapError('DAMAGED', `${folder.statePath} is damaged: ${how}`)
-  if (!Number.isSafeInteger(highest) || !Number.isSafeInteger(keep)) throw damaged('it has no highest number')
-  const copies = (versions as ({ signed?: unknown; folder?: unknown; include?: unknown } | null)[]).map((version) => {
-    if (typeof version?.folder !== 'string' || !FOLDER_NAME.test(version.folder))
-      throw damaged('one of its versions has no folder')
-    const include = Array.isArray(version.include) ? version.include.map(String) : undefined
-    return { record: storedVersion(channel, version.signed, folder.statePath), folder: version.folder, include }
-  })
-  return {
-    highest: Math.max(0, highest as number, ...copies.map(({ record }) => record.number)),
-    keep: Math.max(1, keep as number),
-    copies,
-  }
-}
-
-function deleteFolder(dir: string): Promise<void> {
-  return rm(dir, { recursive: true, force: true })
-}
-
-/**
- * Deletes the copies in a publisher's folder that are not wanted, and their cached hashes. It goes on after a failure.
- */
-export function sweepCopies(
-  home: Home,
-  path: string,
-  isWanted: (folder: string) => boolean,
-  dispose = deleteFolder,
-): Promise<void> {
-  return onDisk(`remove an old version from ${path}`, async () => {
-    const failures: unknown[] = []
-    const remove = async (dir: string): Promise<void> => {
-      const real = await realpath(dir)
-      for (const name of await readdir(real, { recursive: true }))
-        await home.forgetDigests(cacheName({ name, path: join(real, name) }))
-      await dispose(dir)
-    }
-    for (const folder of (await ifPresent(readdir(join(path, VERSIONS)))) ?? []) {
-      if (FOLDER_NAME.test(folder) && !isWanted(folder))
-        await remove(join(path, VERSIONS, folder)).catch((error) => failures.push(error))
-    }
-    if (failures.length > 0) throw failures[0]
-  })
-}
 
 /** A publisher's own copies of its versions, and their list. They may be the only ones that are left anywhere. */
 export class PublishedCopies {

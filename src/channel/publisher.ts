@@ -8,12 +8,14 @@ import { Lifetime } from '../model/lifetime.js'
 import { encodeChannelTicket } from '../session/ticket.js'
 import type { HashedSource, KnownHashes } from '../store/source/source.js'
 import type { Published, PublishOptions } from './api.js'
-import { type CopiesPeer, type NewCopy, PublishedCopies, type PublishedCopy, readPublisherState } from './copies.js'
+import { type CopiesPeer, type NewCopy, PublishedCopies, type PublishedCopy } from './copies.js'
 import { Draft } from './draft.js'
+import { drain } from './drain.js'
 import { StateFolder } from './folder.js'
 import { type FollowerStatus, type FollowerWait, statusesOf, waitForFollowers } from './follower-wait.js'
 import { type ChannelMesh, type ChannelMeshes, MAX_STANDING_VERSIONS, NO_STANDING, type Participant } from './mesh.js'
 import type { PassStart } from './pass-listener.js'
+import { readPublisherState } from './publisher-folder.js'
 import * as records from './record.js'
 import { asUnfinished, snapshot, syncNames } from './snapshot.js'
 import { type Comparison, type PassPool, VersionPass } from './version-pass.js'
@@ -27,7 +29,6 @@ const MAX_SPARED = 2
 const LISTEN_MS = 3500
 /** How much longer to wait for the other followers, once the first has reported its version. */
 const LISTEN_ON_MS = 200
-const DRAIN_TICK_MS = 50
 
 /** What a publisher needs of the local peer. */
 export interface PublisherPeer extends CopiesPeer {
@@ -173,18 +174,9 @@ export class Publisher implements Participant {
 
   /** Resolves once every connected follower holds the newest version, or no byte has been sent for the timeout. */
   drain(given: AbortSignal): Promise<void> {
-    const { timeoutMs } = this.#peer.settings
-    return this.#inTurn(given, async (signal) => {
-      const newest = this.#copies.served.at(-1)?.number ?? 0
-      const isLacking = ({ holds, needs, pinned }: ChannelStanding): boolean =>
-        pinned ? needs.length > 0 : Math.max(0, ...holds) < newest
-      let [sentBytes, movedAt] = [this.#sentBytes(), performance.now()]
-      while (!signal.aborted && performance.now() - movedAt < timeoutMs && this.#mesh?.standings.some(isLacking)) {
-        await sleep(DRAIN_TICK_MS)
-        if (this.#sentBytes() > sentBytes) movedAt = performance.now()
-        sentBytes = this.#sentBytes()
-      }
-    })
+    return this.#inTurn(given, (signal) =>
+      drain(this.#peer, this.#mesh as ChannelMesh, () => this.#copies.served, signal),
+    )
   }
 
   /** It takes no turn, so that a publish can run meanwhile. */
@@ -265,13 +257,6 @@ export class Publisher implements Participant {
     const newest = this.#copies.served.at(-1)
     if (newest !== undefined) this.#mesh?.advance(newest)
     this.#mesh?.sendStanding()
-  }
-
-  /** Counts this channel's versions only, since a daemon's other traffic says nothing of these followers' progress. */
-  #sentBytes(): number {
-    const secrets = this.#copies.served.map(({ root }) => Buffer.from(records.modelSecret(this.#channel, root)))
-    const own = this.#peer.swarms.all.filter((swarm) => secrets.some((secret) => secret.equals(swarm.secret)))
-    return own.reduce((sum, { tally }) => sum + tally.sent, this.#mesh?.patches.sentBytes ?? 0)
   }
 
   #takeNumber(number = this.#copies.highest + 1): number {

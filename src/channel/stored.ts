@@ -10,8 +10,8 @@ import type { Home } from '../store/home/home.js'
 import { unlessWrong } from '../store/record.js'
 import { RecordFile } from '../store/record-file.js'
 import { SpareFiles } from '../store/spare-files.js'
-import { sweepCopies } from './copies.js'
 import { CURRENT, PATCHING, SPARE, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
+import { sweepCopies } from './publisher-folder.js'
 
 /** A folder in the home that holds whole models, or parts of them. */
 export interface StoredCopy {
