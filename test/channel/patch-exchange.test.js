@@ -66,3 +66,19 @@ it.each([true, false])(
     expect(patch.isOver).toBe(true)
   },
 )
+
+it('a patch that the publisher has dropped holds up no fetch once nobody has more of it', () => {
+  const { exchange, mesh, member, publisher } = follower()
+  const heading = signHeading(channel, 1, base)
+  for (const peer of [member, publisher]) peer.havePatch(have(heading))
+  const [patch] = exchange.newest
+  const isOverAtTick = () => {
+    exchange.tick(performance.now())
+    return patch.isOver
+  }
+  mesh.latest = { number: 2 }
+  publisher.dropPatch(1)
+  expect(isOverAtTick()).toBe(false)
+  member.havePatch({ ...have(heading), count: 0 })
+  expect(isOverAtTick()).toBe(true)
+})

@@ -126,16 +126,11 @@ export class PatchExchange {
   }
 
   tick(now: number): void {
-    const publishers = [...this.#neighbours.values()].filter(({ standing }) => standing()?.publishing)
     for (const held of this.#held.values()) {
       const { patch, download, usedAt } = held
       download?.step(now)
-      if ((this.#mesh.latest?.number ?? 0) > patch.heading.base.number) held.giveUpAt ??= now + STALL_MS
-      // Without the publisher to turn to, a slow member could draw a patch out for hours, so progress buys it no time.
-      if (held.giveUpAt !== undefined && publishers.every(({ offers }) => offers.has(patch.heading.id)))
-        held.giveUpAt = Math.max(held.giveUpAt, usedAt + STALL_MS)
-      const isStalled = now > (held.giveUpAt ?? now)
-      const isLost = download !== undefined && (isStalled || now - usedAt > this.#peer.settings.timeoutMs)
+      const isLost =
+        download !== undefined && (this.#isStalled(held, now) || now - usedAt > this.#peer.settings.timeoutMs)
       if (patch.isOver ? now - usedAt > KEEP_MS : isLost) this.#drop(patch)
     }
   }
@@ -143,6 +138,20 @@ export class PatchExchange {
   close(): void {
     this.#neighbours.clear()
     for (const { patch } of this.#held.values()) this.#drop(patch)
+  }
+
+  /** Whether to leave the rest of a patch to the swarm, which has a newer version than its base to offer. */
+  #isStalled(held: HeldPatch, now: number): boolean {
+    const { heading, count, pieces } = held.patch
+    if ((this.#mesh.latest?.number ?? 0) <= heading.base.number) return false
+    held.giveUpAt ??= now + STALL_MS
+    const neighbours = [...this.#neighbours.values()]
+    const isDropped = neighbours.some(({ standing, offers }) => standing()?.publishing && !offers.has(heading.id))
+    // Without the publisher to turn to, a slow member could draw a patch out for hours, so progress buys it no time.
+    if (!isDropped) held.giveUpAt = Math.max(held.giveUpAt, held.usedAt + STALL_MS)
+    const mayGrow =
+      count > pieces.length || neighbours.some(({ offers }) => (offers.get(heading.id)?.count ?? 0) > count)
+    return now > held.giveUpAt || (isDropped && !mayGrow)
   }
 
   #hold(heading: Heading, folder: string, isRemote: boolean): Patch {
