@@ -10,7 +10,7 @@ import type { FollowerPeer } from './follow-loop.js'
 import { Follower, type FollowerOptions } from './follower.js'
 import { type ChannelMesh, ChannelMeshes } from './mesh.js'
 import type { PatchPeer } from './patch/patch-exchange.js'
-import { Publisher, type PublisherPeer } from './publisher.js'
+import { Publisher, type PublisherPeer } from './publish/publisher.js'
 import { idOf, ownChannel } from './record.js'
 import { type ResolvedVersion, resolveVersion } from './resolve.js'
 

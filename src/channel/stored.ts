@@ -11,7 +11,7 @@ import { unlessWrong } from '../store/record.js'
 import { RecordFile } from '../store/record-file.js'
 import { SpareFiles } from '../store/spare-files.js'
 import { CURRENT, PATCHING, SPARE, STATE_FILE, StateFolder, VERSIONS } from './folder.js'
-import { sweepCopies } from './publisher-folder.js'
+import { sweepCopies } from './publish/publisher-folder.js'
 
 /** A folder in the home that holds whole models, or parts of them. */
 export interface StoredCopy {

@@ -13,10 +13,10 @@
 
 import type { EventEmitter } from 'node:events'
 import type { Following, FollowOptions } from '../../channel/api.js'
-import type { Draft, DraftFile } from '../../channel/draft.js'
 import type { Follower, FollowerOptions } from '../../channel/follower.js'
 import type { FollowerStatus, FollowerWait } from '../../channel/follower-wait.js'
-import type { Publisher } from '../../channel/publisher.js'
+import type { Draft, DraftFile } from '../../channel/publish/draft.js'
+import type { Publisher } from '../../channel/publish/publisher.js'
 import type { ResolvedVersion } from '../../channel/resolve.js'
 import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'

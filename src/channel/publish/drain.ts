@@ -1,9 +1,9 @@
 // Lets the followers get a publisher's last version before it leaves.
 import { setTimeout as sleep } from 'node:timers/promises'
-import type { Swarms } from '../swarm/swarms.js'
-import type { ChannelMesh } from './mesh.js'
-import { modelSecret, type VersionRecord } from './record.js'
-import type { ChannelStanding } from './wire.js'
+import type { Swarms } from '../../swarm/swarms.js'
+import type { ChannelMesh } from '../mesh.js'
+import { modelSecret, type VersionRecord } from '../record.js'
+import type { ChannelStanding } from '../wire.js'
 
 const TICK_MS = 50
 

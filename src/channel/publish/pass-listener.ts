@@ -1,6 +1,6 @@
 // What the publisher's pass tells whoever sends a version's deltas before its root is known.
-import type { Manifest } from '../dag/manifest.js'
-import type { VersionRecord } from './record.js'
+import type { Manifest } from '../../dag/manifest.js'
+import type { VersionRecord } from '../record.js'
 
 /** Some blocks of a new version, back to back in one file, and how they differ from the previous version's. */
 export interface PassedBlocks {

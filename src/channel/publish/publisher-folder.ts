@@ -1,12 +1,12 @@
 // Reads and sweeps what a publisher keeps in the home, whether or not it is running.
 import { readdir, realpath, rm } from 'node:fs/promises'
 import { join } from 'node:path'
-import { TensorSwapError } from '../errors.js'
-import { ifPresent, onDisk } from '../store/disk-error.js'
-import type { Home } from '../store/home/home.js'
-import { cacheName } from '../store/source/source.js'
-import { DEFAULT_KEEP, type StateFolder, VERSIONS } from './folder.js'
-import { type Channel, storedVersion, type VersionRecord } from './record.js'
+import { TensorSwapError } from '../../errors.js'
+import { ifPresent, onDisk } from '../../store/disk-error.js'
+import type { Home } from '../../store/home/home.js'
+import { cacheName } from '../../store/source/source.js'
+import { DEFAULT_KEEP, type StateFolder, VERSIONS } from '../folder.js'
+import { type Channel, storedVersion, type VersionRecord } from '../record.js'
 
 const FOLDER_NAME = /^[0-9a-f]{16}$/
 
