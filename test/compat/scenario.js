@@ -36,7 +36,7 @@ export async function runEverything(dir) {
   await ask('add', member.root)
   await ask('add', member.root, '-o', join(dir, 'added'))
   await ask('add', NAME)
-  await ask('publish', 'own', source)
+  await ask('publish', 'own', source, '--include', '*')
   const channel = await ask('publish', 'policy', source, '--key-file', key, '--number', '7', '--metadata', 'step=9')
   const damaged = scratch()
   // Unlike a quick add, a get always prints its last progress.
