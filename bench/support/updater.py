@@ -10,11 +10,10 @@ import time
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import tensorswap.torch as ts
 import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
-
-import tensorswap.torch as ts
 
 CHANGED_SHARE = 0.01
 LEARNING_RATE = 1e-6

@@ -29,5 +29,5 @@ export const COMMANDS: CommandEntry[] = [
   ['follow [options] <ticket>', () => import('./commands/follow.js'), "keep the link <dir>/current at a channel's newest whole version"],
   ['group [options]', () => import('./commands/group.js'), 'make a training group, print its ticket, and coordinate it unless etcd does'],
   ['keygen [options]', () => import('./commands/keygen.js'), 'write a random key for --secret-file or --key-file'],
-  ['bridge <fd>', () => import('./commands/bridge.js')],
+  ['bridge [options] <fd>', () => import('./commands/bridge.js')],
 ]
