@@ -4,6 +4,7 @@ import atexit
 import itertools
 import json
 import os
+import re
 import socket
 import sys
 import threading
@@ -36,13 +37,14 @@ class Bridge:
         connection: socket.socket,
         shared_folder: str,
         explain_end: Callable[[], TensorSwapError],
-        reap: Callable[[], None] = lambda: None,
+        reap: Callable[[], None] | None = None,
     ) -> None:
+        self.has_child = reap is not None
         self.shared_folder = shared_folder
         self.shares_memfd = sys.platform == "linux"
         self._socket = connection
         self._explain_end = explain_end
-        self._reap = reap
+        self._reap = reap or (lambda: None)
         self._pid = os.getpid()
         self._ids = itertools.count(1)
         # Reentrant, because a finalizer may close something in the middle of a call.
@@ -51,6 +53,7 @@ class Bridge:
         self._bars: dict[int, Bar] = {}
         self._warnings: deque[str] = deque()
         self._ended: TensorSwapError | None = None
+        self._why_retired: str | None = None
         connection.settimeout(SILENCE_SECONDS)
         _open.add(self)
 
@@ -91,6 +94,8 @@ class Bridge:
         except BaseException:
             future.cancel()
             raise
+        if self._why_retired is not None:
+            raise TensorSwapError("CLOSED", self._why_retired)
         return future.result()
 
     def peer_pid(self) -> int | None:
@@ -121,8 +126,20 @@ class Bridge:
     def close(self) -> None:
         """Ends the connection, and with it all that it had open."""
         if self._pid == os.getpid():
-            self._end(TensorSwapError("CLOSED", "this has been closed"))
+            self.abandon()
             self._reap()
+
+    def abandon(self) -> None:
+        """As `close`, but it leaves the wait for a child to the reader, since a finalizer may run in any thread."""
+        if self._pid == os.getpid():
+            self._end(TensorSwapError("CLOSED", "this has been closed"))
+
+    def retire(self, handle: int, why: str) -> None:
+        """Closes a handle and the connection behind their owner's back. Its calls raise `CLOSED` with that reason."""
+        self._why_retired = why
+        # A daemon does not say when it has cleared up after a connection, but it does answer this call.
+        with self, suppress(TensorSwapError):
+            self.call("handle.close", handle=handle)
 
     def __enter__(self) -> "Bridge":
         return self
@@ -202,14 +219,29 @@ def _silent() -> TensorSwapError:
 def _plain(value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    return value.__index__() if hasattr(value, "__index__") else json.JSONEncoder().default(value)
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    if hasattr(value, "__index__"):
+        return value.__index__()
+    raise TypeError(f"it takes no {type(value).__name__}")
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, default=_plain, allow_nan=False)
 
 
 def _line(message: dict[str, Any]) -> bytes:
     try:
-        return json.dumps(message, default=_plain, allow_nan=False).encode() + b"\n"
+        return _json(message).encode() + b"\n"
     except (TypeError, ValueError) as error:
-        raise TensorSwapError("BAD_ARGUMENT", f"an argument cannot be passed to tensorswap: {error}") from None
+        name, problem = "an argument", str(error)
+    for key, value in (message.get("args") or message.get("options") or {}).items():
+        try:
+            _json(value)
+        except (TypeError, ValueError) as error:
+            name, problem = re.sub("[A-Z]", r"_\g<0>", key).lower(), str(error)
+            break
+    raise TensorSwapError("BAD_ARGUMENT", f"{name} cannot be passed to tensorswap: {problem}")
 
 
 def _forget_after_fork() -> None:

@@ -9,6 +9,7 @@ import tempfile
 from contextlib import suppress
 from typing import Any
 
+from ._arguments import path_argument
 from ._bridge import Bridge
 from ._command import INSTALL_ADVICE, find_command, variable
 from ._errors import TensorSwapError
@@ -22,20 +23,23 @@ def connect(publishes: str | None = None, /, **options: Any) -> Bridge:
     A child that `publishes` the same channel as an earlier one takes that one's id and port.
     """
     options = {name: value for name, value in options.items() if value is not None}
+    options |= {name: path_argument(name, options[name]) for name in ("home", "secret_file") if options.get(name)}
     path = socket_path(options.pop("socket", None), options.get("home"))
     daemon = _reach_daemon(path) if options.keys() <= {"home"} else None
     return daemon or _start_child(options | ({"publishes": publishes} if publishes else {}))
 
 
 def home_path(given: str | None) -> str:
+    if given:
+        return path_argument("home", given)
     state = os.environ.get("XDG_STATE_HOME", "")
     state = state if os.path.isabs(state) else os.path.expanduser("~/.local/state")
-    return os.path.abspath(given or variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
+    return os.path.abspath(variable("TENSORSWAP_HOME") or os.path.join(state, "tensorswap"))
 
 
 def socket_path(given: str | None, home: str | None) -> str:
     if given := given or variable("TENSORSWAP_SOCKET"):
-        return os.path.abspath(given)
+        return path_argument("socket", given)
     return f"/tmp/tensorswap-{os.getuid()}/{hashlib.sha256(os.fsencode(home_path(home))).hexdigest()[:16]}.sock"
 
 

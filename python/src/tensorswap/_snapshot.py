@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from ._arguments import path_argument, refuse_other_spellings
 from ._errors import TensorSwapError, disk_error
 from ._model import connect_for
 from ._progress import progress
@@ -35,15 +36,12 @@ def snapshot(
         import tensorswap
         print(tensorswap.snapshot(ticket, weights=False))
     """
-    if "revision" in options:
-        raise TensorSwapError("BAD_ARGUMENT", "snapshot has no option revision; use hf://org/name@revision")
-    if dir is not None and not (isinstance(dir, str | os.PathLike) and os.fspath(dir)):
-        raise TensorSwapError("BAD_ARGUMENT", f"dir must be the path of a folder, not {dir!r}")
+    refuse_other_spellings("snapshot", options, local_dir="dir")
     globs = {
         name: [given] if isinstance(given, str) else given
         for name, given in (("include", include), ("exclude", exclude))
     }
-    target = None if dir is None else os.path.abspath(os.path.expanduser(dir))
+    target = None if dir is None else path_argument("dir", dir)
     if (source := local_path(model)) is not None and (recorded := model_of_folder(source)) is not None:
         model, source = recorded, local_path(recorded)
     if source is not None and os.path.isdir(source):

@@ -1,6 +1,7 @@
 import base64
 import os
 import re
+from contextlib import suppress
 from typing import cast
 
 from ._errors import TensorSwapError
@@ -12,14 +13,27 @@ _REPO = re.compile(r"[\w.-]+/[\w.-]+(@\S+)?")
 ModelName = str | os.PathLike[str]
 
 
+def _refuse_ticket_file(given: ModelName) -> None:
+    """Without its `@`, a ticket's file would be taken for the ticket itself, or for a model of one file."""
+    text, start = os.fsdecode(given), b""
+    if os.path.isfile(path := os.path.expanduser(text)):
+        with suppress(OSError), open(path, "rb") as file:
+            start = file.read(256)
+    # Windows writes text with a byte order mark, and may write it in UTF-16.
+    if re.match(rb"\W*tswap\d\w{40}", start.replace(b"\0", b""), re.IGNORECASE):
+        raise TensorSwapError("BAD_TICKET", f'{text} is a file that holds a ticket; write "@{text}"')
+
+
 def ticket_argument(given: str) -> str | dict[str, str]:
     """What a call takes for a ticket. For `@path` that is the file's bytes, which the bridge decodes and cleans.
 
     `@path@7` is version 7 of the channel whose ticket is in the file, unless a file has that whole name.
     """
     if not (isinstance(given, str) and given.startswith("@")):
+        if isinstance(given, str | os.PathLike):
+            _refuse_ticket_file(given)
         return given
-    path, suffix = given[1:], ""
+    path, suffix = os.path.expanduser(given[1:]), ""
     if not os.path.exists(path) and (numbered := re.fullmatch(r"(.+)(@[0-9]+)", path)):
         path, suffix = numbered.groups()
     try:
@@ -36,6 +50,7 @@ def local_path(model: ModelName) -> str | None:
     text = os.fsdecode(model)
     path = os.path.abspath(os.path.expanduser(text))
     if text and os.path.exists(path):
+        _refuse_ticket_file(text)
         return path
     if isinstance(model, os.PathLike) or text.startswith(("/", ".", "~")):
         raise TensorSwapError("NOT_FOUND", f"there is no folder {path}")

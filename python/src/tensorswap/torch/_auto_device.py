@@ -7,15 +7,13 @@ import torch
 import transformers
 
 from .._errors import TensorSwapError, TensorSwapWarning, some_of
+from ._destinations import checked_device
 
 
 def resolve_device(device: Any, options: dict[str, Any]) -> tuple[torch.device, dict[str, Any]]:
     """Where we are to move the model, and transformers' options. With a device map, transformers places the weights."""
     if not (isinstance(device, str) and device == "auto"):
-        try:
-            return torch.device(device), options
-        except (RuntimeError, TypeError) as error:
-            raise TensorSwapError("BAD_ARGUMENT", f"device must be one of torch's, or 'auto': {error}") from None
+        return checked_device(device), options
     if transformers.utils.is_accelerate_available():
         return torch.device("cpu"), {"device_map": "auto", **options}
     if options.get("max_memory") is not None:

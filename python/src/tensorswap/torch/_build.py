@@ -103,6 +103,23 @@ def _class_of(checkpoint: Checkpoint, given: Any) -> Any:
     return given
 
 
+def _check_request(request: Request) -> None:
+    """Refuses what transformers would stumble over, with an error that names neither argument."""
+    given, dtype = request.model_class, request.model_kwargs.get("dtype")
+    # transformers' tokenizers, processors and configs have a `from_pretrained` too.
+    is_model = isinstance(given, type) and (
+        issubclass(given, torch.nn.Module)
+        or hasattr(given, "_model_mapping")
+        or not given.__module__.startswith("transformers.")
+    )
+    if given is not None and not (is_model and hasattr(given, "from_pretrained")):
+        named = given.__name__ if isinstance(given, type) else f"an instance of {type(given).__name__}"
+        raise TensorSwapError("BAD_ARGUMENT", f"model_class must be a class of models, such as AutoModel, not {named}")
+    if isinstance(dtype, str) and dtype != "auto" and not isinstance(getattr(torch, dtype, None), torch.dtype):
+        problem = f"dtype must be 'auto' or one of torch's, such as 'bfloat16', not {dtype!r}"
+        raise TensorSwapError("BAD_ARGUMENT", problem)
+
+
 def _check_report(name: str, report: dict[str, Any], if_missing: str = "", if_mismatched: str = "") -> None:
     if missing := sorted(report["missing_keys"]):
         problem = f"{name} needs {some_of(missing, 5)}, which the checkpoint lacks"
@@ -168,6 +185,7 @@ def _load_adapter(model: Any, checkpoint: Checkpoint, options: dict[str, Any]) -
 
 
 def build_model(fetch: Prefetch, request: Request) -> Any:
+    _check_request(request)
     lazy = request.lazy
     device, options = resolve_device(request.device, request.model_kwargs)
     checkpoint = fetch.take_checkpoint()

@@ -11,10 +11,26 @@ from typing import Any, Protocol
 import torch
 
 from .._copying import BATCH_BYTES, Destination, HostMemory, ItemInfo, Part
+from .._errors import TensorSwapError
 from ._dtypes import tensor_over, torch_layout
 
 # The device may have this many pinned buffers yet to empty. Each copying thread can be filling one more.
 QUEUED_BUFFERS = 4
+
+
+def checked_device(given: Any) -> torch.device:
+    """Finds a device that this machine lacks before anything is fetched for it."""
+    try:
+        device = torch.device(given)
+    except (RuntimeError, TypeError):
+        advice = "only from_pretrained takes 'auto'" if given == "auto" else "write it like 'cpu' or 'cuda:0'"
+        raise TensorSwapError("BAD_ARGUMENT", f"device {given!r} is not one that torch can use; {advice}") from None
+    try:
+        torch.empty(0, device=device)
+    except (AssertionError, ImportError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise TensorSwapError("BAD_ARGUMENT", f"device '{device}' cannot be used here: {cause}") from None
+    return device
 
 
 class TensorDestination(Destination[Any], Protocol):

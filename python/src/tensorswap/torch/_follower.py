@@ -2,19 +2,23 @@
 
 import os
 import time
+import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._arguments import path_argument
 from .._bridge import Bridge
 from .._connect import connect
 from .._errors import TensorSwapError, disk_error
 from .._progress import progress
+from .._takeover import note_holder, take_over
 from .._tickets import ticket_argument
 from ._channel_files import map_tensors
 from ._follower_watch import timeout_ms
@@ -24,8 +28,14 @@ from ._update_names import Version
 from ._update_patch import Patcher
 
 
+def _pulse(bridge: Bridge, handle: int, last: Future[Any] | None = None) -> None:
+    """Says that this process is not frozen. Each call takes a few seconds, and the reader thread starts the next."""
+    if last is None or last.exception() is None:
+        bridge.submit("channel.pulse", handle=handle).add_done_callback(partial(_pulse, bridge, handle))
+
+
 class _Reporter:
-    """Tells the peer what one follower has applied, and that its process is not frozen. Neither waits."""
+    """Tells the peer what one follower has applied, without waiting. The follower and its updates share it."""
 
     def __init__(self, bridge: Bridge | None = None, handle: int = 0) -> None:
         self._bridge = bridge
@@ -40,11 +50,6 @@ class _Reporter:
     def changes(self, version: int) -> Any:
         """Asks for the elements that the version has changed, and waits. None if they are not known."""
         return self._bridge and self._bridge.call("channel.changes", handle=self._handle, version=version)
-
-    def pulse(self, last: Future[Any] | None = None) -> None:
-        """Each call takes a few seconds, and the bridge's reader thread starts the next when it ends."""
-        if self._bridge is not None and (last is None or last.exception() is None):
-            self._bridge.submit("channel.pulse", handle=self._handle).add_done_callback(self.pulse)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """An update may be sent to another process to be loaded there. That copy reports nothing."""
@@ -130,11 +135,15 @@ class Follower:
     """A channel that is being followed, from `follow`. The end of a `with` block closes it.
 
     Iterating waits for the newest whole version each time. Versions are fetched in the background, whether or not
-    anyone waits.
+    anyone waits. It also stops once nothing refers to it or to any of its updates.
     """
 
     def __init__(self, args: Mapping[str, Any], options: Mapping[str, Any]) -> None:
         self._is_closed = False
+        # Only the very same call takes over, since any other could prune versions that the first follower needs.
+        place = ("follower", args["dir"], repr(args["ticket"]), args["number"])
+        if args["dir"] is not None:
+            take_over(place, f"a later follower of this process has taken over {args['dir']}")
         self._bridge = connect(**options)
         try:
             self._handle: int = self._bridge.call("channel.follow", **args)["handle"]
@@ -142,7 +151,10 @@ class Follower:
             self._bridge.close()
             raise
         self._reporter = _Reporter(self._bridge, self._handle)
-        self._reporter.pulse()
+        note_holder(place, self._bridge, self._handle)
+        # A follower that has been forgotten would go on fetching, and the trainer would wait for it to apply.
+        weakref.finalize(self._reporter, self._bridge.abandon).atexit = False
+        _pulse(self._bridge, self._handle)
 
     def poll(self) -> Update | None:
         """Returns the newest whole version without waiting, or None if there is none that has not been returned yet.
@@ -240,7 +252,7 @@ def follow(
     """
     args = {
         "ticket": ticket_argument(ticket),
-        "dir": dir and os.path.abspath(dir),
+        "dir": None if dir is None else path_argument("dir", dir),
         "keep": keep,
         "overwrite": overwrite,
         "number": number,

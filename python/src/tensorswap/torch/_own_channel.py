@@ -6,19 +6,26 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from .._arguments import path_argument
 from .._bridge import Bridge
-from .._connect import connect
+from .._connect import connect, home_path
 from .._errors import TensorSwapError
+from .._takeover import note_holder, take_over
 
 
 class OwnChannel:
     """If the peer dies, the call that finds it dead fails, and the next call starts another."""
 
     def __init__(self, name: str, key_file: str | os.PathLike[str] | None, options: dict[str, Any]) -> None:
-        self._name, self._key_file, self._options = name, key_file and os.path.abspath(key_file), options
+        if not isinstance(name, str):
+            raise TensorSwapError("BAD_ARGUMENT", f"a channel's name must be a string, not {type(name).__name__}")
+        self._name, self._options = name, options
+        self._key_file = path_argument("key_file", key_file) if key_file else None
+        self._place = ("publisher", home_path(options.get("home")), name, self._key_file)
         self._pid = os.getpid()
         self._is_closed = self._is_lost = False
         self._opening = threading.Lock()
+        take_over(self._place, f"a later Publisher of this process has taken over '{name}'")
         self._open()
 
     def _open(self) -> None:
@@ -30,6 +37,9 @@ class OwnChannel:
             raise
         self._bridge, self._handle, self._is_lost = bridge, opened["handle"], False
         self.ticket: str = opened["ticket"]
+        # A daemon lets any number of clients publish one channel.
+        if bridge.has_child:
+            note_holder(self._place, bridge, self._handle)
 
     @contextmanager
     def reached(self) -> Iterator[tuple[Bridge, int]]:
@@ -42,7 +52,7 @@ class OwnChannel:
         try:
             yield bridge, handle
         except TensorSwapError:
-            self._is_lost = self._bridge._ended is not None
+            self._is_lost = (ended := self._bridge._ended) is not None and ended.code != "CLOSED"
             raise
 
     def close(self) -> None:

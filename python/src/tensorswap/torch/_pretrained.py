@@ -2,6 +2,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from .._arguments import refuse_other_spellings
 from .._connect import home_path
 from .._errors import TensorSwapError
 from .._prefetch import Prefetch
@@ -15,10 +16,9 @@ if TYPE_CHECKING:
 SPELLED_OTHERWISE = {
     "torch_dtype": "dtype",
     "device_map": "device",
-    "revision": "hf://org/name@revision",
-    "token": "the variable HF_TOKEN",
-    "force_download": "refresh",
-    **{name: "model_kwargs" for name in ("num_labels", "ignore_mismatched_sizes", "output_loading_info")},
+    "trust_remote_code": "model_class, since code in the repository is never run",
+    **dict.fromkeys(("num_labels", "ignore_mismatched_sizes", "output_loading_info"), "model_kwargs"),
+    **dict.fromkeys(("attn_implementation", "quantization_config", "config"), "model_kwargs"),
 }
 # transformers is given a folder of the chosen files, in which the weights' files are empty.
 NOT_FOR_TRANSFORMERS = {
@@ -57,9 +57,7 @@ def from_pretrained(
         model = ts.from_pretrained(ticket, lazy=True)
         print(model(torch.tensor([[1, 2, 3]])).logits.shape)
     """
-    for name, instead in SPELLED_OTHERWISE.items():
-        if name in options:
-            raise TensorSwapError("BAD_ARGUMENT", f"from_pretrained has no option {name}; use {instead}")
+    refuse_other_spellings("from_pretrained", options, **SPELLED_OTHERWISE)
     # "auto" is transformers' default too, and would win over a `torch_dtype` among the keywords.
     model_kwargs = {**({} if dtype == "auto" else {"dtype": dtype}), **(model_kwargs or {})}
     for name, instead in NOT_FOR_TRANSFORMERS.items():

@@ -8,11 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
+from .._arguments import path_argument
 from .._errors import TensorSwapError
 from .._progress import progress
 from ._channel_files import Draft
@@ -77,6 +79,9 @@ class Publisher:
 
         try:
             with self._call(f"Publisher({name!r})") as lockstep:
+                # The peer sees it only with the first version, which may be hours of training away.
+                if keep is not None and (isinstance(keep, bool) or not isinstance(keep, Integral) or keep < 1):
+                    raise TensorSwapError("BAD_ARGUMENT", f"keep must be an integer of at least 1, not {keep!r}")
                 if not lockstep.is_alone:
                     self._shared = SharedFollowers(lockstep.share(os.urandom(16).hex()))
                 self.ticket: str = lockstep.finish(open_channel)
@@ -115,7 +120,7 @@ class Publisher:
                 _refuse("a model or a state dict, and a path is published as it is", dtype=dtype, tokenizer=tokenizer)
                 args |= filter_arguments(include, exclude)
                 lockstep.agree({"the source": "a path"})
-                result = lockstep.finish(lambda: self._publish_path(os.path.abspath(source), args))
+                result = lockstep.finish(lambda: self._publish_path(path_argument("source", source), args))
             else:
                 _refuse(
                     "the files of a folder; to choose tensors, filter a state dict", include=include, exclude=exclude

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
+from .._arguments import refuse_other_spellings
 from .._errors import TensorSwapError
 from .._model import Model, TensorInfo, connect_for, take_open_options
 from .._progress import Bar, progress
 from .._tickets import ModelName
-from ._destinations import destination_on
+from ._destinations import checked_device, destination_on
 
 Device = torch.device | str | int
 Layers = range | tuple[int, int] | int | str
@@ -47,7 +48,8 @@ def iter_weights(
         for name, tensor in ts.iter_weights(ticket, layers=range(15, 30)):
             print(name, tensor.shape)
     """
-    device = torch.device(device)
+    refuse_other_spellings("iter_weights", options)
+    device = checked_device(device)
     pick = {"layers": _layer_range(layers), "tensors": [tensors] if isinstance(tensors, str) else tensors}
     choice = take_open_options(options)
     # No thread draws this bar, so a loop that has been left unfinished does not go on writing to the terminal.
@@ -102,7 +104,7 @@ class Weights:
             if isinstance(dim, int) and name in self.tensors and -len(self.tensors[name].shape) <= dim < 0:
                 dim += len(self.tensors[name].shape)
             cut = {"dim": dim, "start": start, "end": end}
-        to = destination_on(self._device if device is None else torch.device(device))
+        to = destination_on(self._device if device is None else checked_device(device))
         return to.tensor(*self._model.read_one("tensor", to, name=name, slice=cut))
 
     def file(self, path: str) -> bytes:
@@ -148,11 +150,13 @@ def open(model: ModelName, *, device: Device = "cpu", **options: Any) -> Weights
             for name, info in weights.tensors.items():
                 print(name, info.dtype, info.shape)
     """
+    refuse_other_spellings("open", options)
+    device = checked_device(device)
     choice = take_open_options(options)
     bridge = connect_for(model, options)
     try:
         with progress("Opening the model"):
-            return Weights(Model(bridge, model, keep=True, **choice), torch.device(device))
+            return Weights(Model(bridge, model, keep=True, **choice), device)
     except BaseException:
         bridge.close()
         raise
