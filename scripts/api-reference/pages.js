@@ -30,11 +30,12 @@ const PYTHON = `# Python API
 
 Every public name of the Python package. [Python](python.md) explains how the calls behave together. \`**options\` are
 the [peer options](python.md#peer-options), unless a call says otherwise. In the examples, \`ticket\` is the ticket of a model,
-a channel or a group, as the call needs, \`group\` comes from \`join\`, and \`model\`, \`optimizer\` and \`inputs\` are your
-own. They all start with:
+a channel or a group, as the call needs, \`group\` comes from \`join\`, and \`model\`, \`optimizer\`, \`inputs\` and vLLM's
+\`llm\` are your own. They all start with:
 
 \`\`\`python
 import tensorswap.torch as ts
+import tensorswap.vllm
 import torch
 \`\`\``
 

@@ -11,7 +11,7 @@ from itertools import pairwise
 from pathlib import Path
 
 SOURCE = Path(__file__).parents[2] / "python/src"
-MODULES = ("tensorswap.torch", "tensorswap")
+MODULES = ("tensorswap.torch", "tensorswap", "tensorswap.vllm")
 
 
 def parse(path):

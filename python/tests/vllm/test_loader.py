@@ -184,6 +184,40 @@ def test_errors_name_the_cause(engine, dense, tmp_path, config, message):
         engine.call(load, folder, {"model_loader_extra_config": config})
 
 
+def test_a_snapshot_without_a_tokenizer_says_so(engine, peer, dense, tmp_path):
+    bare = shutil.copytree(dense, tmp_path / "bare", ignore=shutil.ignore_patterns("*token*"))
+    folder = tensorswap.snapshot(peer.add(bare), weights=False)
+    with pytest.raises(EngineError, match="has no tokenizer; name one with --tokenizer"):
+        engine.call(load, folder, {})
+    for options in ({"tokenizer": str(dense)}, {"skip_tokenizer_init": True}):
+        assert engine.call(load, folder, options) == engine.call(load, dense, {"load_format": "auto"})
+
+
+def test_a_misspelt_channel_is_refused_before_the_model_loads(engine, dense):
+    with pytest.raises(EngineError, match=r"name the channel.*'chanel'"):
+        engine.call(load, dense, {"load_format": "auto", "additional_config": {"tensorswap": {"chanel": "@ticket"}}})
+
+
+def test_a_tickets_file_without_its_mark_gets_advice(tmp_path):
+    from tensorswap.vllm._updater import channel_of
+
+    (file := tmp_path / "policy.ticket").touch()
+    with pytest.raises(tensorswap.TensorSwapError, match=r"write @.*policy\.ticket"):
+        channel_of({"channel": str(file)})
+    assert channel_of({"channel": f"@{file}"}) == (f"@{file}", {})
+
+
+def start_core_here(_, path, options):
+    from vllm.v1.engine.core import EngineCore
+
+    EngineCore(config_of(path, options), None, False)
+
+
+def test_a_core_that_would_never_pull_is_refused(engine, dense):
+    with pytest.raises(EngineError, match=r"use tensorswap\.vllm\.follow"):
+        engine.call(start_core_here, dense, {"additional_config": {"tensorswap": {"channel": "@ticket"}}})
+
+
 def test_the_entry_point_is_light_and_survives_a_vllm_without_its_hooks():
     code = """
 import importlib.metadata, sys, types

@@ -155,6 +155,17 @@ def test_a_pull_goes_on_with_a_trainer_that_has_restarted(engine):
     engine.call(unfollow)
 
 
+def test_a_wait_for_a_version_can_time_out(engine, publisher):
+    engine.call(follow, publisher.ticket)
+    try:
+        failure = failure_of(engine, lambda llm: llm.updates.apply(wait=True, timeout=0.2))
+        assert "no new version has arrived in 0.2 s" in failure and "TIMEOUT" in failure
+        publisher.publish(dense(5))
+        assert engine.call(lambda llm: llm.updates.apply(wait=True, timeout=60)) == 1
+    finally:
+        engine.call(unfollow)
+
+
 def test_a_publisher_that_dies_midway_fails_the_push(engine, tmp_path):
     script = """if True:
         import sys, tensorswap.torch as ts

@@ -29,15 +29,16 @@ def push(server, number: int) -> None:
 
 def test_a_server_that_starts_late_pulls_each_version_by_itself(tmp_path):
     with ts.Publisher("pulled") as publisher:
-        (tmp_path / "ticket").write_text(publisher.ticket)
         for seed in (1, 2):
             publisher.publish(dense(seed))
-        pulling = {"tensorswap": {"channel": f"@{tmp_path / 'ticket'}"}}
+        pulling = {"tensorswap": {"channel": publisher.ticket}}
         folder = save(dense(0), tmp_path / "dense")
         with served(folder, tensor_parallel_size=2, additional_config=pulling, **ENGINE) as server:
             publisher.wait_applied(2, timeout=WAIT_SECONDS)
             assert generates(server, dense(2))
             assert len(publisher.followers) == 1
+            assert "Following a channel" in server.log()
+            assert "<secret>" in server.log() and publisher.ticket[:40] not in server.log()
 
             publisher.publish(dense(3, intermediate_size=512))
             wait_until(lambda: "stays at its version" in server.log())

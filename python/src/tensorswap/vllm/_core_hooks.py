@@ -24,6 +24,7 @@ _PULL_CALLS = ("follow", "apply", "unfollow")
 def add_core_hooks() -> None:
     from vllm.v1.engine import core
 
+    core.EngineCore.__init__ = _needing_loop(core.EngineCore.__init__, core.EngineCoreProc)
     core.EngineCore.collective_rpc = _taking_updates(core.EngineCore.collective_rpc)
     core.EngineCore.shutdown = _leaving(core.EngineCore.shutdown)
     for each in (core.EngineCoreProc, core.DPEngineCoreProc):
@@ -72,12 +73,28 @@ def _leaving(shutdown: Callable[[Any], None]) -> Callable[[Any], None]:
     return leave
 
 
+def _pulls(vllm_config: Any) -> bool:
+    return isinstance(vllm_config.additional_config, dict) and NAME in vllm_config.additional_config
+
+
+def _needing_loop(init: Callable[..., None], with_loop: type) -> Callable[..., None]:
+    """Only a core's own loop follows the channel in its config. Any other core would keep its weights, and not say."""
+
+    @wraps(init)
+    def start(core: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+        if not isinstance(core, with_loop) and _pulls(vllm_config):
+            message = "an engine whose core runs in the caller's process cannot follow the channel in additional_config"
+            raise TensorSwapError("BAD_ARGUMENT", f"{message}; use tensorswap.vllm.follow(llm, ticket)")
+        init(core, vllm_config, *args, **kwargs)
+
+    return start
+
+
 def _following(run_busy_loop: Callable[[Any], Any]) -> Callable[[Any], Any]:
     @wraps(run_busy_loop)
     def run(core: Any) -> Any:
-        config = core.vllm_config.additional_config
-        if isinstance(config, dict) and NAME in config:
-            _updater_of(core).follow_from_start(config[NAME])
+        if _pulls(core.vllm_config):
+            _updater_of(core).follow_from_start(core.vllm_config.additional_config[NAME])
         return run_busy_loop(core)
 
     return run

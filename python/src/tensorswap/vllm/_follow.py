@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 from .._errors import TensorSwapError
+from ..torch._follower_watch import timeout_ms
 from ._core_hooks import PULL_METHOD
 
 _LOOK_SECONDS = 0.02
@@ -19,18 +20,23 @@ class Updates:
         self._llm = llm
         self._handle: int = self._call("follow", info)
 
-    def apply(self, wait: bool = False) -> int | None:
+    def apply(self, wait: bool = False, *, timeout: float | None = None) -> int | None:
         """Switches the engine to the newest version that has arrived, and returns its number. Call it between batches.
 
-        If no new one has arrived it returns None, or with `wait` waits for one. After an error the engine has the
-        weights that it had. A version that does not fit raises once, and is then passed over.
+        If no new one has arrived it returns None, or with `wait` waits for one, and raises `TIMEOUT` if none has
+        come after `timeout` seconds. After an error the engine has the weights that it had. A version that does not
+        fit raises once, and is then passed over.
 
         Example:
             with tensorswap.vllm.follow(llm, ticket) as updates:
-                print(f"now at version {updates.apply(wait=True)}")
+                print(f"now at version {updates.apply(wait=True, timeout=600)}")
         """
+        limit_ms, started = timeout_ms(timeout), time.monotonic()
         # Waiting here, and not in the engine, means that Ctrl-C leaves no switch to happen later.
         while (number := self._call("apply", self._handle)) is None and wait:
+            if limit_ms is not None and (time.monotonic() - started) * 1000 >= limit_ms:
+                message = f"no new version has arrived in {limit_ms / 1000:g} s"
+                raise TensorSwapError("TIMEOUT", f"{message}; check that one is published and its publisher runs", True)
             time.sleep(_LOOK_SECONDS)
         return None if number is None else int(number)
 

@@ -1,4 +1,4 @@
-"""Where loading joins vLLM. An engine with another load format passes through each of these unchanged."""
+"""Where loading joins vLLM. An engine that does not use TensorSwap passes through each of these unchanged."""
 
 import functools
 import logging
@@ -31,6 +31,11 @@ def add_early_start() -> None:
 
     @functools.wraps(create)
     def create_engine_config(args: Any, *more: Any, **named: Any) -> Any:
+        if isinstance(additional := getattr(args, "additional_config", None), dict) and FORMAT in additional:
+            from ._updater import channel_of
+
+            # The core would find a mistake here only after the model has loaded.
+            channel_of(additional[FORMAT])
         if str(getattr(args, "load_format", "")).lower() != FORMAT:
             return create(args, *more, **named)
         from ._start import configure
@@ -42,7 +47,8 @@ def add_early_start() -> None:
 
 def _hide_tickets(record: logging.LogRecord) -> bool:
     # A filter that raised would fail vLLM's own call, so the arguments are looked at before they are formatted.
-    if "model_loader_extra_config" in (shown := repr(record.args)) and FORMAT in shown.lower():
+    shown = repr(record.args)
+    if ("model_loader_extra_config" in shown or "additional_config" in shown) and FORMAT in shown.lower():
         record.msg, record.args = _SECRETS.sub("<secret>", record.getMessage()), None
     return True
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from .._errors import TensorSwapError
+from .._snapshot import model_of_folder
 from ._sources import Plan, SharedModel, Source
 
 PLAN = "plan"
@@ -82,11 +83,22 @@ def headers_through(plan: Plan, config_format: str, opened: Mapping[str, SharedM
         config.checkpoint_has_lm_head.cache_clear()
 
 
+def _check_tokenizer(args: Any) -> None:
+    """A trainer publishes a tokenizer only if asked to. Without one, transformers blames a missing library."""
+    if args.skip_tokenizer_init or args.tokenizer not in (None, args.model) or not os.path.isdir(args.model):
+        return
+    names = [name for name in os.listdir(args.model) if ".safetensors" not in name]
+    if {*names} <= {".tensorswap", "config.json", "generation_config.json"} and model_of_folder(args.model):
+        advice = "name one with --tokenizer, publish with tokenizer=, or pass --skip-tokenizer-init"
+        raise TensorSwapError("NOT_FOUND", f"the snapshot {args.model} has no tokenizer; {advice}")
+
+
 def configure(args: Any, create: Callable[[], Any]) -> Any:
     """Fixes the version, starts to fetch it, and gives vLLM's config with the plan in it."""
     if "://" in args.model:
         advice = "give it the folder from tensorswap.snapshot(name, weights=False)"
         raise TensorSwapError("BAD_ARGUMENT", f"vLLM cannot read its config from {args.model}; {advice}")
+    _check_tokenizer(args)
     plan = _new_plan(args.model_loader_extra_config, args.model, args.hf_token, args.download_dir)
     is_fetched = _will_have_ranks_here(args) and reads_everything(args)
     opened: dict[str, SharedModel] = {}

@@ -21,6 +21,8 @@ from ._plugin import NAME
 class TrainerInitInfo(base.TrainerInitInfo):
     """Makes `WeightTransferTrainerFactory.trainer_init` give a sender that publishes on a channel.
 
+    It also takes the trainer's `rank`, as vLLM's other back ends do.
+
     Example:
         info = tensorswap.vllm.TrainerInitInfo(channel="policy", rank=0)
         sender = WeightTransferTrainerFactory.trainer_init(info, client=client, source=ModuleSource(model))
@@ -28,6 +30,7 @@ class TrainerInitInfo(base.TrainerInitInfo):
     """
 
     backend: ClassVar[str] = NAME
+    """The name by which vLLM finds the back end."""
 
     channel: str
     """The channel's name."""

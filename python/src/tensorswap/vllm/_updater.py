@@ -1,6 +1,7 @@
 """Takes the calls that update an engine, in its core. A trainer pushes versions, or the engine pulls them."""
 
 import itertools
+import os
 import time
 from typing import Any
 
@@ -16,9 +17,12 @@ _FIRST_RETRY_SECONDS = 1.0
 _LAST_RETRY_SECONDS = 60.0
 
 
-def _channel_of(info: Any) -> tuple[str, dict[str, Any]]:
+def channel_of(info: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(info, dict) or not isinstance(info.get("channel"), str):
-        raise TensorSwapError("BAD_ARGUMENT", 'name the channel to follow, as in {"channel": ticket}')
+        given = f"; the keys given are {list(info)}" if isinstance(info, dict) and "channel" not in info else ""
+        raise TensorSwapError("BAD_ARGUMENT", f'name the channel to follow, as in {{"channel": ticket}}{given}')
+    if os.path.isfile(path := info["channel"]):
+        raise TensorSwapError("BAD_TICKET", f"{path} is a file; write @{path} to read the ticket from it")
     if "number" in info:
         raise TensorSwapError("BAD_ARGUMENT", 'an engine takes no "number"; push {"version": n} to go to one version')
     return info["channel"], {name: value for name, value in info.items() if name != "channel"}
@@ -59,7 +63,7 @@ class Updater:
     def init_weight_transfer_engine(self, init_info: Any) -> Task[None]:
         """A trainer that has restarted calls it again, with a ticket that has its new address."""
         self._check_not_pulling()
-        channel = _channel_of(init_info)
+        channel = channel_of(init_info)
         self._init_info, self._is_started = None, False
         if self._channel is None or channel != (self._channel.ticket, self._channel.options):
             yield from self._open(init_info)
@@ -102,6 +106,7 @@ class Updater:
         """Applies each version as it comes. A bad setting ends the engine, which otherwise would never be updated."""
         self.tasks.wait(self.follow(info))
         self._is_automatic = True
+        logger.info("Following a channel. Until a version arrives, the engine serves the weights that it has loaded")
 
     def apply(self, handle: int) -> Task[int | None]:
         if handle != self._handle or self._channel is None:
@@ -132,7 +137,7 @@ class Updater:
         return self._channel
 
     def _open(self, info: Any) -> Task[None]:
-        channel = EngineChannel(self._core, self.tasks.has_loop, self._background, *_channel_of(info))
+        channel = EngineChannel(self._core, self.tasks.has_loop, self._background, *channel_of(info))
         yield from self._close()
         # It is kept at once, so that the next call closes it if Ctrl-C ends this one.
         self._channel = channel
