@@ -198,15 +198,6 @@ def test_a_misspelt_channel_is_refused_before_the_model_loads(engine, dense):
         engine.call(load, dense, {"load_format": "auto", "additional_config": {"tensorswap": {"chanel": "@ticket"}}})
 
 
-def test_a_tickets_file_without_its_mark_gets_advice(tmp_path):
-    from tensorswap.vllm._updater import channel_of
-
-    (file := tmp_path / "policy.ticket").touch()
-    with pytest.raises(tensorswap.TensorSwapError, match=r"write @.*policy\.ticket"):
-        channel_of({"channel": str(file)})
-    assert channel_of({"channel": f"@{file}"}) == (f"@{file}", {})
-
-
 def start_core_here(_, path, options):
     from vllm.v1.engine.core import EngineCore
 

@@ -166,6 +166,23 @@ def test_a_wait_for_a_version_can_time_out(engine, publisher):
         engine.call(unfollow)
 
 
+def follow_from_home(llm, home):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HOME", str(home))
+        follow(llm, "@~/ticket", {"dir": "~/versions"})
+
+
+def test_follow_expands_a_tilde(engine, publisher, tmp_path):
+    (tmp_path / "ticket").write_text(publisher.ticket)
+    publisher.publish(dense(5))
+    engine.call(follow_from_home, tmp_path)
+    try:
+        assert engine.call(apply) == 1
+        assert any((tmp_path / "versions").iterdir())
+    finally:
+        engine.call(unfollow)
+
+
 def test_a_publisher_that_dies_midway_fails_the_push(engine, tmp_path):
     script = """if True:
         import sys, tensorswap.torch as ts

@@ -49,7 +49,9 @@ class EngineChannel:
         yield from result_of(self._background.submit(self._follower.open))
         if self._leaders:
             # The other hosts may not have the ticket's file.
-            ticket = Path(self.ticket[1:]).read_text().strip() if self.ticket.startswith("@") else self.ticket
+            ticket = self.ticket
+            if ticket.startswith("@"):
+                ticket = Path(ticket[1:]).expanduser().read_text().strip()
             yield from self._ranks.run("follow", ticket, self.options, ranks=self._leaders.values())
 
     def stop_fetching(self) -> Future[None]:

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 from typing import Any
 
+from .._arguments import path_argument
 from .._errors import TensorSwapError
 from ..torch._follower_watch import timeout_ms
 from ._core_hooks import PULL_METHOD
@@ -85,7 +86,7 @@ def follow(llm: Any, ticket: str, **options: Any) -> Updates:
         raise TensorSwapError("NOT_FOUND", f"vLLM has not loaded TensorSwap's plugin; {advice}")
     # The engine's core may have another working folder.
     paths = [name for name, each in options.items() if isinstance(each, os.PathLike) or (name == "dir" and each)]
-    plain = options | {name: os.path.abspath(options[name]) for name in paths}
+    plain = options | {name: path_argument(name, options[name]) for name in paths}
     if isinstance(ticket, str) and ticket.startswith("@"):
-        ticket = f"@{os.path.abspath(ticket[1:])}"
+        ticket = "@" + path_argument("a ticket's file", ticket[1:])
     return Updates(llm, plain | {"channel": ticket})

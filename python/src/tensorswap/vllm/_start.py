@@ -10,6 +10,7 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+from .._arguments import path_argument
 from .._errors import TensorSwapError
 from .._snapshot import model_of_folder
 from ._sources import Plan, SharedModel, Source
@@ -18,7 +19,7 @@ PLAN = "plan"
 
 
 def _new_plan(config: object, path: str, hf_token: object, download_dir: str | None) -> Plan:
-    env = {"HF_TOKEN": hf_token, "HF_HUB_CACHE": download_dir and os.path.abspath(download_dir)}
+    env = {"HF_TOKEN": hf_token, "HF_HUB_CACHE": download_dir and path_argument("download_dir", download_dir)}
     return Plan(config, path, {name: value for name, value in env.items() if isinstance(value, str)})
 
 

@@ -1,7 +1,6 @@
 """Takes the calls that update an engine, in its core. A trainer pushes versions, or the engine pulls them."""
 
 import itertools
-import os
 import time
 from typing import Any
 
@@ -21,8 +20,6 @@ def channel_of(info: Any) -> tuple[str, dict[str, Any]]:
     if not isinstance(info, dict) or not isinstance(info.get("channel"), str):
         given = f"; the keys given are {list(info)}" if isinstance(info, dict) and "channel" not in info else ""
         raise TensorSwapError("BAD_ARGUMENT", f'name the channel to follow, as in {{"channel": ticket}}{given}')
-    if os.path.isfile(path := info["channel"]):
-        raise TensorSwapError("BAD_TICKET", f"{path} is a file; write @{path} to read the ticket from it")
     if "number" in info:
         raise TensorSwapError("BAD_ARGUMENT", 'an engine takes no "number"; push {"version": n} to go to one version')
     return info["channel"], {name: value for name, value in info.items() if name != "channel"}
