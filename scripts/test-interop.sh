@@ -13,7 +13,7 @@ wait "$python" || status=1
 cat "$log"
 npx vitest run --project chaos || status=1
 if [ -n "${LONG_TESTS:-}" ]; then
-  PATH=$PWD/.tools/node24/bin:$PATH node node_modules/vitest/vitest.mjs run --project slow || status=1
+  PATH=$PWD/.tools/node24/bin:$PATH node node_modules/vitest/vitest.mjs run --project unit --project slow || status=1
   npm run -s test:vllm || status=1
 fi
 exit "$status"

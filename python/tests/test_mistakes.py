@@ -1,5 +1,6 @@
 """What people do by mistake, or by running a notebook's cell twice."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
@@ -81,6 +82,16 @@ def test_a_forgotten_follower_stops_with_its_last_update():
         del update
         eventually(lambda: not publisher.followers and set(children(os.getpid())) <= before)
         assert (path / "model.safetensors").exists()
+
+
+@LONG
+def test_a_follower_with_a_folder_goes_on_with_nothing_that_refers_to_it(tmp_path):
+    with ts.Publisher("policy") as publisher:
+        ts.follow(publisher.ticket, dir=tmp_path)
+        gc.collect()
+        publisher.publish(STATE)
+        eventually((tmp_path / "current" / "model.safetensors").exists)
+        ts.follow(publisher.ticket, dir=tmp_path).close()
 
 
 @LONG

@@ -8,18 +8,15 @@ import { cliShare, startPeer } from '../support/peers.js'
 import { writeWeights } from '../support/weights.js'
 import { expectExactCopy, WAYS } from './ways.js'
 
-describe('a 5 GiB file', () => {
+describe.runIf(IS_LONG)('a 5 GiB file', () => {
   const source = join(process.env.TMPDIR ?? '/tmp', `tensorswap-test-large-${process.pid}`)
   beforeAll(() => {
     const tensors = Object.entries({ first: 6, huge: 4.5 * 2 ** 30, last: 2 ** 29 })
-    writeWeights(join(source, 'model.safetensors'), tensors, 0, !IS_LONG)
+    writeWeights(join(source, 'model.safetensors'), tensors)
     return () => rmSync(source, { recursive: true })
   })
 
-  // What depends on the size is common to all ways, and the others take minutes.
-  it.each(IS_LONG ? Object.keys(WAYS) : ['over lanes'])('arrives byte-identical %s', (way) =>
-    expectExactCopy(source, way),
-  )
+  it.each(Object.keys(WAYS))('arrives byte-identical %s', (way) => expectExactCopy(source, way))
 
   it('has a tensor past the limit of an array, which comes in chunks and slices', async () => {
     const path = join(source, 'model.safetensors')

@@ -19,9 +19,8 @@ const NORMAL = (() => {
 
 /**
  * Writes a safetensors file of seeded normal bf16 weights. `tensors` holds pairs of a name and a size in bytes.
- * With `hasHoles`, only the pieces next to each multiple of 512 MiB, and the last, are not zeros.
  */
-export function writeWeights(path, tensors, seed = 0, hasHoles = false) {
+export function writeWeights(path, tensors, seed = 0) {
   const header = {}
   let total = 0
   for (const [name, bytes] of tensors) {
@@ -33,7 +32,6 @@ export function writeWeights(path, tensors, seed = 0, hasHoles = false) {
   const text = JSON.stringify(header)
   const start = writeSync(fd, rawSafetensorsFile(text.padEnd(Math.ceil(text.length / 8) * 8), Buffer.alloc(0)))
   for (let at = 0; at < total; at += PIECE_BYTES) {
-    if (hasHoles && (at / PIECE_BYTES + 1) % 32 > 1 && at + PIECE_BYTES < total) continue
     const values = new Uint16Array(
       new Uint8Array(seededBytes(Math.min(PIECE_BYTES, total - at), `${seed} ${at}`)).buffer,
     )

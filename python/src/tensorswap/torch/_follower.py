@@ -135,7 +135,7 @@ class Follower:
     """A channel that is being followed, from `follow`. The end of a `with` block closes it.
 
     Iterating waits for the newest whole version each time. Versions are fetched in the background, whether or not
-    anyone waits. It also stops once nothing refers to it or to any of its updates.
+    anyone waits. Without a `dir`, it also stops once nothing refers to it or to any of its updates.
     """
 
     def __init__(self, args: Mapping[str, Any], options: Mapping[str, Any]) -> None:
@@ -152,8 +152,10 @@ class Follower:
             raise
         self._reporter = _Reporter(self._bridge, self._handle)
         note_holder(place, self._bridge, self._handle)
-        # A follower that has been forgotten would go on fetching, and the trainer would wait for it to apply.
-        weakref.finalize(self._reporter, self._bridge.abandon).atexit = False
+        # A follower that has been forgotten would go on fetching, and the trainer would wait for it to apply. One with
+        # a folder may have been started only to keep that folder current.
+        if args["dir"] is None:
+            weakref.finalize(self._reporter, self._bridge.abandon).atexit = False
         _pulse(self._bridge, self._handle)
 
     def poll(self) -> Update | None:
