@@ -1,6 +1,6 @@
 // Calls every export of an addon with arguments that are nearly right. Usage: drive-addon ADDON SEED ROUNDS SECONDS
 import assert from 'node:assert/strict'
-import { closeSync, ftruncateSync, openSync } from 'node:fs'
+import { closeSync, ftruncateSync, openSync, unlinkSync } from 'node:fs'
 import { createRequire } from 'node:module'
 import { seededBytes } from '../../support/random.js'
 import { Dice } from '../mutate.js'
@@ -12,6 +12,8 @@ const dice = new Dice(seed)
 const NOISE = seededBytes(1 << 16, seed)
 const FILE_BYTES = 8192
 const fd = openSync(`${path}.mapped`, 'w+')
+// A deleted file cannot get a name again, so no path that is given to nameDescriptor makes a file.
+unlinkSync(`${path}.mapped`)
 ftruncateSync(fd, FILE_BYTES)
 
 /** It ends where its allocation does, so that the sanitizer sees one byte too many, and starts at any alignment. */
@@ -104,6 +106,8 @@ const CALLS = {
   startWriteback: (n, at) => [fd, at, n],
   writeInTurn: (n, at) => [fd, view(n), at],
   readUncached: (n, at) => [fd, view(n), at],
+  isOnlyDescriptor: () => [fd],
+  nameDescriptor: () => [fd, `${path}.named`],
   limitUnsent: (n) => [fd, n + 1000],
   preferBbr: () => [fd],
   tcpState: () => [fd],
