@@ -35,8 +35,9 @@ export function capDisk({ peer, folder, jobs, log, policy }: CappedDaemon): { ca
     { name: 'snapshots for Python', paths: [join(home.path, SNAPSHOTS_FOLDER)] },
     { name: "followers' versions", paths: [join(home.path, 'follows')] },
   ]
-  const whyKept = ({ repo, commit, dir }: Evictable): 'held' | 'pinned' | undefined => {
-    if (jobs.need(dir) || downloads.isKeptForClient(dir)) return 'held'
+  const whyKept = (pull: Evictable): 'held' | 'pinned' | undefined => {
+    const { repo, commit, dir } = pull
+    if (jobs.need(dir) || downloads.wasHandedOut(pull)) return 'held'
     return peer.pins.isPinned(repo, commit) ? 'pinned' : undefined
   }
   const cap: DiskCap = new DiskCap({ capBytes: policy.maxDiskBytes, folder, home, log, holders, whyKept })

@@ -14,6 +14,7 @@ import type { Log } from '../log.js'
 import type { DaemonPolicy } from '../policy.js'
 import { checkFields } from '../request.js'
 import type { DiskCap } from './cap.js'
+import type { Evictable } from './evictables.js'
 import { isWithin, RealPaths } from './measure.js'
 import type { Holder } from './survey.js'
 
@@ -124,6 +125,13 @@ export class HubDownloads {
 
   isKeptForClient(snapshot: string): boolean {
     return this.#downloads.some((each) => each.snapshot === snapshot && each.isForClient)
+  }
+
+  /** Whether Python has been given files that are the pull's own. Other files of the same commit do not hold a pull. */
+  wasHandedOut(pull: Evictable): boolean {
+    const kept = this.#downloads.filter(({ snapshot, isForClient }) => snapshot === pull.dir && isForClient)
+    const paths = new Set(kept.flatMap((download) => download.paths))
+    return paths.size > 0 && pull.paths().some((path) => paths.has(path))
   }
 
   /** What was downloaded for Python, and is none of the daemon's models. */
