@@ -64,8 +64,3 @@ def read_until(process, text):
         if text in line:
             return line.strip()
     raise AssertionError(f"the process ended with {process.wait()} and had not printed {text!r}")
-
-
-def children_of(pid):
-    tasks = Path(f"/proc/{pid}/task").iterdir()
-    return [int(child) for task in tasks for child in (task / "children").read_text().split()]

@@ -60,9 +60,14 @@ def eventually(look: Callable[[], object]) -> None:
 
 
 def children(pid: int) -> list[int]:
-    return [
-        int(child) for task in Path(f"/proc/{pid}/task").iterdir() for child in (task / "children").read_text().split()
-    ]
+    found: list[int] = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        try:
+            found += map(int, (task / "children").read_text().split())
+        except (FileNotFoundError, ProcessLookupError):
+            # The thread has ended, and its children have passed to one that may have been read already.
+            return children(pid)
+    return found
 
 
 def unshared(*flags: str) -> tuple[str, ...]:

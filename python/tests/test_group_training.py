@@ -4,7 +4,8 @@ import time
 from pathlib import Path
 
 import pytest
-from group_support import ROOT, Processes, children_of, read_until
+from group_support import ROOT, Processes, read_until
+from peers import children
 
 LONG = pytest.mark.skipif(not os.environ.get("LONG_TESTS"), reason="it runs in test:long")
 
@@ -37,7 +38,7 @@ def test_elastic_workers_end_alike_after_a_death_and_a_join():
         script = [ROOT / "examples/elastic.py", ticket, "--steps", 40, "--pause", 0.05, "--wait", "8s"]
         survivor, victim = processes.python(*script), processes.python(*script)
         read_until(victim, "step 5:")
-        [child] = children_of(victim.pid)
+        [child] = children(victim.pid)
         victim.kill()
         deadline = time.monotonic() + 30
         while is_running(child):

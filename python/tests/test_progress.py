@@ -15,7 +15,7 @@ from peers import ROOT, serving
 from test_pretrained import save_llama
 from test_snapshot import LONG, hub, make_model
 
-SNAPSHOT = "import sys, tensorswap; tensorswap.snapshot(sys.argv[1], max_download='3Mbit')"
+SNAPSHOT = "import sys, tensorswap; tensorswap.snapshot(sys.argv[1], max_download='64Mbit')"
 WORK = """
 import sys, time
 from tensorswap._progress import progress
@@ -89,12 +89,13 @@ def test_ranks_on_one_terminal_have_one_bar(tmp_path):
 
 @LONG
 def test_a_snapshot_and_a_download_from_the_hub_show_their_bytes(tmp_path, monkeypatch):
-    model = make_model(tmp_path / "model")
+    # A bar moves by whole blocks, so the model has many more than are fetched at once.
+    model = make_model(tmp_path / "model", size=48 << 20)
     with serving("share", model) as share, hub(model, monkeypatch):
         of_peer = start((SNAPSHOT, share["ticket"]))
-        of_hub = start(("import tensorswap.torch as ts; ts.open('hf://org/model', max_download='2Mbit').close()",))
-        assert re.search(f"Fetching the model{PART_WAY}.*/3.00M", of_peer())
-        assert re.search(f"Opening the model{PART_WAY}.*/3.00M", of_hub())
+        of_hub = start(("import tensorswap.torch as ts; ts.open('hf://org/model', max_download='64Mbit').close()",))
+        assert re.search(f"Fetching the model{PART_WAY}.*/48.0M", of_peer())
+        assert re.search(f"Opening the model{PART_WAY}.*/48.0M", of_hub())
 
 
 @LONG

@@ -42,10 +42,10 @@ await s3.stop()
 """
 
 
-def make_model(folder, seed=0):
+def make_model(folder, seed=0, size=WEIGHT_BYTES):
     folder.mkdir(exist_ok=True)
-    header = json.dumps({"w": {"dtype": "U8", "shape": [WEIGHT_BYTES], "data_offsets": [0, WEIGHT_BYTES]}}).encode()
-    data = Random(seed).randbytes(WEIGHT_BYTES)
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    data = Random(seed).randbytes(size)
     (folder / "model.safetensors").write_bytes(struct.pack("<Q", len(header)) + header + data)
     (folder / "optimizer.pt").write_bytes(data[:1000])
     for name in SMALL:
