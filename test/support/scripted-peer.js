@@ -19,7 +19,15 @@ export async function startHost(onLink = () => {}) {
   const host = await Host.start({
     listen: [multiaddr('/ip4/127.0.0.1/tcp/0')],
     announce: [],
-    onStream: (stream) => onLink(linkOf(stream)),
+    onStream: async (stream) => {
+      const link = linkOf(stream)
+      try {
+        await onLink(link)
+      } catch (error) {
+        // A dialer may hang up before its first message, as when its peer stops.
+        if (link.stream.isOpen) throw error
+      }
+    },
   })
   onTestFinished(() => host.stop())
   return host
