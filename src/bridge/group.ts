@@ -21,6 +21,7 @@ interface ReduceArguments
   results: Span[]
   scope?: string | false
   fingerprint?: string
+  residual?: string
 }
 
 /** A client that cannot give what a sync needs sends the reason as `failure`, and the sync then fails for all members. */
@@ -70,7 +71,13 @@ async function reduce(
     const options = { op, weight, wire, step, signal, into: named(outputs.map(([output]) => output)) }
     const scope = args.scope === false ? false : String(args.scope ?? '')
     const fingerprint = args.fingerprint === undefined ? undefined : String(args.fingerprint)
-    return { tensors: named(inputs.map((span) => staging.read(span))), options, scope, fingerprint }
+    return {
+      tensors: named(inputs.map((span) => staging.read(span))),
+      options,
+      scope,
+      fingerprint,
+      residual: args.residual,
+    }
   }
   const { contributors, round, totalRounds } = await group.reduce(request)
   try {

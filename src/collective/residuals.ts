@@ -12,6 +12,11 @@ export interface Weighting {
   total: number
 }
 
+/** A tensor whose residual may be held by the caller. Such a residual never expires, and is not scaled by weights. */
+export interface OperandWithResidual extends Operand {
+  residual?: { current: Uint8Array; next: Uint8Array }
+}
+
 /** A tensor's residual, an f32 for each element, as one attempt uses it: it reads `current` and writes all of `next`. */
 export interface Draft {
   /** The tensor's name, and the scope in which that names one tensor. */
@@ -24,6 +29,8 @@ export interface Draft {
   readonly weighting: Weighting | undefined
   /** Whether `next` is thrown away: the call keeps no residual, or the tensor's result holds a NaN or an infinity. */
   isSpoiled: boolean
+  /** Whether both arrays are the caller's, so that nothing is kept here. */
+  readonly isHeld?: true
 }
 
 interface Residual {
@@ -53,9 +60,11 @@ export class Residuals {
   }
 
   /** With a scope of `false` the name does not tell one tensor from another, so only memory is kept for the next call. */
-  draft(operand: Operand, scope: string | false = ''): Draft {
+  draft(operand: OperandWithResidual, scope: string | false = ''): Draft {
     const key = `${JSON.stringify(scope)}${operand.name}`
     const shape = operand.shape.join()
+    if (operand.residual)
+      return { key, shape, ...operand.residual, weighting: undefined, isSpoiled: false, isHeld: true }
     const length = 4 * countOf(operand)
     const kept = this.#byKey.get(key)
     const fits = kept?.shape === shape
@@ -68,7 +77,10 @@ export class Residuals {
   /** Takes the drafts of a round that has committed. One that is not int8 has none, and only ages the residuals. */
   commit(drafts: Draft[], weighting: Weighting): void {
     this.#round++
-    for (const draft of drafts) this.#adopt(draft, weighting)
+    for (const draft of drafts) {
+      if (!draft.isHeld) this.#adopt(draft, weighting)
+      else if (draft.isSpoiled) draft.next.fill(0)
+    }
     for (const [key, { round }] of this.#byKey) {
       if (this.#round - round <= MAX_IDLE_ROUNDS) break
       this.#byKey.delete(key)

@@ -1,4 +1,5 @@
 import { badArgument, checkInteger, checkKeys, oneOf } from '../arguments.js'
+import { checkHeldResidual } from '../collective/held-residual.js'
 import type { Summary } from '../collective/summary.js'
 import { messageOf, TensorSwapError } from '../errors.js'
 import { allocate } from '../kernels/memory.js'
@@ -27,6 +28,7 @@ export interface ReduceRequest<Tensors> {
   options: api.AllReduceOptions<Tensors>
   scope?: ReduceCall['scope']
   fingerprint?: ReduceCall['fingerprint']
+  residual?: ReduceCall['residual']
 }
 
 function checkSignal({ signal }: api.SyncStateOptions): AbortSignal | undefined {
@@ -49,7 +51,7 @@ function termsOf(options: api.AllReduceOptions<unknown>): Pick<ReduceCall, 'op' 
 }
 
 /** Checks a call and lends its arrays. `unlent` are the results that will come as new arrays from the thread. */
-function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.NamedTensors>, loans: Loans) {
+function prepare({ tensors, options, scope, fingerprint, residual }: ReduceRequest<api.NamedTensors>, loans: Loans) {
   const flats = flattenTensors(tensors)
   const terms = termsOf(options)
   const other = flats.find(({ dtype }) => !REDUCIBLE.includes(dtype))
@@ -58,6 +60,7 @@ function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.Nam
       'BAD_ARGUMENT',
       `the tensor '${other.name}' is ${other.dtype}, and only F32, F16 and BF16 are reduced`,
     )
+  if (residual !== undefined) checkHeldResidual(residual, flats, terms.wire)
   const { into } = options
   const targets = into === undefined ? undefined : targetsOf(flats, flattenTensors(into))
   const sorted = flats.toSorted(byName)
@@ -81,7 +84,7 @@ function prepare({ tensors, options, scope, fingerprint }: ReduceRequest<api.Nam
     }
     return into ?? namedOf(flats, tensors instanceof Map)
   }
-  return { call: { ...terms, scope, fingerprint, inputs, outputs }, signal: checkSignal(options), resultsOf }
+  return { call: { ...terms, scope, fingerprint, residual, inputs, outputs }, signal: checkSignal(options), resultsOf }
 }
 
 /** The failure that an invalid call gives the other workers. Its code must be one after which a group goes on. */

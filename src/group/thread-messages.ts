@@ -35,6 +35,8 @@ export interface ReduceCall extends Omit<member.ReduceCall, 'inputs' | 'outputs'
   inputs: LentTensor[]
   /** The loan that each result goes into. Those with none are new arrays, which come with the outcome. */
   outputs: (LentRange | undefined)[]
+  /** The name of the input that is not reduced, but is int8's residual, which the caller holds. */
+  residual?: string
 }
 
 /** What a link leads to: the seat of a worker, or undefined for the coordinator. */

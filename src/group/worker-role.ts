@@ -1,6 +1,7 @@
 import type { Coordinator } from '../collective/coordinator.js'
 import { type RemoteCoordinator, remoteCoordinator } from '../collective/coordinator-link.js'
 import type { FramePool } from '../collective/frame.js'
+import { withHeldResidual } from '../collective/held-residual.js'
 import { GroupMember } from '../collective/member.js'
 import type { MemberActions } from '../collective/member-types.js'
 import type { Operand } from '../collective/reduction.js'
@@ -102,7 +103,7 @@ export class WorkerRole implements Role {
       held.fresh.push(allocate(inputs[index].data.length))
       return held.fresh[held.fresh.length - 1]
     })
-    this.#member.allReduce(id, { ...call, inputs, outputs })
+    this.#member.allReduce(id, withHeldResidual({ ...call, inputs, outputs }, call.residual))
   }
 
   #summarize(id: number, summary: Summary | Failure): void {

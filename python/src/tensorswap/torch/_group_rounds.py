@@ -21,6 +21,8 @@ Op = Literal["sum", "mean"]
 Wire = Literal["exact", "bf16", "int8"]
 
 _DTYPES = {torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16"}
+# No parameter's name starts with a dot.
+_RESIDUAL = ".residual"
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,11 @@ class RoundOptions:
     step: int | None
     scope: str | Literal[False] = ""
     """int8 keeps its error feedback by scope and tensor name. With `False`, a name may mean any tensor each time."""
+    residual: torch.Tensor | None = None
+    """int8's error feedback, if the caller holds it: a float32 for each element of the round, zeros at first.
+
+    A round that commits updates it in place. It is not scaled by weights, so those should be 0 or 1.
+    """
 
     def checked(self) -> dict[str, Any]:
         """The options as arguments of `group.reduce`. It checks only what the child cannot."""
@@ -52,7 +59,7 @@ class RoundOptions:
             raise TensorSwapError("BAD_ARGUMENT", f"op must be 'sum' or 'mean', not {self.op!r}")
         if isinstance(weight, float) and not math.isfinite(weight):
             raise TensorSwapError("BAD_ARGUMENT", f"weight must be finite, not {weight}")
-        return {**vars(self), "weight": weight}
+        return {**vars(self), "weight": weight, "residual": None if self.residual is None else _RESIDUAL}
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:
@@ -105,6 +112,8 @@ class Rounds:
         arguments = options.checked()
         if parameters is not None:
             arguments["fingerprint"] = self.fingerprints.of(parameters)
+        if options.residual is not None:
+            named = {**named, _RESIDUAL: options.residual}
         described = [_describe(name, tensor) for name, tensor in named.items()]
         tensors = list(named.values())
         spans, size = lay_out([tensor.nbytes for tensor in tensors] * 2)
