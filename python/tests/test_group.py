@@ -85,7 +85,7 @@ def test_a_mismatch_fails_for_all_and_changes_nothing(pair):
         (torch.ones(2).to_sparse(), {}, "is sparse"),
         ([torch.ones(2)], {}, "not list"),
         ({"w": 1.0}, {}, "not float"),
-        (torch.ones(2), {"op": "max"}, "op must be one of sum, mean"),
+        (torch.ones(2), {"op": "product"}, "op must be one of sum, mean"),
         (torch.ones(2), {"weight": -1}, "weight must be"),
         (torch.ones(2), {"weight": float("nan")}, "weight must be finite"),
         (torch.ones(2), {"weight": torch.ones(2)}, "cannot be converted to Scalar"),

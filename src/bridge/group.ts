@@ -2,9 +2,10 @@
 
 import { badArgument } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
-import type { AllReduceOptions, CreateGroupOptions, GroupTensor, NamedTensors } from '../index.js'
-import type { GroupWorker, ReduceRequest, StateSummary, SyncOutcome } from '../peer/backend/backend.js'
+import type { CreateGroupOptions } from '../index.js'
+import type { GroupWorker, StateSummary, SyncOutcome } from '../peer/backend/backend.js'
 import type { CallHandlers, Client } from './client.js'
+import { type RoundArguments, runRound, Surplus } from './group-rounds.js'
 import { StateSync } from './group-sync.js'
 import { SharedMemory } from './memory.js'
 import { SharedArrays, type Span } from './shared-arrays.js'
@@ -12,17 +13,6 @@ import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 /** The handles that calls name: of the joined group, of a `SharedArrays`, and of a `StateSync`. */
 type Handles<Name extends 'worker' | 'staging' | 'sync'> = Record<Name, number>
-
-interface ReduceArguments
-  extends Handles<'worker' | 'staging'>,
-    Pick<AllReduceOptions<never>, 'op' | 'weight' | 'wire' | 'step'> {
-  tensors: { name: string; dtype: string; shape: number[] }[]
-  inputs: Span[]
-  results: Span[]
-  scope?: string | false
-  fingerprint?: string
-  residual?: string
-}
 
 /** A client that cannot give what a sync needs sends the reason as `failure`, and the sync then fails for all members. */
 type SyncArguments = Handles<'sync'> & { failure?: string }
@@ -52,51 +42,21 @@ function piecesOf({ state }: SyncOutcome): Uint8Array[] {
   return tensors.every(({ name }, at) => name === String(at)) ? tensors.map(({ data }) => data) : []
 }
 
-async function reduce(
-  group: GroupWorker,
-  staging: SharedArrays,
-  args: ReduceArguments,
-  signal: AbortSignal,
-): Promise<unknown> {
-  let outputs: [Uint8Array, Span][] = []
-  const request = (): ReduceRequest<NamedTensors> => {
-    const [inputs, results] = [staging.spansOf(args.inputs), staging.spansOf(args.results)]
-    const kinds = args.tensors
-    if (!Array.isArray(kinds) || kinds.length !== inputs.length || kinds.length !== results.length)
-      throw badArgument('tensors', 'an array with an input and a result for each', kinds)
-    const named = (arrays: Uint8Array[]): Map<string, GroupTensor> =>
-      new Map(kinds.map(({ name, dtype, shape }, at) => [name, { dtype, shape, data: arrays[at] }]))
-    outputs = results.map((span) => [staging.outputArray(span), span])
-    const { op, weight, wire, step } = args
-    const options = { op, weight, wire, step, signal, into: named(outputs.map(([output]) => output)) }
-    const scope = args.scope === false ? false : String(args.scope ?? '')
-    const fingerprint = args.fingerprint === undefined ? undefined : String(args.fingerprint)
-    return {
-      tensors: named(inputs.map((span) => staging.read(span))),
-      options,
-      scope,
-      fingerprint,
-      residual: args.residual,
-    }
-  }
-  const { contributors, round, totalRounds } = await group.reduce(request)
-  try {
-    for (const [output, span] of outputs) await staging.write(output, span)
-  } catch (error) {
-    // The others have this round's result, so a worker that lacks it must not go on with them.
-    await group.leave()
-    throw error
-  }
-  return { contributors, round, totalRounds }
+function writeAll(arrays: Uint8Array[], staging: SharedArrays, given: Span[]): Promise<void> {
+  return staging.use(async () => {
+    const spans = staging.spansOf(given)
+    if (spans.length !== arrays.length) throw badArgument('the count of spans', String(arrays.length), spans.length)
+    for (const [at, array] of arrays.entries()) await staging.write(array, spans[at])
+  })
 }
 
 /** If the result has `needs`, the client makes the call of that name next. If it has `lengths`, a state has come for `take`. */
 async function nextStep(sync: StateSync, handleOf: () => number): Promise<unknown> {
   const step = await sync.next()
   if (typeof step === 'string') return { needs: step, handle: handleOf() }
-  const { totalRounds, hasAdmitted, state } = step
+  const { contributors, round, totalRounds, hasAdmitted, state } = step
   const taking = state && { lengths: piecesOf(step).map(({ length }) => length), handle: handleOf() }
-  return { totalRounds, hasAdmitted, ...taking }
+  return { contributors, round, totalRounds, hasAdmitted, ...taking }
 }
 
 export const calls: CallHandlers = {
@@ -107,16 +67,20 @@ export const calls: CallHandlers = {
 
   async join({ ticket, roundTimeoutMs }: { ticket: TicketArgument; roundTimeoutMs?: number }, client, signal) {
     const group = await ownPeer(client).joinGroup(ticketText(ticket), { roundTimeoutMs, signal })
-    return { handle: client.keep(new GroupHandle(group)) }
+    return { handle: client.keep(new GroupHandle(group)), roster: group.roster }
   },
 
   stage: ({ memory }: { memory: number }, client) => ({
     handle: client.keep(new SharedArrays(client.get(memory, SharedMemory))),
   }),
 
-  reduce(args: ReduceArguments, client, signal) {
+  reduce(args: RoundArguments & Handles<'worker' | 'staging'>, client, signal) {
     const staging = client.get(args.staging, SharedArrays)
-    return staging.use(() => reduce(client.get(args.worker, GroupHandle).group, staging, args, signal))
+    return staging.use(() => runRound(client.get(args.worker, GroupHandle).group, staging, args, client, signal))
+  },
+
+  async surplus(args: Handles<'staging'> & { surplus: number; spans: Span[] }, client) {
+    await writeAll(client.get(args.surplus, Surplus).arrays, client.get(args.staging, SharedArrays), args.spans)
   },
 
   /** The client has refused a call of its own. The group is told, so that the members stay in step. */
@@ -154,11 +118,7 @@ export const calls: CallHandlers = {
   async take(args: Handles<'sync' | 'staging'> & { spans: Span[] }, client) {
     const { outcome } = client.get(args.sync, StateSync)
     const staging = client.get(args.staging, SharedArrays)
-    await staging.use(async () => {
-      const [pieces, spans] = [piecesOf(await outcome), staging.spansOf(args.spans)]
-      if (spans.length !== pieces.length) throw badArgument('the count of spans', String(pieces.length), spans.length)
-      for (const [at, piece] of pieces.entries()) await staging.write(piece, spans[at])
-    })
+    await writeAll(piecesOf(await outcome), staging, args.spans)
   },
 
   async leave(args: Handles<'worker'>, client) {

@@ -6,8 +6,10 @@ import { MAX_ACTIVE_STEPS, MAX_WINDOW_CHUNKS } from './inbox.js'
 import type { JobPool } from './jobs/slice-job.js'
 import type { LinkStates } from './link-states.js'
 import type { MemberOptions, ReduceCall } from './member-types.js'
+import { isReduceOp, type Operation } from './operations/operation.js'
+import { Reduction, type ReductionOptions } from './operations/reduction.js'
+import { Spread, type SpreadOptions } from './operations/spread.js'
 import type { Failure, GroupRecord, SeatEntry } from './record.js'
-import { Reduction } from './reduction.js'
 import type { Residuals } from './residuals.js'
 
 const MAX_DESCRIPTION_FRAMES = 64
@@ -55,6 +57,13 @@ function neededWindow(roundTripMs: number): number {
   return Math.ceil(4 + latencyMs)
 }
 
+function operationOf(
+  options: Omit<ReductionOptions, 'op'> & Omit<SpreadOptions, 'op'> & Pick<ReduceCall, 'op'>,
+): Operation {
+  const { op } = options
+  return isReduceOp(op) ? new Reduction({ ...options, op }) : new Spread({ ...options, op })
+}
+
 /** This member's part in one step, in one epoch. */
 export class StepAttempt {
   /** Why the step must fail for all. */
@@ -70,7 +79,7 @@ export class StepAttempt {
   readonly #rank: number
   readonly #epoch: number
   readonly #step: number
-  readonly #reduction: Reduction | undefined
+  readonly #reduction: Operation | undefined
   /** The weight of each rank that has begun the same call. */
   readonly #weights = new Map<number, number>()
   readonly #votes = new Set<number>()
@@ -98,8 +107,9 @@ export class StepAttempt {
     const pool = call.reduce && context.options.poolFor?.(call.reduce)
     this.#reduction =
       call.reduce &&
-      new Reduction({
+      operationOf({
         ...call.reduce,
+        contributors: members.map(({ peerId }) => peerId),
         rank: this.#rank,
         windows: members.map((member) => {
           const allowed = windowOf(member, members.length)
@@ -160,7 +170,7 @@ export class StepAttempt {
     this.#reduction?.abandon()
   }
 
-  #receiveChunk(reduction: Reduction, rank: number, { phase, slice, frame }: ParsedFrame): void {
+  #receiveChunk(reduction: Operation, rank: number, { phase, slice, frame }: ParsedFrame): void {
     try {
       reduction.receive(rank, PHASES[phase], slice, frame)
     } catch (error) {
@@ -225,18 +235,12 @@ export class StepAttempt {
 
   #vote(): void {
     if (this.hasVoted || this.failure || this.#isSpoiled || !this.haveAllBegun) return
-    if (this.#call.reduce?.op === 'mean' && !this.#hasWeight()) {
-      this.failure = { code: 'BAD_ARGUMENT', message: 'every worker gave a weight of 0, so there is no mean' }
-    } else if (this.#reduction?.isDone) {
+    this.failure = this.#reduction?.failure
+    if (!this.failure && this.#reduction?.isDone) {
       this.hasVoted = true
       if (this.#rank === 0) this.#votes.add(0)
       else this.#send([0], this.#compose(Kind.vote))
     }
-  }
-
-  #hasWeight(): boolean {
-    for (const weight of this.#weights.values()) if (Math.fround(weight) > 0) return true
-    return false
   }
 
   #compose(kind: number, bodyBytes = 0, slice = 0): Frame {

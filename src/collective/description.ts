@@ -1,5 +1,6 @@
 import { createHash } from 'node:crypto'
 import type { ReduceCall } from './member-types.js'
+import { isReduceOp } from './operations/operation.js'
 
 export const DIGEST_BYTES = 16
 
@@ -7,18 +8,26 @@ export const DIGEST_BYTES = 16
 interface Description {
   op?: string
   wire?: string
+  source?: ReduceCall['source']
   /** The caller's own number for the call. */
   step?: number
   /** A free sync sends nothing, so the call after it says that it was made. */
   followsSync?: true
   fingerprint?: string
-  tensors: [name: string, dtype: string, shape: readonly number[]][]
+  tensors: [name: string, dtype: string, shape: readonly number[], sharding?: string][]
 }
 
 export function describe(call: ReduceCall | undefined, followsSync = false): string {
-  const tensors = call?.inputs.map(({ name, dtype, shape }): Description['tensors'][number] => [name, dtype, shape])
+  const tensors = call?.inputs.map(({ name, dtype, shape, sharding }): Description['tensors'][number] =>
+    sharding === undefined ? [name, dtype, shape] : [name, dtype, shape, sharding],
+  )
   const terms = { op: call?.op, wire: call?.wire, step: call?.step, followsSync: followsSync || undefined }
-  return JSON.stringify({ ...terms, fingerprint: call?.fingerprint, tensors: tensors ?? [] } satisfies Description)
+  return JSON.stringify({
+    ...terms,
+    source: call?.source,
+    fingerprint: call?.fingerprint,
+    tensors: tensors ?? [],
+  } satisfies Description)
 }
 
 export function digestOf(description: string): Buffer {
@@ -70,7 +79,7 @@ type Differ = (what: string, of: (side: Description, index: number) => unknown) 
 
 function differenceOfPlace(differ: Differ): string | undefined {
   return (
-    differ('the call is', ({ op }) => (op === undefined ? 'syncState' : 'allReduce')) ??
+    differ('the call is', ({ op }) => (op === undefined ? 'syncState' : isReduceOp(op) ? 'allReduce' : op)) ??
     differ('the call before it was', ({ followsSync }) => (followsSync ? 'syncState' : 'allReduce')) ??
     differ('step is', ({ step }) => step ?? 'not given')
   )
@@ -84,12 +93,19 @@ function differenceOfTerms(differ: Differ, sides: Description[]): string | undef
   const names = [...here.keys(), ...there.keys()]
   // A tensor that one side lacks says most, since the shapes of others may follow from it.
   const lacking = names.find((one) => here.has(one) !== there.has(one))
-  const name = lacking ?? names.find((one) => here.get(one) !== there.get(one)) ?? ''
+  // So does one that is sharded otherwise, since its shards then differ in shape.
+  const shardings = sides.map(({ tensors }) => new Map(tensors.map(([name, , , how]) => [name, how ?? 'not sharded'])))
+  const cutOtherwise =
+    lacking === undefined ? names.find((one) => shardings[0].get(one) !== shardings[1].get(one)) : undefined
+  const name = lacking ?? cutOtherwise ?? names.find((one) => here.get(one) !== there.get(one)) ?? ''
+  const told = cutOtherwise === undefined ? kinds : shardings
   const areGradients = sides.every(({ fingerprint }) => fingerprint !== undefined)
   const absence = areGradients ? 'missing or frozen (requires_grad=False)' : 'missing'
   return (
     differ('op is', ({ op }) => op) ??
     differ('wire is', ({ wire }) => wire) ??
-    differ(`the tensor ${JSON.stringify(name)} is`, (_, index) => kinds[index].get(name) ?? absence)
+    differ('src is', ({ source }) => source?.rank) ??
+    differ('src names the worker', ({ source }) => source?.id) ??
+    differ(`the tensor ${JSON.stringify(name)} is`, (_, index) => told[index].get(name) ?? absence)
   )
 }

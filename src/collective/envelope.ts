@@ -16,7 +16,7 @@ export const Kind = {
   present: 18,
 } as const
 
-export const PHASES = ['scatter', 'gather'] as const
+export const PHASES = ['scatter', 'gather', 'ack'] as const
 export const BEGIN_BYTES = DIGEST_BYTES + 8
 
 export interface Envelope {

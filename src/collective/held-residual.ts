@@ -1,6 +1,7 @@
 // An int8 residual that the caller keeps between rounds, so that it can save it. It rides in the call as one more
 // tensor, which is not reduced: its input is the residual so far, and its result is what this round leaves.
 import { TensorSwapError } from '../errors.js'
+import { isNarrow } from '../kernels/exact.js'
 import type { ReduceCall } from './member-types.js'
 import type { OperandWithResidual } from './residuals.js'
 
@@ -28,6 +29,8 @@ export function withHeldResidual(call: ReduceCall, name: string | undefined): Re
   const inputs = call.inputs.toSpliced(index, 1).map((input): OperandWithResidual => {
     const start = end
     end += 4 * elementsOf(input)
+    // A tensor that travels exactly leaves no residual, so nothing else writes its part.
+    if (!isNarrow(input.dtype)) next.fill(0, start, end)
     return { ...input, residual: { current: current.subarray(start, end), next: next.subarray(start, end) } }
   })
   return { ...call, inputs, outputs: call.outputs.toSpliced(index, 1) }

@@ -37,7 +37,7 @@ export class Joining {
   }
 
   advance(record: GroupRecord): void {
-    const { seat, minWorkers, actions } = this.#options
+    const { seat, peerId, minWorkers, actions } = this.#options
     if (this.#hasJoined) {
       if (record.members.length > 0) return
       const message = 'the group lost every member before this worker was let in, and its state with them'
@@ -46,7 +46,9 @@ export class Joining {
     this.#hasJoined = find(record.members, seat)
       ? record.members.length >= minWorkers || record.step > 0
       : record.step > 0 && this.#isLinked(record)
-    if (this.#hasJoined) actions.joined()
+    if (!this.#hasJoined) return
+    const ids = record.members.map((member) => member.peerId)
+    actions.joined({ ids: find(record.members, seat) ? ids : [...ids, peerId], own: peerId })
   }
 
   expire(record: GroupRecord, now: number): void {

@@ -1,7 +1,8 @@
 import type { TensorSwapError } from '../errors.js'
 import type { Frame, FramePool } from './frame.js'
 import type { JobPool } from './jobs/slice-job.js'
-import type { Operand, ReduceOp, WireMode } from './reduction.js'
+import type { ReduceOp, Source, SpreadOp } from './operations/operation.js'
+import type { Operand, WireMode } from './operations/reduction.js'
 
 export interface MemberOptions {
   /** Names this worker's stay in the group. It is new at each join. */
@@ -29,11 +30,15 @@ export interface MemberOptions {
   chunkElements?: number
 }
 
+/** A call that makes a round: an all-reduce, a broadcast, a gather or a barrier. */
 export interface ReduceCall {
   /** Sorted by name. */
   inputs: Operand[]
+  /** One for each input. A gather has such a set for each rank that the caller knows of, and `newOutput` gives more. */
   outputs: Uint8Array[]
-  op: ReduceOp
+  newOutput?(length: number): Uint8Array
+  op: ReduceOp | SpreadOp
+  source?: Source
   wire: WireMode
   weight: number
   /** The caller's own number for the call, which all members must agree on. */
@@ -42,6 +47,12 @@ export interface ReduceCall {
   fingerprint?: string
   /** Keeps this call's int8 residuals apart from those of the same names in other scopes. With `false`, none is kept. */
   scope?: string | false
+}
+
+/** The members' ids in rank order, and this member's own. A joiner counts itself as the last. */
+export interface Roster {
+  ids: string[]
+  own: string
 }
 
 export interface State {
@@ -71,7 +82,7 @@ export interface MemberActions {
   disconnect(seat: string): void
   /** Takes a reference. Frames to one seat arrive in order. */
   send(seat: string, frame: Frame): void
-  joined(): void
+  joined(roster: Roster): void
   /** Answer with `summarize`, unless the call has settled by then. */
   needSummary(id: number): void
   /** Answer with `supplyState`, unless the call has settled by then. The state is read until it settles. */

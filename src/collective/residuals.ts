@@ -1,5 +1,5 @@
 import { allocate } from '../kernels/memory.js'
-import { countOf, type Operand } from './plan.js'
+import { countOf, type Operand } from './operations/plan.js'
 
 /** A residual is freed after this many rounds without its name. One DDP step takes a round for each bucket. */
 export const MAX_IDLE_ROUNDS = 4096

@@ -4,9 +4,8 @@ import type { Field } from 'apache-arrow/fb/field'
 import type { Schema } from 'apache-arrow/fb/schema'
 import type { Type } from 'apache-arrow/fb/type'
 import { TensorSwapError } from '../errors.js'
-import type { FormatName } from '../kernels/formats.js'
 import { arrow, itemsOf } from './arrow-metadata.js'
-import { COLUMNS, DTYPE_KEY, VALUE_COLUMN } from './framing.js'
+import { type ChunkDtype, COLUMNS, DTYPE_KEY, VALUE_COLUMN } from './framing.js'
 
 /** The buffers of each type, without its children's, from "Buffer Listing for Each Layout" in Arrow's columnar format. */
 const BUFFERS: Record<Exclude<keyof typeof Type, 'NONE'>, number> = {
@@ -63,7 +62,7 @@ function typeNameOf(field: Field): string {
   return int === null ? (Type[type] ?? `type ${type}`) : `${int.isSigned() ? 'Int' : 'Uint'}${int.bitWidth()}`
 }
 
-function checkType(schema: Schema, field: Field, dtype: FormatName): void {
+function checkType(schema: Schema, field: Field, dtype: ChunkDtype): void {
   const type = typeNameOf(field)
   let named: string | undefined
   for (const pair of itemsOf(schema.customMetadataLength(), (index) => schema.customMetadata(index)))
@@ -75,7 +74,7 @@ function checkType(schema: Schema, field: Field, dtype: FormatName): void {
 }
 
 /** The counts of the columns before `value`, and of the rest. Throws unless there is one `value`, of this dtype. */
-export function findValues(schema: Schema, dtype: FormatName): { before: ColumnCounts; rest: ColumnCounts } {
+export function findValues(schema: Schema, dtype: ChunkDtype): { before: ColumnCounts; rest: ColumnCounts } {
   const fields = [...itemsOf(schema.fieldsLength(), (index) => schema.fields(index))]
   const names = fields.map((field) => field.name())
   const index = names.indexOf(VALUE_COLUMN)

@@ -1,10 +1,9 @@
 import type { MetadataVersion } from 'apache-arrow/fb/metadata-version'
 import type { RecordBatch } from 'apache-arrow/fb/record-batch'
 import { grouped, messageOf, TensorSwapError } from '../errors.js'
-import type { FormatName } from '../kernels/formats.js'
 import { type ColumnCounts, findValues } from './arrow-columns.js'
 import { arrow, itemsOf, readBatchHeader, readFooter } from './arrow-metadata.js'
-import { COLUMNS, MAGIC, recognise } from './framing.js'
+import { type ChunkDtype, COLUMNS, MAGIC, recognise } from './framing.js'
 
 /** The footer's length and the magic. */
 const TRAILER_BYTES = 4 + MAGIC.length
@@ -59,7 +58,7 @@ function readBatch(metadata: Buffer, body: Buffer, columns: Columns, width: numb
   return part(values, 'the last value', 0, Number(rows) * width)
 }
 
-function parse(file: Buffer, dtype: FormatName): Buffer[] {
+function parse(file: Buffer, dtype: ChunkDtype): Buffer[] {
   const footer = readFooter(footerOf(file))
   const schema = footer.schema()
   if (schema === null) throw new Error('it has no schema')
@@ -79,7 +78,7 @@ function parse(file: Buffer, dtype: FormatName): Buffer[] {
 }
 
 /** The bytes of the `value` column of any writer's Arrow IPC file: a view for each record batch. */
-export function readValues(file: Uint8Array, dtype: FormatName, chunkName: string): Uint8Array[] {
+export function readValues(file: Uint8Array, dtype: ChunkDtype, chunkName: string): Uint8Array[] {
   const ours = recognise(dtype, file)
   if (ours) return [file.subarray(ours.head.length, ours.head.length + ours.valueBytes)]
   try {

@@ -1,7 +1,6 @@
 // The Arrow framing of our own chunks. It is written here because even apache-arrow's metadata modules take 80 ms to
 // import, which every worker would pay. The tables are those of Arrow's Schema.fbs, Message.fbs and File.fbs.
 import { copyWithCrc32, crc32 } from '../kernels/crc32.js'
-import type { FormatName } from '../kernels/formats.js'
 import { flatbuffer, type Table } from './flatbuffer.js'
 
 export const MAGIC = Buffer.from('ARROW1')
@@ -21,13 +20,20 @@ export const COLUMNS = {
   F16: { typeName: 'Float16', width: 2, typeId: FLOAT, type: [0] },
   BF16: { typeName: 'Uint16', width: 2, typeId: INT, type: [16, 0] },
   INT8: { typeName: 'Uint8', width: 1, typeId: INT, type: [8, 0] },
-} satisfies Record<FormatName, unknown>
+  F64: { typeName: 'Float64', width: 8, typeId: FLOAT, type: [2] },
+  I32: { typeName: 'Int32', width: 4, typeId: INT, type: [32, 1] },
+  I64: { typeName: 'Int64', width: 8, typeId: INT, type: [64, 1] },
+  U8: { typeName: 'Uint8', width: 1, typeId: INT, type: [8, 0] },
+}
+
+/** What a chunk can hold. */
+export type ChunkDtype = keyof typeof COLUMNS
 
 const MAX_CACHED_FRAMINGS = 256
 
 /** An Arrow IPC file of one record batch, less its values, which lie between `head` and `tail`. */
 export interface Framing {
-  dtype: FormatName
+  dtype: ChunkDtype
   head: Buffer
   valueBytes: number
   tail: Buffer
@@ -49,7 +55,7 @@ function message(kind: number, header: Table, bodyBytes: number): Buffer {
   return Buffer.concat([int32(-1), int32(metadata.length), metadata])
 }
 
-function build(dtype: FormatName, valueBytes: number): Framing {
+function build(dtype: ChunkDtype, valueBytes: number): Framing {
   const { typeId, type, width } = COLUMNS[dtype]
   const [isNullable, dictionary, children] = [0, undefined, { tables: [] }]
   const field = [VALUE_COLUMN, isNullable, typeId, { table: type }, dictionary, children]
@@ -79,7 +85,7 @@ function build(dtype: FormatName, valueBytes: number): Framing {
 
 const framings = new Map<string, Framing>()
 
-export function framingOf(dtype: FormatName, valueBytes: number): Framing {
+export function framingOf(dtype: ChunkDtype, valueBytes: number): Framing {
   const key = `${dtype} ${valueBytes}`
   let framing = framings.get(key)
   if (framing === undefined) {
@@ -111,7 +117,7 @@ export function hasFraming({ head, tail, fileBytes }: Framing, bytes: Uint8Array
 }
 
 /** The framing of a file that we wrote, found without parsing it. */
-export function recognise(dtype: FormatName, file: Uint8Array): Framing | undefined {
+export function recognise(dtype: ChunkDtype, file: Uint8Array): Framing | undefined {
   // All framings of a dtype are as long as the empty one, and their heads end with the length of the values.
   const empty = framingOf(dtype, 0)
   if (file.length < empty.fileBytes) return undefined

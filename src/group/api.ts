@@ -53,21 +53,28 @@ export type NamedTensors = Record<string, GroupTensor> | Map<string, GroupTensor
 export type TensorsByName<Tensors> =
   ReadonlyMap<string, GroupTensor> | (object & { readonly [Name in keyof Tensors]: GroupTensor })
 
-/** The options of `group.allReduce`. */
-export interface AllReduceOptions<Tensors> {
+/** The options of every call that makes a round. `group.allGather` and `group.barrier` have no others. */
+export interface RoundOptions {
   /** Aborting leaves the group, since the others cannot go on without this worker's answer. */
   signal?: AbortSignal | undefined
-  /** How the workers' tensors are combined. Default: `sum`. */
-  op?: 'sum' | 'mean' | undefined
-  /** This worker's inputs are multiplied by it, and `mean` divides by the sum of all weights. Default: 1. */
+  /** The caller's own number for this call, such as its training step. If workers give different ones, all get an error. */
+  step?: number | undefined
+}
+
+/** The options of `group.allReduce`. */
+export interface AllReduceOptions<Tensors> extends RoundOptions {
+  /** How the workers' tensors are combined. Integers have no `mean`. Default: `sum`. */
+  op?: 'sum' | 'mean' | 'max' | 'min' | undefined
+  /**
+   * This worker's inputs are multiplied by it, and `mean` divides by the sum of all weights. With 0, this worker
+   * contributes nothing. It must be whole for integers, and 0 or 1 for `max` and `min`. Default: 1.
+   */
   weight?: number | undefined
   /**
    * How values travel. `bf16` halves the bytes of f32. `int8` quarters them, and adds what rounding lost to the next
-   * round. Default: `exact`.
+   * round. Integers and F64 always travel exactly, and `max` and `min` take only `exact`. Default: `exact`.
    */
   wire?: 'exact' | 'bf16' | 'int8' | undefined
-  /** The caller's own number for this call, such as its training step. If workers give different ones, all get an error. */
-  step?: number | undefined
   /**
    * Arrays that receive the results, in place of new ones. They must not overlap the inputs. If the call fails, their
    * contents are undefined.
@@ -75,14 +82,26 @@ export interface AllReduceOptions<Tensors> {
   into?: Tensors | undefined
 }
 
+/** The options of `group.broadcast`. */
+export interface BroadcastOptions<Tensors> extends RoundOptions {
+  /** The `rank` of the worker whose tensors all get. If it has left since, the round fails for all. Default: 0. */
+  src?: number | undefined
+  /** Arrays that receive the results, as for `allReduce`. */
+  into?: Tensors | undefined
+}
+
 /** The outcome of a round that has committed. */
-export interface AllReduceResult<Tensors> {
-  /** The results, under the same names and in the same forms as the inputs. Every worker gets the same bits. */
-  tensors: Tensors
-  /** The peer ids of the workers that were counted. */
+export interface RoundResult {
+  /** The peer ids of the workers that were counted, in rank order. */
   contributors: string[]
   /** Counts the group's committed rounds, from 1. */
   round: number
+}
+
+/** The outcome of a round that gives tensors. */
+export interface AllReduceResult<Tensors> extends RoundResult {
+  /** The results, under the same names and in the same forms as the inputs. Every worker gets the same bits. */
+  tensors: Tensors
 }
 
 /** What a worker needs in order to train in step with the others. */
@@ -117,8 +136,16 @@ export interface SyncResult<Tensors, Metadata = unknown> {
  */
 export interface Group extends AsyncDisposable {
   /**
-   * Sums or averages tensors over all workers, in one round. The inputs are not copied, so do not change them until the
-   * call settles. Several calls may be under way at once. A call with a bad argument fails that round for all workers.
+   * This worker's place among the members of the last round or sync that succeeded, from 0. Before the first, it counts
+   * those that had joined when `joinGroup` returned, and a joiner that has not synced comes last.
+   */
+  readonly rank: number
+  /** How many workers `rank` counts. */
+  readonly size: number
+  /**
+   * Combines tensors of F32, F16, BF16, F64, I32 or I64 over all workers, in one round. The inputs are not copied, so do
+   * not change them until the call settles. Several calls may be under way at once. A call with a bad argument fails that
+   * round for all workers, and so does a sum of integers that overflows.
    *
    * @example
    * ```ts
@@ -131,6 +158,45 @@ export interface Group extends AsyncDisposable {
     tensors: Tensors,
     options?: AllReduceOptions<Tensors>,
   ): Promise<AllReduceResult<Tensors>>
+  /**
+   * Gives every worker the tensors of the one whose rank is `src`, byte for byte. They may be of any dtype. The other
+   * workers pass tensors of the same names, dtypes and shapes, whose values are ignored.
+   *
+   * @example
+   * ```ts
+   * const seed = Uint32Array.of(group.rank === 0 ? 1234 : 0)
+   * const { tensors } = await group.broadcast({ seed }, { src: 0 })
+   * console.log(tensors.seed[0])
+   * ```
+   */
+  broadcast<Tensors extends TensorsByName<Tensors>>(
+    tensors: Tensors,
+    options?: BroadcastOptions<Tensors>,
+  ): Promise<AllReduceResult<Tensors>>
+  /**
+   * Gives every worker the tensors of each contributor, in rank order and byte for byte. They may be of any dtype, and
+   * must have the same names, dtypes and shapes on all workers.
+   *
+   * @example
+   * ```ts
+   * const { tensors } = await group.allGather({ loss: Float32Array.of(0.25) })
+   * console.log(tensors.map(({ loss }) => loss[0]))
+   * ```
+   */
+  allGather<Tensors extends TensorsByName<Tensors>>(
+    tensors: Tensors,
+    options?: RoundOptions,
+  ): Promise<AllReduceResult<Tensors[]>>
+  /**
+   * Resolves once every worker has called it. It is a round with no tensors.
+   *
+   * @example
+   * ```ts
+   * await group.barrier()
+   * console.log(`worker ${group.rank} of ${group.size}`)
+   * ```
+   */
+  barrier(options?: RoundOptions): Promise<RoundResult>
   /**
    * Makes the founders' states equal, and lets waiting workers in. Every worker calls it between steps. `supply` runs
    * only when workers compare their states, or this worker sends or receives one.

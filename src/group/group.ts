@@ -1,16 +1,13 @@
-import { badArgument, checkInteger, checkKeys, oneOf } from '../arguments.js'
-import { checkHeldResidual } from '../collective/held-residual.js'
+import { checkKeys } from '../arguments.js'
+import type { Roster } from '../collective/member-types.js'
 import type { Summary } from '../collective/summary.js'
 import { messageOf, TensorSwapError } from '../errors.js'
-import { allocate } from '../kernels/memory.js'
 import type * as api from './api.js'
-import { isLendable, Loans } from './loans.js'
+import { Loans } from './loans.js'
 import type { Membership } from './membership.js'
+import { checkSignal, prepare, type RoundRequest } from './round-calls.js'
 import { checkFit, type FlatState, flattenState, noteOf, receivedState, summaryOf } from './state.js'
-import { byName, type FlatTensor, flattenTensors, namedOf, targetsOf } from './tensors.js'
-import type { Failure, Outcome, ReduceCall, StateRequest } from './thread-messages.js'
-
-const REDUCIBLE = ['F32', 'F16', 'BF16']
+import type { Failure, Outcome, StateRequest } from './thread-messages.js'
 
 /** How many committed rounds have gone into a peer's state. It is kept for when the group is founded again. */
 export interface RoundCount {
@@ -21,70 +18,6 @@ export interface RoundCount {
 export interface StateSource {
   summary: () => Promise<Summary>
   state: () => Promise<api.WorkerState>
-}
-
-export interface ReduceRequest<Tensors> {
-  tensors: Tensors
-  options: api.AllReduceOptions<Tensors>
-  scope?: ReduceCall['scope']
-  fingerprint?: ReduceCall['fingerprint']
-  residual?: ReduceCall['residual']
-}
-
-function checkSignal({ signal }: api.SyncStateOptions): AbortSignal | undefined {
-  if (signal === undefined || signal instanceof AbortSignal) return signal
-  throw badArgument('signal', 'an AbortSignal', signal)
-}
-
-function termsOf(options: api.AllReduceOptions<unknown>): Pick<ReduceCall, 'op' | 'wire' | 'weight' | 'step'> {
-  checkKeys('allReduce', options, ['signal', 'op', 'weight', 'wire', 'into', 'step'])
-  const { op = 'sum', wire = 'exact', weight = 1, step } = options
-  if (
-    typeof weight !== 'number' ||
-    !(weight >= 0) ||
-    !Number.isFinite(Math.fround(weight)) ||
-    (weight > 0 && Math.fround(weight) === 0)
-  )
-    throw badArgument('weight', '0, or a positive number that an f32 can hold', weight)
-  if (step !== undefined) checkInteger('step', step, 0)
-  return { op: oneOf('op', op, ['sum', 'mean']), wire: oneOf('wire', wire, ['exact', 'bf16', 'int8']), weight, step }
-}
-
-/** Checks a call and lends its arrays. `unlent` are the results that will come as new arrays from the thread. */
-function prepare({ tensors, options, scope, fingerprint, residual }: ReduceRequest<api.NamedTensors>, loans: Loans) {
-  const flats = flattenTensors(tensors)
-  const terms = termsOf(options)
-  const other = flats.find(({ dtype }) => !REDUCIBLE.includes(dtype))
-  if (other !== undefined)
-    throw new TensorSwapError(
-      'BAD_ARGUMENT',
-      `the tensor '${other.name}' is ${other.dtype}, and only F32, F16 and BF16 are reduced`,
-    )
-  if (residual !== undefined) checkHeldResidual(residual, flats, terms.wire)
-  const { into } = options
-  const targets = into === undefined ? undefined : targetsOf(flats, flattenTensors(into))
-  const sorted = flats.toSorted(byName)
-  const unlent: FlatTensor[] = []
-  const inputs = loans.lendTensors(sorted)
-  // Made here, since V8 frees an array that has come from another thread only in a full collection.
-  const arrays = sorted.map(
-    ({ name, data }) => targets?.get(name) ?? (isLendable(data) ? allocate(data.length) : undefined),
-  )
-  const ranges = loans.lendRanges(arrays.filter((array) => array !== undefined))
-  const outputs = sorted.map((flat, index) => {
-    const target = arrays[index]
-    if (target === undefined || !ranges.has(target)) return void unlent.push(flat)
-    flat.data = target
-    return ranges.get(target)
-  })
-  const resultsOf = (fresh: Uint8Array[]): api.NamedTensors => {
-    for (const [index, flat] of unlent.entries()) {
-      flat.data = fresh[index]
-      targets?.get(flat.name)?.set(flat.data)
-    }
-    return into ?? namedOf(flats, tensors instanceof Map)
-  }
-  return { call: { ...terms, scope, fingerprint, residual, inputs, outputs }, signal: checkSignal(options), resultsOf }
 }
 
 /** The failure that an invalid call gives the other workers. Its code must be one after which a group goes on. */
@@ -99,19 +32,54 @@ export class JoinedGroup implements api.Group {
   readonly #roundCount: RoundCount
   /** Before the first sync, the group's count of rounds says nothing about this worker's state. */
   #hasSynced = false
+  /** It changes only when a call succeeds. A worker whose own call was refused never hears how that step ended. */
+  #roster: Roster
 
-  constructor(membership: Membership, roundCount: RoundCount) {
+  constructor(membership: Membership, roundCount: RoundCount, roster: Roster) {
     this.#membership = membership
     this.#roundCount = roundCount
+    this.#roster = roster
+  }
+
+  get roster(): Roster {
+    return this.#roster
+  }
+
+  get rank(): number {
+    return this.#roster.ids.lastIndexOf(this.#roster.own)
+  }
+
+  get size(): number {
+    return this.#roster.ids.length
   }
 
   async allReduce<Tensors extends api.TensorsByName<Tensors>>(
     tensors: Tensors,
     options: api.AllReduceOptions<Tensors> = {},
   ): Promise<api.AllReduceResult<Tensors>> {
-    const request = { tensors, options } as ReduceRequest<api.NamedTensors>
-    const { results, contributors, round } = await this.reduce(() => request)
-    return { tensors: results as Tensors, contributors, round }
+    const [[results], outcome] = await this.#call('allReduce', tensors, options)
+    return { tensors: results, ...outcome }
+  }
+
+  async broadcast<Tensors extends api.TensorsByName<Tensors>>(
+    tensors: Tensors,
+    options: api.BroadcastOptions<Tensors> = {},
+  ): Promise<api.AllReduceResult<Tensors>> {
+    const [[results], outcome] = await this.#call('broadcast', tensors, options)
+    return { tensors: results, ...outcome }
+  }
+
+  async allGather<Tensors extends api.TensorsByName<Tensors>>(
+    tensors: Tensors,
+    options: api.RoundOptions = {},
+  ): Promise<api.AllReduceResult<Tensors[]>> {
+    const [results, outcome] = await this.#call('allGather', tensors, options)
+    return { tensors: results, ...outcome }
+  }
+
+  async barrier(options: api.RoundOptions = {}): Promise<api.RoundResult> {
+    const [, outcome] = await this.#call('barrier', {}, options)
+    return outcome
   }
 
   async syncState<Tensors extends api.TensorsByName<Tensors>, Metadata>(
@@ -145,13 +113,13 @@ export class JoinedGroup implements api.Group {
   }
 
   /** If `request` throws, the call is refused like any other invalid one. */
-  async reduce(request: () => ReduceRequest<api.NamedTensors>): Promise<Outcome & { results: api.NamedTensors }> {
+  async round(request: () => RoundRequest): Promise<Outcome & { results: api.NamedTensors[] }> {
     const loans = new Loans()
     try {
-      const { call, signal, resultsOf } = this.#checkOrRefuse(false, () => prepare(request(), loans))
+      const { call, signal, resultsOf } = this.#checkOrRefuse(false, () => prepare(request(), this.#roster, loans))
       const outcome = await this.#membership.call((id) => [{ type: 'allReduce', id, call }, loans.moved], signal)
       if (this.#hasSynced) this.#roundCount.rounds = outcome.totalRounds
-      return { ...outcome, results: resultsOf(outcome.outputs) }
+      return { ...this.#follow(outcome), results: resultsOf(outcome.outputs, outcome.contributors.length) }
     } finally {
       loans.takeBack()
     }
@@ -164,6 +132,20 @@ export class JoinedGroup implements api.Group {
   /** Uses up the turn of a call that this worker cannot make, so that the step fails for all. */
   refuse(isSync: boolean, error: unknown): void {
     this.#membership.refuse(isSync, refusalOf(error))
+  }
+
+  async #call<Tensors>(
+    kind: RoundRequest['kind'],
+    tensors: Tensors,
+    options: object,
+  ): Promise<[Tensors[], api.RoundResult]> {
+    const { results, contributors, round } = await this.round(() => ({ kind, tensors, options }) as RoundRequest)
+    return [results as Tensors[], { contributors, round }]
+  }
+
+  #follow(outcome: Outcome): Outcome {
+    this.#roster = { ...this.#roster, ids: [...outcome.contributors] }
+    return outcome
   }
 
   async #sync(
@@ -188,7 +170,7 @@ export class JoinedGroup implements api.Group {
         else port.post({ type: 'supplyState', id, state: failure })
       })
     try {
-      return await this.#membership.call((id) => [{ type: 'syncState', id }], signal, onRequest)
+      return this.#follow(await this.#membership.call((id) => [{ type: 'syncState', id }], signal, onRequest))
     } finally {
       isSettled = true
       loans.takeBack()

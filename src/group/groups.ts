@@ -103,10 +103,10 @@ export class Groups {
     })
     this.#memberships.set(key, membership)
     void membership.ended.then(() => this.#memberships.get(key) === membership && this.#memberships.delete(key))
-    await membership.joined(signal)
+    const roster = await membership.joined(signal)
     const roundCount = this.#roundCounts.get(key) ?? { rounds: 0 }
     this.#roundCounts.set(key, roundCount)
-    return new JoinedGroup(membership, roundCount)
+    return new JoinedGroup(membership, roundCount, roster)
   }
 
   async stop(): Promise<void> {

@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto'
 import { left } from '../collective/member-errors.js'
+import type { Roster } from '../collective/member-types.js'
 import { abortError, asTensorSwapError, messageOf, TensorSwapError } from '../errors.js'
 import { type Contact, nameOf } from '../host/address.js'
 import { spelledDuration } from '../session/peer-errors.js'
@@ -49,7 +50,7 @@ export class Membership {
   readonly ended: Promise<void>
   readonly #network: GroupNetwork
   readonly #calls = new Map<number, PendingCall>()
-  readonly #joined = Promise.withResolvers<void>()
+  readonly #joined = Promise.withResolvers<Roster>()
   readonly #ended = Promise.withResolvers<void>()
   #lastCall = 0
   /** Why no call can be made any more. */
@@ -78,7 +79,7 @@ export class Membership {
   }
 
   /** Resolves once the group has its quorum. */
-  joined(signal: AbortSignal): Promise<void> {
+  joined(signal: AbortSignal): Promise<Roster> {
     return this.#abortable(signal, this.#joined.promise)
   }
 
@@ -182,7 +183,7 @@ export class Membership {
       )
     } else if (event.type === 'disconnect') this.connector.stopDialing(event.seat)
     else if ('target' in event) this.connector.receive(event)
-    else if (event.type === 'joined') this.#joined.resolve()
+    else if (event.type === 'joined') this.#joined.resolve(event.roster)
     else if (event.type === 'ended') this.#end(event.error && this.#explain(event.error))
     else this.#calls.get(event.id)?.onRequest?.(event)
   }

@@ -17,6 +17,7 @@ export interface LentTensor {
   dtype: string
   shape: number[]
   data: Loan
+  sharding?: string
 }
 
 export interface Failure {
@@ -31,7 +32,7 @@ export interface WorkerOptions
   roundThreads: RoundThreads
 }
 
-export interface ReduceCall extends Omit<member.ReduceCall, 'inputs' | 'outputs'> {
+export interface ReduceCall extends Omit<member.ReduceCall, 'inputs' | 'outputs' | 'newOutput'> {
   inputs: LentTensor[]
   /** The loan that each result goes into. Those with none are new arrays, which come with the outcome. */
   outputs: (LentRange | undefined)[]
@@ -85,7 +86,7 @@ export type RoleEvent =
   | { type: 'connect'; seat: string; contact: string; isFirstToDial: boolean }
   | { type: 'disconnect'; seat: string }
   | LinkEvent
-  | { type: 'joined' }
+  | { type: 'joined'; roster: member.Roster }
   | StateRequest
   | { type: 'settled'; id: number; outcome: Outcome | Failure }
   /** The role's last event, once its connections have sent what they held. */

@@ -4,7 +4,6 @@ import type { FramePool } from '../collective/frame.js'
 import { withHeldResidual } from '../collective/held-residual.js'
 import { GroupMember } from '../collective/member.js'
 import type { MemberActions } from '../collective/member-types.js'
-import type { Operand } from '../collective/reduction.js'
 import type { Summary } from '../collective/summary.js'
 import { TensorSwapError } from '../errors.js'
 import { allocate } from '../kernels/memory.js'
@@ -97,13 +96,15 @@ export class WorkerRole implements Role {
   #allReduce(id: number, call: ReduceCall): void {
     const held = new CallMemory()
     this.#calls.set(id, held)
-    const inputs = call.inputs.map((input) => held.tensorOf(input)) as Operand[]
-    const outputs = call.outputs.map((range, index) => {
-      if (range !== undefined) return held.bytesOf(range)
-      held.fresh.push(allocate(inputs[index].data.length))
+    const inputs = call.inputs.map((input) => held.tensorOf(input))
+    const newOutput = (length: number): Uint8Array => {
+      held.fresh.push(allocate(length))
       return held.fresh[held.fresh.length - 1]
-    })
-    this.#member.allReduce(id, withHeldResidual({ ...call, inputs, outputs }, call.residual))
+    }
+    const outputs = call.outputs.map((range, index) =>
+      range === undefined ? newOutput(inputs[index % inputs.length].data.length) : held.bytesOf(range),
+    )
+    this.#member.allReduce(id, withHeldResidual({ ...call, inputs, outputs, newOutput }, call.residual))
   }
 
   #summarize(id: number, summary: Summary | Failure): void {
@@ -153,7 +154,7 @@ export class WorkerRole implements Role {
         if (link === undefined) frame.release()
         else link.send(frame)
       },
-      joined: () => emit({ type: 'joined' }),
+      joined: (roster) => emit({ type: 'joined', roster }),
       needSummary: (id) => emit({ type: 'needSummary', id }),
       needState: (id) => emit({ type: 'needState', id }),
       settled: (id, outcome) => {

@@ -189,7 +189,7 @@ describe('bad input', () => {
       world.workers[0].member.frame('seat-peer1', frame)
     }
     expect(() => send({ kind: 99 })).toThrow('a frame of kind 99')
-    expect(() => send({ kind: Kind.chunk, phase: 2 })).toThrow('a frame of phase 2')
+    expect(() => send({ kind: Kind.chunk, phase: 3 })).toThrow('a frame of phase 3')
     expect(() => send({ kind: Kind.begin })).toThrow('a begin of the wrong length')
     expect(() => send({ kind: Kind.begin }, Buffer.alloc(BEGIN_BYTES, 255))).toThrow('a weight of NaN')
     expect(() => {

@@ -1,5 +1,5 @@
 import { FramePool } from '../../dist/collective/frame.js'
-import { Reduction } from '../../dist/collective/reduction.js'
+import { Reduction } from '../../dist/collective/operations/reduction.js'
 import { Residuals } from '../../dist/collective/residuals.js'
 import { portable } from '../../dist/kernels/floats.js'
 import { bytesOf, FORMATS } from '../../dist/kernels/formats.js'

@@ -197,9 +197,9 @@ it('refuses bad input by name, and loses no round over it', async () => {
   const cases = [
     [[w], /need names/],
     [[{ w: [1] }], /'w' must be a typed array/],
-    [[{ w: new Float64Array(1) }], /'w' is F64/],
+    [[{ w: new Int16Array(1) }], /'w' is I16/],
     [[{ w: { dtype: 'BF16', shape: [3], data: seededBytes(4, 1) } }], /needs 6 bytes as BF16 \[3\], and has 4/],
-    [[{ w }, { op: 'max' }], /op must be one of sum, mean/],
+    [[{ w }, { op: 'product' }], /op must be one of sum, mean/],
     [[{ w }, { weight: -1 }], /weight must be/],
     [[{ w }, { step: 0.5 }], /step must be an integer/],
     [[{ w }, { wyre: 'int8' }], /no option 'wyre'/],

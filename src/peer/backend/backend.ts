@@ -21,7 +21,8 @@ import type { ResolvedVersion } from '../../channel/resolve.js'
 import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'
 import type { Group, JoinGroupOptions } from '../../group/api.js'
-import type { JoinedGroup, ReduceRequest } from '../../group/group.js'
+import type { JoinedGroup } from '../../group/group.js'
+import type { RoundRequest } from '../../group/round-calls.js'
 import type { PortMemory } from '../../host/listen.js'
 import type { CallOptions, Model, OpenOptions, SaveOptions, SaveResult, Share, ShareOptions } from '../../model/api.js'
 import type { RangeOptions } from '../../model/range-writer.js'
@@ -45,8 +46,8 @@ export type {
   HashedSource,
   KnownPeer,
   ModelPick,
-  ReduceRequest,
   Report,
+  RoundRequest,
   Summary as StateSummary,
 }
 
@@ -191,6 +192,6 @@ export type ChannelFollower = Following &
  * `allReduce`, where an error that its argument throws is told to the other workers too. `sync` is `syncState` in two
  * steps: the state itself is asked for only if another worker turns out to need it.
  */
-export type GroupWorker = Group & Pick<JoinedGroup, 'reduce' | 'sync' | 'refuse'>
+export type GroupWorker = Group & Pick<JoinedGroup, 'roster' | 'round' | 'sync' | 'refuse'>
 
 export type SyncOutcome = Awaited<ReturnType<GroupWorker['sync']>>

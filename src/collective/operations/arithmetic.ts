@@ -1,15 +1,17 @@
 // What a rank computes for a slice. Each function gives one pass for each segment, and `slice-job.ts` runs them.
-import { bytesOf, type Term } from '../kernels/formats.js'
-import type { Feedback, Pass } from './jobs/slice-job.js'
-import type { Operand, Slice } from './plan.js'
-import type { Draft } from './residuals.js'
+// A slice that travels exactly needs no pass, since its work is done at once.
+import { bytesOf, type Term } from '../../kernels/formats.js'
+import type { Feedback, Pass } from '../jobs/slice-job.js'
+import type { Draft } from '../residuals.js'
+import { adoptExactly, contributeExactly } from './exact-arithmetic.js'
+import type { FloatSlice, Operand, Slice } from './plan.js'
 import type { Values } from './slice-frame.js'
 
-/** One rank's tensors in one attempt. Only int8 has drafts. */
+/** One rank's tensors in one attempt. Only int8 has drafts, and none for a tensor that travels exactly. */
 export interface Tensors {
   inputs: Operand[]
   outputs: Uint8Array[]
-  drafts: Draft[] | undefined
+  drafts: (Draft | undefined)[] | undefined
   rank: number
   ranks: number
 }
@@ -23,11 +25,11 @@ function feedbackOf({ current, next }: Draft, first: number, shrinkBy: number): 
 }
 
 /** A rank of weight 0 sends zeros, and keeps its residual for a later round. That needs no pass, so it is done here. */
-function abstain({ drafts }: Tensors, { segments, framing }: Slice, to: Values): Pass[] {
+function abstain({ drafts }: Tensors, { segments, framing }: FloatSlice, to: Values): Pass[] {
   to.bytes.fill(0, to.at, to.at + framing.valueBytes)
   if (drafts === undefined) return []
   for (const { tensor, first, count } of segments) {
-    const { current, next } = drafts[tensor]
+    const { current, next } = drafts[tensor] as Draft
     if (current) next.set(current.subarray(4 * first, 4 * (first + count)), 4 * first)
     else next.fill(0, 4 * first, 4 * (first + count))
   }
@@ -44,6 +46,10 @@ function oldWeightOf({ weighting: old }: Draft, { rank, ranks }: Tensors): numbe
 
 /** Writes this rank's contribution to another's slice. The owner applies `weight`, except in int8. */
 export function contribute(tensors: Tensors, slice: Slice, weight: number, to: Values): Pass[] {
+  if ('width' in slice) {
+    contributeExactly(tensors.inputs, slice, weight, to)
+    return []
+  }
   if (weight === 0) return abstain(tensors, slice, to)
   const { tensorFormat, wireFormat } = slice
   return slice.segments.map(({ tensor, first, count, at }) => {
@@ -58,7 +64,7 @@ export function contribute(tensors: Tensors, slice: Slice, weight: number, to: V
 /** Writes the result of a slice that this rank owns. `shares` has the others' contributions, and a gap for its own. */
 export function reduce(
   { inputs, drafts }: Tensors,
-  { tensorFormat, wireFormat, segments }: Slice,
+  { tensorFormat, wireFormat, segments }: FloatSlice,
   shares: (Values | undefined)[],
   weights: Float32Array,
   divisor: number,
@@ -83,7 +89,12 @@ export function reduce(
 }
 
 /** Copies a result into the outputs. Its owner does so too, from the bytes that it sends. */
-export function adopt({ outputs }: Tensors, { tensorFormat, wireFormat, segments }: Slice, from: Values): Pass[] {
+export function adopt({ outputs }: Tensors, slice: Slice, from: Values): Pass[] {
+  if ('width' in slice) {
+    adoptExactly(outputs, slice, from)
+    return []
+  }
+  const { tensorFormat, wireFormat, segments } = slice
   return segments.map(({ tensor, first, count, at }) => {
     const terms = [{ bytes: from.bytes, at: from.at + at, format: wireFormat, weight: 1 }]
     const outputAt = bytesOf(tensorFormat, first)

@@ -1,16 +1,18 @@
-import { TensorSwapError } from '../errors.js'
-import { CHUNK_ELEMENTS } from '../gradient/header.js'
+import { TensorSwapError } from '../../errors.js'
+import { CHUNK_ELEMENTS } from '../../gradient/header.js'
+import { isNarrow } from '../../kernels/exact.js'
+import type { Frame, FramePool } from '../frame.js'
+import { RunningJobs } from '../jobs/running-jobs.js'
+import type { Checksummed, JobOutcome, JobPool, Pass } from '../jobs/slice-job.js'
+import type { Failure } from '../record.js'
+import type { Residuals } from '../residuals.js'
 import { adopt, contribute, reduce, type Tensors } from './arithmetic.js'
-import type { Frame, FramePool } from './frame.js'
-import { RunningJobs } from './jobs/running-jobs.js'
-import type { Checksummed, JobOutcome, JobPool } from './jobs/slice-job.js'
+import { reduceExactly } from './exact-arithmetic.js'
+import type { Operation, Phase, ReduceOp } from './operation.js'
 import { type Operand, planOf, type Slice, type WireMode } from './plan.js'
-import type { Residuals } from './residuals.js'
 import { checksummed, damageError, frameBytesOf, frameChunk, unseal, type Values } from './slice-frame.js'
 
 export type { Operand, WireMode }
-export type ReduceOp = 'sum' | 'mean'
-export type Phase = 'scatter' | 'gather'
 
 export interface ReductionOptions {
   /** Sorted by name, and never changed. */
@@ -58,7 +60,7 @@ function protocolError(message: string): TensorSwapError {
  * One attempt at one all-reduce among fixed ranks, with no I/O. Every rank sends each slice to its owner (scatter),
  * which sends the result to all (gather). A result is also the acknowledgement that opens the window.
  */
-export class Reduction {
+export class Reduction implements Operation {
   readonly #options: ReductionOptions
   readonly #ranks: number
   readonly #plan: Slice[]
@@ -66,6 +68,8 @@ export class Reduction {
   readonly #others: number[] = []
   /** NaN until it is set. */
   readonly #weights: Float32Array
+  /** As they were given, for the slices that do not pass through f32. */
+  readonly #exactWeights: Float64Array
   /** By owner: its first slice whose result is not here, and the first that we have not sent it. */
   readonly #oldest: number[] = []
   readonly #unsent: number[] = []
@@ -76,15 +80,17 @@ export class Reduction {
   readonly #contributions = new Map<number, Contributions>()
   #missingResults: number
   #missingWeights: number
+  #overflow: Failure | undefined
   #state: 'new' | 'running' | 'ended' = 'new'
 
   constructor(options: ReductionOptions) {
-    const { inputs, outputs, wire, rank, windows, residuals, chunkElements = CHUNK_ELEMENTS } = options
+    const { inputs, outputs, op, wire, rank, windows, residuals, chunkElements = CHUNK_ELEMENTS } = options
     if (!windows.every((window) => window >= 1)) throw protocolError(`a window is at least 1; these are ${windows}`)
     this.#options = options
     this.#ranks = windows.length
-    this.#plan = planOf(inputs, wire, this.#ranks, chunkElements)
-    const drafts = wire === 'int8' ? inputs.map((input) => residuals.draft(input, options.scope)) : undefined
+    this.#plan = planOf(inputs, wire, this.#ranks, chunkElements, op === 'sum' || op === 'mean')
+    const draftOf = (input: Operand) => (isNarrow(input.dtype) ? residuals.draft(input, options.scope) : undefined)
+    const drafts = wire === 'int8' ? inputs.map(draftOf) : undefined
     this.#tensors = { inputs, outputs, drafts, rank, ranks: this.#ranks }
     for (let owner = 0; owner < this.#ranks; owner++) {
       this.#oldest.push(owner)
@@ -97,6 +103,7 @@ export class Reduction {
     this.#jobs = new RunningJobs(options.elsewhere?.pool)
     this.#missingResults = this.#plan.length
     this.#weights = new Float32Array(this.#ranks).fill(Number.NaN)
+    this.#exactWeights = new Float64Array(this.#ranks)
     this.#missingWeights = this.#ranks
     this.setWeight(rank, options.weight)
   }
@@ -104,6 +111,12 @@ export class Reduction {
   /** The outputs are whole, every weight is set, and all that others need has been handed to `send`. */
   get isDone(): boolean {
     return this.#state !== 'new' && this.#missingResults === 0 && this.#missingWeights === 0 && this.#jobs.isIdle
+  }
+
+  get failure(): Failure | undefined {
+    const { op } = this.#options
+    if (op === 'sum' || this.#weights.some((weight) => weight !== 0)) return this.#overflow
+    return { code: 'BAD_ARGUMENT', message: `every worker gave a weight of 0, so there is no ${op}` }
   }
 
   /** Sends the first contributions. It needs no other rank's weight. */
@@ -120,7 +133,7 @@ export class Reduction {
     else for (let slice = rank; slice < this.#windowEnd(rank); slice += this.#ranks) this.#gatherIfWhole(slice)
   }
 
-  /** Comes before that rank's chunks. Weights are rounded to f32. */
+  /** Comes before that rank's chunks. The float kernels round it to f32. */
   setWeight(rank: number, weight: number): void {
     const rounded = Math.fround(weight)
     const known = this.#weights[rank]
@@ -131,6 +144,7 @@ export class Reduction {
       throw protocolError(`rank ${rank} has a weight of ${weight}, which is negative or not a finite f32`)
     }
     this.#weights[rank] = rounded
+    this.#exactWeights[rank] = weight
     this.#missingWeights--
   }
 
@@ -161,7 +175,10 @@ export class Reduction {
       own: this.#weights[rank],
       total: this.#weights.reduce((sum, weight) => sum + weight),
     }
-    this.#options.residuals.commit(drafts, weighting)
+    this.#options.residuals.commit(
+      drafts.filter((draft) => draft !== undefined),
+      weighting,
+    )
   }
 
   /** Releases its frames, and touches no input or output again. The residuals stay as they were. */
@@ -179,7 +196,7 @@ export class Reduction {
       throw protocolError(`rank ${rank} sent chunk ${slice} in a round of ${this.#plan.length}`)
     }
     const owner = slice % this.#ranks
-    if (owner !== (phase === 'scatter' ? own : rank)) {
+    if (phase === 'ack' || owner !== (phase === 'scatter' ? own : rank)) {
       throw protocolError(`rank ${rank} sent rank ${own} the ${phase} of chunk ${slice}, whose owner is rank ${owner}`)
     }
     if (slice >= (phase === 'scatter' ? this.#windowEnd(own) : this.#unsent[rank])) {
@@ -193,7 +210,12 @@ export class Reduction {
   }
 
   #unseal(rank: number, slice: number, { bytes }: Frame): Values {
-    return unseal(bytes, this.#plan, slice, rank, this.#options.elsewhere !== undefined)
+    return unseal(bytes, this.#plan, slice, rank, this.#defersChecksum(slice))
+  }
+
+  /** An exact slice is used at once, so its checksums cannot wait for a job. */
+  #defersChecksum(slice: number): boolean {
+    return this.#options.elsewhere !== undefined && !('width' in this.#plan[slice])
   }
 
   #takeShare(rank: number, slice: number, frame: Frame): void {
@@ -208,15 +230,15 @@ export class Reduction {
   #takeResult(rank: number, slice: number, frame: Frame): void {
     const passes = adopt(this.#tensors, this.#plan[slice], this.#unseal(rank, slice, frame))
     this.#isClosed[slice] = 1
-    const job = { checks: this.#checksOf([frame]), passes, seal: undefined }
+    const job = { checks: this.#checksOf(slice, [frame]), passes, seal: undefined }
     this.#jobs.run(job, [frame.retain()], (outcome) => {
       if (this.#settle(slice, outcome, [frame], [rank])) while (this.#scatterNext(rank));
     })
   }
 
   /** The checksums that `#unseal` has left to a job. */
-  #checksOf(frames: Frame[]): Checksummed[] {
-    return this.#options.elsewhere ? frames.map(({ bytes }) => checksummed(bytes)) : []
+  #checksOf(slice: number, frames: Frame[]): Checksummed[] {
+    return this.#defersChecksum(slice) ? frames.map(({ bytes }) => checksummed(bytes)) : []
   }
 
   /** Counts the result that a job has adopted, unless one of the frames that it read was damaged. */
@@ -229,7 +251,10 @@ export class Reduction {
     const { drafts } = this.#tensors
     const { segments } = this.#plan[slice]
     // A job's passes go through the segments once, or twice if it reduces them too.
-    if (drafts) for (const pass of nonFinite) drafts[segments[pass % segments.length].tensor].isSpoiled = true
+    for (const pass of nonFinite) {
+      const draft = drafts?.[segments[pass % segments.length].tensor]
+      if (draft) draft.isSpoiled = true
+    }
     this.#hasResult[slice] = 1
     this.#missingResults--
     const owner = slice % this.#ranks
@@ -257,22 +282,36 @@ export class Reduction {
 
   #gather(slice: number, { shares, frames, senders }: Contributions): void {
     if (this.#state !== 'running') return
-    const { op, send } = this.#options
-    // With no weight at all there is nothing to average, and the result is zeros.
-    const divisor = op === 'mean' ? this.#weights.reduce((sum, weight) => sum + weight) || 1 : 1
+    const { send } = this.#options
     const layout = this.#plan[slice]
     const frame = this.#options.frames.take(frameBytesOf(layout))
     const result = frameChunk(frame.bytes, this.#plan, slice)
-    const summing = reduce(this.#tensors, layout, shares, this.#weights, divisor, result)
+    const summing = this.#reduce(layout, shares, result)
+    // The round can only fail now, and no rank may vote on it.
+    if (this.#overflow) {
+      frame.release()
+      return
+    }
     const passes = summing.concat(adopt(this.#tensors, layout, result))
     const seal = this.#ranks > 1 ? checksummed(frame.bytes) : undefined
     this.#contributions.delete(slice)
     this.#isClosed[slice] = 1
-    this.#jobs.run({ checks: this.#checksOf(frames), passes, seal }, [...frames, frame], (outcome) => {
+    this.#jobs.run({ checks: this.#checksOf(slice, frames), passes, seal }, [...frames, frame], (outcome) => {
       if (!this.#settle(slice, outcome, frames, senders)) return
       if (seal) send([...this.#others], 'gather', slice, frame.retain())
       else if (this.#options.elsewhere) this.#gatherAlone()
     })
+  }
+
+  #reduce(layout: Slice, shares: Contributions['shares'], to: Values): Pass[] {
+    const { op, inputs } = this.#options
+    if ('width' in layout) {
+      this.#overflow ??= reduceExactly(inputs, layout, op, shares, this.#exactWeights, to)
+      return []
+    }
+    // With no weight at all there is nothing to average, and the result is zeros.
+    const divisor = op === 'mean' ? this.#weights.reduce((sum, weight) => sum + weight) || 1 : 1
+    return reduce(this.#tensors, layout, shares, this.#weights, divisor, to)
   }
 
   /** A rank with no others keeps to its window too, so that a pool never holds a frame for every slice. */

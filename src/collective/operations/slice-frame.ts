@@ -1,10 +1,10 @@
 // A slice's chunk in a frame: the envelope, the chunk's header, then its Arrow file.
-import { grouped, TensorSwapError } from '../errors.js'
-import { readValues } from '../gradient/arrow-file.js'
-import { hasFraming, writeFraming } from '../gradient/framing.js'
-import { checksumError, HEADER_BYTES, readHeader, writeHeader } from '../gradient/header.js'
-import { ENVELOPE_BYTES } from './frame.js'
-import { type Checksummed, checksumOf } from './jobs/slice-job.js'
+import { grouped, TensorSwapError } from '../../errors.js'
+import { readValues } from '../../gradient/arrow-file.js'
+import { hasFraming, writeFraming } from '../../gradient/framing.js'
+import { checksumError, HEADER_BYTES, readHeader, writeHeader } from '../../gradient/header.js'
+import { ENVELOPE_BYTES } from '../frame.js'
+import { type Checksummed, checksumOf } from '../jobs/slice-job.js'
 import type { Slice } from './plan.js'
 
 const FILE_AT = ENVELOPE_BYTES + HEADER_BYTES
