@@ -10,6 +10,9 @@ export interface PeerFlags {
   announce?: string[]
   peer?: string[]
   secretFile?: string
+  etcdCa?: string
+  etcdCert?: string
+  etcdKey?: string
   lanePort?: string
   timeout?: string
   wait?: string
@@ -39,6 +42,9 @@ export function withPeerFlags(command: Command): Command {
     .option('--via <address>', 'a relay to be reachable through; it goes into the ticket', repeated)
     .option('--mdns', 'find peers on the local network, and be found')
     .option('--secret-file <path>', "the team's key, with which a root is enough")
+    .option('--etcd-ca <path>', "the authority that signed the certificate of a group's etcd, in PEM")
+    .option('--etcd-cert <path>', "this peer's client certificate for etcd, in PEM")
+    .option('--etcd-key <path>', "that certificate's private key (default: the one in its file)")
     .option('--timeout <time>', 'how long peers may be silent in mid-transfer (default: 30s)')
     .option('--wait <time>', 'how long to wait for a first source (default: as --timeout)')
     .option('--max-memory <size>', 'the most that is asked for ahead (default: 256MiB)')
@@ -121,6 +127,9 @@ export function peerOptionsOf(flags: PeerFlags): PeerOptions {
     via: list('via', flags.via),
     mdns: flags.mdns ?? setting('mdns', undefined, parseSwitch),
     secretFile: setting('secret-file', flags.secretFile, String),
+    etcdCa: setting('etcd-ca', flags.etcdCa, String),
+    etcdCert: setting('etcd-cert', flags.etcdCert, String),
+    etcdKey: setting('etcd-key', flags.etcdKey, String),
     lanePort: setting('lane-port', flags.lanePort, parsePort),
     timeoutMs: setting('timeout', flags.timeout, parseTime),
     waitMs: setting('wait', flags.wait, parseTime),

@@ -1,6 +1,6 @@
 import { randomBytes } from 'node:crypto'
 import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings } from '../arguments.js'
-import { TensorSwapError } from '../errors.js'
+import { TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Contact } from '../host/address.js'
 import { disposable } from '../model/disposable.js'
 import { deriveKey, SECRET_BYTES } from '../session/secrets.js'
@@ -9,6 +9,8 @@ import { readKeyFile } from '../store/home/key-file.js'
 import type * as api from './api.js'
 import { Connector, type GroupNetwork } from './connector.js'
 import { checkEtcd } from './etcd/coordinator.js'
+import { type CredentialFiles, hasCredentials } from './etcd/credentials.js'
+import { checkCredentials } from './etcd/tls.js'
 import { JoinedGroup, type RoundCount } from './group.js'
 import { GroupThread } from './group-thread.js'
 import { Membership } from './membership.js'
@@ -19,7 +21,8 @@ const ROUND_TIMEOUT_MS = 600_000
 const MIN_TIMEOUT_MS = 200
 
 export interface GroupsOptions extends GroupNetwork {
-  readonly settings: GroupNetwork['settings'] & Readonly<Record<'timeoutMs' | 'waitMs' | 'maxMemoryBytes', number>>
+  readonly settings: GroupNetwork['settings'] &
+    Readonly<Record<'timeoutMs' | 'waitMs' | 'maxMemoryBytes', number>> & { readonly etcdCredentials: CredentialFiles }
   /** The peers and relays that the user has named. */
   readonly named: Contact[]
 }
@@ -30,8 +33,8 @@ interface HostedCoordinator {
   close(): Promise<void>
 }
 
-function etcdUrl(text: string): string {
-  const url = /^\w+:\/\//.test(text) ? text : `http://${text}`
+function etcdUrl(text: string, credentials: CredentialFiles): string {
+  const url = /^\w+:\/\//.test(text) ? text : `${hasCredentials(credentials) ? 'https' : 'http'}://${text}`
   if (URL.canParse(url) && /^https?:/.test(url)) return url
   throw new TensorSwapError('BAD_ARGUMENT', 'an etcd URL must be like http://10.0.0.1:2379')
 }
@@ -60,12 +63,13 @@ export class Groups {
     const minWorkers = checkInteger('minWorkers', options.minWorkers ?? 2, 1, MAX_WORKERS)
     if (onFailure !== 'continue' && onFailure !== 'throw')
       throw badArgument('onFailure', 'continue or throw', onFailure)
-    const etcd = checkStrings('etcd', options.etcd ?? []).map(etcdUrl)
+    const etcd = checkStrings('etcd', options.etcd ?? []).map((text) => etcdUrl(text, settings.etcdCredentials))
     const key = keyFile === undefined ? randomBytes(SECRET_BYTES) : await readKeyFile(keyFile)
     const secret = deriveKey(key, 'ticket', Buffer.from('group'))
     const terms = { secret, minWorkers, onFailure, etcd }
     if (etcd.length > 0) {
-      await checkEtcd(etcd, settings.waitMs)
+      await checkCredentials(etcd, settings.etcdCredentials)
+      await checkEtcd(etcd, settings.waitMs, settings.etcdCredentials)
       return disposable({ ticket: encodeGroupTicket({ ...terms, peers: [] }), close: async () => {} })
     }
     return disposable({
@@ -85,6 +89,8 @@ export class Groups {
       waitMs: checkDuration('waitMs', options.waitMs ?? ownWaitMs, 1),
       roundTimeoutMs: checkDuration('roundTimeoutMs', options.roundTimeoutMs ?? ROUND_TIMEOUT_MS, 1),
     }
+    if (ticket.etcd.length > 0) await checkCredentials(ticket.etcd, settings.etcdCredentials)
+    throwIfAborted(signal)
     const key = Buffer.from(ticket.secret).toString('hex')
     const earlier = this.#memberships.get(key)
     if (earlier !== undefined && !earlier.isOver)
@@ -100,6 +106,7 @@ export class Groups {
       named,
       budgetBytes: settings.maxMemoryBytes,
       hosted: this.#hosted.get(key)?.roleId,
+      credentials: settings.etcdCredentials,
     })
     this.#memberships.set(key, membership)
     void membership.ended.then(() => this.#memberships.get(key) === membership && this.#memberships.delete(key))

@@ -8,6 +8,7 @@ import { deriveKey } from '../session/secrets.js'
 import { contactFromWire, contactToWire, type GroupTicket } from '../session/ticket.js'
 import { TicketPeer } from '../session/wire.js'
 import { Connector, type GroupNetwork } from './connector.js'
+import type { CredentialFiles } from './etcd/credentials.js'
 import type { GroupThread, RolePort } from './group-thread.js'
 import { roundThreads } from './job-threads.js'
 import type { Failure, Outcome, RoleCommand, RoleEvent, StateRequest, WorkerOptions } from './thread-messages.js'
@@ -30,6 +31,7 @@ export interface MembershipOptions {
   named: Contact[]
   /** The coordinator's role, if it is in this same peer. */
   hosted: number | undefined
+  credentials: CredentialFiles
 }
 
 interface PendingCall {
@@ -57,13 +59,14 @@ export class Membership {
   #over: TensorSwapError | undefined
   #abortedBy: TensorSwapError | undefined
 
-  constructor({ network, thread, ticket, timeouts, budgetBytes, named, hosted }: MembershipOptions) {
+  constructor({ network, thread, ticket, timeouts, budgetBytes, named, hosted, credentials }: MembershipOptions) {
     const { host } = network
     const { secret, etcd, minWorkers, onFailure, peers } = ticket
     const seat = randomBytes(9).toString('base64url')
     const prefix = `tensorswap/${Buffer.from(deriveKey(secret, 'etcd', new Uint8Array())).toString('hex', 0, 16)}/`
     const name = peers.flatMap(({ addresses }) => addresses.map(nameOf)).join(', ')
-    const coordinator = etcd.length > 0 ? { urls: etcd, prefix } : hosted === undefined ? { name } : { hosted }
+    const coordinator =
+      etcd.length > 0 ? { urls: etcd, prefix, credentials } : hosted === undefined ? { name } : { hosted }
     const contact = Buffer.from(TicketPeer.encode(contactToWire(host.contact))).toString('base64')
     const limits = { ...timeouts, budgetBytes, roundThreads: roundThreads() }
     const options = { ...limits, seat, peerId: host.id, contact, minWorkers, onFailure, coordinator }

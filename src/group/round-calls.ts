@@ -1,6 +1,6 @@
 // Checks a call of `allReduce`, `broadcast`, `allGather` or `barrier`, and lends its arrays to the group's thread.
 import { badArgument, checkInteger, checkKeys, oneOf } from '../arguments.js'
-import { checkHeldResidual } from '../collective/held-residual.js'
+import { checkHeldResidual } from '../collective/feedback/held-residual.js'
 import type { Roster } from '../collective/member-types.js'
 import { REDUCE_OPS, type SpreadOp } from '../collective/operations/operation.js'
 import { TensorSwapError } from '../errors.js'

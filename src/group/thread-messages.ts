@@ -3,6 +3,7 @@ import type * as member from '../collective/member-types.js'
 import type { Summary } from '../collective/summary.js'
 import type { ErrorCode } from '../errors.js'
 import type { OpenCommand, PortCommand, PortEvent } from '../lane/port.js'
+import type { EtcdOptions } from './etcd/coordinator.js'
 import type { TcpAddress } from './exit-watch.js'
 import type { RoundThreads } from './job-threads.js'
 
@@ -28,7 +29,7 @@ export interface Failure {
 export interface WorkerOptions
   extends Omit<member.MemberOptions, 'roundTripMs' | 'poolFor' | 'frames' | 'actions' | 'chunkElements'> {
   /** The id of a role in this same thread, an etcd cluster, or the name of the peer that a link will lead to. */
-  coordinator: { hosted: number } | { urls: string[]; prefix: string } | { name: string }
+  coordinator: { hosted: number } | Pick<EtcdOptions, 'urls' | 'prefix' | 'credentials'> | { name: string }
   roundThreads: RoundThreads
 }
 

@@ -1,7 +1,7 @@
 import type { Coordinator } from '../collective/coordinator.js'
 import { type RemoteCoordinator, remoteCoordinator } from '../collective/coordinator-link.js'
+import { withHeldResidual } from '../collective/feedback/held-residual.js'
 import type { FramePool } from '../collective/frame.js'
-import { withHeldResidual } from '../collective/held-residual.js'
 import { GroupMember } from '../collective/member.js'
 import type { MemberActions } from '../collective/member-types.js'
 import type { Summary } from '../collective/summary.js'

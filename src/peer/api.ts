@@ -25,6 +25,12 @@ export interface PeerOptions {
    * The team's key file, from `tensorswap keygen`. Peers with the same key admit each other, so they need no tickets.
    */
   secretFile?: string | undefined
+  /** A PEM file of the authorities that may sign the certificate of a group's etcd. Default: those that Node trusts. */
+  etcdCa?: string | undefined
+  /** A PEM file with this peer's client certificate for etcd. The three files are read again for each new connection. */
+  etcdCert?: string | undefined
+  /** A PEM file with that certificate's private key, unencrypted. Default: the key in the file of `etcdCert`. */
+  etcdKey?: string | undefined
   /** Whether weights are compressed on the wire. Default: `auto`, which compresses while that is faster. */
   compress?: 'auto' | 'on' | 'off' | undefined
   /** Whether bulk bytes may use lanes, which are TLS connections beside the libp2p one. Default: true. */

@@ -2,7 +2,7 @@ import { resolve } from 'node:path'
 import type { Multiaddr } from '@multiformats/multiaddr'
 import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings, oneOf } from '../arguments.js'
 import { BLOCK_BYTES } from '../dag/cut.js'
-import { guarded } from '../errors.js'
+import { guarded, TensorSwapError } from '../errors.js'
 import { DEFAULT_WATERMARKS } from '../exchange/read-ahead.js'
 import { isCost, isZoneName, type Place } from '../exchange/zones.js'
 import { contactAt, parseAddress } from '../host/address.js'
@@ -23,6 +23,14 @@ function placeOf({ zone, egressCostPerGb = 0 }: PeerOptions): Place {
   return { zone, egressCostPerGb }
 }
 
+/** The error does not show the value, which may be a key. */
+function pathOf(options: PeerOptions, name: `etcd${'Ca' | 'Cert' | 'Key'}`): string | undefined {
+  const path = options[name]
+  if (path === undefined) return undefined
+  if (typeof path === 'string' && path !== '') return resolve(path)
+  throw new TensorSwapError('BAD_ARGUMENT', `${name} must be the path of a PEM file`)
+}
+
 const PEER_OPTIONS = [
   'home',
   'listen',
@@ -31,6 +39,9 @@ const PEER_OPTIONS = [
   'via',
   'mdns',
   'secretFile',
+  'etcdCa',
+  'etcdCert',
+  'etcdKey',
   'compress',
   'lanes',
   'lanePort',
@@ -62,6 +73,11 @@ export function settingsOf(options: PeerOptions) {
     via: addresses('via', options.via),
     mdns: options.mdns ?? false,
     secretFile: options.secretFile,
+    etcdCredentials: {
+      ca: pathOf(options, 'etcdCa'),
+      cert: pathOf(options, 'etcdCert'),
+      key: pathOf(options, 'etcdKey'),
+    },
     compress: oneOf('compress', options.compress ?? 'auto', ['auto', 'on', 'off']),
     lanes: options.lanes ?? true,
     lanePort: options.lanePort === undefined ? undefined : checkInteger('lanePort', options.lanePort, 0, 65_535),

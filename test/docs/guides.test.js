@@ -3,6 +3,8 @@ import { readFileSync } from 'node:fs'
 import { expect, it } from 'vitest'
 import { parseHeader } from '../../dist/safetensors/index.js'
 import { REPO } from '../origin/stand-in.js'
+import { certificateAuthority, etcdFlagsOf } from '../support/certificates.js'
+import { startEtcd } from '../support/etcd.js'
 import { digestsOf, folderOf } from '../support/folders.js'
 import { setUp, signalAll } from './machine.js'
 import { textOf } from './page.js'
@@ -181,6 +183,14 @@ it('trains across machines, through the loss of a worker, and then on two DDP si
   const [rank, torchrun] = [page.next('# ddp_worker.py'), page.next('torchrun')]
   for (const site of sites) site.save(rank)
   await expectEqualWeights(sites.map((site) => site.start(torchrun)))
+
+  const authority = certificateAuthority()
+  const { cert, key } = authority.issue()
+  for (const [name, path] of Object.entries({ 'ca.pem': authority.ca, 'client.pem': cert, 'client.key': key }))
+    head.save(readFileSync(path), name)
+  const { url } = await startEtcd(etcdFlagsOf(authority))
+  for (const number of [1, 2, 3]) page.replace(`https://etcd-${number}:2379`, url)
+  await head.run(page.next('TENSORSWAP_ETCD_CA'))
   page.expectNoneLeft()
 })
 

@@ -18,6 +18,7 @@ export async function startEtcdCluster(size, moreFlags = {}, host = undefined) {
   const urls = await freeUrls(2 * size)
   if (host) urls[0] = `http://${host.address}:2379`
   const peerUrls = urls.splice(size)
+  if (moreFlags['cert-file']) for (const at of urls.keys()) urls[at] = urls[at].replace('http:', 'https:')
   const start = async (url, index) => {
     const flags = {
       name: `etcd${index}`,
@@ -42,7 +43,7 @@ export async function startEtcdCluster(size, moreFlags = {}, host = undefined) {
           ...Object.entries(flags).map(([name, value]) => `--${name}=${value}`),
         ])
         await server.child.until(({ stderr }) =>
-          /serving (insecure client requests|client traffic insecurely)/.test(stderr),
+          /serving (insecure client requests|client requests on|client traffic (in)?securely)/.test(stderr),
         )
       },
     }

@@ -25,6 +25,8 @@ def refuse_other_spellings(call: str, options: Mapping[str, Any], **more: str) -
 
 def path_argument(name: str, given: object) -> str:
     """The absolute path. No shell has expanded a `~` in it, and the peer may have another working folder."""
+    if isinstance(given, bytes) and b"-----BEGIN" in given:
+        raise TensorSwapError("BAD_ARGUMENT", f"{name} takes the path of a file, and not the PEM text itself")
     if not (isinstance(given, str | os.PathLike) and os.fspath(given)):
         raise TensorSwapError("BAD_ARGUMENT", f"{name} must be a path, not {given!r}")
     return os.path.abspath(os.path.expanduser(os.fsdecode(given)))

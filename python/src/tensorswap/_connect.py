@@ -15,6 +15,7 @@ from ._command import INSTALL_ADVICE, find_command, variable
 from ._errors import TensorSwapError
 
 STOP_SECONDS = 5
+_PATH_OPTIONS = ("home", "secret_file", "etcd_ca", "etcd_cert", "etcd_key")
 
 
 def connect(publishes: str | None = None, /, **options: Any) -> Bridge:
@@ -23,7 +24,7 @@ def connect(publishes: str | None = None, /, **options: Any) -> Bridge:
     A child that `publishes` the same channel as an earlier one takes that one's id and port.
     """
     options = {name: value for name, value in options.items() if value is not None}
-    options |= {name: path_argument(name, options[name]) for name in ("home", "secret_file") if options.get(name)}
+    options |= {name: path_argument(name, options[name]) for name in _PATH_OPTIONS if options.get(name)}
     path = socket_path(options.pop("socket", None), options.get("home"))
     daemon = _reach_daemon(path) if options.keys() <= {"home"} else None
     return daemon or _start_child(options | ({"publishes": publishes} if publishes else {}))

@@ -1,12 +1,15 @@
 import { messageOf, TensorSwapError } from '../../errors.js'
 import { httpFor } from '../../worker/address-space.js'
 import { EtcdError, readToken } from './answers.js'
+import type { CredentialFiles } from './credentials.js'
 import { post, type Request, type Server } from './http.js'
+import { EtcdTls } from './tls.js'
 
 interface Endpoint extends Server {
   login?: { name: string; password: string }
   /** Empty if there is no login, or etcd's authentication was off when it was last tried. */
   token?: Promise<string>
+  hasAnswered?: true
 }
 
 /** Checks an answer, and gives what the caller needs of it. */
@@ -35,11 +38,14 @@ const STALE_TOKEN = /user name is empty|invalid auth token|revision of auth stor
 /** Authentication may be turned on, or a user changed, between a login and its use, so one new login is too few. */
 const MAX_LOGINS = 2
 
+const LOG_IN = 'it needs a login, so put a user and a password in the URL'
 /** Errors of etcd that no retry can help, each with the advice for the user. */
 const REFUSALS: [RegExp, string][] = [
   [/authentication failed/, 'correct the user and password in the URL'],
-  [/user name is empty/, 'it needs a login, so put a user and a password in the URL'],
+  [/user name is empty/, LOG_IN],
   [/permission denied/, 'let the user read and write under tensorswap/'],
+  [/common name as the user/, 'give --etcd-cert a certificate with no CN, and put a user and a password in the URL'],
+  [/serves only TLS/, 'write https:// in its URL'],
   [/space exceeded/, 'compact and defragment it, disarm its alarm, and run it with --auto-compaction-retention'],
   [/request is too large/, 'raise its --max-request-bytes'],
   [/gateway is off/, 'set `enable-grpc-gateway: true` in its config file, or run it with --enable-grpc-gateway'],
@@ -50,16 +56,22 @@ const says = (error: unknown, words: RegExp): boolean => error instanceof EtcdEr
 
 export const isRefusal = (error: unknown): boolean => error instanceof TensorSwapError && error.code === 'REFUSED'
 
+/** One end has turned the other's certificate down. While certificates are being rotated, that may pass. */
+export class HandshakeRefusal extends TensorSwapError {}
+
 /** Requests to etcd's v3 JSON gateway. A failure moves on to the next endpoint, and trying again is the caller's job. */
 export class EtcdClient {
   readonly #endpoints: Endpoint[]
   readonly #timeoutMs: number
+  readonly #tls: EtcdTls
   #current = 0
 
-  constructor(urls: readonly string[], timeoutMs: number) {
+  constructor(urls: readonly string[], timeoutMs: number, files: CredentialFiles = {}) {
     if (urls.length === 0) throw new TensorSwapError('BAD_ARGUMENT', 'etcd needs at least one URL')
     this.#endpoints = urls.map(parseEndpoint)
     this.#timeoutMs = Math.ceil(timeoutMs)
+    this.#tls = new EtcdTls(files)
+    for (const { origin, agent } of this.#endpoints) if (origin.startsWith('https:')) this.#tls.secure(agent)
   }
 
   /** `index` chooses the endpoint, in place of the one that last worked. */
@@ -86,20 +98,30 @@ export class EtcdClient {
       endpoint.token ??= this.#logIn(endpoint)
       const { token } = endpoint
       try {
-        return await work(endpoint, await token)
+        const result = await work(endpoint, await token)
+        endpoint.hasAnswered = true
+        return result
       } catch (error) {
         // Another request may have logged in again meanwhile, and its token is the newer.
         if (endpoint.token === token) endpoint.token = undefined
         // etcd checks the token before it does anything, so the request has had no effect.
         if (endpoint.login && logins < MAX_LOGINS && says(error, STALE_TOKEN)) continue
         if (this.#current === index) this.#current = (index + 1) % this.#endpoints.length
-        const problem = `etcd at ${endpoint.origin}: ${messageOf(error)}`
-        const advice = REFUSALS.find(([words]) => says(error, words))?.[1]
-        throw advice
-          ? new TensorSwapError('REFUSED', `${problem}; ${advice}`)
-          : new TensorSwapError('UNREACHABLE', problem)
+        throw this.#explain(error, endpoint)
       }
     }
+  }
+
+  #explain(error: unknown, { origin, login, hasAnswered }: Endpoint): TensorSwapError {
+    const handshake = error instanceof EtcdError ? undefined : this.#tls.explain(error)
+    if (handshake) return new HandshakeRefusal('REFUSED', `etcd at ${origin}: ${handshake}`)
+    const problem = `etcd at ${origin}: ${messageOf(error)}`
+    // Behind client certificates, the gateway makes a request that has no login under its own name.
+    const advice =
+      !login && says(error, /permission denied/) ? LOG_IN : REFUSALS.find(([words]) => says(error, words))?.[1]
+    if (advice) return new TensorSwapError('REFUSED', `${problem}; ${advice}`)
+    const guess = hasAnswered ? undefined : this.#tls.guess(error, origin)
+    return new TensorSwapError('UNREACHABLE', guess ? `${problem}; ${guess}` : problem)
   }
 
   async #logIn(endpoint: Endpoint): Promise<string> {

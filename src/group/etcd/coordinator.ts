@@ -3,7 +3,8 @@ import pRetry from 'p-retry'
 import type { Coordinator, CoordinatorEvents } from '../../collective/coordinator.js'
 import { messageOf, TensorSwapError } from '../../errors.js'
 import { type Changes, type Pair, readChanges, readHeader, readLeaseId, readRange, readTimeToLive } from './answers.js'
-import { EtcdClient, isRefusal } from './client.js'
+import { EtcdClient, HandshakeRefusal, isRefusal } from './client.js'
+import type { CredentialFiles } from './credentials.js'
 
 const RETRY_MS = 100
 /** How long a renewal of the lease may go unanswered before another is sent beside it. */
@@ -17,6 +18,7 @@ export interface EtcdOptions {
   prefix: string
   seat: string
   timeoutMs: number
+  credentials?: CredentialFiles
 }
 
 const encode = (text: string) => Buffer.from(text).toString('base64')
@@ -25,8 +27,12 @@ const encode = (text: string) => Buffer.from(text).toString('base64')
  * Resolves once an endpoint has answered as etcd, and has let the user read under `tensorswap/`. Those that answer must
  * be one cluster, or workers that used different ones would form separate groups.
  */
-export async function checkEtcd(urls: readonly string[], timeoutMs: number): Promise<void> {
-  const client = new EtcdClient(urls, timeoutMs)
+export async function checkEtcd(
+  urls: readonly string[],
+  timeoutMs: number,
+  credentials?: CredentialFiles,
+): Promise<void> {
+  const client = new EtcdClient(urls, timeoutMs, credentials)
   const clusterIds: (string | undefined)[] = []
   const asked = urls.map(async (_, index) => {
     clusterIds[index] = (await client.call('kv/range', { key: encode('tensorswap/') }, readRange, index)).clusterId
@@ -76,7 +82,7 @@ class EtcdCoordinator implements Coordinator {
     this.#options = options
     this.#events = events
     // Each endpoint gets its turn within the timeout.
-    this.#client = new EtcdClient(urls, timeoutMs / (urls.length + 1))
+    this.#client = new EtcdClient(urls, timeoutMs / (urls.length + 1), options.credentials)
     this.#recordKey = encode(`${prefix}record`)
     this.#seatKey = encode(`${prefix}seats/${seat}`)
     this.#range = { key: encode(`${prefix}record`), range_end: encode(`${prefix}seats0`) }
@@ -126,6 +132,8 @@ class EtcdCoordinator implements Coordinator {
     let refusals = 0
     const shouldRetry = ({ error }: { error: Error }): boolean => {
       this.#lastProblem = error.message
+      // Certificates that have worked may be in the middle of a rotation, which is given until the timeout.
+      if (error instanceof HandshakeRefusal && this.#lease !== undefined) return true
       // One member of a cluster may be set up wrongly, so each endpoint is asked before a refusal counts.
       return !isRefusal(error) || ++refusals < this.#options.urls.length
     }

@@ -3,6 +3,11 @@ import type http from 'node:http'
 import { EtcdError, isFields } from './answers.js'
 
 const MAX_MESSAGE_CHARACTERS = 256 * 1024 * 1024
+/** What etcd refuses in plain text before its gateway sees the request, and our words for each. */
+const PLAIN_REFUSALS = [
+  ['CommonName of client sending a request', "its JSON gateway cannot take a certificate's common name as the user"],
+  ['HTTP request to an HTTPS server', 'it serves only TLS'],
+]
 
 export interface Server {
   /** With no user or password, so it may be shown. */
@@ -36,14 +41,14 @@ function send(
   })
 }
 
-/** Each line that is a JSON object, and undefined for any other. */
-async function* messagesOf(response: http.IncomingMessage): AsyncGenerator<Record<string, unknown> | undefined> {
-  const parse = (line: string): Record<string, unknown> | undefined => {
+/** Each line that is a JSON object. Any other is given under `text`, as an error. */
+async function* messagesOf(response: http.IncomingMessage): AsyncGenerator<Record<string, unknown>> {
+  const parse = (line: string): Record<string, unknown> => {
     try {
       const message: unknown = JSON.parse(line)
-      return isFields(message) ? message : undefined
+      return isFields(message) ? message : { error: true, text: line }
     } catch {
-      return undefined
+      return { error: true, text: line }
     }
   }
   let rest = ''
@@ -61,7 +66,7 @@ async function* messagesOf(response: http.IncomingMessage): AsyncGenerator<Recor
 async function whyNotFound(server: Server, signal: AbortSignal): Promise<Error> {
   for await (const message of messagesOf(await send(server, '/version', { signal }))) {
     const [, major, minor] =
-      /^(\d{1,4})\.(\d{1,4})/.exec(typeof message?.etcdserver === 'string' ? message.etcdserver : '') ?? []
+      /^(\d{1,4})\.(\d{1,4})/.exec(typeof message.etcdserver === 'string' ? message.etcdserver : '') ?? []
     if (major === undefined) break
     const isOld = Number(major) < 3 || (Number(major) === 3 && Number(minor) < 4)
     return new EtcdError(isOld ? `its version is too old, at ${major}.${minor}` : 'its JSON gateway is off')
@@ -76,16 +81,18 @@ export async function post(server: Server, token: string, { path, body, signal, 
   const response = await send(server, `/v3/${path}`, { method: 'POST', headers, signal }, JSON.stringify(body))
   const { statusCode } = response
   for await (const message of messagesOf(response)) {
-    if (statusCode === 200 && message !== undefined && !message.error) {
+    if (statusCode === 200 && !message.error) {
       take(isFields(message.result) ? message.result : message)
       continue
     }
     // A call's error is at the top of its answer, and a stream's is under `error`.
-    const reason = (isFields(message?.error) ? message.error : message)?.message
+    const reason = (isFields(message.error) ? message.error : message).message
     // etcd's own 404, as for a lease that is gone, gives a reason.
     if (typeof reason === 'string' && (statusCode !== 404 || reason.startsWith('etcdserver:')))
       throw new EtcdError(reason)
     if (statusCode === 404) break
+    const plain = PLAIN_REFUSALS.find(([words]) => typeof message.text === 'string' && message.text.includes(words))
+    if (plain !== undefined) throw new EtcdError(plain[1])
     throw new Error(`status ${statusCode}, and an answer that is not etcd's`)
   }
   if (statusCode === 404) throw await whyNotFound(server, signal)

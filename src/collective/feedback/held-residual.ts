@@ -1,9 +1,9 @@
 // An int8 residual that the caller keeps between rounds, so that it can save it. It rides in the call as one more
 // tensor, which is not reduced: its input is the residual so far, and its result is what this round leaves.
-import { TensorSwapError } from '../errors.js'
-import { isNarrow } from '../kernels/exact.js'
-import type { ReduceCall } from './member-types.js'
-import type { OperandWithResidual } from './residuals.js'
+import { TensorSwapError } from '../../errors.js'
+import { isNarrow } from '../../kernels/exact.js'
+import type { ReduceCall } from '../member-types.js'
+import type { OperandWithResidual } from '../residuals.js'
 
 const elementsOf = ({ shape }: { shape: number[] }): number => shape.reduce((product, size) => product * size, 1)
 
