@@ -3,7 +3,7 @@
 import { badArgument } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
 import type { CreateGroupOptions } from '../index.js'
-import type { GroupWorker, StateSummary, SyncOutcome } from '../peer/backend/backend.js'
+import type { GroupWorker, Site, StateSummary, SyncOutcome } from '../peer/backend/backend.js'
 import type { CallHandlers, Client } from './client.js'
 import { type RoundArguments, runRound, Surplus } from './group-rounds.js'
 import { StateSync } from './group-sync.js'
@@ -13,6 +13,12 @@ import { type TicketArgument, ticketText } from './ticket-argument.js'
 
 /** The handles that calls name: of the joined group, of a `SharedArrays`, and of a `StateSync`. */
 type Handles<Name extends 'worker' | 'staging' | 'sync'> = Record<Name, number>
+
+interface JoinArguments {
+  ticket: TicketArgument
+  roundTimeoutMs?: number
+  site?: Site
+}
 
 /** A client that cannot give what a sync needs sends the reason as `failure`, and the sync then fails for all members. */
 type SyncArguments = Handles<'sync'> & { failure?: string }
@@ -65,8 +71,8 @@ export const calls: CallHandlers = {
     return { ticket: (await ownPeer(client).createGroup({ minWorkers, onFailure, signal })).ticket }
   },
 
-  async join({ ticket, roundTimeoutMs }: { ticket: TicketArgument; roundTimeoutMs?: number }, client, signal) {
-    const group = await ownPeer(client).joinGroup(ticketText(ticket), { roundTimeoutMs, signal })
+  async join({ ticket, roundTimeoutMs, site }: JoinArguments, client, signal) {
+    const group = await ownPeer(client).joinGroup(ticketText(ticket), { roundTimeoutMs, signal }, site)
     return { handle: client.keep(new GroupHandle(group)), roster: group.roster }
   },
 
@@ -121,9 +127,10 @@ export const calls: CallHandlers = {
     await writeAll(piecesOf(await outcome), staging, args.spans)
   },
 
-  async leave(args: Handles<'worker'>, client) {
+  /** `misfit` says why the group's state does not fit this client. The other ranks of its site are told. */
+  async leave(args: Handles<'worker'> & { misfit?: string }, client) {
     const worker = client.get(args.worker, GroupHandle)
-    await worker.group.leave()
+    await (args.misfit === undefined ? worker.group.leave() : worker.group.leaveAsMisfit(String(args.misfit)))
     worker.hasLeft = true
   },
 }

@@ -9,8 +9,9 @@ import type { MemberOptions, ReduceCall } from './member-types.js'
 import { isReduceOp, type Operation } from './operations/operation.js'
 import { Reduction, type ReductionOptions } from './operations/reduction.js'
 import { Spread, type SpreadOptions } from './operations/spread.js'
-import type { Failure, GroupRecord, SeatEntry } from './record.js'
+import { type Failure, type GroupRecord, labelOf, type SeatEntry, type SiteEntry, seatAt } from './record/record.js'
 import type { Residuals } from './residuals.js'
+import { Votes } from './sites/votes.js'
 
 const MAX_DESCRIPTION_FRAMES = 64
 /** A chunk of 65,536 f32 values, with its framing. */
@@ -31,6 +32,8 @@ export interface StepCall {
 export interface DescribedCall extends StepCall {
   description: string
   digest: Buffer
+  /** Describes the call without its tensors, which is what the ranks of one site must agree on. */
+  terms(): string
 }
 
 export interface AttemptContext {
@@ -64,17 +67,20 @@ function operationOf(
   return isReduceOp(op) ? new Reduction({ ...options, op }) : new Spread({ ...options, op })
 }
 
-/** This member's part in one step, in one epoch. */
+/** This seat's part in one step, in one epoch. */
 export class StepAttempt {
   /** Why the step must fail for all. */
   failure: Failure | undefined
-  /** By seat: how its call differs from this member's. */
+  /** By the head of each other site: how the call of its seat of this shard differs from this one's. */
   readonly differences = new Map<string, Difference>()
-  hasVoted = false
+  /** Whether this seat's own part is done. Other shards may still be at work. */
+  isDone = false
   /** When a frame last came. */
   movedAt: number
   readonly #context: AttemptContext
   readonly #call: DescribedCall
+  readonly #sites: SiteEntry[]
+  /** The seats of this shard, in rank order. */
   readonly #members: SeatEntry[]
   readonly #rank: number
   readonly #epoch: number
@@ -82,7 +88,7 @@ export class StepAttempt {
   readonly #reduction: Operation | undefined
   /** The weight of each rank that has begun the same call. */
   readonly #weights = new Map<number, number>()
-  readonly #votes = new Set<number>()
+  readonly #votes: Votes
   /** By rank, for those whose call differs: the parts of its description that have come so far. */
   readonly #otherDescriptions = new Map<number, Buffer[]>()
   /** A corrupt chunk has come or the attempt was abandoned, so it can never be voted on. */
@@ -91,19 +97,29 @@ export class StepAttempt {
   constructor(
     context: AttemptContext,
     call: DescribedCall,
-    { members, epoch }: GroupRecord,
+    { members: sites, epoch }: GroupRecord,
     step: number,
     now: number,
   ) {
-    const { seat, frames, chunkElements } = context.options
+    const { seat, place, frames, chunkElements } = context.options
+    const members = sites.map((site) => seatAt(site, place.shard))
     this.#context = context
     this.#call = call
+    this.#sites = sites
     this.#members = members
     this.#rank = members.findIndex((member) => member.seat === seat)
     this.#epoch = epoch
     this.#step = step
     this.movedAt = now
     this.#weights.set(this.#rank, call.reduce?.weight ?? 0)
+    this.#votes = new Votes({
+      members: sites,
+      rank: this.#rank,
+      shard: place.shard,
+      terms: call.terms,
+      compose: (kind, bodyBytes) => this.#compose(kind, bodyBytes),
+      send: (to, frame) => context.links.send(to, frame),
+    })
     const pool = call.reduce && context.options.poolFor?.(call.reduce)
     this.#reduction =
       call.reduce &&
@@ -127,14 +143,27 @@ export class StepAttempt {
       })
   }
 
-  /** Whether every member has begun this same call. For a sync, that is all the agreement that they need. */
+  /** Whether this shard has begun this same call in every site. */
   get haveAllBegun(): boolean {
     return this.#weights.size === this.#members.length
   }
 
-  /** Whether every member holds the whole result. Only the leader learns it. */
+  /** Whether every seat of every site holds its whole result. Only the leader learns it. */
   get isHeldByAll(): boolean {
-    return this.#votes.size === this.#members.length
+    return this.#votes.areAllIn
+  }
+
+  get hasVoted(): boolean {
+    return this.#votes.hasVoted
+  }
+
+  get differenceInSite(): Difference | undefined {
+    return this.#votes.difference
+  }
+
+  /** The seats that it may get frames from. */
+  get senders(): SeatEntry[] {
+    return [...this.#members, ...this.#votes.siblings]
   }
 
   start(): void {
@@ -143,6 +172,7 @@ export class StepAttempt {
     begin.bytes.writeDoubleLE(this.#call.reduce?.weight ?? 0, ENVELOPE_BYTES + DIGEST_BYTES)
     const others = [...this.#members.keys()].filter((rank) => rank !== this.#rank)
     this.#send(others, begin)
+    this.#votes.start()
     this.#reduction?.start()
     this.#vote()
   }
@@ -155,6 +185,7 @@ export class StepAttempt {
       this.#receiveChunk(this.#reduction, rank, parsed)
     } else {
       if (rank >= 0) this.#receiveMessage(rank, parsed)
+      else this.#votes.receive(seat, parsed)
       parsed.frame.release()
     }
     this.#vote()
@@ -179,8 +210,8 @@ export class StepAttempt {
   }
 
   #spoil(rank: number, error: unknown): void {
-    // After the vote the result is complete, so this can only be a corrupt duplicate.
-    if (this.hasVoted || this.#isSpoiled) return
+    // Once the result is complete, this can only be a corrupt duplicate.
+    if (this.isDone || this.#isSpoiled) return
     this.#isSpoiled = true
     this.#context.corrupt(this.#members[rank].seat, messageOf(error))
   }
@@ -200,7 +231,7 @@ export class StepAttempt {
   }
 
   #receiveMessage(rank: number, { kind, slice, frame }: ParsedFrame): void {
-    if (kind === Kind.vote) this.#votes.add(rank)
+    if (kind === Kind.vote) this.#votes.count(rank)
     else if (kind === Kind.description) this.#receiveDescription(rank, bodyOf(frame), slice === 0)
     else if (kind !== Kind.begin || this.#weights.has(rank) || this.#otherDescriptions.has(rank)) return
     else if (this.#call.digest.compare(frame.bytes, ENVELOPE_BYTES, ENVELOPE_BYTES + DIGEST_BYTES) !== 0)
@@ -225,21 +256,22 @@ export class StepAttempt {
 
   #receiveDescription(rank: number, part: Buffer, isLast: boolean): void {
     const parts = this.#otherDescriptions.get(rank)
-    const { seat, peerId } = this.#members[rank]
+    const { seat } = this.#sites[rank]
     if (!parts || this.differences.has(seat)) return
     if (parts.push(Buffer.from(part)) < MAX_DESCRIPTION_FRAMES && !isLast) return
-    const ours = { peerId: this.#context.options.peerId, description: this.#call.description }
-    const theirs = { peerId, description: Buffer.concat(parts.splice(0)).toString() }
+    const { shard } = this.#context.options.place
+    const ours = { peerId: labelOf(this.#sites[this.#rank], shard), description: this.#call.description }
+    const theirs = { peerId: labelOf(this.#sites[rank], shard), description: Buffer.concat(parts.splice(0)).toString() }
     this.differences.set(seat, difference(ours, theirs))
   }
 
   #vote(): void {
-    if (this.hasVoted || this.failure || this.#isSpoiled || !this.haveAllBegun) return
+    if (this.isDone || this.failure || this.#isSpoiled || !this.haveAllBegun) return
     this.failure = this.#reduction?.failure
-    if (!this.failure && this.#reduction?.isDone) {
-      this.hasVoted = true
-      if (this.#rank === 0) this.#votes.add(0)
-      else this.#send([0], this.#compose(Kind.vote))
+    // In a sync, a vote says only that the calls agree. The record says who holds the state.
+    if (!this.failure && (this.#reduction ? this.#reduction.isDone : this.#context.options.place.shards > 1)) {
+      this.isDone = true
+      this.#votes.cast()
     }
   }
 

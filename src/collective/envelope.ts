@@ -11,6 +11,7 @@ export const Kind = {
   state: 5,
   stateAck: 6,
   giveWay: 7,
+  report: 8,
   propose: 16,
   record: 17,
   present: 18,
@@ -65,7 +66,7 @@ export const weightOf = (begin: Frame): number => begin.bytes.readDoubleLE(ENVEL
 /** Parses and checks a frame from another worker. */
 export function parseWorkerFrame(frame: Frame): ParsedFrame {
   const parsed = parseFrame(frame)
-  if (parsed.kind < Kind.begin || parsed.kind > Kind.giveWay) throw protocolError(`a frame of kind ${parsed.kind}`)
+  if (parsed.kind < Kind.begin || parsed.kind > Kind.report) throw protocolError(`a frame of kind ${parsed.kind}`)
   if (parsed.phase >= PHASES.length) throw protocolError(`a frame of phase ${parsed.phase}`)
   if (parsed.kind !== Kind.begin) return parsed
   if (frame.bytes.length !== ENVELOPE_BYTES + BEGIN_BYTES) throw protocolError('a begin of the wrong length')

@@ -3,10 +3,12 @@ import type { Frame, FramePool } from './frame.js'
 import type { JobPool } from './jobs/slice-job.js'
 import type { ReduceOp, Source, SpreadOp } from './operations/operation.js'
 import type { Operand, WireMode } from './operations/reduction.js'
+import type { Place } from './sites/site.js'
 
 export interface MemberOptions {
-  /** Names this worker's stay in the group. It is new at each join. */
+  /** Names this worker's stay in the group. It is new at each join, and comes from `seatName`. */
   seat: string
+  place: Place
   peerId: string
   /** How to reach this worker. It is only passed on. */
   contact: string
@@ -67,7 +69,7 @@ export interface Outcome {
   round: number
   /** The same, plus the rounds that had gone into the state that the group was founded on. */
   totalRounds: number
-  /** Peer ids, in rank order. */
+  /** The peer id of each site's head, in rank order. */
   contributors: string[]
   /** Whether this is a sync that has let joiners in. */
   hasAdmitted?: true

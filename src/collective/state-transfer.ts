@@ -4,7 +4,7 @@ import { bodyOf, compose, Kind, type ParsedFrame, protocolError } from './envelo
 import { ENVELOPE_BYTES } from './frame.js'
 import type { LinkStates } from './link-states.js'
 import type { MemberOptions, State } from './member-types.js'
-import { type GroupRecord, receiversOf, type SeatEntry } from './record.js'
+import { donorOf, type GroupRecord, receiversOf, type SiteEntry, seatAt } from './record/record.js'
 
 const MAX_MANIFEST_BYTES = 256 * 1024 * 1024
 const MAX_WINDOW_PIECES = 32
@@ -37,7 +37,7 @@ interface Transfer {
   movedAt: number
 }
 
-/** Sends this member's state to those who want it, in one sync. It outlasts changes of epoch. */
+/** Sends this seat's state to the same shard of each site that wants it, in one sync. It outlasts changes of epoch. */
 export class Donation {
   readonly askedAt: number
   error: TensorSwapError | undefined
@@ -72,9 +72,13 @@ export class Donation {
     transfer.movedAt = now
   }
 
-  /** The receivers that have taken nothing since `time`. */
-  stalled(record: GroupRecord, time: number): SeatEntry[] {
-    return this.#unserved(record).filter(({ seat }) => (this.#transfers.get(seat)?.movedAt ?? Infinity) <= time)
+  /** The receivers that have taken nothing since `time`. One that has all of this shard may be busy with another. */
+  stalled(record: GroupRecord, time: number): SiteEntry[] {
+    return this.#unserved(record).filter((site) => {
+      const transfer = this.#transfers.get(seatAt(site, this.#options.place.shard).seat)
+      if (!transfer || transfer.movedAt > time) return false
+      return transfer.part !== this.#parts?.length || transfer.acknowledged < transfer.sent
+    })
   }
 
   pump(record: GroupRecord, now: number): void {
@@ -87,7 +91,8 @@ export class Donation {
       1,
       Math.min(MAX_WINDOW_PIECES, Math.floor(budgetBytes / (2 * pieceBytes * unserved.length))),
     )
-    for (const { seat } of unserved) {
+    for (const site of unserved) {
+      const { seat } = seatAt(site, this.#options.place.shard)
       const fresh = { part: 0, offset: 0, sent: 0, acknowledged: 0, movedAt: now }
       const transfer = this.#transfers.get(seat) ?? fresh
       this.#transfers.set(seat, transfer)
@@ -109,8 +114,9 @@ export class Donation {
     }
   }
 
-  #unserved(record: GroupRecord): SeatEntry[] {
-    return receiversOf(record).filter(({ holdsFrom }) => holdsFrom !== this.#options.seat)
+  #unserved(record: GroupRecord): SiteEntry[] {
+    const donor = donorOf(record)?.seat
+    return receiversOf(record).filter(({ holdsFrom }) => holdsFrom !== donor)
   }
 }
 

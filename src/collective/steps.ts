@@ -4,7 +4,10 @@ import { describe, digestOf } from './description.js'
 import type { ParsedFrame } from './envelope.js'
 import { Inbox, MAX_ACTIVE_STEPS } from './inbox.js'
 import type { Outcome, ReduceCall, State } from './member-types.js'
-import { type GroupRecord, joinersOf } from './record.js'
+import { type GroupRecord, joinersOf } from './record/record.js'
+
+/** Blanks what may differ between the shards of one site. */
+const OF_NO_SHARD: Partial<ReduceCall> = { inputs: [], wire: 'exact', fingerprint: undefined }
 
 interface Decision {
   /** The record that decided the step. */
@@ -48,6 +51,11 @@ export class Steps {
     return this.#followsSync
   }
 
+  /** Whether the next call may settle at once, with no message. */
+  get hasAnswers(): boolean {
+    return this.#freeSync !== undefined || this.#decisions.length > 0
+  }
+
   add(call: StepCall): void {
     this.#calls.push(call)
     this.#settle()
@@ -81,7 +89,7 @@ export class Steps {
       const attempt = new StepAttempt(this.#context, this.#describe(index), record, record.step + index, now)
       this.#attempts.push(attempt)
       attempt.start()
-      for (const { seat } of record.members) {
+      for (const { seat } of attempt.senders) {
         for (const parsed of this.inbox.take(seat, record.epoch, record.step + index))
           attempt.receive(seat, parsed, now)
       }
@@ -99,7 +107,7 @@ export class Steps {
 
   /** Fails every call. A round that this seat has voted on may have committed, unless the record says otherwise. */
   close(error: TensorSwapError, isRecordFinal: boolean): void {
-    const voted = this.#attempts.map(({ hasVoted }) => hasVoted && !isRecordFinal)
+    const voted = this.#attempts.map(({ hasVoted }, index) => hasVoted && !this.#calls[index].isSync && !isRecordFinal)
     this.abandon()
     this.inbox.forget()
     for (const [index, { id }] of this.#calls.splice(0).entries()) {
@@ -112,9 +120,11 @@ export class Steps {
   /** A loop makes the same call again and again, so the last digest is kept. */
   #describe(index: number): DescribedCall {
     const call = this.#calls[index]
-    const description = describe(call.reduce, index === 0 && this.#followsSync)
+    const followsSync = index === 0 && this.#followsSync
+    const description = describe(call.reduce, followsSync)
     if (this.#described?.description !== description) this.#described = { description, digest: digestOf(description) }
-    return { ...call, ...this.#described }
+    const terms = () => describe(call.reduce && { ...call.reduce, ...OF_NO_SHARD }, followsSync)
+    return { ...call, ...this.#described, terms }
   }
 
   #canStart(record: GroupRecord, index: number): boolean {

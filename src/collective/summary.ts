@@ -1,5 +1,7 @@
 // What a member says of its state when the members compare theirs, and whose state the others then take.
 
+import { createHash } from 'node:crypto'
+
 const MAX_DIGEST_CHARACTERS = 64
 const MAX_STEP_COUNTS = 4
 
@@ -16,6 +18,8 @@ export interface Summary {
   weights?: string
   /** It is false if a parameter holds NaN or infinity. */
   isFinite?: boolean
+  /** The rank that the member had when its state was saved. */
+  rank?: number
 }
 
 export interface Candidate {
@@ -27,16 +31,47 @@ export interface Candidate {
   isNew?: boolean
 }
 
-export function isSummary({ digest, layout, rounds, steps, weights = '', isFinite: finite = true }: Summary): boolean {
+export function isSummary(summary: Summary): boolean {
+  const { digest, layout, rounds, steps, weights = '', isFinite: finite = true, rank = 0 } = summary
   return (
     [digest, layout, weights].every((hash) => typeof hash === 'string' && hash.length <= MAX_DIGEST_CHARACTERS) &&
     typeof finite === 'boolean' &&
-    Number.isSafeInteger(rounds) &&
-    rounds >= 0 &&
+    [rounds, rank].every((count) => Number.isSafeInteger(count) && count >= 0) &&
     Array.isArray(steps) &&
     steps.length <= MAX_STEP_COUNTS &&
     steps.every(Number.isFinite)
   )
+}
+
+/** A site's summary, from those of its shards. Two sites get the same hashes only if all their shards do. */
+export function combined(shards: Summary[]): Summary {
+  if (shards.length === 1) return shards[0]
+  const hashOf = (part: (shard: Summary) => string) =>
+    createHash('sha256')
+      .update(JSON.stringify(shards.map(part)))
+      .digest('base64url')
+  // A shard with no tensors may count no steps, and one that was restored from an older checkpoint counts too few.
+  const meanAt = (at: number) => shards.reduce((sum, { steps }) => sum + (steps[at] ?? 0) / shards.length, 0)
+  return {
+    digest: hashOf(({ digest }) => digest),
+    layout: hashOf(({ layout }) => layout),
+    weights: hashOf(({ weights, digest }) => weights ?? digest),
+    rounds: Math.min(...shards.map(({ rounds }) => rounds)),
+    steps: Array.from({ length: MAX_STEP_COUNTS }, (_, at) => meanAt(at)),
+    isFinite: shards.every((shard) => shard.isFinite !== false),
+    rank: shards.find(({ rank }) => rank !== undefined)?.rank,
+  }
+}
+
+/** Orders members by the ranks that they had. Those that had none fill the gaps, and then follow, in their own order. */
+export function inEarlierOrder<Entry extends { summary?: Summary }>(members: Entry[]): Entry[] {
+  const rankOf = (member: Entry) => member.summary?.rank ?? Infinity
+  const ranked = members.filter((member) => rankOf(member) < Infinity).sort((one, other) => rankOf(one) - rankOf(other))
+  const rest = members.filter((member) => rankOf(member) === Infinity)
+  return members.flatMap((_, place) => {
+    const isRankedNext = rest.length === 0 || (ranked.length > 0 && rankOf(ranked[0]) <= place)
+    return (isRankedNext ? ranked : rest).splice(0, 1)
+  })
 }
 
 /**

@@ -1,11 +1,13 @@
 import { TensorSwapError } from '../errors.js'
 import type { LinkStates } from './link-states.js'
 import type { MemberOptions } from './member-types.js'
-import { amend, donorOf, find, type GroupRecord, receiversOf } from './record.js'
+import { amend } from './record/changes.js'
+import { donorOf, type GroupRecord, ownSite, receiversOf, type SiteEntry } from './record/record.js'
+import { workersAfterSync } from './record/step-decisions.js'
+import type { SiteReports } from './sites/reports.js'
 import { Donation } from './state-transfer.js'
-import { workersAfterSync } from './step-decisions.js'
 import type { Steps } from './steps.js'
-import { isSummary, type Summary } from './summary.js'
+import { combined, isSummary, type Summary } from './summary.js'
 
 /** What a member supplies to one sync: a summary of its state if the members compare theirs, and the state if it is the donor. */
 export class SyncSupply {
@@ -13,26 +15,28 @@ export class SyncSupply {
   readonly #options: MemberOptions
   readonly #links: LinkStates
   readonly #steps: Steps
+  readonly #reports: SiteReports
   #hasAsked = false
   #summary: Summary | undefined
 
-  constructor(options: MemberOptions, links: LinkStates, steps: Steps) {
+  constructor(options: MemberOptions, links: LinkStates, steps: Steps, reports: SiteReports) {
     this.#options = options
     this.#links = links
     this.#steps = steps
+    this.#reports = reports
   }
 
   /** Asks the caller for what the sync needs, and sends the state. The record must have this seat as a member. */
   advance(record: GroupRecord, now: number): void {
     const { call, attempt } = this.#steps
-    const { seat, minWorkers, actions } = this.#options
+    const { minWorkers, actions } = this.#options
     if (!call?.isSync || call.refusal) return
     if (!record.isAligned && !this.#hasAsked) {
       this.#hasAsked = true
       actions.needSummary(call.id)
     }
     // The donor changes if it is lost, or if a founder with a more advanced state arrives during the sync.
-    if (donorOf(record)?.seat !== seat) return
+    if (donorOf(record) !== ownSite(record.members, this.#options)) return
     if (!this.donation && attempt?.haveAllBegun) {
       if (receiversOf(record).length === 0 || workersAfterSync(record) < minWorkers) return
       this.donation = new Donation(this.#options, this.#links, record.step, now)
@@ -50,11 +54,10 @@ export class SyncSupply {
     else call.refusal = new TensorSwapError('BAD_ARGUMENT', 'the summary of its state is malformed')
   }
 
-  /** Puts this member's summary in the record, if it is not there yet. */
-  change(record: GroupRecord): GroupRecord | undefined {
-    const { seat } = this.#options
-    const isNews = this.#summary && !find(record.members, seat)?.summary
-    return isNews ? amend(record, seat, { summary: this.#summary }) : undefined
+  /** Puts this site's summary in the record, if it is not there yet. A seat that is not the head only reports to it. */
+  change(record: GroupRecord, own: SiteEntry): GroupRecord | undefined {
+    const shards = this.#summary && !own.summary && this.#reports.gather(own, 'summary', this.#summary, record.step)
+    return shards ? amend(record, own.seat, { summary: combined(shards) }) : undefined
   }
 
   /** The step has been decided, or the seat has ended. */

@@ -264,7 +264,7 @@ async function readHello({
 }: Session): Promise<(Omit<GroupHello, 'contact'> & { contact: Contact }) | undefined> {
   try {
     const { groupHello } = await stream.first(GroupMessage, HELLO_MS)
-    if (groupHello === undefined || !/^[\w-]{1,64}$/.test(groupHello.seat)) return undefined
+    if (groupHello === undefined || !/^[\w.-]{1,64}$/.test(groupHello.seat)) return undefined
     return { ...groupHello, contact: contactFromWire(TicketPeer.decode(groupHello.contact)) }
   } catch {
     return undefined

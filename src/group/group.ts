@@ -108,6 +108,11 @@ export class JoinedGroup implements api.Group {
     return this.#membership.leave()
   }
 
+  /** Leaves because the state that came does not fit, and tells the other ranks of the site why. */
+  leaveAsMisfit(reason: string): Promise<void> {
+    return this.#membership.leave(reason)
+  }
+
   [Symbol.asyncDispose](): Promise<void> {
     return this.leave()
   }

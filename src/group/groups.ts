@@ -1,5 +1,6 @@
 import { randomBytes } from 'node:crypto'
 import { badArgument, checkDuration, checkInteger, checkKeys, checkStrings } from '../arguments.js'
+import { checkSite, type Site } from '../collective/sites/site.js'
 import { TensorSwapError, throwIfAborted } from '../errors.js'
 import type { Contact } from '../host/address.js'
 import { disposable } from '../model/disposable.js'
@@ -78,7 +79,7 @@ export class Groups {
     })
   }
 
-  async join(text: string, options: api.JoinGroupOptions, signal: AbortSignal): Promise<JoinedGroup> {
+  async join(text: string, options: api.JoinGroupOptions, signal: AbortSignal, site?: Site): Promise<JoinedGroup> {
     checkKeys('joinGroup', options, ['signal', 'timeoutMs', 'waitMs', 'roundTimeoutMs'])
     const ticket = parseGroupTicket(text)
     const { settings, named } = this.#options
@@ -102,6 +103,7 @@ export class Groups {
       network: this.#options,
       thread: this.#useThread(),
       ticket,
+      site: site === undefined ? undefined : checkSite(site),
       timeouts,
       named,
       budgetBytes: settings.maxMemoryBytes,

@@ -1,6 +1,7 @@
 import { randomBytes } from 'node:crypto'
 import { left } from '../collective/member-errors.js'
 import type { Roster } from '../collective/member-types.js'
+import { ALONE, type Site, seatName } from '../collective/sites/site.js'
 import { abortError, asTensorSwapError, messageOf, TensorSwapError } from '../errors.js'
 import { type Contact, nameOf } from '../host/address.js'
 import { spelledDuration } from '../session/peer-errors.js'
@@ -25,6 +26,7 @@ export interface MembershipOptions {
   network: GroupNetwork
   thread: GroupThread
   ticket: GroupTicket
+  site: Site | undefined
   timeouts: Timeouts
   budgetBytes: number
   /** Peers that the user has named, at which the coordinator is looked for too. */
@@ -59,17 +61,26 @@ export class Membership {
   #over: TensorSwapError | undefined
   #abortedBy: TensorSwapError | undefined
 
-  constructor({ network, thread, ticket, timeouts, budgetBytes, named, hosted, credentials }: MembershipOptions) {
+  constructor({ network, thread, ticket, site, timeouts, budgetBytes, named, hosted, credentials }: MembershipOptions) {
     const { host } = network
     const { secret, etcd, minWorkers, onFailure, peers } = ticket
-    const seat = randomBytes(9).toString('base64url')
+    const seat = seatName(randomBytes(9).toString('base64url'), site)
     const prefix = `tensorswap/${Buffer.from(deriveKey(secret, 'etcd', new Uint8Array())).toString('hex', 0, 16)}/`
     const name = peers.flatMap(({ addresses }) => addresses.map(nameOf)).join(', ')
     const coordinator =
       etcd.length > 0 ? { urls: etcd, prefix, credentials } : hosted === undefined ? { name } : { hosted }
     const contact = Buffer.from(TicketPeer.encode(contactToWire(host.contact))).toString('base64')
     const limits = { ...timeouts, budgetBytes, roundThreads: roundThreads() }
-    const options = { ...limits, seat, peerId: host.id, contact, minWorkers, onFailure, coordinator }
+    const options = {
+      ...limits,
+      seat,
+      place: site ?? ALONE,
+      peerId: host.id,
+      contact,
+      minWorkers,
+      onFailure,
+      coordinator,
+    }
     this.#network = network
     this.ended = this.#ended.promise
     this.port = thread.startRole({ type: 'work', options }, (event) => this.#receive(event))
@@ -109,8 +120,8 @@ export class Membership {
     if (this.#over === undefined) this.port.post({ type: 'refuse', id: ++this.#lastCall, isSync, refusal })
   }
 
-  leave(): Promise<void> {
-    if (this.#over === undefined) this.port.post({ type: 'leave' })
+  leave(misfit?: string): Promise<void> {
+    if (this.#over === undefined) this.port.post({ type: 'leave', misfit })
     this.#over ??= left()
     return this.ended
   }

@@ -62,7 +62,7 @@ export type RoleCommand =
   | { type: 'refuse'; id: number; isSync: boolean; refusal: Failure }
   | { type: 'summarize'; id: number; summary: Summary | Failure }
   | { type: 'supplyState'; id: number; state: { tensors: LentTensor[]; metadata: string } | Failure }
-  | { type: 'leave' }
+  | { type: 'leave'; misfit?: string }
   /** Ends it at once, whatever is under way. */
   | { type: 'abort' }
 

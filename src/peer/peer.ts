@@ -227,9 +227,9 @@ export class LocalPeer implements backend.Backend {
     )
   }
 
-  joinGroup(ticket: string, options: JoinGroupOptions = {}): Promise<backend.GroupWorker> {
+  joinGroup(ticket: string, options: JoinGroupOptions = {}, site?: backend.Site): Promise<backend.GroupWorker> {
     return this.#lifetime.run(options?.signal, async (signal) =>
-      (await this.parts.groups()).join(ticket, options, signal),
+      (await this.parts.groups()).join(ticket, options, signal, site),
     )
   }
 

@@ -1,6 +1,6 @@
 // Workers are not trusted to have the same state, or to make the same calls.
 import { describe, expect, test } from 'vitest'
-import { parseRecord } from '../../dist/collective/record.js'
+import { parseRecord } from '../../dist/collective/record/parser.js'
 import { TensorSwapError } from '../../dist/errors.js'
 import { TIMES, World } from '../support/group-simulator.js'
 import { codes, endOf, groupOf, joinerOf, outcomes, reduce, round, sync } from './groups.js'

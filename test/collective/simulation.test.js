@@ -1,7 +1,7 @@
 import { afterEach, expect, test, vi } from 'vitest'
 import { StepAttempt } from '../../dist/collective/attempt.js'
-import { Disputes } from '../../dist/collective/disputes.js'
 import { Inbox } from '../../dist/collective/inbox.js'
+import { Disputes } from '../../dist/collective/record/disputes.js'
 import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
 
 const PAIRS = Object.keys(FAULTS).flatMap((fault) => PHASES.map((phase) => `${fault} at ${phase}`))

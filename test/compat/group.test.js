@@ -1,7 +1,9 @@
 import { PassThrough, Readable } from 'node:stream'
 import { buffer } from 'node:stream/consumers'
 import { expect, it } from 'vitest'
-import { enrol, NO_GROUP, parseRecord } from '../../dist/collective/record.js'
+import { enrol } from '../../dist/collective/record/changes.js'
+import { parseRecord } from '../../dist/collective/record/parser.js'
+import { NO_GROUP } from '../../dist/collective/record/record.js'
 import { GradientStreamSession } from '../../dist/gradient/index.js'
 import { hex, Samples } from './guard.js'
 

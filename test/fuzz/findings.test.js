@@ -1,7 +1,7 @@
 // Inputs that once broke a target.
 import { expect, it } from 'vitest'
 import { badArgument } from '../../dist/arguments.js'
-import { NO_GROUP } from '../../dist/collective/record.js'
+import { NO_GROUP } from '../../dist/collective/record/record.js'
 import { parseTicket } from '../../dist/session/ticket.js'
 import { TicketBody } from '../../dist/session/wire.js'
 import { scratch } from '../support/scratch.js'

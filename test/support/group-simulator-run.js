@@ -1,5 +1,5 @@
 import { createHash } from 'node:crypto'
-import { GRACE_MS } from '../../dist/collective/disputes.js'
+import { GRACE_MS } from '../../dist/collective/record/disputes.js'
 import { TIMES, World } from './group-simulator.js'
 import { seededBytes, seededRandom } from './random.js'
 

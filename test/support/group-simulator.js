@@ -4,7 +4,9 @@ import { Kind, PHASES } from '../../dist/collective/envelope.js'
 import { ENVELOPE_BYTES, FramePool } from '../../dist/collective/frame.js'
 import { runJob } from '../../dist/collective/jobs/slice-job.js'
 import { GroupMember } from '../../dist/collective/member.js'
-import { NO_GROUP, parseRecord } from '../../dist/collective/record.js'
+import { parseRecord } from '../../dist/collective/record/parser.js'
+import { NO_GROUP, ownSite } from '../../dist/collective/record/record.js'
+import { ALONE, seatName } from '../../dist/collective/sites/site.js'
 import { Clock, connection, Host, TICK_MS } from './group-simulator-network.js'
 import { seededRandom } from './random.js'
 
@@ -54,6 +56,17 @@ export class World {
     return worker
   }
 
+  /** Adds one rank of a site. */
+  addRank(id, shard, shards, options = {}) {
+    return this.add({ ...options, place: { id, shard, shards, sharding: options.sharding } })
+  }
+
+  /** Adds all ranks of a new site, and returns them. */
+  addSite(shards, options) {
+    const id = `site${this.workers.length}`
+    return Array.from({ length: shards }, (_, shard) => this.addRank(id, shard, shards, options))
+  }
+
   /** Cuts `host` off from `other`, or from everyone. Returns what heals it. */
   cut(host, other) {
     const heal = () => this.#cuts.delete(heal)
@@ -88,7 +101,7 @@ export class World {
   #observe(record) {
     if (record.members.length === 0 && this.record.members.length > 0) this.generation++
     for (const worker of this.workers) {
-      if (record.members.some(({ seat }) => seat === worker.seat)) worker.generation ??= this.generation
+      if (ownSite(record.members, worker)) worker.generation ??= this.generation
     }
     this.record = record
   }
@@ -135,7 +148,8 @@ class Worker extends Host {
 
   constructor(world, peerId, options) {
     super(world.clock, world.random() * TICK_MS)
-    Object.assign(this, { world, peerId, seat: `seat-${peerId}` })
+    const { place } = options
+    Object.assign(this, { world, peerId, place: place ?? ALONE, seat: seatName(`seat-${peerId}`, place) })
     const actions = {
       propose: (version, record) => {
         if (!this.hasJoined) this.#enter('join')
@@ -172,6 +186,7 @@ class Worker extends Host {
     this.member = new GroupMember({
       ...world.options,
       seat: this.seat,
+      place: this.place,
       peerId,
       contact: '',
       frames,
@@ -213,7 +228,7 @@ class Worker extends Host {
   kill() {
     super.kill()
     // Its memory goes with it.
-    this.world.clock.after(0, () => this.member.lost('killed'))
+    this.world.clock.after(0, () => this.member.abort())
   }
 
   #enter(phase) {

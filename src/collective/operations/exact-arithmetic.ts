@@ -7,7 +7,7 @@ import {
   sumF64,
   sumIntegers,
 } from '../../kernels/exact.js'
-import type { Failure } from '../record.js'
+import type { Failure } from '../record/record.js'
 import type { ReduceOp } from './operation.js'
 import type { ExactSlice, Operand } from './plan.js'
 import type { Values } from './slice-frame.js'

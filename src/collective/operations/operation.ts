@@ -1,6 +1,6 @@
 // What the kinds of round have in common, so that an attempt can run any of them.
 import type { Frame } from '../frame.js'
-import type { Failure } from '../record.js'
+import type { Failure } from '../record/record.js'
 
 export const REDUCE_OPS = ['sum', 'mean', 'max', 'min'] as const
 export type ReduceOp = (typeof REDUCE_OPS)[number]

@@ -18,6 +18,7 @@ import type { FollowerStatus, FollowerWait } from '../../channel/follower-wait.j
 import type { Draft, DraftFile } from '../../channel/publish/draft.js'
 import type { Publisher } from '../../channel/publish/publisher.js'
 import type { ResolvedVersion } from '../../channel/resolve.js'
+import type { Site } from '../../collective/sites/site.js'
 import type { Summary } from '../../collective/summary.js'
 import type { Manifest } from '../../dag/manifest.js'
 import type { Group, JoinGroupOptions } from '../../group/api.js'
@@ -48,6 +49,7 @@ export type {
   ModelPick,
   Report,
   RoundRequest,
+  Site,
   Summary as StateSummary,
 }
 
@@ -104,7 +106,7 @@ export interface Backend extends Peer {
   /** Resolves once no other peer has this one as its only source of some block. */
   askToLeave(): Promise<void>
 
-  joinGroup(ticket: string, options?: JoinGroupOptions): Promise<GroupWorker>
+  joinGroup(ticket: string, options?: JoinGroupOptions, site?: Site): Promise<GroupWorker>
 
   report(): Report
   /** The peers that this one has met lately. */
@@ -192,6 +194,6 @@ export type ChannelFollower = Following &
  * `allReduce`, where an error that its argument throws is told to the other workers too. `sync` is `syncState` in two
  * steps: the state itself is asked for only if another worker turns out to need it.
  */
-export type GroupWorker = Group & Pick<JoinedGroup, 'roster' | 'round' | 'sync' | 'refuse'>
+export type GroupWorker = Group & Pick<JoinedGroup, 'roster' | 'round' | 'sync' | 'refuse' | 'leaveAsMisfit'>
 
 export type SyncOutcome = Awaited<ReturnType<GroupWorker['sync']>>

@@ -16,7 +16,9 @@ import { FramePool } from '../../../dist/collective/frame.js'
 import { runJob } from '../../../dist/collective/jobs/slice-job.js'
 import { planOf } from '../../../dist/collective/operations/plan.js'
 import { checksummed, frameBytesOf, frameChunk, unseal } from '../../../dist/collective/operations/slice-frame.js'
-import * as records from '../../../dist/collective/record.js'
+import { commitSync, drop, fail } from '../../../dist/collective/record/changes.js'
+import { parseRecord } from '../../../dist/collective/record/parser.js'
+import { NO_GROUP, sitesOf } from '../../../dist/collective/record/record.js'
 import { Reception } from '../../../dist/collective/state-transfer.js'
 import { readValues } from '../../../dist/gradient/arrow-file.js'
 import { GradientStreamSession } from '../../../dist/gradient/index.js'
@@ -119,7 +121,7 @@ export const GROUP = {
     const summary = { digest: 'd', layout: 'l', rounds: 2, steps: [3] }
     const seat = (name, more) => ({ seat: name, peerId: name, contact: '', budgetBytes: 9, wantsState: false, ...more })
     const record = {
-      ...records.fail(records.NO_GROUP, { code: 'TIMEOUT', message: 'late' }),
+      ...fail(NO_GROUP, { code: 'TIMEOUT', message: 'late' }),
       members: [seat('a', { summary, isLate: true }), seat('b', { summary, holdsFrom: 'a', isNew: true })],
       pending: [seat('c')],
       accusations: [{ by: 'a', of: 'b', reason: 'silent' }],
@@ -130,10 +132,10 @@ export const GROUP = {
       mutate: jsonwise,
       codes: ['PROTOCOL_ERROR'],
       read(bytes) {
-        const read = records.parseRecord(String(bytes))
-        for (const { holdsFrom = '', budgetBytes, wantsState } of records.seatsOf(read))
+        const read = parseRecord(String(bytes))
+        for (const { holdsFrom = '', budgetBytes, wantsState } of sitesOf(read))
           assert(isText(holdsFrom) && typeof budgetBytes === 'number' && typeof wantsState === 'boolean')
-        json(records.commitSync(records.drop(read, [{ seat: 'a', reason: 'lost' }], rules)))
+        json(commitSync(drop(read, [{ seat: 'a', reason: 'lost' }], rules)))
       },
     }
   },

@@ -1,9 +1,9 @@
-import { type Accusation, type Drop, find, type GroupRecord, type SeatEntry, seatsOf } from './record.js'
+import { type Accusation, type Drop, find, type GroupRecord, type SiteEntry, sitesOf } from './record.js'
 
 /** Long enough for both ends of a broken link to report it, and short enough that a death costs under 2 s. */
 export const GRACE_MS = 500
 
-/** Chooses which end of a broken link is dropped from the group. */
+/** Chooses which of the two sites at the ends of a broken link is dropped. Each is named by its head's seat. */
 export class Disputes {
   readonly #timeoutMs: number
   #seenAt = new Map<string, number>()
@@ -17,7 +17,7 @@ export class Disputes {
     this.#seenAt = new Map(record.accusations.map(keyOf).map((key) => [key, this.#seenAt.get(key) ?? now]))
   }
 
-  /** The seat to drop, once the grace is over. A member is never dropped over its link with a joiner. */
+  /** The site to drop, once the grace is over. A member is never dropped over its link with a joiner. */
   verdict(record: GroupRecord, now: number): Drop | undefined {
     if (record.accusations.length === 0) return undefined
     const age = (accusation: Accusation) => now - (this.#seenAt.get(keyOf(accusation)) ?? now)
@@ -38,14 +38,14 @@ export class Disputes {
 
 const keyOf = ({ by, of }: Accusation) => `${by} ${of}`
 
-/** Whether the seat reports broken links, and none of their other ends has reported anything. */
+/** Whether the site reports broken links, and none of their other ends has reported anything. */
 function isOnlyAccuser(accusations: Accusation[], seat: string): boolean {
   const accused = accusations.filter(({ by }) => by === seat).map(({ of }) => of)
   return accused.length > 0 && !accusations.some(({ by, of }) => of === seat || accused.includes(by))
 }
 
-/** The seat with most broken links; among equals one that accuses nobody, and then the latest. */
-function worst(record: GroupRecord, candidates: SeatEntry[], accusations: Accusation[]): Drop | undefined {
+/** The site that has broken links with most others; among equals one that accuses nobody, and then the latest. */
+function worst(record: GroupRecord, candidates: SiteEntry[], accusations: Accusation[]): Drop | undefined {
   let found: Drop | undefined
   let highest = 1
   for (const { seat } of candidates) {
@@ -55,7 +55,7 @@ function worst(record: GroupRecord, candidates: SeatEntry[], accusations: Accusa
     if (score < highest) continue
     highest = score
     const { by, of, reason } = own[0]
-    found = { seat, reason: `its link with ${find(seatsOf(record), by === seat ? of : by)?.peerId} failed: ${reason}` }
+    found = { seat, reason: `its link with ${find(sitesOf(record), by === seat ? of : by)?.peerId} failed: ${reason}` }
   }
   return found
 }
