@@ -5,12 +5,14 @@ import torch
 from group_support import failure, seeded
 
 from tensorswap.torch._group_loading import layout_of, load
+from tensorswap.torch._group_site import Site
 from tensorswap.torch._group_state import fingerprint_of, leaves_of, pack, unpack
 
 
 def transfer(given, taking):
-    pieces = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in pack(given, layout_of(given))]
-    load(taking, *unpack(pieces))
+    layout = layout_of(given, Site())
+    pieces = [tensor.detach().contiguous().view(-1).view(torch.uint8) for tensor in pack(given, layout)]
+    load(taking, unpack(pieces), Site())
 
 
 def bits_of(holders):

@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from ._follower_watch import FollowerStatus as FollowerStatus
     from ._group import Group as Group
     from ._group import Work as Work
-    from ._group import join as join
     from ._group_hook import allreduce_hook as allreduce_hook
+    from ._group_hook import make_allreduce_hook as make_allreduce_hook
+    from ._group_join import join as join
     from ._group_rounds import Result as Result
     from ._pretrained import from_pretrained as from_pretrained
     from ._publisher import Published as Published
@@ -31,7 +32,8 @@ _MODULES: dict[str, str] = {
     "Result": "._group_rounds",
     "Work": "._group",
     "allreduce_hook": "._group_hook",
-    "join": "._group",
+    "join": "._group_join",
+    "make_allreduce_hook": "._group_hook",
     "Follower": "._follower",
     "FollowerStatus": "._follower_watch",
     "Published": "._publisher",

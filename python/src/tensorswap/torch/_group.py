@@ -1,75 +1,27 @@
 """Training in a group. docs/guides/python-training.md describes the calls."""
 
-import atexit
 import itertools
-import math
-import os
-import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
 from typing import Any, Literal, overload
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .._bridge import Bridge
-from .._connect import connect
 from .._errors import TensorSwapError
-from .._tickets import ticket_argument
 from ._group_buckets import Buckets
-from ._group_holders import by_shared_name
-from ._group_loading import layout_of
+from ._group_gradients import Gradients
+from ._group_membership import Membership
 from ._group_ranks import Ranks
+from ._group_reducer import Reducer
 from ._group_rounds import Op, Result, RoundOptions, Rounds, Wire
-from ._group_state import Holder, check_holders
-from ._group_sync import SyncStep, count_rounds, give_state, give_summary, message_of, take_state
+from ._group_shards import check_reducible, shards_of
+from ._group_site import Site
+from ._group_state import Holder
+from ._group_sync import StateSync, Synced, count_rounds
 
 Tensors = torch.Tensor | Mapping[str, torch.Tensor]
-
-# No parameter's name starts with a dot.
-_HAS_GRADIENT = ".has_gradient"
-_GRADIENT_LAYOUTS = (torch.strided, torch.sparse_coo)
-
-
-def join(ticket: str | None = None, timeout: float = 30, *, round_timeout: float = 600, **options: Any) -> "Group":
-    """Joins a group as a worker, and returns once the group has its minimum number of workers.
-
-    With no ticket, under torchrun, rank 0 makes a group of all the ranks. A worker or the coordinator may be silent for
-    `timeout` seconds, and a live but slow worker is awaited for `round_timeout` seconds.
-
-    Example:
-        with ts.join(ticket, wait=600) as group:
-            group.sync_state(model, optimizer)
-    """
-    timeout_ms, round_timeout_ms = _milliseconds("timeout", timeout), _milliseconds("round_timeout", round_timeout)
-    given = ticket and ticket_argument(ticket)
-    ranks = Ranks(timeout) if ticket is None else None
-    # Given a peer option, `connect` starts a child, and a worker needs a peer of its own.
-    bridge = connect(timeout=f"{timeout_ms}ms", **options)
-    try:
-        if ranks is not None:
-            terms = {"minWorkers": ranks.size, "onFailure": "throw"}
-            given = ticket = ranks.share_ticket(lambda: bridge.call("group.create", **terms)["ticket"])
-        joining = bridge.submit("group.join", ticket=given, roundTimeoutMs=round_timeout_ms)
-        if ranks is not None and ticket is not None:
-            ranks.answer_until(ticket, joining.done)
-        return Group(bridge, bridge.wait(joining)["handle"], ranks)
-    except BaseException:
-        bridge.close()
-        raise
-
-
-def _milliseconds(name: str, seconds: object) -> int:
-    if isinstance(seconds, int | float) and 0 < seconds < math.inf:
-        return math.ceil(1000 * seconds)
-    raise TensorSwapError("BAD_ARGUMENT", f"{name} must be a number of seconds above 0, not {seconds!r}")
-
-
-def _dense_gradient(parameter: torch.Tensor) -> torch.Tensor:
-    if parameter.grad is None:
-        return torch.zeros_like(parameter)
-    return parameter.grad.to_dense() if parameter.grad.is_sparse else parameter.grad
 
 
 class Work:
@@ -96,29 +48,22 @@ class Work:
             work = group.all_reduce(counts, async_op=True)
             print(work.wait().round, counts)
         """
-        with self._group._leaving_if_interrupted():
-            return self._group._bridge.wait(self._outcome)
+        return self._group._wait(self._outcome)
 
 
-class Group:
+class Group(Membership):
     """One worker's membership of a group, from `join`. The end of a `with` block leaves the group.
 
     Every worker must make the same calls in the same order. A call with a bad argument fails that round for all.
     """
 
-    def __init__(self, bridge: Bridge, worker: int, ranks: Ranks | None) -> None:
-        self._bridge = bridge
-        self._worker = worker
-        self._ranks = ranks
-        self._rounds = Rounds(bridge, worker)
-        self._buckets = Buckets()
+    def __init__(self, bridge: Bridge, joined: Mapping[str, Any], site: Site, ranks: Ranks | None) -> None:
+        super().__init__(bridge, joined["handle"], Rounds(bridge, joined["handle"]), site, ranks)
+        self._buckets = Buckets(Reducer(self))
         # Two models may give their parameters the same names, so each has a scope of its own for int8's error feedback.
         self._scopes = WeakIdKeyDictionary()
         self._scope_numbers = itertools.count()
         self._has_synced = False
-        self._pid = os.getpid()
-        self._has_left = False
-        atexit.register(self._at_exit)
 
     @overload
     def all_reduce(
@@ -164,14 +109,15 @@ class Group:
             print(f"{loss.item()} over {len(result.contributors)} workers")
         """
         with self._taking_turn():
-            if isinstance(tensors, torch.Tensor):
-                outcome = self._rounds.start({"tensor": tensors}, RoundOptions(op, weight, wire, step, scope=False))
-            elif isinstance(tensors, Mapping):
-                outcome = self._rounds.start(tensors, RoundOptions(op, weight, wire, step))
-            else:
+            if not isinstance(tensors, torch.Tensor | Mapping):
                 raise TensorSwapError(
                     "BAD_ARGUMENT", f"all_reduce takes a tensor or a dict of them, not {type(tensors).__name__}"
                 )
+            named = tensors if isinstance(tensors, Mapping) else {"tensor": tensors}
+            check_reducible(self._site, named, op, weight, wire)
+            scope: str | Literal[False] = "" if isinstance(tensors, Mapping) else False
+            shards, _ = shards_of(self._site, named)
+            outcome = self._rounds.start(shards, RoundOptions(op, weight, wire, step, scope))
         work = Work(self, outcome)
         return work if async_op else work.wait()
 
@@ -180,32 +126,23 @@ class Group:
     ) -> Result:
         """Replaces the model's gradients with their weighted mean over all workers, in one round.
 
-        A missing gradient counts as zero, and stays None if it is missing for all. The other arguments are as for
-        `all_reduce`.
+        A missing gradient counts as zero, and stays None if it is missing for all. A site's weight is the sum of its
+        ranks' weights. The other arguments are as for `all_reduce`.
 
         Example:
             model(inputs).sum().backward()
             group.all_reduce_grads(model, weight=len(inputs))
             optimizer.step()
         """
-        with self._taking_turn():
-            if not isinstance(model, torch.nn.Module):
-                raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
-            named = by_shared_name(dict(model.named_parameters()))
-            parameters = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
-            grads = {name: _dense_gradient(parameter) for name, parameter in parameters.items()}
-            layouts = [None if p.grad is None else p.grad.layout for p in parameters.values()]
-            # Infinity serves as the flag, because no weight and no wire format can round it away.
-            rows = [[math.inf if layout == kind else 0 for layout in layouts] for kind in _GRADIENT_LAYOUTS]
-            marks = torch.tensor(rows, dtype=torch.float32, device="cpu")
-            scope = self._scopes.setdefault(model, f"model {next(self._scope_numbers)}")
-            terms = RoundOptions("mean", weight, wire, step, scope)
-            outcome = self._rounds.start({**grads, _HAS_GRADIENT: marks}, terms, list(parameters.values()))
-        result = Work(self, outcome).wait()
-        for (name, parameter), is_dense, is_sparse in zip(
-            parameters.items(), *(~marks.isfinite()).tolist(), strict=True
-        ):
-            parameter.grad = grads[name] if is_dense else grads[name].to_sparse(1) if is_sparse else None
+        with self._site.together():
+            with self._taking_turn():
+                gradients = Gradients(self._site, model, weight, self._rounds.fingerprints)
+                scope = self._scopes.setdefault(model, f"model {next(self._scope_numbers)}")
+                terms = RoundOptions("mean", gradients.weight, wire, step, scope)
+                outcome = self._rounds.start(gradients.tensors, terms, list(gradients.parameters.values()))
+            result = self._wait(outcome)
+            with self._leaving_if_interrupted():
+                gradients.finish()
         return result
 
     def sync_state(self, *holders: Holder) -> bool:
@@ -219,22 +156,7 @@ class Group:
             if group.sync_state(model, optimizer, progress):
                 print(f"took the group's state at step {progress['step']}")
         """
-        with self._taking_turn(is_sync=True):
-            check_holders(holders)
-            if not self._has_synced:
-                # A joiner hears of holders that no state could fit before it has waited to be let in.
-                layout_of(holders)
-        with self._leaving_if_interrupted():
-            self._finish_rounds()
-            outcome, has_compared = self._sync(holders)
-            is_fresh = has_compared or bool(outcome.get("hasAdmitted"))
-            self._rounds.fingerprints.sample(holders, outcome["totalRounds"], is_fresh)
-        self._has_synced = True
-        self._rounds.round_count.rounds = outcome["totalRounds"]
-        count_rounds(holders, self._rounds.round_count)
-        if outcome.get("hasAdmitted"):
-            self._buckets.forget_agreements()
-        return "lengths" in outcome
+        return self._sync(holders).has_taken
 
     def leave(self) -> None:
         """Leaves the group, once the calls that are under way have finished. The others count it as no failure.
@@ -243,17 +165,7 @@ class Group:
             group.all_reduce(torch.ones(4), async_op=True)
             group.leave()  # that round still counts this worker
         """
-        if self._has_left or self._pid != os.getpid():
-            return
-        try:
-            self._finish_rounds()
-            # It fails only if the child has ended, and then this worker is out already.
-            with suppress(TensorSwapError):
-                self._bridge.call("group.leave", worker=self._worker)
-            if self._ranks is not None:
-                self._ranks.outstay_others()
-        finally:
-            self._close()
+        self._leave()
 
     def __enter__(self) -> "Group":
         return self
@@ -263,75 +175,32 @@ class Group:
             self.leave()
         self._close()
 
-    def _at_exit(self) -> None:
-        if not hasattr(sys, "last_value"):
-            self.leave()
-        self._close()
-
-    def _close(self) -> None:
-        """Unless `leave` came first, the others count this worker as lost."""
-        if self._has_left or self._pid != os.getpid():
-            return
-        self._has_left = True
-        atexit.unregister(self._at_exit)
-        self._bridge.close()
-        self._rounds.close()
-        if self._ranks is not None:
-            self._ranks.note_departure()
-
-    def _check_present(self) -> None:
-        self._bridge.check_process()
-        if self._has_left:
-            raise TensorSwapError("CLOSED", "this worker has left the group")
-
-    @contextmanager
-    def _taking_turn(self, is_sync: bool = False) -> Iterator[None]:
-        """Wraps the start of a call. If that fails the group is told, or it would take the next call for this one."""
-        self._check_present()
-        with self._leaving_if_interrupted():
-            try:
-                yield
-            except Exception as error:
-                self._bridge.submit("group.refuse", worker=self._worker, isSync=is_sync, message=message_of(error))
-                if isinstance(error, TensorSwapError):
-                    raise
-                raise TensorSwapError("BAD_ARGUMENT", f"the call cannot be made: {error!r}") from error
-
-    @contextmanager
-    def _leaving_if_interrupted(self) -> Iterator[None]:
-        """The others cannot go on without this worker's answer, and its tensors must not change after the call."""
+    def _sync(
+        self,
+        holders: Sequence[Holder],
+        compared: Sequence[Holder] | None = None,
+        rank: int | None = None,
+        must_compare: bool = False,
+    ) -> Synced:
+        """With `compared`, the other holders may rightly differ between members, so no parameter is sampled."""
+        sync = StateSync(self._bridge, self._site, holders, holders if compared is None else compared, rank)
         try:
-            yield
-        except BaseException as error:
-            if not isinstance(error, TensorSwapError):
-                self._close()
+            with self._site.together():
+                with self._taking_turn(is_sync=True):
+                    sync.prepare(is_first=not self._has_synced or must_compare)
+                with self._leaving_if_interrupted():
+                    self._finish_rounds()
+                    synced = sync.run(self._worker, must_compare)
+                    rounds, is_fresh = sync.outcome["totalRounds"], synced.has_compared or synced.has_admitted
+                    self._rounds.fingerprints.sample(holders if compared is None else (), rounds, is_fresh)
+        except TensorSwapError:
+            if "lengths" in sync.outcome:
+                # The others count it as a member by now, and it must not train from the wrong state.
+                self._leave()
             raise
-
-    def _finish_rounds(self) -> None:
-        if self._rounds.last is not None:
-            # A round's error is for whoever waits for that round.
-            with suppress(TensorSwapError):
-                Work(self, self._rounds.last).wait()
-
-    def _sync(self, holders: Sequence[Holder]) -> tuple[SyncStep, bool]:
-        """The outcome, and whether the members compared their states."""
-        turn: SyncStep = self._bridge.call("group.sync", worker=self._worker)
-        if (sync := turn.get("handle")) is None:
-            return turn, False
-        has_compared = turn.get("needs") == "summary"
-        try:
-            while "needs" in turn:
-                turn = (give_summary if turn["needs"] == "summary" else give_state)(self._bridge, sync, holders)
-            if "lengths" in turn:
-                self._take_state(sync, turn["lengths"], holders)
-            return turn, has_compared
-        finally:
-            self._bridge.release(sync)
-
-    def _take_state(self, sync: int, lengths: list[int], holders: Sequence[Holder]) -> None:
-        try:
-            take_state(self._bridge, sync, lengths, holders)
-        except Exception:
-            # The others count it as a member by now, and it must not train from the wrong state.
-            self.leave()
-            raise
+        self._has_synced = True
+        self._rounds.round_count.rounds = rounds
+        count_rounds(holders, self._rounds.round_count)
+        if synced.has_admitted:
+            self._buckets.forget_agreements()
+        return synced

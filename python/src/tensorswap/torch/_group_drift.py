@@ -13,6 +13,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ._group_holders import parameters_of
+from ._group_sharding import local_of
 from ._group_state import Holder
 
 _SAMPLE_ELEMENTS = 2048
@@ -25,13 +26,13 @@ def _sample_of(parameter: torch.Tensor, rounds: int) -> torch.Tensor:
     count = parameter.numel()
     stride = next((each for each in _STRIDES if count <= each * _SAMPLE_ELEMENTS), _STRIDES[-1])
     if parameter.is_contiguous():
-        return parameter.detach().view(-1)[rounds % stride :: stride]
-    return parameter.detach().take(torch.arange(rounds % stride, count, stride, device=parameter.device))
+        return parameter.view(-1)[rounds % stride :: stride]
+    return parameter.take(torch.arange(rounds % stride, count, stride, device=parameter.device))
 
 
 def _hashes_of(parameters: Sequence[torch.Tensor], rounds: int) -> Iterator[tuple[torch.Tensor, bytes]]:
     """Hashes a sample of each parameter. They must be on one device, so that one copy brings all the samples."""
-    samples = [_sample_of(parameter, rounds).contiguous() for parameter in parameters]
+    samples = [_sample_of(local_of(parameter), rounds).contiguous() for parameter in parameters]
     data = bytearray(sum(sample.nbytes for sample in samples))
     torch.frombuffer(data, dtype=torch.uint8).copy_(torch.cat([sample.view(torch.uint8) for sample in samples]))
     rest = memoryview(data)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from ._group_sharding import local_of
+from ._shards import is_dtensor
 from ._update_names import unwrapped
 
 Path = tuple[Any, ...]
@@ -57,7 +59,7 @@ def optimized_by(optimizer: torch.optim.Optimizer, path: Path) -> Iterator[tuple
 
 
 def parameters_of(holders: Sequence[Any]) -> list[torch.Tensor]:
-    """Each parameter once, if it holds plain floats. Buffers are left out, since each worker keeps its own."""
+    """Each parameter once, if this rank holds plain floats of it. Each worker keeps its own buffers."""
     found: list[torch.Tensor] = []
     for _, part in parts_of(holders):
         if isinstance(part, torch.nn.Module):
@@ -70,6 +72,7 @@ def parameters_of(holders: Sequence[Any]) -> list[torch.Tensor]:
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
+    tensor = local_of(tensor) if is_dtensor(tensor) else tensor
     if torch.nn.parameter.is_lazy(tensor) or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return (

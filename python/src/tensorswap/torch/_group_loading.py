@@ -4,27 +4,33 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 import torch
 
 from .._errors import TensorSwapError
 from ._group_holders import Path, by_shared_name, optimized_by, parts_of, shared_names
+from ._group_sharding import check_meshes, local_of, meshes_of, rebuilt
+from ._group_site import Site
 from ._group_state import (
     Holder,
+    Received,
+    Shard,
     Stateful,
     Strides,
     dense_strides,
     fingerprint_of,
     kind_of,
     leaves_of,
-    problem_with,
+    problem_in_state,
     spelled,
     unsendable,
 )
+from ._shards import is_dtensor
 
 
-def layout_of(holders: Sequence[Holder]) -> dict[str, str]:
+def layout_of(holders: Sequence[Holder], site: Site) -> dict[str, str]:
     """What loading cannot change, and so must be alike on two workers: parameters, and optimizers' rules and orders."""
     layout = {"the count of holders": str(len(holders))}
     parts = list(parts_of(holders))
@@ -42,33 +48,61 @@ def layout_of(holders: Sequence[Holder]) -> dict[str, str]:
                 tensors.append((place, parameter))
                 name = names.get(id(parameter), own_name or "in none of the models")
                 layout[f"the optimizer's parameter {spelled(place)}"] = name
-    return layout | dict(_kinds(tensors))
+    check_meshes(site, {spelled(path): tensor for path, tensor in tensors})
+    return layout | dict(_kinds(tensors, site))
 
 
-def _kinds(tensors: Sequence[tuple[Path, torch.Tensor]]) -> Iterator[tuple[str, str]]:
+def _kinds(tensors: Sequence[tuple[Path, torch.Tensor]], site: Site) -> Iterator[tuple[str, str]]:
     for path, tensor in tensors:
         if not torch.nn.parameter.is_lazy(tensor):
-            if problem := problem_with(tensor):
+            if problem := problem_in_state(tensor):
                 raise unsendable(path, problem)
-            yield spelled(path), kind_of(tensor)
+            is_replica = not site.is_alone and not is_dtensor(tensor)
+            yield spelled(path), kind_of(tensor) + (" and not sharded" if is_replica else "")
 
 
-def load(holders: Sequence[Holder], states: Sequence[Any], layout: Mapping[str, str], strides: Strides) -> None:
-    try:
-        own_layout = layout_of(holders)
-        _check_alike(layout, own_layout, [key for key in layout if key in own_layout], "and here")
-        wanted = _fingerprints(states)
-        with ExitStack() as undo:
-            for at, (holder, state) in enumerate(zip(holders, states, strict=True)):
-                _loaded(holder, state, (at,), undo)
-            _follow_own_parameters(holders, strides)
-            got = _fingerprints(holders)
-            _check_alike(wanted, got, [*wanted, *got], "and after loading it")
-            undo.pop_all()
-    except Exception as error:
-        reason = error.message if isinstance(error, TensorSwapError) else str(error)
-        message = f"the group's state does not fit this worker, which has left: {reason}"
-        raise TensorSwapError("SHAPE_MISMATCH", message) from error
+def load(holders: Sequence[Holder], came: Received, site: Site) -> None:
+    """Every rank of the site calls it, inside `site.together()`. If the state does not fit one, all keep their own."""
+    with ExitStack() as undo:
+        try:
+            _load(holders, came, site, undo)
+        except Exception as error:
+            reason = error.message if isinstance(error, TensorSwapError) else str(error)
+            whose = f"the state of the site {came.site}" if came.site else "the group's state"
+            here = f"this site, {site.id}" if site.id else "this worker"
+            raise TensorSwapError("SHAPE_MISMATCH", f"{whose} does not fit {here}, which has left: {reason}") from error
+        site.agree({"the group's state": "loaded"})
+        undo.pop_all()
+
+
+def _load(holders: Sequence[Holder], came: Received, site: Site, undo: ExitStack) -> None:
+    layout, own_layout = came.layout, layout_of(holders, site)
+    _check_alike(layout, own_layout, [key for key in layout if key in own_layout], "and here")
+    states = _with_dtensors(came.states, (), cache(lambda: meshes_of(_tensors_of(holders))))
+    wanted = _fingerprints(states)
+    for at, (holder, state) in enumerate(zip(holders, states, strict=True)):
+        _loaded(holder, state, (at,), undo)
+    _follow_own_parameters(holders, came.strides)
+    got = _fingerprints(holders)
+    _check_alike(wanted, got, [*wanted, *got], "and after loading it")
+
+
+def _tensors_of(holders: Sequence[Holder]) -> Iterator[Any]:
+    """An optimizer that has never stepped has no tensor in its state, so its parameters are searched too."""
+    yield from leaves_of(holders).values()
+    for path, part in parts_of(holders):
+        if isinstance(part, torch.optim.Optimizer):
+            yield from (parameter for _, parameter, _ in optimized_by(part, path))
+
+
+def _with_dtensors(value: Any, path: Path, meshes: Callable[[], Any]) -> Any:
+    if isinstance(value, Shard):
+        return rebuilt(spelled(path), value.local, value.outline, meshes())
+    if isinstance(value, dict):
+        return type(value)({key: _with_dtensors(item, (*path, key), meshes) for key, item in value.items()})
+    if isinstance(value, list | tuple):
+        return type(value)(_with_dtensors(item, (*path, at), meshes) for at, item in enumerate(value))
+    return value
 
 
 def _follow_own_parameters(holders: Sequence[Holder], strides: Strides) -> None:
@@ -131,12 +165,12 @@ def _refill(mapping: MutableMapping[Any, Any], items: Mapping[Any, Any]) -> None
 # Inference mode may write to any tensor, even a parameter or one that was made in inference mode.
 @torch.inference_mode()
 def _write(tensor: torch.Tensor, values: torch.Tensor) -> None:
-    tensor.copy_(values)
+    local_of(tensor).copy_(local_of(values))
 
 
 def _keep(tensor: torch.Tensor, undo: ExitStack) -> torch.Tensor:
     if not torch.nn.parameter.is_lazy(tensor):
-        undo.callback(_write, tensor, tensor.detach().to("cpu", copy=True))
+        undo.callback(_write, tensor, local_of(tensor).to("cpu", copy=True))
     return tensor
 
 

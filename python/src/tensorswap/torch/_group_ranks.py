@@ -40,10 +40,11 @@ class Ranks:
         self._store = store
         self._prefix = f"tensorswap/{next(_joins)}"
         self._left = ""
+        self._answered = set[bytes]()
         self._timeout = timeout
 
     def share_ticket(self, create: Callable[[], str]) -> str:
-        """`create` runs on rank 0, which must then call `answer_until`.
+        """`create` runs on rank 0, which must then call `answer`.
 
         torchrun keeps its store when it restarts the ranks, and its count of restarts differs between nodes. So each
         rank asks under a key that is new, and cannot be given the ticket of an earlier run.
@@ -58,18 +59,17 @@ class Ranks:
                     "TIMEOUT", f"rank 0 made no group within {self._timeout:g} s; every rank must call join"
                 )
             ticket = self._store.get(answer).decode()
-        self._left = f"tensorswap/left/{hashlib.sha256(ticket.encode()).hexdigest()}"
         return ticket
 
-    def answer_until(self, ticket: str, is_joined: Callable[[], bool]) -> None:
-        """Rank 0 gives the ticket to each rank that asks, until its own join has ended, which needs all of them."""
-        answered = set[bytes]()
-        while self.rank == 0 and not is_joined():
-            for question in (f"{self._prefix}/question/{rank}" for rank in range(1, self.size)):
-                if self._store.check([question]) and (answer := self._store.get(question)) not in answered:
-                    self._store.set(answer.decode(), ticket)
-                    answered.add(answer)
-            time.sleep(_POLL_SECONDS)
+    def answer(self, ticket: str) -> None:
+        """Rank 0 gives the ticket to each rank that has asked. It repeats this until its own join has ended."""
+        for question in (f"{self._prefix}/question/{rank}" for rank in range(1, self.size if self.rank == 0 else 0)):
+            if self._store.check([question]) and (answer := self._store.get(question)) not in self._answered:
+                self._store.set(answer.decode(), ticket)
+                self._answered.add(answer)
+
+    def note_arrival(self, ticket: str) -> None:
+        self._left = f"tensorswap/left/{hashlib.sha256(ticket.encode()).hexdigest()}"
 
     def outstay_others(self) -> None:
         """Rank 0 coordinates, so it stays until the others have heard how their last round ended."""

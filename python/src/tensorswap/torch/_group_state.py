@@ -4,12 +4,15 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
 import torch
 
 from .._errors import TensorSwapError
 from ._group_holders import Path, by_shared_name, optimized_by, parts_of
+from ._group_sharding import local_of, outline_of, shard_text
+from ._shards import is_dtensor
 
 
 @runtime_checkable
@@ -23,6 +26,24 @@ Strides = dict[str, list[int]]
 """How each parameter of a worker's optimizers lies in memory, by its spelled path."""
 
 _SEQUENCES = {"list": list, "tuple": tuple}
+
+
+@dataclass(frozen=True)
+class Shard:
+    """A DTensor of a state that came, until it is known on which of this rank's meshes it belongs."""
+
+    local: torch.Tensor
+    outline: list[Any]
+
+
+@dataclass(frozen=True)
+class Received:
+    states: list[Any]
+    """One for each holder."""
+    layout: dict[str, str]
+    strides: Strides
+    site: str
+    """The sender's, if it has one."""
 
 
 def check_holders(holders: Sequence[object]) -> None:
@@ -40,18 +61,24 @@ def spelled(path: Path) -> str:
 
 
 def kind_of(tensor: torch.Tensor) -> str:
-    return f"{tensor.dtype} {list(tensor.shape)}"
+    kind = f"{tensor.dtype} {list(tensor.shape)}"
+    return f"{kind} as {shard_text(tensor)}" if is_dtensor(tensor) else kind
 
 
 def problem_with(tensor: torch.Tensor) -> str | None:
     """Why a tensor's values cannot be read and written as a whole, if they cannot."""
-    if hasattr(tensor, "device_mesh"):
-        return "is a DTensor, as FSDP2 makes them, and a group takes only tensors that one process holds whole"
+    if is_dtensor(tensor):
+        return "is a DTensor, which this call does not take; pass its to_local() or its full_tensor()"
     if torch.nn.parameter.is_lazy(tensor):
         return "is not initialized yet; run its lazy module once first"
     if tensor.is_meta or tensor.is_nested or tensor.is_quantized:
         return "is nested, quantized or on the meta device, and a group takes only plain data"
     return None
+
+
+def problem_in_state(tensor: torch.Tensor) -> str | None:
+    """Of a DTensor, a state holds this rank's shard."""
+    return problem_with(local_of(tensor) if is_dtensor(tensor) else tensor)
 
 
 def unsendable(path: Path, problem: str) -> TensorSwapError:
@@ -64,7 +91,7 @@ def _outline(value: Any, path: Path, on_leaf: Callable[[Path, Any], Any]) -> Any
         return on_leaf(path, value)
     if isinstance(value, torch.dtype):
         return {"dtype": on_leaf(path, _name_of(value))}
-    if isinstance(value, torch.Tensor) and (problem := problem_with(value)):
+    if isinstance(value, torch.Tensor) and (problem := problem_in_state(value)):
         raise unsendable(path, problem)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return on_leaf(path, value)
@@ -109,9 +136,10 @@ def fingerprint_of(leaf: Any) -> str:
     """Two leaves have the same fingerprint only if they are the same, bit for bit."""
     if not isinstance(leaf, torch.Tensor):
         return json.dumps(leaf)
-    data = bytearray(leaf.nbytes)
+    local = local_of(leaf)
+    data = bytearray(local.nbytes)
     if data:
-        torch.frombuffer(data, dtype=leaf.dtype).view(leaf.shape).copy_(leaf.detach())
+        torch.frombuffer(data, dtype=local.dtype).view(local.shape).copy_(local)
     return f"{kind_of(leaf)} with the hash {hashlib.sha256(data).hexdigest()[:32]}"
 
 
@@ -120,13 +148,15 @@ def dense_strides(tensor: torch.Tensor) -> list[int]:
     return list(torch.empty_like(tensor, device="meta").stride())
 
 
-def pack(holders: Sequence[Holder], layout: Mapping[str, str]) -> list[torch.Tensor]:
+def pack(holders: Sequence[Holder], layout: Mapping[str, str], site: str = "") -> list[torch.Tensor]:
     """The state's tensors, and last its outline, as the bytes of JSON."""
     tensors: list[torch.Tensor] = []
 
-    def listed(_: Path, leaf: Any) -> Any:
+    def listed(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, torch.Tensor):
             return leaf
+        if is_dtensor(leaf):
+            return {"shard": [listed(path, local_of(leaf)), outline_of(leaf)]}
         tensors.append(leaf)
         return {"tensor": [len(tensors) - 1, _name_of(leaf.dtype), list(leaf.shape), dense_strides(leaf)]}
 
@@ -137,12 +167,13 @@ def pack(holders: Sequence[Holder], layout: Mapping[str, str]) -> list[torch.Ten
         for place, parameter, _ in optimized_by(part, path)
         if parameter.layout == torch.strided and not problem_with(parameter)
     }
-    text = json.dumps({"states": _outline(list(holders), (), listed), "layout": layout, "strides": strides})
+    states = _outline(list(holders), (), listed)
+    text = json.dumps({"states": states, "layout": layout, "strides": strides, "site": site})
     return [*tensors, torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)]
 
 
-def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str], Strides]:
-    """A state for each holder, the layout and the strides that `pack` gave. No memory is shared with `pieces`."""
+def unpack(pieces: Sequence[torch.Tensor]) -> Received:
+    """What `pack` was given. No memory is shared with `pieces`."""
 
     def dtype_named(name: str) -> torch.dtype:
         dtype = vars(torch)[name]
@@ -163,6 +194,8 @@ def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str], S
             # `empty_like` keeps only strides that leave no gap and no overlap, whatever the peer has sent.
             like = torch.empty_strided(values.shape, strides, dtype=dtype, device="meta")
             return torch.empty_like(like, device="cpu").copy_(values)
+        if kind == "shard":
+            return Shard(build(body[0]), body[1])
         if kind == "sparse":
             indices, values, shape, is_coalesced = build(body)
             return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True, is_coalesced=is_coalesced)
@@ -172,6 +205,6 @@ def unpack(pieces: Sequence[torch.Tensor]) -> tuple[list[Any], dict[str, str], S
 
     try:
         whole = json.loads(bytes(pieces[-1].tolist()))
-        return list(build(whole["states"])), dict(whole["layout"]), dict(whole["strides"])
+        return Received(list(build(whole["states"])), dict(whole["layout"]), dict(whole["strides"]), str(whole["site"]))
     except (LookupError, RuntimeError, TypeError, ValueError) as error:
         raise TensorSwapError("PROTOCOL_ERROR", f"the state that came is malformed: {error!r}") from error

@@ -20,7 +20,7 @@ from .._errors import TensorSwapError
 T = TypeVar("T")
 
 # During a long wait the ranks meet this often, so that no collective reaches the group's own timeout.
-_MEETING_SECONDS = 0.25
+MEETING_SECONDS = 0.25
 
 
 @contextmanager
@@ -121,7 +121,7 @@ class Lockstep:
 
     def finish_when(self, future: Future[Any]) -> None:
         """Waits for the future of rank 0, and raises its error on every rank."""
-        while not self.share(self.rank == 0 and bool(wait([future], _MEETING_SECONDS).done)):
+        while not self.share(self.rank == 0 and bool(wait([future], MEETING_SECONDS).done)):
             pass
         self.finish(future.result)
 
