@@ -125,7 +125,7 @@ export class StepAttempt {
       call.reduce &&
       operationOf({
         ...call.reduce,
-        contributors: members.map(({ peerId }) => peerId),
+        contributors: sites.map(({ peerId }) => peerId),
         rank: this.#rank,
         windows: members.map((member) => {
           const allowed = windowOf(member, members.length)

@@ -21,10 +21,12 @@ export function describe(call: ReduceCall | undefined, followsSync = false): str
   const tensors = call?.inputs.map(({ name, dtype, shape, sharding }): Description['tensors'][number] =>
     sharding === undefined ? [name, dtype, shape] : [name, dtype, shape, sharding],
   )
+  // The digest is of the text, so the keys must be in one order whoever made the object.
+  const source = call?.source && { id: call.source.id, rank: call.source.rank }
   const terms = { op: call?.op, wire: call?.wire, step: call?.step, followsSync: followsSync || undefined }
   return JSON.stringify({
     ...terms,
-    source: call?.source,
+    source,
     fingerprint: call?.fingerprint,
     tensors: tensors ?? [],
   } satisfies Description)
