@@ -80,7 +80,7 @@ def test_a_mismatch_fails_for_all_and_changes_nothing(pair):
 @pytest.mark.parametrize(
     ("tensors", "options", "says"),
     [
-        (torch.ones(2, dtype=torch.int64), {}, "is torch.int64"),
+        (torch.ones(2, dtype=torch.int16), {}, "is torch.int16"),
         (torch.ones(1).expand(3), {}, "is expanded"),
         (torch.ones(2).to_sparse(), {}, "is sparse"),
         ([torch.ones(2)], {}, "not list"),

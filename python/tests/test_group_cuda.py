@@ -96,6 +96,26 @@ class Rounds(unittest.TestCase):
                 # The worker that returns last finds nothing left on the stream that wrote the results.
                 self.assertTrue(any(is_idle for is_idle, _ in found))
 
+    def test_broadcasts_and_gathers_on_the_callers_stream_and_device(self):
+        def values_of(rank):
+            return seeded(rank, 1024, 2048).to(torch.float8_e4m3fn)
+
+        def work(group):
+            with on_stream(True):
+                values = values_of(group.rank).to(DEVICE)
+                tensor = torch.empty(2048, 1024, dtype=values.dtype, device=DEVICE).t()
+                torch.cuda._sleep(BUSY_CYCLES)
+                tensor.copy_(values)
+                gathered = group.all_gather(tensor)
+                group.broadcast(tensor, src=1)
+                count = torch.tensor(2**60 + group.rank, device=DEVICE)
+                group.all_reduce(count, "max")
+                self.assertEqual([each.device for each in gathered], [tensor.device] * 2)
+                return [each.view(torch.uint8).cpu() for each in (*gathered, tensor)], count.item()
+
+        expected = [values_of(rank).view(torch.uint8) for rank in (0, 1, 1)], 2**60 + 1
+        assert_equal(together(work, self.groups), [expected, expected])
+
     def test_makes_founders_equal_and_keeps_their_state_on_the_device(self):
         def work(group, model):
             with on_stream(True):

@@ -13,15 +13,15 @@ from .._errors import TensorSwapError
 from ._group_buckets import Buckets
 from ._group_gradients import Gradients
 from ._group_membership import Membership
+from ._group_operands import Tensors, by_name
 from ._group_ranks import Ranks
 from ._group_reducer import Reducer
+from ._group_roster import Roster
 from ._group_rounds import Op, Result, RoundOptions, Rounds, Wire
 from ._group_shards import check_reducible, shards_of
 from ._group_site import Site
 from ._group_state import Holder
 from ._group_sync import StateSync, Synced, count_rounds
-
-Tensors = torch.Tensor | Mapping[str, torch.Tensor]
 
 
 class Work:
@@ -58,12 +58,26 @@ class Group(Membership):
     """
 
     def __init__(self, bridge: Bridge, joined: Mapping[str, Any], site: Site, ranks: Ranks | None) -> None:
-        super().__init__(bridge, joined["handle"], Rounds(bridge, joined["handle"]), site, ranks)
+        rounds = Rounds(bridge, joined["handle"], Roster(**joined["roster"]))
+        super().__init__(bridge, joined["handle"], rounds, site, ranks)
         self._buckets = Buckets(Reducer(self))
         # Two models may give their parameters the same names, so each has a scope of its own for int8's error feedback.
         self._scopes = WeakIdKeyDictionary()
         self._scope_numbers = itertools.count()
         self._has_synced = False
+
+    @property
+    def rank(self) -> int:
+        """This worker's place among the members of the last round or sync that it has waited for, from 0.
+
+        Before the first, it counts those that had joined when `join` returned, and a joiner comes last.
+        """
+        return self._rounds.roster.rank
+
+    @property
+    def size(self) -> int:
+        """How many members `rank` counts. A site is one."""
+        return len(self._rounds.roster.ids)
 
     @overload
     def all_reduce(
@@ -97,11 +111,12 @@ class Group(Membership):
         *,
         step: int | None = None,
     ) -> Result | Work:
-        """Sums or averages a tensor or a dict of tensors over all workers, in place.
+        """Combines a tensor or a dict of tensors over all workers, in place, with "sum", "mean", "max" or "min".
 
         This worker's inputs are multiplied by `weight`, and `mean` divides by the sum of all weights. `wire="bf16"`
         halves the bytes of float32, and `"int8"` quarters them. If workers give different values of `step`, all get an
         error. With `async_op`, the call returns a `Work` at once. A round that fails leaves the tensors as they were.
+        float64, int32 and int64 travel exactly on any wire. Integers have no mean, and a sum that overflows fails.
 
         Example:
             loss = torch.tensor([0.25])
@@ -109,17 +124,60 @@ class Group(Membership):
             print(f"{loss.item()} over {len(result.contributors)} workers")
         """
         with self._taking_turn():
-            if not isinstance(tensors, torch.Tensor | Mapping):
-                raise TensorSwapError(
-                    "BAD_ARGUMENT", f"all_reduce takes a tensor or a dict of them, not {type(tensors).__name__}"
-                )
-            named = tensors if isinstance(tensors, Mapping) else {"tensor": tensors}
+            named = by_name("all_reduce", tensors)
             check_reducible(self._site, named, op, weight, wire)
             scope: str | Literal[False] = "" if isinstance(tensors, Mapping) else False
-            shards, _ = shards_of(self._site, named)
-            outcome = self._rounds.start(shards, RoundOptions(op, weight, wire, step, scope))
+            shards, shardings = shards_of(self._site, named)
+            outcome = self._rounds.start(shards, RoundOptions(op, weight, wire, step, scope, shardings=shardings))
         work = Work(self, outcome)
         return work if async_op else work.wait()
+
+    def broadcast(self, tensors: Tensors, src: int = 0, *, step: int | None = None) -> Result:
+        """Gives every worker the values of the one whose rank is `src`, in place. Tensors may be of any dtype.
+
+        If that worker has left since `rank` was last set, the round fails for all.
+
+        Example:
+            seed = torch.randint(2**62, ())
+            group.broadcast(seed, src=0)
+        """
+        with self._taking_turn():
+            shards, shardings = shards_of(self._site, by_name("broadcast", tensors))
+            outcome = self._rounds.broadcast(shards, src, step, shardings)
+        return self._wait(outcome)
+
+    @overload
+    def all_gather(self, tensors: torch.Tensor, *, step: int | None = ...) -> list[torch.Tensor]: ...
+    @overload
+    def all_gather(
+        self, tensors: Mapping[str, torch.Tensor], *, step: int | None = ...
+    ) -> list[dict[str, torch.Tensor]]: ...
+    def all_gather(
+        self, tensors: Tensors, *, step: int | None = None
+    ) -> list[torch.Tensor] | list[dict[str, torch.Tensor]]:
+        """Returns each worker's tensor, or dict of them, in rank order and on the device of this worker's.
+
+        They may be of any dtype, and must have the same shape on all workers.
+
+        Example:
+            losses = group.all_gather(torch.tensor(0.25))
+            print(torch.stack(losses).max())
+        """
+        with self._taking_turn():
+            outcome = self._rounds.gather(by_name("all_gather", tensors), step)
+        gathered = self._wait(outcome).tensors
+        return [each["tensor"] for each in gathered] if isinstance(tensors, torch.Tensor) else gathered
+
+    def barrier(self, *, step: int | None = None) -> Result:
+        """Returns once every worker has called it. It is a round with no tensors.
+
+        Example:
+            group.barrier()
+            print(f"worker {group.rank} of {group.size}")
+        """
+        with self._taking_turn():
+            outcome = self._rounds.barrier(step)
+        return self._wait(outcome)
 
     def all_reduce_grads(
         self, model: torch.nn.Module, weight: float = 1, wire: Wire = "exact", *, step: int | None = None
@@ -138,7 +196,7 @@ class Group(Membership):
             with self._taking_turn():
                 gradients = Gradients(self._site, model, weight, self._rounds.fingerprints)
                 scope = self._scopes.setdefault(model, f"model {next(self._scope_numbers)}")
-                terms = RoundOptions("mean", gradients.weight, wire, step, scope)
+                terms = RoundOptions("mean", gradients.weight, wire, step, scope, shardings=gradients.shardings)
                 outcome = self._rounds.start(gradients.tensors, terms, list(gradients.parameters.values()))
             result = self._wait(outcome)
             with self._leaving_if_interrupted():
@@ -191,6 +249,7 @@ class Group(Membership):
                 with self._leaving_if_interrupted():
                     self._finish_rounds()
                     synced = sync.run(self._worker, must_compare)
+                    self._rounds.roster.follow(sync.outcome["contributors"], sync.outcome["round"], is_sync=True)
                     rounds, is_fresh = sync.outcome["totalRounds"], synced.has_compared or synced.has_admitted
                     self._rounds.fingerprints.sample(holders if compared is None else (), rounds, is_fresh)
         except TensorSwapError:

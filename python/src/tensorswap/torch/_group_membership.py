@@ -6,16 +6,13 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 from .._bridge import Bridge
 from .._errors import TensorSwapError
 from ._group_ranks import Ranks
-from ._group_rounds import Result, Rounds
+from ._group_rounds import Outcome, Rounds
 from ._group_site import Site
 from ._group_sync import message_of
-
-Outcome = TypeVar("Outcome", bound=Result)
 
 
 class Membership:
@@ -90,7 +87,9 @@ class Membership:
 
     def _wait(self, outcome: Future[Outcome]) -> Outcome:
         with self._leaving_if_interrupted():
-            return self._bridge.wait(outcome)
+            result = self._bridge.wait(outcome)
+        self._rounds.roster.follow(result.contributors, result.round)
+        return result
 
     def _finish_rounds(self) -> None:
         if self._rounds.last is not None:
