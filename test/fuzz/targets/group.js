@@ -8,6 +8,7 @@ import {
   bodyOf,
   compose,
   Kind,
+  PHASES,
   parseFrame,
   parseWorkerFrame,
   stamp,
@@ -16,6 +17,7 @@ import { FramePool } from '../../../dist/collective/frame.js'
 import { runJob } from '../../../dist/collective/jobs/slice-job.js'
 import { planOf } from '../../../dist/collective/operations/plan.js'
 import { checksummed, frameBytesOf, frameChunk, unseal } from '../../../dist/collective/operations/slice-frame.js'
+import { Spread } from '../../../dist/collective/operations/spread.js'
 import { commitSync, drop, fail } from '../../../dist/collective/record/changes.js'
 import { parseRecord } from '../../../dist/collective/record/parser.js'
 import { NO_GROUP, sitesOf } from '../../../dist/collective/record/record.js'
@@ -85,6 +87,58 @@ export const GROUP = {
       },
     }
   },
+  /** An input is a sender's rank and then a chunk frame, which comes to one rank of a broadcast and of a gather. */
+  'spread-frame'() {
+    const inputs = [{ dtype: 'U8', data: Buffer.alloc(600, 7) }]
+    const source = { id: 'a', rank: 0 }
+    const started = (rank, terms, frames, send) => {
+      const sizes = { contributors: ['a', 'b', 'c'], windows: [2, 2, 2], chunkElements: 64 }
+      const spread = new Spread({
+        ...sizes,
+        ...terms,
+        inputs,
+        outputs: [],
+        newOutput: Buffer.alloc,
+        rank,
+        frames,
+        send,
+      })
+      spread.start()
+      return spread
+    }
+    const seeds = [Buffer.concat([Buffer.of(0), compose(new FramePool(), { kind: Kind.chunk, phase: 2 }).bytes])]
+    for (const terms of [{ source }, {}]) {
+      started(0, terms, new FramePool(), (_, phase, slice, frame) => {
+        stamp(frame, { kind: Kind.chunk, phase: PHASES.indexOf(phase), epoch: 0, step: 0, slice })
+        seeds.push(Buffer.concat([Buffer.of(0), frame.bytes]))
+      })
+    }
+    return {
+      seeds,
+      mutate: resealed(25),
+      cost: 4,
+      read(bytes) {
+        const frames = new FramePool()
+        const outcomes = [{ source }, {}].flatMap((terms) =>
+          [1, 2].map((rank) => {
+            const spread = started(rank, terms, frames, (_ranks, _phase, _slice, frame) => frame.release())
+            const frame = frames.take(Math.max(24, bytes.length - 1))
+            frame.bytes.fill(0).set(bytes.subarray(1))
+            const { phase, slice } = parseFrame(frame)
+            try {
+              spread.receive((bytes[0] ?? 0) % 3, PHASES[phase % PHASES.length], slice, frame)
+              return true
+            } catch (error) {
+              assert([...CHUNK_CODES, 'PROTOCOL_ERROR'].includes(error.code), error)
+              return false
+            }
+          }),
+        )
+        assert.equal(frames.usedBytes, 0)
+        return outcomes.includes(true)
+      },
+    }
+  },
   'group-frames'() {
     const frameOf = (kind, bodyBytes) => compose(new FramePool(), { kind, step: kind }, bodyBytes).bytes.fill(0, 24)
     return {
@@ -140,12 +194,13 @@ export const GROUP = {
     }
   },
   'group-description'() {
+    const sharded = { name: 'w', dtype: 'I64', shape: [1], sharding: 'Shard(0) of [2]' }
     const ours = {
       peerId: 'a',
       description: describe({ op: 'sum', inputs: [{ name: 'w', dtype: 'F32', shape: [2] }] }),
     }
     return {
-      seeds: [ours.description],
+      seeds: [ours.description, describe({ op: 'broadcast', source: { id: 'a', rank: 0 }, inputs: [sharded] })],
       mutate: jsonwise,
       read: (bytes) =>
         !difference(ours, { peerId: 'b', description: String(bytes) }).message.endsWith('describe its own'),
