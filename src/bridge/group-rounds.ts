@@ -62,7 +62,7 @@ export async function runRound(
 ): Promise<unknown> {
   let spans: Span[] = []
   let outputs: Uint8Array[] = []
-  const { results, contributors, round, totalRounds } = await group.round(() => {
+  const { results, contributors, round, totalRounds, metrics } = await group.round(() => {
     const inputs = staging.spansOf(args.inputs).map((span) => staging.read(span))
     spans = staging.spansOf(args.results)
     outputs = spans.map((span) => staging.outputArray(span))
@@ -80,5 +80,5 @@ export async function runRound(
   }
   const surplus = arrays.slice(outputs.length).map(({ data }) => data as Uint8Array)
   const handle = surplus.length > 0 ? client.keep(new Surplus(surplus)) : undefined
-  return { contributors, round, totalRounds, handle }
+  return { contributors, round, totalRounds, metrics, handle }
 }

@@ -4,6 +4,7 @@ import { badArgument } from '../arguments.js'
 import { TensorSwapError } from '../errors.js'
 import type { CreateGroupOptions } from '../index.js'
 import type { GroupWorker, Site, StateSummary, SyncOutcome } from '../peer/backend/backend.js'
+import { parseListenAddress } from '../peer/backend/inputs.js'
 import type { CallHandlers, Client } from './client.js'
 import { type RoundArguments, runRound, Surplus } from './group-rounds.js'
 import { StateSync } from './group-sync.js'
@@ -18,6 +19,8 @@ interface JoinArguments {
   ticket: TicketArgument
   roundTimeoutMs?: number
   site?: Site
+  metrics?: string
+  metricsOffset?: number
 }
 
 /** A client that cannot give what a sync needs sends the reason as `failure`, and the sync then fails for all members. */
@@ -35,6 +38,16 @@ class GroupHandle {
   close(): void {
     if (!this.hasLeft) process.exit(0)
   }
+}
+
+/** The ranks of a host are given one address, and each adds its own offset to the port. */
+function metricsAddress({
+  metrics,
+  metricsOffset = 0,
+}: Pick<JoinArguments, 'metrics' | 'metricsOffset'>): string | undefined {
+  if (metrics === undefined) return undefined
+  const { name, port } = parseListenAddress(metrics, 'metrics')
+  return port === 0 ? name : name.replace(/\d+$/, String(port + metricsOffset))
 }
 
 function ownPeer(client: Client): Client['peer'] {
@@ -71,8 +84,9 @@ export const calls: CallHandlers = {
     return { ticket: (await ownPeer(client).createGroup({ minWorkers, onFailure, signal })).ticket }
   },
 
-  async join({ ticket, roundTimeoutMs, site }: JoinArguments, client, signal) {
-    const group = await ownPeer(client).joinGroup(ticketText(ticket), { roundTimeoutMs, signal }, site)
+  async join({ ticket, roundTimeoutMs, site, ...given }: JoinArguments, client, signal) {
+    const metrics = metricsAddress(given)
+    const group = await ownPeer(client).joinGroup(ticketText(ticket), { roundTimeoutMs, metrics, signal }, site)
     return { handle: client.keep(new GroupHandle(group)), roster: group.roster }
   },
 

@@ -6,6 +6,7 @@ import { MAX_ACTIVE_STEPS, MAX_WINDOW_CHUNKS } from './inbox.js'
 import type { JobPool } from './jobs/slice-job.js'
 import type { LinkStates } from './link-states.js'
 import type { MemberOptions, ReduceCall } from './member-types.js'
+import type { RoundMeter } from './metrics/round-meter.js'
 import { isReduceOp, type Operation } from './operations/operation.js'
 import { Reduction, type ReductionOptions } from './operations/reduction.js'
 import { Spread, type SpreadOptions } from './operations/spread.js'
@@ -32,6 +33,7 @@ export interface StepCall {
 export interface DescribedCall extends StepCall {
   description: string
   digest: Buffer
+  meter: RoundMeter
   /** Describes the call without its tensors, which is what the ranks of one site must agree on. */
   terms(): string
 }
@@ -112,13 +114,21 @@ export class StepAttempt {
     this.#step = step
     this.movedAt = now
     this.#weights.set(this.#rank, call.reduce?.weight ?? 0)
+    call.meter.startAttempt(
+      members.map((member) => member.seat),
+      place.shard,
+    )
     this.#votes = new Votes({
       members: sites,
       rank: this.#rank,
       shard: place.shard,
       terms: call.terms,
-      compose: (kind, bodyBytes) => this.#compose(kind, bodyBytes),
-      send: (to, frame) => context.links.send(to, frame),
+      compose: (kind, bodyBytes) =>
+        kind === Kind.vote ? call.meter.vote((bytes) => this.#compose(kind, bytes)) : this.#compose(kind, bodyBytes),
+      send: (to, frame) => {
+        call.meter.sending(frame)
+        context.links.send(to, frame)
+      },
     })
     const pool = call.reduce && context.options.poolFor?.(call.reduce)
     this.#reduction =
@@ -181,6 +191,7 @@ export class StepAttempt {
   receive(seat: string, parsed: ParsedFrame, now: number): void {
     const rank = this.#members.findIndex((member) => member.seat === seat)
     this.movedAt = now
+    this.#call.meter.received(seat, rank, parsed)
     if (rank >= 0 && parsed.kind === Kind.chunk && !this.#isSpoiled && this.#weights.has(rank) && this.#reduction) {
       this.#receiveChunk(this.#reduction, rank, parsed)
     } else {
@@ -281,6 +292,7 @@ export class StepAttempt {
 
   /** Takes the frame's reference. */
   #send(ranks: readonly number[], frame: Frame): void {
+    this.#call.meter.sending(frame, ranks.length)
     for (const rank of ranks) {
       frame.retain()
       this.#context.links.send(this.#members[rank].seat, frame)

@@ -1,6 +1,7 @@
 import type { TensorSwapError } from '../errors.js'
 import type { Frame, FramePool } from './frame.js'
 import type { JobPool } from './jobs/slice-job.js'
+import type { Slowest } from './metrics/slowest.js'
 import type { ReduceOp, Source, SpreadOp } from './operations/operation.js'
 import type { Operand, WireMode } from './operations/reduction.js'
 import type { Place } from './sites/site.js'
@@ -24,6 +25,8 @@ export interface MemberOptions {
   budgetBytes: number
   /** The least round trip that a link has shown, if it is known. */
   roundTripMs?(seat: string): number
+  /** Without it, a round's metrics have no times. */
+  clock?: Clock
   /** Where a round's slices are computed. Without a pool, that is within the member's own calls. */
   poolFor?(call: ReduceCall): JobPool | undefined
   frames: FramePool
@@ -64,6 +67,22 @@ export interface State {
   metadata: string
 }
 
+/** Only metrics read it. No decision depends on it. */
+export interface Clock {
+  now(): number
+  /** How far the clock of a linked seat is ahead of this one. */
+  aheadMs(seat: string): number
+  /** The least round trip to it. */
+  roundTripMs(seat: string): number
+}
+
+export interface Measures {
+  bytesSent: number
+  bytesReceived: number
+  durationMs: number
+  slowest: Slowest | undefined
+}
+
 export interface Outcome {
   /** How many all-reduce rounds the group has committed, this one included. */
   round: number
@@ -73,6 +92,8 @@ export interface Outcome {
   contributors: string[]
   /** Whether this is a sync that has let joiners in. */
   hasAdmitted?: true
+  /** Of a round. */
+  measures?: Measures
   state?: State
 }
 

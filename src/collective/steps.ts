@@ -4,6 +4,7 @@ import { describe, digestOf } from './description.js'
 import type { ParsedFrame } from './envelope.js'
 import { Inbox, MAX_ACTIVE_STEPS } from './inbox.js'
 import type { Outcome, ReduceCall, State } from './member-types.js'
+import { RoundMeter } from './metrics/round-meter.js'
 import { type GroupRecord, joinersOf } from './record/record.js'
 
 /** Blanks what may differ between the shards of one site. */
@@ -15,11 +16,13 @@ interface Decision {
   state?: State
 }
 
+type MeteredCall = StepCall & { meter: RoundMeter }
+
 /** This seat's calls: gives each its step, keeps the first few active, and settles them in order. */
 export class Steps {
   readonly inbox = new Inbox()
   readonly #context: AttemptContext
-  readonly #calls: StepCall[] = []
+  readonly #calls: MeteredCall[] = []
   /** One for each of the first calls. */
   #attempts: StepAttempt[] = []
   /** Steps that failed before this seat called them. */
@@ -34,7 +37,7 @@ export class Steps {
   }
 
   /** The call for the record's next step. */
-  get call(): StepCall | undefined {
+  get call(): MeteredCall | undefined {
     return this.#calls[0]
   }
 
@@ -57,7 +60,7 @@ export class Steps {
   }
 
   add(call: StepCall): void {
-    this.#calls.push(call)
+    this.#calls.push({ ...call, meter: new RoundMeter(this.#context.options.clock, call.reduce?.op === 'broadcast') })
     this.#settle()
   }
 
@@ -154,7 +157,9 @@ export class Steps {
         this.#freeSync = outcome
       if (call.isSync && members.some(({ isNew }) => isNew)) outcome.hasAdmitted = true
       if (state) outcome.state = state
-      actions.settled(call.id, failure ? new TensorSwapError(failure.code, failure.message) : outcome)
+      if (failure) actions.settled(call.id, new TensorSwapError(failure.code, failure.message))
+      else
+        actions.settled(call.id, call.isSync ? outcome : { ...outcome, measures: call.meter.measures(record.slowest) })
     }
   }
 }

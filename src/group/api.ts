@@ -41,6 +41,8 @@ export interface JoinGroupOptions {
   waitMs?: number | undefined
   /** How long a live but slow worker is awaited. Default: 600,000. */
   roundTimeoutMs?: number | undefined
+  /** A `host:port` at which this worker serves `/metrics` for Prometheus, until it leaves. Default: none. */
+  metrics?: string | undefined
 }
 
 /** A tensor as a group takes it. A typed array alone counts as a vector of its own element type. */
@@ -96,6 +98,36 @@ export interface RoundResult {
   contributors: string[]
   /** Counts the group's committed rounds, from 1. */
   round: number
+  /** What the round cost this worker, and who held it up. */
+  metrics: RoundMetrics
+}
+
+/** What a round cost one worker. */
+export interface RoundMetrics {
+  /** To other workers, with framing and any attempt that was redone, and without the headers of TLS and TCP. */
+  bytesSent: number
+  /** From other workers, counted in the same way. */
+  bytesReceived: number
+  /** From the call to the commit, with the wait for others. */
+  durationMs: number
+  /** How many took part. A site counts as one. */
+  members: number
+  /** Undefined if no member was notably slower than the others. */
+  slowest: Slowest | undefined
+}
+
+/** The member that held a round up most. Every worker is told the same. */
+export interface Slowest {
+  /** As in `contributors`, so a site has the id of its rank 0. */
+  peerId: string
+  /** Its rank in the group. */
+  rank: number
+  /** Which rank of that site was slow. It is 0 for a worker that is no site. */
+  siteRank: number
+  /** `late` if it made the call after the others, and `link` if its data took longer to travel than theirs. */
+  cause: 'late' | 'link'
+  /** By how much. */
+  delayMs: number
 }
 
 /** The outcome of a round that gives tensors. */

@@ -5,6 +5,8 @@ import { messageOf, TensorSwapError } from '../errors.js'
 import type * as api from './api.js'
 import { Loans } from './loans.js'
 import type { Membership } from './membership.js'
+import { logRound, metricsOf } from './metrics/reports.js'
+import type { MetricsServer } from './metrics/server.js'
 import { checkSignal, prepare, type RoundRequest } from './round-calls.js'
 import { checkFit, type FlatState, flattenState, noteOf, receivedState, summaryOf } from './state.js'
 import type { Failure, Outcome, StateRequest } from './thread-messages.js'
@@ -30,12 +32,14 @@ function refusalOf(error: unknown): Failure {
 export class JoinedGroup implements api.Group {
   readonly #membership: Membership
   readonly #roundCount: RoundCount
+  readonly #server: MetricsServer | undefined
   /** Before the first sync, the group's count of rounds says nothing about this worker's state. */
   #hasSynced = false
   /** It changes only when a call succeeds. A worker whose own call was refused never hears how that step ended. */
   #roster: Roster
 
-  constructor(membership: Membership, roundCount: RoundCount, roster: Roster) {
+  constructor(membership: Membership, roundCount: RoundCount, roster: Roster, server: MetricsServer | undefined) {
+    this.#server = server
     this.#membership = membership
     this.#roundCount = roundCount
     this.#roster = roster
@@ -118,13 +122,21 @@ export class JoinedGroup implements api.Group {
   }
 
   /** If `request` throws, the call is refused like any other invalid one. */
-  async round(request: () => RoundRequest): Promise<Outcome & { results: api.NamedTensors[] }> {
+  async round(
+    request: () => RoundRequest,
+  ): Promise<Outcome & { results: api.NamedTensors[]; metrics: api.RoundMetrics }> {
     const loans = new Loans()
     try {
       const { call, signal, resultsOf } = this.#checkOrRefuse(false, () => prepare(request(), this.#roster, loans))
       const outcome = await this.#membership.call((id) => [{ type: 'allReduce', id, call }, loans.moved], signal)
       if (this.#hasSynced) this.#roundCount.rounds = outcome.totalRounds
-      return { ...this.#follow(outcome), results: resultsOf(outcome.outputs, outcome.contributors.length) }
+      const metrics = metricsOf(this.#follow(outcome))
+      logRound(outcome.round, metrics)
+      this.#server?.committed(metrics, this.rank)
+      return { ...outcome, metrics, results: resultsOf(outcome.outputs, outcome.contributors.length) }
+    } catch (error) {
+      this.#server?.failed(error)
+      throw error
     } finally {
       loans.takeBack()
     }
@@ -144,8 +156,10 @@ export class JoinedGroup implements api.Group {
     tensors: Tensors,
     options: object,
   ): Promise<[Tensors[], api.RoundResult]> {
-    const { results, contributors, round } = await this.round(() => ({ kind, tensors, options }) as RoundRequest)
-    return [results as Tensors[], { contributors, round }]
+    const { results, contributors, round, metrics } = await this.round(
+      () => ({ kind, tensors, options }) as RoundRequest,
+    )
+    return [results as Tensors[], { contributors, round, metrics }]
   }
 
   #follow(outcome: Outcome): Outcome {

@@ -80,7 +80,7 @@ export class Groups {
   }
 
   async join(text: string, options: api.JoinGroupOptions, signal: AbortSignal, site?: Site): Promise<JoinedGroup> {
-    checkKeys('joinGroup', options, ['signal', 'timeoutMs', 'waitMs', 'roundTimeoutMs'])
+    checkKeys('joinGroup', options, ['signal', 'timeoutMs', 'waitMs', 'roundTimeoutMs', 'metrics'])
     const ticket = parseGroupTicket(text)
     const { settings, named } = this.#options
     const timeoutMs = checkDuration('timeoutMs', options.timeoutMs ?? settings.timeoutMs, MIN_TIMEOUT_MS)
@@ -91,31 +91,33 @@ export class Groups {
       roundTimeoutMs: checkDuration('roundTimeoutMs', options.roundTimeoutMs ?? ROUND_TIMEOUT_MS, 1),
     }
     if (ticket.etcd.length > 0) await checkCredentials(ticket.etcd, settings.etcdCredentials)
-    throwIfAborted(signal)
     const key = Buffer.from(ticket.secret).toString('hex')
-    const earlier = this.#memberships.get(key)
-    if (earlier !== undefined && !earlier.isOver)
-      throw new TensorSwapError(
-        'BAD_ARGUMENT',
-        'this peer is in that group already; give each worker a peer of its own',
-      )
-    const membership = new Membership({
-      network: this.#options,
-      thread: this.#useThread(),
-      ticket,
-      site: site === undefined ? undefined : checkSite(site),
-      timeouts,
-      named,
-      budgetBytes: settings.maxMemoryBytes,
-      hosted: this.#hosted.get(key)?.roleId,
-      credentials: settings.etcdCredentials,
-    })
-    this.#memberships.set(key, membership)
-    void membership.ended.then(() => this.#memberships.get(key) === membership && this.#memberships.delete(key))
-    const roster = await membership.joined(signal)
-    const roundCount = this.#roundCounts.get(key) ?? { rounds: 0 }
-    this.#roundCounts.set(key, roundCount)
-    return new JoinedGroup(membership, roundCount, roster)
+    const server = await this.#serveMetrics(key, options.metrics, site)
+    try {
+      throwIfAborted(signal)
+      this.#checkAbsent(key)
+      const membership = new Membership({
+        network: this.#options,
+        thread: this.#useThread(),
+        ticket,
+        site: site === undefined ? undefined : checkSite(site),
+        timeouts,
+        named,
+        budgetBytes: settings.maxMemoryBytes,
+        hosted: this.#hosted.get(key)?.roleId,
+        credentials: settings.etcdCredentials,
+      })
+      this.#memberships.set(key, membership)
+      void membership.ended.then(() => this.#memberships.get(key) === membership && this.#memberships.delete(key))
+      void membership.ended.then(() => server?.close())
+      const roster = await membership.joined(signal)
+      const roundCount = this.#roundCounts.get(key) ?? { rounds: 0 }
+      this.#roundCounts.set(key, roundCount)
+      return new JoinedGroup(membership, roundCount, roster, server)
+    } catch (error) {
+      server?.close()
+      throw error
+    }
   }
 
   async stop(): Promise<void> {
@@ -123,6 +125,23 @@ export class Groups {
     await Promise.all([...this.#memberships.values()].map((membership) => membership.close(reason)))
     await Promise.all([...this.#hosted.values()].map(({ close }) => close()))
     await this.#thread?.stop()
+  }
+
+  #checkAbsent(key: string): void {
+    if (this.#memberships.get(key)?.isOver === false)
+      throw new TensorSwapError(
+        'BAD_ARGUMENT',
+        'this peer is in that group already; give each worker a peer of its own',
+      )
+  }
+
+  async #serveMetrics(key: string, address: string | undefined, site: Site | undefined) {
+    if (address === undefined) return undefined
+    this.#checkAbsent(key)
+    // A worker that joins again gets the port back from its earlier stay.
+    await this.#memberships.get(key)?.ended
+    const { MetricsServer } = await import('./metrics/server.js')
+    return MetricsServer.start(address, site?.shard ?? 0)
   }
 
   #useThread(): GroupThread {

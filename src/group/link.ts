@@ -10,6 +10,7 @@ import { FrameLog } from './frame-log.js'
 import { FrameOrder } from './frame-order.js'
 import { type Control, decodeControl, encodeControl, isControl } from './link-control.js'
 import { type Stripe, Striping } from './link-stripes.js'
+import { ClockOffset } from './metrics/clock-offset.js'
 
 const PINGS_PER_TIMEOUT = 8
 const PING_MS = { least: 50, most: 1000 }
@@ -71,6 +72,7 @@ interface Path extends ConnectionOptions, Stripe {
 export class Link {
   /** The least so far. Infinite until a ping has been answered. */
   roundTripMs = Number.POSITIVE_INFINITY
+  readonly clockOffset = new ClockOffset()
   readonly #frames: FramePool
   readonly #handler: LinkHandler
   /** Undefined at a coordinator, which takes each worker's own. */
@@ -226,6 +228,7 @@ export class Link {
       this.#otherTimeoutMs = timeoutMs || this.#otherTimeoutMs
       if (type === 'ping' && path.connection.queuedFrames < MAX_QUEUED_TO_ANSWER)
         this.#sendControl(path, 'pong', this.#order.count, sentAt)
+      if (type === 'ping') this.clockOffset.note(sentAt, performance.now())
       if (type === 'pong') this.#measure(path, performance.now() - sentAt)
       if (!path.isOpen) this.#open(path)
       else this.#sendWaiting()

@@ -27,7 +27,7 @@ export interface Failure {
 }
 
 export interface WorkerOptions
-  extends Omit<member.MemberOptions, 'roundTripMs' | 'poolFor' | 'frames' | 'actions' | 'chunkElements'> {
+  extends Omit<member.MemberOptions, 'roundTripMs' | 'clock' | 'poolFor' | 'frames' | 'actions' | 'chunkElements'> {
   /** The id of a role in this same thread, an etcd cluster, or the name of the peer that a link will lead to. */
   coordinator: { hosted: number } | Pick<EtcdOptions, 'urls' | 'prefix' | 'credentials'> | { name: string }
   roundThreads: RoundThreads

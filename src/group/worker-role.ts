@@ -12,6 +12,7 @@ import { etcdCoordinator } from './etcd/coordinator.js'
 import { poolFor } from './job-threads.js'
 import type { Link, LinkHandler } from './link.js'
 import { Borrowings } from './loans.js'
+import { clockOver } from './metrics/clock-offset.js'
 import type { Emit, Role } from './role.js'
 import type { Failure, LentTensor, LinkTarget, ReduceCall, RoleCommand, WorkerOptions } from './thread-messages.js'
 
@@ -48,6 +49,7 @@ export class WorkerRole implements Role {
       ...options,
       frames,
       roundTripMs,
+      clock: clockOver((other) => this.#links.get(other)),
       poolFor: (call) => poolFor(call, options.roundThreads),
       actions: this.#actions(),
     })

@@ -29,9 +29,9 @@ try {
   for (let count = 0; count < rounds; count++) {
     Atomics.wait(new Int32Array(new SharedArrayBuffer(4)), 0, 0, busyMs[count] ?? 10)
     const startedAt = performance.now()
-    const { tensors, contributors, round } = await group.allReduce({ w })
+    const { tensors, contributors, round, metrics } = await group.allReduce({ w })
     const digest = createHash('sha256').update(tensors.w).digest('hex')
-    say('round', { round, contributors, sum: tensors.w.at(-1), digest, ms: performance.now() - startedAt })
+    say('round', { round, contributors, sum: tensors.w.at(-1), digest, metrics, ms: performance.now() - startedAt })
   }
   await group.leave()
 } catch ({ code, message }) {

@@ -1,5 +1,6 @@
 import { ERROR_CODES, TensorSwapError } from '../../errors.js'
 import { isShallow } from '../../safetensors/json-reader.js'
+import { isSlowest } from '../metrics/slowest.js'
 import { isSummary } from '../summary.js'
 import {
   FORMAT,
@@ -43,7 +44,7 @@ function areSound(sites: SiteEntry[]): boolean {
 }
 
 function isSound(record: GroupRecord): boolean {
-  const { failure } = record
+  const { failure, slowest } = record
   return (
     [record.epoch, record.step, record.round, record.totalRounds].every(isCount) &&
     record.epoch < MAX_EPOCH &&
@@ -55,6 +56,7 @@ function isSound(record: GroupRecord): boolean {
     record.dropped.every(
       ({ seat, reason, code = 'DROPPED' }) => areStrings(seat, reason) && ERROR_CODES.includes(code),
     ) &&
+    (slowest === undefined || isSlowest(slowest)) &&
     (failure === undefined || (ERROR_CODES.includes(failure.code) && areStrings(failure.message)))
   )
 }

@@ -1,5 +1,6 @@
 // What a group agrees on, and what follows from it.
 import type { ErrorCode } from '../../errors.js'
+import type { Slowest } from '../metrics/slowest.js'
 import type { Place } from '../sites/site.js'
 import { furthest, type Summary } from '../summary.js'
 
@@ -79,6 +80,8 @@ export interface GroupRecord {
   totalRounds: number
   /** Why the last step failed, if it did. */
   failure?: Failure
+  /** Who held the last round up, by its rank in that round. Only metrics read it. */
+  slowest?: Slowest
   /** Whom the last removal dropped. */
   dropped: Drop[]
 }

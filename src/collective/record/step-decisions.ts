@@ -42,7 +42,10 @@ export function workersAfterSync(record: GroupRecord): number {
 export function commitOf({ options, record, steps }: StepView): GroupRecord | undefined {
   const { call, attempt } = steps
   if (!attempt || record.members[0].seat !== options.seat) return undefined
-  if (call?.reduce) return attempt.isHeldByAll ? commitRound(record, steps.followsSync) : undefined
+  if (call?.reduce)
+    return attempt.isHeldByAll
+      ? { ...commitRound(record, steps.followsSync), slowest: call.meter.slowest() }
+      : undefined
   const donor = donorOf(record)
   // Where every site is a lone worker, the leader has had a `begin` from each, and needs no votes.
   const isAgreed = options.place.shards === 1 ? attempt.haveAllBegun : attempt.isHeldByAll

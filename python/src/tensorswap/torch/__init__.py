@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from ._group_hook import allreduce_hook as allreduce_hook
     from ._group_hook import make_allreduce_hook as make_allreduce_hook
     from ._group_join import join as join
+    from ._group_metrics import RoundMetrics as RoundMetrics
+    from ._group_metrics import Slowest as Slowest
     from ._group_rounds import Result as Result
     from ._pretrained import from_pretrained as from_pretrained
     from ._publisher import Published as Published
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 _MODULES: dict[str, str] = {
     "Group": "._group",
     "Result": "._group_rounds",
+    "RoundMetrics": "._group_metrics",
+    "Slowest": "._group_metrics",
     "Work": "._group",
     "allreduce_hook": "._group_hook",
     "join": "._group_join",

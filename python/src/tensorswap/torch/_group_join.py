@@ -14,6 +14,7 @@ from .._connect import connect
 from .._errors import TensorSwapError
 from .._tickets import ticket_argument
 from ._group import Group
+from ._group_metrics import metrics_arguments
 from ._group_ranks import Ranks
 from ._group_site import Site
 
@@ -28,13 +29,15 @@ def join(
     *,
     site: "ProcessGroup | DeviceMesh | None" = None,
     round_timeout: float = 600,
+    metrics: str | None = None,
     **options: Any,
 ) -> Group:
     """Joins a group as a worker, and returns once the group has its minimum number of workers.
 
     With `site`, every rank of that process group makes the call, and together they are one worker, as a DDP or FSDP2
     job is. With no ticket, under torchrun, rank 0 makes a group of all the ranks. A worker or the coordinator may be
-    silent for `timeout` seconds, and a live but slow worker is awaited for `round_timeout` seconds.
+    silent for `timeout` seconds, and a live but slow worker is awaited for `round_timeout` seconds. With `metrics`, a
+    `host:port`, the worker serves `/metrics` for Prometheus on that port plus its `LOCAL_RANK`.
 
     Example:
         with ts.join(ticket, site=dist.group.WORLD, wait=600) as group:
@@ -46,6 +49,7 @@ def join(
         with own_site.together():
             timeout_ms = _milliseconds("timeout", timeout)
             terms: dict[str, Any] = {"roundTimeoutMs": _milliseconds("round_timeout", round_timeout)}
+            terms |= metrics_arguments(metrics)
             given = ticket and ticket_argument(ticket)
             if site is not None:
                 own_site.agree({"the call": "join", "the ticket": _ticket_digest(given)})

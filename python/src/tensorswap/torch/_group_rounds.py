@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,6 +14,7 @@ import torch
 from .._bridge import Bridge
 from .._errors import TensorSwapError
 from ._group_drift import Fingerprints
+from ._group_metrics import RoundMetrics, metrics_of
 from ._group_operands import as_bits, describe_moved, describe_reduced
 from ._group_roster import Roster
 from ._group_staging import Staging, StagingPool, lay_out
@@ -35,6 +36,8 @@ class Result:
     """The peer ids of the workers that were counted, in rank order."""
     round: int
     """Counts the group's committed rounds, from 1."""
+    metrics: RoundMetrics = field(compare=False)
+    """What the round cost this worker, and who held it up."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,7 @@ Outcome = TypeVar("Outcome", bound=Result)
 
 def _outcome_of(reply: Reply) -> dict[str, Any]:
     """The fields of a `Result`."""
-    return {"contributors": reply["contributors"], "round": reply["round"]}
+    return {"contributors": reply["contributors"], "round": reply["round"], "metrics": metrics_of(reply)}
 
 
 def _plain(number: Any) -> Any:
