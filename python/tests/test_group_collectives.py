@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from group_support import Processes, failure, seeded, together
+from site_support import Sites, join, results_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:running more slowly")
 
@@ -178,3 +179,30 @@ def test_a_node_worker_and_a_python_worker_share_a_group(processes):
     assert [tensor.item() for tensor in sums.values()] == [2**60 + 1, 1 + 2**-40, 2]
     expected = {"rank": 1 - rank, "size": 2, "hex": [bytes_of(tensor).hex() for tensor in tensors]}
     assert json.loads(node.stdout.readline()) == expected
+
+
+def exchange_as_a_site(ticket):
+    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+
+    shard = dist.get_rank()
+    with join(ticket) as group:
+        group.barrier()
+        # The second rank's shard is empty.
+        local = torch.full((1 - shard, 3), 10 + group.rank)
+        whole = DTensor.from_local(local, init_device_mesh("cpu", (2,)), [Shard(0)], shape=(1, 3), stride=(3, 1))
+        own = torch.tensor([group.rank, shard])
+        gathered = group.all_gather(own)
+        group.broadcast({"whole": whole, "own": own}, src=1)
+        # Only one shard overflows.
+        error = failure(group.all_reduce, torch.tensor(2**62 * shard))
+        found = [each.tolist() for each in (*gathered, own, whole.full_tensor())]
+        return group.rank, group.size, found, "overflows I64" in error.message
+
+
+def test_each_rank_of_a_site_exchanges_its_own_shard():
+    with Sites() as sites:
+        ticket = sites.group("--min-workers", 2)
+        results = sorted(results_of(*(sites.site(ranks=2).run(exchange_as_a_site, ticket) for _ in range(2))))
+    assert results == [
+        [(rank, 2, [[0, shard], [1, shard], [1, shard], [[11] * 3]], True) for shard in range(2)] for rank in range(2)
+    ]
