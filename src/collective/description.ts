@@ -32,6 +32,12 @@ export function describe(call: ReduceCall | undefined, followsSync = false): str
   } satisfies Description)
 }
 
+/** The call of the API that has this `op`. */
+export function callNameOf(op: string | undefined): string {
+  if (op === undefined) return 'syncState'
+  return isReduceOp(op) ? 'allReduce' : op
+}
+
 export function digestOf(description: string): Buffer {
   return createHash('sha256').update(description).digest().subarray(0, DIGEST_BYTES)
 }
@@ -81,8 +87,8 @@ type Differ = (what: string, of: (side: Description, index: number) => unknown) 
 
 function differenceOfPlace(differ: Differ): string | undefined {
   return (
-    differ('the call is', ({ op }) => (op === undefined ? 'syncState' : isReduceOp(op) ? 'allReduce' : op)) ??
-    differ('the call before it was', ({ followsSync }) => (followsSync ? 'syncState' : 'allReduce')) ??
+    differ('the call is', ({ op }) => callNameOf(op)) ??
+    differ('the call before it was', ({ followsSync }) => (followsSync ? 'syncState' : 'a round')) ??
     differ('step is', ({ step }) => step ?? 'not given')
   )
 }

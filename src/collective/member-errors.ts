@@ -4,7 +4,8 @@ import type { Drop } from './record/record.js'
 import type { Place } from './sites/site.js'
 
 export function notSynced(): TensorSwapError {
-  const message = 'the group had begun when this worker joined, so it must call syncState before allReduce'
+  const message =
+    'the group had begun when this worker joined, so it must call syncState before allReduce or any other round'
   return new TensorSwapError('BAD_ARGUMENT', message)
 }
 

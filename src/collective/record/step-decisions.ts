@@ -1,4 +1,5 @@
 import type { StepAttempt } from '../attempt.js'
+import { callNameOf } from '../description.js'
 import type { MemberOptions } from '../member-types.js'
 import { subjectOf } from '../sites/site.js'
 import type { Donation } from '../state-transfer.js'
@@ -82,7 +83,7 @@ export function failureOrDropOf(view: StepView): GroupRecord | undefined {
   const ofDonation = view.donation && donorOf(record) === own && resolveDonation(view, view.donation)
   if (ofDonation) return ofDonation
   if (now - Math.max(call.madeAt, view.waitingSince) < roundTimeoutMs) return undefined
-  const what = `kept the others waiting for its ${call.reduce ? 'allReduce' : 'syncState'} for ${roundTimeoutMs} ms`
+  const what = `kept the others waiting for its ${callNameOf(call.reduce?.op)} for ${roundTimeoutMs} ms`
   const drops = record.members.flatMap((site) => {
     const subject = slowSubject(view, site)
     return subject === undefined ? [] : [{ seat: site.seat, reason: `${subject} ${what}` }]
