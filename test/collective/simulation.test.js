@@ -2,9 +2,7 @@ import { afterEach, expect, test, vi } from 'vitest'
 import { StepAttempt } from '../../dist/collective/attempt.js'
 import { Inbox } from '../../dist/collective/inbox.js'
 import { Disputes } from '../../dist/collective/record/disputes.js'
-import { FAULTS, PHASES, simulate } from '../support/group-simulator-run.js'
-
-const PAIRS = Object.keys(FAULTS).flatMap((fault) => PHASES.map((phase) => `${fault} at ${phase}`))
+import { PAIRS, simulate } from '../support/group-simulator-run.js'
 
 function sweep() {
   return new Set(Array.from({ length: 3 * PAIRS.length }, (_, seed) => [...simulate(seed)]).flat())

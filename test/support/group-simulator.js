@@ -24,6 +24,7 @@ export class World {
   generation = 0
   /** Called as a worker is about to do something, such as `vote`. */
   onPhase = () => {}
+  onRecord = () => {}
   #cuts = new Map()
 
   /**
@@ -104,6 +105,7 @@ export class World {
       if (ownSite(record.members, worker)) worker.generation ??= this.generation
     }
     this.record = record
+    this.onRecord(record)
   }
 }
 
