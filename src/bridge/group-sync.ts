@@ -11,7 +11,7 @@ export class StateSync {
   readonly outcome: Promise<SyncOutcome>
   #needed = Promise.withResolvers<SyncStep>()
 
-  constructor(group: GroupWorker, signal: AbortSignal) {
+  constructor(group: GroupWorker, signal: AbortSignal, mustCompare: boolean) {
     const asking = <Value>(need: SyncStep, answer: Promise<Value>) => {
       return (): Promise<Value> => {
         this.#needed.resolve(need)
@@ -19,7 +19,7 @@ export class StateSync {
       }
     }
     const source = { summary: asking('summary', this.summary.promise), state: asking('state', this.state.promise) }
-    this.outcome = group.sync(source, signal)
+    this.outcome = group.sync(source, signal, mustCompare)
   }
 
   /** The state is needed only after the summary has been given, so nothing is asked for between two calls of this. */

@@ -108,8 +108,9 @@ export const calls: CallHandlers = {
     client.get(worker, GroupHandle).group.refuse(isSync === true, String(message))
   },
 
-  sync({ worker }: Handles<'worker'>, client, signal) {
-    const sync = new StateSync(client.get(worker, GroupHandle).group, signal)
+  /** With `compare`, which all members give alike, they compare their states even if the sync could be free. */
+  sync({ worker, compare }: Handles<'worker'> & { compare?: boolean }, client, signal) {
+    const sync = new StateSync(client.get(worker, GroupHandle).group, signal, compare === true)
     return nextStep(sync, () => client.keep(sync))
   },
 
@@ -141,10 +142,9 @@ export const calls: CallHandlers = {
     await writeAll(piecesOf(await outcome), staging, args.spans)
   },
 
-  /** `misfit` says why the group's state does not fit this client. The other ranks of its site are told. */
-  async leave(args: Handles<'worker'> & { misfit?: string }, client) {
+  async leave(args: Handles<'worker'>, client) {
     const worker = client.get(args.worker, GroupHandle)
-    await (args.misfit === undefined ? worker.group.leave() : worker.group.leaveAsMisfit(String(args.misfit)))
+    await worker.group.leave()
     worker.hasLeft = true
   },
 }

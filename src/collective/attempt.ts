@@ -23,6 +23,8 @@ const LONG_ROUND_TRIP_MS = 5
 export interface StepCall {
   id: number
   isSync: boolean
+  /** A sync that compares the members' states even if the record is aligned. */
+  mustCompare?: boolean
   /** A `syncState` has none, and nor has a call that was refused. */
   reduce?: ReduceCall
   /** Why this worker cannot make the call. It still takes its turn, so that later calls pair with the right ones. */

@@ -3,6 +3,7 @@ import type { Coordinator, CoordinatorEvents } from './coordinator.js'
 import type { EmbeddedCoordinator } from './embedded.js'
 import { bodyOf, compose, Kind, parseFrame, protocolError } from './envelope.js'
 import { ENVELOPE_BYTES, type Frame, type FramePool, MAX_FRAME_BYTES } from './frame.js'
+import { type Splice, spliced, spliceOf } from './record/splice.js'
 
 // The coordinator's calls and events as frames, for a worker that reaches an embedded coordinator over a link.
 
@@ -19,19 +20,53 @@ export interface RemoteCoordinator extends Coordinator {
   closed(reason: string): void
 }
 
-function encode(frames: FramePool, kind: number, version: number, text: string): Frame {
-  const frame = compose(frames, { kind, step: version }, Buffer.byteLength(text))
-  frame.bytes.write(text, ENVELOPE_BYTES)
+/** What the coordinator sends on one link. Each text travels as a change to the last one of its kind. */
+class Texts {
+  readonly #last = new Map<number, string>()
+
+  encode(frames: FramePool, kind: number, version: number, text: string): Frame {
+    const splice = spliceOf(this.#last.get(kind) ?? '', text)
+    this.#last.set(kind, text)
+    return encode(frames, kind, version, splice)
+  }
+
+  decode(frame: Frame): { kind: number; version: number; text: string } {
+    const { kind, version, ...splice } = decode(frame)
+    const before = this.#last.get(kind) ?? ''
+    const text = spliced(before, splice)
+    if (splice.keptAtStart + splice.keptAtEnd > before.length || text.length > MAX_FRAME_BYTES)
+      throw protocolError('a change that does not fit the text before it')
+    this.#last.set(kind, text)
+    return { kind, version, text }
+  }
+}
+
+function encode(frames: FramePool, kind: number, version: number, { keptAtStart, keptAtEnd, middle }: Splice): Frame {
+  const frame = compose(
+    frames,
+    { kind, step: version, epoch: keptAtStart, slice: keptAtEnd },
+    Buffer.byteLength(middle),
+  )
+  frame.bytes.write(middle, ENVELOPE_BYTES)
   return frame
 }
 
-function decode(frame: Frame): { kind: number; version: number; text: string } {
+function decode(frame: Frame): Splice & { kind: number; version: number } {
   try {
-    const { kind, step } = parseFrame(frame)
-    return { kind, version: step, text: bodyOf(frame).toString() }
+    const { kind, step, epoch, slice } = parseFrame(frame)
+    return { kind, version: step, keptAtStart: epoch, keptAtEnd: slice, middle: bodyOf(frame).toString() }
   } finally {
     frame.release()
   }
+}
+
+/** The coordinator gives all its seats the same array, which is then spelled out only once. */
+const spelledLists = new WeakMap<string[], string>()
+
+function spelled(seats: string[]): string {
+  const text = spelledLists.get(seats) ?? seats.map(encodeURIComponent).join(' ')
+  spelledLists.set(seats, text)
+  return text
 }
 
 export function serveCoordinator(
@@ -40,15 +75,16 @@ export function serveCoordinator(
   frames: FramePool,
   send: (frame: Frame) => void,
 ): ServedWorker {
-  const present = (seats: string[]) => send(encode(frames, Kind.present, 0, seats.map(encodeURIComponent).join(' ')))
+  const texts = new Texts()
+  const present = (seats: string[]) => send(texts.encode(frames, Kind.present, 0, spelled(seats)))
   const handle = coordinator.attach(seat, {
-    record: (version, record) => send(encode(frames, Kind.record, version, record)),
+    record: (version, record) => send(texts.encode(frames, Kind.record, version, record)),
     present,
     lost: () => present([]),
   })
   return {
     frame(frame) {
-      const { kind, version, text } = decode(frame)
+      const { kind, version, middle: text } = decode(frame)
       if (kind !== Kind.propose) throw protocolError(`the coordinator a frame of kind ${kind}`)
       if (Buffer.byteLength(text) > MAX_FRAME_BYTES - ENVELOPE_BYTES) throw protocolError('a record that is not UTF-8')
       handle.propose(version, text)
@@ -67,6 +103,7 @@ export function remoteCoordinator(
   send: (frame: Frame) => void,
   close: () => void,
 ): RemoteCoordinator {
+  const texts = new Texts()
   let isOpen = true
   return {
     propose(version, record) {
@@ -74,7 +111,7 @@ export function remoteCoordinator(
       if (length > MAX_FRAME_BYTES - ENVELOPE_BYTES) {
         throw new TensorSwapError('LIMIT_EXCEEDED', `the group's record of ${grouped(length)} bytes fits in no frame`)
       }
-      if (isOpen) send(encode(frames, Kind.propose, version, record))
+      if (isOpen) send(encode(frames, Kind.propose, version, spliceOf('', record)))
     },
     close() {
       if (!isOpen) return
@@ -82,7 +119,7 @@ export function remoteCoordinator(
       close()
     },
     frame(frame) {
-      const { kind, version, text } = decode(frame)
+      const { kind, version, text } = texts.decode(frame)
       if (!isOpen) return
       if (kind === Kind.record) events.record(version, text)
       else if (kind === Kind.present) events.present(text === '' ? [] : text.split(' ').map(decodeURIComponent))

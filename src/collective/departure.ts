@@ -13,16 +13,10 @@ export class Departure {
   /** Why it has given up. */
   error: TensorSwapError | undefined
   readonly #options: MemberOptions
-  #misfit: string | undefined
   #readyAt: number | undefined
 
   constructor(options: MemberOptions) {
     this.#options = options
-  }
-
-  leave(misfit: string | undefined): void {
-    this.isLeaving = true
-    this.#misfit ??= misfit
   }
 
   /** Whether it wants to go now. A seat that leaves finishes its calls first. */
@@ -45,7 +39,6 @@ export class Departure {
       const reason = `rank ${place.shard} of this site gave up: ${this.error.message}`
       return drop(record, [{ seat, reason, code: this.error.code }], this.#options)
     }
-    if (this.#misfit === undefined) return remove(record, [{ seat, reason: `${subjectOf(place)} left`, hasLeft: true }])
-    return remove(record, [{ seat, reason: `on rank ${place.shard}, ${this.#misfit}`, isMisfit: true }])
+    return remove(record, [{ seat, reason: `${subjectOf(place)} left`, hasLeft: true }])
   }
 }

@@ -13,11 +13,12 @@ interface Description {
   step?: number
   /** A free sync sends nothing, so the call after it says that it was made. */
   followsSync?: true
+  mustCompare?: true
   fingerprint?: string
   tensors: [name: string, dtype: string, shape: readonly number[], sharding?: string][]
 }
 
-export function describe(call: ReduceCall | undefined, followsSync = false): string {
+export function describe(call: ReduceCall | undefined, followsSync = false, mustCompare = false): string {
   const tensors = call?.inputs.map(({ name, dtype, shape, sharding }): Description['tensors'][number] =>
     sharding === undefined ? [name, dtype, shape] : [name, dtype, shape, sharding],
   )
@@ -27,6 +28,7 @@ export function describe(call: ReduceCall | undefined, followsSync = false): str
   return JSON.stringify({
     ...terms,
     source,
+    mustCompare: mustCompare || undefined,
     fingerprint: call?.fingerprint,
     tensors: tensors ?? [],
   } satisfies Description)
@@ -88,6 +90,7 @@ type Differ = (what: string, of: (side: Description, index: number) => unknown) 
 function differenceOfPlace(differ: Differ): string | undefined {
   return (
     differ('the call is', ({ op }) => callNameOf(op)) ??
+    differ('the sync is', ({ mustCompare }) => (mustCompare ? 'one that compares states' : 'a plain one')) ??
     differ('the call before it was', ({ followsSync }) => (followsSync ? 'syncState' : 'a round')) ??
     differ('step is', ({ step }) => step ?? 'not given')
   )

@@ -137,11 +137,11 @@ export class Joining {
 
   /** A site enters the record only once all its seats are present, so one that never is holds nobody up. */
   #enrolment(record: GroupRecord): GroupRecord | undefined {
-    const { shard, shards, sharding } = this.#options.place
-    if (shards === 1) return enrol(record, { ...this.#entry(), sharding })
+    const { shard, shards } = this.#options.place
+    if (shards === 1) return enrol(record, this.#entry())
     const seats = shard === 0 ? this.#presence.siteSeats : undefined
     const others = seats?.slice(1).map((seat) => ({ seat, peerId: '', contact: '', budgetBytes: 0 }))
-    return others && enrol(record, { ...this.#entry(), sharding, others, isGathering: true })
+    return others && enrol(record, { ...this.#entry(), others, isGathering: true })
   }
 
   #ask(record: GroupRecord, topic: string, next: GroupRecord): GroupRecord {

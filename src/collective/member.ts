@@ -130,8 +130,9 @@ export class GroupMember implements CoordinatorEvents {
     this.#call({ id, isSync: false, reduce })
   }
 
-  syncState(id: number): void {
-    this.#call({ id, isSync: true })
+  /** With `mustCompare`, the members compare their states even if they are known to be equal, so the sync is never free. */
+  syncState(id: number, mustCompare = false): void {
+    this.#call({ id, isSync: true, mustCompare })
   }
 
   /** Uses up the turn of an invalid call. The step fails for all, unless it is a sync that needs no messages. */
@@ -147,12 +148,11 @@ export class GroupMember implements CoordinatorEvents {
     this.#handle(() => this.#supply.donation?.supply(state))
   }
 
-  /**
-   * Leaves, with its whole site, once the calls already made have finished. The others do not count that as a loss.
-   * `misfit` tells the site's other seats why the group's state does not fit this one.
-   */
-  leave(misfit?: string): void {
-    this.#handle(() => this.#departure.leave(misfit))
+  /** Leaves, with its whole site, once the calls already made have finished. The others do not count that as a loss. */
+  leave(): void {
+    this.#handle(() => {
+      this.#departure.isLeaving = true
+    })
   }
 
   get #isMember(): boolean {

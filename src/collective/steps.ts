@@ -124,9 +124,9 @@ export class Steps {
   #describe(index: number): DescribedCall {
     const call = this.#calls[index]
     const followsSync = index === 0 && this.#followsSync
-    const description = describe(call.reduce, followsSync)
+    const description = describe(call.reduce, followsSync, call.mustCompare)
     if (this.#described?.description !== description) this.#described = { description, digest: digestOf(description) }
-    const terms = () => describe(call.reduce && { ...call.reduce, ...OF_NO_SHARD }, followsSync)
+    const terms = () => describe(call.reduce && { ...call.reduce, ...OF_NO_SHARD }, followsSync, call.mustCompare)
     return { ...call, ...this.#described, terms }
   }
 
@@ -142,7 +142,7 @@ export class Steps {
   #settle(): void {
     const { actions, minWorkers } = this.#context.options
     for (let call = this.call; call; call = this.call) {
-      const free = call.isSync ? this.#freeSync : undefined
+      const free = call.isSync && !call.mustCompare ? this.#freeSync : undefined
       const decision = free ? undefined : this.#decisions.shift()
       if (!free && !decision) return
       this.#calls.shift()

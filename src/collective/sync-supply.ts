@@ -30,7 +30,7 @@ export class SyncSupply {
   advance(record: GroupRecord, now: number): void {
     const { call, attempt } = this.#steps
     const { minWorkers, actions } = this.#options
-    if (!call?.isSync || call.refusal) return
+    if (!call?.isSync || call.refusal || (call.mustCompare && record.isAligned)) return
     if (!record.isAligned && !this.#hasAsked) {
       this.#hasAsked = true
       actions.needSummary(call.id)
@@ -54,8 +54,9 @@ export class SyncSupply {
     else call.refusal = new TensorSwapError('BAD_ARGUMENT', 'the summary of its state is malformed')
   }
 
-  /** Puts this site's summary in the record, if it is not there yet. A seat that is not the head only reports to it. */
+  /** Asks for a comparison, or puts this site's summary in the record. A seat that is not the head only reports its own. */
   change(record: GroupRecord, own: SiteEntry): GroupRecord | undefined {
+    if (this.#steps.call?.mustCompare && record.isAligned) return { ...record, isAligned: false }
     const shards = this.#summary && !own.summary && this.#reports.gather(own, 'summary', this.#summary, record.step)
     return shards ? amend(record, own.seat, { summary: combined(shards) }) : undefined
   }

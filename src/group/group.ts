@@ -112,11 +112,6 @@ export class JoinedGroup implements api.Group {
     return this.#membership.leave()
   }
 
-  /** Leaves because the state that came does not fit, and tells the other ranks of the site why. */
-  leaveAsMisfit(reason: string): Promise<void> {
-    return this.#membership.leave(reason)
-  }
-
   [Symbol.asyncDispose](): Promise<void> {
     return this.leave()
   }
@@ -142,8 +137,8 @@ export class JoinedGroup implements api.Group {
     }
   }
 
-  sync(source: StateSource, signal: AbortSignal | undefined): Promise<Outcome> {
-    return this.#sync(source.summary, async () => flattenState(await source.state()), signal)
+  sync(source: StateSource, signal: AbortSignal | undefined, mustCompare = false): Promise<Outcome> {
+    return this.#sync(source.summary, async () => flattenState(await source.state()), signal, mustCompare)
   }
 
   /** Uses up the turn of a call that this worker cannot make, so that the step fails for all. */
@@ -171,6 +166,7 @@ export class JoinedGroup implements api.Group {
     summary: () => Promise<Summary>,
     ownState: () => Promise<FlatState>,
     signal: AbortSignal | undefined,
+    mustCompare = false,
   ): Promise<Outcome> {
     const { port } = this.#membership
     const loans = new Loans()
@@ -189,7 +185,9 @@ export class JoinedGroup implements api.Group {
         else port.post({ type: 'supplyState', id, state: failure })
       })
     try {
-      return this.#follow(await this.#membership.call((id) => [{ type: 'syncState', id }], signal, onRequest))
+      return this.#follow(
+        await this.#membership.call((id) => [{ type: 'syncState', id, mustCompare }], signal, onRequest),
+      )
     } finally {
       isSettled = true
       loans.takeBack()

@@ -120,8 +120,8 @@ export class Membership {
     if (this.#over === undefined) this.port.post({ type: 'refuse', id: ++this.#lastCall, isSync, refusal })
   }
 
-  leave(misfit?: string): Promise<void> {
-    if (this.#over === undefined) this.port.post({ type: 'leave', misfit })
+  leave(): Promise<void> {
+    if (this.#over === undefined) this.port.post({ type: 'leave' })
     this.#over ??= left()
     return this.ended
   }

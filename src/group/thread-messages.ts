@@ -58,11 +58,11 @@ export type RoleCommand =
   /** The peer at the other end has said that it is no longer in the group. */
   | { type: 'endLink'; target: LinkTarget }
   | { type: 'allReduce'; id: number; call: ReduceCall }
-  | { type: 'syncState'; id: number }
+  | { type: 'syncState'; id: number; mustCompare: boolean }
   | { type: 'refuse'; id: number; isSync: boolean; refusal: Failure }
   | { type: 'summarize'; id: number; summary: Summary | Failure }
   | { type: 'supplyState'; id: number; state: { tensors: LentTensor[]; metadata: string } | Failure }
-  | { type: 'leave'; misfit?: string }
+  | { type: 'leave' }
   /** Ends it at once, whatever is under way. */
   | { type: 'abort' }
 

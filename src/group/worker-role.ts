@@ -83,11 +83,11 @@ export class WorkerRole implements Role {
     else if (command.type === 'supplyState') this.#supplyState(command.id, command.state)
     else if (command.type === 'summarize') this.#summarize(command.id, command.summary)
     else if (command.type === 'refuse') member.refuse(command.id, command.isSync, command.refusal)
-    else if (command.type === 'leave') member.leave(command.misfit)
+    else if (command.type === 'leave') member.leave()
     else if (command.type === 'abort') member.abort()
     else if (command.type === 'syncState') {
       this.#calls.set(command.id, new CallMemory())
-      member.syncState(command.id)
+      member.syncState(command.id, command.mustCompare)
     }
   }
 

@@ -44,11 +44,19 @@ describe('the embedded coordinator over frames', () => {
     expect(silent.lost).toBe('first')
   })
 
+  test('gives each record whole, though only its changes travel', async () => {
+    const seat = await seated(overFrames().attach, 'a')
+    const records = ['aaa', 'aaaaa', 'aa', 'a😀a', 'a😁a', 'a🈁a', '😁', '😁😁', 'b']
+    for (const record of records) await seat.write(record)
+    expect(seat.records).toEqual(['', ...records])
+  })
+
   test('throws on a frame that does not belong, and releases it', async () => {
     const { attach, ends, frames } = overFrames()
     const { handle } = await seated(attach, 'a')
     expect(() => ends.a.served.frame(compose(frames, { kind: Kind.record }))).toThrow('a frame of kind 17')
     expect(() => ends.a.remote.frame(compose(frames, { kind: Kind.propose }))).toThrow('a frame of kind 16')
+    expect(() => ends.a.remote.frame(compose(frames, { kind: Kind.record, epoch: 1 }))).toThrow('does not fit')
     expect(() => handle.propose(0, 'x'.repeat(2 ** 20))).toThrow('fits in no frame')
     expect(frames.usedBytes).toBe(0)
   })

@@ -11,7 +11,7 @@ function sitesOf(count, shards, options = {}) {
   const world = new World({ minWorkers: count, ...options })
   const sites = []
   while (sites.length < count) {
-    sites.push(world.addSite(shards, options.site))
+    sites.push(world.addSite(shards))
     world.until(() => world.record.members.length === sites.length)
   }
   world.until(() => world.workers.every(({ hasJoined }) => hasJoined))
@@ -70,12 +70,11 @@ describe('joining', () => {
   })
 
   test.each([
-    [3, {}, 'it has 3 ranks, but the site peer0 has 2 ranks'],
-    [1, {}, 'it has 1 rank, but the site peer0 has 2 ranks'],
-    [2, { sharding: 'replicas' }, 'it has the sharding "replicas", but the site peer0 has "rows"'],
-  ])('a site of %i with %o is refused alone', (shards, options, difference) => {
-    const { world, sites } = sitesOf(2, 2, { onFailure: 'throw', site: { sharding: 'rows' } })
-    for (const error of endsOf(world, world.addSite(shards, options)))
+    [3, 'it has 3 ranks, but the site peer0 has 2 ranks'],
+    [1, 'it has 1 rank, but the site peer0 has 2 ranks'],
+  ])('a site of %i is refused alone', (shards, difference) => {
+    const { world, sites } = sitesOf(2, 2, { onFailure: 'throw' })
+    for (const error of endsOf(world, world.addSite(shards)))
       expect(error).toMatchObject({
         code: 'SHAPE_MISMATCH',
         message: `this site does not fit the group: ${difference}`,
@@ -244,6 +243,17 @@ describe('syncs', () => {
     for (const { contributors } of [...sync(world), ...round(world)]) expect(contributors).toEqual(expected)
   })
 
+  test('a sync that must compare does so even where it could be free, and all must ask for it', () => {
+    const { world, sites } = sitesOf(2, 2)
+    const compare = (workers) => workers.map((worker) => worker.syncState(undefined, true))
+    sync(world)
+    round(world)
+    describedAs(sites[1], [{}, { digest: 'ahead', steps: [1] }])
+    expect(giversOf(outcomes(world, compare(world.workers)))).toEqual(['peer2', 'peer3', undefined, undefined])
+    const calls = [...compare(sites[0]), ...sites[1].map((worker) => worker.syncState())]
+    for (const { message } of outcomes(world, calls)) expect(message).toMatch(/one that compares states on rank . of/)
+  })
+
   test('a free sync sends nothing', () => {
     const { world } = sitesOf(2, 2)
     sync(world)
@@ -276,15 +286,27 @@ describe('syncs', () => {
       })
     for (const { contributors } of results) expect(contributors).toEqual(['peer0', 'peer2'])
   })
+})
 
-  test('a rank that the state does not fit tells the others of its site why', () => {
-    const { world, sites, joiner, calls } = withJoiner(1, 2)
-    sync(world, sites[0])
-    outcomes(world, calls)
-    const [call] = reduce([joiner[0]])
-    joiner[1].member.leave('the tensor w differs')
-    expect(outcomes(world, [call])[0].message).toMatch(/does not fit.*: on rank 1, the tensor w differs$/)
-  })
+test('many ranks cost the record no more writes than a few, and need links only within shards and to their heads', () => {
+  const world = new World({ minWorkers: 4 })
+  const counts = { writes: 0, proposals: 0, bytes: 0 }
+  world.onRecord = () => counts.writes++
+  for (const { coordinator } of [0, 1, 2, 3].flatMap(() => world.addSite(16))) {
+    const { propose, frame } = coordinator
+    coordinator.propose = (...change) => ++counts.proposals && propose(...change)
+    coordinator.frame = (one) => {
+      counts.bytes += one.bytes.length
+      frame(one)
+    }
+  }
+  world.until(() => world.workers.every(({ hasJoined }) => hasJoined))
+  sync(world)
+  expect([counts.writes <= 18, counts.proposals < 64]).toEqual([true, true])
+  expect(world.workers.reduce((sum, { links }) => sum + links.size, 0) / 2).toBe(16 * 6 + 4 * 15)
+  counts.bytes = 0
+  round(world)
+  expect(counts.bytes / 64).toBeLessThan(300)
 })
 
 test.each(['{', '["toString",1]', '["summary",{}]', '["entry",null]', ' '.repeat(70_000)])(

@@ -113,7 +113,7 @@ function train(run, worker) {
       if (!outcome.code) triesLeft = Number.POSITIVE_INFINITY
       if (triesLeft === Number.POSITIVE_INFINITY) later(reduce)
       else later(--triesLeft > 0 ? sync : () => worker.member.leave())
-    })
+    }, iteration === run.comparesAt)
   const reduce = () => {
     if (iteration === ITERATIONS) return worker.member.leave()
     run.furthest = Math.max(run.furthest, iteration)
@@ -161,7 +161,14 @@ export function simulate(seed) {
     hasThreads: seededRandom(`threads ${seed}`)() < 0.5,
   })
   const run = { world, shards, schedule: scheduleOf(random), startsWithSync: random() < 0.7 }
-  Object.assign(run, { seen: new Set(), struck: [], sites: [], skews: new Map(), furthest: -1 })
+  Object.assign(run, {
+    seen: new Set(),
+    struck: [],
+    sites: [],
+    skews: new Map(),
+    comparesAt: pick(random, [2, 4, -1]),
+    furthest: -1,
+  })
   world.onRecord = (record) => checkMembers(run, record)
   let arrivals = 0
   /** The ranks of a site come at different moments, and in any order. */
@@ -185,7 +192,8 @@ export function simulate(seed) {
   const names = Object.keys(FAULTS)
   const traps = [{ name: names[seed % names.length], phase: PHASES[Math.floor(seed / names.length) % PHASES.length] }]
   while (traps.length < 3 && random() < 0.55) traps.push({ name: pick(random, names), phase: pick(random, PHASES) })
-  for (const trap of traps) trap.skips = Math.floor(random() ** 2 * ({ join: 5, summary: 3 }[trap.phase] ?? 9))
+  for (const trap of traps)
+    trap.skips = Math.floor(random() ** 2 * ({ join: 5, summary: 3, state: 5, stateAck: 5 }[trap.phase] ?? 9))
   world.onPhase = (worker, phase) => {
     for (const trap of traps) {
       if (trap.phase !== phase || trap.skips-- !== 0) continue

@@ -59,7 +59,7 @@ export class World {
 
   /** Adds one rank of a site. */
   addRank(id, shard, shards, options = {}) {
-    return this.add({ ...options, place: { id, shard, shards, sharding: options.sharding } })
+    return this.add({ ...options, place: { id, shard, shards } })
   }
 
   /** Adds all ranks of a new site, and returns them. */
@@ -210,9 +210,9 @@ class Worker extends Host {
     return call
   }
 
-  syncState(onSettled = () => {}) {
+  syncState(onSettled = () => {}, mustCompare = false) {
     const call = { onSettled, madeAt: this.awakeMs }
-    this.member.syncState(this.calls.push(call) - 1)
+    this.member.syncState(this.calls.push(call) - 1, mustCompare)
     return call
   }
 

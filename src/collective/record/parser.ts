@@ -27,11 +27,11 @@ export function isSeat({ seat, peerId, contact, budgetBytes }: SeatEntry): boole
 }
 
 function isSite(site: SiteEntry): boolean {
-  const { others, sharding = '', holdsFrom = '', summary, isGathering = false, isLate = false, isNew = false } = site
+  const { others, holdsFrom = '', summary, isGathering = false, isLate = false, isNew = false } = site
   return (
     (others === undefined || (Array.isArray(others) && others.length > 0)) &&
     seatsIn(site).every(isSeat) &&
-    areStrings(sharding, holdsFrom) &&
+    areStrings(holdsFrom) &&
     areFlags(site.wantsState, isGathering, isLate, isNew) &&
     (summary === undefined || isSummary(summary))
   )

@@ -20,7 +20,6 @@ export interface SeatEntry {
 export interface SiteEntry extends SeatEntry {
   /** The seats of shard 1 and up. */
   others?: SeatEntry[]
-  sharding?: string
   /** The head has yet to hear from the other seats, of which only the names are known. */
   isGathering?: boolean
   /** A joiner whose seats have all called `syncState`. */

@@ -47,7 +47,7 @@ export function commitOf({ options, record, steps }: StepView): GroupRecord | un
     return attempt.isHeldByAll
       ? { ...commitRound(record, steps.followsSync), slowest: call.meter.slowest() }
       : undefined
-  const donor = donorOf(record)
+  const donor = call?.mustCompare && record.isAligned ? undefined : donorOf(record)
   // Where every site is a lone worker, the leader has had a `begin` from each, and needs no votes.
   const isAgreed = options.place.shards === 1 ? attempt.haveAllBegun : attempt.isHeldByAll
   if (!donor || !isAgreed || workersAfterSync(record) < options.minWorkers) return undefined

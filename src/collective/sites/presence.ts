@@ -1,6 +1,6 @@
 import { TensorSwapError } from '../../errors.js'
 import type { MemberOptions } from '../member-types.js'
-import { type Drop, type GroupRecord, type SiteEntry, seatsIn, sitesOf, sizeOf, titleOf } from '../record/record.js'
+import { type Drop, type GroupRecord, seatsIn, sitesOf, sizeOf, titleOf } from '../record/record.js'
 import { parseSeatName, spelledRanks, subjectOf } from './site.js'
 
 /** Which seats the coordinator hears from, and so which ranks of this seat's site have come. */
@@ -61,8 +61,12 @@ export class Presence {
   /** Throws if this site, which the record does not list yet, can never be listed. Each of its seats finds that alone. */
   checkNewcomer(record: GroupRecord): void {
     const listed = sitesOf(record).find((site) => !seatsIn(site).some(({ seat }) => this.isAbsent(seat)))
-    if (listed) this.#checkLike(listed)
     const { shards } = this.#options.place
+    if (listed && sizeOf(listed) !== shards) {
+      const [ours, theirs] = [shards, sizeOf(listed)].map((count) => `${count} ${count === 1 ? 'rank' : 'ranks'}`)
+      const message = `this site does not fit the group: it has ${ours}, but ${titleOf(listed)} has ${theirs}`
+      throw new TensorSwapError('SHAPE_MISMATCH', message)
+    }
     const places = [...this.#seen].map(parseSeatName)
     const odd = places.find((place) => place.shards !== shards)
     if (odd) {
@@ -78,18 +82,5 @@ export class Presence {
     const missing = this.missingRanks
     const cause = missing.length > 0 ? ` while ${spelledRanks(missing)} had not come` : ''
     throw new TensorSwapError('NO_QUORUM', `this site cannot join: its ${spelledRanks(gone)} gave up or exited${cause}`)
-  }
-
-  #checkLike(listed: SiteEntry): void {
-    const { shards, sharding } = this.#options.place
-    const refusal = (ours: string, theirs: string) =>
-      new TensorSwapError(
-        'SHAPE_MISMATCH',
-        `this site does not fit the group: it has ${ours}, but ${titleOf(listed)} has ${theirs}`,
-      )
-    const ranks = (count: number) => `${count} ${count === 1 ? 'rank' : 'ranks'}`
-    if (sizeOf(listed) !== shards) throw refusal(ranks(shards), ranks(sizeOf(listed)))
-    if (sharding !== undefined && (listed.sharding ?? sharding) !== sharding)
-      throw refusal(`the sharding ${JSON.stringify(sharding)}`, JSON.stringify(listed.sharding))
   }
 }

@@ -5,7 +5,6 @@ import { badArgument, checkInteger, checkKeys } from '../../arguments.js'
 /** The embedded coordinator takes no more links than this. */
 const MAX_SHARDS = 1024
 const MAX_ID_CHARACTERS = 256
-const MAX_SHARDING_CHARACTERS = 1000
 const KEY_CHARACTERS = 10
 
 /** A worker's place in its site. */
@@ -13,8 +12,6 @@ export interface Place {
   /** Its rank in the site. Shard 0 is the site's head. */
   shard: number
   shards: number
-  /** How the site divides its tensors. It is the same on all its ranks, and sites that give one must agree. */
-  sharding?: string
 }
 
 export interface Site extends Place {
@@ -25,14 +22,12 @@ export interface Site extends Place {
 export const ALONE: Place = { shard: 0, shards: 1 }
 
 export function checkSite(site: Site): Site {
-  checkKeys('the site', site, ['id', 'shard', 'shards', 'sharding'])
-  const { id, sharding } = site
+  checkKeys('the site', site, ['id', 'shard', 'shards'])
+  const { id } = site
   if (typeof id !== 'string' || id === '' || id.length > MAX_ID_CHARACTERS)
     throw badArgument("the site's id", `a string of 1 to ${MAX_ID_CHARACTERS} characters`, id)
-  if (sharding !== undefined && (typeof sharding !== 'string' || sharding.length > MAX_SHARDING_CHARACTERS))
-    throw badArgument("the site's sharding", `a string of at most ${MAX_SHARDING_CHARACTERS} characters`, sharding)
   const shards = checkInteger("the site's size", site.shards, 1, MAX_SHARDS)
-  return { id, shard: checkInteger('the rank in the site', site.shard, 0, shards - 1), shards, sharding }
+  return { id, shard: checkInteger('the rank in the site', site.shard, 0, shards - 1), shards }
 }
 
 /** A seat's name says where it belongs, so the coordinator's list of seats shows which ranks of a site have come. */

@@ -194,6 +194,6 @@ export type ChannelFollower = Following &
  * `allReduce`, where an error that its argument throws is told to the other workers too. `sync` is `syncState` in two
  * steps: the state itself is asked for only if another worker turns out to need it.
  */
-export type GroupWorker = Group & Pick<JoinedGroup, 'roster' | 'round' | 'sync' | 'refuse' | 'leaveAsMisfit'>
+export type GroupWorker = Group & Pick<JoinedGroup, 'roster' | 'round' | 'sync' | 'refuse'>
 
 export type SyncOutcome = Awaited<ReturnType<GroupWorker['sync']>>
