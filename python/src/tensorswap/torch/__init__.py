@@ -10,6 +10,7 @@ from .._errors import TensorSwapError as TensorSwapError
 
 if TYPE_CHECKING:
     from .._model import TensorInfo as TensorInfo
+    from ._diloco.api import DiLoCo as DiLoCo
     from ._follower import Follower as Follower
     from ._follower import Update as Update
     from ._follower import follow as follow
@@ -38,6 +39,7 @@ _MODULES: dict[str, str] = {
     "allreduce_hook": "._group_hook",
     "join": "._group_join",
     "make_allreduce_hook": "._group_hook",
+    "DiLoCo": "._diloco.api",
     "Follower": "._follower",
     "FollowerStatus": "._follower_watch",
     "Published": "._publisher",

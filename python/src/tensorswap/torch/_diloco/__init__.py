@@ -1,0 +1,1 @@
+"""DiLoCo: sites train on their own, and now and then average their changes. See docs/internals/diloco.md."""
