@@ -9,7 +9,7 @@ from .._errors import TensorSwapError
 from ._group_drift import Fingerprints
 from ._group_holders import by_shared_name
 from ._group_replicas import SiteSum, Term
-from ._group_sharding import Sharding, check_meshes, local_of, reshard, shard_text, sharding_of
+from ._group_sharding import Sharding, check_meshes, local_of, operand_text, reshard, sharding_of
 from ._group_site import Site
 from ._shards import is_dtensor
 
@@ -69,7 +69,9 @@ class Gradients:
         named = by_shared_name(dict(model.named_parameters()))
         check_meshes(site, named)
         self.parameters = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
-        self.shardings = {name: shard_text(each) for name, each in self.parameters.items() if is_dtensor(each)}
+        self.shardings = {
+            name: operand_text(each) for name, each in self.parameters.items() if is_dtensor(each) or not site.is_alone
+        }
         shardings = {name: sharding_of(site, name, parameter) for name, parameter in self.parameters.items()}
         reports = self._hear_ranks(site, shardings, weight if site.is_alone else _checked_weight(weight), fingerprints)
         self.weight = weight if site.is_alone else sum(report.weight for report in reports)

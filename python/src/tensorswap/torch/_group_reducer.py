@@ -15,6 +15,7 @@ from ._group_feedback import Feedback
 from ._group_membership import Membership
 from ._group_replicas import SiteSum, Term
 from ._group_rounds import Op, Result, RoundOptions, Wire
+from ._group_sharding import operand_text
 
 
 class _Incomplete(NamedTuple):
@@ -49,7 +50,8 @@ class Reducer:
                 site.agree({"the call": "the DDP hook", "wire": wire, **kinds})
                 summed = SiteSum(site, {name: Term(tensor, factors) for name, tensor in tensors.items()})
                 residual = self._feedback.residual_for(summed.parts, owners) if wire == "int8" and owners else None
-                terms = RoundOptions(op, 1, wire, None, residual=residual)
+                shardings = {name: operand_text(tensor) for name, tensor in tensors.items() if not site.is_alone}
+                terms = RoundOptions(op, 1, wire, None, residual=residual, shardings=shardings)
                 started = self._membership._rounds.start(summed.parts, terms, parameters)
         except TensorSwapError as error:
             outcome.set_exception(error)

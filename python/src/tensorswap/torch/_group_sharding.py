@@ -61,6 +61,11 @@ def shard_text(tensor: Any) -> str:
     return f"{_text_of(tensor)} at {list(tensor.device_mesh.get_coordinate() or ())}"
 
 
+def operand_text(tensor: Any) -> str:
+    """What a round compares of a tensor whose shard or part it is given."""
+    return f"{list(tensor.shape)} " + (f"as {shard_text(tensor)}" if is_dtensor(tensor) else "and not sharded")
+
+
 @lru_cache(maxsize=256)
 def _replicas(mesh: Any, is_sharded: tuple[bool, ...], site_ranks: tuple[int, ...]) -> tuple[int, ...] | None:
     """None unless the site consists of meshes like this one, as it does of the slices of a larger mesh."""

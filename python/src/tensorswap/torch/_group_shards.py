@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from .._errors import TensorSwapError
-from ._group_sharding import local_of, shard_text, sharding_of
+from ._group_sharding import local_of, operand_text, sharding_of
 from ._group_site import Site
 from ._shards import is_dtensor
 
@@ -18,7 +18,7 @@ def shards_of(site: Site, named: Mapping[str, Any]) -> tuple[dict[str, torch.Ten
     sharded = {name: tensor for name, tensor in named.items() if is_dtensor(tensor)}
     for name, tensor in sharded.items():
         sharding_of(site, f"the tensor {name!r}", tensor)
-    texts = {name: f"{list(tensor.shape)} as {shard_text(tensor)}" for name, tensor in sharded.items()}
+    texts = {name: operand_text(tensor) for name, tensor in sharded.items()}
     return {name: local_of(tensor) if name in sharded else tensor for name, tensor in named.items()}, texts
 
 

@@ -47,7 +47,7 @@ def _report(error: BaseException) -> tuple[str, str, bool]:
 
 def _disagreement(facts: list[Mapping[str, str]]) -> TensorSwapError:
     rank, theirs = next((rank, each) for rank, each in enumerate(facts) if list(each.items()) != list(facts[0].items()))
-    advice = "every rank must make the same calls, with the same tensors"
+    advice = "every rank must make the same calls, with the same arguments"
     for key in (*facts[0], *theirs):
         if facts[0].get(key) != theirs.get(key):
             both = f"{facts[0].get(key, 'absent')} on rank 0, and {theirs.get(key, 'absent')} on rank {rank}"
