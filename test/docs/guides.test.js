@@ -1,5 +1,6 @@
-// Follows the README and the five guides as a reader does, with the code blocks that the pages have now.
+// Follows the README and the six guides as a reader does, with the code blocks that the pages have now.
 import { readFileSync } from 'node:fs'
+import { fileURLToPath } from 'node:url'
 import { expect, it } from 'vitest'
 import { parseHeader } from '../../dist/safetensors/index.js'
 import { REPO } from '../origin/stand-in.js'
@@ -191,6 +192,31 @@ it('trains across machines, through the loss of a worker, and then on two DDP si
   const { url } = await startEtcd(etcdFlagsOf(authority))
   for (const number of [1, 2, 3]) page.replace(`https://etcd-${number}:2379`, url)
   await head.run(page.next('TENSORSWAP_ETCD_CA'))
+  page.expectNoneLeft()
+})
+
+it('trains across two sites with DiLoCo, and runs the language model', async () => {
+  const { page, machines } = await setUp('docs/guides/train-across-sites.md', 3)
+  const [head, ...sites] = machines
+  // Each further rank imports torch again.
+  if (!process.env.LONG_TESTS) page.replace('--nproc-per-node 2', '--nproc-per-node 1')
+  await head.startServing(page.next('run.ticket'))
+  head.copyTo('run.ticket', ...sites)
+  const [program, torchrun] = [page.next('# train.py'), page.next('torchrun')]
+  for (const site of sites) site.save(program)
+  await expectEqualWeights(sites.map((site) => site.start(torchrun)))
+
+  await head.startServing(page.next('text.ticket'))
+  head.copyTo('text.ticket', ...sites)
+  page.replace('examples/diloco.py', `'${fileURLToPath(new URL('../../examples/diloco.py', import.meta.url))}'`)
+  page.replace('--steps 2000', '--steps 60 --report-every 55 --width 16')
+  const example = page.next('--checkpoints')
+  const outputs = await Promise.all(sites.map(async (site) => (await site.run(example)).stdout))
+  const ends = outputs.map((output) => /^step 60: validation loss ([\d.]+),[\s\S]*^digest (\w+)$/m.exec(output))
+  expect(ends[0][2]).toBe(ends[1][2])
+  // Guessing among the 256 bytes gives 5.5.
+  expect(Number(ends[0][1])).toBeLessThan(4.5)
+  await sites[0].run('test -s checkpoints/step-55-rank-0.pt')
   page.expectNoneLeft()
 })
 
