@@ -7,6 +7,7 @@ import { parseArgs } from 'node:util'
 import { chunks } from './chunks.js'
 import { churn } from './churn.js'
 import { codec, coded, delta } from './coding.js'
+import { int8, sparse } from './diloco.js'
 import { idle } from './idle.js'
 import { lossy } from './lossy.js'
 import { fleet as mirrorFleet, warm as mirrorWarm } from './mirror.js'
@@ -63,6 +64,8 @@ const BENCHMARKS = {
   'vllm-load': vllm,
   'vllm-update': vllmUpdate,
   hook,
+  'diloco-int8': int8,
+  'diloco-sparse': sparse,
   codec,
   delta,
   coded,

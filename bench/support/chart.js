@@ -87,6 +87,39 @@ function lines({ title, xLabel, series }) {
   ])
 }
 
+/** All series in one panel, whose scale spans only their values. Series of one colour differ by their dashes. */
+function curves({ title, xLabel, series }) {
+  const [left, right, top, bottom] = [64, WIDTH - 24, 48, 380]
+  const all = series.flatMap(({ points }) => points)
+  const values = all.map(([, value]) => value)
+  const [least, most] = [Math.min(...values), Math.max(...values)]
+  const step = ticks(most - least, 6)[1]
+  const floor = Math.floor(least / step) * step
+  const marks = Array.from({ length: Math.ceil((most - floor) / step) + 1 }, (_, index) => floor + index * step)
+  const xMarks = ticks(Math.max(...all.map(([x]) => x)), 10)
+  const x = (value) => left + ((right - left) * value) / xMarks.at(-1)
+  const y = (value) => bottom - ((bottom - top) * (value - floor)) / (marks.at(-1) - floor)
+  const axes = [
+    ...marks.flatMap((mark) => [
+      rule(left, y(mark), right, y(mark)),
+      text(left - 8, y(mark) + 4, figure(mark), 'text-anchor="end"'),
+    ]),
+    ...xMarks.map((mark) => text(x(mark), bottom + 18, mark, 'text-anchor="middle"')),
+    text((left + right) / 2, bottom + 38, xLabel, 'text-anchor="middle"'),
+  ]
+  const drawn = series.flatMap(({ name, isOurs, points }, index) => {
+    const dashes = series.slice(0, index).some((other) => other.isOurs === isOurs) ? ' stroke-dasharray="6 4"' : ''
+    const style = `fill="none" stroke="${isOurs ? COLOURS.ours : COLOURS.theirs}" stroke-width="2"${dashes}`
+    const row = top + 16 + 20 * index
+    return [
+      `<polyline points="${points.map(([when, value]) => `${at(x(when))},${at(y(value))}`).join(' ')}" ${style}/>`,
+      `<path d="M${right - 250} ${row - 4}h36" ${style}/>`,
+      text(right - 206, row, `${name}: ${points.at(-1)[1].toFixed(3)}`),
+    ]
+  })
+  return page(title, bottom + 50, [...axes, ...drawn])
+}
+
 export function drawChart(chart) {
-  return { bars, lines }[chart.kind](chart)
+  return { bars, curves, lines }[chart.kind](chart)
 }

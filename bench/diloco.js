@@ -1,0 +1,105 @@
+// The language model of examples/diloco.py on two sites, beside DDP and beside sites that train alone.
+import { execFileSync } from 'node:child_process'
+import { join } from 'node:path'
+import { fileURLToPath } from 'node:url'
+import { TENSORSWAP } from '../test/support/child.js'
+import { PYTHON } from '../test/support/tools.js'
+import { run } from './support/bench.js'
+import { delay } from './support/delay.js'
+
+const pathOf = (name) => fileURLToPath(new URL(`../${name}`, import.meta.url))
+const STEPS = Number(process.env.BENCH_STEPS ?? 4000)
+const JOB = { steps: STEPS, batch: 16, text: pathOf('.tools/prose.txt') }
+/** Each way of training is run at each of these, and is judged by its best. */
+const LEARNING_RATES = (process.env.BENCH_LEARNING_RATES ?? '0.004,0.008').split(',').map(Number)
+const INT8 = { every: 50, delay: 20, outer_lr: 1, outer_momentum: 0.5 }
+const SPARSE = { ...INT8, density: 0.05 }
+
+const onCore = (core) => ['taskset', '-c', core]
+
+/** Runs two sites, each on a core of its own with its Node child. `more` gives what is special to a site's job. */
+async function train(bench, hosts, lr, more) {
+  const env = {
+    PYTHONPATH: `${pathOf('python/src')}:${pathOf('examples')}`,
+    TENSORSWAP_BIN: TENSORSWAP[1],
+    GLOO_SOCKET_IFNAME: 'lo',
+    OMP_NUM_THREADS: '1',
+  }
+  const sites = hosts.map(({ prefix, address }, site) => {
+    const job = JSON.stringify({ ...JOB, lr, site, address, ...more })
+    return bench.start([...prefix, ...onCore(site), PYTHON, pathOf('bench/support/language.py'), job], { env })
+  })
+  await Promise.all(sites.map((site) => site.succeeded()))
+  const [first, second] = sites.map(({ events }) => events.at(-1))
+  const losses = [first, second].map(({ curve }) => curve.at(-1)[1])
+  return { curve: first.curve, loss: losses[0], losses, rate: (first.rate + second.rate) / 2 }
+}
+
+async function best(name, trainAt) {
+  const runs = []
+  for (const lr of LEARNING_RATES) {
+    const result = { name, lr, ...(await trainAt(lr)) }
+    const figures = `loss ${result.loss.toFixed(4)}, ${result.rate.toFixed(1)} steps/s, ${result.bytes ?? 0} bytes`
+    console.log(`  ${`${name}, learning rate ${lr}`.padEnd(44)} ${figures}`)
+    runs.push(result)
+  }
+  return runs.toSorted((a, b) => a.loss - b.loss)[0]
+}
+
+/** Its loopback is that of a namespace, which carries nothing else. */
+function ddp(bench) {
+  return best('DDP', async (lr) => {
+    const host = bench.network().addHost()
+    const result = await train(bench, [host, host], lr, { store: join(bench.folder(), 'store') })
+    const [ip, ...args] = [...host.prefix, 'ip', '-j', '-s', 'link', 'show', 'lo']
+    return { ...result, bytes: JSON.parse(execFileSync(ip, args))[0].stats64.tx.bytes }
+  })
+}
+
+/** Two of them run side by side, so that the machine is as busy as it is with two sites. */
+function alone(bench) {
+  return best('One site alone', (lr) => train(bench, [{ prefix: [] }, { prefix: [] }], lr))
+}
+
+/** The coordinator is on the first site's host and core. The bytes are all that either host sends, from joining on. */
+async function sites(bench, name, diloco) {
+  const network = bench.network()
+  const hosts = [0, 1].map(() => network.addHost({ mbit: 100 }))
+  bench.note('round trip', await delay(bench, network, hosts[1], hosts[0], 25), 'ms')
+  const sentBytes = () => hosts[0].sentBytes() + hosts[1].sentBytes()
+  return best(name, async (lr) => {
+    const coordinator = bench.start([...onCore(0), ...bench.peerCommand(['group', '--min-workers', 2], hosts[0])])
+    const { ticket } = await coordinator.event('group')
+    const before = sentBytes()
+    const result = await train(bench, hosts, lr, { ticket, diloco })
+    await coordinator.kill('SIGTERM')
+    if (result.losses[0] !== result.losses[1]) throw new Error(`the sites ended with losses of ${result.losses}`)
+    return { ...result, bytes: sentBytes() - before }
+  })
+}
+
+/** What the parts have found so far, so that both share one run of the baselines, and one chart. */
+const found = []
+
+async function compare(bench, name, diloco, timesFewerBytes) {
+  if (found.length === 0) {
+    await run([pathOf('scripts/fetch-prose.sh')])
+    found.push(await ddp(bench), await alone(bench))
+  }
+  const [theirs, lone] = found
+  const ours = await sites(bench, name, diloco)
+  found.push({ ...ours, isOurs: true })
+  bench.target(`${name}, % of validation loss above DDP's`, 100 * (ours.loss / theirs.loss - 1), { atMost: 3 })
+  bench.target(`${name}, times fewer bytes than DDP`, theirs.bytes / ours.bytes, { atLeast: timesFewerBytes })
+  bench.target(`${name}, share of a lone site's step rate`, ours.rate / lone.rate, { atLeast: 0.9 })
+  bench.chart('diloco', {
+    kind: 'curves',
+    title: 'Validation loss on 2 sites at 100 Mbit/s and 50 ms, in nats a byte',
+    xLabel: 'Steps',
+    // The first point lies so high that it would squeeze the rest together.
+    series: found.map(({ name, isOurs, curve }) => ({ name, isOurs, points: curve.slice(1) })),
+  })
+}
+
+export const int8 = (bench) => compare(bench, 'DiLoCo, int8', INT8, 100)
+export const sparse = (bench) => compare(bench, `DiLoCo, density ${SPARSE.density}`, SPARSE, 1000)
