@@ -31,6 +31,8 @@ export interface Envelope {
 /** A frame, with the fields of its envelope read. */
 export interface ParsedFrame extends Envelope {
   frame: Frame
+  /** On the clock of the metrics. A frame may be kept for a while before its attempt gets it. */
+  arrivedAt?: number
 }
 
 export function stamp({ bytes }: Frame, { kind, phase, epoch, step, slice }: Envelope): void {

@@ -101,6 +101,7 @@ export class Steps {
 
   /** Takes the frame's reference. */
   receive(record: GroupRecord, seat: string, parsed: ParsedFrame, now: number): void {
+    parsed.arrivedAt = this.#context.options.clock?.now()
     const index = parsed.step - record.step
     if (parsed.epoch > record.epoch) this.inbox.keep(seat, parsed)
     else if (parsed.epoch < record.epoch || index < 0) parsed.frame.release()

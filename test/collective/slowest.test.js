@@ -1,4 +1,5 @@
 import { expect, test } from 'vitest'
+import { PathMeter } from '../../dist/collective/metrics/path-meter.js'
 import { slowestOf } from '../../dist/collective/metrics/slowest.js'
 import { merged, readTiming, timingBytes, writeTiming } from '../../dist/collective/metrics/timing.js'
 import { ClockOffset } from '../../dist/group/metrics/clock-offset.js'
@@ -10,6 +11,7 @@ function timings(calls, busyMs = () => 1, shard = 0) {
     called: reading(at),
     started: reading(at),
     busy: calls.map((_, from) => reading(from === to ? 0 : busyMs(from, to))),
+    projected: calls.map(() => reading(0)),
   }))
 }
 
@@ -24,12 +26,26 @@ test.each([
   ['a slow receiver', [0, 0, 0, 0], (_, to) => (to === 1 ? 900 : 100), verdict(1, 'link', 800)],
   ['the sender, of two', [0, 0], (from) => (from === 1 ? 900 : 100), verdict(1, 'link', 800)],
   ['a slow link over a small lateness', [0, 50, 0], (from) => (from === 2 ? 900 : 100), verdict(2, 'link', 800)],
-  ['lateness, for which more was left to send', [0, 300], (from) => (from ? 2010 : 1700), verdict(1, 'late', 300)],
   ['no link, beside one that was idle', [0, 0], (from) => (from ? Number.NaN : 900), undefined],
   ['nobody, from times that are not numbers', [Number.NaN, 0], () => Number.POSITIVE_INFINITY, undefined],
 ])('names %s', (_, calls, busyMs, expected) => {
   expect(slowestOf(timings(calls, busyMs))).toEqual(expected)
 })
+
+test.each([
+  [50, verdict(1, 'late', 300)],
+  [5, verdict(1, 'link', 1800)],
+])(
+  'tells from its first chunks, at %i ms each, whether a path is fast or only waits on a late member',
+  (ms, expected) => {
+    const path = new PathMeter(300)
+    for (let chunk = 1; chunk <= 4; chunk++) path.add(1000, chunk * ms, chunk * ms)
+    for (let chunk = 0; chunk < 36; chunk++) path.add(1000, 1, 350 + 50 * chunk)
+    const both = timings([0, 300], (from) => (from === 1 ? 2000 : path.busyMs))
+    both[1].projected[0].ms = path.projectedMs
+    expect(slowestOf(both)).toEqual(expected)
+  },
+)
 
 test('a call is not late while earlier rounds still hold the others back', () => {
   const queued = timings([0, 300]).map((timing) => ({ ...timing, started: { ms: 1000, shard: 0 } }))

@@ -1,11 +1,15 @@
+import { once } from 'node:events'
 import { writeFileSync } from 'node:fs'
+import { createServer } from 'node:net'
 import { join } from 'node:path'
+import { setTimeout as sleep } from 'node:timers/promises'
 import { expect, it, onTestFinished } from 'vitest'
 import { eventually, HTTP, seriesOf, startDaemon, total } from '../daemon/start-daemon.js'
 import { CHART, parseYaml } from '../deploy/chart.js'
 import { textOf } from '../docs/page.js'
 import { Child } from '../support/child.js'
 import { MIB } from '../support/folders.js'
+import { startGroup } from '../support/groups.js'
 import { seededBytes } from '../support/random.js'
 import { scratch } from '../support/scratch.js'
 import { ScriptedPeer } from '../support/scripted-peer.js'
@@ -36,6 +40,54 @@ it('has a row in the guide for every metric, and for no other', async () => {
   const [section] = /^## Metrics$[\s\S]+?^#/m.exec(textOf('docs/guides/operating.md'))
   const listed = section.match(/^\| `[^|]+/gm).flatMap((cell) => cell.match(/\w+/g))
   expect(listed.sort()).toEqual(scraped.sort())
+})
+
+async function freeAddress() {
+  const server = createServer().listen(0, '127.0.0.1')
+  await once(server, 'listening')
+  const { port } = server.address()
+  await once(server.close(), 'close')
+  return `127.0.0.1:${port}`
+}
+
+it("serves a worker's rounds as the guide lists them, and gives the port back when the worker leaves", async () => {
+  const { peers, ticket, groups } = await startGroup(2, { create: { minWorkers: 1 } })
+  const metrics = await freeAddress()
+  const scrape = async () => (await fetch(`http://${metrics}/metrics`, { headers: { connection: 'close' } })).text()
+  await groups[1].leave()
+  const worker = await peers[1].joinGroup(ticket, { metrics })
+  const before = seriesOf(await scrape())
+  const tensors = { x: new Float32Array(1000) }
+  const early = groups[0].allReduce(tensors)
+  await sleep(200)
+  const [{ metrics: measured }] = await Promise.all([worker.allReduce(tensors), early])
+  await Promise.allSettled([worker.barrier(), groups[0].allReduce(tensors)])
+
+  const text = await scrape()
+  const series = seriesOf(text)
+  expect(await check(text)).toMatchObject({ status: 0, stdout: '', stderr: '' })
+  expect(Object.keys(series)).toEqual(Object.keys(before))
+  expect(series).toMatchObject({
+    rounds_total: 1,
+    round_members: 2,
+    round_rank: 1,
+    round_seconds_sum: measured.durationMs / 1000,
+    'round_bytes_total{direction="sent"}': measured.bytesSent,
+    'round_failures_total{code="SHAPE_MISMATCH"}': 1,
+    'round_slowest_total{who="self",cause="late"}': 1,
+    'round_delay_seconds_total{who="self",cause="late"}': measured.slowest.delayMs / 1000,
+  })
+  for (const { id } of peers) expect(text).not.toContain(id)
+  const [section] = /^## A worker's metrics$[\s\S]+?^#/m.exec(textOf('docs/guides/operating.md'))
+  const listed = section.match(/^\| `[^|]+/gm).flatMap((cell) => cell.match(/\w+/g))
+  expect(listed.sort()).toEqual(text.match(/(?<=^# TYPE tensorswap_)\w+/gm).sort())
+
+  const { ticket: other } = await peers[0].createGroup({ minWorkers: 1 })
+  await expect(peers[0].joinGroup(other, { metrics })).rejects.toMatchObject({ code: 'ADDRESS_UNAVAILABLE' })
+  await expect(peers[0].joinGroup(other, { metrics: '127.0.0.1:0' })).rejects.toThrow('a port other than 0')
+  await worker.leave()
+  await peers[1].joinGroup(other, { metrics })
+  expect(seriesOf(await scrape())).toEqual(before)
 })
 
 /** For each alert: a series, its values by the minute while all is well and while it is not, and any other series. */
@@ -75,6 +127,14 @@ const ALERT_CASES = [
   ],
   ['OverDiskCap', 'tensorswap_disk_refusals_total', '0 1x90', '0x85 1x5'],
   ['ChannelFailing', 'tensorswap_channels{state="failing"}', '0x80 1x10', '1x90'],
+  [
+    'WorkerSlow',
+    'tensorswap_round_delay_seconds_total{who="self",cause="late"}',
+    '0+5x90',
+    '0+20x90',
+    { 'tensorswap_round_delay_seconds_total{who="other",cause="late"}': '0+30x90' },
+  ],
+  ['RoundsFailing', 'tensorswap_round_failures_total{code="NO_QUORUM"}', '0x70 1x20', '0+1x90'],
 ]
 
 it('has alerts that each fire for a sick daemon, and not for a well one', async () => {
@@ -109,10 +169,10 @@ it('has alerts that each fire for a sick daemon, and not for a well one', async 
   await new Child([PROMTOOL, 'test', 'rules', path]).succeeded()
 })
 
-/** Starts a Prometheus that scrapes `target`, and returns a function that gives the labels of a query's series. */
-async function startPrometheus(target) {
+/** Starts a Prometheus that scrapes `targets`, and returns a function that gives the labels of a query's series. */
+async function startPrometheus(targets) {
   const dir = scratch()
-  const scrape_configs = [{ job_name: 'fleet', scrape_interval: '500ms', static_configs: [{ targets: [target] }] }]
+  const scrape_configs = [{ job_name: 'fleet', scrape_interval: '500ms', static_configs: [{ targets }] }]
   writeFileSync(join(dir, 'config.json'), JSON.stringify({ scrape_configs }))
   const flags = ['--config.file=config.json', '--storage.tsdb.path=data', '--web.listen-address=127.0.0.1:0']
   const server = new Child([PROMETHEUS, ...flags], { cwd: dir })
@@ -127,7 +187,7 @@ async function startPrometheus(target) {
 
 /** An expression's selectors. One with a choice of values, as in `state=~"a|b"`, gives one for each. */
 function selectorsOf(expression) {
-  const bare = expression.replace(/\b(by|on) \(.*?\)|\b\w+\(|\[.*?\]|\b(sum|and|or)\b/g, ' ')
+  const bare = expression.replace(/\b(by|on) \(.*?\)|\b\w+\(|\[.*?\]|\b(sum|max|and|or)\b/g, ' ')
   return bare.match(/\b[a-z]\w*(\{.*?\})?/gi).flatMap((selector) => {
     const choice = /(?<==~")\w+(\|\w+)+/.exec(selector)?.[0]
     return choice?.split('|').map((value) => selector.replace(choice, value)) ?? selector
@@ -136,13 +196,16 @@ function selectorsOf(expression) {
 
 it('finds every metric, label and value of the alerts and the dashboard in a real scrape', async () => {
   const daemon = await startDaemon(scratch(), HTTP)
-  const query = await startPrometheus(daemon.http)
+  const metrics = await freeAddress()
+  await startGroup(1, { join: { metrics } })
+  const query = await startPrometheus([daemon.http, metrics])
+  await eventually(async () => expect(await query('rate(tensorswap_rounds_total[1m])')).toHaveLength(1))
   await eventually(async () => expect(await query('rate(tensorswap_sent_bytes_total[1m])')).toHaveLength(1))
 
   async function expectData(written, labels) {
     const expression = written
       .replace(/\$__\w+/g, '1m')
-      .replaceAll('$job', 'fleet')
+      .replace(/\$(job|training)/g, 'fleet')
       .replaceAll('$instance', daemon.http)
     await query(expression)
     for (const selector of selectorsOf(expression)) expect(await query(selector), selector).not.toEqual([])

@@ -14,14 +14,21 @@ const {
   join,
 } = script
 const say = (event, fields) => console.log(JSON.stringify({ event, ...fields }))
-const peer = await createPeer({
+/** Only the bridge can join as a rank of a site, so that needs the peer behind the library's. */
+async function startPeer(given) {
+  if (script.site === undefined) return createPeer(given)
+  const local = new (await import('../../dist/peer/peer.js')).LocalPeer(given)
+  await local.start()
+  return local
+}
+const peer = await startPeer({
   listen: ['127.0.0.1:0'],
   lanePort: 0,
   onWarning: (message) => say('warning', { message }),
   ...options,
 })
 try {
-  const group = await peer.joinGroup(ticket, join)
+  const group = await peer.joinGroup(ticket, join, script.site)
   const started = script.startsOnSignal && once(process, 'SIGUSR2')
   say('joined', { id: peer.id })
   await started

@@ -76,3 +76,19 @@ groups:
         annotations:
           summary: The daemon on {{ $labels.instance }} cannot serve a channel.
           description: tensorswap status names it, and gives the reason.
+
+      - alert: TensorSwapWorkerSlow
+        expr: sum by (job, instance, cause) (rate(tensorswap_round_delay_seconds_total{who="self"}[15m])) > 0.25
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The worker on {{ $labels.instance }} holds its group up for over a quarter of the time ({{ $labels.cause }}).
+          description: If it is late, look at its processor and its data loader. If it is the link, look at its network.
+
+      - alert: TensorSwapRoundsFailing
+        expr: sum by (job, instance, code) (rate(tensorswap_round_failures_total[15m])) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: The rounds of the worker on {{ $labels.instance }} keep failing with {{ $labels.code }}.
+          description: The training program gets each error, with its reason.

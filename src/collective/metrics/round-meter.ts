@@ -1,19 +1,13 @@
 import { bodyOf, Kind, type ParsedFrame } from '../envelope.js'
 import { ENVELOPE_BYTES, type Frame } from '../frame.js'
 import type { Clock, Measures } from '../member-types.js'
+import { PathMeter } from './path-meter.js'
 import { type Slowest, slowestOf } from './slowest.js'
 import { merged, readTiming, type Timing, timingBytes, writeTiming } from './timing.js'
 
 /** Where a chunk's envelope has the time at which it was sent. That wraps, and only differences are used. */
 const SENT_AT = 20
 const TICKS_PER_MS = 16
-
-/** What one attempt has had from one rank. */
-interface Arrivals {
-  busyMs: number
-  lastAt: number
-  hasChunks: boolean
-}
 
 const STOPPED: Clock = { now: () => 0, aheadMs: () => 0, roundTripMs: () => 0 }
 
@@ -28,7 +22,7 @@ export class RoundMeter {
   #shard = 0
   /** Those of this shard, in rank order. */
   #seats: string[] = []
-  #arrivals: Arrivals[] = []
+  #paths: PathMeter[] = []
   /** From the votes of this site's other seats, and of other sites' heads. */
   readonly #timings = new Map<string, Timing | undefined>()
 
@@ -43,7 +37,7 @@ export class RoundMeter {
     this.#startedAt ??= now
     this.#shard = shard
     this.#seats = seats
-    this.#arrivals = seats.map(() => ({ busyMs: 0, lastAt: now, hasChunks: false }))
+    this.#paths = seats.map(() => new PathMeter(now))
     this.#timings.clear()
   }
 
@@ -54,18 +48,14 @@ export class RoundMeter {
   }
 
   /** `rank` is -1 for a seat of another shard. */
-  received(seat: string, rank: number, { kind, frame }: ParsedFrame): void {
+  received(seat: string, rank: number, { kind, frame, arrivedAt = 0 }: ParsedFrame): void {
     const clock = this.#clock
     this.#bytesReceived += frame.bytes.length
     if (kind === Kind.vote) this.#timings.set(seat, readTiming(bodyOf(frame), this.#seats.length, clock.aheadMs(seat)))
     if (kind !== Kind.chunk || rank < 0 || frame.bytes.length === ENVELOPE_BYTES) return
-    const [arrivals, now] = [this.#arrivals[rank], clock.now()]
-    const ticks = ((now + clock.aheadMs(seat)) * TICKS_PER_MS - frame.bytes.readInt32LE(SENT_AT)) | 0
+    const ticks = ((arrivedAt + clock.aheadMs(seat)) * TICKS_PER_MS - frame.bytes.readInt32LE(SENT_AT)) | 0
     // Without the latency, or a fast and long link would seem busy all the time while chunks trickle over it.
-    const transitMs = ticks / TICKS_PER_MS - clock.roundTripMs(seat) / 2
-    arrivals.busyMs += Math.max(0, Math.min(transitMs, now - arrivals.lastAt))
-    arrivals.lastAt = now
-    arrivals.hasChunks = true
+    this.#paths[rank].add(frame.bytes.length, ticks / TICKS_PER_MS - clock.roundTripMs(seat) / 2, arrivedAt)
   }
 
   /** A vote with this seat's timing, which a head merges with those of its site. */
@@ -88,11 +78,14 @@ export class RoundMeter {
 
   #ofSite(): Timing {
     const reading = (ms: number) => ({ ms, shard: this.#shard })
-    const busy = this.#arrivals.map(({ busyMs, hasChunks }, rank) =>
-      // A broadcast leaves some paths idle, beside which any other would look slow.
-      reading(this.#isBroadcast && !hasChunks ? Number.NaN : busyMs + this.#clock.roundTripMs(this.#seats[rank])),
-    )
-    let timing = { called: reading(this.#calledAt), started: reading(this.#startedAt ?? this.#calledAt), busy }
+    const ofPaths = (field: 'busyMs' | 'projectedMs') =>
+      this.#paths.map((path, rank) => {
+        // A broadcast leaves some paths idle, beside which any other would look slow.
+        if (this.#isBroadcast && path.bytes === 0) return reading(Number.NaN)
+        return reading(path[field] + this.#clock.roundTripMs(this.#seats[rank]))
+      })
+    const [called, started] = [this.#calledAt, this.#startedAt ?? this.#calledAt].map(reading)
+    let timing = { called, started, busy: ofPaths('busyMs'), projected: ofPaths('projectedMs') }
     for (const [seat, other] of this.#timings) if (other && !this.#seats.includes(seat)) timing = merged(timing, other)
     return timing
   }

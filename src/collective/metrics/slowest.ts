@@ -22,8 +22,11 @@ interface Path {
   shard: number
 }
 
-/** The lower of two middle values, so that of two slow members among three, one still stands out. NaN for none. */
-const median = (values: number[]): number => values.sort((a, b) => a - b)[(values.length - 1) >> 1] ?? Number.NaN
+/** `round` chooses between two middle values. NaN for none. */
+function median(values: number[], round: (index: number) => number): number {
+  return values.sort((a, b) => a - b)[round((values.length - 1) / 2)] ?? Number.NaN
+}
+
 const mean = (paths: Path[]): number => paths.reduce((sum, { ms }) => sum + ms, 0) / (paths.length || 1)
 
 /** The first of them, in a tie. */
@@ -35,7 +38,12 @@ function latest(timings: Timing[]): Slowest {
   const rank = most([...timings.keys()], (each) => timings[each].called.ms)
   const { ms, shard } = timings[rank].called
   const others = timings.filter((_, other) => other !== rank)
-  return { rank, shard, cause: 'late', delayMs: ms - median(others.map(({ started }) => started.ms)) }
+  // The earlier of two, so that if two members of three are late, one still stands out.
+  const usualAt = median(
+    others.map(({ started }) => started.ms),
+    Math.floor,
+  )
+  return { rank, shard, cause: 'late', delayMs: ms - usualAt }
 }
 
 function slowestLink(timings: Timing[]): Slowest | undefined {
@@ -54,9 +62,11 @@ function slowestLink(timings: Timing[]): Slowest | undefined {
   const others = paths.filter((path) =>
     timings.length === 2 ? path !== worst : path.from !== rank && path.to !== rank,
   )
-  // What came before its receiver had begun was not timed, so such a path may have been busy for that much longer.
-  const headStart = ({ from, to }: Path): number => Math.max(0, timings[to].started.ms - timings[from].started.ms)
-  const usualMs = median(others.map((path) => path.ms + headStart(path)))
+  // The suspect is judged by the least that it took, and the others by the most, so that a doubt blames no link.
+  const usualMs = median(
+    others.map(({ from, to, ms }) => Math.max(ms, timings[to].projected[from].ms)),
+    Math.ceil,
+  )
   const delayMs = worst.ms - usualMs
   return delayMs > LINK_NOISE * usualMs ? { rank, shard: worst.shard, cause: 'link', delayMs } : undefined
 }

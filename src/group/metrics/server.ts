@@ -44,7 +44,7 @@ export class MetricsServer {
   })
 
   static async start(address: string, siteRank: number): Promise<MetricsServer> {
-    if (typeof address !== 'string') throw badArgument('metrics', 'an address like 0.0.0.0:7450', address)
+    if (typeof address !== 'string') throw badArgument('metrics', 'an address like 0.0.0.0:9500', address)
     const parsed = parseAddress(address, 'metrics')
     const [host, port] = [hostOf(parsed), portOf(parsed)]
     if (port === 0)

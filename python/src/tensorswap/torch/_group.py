@@ -79,6 +79,11 @@ class Group(Membership):
         """How many members `rank` counts. A site is one."""
         return len(self._rounds.roster.ids)
 
+    @property
+    def last_round(self) -> Result | None:
+        """The last round that committed, with its metrics. `all_gather` and the DDP hook give theirs only here."""
+        return self._rounds.last_result
+
     @overload
     def all_reduce(
         self,

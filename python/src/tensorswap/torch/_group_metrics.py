@@ -2,7 +2,6 @@
 
 import logging
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -64,22 +63,10 @@ def metrics_of(reply: dict[str, Any]) -> RoundMetrics:
     return metrics
 
 
-def combined(rounds: Iterable[RoundMetrics]) -> RoundMetrics:
-    """The figures of rounds that ran one after another, with the longest delay of any."""
-    parts = list(rounds)
-    return RoundMetrics(
-        sum(part.bytes_sent for part in parts),
-        sum(part.bytes_received for part in parts),
-        sum(part.seconds for part in parts),
-        parts[-1].members,
-        max((part.slowest for part in parts if part.slowest), key=lambda slowest: slowest.seconds, default=None),
-    )
-
-
 def metrics_arguments(address: object) -> dict[str, Any]:
     """The arguments of `group.join` that say where to serve metrics. Each rank of a host takes a port of its own."""
     if address is not None and not isinstance(address, str):
-        raise TensorSwapError("BAD_ARGUMENT", f"metrics must be an address like '0.0.0.0:7450', not {address!r}")
+        raise TensorSwapError("BAD_ARGUMENT", f"metrics must be an address like '0.0.0.0:9500', not {address!r}")
     ranks = (os.environ.get(name, "") for name in ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK"))
     offset = next((int(rank) for rank in ranks if rank.isdecimal()), 0)
     return {"metrics": address or variable("TENSORSWAP_METRICS") or None, "metricsOffset": offset}

@@ -115,6 +115,7 @@ class Rounds:
     def __init__(self, bridge: Bridge, worker: int, roster: Roster) -> None:
         self.roster = roster
         self.last: Future[Any] | None = None
+        self.last_result: Result | None = None
         self.round_count = RoundCount()
         self.fingerprints = Fingerprints()
         self._bridge = bridge
@@ -214,6 +215,8 @@ class Rounds:
                 outcome.set_exception(error)
             else:
                 self.round_count.rounds = reply["totalRounds"]
+                # A gather's tensors must not stay alive with it.
+                self.last_result = Result(result.contributors, result.round, result.metrics)
                 outcome.set_result(result)
 
         with self._starting:
