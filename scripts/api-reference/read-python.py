@@ -31,7 +31,7 @@ def comment_of(node):
 def imports_of(path):
     """Each name that a file imports from the package's own files, with the file that it comes from."""
     for node in ast.walk(parse(path)):
-        if isinstance(node, ast.ImportFrom) and node.level > 0:
+        if isinstance(node, ast.ImportFrom) and node.level > 0 and node.module:
             source = path.parents[node.level - 1] / f"{node.module.replace('.', '/')}.py"
             yield from ((alias.name, source) for alias in node.names)
 
