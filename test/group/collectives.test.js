@@ -1,9 +1,9 @@
 import { expect, it } from 'vitest'
+import { sha256 } from '../support/folders.js'
 import { startGroup } from '../support/groups.js'
 import { startPeer } from '../support/peers.js'
 import { seededBytes } from '../support/random.js'
 
-const hexOf = (view) => Buffer.from(view.buffer, view.byteOffset, view.byteLength).toString('hex')
 const all = (groups, call) => Promise.all(groups.map((group) => call(group, group.rank)))
 const errorsOf = (groups, call) => all(groups, (group, rank) => call(group, rank).then(String, (error) => error))
 const tensorsOf = (rank) => ({
@@ -12,7 +12,7 @@ const tensorsOf = (rank) => ({
   nan: new Float32Array(Uint32Array.of(0xff80_0001 + rank).buffer),
   fp8: { dtype: 'F8_E4M3', shape: [2, 1], data: Uint8Array.of(0xff, rank) },
 })
-const bytesOf = (tensors) => Object.entries(tensors).map(([name, tensor]) => `${name} ${hexOf(tensor.data ?? tensor)}`)
+const bytesOf = (tensors) => Object.entries(tensors).map(([name, tensor]) => `${name} ${sha256(tensor.data ?? tensor)}`)
 
 it('broadcasts, gathers and reduces exactly, and fails unlike calls for all', async () => {
   const { peers, groups } = await startGroup(3)
