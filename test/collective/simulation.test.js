@@ -18,8 +18,9 @@ afterEach(() => vi.restoreAllMocks())
 
 test('a group keeps its promises through every fault at every phase', () => {
   const errors = ['DROPPED', 'WORKER_LOST', 'NO_QUORUM', 'COORDINATOR_LOST', 'ROUND_OUTCOME_UNKNOWN', 'SHAPE_MISMATCH']
+  const rounds = ['broadcast of F64', 'allGather of F64', 'barrier of F64', 'max of F32', 'min of I32', 'sum of I32']
   const seen = sweep()
-  expect([...errors, 'commit', 'state'].filter((name) => !seen.has(name))).toEqual([])
+  expect([...errors, ...rounds, 'commit', 'state'].filter((name) => !seen.has(name))).toEqual([])
   // A run may end before its fault is due. The longer sweeps of the interop tests reach every pair.
   expect(PAIRS.filter((name) => seen.has(name)).length).toBeGreaterThan(0.9 * PAIRS.length)
 })

@@ -7,7 +7,11 @@ const { timeoutMs, waitMs } = TIMES
 const LARGEST_VALUE = 50
 
 export const indexOf = (peerId) => Number(peerId.slice(4))
-export const weightOf = (peerId, { number }) => (indexOf(peerId) * 5 + number) % 4
+export function weightOf(peerId, { number, op }) {
+  const weight = (indexOf(peerId) * 5 + number) % 4
+  return op === 'max' || op === 'min' ? Math.sign(weight) : weight
+}
+
 export const valueAt = (peerId, { number }, at) =>
   (((indexOf(peerId) + 1) * (at + 37) * 31 + number * 17) % 101) - LARGEST_VALUE
 
@@ -50,7 +54,7 @@ function checkRounds({ world, skews, seen }) {
     return earlier === undefined
   }
   for (const { calls, generation, place } of world.workers) {
-    for (const { outcome, round, results, model } of calls) {
+    for (const { outcome, round, results, source, model } of calls) {
       if (outcome?.code) seen.add(outcome.code)
       if (!round || outcome.code) continue
       if (place.shards > 1 && skews.get(round.iteration) < place.shards)
@@ -60,12 +64,12 @@ function checkRounds({ world, skews, seen }) {
       // The model is a hash of every result so far, those that a joiner got as state included.
       if (!agree(`${key} of shard ${place.shard}`, model)) continue
       const sites = outcome.contributors.map((head) => world.workers[indexOf(head)].site)
-      checkCommit(
-        world,
-        round,
-        sites.map(({ workers }) => workers[place.shard].peerId),
-        results[0],
-      )
+      const peers = sites.map(({ workers }) => workers[place.shard].peerId)
+      if (peers.length < world.options.minWorkers) throw new Error('a round committed with no quorum')
+      if (round.op === 'broadcast') checkCopies(round, [peers[outcome.contributors.indexOf(source.id)]], results)
+      else if (round.op === 'allGather') checkCopies(round, peers, results)
+      else if (round.op !== 'barrier') checkReduction(round, peers, results[0])
+      seen.add(`${round.op} of ${round.dtype}`)
       for (const { workers } of sites) checkTold(workers, round)
     }
   }
@@ -79,16 +83,29 @@ function checkTold(workers, round) {
   }
 }
 
-function checkCommit(world, round, contributors, result) {
-  if (contributors.length < world.options.minWorkers) throw new Error('a round committed with no quorum')
+function checkCopies(round, origins, results) {
+  if (origins.includes(undefined)) throw new Error('a broadcast committed without its source')
+  if (results.length !== origins.length) throw new Error(`${origins.length} workers gave ${results.length} results`)
+  for (const [set, peerId] of origins.entries()) checkValues(results[set], (at) => valueAt(peerId, round, at))
+}
+
+function checkValues(result, expectedAt, rounding = 0) {
+  for (const [at, value] of result.entries())
+    if (!(Math.abs(value - expectedAt(at)) <= rounding)) throw new Error(`a result is ${value}, not ${expectedAt(at)}`)
+}
+
+function checkReduction(round, contributors, result) {
+  if (round.op === 'max' || round.op === 'min') {
+    const counted = contributors.filter((peerId) => weightOf(peerId, round) > 0)
+    return checkValues(result, (at) => Math[round.op](...counted.map((peerId) => valueAt(peerId, round, at))))
+  }
   const weight = contributors.reduce((sum, peerId) => sum + weightOf(peerId, round), 0)
   const divisor = round.op === 'mean' ? weight : 1
   // With int8, the residual of an earlier round of that name comes in too.
   const rounding = { exact: 1e-4, bf16: (LARGEST_VALUE * weight) / 100, int8: 8 * contributors.length }[round.wire]
-  for (const [at, value] of result.entries()) {
-    const sum = contributors.reduce((total, peerId) => total + weightOf(peerId, round) * valueAt(peerId, round, at), 0)
-    if (!(Math.abs(value - sum / divisor) <= rounding)) throw new Error(`a result is ${value}, not ${sum / divisor}`)
-  }
+  const sumAt = (at) =>
+    contributors.reduce((total, peerId) => total + weightOf(peerId, round) * valueAt(peerId, round, at), 0)
+  return checkValues(result, (at) => sumAt(at) / divisor, round.dtype === 'F32' ? rounding : 0)
 }
 
 function checkWorker({ world, struck, seen }, worker) {

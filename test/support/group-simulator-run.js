@@ -63,6 +63,22 @@ function sever(world, one, other) {
 
 const pick = (random, items) => items[Math.floor(random() * items.length)]
 
+/** Half of the rounds are sums and means of f32, and the others are of every other kind. */
+function termsOf(random) {
+  const wire = pick(random, ['exact', 'exact', 'bf16', 'int8'])
+  if (random() < 0.5) return { op: pick(random, ['sum', 'mean']), dtype: 'F32', wire }
+  return pick(random, [
+    { op: 'sum', dtype: 'I32', wire },
+    { op: 'mean', dtype: 'F64', wire },
+    { op: pick(random, ['max', 'min']), dtype: pick(random, ['F32', 'I32']), wire: 'exact' },
+    ...['broadcast', 'broadcast', 'allGather', 'allGather', 'barrier'].map((op) => ({
+      op,
+      dtype: 'F64',
+      wire: 'exact',
+    })),
+  ])
+}
+
 /** The rounds that every worker has in flight at once, in each iteration. */
 function scheduleOf(random) {
   return Array.from({ length: ITERATIONS }, (_, iteration) =>
@@ -71,8 +87,7 @@ function scheduleOf(random) {
       iteration,
       name: pick(random, ['a', 'b']),
       lengths: Array.from({ length: MAX_SHARDS + 1 }, () => pick(random, [0, 1, 64, 65, 200, 330])),
-      op: pick(random, ['sum', 'mean']),
-      wire: pick(random, ['exact', 'exact', 'bf16', 'int8']),
+      ...termsOf(random),
     })),
   )
 }
@@ -125,7 +140,10 @@ function train(run, worker) {
       worker.isOdd = false
       const values = Array.from({ length }, (_, at) => valueAt(worker.peerId, round, at))
       const onSettled = (call) => {
-        if (!call.outcome.code) model = createHash('sha256').update(model).update(call.results[0]).digest('hex')
+        const { contributors } = call.outcome
+        // An attempt that had more members than the one that committed has left further sets.
+        call.results.splice(contributors?.length ?? 0)
+        for (const result of call.results) model = createHash('sha256').update(model).update(result).digest('hex')
         Object.assign(call, { round, model })
         if (--left > 0) return
         iteration++
@@ -136,8 +154,8 @@ function train(run, worker) {
       if (isRefused) worker.refuse(false, onSettled)
       else
         worker.allReduce(
-          { [round.name]: values },
-          { ...round, step, weight: weightOf(worker.peerId, round) },
+          round.op === 'barrier' ? {} : { [round.name]: values },
+          { ...round, step, src: round.number % worker.roster.length, weight: weightOf(worker.peerId, round) },
           onSettled,
         )
     }

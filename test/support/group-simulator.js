@@ -12,6 +12,7 @@ import { seededRandom } from './random.js'
 
 export const TIMES = { timeoutMs: 1000, waitMs: 2500, roundTimeoutMs: 6000 }
 
+const ARRAYS = { F32: Float32Array, F64: Float64Array, I32: Int32Array }
 const KIND_NAMES = Object.fromEntries(Object.entries(Kind).map(([name, kind]) => [kind, name]))
 
 /** The shipping members and coordinator, on a virtual clock and network. One seed always gives the same run. */
@@ -141,6 +142,8 @@ class Worker extends Host {
   /** How many frames it has sent, by phase. */
   sent = {}
   calls = []
+  /** The ids that `rank` and `size` count. */
+  roster = []
   links = new Map()
   onJoined = () => {}
   supply = () => this.member.supplyState({ tensors: [], metadata: this.peerId })
@@ -167,7 +170,8 @@ class Worker extends Host {
         this.do(() => this.links.get(seat)?.close())
       },
       send: (seat, frame) => this.#send(seat, bytesOf(frame)),
-      joined: () => {
+      joined: ({ ids }) => {
+        this.roster = ids
         this.hasJoined = true
         this.do(() => this.onJoined())
       },
@@ -199,14 +203,22 @@ class Worker extends Host {
     this.#attach()
   }
 
-  allReduce(inputs, { op = 'sum', wire = 'exact', weight = 1, step } = {}, onSettled = () => {}) {
+  /** Makes a round of any kind. A gather's `results` get a set for each rank of its largest attempt. */
+  allReduce(inputs, { op = 'sum', wire = 'exact', weight = 1, dtype = 'F32', step, src } = {}, onSettled = () => {}) {
+    const Values = ARRAYS[dtype]
     const operands = Object.entries(inputs).map(([name, values]) => {
-      return { name, dtype: 'F32', shape: [values.length], data: new Uint8Array(Float32Array.from(values).buffer) }
+      return { name, dtype, shape: [values.length], data: new Uint8Array(Values.from(values).buffer) }
     })
-    const results = operands.map(({ shape }) => new Float32Array(shape[0]).fill(Number.NaN))
-    const call = { results, onSettled, madeAt: this.awakeMs }
-    const outputs = results.map(({ buffer }) => new Uint8Array(buffer))
-    this.member.allReduce(this.calls.push(call) - 1, { inputs: operands, outputs, op, wire, weight, step })
+    const source = op === 'broadcast' ? { id: this.roster[src], rank: src } : undefined
+    const call = { results: [], source, onSettled, madeAt: this.awakeMs }
+    const newOutput = (length) => {
+      const output = new Uint8Array(length).fill(0x7f)
+      call.results.push(new Values(output.buffer))
+      return output
+    }
+    const outputs = operands.map(({ data }) => newOutput(data.length))
+    const terms = { op, wire, weight, step, source }
+    this.member.allReduce(this.calls.push(call) - 1, { ...terms, inputs: operands, outputs, newOutput })
     return call
   }
 
@@ -217,7 +229,7 @@ class Worker extends Host {
   }
 
   refuse(isSync = false, onSettled = () => {}) {
-    const call = { onSettled, madeAt: this.awakeMs }
+    const call = { results: [], onSettled, madeAt: this.awakeMs }
     this.member.refuse(this.calls.push(call) - 1, isSync, { code: 'BAD_ARGUMENT', message: 'its weight is NaN' })
     return call
   }
@@ -240,6 +252,7 @@ class Worker extends Host {
   #settle(call, outcome) {
     if (call.outcome) throw new Error('a call settled twice')
     Object.assign(call, { outcome, settledAt: this.awakeMs })
+    this.roster = outcome.contributors ?? this.roster
     call.onSettled(call)
   }
 
