@@ -14,6 +14,12 @@ it("reads today's record in etcd", () => {
   expect(parseRecord(JSON.stringify(samples.get('record of format 2', record)))).toEqual(record)
 })
 
+it('reads a record that lists a site of two ranks', () => {
+  const [head, other] = ['a', 'b'].map((seat) => ({ seat, peerId: `peer-${seat}`, contact: 'CgEB', budgetBytes: 1024 }))
+  const record = enrol(NO_GROUP, { ...head, others: [other] })
+  expect(parseRecord(JSON.stringify(samples.get('record with a site', record)))).toEqual(record)
+})
+
 it("starts afresh from the first release's record, unless that release's workers are still in the group", () => {
   const text = JSON.stringify(samples.get('record'))
   expect(parseRecord(text, new Set(['new']))).toEqual(NO_GROUP)

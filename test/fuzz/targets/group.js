@@ -181,8 +181,9 @@ export const GROUP = {
       accusations: [{ by: 'a', of: 'b', reason: 'silent' }],
       dropped: [{ seat: 'd', reason: 'left' }],
     }
+    const site = (head) => ({ ...head, others: [seat(`${head.seat}1`)], summary: { ...summary, rank: 1 } })
     return {
-      seeds: [json(record)],
+      seeds: [json(record), json({ ...record, members: record.members.map(site), pending: record.pending.map(site) })],
       mutate: jsonwise,
       codes: ['PROTOCOL_ERROR'],
       read(bytes) {
