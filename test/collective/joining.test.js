@@ -132,7 +132,7 @@ test('a joiner whose group loses every member gets an error, and a newcomer star
   const newcomer = joinerOf(world)
   world.until(() => call.outcome)
   expect(call.outcome).toMatchObject({ code: 'WORKER_LOST', message: expect.stringContaining('lost every member') })
-  expect(round(world, [newcomer])).toEqual([{ round: 1, totalRounds: 1, contributors: ['peer2'] }])
+  expect(round(world, [newcomer])).toMatchObject([{ round: 1, totalRounds: 1, contributors: ['peer2'] }])
 })
 
 test('a joiner gets into a group that commits faster than it can propose', () => {

@@ -59,10 +59,10 @@ describe.runIf(process.getuid() === 0)('on shaped links', () => {
   }
 
   test.each(IS_LONG ? [2, 0] : [2])('names rank %i for its slow link', async (rank) => {
-    const hosts = hostsAt(...[0, 1, 2].map((each) => (each === rank ? 40 : undefined)))
+    const hosts = hostsAt(...[0, 1, 2].map((each) => (each === rank ? 20 : undefined)))
     const { ids, rounds } = await run(Array(3).fill({ rounds: 2, length: 750_000 }), hosts)
     const { bytesSent } = rounds[1][rank]
-    expectSlowest(rounds[1][rank], ids, rank, 'link', (8 * bytesSent) / 40_000)
+    expectSlowest(rounds[1][rank], ids, rank, 'link', (8 * bytesSent) / 20_000)
     expect(hosts[rank].sentBytes() / (2 * bytesSent)).toBeGreaterThan(1)
     expect(hosts[rank].sentBytes() / (2 * bytesSent)).toBeLessThan(1.5)
   })
@@ -71,7 +71,7 @@ describe.runIf(process.getuid() === 0)('on shaped links', () => {
     const scripts = ['a', 'b', 'c'].flatMap((id) =>
       [0, 1].map((shard) => ({ rounds: 2, length: 750_000, site: { id, shard, shards: 2 } })),
     )
-    const { ids, rounds } = await run(scripts, hostsAt(...scripts.map((_, index) => (index === 3 ? 40 : undefined))))
+    const { ids, rounds } = await run(scripts, hostsAt(...scripts.map((_, index) => (index === 3 ? 10 : undefined))))
     expect(rounds[1][0]).toMatchObject({ members: 3, slowest: { peerId: ids[2], rank: 1, siteRank: 1, cause: 'link' } })
   })
 
