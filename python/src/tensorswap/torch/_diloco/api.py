@@ -1,6 +1,6 @@
 """`DiLoCo`, which docs/guides/train-across-sites.md describes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 from ..._errors import TensorSwapError
 from .._group import Group
 from .._group_rounds import Result, Wire
-from .._group_state import Holder, Stateful
+from .._group_state import Holder, Stateful, leaves_of
 from . import checkpoint, hooks, membership
 from .replica import Replica
 from .run import Run, plain_mode
@@ -63,7 +63,7 @@ class DiLoCo:
         self._stepped = [inner for each in self._optimizers or [optimizer] for inner in hooks.hookable(each)]
         self._state: list[Any] = list(state) if isinstance(state, list | tuple) else [state]
         for holder in self._state:
-            if not isinstance(holder, Stateful | Mapping):
+            if not isinstance(holder, Stateful | MutableMapping):
                 wanted = "dicts and objects with a state_dict"
                 raise TensorSwapError("BAD_ARGUMENT", f"state takes {wanted}, not {type(holder).__name__}")
         self._group = group
@@ -83,6 +83,11 @@ class DiLoCo:
     def last_round(self) -> Result | None:
         """The members and the metrics of the last round that was merged, or None before the first."""
         return self._run.last_round if self._run else None
+
+    @property
+    def waited_seconds(self) -> float:
+        """How long training waited for the last round. If the link is the cause, a longer `delay` hides it."""
+        return self._run.waited_seconds if self._run else 0.0
 
     def state_dict(self) -> dict[str, Any]:
         """Returns a copy of this rank's outer state. Save it beside the model, the optimizer and all in `state`.
@@ -165,7 +170,9 @@ class DiLoCo:
             if self._run and self._loaded is None and self._run.replica.views.kinds() != run.replica.views.kinds():
                 raise TensorSwapError("BAD_ARGUMENT", "the model has changed since the last block; make a new DiLoCo")
             site.agree({name: str(value) for name, value in asdict(self._settings).items()} | run.replica.views.kinds())
-        membership.check_settings(self._group, self._settings)
+            # What cannot be sent is refused now, and not when a joiner comes for it.
+            leaves_of(self._state)
+            membership.check_settings(self._group, self._settings)
         self._run, self._loaded = run, None
         run.begin(state or None)
         self._hooks = hooks.install(

@@ -20,9 +20,15 @@ from .settings import Settings, difference
 
 _SETTINGS_BYTES = 512
 # After these the group goes on, and a sync puts its members back in step.
-PASSING_CODES = ("NO_QUORUM", "WORKER_LOST", "TIMEOUT", "SHAPE_MISMATCH", "BAD_ARGUMENT")
-MAX_FAILURES = 8
+_PASSING_CODES = ("NO_QUORUM", "WORKER_LOST", "TIMEOUT", "SHAPE_MISMATCH", "BAD_ARGUMENT")
+_MAX_FAILURES = 8
 _QUORUM_WARNING_SECONDS = 60
+
+
+def gravest(told: Sequence[object]) -> TensorSwapError | None:
+    """The error on which all ranks of a site act. Those that failed have told their error's `args`."""
+    errors = [TensorSwapError(*each) for each in told if isinstance(each, tuple)]
+    return min(errors, key=lambda error: error.code in _PASSING_CODES, default=None)
 
 
 class Failures:
@@ -37,11 +43,11 @@ class Failures:
         self._errors, self._warned_at = [], None
 
     def note(self, error: TensorSwapError) -> None:
-        """Raises the error, unless the call is worth making again."""
+        """Raises the error, unless the call is worth making again. Every rank of the site must give the same one."""
         if error.code == "CLOSED" and self._errors:
             # The group has put this worker out, and the earlier error says why.
             raise self._errors[-1]
-        if error.code not in PASSING_CODES or self._group._has_left or len(self._errors) >= MAX_FAILURES:
+        if error.code not in _PASSING_CODES or self._group._has_left or len(self._errors) >= _MAX_FAILURES:
             raise error
         if error.code != "NO_QUORUM":
             if not self._errors or str(self._errors[-1]) != str(error):
@@ -62,7 +68,7 @@ def check_settings(group: Group, settings: Settings) -> None:
         came = [bytes(each.tolist()) for each in group.all_gather(torch.frombuffer(bytearray(text), dtype=torch.uint8))]
     except TensorSwapError as error:
         # A joiner is in no round yet. Its settings are checked when it takes the state.
-        if error.code not in PASSING_CODES:
+        if error.code not in _PASSING_CODES:
             raise
         return
     if 2 * came.count(text) <= len(came):

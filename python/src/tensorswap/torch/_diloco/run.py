@@ -37,6 +37,7 @@ class Run:
     def __init__(self, group: Group, replica: Replica, settings: Settings, holders: Sequence[Holder]) -> None:
         self.replica = replica
         self.last_round: Result | None = None
+        self.waited_seconds = 0.0
         self.has_joined_late = False
         self._group = group
         self._settings = settings
@@ -79,8 +80,9 @@ class Run:
         return {**state, "residuals": self._wires.residuals, "rank": self._rank}
 
     def at_top(self) -> None:
-        if self._error is not None:
-            raise self._error
+        error, self._error = self._error, None
+        if error is not None:
+            raise error
         if self._owes_sync:
             self._advance(is_at_top=True)
 
@@ -135,7 +137,8 @@ class Run:
         group = self._group
         try:
             synced = membership.sync(group, self.replica, self._settings, self._holders, self._rank, self._must_compare)
-        except TensorSwapError as error:
+        except TensorSwapError as own:
+            error = membership.gravest(group._site.gather(own.args)) or own
             if error.code == "NO_QUORUM" and self._is_finishing:
                 self._finish_without_quorum()
             else:
@@ -145,7 +148,7 @@ class Run:
         self._rank = group.rank
         if synced.has_taken:
             self._wires.residuals = {}
-            self.has_joined_late = not synced.has_compared
+            self.has_joined_late = not synced.has_compared and self.replica.schedule.step > 0
 
     def _finish_without_quorum(self) -> None:
         """Training is over, so a site that stays away must not keep the others from saving the model."""
@@ -185,27 +188,27 @@ class Run:
     def _merge(self) -> None:
         began = time.monotonic()
         sums = self._outcome()
-        waited = time.monotonic() - began
+        self.waited_seconds = time.monotonic() - began
         # A rank that loses the group may miss a commit that the others saw.
         own = are_finite(sums.changes.values()) if isinstance(sums, Sums) else sums.args
         told = self._group._site.gather(own)
-        errors = [TensorSwapError(*each) for each in told if isinstance(each, tuple)]
-        if errors or not isinstance(sums, Sums):
+        if (error := membership.gravest(told)) is not None:
             self._flight = None
-            self._failures.note(min(errors, key=lambda error: error.code in membership.PASSING_CODES))
+            self._failures.note(error)
             return
+        assert isinstance(sums, Sums)
         with self._changing():
             self._flight = None
             tally = self.replica.merge(sums, all(told))
         self._failures.clear()
         self._rank = self._group.rank
         self._has_finished = not tally.unfinished
-        self._report(tally, waited)
+        self._report(tally)
 
-    def _report(self, tally: Tally, waited: float) -> None:
+    def _report(self, tally: Tally) -> None:
         outer = self.replica.outer
         if tally.contributing:
-            log.debug("outer step %d has %d sites' changes; training waited %.3f s", outer.steps, tally[0], waited)
+            log.debug("outer step %d has the changes of %d of the sites", outer.steps, tally.contributing)
             if tally.spoiled:
                 log.warning("outer step %d leaves out %d of the sites as not finite", outer.steps, tally.spoiled)
         elif tally.spoiled:
