@@ -4,6 +4,7 @@ import copy
 import itertools
 import math
 import pickle
+import textwrap
 
 import pytest
 import torch
@@ -369,6 +370,18 @@ def always_poisoned(number):
 
 def test_if_no_worker_is_finite_all_go_back_and_at_last_fail(pair):
     assert_same(*on_each(pair, always_poisoned))
+
+
+def running_the_examples(number):
+    job = Job(number)
+    names = {"ts": ts, "group": group(), "model": job.model, "optimizer": job.optimizer, "inputs": seeded(number, 8, 6)}
+    for each in (ts.DiLoCo, ts.DiLoCo.state_dict, ts.DiLoCo.load_state_dict):
+        exec(textwrap.dedent(each.__doc__.partition("Example:\n")[2]), names)
+    return job.weights()
+
+
+def test_the_examples_run(pair):
+    assert_same(*on_each(pair, running_the_examples))
 
 
 def making_mistakes(number):

@@ -1,6 +1,7 @@
 """Saving and resuming DiLoCo, and sites of several ranks."""
 
 import io
+import json
 import math
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from diloco_support import LONG, Job, assert_finite, assert_same, found, group, on_each, warnings_logged
-from group_support import failure
+from group_support import ROOT, failure
 from site_support import Sites
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+
+import tensorswap.torch as ts
 
 STEPS = 9
 
@@ -133,6 +136,26 @@ def test_a_checkpoint_from_after_the_block_goes_on_as_a_second_block_does(trio):
     weights = [*on_each(trio, in_two_blocks, False), *on_each(trio, in_two_blocks, True)]
     assert_same(*weights)
     assert weights[0]["5.bias"] > 99
+
+
+def tensor_or_dict(value):
+    is_tensor = value.keys() == {"dtype", "values"}
+    return torch.tensor(value["values"], dtype=getattr(torch, value["dtype"])) if is_tensor else value
+
+
+def finishing_the_sample(number):
+    sample = json.loads((ROOT / "test/compat/samples/diloco.json").read_text(), object_hook=tensor_or_dict)
+    model = torch.nn.Linear(2, 1)
+    model.load_state_dict(sample["model"])
+    diloco = ts.DiLoCo(group(), model, torch.optim.SGD(model.parameters()), every=2, delay=1)
+    diloco.load_state_dict(sample["diloco"])
+    with diloco:
+        assert diloco.outer_steps == 1
+    torch.testing.assert_close(model.state_dict(), sample["finished"], atol=1e-3, rtol=0)
+
+
+def test_a_stored_state_still_loads(trio):
+    on_each(trio, finishing_the_sample)
 
 
 def evaluating(number, kind, **settings):

@@ -17,7 +17,7 @@ from ..._errors import TensorSwapError
 _on_forward = WeakKeyDictionary[torch.nn.Module, Callable[[], None]]()
 
 # torch puts this code around every class's `step`, and it calls the hooks.
-_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__  # type: ignore[arg-type, return-value]
+_STEP_WRAPPER = Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def nested_in(optimizer: object, seen: tuple[object, ...] = ()) -> Iterator[Optimizer]:

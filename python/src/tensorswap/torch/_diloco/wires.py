@@ -35,7 +35,7 @@ class Flight:
 
 class Wires:
     def __init__(self, group: Group, settings: Settings) -> None:
-        self.residuals: dict[int, tuple[list[str], torch.Tensor]] = {}
+        self.residuals: dict[str, tuple[list[str], torch.Tensor]] = {}
         """int8's error feedback for each fragment, with the names of the tensors that it is for."""
         self._group = group
         self._settings = settings
@@ -69,8 +69,8 @@ class Wires:
 
     def _residual(self, fragment: int, named: Mapping[str, torch.Tensor]) -> torch.Tensor:
         length = sum(map(len, named.values()))
-        names, residual = self.residuals.get(fragment, ([], None))
+        names, residual = self.residuals.get(f"fragment {fragment}", ([], None))
         if residual is None or names != list(named) or len(residual) != length:
             residual = torch.zeros(length, dtype=torch.float32, device="cpu")
-            self.residuals[fragment] = (list(named), residual)
+            self.residuals[f"fragment {fragment}"] = (list(named), residual)
         return residual
