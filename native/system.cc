@@ -3,6 +3,7 @@
 #include <netinet/in.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <unistd.h>
@@ -97,12 +98,30 @@ Napi::Value PreferBbr(const Napi::CallbackInfo& info) {
   return Napi::Boolean::New(info.Env(), is_long && setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, kName, sizeof kName - 1) == 0);
 }
 
+// limitRate(fd, bytesPerSecond): caps the rate at which the kernel paces a socket's packets. 0 lifts the cap.
+Napi::Value LimitRate(const Napi::CallbackInfo& info) {
+  const int fd = DescriptorArgument(info);
+  const auto given = static_cast<uint32_t>(CountArgument(info, 1, "bytesPerSecond", UINT32_MAX));
+  const uint32_t rate = given == 0 ? UINT32_MAX : given;
+  return Napi::Boolean::New(info.Env(), setsockopt(fd, SOL_SOCKET, SO_MAX_PACING_RATE, &rate, sizeof rate) == 0);
+}
+
+bool HasBbr(int fd) {
+  char name[16] = {};
+  socklen_t length = sizeof name - 1;
+  return getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &length) == 0 && std::strncmp(name, "bbr", 3) == 0;
+}
+
 // tcpState(fd): what the kernel knows of a socket's sending side, or undefined.
 Napi::Value TcpState(const Napi::CallbackInfo& info) {
   tcp_info tcp{};
-  if (!ReadTcpInfo(DescriptorArgument(info), &tcp) || tcp.tcpi_rtt == 0) return info.Env().Undefined();
+  struct stat status {};
+  const int fd = DescriptorArgument(info);
+  if (!ReadTcpInfo(fd, &tcp) || tcp.tcpi_rtt == 0 || fstat(fd, &status) != 0) return info.Env().Undefined();
   const double segment_bytes = tcp.tcpi_snd_mss;
   auto state = Napi::Object::New(info.Env());
+  state.Set("inode", static_cast<double>(status.st_ino));
+  state.Set("hasBbr", HasBbr(fd));
   state.Set("ackedBytes", static_cast<double>(tcp.tcpi_bytes_acked));
   state.Set("unsentBytes", static_cast<double>(tcp.tcpi_notsent_bytes));
   state.Set("inFlightBytes", segment_bytes * tcp.tcpi_unacked);
@@ -132,6 +151,7 @@ void RegisterSystem(Napi::Env env, Napi::Object exports) {
   exports.Set("isOnlyDescriptor", Napi::Function::New(env, IsOnlyDescriptor));
   exports.Set("nameDescriptor", Napi::Function::New(env, NameDescriptor));
   exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
+  exports.Set("limitRate", Napi::Function::New(env, LimitRate));
   exports.Set("preferBbr", Napi::Function::New(env, PreferBbr));
   exports.Set("tcpState", Napi::Function::New(env, TcpState));
   exports.Set("adviseHugePages", Napi::Function::New(env, AdviseHugePages));

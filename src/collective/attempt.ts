@@ -18,6 +18,7 @@ const MAX_DESCRIPTION_FRAMES = 64
 /** A chunk of 65,536 f32 values, with its framing. */
 const CHUNK_BYTES = 260 * 1024
 const LONG_ROUND_TRIP_MS = 5
+const LEAST_WINDOW_CHUNKS = 4
 
 /** An `allReduce` or a `syncState` of this worker. */
 export interface StepCall {
@@ -61,7 +62,12 @@ function windowOf({ budgetBytes }: SeatEntry, workers: number): number {
 function neededWindow(roundTripMs: number): number {
   // On a long link a chunk also waits on its lane for lost packets, and for the lanes that carry the chunks before it.
   const latencyMs = roundTripMs < LONG_ROUND_TRIP_MS ? roundTripMs : 2 * roundTripMs
-  return Math.ceil(4 + latencyMs)
+  return Math.ceil(LEAST_WINDOW_CHUNKS + latencyMs)
+}
+
+/** Half of what is under way on a link are contributions, and the other half results. */
+function usefulWindow(aheadBytes = Number.POSITIVE_INFINITY): number {
+  return Math.max(LEAST_WINDOW_CHUNKS, Math.ceil(aheadBytes / 2 / CHUNK_BYTES))
 }
 
 function operationOf(
@@ -144,6 +150,7 @@ export class StepAttempt {
           const roundTripMs = member.seat === seat ? undefined : context.options.roundTripMs?.(member.seat)
           return roundTripMs === undefined ? allowed : Math.min(allowed, neededWindow(roundTripMs))
         }),
+        usefulWindow: (owner) => usefulWindow(context.options.aheadBytes?.(members[owner].seat)),
         residuals: context.residuals,
         frames,
         chunkElements,

@@ -25,6 +25,8 @@ export interface MemberOptions {
   budgetBytes: number
   /** The least round trip that a link has shown, if it is known. */
   roundTripMs?(seat: string): number
+  /** How many bytes must be under way to that seat to keep its link busy, at the rate that the link has now. */
+  aheadBytes?(seat: string): number
   /** Without it, a round's metrics have no times. */
   clock?: Clock
   /** Where a round's slices are computed. Without a pool, that is within the member's own calls. */

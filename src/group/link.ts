@@ -4,6 +4,7 @@ import type { Frame, FramePool } from '../collective/frame.js'
 import { grouped } from '../errors.js'
 import { LaneGauge } from '../lane/gauge.js'
 import { LaneCount, MAX_LANES } from '../lane/lane-count.js'
+import { Flow } from '../lane/rate-balance.js'
 import { ExitWatch, type TcpAddress } from './exit-watch.js'
 import { FrameConnection, type Pipe } from './frame-connection.js'
 import { FrameLog } from './frame-log.js'
@@ -73,6 +74,7 @@ export class Link {
   /** The least so far. Infinite until a ping has been answered. */
   roundTripMs = Number.POSITIVE_INFINITY
   readonly clockOffset = new ClockOffset()
+  readonly flow = new Flow()
   readonly #frames: FramePool
   readonly #handler: LinkHandler
   /** Undefined at a coordinator, which takes each worker's own. */
@@ -183,6 +185,11 @@ export class Link {
     this.#exitWatch?.tick(elapsedMs)
   }
 
+  /** Holds the link to this rate, which may be infinite, for as long as bytes wait in its socket. */
+  limit(bytesPerMs: number): void {
+    this.#openPaths[0]?.gauge.limit(this.flow.isBacklogged ? bytesPerMs : Number.POSITIVE_INFINITY)
+  }
+
   /** Ends the link at both ends. What is queued is still sent. */
   close(reason: string): void {
     if (this.#state === 'closed') return
@@ -246,6 +253,7 @@ export class Link {
     const readings = this.#openPaths.map(({ gauge }) => gauge.read()).slice(0, this.#laneCount.wanted)
     this.#laneCount.tick(elapsedMs, readings, this.#knownRoundTripMs)
     const { wanted } = this.#laneCount
+    this.flow.tick(elapsedMs, readings, wanted)
     this.#widened.agoMs += elapsedMs
     if (this.#isStalled || readings.length >= wanted) return
     if (wanted === this.#widened.count && this.#widened.agoMs < WIDEN_MS) return

@@ -4,6 +4,7 @@ import { availableParallelism } from 'node:os'
 import { type MessagePort, parentPort, workerData } from 'node:worker_threads'
 import { FramePool } from '../collective/frame.js'
 import type { PortCommand } from '../lane/port.js'
+import { RateBalance } from '../lane/rate-balance.js'
 import type { LaneHandler, LaneSocket } from '../lane/socket.js'
 import { adoptLane, dialLane } from '../lane/tls.js'
 import { startTicks } from '../session/ticks.js'
@@ -19,6 +20,7 @@ const TICK_MS = 50
 const FLUSH_MS = 1000
 
 interface RunningRole {
+  balance: RateBalance
   role: Role
   /** Only the peer that opened a link may give it another connection. */
   links: Map<LinkTarget, { link: Link; remoteId: string }>
@@ -154,7 +156,7 @@ async function endRole(roleId: number, event: RoleEvent): Promise<void> {
 
 function commandRole(roleId: number, command: RoleCommand): void {
   const running = roles.get(roleId)
-  const start = (role: Role): unknown => roles.set(roleId, { role, links: new Map() })
+  const start = (role: Role): unknown => roles.set(roleId, { role, links: new Map(), balance: new RateBalance() })
   const emit: Emit = (event, moved) =>
     event.type === 'ended' ? queueMicrotask(() => void endRole(roleId, event)) : post({ ...event, roleId }, moved)
   if (command.type === 'coordinate') start(new CoordinatorRole(frames, emit))
@@ -169,8 +171,12 @@ port.on('message', (message: ToThread) => {
 })
 
 startTicks(TICK_MS, (_, elapsedMs) => {
-  for (const { role, links } of roles.values()) {
-    for (const { link } of links.values()) link.tick(elapsedMs)
+  for (const { role, links, balance } of roles.values()) {
+    const all = Array.from(links.values(), ({ link }) => link)
+    for (const link of all) link.tick(elapsedMs)
+    const flows = all.map(({ flow }) => flow)
+    const bytesPerMs = balance.tick(elapsedMs, flows)
+    for (const link of all) link.limit(bytesPerMs)
     role.tick(elapsedMs)
   }
 })

@@ -49,6 +49,7 @@ export class WorkerRole implements Role {
       ...options,
       frames,
       roundTripMs,
+      aheadBytes: (other) => this.#links.get(other)?.flow.aheadBytes ?? Number.POSITIVE_INFINITY,
       clock: clockOver((other) => this.#links.get(other)),
       poolFor: (call) => poolFor(call, options.roundThreads),
       actions: this.#actions(),

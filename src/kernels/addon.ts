@@ -10,6 +10,9 @@ export type HashKernel = (lengths: Uint32Array, digests: Uint8Array, ...batches:
 
 /** What the kernel knows of a socket's sending side. */
 export interface TcpState {
+  /** Tells the socket from a later one with the same descriptor. */
+  inode: number
+  hasBbr: boolean
   ackedBytes: number
   unsentBytes: number
   inFlightBytes: number
@@ -107,6 +110,8 @@ export interface Addon extends Partial<Arithmetic> {
   /** Links a file that was opened with `O_TMPFILE`. False if that fails, as when the path is taken. */
   nameDescriptor?(fd: number, path: string): boolean
   limitUnsent?(fd: number, bytes: number): boolean
+  /** Caps the rate at which the kernel paces a socket's packets. 0 lifts the cap. */
+  limitRate?(fd: number, bytesPerSecond: number): boolean
   /** Asks for BBR if the connected socket's path is long. Returns whether the socket now has it for that reason. */
   preferBbr?(fd: number): boolean
   /** Undefined for anything but a connected TCP socket. */

@@ -18,7 +18,7 @@ const LONG_PATH_MS = 2
 /** Each decision rests on this much time in which the lanes had bytes waiting. */
 const PERIOD = { leastMs: 200, roundTrips: 6 }
 /** A round trip of this many times the least one shows a queue, and so a link that is full. */
-const QUEUED_RATIO = 1.25
+export const QUEUED_RATIO = 1.25
 /** A trial multiplies the lanes. It is undone unless the rate rises by `gain` in one of its periods. */
 const TRIAL = { factor: 4, gain: 1.2, periods: 3 }
 /** The pause after a failed trial doubles each time. It ends early if the rate falls to `fall` of the trial's. */
@@ -40,9 +40,13 @@ const isPipeFull = (tcp: TcpState): boolean => tcp.inFlightBytes >= FULL_PIPE_BY
 const isBacklogged = (tcp: TcpState): boolean =>
   tcp.unsentBytes >= Math.min(tcp.windowBytes, BACKLOG_BYTES) || isPipeFull(tcp)
 
-/** BBR paces its packets and leaves half its window unused, and a slow receiver leaves more. */
+/**
+ * A slow receiver leaves much of the window unused. BBR sizes its window to suit its rate, and fills it on an empty path
+ * only in its pauses to measure the round trip, which more lanes do not help.
+ */
 function isWindowLimited(tcp: TcpState): boolean {
-  return isPipeFull(tcp) || (tcp.unsentBytes > 0 && !tcp.isInSlowStart && tcp.inFlightBytes >= 0.75 * tcp.windowBytes)
+  if (isPipeFull(tcp)) return true
+  return !tcp.hasBbr && tcp.unsentBytes > 0 && !tcp.isInSlowStart && tcp.inFlightBytes >= 0.75 * tcp.windowBytes
 }
 
 /**

@@ -156,6 +156,21 @@ describe('a reduction', () => {
     expect(cut.pools[0].usedBytes).toBe(0)
   })
 
+  it('keeps to the useful part of its window, and ends however that changes', () => {
+    const inputs = randomInputs(3, [['w', 'F32', 30_000]])
+    const random = seededRandom('useful')
+    let useful = 3
+    const ranks = new Ranks(inputs, { chunkElements: 256, window: 8, usefulWindow: () => useful }).start()
+    expect(ranks.messages).toHaveLength(3 * 2 * useful)
+    while (ranks.messages.length > 0) {
+      useful = 1 + Math.floor(random() * 12)
+      const message = ranks.messages.shift()
+      ranks.deliver(message)
+      message.frame.release()
+    }
+    expect(ranks.reductions.every(({ isDone }) => isDone)).toBe(true)
+  })
+
   it('refuses a weight that is negative, not finite, changed or late', () => {
     const ranks = new Ranks(randomInputs(2))
     const [reduction, other] = ranks.reductions

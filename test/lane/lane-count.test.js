@@ -115,6 +115,17 @@ it.each([
   expect(simulate(path, { seconds: 5, threads: 8 }).peakLanes).toBe(1)
 })
 
+it.each([
+  ['BBR', true, 1],
+  ['cubic', false, 4],
+])('under %s, takes a small full window on an empty path for what it is', (_, hasBbr, lanes) => {
+  const policy = new LaneCount(1)
+  const window = { inFlightBytes: 4 * SEGMENT, windowBytes: 4 * SEGMENT }
+  const tcp = { ...window, hasBbr, unsentBytes: 500_000, roundTripMs: 50, leastRoundTripMs: 50 }
+  for (let tick = 0; tick < 4; tick++) policy.tick(TICK_MS, [{ sentBytes: 8 * SEGMENT, tcp }], 50)
+  expect(policy.wanted).toBe(lanes)
+})
+
 it('gives each thread a lane where a core is the limit', () => {
   expect(simulate({ mbit: 25_000, roundTripMs: 0.5 }, { seconds: 2, threads: 6 }).peakLanes).toBe(6)
 })

@@ -25,6 +25,8 @@ export interface ReductionOptions {
   weight: number
   /** For each rank, how many of its chunks another may have sent ahead of their results. At least 1. */
   windows: number[]
+  /** How much of that rank's window is worth using now. At least 1. */
+  usefulWindow?(owner: number): number
   residuals: Residuals
   scope?: string | false
   frames: FramePool
@@ -265,7 +267,8 @@ export class Reduction implements Operation {
   #scatterNext(owner: number): boolean {
     const slice = this.#unsent[owner]
     if (this.#state !== 'running' || slice >= this.#windowEnd(owner)) return false
-    const { frames, rank, send } = this.#options
+    const { frames, rank, send, usefulWindow } = this.#options
+    if (usefulWindow && slice >= this.#oldest[owner] + usefulWindow(owner) * this.#ranks) return false
     const layout = this.#plan[slice]
     const frame = frames.take(frameBytesOf(layout))
     const passes = contribute(this.#tensors, layout, this.#weights[rank], frameChunk(frame.bytes, this.#plan, slice))

@@ -109,6 +109,7 @@ const CALLS = {
   isOnlyDescriptor: () => [fd],
   nameDescriptor: () => [fd, `${path}.named`],
   limitUnsent: (n) => [fd, n + 1000],
+  limitRate: (n) => [fd, n],
   preferBbr: () => [fd],
   tcpState: () => [fd],
 }
