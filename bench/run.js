@@ -27,6 +27,7 @@ import { disk, far, link, memory, share, tmpfs } from './transfer.js'
 import { pause, trained, update } from './update.js'
 import { vllm } from './vllm.js'
 import { vllmUpdate } from './vllm-update.js'
+import { clean, killed, withLoss } from './wan.js'
 
 const BENCHMARKS = {
   disk,
@@ -58,6 +59,9 @@ const BENCHMARKS = {
   reduce,
   nearby,
   loss,
+  'wan-clean': clean,
+  'wan-lossy': withLoss,
+  'wan-killed': killed,
   torch,
   weights,
   token,
