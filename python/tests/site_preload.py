@@ -8,7 +8,7 @@ import torch.distributed.checkpoint.state_dict
 import torch.distributed.fsdp
 import torch.distributed.tensor
 
-from tensorswap.torch import join  # noqa: F401
+from tensorswap.torch import DiLoCo, join  # noqa: F401
 
 torch.set_num_threads(1)
 # An optimizer's first step imports the compiler and more. No backward pass runs here, since it would start threads.

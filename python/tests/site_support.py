@@ -81,6 +81,8 @@ def _serve(calls, messages, events, env, log, store, rank, size):
         for output in (1, 2):
             os.dup2(file.fileno(), output)
     sys.stdout.reconfigure(line_buffering=True)
+    # With more ranks than cores, Gloo's thread would preempt the one whose lock it then spins on.
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
     threading.Thread(target=_end_with_test, daemon=True).start()
