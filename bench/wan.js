@@ -6,12 +6,12 @@ import { farHosts, isInstalled, MBIT, roundOf, WORKERS, withWorkers } from './su
 const OURS = 'tensorswap'
 const NAMES = { [OURS]: 'TensorSwap', gloo: 'Gloo', pccl: 'PCCL', hivemind: 'Hivemind', torchft: 'torchft' }
 const AVERAGE = { elements: (64 * MIB) / 4, pauseSeconds: 1, minWorkers: WORKERS, timeoutSeconds: 30 }
-/** A rival has the best of the settings that were tried on this link. */
+/** Gloo's settings were the best tried on this link. PCCL's pool is that of its README, and Hivemind has its defaults. */
 const SETTINGS = {
   [OURS]: { wires: ['int8', 'exact'] },
   gloo: { wires: ['exact'], connections: 1, buckets: 16, inFlight: 8 },
   pccl: { wires: ['int8', 'exact'], connections: 16, buckets: 16, inFlight: 16 },
-  hivemind: { wires: ['int8', 'exact'], partBytes: 2 ** 19 },
+  hivemind: { wires: ['int8', 'exact'] },
 }
 /** torchft's timeout is for a whole all-reduce, so a round must take much less than it. */
 const LOSS = { elements: (8 * MIB) / 4, pauseSeconds: 0, minWorkers: WORKERS - 1, timeoutSeconds: 5 }

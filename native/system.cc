@@ -112,6 +112,19 @@ bool HasBbr(int fd) {
   return getsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, name, &length) == 0 && std::strncmp(name, "bbr", 3) == 0;
 }
 
+// restartBbr(fd): has a socket's BBR start afresh, as on a new connection, by way of Reno.
+Napi::Value RestartBbr(const Napi::CallbackInfo& info) {
+  const int fd = DescriptorArgument(info);
+  const auto choose = [](int on, const char* name) {
+    return setsockopt(on, IPPROTO_TCP, TCP_CONGESTION, name, std::strlen(name)) == 0;
+  };
+  // A route can give a socket BBR that this process may not ask for, and then there would be no way back from Reno.
+  const int trial = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const bool is_allowed = trial >= 0 && choose(trial, "bbr");
+  if (trial >= 0) close(trial);
+  return Napi::Boolean::New(info.Env(), is_allowed && HasBbr(fd) && choose(fd, "reno") && choose(fd, "bbr"));
+}
+
 // tcpState(fd): what the kernel knows of a socket's sending side, or undefined.
 Napi::Value TcpState(const Napi::CallbackInfo& info) {
   tcp_info tcp{};
@@ -153,6 +166,7 @@ void RegisterSystem(Napi::Env env, Napi::Object exports) {
   exports.Set("limitUnsent", Napi::Function::New(env, LimitUnsent));
   exports.Set("limitRate", Napi::Function::New(env, LimitRate));
   exports.Set("preferBbr", Napi::Function::New(env, PreferBbr));
+  exports.Set("restartBbr", Napi::Function::New(env, RestartBbr));
   exports.Set("tcpState", Napi::Function::New(env, TcpState));
   exports.Set("adviseHugePages", Napi::Function::New(env, AdviseHugePages));
 #endif

@@ -187,7 +187,11 @@ export class Link {
 
   /** Holds the link to this rate, which may be infinite, for as long as bytes wait in its socket. */
   limit(bytesPerMs: number): void {
-    this.#openPaths[0]?.gauge.limit(this.flow.isBacklogged ? bytesPerMs : Number.POSITIVE_INFINITY)
+    const gauge = this.#openPaths[0]?.gauge
+    const isLimited = this.flow.isBacklogged && Number.isFinite(bytesPerMs)
+    gauge?.limit(isLimited ? bytesPerMs : Number.POSITIVE_INFINITY)
+    // Without a limit, a fresh start would overshoot the line.
+    if (isLimited && this.flow.takeRest()) gauge?.restartBbr()
   }
 
   /** Ends the link at both ends. What is queued is still sent. */

@@ -114,6 +114,8 @@ export interface Addon extends Partial<Arithmetic> {
   limitRate?(fd: number, bytesPerSecond: number): boolean
   /** Asks for BBR if the connected socket's path is long. Returns whether the socket now has it for that reason. */
   preferBbr?(fd: number): boolean
+  /** Has a socket's BBR start afresh. False if it has none, or may not choose it. */
+  restartBbr?(fd: number): boolean
   /** Undefined for anything but a connected TCP socket. */
   tcpState?(fd: number): TcpState | undefined
 }

@@ -31,6 +31,10 @@ export class LaneGauge {
     if (addon?.limitRate?.(this.fd, bytesPerSecond)) this.#limitBytesPerSecond = bytesPerSecond
   }
 
+  restartBbr(): void {
+    if (this.fd !== undefined && this.tcp !== undefined) addon?.restartBbr?.(this.fd)
+  }
+
   /** Counts bytes for the case that the system does not. */
   wrote(bytes: number): void {
     this.#writtenBytes += bytes

@@ -10,6 +10,8 @@ const LONG_PATH_MS = 5
 const AVERAGE = { ms: 300, idleBytes: 16 * 1024 }
 /** What a link is given must last through a lost packet, and through BBR's pause of 200 ms to measure the path. */
 const AHEAD = { ms: 500, roundTrips: 2 }
+/** The length of that pause, which BBR makes every 10 s. */
+const REST_MS = 200
 /** The highest rate of the last `count` samples is taken for the line's, if one of the last `queued` met a queue. */
 const SAMPLE = { ms: 400, count: 8, queued: 3 }
 /** The limits together are this much above the line's rate, so that a link can catch up and a faster line is found. */
@@ -30,6 +32,8 @@ export class Flow {
   #bytesPerMs = 0
   #inFlightBytes = 0
   #hadUnsent = false
+  #idleMs = 0
+  #hasRested = false
 
   /** `lanes` are those in use, of the `wanted`. */
   tick(elapsedMs: number, lanes: LaneReading[], wanted: number): void {
@@ -49,9 +53,22 @@ export class Flow {
     this.#inFlightBytes = tcp.inFlightBytes
     this.isQueued = tcp.roundTripMs >= QUEUED_RATIO * tcp.leastRoundTripMs
     this.isPaced = tcp.hasBbr
-    if (elapsedMs > 0 && (hasUnsent || this.sentBytes >= AVERAGE.idleBytes))
+    const isIdle = !hasUnsent && this.sentBytes < AVERAGE.idleBytes
+    this.#idleMs = isIdle ? this.#idleMs + elapsedMs : 0
+    this.#hasRested ||= this.#idleMs >= REST_MS + tcp.leastRoundTripMs
+    if (elapsedMs > 0 && !isIdle)
       this.#bytesPerMs += (this.sentBytes / elapsedMs - this.#bytesPerMs) * Math.min(1, elapsedMs / AVERAGE.ms)
     this.aheadBytes = this.#bytesPerMs * (AHEAD.ms + AHEAD.roundTrips * tcp.leastRoundTripMs)
+  }
+
+  /**
+   * Whether the link has been idle for as long as BBR's pause, since this last returned true. BBR spares a connection
+   * that was silent its next pause for 10 s. A link's pings forfeit that, so its BBR is started afresh instead.
+   */
+  takeRest(): boolean {
+    const hasRested = this.#hasRested
+    this.#hasRested = false
+    return hasRested
   }
 }
 

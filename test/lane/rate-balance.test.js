@@ -64,12 +64,19 @@ it('remembers the line through a pause between rounds', () => {
   expect(links.run(100, uneven).limit).toBeCloseTo(4400)
 })
 
+it('has BBR start afresh once after a pause, and not after a mere gap', () => {
+  const links = new Links().run(1000, uneven).run(100, () => [0, 0, 0])
+  expect(links.run(100, uneven).flows[0].takeRest()).toBe(false)
+  links.run(400, () => [0, 0, 0]).run(100, uneven)
+  expect([links.flows[0].takeRest(), links.flows[0].takeRest()]).toEqual([true, false])
+})
+
 it('bounds what is under way only for one lane on a long path', () => {
   expect(new Links().run(1000, uneven, {}, 4).flows[0].aheadBytes).toBe(NONE)
   expect(new Links().run(1000, uneven, { leastRoundTripMs: 1 }).flows[0].aheadBytes).toBe(NONE)
 })
 
-it.runIf(addon?.limitRate)('leaves alone another socket that has come by the same descriptor', async () => {
+it.runIf(addon?.limitRate)('steers a real socket, and no other that comes by its descriptor', async () => {
   const server = createServer((socket) => socket.resume()).listen(0, '127.0.0.1')
   await once(server, 'listening')
   const sockets = [0, 1].map(() => connect(server.address().port, '127.0.0.1'))
@@ -82,6 +89,9 @@ it.runIf(addon?.limitRate)('leaves alone another socket that has come by the sam
   gauge.fd = descriptorOf(sockets[0])
   expect(gauge.tcp).toBeDefined()
   expect(addon.limitRate(gauge.fd, 1_000_000)).toBe(true)
+  const { hasBbr } = gauge.tcp
+  expect(addon.restartBbr(gauge.fd)).toBe(hasBbr)
+  expect(gauge.tcp.hasBbr).toBe(hasBbr)
   gauge.fd = descriptorOf(sockets[1])
   expect(gauge.tcp).toBeUndefined()
 })

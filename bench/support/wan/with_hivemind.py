@@ -45,7 +45,6 @@ def join(job, tensor):
             target_group_size=job.workers,
             min_group_size=job.workers,
             compression=COMPRESSION[wire],
-            part_size_bytes=job.partBytes,
             allow_state_sharing=False,
         )
         for wire in dict.fromkeys(job.wires)

@@ -111,6 +111,7 @@ const CALLS = {
   limitUnsent: (n) => [fd, n + 1000],
   limitRate: (n) => [fd, n],
   preferBbr: () => [fd],
+  restartBbr: () => [fd],
   tcpState: () => [fd],
 }
 const AFTER = {
