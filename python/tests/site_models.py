@@ -45,6 +45,9 @@ def _fully_sharded(model, **options):
 def make(kind, seed=0):
     torch.manual_seed(seed)
     model, size = Net(), dist.get_world_size()
+    if kind in ("ddp", "plain"):
+        # Its gradient is then not contiguous, like that of a channels-last convolution.
+        model.down.weight.data = model.down.weight.data.t().contiguous().t()
     if kind == "ddp":
         return DistributedDataParallel(model, bucket_cap_mb=0.0005)
     if kind == "tp":

@@ -112,7 +112,7 @@ def train_until_joined(ticket, kind, seed, make_optimizer):
             if step(group, model, optimizer) == 2:
                 return shards(model, optimizer)
             report("training")
-            hear(0.05)
+            hear(0.25)
 
 
 class Forgetful(torch.optim.AdamW):

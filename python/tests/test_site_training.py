@@ -64,7 +64,7 @@ def sync_afresh(*holders):
 def train(kind, wire="exact", is_hooked=False, ranks_a_batch=1):
     """The first site starts from the Gloo job's weights, and is a step ahead, so that the second takes its state."""
     model = make(kind, seed=site)
-    optimizer, progress = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9), {"step": -site}
+    optimizer, progress = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9), {"step": 1 - site}
     if group is not None:
         assert sync_afresh(model, optimizer, progress) == (site == 1)
     if is_hooked:
