@@ -30,7 +30,7 @@ test('it is caught if chunks of an earlier attempt are counted', () => {
   })
   expect(() => {
     for (let seed = 0; seed < 20 * PAIRS.length; seed++) simulate(seed)
-  }).toThrow(/a result is|\): round /)
+  }).toThrow(/a result is|\): round |PROTOCOL_ERROR for a round that committed/)
 })
 
 test('it is caught if the ranks of a site do not compare their steps', () => {
