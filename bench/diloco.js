@@ -8,12 +8,13 @@ import { run } from './support/bench.js'
 import { delay } from './support/delay.js'
 
 const pathOf = (name) => fileURLToPath(new URL(`../${name}`, import.meta.url))
-const STEPS = Number(process.env.BENCH_STEPS ?? 4000)
-const JOB = { steps: STEPS, batch: 16, text: pathOf('.tools/prose.txt') }
-/** Each way of training is run at each of these, and is judged by its best. */
-const LEARNING_RATES = (process.env.BENCH_LEARNING_RATES ?? '0.004,0.008').split(',').map(Number)
-const INT8 = { every: 50, delay: 20, outer_lr: 1, outer_momentum: 0.5 }
-const SPARSE = { ...INT8, density: 0.05 }
+const STEPS = Number(process.env.BENCH_STEPS ?? 5000)
+const JOB = { steps: STEPS, batch: 32, text: pathOf('.tools/prose.txt') }
+const SWEEP = process.env.BENCH_LEARNING_RATES?.split(',').map(Number)
+/** A way of training is judged by its best learning rate. There is time for one more run than ways, and DDP gets it. */
+const LEARNING_RATES = { ddp: SWEEP ?? [0.005, 0.008], others: SWEEP ?? [0.006] }
+const INT8 = { every: 50, delay: 12, outer_lr: 1, outer_momentum: 0.5 }
+const SPARSE = { ...INT8, density: 0.08 }
 
 const onCore = (core) => ['taskset', '-c', core]
 
@@ -35,9 +36,9 @@ async function train(bench, hosts, lr, more) {
   return { curve: first.curve, loss: losses[0], losses, rate: (first.rate + second.rate) / 2 }
 }
 
-async function best(name, trainAt) {
+async function best(name, learningRates, trainAt) {
   const runs = []
-  for (const lr of LEARNING_RATES) {
+  for (const lr of learningRates) {
     const result = { name, lr, ...(await trainAt(lr)) }
     const figures = `loss ${result.loss.toFixed(4)}, ${result.rate.toFixed(1)} steps/s, ${result.bytes ?? 0} bytes`
     console.log(`  ${`${name}, learning rate ${lr}`.padEnd(44)} ${figures}`)
@@ -48,7 +49,7 @@ async function best(name, trainAt) {
 
 /** Its loopback is that of a namespace, which carries nothing else. */
 function ddp(bench) {
-  return best('DDP', async (lr) => {
+  return best('DDP', LEARNING_RATES.ddp, async (lr) => {
     const host = bench.network().addHost()
     const result = await train(bench, [host, host], lr, { store: join(bench.folder(), 'store') })
     const [ip, ...args] = [...host.prefix, 'ip', '-j', '-s', 'link', 'show', 'lo']
@@ -58,7 +59,7 @@ function ddp(bench) {
 
 /** Two of them run side by side, so that the machine is as busy as it is with two sites. */
 function alone(bench) {
-  return best('One site alone', (lr) => train(bench, [{ prefix: [] }, { prefix: [] }], lr))
+  return best('One site alone', LEARNING_RATES.others, (lr) => train(bench, [{ prefix: [] }, { prefix: [] }], lr))
 }
 
 /** The coordinator is on the first site's host and core. The bytes are all that either host sends, from joining on. */
@@ -67,7 +68,7 @@ async function sites(bench, name, diloco) {
   const hosts = [0, 1].map(() => network.addHost({ mbit: 100 }))
   bench.note('round trip', await delay(bench, network, hosts[1], hosts[0], 25), 'ms')
   const sentBytes = () => hosts[0].sentBytes() + hosts[1].sentBytes()
-  return best(name, async (lr) => {
+  return best(name, LEARNING_RATES.others, async (lr) => {
     const coordinator = bench.start([...onCore(0), ...bench.peerCommand(['group', '--min-workers', 2], hosts[0])])
     const { ticket } = await coordinator.event('group')
     const before = sentBytes()

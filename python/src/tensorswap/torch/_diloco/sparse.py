@@ -90,7 +90,7 @@ def _largest(rows: Tensor, count: int) -> Tensor:
     if folds < 4 or rows.shape[1] % folds:
         return rows.topk(count, sorted=False).indices
     # topk is slow and amax is not. The largest values all lie in the `count` groups that have the largest maxima.
-    groups = rows.unflatten(1, (folds, -1))
+    groups: Tensor = rows.unflatten(1, (folds, -1))
     best = groups.amax(1).topk(count, sorted=False).indices
     columns = (best[:, None] + groups.shape[2] * torch.arange(folds, device="cpu")[:, None]).flatten(1)
     return columns.gather(1, rows.gather(1, columns).topk(count, sorted=False).indices)
