@@ -1,7 +1,9 @@
 import { afterEach, expect, test, vi } from 'vitest'
-import { LinkStates } from '../../dist/collective/link-states.js'
+import { Kind, PHASES } from '../../dist/collective/envelope.js'
+import { FramePool } from '../../dist/collective/frame.js'
+import { Votes } from '../../dist/collective/sites/votes.js'
 import { Steps } from '../../dist/collective/steps.js'
-import { PAIRS, simulate } from '../support/group-simulator-run.js'
+import { PAIRS, planOf, simulate } from '../support/group-simulator-run.js'
 import { IS_LONG } from '../support/long.js'
 
 /** Each sweep of seeds has every fault at every phase, with sites of 1, 2 and 3 ranks in turn. */
@@ -10,7 +12,10 @@ function sweep(first, count) {
   return new Set(seeds.flatMap((seed) => [...simulate(seed)]))
 }
 
-const sweepSites = () => sweep(1, 2)
+/** Runs those seeds that are likeliest to show up a planted bug. */
+const search = (isLikely) => () => {
+  for (let seed = 0; seed < 120 * PAIRS.length; seed++) if (isLikely(planOf(seed))) simulate(seed)
+}
 
 afterEach(() => vi.restoreAllMocks())
 
@@ -26,11 +31,20 @@ test.each(IS_LONG ? [2, 6, 10] : [2])(
 test('it is caught if chunks of an earlier attempt are counted', () => {
   const { receive } = Steps.prototype
   vi.spyOn(Steps.prototype, 'receive').mockImplementation(function (record, seat, parsed, now) {
-    receive.call(this, record, seat, { ...parsed, epoch: Math.max(parsed.epoch, record.epoch) }, now)
+    const { kind, phase, slice, epoch, step, frame } = parsed
+    // The first result from each sender is kept, and comes again when that sender begins the step anew.
+    this.kept ??= new Map()
+    if (kind === Kind.chunk && PHASES[phase] === 'gather' && slice === 0)
+      this.kept.set(`${seat} ${step}`, { ...parsed, bytes: Buffer.from(frame.bytes) })
+    receive.call(this, record, seat, parsed, now)
+    const stale = this.kept.get(`${seat} ${step}`)
+    if (kind !== Kind.begin || !stale) return
+    const copy = new FramePool().take(stale.bytes.length)
+    copy.bytes.set(stale.bytes)
+    receive.call(this, record, seat, { ...stale, epoch, frame: copy }, now)
   })
-  expect(() => {
-    for (let seed = 0; seed < 20 * PAIRS.length; seed++) simulate(seed)
-  }).toThrow(/a result is|\): round |PROTOCOL_ERROR for a round that committed/)
+  const isLikely = ({ name, phase, shards }) => name === 'die' && ['gather', 'vote'].includes(phase) && shards === 1
+  expect(search(isLikely)).toThrow(/a result is|\): round /)
 })
 
 test('it is caught if the ranks of a site do not compare their steps', () => {
@@ -38,10 +52,14 @@ test('it is caught if the ranks of a site do not compare their steps', () => {
   vi.spyOn(Steps.prototype, 'add').mockImplementation(function (call) {
     add.call(this, { ...call, reduce: call.reduce && { ...call.reduce, step: undefined } })
   })
-  expect(sweepSites).toThrow(/committed with unlike steps/)
+  expect(search(({ name, shards }) => name === 'skew' && shards > 1)).toThrow(/committed with unlike steps/)
 })
 
-test('it is caught if a broken link inside a site is ignored', () => {
-  vi.spyOn(LinkStates.prototype, 'dropOf').mockReturnValue(undefined)
-  expect(sweepSites).toThrow(/waited \d+ ms|still waiting/)
+test('it is caught if a head misses the votes that come after its own part is done', () => {
+  const { cast, receive } = Votes.prototype
+  vi.spyOn(Votes.prototype, 'cast').mockImplementation(function () {
+    this.receive = (seat, parsed) => parsed.kind === Kind.vote || receive.call(this, seat, parsed)
+    cast.call(this)
+  })
+  expect(search(({ name, shards }) => name === 'dawdle' && shards > 1)).toThrow(/waited \d+ ms|still waiting/)
 })

@@ -163,10 +163,20 @@ function train(run, worker) {
   worker.onJoined = () => later(run.startsWithSync || worker.generation === undefined ? sync : reduce)
 }
 
+/** Successive seeds count through every fault at every phase, with each size of site. */
+export function planOf(seed) {
+  const names = Object.keys(FAULTS)
+  return {
+    name: names[seed % names.length],
+    phase: PHASES[Math.floor(seed / names.length) % PHASES.length],
+    shards: 1 + (Math.floor(seed / PAIRS.length) % MAX_SHARDS),
+  }
+}
+
 /** One seeded run. Throws if it breaks a promise, and returns the names of the things that happened in it. */
 export function simulate(seed) {
   const random = seededRandom(`plan ${seed}`)
-  const shards = 1 + (Math.floor(seed / PAIRS.length) % MAX_SHARDS)
+  const { shards, ...firstTrap } = planOf(seed)
   const founders = pick(random, shards === 1 ? [1, 2, 2, 3, 3, 4, 5] : [1, 2, 2, 3])
   const world = new World({
     seed,
@@ -206,9 +216,9 @@ export function simulate(seed) {
   for (let index = 0; index < founders; index++) start(random() * 10)
   for (let joiners = pick(random, [0, 1, 1, 2]); joiners > 0; joiners--) start(world.latencyMs * (10 + random() * 30))
 
-  // The seed counts through every fault at every phase with each size of site, and chance adds up to two more.
+  // Chance adds up to two more faults.
   const names = Object.keys(FAULTS)
-  const traps = [{ name: names[seed % names.length], phase: PHASES[Math.floor(seed / names.length) % PHASES.length] }]
+  const traps = [firstTrap]
   while (traps.length < 3 && random() < 0.55) traps.push({ name: pick(random, names), phase: pick(random, PHASES) })
   for (const trap of traps)
     trap.skips = Math.floor(random() ** 2 * ({ join: 5, summary: 3, state: 5, stateAck: 5 }[trap.phase] ?? 9))
