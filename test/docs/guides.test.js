@@ -221,12 +221,14 @@ it('trains across two sites with DiLoCo, and runs the language model', async () 
 })
 
 /** The README's Python is fragments, which use names such as `model` and `ticket`. Each runs inside a program here. */
-const readmePrograms = ({ load, publish, follow, train }) => {
+const readmePrograms = ({ load, publish, follow, train, diloco }) => {
   const training = `
 import torch
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 batches = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(100, (2, 1, 8))]
 ${train}
+torch.nn.init.normal_(model.model.norm.weight)
+${diloco}
 print(f"sum of the weights: {total()}")`
   const start = `${load}\ntotal = lambda: sum(p.sum().item() for p in model.parameters())`
   return {
@@ -265,7 +267,8 @@ it('does the three jobs of the README', async () => {
   const [load, publish, follow] = ['from_pretrained', 'ts.Publisher', 'ts.follow'].map((each) => page.next(each))
   await first.startServing(page.next('tensorswap group'))
   first.copyTo('run.ticket', second)
-  const programs = readmePrograms({ load, publish, follow, train: page.next('ts.join') })
+  const [train, diloco] = ['all_reduce_grads', 'ts.DiLoCo'].map((each) => page.next(each))
+  const programs = readmePrograms({ load, publish, follow, train, diloco })
   first.save(programs.trainer, 'trainer.py')
   second.save(programs.server, 'server.py')
   // The trainer waits in `join` while the server imports transformers.
