@@ -31,7 +31,7 @@ test.each(['an embedded coordinator', 'etcd'])('sites join, sync, reduce and go 
   expect(all.map(({ rank }) => rank)).toEqual([0, 0, 1, 1])
 
   // An abort ends a seat with no word to the others, as a death does.
-  const calls = [founders[0].barrier(), founders[1].barrier({ signal: AbortSignal.abort() })]
+  const calls = [...reduce([founders[0]]), founders[1].barrier({ signal: AbortSignal.abort() })]
   const [[dropped], rest] = await Promise.all([errorsOf(calls), Promise.all(reduce(joiners))])
   expect(dropped).toMatchObject({ code: 'DROPPED', message: expect.stringContaining('rank 1') })
   for (const { contributors } of rest) expect(contributors).toEqual([second[0].id])
