@@ -32,6 +32,16 @@ async function tried(library, measure) {
   }
 }
 
+/** A wrong result of ours ends the benchmark. A rival's is reported, and its time still counts. */
+async function checkedRound(library, workers, number) {
+  const round = await roundOf(workers, number, workers.length)
+  if (round.isRight) return round
+  const problem = `${NAMES[library]}'s average in round ${number} is wrong, with an error of ${round.error.toPrecision(2)}`
+  if (library === OURS) throw new Error(problem)
+  console.log(`  ${problem}`)
+  return round
+}
+
 /** One set of workers runs all of a library's wires, after one round that warms their connections up. */
 function rowsOf(bench, hosts, library) {
   const { wires, ...settings } = SETTINGS[library]
@@ -40,10 +50,10 @@ function rowsOf(bench, hosts, library) {
   return withWorkers(bench, hosts, job, async (workers) => {
     const rows = []
     let number = 0
-    await roundOf(workers, number, WORKERS)
+    await checkedRound(library, workers, number)
     for (const wire of wires) {
       const [rounds, sentBefore] = [[], hosts[1].sentBytes()]
-      while (rounds.length < ROUNDS) rounds.push(await roundOf(workers, ++number, WORKERS))
+      while (rounds.length < ROUNDS) rounds.push(await checkedRound(library, workers, ++number))
       const values = rounds.map(({ seconds }) => seconds)
       const name = `${NAMES[library]}, ${wire === 'exact' ? wire : '8 bits'}`
       const sentMib = (hosts[1].sentBytes() - sentBefore) / ROUNDS / MIB
@@ -82,11 +92,11 @@ export const withLoss = (bench) => average(bench, 0.1, 'wan-lossy')
 function costOf(bench, hosts, library, lose) {
   const job = { ...LOSS, library, wires: Array(ROUNDS_BEFORE_LOSS + 1).fill('exact') }
   return withWorkers(bench, hosts, job, async (workers) => {
-    const usual = await roundOf(workers, ROUNDS_BEFORE_LOSS - 1, WORKERS)
+    const usual = await checkedRound(library, workers, ROUNDS_BEFORE_LOSS - 1)
     await workers.at(-1).event('started', ({ number }) => number === ROUNDS_BEFORE_LOSS)
     await sleep(500 * usual.seconds)
     lose(workers.at(-1))
-    const { seconds } = await roundOf(workers.slice(0, -1), ROUNDS_BEFORE_LOSS, WORKERS - 1)
+    const { seconds } = await checkedRound(library, workers.slice(0, -1), ROUNDS_BEFORE_LOSS)
     return { usual: usual.seconds, lost: seconds - usual.seconds }
   })
 }

@@ -50,9 +50,8 @@ def main(job: SimpleNamespace) -> None:
             line_up(job, f"end-{number}", ranks)
             expected = sum(inputs[rank] for rank in ranks).mul_(sign / len(ranks))
             error = expected.sub_(tensor).square_().mean().sqrt().item()
-            if not error <= MOST_ERROR[wire]:
-                raise ValueError(f"{job.library}'s {wire} average in round {number} is off by {error}")
-            say("round", number=number, startedAt=started_at, endedAt=ended_at, counted=len(ranks), error=error)
+            outcome = {"counted": len(ranks), "error": repr(error), "isRight": error <= MOST_ERROR[wire]}
+            say("round", number=number, startedAt=started_at, endedAt=ended_at, **outcome)
             time.sleep(max(0, ended_at + job.pauseSeconds - time.monotonic()))
         line_up(job, "done", ranks)
 

@@ -10,7 +10,7 @@ export const WORKERS = 4
 export const MBIT = 100
 const ONE_WAY_MS = 25
 /** A library that hangs must not hold up the rest. */
-const MOST_MS_A_ROUND = 60_000
+const MOST_SILENCE_MS = 60_000
 /** Rivals that are not part of torch have an environment of their own. */
 const INSTALLED_APART = ['pccl', 'hivemind', 'torchft']
 
@@ -58,7 +58,11 @@ export async function withWorkers(bench, hosts, job, watch) {
   let isRunning = true
   // This is for Ctrl-C, which Hivemind's processes ignore.
   bench.defer(() => isRunning && clear(hosts))
-  const timer = setTimeout(() => clear(hosts), MOST_MS_A_ROUND * job.wires.length)
+  let timer
+  const silence = new Promise((_, reject) => {
+    const error = new Error(`no round began or ended for ${MOST_SILENCE_MS / 1000} s`)
+    timer = setTimeout(reject, MOST_SILENCE_MS, error)
+  })
   try {
     const coordinator =
       job.library === 'tensorswap'
@@ -77,7 +81,16 @@ export async function withWorkers(bench, hosts, job, watch) {
     }
     const start = ({ prefix, address }, rank) =>
       bench.start([...prefix, python, pathOf('worker.py'), JSON.stringify({ ...shared, rank, address })], { env })
-    return await watch(hosts.map(start))
+    const workers = hosts.map(start)
+    for (const [rank, worker] of workers.entries()) {
+      worker.process.stdout.on('data', () => isRunning && timer.refresh())
+      // A worker's daemons would keep its output open, and so hide that it has failed.
+      worker.process.on(
+        'exit',
+        (code, signal) => isRunning && code !== 0 && signal !== 'SIGKILL' && clear([hosts[rank]]),
+      )
+    }
+    return await Promise.race([watch(workers), silence])
   } finally {
     clearTimeout(timer)
     clear(hosts)
@@ -93,6 +106,7 @@ export async function roundOf(workers, number, count) {
     throw new Error(`round ${number} should have counted ${count} workers, and counted ${all('counted')}`)
   return {
     seconds: Math.max(...all('endedAt')) - Math.min(...all('startedAt')),
-    error: Math.max(...all('error')),
+    error: Math.max(...all('error').map(Number)),
+    isRight: all('isRight').every(Boolean),
   }
 }
