@@ -6,7 +6,7 @@ import { farHosts, isInstalled, MBIT, roundOf, WORKERS, withWorkers } from './su
 const OURS = 'tensorswap'
 const NAMES = { [OURS]: 'TensorSwap', gloo: 'Gloo', pccl: 'PCCL', hivemind: 'Hivemind', torchft: 'torchft' }
 const AVERAGE = { elements: (64 * MIB) / 4, pauseSeconds: 1, minWorkers: WORKERS, timeoutSeconds: 30 }
-/** Gloo's settings were the best tried on this link. PCCL's pool is that of its README, and Hivemind has its defaults. */
+/** Gloo's settings were the best tried on this link. PCCL's pool is that of its README, and Hivemind needs none. */
 const SETTINGS = {
   [OURS]: { wires: ['int8', 'exact'] },
   gloo: { wires: ['exact'], connections: 1, buckets: 16, inFlight: 8 },
@@ -20,15 +20,20 @@ const ROUNDS_BEFORE_LOSS = 3
 const isChosen = (library) => process.env.BENCH_ONLY?.split(',').includes(library) ?? true
 
 /** Resolves to undefined for a library that is left out, and says why if it is a rival that cannot be run. */
-async function tried(library, measure) {
+async function tried(library, measure, isLastTry = false) {
   if (!isChosen(library)) return undefined
+  if (!isInstalled(library)) {
+    console.log(`  ${NAMES[library]} is left out: it is not installed; run scripts/install-rivals.sh`)
+    return undefined
+  }
   try {
-    if (!isInstalled(library)) throw new Error('it is not installed; run scripts/install-rivals.sh')
     return await measure()
   } catch (error) {
     if (library === OURS) throw error
-    console.log(`  ${NAMES[library]} is left out: ${error.message.trim().split('\n').at(-1)}`)
-    return undefined
+    console.log(
+      `  ${NAMES[library]} is ${isLastTry ? 'left out' : 'tried again'}: ${error.message.trim().split('\n').at(-1)}`,
+    )
+    return isLastTry ? undefined : tried(library, measure, true)
   }
 }
 
@@ -105,6 +110,7 @@ export async function killed(bench) {
   const { hosts, setLink } = await farHosts(bench, 0)
   console.log(`  Rounds of 8 MiB. Timeouts of ${LOSS.timeoutSeconds} s: TensorSwap's for silence, and torchft's`)
   console.log('  for heartbeats, for joining a quorum and for an all-reduce.')
+  const mend = () => setLink(hosts.at(-1), 'up')
   const faults = {
     'kill -9': (worker) => worker.process.kill('SIGKILL'),
     'a machine vanishes': () => setLink(hosts.at(-1), 'down'),
@@ -112,8 +118,7 @@ export async function killed(bench) {
   for (const [fault, lose] of Object.entries(faults)) {
     const costs = []
     for (const library of [OURS, 'torchft']) {
-      const cost = await tried(library, () => costOf(bench, hosts, library, lose))
-      setLink(hosts.at(-1), 'up')
+      const cost = await tried(library, () => costOf(bench, hosts, library, lose).finally(mend))
       if (cost === undefined) continue
       bench.note(`${fault}, ${NAMES[library]}`, cost.lost, `s lost, where a round takes ${cost.usual.toFixed(2)} s`)
       costs.push(cost.lost)

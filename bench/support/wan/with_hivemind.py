@@ -45,6 +45,8 @@ def join(job, tensor):
             target_group_size=job.workers,
             min_group_size=job.workers,
             compression=COMPRESSION[wire],
+            # By default it would wait for ever for a part that does not come.
+            next_chunk_timeout=5,
             allow_state_sharing=False,
         )
         for wire in dict.fromkeys(job.wires)
