@@ -249,24 +249,65 @@ def test_parameters_may_be_unfrozen_and_frozen_in_the_block(pair, at):
     assert not torch.equal(first["0.weight"], network()[0].weight)
 
 
-def with_scaler_and_accumulation(number):
-    job, scaler = Job(number), torch.amp.GradScaler("cpu")
+def with_scaler_and_accumulation(number, is_in_state, skipped):
+    scaler = torch.amp.GradScaler("cpu")
+    job = Job(number, state={"scaler": scaler} if is_in_state else ())
     with job.diloco:
         for step in range(8):
             job.optimizer.zero_grad()
-            for factor in (1, math.inf if (number, step) == (1, 2) else 1):
+            for factor in (1, math.inf if number == 1 and step in skipped else 1):
                 scaler.scale(job.loss() * factor).backward()
             scaler.step(job.optimizer)
             scaler.update()
         steps = job.diloco.outer_steps
+    pickle.dumps(scaler)
     return steps, job.weights()
 
 
-def test_a_step_that_a_scaler_skips_is_not_counted(pair):
-    steps, weights = zip(*on_each(pair, with_scaler_and_accumulation), strict=True)
-    assert steps == (2, 1)
+@pytest.mark.parametrize(
+    ("is_in_state", "skipped", "expected"), [(False, [2], (2, 1)), (True, [3], (2, 2)), (True, range(8), (2, 2))]
+)
+def test_a_skipped_step_counts_if_its_scaler_is_in_the_state(pair, is_in_state, skipped, expected):
+    steps, weights = zip(*on_each(pair, with_scaler_and_accumulation, is_in_state, skipped), strict=True)
+    assert steps == expected
     assert_same(*weights)
     assert_finite(weights[0])
+
+
+class WithMasterWeights(torch.optim.Optimizer):
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state.setdefault("unused", torch.zeros(parameter.shape))
+            master = state.setdefault("master", parameter.to(torch.float32, copy=True))
+            parameter.copy_(master.sub_(parameter.grad.float(), alpha=self.param_groups[0]["lr"]))
+
+
+def assert_idle_step_changes_nothing(job):
+    before = job.weights()
+    job.optimizer.zero_grad(set_to_none=False)
+    job.optimizer.step()
+    assert_same(before, job.weights())
+
+
+def after_an_idle_step(number, dtype):
+    job = Job(number, dtype=dtype, optimizer=WithMasterWeights, fragments=2)
+    with job.diloco:
+        job.until(4)
+        assert_idle_step_changes_nothing(job)
+        job.until(7)
+    assert_idle_step_changes_nothing(job)
+    assert not any(state["unused"].any() for state in job.optimizer.state.values())
+    return job.weights()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_master_weights_in_an_optimizers_state_do_not_undo_an_outer_step(pair, dtype):
+    assert_same(*on_each(pair, after_an_idle_step, dtype))
 
 
 def with_a_closure(number):

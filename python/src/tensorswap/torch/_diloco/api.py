@@ -176,7 +176,12 @@ class DiLoCo:
         self._run, self._loaded = run, None
         run.begin(state or None)
         self._hooks = hooks.install(
-            self._model, self._stepped, at_top=run.at_top, before_step=self._before_step, after_step=run.after_step
+            self._model,
+            self._stepped,
+            self._state,
+            at_top=run.at_top,
+            before_step=self._before_step,
+            after_step=run.after_step,
         )
 
     def _before_step(self) -> None:

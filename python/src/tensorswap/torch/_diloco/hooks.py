@@ -2,12 +2,13 @@
 
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.amp.grad_scaler import GradScaler
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -70,15 +71,50 @@ def is_hooked(model: torch.nn.Module) -> bool:
     return any(module in _on_forward for module in _layers_of(model))
 
 
+def _scalers_in(holders: Iterable[object]) -> Iterator[GradScaler]:
+    for holder in holders:
+        if isinstance(holder, GradScaler):
+            yield holder
+        elif isinstance(holder, Mapping):
+            yield from _scalers_in(holder.values())
+
+
+def _on_skipped_step(scaler: GradScaler, last: Optimizer, call: Callable[[], None]) -> ExitStack:
+    """A scaler skips a step by not calling the optimizer, and has no hook of its own."""
+    step, earlier = scaler.step, vars(scaler).get("step")
+    taken: list[None] = []
+
+    def watched(optimizer: Optimizer, *args: Any, **options: Any) -> Any:
+        taken.clear()
+        outcome = step(optimizer, *args, **options)
+        if not taken and any(each is last for each in nested_in(optimizer)):
+            call()
+        return outcome
+
+    undo = ExitStack()
+    undo.enter_context(last.register_step_pre_hook(lambda *_: taken.append(None)))
+    undo.callback(lambda: vars(scaler).update(step=earlier) if earlier else vars(scaler).pop("step"))
+    vars(scaler)["step"] = watched
+    return undo
+
+
 def install(
     model: torch.nn.Module,
     optimizers: Sequence[Optimizer],
+    state: Sequence[object],
     *,
     at_top: Callable[[], None],
     before_step: Callable[[], None],
     after_step: Callable[[], None],
 ) -> ExitStack:
-    """Steps are those of the last optimizer. `at_top` is also called before one, in case no forward pass was seen."""
+    """Steps are those of the last optimizer. `at_top` is also called before one, in case no forward pass was seen.
+
+    A step that a scaler in `state` skips counts too, so that all sites reach a round at the same batch.
+    """
+
+    def skipped() -> None:
+        at_top()
+        after_step()
 
     def as_hook(*calls: Callable[[], None]) -> Any:
         @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -101,4 +137,6 @@ def install(
         hooks.enter_context(optimizer.register_step_pre_hook(as_hook(before_step)))
     hooks.enter_context(optimizers[-1].register_step_pre_hook(as_hook(at_top, before_step)))
     hooks.enter_context(optimizers[-1].register_step_post_hook(as_hook(after_step)))
+    for scaler in _scalers_in(state):
+        hooks.enter_context(_on_skipped_step(scaler, optimizers[-1], torch.compiler.disable(skipped)))
     return hooks

@@ -11,6 +11,8 @@ from .._group_holders import by_shared_name
 from .._group_replicas import complete, part_of
 from .._group_sharding import check_meshes, local_of, reshard, sharding_of
 from .._group_site import Site
+from .hooks import nested_in
+from .masters import Masters, masters_in, put_in, take_out
 
 # Replicas exchange about this much at a time, which bounds the memory that the exchange takes on a device.
 _EXCHANGE_BYTES = 64 << 20
@@ -89,6 +91,7 @@ class Views(dict[str, View]):
     def __init__(self, site: Site, model: torch.nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
         self._site = site
         self._model = model
+        self._optimizers = [inner for each in optimizers for inner in nested_in(each)]
         reshard(model)
         parameters = dict(model.named_parameters())
         self._known = {id(each) for each in parameters.values()}
@@ -142,22 +145,28 @@ class Views(dict[str, View]):
     def write(self, values: Mapping[str, torch.Tensor], is_added: Callable[[View], bool] = lambda _: False) -> None:
         """Sets each part, or adds to it, and then gives it to the other replicas."""
         reshard(self._model)
+        masters = masters_in(self._optimizers)
         batch: list[View] = []
         size = 0
         for view in (view for name, view in self.items() if name in values):
             batch.append(view)
             if (size := size + view.nbytes) >= _EXCHANGE_BYTES:
-                self._write(batch, values, is_added)
+                self._write(batch, values, is_added, masters)
                 batch, size = [], 0
-        self._write(batch, values, is_added)
+        self._write(batch, values, is_added, masters)
         _wait_for(self[name].find().device for name in values)
         # A merge may come inside an autocast block, which keeps its casts of the weights.
         torch.clear_autocast_cache()
 
-    def _write(self, views: list[View], values: Mapping[str, torch.Tensor], is_added: Callable[[View], bool]) -> None:
+    def _write(
+        self, views: list[View], values: Mapping[str, torch.Tensor], is_added: Callable[[View], bool], masters: Masters
+    ) -> None:
         wholes = [view.local() for view in views]
+        followers = [masters.get(id(view.find()), []) for view in views]
         # Inference mode may write to any tensor, even a buffer that was made in inference mode.
         with torch.inference_mode():
+            for whole, own in zip(wholes, followers, strict=True):
+                take_out(own, whole)
             flats = [whole.reshape(-1) if whole.is_contiguous() else whole.contiguous().view(-1) for whole in wholes]
             for view, flat in zip(views, flats, strict=True):
                 part, given = part_of(flat, view.replicas, view.rank), values[view.name]
@@ -168,7 +177,8 @@ class Views(dict[str, View]):
                 else:
                     part.copy_(given)
             complete(self._site, flats, [view.replicas for view in views])
-            for whole, flat in zip(wholes, flats, strict=True):
+            for whole, flat, own in zip(wholes, flats, followers, strict=True):
                 # An expanded buffer is a constant, and cannot be written.
                 if not whole.is_contiguous() and 0 not in whole.stride():
                     whole.copy_(flat.view(whole.shape))
+                put_in(own, whole)
