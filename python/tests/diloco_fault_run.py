@@ -132,24 +132,28 @@ class FaultRun:
         self._limit = 0
 
     def run(self):
-        plan, chance = self._plan, self._chance
+        plan, chance, every = self._plan, self._chance, self._plan.options["every"]
         has_late_site = plan.moment in ("giving", "taking")
         self._enter(self._start(2 if has_late_site else 3))
         self._wait(lambda: all(map(entry_of, self.live)))
-        self._advance(chance.randrange(4 * plan.options["every"]))
+        self._advance(chance.randrange(3 * every))
         if has_late_site:
             [late] = self._start(1)
             self._kill(late if plan.moment == "taking" else self._site_of_rank(0), plan.moment)
             self._enter([late])
         else:
             self._kill(self._site_of_rank(plan.victim), "timer" if plan.moment == "closing" else plan.moment)
-        self._advance_until(self._tripwires[self._dead[-1]].killed_at)
-        self.places.append(self._tripwires[self._dead[-1]].place_of_kill())
-        self._advance(chance.randrange(2 * plan.options["every"]))
+        [victim] = self._dead
+        self._advance_until(self._tripwires[victim].killed_at)
+        self.places.append(self._tripwires[victim].place_of_kill())
+        if not self._site_of_rank(0):
+            self.places.append("on the leader")
+        self._advance(chance.randrange(2 * every))
 
         self._enter(self._start(1))
         self._advance_until(lambda: all(map(entry_of, self.live)))
-        self._close(chance.randint(5 * plan.options["every"], 6 * plan.options["every"]))
+        # That is long enough for a change of the new site to be merged, and one of a site that had a NaN.
+        self._close(max(3 * every, 6 * every - self._limit) + chance.randrange(every))
 
     @property
     def _dead(self):
@@ -170,7 +174,8 @@ class FaultRun:
             site.tell("enter")
 
     def _site_of_rank(self, rank):
-        return next(site for site in self.live if (entry_of(site) or [None])[0] == rank)
+        """The live site that entered with that rank."""
+        return next((site for site in self.live if (entry_of(site) or [None])[0] == rank), None)
 
     def _kill(self, site, moment):
         """The kill comes at once, or when the sites next train."""

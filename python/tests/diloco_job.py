@@ -30,7 +30,7 @@ class Network(nn.Module):
 
 def wrapped(model, kind):
     if kind == "fsdp":
-        for module in (*model.layers, model):
+        for module in (model.layers[1], model):
             fully_shard(module)
     return DistributedDataParallel(model) if kind == "ddp" else model
 

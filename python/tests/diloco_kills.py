@@ -9,17 +9,18 @@ from pathlib import Path
 from diloco_job import WIRES
 
 TRIPWIRE_COMMAND = Path(__file__).parent / "tripwire/command.js"
-# Their counts have no common factor, so every 21 seeds in a row try each pair.
-MOMENTS = ["pause", "timer", "round", "votes", "giving", "taking", "closing"]
+# Their counts have no common factor, so every 24 seeds in a row try each pair.
+MOMENTS = ["pause", "timer", "round", "votes", "giving", "taking", "closing", "commit"]
 PARTS = ["site", "rank", "node"]
 PLACES = [
     "between rounds",
     "in mid-round",
     "between the shards' votes",
-    "between the votes and the commit",
+    "after the votes",
     "giving a state",
     "taking a state",
     "in the last rounds",
+    "on the leader",
 ]
 _LINGER_MS = 100
 
@@ -42,7 +43,7 @@ class Plan:
 def plan_of(kind, chance: random.Random, seed):
     moment, part = MOMENTS[seed % len(MOMENTS)], PARTS[seed % len(PARTS)]
     wire, fragments = chance.choice(list(WIRES)), chance.randint(1, 3)
-    every = chance.randint(3, 6)
+    every = chance.randint(max(2, fragments), 4)
     delay = chance.choice([0, 1, chance.randint(2, every)])
     options = {"every": every, "fragments": fragments, "delay": delay, **WIRES[wire]}
     if wire == "sparse":
@@ -70,19 +71,20 @@ class Tripwires:
         shard = chance.randrange(2)
         last = max((step for log in self._logs() for _, _, step in log), default=0)
         # A paused site may have made calls that its children have yet to begin, and the shards must agree on the step.
-        step = last + chance.randint(3, 6)
-        linger = chance.choice([0, _LINGER_MS])
+        step = last + chance.randint(3, 4)
         if moment == "votes":
             self._write(1 - shard, fromStep=step, withholds=chance.choice([["vote"], ["chunk", "vote"]]))
             trap = {"events": ["vote"], "fromStep": step, "lingerMs": _LINGER_MS}
         elif moment == "round":
             trap = {"events": ["frame", "commit"], "fromStep": step, "skip": chance.randrange(4)}
+        elif moment == "commit":
+            trap = {"events": ["commit"], "fromStep": step}
         elif moment == "closing":
             trap = {"events": ["frame", "commit"], "fromStep": last + 1, "skip": chance.randrange(4)}
         else:
             # While it lingers, the other shard's state arrives whole.
-            trap = {"events": [moment], "fromStep": 0, "skip": chance.randrange(3), "lingerMs": linger}
-            trap["withholdsOnceSprung"] = ["state"]
+            trap = {"events": [moment], "fromStep": 0, "skip": chance.randrange(3)}
+            trap |= {"lingerMs": chance.choice([0, _LINGER_MS]), "withholdsOnceSprung": ["state"]}
         self._write(shard, pids=pids, **trap)
 
     def note_kill(self, nanoseconds):
@@ -96,16 +98,17 @@ class Tripwires:
         """What the site's seats were doing, by their own logs."""
         end = self.killed_at() or math.inf
         shards = [[(event, step) for time, event, step in log if time < end] for log in self._logs()]
-        decided = max((step for log in shards for event, step in log if event == "commit"), default=-1)
+        # A step is over once both shards have heard of its commit.
+        decided = min(max((step for event, step in log if event == "commit"), default=-1) for log in shards)
         step = min((step for log in shards for _, step in log if step > decided), default=None)
         seen = [{event for event, at in log if at == step} for log in shards]
         for event in ("giving", "taking"):
-            if any(event in events for events in seen):
+            if any(logged == event and at > decided for log in shards for logged, at in log):
                 return f"{event} a state"
         if not any("begin" in events for events in seen):
             return "between rounds"
         votes = sum("vote" in events and "withhold" not in events for events in seen)
-        return ["in mid-round", "between the shards' votes", "between the votes and the commit"][votes]
+        return ["in mid-round", "between the shards' votes", "after the votes"][votes]
 
     def _write(self, shard, **trap):
         unfinished = self.paths[shard].with_suffix(".part")

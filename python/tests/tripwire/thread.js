@@ -88,8 +88,8 @@ around(StepAttempt, 'receive', (attempt, receive, _seat, { kind, step }) => {
 })
 
 around(StepAttempt, 'commit', (attempt, commit) => {
-  log('commit', steps.get(attempt))
   if (!isSyncing) notice('commit', steps.get(attempt))
+  log('commit', steps.get(attempt))
   commit()
 })
 
