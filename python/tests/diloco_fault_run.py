@@ -127,7 +127,7 @@ class FaultRun:
     def __init__(self, sites, plan, chance):
         self.started, self.live, self.places = [], [], []
         self._sites, self._plan, self._chance = sites, plan, chance
-        self._ticket = sites.group("--min-workers", 2)
+        self._ticket = sites.group("--min-workers", plan.min_workers)
         self._tripwires = {}
         self._limit = 0
 
@@ -144,11 +144,16 @@ class FaultRun:
         else:
             self._kill(self._site_of_rank(plan.victim), "timer" if plan.moment == "closing" else plan.moment)
         [victim] = self._dead
-        self._advance_until(self._tripwires[victim].killed_at)
+        if plan.min_workers == 3:
+            # No trap is further ahead than this.
+            self._allow(6 * every)
+            self._wait(lambda: all(rank.state == "dead" for rank in victim.ranks))
+        else:
+            self._advance_until(self._tripwires[victim].killed_at)
+            self._advance(chance.randrange(2 * every))
         self.places.append(self._tripwires[victim].place_of_kill())
         if not self._site_of_rank(0):
             self.places.append("on the leader")
-        self._advance(chance.randrange(2 * every))
 
         self._enter(self._start(1))
         self._advance_until(lambda: all(map(entry_of, self.live)))

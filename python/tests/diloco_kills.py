@@ -38,6 +38,8 @@ class Plan:
     width: int
     nan: tuple[int, int, int] | None
     """The founder, the rank in it, and the step at which a gradient there is NaN."""
+    min_workers: int
+    """With 3, the survivors cannot merge a round until the victim is back."""
 
 
 def plan_of(kind, chance: random.Random, seed):
@@ -50,7 +52,9 @@ def plan_of(kind, chance: random.Random, seed):
         options["density"] = chance.choice([0.02, 0.1, 0.5])
     nan = (chance.randrange(2), chance.randrange(2), chance.randrange(2 * every)) if chance.random() < 0.3 else None
     # The wide model's rounds have several chunks.
-    return Plan(kind, moment, part, chance.randrange(3), wire, options, chance.choice([23, 23, 401]), nan)
+    victim, width = chance.randrange(3), chance.choice([23, 23, 401])
+    min_workers = 2 if moment in ("giving", "taking", "closing") else chance.choice([2, 2, 3])
+    return Plan(kind, moment, part, victim, wire, options, width, nan, min_workers)
 
 
 class Tripwires:
