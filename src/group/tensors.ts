@@ -22,6 +22,9 @@ const DTYPES: Record<string, string> = {
   BigUint64Array: 'U64',
 }
 
+/** The other arrays also serve to hold the bits of any dtype. These hold values, which no dtype converts. */
+const VALUE_ARRAYS = new Set(['Float16Array', 'Float32Array', 'Float64Array', 'Int32Array', 'BigInt64Array'])
+
 /** How a tensor was given: the class of its typed array, and whether that came bare or as `{ dtype, shape, data }`. */
 export interface Form {
   array: string
@@ -60,6 +63,10 @@ function flattenTensor(name: string, given: GroupTensor): FlatTensor {
   if (bits === undefined) throw badArgument(`the dtype of ${where}`, 'one of safetensors, such as F32 or BF16', dtype)
   if (!Array.isArray(shape) || !shape.every((size) => Number.isSafeInteger(size) && size >= 0))
     throw badArgument(`the shape of ${where}`, 'an array of sizes', shape)
+  if (VALUE_ARRAYS.has(array) && DTYPES[array] !== (dtype === 'C64' ? 'F32' : dtype)) {
+    const advice = `convert the values, or give the bytes of ${dtype} as a Uint8Array`
+    throw new TensorSwapError('BAD_ARGUMENT', `${where} is ${dtype}, but its data has the class ${array}; ${advice}`)
+  }
   const bytes = shape.reduce((product, size) => product * size, bits / 8)
   if (bytes === data.length) return { name, dtype, shape: [...shape], data, form: { array, isBare } }
   const sizes = `needs ${grouped(bytes)} bytes as ${dtype} [${shape.join(', ')}], and has ${grouped(data.length)}`

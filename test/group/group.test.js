@@ -199,6 +199,11 @@ it('refuses bad input by name, and loses no round over it', async () => {
     [[{ w: [1] }], /'w' must be a typed array/],
     [[{ w: new Int16Array(1) }], /'w' is I16/],
     [[{ w: { dtype: 'BF16', shape: [3], data: seededBytes(4, 1) } }], /needs 6 bytes as BF16 \[3\], and has 4/],
+    [[{ w: { dtype: 'I32', shape: [1], data: w } }], /'w' is I32, but its data has the class Float32Array/],
+    [
+      [{ w: { dtype: 'F32', shape: [1], data: Int32Array.of(1) } }],
+      /'w' is F32, but its data has the class Int32Array/,
+    ],
     [[{ w }, { op: 'product' }], /op must be one of sum, mean/],
     [[{ w }, { weight: -1 }], /weight must be/],
     [[{ w }, { step: 0.5 }], /step must be an integer/],
