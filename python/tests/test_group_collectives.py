@@ -1,4 +1,5 @@
 import json
+import time
 from datetime import timedelta
 from pathlib import Path
 
@@ -145,6 +146,24 @@ def test_a_failed_call_fails_for_all_and_changes_nothing(trio, odd, usual, says)
         return group.barrier().round
 
     assert len(set(together(run, trio))) == 1
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        (lambda group, view: group.broadcast(view) and view, [6]),
+        (lambda group, view: group.all_reduce(view) and view, [18]),
+        (lambda group, view: torch.cat(group.all_gather(view)), [6, 6, 6]),
+    ],
+)
+def test_a_call_sees_the_result_of_an_earlier_async_call(trio, call, expected):
+    def run(group):
+        tensor = torch.full((2,), group.rank + 1)
+        time.sleep(0.1 * (group.rank == 2))
+        group.all_reduce(tensor, async_op=True)
+        return call(group, tensor[1:]).tolist()
+
+    assert together(run, trio) == [expected] * 3
 
 
 def test_ranks_change_only_where_the_program_waits(trio):

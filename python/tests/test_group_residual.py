@@ -1,8 +1,10 @@
-"""int8's error feedback where the caller holds it, as DiLoCo does."""
+"""int8's error feedback: where the caller holds it, as DiLoCo does, and after an overflow."""
 
 import pytest
 import torch
+import torch.distributed as dist
 from group_support import Processes, failure, seeded, together
+from site_support import Sites, join, results_of
 
 from tensorswap.torch._group_rounds import RoundOptions
 
@@ -14,11 +16,13 @@ SIZES = {"weight": 70_001, "bias": 3, "empty": 0}
 @pytest.fixture(scope="module")
 def pair():
     """The second has no addon."""
-    with Processes() as processes, pytest.MonkeyPatch.context() as patch:
+    with Processes() as processes:
         ticket = processes.group("--min-workers", 1)
         first = processes.join(ticket)
-        patch.setenv("TENSORSWAP_NATIVE", "0")
-        yield first, processes.join(ticket)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("TENSORSWAP_NATIVE", "0")
+            second = processes.join(ticket)
+        yield first, second
 
 
 def fresh():
@@ -62,3 +66,34 @@ def test_a_residual_of_the_wrong_size_fails_the_round_and_changes_none(pair):
     held = [torch.ones(sum(SIZES.values())), torch.ones(5)]
     assert "must be 70004 float32 values" in str(failure(average, pair, 1, held))
     assert all(residual.eq(1).all() for residual in held)
+
+
+def gradient_after_an_overflow(group, overflows):
+    model = torch.nn.ParameterList([torch.zeros(512), torch.zeros(2)])
+    model[0].grad, model[1].grad = 1e30 * seeded(1, 512), torch.tensor([torch.inf if overflows else 0.0, 0])
+    group.all_reduce_grads(model, wire="int8")
+    model[1].grad.zero_()
+    assert failure(group.all_reduce_grads, model, weight=0, wire="int8").code == "BAD_ARGUMENT"
+    total = 0
+    for _ in range(20):
+        # The second of each pair is less than half a step of int8, so only feedback brings it across.
+        model[0].grad = torch.tensor([1, 0.003]).repeat(256)
+        group.all_reduce_grads(model, wire="int8")
+        total += model[0].grad
+    torch.testing.assert_close(total, torch.tensor([20, 0.06]).repeat(256), rtol=0.01, atol=0.02)
+
+
+def test_an_overflow_drops_the_errors_of_all_of_a_models_gradients(pair):
+    together(gradient_after_an_overflow, pair, [True, False])
+
+
+def overflow_as_a_site(ticket):
+    with join(ticket) as group:
+        # Only the first rank takes the element that overflows to the round.
+        gradient_after_an_overflow(group, dist.get_rank() == 0)
+
+
+def test_an_overflow_on_one_rank_drops_the_errors_of_the_whole_site():
+    with Sites() as sites:
+        ticket = sites.group("--min-workers", 2)
+        results_of(*(sites.site(ranks=2).run(overflow_as_a_site, ticket) for _ in range(2)))

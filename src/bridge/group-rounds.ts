@@ -13,6 +13,7 @@ export interface RoundArguments extends Pick<AllReduceOptions<never>, 'op' | 'we
   results: Span[]
   source?: RoundRequest['source']
   scope?: string | false
+  generation?: number
   fingerprint?: string
   residual?: string
 }
@@ -49,8 +50,9 @@ function requestOf(
   if (kind === 'broadcast')
     return { ...request, options, source: { id: String(source?.id), rank: checkInteger('src', source?.rank, 0) } }
   const scope = args.scope === false ? false : String(args.scope ?? '')
+  const generation = checkInteger('generation', args.generation ?? 0, 0)
   const fingerprint = args.fingerprint === undefined ? undefined : String(args.fingerprint)
-  return { ...request, options: { ...options, op, weight, wire }, scope, fingerprint, residual }
+  return { ...request, options: { ...options, op, weight, wire }, scope, generation, fingerprint, residual }
 }
 
 export async function runRound(

@@ -54,6 +54,8 @@ export interface ReduceCall {
   fingerprint?: string
   /** Keeps this call's int8 residuals apart from those of the same names in other scopes. With `false`, none is kept. */
   scope?: string | false
+  /** The int8 residuals that a call of another generation has left count as zeros. */
+  generation?: number
 }
 
 /** The members' ids in rank order, and this member's own. A joiner counts itself as the last. */

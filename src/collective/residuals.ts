@@ -22,6 +22,7 @@ export interface Draft {
   /** The tensor's name, and the scope in which that names one tensor. */
   readonly key: string
   readonly shape: string
+  readonly generation: number
   /** Absent where it would be all zeros. */
   readonly current: Uint8Array | undefined
   readonly next: Uint8Array
@@ -35,6 +36,7 @@ export interface Draft {
 
 interface Residual {
   shape: string
+  generation: number
   current: Uint8Array | undefined
   spare: Uint8Array | undefined
   weighting: Weighting
@@ -60,18 +62,18 @@ export class Residuals {
   }
 
   /** With a scope of `false` the name does not tell one tensor from another, so only memory is kept for the next call. */
-  draft(operand: OperandWithResidual, scope: string | false = ''): Draft {
+  draft(operand: OperandWithResidual, scope: string | false = '', generation = 0): Draft {
     const key = `${JSON.stringify(scope)}${operand.name}`
     const shape = operand.shape.join()
     if (operand.residual)
-      return { key, shape, ...operand.residual, weighting: undefined, isSpoiled: false, isHeld: true }
+      return { key, shape, generation, ...operand.residual, weighting: undefined, isSpoiled: false, isHeld: true }
     const length = 4 * countOf(operand)
     const kept = this.#byKey.get(key)
     const fits = kept?.shape === shape
     const next = kept?.spare?.length === length ? kept.spare : allocate(length)
     if (fits) kept.spare = next
-    const current = fits ? kept.current : undefined
-    return { key, shape, current, next, weighting: kept?.weighting, isSpoiled: scope === false }
+    const current = fits && kept.generation === generation ? kept.current : undefined
+    return { key, shape, generation, current, next, weighting: kept?.weighting, isSpoiled: scope === false }
   }
 
   /** Takes the drafts of a round that has committed. One that is not int8 has none, and only ages the residuals. */
@@ -96,7 +98,7 @@ export class Residuals {
   }
 
   /** A step that overflowed is skipped, and its other values are huge, so none of its rounding is worth keeping. */
-  #adopt({ key, shape, current, next, weighting: before, isSpoiled }: Draft, now: Weighting): void {
+  #adopt({ key, shape, generation, current, next, weighting: before, isSpoiled }: Draft, now: Weighting): void {
     const buffers = isSpoiled ? { current: undefined, spare: next } : { current: next, spare: current }
     const weighting = { ...now, own: now.own || (before?.own ?? 0) }
     if (this.#byKey.delete(key)) this.#stopCounting(key)
@@ -104,7 +106,7 @@ export class Residuals {
       this.#untried.set(key, next.length)
       this.#untriedBytes += next.length
     }
-    this.#byKey.set(key, { shape, ...buffers, weighting, round: this.#round })
+    this.#byKey.set(key, { shape, generation, ...buffers, weighting, round: this.#round })
   }
 
   #stopCounting(key: string): void {

@@ -11,7 +11,7 @@ import { isLendable, type Loans } from './loans.js'
 import { byName, type FlatTensor, flattenTensors, namedOf, targetsOf } from './tensors.js'
 import type { ReduceCall } from './thread-messages.js'
 
-export interface RoundRequest extends Pick<ReduceCall, 'scope' | 'fingerprint' | 'residual' | 'source'> {
+export interface RoundRequest extends Pick<ReduceCall, 'scope' | 'generation' | 'fingerprint' | 'residual' | 'source'> {
   kind: 'allReduce' | SpreadOp
   tensors: api.NamedTensors
   options: api.AllReduceOptions<api.NamedTensors> & api.BroadcastOptions<api.NamedTensors>
@@ -75,7 +75,7 @@ function termsOf(request: RoundRequest, flats: FlatTensor[], { ids }: Roster): T
 
 /** `resultsOf` takes the arrays that the thread has made, and gives the results: for a gather, one for each rank. */
 export function prepare(request: RoundRequest, roster: Roster, loans: Loans) {
-  const { kind, tensors, options, scope, fingerprint, residual } = request
+  const { kind, tensors, options, scope, generation, fingerprint, residual } = request
   const flats = flattenTensors(tensors)
   checkKeys(kind, options, OPTIONS[kind])
   const terms = termsOf(request, flats, roster)
@@ -105,5 +105,5 @@ export function prepare(request: RoundRequest, roster: Roster, loans: Loans) {
       return intos[set] ?? namedOf(flats, tensors instanceof Map)
     })
   }
-  return { call: { ...terms, step, scope, fingerprint, residual, inputs, outputs }, signal, resultsOf }
+  return { call: { ...terms, step, scope, generation, fingerprint, residual, inputs, outputs }, signal, resultsOf }
 }

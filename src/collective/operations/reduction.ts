@@ -29,6 +29,7 @@ export interface ReductionOptions {
   usefulWindow?(owner: number): number
   residuals: Residuals
   scope?: string | false
+  generation?: number
   frames: FramePool
   /** Takes over one reference. The chunk starts at `ENVELOPE_BYTES`. */
   send(ranks: number[], phase: Phase, slice: number, frame: Frame): void
@@ -91,7 +92,8 @@ export class Reduction implements Operation {
     this.#options = options
     this.#ranks = windows.length
     this.#plan = planOf(inputs, wire, this.#ranks, chunkElements, op === 'sum' || op === 'mean')
-    const draftOf = (input: Operand) => (isNarrow(input.dtype) ? residuals.draft(input, options.scope) : undefined)
+    const { scope, generation } = options
+    const draftOf = (input: Operand) => (isNarrow(input.dtype) ? residuals.draft(input, scope, generation) : undefined)
     const drafts = wire === 'int8' ? inputs.map(draftOf) : undefined
     this.#tensors = { inputs, outputs, drafts, rank, ranks: this.#ranks }
     for (let owner = 0; owner < this.#ranks; owner++) {

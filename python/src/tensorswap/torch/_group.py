@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Literal, overload
 
 import torch
@@ -11,9 +12,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._bridge import Bridge
 from .._errors import TensorSwapError
 from ._group_buckets import Buckets
-from ._group_gradients import Gradients
+from ._group_gradients import Gradients, Scope
 from ._group_membership import Membership
-from ._group_operands import Tensors, by_name
+from ._group_operands import Tensors, by_name, storages_of
 from ._group_ranks import Ranks
 from ._group_reducer import Reducer
 from ._group_roster import Roster
@@ -61,10 +62,10 @@ class Group(Membership):
         rounds = Rounds(bridge, joined["handle"], Roster(**joined["roster"]))
         super().__init__(bridge, joined["handle"], rounds, site, ranks)
         self._buckets = Buckets(Reducer(self))
-        # Two models may give their parameters the same names, so each has a scope of its own for int8's error feedback.
         self._scopes = WeakIdKeyDictionary()
         self._scope_numbers = itertools.count()
         self._has_synced = False
+        self._async_writes: list[tuple[Future[Result], set[int]]] = []
 
     @property
     def rank(self) -> int:
@@ -133,7 +134,12 @@ class Group(Membership):
             check_reducible(self._site, named, op, weight, wire)
             scope: str | Literal[False] = "" if isinstance(tensors, Mapping) else False
             shards, shardings = shards_of(self._site, named)
+            if not async_op:
+                self._await_writes_to(shards)
             outcome = self._rounds.start(shards, RoundOptions(op, weight, wire, step, scope, shardings=shardings))
+        if async_op:
+            unfinished = [each for each in self._async_writes if not each[0].done()]
+            self._async_writes = [*unfinished, (outcome, storages_of(shards))]
         work = Work(self, outcome)
         return work if async_op else work.wait()
 
@@ -148,6 +154,7 @@ class Group(Membership):
         """
         with self._taking_turn():
             shards, shardings = shards_of(self._site, by_name("broadcast", tensors))
+            self._await_writes_to(shards)
             outcome = self._rounds.broadcast(shards, src, step, shardings)
         return self._wait(outcome)
 
@@ -169,7 +176,9 @@ class Group(Membership):
             print(torch.stack(losses).max())
         """
         with self._taking_turn():
-            outcome = self._rounds.gather(by_name("all_gather", tensors), step)
+            named = by_name("all_gather", tensors)
+            self._await_writes_to(named)
+            outcome = self._rounds.gather(named, step)
         gathered = self._wait(outcome).tensors
         return [each["tensor"] for each in gathered] if isinstance(tensors, torch.Tensor) else gathered
 
@@ -199,13 +208,16 @@ class Group(Membership):
         """
         with self._site.together():
             with self._taking_turn():
-                gradients = Gradients(self._site, model, weight, self._rounds.fingerprints)
-                scope = self._scopes.setdefault(model, f"model {next(self._scope_numbers)}")
-                terms = RoundOptions("mean", gradients.weight, wire, step, scope, shardings=gradients.shardings)
+                scope = self._scope_of(model)
+                gradients = Gradients(self._site, model, weight, self._rounds.fingerprints, scope)
+                shardings, generation = gradients.shardings, gradients.generation
+                terms = RoundOptions(
+                    "mean", gradients.weight, wire, step, scope.name, shardings=shardings, generation=generation
+                )
                 outcome = self._rounds.start(gradients.tensors, terms, list(gradients.parameters.values()))
             result = self._wait(outcome)
             with self._leaving_if_interrupted():
-                gradients.finish()
+                gradients.finish(wire)
         return result
 
     def sync_state(self, *holders: Holder) -> bool:
@@ -237,6 +249,20 @@ class Group(Membership):
         if error is None or (isinstance(error, SystemExit) and not error.code):
             self.leave()
         self._close()
+
+    def _scope_of(self, model: torch.nn.Module) -> Scope:
+        if not isinstance(model, torch.nn.Module):
+            raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
+        scope: Scope = self._scopes.setdefault(model, Scope(f"model {next(self._scope_numbers)}"))
+        return scope
+
+    def _await_writes_to(self, named: Mapping[str, torch.Tensor]) -> None:
+        """Otherwise each worker's timing would decide whether a call reads an async round's inputs or its results."""
+        for outcome, storages in self._async_writes:
+            if not outcome.done() and not storages.isdisjoint(storages_of(named)):
+                # A round's error is for whoever waits for that round.
+                with suppress(TensorSwapError):
+                    self._bridge.wait(outcome)
 
     def _sync(
         self,

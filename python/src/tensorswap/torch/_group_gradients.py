@@ -1,6 +1,7 @@
 """A model's gradients on their way through one round of `all_reduce_grads`."""
 
 import math
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -9,12 +10,22 @@ from .._errors import TensorSwapError
 from ._group_drift import Fingerprints
 from ._group_holders import by_shared_name
 from ._group_replicas import SiteSum, Term
+from ._group_rounds import Wire
 from ._group_sharding import Sharding, check_meshes, local_of, operand_text, reshard, sharding_of
 from ._group_site import Site
 from ._shards import is_dtensor
 
 # No parameter's name starts with a dot.
 _HAS_GRADIENT = ".has_gradient"
+
+
+@dataclass
+class Scope:
+    """Where a model's int8 error feedback is kept. Two models may give their parameters the same names."""
+
+    name: str
+    overflows: int = 0
+    """The int8 rounds whose results on this rank were not finite."""
 
 
 class _Report(NamedTuple):
@@ -25,6 +36,7 @@ class _Report(NamedTuple):
     is_sparse: list[bool]
     terms: list[int | None]
     fingerprint: str
+    overflows: int
 
 
 def _terms_of(parameter: Any) -> int | None:
@@ -62,9 +74,10 @@ def _checked_weight(weight: Any) -> float:
 class Gradients:
     """`tensors` go into the round with `weight`, and `finish` follows its commit. Both ends are site collectives."""
 
-    def __init__(self, site: Site, model: torch.nn.Module, weight: float, fingerprints: Fingerprints) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise TensorSwapError("BAD_ARGUMENT", f"all_reduce_grads takes a module, not {type(model).__name__}")
+    def __init__(
+        self, site: Site, model: torch.nn.Module, weight: float, fingerprints: Fingerprints, scope: Scope
+    ) -> None:
+        self._scope = scope
         reshard(model)
         named = by_shared_name(dict(model.named_parameters()))
         check_meshes(site, named)
@@ -75,6 +88,9 @@ class Gradients:
         shardings = {name: sharding_of(site, name, parameter) for name, parameter in self.parameters.items()}
         reports = self._hear_ranks(site, shardings, weight if site.is_alone else _checked_weight(weight), fingerprints)
         self.weight = weight if site.is_alone else sum(report.weight for report in reports)
+        # A GradScaler skips a step in which any shard overflows. What was rounded off that step's other, huge
+        # gradients would swamp the next, so every rank then begins a new generation of error feedback.
+        self.generation = sum(report.overflows for report in reports)
         self._grads = {name: _dense_gradient(parameter) for name, parameter in self.parameters.items()}
         terms = {}
         for at, (name, grad) in enumerate(self._grads.items()):
@@ -90,7 +106,10 @@ class Gradients:
         self._marks = torch.where(has_any.any(0), math.inf, 0).float()
         self.tensors = {**self._sum.parts, _HAS_GRADIENT: self._marks}
 
-    def finish(self) -> None:
+    def finish(self, wire: Wire) -> None:
+        if wire == "int8":
+            totals = [part.detach().sum(dtype=torch.float32) for part in self._sum.parts.values()]
+            self._scope.overflows += not all(total.isfinite() for total in totals)
         self._sum.complete()
         flags = (~self._marks.isfinite()).tolist()
         for (name, parameter), is_dense, is_sparse in zip(self.parameters.items(), *flags, strict=True):
@@ -108,7 +127,7 @@ class Gradients:
         flags = [[layout == kind for layout in layouts] for kind in (torch.strided, torch.sparse_coo)]
         terms = [_terms_of(parameter) for parameter in self.parameters.values()]
         if site.is_alone:
-            return [_Report(weight, flags[0], flags[1], terms, "")]
+            return [_Report(weight, flags[0], flags[1], terms, "", self._scope.overflows)]
         facts = {"the call": "all_reduce_grads"}
         for (name, parameter), count in zip(self.parameters.items(), terms, strict=True):
             dtype = parameter.grad.dtype if parameter.grad is not None else getattr(parameter, "grad_dtype", None)
@@ -116,7 +135,8 @@ class Gradients:
             kind = f"{dtype or parameter.dtype} {list(parameter.shape)}"
             facts[f"the gradient of {name}"] = f"{kind} ({shardings[name].text}{moves})"
         on_all = [each for name, each in self.parameters.items() if len(shardings[name].replicas) == site.size]
-        reports = site.gather(_Report(weight, flags[0], flags[1], terms, fingerprints.of(on_all)), facts)
+        own = _Report(weight, flags[0], flags[1], terms, fingerprints.of(on_all), self._scope.overflows)
+        reports = site.gather(own, facts)
         for rank, report in enumerate(reports):
             if report.fingerprint != reports[0].fingerprint:
                 raise TensorSwapError(

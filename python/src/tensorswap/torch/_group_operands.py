@@ -8,6 +8,7 @@ import torch
 from .._errors import TensorSwapError
 from ._dtypes import DTYPES
 from ._group_state import problem_with
+from ._shards import is_dtensor
 
 Tensors = torch.Tensor | Mapping[str, torch.Tensor]
 
@@ -23,6 +24,12 @@ def by_name(call: str, tensors: object) -> Mapping[str, torch.Tensor]:
     if isinstance(tensors, Mapping):
         return tensors
     raise TensorSwapError("BAD_ARGUMENT", f"{call} takes a tensor or a dict of them, not {type(tensors).__name__}")
+
+
+def storages_of(named: Mapping[str, object]) -> set[int]:
+    """The addresses of the tensors' storages. It passes over values that a round would refuse."""
+    dense = (each for each in named.values() if isinstance(each, torch.Tensor) and each.layout == torch.strided)
+    return {each.untyped_storage().data_ptr() for each in dense if not is_dtensor(each)} - {0}
 
 
 def _is_expanded(tensor: torch.Tensor) -> bool:

@@ -80,6 +80,8 @@ class RoundOptions:
     """
     shardings: Mapping[str, str] | None = None
     """How the tensors that are shards were cut from their wholes, in words, by name. All members must say the same."""
+    generation: int = 0
+    """The error feedback that this scope has from another generation is dropped."""
 
     def checked(self) -> dict[str, Any]:
         """The options as arguments of `group.reduce`. It checks only what the child cannot."""
@@ -90,7 +92,7 @@ class RoundOptions:
             raise TensorSwapError("BAD_ARGUMENT", f"weight must be finite, not {weight}")
         residual = None if self.residual is None else _RESIDUAL
         terms = {"op": self.op, "weight": weight, "wire": self.wire, "step": _plain(self.step)}
-        return {**terms, "scope": self.scope, "residual": residual}
+        return {**terms, "scope": self.scope, "generation": self.generation, "residual": residual}
 
 
 class _Call:
