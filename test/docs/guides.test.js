@@ -217,6 +217,19 @@ it('trains across two sites with DiLoCo, and runs the language model', async () 
   // Guessing among the 256 bytes gives 5.5.
   expect(Number(ends[0][1])).toBeLessThan(4.5)
   await sites[0].run('test -s checkpoints/step-55-rank-0.pt')
+
+  page.replace('steps = 2000', 'steps = 60')
+  const trainer = `import torch, transformers
+config = transformers.GPT2Config(vocab_size=20, n_embd=8, n_layer=1, n_head=1)
+model = transformers.GPT2LMHeadModel(config)
+dataset = [{"input_ids": tokens, "labels": tokens} for tokens in torch.randint(20, (64, 4))]
+${page.next('# trainer.py')}
+print(f"\\nsum of the weights: {sum(p.sum().item() for p in model.parameters())}")`
+  if (process.env.LONG_TESTS) {
+    for (const site of sites) site.save(trainer)
+    // The Trainer prints Python dicts, which would be taken for lines of JSON.
+    await expectEqualWeights(sites.map((site) => site.start('python trainer.py | grep ^sum')))
+  }
   page.expectNoneLeft()
 })
 

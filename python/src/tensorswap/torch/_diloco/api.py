@@ -12,6 +12,7 @@ from .._group import Group
 from .._group_rounds import Result, Wire
 from .._group_state import Holder, Stateful, leaves_of
 from . import checkpoint, hooks, membership
+from .first_step import NEVER_STEPPED, FirstStep
 from .replica import Replica
 from .run import Run, plain_mode
 from .settings import checked
@@ -71,6 +72,7 @@ class DiLoCo:
         self._run: Run | None = None
         self._loaded: checkpoint.State | None = None
         self._hooks: ExitStack | None = None
+        self._first_step: FirstStep | None = None
 
     @property
     def outer_steps(self) -> int:
@@ -122,6 +124,7 @@ class DiLoCo:
                 raise TensorSwapError("BAD_ARGUMENT", f"this site has just taken a running group's state; {advice}")
             with self._group._site.together():
                 loaded = checkpoint.unwrapped(state, self._group._site, self._views(), self._settings)
+            self._first_step = None
             self._run.begin(loaded or self._new_run().state())
 
     def __enter__(self) -> "DiLoCo":
@@ -146,6 +149,7 @@ class DiLoCo:
             self._group._close()
         elif not self._group._has_left:
             try:
+                self._check_stepped()
                 self._run.finish()
             except BaseException:
                 self._group._close()
@@ -175,17 +179,42 @@ class DiLoCo:
             membership.check_settings(self._group, self._settings)
         self._run, self._loaded = run, None
         run.begin(state or None)
+        self._first_step = FirstStep(run.replica.views)
         self._hooks = hooks.install(
             self._model,
             self._stepped,
             self._state,
-            at_top=run.at_top,
+            at_top=self._at_top,
             before_step=self._before_step,
-            after_step=run.after_step,
+            after_step=self._after_step,
         )
+
+    def _check_stepped(self) -> None:
+        """The block ends by writing the outer weights, which would undo all that another optimizer has done."""
+        is_lost = self._first_step is not None and self._first_step.changed_share() > 0
+        if any(self._group._site.gather(is_lost)):
+            raise TensorSwapError("BAD_ARGUMENT", NEVER_STEPPED)
+
+    def _at_top(self) -> None:
+        assert self._run is not None
+        if self._first_step is not None:
+            self._first_step.note_pass()
+        self._run.at_top()
+
+    def _end_watch(self) -> None:
+        watch, self._first_step = self._first_step, None
+        if watch is not None:
+            watch.note_step()
+
+    def _after_step(self) -> None:
+        assert self._run is not None
+        # A step that a scaler skips comes only here, and may be followed by a merge.
+        self._end_watch()
+        self._run.after_step()
 
     def _before_step(self) -> None:
         assert self._run is not None
+        self._end_watch()
         for name, _ in self._run.replica.views.unknown_to(self._stepped):
             advice = "put it in the model before the block, frozen if need be"
             raise TensorSwapError("BAD_ARGUMENT", f"{name} was not there when the DiLoCo block began; {advice}")
