@@ -10,6 +10,7 @@ from logging.handlers import BufferingHandler
 
 import torch
 import torch.distributed as dist
+from group_support import failure
 from site_support import Sites, join, results_of
 
 LATE_SECONDS = 0.6
@@ -47,6 +48,8 @@ def work(ticket, port, late_rank):
         time.sleep(LATE_SECONDS * (dist.get_rank() == late_rank))
         result = group.all_reduce(torch.ones(100_000))
         assert log.buffer[-1].getMessage() == f"round 3: {result.metrics}"
+        failure(group.all_gather, "no tensor" if dist.get_rank() == late_rank else torch.ones(1))
+        group.barrier()
         grown = {name: value - before[name] for name, value in scrape(port + dist.get_rank()).items()}
         return group.rank, result, grown
 
@@ -65,5 +68,6 @@ def test_names_the_late_rank_of_a_site_and_serves_each_rank_on_a_port_of_its_own
         assert (slowest.site_rank, slowest.cause, metrics.members) == (1, "late", 2)
         assert LATE_SECONDS / 2 < slowest.seconds < 2 * LATE_SECONDS
         assert 400_000 < metrics.bytes_sent < 410_000
-        assert grown["rounds_total"] == 2
+        assert grown["rounds_total"] == 3
+        assert grown['round_failures_total{code="BAD_ARGUMENT"}'] == 1
         assert grown[f'round_delay_seconds_total{{who="{who}",cause="late"}}'] > LATE_SECONDS / 2

@@ -141,9 +141,11 @@ export class JoinedGroup implements api.Group {
     return this.#sync(source.summary, async () => flattenState(await source.state()), signal, mustCompare)
   }
 
-  /** Uses up the turn of a call that this worker cannot make, so that the step fails for all. */
+  /** Uses up the turn of a call that the bridge's client cannot make, so that the step fails for all. */
   refuse(isSync: boolean, error: unknown): void {
-    this.#membership.refuse(isSync, refusalOf(error))
+    const refusal = refusalOf(error)
+    this.#membership.refuse(isSync, refusal)
+    if (!isSync) this.#server?.failed(new TensorSwapError(refusal.code, refusal.message))
   }
 
   async #call<Tensors>(
@@ -198,7 +200,7 @@ export class JoinedGroup implements api.Group {
     try {
       return check()
     } catch (error) {
-      this.refuse(isSync, error)
+      this.#membership.refuse(isSync, refusalOf(error))
       throw error
     }
   }
