@@ -140,7 +140,7 @@ def parse() -> tuple[argparse.Namespace, Text]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
     add("ticket", help="the group's ticket, or @ and the name of its file")
-    add("--text", type=Path, nargs="+", default=DOCS, metavar="FILE", help="plain text, which may be gzipped")
+    add("--text", type=Path, nargs="+", default=DOCS, metavar="FILE", help="plain text, in UTF-8 or UTF-16")
     add("--fsdp", action="store_true", help="shard the model with FSDP2, in place of DDP")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--checkpoints", type=Path, metavar="FOLDER", help="where this site saves and resumes; each needs its own")

@@ -1,7 +1,6 @@
 """The text, the model and the optimizer that examples/diloco.py trains. Nothing here uses TensorSwap."""
 
-import codecs
-import gzip
+import json
 import zlib
 from pathlib import Path
 
@@ -16,30 +15,17 @@ WARMUP_STEPS = 50
 HELD_OUT_ONE_IN = 20
 VALIDATION_ROWS = 1024
 
-# UTF-32's mark begins with UTF-16's, so it is tried first.
-BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
 
 def read_text(path: Path) -> bytes:
-    """A file's text, with Unix line ends. Unicode becomes UTF-8, and other encodings stay as they are."""
+    """A file's text as UTF-8, with Unix line ends and no byte order mark."""
     data = path.read_bytes()
-    if data.startswith(b"\x1f\x8b"):
-        try:
-            data = gzip.decompress(data)
-        except (EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{path} is a damaged gzip file: {error}") from error
-    encoding = next((name for mark, name in BYTE_ORDER_MARKS.items() if data.startswith(mark)), None)
-    if encoding is not None:
-        data = data.decode(encoding, errors="replace").encode()
-    if b"\0" in data[:4096] or data.startswith(b"%PDF-"):
-        raise ValueError(f"{path} is not plain text; save it as UTF-8")
-    return data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{path} is not Unicode text, at byte {error.start:,}; save it as UTF-8") from error
+    if "\0" in text:
+        raise ValueError(f"{path} has NUL bytes, so it is not plain text")
+    return text.replace("\r\n", "\n").replace("\r", "\n").encode()
 
 
 class Text:

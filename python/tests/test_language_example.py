@@ -1,7 +1,6 @@
 """examples/diloco.py. test/docs/guides.test.js runs it briefly under torchrun, and the long tests here do the rest."""
 
 import contextlib
-import gzip
 import os
 import signal
 import subprocess
@@ -18,17 +17,11 @@ LONG = pytest.mark.skipif(not os.environ.get("LONG_TESTS"), reason="set LONG_TES
 LINES = "Ça va, naïve café?\nA second line.\n"
 
 
-@pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"])
-def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, line_end, pack):
-    (tmp_path / "text").write_bytes(pack(f"\ufeff{LINES}".replace("\n", line_end).encode(encoding)))
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_text_is_the_same_however_it_was_saved(tmp_path, encoding, line_end):
+    (tmp_path / "text").write_bytes(LINES.replace("\n", line_end).encode(encoding))
     assert read_text(tmp_path / "text") == LINES.encode()
-
-
-def test_text_in_a_legacy_encoding_is_taken_as_it_is(tmp_path):
-    (tmp_path / "text").write_bytes(LINES.encode("cp1252"))
-    assert read_text(tmp_path / "text") == LINES.encode("cp1252")
 
 
 @pytest.mark.parametrize(
@@ -36,10 +29,10 @@ def test_text_in_a_legacy_encoding_is_taken_as_it_is(tmp_path):
     [
         (b"", "has 0 bytes"),
         (b"a" * 1299, "needs 1,300"),
-        (b"PK\3\4\0\0" * 999, "not plain text"),
-        (gzip.compress(b"a" * 9999)[:-9], "damaged gzip"),
+        (b"PK\3\4\0\0" * 999, "has NUL bytes"),
+        (LINES.encode("cp1252"), "not Unicode text, at byte 0"),
     ],
-    ids=["empty", "short", "zip", "cut"],
+    ids=["empty", "short", "zip", "cp1252"],
 )
 def test_a_file_that_cannot_be_trained_on_is_refused(tmp_path, data, reason):
     (tmp_path / "text").write_bytes(data)
