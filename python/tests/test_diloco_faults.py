@@ -68,7 +68,7 @@ def check_end(run, kind):
     assert all(rank.value[1] for _, rank in ends), "the model is not finite"
 
 
-def check_contributions(run):
+def check_contributions(run, plan):
     witness = run.live[0].ranks[0]
     steps = list(reports_of(witness, OuterStep).values())
     before_closing = [each for each in witness.reports[: witness.reports.index("closing")] if each in steps]
@@ -76,7 +76,10 @@ def check_contributions(run):
     assert len(whole) == before_closing[-1].changes == 3, "a site no longer gives its changes"
     assert set(before_closing[-1].contributors) == {entry_of(site)[1] for site in whole}
     # Only the rejoined site's loss moves its mark, and no site's moves the last one.
-    assert steps[-1].marks[len(run.started) - 1] > 0 == steps[-1].marks[MARKS - 1]
+    assert steps[-1].marks[MARKS - 1] == 0
+    # The sparse wire may hold one element back until the closing rounds, which a site that is killed there never sends.
+    if plan.wire != "sparse" or run.started[-1] in run.live:
+        assert steps[-1].marks[len(run.started) - 1] > 0
     if any("poisoned" in rank.reports for site in whole for rank in site.ranks):
         assert any(step.changes < len(step.contributors) for step in steps), "no site was left out"
 
@@ -98,7 +101,7 @@ def test_sites_agree_through_a_kill_and_a_rejoin(kind, seed, places):
         check_outer_steps(run)
         check_inner_steps(run, kind)
         check_end(run, kind)
-        check_contributions(run)
+        check_contributions(run, plan)
     places[kind, seed] = [(place, plan.part) for place in run.places]
 
 
