@@ -33,7 +33,8 @@ async function train(bench, hosts, lr, more) {
   await Promise.all(sites.map((site) => site.succeeded()))
   const [first, second] = sites.map(({ events }) => events.at(-1))
   const losses = [first, second].map(({ curve }) => curve.at(-1)[1])
-  return { curve: first.curve, loss: losses[0], losses, rate: (first.rate + second.rate) / 2 }
+  const [rate, busy, waiting] = ['rate', 'busy', 'waiting'].map((name) => (first[name] + second[name]) / 2)
+  return { curve: first.curve, loss: losses[0], losses, rate, busy, waiting }
 }
 
 async function best(name, learningRates, trainAt) {
@@ -42,6 +43,8 @@ async function best(name, learningRates, trainAt) {
     const result = { name, lr, ...(await trainAt(lr)) }
     const figures = `loss ${result.loss.toFixed(4)}, ${result.rate.toFixed(1)} steps/s, ${result.bytes ?? 0} bytes`
     console.log(`  ${`${name}, learning rate ${lr}`.padEnd(44)} ${figures}`)
+    const [busy, waiting] = [result.busy, result.waiting].map((share) => (100 * share).toFixed(1))
+    console.log(`    Python computed for ${busy}% of the time, and waited for rounds for ${waiting}%`)
     runs.push(result)
   }
   return runs.toSorted((a, b) => a.loss - b.loss)[0]

@@ -29,6 +29,7 @@ def main() -> None:
     optimizer, schedule = optimizer_for(model, job["lr"], steps)
     # Validating during the run would give a round that is in flight time for free.
     snapshots = {}
+    diloco, waits = None, {}
     with ExitStack() as joined:
         with ExitStack() as training:
             if "store" in job:
@@ -39,8 +40,8 @@ def main() -> None:
                 group = joined.enter_context(
                     ts.join(job["ticket"], listen=f"{job['address']}:0", lane_port=0, wait=120)
                 )
-                training.enter_context(ts.DiLoCo(group, model, optimizer, **job["diloco"]))
-            started = time.perf_counter()
+                diloco = training.enter_context(ts.DiLoCo(group, model, optimizer, **job["diloco"]))
+            started, busy = time.perf_counter(), time.process_time()
             for step in range(steps):
                 if step > 0 and step % max(1, steps // CURVE_POINTS) == 0:
                     snapshots[step] = copy.deepcopy(model.state_dict())
@@ -48,13 +49,16 @@ def main() -> None:
                 wrapped(text.batch(job["batch"], step, site, 0)).backward()
                 optimizer.step()
                 schedule.step()
-        rate = steps / (time.perf_counter() - started)
+                if diloco is not None:
+                    waits[diloco.outer_steps] = diloco.waited_seconds
+        seconds, busy = time.perf_counter() - started, time.process_time() - busy
     snapshots[steps] = copy.deepcopy(model.state_dict())
     curve = []
     for step, weights in snapshots.items():
         model.load_state_dict(weights)
         curve.append([step, validation_loss(model, text.validation)])
-    print(json.dumps({"event": "trained", "rate": rate, "curve": curve}))
+    shares = {"busy": busy / seconds, "waiting": sum(waits.values()) / seconds}
+    print(json.dumps({"event": "trained", "rate": steps / seconds, **shares, "curve": curve}))
 
 
 main()
