@@ -4,16 +4,18 @@ import { join } from 'node:path'
 import { fileURLToPath } from 'node:url'
 import { TENSORSWAP } from '../test/support/child.js'
 import { PYTHON } from '../test/support/tools.js'
-import { run } from './support/bench.js'
+import { median, ROUNDS, run } from './support/bench.js'
 import { delay } from './support/delay.js'
 
 const pathOf = (name) => fileURLToPath(new URL(`../${name}`, import.meta.url))
 const STEPS = Number(process.env.BENCH_STEPS ?? 5000)
+/** A virtual machine's speed drifts within minutes, so step rates are also compared in shorter runs that take turns. */
+const TURN_STEPS = Math.min(STEPS, 800)
 const JOB = { steps: STEPS, batch: 32, text: pathOf('.tools/prose.txt') }
 const SWEEP = process.env.BENCH_LEARNING_RATES?.split(',').map(Number)
 /** A way of training is judged by its best learning rate. There is time for one more run than ways, and DDP gets it. */
-const LEARNING_RATES = { ddp: SWEEP ?? [0.005, 0.008], others: SWEEP ?? [0.006] }
-const INT8 = { every: 50, delay: 12, outer_lr: 1, outer_momentum: 0.5 }
+const LEARNING_RATES = { ddp: SWEEP ?? [0.008, 0.012], others: SWEEP ?? [0.006] }
+const INT8 = { every: 50, delay: 20, outer_lr: 1, outer_momentum: 0.5 }
 const SPARSE = { ...INT8, density: 0.08 }
 
 const onCore = (core) => ['taskset', '-c', core]
@@ -61,25 +63,34 @@ function ddp(bench) {
 }
 
 /** Two of them run side by side, so that the machine is as busy as it is with two sites. */
-function alone(bench) {
-  return best('One site alone', LEARNING_RATES.others, (lr) => train(bench, [{ prefix: [] }, { prefix: [] }], lr))
-}
+const alone = (bench, lr, steps = STEPS) => train(bench, [{ prefix: [] }, { prefix: [] }], lr, { steps })
 
 /** The coordinator is on the first site's host and core. The bytes are all that either host sends, from joining on. */
-async function sites(bench, name, diloco) {
+async function farSites(bench, diloco) {
   const network = bench.network()
   const hosts = [0, 1].map(() => network.addHost({ mbit: 100 }))
   bench.note('round trip', await delay(bench, network, hosts[1], hosts[0], 25), 'ms')
   const sentBytes = () => hosts[0].sentBytes() + hosts[1].sentBytes()
-  return best(name, LEARNING_RATES.others, async (lr) => {
+  return async (lr, steps = STEPS) => {
     const coordinator = bench.start([...onCore(0), ...bench.peerCommand(['group', '--min-workers', 2], hosts[0])])
     const { ticket } = await coordinator.event('group')
     const before = sentBytes()
-    const result = await train(bench, hosts, lr, { ticket, diloco })
+    const result = await train(bench, hosts, lr, { ticket, diloco, steps })
     await coordinator.kill('SIGTERM')
     if (result.losses[0] !== result.losses[1]) throw new Error(`the sites ended with losses of ${result.losses}`)
     return { ...result, bytes: sentBytes() - before }
-  })
+  }
+}
+
+async function shareOfLoneRate(bench, trainSites) {
+  const [lr] = LEARNING_RATES.others
+  const shares = []
+  while (shares.length < ROUNDS) {
+    const lone = await alone(bench, lr, TURN_STEPS)
+    shares.push((await trainSites(lr, TURN_STEPS)).rate / lone.rate)
+  }
+  console.log(`  shares of a lone site's step rate, by turns: ${shares.map((share) => share.toFixed(3)).join(' ')}`)
+  return median(shares)
 }
 
 /** What the parts have found so far, so that both share one run of the baselines, and one chart. */
@@ -88,14 +99,17 @@ const found = []
 async function compare(bench, name, diloco, timesFewerBytes) {
   if (found.length === 0) {
     await run([pathOf('scripts/fetch-prose.sh')])
-    found.push(await ddp(bench), await alone(bench))
+    found.push(await ddp(bench), await best('One site alone', LEARNING_RATES.others, (lr) => alone(bench, lr)))
   }
   const [theirs, lone] = found
-  const ours = await sites(bench, name, diloco)
+  const trainSites = await farSites(bench, diloco)
+  const ours = await best(name, LEARNING_RATES.others, trainSites)
   found.push({ ...ours, isOurs: true })
   bench.target(`${name}, % of validation loss above DDP's`, 100 * (ours.loss / theirs.loss - 1), { atMost: 3 })
   bench.target(`${name}, times fewer bytes than DDP`, theirs.bytes / ours.bytes, { atLeast: timesFewerBytes })
-  bench.target(`${name}, share of a lone site's step rate`, ours.rate / lone.rate, { atLeast: 0.9 })
+  const rateName = `${name}, share of a lone site's step rate`
+  bench.target(`${rateName}, over the whole run`, ours.rate / lone.rate, { atLeast: 0.9 })
+  bench.target(`${rateName}, by turns`, await shareOfLoneRate(bench, trainSites), { atLeast: 0.9 })
   bench.chart('diloco', {
     kind: 'curves',
     title: 'Validation loss on 2 sites at 100 Mbit/s and 50 ms, in nats a byte',
