@@ -1,5 +1,5 @@
 // Daemons that pull for the real `hf download`. test/origin/fetch-pulls.test.js has the cases that need no process.
-import { readdirSync, readlinkSync } from 'node:fs'
+import { readdirSync, readlinkSync, statSync } from 'node:fs'
 import { dirname, join } from 'node:path'
 import { expect, it, onTestFinished } from 'vitest'
 import { eventually, startDaemon } from '../daemon/start-daemon.js'
@@ -95,6 +95,9 @@ it('resumes a file after kill -9, and serves it after another with the Hub down'
   const first = await startMirror(hub)
   first.digest(path).catch(() => {})
   await eventually(async () => expect((await first.models())[0].doneBytes).toBeGreaterThan(14 * MIB))
+  // Only the blocks in the journal are resumed. It has 36 bytes for each, and is written a moment after them.
+  const journal = readdirSync(first.home, { recursive: true }).find((name) => name.endsWith('.blocks'))
+  await eventually(() => expect(statSync(join(first.home, journal)).size).toBeGreaterThan(16 * 36))
   await first.child.kill()
   Object.assign(hub, { onChunk: undefined }).counts.payloadBytes = 0
 
