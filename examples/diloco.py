@@ -179,6 +179,7 @@ def main() -> None:
         torch.cuda.set_device(device)
     dist.init_process_group("nccl" if args.device == "cuda" else "gloo")  # this site's ranks only
     train(args, text, device)
+    dist.barrier()  # a process can abort if it exits while Gloo's threads still hold the last collective's tensors
     dist.destroy_process_group()
 
 
